@@ -1,0 +1,42 @@
+# Every target installs what it needs into the checkout: .venv/ and .tools/.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test check lint proto constraints
+
+demo: .venv/installed
+	$(BIN)/sedna-like demo
+
+test: lint .tools/installed
+	$(BIN)/pytest -n 2
+
+check: lint
+	$(BIN)/pytest -n 2 -m "not slow"
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+proto: .venv/installed-dev
+	$(BIN)/python scripts/generate_stubs.py
+
+# Pins what is installed now.
+constraints:
+	$(BIN)/pip list --format=freeze --exclude pip --exclude sedna-like > constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@ .venv/installed
+
+.tools/installed: scripts/install_servers.py | .venv/installed-dev
+	$(BIN)/python scripts/install_servers.py .tools
+	touch $@

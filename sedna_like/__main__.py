@@ -1,0 +1,3 @@
+from sedna_like.cli import main
+
+main()

@@ -1,0 +1,137 @@
+"""Every setting, defined once: each field is a keyword, a flag and an environment variable."""
+
+import ipaddress
+import math
+import re
+import socket
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from pathlib import Path
+from typing import NamedTuple
+
+from sedna_like.errors import InputError, printable
+
+DEFAULT_ADDRESS = "127.0.0.1:7363"
+DEFAULT_STORE = "checkpoints"
+MAX_WORKERS = 10_000
+MAX_ROUNDS = 10_000_000
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, setting: str = "address") -> "Address":
+        match = _ADDRESS.fullmatch(str(text))
+        if not match or int(match["port"]) > 65535:
+            raise InputError(
+                f"{setting} is {text!r}, which is not an address. "
+                f"Write HOST:PORT, such as {DEFAULT_ADDRESS}."
+            )
+        return cls(match["ipv6"] or match["host"], int(match["port"]))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def check_name(name: str, what: str) -> None:
+    """Names become keys, paths and labels, so they are kept to what is safe in all of them."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InputError(
+            f"'{printable(str(name), 80)}' cannot be the name of a {what}. Use 1 to 63 ASCII "
+            "letters, digits, '.', '_' or '-', and start with a letter or a digit."
+        )
+
+
+def check_count(value: object, setting: str, least: int, most: int) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InputError(f"{setting} is {value!r}. Give a whole number from {least} to {most:,}.")
+
+
+def check_seconds(value: object, setting: str) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{setting} is {value!r}. Give a number of seconds above 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PeerSettings:
+    job: str
+    """The job's name. The aggregator and its workers give the same one."""
+    give_up_after: float = 86_400
+    """Seconds without progress, such as a peer or the store being away, before exiting with 1."""
+
+    def __post_init__(self) -> None:
+        check_name(self.job, "job")
+        check_seconds(self.give_up_after, "give_up_after")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregatorSettings(_PeerSettings):
+    store: str | Path = DEFAULT_STORE
+    """Where rounds are kept: a folder, file:// or s3://bucket/prefix."""
+    listen: str = DEFAULT_ADDRESS
+    """HOST:PORT on which workers connect."""
+    rounds: int = 10
+    """How many rounds to train."""
+    workers: int = 2
+    """How many workers the first round waits for."""
+    quorum: int | None = None
+    """Updates that a round needs. By default, a majority of the workers that have samples."""
+    round_timeout: float = 3_600
+    """Seconds after which a round that has its quorum stops waiting for the rest."""
+    lost_after: float = 60
+    """Seconds without a connection after which a worker is no longer waited for."""
+    strategy: str = "fedavg"
+    """How updates are combined."""
+    initial_model: str | Path | None = None
+    """The starting model: a .safetensors file, or another job as STORE/JOB[@ROUND]. By default,
+    the weights of the first worker by name."""
+    seed: int = 0
+    """The source of all the job's randomness."""
+    metrics_listen: str | None = None
+    """HOST:PORT on which to serve Prometheus metrics."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Address.parse(self.listen, "listen")
+        check_count(self.rounds, "rounds", 1, MAX_ROUNDS)
+        check_count(self.workers, "workers", 1, MAX_WORKERS)
+        if self.quorum is not None:
+            check_count(self.quorum, "quorum", 1, self.workers)
+        check_seconds(self.round_timeout, "round_timeout")
+        check_seconds(self.lost_after, "lost_after")
+        check_count(self.seed, "seed", 0, 2**63 - 1)
+        if self.metrics_listen is not None:
+            Address.parse(self.metrics_listen, "metrics_listen")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(_PeerSettings):
+    aggregator: str = DEFAULT_ADDRESS
+    """HOST:PORT of the aggregator."""
+    name: str = field(default_factory=lambda: socket.gethostname()[:63])
+    """This site's name, which no other worker of the job has. By default, the host name."""
+    backend: str | None = None
+    """The backend's name, or file.py:Name. By default, the one that supports the estimator."""
+    output: str | Path | None = None
+    """Where to save the final model."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Address.parse(self.aggregator, "aggregator")
+        check_name(self.name, "worker")
