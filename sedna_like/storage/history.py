@@ -1,0 +1,53 @@
+"""A job's audit trail, round by round, without its tensors."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from sedna_like.settings import check_name
+from sedna_like.storage.checkpoints import no_rounds, readable_evaluation, readable_manifests
+from sedna_like.storage.journal import Journal
+from sedna_like.storage.locations import open_store
+from sedna_like.storage.records import Contribution, Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundHistory:
+    round: int
+    started_at: datetime
+    closed_at: datetime
+    workers: dict[str, int]
+    rejected: dict[str, str]
+    absent: dict[str, str]
+    train_metrics: Metrics
+    eval_metrics: Metrics
+    updates: dict[str, Contribution]
+    evaluations: dict[str, Contribution]
+    settings: dict[str, Any]
+
+
+def read_history(store: str | Path, job: str) -> list[RoundHistory]:
+    check_name(job, "job")
+    journal = Journal(open_store(store), job)
+    rounds = []
+    for manifest in readable_manifests(journal):
+        evaluation = readable_evaluation(journal, manifest)
+        rounds.append(
+            RoundHistory(
+                round=manifest.round,
+                started_at=manifest.started_at,
+                closed_at=manifest.closed_at,
+                workers=manifest.samples,
+                rejected=manifest.rejected,
+                absent=manifest.absent,
+                train_metrics=manifest.metrics,
+                eval_metrics=evaluation.metrics if evaluation else {},
+                updates=manifest.participants,
+                evaluations=evaluation.participants if evaluation else {},
+                settings=manifest.settings,
+            )
+        )
+    if not rounds:
+        raise no_rounds(journal)
+    return rounds

@@ -1,0 +1,114 @@
+"""One job's place in a store: the only code that knows its keys.
+
+JOB/rounds/ROUND-GENERATION.json           manifests, created only if absent
+JOB/evaluations/ROUND-GENERATION.json      evaluation records, likewise
+JOB/objects/ROUND-RANDOM.safetensors       tensors, under keys that are never reused
+"""
+
+import logging
+import re
+import secrets
+
+from sedna_like.errors import DamagedError, JobError
+from sedna_like.storage import records
+from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
+from sedna_like.storage.store import Store
+from sedna_like.storage.tensor_files import header_of, payload_of
+from sedna_like.weights.packing import PackedModel, Packing, Packings, Payload, allocate
+
+logger = logging.getLogger(__name__)
+
+_MANIFEST_KEY = re.compile(r"/(\d{8})-(\d{3,})\.json$")
+
+
+def new_object(round: int, payload: Payload) -> StoredObject:
+    return StoredObject(f"objects/{round:08d}-{secrets.token_hex(8)}.safetensors", payload.digest)
+
+
+class Journal:
+    def __init__(self, store: Store, job: str) -> None:
+        self._store = store
+        self._job = job
+
+    def url(self, key: str = "") -> str:
+        return self._store.url(f"{self._job}/{key}")
+
+    def check_writable(self) -> None:
+        """Find out now, and not after an hour of training, whether a round could be committed."""
+        key = f"{self._job}/objects/probe-{secrets.token_hex(8)}"
+        self._store.create(key, b"first")
+        overwritten = self._store.create(key, b"second")
+        self._store.delete(key)
+        if overwritten:
+            logger.warning(
+                "%s ignores If-None-Match, so it cannot stop a second aggregator from overwriting "
+                "this job's rounds. Make sure that only one runs.",
+                self.url(),
+            )
+
+    def generations(self) -> dict[int, int]:
+        """Return each stored round's newest generation, in the order of the rounds."""
+        matches = map(_MANIFEST_KEY.search, self._store.keys(f"{self._job}/rounds"))
+        return dict(sorted((int(match[1]), int(match[2])) for match in matches if match))
+
+    def object_keys(self) -> set[str]:
+        keys = self._store.keys(f"{self._job}/objects")
+        return {key.removeprefix(f"{self._job}/") for key in keys}
+
+    def manifest(self, round: int, generation: int) -> Manifest:
+        key = self._key("rounds", round, generation)
+        content = self._store.read(key)
+        url = self._store.url(key)
+        if content is None:
+            raise DamagedError(f"{url} is missing.")
+        manifest = records.decode(content.tobytes(), Manifest, url)
+        if (manifest.round, manifest.generation) != (round, generation):
+            raise DamagedError(f"{url} is damaged: it describes round {manifest.round}.")
+        return manifest
+
+    def evaluation(self, manifest: Manifest) -> EvaluationRecord | None:
+        key = self._key("evaluations", manifest.round, manifest.generation)
+        content = self._store.read(key)
+        if content is None:
+            return None
+        return records.decode(content.tobytes(), EvaluationRecord, self._store.url(key))
+
+    def model(self, manifest: Manifest) -> PackedModel:
+        packings = Packings(manifest.layout)
+        return PackedModel(
+            packings,
+            self._payload(manifest.changing, packings.changing),
+            self._payload(manifest.frozen, packings.frozen),
+        )
+
+    def put(self, stored: StoredObject, packing: Packing, payload: Payload) -> None:
+        self._store.put(f"{self._job}/{stored.key}", [header_of(packing), payload.data.data])
+
+    def delete(self, key: str) -> None:
+        self._store.delete(f"{self._job}/{key}")
+
+    def commit(self, manifest: Manifest) -> None:
+        """Make a round exist. Its objects must have been put."""
+        self._create(self._key("rounds", manifest.round, manifest.generation), manifest)
+
+    def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
+        self._create(self._key("evaluations", manifest.round, manifest.generation), evaluation)
+
+    def _create(self, key: str, record: Manifest | EvaluationRecord) -> None:
+        if not self._store.create(key, records.encode(record)):
+            raise JobError(
+                f"Another aggregator is running job '{self._job}': it stored "
+                f"{self._store.url(key)} first. This one stops, and has overwritten nothing. "
+                "Run one aggregator for each job."
+            )
+
+    def _payload(self, stored: StoredObject | None, packing: Packing) -> Payload:
+        if stored is None:
+            if packing.size:
+                raise DamagedError(f"A manifest in {self.url()} lacks its frozen tensors.")
+            return Payload.of(allocate(0))
+        content = self._store.read(f"{self._job}/{stored.key}")
+        return payload_of(content, packing, stored.digest, self.url(stored.key))
+
+    def _key(self, folder: str, round: int, generation: int) -> str:
+        return f"{self._job}/{folder}/{round:08d}-{generation:03d}.json"

@@ -1,0 +1,105 @@
+"""The JSON records of a job: a manifest for each round, and its evaluation."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.weights.layout import Layout
+
+FORMAT_VERSION = 1
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    # The pattern keeps an edited manifest from pointing outside its job.
+    key: Annotated[str, msgspec.Meta(pattern=r"\Aobjects/[0-9a-z][0-9a-z.-]{0,99}\Z")]
+    digest: str
+    """XXH3-128 of the tensors' bytes."""
+
+
+@dataclass(frozen=True)
+class Contribution:
+    samples: int
+    metrics: Metrics = field(default_factory=dict)
+    digest: str | None = None
+    """Of the update, if there was one."""
+    identity: str | None = None
+    """The fingerprint of the worker's certificate, under TLS."""
+    uploaded_bytes: int = 0
+    seconds: float = 0.0
+    """From the round's start until the answer counted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """A round exists exactly when its manifest does. It is also the round's audit trail."""
+
+    format_version: int = FORMAT_VERSION
+    round: int
+    generation: int
+    """0, unless the round was redone because its stored model was damaged."""
+    started_at: datetime
+    closed_at: datetime
+    settings: dict[str, Any]
+    schema: dict[str, Any]
+    layout: Layout
+    changing: StoredObject
+    frozen: StoredObject | None
+    enrolled: dict[str, bool]
+    """The workers that a restarted aggregator expects, and whether each evaluates."""
+    participants: dict[str, Contribution]
+    rejected: dict[str, str]
+    absent: dict[str, str]
+    metrics: Metrics
+
+    @property
+    def samples(self) -> dict[str, int]:
+        return {name: self.participants[name].samples for name in sorted(self.participants)}
+
+    @property
+    def objects(self) -> list[StoredObject]:
+        return [stored for stored in (self.changing, self.frozen) if stored]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRecord:
+    """How a round's global model did on the sites' validation data."""
+
+    format_version: int = FORMAT_VERSION
+    round: int
+    closed_at: datetime
+    participants: dict[str, Contribution]
+    rejected: dict[str, str]
+    absent: dict[str, str]
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+Record = TypeVar("Record", Manifest, EvaluationRecord)
+
+
+def encode(record: Manifest | EvaluationRecord) -> bytes:
+    return msgspec.json.encode(record, order="deterministic") + b"\n"
+
+
+def decode(content: bytes, kind: type[Record], url: str) -> Record:
+    try:
+        version = msgspec.json.decode(content, type=_Versioned).format_version
+        if version > FORMAT_VERSION:
+            # Not damage: falling back to an earlier round would fork a newer release's job.
+            raise InputError(
+                f"{url} has format version {version}, but this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade sedna_like."
+            )
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedError(f"{url} is damaged: {printable(str(error))}.") from error

@@ -1,0 +1,35 @@
+"""What a job needs of a store."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from sedna_like.weights.packing import Bytes
+
+
+class Store(Protocol):
+    """Objects under '/'-separated keys. A write that has returned is durable.
+
+    Every method raises `UnavailableError` for what may pass (down, hung, full), and `InputError`
+    for what will not (no such bucket, access denied).
+    """
+
+    def put(self, key: str, parts: Sequence[bytes | memoryview]) -> None:
+        """Write `parts` as one object, under a key that no other writer uses."""
+
+    def create(self, key: str, content: bytes) -> bool:
+        """Write a small object atomically, unless it exists. Return whether it holds `content`.
+
+        Comparing the content makes it safe to repeat a call whose answer was lost.
+        """
+
+    def read(self, key: str) -> Bytes | None:
+        """Return an object, or None if there is none."""
+
+    def keys(self, folder: str) -> list[str]:
+        """Return the keys directly inside `folder`, sorted."""
+
+    def delete(self, key: str) -> None:
+        """Remove an object, if it exists."""
+
+    def url(self, key: str = "") -> str:
+        """Say where a key is, for people."""

@@ -1,0 +1,58 @@
+"""Read a list of weights from a safetensors file or a job's round, without any framework."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from sedna_like.errors import InputError, printable
+from sedna_like.storage.checkpoints import find_manifest
+from sedna_like.storage.journal import Journal
+from sedna_like.storage.locations import split_location
+from sedna_like.storage.tensor_files import dtype_code
+from sedna_like.weights.layout import DTYPES, Array
+
+_JOB = re.compile(r"(?P<job>.*?)(@(?P<round>[0-9]+))?", re.DOTALL)
+
+
+def read_weights(location: str | Path) -> list[Array]:
+    """Read FILE.safetensors or STORE/JOB[@ROUND], from a path, file:// or s3://."""
+    store, name = split_location(location)
+    if name.endswith(".safetensors"):
+        content = store.read(name)
+        if content is None:
+            raise InputError(f"There is no file {store.url(name)}. Check the path.")
+        return _parse(content.tobytes(), store.url(name))
+    if name.endswith((".keras", ".h5", ".pb", ".npz")):
+        raise InputError(
+            f"{store.url(name)} is neither a .safetensors file nor a job. "
+            "Have the workers load it instead: they then supply the starting model."
+        )
+    match = _JOB.fullmatch(name)
+    assert match
+    journal = Journal(store, match["job"])
+    round = int(match["round"]) if match["round"] else None
+    return journal.model(find_manifest(journal, round)).weights()
+
+
+def _parse(content: bytes, url: str) -> list[Array]:
+    dtypes = {dtype_code(name): dtype for name, dtype in DTYPES.items()}
+    try:
+        # Not safetensors.numpy.load, which cannot read bfloat16.
+        tensors = {
+            name: np.frombuffer(tensor["data"], dtypes[tensor["dtype"]]).reshape(tensor["shape"])
+            for name, tensor in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+        }
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{url} is not a safetensors file that can be read ({error}). Save or copy it again."
+        ) from error
+    by_position = {int(name): array for name, array in tensors.items() if name.isdecimal()}
+    if sorted(by_position) != list(range(len(tensors))):
+        raise InputError(
+            f"The order of the tensors in {url} is unknown: they are named "
+            f"{printable(', '.join(sorted(tensors)), 100)}. Name them 0, 1, 2 and so on, in the "
+            "order of get_weights()."
+        )
+    return [by_position[position] for position in range(len(tensors))]

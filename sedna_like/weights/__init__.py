@@ -1,0 +1,1 @@
+"""A model's tensors: their layout, and their form as bytes."""

@@ -1,0 +1,118 @@
+"""What two models must share for their weights to be averaged."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from sedna_like.errors import InputError, printable
+
+Array = NDArray[Any]
+
+MAX_TENSORS = 20_000
+MAX_DIMENSIONS = 16
+MAX_MODEL_BYTES = 64 * 2**30
+
+_FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
+_INTEGERS = (np.bool_, np.int8, np.int16, np.int32, np.int64)
+_UNSIGNED = (np.uint8, np.uint16, np.uint32, np.uint64)
+DTYPES: dict[str, np.dtype[Any]] = {
+    np.dtype(kind).name: np.dtype(kind) for kind in (*_FLOATS, *_INTEGERS, *_UNSIGNED)
+}
+
+
+class Role(StrEnum):
+    TRAINABLE = "trainable"
+    STATISTIC = "statistic"
+    """Averaged but never stepped by a server optimiser, like BatchNorm's moving variance."""
+    INTEGER = "integer"
+    FROZEN = "frozen"
+
+
+def is_float(dtype_name: str) -> bool:
+    # By name, because bfloat16 is no np.floating.
+    return "float" in dtype_name
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each tensor's shape, dtype and role, by position. Names differ between builds."""
+
+    tensors: tuple[TensorSpec, ...]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.tensors) <= MAX_TENSORS:
+            raise InputError(
+                f"The model has {len(self.tensors):,} tensors, but needs 1 to {MAX_TENSORS:,}. "
+                "Check what get_weights() returns."
+            )
+        for position, tensor in enumerate(self.tensors):
+            if problem := _problem_of(tensor):
+                raise InputError(f"Tensor {position} {problem}.")
+        if self.nbytes > MAX_MODEL_BYTES:
+            raise InputError(
+                f"The model has {self.nbytes:,} bytes, but the limit is {MAX_MODEL_BYTES:,}."
+            )
+
+    @classmethod
+    def of(cls, weights: Sequence[Array], roles: Sequence[str] | None = None) -> "Layout":
+        """Describe `weights`. Without `roles`, floats are trainable."""
+        if roles is None:
+            roles = [Role.TRAINABLE] * len(weights)
+        if len(roles) != len(weights) or not set(roles) <= set(Role):
+            raise InputError(
+                f"weight_roles() gave {printable(repr(roles), 200)} for {len(weights)} tensors. "
+                f"Give one of {', '.join(Role)} for each."
+            )
+        specs = []
+        for array, role in zip(weights, roles, strict=True):
+            averaged = is_float(array.dtype.name) or role == Role.FROZEN
+            specs.append(
+                TensorSpec(array.shape, array.dtype.name, Role(role) if averaged else Role.INTEGER)
+            )
+        return cls(tuple(specs))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def difference(self, expected: "Layout", owner: str, *, roles: bool = True) -> str | None:
+        """Say how this layout departs from `expected`, which is that of `owner`."""
+        if len(self.tensors) != len(expected.tensors):
+            return f"it has {len(self.tensors)} tensors, but {owner} has {len(expected.tensors)}"
+        for position, pair in enumerate(zip(self.tensors, expected.tensors, strict=True)):
+            for aspect in ("shape", "dtype", "role") if roles else ("shape", "dtype"):
+                ours, theirs = (getattr(tensor, aspect) for tensor in pair)
+                if ours != theirs:
+                    return f"tensor {position} has {aspect} {ours}, but {owner} has {theirs}"
+        return None
+
+
+def _problem_of(tensor: TensorSpec) -> str | None:
+    if tensor.dtype not in DTYPES:
+        return f"has dtype {printable(tensor.dtype, 40)}. Use one of {', '.join(DTYPES)}"
+    if len(tensor.shape) > MAX_DIMENSIONS:
+        return f"has {len(tensor.shape)} dimensions, but the limit is {MAX_DIMENSIONS}"
+    # An empty tensor has no bytes, yet NumPy refuses one whose other dimensions overflow.
+    if min(tensor.shape, default=0) < 0 or math.prod(filter(None, tensor.shape)) > MAX_MODEL_BYTES:
+        return f"has the shape {tensor.shape}, which is outside the limits"
+    if tensor.role != Role.FROZEN and is_float(tensor.dtype) == (tensor.role == Role.INTEGER):
+        return f"has dtype {tensor.dtype}, so its role cannot be {tensor.role}"
+    return None

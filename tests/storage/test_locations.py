@@ -1,0 +1,40 @@
+import pytest
+
+from sedna_like import Checkpoints
+from sedna_like.errors import InputError
+from sedna_like.storage.locations import open_store, split_location
+
+
+def test_a_file_url_is_a_folder(tmp_path):
+    folder = tmp_path / "my models"
+    open_store(folder.as_uri()).put("a", [b"x"])
+    assert (folder / "a").read_bytes() == b"x"
+    store, name = split_location((folder / "a").as_uri())
+    assert store.read(name).tobytes() == b"x"
+
+
+@pytest.mark.parametrize("location", ["gs://bucket", "file://relative/path"])
+def test_other_locations_are_refused(location):
+    with pytest.raises(InputError, match="Give a path"):
+        open_store(location)
+
+
+def test_s3_without_keys_says_which_to_set():
+    with pytest.raises(InputError, match="Set AWS_ACCESS_KEY_ID"):
+        open_store("s3://bucket/prefix")
+
+
+@pytest.mark.slow
+def test_sednas_variables_serve_too(minio, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT_URL", minio.environment["AWS_ENDPOINT_URL"])
+    monkeypatch.setenv("ACCESS_KEY_ID", minio.environment["AWS_ACCESS_KEY_ID"])
+    monkeypatch.setenv("SECRET_ACCESS_KEY", minio.environment["AWS_SECRET_ACCESS_KEY"])
+    assert open_store(f"s3://{minio.new_bucket()}").create("a", b"x")
+
+
+def test_reading_a_job_that_does_not_exist_creates_nothing(tmp_path):
+    checkpoints = Checkpoints(tmp_path / "store", "job")
+    assert checkpoints.rounds() == []
+    with pytest.raises(InputError, match="There are no rounds"):
+        checkpoints.load()
+    assert not (tmp_path / "store").exists()
