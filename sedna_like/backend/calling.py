@@ -1,0 +1,32 @@
+"""Give a user's function the arguments that its signature takes."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the keywords that `function` names, or all of them if it takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+        return dict(offered)
+    return named(function, offered)
+
+
+def named(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the keywords that `function` names."""
+    names = inspect.signature(function).parameters
+    return {name: value for name, value in offered.items() if name in names}
+
+
+def takes_validation_data(train: Callable[..., Any], keywords: Mapping[str, Any]) -> bool:
+    """Tell `train(data, valid_data=None)` from `train(data)` and `train(data, epochs=1)`."""
+    parameters = list(inspect.signature(train).parameters.values())
+    if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters[:2]):
+        return True
+    return any(
+        second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
+        and (second.default is None or second.default is second.empty)
+        and second.name not in keywords
+        for second in parameters[1:2]
+    )

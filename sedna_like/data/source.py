@@ -1,0 +1,62 @@
+"""Rows in memory."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sedna_like.errors import InputError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DataSource:
+    """Inputs `x` and targets `y`, row by row. It unpacks like a pair: `x, y = source`.
+
+    Either may be a dict, or a tuple of arrays, for a model with several inputs or outputs.
+    `columns` names the columns of a table, so that sites can match them by name.
+    """
+
+    x: Any
+    y: Any = None
+    columns: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        counts = _row_counts(self.x) + ([] if self.y is None else _row_counts(self.y))
+        if len(set(counts)) != 1:
+            raise InputError(
+                f"The inputs and targets have {', '.join(map(str, counts))} rows. "
+                "Give each input one target."
+            )
+
+    def __len__(self) -> int:
+        return _row_counts(self.x)[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.x, self.y))
+
+    def __repr__(self) -> str:
+        return f"DataSource({len(self)} rows)"
+
+
+def as_source(data: Any) -> Any:
+    """Turn an `(x, y)` pair into a `DataSource`, and pass anything else through."""
+    if isinstance(data, tuple) and len(data) == 2 and _has_rows(data[0]):
+        return DataSource(*data) if data[1] is None or _has_rows(data[1]) else data
+    return data
+
+
+def _has_rows(part: Any) -> bool:
+    # Indexing rules out a tf.data.Dataset, whose len() counts batches.
+    return hasattr(part, "__getitem__") and not isinstance(part, str | bytes)
+
+
+def _row_counts(part: Any) -> list[int]:
+    if isinstance(part, Mapping):
+        part = tuple(part.values())
+    if isinstance(part, tuple):
+        return [count for item in part for count in _row_counts(item)]
+    try:
+        return [int(part.shape[0]) if hasattr(part, "shape") else len(part)]
+    except (TypeError, IndexError):
+        raise InputError(
+            f"The data holds a {type(part).__name__} without rows. Give arrays or lists."
+        ) from None
