@@ -1,0 +1,1 @@
+"""A federated job: its round logic, its aggregator and its workers."""

@@ -1,0 +1,178 @@
+"""The aggregator's end of one worker's stream."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import grpc
+import msgspec
+import xxhash
+
+from sedna_like.errors import InputError, printable
+from sedna_like.federated.cloud.hub import Hub
+from sedna_like.federated.cloud.intake import Intake
+from sedna_like.federated.logic.state import Duty, Order
+from sedna_like.federated.messages import layout_from
+from sedna_like.transport.chunks import BrokenTransferError, describe, frames
+from sedna_like.transport.loop import first_of
+from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import Payload
+
+logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 10.0
+MAX_UNREAD_MESSAGES = 1000
+
+Stream = grpc.aio.ServicerContext[Any, Any]
+
+
+class WorkerConnection:
+    def __init__(self, hub: Hub, stream: Stream, hello: pb.Hello, identity: str | None) -> None:
+        self.name = hello.name
+        self.instance = hello.instance
+        self.farewell: str | None = None
+        self._hub = hub
+        self._stream = stream
+        self._intake = Intake(hub, hello.name, identity)
+        self._outbox: deque[pb.AggregatorMessage] = deque(maxlen=MAX_UNREAD_MESSAGES)
+        self._download: tuple[str, Iterator[bytes]] | None = None
+        self._orders_sent: list[Order] = []
+        self._digests_sent: set[str] = set()
+        self._wakeup = asyncio.Event()
+        self._heard = asyncio.Event()
+        self._dropped = asyncio.Event()
+
+    async def converse(self) -> None:
+        try:
+            await first_of(self._read(), self._write(), self._until_dropped())
+        except BrokenTransferError as error:
+            logger.warning("Dropping the connection of '%s', to resume: %s", self.name, error)
+
+    def wake(self) -> None:
+        self._wakeup.set()
+
+    def send(self, message: pb.AggregatorMessage | None) -> None:
+        if message is not None:
+            self._outbox.append(message)
+            self.wake()
+
+    async def is_alive(self) -> bool:
+        self._heard.clear()
+        self.send(pb.AggregatorMessage(probe=pb.Probe()))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(PROBE_SECONDS, self._hub.settings.lost_after)):
+                await self._heard.wait()
+        return self._heard.is_set() and not self._dropped.is_set()
+
+    def drop(self) -> None:
+        self._dropped.set()
+        self._heard.set()
+
+    async def _until_dropped(self) -> None:
+        await self._dropped.wait()
+
+    async def _read(self) -> None:
+        while (message := await self._stream.read()) is not grpc.aio.EOF:
+            if self._dropped.is_set():
+                return
+            self._heard.set()
+            match message.WhichOneof("kind"):
+                case "chunk":
+                    self.send(await self._intake.chunk(message.chunk))
+                case "offer":
+                    self.send(await self._intake.offer(message.offer))
+                case "evaluation":
+                    self._intake.evaluation(message.evaluation)
+                case "failure":
+                    self._intake.failure(message.failure)
+                case "fetch":
+                    self._start_download(message.fetch)
+                case "ready":
+                    self._hub.state.offer_layout(self.name, layout_from(message.ready.layout))
+                    self._hub.changed.set()
+                    self.wake()
+                case "goodbye":
+                    self._say_goodbye(message.goodbye)
+                    return
+
+    def _say_goodbye(self, goodbye: pb.Goodbye) -> None:
+        self.farewell = printable(goodbye.reason) or "it has the final model"
+        if not goodbye.reason and self._hub.state.release:
+            self._hub.state.release.answers[self.name] = None
+
+    def _start_download(self, fetch: pb.Fetch) -> None:
+        if payload := self._served(fetch.digest):
+            self._download = fetch.digest, frames(payload.data, fetch.offset)
+            self.wake()
+        else:
+            self.send(pb.AggregatorMessage(expired=pb.Expired()))
+
+    def _served(self, digest: str) -> Payload | None:
+        model = self._hub.model
+        parts = (model.changing, model.frozen) if model else ()
+        return next((payload for payload in parts if payload.digest == digest), None)
+
+    async def _write(self) -> None:
+        while True:
+            self._wakeup.clear()
+            while (message := self._next_message()) is not None:
+                await self._stream.write(message)
+            await self._wakeup.wait()
+
+    def _next_message(self) -> pb.AggregatorMessage | bytes | None:
+        if self._outbox:
+            return self._outbox.popleft()
+        if refusal := self._hub.state.refusals.get(self.name):
+            raise RefusedError(refusal)
+        orders = self._hub.state.orders_for(self.name)
+        self._orders_sent = [order for order in self._orders_sent if order in orders]
+        for order in orders:
+            if order not in self._orders_sent:
+                self._orders_sent.append(order)
+                return self._message_for(order)
+        return self._next_frame()
+
+    def _next_frame(self) -> pb.AggregatorMessage | bytes | None:
+        if self._download is None:
+            return None
+        digest, remaining = self._download
+        frame = next(remaining, None)
+        if frame is not None and self._served(digest):
+            self._hub.metrics.sent.inc(len(frame))
+            return frame
+        self._download = None
+        return None if frame is None else pb.AggregatorMessage(expired=pb.Expired())
+
+    def _message_for(self, order: Order) -> pb.AggregatorMessage:
+        state, model = self._hub.state, self._hub.model
+        if order.duty == Duty.BUILD:
+            schema = msgspec.json.encode(state.schema)
+            return pb.AggregatorMessage(welcome=pb.Welcome(schema=schema, seed=self._seed(0)))
+        message = pb.AggregatorMessage()
+        task = message.task
+        task.kind = getattr(pb.Task, order.duty.name)
+        task.round, task.seed = order.round, self._seed(order.round)
+        if model is not None:
+            task.final = order.duty != Duty.TRAIN and order.round >= state.settings.rounds
+            for reference, payload in (
+                (task.changing, model.changing),
+                (task.frozen, model.frozen),
+            ):
+                inline = payload.digest not in self._digests_sent
+                self._hub.metrics.sent.inc(describe(payload, reference, inline=inline))
+            self._digests_sent = {model.changing.digest, model.frozen.digest}
+        return message
+
+    def _seed(self, round: int) -> int:
+        # 31 bits, which every framework's seed function takes.
+        return (
+            xxhash.xxh3_64_intdigest(f"{self._hub.settings.seed}/{round}/{self.name}".encode())
+            >> 33
+        )
+
+
+class RefusedError(InputError):
+    """Holds the whole sentence that the worker is sent."""

@@ -1,0 +1,61 @@
+"""The aggregator's Prometheus metrics."""
+
+import time
+from collections.abc import Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from sedna_like.federated.messages import MAX_METRICS
+
+PHASES = ("joining", "training", "reducing", "storing", "evaluating", "releasing")
+REJECTIONS = ("checksum", "estimator", "invalid", "not_finite", "staging", "stale")
+
+
+class AggregatorMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.round = self._gauge("round", "The last round that is stored.")
+        self.rounds = self._gauge("rounds", "The rounds that the job is to train.")
+        self.connected = self._gauge("workers_connected", "Workers that hold a connection.")
+        self.awaited = self._gauge("workers_awaited", "Workers whose answer is outstanding.")
+        self.accepted = self._counter("updates_accepted", "Updates that counted.")
+        self.rejected = self._counter("updates_rejected", "Updates that did not count.", "reason")
+        self.received = self._counter("received_bytes", "Bytes of weights from workers.")
+        self.sent = self._counter("sent_bytes", "Bytes of weights to workers.")
+        self.store_failures = self._counter("store_failures", "Failed attempts to use the store.")
+        self.checkpoint_seconds = Histogram(
+            "sedna_like_checkpoint_duration_seconds",
+            "Time to make a round durable.",
+            buckets=(0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300),
+            registry=self.registry,
+        )
+        self._model = self._gauge("model_metric", "The model's latest metrics.", "stage", "name")
+        self._phase_seconds = self._counter("phase_seconds", "Time spent in each phase.", "phase")
+        self._shown: dict[str, set[str]] = {}
+        self.phase, self._phase_began = PHASES[0], time.monotonic()
+        # A series that appears only with its first event is invisible to rate() and increase().
+        for reason in REJECTIONS:
+            self.rejected.labels(reason)
+        for phase in PHASES:
+            self._phase_seconds.labels(phase)
+
+    def enter(self, phase: str) -> None:
+        """Charge the time since the last call to the phase that the job was in."""
+        now = time.monotonic()
+        self._phase_seconds.labels(self.phase).inc(now - self._phase_began)
+        self.phase, self._phase_began = phase, now
+
+    def show_model(self, stage: str, metrics: Mapping[str, float]) -> None:
+        # Workers choose these names, so only a bounded number of the latest are kept as labels.
+        names = set(sorted(metrics)[:MAX_METRICS])
+        for name in self._shown.get(stage, set()) - names:
+            self._model.remove(stage, name)
+        for name in names:
+            self._model.labels(stage, name).set(metrics[name])
+        self._shown[stage] = names
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"sedna_like_{name}", text, labels, registry=self.registry)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"sedna_like_{name}", text, labels, registry=self.registry)

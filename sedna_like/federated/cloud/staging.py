@@ -1,0 +1,121 @@
+"""Where uploads wait for their round to close: in memory up to a budget, then on disk."""
+
+import tempfile
+import threading
+
+import numpy as np
+import xxhash
+
+from sedna_like.weights.layout import Array, is_float
+from sedna_like.weights.packing import Bytes, Packing, Segment, allocate
+
+MEMORY_BUDGET_BYTES = 256 * 2**20
+_CHECK_ELEMENTS = 2**18
+
+
+class _Spill:
+    """One file for all that exceeds the budget. It has no name, so not even a kill leaves it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock = threading.Lock()
+
+    def write(self, offset: int, data: bytes) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            self._file.write(data)
+
+    def read(self, offset: int, size: int) -> Bytes:
+        data = allocate(size)
+        with self._lock:
+            self._file.seek(offset)
+            self._file.readinto(data.data)
+        return data
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Upload:
+    """One worker's update, from its first byte until its round is reduced."""
+
+    def __init__(self, packing: Packing, digest: str, place: Bytes | tuple[_Spill, int]) -> None:
+        self.packing = packing
+        self.digest = digest
+        self.place = place
+        self.received = 0
+        self.samples = 0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.received == self.packing.size
+
+    @property
+    def is_on_disk(self) -> bool:
+        return isinstance(self.place, tuple)
+
+    def write(self, offset: int, data: bytes) -> None:
+        if isinstance(self.place, tuple):
+            spill, start = self.place
+            spill.write(start + offset, data)
+        else:
+            self.place[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+
+    def read(self, block: Segment) -> Array:
+        if isinstance(self.place, tuple):
+            spill, start = self.place
+            return spill.read(start + block.offset, block.nbytes).view(block.dtype)
+        return block.view(self.place)
+
+    def fault(self) -> tuple[str, str] | None:
+        """Check a whole upload. Return the kind of its fault and the reason, if it has one."""
+        digest, first_bad = xxhash.xxh3_128(), None
+        for segment in self.packing.segments:
+            floats = is_float(segment.dtype.name)
+            for block in segment.blocks(_CHECK_ELEMENTS):
+                values = self.read(block)
+                digest.update(values.view(np.uint8).data)
+                if floats and first_bad is None and not (finite := np.isfinite(values)).all():
+                    first_bad = block.offset + int(finite.argmin()) * block.dtype.itemsize
+        if digest.hexdigest() != self.digest:
+            return "checksum", "its bytes do not match their digest"
+        if first_bad is not None:
+            position = self.packing.position_at(first_bad)
+            return "not_finite", f"tensor {position} holds NaN or infinity"
+        return None
+
+
+class Staging:
+    """The uploads of one round, at most one for each worker."""
+
+    def __init__(self, budget: int = MEMORY_BUDGET_BYTES) -> None:
+        self.uploads: dict[str, Upload] = {}
+        self._budget = budget
+        self._memory_used = 0
+        self._spill: _Spill | None = None
+        self._spill_used = 0
+
+    def open(self, name: str, packing: Packing, digest: str) -> Upload:
+        """Return the worker's upload so far if it has this digest, and otherwise a new one."""
+        known = self.uploads.get(name)
+        if known is None or known.digest != digest:
+            place = known.place if known else self._reserve(packing.size)
+            self.uploads[name] = Upload(packing, digest, place)
+        return self.uploads[name]
+
+    def clear(self) -> None:
+        self.uploads = {}
+        self._memory_used = self._spill_used = 0
+
+    def close(self) -> None:
+        self.clear()
+        if self._spill:
+            self._spill.close()
+
+    def _reserve(self, size: int) -> Bytes | tuple[_Spill, int]:
+        if self._memory_used + size <= self._budget:
+            self._memory_used += size
+            return allocate(size)
+        self._spill = self._spill or _Spill()
+        self._spill_used += size
+        return self._spill, self._spill_used - size

@@ -1,0 +1,123 @@
+"""The worker's end of one stream to the aggregator."""
+
+import asyncio
+import logging
+from collections import deque
+from typing import Any
+
+import grpc
+
+from sedna_like.errors import InputError, JobError, UnavailableError, printable
+from sedna_like.federated.edge.downloads import Download
+from sedna_like.transport import PROTOCOL_VERSION
+from sedna_like.transport.chunks import checked_data, describe, frames, serialize
+from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import Payload
+
+logger = logging.getLogger(__name__)
+
+_JOIN = "/sedna_like.v1.Federation/Join"
+
+
+class Link:
+    """`listen` must run beside the other methods, which make one request at a time."""
+
+    def __init__(self, channel: grpc.aio.Channel, label: str) -> None:
+        join: Any = channel.stream_stream(_JOIN, serialize, pb.AggregatorMessage.FromString)
+        self._call = join()
+        self._label = label
+        self._writing = asyncio.Lock()
+        self._tasks: deque[pb.Task] = deque()
+        self._task_arrived = asyncio.Event()
+        self._replies: asyncio.Queue[pb.AggregatorMessage] = asyncio.Queue()
+        self._leaving = False
+        self.answered = asyncio.Event()
+        """Set once the aggregator has said anything."""
+
+    async def listen(self) -> None:
+        """Read until the stream ends, and raise the reason, unless the worker has ended it."""
+        try:
+            await self._read()
+        except (UnavailableError, grpc.aio.AioRpcError):
+            if not self._leaving:
+                raise
+        await asyncio.Future()
+
+    async def _read(self) -> None:
+        while (message := await self._call.read()) is not grpc.aio.EOF:
+            self.answered.set()
+            match message.WhichOneof("kind"):
+                case "task":
+                    self._tasks.append(message.task)
+                    self._task_arrived.set()
+                case "notice":
+                    logger.info("%s: %s", self._label, printable(message.notice.text, 2000))
+                case "probe":
+                    await self.send(pb.WorkerMessage(probe=pb.Probe()))
+                case "refusal":
+                    kind = JobError if message.refusal.job_failed else InputError
+                    raise kind(printable(message.refusal.reason, 2000))
+                case "welcome" | "chunk" | "expired" | "proceed" | "verdict":
+                    self._replies.put_nowait(message)
+        raise UnavailableError("The aggregator has closed the connection.")
+
+    async def send(self, message: pb.WorkerMessage | bytes) -> None:
+        try:
+            async with self._writing:
+                await self._call.write(message)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            # The stream is over, and `listen` is about to raise the true reason.
+            await asyncio.Future()
+
+    async def leave(self, reason: str) -> None:
+        """Say goodbye, and wait until the aggregator has heard it."""
+        self._leaving = True
+        if not self._call.done():
+            await self.send(pb.WorkerMessage(goodbye=pb.Goodbye(reason=reason)))
+            await self._call.code()
+
+    async def next_task(self) -> pb.Task:
+        while not self._tasks:
+            self._task_arrived.clear()
+            await self._task_arrived.wait()
+        return self._tasks.popleft()
+
+    def is_overtaken(self, task: pb.Task) -> bool:
+        """Say whether a later task shows that the job has moved on from this one's model."""
+        return bool(self._tasks) and model_round(self._tasks[-1]) > model_round(task)
+
+    async def greet(self, hello: pb.Hello) -> pb.Welcome:
+        hello.protocol_version = PROTOCOL_VERSION
+        await self.send(pb.WorkerMessage(hello=hello))
+        return (await self._replies.get()).welcome
+
+    async def fetch(self, download: Download) -> bool:
+        """Complete a download, unless the job moves on from it."""
+        if download.received < download.size:
+            request = pb.Fetch(digest=download.digest, offset=download.received)
+            await self.send(pb.WorkerMessage(fetch=request))
+        while download.received < download.size:
+            reply = await self._replies.get()
+            if reply.HasField("expired"):
+                return False
+            download.append(checked_data(reply.chunk, download.received, download.size))
+        return True
+
+    async def upload(self, message: pb.WorkerMessage, payload: Payload | None) -> str:
+        """Send an offer and its payload. Return why it was rejected, or '' if it counts."""
+        if payload is not None:
+            describe(payload, message.offer.payload)
+        await self.send(message)
+        reply = await self._replies.get()
+        if payload is not None and reply.HasField("proceed"):
+            for frame in frames(payload.data, reply.proceed.offset):
+                if not self._replies.empty():
+                    break
+                await self.send(frame)
+            reply = await self._replies.get()
+        return printable(reply.verdict.rejection)
+
+
+def model_round(task: pb.Task) -> int:
+    """Return the round of the global model that comes with `task`."""
+    return task.round - 1 if task.kind in (pb.Task.TRAIN, pb.Task.DONATE) else task.round

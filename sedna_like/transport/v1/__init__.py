@@ -1,0 +1,1 @@
+"""Generated from proto/sedna_like/v1 by `make proto`."""

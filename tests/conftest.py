@@ -1,0 +1,68 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.jobs import Job
+from tests.support.minio_server import MinioServer
+from tests.support.processes import COMMAND, Process
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_environment():
+    """No test may reach a store, a proxy or a job that the developer's shell points at."""
+    prefixes = ("AWS_", "SEDNA_LIKE_", "S3_ENDPOINT_URL", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(prefixes):
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    server = MinioServer(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.process.kill()
+
+
+@pytest.fixture
+def s3(minio, monkeypatch):
+    """The URL of an empty place in MinIO, with the environment set for it."""
+    for name, value in minio.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{minio.new_bucket()}/some/prefix"
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def location(request, tmp_path):
+    """An empty store of each kind."""
+    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "store")
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path / "store")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start processes in `tmp_path`, and kill what is left of them afterwards."""
+    started = []
+
+    def start(*arguments, env=None, cwd=tmp_path):
+        started.append(Process(arguments, cwd, env))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture
+def command(start):
+    """Start `sedna-like` with the given arguments."""
+    return lambda *arguments, **options: start(*COMMAND, *arguments, **options)

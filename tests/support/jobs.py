@@ -1,0 +1,73 @@
+"""Jobs on threads of this process, over real sockets, with estimators that do known arithmetic."""
+
+import threading
+from concurrent.futures import Future
+
+import numpy as np
+
+from sedna_like import Aggregator, Checkpoints, EdgeWorker
+from tests.support.waiting import PATIENCE_SECONDS, free_address
+
+
+class Adder:
+    """Adds `step` to every weight, in place."""
+
+    def __init__(self, weights=None):
+        self.weights = weights or [np.zeros(3, np.float32)]
+        self.rounds_trained = []
+
+    def get_weights(self):
+        return self.weights
+
+    def set_weights(self, weights):
+        self.weights = weights
+
+    def train(self, data, valid_data=None, step=1, round_number=None):
+        self.rounds_trained.append(round_number)
+        for tensor in self.weights:
+            tensor += step
+        return {"step": step}
+
+    def evaluate(self, data):
+        return {"level": float(self.weights[0].flat[0]) + float(data.x.mean())}
+
+
+def rows(count, value=0.0):
+    return np.full((count, 1), value), np.zeros(count)
+
+
+class Running:
+    def __init__(self, function, *args, **kwargs):
+        self.future = Future()
+        threading.Thread(target=self._run, args=(function, args, kwargs), daemon=True).start()
+
+    def _run(self, function, args, kwargs):
+        try:
+            self.future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            self.future.set_exception(error)
+
+    def result(self):
+        return self.future.result(PATIENCE_SECONDS)
+
+
+class Job:
+    def __init__(self, store, name="job"):
+        self.store = store
+        self.name = name
+        self.address = free_address()
+        self.checkpoints = Checkpoints(store, name)
+
+    def aggregator(self, **settings):
+        defaults = {"store": self.store, "listen": self.address, "rounds": 2, "workers": 2}
+        return Running(Aggregator(job=self.name, **defaults | settings).run)
+
+    def worker(self, name, estimator=Adder, data=None, valid=None, settings=None, **parameters):
+        defaults = {"job": self.name, "aggregator": self.address, "give_up_after": 60}
+        worker = EdgeWorker(estimator, name=name, **defaults | (settings or {}))
+        return Running(worker.run, rows(1) if data is None else data, valid, **parameters)
+
+
+def finish(*running):
+    """Wait for all, and return the first one's result."""
+    return [each.result() for each in running][0]  # noqa: RUF015
