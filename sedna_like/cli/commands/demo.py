@@ -1,0 +1,65 @@
+"""The first run."""
+
+import logging
+import statistics
+import sys
+from typing import TYPE_CHECKING
+
+from sedna_like.cli.output import print_json, print_table
+from sedna_like.settings import DEFAULT_STORE
+
+if TYPE_CHECKING:
+    from sedna_like.storage import Checkpoint
+
+
+def demo(*, store: str = DEFAULT_STORE, json: bool = False) -> None:
+    """Train a model across four simulated clinics, on real smartwatch recordings.
+
+    Args:
+        store: Where to keep the job "demo".
+        json: Print the result as JSON.
+    """
+    logging.getLogger("sedna_like").setLevel(logging.WARNING)
+    _say("Four clinics learn to recognise shoulder exercises, without sharing their recordings.")
+    from sedna_like.demo import job
+
+    last = job.finished_job(store)
+    if last:
+        _say(f"{store} holds this job already, so here is its stored result.")
+    else:
+        last = _train_with_progress(store)
+    _say("Training each clinic alone, for comparison.")
+    alone, together = job.accuracies_alone(), last.eval_metrics["accuracy"]
+    if json:
+        print_json({"federated": together, "alone": alone, "store": store, "job": job.JOB})
+        return
+    rows = {f"{name} alone": accuracy for name, accuracy in alone.items()}
+    rows |= {"Average clinic alone": statistics.mean(alone.values()), "Federated": together}
+    print_table(
+        ("Model", "Accuracy on two unseen people"),
+        ((model, f"{accuracy:.1%}") for model, accuracy in rows.items()),
+    )
+    print(f"The model is in {store}/{job.JOB}: Checkpoints({store!r}, job={job.JOB!r}).load()")
+
+
+def _train_with_progress(store: str) -> "Checkpoint":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from sedna_like.demo import job
+
+    with Progress(console=Console(stderr=True), disable=not sys.stderr.isatty()) as progress:
+        bar = progress.add_task("Starting the workers", total=job.ROUNDS)
+
+        def show(checkpoint: "Checkpoint") -> None:
+            accuracy = checkpoint.eval_metrics["accuracy"]
+            text = f"Round {checkpoint.round} of {job.ROUNDS}: accuracy {accuracy:.1%}"
+            progress.update(bar, completed=checkpoint.round, description=text)
+            if progress.disable:
+                _say(text)
+
+        return job.train_together(store, show)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""A first job on real data, which needs no network and no server."""

@@ -1,0 +1,32 @@
+"""Smartwatch recordings of ten people's shoulder exercises. See smartwatch.LICENSE for credit."""
+
+from collections.abc import Collection
+from importlib.resources import files
+
+import numpy as np
+
+from sedna_like.data import DataSource
+
+__all__ = ["SITES", "UNSEEN_SUBJECTS", "windows"]
+
+SITES = {"clinic-1": (1, 2), "clinic-2": (3, 4), "clinic-3": (5, 6), "clinic-4": (7, 8)}
+UNSEEN_SUBJECTS = (9, 10)
+
+# Four seconds every two seconds, at 10 Hz.
+_WINDOW, _STRIDE = 40, 20
+
+
+def windows(subjects: Collection[int]) -> DataSource:
+    """Return the people's windows of 40 steps by 6 axes, each with its exercise from 0 to 6."""
+    with (files(__package__) / "smartwatch.npz").open("rb") as file:
+        data = dict(np.load(file))
+    recordings = np.split(data["signal"], np.cumsum(data["length"])[:-1])
+    x, y = [], []
+    for recording, subject, exercise in zip(
+        recordings, data["subject"], data["exercise"], strict=True
+    ):
+        if subject in subjects:
+            for start in range(0, len(recording) - _WINDOW + 1, _STRIDE):
+                x.append(recording[start : start + _WINDOW])
+                y.append(exercise)
+    return DataSource(np.array(x, np.float32), np.array(y, np.int32))
