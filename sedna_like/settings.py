@@ -74,6 +74,10 @@ class _PeerSettings:
     """The job's name. The aggregator and its workers give the same one."""
     give_up_after: float = 86_400
     """Seconds without progress, such as a peer or the store being away, before exiting with 1."""
+    tls_dir: str | Path | None = None
+    """A folder with ca.crt, tls.crt and tls.key, for mutual TLS."""
+    insecure: bool = False
+    """Allow plaintext beyond this machine."""
 
     def __post_init__(self) -> None:
         check_name(self.job, "job")

@@ -24,7 +24,7 @@ from sedna_like.storage import Checkpoint
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.strategies import Strategy
 from sedna_like.strategies.catalogue import create_strategy
-from sedna_like.transport.endpoints import open_server
+from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Array, Layout, is_float
@@ -65,6 +65,7 @@ class Aggregator(AggregatorSettings):
 @asynccontextmanager
 async def listening(job: Aggregator, caller: Executor) -> AsyncIterator[tuple[Address, Driver]]:
     """Check all that can be checked before training, and then let workers in."""
+    listener = Listener(job.listen, job.tls_dir, job.insecure)
     strategy = _strategy_of(job)
     initial = await in_background(_initial_weights, job)
     metrics = AggregatorMetrics()
@@ -88,8 +89,8 @@ async def listening(job: Aggregator, caller: Executor) -> AsyncIterator[tuple[Ad
             )
         await archive.open()
         await driver.resume()
-        server, address = open_server(Address.parse(job.listen))
-        FederationService(hub).add_to(server)
+        server, address = listener.open()
+        await FederationService(hub, listener).add_to(server)
         await server.start()
         stack.push_async_callback(server.stop, None)
         logger.info("Job '%s' is listening on %s.", job.job, address)

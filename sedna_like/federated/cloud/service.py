@@ -16,6 +16,7 @@ from sedna_like.federated.messages import from_json
 from sedna_like.settings import MAX_WORKERS, check_name
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import serialize
+from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.v1 import federation_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -24,10 +25,11 @@ HELLO_SECONDS = 60.0
 
 
 class FederationService:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, listener: Listener) -> None:
         self._hub = hub
+        self._listener = listener
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    async def add_to(self, server: grpc.aio.Server) -> None:
         # Not through the generated stub, whose serialiser would refuse chunks that are framed.
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Join": grpc.stream_stream_rpc_method_handler(

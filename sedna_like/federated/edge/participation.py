@@ -25,8 +25,8 @@ from sedna_like.federated.edge.link import Link, model_round
 from sedna_like.federated.edge.site import Site, Update
 from sedna_like.federated.messages import from_json, layout_message
 from sedna_like.retry import Backoff
-from sedna_like.settings import Address, WorkerSettings
-from sedna_like.transport.endpoints import explain, open_channel
+from sedna_like.settings import WorkerSettings
+from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import PackedModel
@@ -47,7 +47,7 @@ class Participation:
         self._settings = settings
         self._site = site
         self._executor = executor
-        self._address = Address.parse(settings.aggregator)
+        self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
         self._instance = secrets.token_hex(8)
         self._backoff = Backoff(settings.give_up_after)
         self._downloads: dict[str, Download] = {}
@@ -77,14 +77,14 @@ class Participation:
             await self._finish(self._final)
 
     async def _connect(self) -> None:
-        async with open_channel(self._address) as channel:
+        async with self._dialer.open() as channel:
             link = Link(channel, f"Job '{self._settings.job}'")
             work = asyncio.create_task(first_of(self._work(link), link.listen()))
             try:
                 # Shielded, because cancelling a read would end the stream before the goodbye.
                 await asyncio.shield(work)
             except grpc.aio.AioRpcError as error:
-                raise explain(error, self._address) from error
+                raise self._dialer.explain(error) from error
             except asyncio.CancelledError:
                 await self._leave(link, "it was stopped")
                 raise
