@@ -81,12 +81,10 @@ class Dialer:
         details = printable(error.details() or error.code().name)
         if error.code() == grpc.StatusCode.UNIMPLEMENTED:
             return InputError(
-                f"The server at {self.address} does not speak this version of sedna_like's protocol. "
+                f"The server at {self.address} does not speak this version of the protocol. "
                 "Check the address, and install the same release on both sides."
             )
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            return InputError(
-                f"A message to or from {self.address} is past the size limit: {details}."
-            )
+            return InputError(f"A message to or from {self.address} is too large: {details}.")
         cause = "the connection was refused" if "onnection refused" in details else details
         return UnavailableError(f"Cannot reach the aggregator at {self.address}: {cause}.")
