@@ -71,6 +71,10 @@ class BackendBase:
         predict = self._method("predict")
         return predict(data, **accepted(predict, options))
 
+    def takes(self, name: str) -> bool:
+        """Say whether the estimator's `train` names this parameter. `**kwargs` does not count."""
+        return bool(named(self._method("train"), {name: None}))
+
     def unused(self, hyperparameters: Mapping[str, Any]) -> list[str]:
         """Name the hyperparameters that neither `train` nor `evaluate` takes."""
         taken = accepted(self._method("train"), hyperparameters)

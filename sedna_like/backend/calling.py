@@ -15,7 +15,8 @@ def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[s
 
 def named(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
     """Keep the keywords that `function` names."""
-    names = inspect.signature(function).parameters
+    parameters = inspect.signature(function).parameters.values()
+    names = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return {name: value for name, value in offered.items() if name in names}
 
 

@@ -41,3 +41,8 @@ def test_a_transposed_tensor_is_saved_unscrambled(tmp_path):
     BackendBase(Adder(weights)).save(tmp_path / "model.safetensors")
     for read, saved in zip(read_weights(tmp_path / "model.safetensors"), weights, strict=True):
         np.testing.assert_array_equal(read, saved, strict=True)
+
+
+def test_takes_counts_only_parameters_that_are_named():
+    backend = BackendBase(type("Custom", (), {"train": lambda _, data, epochs=1, **rest: None}))
+    assert [backend.takes(name) for name in ("epochs", "proximal_mu", "rest")] == [1, 0, 0]

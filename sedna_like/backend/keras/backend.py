@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.keras.batches import batches_of
-from sedna_like.backend.keras.estimator import KerasEstimator, roles_of
+from sedna_like.backend.keras.estimator import KerasEstimator
+from sedna_like.backend.keras.variables import roles_of
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 
@@ -32,11 +32,9 @@ class KerasBackend(BackendBase):
             if isinstance(self._estimator, keras.Model):
                 self._estimator = _Compiled(self._estimator)
             if isinstance(self._estimator, KerasEstimator):
-                model = self._estimator.model
-                if not model.built and data is not None:
-                    for batch in batches_of(data, batch_size=1):
-                        model(keras.utils.unpack_x_y_sample_weight(batch)[0])
-                        break
+                _ = self._estimator.model
+                if data is not None:
+                    self._estimator._build_for(data)
 
     def weight_roles(self) -> list[str] | None:
         roles = super().weight_roles()

@@ -1,18 +1,24 @@
 """An estimator for which the user writes only `build()`."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from sedna_like.backend.estimator import Estimator
-from sedna_like.backend.keras.batches import batches_of, rows_in
+from sedna_like.backend.keras.batches import as_rows, first_inputs
+from sedna_like.backend.keras.training import Training
+from sedna_like.backend.keras.variables import assign, roles_of
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError
-from sedna_like.weights.layout import Array, Role, is_float
+from sedna_like.settings import check_count
+from sedna_like.weights.layout import Array
+
+_MOST = 2**31 - 1
 
 
 class KerasEstimator(Estimator):
@@ -25,6 +31,9 @@ class KerasEstimator(Estimator):
 
     keep_optimizer = False
     """Carry the optimiser's state from round to round."""
+
+    _next_seed = 0
+    _kept_training: Training | None = None
 
     def build(self) -> Any:
         """Return a compiled Keras model. `self.schema` holds the job's columns and classes."""
@@ -49,19 +58,46 @@ class KerasEstimator(Estimator):
         epochs: int = 1,
         batch_size: int = 32,
         learning_rate: float | None = None,
+        proximal_mu: float = 0.0,
+        shuffle: bool = True,
         seed: int | None = None,
     ) -> dict[str, Any]:
-        """Train, and return the last epoch's metrics and its rows as `num_samples`."""
-        if not isinstance(epochs, int) or epochs < 1:
-            raise InputError(f"epochs is {epochs!r}. Give a whole number above 0.")
-        randomness = np.random.default_rng(seed)
-        self._start_round(randomness, learning_rate)
-        for _ in range(epochs):
-            metrics = self._run(self._train_step, batches_of(train_data, batch_size, randomness))
+        """Train, and return the last epoch's metrics and its rows as `num_samples`.
+
+        `learning_rate` holds for this call only. `proximal_mu` adds FedProx's term,
+        (mu / 2) * ||w - w at the start of this call||^2, to what is minimised but not to the loss
+        that is reported. Without a `seed`, the randomness goes on from the last epoch's.
+        """
+        check_count(epochs, "epochs", 1, _MOST)
+        check_count(batch_size, "batch_size", 1, _MOST)
+        _check_factor(proximal_mu, "proximal_mu")
+        if learning_rate is not None:
+            _check_factor(learning_rate, "learning_rate")
+        self._build_for(train_data)
+        training, data = self._training, as_rows(train_data)
+        if not self.keep_optimizer:
+            training.reset_optimizer()
+        if seed is not None:
+            self._next_seed = seed
+        steps = training.train_steps(proximal_mu)
+        with training.learning_rate(learning_rate):
+            for _ in range(epochs):
+                randomness = np.random.default_rng(self._next_seed)
+                self._next_seed = int(randomness.integers(2**63))
+                training.reseed(randomness)
+                metrics = steps.epoch(data, batch_size, randomness if shuffle else None)
+        if metrics["num_samples"] and self.model.optimizer is not None:
+            # As at the end of fit: an optimiser with use_ema puts its averages in place.
+            self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
         return metrics
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> dict[str, Any]:
-        return self._run(self._test_step, batches_of(data, batch_size))
+        check_count(batch_size, "batch_size", 1, _MOST)
+        self._build_for(data)
+        training = self._training
+        # A layer that samples at test time too must not depend on what was trained before.
+        training.reseed(np.random.default_rng(0))
+        return training.test_steps.epoch(as_rows(data), batch_size)
 
     def predict(self, data: Any) -> Any:
         return self.model.predict(data.x if isinstance(data, DataSource) else data, verbose=0)
@@ -76,12 +112,12 @@ class KerasEstimator(Estimator):
         return roles_of(self.model)
 
     def get_state(self) -> dict[str, Array]:
-        variables = self._optimizer_variables if self.keep_optimizer else []
+        variables = self._training.optimizer_variables if self.keep_optimizer else []
         return {f"optimizer/{index}": v.numpy() for index, v in enumerate(variables)}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        for index, variable in enumerate(self._optimizer_variables):
-            variable.assign(state[f"optimizer/{index}"])
+        variables = self._training.optimizer_variables
+        assign(variables, [state[f"optimizer/{index}"] for index in range(len(variables))])
 
     def save(self, path: str) -> None:
         (self.model.save_weights if str(path).endswith(".weights.h5") else self.model.save)(path)
@@ -89,79 +125,19 @@ class KerasEstimator(Estimator):
     def load(self, path: str) -> None:
         self.model.load_weights(path)
 
-    @cached_property
-    def _optimizer_variables(self) -> list[Any]:
-        if not self.model.optimizer.built:
-            self.model.optimizer.build(self.model.trainable_variables)
-        return list(self.model.optimizer.variables)
+    @property
+    def _training(self) -> Training:
+        if self._kept_training is None or not self._kept_training.is_current():
+            self._kept_training = Training(self.model)
+        return self._kept_training
 
-    @cached_property
-    def _fresh_optimizer(self) -> list[Array]:
-        return [variable.numpy() for variable in self._optimizer_variables]
-
-    @cached_property
-    def _train_step(self) -> "_Step":
-        return _Step(self.model.train_step)
-
-    @cached_property
-    def _test_step(self) -> "_Step":
-        return _Step(self.model.test_step)
-
-    def _start_round(self, randomness: np.random.Generator, learning_rate: float | None) -> None:
-        if not self.keep_optimizer:
-            for variable, fresh in zip(
-                self._optimizer_variables, self._fresh_optimizer, strict=True
-            ):
-                variable.assign(fresh)
-        if learning_rate is not None:
-            self.model.optimizer.learning_rate = learning_rate
-        for variable in self.model.non_trainable_variables:
-            if variable.name == "seed_generator_state":
-                variable.assign([randomness.integers(2**31), 0])
-
-    def _run(self, step: "_Step", batches: Iterable[Any]) -> dict[str, Any]:
-        self.model.reset_metrics()
-        rows, logs = 0, {}
-        for batch in batches:
-            logs = step(batch)
-            rows += rows_in(batch)
-        return {name: value.numpy().tolist() for name, value in logs.items()} | {
-            "num_samples": rows
-        }
+    def _build_for(self, data: Any) -> None:
+        """Give weights to a model that declares no input shape."""
+        if not self.model.built and (inputs := first_inputs(data)) is not None:
+            with self.model.distribute_strategy.scope():
+                self.model(inputs)
 
 
-class _Step:
-    """A Keras step, traced once for all batch sizes."""
-
-    def __init__(self, step: Callable[[Any], Any]) -> None:
-        self._function = tf.function(step, reduce_retracing=True)
-        self._traced = False
-
-    def __call__(self, batch: Any) -> Any:
-        if not self._traced:
-            self._function.get_concrete_function(tf.nest.map_structure(_any_rows, batch))
-            self._traced = True
-        return self._function(batch)
-
-
-def _any_rows(part: Any) -> Any:
-    return tf.TensorSpec((None, *part.shape[1:]), part.dtype)
-
-
-def roles_of(model: Any) -> list[str]:
-    """Give the role of each of `model.weights`."""
-    # A frozen BatchNormalization stops updating its statistics too, so whole layers are frozen.
-    frozen = {
-        id(variable)
-        for layer in model._flatten_layers()
-        if not layer.trainable
-        for variable in layer._trainable_variables + layer._non_trainable_variables
-        if not variable.trainable
-    }
-    return [Role.FROZEN if id(v) in frozen else _changing_role(v) for v in model.weights]
-
-
-def _changing_role(variable: Any) -> Role:
-    if not is_float(variable.dtype):
-        return Role.INTEGER
-    return Role.TRAINABLE if variable.trainable else Role.STATISTIC
+def _check_factor(value: object, name: str) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise InputError(f"{name} is {value!r}. Give a number that is 0 or more.")

@@ -1,0 +1,157 @@
+"""KerasEstimator's own loop: it gives what fit gives, and one call leaves nothing to the next."""
+
+import numpy as np
+import pytest
+
+from sedna_like.errors import InputError
+from tests.support.keras_models import X, Y, estimator_for, noisy, same
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def keras():
+    import keras
+
+    return keras
+
+
+def one_weight(keras, optimizer, kind=None, **options):
+    """y = w * x from w = 1. On x = 1, y = 0 the squared error's gradient is 2 * w."""
+    layers = [keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")]
+    model = (kind or keras.Sequential)(layers)
+    model.compile(optimizer, "mse", **options)
+    return estimator_for(model)
+
+
+def weight_after(estimator, start=1.0, **hyperparameters):
+    estimator.set_weights([np.full((1, 1), start, np.float32)])
+    estimator.train((np.ones((2, 1)), np.zeros((2, 1))), batch_size=1, **hyperparameters)
+    return estimator.get_weights()[0].item()
+
+
+@pytest.mark.parametrize("options", [{}, {"use_ema": True}])
+def test_the_result_is_that_of_fit(keras, options):
+    def build():
+        layers = keras.layers
+        model = keras.Sequential(
+            [keras.Input((4,)), layers.Dense(8), layers.BatchNormalization(), layers.Dense(1)]
+        )
+        model.compile(keras.optimizers.Adam(**options), "mse", metrics=["mae"])
+        return model
+
+    ours, by_hand = estimator_for(build()), build()
+    by_hand.set_weights(ours.get_weights())
+    metrics = ours.train((X, Y), epochs=3, batch_size=16, shuffle=False)
+    history = by_hand.fit(X, Y, epochs=3, batch_size=16, shuffle=False, verbose=0).history
+    for weight, expected in zip(ours.get_weights(), by_hand.get_weights(), strict=True):
+        np.testing.assert_array_equal(weight, expected)
+    assert metrics == {"loss": history["loss"][-1], "mae": history["mae"][-1], "num_samples": 50}
+
+
+@pytest.mark.parametrize("kind", ["plain", "loss scaling", "eager"])
+def test_the_proximal_term_pulls_towards_the_start_of_the_call(keras, kind):
+    optimizer = keras.optimizers.SGD(0.25)
+    if kind == "loss scaling":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+    estimator = one_weight(keras, optimizer, run_eagerly=kind == "eager")
+    # 1 -> 0.5 -> 0.5 - 0.25 * (2 * 0.5 + mu * (0.5 - 1))
+    assert weight_after(estimator, proximal_mu=1) == 0.375
+    assert weight_after(estimator, proximal_mu=2) == 0.5
+    assert weight_after(estimator, start=2, proximal_mu=1) == 0.75
+    assert weight_after(estimator, proximal_mu=0) == 0.25
+
+
+def test_a_custom_step_gets_the_proximal_term_and_is_not_retraced_for_it(keras):
+    import tensorflow as tf
+
+    traces = []
+
+    class Custom(keras.Sequential):
+        def train_step(self, batch):
+            traces.append(1)
+            with tf.GradientTape() as tape:
+                error = tf.reduce_mean((self(batch[0]) - batch[1]) ** 2)
+            self.optimizer.apply(tape.gradient(error, self.trainable_weights))
+            return {"error": error}
+
+    estimator = one_weight(keras, keras.optimizers.SGD(0.25), Custom)
+    assert weight_after(estimator, proximal_mu=1) == 0.375
+    traced = len(traces)
+    assert weight_after(estimator, proximal_mu=2) == 0.5
+    assert len(traces) == traced
+    assert estimator.train((np.ones((1, 1)),) * 2, proximal_mu=1)["error"] == 0.25
+
+
+@pytest.mark.parametrize("keep_optimizer", [False, True])
+def test_a_call_leaves_nothing_to_the_next(keep_optimizer):
+    estimator = estimator_for(noisy(), keep_optimizer=keep_optimizer)
+    base, state = estimator.get_weights(), estimator.get_state()
+
+    def round_of(rows, **hyperparameters):
+        estimator.set_weights(base)
+        metrics = estimator.train((X[:rows], Y[:rows]), epochs=2, **hyperparameters)
+        return metrics, estimator.get_weights()
+
+    metrics, weights = round_of(50, batch_size=8, seed=1)
+    round_of(23, batch_size=5, seed=2, learning_rate=0.5, proximal_mu=3)
+    assert float(estimator.model.optimizer.learning_rate) == pytest.approx(0.001)
+    if keep_optimizer:
+        estimator.set_state(state)
+    again = round_of(50, batch_size=8, seed=1, proximal_mu=0.0)
+    assert metrics == again[0]
+    assert same(weights, again[1])
+
+
+def test_freezing_or_compiling_again_takes_effect(keras):
+    estimator = one_weight(keras, keras.optimizers.SGD(0.25))
+    assert weight_after(estimator) == 0.25
+    estimator.model.compile(keras.optimizers.SGD(0.5), "mse")
+    assert weight_after(estimator) == 0
+    estimator.model.layers[0].trainable = False
+    with pytest.warns(UserWarning, match="trainable"):
+        assert weight_after(estimator) == 1
+
+
+def test_no_rows_change_nothing(keras):
+    estimator = one_weight(keras, keras.optimizers.SGD(use_ema=True))
+    assert estimator.train((np.ones((0, 1)),) * 2) == {"num_samples": 0}
+    assert estimator.get_weights()[0].item() == 1
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"epochs": 0}, {"batch_size": "8"}, {"proximal_mu": -1}, {"learning_rate": 0.1}]
+)
+def test_a_bad_hyperparameter_is_named(keras, wrong):
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        one_weight(keras, keras.optimizers.SGD(schedule)).train((X[:, :1], Y), **wrong)
+
+
+def test_ctrl_c_gets_through_in_a_long_epoch(keras):
+    import os
+    import signal
+
+    import tensorflow as tf
+
+    steps = []
+
+    def count():
+        steps.append(1)
+        if len(steps) == 100:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    class Counter(keras.layers.Layer):
+        def call(self, x):
+            tf.numpy_function(count, [], [])
+            return x
+
+    model = keras.Sequential([keras.Input((1,)), Counter(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            estimator_for(model).train((np.ones((200_000, 1)),) * 2, batch_size=1)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert 100 <= len(steps) < 20_000
