@@ -2,43 +2,57 @@
 
 import socket
 from pathlib import Path
+from typing import Any
 
 import grpc
+from cryptography import x509
 
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.settings import Address
+from sedna_like.transport import flow_control
+from sedna_like.transport.credentials import Credentials, Revocations
+from sedna_like.transport.diagnosis import diagnose
+from sedna_like.transport.proxies import proxy_for
 
 MAX_MESSAGE_BYTES = 4 * 2**20
-KEEPALIVE_SECONDS = 20
+KEEPALIVE_SECONDS = 20.0
 """Below the idle timeout of common proxies. A dead link is noticed within twice this."""
 
 
 def _shared_options() -> list[tuple[str, int]]:
+    keepalive_ms = round(KEEPALIVE_SECONDS * 1000)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-        ("grpc.keepalive_time_ms", KEEPALIVE_SECONDS * 1000),
-        ("grpc.keepalive_timeout_ms", KEEPALIVE_SECONDS * 1000),
-        ("grpc.http2.ping_timeout_ms", KEEPALIVE_SECONDS * 1000),
+        ("grpc.keepalive_time_ms", keepalive_ms),
+        ("grpc.keepalive_timeout_ms", keepalive_ms),
+        ("grpc.http2.ping_timeout_ms", keepalive_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
 
-def _check_security(address: Address, tls_dir: str | Path | None, insecure: bool) -> None:
-    if tls_dir is not None:
-        raise InputError("This build has no TLS. Leave out --tls-dir.")
-    if not (address.is_loopback or insecure):
-        raise InputError(
-            f"{address} is beyond this machine, where plaintext is refused. "
-            "Give --tls-dir, or --insecure on a network that you trust."
+class _Endpoint:
+    def __init__(
+        self, address: str, tls_dir: str | Path | None, insecure: bool, *, serving: bool
+    ) -> None:
+        self.address = Address.parse(address)
+        if not (tls_dir or self.address.is_loopback or insecure):
+            raise InputError(
+                f"{self.address} is beyond this machine, where plaintext is refused. "
+                "Give --tls-dir, or --insecure on a network that you trust."
+            )
+        self._credentials = Credentials(tls_dir, serving=serving) if tls_dir else None
+        self.certificate_expires_at = (
+            self._credentials.expires_at.timestamp() if self._credentials else None
         )
+        """As Unix time, or None without TLS."""
 
 
-class Listener:
+class Listener(_Endpoint):
     """Where a server will listen. Constructing it checks the settings, and opens nothing."""
 
     def __init__(self, address: str, tls_dir: str | Path | None, insecure: bool) -> None:
-        self.address = Address.parse(address)
-        _check_security(self.address, tls_dir, insecure)
+        super().__init__(address, tls_dir, insecure, serving=True)
+        self._revocations = Revocations(self._credentials) if self._credentials else None
 
     def open(self) -> tuple[grpc.aio.Server, Address]:
         """Bind a server, and return it with its address, in which a port of 0 is filled in."""
@@ -46,14 +60,15 @@ class Listener:
         options = [
             # By default gRPC shares a port silently, and two aggregators would split the workers.
             ("grpc.so_reuseport", 0),
+            # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.
             ("grpc.http2.max_ping_strikes", 0),
         ]
-        server = grpc.aio.server(options=_shared_options() + options)
+        server = grpc.aio.server(options=_shared_options() + options + flow_control.SERVER_OPTIONS)
         try:
             # gRPC does not say why a bind fails, and is content with one of a name's addresses.
             family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
             socket.create_server(address, family=family).close()
-            port = server.add_insecure_port(str(address))
+            port = self._bind(server)
         except (OSError, RuntimeError) as error:
             cause = getattr(error, "strerror", "the port is in use").partition(" (while")[0]
             raise InputError(
@@ -61,30 +76,50 @@ class Listener:
             ) from error
         return server, Address(address.host, port)
 
+    def certificate_of(self, call: grpc.aio.ServicerContext[Any, Any]) -> x509.Certificate | None:
+        """Return the caller's certificate, which TLS has verified, or None without TLS."""
+        if self._credentials is None:
+            return None
+        [pem] = call.auth_context()["x509_pem_cert"]
+        return x509.load_pem_x509_certificate(pem)
 
-class Dialer:
+    def is_revoked(self, certificate: x509.Certificate) -> bool:
+        return self._revocations is not None and certificate in self._revocations
+
+    def _bind(self, server: grpc.aio.Server) -> int:
+        if (own := self._credentials) is None:
+            return server.add_insecure_port(str(self.address))
+        credentials = grpc.ssl_server_credentials(
+            [(own.key_pem, own.chain_pem)], own.ca_pem, require_client_auth=True
+        )
+        return server.add_secure_port(str(self.address), credentials)
+
+
+class Dialer(_Endpoint):
     """Where a client will connect. Constructing it checks the settings, and opens nothing."""
 
     def __init__(self, address: str, tls_dir: str | Path | None, insecure: bool) -> None:
-        self.address = Address.parse(address)
-        _check_security(self.address, tls_dir, insecure)
+        super().__init__(address, tls_dir, insecure, serving=False)
+        self._proxy = proxy_for(self.address)
 
     def open(self) -> grpc.aio.Channel:
-        # With a pool of its own, a new channel dials at once instead of joining gRPC's back-off.
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
-        return grpc.aio.insecure_channel(
-            f"dns:///{self.address}", options=_shared_options() + options
-        )
+        options: list[tuple[str, int | str]] = [
+            *_shared_options(),
+            # With a pool of its own, a new channel dials at once instead of joining a back-off.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.enable_retries", 0),
+            # Despite its name, this is how long an attempt to connect may take.
+            ("grpc.min_reconnect_backoff_ms", round(KEEPALIVE_SECONDS * 1000)),
+            ("grpc.http_proxy", self._proxy.url) if self._proxy else ("grpc.enable_http_proxy", 0),
+            *flow_control.CLIENT_OPTIONS,
+        ]
+        target = f"dns:///{self.address}"
+        if (own := self._credentials) is None:
+            return grpc.aio.insecure_channel(target, options)
+        credentials = grpc.ssl_channel_credentials(own.ca_pem, own.key_pem, own.chain_pem)
+        return grpc.aio.secure_channel(target, credentials, options)
 
     def explain(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
         """Say why a call failed. Only an `UnavailableError` is worth another attempt."""
-        details = printable(error.details() or error.code().name)
-        if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return InputError(
-                f"The server at {self.address} does not speak this version of the protocol. "
-                "Check the address, and install the same release on both sides."
-            )
-        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            return InputError(f"A message to or from {self.address} is too large: {details}.")
-        cause = "the connection was refused" if "onnection refused" in details else details
-        return UnavailableError(f"Cannot reach the aggregator at {self.address}: {cause}.")
+        proxy = self._proxy.address if self._proxy else None
+        return diagnose(error, self.address, proxy, self._credentials)

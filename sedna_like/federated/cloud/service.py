@@ -6,8 +6,11 @@ import time
 from typing import Any
 
 import grpc
+import msgspec
+from cryptography import x509
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from sedna_like.data.schema import Description
+from sedna_like.data.schema import Description, agree
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.connection import RefusedError, Stream, WorkerConnection
 from sedna_like.federated.cloud.hub import Hub
@@ -15,13 +18,21 @@ from sedna_like.federated.logic.founding import Applicant
 from sedna_like.federated.messages import from_json
 from sedna_like.settings import MAX_WORKERS, check_name
 from sedna_like.transport import PROTOCOL_VERSION
+from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import serialize
+from sedna_like.transport.credentials import REVOCATION_CHECK_SECONDS
 from sedna_like.transport.endpoints import Listener
+from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
 HELLO_SECONDS = 60.0
+MAX_INSTANCE_LENGTH = 64
+MAX_DESCRIPTION_BYTES = 2**20
+"""Of one site's columns and labels as JSON, and of the schema that all sites make together."""
+
+_REVOKED = "its certificate has been revoked"
 
 
 class FederationService:
@@ -41,8 +52,16 @@ class FederationService:
         }
         service = pb.DESCRIPTOR.services_by_name["Federation"].full_name
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+        health_service = health.aio.HealthServicer()
+        await health_service.set(service, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
 
-    async def _status(self, request: pb.StatusRequest, context: Stream) -> pb.Status:
+    async def _status(self, request: pb.StatusRequest, call: Stream) -> pb.Status:
+        try:
+            self._check_certificate(self._listener.certificate_of(call))
+        except InputError as error:
+            reason = f"The aggregator refuses this caller: {error}"
+            await call.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
         return self._hub.status()
 
     async def _join(self, requests: object, stream: Stream) -> None:
@@ -65,23 +84,45 @@ class FederationService:
 
     async def _serve(self, hello: pb.Hello, stream: Stream) -> None:
         hub, name = self._hub, hello.name
-        self._check(hello)
-        description = from_json(hello.data_description, Description)
+        certificate = self._listener.certificate_of(stream)
+        self._check_certificate(certificate)
+        self._check_hello(hello, certificate)
+        description = self._description_in(hello)
         await self._make_way_for(hello)
-        connection = hub.connections[name] = WorkerConnection(hub, stream, hello, None)
+        identity = fingerprint_of(certificate) if certificate else None
+        connection = hub.connections[name] = WorkerConnection(hub, stream, hello, identity)
         logger.info("Worker '%s' has connected.", name)
         hub.state.connect(name, Applicant(hello.instance, hello.evaluates, description))
         hub.changed.set()
         # Even if nothing is due for hours, the worker should know that it has got through.
         connection.send(pb.AggregatorMessage(notice=pb.Notice(text=hub.greeting())))
         try:
-            await connection.converse()
+            await first_of(connection.converse(), self._until_revoked(connection, certificate))
         finally:
             connection.drop()
             if hub.connections.get(name) is connection:
                 self._disconnect(name, connection.farewell)
 
-    def _check(self, hello: pb.Hello) -> None:
+    async def _until_revoked(
+        self, connection: WorkerConnection, certificate: x509.Certificate | None
+    ) -> None:
+        """End the stream of a worker that is shut out. It dials again, and is then told why."""
+        while not (certificate and self._listener.is_revoked(certificate)):
+            await asyncio.sleep(REVOCATION_CHECK_SECONDS)
+        connection.farewell = _REVOKED
+
+    def _check_certificate(self, certificate: x509.Certificate | None) -> None:
+        if certificate is None:
+            return
+        if self._listener.is_revoked(certificate):
+            raise InputError(f"{_REVOKED}. Ask the job's owner for a new one.")
+        if self._hub.settings.job not in (jobs := jobs_of(certificate)):
+            raise InputError(
+                f"its certificate is for job '{printable(', '.join(jobs), 80)}'. "
+                "Give --tls-dir a folder that was made for this job."
+            )
+
+    def _check_hello(self, hello: pb.Hello, certificate: x509.Certificate | None) -> None:
         if hello.protocol_version != PROTOCOL_VERSION:
             raise InputError(
                 f"it speaks protocol version {hello.protocol_version}, but the aggregator speaks "
@@ -92,10 +133,28 @@ class FederationService:
             raise InputError(
                 f"it asks for job '{printable(hello.job, 80)}'. Check its --job and --aggregator."
             )
+        if certificate and name_of(certificate) != hello.name:
+            raise InputError(
+                f"its certificate is that of '{printable(name_of(certificate), 80)}'. "
+                "Give that as --name, or give --tls-dir this worker's own folder."
+            )
+        if len(hello.instance) > MAX_INSTANCE_LENGTH:
+            raise InputError(f"its instance is longer than {MAX_INSTANCE_LENGTH} characters.")
         members, connections = self._hub.state.roster.members, self._hub.connections
         is_known = hello.name in members or hello.name in connections
         if not is_known and len(members) + len(self._hub.state.applicants) >= MAX_WORKERS:
             raise InputError(f"the job has reached its limit of {MAX_WORKERS:,} workers.")
+
+    def _description_in(self, hello: pb.Hello) -> Description:
+        _check_description_size(len(hello.data_description), "its columns and labels take")
+        description = from_json(hello.data_description, Description)
+        state = self._hub.state
+        if state.schema is None and description != Description():
+            # A schema that outgrew a message would shut out every worker, not just this one.
+            sites = {name: other.description for name, other in state.applicants.items()}
+            schema = msgspec.json.encode(agree(sites | {hello.name: description}))
+            _check_description_size(len(schema), "with its labels, the job's schema would take")
+        return description
 
     async def _make_way_for(self, hello: pb.Hello) -> None:
         """End an earlier connection under this name, unless another live worker holds it."""
@@ -114,3 +173,11 @@ class FederationService:
         self._hub.state.disconnect(name, time.monotonic(), farewell)
         self._hub.changed.set()
         logger.info("Worker '%s' has disconnected%s.", name, f": {farewell}" if farewell else "")
+
+
+def _check_description_size(size: int, subject: str) -> None:
+    if size > MAX_DESCRIPTION_BYTES:
+        raise InputError(
+            f"{subject} {size:,} bytes, but the limit is {MAX_DESCRIPTION_BYTES:,}. "
+            "Check --label, or give the data as arrays, with classes as numbers."
+        )

@@ -1,0 +1,77 @@
+"""A job's certificates."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+Names = Annotated[tuple[str, ...], Parameter(show_default=False, consume_multiple=True)]
+
+_FOLDER = "certs"
+_DAYS = 730
+
+certs = App(name="certs")
+
+
+@certs.default
+def add(
+    *,
+    job: str | None = None,
+    host: Names = (),
+    worker: Names = (),
+    folder: str = _FOLDER,
+    days: int = _DAYS,
+) -> None:
+    """Make a job's certificates for mutual TLS. Run again, it adds workers and replaces nothing.
+
+    Args:
+        job: The job's name. Needed only the first time.
+        host: The DNS names and addresses at which workers reach the aggregator.
+        worker: The names of workers. Each gets a folder for its --tls-dir.
+        folder: Where the job's authority and certificates are kept.
+        days: How long the new certificates last.
+    """
+    from sedna_like.transport.certificate_folder import CertificateFolder
+
+    _report(CertificateFolder(folder).add(job, host, worker, days))
+
+
+@certs.command
+def renew(
+    *, host: Names = (), worker: Names = (), folder: str = _FOLDER, days: int = _DAYS
+) -> None:
+    """Issue a new key and certificate to the aggregator, or to the workers that are named.
+
+    Args:
+        host: DNS names and addresses to add to the aggregator's certificate.
+        worker: The names of workers.
+        folder: Where the job's authority and certificates are kept.
+        days: How long the new certificates last.
+    """
+    from sedna_like.transport.certificate_folder import CertificateFolder
+
+    _report(CertificateFolder(folder).renew(host, worker, days))
+
+
+@certs.command
+def revoke(*, worker: Names, folder: str = _FOLDER) -> None:
+    """Shut workers out. The aggregator and the other workers run on.
+
+    Args:
+        worker: The names of workers.
+        folder: Where the job's authority and certificates are kept.
+    """
+    from sedna_like.transport.certificate_folder import CertificateFolder
+
+    written = CertificateFolder(folder).revoke(worker)
+    print(f"Wrote {written}. It takes effect once it is in the aggregator's --tls-dir.")
+
+
+def _report(written: Sequence[Path]) -> None:
+    for folder in written:
+        is_authority = (folder / "ca.key").exists()
+        use = "keep it private, as it can sign for anyone" if is_authority else "for --tls-dir"
+        print(f"Wrote {folder} ({use}).")
+    if not written:
+        print("All of these exist. To replace one, see `sedna-like certs renew --help`.")

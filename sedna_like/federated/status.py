@@ -1,0 +1,52 @@
+"""Ask a running aggregator how its job stands."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+
+from sedna_like.transport.chunks import serialize
+from sedna_like.transport.endpoints import Dialer
+from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.v1 import federation_pb2 as pb
+
+PATIENCE_SECONDS = 15.0
+
+_GET_STATUS = "/sedna_like.v1.Federation/GetStatus"
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    job: str
+    phase: str
+    round: int
+    """The round in progress."""
+    rounds: int
+    connected: list[str]
+    waiting_for: dict[str, str]
+    """Who has not answered, and why."""
+    summary: str
+
+
+def read_status(aggregator: str, tls_dir: str | Path | None, insecure: bool) -> JobStatus:
+    """Ask once. Unlike a worker, this does not wait for an aggregator that is away."""
+    dialer = Dialer(aggregator, tls_dir, insecure)
+    status = run_blocking(lambda _: _ask(dialer))
+    return JobStatus(
+        job=status.job,
+        phase=status.phase,
+        round=status.round,
+        rounds=status.rounds,
+        connected=list(status.connected),
+        waiting_for=dict(sorted(status.waiting_for.items())),
+        summary=status.summary,
+    )
+
+
+async def _ask(dialer: Dialer) -> pb.Status:
+    async with dialer.open() as channel:
+        call = channel.unary_unary(_GET_STATUS, serialize, pb.Status.FromString)
+        try:
+            return await call(pb.StatusRequest(), timeout=PATIENCE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise dialer.explain(error) from error

@@ -1,0 +1,141 @@
+"""A job's authority on disk, with a `tls_dir` for each party.
+
+authority/     ca.crt, ca.key, ca.crl, and issued/ with every certificate that was signed
+aggregator/    ca.crt, tls.crt, tls.key, ca.crl
+workers/NAME/  ca.crt, tls.crt, tls.key
+"""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from cryptography import x509
+
+from sedna_like.errors import InputError, printable
+from sedna_like.transport.certificates import Authority, hosts_of, name_of
+from sedna_like.transport.credentials import load_pem, read_revocations
+
+
+class CertificateFolder:
+    """Each method returns the folders that it has written. None writes before all is checked."""
+
+    def __init__(self, root: str | Path) -> None:
+        self._root = Path(root).expanduser()
+        self._home = self._root / "authority"
+        self._aggregator = self._root / "aggregator"
+
+    def add(
+        self, job: str | None, hosts: Sequence[str], workers: Sequence[str], days: int
+    ) -> list[Path]:
+        """Make what is missing, and replace nothing."""
+        folders: dict[Path, Mapping[str, bytes]] = {}
+        if job is not None and not self._home.exists():
+            authority = Authority.create(job)
+            folders[self._home] = {"ca.key": authority.key_pem, "ca.crt": authority.certificate_pem}
+        else:
+            authority = self._authority()
+        if job not in (None, authority.job):
+            raise InputError(
+                f"{self._root} holds the authority of job '{authority.job}'. "
+                "Give each job its own --folder."
+            )
+        if not (known := self._hosts()):
+            folders[self._aggregator] = authority.issue_aggregator(hosts, days)
+        elif new := [host for host in hosts if host.lower() not in known]:
+            raise InputError(
+                f"The aggregator has its certificate already. To add a host to it, run "
+                f"`sedna-like certs renew --host {printable(new[0], 80)}`."
+            )
+        for name in workers:
+            files = authority.issue_worker(name, days)
+            if not (self._worker(name) / "tls.crt").exists():
+                folders[self._worker(name)] = files
+        return self._save(folders)
+
+    def renew(self, hosts: Sequence[str], workers: Sequence[str], days: int) -> list[Path]:
+        """Issue new keys and certificates: the aggregator's, unless only workers are named."""
+        authority = self._authority()
+        self._certificates_of(workers)
+        folders = {self._worker(name): authority.issue_worker(name, days) for name in workers}
+        if hosts or not workers:
+            files = authority.issue_aggregator([*self._hosts(), *hosts], days)
+            # The folder is to be whole, also if the last one was moved to the aggregator's machine.
+            if revoked := self._revoked(authority):
+                files["ca.crl"] = authority.revoke(revoked)
+            folders[self._aggregator] = files
+        return self._save(folders)
+
+    def revoke(self, workers: Sequence[str]) -> Path:
+        """Revoke every certificate that these workers were given. Return the aggregator's list."""
+        authority = self._authority()
+        numbers = [certificate.serial_number for certificate in self._certificates_of(workers)]
+        files = {"ca.crl": authority.revoke(self._revoked(authority) + numbers)}
+        self._save({self._home: files, self._aggregator: files})
+        return self._aggregator / "ca.crl"
+
+    def _worker(self, name: str) -> Path:
+        return self._root / "workers" / name
+
+    def _authority(self) -> Authority:
+        if not self._home.exists():
+            raise InputError(
+                f"{self._root} holds no authority. Make one with `sedna-like certs --job JOB`, "
+                "or give the --folder that has it."
+            )
+        with self._explained():
+            certificate, key = ((self._home / name).read_bytes() for name in ("ca.crt", "ca.key"))
+        return Authority.from_pem(certificate, key)
+
+    def _issued(self) -> list[x509.Certificate]:
+        paths = sorted(self._home.glob("issued/*.crt"))
+        return [load_pem(path, x509.load_pem_x509_certificate)[1] for path in paths]
+
+    def _hosts(self) -> list[str]:
+        return sorted({host for issued in self._issued() for host in hosts_of(issued)})
+
+    def _certificates_of(self, workers: Sequence[str]) -> list[x509.Certificate]:
+        found = [issued for issued in self._issued() if name_of(issued) in workers]
+        if unknown := set(workers) - set(map(name_of, found)):
+            raise InputError(
+                f"The authority in {self._root} has issued nothing to worker "
+                f"'{printable(min(unknown), 80)}'. Check the name against {self._worker('')}."
+            )
+        return found
+
+    def _revoked(self, authority: Authority) -> list[int]:
+        listed = read_revocations(self._home / "ca.crl", [authority.certificate])
+        return [entry.serial_number for entry in listed or ()]
+
+    def _save(self, folders: Mapping[Path, Mapping[str, bytes]]) -> list[Path]:
+        with self._explained():
+            for folder, files in folders.items():
+                # On record before it exists, so that no certificate escapes a revocation.
+                if pem := files.get("tls.crt"):
+                    number = x509.load_pem_x509_certificate(pem).serial_number
+                    _write(self._home / "issued" / f"{number:x}.crt", pem)
+                # tls.crt goes last, because it marks a folder as whole.
+                for name in sorted(files, key=lambda name: name == "tls.crt"):
+                    _write(folder / name, files[name])
+        return list(folders)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {error.filename or self._root}: {error.strerror}. "
+                "Give a --folder that is whole, and that this user can write."
+            ) from error
+
+
+def _write(path: Path, content: bytes) -> None:
+    """Replace `path` in one step, with a file that is never readable by others."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(content)
+        draft.flush()
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)

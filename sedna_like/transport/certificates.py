@@ -1,0 +1,202 @@
+"""A job's certificate authority, in memory.
+
+A certificate names its job as the organisation (O), and its worker as the common name (CN).
+"""
+
+import ipaddress
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from sedna_like.errors import InputError, printable
+from sedna_like.settings import check_count, check_name
+
+AUTHORITY_DAYS = 3650
+CERTIFICATE_DAYS = 730
+# The clocks of edge devices drift, and some are set to local time.
+_BACKDATING = timedelta(days=1)
+# With spaces, so that no worker can have this name.
+_AGGREGATOR = "aggregator of the job"
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_DNS_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Authority:
+    """Signs the certificates of one job.
+
+    `issue_aggregator` and `issue_worker` return ca.crt, tls.crt and tls.key by name, which are
+    the files of a `tls_dir` and the keys of a Kubernetes TLS Secret.
+    """
+
+    certificate: x509.Certificate
+    _key: ec.EllipticCurvePrivateKey = field(repr=False)
+
+    @classmethod
+    def create(cls, job: str) -> "Authority":
+        check_name(job, "job")
+        key = ec.generate_private_key(ec.SECP256R1())
+        # TLS finds an issuer by name, so two authorities of one job must not share theirs.
+        subject = _subject(job, f"sedna-like authority {secrets.token_hex(4)}")
+        builder = _builder(subject, key, AUTHORITY_DAYS, is_authority=True).issuer_name(subject)
+        return cls(builder.sign(key, hashes.SHA256()), key)
+
+    @classmethod
+    def from_pem(cls, certificate_pem: bytes, key_pem: bytes) -> "Authority":
+        remedy = "Give the ca.crt and ca.key that `sedna-like certs` made together."
+        try:
+            certificate = x509.load_pem_x509_certificate(certificate_pem)
+            key = serialization.load_pem_private_key(key_pem, password=None)
+        except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion) as error:
+            raise InputError(f"The authority's certificate or key is damaged. {remedy}") from error
+        if (
+            not isinstance(key, ec.EllipticCurvePrivateKey)
+            or key.public_key() != certificate.public_key()
+            or not jobs_of(certificate)
+        ):
+            raise InputError(f"The certificate and the key are not a job's authority. {remedy}")
+        return cls(certificate, key)
+
+    @property
+    def job(self) -> str:
+        return jobs_of(self.certificate)[0]
+
+    @property
+    def certificate_pem(self) -> bytes:
+        return self.certificate.public_bytes(Encoding.PEM)
+
+    @property
+    def key_pem(self) -> bytes:
+        return _key_pem(self._key)
+
+    def issue_aggregator(
+        self, hosts: Sequence[str] = (), days: int = CERTIFICATE_DAYS
+    ) -> dict[str, bytes]:
+        """`hosts` are the DNS names and addresses that workers dial. Loopback is always added."""
+        names = dict.fromkeys(_host_name(host) for host in (*hosts, *_LOOPBACK))
+        # A client too, so that the aggregator's folder serves for `sedna-like status`.
+        usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        return self._issue(
+            _AGGREGATOR, days, x509.ExtendedKeyUsage(usages), x509.SubjectAlternativeName(names)
+        )
+
+    def issue_worker(self, name: str, days: int = CERTIFICATE_DAYS) -> dict[str, bytes]:
+        check_name(name, "worker")
+        return self._issue(name, days, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]))
+
+    def revoke(self, serial_numbers: Iterable[int]) -> bytes:
+        """Return a ca.crl that shuts out exactly these certificates."""
+        now = datetime.now(UTC)
+        builder = x509.CertificateRevocationListBuilder(
+            issuer_name=self.certificate.subject,
+            last_update=now,
+            next_update=now + timedelta(AUTHORITY_DAYS),
+            revoked_certificates=[
+                x509.RevokedCertificateBuilder(number, now).build()
+                for number in sorted(set(serial_numbers))
+            ],
+        )
+        return builder.sign(self._key, hashes.SHA256()).public_bytes(Encoding.PEM)
+
+    def _issue(self, name: str, days: int, *extensions: x509.ExtensionType) -> dict[str, bytes]:
+        check_count(days, "days", 1, AUTHORITY_DAYS)
+        key = ec.generate_private_key(ec.SECP256R1())
+        builder = _builder(_subject(self.job, name), key, days, is_authority=False)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        for extension in (issuer, *extensions):
+            builder = builder.add_extension(extension, critical=False)
+        certificate = builder.issuer_name(self.certificate.subject).sign(self._key, hashes.SHA256())
+        return {
+            "ca.crt": self.certificate_pem,
+            "tls.crt": certificate.public_bytes(Encoding.PEM),
+            "tls.key": _key_pem(key),
+        }
+
+
+def jobs_of(certificate: x509.Certificate) -> list[str]:
+    return _attributes(certificate, NameOID.ORGANIZATION_NAME)
+
+
+def name_of(certificate: x509.Certificate) -> str:
+    return ", ".join(_attributes(certificate, NameOID.COMMON_NAME))
+
+
+def hosts_of(certificate: x509.Certificate) -> list[str]:
+    return [
+        str(name.value)
+        for extension in certificate.extensions
+        if isinstance(extension.value, x509.SubjectAlternativeName)
+        for name in extension.value
+    ]
+
+
+def fingerprint_of(certificate: x509.Certificate) -> str:
+    return certificate.fingerprint(hashes.SHA256()).hex()
+
+
+def _attributes(certificate: x509.Certificate, kind: x509.ObjectIdentifier) -> list[str]:
+    return [str(attribute.value) for attribute in certificate.subject.get_attributes_for_oid(kind)]
+
+
+def _subject(job: str, name: str) -> x509.Name:
+    return x509.Name(
+        [
+            x509.NameAttribute(NameOID.ORGANIZATION_NAME, job),
+            x509.NameAttribute(NameOID.COMMON_NAME, name),
+        ]
+    )
+
+
+def _builder(
+    subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, *, is_authority: bool
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_authority,
+        crl_sign=is_authority,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - _BACKDATING)
+        .not_valid_after(now + timedelta(days))
+        .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        if _DNS_NAME.fullmatch(host):
+            return x509.DNSName(host.lower())
+    raise InputError(
+        f"'{printable(host, 80)}' is no DNS name or IP address. Give the host that workers dial, "
+        "in ASCII and without a port, such as fl.example.com or 192.0.2.7."
+    )
+
+
+def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )

@@ -1,0 +1,147 @@
+"""Read a `tls_dir`, and find its faults before any peer does.
+
+gRPC closes a connection without a word when it rejects a client's certificate, which looks just
+like a cut link. So each side checks its own certificate here.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from sedna_like.errors import InputError
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+EXPIRY_WARNING = timedelta(days=30)
+REVOCATION_CHECK_SECONDS = 2.0
+
+_REMEDY = "Give --tls-dir a whole folder that `sedna-like certs` made."
+
+
+class Credentials:
+    """The ca.crt, tls.crt and tls.key of one side."""
+
+    def __init__(self, tls_dir: str | Path, *, serving: bool) -> None:
+        self.folder = folder = Path(tls_dir).expanduser()
+        self.ca_pem, roots = load_pem(folder / "ca.crt", x509.load_pem_x509_certificates)
+        self.chain_pem, chain = load_pem(folder / "tls.crt", x509.load_pem_x509_certificates)
+        self.key_pem, key = load_pem(
+            folder / "tls.key", lambda pem: load_pem_private_key(pem, None)
+        )
+        self.certificate = chain[0]
+        self.authorities = roots + chain[1:]
+        if key.public_key() != self.certificate.public_key():
+            raise InputError(f"{folder / 'tls.key'} is not the key of tls.crt. {_REMEDY}")
+        issuers = [root for root in roots if any(_has_signed(root, link) for link in chain)]
+        if not issuers:
+            raise InputError(
+                f"{folder / 'tls.crt'} is from another authority than ca.crt. {_REMEDY}"
+            )
+        self._check_purpose(serving)
+        self.expires_at = min(
+            *(link.not_valid_after_utc for link in chain),
+            max(issuer.not_valid_after_utc for issuer in issuers),
+        )
+        if error := self.expiry_error():
+            raise error
+        if self.expires_at - datetime.now(UTC) < EXPIRY_WARNING:
+            logger.warning("The certificate in %s expires on %s.", folder, self.expires_at.date())
+
+    def expiry_error(self) -> InputError | None:
+        if datetime.now(UTC) < self.expires_at:
+            return None
+        return InputError(
+            f"The certificate in {self.folder} expired on {self.expires_at:%Y-%m-%d}. "
+            "Renew it (see `sedna-like certs renew --help`), or correct this machine's clock."
+        )
+
+    def _check_purpose(self, serving: bool) -> None:
+        needed = ExtendedKeyUsageOID.SERVER_AUTH if serving else ExtendedKeyUsageOID.CLIENT_AUTH
+        with suppress(x509.ExtensionNotFound):
+            usages = self.certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage)
+            if needed not in usages.value:
+                side, owner = ("server", "the aggregator") if serving else ("client", "a worker")
+                raise InputError(
+                    f"{self.folder / 'tls.crt'} is not a {side}'s certificate. "
+                    f"Give --tls-dir the folder of {owner}."
+                )
+
+
+class Revocations:
+    """The certificates that a server's ca.crl shuts out. The file may change at any time.
+
+    gRPC could apply the list itself, but would not tell a worker why it is turned away.
+    """
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._path = credentials.folder / "ca.crl"
+        self._authorities = credentials.authorities
+        self._revoked: set[tuple[x509.Name, int]] = set()
+        self._complaint = ""
+        self._read_at = time.monotonic()
+        self._read()
+
+    def __contains__(self, certificate: x509.Certificate) -> bool:
+        if time.monotonic() - self._read_at >= REVOCATION_CHECK_SECONDS:
+            self._read_at = time.monotonic()
+            try:
+                self._read()
+            except InputError as error:
+                if str(error) != self._complaint:
+                    logger.warning("%s The last good list stays in force.", error)
+                self._complaint = str(error)
+        return (certificate.issuer, certificate.serial_number) in self._revoked
+
+    def _read(self) -> None:
+        # Entries are only added, so that a file that is being replaced lets nobody back in.
+        if listed := read_revocations(self._path, self._authorities):
+            self._revoked |= {(listed.issuer, entry.serial_number) for entry in listed}
+        self._complaint = ""
+
+
+def read_revocations(
+    path: Path, authorities: list[x509.Certificate]
+) -> x509.CertificateRevocationList | None:
+    remedy = "Put back the ca.crl that `sedna-like certs revoke` wrote."
+    try:
+        listed = x509.load_pem_x509_crl(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except (ValueError, x509.InvalidVersion) as error:
+        raise InputError(f"{path} is not a revocation list in PEM form. {remedy}") from error
+    keys = (each.public_key() for each in authorities if each.subject == listed.issuer)
+    if not any(listed.is_signature_valid(key) for key in keys):  # type: ignore[arg-type]
+        raise InputError(f"{path} is from another authority than ca.crt. {remedy}")
+    return listed
+
+
+def load_pem(path: Path, parse: Callable[[bytes], T]) -> tuple[bytes, T]:
+    try:
+        content = path.read_bytes()
+        return content, parse(content)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
+    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
+        # Without its cause, which may quote a part of the key.
+        kind = "a private key without a password" if path.suffix == ".key" else "a certificate"
+        raise InputError(f"{path} is not {kind} in PEM form. {_REMEDY}") from None
+
+
+def _has_signed(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    return True

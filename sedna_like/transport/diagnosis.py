@@ -1,0 +1,92 @@
+"""Turn gRPC's account of a failed call into a cause and a remedy.
+
+gRPC gives all of these one status code, so only its words tell them apart. Each has a test against
+real sockets, which fails if a release of gRPC words it differently.
+"""
+
+import re
+
+import grpc
+
+from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.settings import Address
+from sedna_like.transport.credentials import Credentials
+
+
+def diagnose(
+    error: grpc.aio.AioRpcError,
+    address: Address,
+    proxy: Address | None,
+    credentials: Credentials | None,
+) -> SednaLikeError:
+    details = error.details() or error.code().name
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return InputError(
+            f"The server at {address} does not speak this version of the protocol. "
+            "Check the address, and install the same release on both sides."
+        )
+    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return InputError(f"A message to or from {address} is too large: {printable(details)}.")
+    if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+        return InputError(printable(details, 2000))
+    if credentials:
+        if expired := credentials.expiry_error():
+            return expired
+        if fault := _certificate_fault(details, address, credentials):
+            return InputError(f"The certificate of the server at {address} {fault}")
+    route = f"{address} through the proxy {proxy}" if proxy else address
+    cause = _passing_cause(details, address, proxy, credentials)
+    return UnavailableError(f"Cannot reach {route}: {cause}.")
+
+
+def _certificate_fault(details: str, address: Address, credentials: Credentials) -> str | None:
+    if "Hostname Verification" in details:
+        return (
+            f"is not for the host name '{address.host}'. Dial a name that it holds, or add this "
+            f"one with `sedna-like certs renew --host {address.host}`."
+        )
+    if "CERTIFICATE_VERIFY_FAILED" not in details or "not yet valid" in details:
+        return None
+    if "has expired" in details:
+        return (
+            "has expired. Renew it with `sedna-like certs renew` and restart that server, or "
+            "correct this machine's clock."
+        )
+    if "purpose" in details:
+        return "is not a server's certificate. Check the address."
+    return (
+        f"is from another authority than {credentials.folder / 'ca.crt'}. Use a folder from the "
+        "same `sedna-like certs` as the server's, and have any proxy pass TLS through unopened."
+    )
+
+
+def _passing_cause(
+    details: str, address: Address, proxy: Address | None, credentials: Credentials | None
+) -> str:
+    if answer := re.search(r"proxy returned response code (\d+)", details):
+        if answer[1] == "407":
+            return "the proxy wants a valid user and password (407). Check HTTPS_PROXY"
+        return f"the proxy answered {answer[1]}. It must allow CONNECT to port {address.port}"
+    if re.search("errors resolving|DNS resolution failed|address lookup failed", details):
+        return f"DNS cannot resolve '{(proxy or address).host}'"
+    if "refused" in details:
+        return "the proxy refused the connection" if proxy else "the connection was refused"
+    if re.search("ping timeout|keepalive|watchdog|timed out|timeout|deadline", details, re.I):
+        return "the link is silent"
+    if "not yet valid" in details:
+        # Worth waiting for: after a power cut, a device's clock is wrong until it finds the time.
+        return "its TLS certificate is not valid yet. Check this machine's clock"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "it does not answer in TLS. Give --tls-dir to both sides, or to neither"
+    if credentials and "handshake" in details.lower():
+        return "the TLS handshake broke off"
+    if re.search("Socket closed|reset by peer|Broken pipe|Stream removed|End of TCP", details):
+        if "failed to connect" not in details:
+            return "the link was cut"
+        if credentials:
+            return (
+                "it closed the connection after the TLS handshake. If this lasts, it does not "
+                f"accept {credentials.folder / 'tls.crt'}: check its ca.crt and its clock"
+            )
+        return "it closed the connection at once. If it uses TLS, give --tls-dir"
+    return printable(details)
