@@ -1,16 +1,15 @@
 """Walk a round's updates block by block, and assemble the next global model."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from sedna_like.errors import JobError
-from sedna_like.strategies.fedavg import weighted_mean
-from sedna_like.strategies.strategy import Block, Strategy
+from sedna_like.errors import EstimatorError, JobError
+from sedna_like.strategies.strategy import Block, Floats, Strategy, weighted_mean
 from sedna_like.weights.layout import Array, Role
-from sedna_like.weights.packing import Packing, Payload, Segment, allocate
+from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate
 
 # With few workers a block fits the CPU's cache. With many, it is still long enough to read.
 _ELEMENTS_PER_BLOCK = 2**17
@@ -24,30 +23,71 @@ class Update(Protocol):
     def read(self, block: Segment) -> Array: ...
 
 
-def reduce_updates(strategy: Strategy, packing: Packing, updates: Mapping[str, Update]) -> Payload:
-    """Combine float tensors by `strategy`, in float64. Integers and booleans take the maximum."""
-    # In name order: float addition is not associative, and a resumed job must match.
-    ordered = [updates[name] for name in sorted(updates)]
-    samples = np.array([update.samples for update in ordered], np.float64)
-    length = max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // len(ordered))
-    scratch = np.empty((len(ordered), length))
-    data = allocate(packing.size)
-    for segment in packing.segments:
-        for block in segment.blocks(length):
-            result = block.view(data)
-            if block.role == Role.INTEGER:
-                np.max([update.read(block) for update in ordered], axis=0, out=result)
-                continue
-            values = scratch[:, : block.count]
-            for row, update in zip(values, ordered, strict=True):
-                row[:] = update.read(block)
-            result[:] = strategy.combine(Block(values, samples))
+def fresh_state(strategy: Strategy, packing: Packing) -> Floats:
+    """Return a row for each of the strategy's slots, with a column for each float weight."""
+    floats = sum(segment.count for segment in packing.segments if segment.role != Role.INTEGER)
+    return np.zeros((strategy.slots, floats))
+
+
+class Reduction:
+    """One round's updates. Iterating gives the blocks of float weights, as often as needed."""
+
+    def __init__(
+        self, packing: Packing, base: Bytes, updates: Mapping[str, Update], state: Floats
+    ) -> None:
+        self._packing = packing
+        self._base = base
+        # In name order: float addition is not associative, and a resumed job must match.
+        self._updates = [updates[name] for name in sorted(updates)]
+        self._state = state
+        self._length = max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // len(updates))
+
+    def __iter__(self) -> Iterator[Block]:
+        return (block for _, block in self._float_blocks())
+
+    def apply(self, strategy: Strategy) -> Payload:
+        """Combine floats by `strategy`, which advances the state. Integers take the maximum."""
+        data = allocate(self._packing.size)
+        for place in self._places(integers=True):
+            np.max([update.read(place) for update in self._updates], axis=0, out=place.view(data))
+        for place, combined in self._combined(strategy):
+            result = place.view(data)
+            with np.errstate(over="ignore"):
+                result[:] = combined
             if not np.isfinite(result).all():
                 raise JobError(
-                    f"The strategy {strategy!r} gave NaN or infinity from finite updates, so the "
-                    "round was not stored. Fix the strategy or its parameters, and start again."
+                    f"{type(strategy).__name__} gave NaN or infinity from finite updates, so the "
+                    "round was not stored. Check the strategy and its parameters."
                 )
-    return Payload.of(data)
+        return Payload.of(data)
+
+    def _combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Floats]]:
+        try:
+            surveyed = strategy.survey(self)
+            for place, block in self._float_blocks():
+                yield place, np.reshape(surveyed.combine(block), place.count)
+        except Exception as error:
+            raise EstimatorError(
+                f"The strategy {type(strategy).__name__} raised {type(error).__name__}: {error}"
+            ) from error
+
+    def _places(self, *, integers: bool) -> Iterator[Segment]:
+        for segment in self._packing.segments:
+            if (segment.role == Role.INTEGER) == integers:
+                yield from segment.blocks(self._length)
+
+    def _float_blocks(self) -> Iterator[tuple[Segment, Block]]:
+        samples = np.array([update.samples for update in self._updates], np.float64)
+        scratch = np.empty((len(self._updates) + 1, self._length))
+        column = 0
+        for place in self._places(integers=False):
+            values, base = scratch[1:, : place.count], scratch[0, : place.count]
+            for row, update in zip(values, self._updates, strict=True):
+                row[:] = update.read(place)
+            base[:] = place.view(self._base)
+            state = self._state[:, column : column + place.count]
+            column += place.count
+            yield place, Block(values, samples, base, place.role == Role.TRAINABLE, state)
 
 
 def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:

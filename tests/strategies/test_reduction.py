@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from sedna_like.errors import JobError
-from sedna_like.strategies import FedAvg
-from sedna_like.strategies.reduction import mean_metrics, reduce_updates
+from sedna_like.strategies import FedAvg, Strategy
+from sedna_like.strategies.reduction import Reduction, fresh_state, mean_metrics
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packing
 
@@ -25,7 +25,9 @@ def reduce(updates, strategy=None):
     """Reduce {name: (samples, array)}."""
     packing = Packing(Layout.of([next(iter(updates.values()))[1]]))
     staged = {name: Staged(n, packing.pack([array]).data) for name, (n, array) in updates.items()}
-    return packing.views(reduce_updates(strategy or FedAvg(), packing, staged).data)[0]
+    strategy, base = strategy or FedAvg(), np.zeros(packing.size, np.uint8)
+    reduction = Reduction(packing, base, staged, fresh_state(strategy, packing))
+    return packing.views(reduction.apply(strategy).data)[0]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
@@ -59,7 +61,7 @@ def test_a_tensor_of_many_blocks_is_reduced_whole():
 
 
 def test_a_strategy_cannot_store_nan():
-    class Broken:
+    class Broken(Strategy):
         def combine(self, block):
             return block.values[0] * np.nan
 

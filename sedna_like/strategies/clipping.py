@@ -1,0 +1,44 @@
+"""Norm clipping: Sun et al., "Can You Really Backdoor Federated Learning?", 2019."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from sedna_like.strategies.strategy import Block, Floats, Strategy, check_parameter
+
+
+@dataclass(frozen=True)
+class Clipped(Strategy):
+    """Shortens each worker's change to its trainable weights to `clip_norm`, and applies `inner`.
+
+    change *= min(1, clip_norm / |change|), with the Euclidean norm over the whole model.
+    """
+
+    inner: Strategy
+    clip_norm: float
+    _factors: Floats | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        check_parameter(self, "clip_norm", zero=False)
+
+    @property
+    def slots(self) -> int:
+        return self.inner.slots
+
+    def hyperparameters(self) -> dict[str, object]:
+        return self.inner.hyperparameters()
+
+    def survey(self, blocks: Iterable[Block]) -> Strategy:
+        trainable = (block for block in blocks if block.trainable)
+        with np.errstate(over="ignore"):
+            squares = sum(np.square(block.values - block.base).sum(axis=1) for block in trainable)
+        factors = self.clip_norm / np.maximum(np.sqrt(squares), self.clip_norm)
+        return replace(self, inner=self.inner.survey(blocks), _factors=factors)
+
+    def combine(self, block: Block) -> Floats:
+        if block.trainable and self._factors is not None:
+            for row, factor in zip(block.values, self._factors, strict=True):
+                if factor < 1:
+                    row[:] = block.base + factor * (row - block.base)
+        return self.inner.combine(block)

@@ -1,0 +1,101 @@
+"""Optimisers that take the mean change of a round, `change`, as a step downhill.
+
+FedAvgM: Hsu et al., "Measuring the Effects of Non-Identical Data Distribution for Federated Visual
+Classification", 2019. The others: Reddi et al., "Adaptive Federated Optimization", ICLR 2021; here
+without bias correction, and with both moments starting at 0.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from sedna_like.strategies.strategy import Block, Floats, Strategy, check_parameter
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ServerOptimizer(Strategy):
+    learning_rate: float
+    momentum: float = 0.9
+
+    def __post_init__(self) -> None:
+        check_parameter(self, "learning_rate", zero=False)
+        check_parameter(self, "momentum", below=1)
+
+    def combine(self, block: Block) -> Floats:
+        if not block.trainable:
+            return block.mean()
+        direction = self._direction(block.mean() - block.base, block.state)
+        return block.base + self.learning_rate * direction
+
+    @abstractmethod
+    def _direction(self, change: Floats, state: Floats) -> Floats: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedAvgM(_ServerOptimizer):
+    """m = momentum * m + change; w += learning_rate * m."""
+
+    learning_rate: float = 1.0
+    slots = 1
+
+    def _direction(self, change: Floats, state: Floats) -> Floats:
+        velocity: Floats = state[0]
+        velocity[:] = self.momentum * velocity + change
+        return velocity
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Adaptive(_ServerOptimizer):
+    """m = momentum * m + (1 - momentum) * change; w += learning_rate * m / (sqrt(v) + epsilon)."""
+
+    learning_rate: float = 0.01
+    epsilon: float = 1e-3
+    slots = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_parameter(self, "epsilon", zero=False)
+
+    def _direction(self, change: Floats, state: Floats) -> Floats:
+        mean, variance = state
+        mean[:] = self.momentum * mean + (1 - self.momentum) * change
+        variance[:] = self._next_variance(variance, change**2)
+        direction: Floats = mean / (np.sqrt(variance) + self.epsilon)
+        return direction
+
+    @abstractmethod
+    def _next_variance(self, variance: Floats, square: Floats) -> Floats: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedAdagrad(_Adaptive):
+    """v += change^2."""
+
+    momentum: float = 0.0
+
+    def _next_variance(self, variance: Floats, square: Floats) -> Floats:
+        return variance + square
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedAdam(_Adaptive):
+    """v = variance_decay * v + (1 - variance_decay) * change^2."""
+
+    variance_decay: float = 0.99
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_parameter(self, "variance_decay", below=1)
+
+    def _next_variance(self, variance: Floats, square: Floats) -> Floats:
+        return self.variance_decay * variance + (1 - self.variance_decay) * square
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedYogi(FedAdam):
+    """v -= (1 - variance_decay) * change^2 * sign(v - change^2)."""
+
+    def _next_variance(self, variance: Floats, square: Floats) -> Floats:
+        step: Floats = (1 - self.variance_decay) * square * np.sign(variance - square)
+        return variance - step
