@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/sedna-like demo
 
 test: lint .tools/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 check: lint
 	$(BIN)/pytest -n 2 -m "not slow"

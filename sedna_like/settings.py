@@ -7,7 +7,7 @@ import socket
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sedna_like.errors import InputError, printable
 
@@ -78,10 +78,14 @@ class _PeerSettings:
     """A folder with ca.crt, tls.crt and tls.key, for mutual TLS."""
     insecure: bool = False
     """Allow plaintext beyond this machine."""
+    metrics_listen: str | None = None
+    """HOST:PORT on which to serve Prometheus metrics."""
 
     def __post_init__(self) -> None:
         check_name(self.job, "job")
         check_seconds(self.give_up_after, "give_up_after")
+        if self.metrics_listen is not None:
+            Address.parse(self.metrics_listen, "metrics_listen")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,33 +99,57 @@ class AggregatorSettings(_PeerSettings):
     workers: int = 2
     """How many workers the first round waits for."""
     quorum: int | None = None
-    """Updates that a round needs. By default, a majority of the workers that have samples."""
+    """Updates that a round needs. By default, a majority of the chosen that have samples."""
     round_timeout: float = 3_600
     """Seconds after which a round that has its quorum stops waiting for the rest."""
     lost_after: float = 60
     """Seconds without a connection after which a worker is no longer waited for."""
     strategy: str = "fedavg"
-    """How updates are combined."""
+    """How updates are combined: fedavg, fedavgm, fedadam, fedyogi, fedadagrad, fedprox, median,
+    trimmed_mean, or file.py:Name."""
     initial_model: str | Path | None = None
     """The starting model: a .safetensors file, or another job as STORE/JOB[@ROUND]. By default,
     the weights of the first worker by name."""
     seed: int = 0
     """The source of all the job's randomness."""
-    metrics_listen: str | None = None
-    """HOST:PORT on which to serve Prometheus metrics."""
+    sample_size: int | None = None
+    """How many workers train in each round, chosen at random. By default, all."""
+    hyperparameters: str | None = None
+    """A function from the round's number to hyperparameters for the workers, as file.py:Name."""
+    after_round: str | None = None
+    """A function that is given each round's Checkpoint, as file.py:Name."""
+    best_metric: str | None = None
+    """The evaluation metric that decides the best round, such as max:accuracy or min:loss."""
+    patience: int | None = None
+    """End the job early, after this many rounds without a new best."""
+    keep_last: int | None = None
+    """Keep the models of only this many rounds, and of the best. By default, all."""
+    compression: Literal["float16", "int8"] | None = None
+    """Have workers upload the change to their trainable weights in this type. It is lossy."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         Address.parse(self.listen, "listen")
         check_count(self.rounds, "rounds", 1, MAX_ROUNDS)
         check_count(self.workers, "workers", 1, MAX_WORKERS)
+        if self.sample_size is not None:
+            check_count(self.sample_size, "sample_size", 1, self.workers)
         if self.quorum is not None:
-            check_count(self.quorum, "quorum", 1, self.workers)
+            check_count(self.quorum, "quorum", 1, self.sample_size or self.workers)
         check_seconds(self.round_timeout, "round_timeout")
         check_seconds(self.lost_after, "lost_after")
         check_count(self.seed, "seed", 0, 2**63 - 1)
-        if self.metrics_listen is not None:
-            Address.parse(self.metrics_listen, "metrics_listen")
+        for setting in ("patience", "keep_last"):
+            if getattr(self, setting) is not None:
+                check_count(getattr(self, setting), setting, 1, MAX_ROUNDS)
+        if self.compression not in (None, "float16", "int8"):
+            raise InputError(f"compression is {self.compression!r}. Give 'float16' or 'int8'.")
+        needs_goal = self.best_metric is not None or self.patience is not None
+        if needs_goal and not re.fullmatch("(max|min):.+", str(self.best_metric)):
+            raise InputError(
+                f"best_metric is {self.best_metric!r}, so no round can be called the best. "
+                "Give a metric and its direction, such as max:accuracy or min:loss."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,6 +162,8 @@ class WorkerSettings(_PeerSettings):
     """The backend's name, or file.py:Name. By default, the one that supports the estimator."""
     output: str | Path | None = None
     """Where to save the final model."""
+    state_dir: str | Path | None = None
+    """A folder in which the last update, and what the estimator carries, outlive a restart."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,31 +3,30 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.cloud.archive import Archive
 from sedna_like.federated.cloud.driver import Driver
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.service import FederationService
+from sedna_like.federated.exposure import exposing
 from sedna_like.federated.logic.state import JobState
-from sedna_like.monitoring import serving_metrics, show_progress
+from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, AggregatorSettings
 from sedna_like.storage import Checkpoint
-from sedna_like.storage.stored_weights import read_weights
 from sedna_like.strategies import Strategy
-from sedna_like.strategies.catalogue import create_strategy
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.layout import Array, Layout, is_float
+from sedna_like.weights.layout import Array, Layout
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ FAREWELL_SECONDS = 1.0
 class Aggregator(AggregatorSettings):
     """Runs a job's rounds, and stores each before any worker sees it.
 
-    The keywords are those of `sedna-like aggregator --help`, and the ones below. Started again
+    The keywords are the flags of `sedna-like aggregator`; some take objects too. Started again
     with the same store and job, it goes on from the last stored round.
     """
 
@@ -48,7 +47,9 @@ class Aggregator(AggregatorSettings):
         default=None, repr=False
     )
     """A location as for the command, a `Checkpoint`, or a list of arrays."""
-    after_round: Callable[[Checkpoint], object] | None = None
+    hyperparameters: str | Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None = None  # type: ignore[assignment]
+    """For the workers' `train`, before their own: a dict, or a function of the round's number."""
+    after_round: str | Callable[[Checkpoint], object] | None = None  # type: ignore[assignment]
     """Called on the thread of `run()`, once each round is stored and evaluated."""
 
     def run(self) -> Checkpoint:
@@ -66,28 +67,18 @@ class Aggregator(AggregatorSettings):
 async def listening(job: Aggregator, caller: Executor) -> AsyncIterator[tuple[Address, Driver]]:
     """Check all that can be checked before training, and then let workers in."""
     listener = Listener(job.listen, job.tls_dir, job.insecure)
-    strategy = _strategy_of(job)
-    initial = await in_background(_initial_weights, job)
+    plan = await in_background(
+        Plan, job.strategy, job.initial_model, job.hyperparameters, job.after_round
+    )
     metrics = AggregatorMetrics()
     metrics.rounds.set(job.rounds)
-    archive = Archive(job, metrics)
-    hub = Hub(JobState(job, time.monotonic(), Layout.of(initial) if initial else None), metrics)
-
-    async def after_round(checkpoint: Checkpoint) -> None:
-        assert job.after_round is not None
-        # A copy: these arrays are the ones that workers are being sent.
-        checkpoint = replace(checkpoint, weights=[array.copy() for array in checkpoint.weights])
-        await asyncio.wrap_future(caller.submit(job.after_round, checkpoint))
-
-    driver = Driver(hub, archive, strategy, initial, after_round if job.after_round else None)
-    del initial
+    state = JobState(job, time.monotonic(), Layout.of(plan.initial) if plan.initial else None)
+    hub = Hub(state, plan, metrics)
+    driver = Driver(hub, Archive(job, metrics), caller)
     async with AsyncExitStack() as stack:
         stack.callback(hub.staging.close)
-        if job.metrics_listen:
-            stack.enter_context(
-                serving_metrics(metrics.registry, *Address.parse(job.metrics_listen))
-            )
-        await archive.open()
+        expiry = listener.certificate_expires_at
+        stack.enter_context(exposing(metrics.registry, job.metrics_listen, expiry))
         await driver.resume()
         server, address = listener.open()
         await FederationService(hub, listener).add_to(server)
@@ -111,35 +102,3 @@ async def _dismiss_workers(hub: Hub, error: SednaLikeError) -> None:
             while hub.connections:
                 hub.changed.clear()
                 await hub.changed.wait()
-
-
-def _strategy_of(job: Aggregator) -> Strategy:
-    if isinstance(job.strategy, str):
-        return create_strategy(job.strategy, {})
-    if isinstance(job.strategy, type) or not isinstance(job.strategy, Strategy):
-        raise InputError(
-            f"strategy is {job.strategy!r}. Give a name, or an object with combine(block)."
-        )
-    return job.strategy
-
-
-def _initial_weights(job: Aggregator) -> list[Array] | None:
-    model = job.initial_model
-    if model is None:
-        return None
-    if isinstance(model, str | Path):
-        model = read_weights(model)
-    elif isinstance(model, Checkpoint):
-        model = model.weights
-    elif not isinstance(model, list | tuple) or not model:
-        raise InputError(
-            f"initial_model is a {type(model).__name__} that gives no weights. Give a list of "
-            "arrays, a Checkpoint, a .safetensors file or STORE/JOB."
-        )
-    weights = [np.asarray(tensor) for tensor in model]
-    for position, tensor in enumerate(weights):
-        if is_float(tensor.dtype.name) and not np.isfinite(tensor).all():
-            raise InputError(
-                f"Tensor {position} of initial_model holds NaN or infinity. Give a finite model."
-            )
-    return weights

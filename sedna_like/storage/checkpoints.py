@@ -4,9 +4,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.settings import check_name
+from sedna_like.storage.best import Best
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import EvaluationRecord, Manifest
@@ -53,16 +55,13 @@ class Checkpoints:
 
     def rounds(self) -> list[int]:
         """List the rounds whose model is still stored, ascending."""
-        manifests = list(readable_manifests(self._journal))
-        present = self._journal.object_keys()
-        return [
-            manifest.round
-            for manifest in manifests
-            if all(stored.key in present for stored in manifest.objects)
-        ]
+        return [manifest.round for manifest in loadable_manifests(self._journal)]
 
-    def load(self, round: int | None = None) -> Checkpoint:
-        """Return a round, by default the last. Raises `DamagedError` unless it is intact."""
+    def load(self, round: int | Literal["best"] | None = None) -> Checkpoint:
+        """Return a round: by default the last, or the "best" by the job's `best_metric`.
+
+        Raises `DamagedError` unless its bytes are intact.
+        """
         manifest = find_manifest(self._journal, round)
         model = self._journal.model(manifest)
         return checkpoint_of(manifest, model, readable_evaluation(self._journal, manifest))
@@ -74,15 +73,38 @@ def no_rounds(journal: Journal) -> InputError:
     )
 
 
-def find_manifest(journal: Journal, round: int | None) -> Manifest:
+def find_manifest(journal: Journal, round: int | Literal["best"] | None) -> Manifest:
     generations = journal.generations()
     if not generations:
         raise no_rounds(journal)
     last = max(generations)
     wanted = last if round is None else round
+    if wanted == "best":
+        goal = journal.manifest(last, generations[last]).settings.get("best_metric")
+        best = find_best(journal, str(goal), last).round if goal else None
+        if best is None:
+            raise InputError(
+                f"{journal.url()} has no best round. Give the aggregator a best_metric that the "
+                "workers' evaluations report."
+            )
+        wanted = best
     if wanted not in generations:
         raise InputError(f"There is no round {round!r} in {journal.url()}. The last is {last}.")
     return journal.manifest(wanted, generations[wanted])
+
+
+def find_best(journal: Journal, goal: str, last: int) -> Best:
+    best = Best(goal)
+    for manifest in loadable_manifests(journal):
+        if manifest.round <= last and (evaluation := readable_evaluation(journal, manifest)):
+            best.consider(manifest.round, evaluation.metrics)
+    return best
+
+
+def loadable_manifests(journal: Journal) -> list[Manifest]:
+    manifests = list(readable_manifests(journal))
+    present = journal.object_keys()
+    return [m for m in manifests if all(stored.key in present for stored in m.objects)]
 
 
 def readable_manifests(journal: Journal) -> Iterator[Manifest]:

@@ -25,6 +25,8 @@ class RoundHistory:
     updates: dict[str, Contribution]
     evaluations: dict[str, Contribution]
     settings: dict[str, Any]
+    strategy: str
+    hyperparameters: dict[str, Any]
 
 
 def read_history(store: str | Path, job: str) -> list[RoundHistory]:
@@ -46,6 +48,8 @@ def read_history(store: str | Path, job: str) -> list[RoundHistory]:
                 updates=manifest.participants,
                 evaluations=evaluation.participants if evaluation else {},
                 settings=manifest.settings,
+                strategy=manifest.strategy,
+                hyperparameters=manifest.hyperparameters,
             )
         )
     if not rounds:

@@ -2,7 +2,8 @@
 
 JOB/rounds/ROUND-GENERATION.json           manifests, created only if absent
 JOB/evaluations/ROUND-GENERATION.json      evaluation records, likewise
-JOB/objects/ROUND-RANDOM.safetensors       tensors, under keys that are never reused
+JOB/objects/ROUND-GENERATION-RANDOM.safetensors
+                                               tensors, under keys that are never reused
 """
 
 import logging
@@ -14,15 +15,23 @@ from sedna_like.storage import records
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.store import Store
 from sedna_like.storage.tensor_files import header_of, payload_of
-from sedna_like.weights.packing import PackedModel, Packing, Packings, Payload, allocate
+from sedna_like.weights.packing import Bytes, PackedModel, Packing, Packings, Payload, allocate
 
 logger = logging.getLogger(__name__)
 
 _MANIFEST_KEY = re.compile(r"/(\d{8})-(\d{3,})\.json$")
+_OBJECT_KEY = re.compile(r"objects/(\d{8})-(\d{3,})-[0-9a-f]+\.safetensors")
 
 
-def new_object(round: int, payload: Payload) -> StoredObject:
-    return StoredObject(f"objects/{round:08d}-{secrets.token_hex(8)}.safetensors", payload.digest)
+def new_object(round: int, generation: int, payload: Payload) -> StoredObject:
+    key = f"objects/{round:08d}-{generation:03d}-{secrets.token_hex(8)}.safetensors"
+    return StoredObject(key, payload.digest)
+
+
+def origin_of(key: str) -> tuple[int, int] | None:
+    """Return the round and generation that an object was written for."""
+    match = _OBJECT_KEY.fullmatch(key)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 class Journal:
@@ -35,7 +44,7 @@ class Journal:
 
     def check_writable(self) -> None:
         """Find out now, and not after an hour of training, whether a round could be committed."""
-        key = f"{self._job}/objects/probe-{secrets.token_hex(8)}"
+        key = f"{self._job}/objects/probe-{secrets.token_hex(8)}.draft"
         self._store.create(key, b"first")
         overwritten = self._store.create(key, b"second")
         self._store.delete(key)
@@ -81,11 +90,21 @@ class Journal:
             self._payload(manifest.frozen, packings.frozen),
         )
 
-    def put(self, stored: StoredObject, packing: Packing, payload: Payload) -> None:
-        self._store.put(f"{self._job}/{stored.key}", [header_of(packing), payload.data.data])
+    def strategy_state(self, manifest: Manifest, packing: Packing) -> Payload:
+        return self._payload(manifest.strategy_state, packing)
+
+    def put(self, stored: StoredObject, packing: Packing, data: Bytes) -> None:
+        self._store.put(f"{self._job}/{stored.key}", [header_of(packing), data.data])
 
     def delete(self, key: str) -> None:
         self._store.delete(f"{self._job}/{key}")
+
+    def clear_drafts(self) -> None:
+        """Remove what a kill in the middle of a write, or of `check_writable`, has left."""
+        for folder in ("rounds", "evaluations", "objects"):
+            for key in self._store.keys(f"{self._job}/{folder}"):
+                if key.endswith(".draft"):
+                    self._store.delete(key)
 
     def commit(self, manifest: Manifest) -> None:
         """Make a round exist. Its objects must have been put."""
@@ -105,7 +124,7 @@ class Journal:
     def _payload(self, stored: StoredObject | None, packing: Packing) -> Payload:
         if stored is None:
             if packing.size:
-                raise DamagedError(f"A manifest in {self.url()} lacks its frozen tensors.")
+                raise DamagedError(f"A manifest in {self.url()} lacks one of its objects.")
             return Payload.of(allocate(0))
         content = self._store.read(f"{self._job}/{stored.key}")
         return payload_of(content, packing, stored.digest, self.url(stored.key))

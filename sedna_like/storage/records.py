@@ -40,6 +40,8 @@ class Manifest:
     """A round exists exactly when its manifest does. It is also the round's audit trail."""
 
     format_version: int = FORMAT_VERSION
+    job_id: str
+    """Random, and the same in all of a job's rounds. It tells the job from another of its name."""
     round: int
     generation: int
     """0, unless the round was redone because its stored model was damaged."""
@@ -50,6 +52,10 @@ class Manifest:
     layout: Layout
     changing: StoredObject
     frozen: StoredObject | None
+    strategy: str
+    strategy_state: StoredObject | None
+    hyperparameters: dict[str, Any]
+    """Those that the aggregator sent for this round."""
     enrolled: dict[str, bool]
     """The workers that a restarted aggregator expects, and whether each evaluates."""
     participants: dict[str, Contribution]
@@ -63,7 +69,7 @@ class Manifest:
 
     @property
     def objects(self) -> list[StoredObject]:
-        return [stored for stored in (self.changing, self.frozen) if stored]
+        return [stored for stored in (self.changing, self.frozen, self.strategy_state) if stored]
 
 
 @dataclass(frozen=True, kw_only=True)

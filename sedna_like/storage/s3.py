@@ -16,8 +16,10 @@ from sedna_like.errors import InputError, UnavailableError, printable
 from sedna_like.weights.packing import Bytes, allocate
 
 # minio's defaults would wait half an hour for a hung server. Callers do the retrying.
-TIMEOUT = urllib3.Timeout(connect=5, read=30)
+TIMEOUT = urllib3.Timeout(connect=10, read=30)
 PART_BYTES = 16 * 2**20
+LARGEST_SINGLE_PUT_BYTES = 5 * 10**9
+_SLICE_BYTES = 2**18
 
 _CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
 _REMEDIES = {
@@ -60,28 +62,21 @@ class S3Store:
             )
 
     def put(self, key: str, parts: Sequence[bytes | memoryview]) -> None:
+        size = sum(len(part) for part in parts)
         with self._explained():
-            self._client.put_object(
-                self._bucket,
-                self._prefix + key,
-                cast(BinaryIO, _PartsReader(parts)),
-                sum(len(part) for part in parts),
-                part_size=PART_BYTES,
-            )
+            if size <= LARGEST_SINGLE_PUT_BYTES:
+                self._put_whole(key, parts, {})
+            else:
+                reader = cast(BinaryIO, _PartsReader(parts))
+                self._client.put_object(
+                    self._bucket, self._prefix + key, reader, size, part_size=PART_BYTES
+                )
 
     def create(self, key: str, content: bytes) -> bool:
         with self._explained():
             # minio has no conditional put. MinIO resets a connection that it has answered with 412.
-            response = self._http.request(
-                "PUT",
-                self._client.presigned_put_object(self._bucket, self._prefix + key),
-                body=content,
-                headers={"If-None-Match": "*", "Connection": "close"},
-            )
-            if response.status == 200:
+            if self._put_whole(key, [content], {"If-None-Match": "*", "Connection": "close"}):
                 return True
-            if response.status != 412:
-                raise S3Error.fromxml(response)
         existing = self.read(key)
         return existing is not None and existing.tobytes() == content
 
@@ -116,6 +111,26 @@ class S3Store:
 
     def url(self, key: str = "") -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}".rstrip("/")
+
+    def _put_whole(
+        self, key: str, parts: Sequence[bytes | memoryview], headers: dict[str, str]
+    ) -> bool:
+        """Send one request, which leaves nothing behind if it is cut. Say if its condition held."""
+        # In slices, because the timeout applies to each as a whole.
+        slices = (
+            part[start : start + _SLICE_BYTES]
+            for part in parts
+            for start in range(0, len(part), _SLICE_BYTES)
+        )
+        response = self._http.request(
+            "PUT",
+            self._client.presigned_put_object(self._bucket, self._prefix + key),
+            body=cast(Iterator[bytes], slices),
+            headers=headers | {"Content-Length": str(sum(len(part) for part in parts))},
+        )
+        if response.status not in (200, 412):
+            raise S3Error.fromxml(response)
+        return response.status == 200
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from sedna_like.storage.locations import split_location
 from sedna_like.storage.tensor_files import dtype_code
 from sedna_like.weights.layout import DTYPES, Array
 
-_JOB = re.compile(r"(?P<job>.*?)(@(?P<round>[0-9]+))?", re.DOTALL)
+_JOB = re.compile(r"(?P<job>.*?)(@(?P<round>[0-9]+|best))?", re.DOTALL)
 
 
 def read_weights(location: str | Path) -> list[Array]:
@@ -32,6 +32,8 @@ def read_weights(location: str | Path) -> list[Array]:
     match = _JOB.fullmatch(name)
     assert match
     journal = Journal(store, match["job"])
+    if match["round"] == "best":
+        return journal.model(find_manifest(journal, "best")).weights()
     round = int(match["round"]) if match["round"] else None
     return journal.model(find_manifest(journal, round)).weights()
 

@@ -1,22 +1,40 @@
 """The cloud side of a job."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
+from sedna_like.errors import InputError
 from sedna_like.settings import AggregatorSettings
+
+if TYPE_CHECKING:
+    from sedna_like.federated.aggregator import Aggregator
 
 
 def aggregator(
-    *, settings: Annotated[AggregatorSettings, Flags], strategy_param: Pairs = ()
-) -> None:
+    *, settings: Annotated[AggregatorSettings, Flags], strategy_param: Pairs = (), param: Pairs = ()
+) -> int:
     """Run the cloud side of a job. Started again, it goes on from the last stored round.
 
     Args:
         strategy_param: A parameter of the strategy. May be repeated.
+        param: A hyperparameter for every worker's train(). May be repeated.
     """
+    return aggregator_from(settings, strategy_param, param).run().round
+
+
+def aggregator_from(
+    settings: AggregatorSettings, strategy_param: Pairs, param: Pairs = ()
+) -> "Aggregator":
     from sedna_like.federated.aggregator import Aggregator
     from sedna_like.strategies.catalogue import create_strategy
 
-    strategy = create_strategy(settings.strategy, parse_pairs(strategy_param, "--strategy-param"))
-    replace(Aggregator(**vars(settings)), strategy=strategy).run()
+    if param and settings.hyperparameters:
+        raise InputError("Give --param or --hyperparameters, but not both.")
+    return replace(
+        Aggregator(**vars(settings)),
+        strategy=create_strategy(
+            settings.strategy, parse_pairs(strategy_param, "--strategy-param")
+        ),
+        hyperparameters=settings.hyperparameters or parse_pairs(param, "--param"),
+    )

@@ -1,16 +1,27 @@
 """The aggregator's side of the store: resume from it, and commit to it through outages."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from sedna_like.errors import DamagedError, InputError, UnavailableError
+import numpy as np
+
+from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.cloud.plan import Plan
+from sedna_like.federated.cloud.snapshot import Snapshot, packing_of
 from sedna_like.retry import retry
 from sedna_like.settings import AggregatorSettings
+from sedna_like.storage.best import Best
+from sedna_like.storage.checkpoints import find_best
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
+from sedna_like.storage.pruning import prune
 from sedna_like.storage.records import EvaluationRecord, Manifest
+from sedna_like.strategies.catalogue import describe_strategy
+from sedna_like.strategies.reduction import fresh_state
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array, Layout
 from sedna_like.weights.packing import PackedModel, Packings
@@ -25,22 +36,28 @@ START_PATIENCE_SECONDS = 10.0
 class Archive:
     def __init__(self, settings: AggregatorSettings, metrics: AggregatorMetrics) -> None:
         self.journal = Journal(open_store(settings.store), settings.job)
-        self._give_up_after = settings.give_up_after
+        self._settings = settings
         self._metrics = metrics
         self._generations: dict[int, int] = {}
+        self._unswept: list[Manifest] | None = []
+        """Rounds that an earlier crash may have left orphans of. None once those are gone."""
+        self._pruning: asyncio.Task[None] | None = None
 
-    async def open(self) -> None:
-        patience = min(START_PATIENCE_SECONDS, self._give_up_after)
-        await retry(lambda: in_background(self.journal.check_writable), patience)
+    async def resume(self, plan: Plan) -> Snapshot | None:
+        """Check the store, and return the job's last intact round if it has any."""
+        patience = min(START_PATIENCE_SECONDS, self._settings.give_up_after)
+        await retry(lambda: self._attempt(self.journal.check_writable), patience)
         self._generations = await self._patiently(self.journal.generations)
-
-    async def last_good_round(self) -> tuple[Manifest, PackedModel] | None:
-        for round, generation in reversed(self._generations.items()):
+        if self._generations and plan.initial is not None:
+            await self._patiently(self._check_started_from, plan.initial)
+        for round in reversed(self._generations):
             try:
-                manifest = await self._patiently(self.journal.manifest, round, generation)
-                return manifest, await self._patiently(self.journal.model, manifest)
+                snapshot = await self._patiently(self._read, round, plan)
             except DamagedError as error:
                 logger.warning("%s Looking for an earlier round to resume from.", error)
+            else:
+                self._unswept = [snapshot.manifest]
+                return snapshot
         if self._generations:
             raise DamagedError(
                 f"No round in {self.journal.url()} is intact. Restore it from a backup, or start "
@@ -48,9 +65,56 @@ class Archive:
             )
         return None
 
-    async def check_started_from(self, initial: list[Array]) -> None:
-        """Refuse to resume a job that began with another model than `initial`."""
-        start = await self._patiently(self.journal.manifest, 0, self._generations.get(0, 0))
+    async def evaluation(self, manifest: Manifest) -> tuple[bool, EvaluationRecord | None]:
+        """Return whether the round has an evaluation record, and the record if it is intact."""
+        try:
+            record = await self._patiently(self.journal.evaluation, manifest)
+        except DamagedError as error:
+            logger.warning("%s", error)
+            return True, None
+        return record is not None, record
+
+    async def best(self, goal: str, last: int) -> Best:
+        return await self._patiently(find_best, self.journal, goal, last)
+
+    def generation_for(self, round: int) -> int:
+        # From the listing at the start, so that two aggregators race for the same key.
+        return self._generations.get(round, -1) + 1
+
+    async def commit(self, snapshot: Snapshot) -> None:
+        with self._metrics.checkpoint_seconds.time():
+            await self._patiently(_mendable, self._write, snapshot)
+
+    async def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
+        await self._patiently(_mendable, self.journal.record, manifest, evaluation)
+
+    async def start_pruning(self, manifest: Manifest, best: int | None) -> None:
+        """Prune beside the next round. Without keep_last, that is needed only once, for orphans."""
+        await self.pruned()
+        if self._unswept is not None or self._settings.keep_last:
+            self._pruning = asyncio.create_task(in_background(self._prune, manifest, best))
+
+    async def pruned(self) -> None:
+        if self._pruning:
+            await self._pruning
+
+    def _read(self, round: int, plan: Plan) -> Snapshot:
+        manifest = self.journal.manifest(round, self._generations[round])
+        if manifest.strategy != (strategy := describe_strategy(plan.strategy)):
+            raise InputError(
+                f"{self.journal.url()} was trained with {manifest.strategy}, not {strategy}. Give "
+                "the same strategy, or start a new job from this one's model, with another --job "
+                f"name and --initial-model {self.journal.url()}."
+            )
+        model = self.journal.model(manifest)
+        state = fresh_state(plan.strategy, model.packings.changing)
+        if round and state.size:
+            stored = self.journal.strategy_state(manifest, packing_of(state))
+            state = stored.data.view(np.float64).reshape(state.shape)
+        return Snapshot(manifest, model, state)
+
+    def _check_started_from(self, initial: list[Array]) -> None:
+        start = self.journal.manifest(0, self._generations.get(0, 0))
         difference = Layout.of(initial).difference(start.layout, "the job's model", roles=False)
         if difference is None:
             model = PackedModel.of(Packings(start.layout), initial)
@@ -62,33 +126,61 @@ class Archive:
             f"{difference or 'the weights differ'}. Start a new job with another --job name."
         )
 
-    async def evaluation(self, manifest: Manifest) -> tuple[bool, EvaluationRecord | None]:
-        """Return whether the round has an evaluation record, and the record if it is intact."""
+    def _write(self, snapshot: Snapshot) -> None:
+        manifest, model, state = snapshot.manifest, snapshot.model, snapshot.strategy_state
+        objects = [(manifest.changing, model.packings.changing, model.changing.data)]
+        if manifest.frozen and manifest.round == 0:
+            objects.append((manifest.frozen, model.packings.frozen, model.frozen.data))
+        if manifest.strategy_state:
+            data = state.reshape(-1).view(np.uint8)
+            objects.append((manifest.strategy_state, packing_of(state), data))
+        for stored, packing, data in objects:
+            self.journal.put(stored, packing, data)
         try:
-            record = await self._patiently(self.journal.evaluation, manifest)
-        except DamagedError as error:
-            logger.warning("%s", error)
-            return True, None
-        return record is not None, record
+            self.journal.commit(manifest)
+        except JobError:
+            with suppress(SednaLikeError):
+                for stored, _, _ in objects:
+                    self.journal.delete(stored.key)
+            raise
 
-    def generation_for(self, round: int) -> int:
-        # From the listing at the start, so that two aggregators race for the same key.
-        return self._generations.get(round, -1) + 1
-
-    async def commit(self, manifest: Manifest, model: PackedModel) -> None:
-        with self._metrics.checkpoint_seconds.time():
-            put, packings = self.journal.put, model.packings
-            await self._patiently(put, manifest.changing, packings.changing, model.changing)
-            if manifest.frozen and manifest.round == 0:
-                await self._patiently(put, manifest.frozen, packings.frozen, model.frozen)
-            await self._patiently(self.journal.commit, manifest)
-
-    async def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
-        await self._patiently(self.journal.record, manifest, evaluation)
+    def _prune(self, manifest: Manifest, best: int | None) -> None:
+        oldest = manifest.round - self._settings.keep_last + 1 if self._settings.keep_last else 0
+        try:
+            prune(
+                self.journal,
+                [*(self._unswept or ()), manifest],
+                keeps=lambda round: round >= oldest or round == best,
+            )
+            if self._unswept is not None:
+                self.journal.clear_drafts()
+                self._unswept = None
+        except SednaLikeError as error:
+            logger.warning("Pruning is put off until the next round. %s", error)
 
     async def _patiently(self, function: Callable[..., T], *args: Any) -> T:
-        async def attempt() -> T:
-            with self._metrics.store_failures.count_exceptions(UnavailableError):
-                return await in_background(function, *args)
+        return await retry(lambda: self._attempt(function, *args), self._settings.give_up_after)
 
-        return await retry(attempt, self._give_up_after)
+    async def _attempt(self, function: Callable[..., T], *args: Any) -> T:
+        seconds = max(self._settings.give_up_after, START_PATIENCE_SECONDS)
+        try:
+            result = await asyncio.wait_for(in_background(function, *args), seconds)
+        except UnavailableError:
+            self._metrics.store_failures.inc()
+            self._metrics.store_failing.set(1)
+            raise
+        except TimeoutError:
+            raise JobError(
+                f"{self.journal.url()} has not answered for {seconds:g} s. Check the store, and "
+                "start the same command again to resume."
+            ) from None
+        self._metrics.store_failing.set(0)
+        return result
+
+
+def _mendable(write: Callable[..., None], *args: Any) -> None:
+    """The store passed its check at the start, so even a refusal is an outage to wait out."""
+    try:
+        write(*args)
+    except InputError as error:
+        raise UnavailableError(str(error)) from error

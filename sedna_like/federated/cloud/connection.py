@@ -9,17 +9,17 @@ from typing import Any
 
 import grpc
 import msgspec
-import xxhash
 
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.intake import Intake
 from sedna_like.federated.logic.state import Duty, Order
 from sedna_like.federated.messages import layout_from
+from sedna_like.strategies.sampling import seed_for
 from sedna_like.transport.chunks import BrokenTransferError, describe, frames
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.packing import Payload
+from sedna_like.weights.packing import PackedModel, Payload
 
 logger = logging.getLogger(__name__)
 
@@ -91,12 +91,21 @@ class WorkerConnection:
                 case "fetch":
                     self._start_download(message.fetch)
                 case "ready":
-                    self._hub.state.offer_layout(self.name, layout_from(message.ready.layout))
-                    self._hub.changed.set()
-                    self.wake()
+                    self._take_layout(message.ready)
                 case "goodbye":
                     self._say_goodbye(message.goodbye)
                     return
+
+    def _take_layout(self, ready: pb.Ready) -> None:
+        if ready.roles_assumed and self._hub.plan.strategy.slots:
+            logger.warning(
+                "The estimator of '%s' has no weight_roles(), so the strategy steps all its float "
+                "tensors. If any are statistics, such as a moving variance, define it.",
+                self.name,
+            )
+        self._hub.state.offer_layout(self.name, layout_from(ready.layout))
+        self._hub.changed.set()
+        self.wake()
 
     def _say_goodbye(self, goodbye: pb.Goodbye) -> None:
         self.farewell = printable(goodbye.reason) or "it has the final model"
@@ -111,8 +120,8 @@ class WorkerConnection:
             self.send(pb.AggregatorMessage(expired=pb.Expired()))
 
     def _served(self, digest: str) -> Payload | None:
-        model = self._hub.model
-        parts = (model.changing, model.frozen) if model else ()
+        snapshot = self._hub.snapshot
+        parts = (snapshot.model.changing, snapshot.model.frozen) if snapshot else ()
         return next((payload for payload in parts if payload.digest == digest), None)
 
     async def _write(self) -> None:
@@ -125,7 +134,7 @@ class WorkerConnection:
     def _next_message(self) -> pb.AggregatorMessage | bytes | None:
         if self._outbox:
             return self._outbox.popleft()
-        if refusal := self._hub.state.refusals.get(self.name):
+        if refusal := self._hub.state.admission.refusals.get(self.name):
             raise RefusedError(refusal)
         orders = self._hub.state.orders_for(self.name)
         self._orders_sent = [order for order in self._orders_sent if order in orders]
@@ -147,31 +156,30 @@ class WorkerConnection:
         return None if frame is None else pb.AggregatorMessage(expired=pb.Expired())
 
     def _message_for(self, order: Order) -> pb.AggregatorMessage:
-        state, model = self._hub.state, self._hub.model
+        hub, message = self._hub, pb.AggregatorMessage()
         if order.duty == Duty.BUILD:
-            schema = msgspec.json.encode(state.schema)
-            return pb.AggregatorMessage(welcome=pb.Welcome(schema=schema, seed=self._seed(0)))
-        message = pb.AggregatorMessage()
+            message.welcome.schema = msgspec.json.encode(hub.state.schema)
+            # The same for all, so that the starting model does not depend on who gives it.
+            message.welcome.seed = seed_for(hub.settings.seed, 0, "")
+            message.welcome.required_hyperparameters.extend(hub.plan.strategy.hyperparameters())
+            return message
         task = message.task
         task.kind = getattr(pb.Task, order.duty.name)
-        task.round, task.seed = order.round, self._seed(order.round)
-        if model is not None:
-            task.final = order.duty != Duty.TRAIN and order.round >= state.settings.rounds
-            for reference, payload in (
-                (task.changing, model.changing),
-                (task.frozen, model.frozen),
-            ):
-                inline = payload.digest not in self._digests_sent
-                self._hub.metrics.sent.inc(describe(payload, reference, inline=inline))
-            self._digests_sent = {model.changing.digest, model.frozen.digest}
+        task.round, task.seed = order.round, seed_for(hub.settings.seed, order.round, self.name)
+        if order.duty == Duty.TRAIN:
+            task.hyperparameters = msgspec.json.encode(hub.hyperparameters)
+            task.compression = hub.settings.compression or ""
+        if hub.snapshot is not None:
+            task.job_id = hub.snapshot.manifest.job_id
+            task.final = hub.snapshot.manifest.round >= hub.state.last_round
+            self._attach(hub.snapshot.model, task)
         return message
 
-    def _seed(self, round: int) -> int:
-        # 31 bits, which every framework's seed function takes.
-        return (
-            xxhash.xxh3_64_intdigest(f"{self._hub.settings.seed}/{round}/{self.name}".encode())
-            >> 33
-        )
+    def _attach(self, model: PackedModel, task: pb.Task) -> None:
+        for reference, payload in ((task.changing, model.changing), (task.frozen, model.frozen)):
+            inline = payload.digest not in self._digests_sent
+            self._hub.metrics.sent.inc(describe(payload, reference, inline=inline))
+        self._digests_sent = {model.changing.digest, model.frozen.digest}
 
 
 class RefusedError(InputError):

@@ -3,243 +3,155 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from dataclasses import replace
 
 import msgspec
 
 from sedna_like.data.schema import Schema
 from sedna_like.federated.cloud.archive import Archive
+from sedna_like.federated.cloud.closing import close_evaluation, close_round
 from sedna_like.federated.cloud.hub import Hub
+from sedna_like.federated.cloud.plan import blamed_on
+from sedna_like.federated.cloud.progress import TICK_SECONDS, Progress
+from sedna_like.federated.cloud.snapshot import Snapshot
 from sedna_like.federated.logic.state import Closed, Step
+from sedna_like.storage.best import Best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
-from sedna_like.storage.journal import new_object
-from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
-from sedna_like.strategies import Strategy
-from sedna_like.strategies.reduction import mean_metrics, reduce_updates
+from sedna_like.storage.records import EvaluationRecord
 from sedna_like.transport.loop import in_background
-from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.layout import Array
-from sedna_like.weights.packing import PackedModel
 
 logger = logging.getLogger(__name__)
 
-NOTICE_SECONDS = 1.0
-REMINDER_SECONDS = 60.0
-
-_AUDITED_SETTINGS = ("rounds", "workers", "quorum", "round_timeout", "lost_after", "seed")
-
 
 class Driver:
-    def __init__(
-        self,
-        hub: Hub,
-        archive: Archive,
-        strategy: Strategy,
-        initial: list[Array] | None,
-        after_round: Callable[[Checkpoint], Awaitable[None]] | None,
-    ) -> None:
+    def __init__(self, hub: Hub, archive: Archive, caller: Executor) -> None:
         self._hub = hub
         self._state = hub.state
+        self._settings = hub.settings
         self._archive = archive
-        self._strategy = strategy
-        self._initial = initial
-        self._after_round = after_round
-        self._manifest: Manifest | None = None
+        self._caller = caller
+        self._progress = Progress(hub, time.monotonic())
+        self._best = Best(hub.settings.best_metric or "")
         self._evaluation: EvaluationRecord | None = None
-        self._reported_round: int | None = None
+        self._hooked_round: int | None = None
+        self._woken_for = -1
         self._serve_until = 0.0
-        self._notice, self._noticed_at = "", time.monotonic()
 
     async def resume(self) -> None:
         """Take up where the store left off, if it holds this job."""
-        found = await self._archive.last_good_round()
-        if found is None:
+        snapshot = await self._archive.resume(self._hub.plan)
+        if snapshot is None:
             return
-        if self._initial is not None:
-            await self._archive.check_started_from(self._initial)
-        manifest, model = found
+        manifest = snapshot.manifest
         evaluated, evaluation = await self._archive.evaluation(manifest)
-        now = time.monotonic()
-        schema = msgspec.convert(manifest.schema, Schema)
+        if self._best.goal:
+            self._best = await self._archive.best(self._best.goal, manifest.round)
+        now, schema = time.monotonic(), msgspec.convert(manifest.schema, Schema)
         self._state.resume(schema, manifest.layout, manifest.enrolled, now)
-        self._announce(manifest, model, evaluated=evaluated)
-        self._evaluation = evaluation
+        self._announce(snapshot, evaluated=evaluated)
+        if evaluation:
+            self._take_evaluation(evaluation)
         unevaluated = not evaluated and any(manifest.enrolled.values())
-        if manifest.round < self._hub.settings.rounds or unevaluated:
+        if manifest.round < self._state.last_round or unevaluated:
             logger.info("Resuming after round %d.", manifest.round)
-            return
-        lost_after = self._hub.settings.lost_after
-        logger.info("The job is finished already. Serving its model for %g s.", lost_after)
-        self._serve_until = now + lost_after
+        else:
+            seconds = self._settings.lost_after
+            logger.info("The job is finished already. Serving its model for %g s.", seconds)
+            self._serve_until = now + seconds
 
     async def run(self) -> Checkpoint:
-        revision = -1
         while True:
             self._hub.changed.clear()
             now = time.monotonic()
             closed = self._state.advance(now)
-            if closed is not None and closed.step == Step.STORE_EVALUATION:
+            self._wake_connections()
+            if closed and closed.step == Step.STORE_EVALUATION:
                 await self._store_evaluation(closed)
                 continue
             if self._state.evaluation is None:
-                await self._report_round()
-            if closed is not None:
+                await self._call_hook()
+            if closed:
                 await self._store_round(closed)
-                continue
-            if self._state.is_over(now) and now >= self._serve_until:
+            elif self._state.is_over(now) and now >= self._serve_until:
+                await self._archive.pruned()
                 return self._checkpoint()
-            if revision != self._state.revision:
-                revision = self._state.revision
-                for connection in self._hub.connections.values():
-                    connection.wake()
-            await self._wait(now)
+            else:
+                await self._wait(now)
+
+    def _wake_connections(self) -> None:
+        if self._woken_for != self._state.revision:
+            self._woken_for = self._state.revision
+            for connection in self._hub.connections.values():
+                connection.wake()
 
     async def _wait(self, now: float) -> None:
-        state, metrics = self._state, self._hub.metrics
-        if state.stored_round is None:
-            metrics.enter("joining")
-        else:
-            metrics.enter(
-                "training" if state.training else "releasing" if state.release else "evaluating"
-            )
-        metrics.connected.set(len(self._hub.connections))
-        metrics.awaited.set(state.awaited_count())
-        if now >= self._noticed_at + NOTICE_SECONDS:
-            self._give_notice(now)
-        times = (state.next_deadline(now), self._serve_until, now + NOTICE_SECONDS)
+        self._progress.waiting(now)
+        times = (self._state.next_deadline(now), self._serve_until, now + TICK_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(min(due - now for due in times if due and due > now)):
                 await self._hub.changed.wait()
 
-    def _give_notice(self, now: float) -> None:
-        """Tell the log and the workers what the job waits for, when that is news."""
-        hub, state = self._hub, self._state
-        held_up = state.stored_round is None or state.is_stuck
-        if not held_up and now < self._noticed_at + REMINDER_SECONDS:
-            return
-        summary = state.summary(now)
-        if summary == self._notice and now < self._noticed_at + REMINDER_SECONDS:
-            return
-        self._notice, self._noticed_at = summary, now
-        below_quorum = state.is_stuck and state.stored_round is not None
-        logger.log(logging.WARNING if below_quorum else logging.INFO, "%s", summary)
-        for connection in hub.connections.values() if held_up else ():
-            connection.send(pb.AggregatorMessage(notice=pb.Notice(text=summary)))
-
     async def _store_round(self, closed: Closed) -> None:
-        self._hub.metrics.enter("reducing")
-        model = await in_background(self._next_model, closed)
-        self._hub.staging.clear()
-        self._hub.metrics.enter("storing")
-        manifest = self._manifest_of(closed, model)
-        await self._archive.commit(manifest, model)
-        self._announce(manifest, model, evaluated=False)
-        self._hub.metrics.show_model("train", manifest.metrics)
-        if manifest.round == 0:
-            source = ", ".join(manifest.participants) or "initial_model"
-            logger.info(
-                "Stored the starting model, from %s, in %s.", source, self._archive.journal.url()
-            )
-            return
-        logger.info(
-            "Stored round %d of %d: %d workers, %d samples%s.",
-            manifest.round,
-            self._hub.settings.rounds,
-            len(manifest.participants),
-            sum(given.samples for given in manifest.participants.values()),
-            _listed(manifest.metrics),
-        )
+        hub, archive = self._hub, self._archive
+        hub.metrics.enter("reducing")
+        generation = archive.generation_for(closed.poll.round)
+        enrolled = {name: member.evaluates for name, member in self._state.roster.members.items()}
+        snapshot = await in_background(close_round, hub, closed, generation, enrolled)
+        hub.staging.clear()
+        hub.metrics.enter("storing")
+        await archive.commit(snapshot)
+        self._progress.round_stored(snapshot.manifest, archive.journal.url(), time.monotonic())
+        await archive.start_pruning(snapshot.manifest, self._best.round)
+        self._announce(snapshot, evaluated=False)
 
-    def _next_model(self, closed: Closed) -> PackedModel:
-        packings, uploads = self._hub.packings, self._hub.staging.uploads
-        counted = {
-            name: uploads[name] for name, given in closed.poll.answers.items() if given.digest
-        }
-        if (base := self._hub.model) is not None:
-            changing = reduce_updates(self._strategy, packings.changing, counted)
-            return PackedModel(packings, changing, base.frozen)
-        if self._initial is not None:
-            return PackedModel.of(packings, self._initial)
-        (donated,) = counted.values()
-        places = packings.whole.places
-        return PackedModel.of(
-            packings,
-            [
-                donated.read(places[i]).reshape(t.shape)
-                for i, t in enumerate(packings.layout.tensors)
-            ],
-        )
-
-    def _manifest_of(self, closed: Closed, model: PackedModel) -> Manifest:
-        poll, settings, now = closed.poll, self._hub.settings, datetime.now(UTC)
-        if self._manifest is not None:
-            frozen = self._manifest.frozen
-        else:
-            frozen = new_object(0, model.frozen) if len(model.frozen.data) else None
-        audited: dict[str, Any] = {name: getattr(settings, name) for name in _AUDITED_SETTINGS}
-        return Manifest(
-            round=poll.round,
-            generation=self._archive.generation_for(poll.round),
-            started_at=now - timedelta(seconds=time.monotonic() - poll.opened_at),
-            closed_at=now,
-            settings=audited | {"strategy": repr(self._strategy)},
-            schema=msgspec.to_builtins(self._state.schema),
-            layout=model.packings.layout,
-            changing=new_object(poll.round, model.changing),
-            frozen=frozen,
-            enrolled={
-                name: member.evaluates for name, member in self._state.roster.members.items()
-            },
-            participants=poll.answers,
-            rejected=poll.rejected,
-            absent=closed.absent,
-            metrics=_mean_metrics(poll.answers),
-        )
-
-    def _announce(self, manifest: Manifest, model: PackedModel, *, evaluated: bool) -> None:
-        self._manifest, self._evaluation, self._initial = manifest, None, None
-        self._hub.model = model
-        self._hub.metrics.round.set(manifest.round)
-        self._noticed_at = time.monotonic()
-        self._state.announce(manifest.round, time.monotonic(), evaluated=evaluated)
+    def _announce(self, snapshot: Snapshot, *, evaluated: bool) -> None:
+        hub, round = self._hub, snapshot.manifest.round
+        hub.snapshot, hub.plan.initial, self._evaluation = snapshot, None, None
+        if round < self._state.last_round:
+            hub.hyperparameters = hub.plan.hyperparameters(round + 1)
+        hub.metrics.round.set(round)
+        hub.metrics.round_started.set_to_current_time()
+        may_stop = self._is_out_of_patience(round)
+        self._state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
 
     async def _store_evaluation(self, closed: Closed) -> None:
-        assert self._manifest is not None
+        assert self._hub.snapshot is not None
         self._hub.metrics.enter("storing")
-        record = EvaluationRecord(
-            round=closed.poll.round,
-            closed_at=datetime.now(UTC),
-            participants=closed.poll.answers,
-            rejected=closed.poll.rejected,
-            absent=closed.absent,
-            metrics=_mean_metrics(closed.poll.answers),
-        )
-        await self._archive.record(self._manifest, record)
-        self._evaluation = record
-        self._hub.metrics.show_model("evaluation", record.metrics)
-        logger.info(
-            "Evaluated round %d: %d workers%s.",
-            record.round,
-            len(record.participants),
-            _listed(record.metrics),
-        )
+        record = close_evaluation(closed)
+        await self._archive.record(self._hub.snapshot.manifest, record)
+        self._take_evaluation(record)
 
-    async def _report_round(self) -> None:
-        if self._after_round and self._manifest and self._manifest.round != self._reported_round:
-            self._reported_round = self._manifest.round
-            await self._after_round(self._checkpoint())
+    def _take_evaluation(self, record: EvaluationRecord) -> None:
+        self._evaluation = record
+        self._progress.evaluated(record)
+        best = self._best
+        if best.goal and best.metric not in record.metrics:
+            logger.warning("Round %d's evaluation lacks best_metric %s.", record.round, best.metric)
+            return
+        best.consider(record.round, record.metrics)
+        if self._is_out_of_patience(record.round) and record.round < self._state.last_round:
+            logger.info(
+                "Stopping early: %s has not improved since round %s.", best.metric, best.round
+            )
+            self._state.last_round = record.round
+
+    def _is_out_of_patience(self, round: int) -> bool:
+        patience, best = self._settings.patience, self._best.round
+        return patience is not None and best is not None and round - best >= patience
+
+    async def _call_hook(self) -> None:
+        hook, round = self._hub.plan.after_round, self._state.stored_round
+        if hook and round != self._hooked_round:
+            self._hooked_round = round
+            checkpoint = self._checkpoint()
+            # A copy: the arrays themselves are being sent to the workers.
+            checkpoint = replace(checkpoint, weights=[array.copy() for array in checkpoint.weights])
+            with blamed_on("after_round"):
+                await asyncio.wrap_future(self._caller.submit(hook, checkpoint))
 
     def _checkpoint(self) -> Checkpoint:
-        assert self._manifest is not None and self._hub.model is not None
-        return checkpoint_of(self._manifest, self._hub.model, self._evaluation)
-
-
-def _mean_metrics(answers: Mapping[str, Contribution]) -> dict[str, float]:
-    return mean_metrics((answers[name].samples, answers[name].metrics) for name in sorted(answers))
-
-
-def _listed(metrics: Mapping[str, float], most: int = 6) -> str:
-    return "".join(f", {name} {value:.4g}" for name, value in list(metrics.items())[:most])
+        snapshot = self._hub.snapshot
+        assert snapshot is not None
+        return checkpoint_of(snapshot.manifest, snapshot.model, self._evaluation)

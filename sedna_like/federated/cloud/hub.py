@@ -2,13 +2,17 @@
 
 import asyncio
 import time
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol
 
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.cloud.plan import Plan
+from sedna_like.federated.cloud.snapshot import Snapshot
 from sedna_like.federated.cloud.staging import Staging
 from sedna_like.federated.logic.state import JobState
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.packing import PackedModel, Packings
+from sedna_like.weights.compression import Compressor
+from sedna_like.weights.packing import Packings
 
 
 class Connection(Protocol):
@@ -25,24 +29,29 @@ class Connection(Protocol):
 
 
 class Hub:
-    def __init__(self, state: JobState, metrics: AggregatorMetrics) -> None:
+    def __init__(self, state: JobState, plan: Plan, metrics: AggregatorMetrics) -> None:
+        self.plan = plan
         self.state = state
         self.settings = state.settings
         self.metrics = metrics
         self.staging = Staging()
         self.connections: dict[str, Connection] = {}
-        self.model: PackedModel | None = None
-        """The model of the last round that is durable."""
+        self.snapshot: Snapshot | None = None
+        """The last round that is durable."""
+        self.hyperparameters: dict[str, Any] = {}
+        """Those of the round in progress."""
         self.changed = asyncio.Event()
         """Set by a connection that has told the state something."""
-        self._packings: Packings | None = None
 
-    @property
+    @cached_property
     def packings(self) -> Packings:
-        if self._packings is None:
-            assert self.state.layout is not None
-            self._packings = Packings(self.state.layout)
-        return self._packings
+        assert self.state.admission.layout is not None
+        return Packings(self.state.admission.layout)
+
+    @cached_property
+    def compressor(self) -> Compressor | None:
+        compression = self.settings.compression
+        return Compressor(self.packings.changing, compression) if compression else None
 
     def greeting(self) -> str:
         if self.state.stored_round is None:
@@ -55,7 +64,7 @@ class Hub:
         return pb.Status(
             job=self.settings.job,
             phase=self.metrics.phase,
-            round=min(following, self.settings.rounds),
+            round=min(following, state.last_round),
             rounds=self.settings.rounds,
             connected=sorted(self.connections),
             waiting_for=state.waiting_for(now),

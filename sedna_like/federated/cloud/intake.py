@@ -12,6 +12,7 @@ from sedna_like.storage.records import Contribution
 from sedna_like.transport.chunks import INLINE_BYTES, checked_data
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import Packing
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +36,15 @@ class Intake:
             return self._reject(offer.round, "invalid", problem)
         if offer.round and not offer.samples:
             return self._accept(offer, None)
-        packing = self._hub.packings.changing if offer.round else self._hub.packings.whole
+        packing = self._packing_for(offer.round)
         data = offer.payload.data
         if offer.payload.size != packing.size or len(data) not in (0, packing.size):
             problem = f"it has {offer.payload.size} bytes, but the job's model has {packing.size}"
             return self._reject(offer.round, "invalid", problem)
-        upload = self._hub.staging.open(self._name, packing, offer.payload.digest)
+        try:
+            upload = self._hub.staging.open(self._name, packing, offer.payload.digest)
+        except OSError as error:
+            return self._reject(offer.round, *_staging_fault(error))
         if len(data) == packing.size:
             upload.received = 0
         elif not upload.is_whole:
@@ -87,13 +91,22 @@ class Intake:
             small = upload.packing.size <= INLINE_BYTES
             fault = upload.fault() if small else await in_background(upload.fault)
         except OSError as error:
-            fault = "staging", f"the aggregator could not stage it ({error.strerror}; see TMPDIR)"
-        if not self._is_wanted(offer):
+            fault = _staging_fault(error)
+        # During the check, the round may have closed or the worker begun again elsewhere.
+        if not self._is_wanted(offer) or self._hub.staging.uploads.get(self._name) is not upload:
             return self._unwanted(offer)
         if fault:
             upload.received = 0
+            if fault[0] == "not_finite" and offer.round and self._hub.compressor:
+                fault = "not_finite", "it holds NaN or infinity"  # its tensors are not the model's
             return self._reject(offer.round, *fault)
         return self._accept(offer, upload)
+
+    def _packing_for(self, round: int) -> Packing:
+        if round == 0:
+            return self._hub.packings.whole
+        compressor = self._hub.compressor
+        return compressor.packing if compressor else self._hub.packings.changing
 
     def _is_wanted(self, offer: pb.Offer) -> bool:
         return self._hub.state.open_poll(Duty.TRAIN, offer.round, self._name) is not None
@@ -138,3 +151,7 @@ class Intake:
     def _verdict(self, rejection: str) -> pb.AggregatorMessage:
         self._pending = None
         return pb.AggregatorMessage(verdict=pb.Verdict(rejection=rejection))
+
+
+def _staging_fault(error: OSError) -> tuple[str, str]:
+    return "staging", f"the aggregator could not stage it in TMPDIR ({error.strerror})"

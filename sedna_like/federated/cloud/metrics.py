@@ -18,11 +18,18 @@ class AggregatorMetrics:
         self.rounds = self._gauge("rounds", "The rounds that the job is to train.")
         self.connected = self._gauge("workers_connected", "Workers that hold a connection.")
         self.awaited = self._gauge("workers_awaited", "Workers whose answer is outstanding.")
+        self.below_quorum = self._gauge("below_quorum", "1 while too few workers are left.")
+        self.round_started = self._gauge(
+            "round_started_timestamp_seconds", "When the wait for the next round began."
+        )
+        self.round_started.set_to_current_time()
+        self._worker_awaited = self._gauge("worker_awaited", "1 while it owes an answer.", "worker")
         self.accepted = self._counter("updates_accepted", "Updates that counted.")
         self.rejected = self._counter("updates_rejected", "Updates that did not count.", "reason")
         self.received = self._counter("received_bytes", "Bytes of weights from workers.")
         self.sent = self._counter("sent_bytes", "Bytes of weights to workers.")
         self.store_failures = self._counter("store_failures", "Failed attempts to use the store.")
+        self.store_failing = self._gauge("store_failing", "1 while the store is being retried.")
         self.checkpoint_seconds = Histogram(
             "sedna_like_checkpoint_duration_seconds",
             "Time to make a round durable.",
@@ -44,6 +51,10 @@ class AggregatorMetrics:
         now = time.monotonic()
         self._phase_seconds.labels(self.phase).inc(now - self._phase_began)
         self.phase, self._phase_began = phase, now
+
+    def show_awaited(self, awaited: Mapping[str, bool]) -> None:
+        for name, is_awaited in awaited.items():
+            self._worker_awaited.labels(name).set(is_awaited)
 
     def show_model(self, stage: str, metrics: Mapping[str, float]) -> None:
         # Workers choose these names, so only a bounded number of the latest are kept as labels.

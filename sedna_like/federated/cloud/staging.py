@@ -1,5 +1,6 @@
 """Where uploads wait for their round to close: in memory up to a budget, then on disk."""
 
+import errno
 import tempfile
 import threading
 
@@ -10,6 +11,7 @@ from sedna_like.weights.layout import Array, is_float
 from sedna_like.weights.packing import Bytes, Packing, Segment, allocate
 
 MEMORY_BUDGET_BYTES = 256 * 2**20
+MAX_STAGED_BYTES = 2**40
 _CHECK_ELEMENTS = 2**18
 
 
@@ -24,6 +26,7 @@ class _Spill:
         with self._lock:
             self._file.seek(offset)
             self._file.write(data)
+            self._file.flush()  # a full disk must fail this upload, and not a later read
 
     def read(self, offset: int, size: int) -> Bytes:
         data = allocate(size)
@@ -116,6 +119,8 @@ class Staging:
         if self._memory_used + size <= self._budget:
             self._memory_used += size
             return allocate(size)
+        if self._spill_used + size > MAX_STAGED_BYTES:
+            raise OSError(errno.EDQUOT, f"a round may stage {MAX_STAGED_BYTES:,} bytes at most")
         self._spill = self._spill or _Spill()
         self._spill_used += size
         return self._spill, self._spill_used - size

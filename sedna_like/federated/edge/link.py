@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from typing import Any
 
@@ -9,6 +10,7 @@ import grpc
 
 from sedna_like.errors import InputError, JobError, UnavailableError, printable
 from sedna_like.federated.edge.downloads import Download
+from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import checked_data, describe, frames, serialize
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -22,7 +24,7 @@ _JOIN = "/sedna_like.v1.Federation/Join"
 class Link:
     """`listen` must run beside the other methods, which make one request at a time."""
 
-    def __init__(self, channel: grpc.aio.Channel, label: str) -> None:
+    def __init__(self, channel: grpc.aio.Channel, label: str, metrics: WorkerMetrics) -> None:
         join: Any = channel.stream_stream(_JOIN, serialize, pb.AggregatorMessage.FromString)
         self._call = join()
         self._label = label
@@ -31,8 +33,14 @@ class Link:
         self._task_arrived = asyncio.Event()
         self._replies: asyncio.Queue[pb.AggregatorMessage] = asyncio.Queue()
         self._leaving = False
-        self.answered = asyncio.Event()
-        """Set once the aggregator has said anything."""
+        self._metrics = metrics
+        self._answered_at: float | None = None
+        self._moved_weights = False
+
+    def was_useful(self) -> bool:
+        """Say whether this stream ended an outage. One that breaks at once does not."""
+        lasted = self._answered_at is not None and time.monotonic() > self._answered_at + 1
+        return lasted or self._moved_weights
 
     async def listen(self) -> None:
         """Read until the stream ends, and raise the reason, unless the worker has ended it."""
@@ -45,7 +53,10 @@ class Link:
 
     async def _read(self) -> None:
         while (message := await self._call.read()) is not grpc.aio.EOF:
-            self.answered.set()
+            if self._answered_at is None:
+                self._answered_at = time.monotonic()
+                self._metrics.connected.set(1)
+            self._moved_weights |= message.HasField("chunk") or message.HasField("verdict")
             match message.WhichOneof("kind"):
                 case "task":
                     self._tasks.append(message.task)
@@ -100,13 +111,15 @@ class Link:
             reply = await self._replies.get()
             if reply.HasField("expired"):
                 return False
-            download.append(checked_data(reply.chunk, download.received, download.size))
+            data = checked_data(reply.chunk, download.received, download.size)
+            download.append(data)
+            self._metrics.received.inc(len(data))
         return True
 
     async def upload(self, message: pb.WorkerMessage, payload: Payload | None) -> str:
         """Send an offer and its payload. Return why it was rejected, or '' if it counts."""
         if payload is not None:
-            describe(payload, message.offer.payload)
+            self._metrics.sent.inc(describe(payload, message.offer.payload))
         await self.send(message)
         reply = await self._replies.get()
         if payload is not None and reply.HasField("proceed"):
@@ -114,6 +127,8 @@ class Link:
                 if not self._replies.empty():
                     break
                 await self.send(frame)
+                self._metrics.sent.inc(len(frame))
+                self._moved_weights = True
             reply = await self._replies.get()
         return printable(reply.verdict.rejection)
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -22,7 +23,9 @@ from sedna_like.errors import (
 )
 from sedna_like.federated.edge.downloads import Download
 from sedna_like.federated.edge.link import Link, model_round
+from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.federated.edge.site import Site, Update
+from sedna_like.federated.exposure import exposing
 from sedna_like.federated.messages import from_json, layout_message
 from sedna_like.retry import Backoff
 from sedna_like.settings import WorkerSettings
@@ -48,6 +51,7 @@ class Participation:
         self._site = site
         self._executor = executor
         self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
+        self._metrics = WorkerMetrics()
         self._instance = secrets.token_hex(8)
         self._backoff = Backoff(settings.give_up_after)
         self._downloads: dict[str, Download] = {}
@@ -55,14 +59,17 @@ class Participation:
         self._final: PackedModel | None = None
         self._finished = False
         self._failures = 0
+        self._terms: tuple[Schema, list[str]] | None = None
 
     async def run(self) -> None:
-        while not self._finished:
-            try:
-                await self._connect()
-            except UnavailableError as error:
-                if not self._finished:
-                    await self._outwait(error)
+        expiry = self._dialer.certificate_expires_at
+        with exposing(self._metrics.registry, self._settings.metrics_listen, expiry):
+            while not self._finished:
+                try:
+                    await self._connect()
+                except UnavailableError as error:
+                    if not self._finished:
+                        await self._outwait(error)
 
     async def _outwait(self, error: UnavailableError) -> None:
         try:
@@ -78,7 +85,7 @@ class Participation:
 
     async def _connect(self) -> None:
         async with self._dialer.open() as channel:
-            link = Link(channel, f"Job '{self._settings.job}'")
+            link = Link(channel, f"Job '{self._settings.job}'", self._metrics)
             work = asyncio.create_task(first_of(self._work(link), link.listen()))
             try:
                 # Shielded, because cancelling a read would end the stream before the goodbye.
@@ -91,7 +98,8 @@ class Participation:
             finally:
                 work.cancel()
                 await asyncio.gather(work, return_exceptions=True)
-                if link.answered.is_set():
+                self._metrics.connected.set(0)
+                if link.was_useful():
                     self._backoff.reset()
 
     async def _work(self, link: Link) -> None:
@@ -121,9 +129,14 @@ class Participation:
             )
         )
         schema = from_json(welcome.schema, Schema)
-        if schema != site.schema:
+        # Not otherwise: the site may be busy for an hour with training that began before.
+        if (schema, list(welcome.required_hyperparameters)) != self._terms:
             await self._on_site(site.build, schema, welcome.seed)
-        await link.send(pb.WorkerMessage(ready=layout_message(site.packings.layout)))
+            await self._on_site(site.require, welcome.required_hyperparameters)
+            self._terms = schema, list(welcome.required_hyperparameters)
+        ready = layout_message(site.packings.layout)
+        ready.roles_assumed = site.roles_assumed
+        await link.send(pb.WorkerMessage(ready=ready))
         logger.info("Worker '%s' has joined job '%s'.", settings.name, settings.job)
 
     async def _perform(self, task: pb.Task, link: Link) -> None:
@@ -136,13 +149,14 @@ class Participation:
                 return
         model = PackedModel(self._site.packings, *(part.payload() for part in downloads))
         self._held_round, self._final = model_round(task), model if task.final else None
+        self._metrics.round.set(self._held_round)
         patience = FINAL_PATIENCE_SECONDS if task.final else self._settings.give_up_after
         self._backoff.give_up_after = min(patience, self._settings.give_up_after)
         match task.kind:
             case pb.Task.EVALUATE:
                 await self._attempt(task, link, self._site.evaluate, model)
             case pb.Task.TRAIN:
-                await self._attempt(task, link, self._site.train, task.round, task.seed, model)
+                await self._attempt(task, link, self._site.train, task, model)
             case pb.Task.FINISH:
                 await self._finish(model)
 
@@ -158,6 +172,7 @@ class Participation:
             download = known.get(part.digest) or Download(part.digest, part.size)
             if download.received == 0 and len(data := part.data) == part.size:
                 download.append(data)
+                self._metrics.received.inc(len(data))
             self._downloads[part.digest] = download
         return [self._downloads[part.digest] for part in (task.changing, task.frozen)]
 
@@ -165,11 +180,15 @@ class Participation:
         self, task: pb.Task, link: Link, function: Callable[..., Any], *args: Any
     ) -> None:
         """Do a task on the site, and send its result or why there is none."""
+        began = time.monotonic()
         try:
             result = await self._on_site(function, *args)
         except (EstimatorError, InputError) as error:
             await self._report_failure(task, link, error)
             return
+        finally:
+            spent = self._metrics.task_seconds.labels(pb.Task.Kind.Name(task.kind).lower())
+            spent.inc(time.monotonic() - began)
         if not isinstance(result, Update):
             evaluation = pb.Evaluation(
                 round=task.round, samples=result.samples, metrics=result.metrics
@@ -181,6 +200,7 @@ class Participation:
         offer = pb.Offer(round=task.round, samples=report.samples, metrics=report.metrics)
         name = self._settings.name
         if rejection := await link.upload(pb.WorkerMessage(offer=offer), result.payload):
+            self._metrics.failures.inc()
             logger.warning("Round %d rejected the update of '%s': %s.", task.round, name, rejection)
         elif task.round:
             logger.info(
@@ -190,6 +210,7 @@ class Participation:
     async def _report_failure(self, task: pb.Task, link: Link, error: SednaLikeError) -> None:
         failure = pb.Failure(kind=task.kind, round=task.round, reason=printable(str(error)))
         await link.send(pb.WorkerMessage(failure=failure))
+        self._metrics.failures.inc()
         self._failures += task.kind == pb.Task.TRAIN
         if self._failures >= FAILURES_BEFORE_LEAVING:
             raise EstimatorError(

@@ -1,39 +1,32 @@
 """A worker's estimator and data. All of it runs on one thread, away from the connection."""
 
 import logging
-import math
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data.schema import Schema, conform, describe
-from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import EstimatorError, InputError, SednaLikeError
-from sedna_like.federated.messages import report_problem
+from sedna_like.data.source import as_source
+from sedna_like.errors import EstimatorError, InputError, SednaLikeError, printable
+from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report
+from sedna_like.federated.edge.reports import report_of
 from sedna_like.settings import WorkerSettings
-from sedna_like.weights.layout import Array, Layout
+from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.compression import Compressor
+from sedna_like.weights.layout import Array, Layout, is_float
 from sedna_like.weights.packing import PackedModel, Packings, Payload
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Report:
-    samples: int
-    metrics: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Update:
-    round: int
-    base_digest: str
+class Update(NamedTuple):
     report: Report
     payload: Payload | None
 
@@ -57,56 +50,68 @@ class Site:
         self.schema: Schema | None = None
         self.backend: BackendBase
         self.packings: Packings
-        self._update: Update | None = None
-        self._carried: dict[str, Array] = {}
+        self.roles_assumed = False
+        self._first_state: dict[str, Array] = {}
+        self._unused: set[str] = set()
         if settings.backend is not None:
             backend_named(settings.backend)
         if self._output:
-            _check_folder_of(self._output)
+            _check_folder_of(self._output, "--output")
+        self._memory_file = None
+        if settings.state_dir:
+            folder = Path(settings.state_dir).expanduser()
+            self._memory_file = MemoryFile(folder / settings.job / f"{settings.name}.safetensors")
+            _check_folder_of(self._memory_file.path, "--state-dir")
+        self._memory = self._memory_file.read() if self._memory_file else None
 
     def build(self, schema: Schema, seed: int) -> None:
+        """Build the estimator, unless it is built for this schema."""
+        if schema == self.schema:
+            return
         self._train_data, self._valid_data = (conform(data, schema) for data in self._given)
         with _blamed_on_estimator("while it was built"):
             self.backend = select_backend(self._recipe, self._settings.backend, schema)
             self.backend.build(schema, seed=seed, data=self._train_data)
-            layout = Layout.of(self.backend.get_weights(), self.backend.weight_roles())
-            self._carried = self.backend.get_state()
-            unused = self.backend.unused(self._hyperparameters)
+            roles = self.backend.weight_roles()
+            layout = Layout.of(self.backend.get_weights(), roles)
+            self._first_state = self.backend.get_state()
+            self._warn_of_unused(self._hyperparameters)
         if self._output:
             self.backend.check_save_path(self._output)
-        if unused:
-            logger.warning("The estimator takes no %s, so it has no effect.", ", ".join(unused))
-        self.packings, self.schema, self._update = Packings(layout), schema, None
+        self.packings, self.schema, self.roles_assumed = Packings(layout), schema, roles is None
+
+    def require(self, hyperparameters: Iterable[str]) -> None:
+        for name in hyperparameters:
+            if not self.backend.takes(name):
+                raise InputError(
+                    f"The job's strategy depends on the hyperparameter {printable(name)}, which "
+                    f"{type(self.backend.estimator).__name__}.train() does not name. Add it and "
+                    "honour it, or give the aggregator another --strategy."
+                )
 
     def donate(self) -> Update:
         with _blamed_on_estimator("in get_weights"):
-            return Update(0, "", Report(0, {}), self.packings.whole.pack(self._weights()))
+            return Update(Report(0, {}), self.packings.whole.pack(self._weights()))
 
     def evaluate(self, model: PackedModel) -> Report:
         with _blamed_on_estimator("in evaluate"):
             self._adopt(model)
             result = self.backend.evaluate(self._valid_data, **self._hyperparameters)
-        return _report_of(result, self._valid_data, "evaluate")
+        return report_of(result, self._valid_data, "evaluate")
 
-    def train(self, round: int, seed: int, model: PackedModel) -> Update:
+    def train(self, task: pb.Task, model: PackedModel) -> Update:
         """Train a round from `model`, unless that very thing has been done."""
-        if self._update and (self._update.round, self._update.base_digest) == (
-            round,
-            model.changing.digest,
-        ):
-            return self._update
-        self._update = None
-        offered = {"seed": seed, **self._hyperparameters, "round_number": round}
-        with _blamed_on_estimator("in train"):
-            self._adopt(model)
-            # An attempt that failed half-way may have changed it.
-            self.backend.set_state(self._carried)
-            result = self.backend.train(self._train_data, self._valid_data, **offered)
-            report = _report_of(result, self._train_data, "train")
-            payload = self.packings.changing.pack(self._weights()) if report.samples else None
-            self._carried = self.backend.get_state()
-        self._update = Update(round, model.changing.digest, report, payload)
-        return self._update
+        assignment = Assignment(task.job_id, task.round, model.changing.digest)
+        if self._memory is None or self._memory.assignment != assignment:
+            self._memory = self._trained(assignment, task, model)
+            # A worker that is restarted to mend an update of NaN must not send it again.
+            if self._memory_file and self._is_finite(self._memory.update):
+                self._memory_file.write(self._memory)
+        update = self._memory.update
+        if update is not None and task.compression:
+            compressor = Compressor(self.packings.changing, task.compression)
+            update = compressor.compress(update.data, model.changing.data, task.seed)
+        return Update(self._memory.report, update)
 
     def finish(self, model: PackedModel) -> None:
         with _blamed_on_estimator("while it took the final model"):
@@ -114,6 +119,40 @@ class Site:
             if self._output:
                 self.backend.save(self._output)
                 logger.info("Saved the final model as %s.", self._output)
+
+    def _trained(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> Memory:
+        sent = msgspec.json.decode(task.hyperparameters or b"{}")
+        offered = {"seed": task.seed, **self._hyperparameters, **sent, "round_number": task.round}
+        with _blamed_on_estimator("in train"):
+            self._warn_of_unused(sent)
+            self._adopt(model)
+            # Set in every round: an attempt that failed half-way may have changed it.
+            self.backend.set_state(self._state_before(assignment))
+            result = self.backend.train(self._train_data, self._valid_data, **offered)
+            report = report_of(result, self._train_data, "train")
+            update = self.packings.changing.pack(self._weights()) if report.samples else None
+            return Memory(assignment, report, update, self.backend.get_state())
+
+    def _state_before(self, assignment: Assignment) -> dict[str, Array]:
+        memory = self._memory
+        if memory is None or memory.assignment.job_id != assignment.job_id:
+            return self._first_state
+        if memory.carried and memory.assignment.round >= assignment.round:
+            logger.warning(
+                "Round %d is redone, so the carried state starts afresh.", assignment.round
+            )
+            return self._first_state
+        return memory.carried
+
+    def _is_finite(self, update: Payload | None) -> bool:
+        floats = (s for s in self.packings.changing.segments if is_float(s.dtype.name))
+        return update is None or all(np.isfinite(s.view(update.data)).all() for s in floats)
+
+    def _warn_of_unused(self, hyperparameters: Mapping[str, Any]) -> None:
+        if hyperparameters and (unused := set(self.backend.unused(hyperparameters)) - self._unused):
+            self._unused |= unused
+            names = printable(", ".join(sorted(unused)))
+            logger.warning("The estimator takes no %s, so it has no effect.", names)
 
     def _adopt(self, model: PackedModel) -> None:
         # Copies: an estimator may keep these arrays and train them in place.
@@ -139,42 +178,9 @@ def _blamed_on_estimator(when: str) -> Iterator[None]:
         ) from error
 
 
-def _report_of(result: Any, data: Any, method: str) -> Report:
-    result = getattr(result, "history", result)
-    if not isinstance(result, Mapping | None):
-        raise InputError(
-            f"{method}() returned a {type(result).__name__}. Return a dict of metrics."
-        )
-    metrics = {str(name): _scalar(value) for name, value in (result or {}).items()}
-    samples = metrics.pop("num_samples", len(data) if isinstance(data, DataSource) else None)
-    if samples is None:
-        raise InputError(
-            f"The sample count of a {type(data).__name__} is unknown. Return it from {method}() "
-            "as num_samples, or pass the data as an (x, y) pair."
-        )
-    if not float(samples).is_integer():
-        raise InputError(f"{method}() returned {samples} as num_samples. Return a whole number.")
-    metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
-    if problem := report_problem(int(samples), metrics):
-        raise InputError(f"The result of {method}() cannot be used: {problem}.")
-    return Report(int(samples), metrics)
-
-
-def _scalar(value: Any) -> float:
-    """Return a metric as a number, or NaN if it is none. Of a history list, the last counts."""
-    if isinstance(value, list) and value:
-        value = value[-1]
+def _check_folder_of(path: Path, flag: str) -> None:
     try:
-        return float(value) if np.ndim(value) == 0 and not isinstance(value, str) else math.nan
-    except (TypeError, ValueError):
-        return math.nan
-
-
-def _check_folder_of(output: Path) -> None:
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=output.parent).close()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
     except OSError as error:
-        raise InputError(
-            f"Cannot save the model as {output}: {error.strerror}. Give another --output."
-        ) from error
+        raise InputError(f"Cannot write {path}: {error.strerror}. Give another {flag}.") from error

@@ -1,37 +1,70 @@
-"""From the first workers to the job's schema and layout."""
+"""From the first workers to the job's schema, its layout and its starting model."""
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from sedna_like.data.schema import Description
-from sedna_like.errors import InputError
+from sedna_like.data.schema import agree
+from sedna_like.errors import InputError, JobError
+from sedna_like.federated.logic.admission import Admission
+from sedna_like.federated.logic.admission import Applicant as Applicant
+from sedna_like.federated.logic.polls import Poll, named
+from sedna_like.federated.logic.roster import Roster
+from sedna_like.storage.records import Contribution
 from sedna_like.weights.layout import Layout
 
 
-@dataclass
-class Applicant:
-    """A connected worker that is not enrolled yet."""
+class Founding:
+    def __init__(self, initial: Layout | None, now: float, timeout: float) -> None:
+        self.deadline = now + timeout
+        """From then on, a quorum of workers is enough."""
+        self._initial = initial
+        self._timeout = timeout
+        self._failed_donors: dict[str, str] = {}
 
-    instance: str
-    evaluates: bool
-    description: Description
-    layout: Layout | None = None
+    def decide(self, admission: Admission, needed: int) -> bool:
+        """Fix the schema, or else the layout, if `needed` workers have given theirs."""
+        applicants = admission.applicants
+        if admission.schema is None and len(applicants) >= needed:
+            admission.schema = agree({name: a.description for name, a in applicants.items()})
+            return True
+        offers = {name: a.layout for name, a in applicants.items() if a.layout is not None}
+        if admission.layout is None and len(offers) >= needed:
+            admission.layout = self._choose_layout(offers)
+            return True
+        return False
 
-
-def choose_layout(offers: Mapping[str, Layout], initial: Layout | None) -> Layout:
-    """Take the most common layout that fits the initial model. Ties go by the workers' names."""
-    layouts = [offers[name] for name in sorted(offers)]
-    if initial is not None:
-        differences = [
-            layout.difference(initial, "initial_model", roles=False) for layout in layouts
-        ]
-        layouts = [
-            layout for layout, differs in zip(layouts, differences, strict=True) if not differs
-        ]
-        if not layouts:
-            raise InputError(
-                f"initial_model fits no worker's model. On '{min(offers)}', {differences[0]}. "
-                "Give weights of the model that the workers build."
+    def donation(
+        self, poll: Poll[Contribution] | None, roster: Roster, now: float
+    ) -> Poll[Contribution]:
+        """Return the poll for round 0: one donor after another, by name, until one succeeds."""
+        if self._initial is not None:
+            return Poll(0, (), now, self._timeout)
+        if poll is not None:
+            if poll.answers:
+                poll.rejected = self._failed_donors
+            if poll.answers or not poll.is_settled(roster, now):
+                return poll
+            self._failed_donors |= poll.rejected | poll.absent(roster, now)
+        donors = roster.members.keys() - self._failed_donors.keys()
+        if not donors:
+            raise JobError(
+                f"No worker could give a starting model{named(self._failed_donors)}. "
+                "Fix the estimator's first weights, or give initial_model."
             )
-    return Counter(layouts).most_common(1)[0][0]
+        return self.donation(Poll(0, [min(donors)], now, self._timeout), roster, now)
+
+    def _choose_layout(self, offers: Mapping[str, Layout]) -> Layout:
+        """Take the most common layout that fits the initial model. Ties go by name."""
+        fitting = [offers[name] for name in sorted(offers) if not self._misfit(offers[name])]
+        if not fitting:
+            first = min(offers)
+            raise InputError(
+                f"initial_model fits no worker's model. On '{first}', "
+                f"{self._misfit(offers[first])}. Give weights of the model that the workers build."
+            )
+        return Counter(fitting).most_common(1)[0][0]
+
+    def _misfit(self, layout: Layout) -> str | None:
+        if self._initial is None:
+            return None
+        return layout.difference(self._initial, "initial_model", roles=False)

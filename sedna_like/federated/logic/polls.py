@@ -1,7 +1,7 @@
 """A question put to some workers, and their answers so far."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
 from sedna_like.federated.logic.roster import Roster
@@ -21,7 +21,7 @@ class Poll(Generic[Answer]):
         self.rejected: dict[str, str] = {}
         self.attempts: Counter[str] = Counter()
         """How often each worker has been asked again."""
-        self._may_recover: set[str] = set()
+        self.may_recover: set[str] = set()
 
     def expects(self, name: str) -> bool:
         return name in self.chosen and name not in self.answers and name not in self.rejected
@@ -44,20 +44,19 @@ class Poll(Generic[Answer]):
     def reject(self, name: str, reason: str, *, may_recover: bool) -> None:
         self.rejected[name] = reason
         if may_recover and self.attempts[name] + 1 < MAX_ATTEMPTS:
-            self._may_recover.add(name)
+            self.may_recover.add(name)
 
     def forgive(self, name: str) -> None:
         """A worker that was restarted may have been mended too."""
         if name in self.rejected:
-            self._may_recover.add(name)
+            self.may_recover.add(name)
 
-    def ask_again(self) -> bool:
-        """Reopen the question for those whose failure might not repeat. Say if there were any."""
-        names, self._may_recover = self._may_recover, set()
-        for name in names:
+    def ask_again(self) -> None:
+        """Reopen the question for those whose failure might not repeat."""
+        while self.may_recover:
+            name = self.may_recover.pop()
             del self.rejected[name]
             self.attempts[name] += 1
-        return bool(names)
 
     def _silence(self, name: str, roster: Roster, now: float) -> str:
         if absence := roster.absence(name, now):
@@ -65,3 +64,11 @@ class Poll(Generic[Answer]):
         if not roster.is_connected(name):
             return "disconnected"
         return "no answer by round_timeout" if now >= self.deadline else "working"
+
+
+def named(reasons: Mapping[str, str], most: int = 8) -> str:
+    """Return ': a (why), b (why)' for the end of a sentence, or nothing."""
+    shown = [f"{name} ({reasons[name]})" for name in sorted(reasons)[:most]]
+    if len(reasons) > most:
+        shown.append(f"{len(reasons) - most} more")
+    return f": {', '.join(shown)}" if shown else ""

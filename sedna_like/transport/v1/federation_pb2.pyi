@@ -68,18 +68,22 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: _Optional[bool] = ..., data_description: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed")
+    __slots__ = ("schema", "seed", "required_hyperparameters")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ...) -> None: ...
+    required_hyperparameters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("layout",)
+    __slots__ = ("layout", "roles_assumed")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    ROLES_ASSUMED_FIELD_NUMBER: _ClassVar[int]
     layout: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    roles_assumed: bool
+    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: _Optional[bool] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("shape", "dtype", "role")
@@ -148,7 +152,7 @@ class Expired(_message.Message):
     def __init__(self) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("kind", "round", "changing", "frozen", "seed", "final")
+    __slots__ = ("kind", "round", "changing", "frozen", "seed", "final", "job_id", "hyperparameters", "compression")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Task.Kind]
@@ -167,13 +171,19 @@ class Task(_message.Message):
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     kind: Task.Kind
     round: int
     changing: Payload
     frozen: Payload
     seed: int
     final: bool
-    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: _Optional[bool] = ...) -> None: ...
+    job_id: str
+    hyperparameters: bytes
+    compression: str
+    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: _Optional[bool] = ..., job_id: _Optional[str] = ..., hyperparameters: _Optional[bytes] = ..., compression: _Optional[str] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("round", "samples", "metrics", "payload")

@@ -1,0 +1,80 @@
+"""The user's own parts of a job, loaded and checked before any worker is let in."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sedna_like.errors import EstimatorError, InputError
+from sedna_like.loading import load_object
+from sedna_like.storage import Checkpoint
+from sedna_like.storage.stored_weights import read_weights
+from sedna_like.strategies.catalogue import checked, create_strategy
+from sedna_like.weights.layout import Array, is_float
+
+
+class Plan:
+    def __init__(
+        self, strategy: object, initial_model: object, hyperparameters: object, after_round: object
+    ) -> None:
+        self.strategy = (
+            create_strategy(strategy, {}) if isinstance(strategy, str) else checked(strategy)
+        )
+        self.initial = None if initial_model is None else _weights_of(initial_model)
+        """Dropped once round 0 is stored."""
+        self.after_round = None if after_round is None else function_of(after_round, "after_round")
+        self._schedule: Callable[[int], Any] = lambda _: hyperparameters or {}
+        if not isinstance(hyperparameters, Mapping | None):
+            self._schedule = function_of(hyperparameters, "hyperparameters")
+        self.hyperparameters(1)
+
+    def hyperparameters(self, round: int) -> dict[str, Any]:
+        """Return what the workers are sent for a round, as plain JSON values."""
+        with blamed_on("hyperparameters"):
+            values = self._schedule(round)
+        try:
+            values = msgspec.to_builtins(dict(values), enc_hook=lambda array: array.tolist())
+            plain = msgspec.json.decode(msgspec.json.encode(values), type=dict[str, Any])
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"The hyperparameters of round {round} cannot be sent: {error}. "
+                "Give a dict of numbers, text and lists."
+            ) from error
+        return plain | self.strategy.hyperparameters()
+
+
+def function_of(given: object, setting: str) -> Callable[..., Any]:
+    function: object = load_object(given) if isinstance(given, str) else given
+    if not callable(function):
+        raise InputError(f"{setting} is {given!r}. Give a function, or its file.py:Name.")
+    return function
+
+
+@contextmanager
+def blamed_on(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise EstimatorError(f"{setting} raised {type(error).__name__}: {error}") from error
+
+
+def _weights_of(model: object) -> list[Array]:
+    if isinstance(model, str | Path):
+        model = read_weights(model)
+    elif isinstance(model, Checkpoint):
+        model = model.weights
+    if not isinstance(model, list | tuple) or not model:
+        raise InputError(
+            f"initial_model is a {type(model).__name__} that gives no weights. Give a list of "
+            "arrays, a Checkpoint, a .safetensors file or STORE/JOB."
+        )
+    weights = [np.asarray(tensor) for tensor in model]
+    for position, tensor in enumerate(weights):
+        if is_float(tensor.dtype.name) and not np.isfinite(tensor).all():
+            raise InputError(
+                f"Tensor {position} of initial_model holds NaN or infinity. Give a finite model."
+            )
+    return weights

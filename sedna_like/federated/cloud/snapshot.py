@@ -1,0 +1,26 @@
+"""All that a job needs to go on from a round."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sedna_like.storage.records import Manifest
+from sedna_like.strategies.strategy import Floats
+from sedna_like.weights.layout import Layout
+from sedna_like.weights.packing import PackedModel, Packing, Payload
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    manifest: Manifest
+    model: PackedModel
+    strategy_state: Floats
+
+
+def packing_of(state: Floats) -> Packing:
+    """A strategy's state is stored as one float64 tensor."""
+    return Packing(Layout.of([state]))
+
+
+def payload_of(state: Floats) -> Payload:
+    return Payload.of(state.reshape(-1).view(np.uint8))
