@@ -1,0 +1,204 @@
+"""Divide one data set among simulated workers.
+
+Every row lands in exactly one part, rows keep their order, and the same seed gives the same parts.
+The skewed partitions are those of Li et al., "Federated Learning on Non-IID Data Silos" (2022).
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from sedna_like.data.source import DataSource, as_source
+from sedna_like.errors import InputError, printable
+from sedna_like.settings import MAX_WORKERS, check_count
+
+Rows = NDArray[np.intp]
+
+MAX_DRAWS = 200
+MAX_CLASSES = 100_000
+
+
+def partition_evenly(data: Any, parts: int, *, seed: int = 0) -> list[DataSource]:
+    """Deal the rows at random into parts whose sizes differ by at most one."""
+    source = _divisible(data, parts)
+    return _select(source, np.array_split(_generator(seed).permutation(len(source)), parts))
+
+
+def partition_by_dirichlet(
+    data: Any, parts: int, *, alpha: float = 0.5, min_rows: int = 1, seed: int = 0
+) -> list[DataSource]:
+    """Divide each class in shares drawn from Dirichlet(`alpha`): the smaller, the more skewed.
+
+    A part that holds an even share of all rows already takes no further class. The draw is
+    repeated until every part has `min_rows`.
+    """
+    source, generator = _divisible(data, parts), _generator(seed)
+    if not isinstance(alpha, Real) or not 0 < alpha < math.inf:
+        raise InputError(f"alpha is {alpha!r}. Give a number above 0, such as 0.5.")
+    check_count(min_rows, "min_rows", 0, len(source) // parts)
+    classes = [generator.permutation(rows) for rows in _rows_by_class(source)]
+    owners = np.empty(len(source), np.intp)
+    for _ in range(MAX_DRAWS):
+        sizes = np.zeros(parts, np.intp)
+        for rows in classes:
+            takers = np.flatnonzero(sizes < len(source) / parts)
+            shares = generator.dirichlet(np.full(len(takers), alpha, float))
+            ends = (np.cumsum(shares[:-1]) * len(rows)).astype(np.intp)
+            counts = np.diff(ends, prepend=0, append=len(rows))
+            owners[rows] = np.repeat(takers, counts)
+            sizes[takers] += counts
+        if sizes.min() >= min_rows:
+            return _select(source, _rows_by_number(owners, parts))
+    raise InputError(
+        f"In {MAX_DRAWS} draws with alpha {alpha:g}, one of the {parts} parts always had fewer "
+        f"than {min_rows} rows. Raise alpha, or lower min_rows or the number of parts."
+    )
+
+
+def partition_by_labels(
+    data: Any, parts: int, *, labels_each: int = 2, seed: int = 0
+) -> list[DataSource]:
+    """Give each part `labels_each` classes, and divide a class evenly among its holders.
+
+    Part i holds class i, counting round until every part has a class and every class a part. Its
+    other classes are random.
+    """
+    source, generator = _divisible(data, parts), _generator(seed)
+    classes = _rows_by_class(source)
+    check_count(labels_each, "labels_each", 1, len(classes))
+    if parts * labels_each < len(classes):
+        raise InputError(
+            f"{parts} parts with {labels_each} labels each cannot hold all {len(classes)} classes. "
+            "Raise labels_each or the number of parts."
+        )
+    holders: list[list[int]] = [[] for _ in classes]
+    for part in range(parts):
+        held = np.arange(part % len(classes), len(classes), parts)
+        others = np.setdiff1d(np.arange(len(classes)), held)
+        for label in (*held, *generator.choice(others, labels_each - len(held), replace=False)):
+            holders[label].append(part)
+    owners = np.empty(len(source), np.intp)
+    for rows, takers in zip(classes, holders, strict=True):
+        if len(rows) < len(takers):
+            raise InputError(
+                f"A class of {len(rows)} rows cannot be divided among {len(takers)} parts. "
+                "Lower labels_each or the number of parts."
+            )
+        owners[generator.permutation(rows)] = np.resize(takers, len(rows))
+    return _select(source, _rows_by_number(owners, parts))
+
+
+def partition_by_column(data: Any, column: str | ArrayLike) -> dict[str, DataSource]:
+    """Make one part for each value of `column`, such as each hospital, keyed by that value.
+
+    `column` is a value for each row, or the name of a column, which the parts then leave out.
+    """
+    source = _divisible(data, 1)
+    if isinstance(column, str):
+        source, column = _without_column(source, column)
+    values = np.asarray(column)
+    if values.shape != (len(source),):
+        raise InputError(
+            f"column has shape {values.shape}. Give one value for each of the {len(source)} rows."
+        )
+    keys, groups = _grouped(values)
+    if len(keys) > MAX_WORKERS:
+        raise InputError(
+            f"The column has {len(keys):,} values, but a job has at most {MAX_WORKERS:,} workers. "
+            "Choose a column that says which site a row is from."
+        )
+    if keys.dtype.kind == "f":
+        keys = np.array([np.format_float_positional(key, trim="-") for key in keys])
+    return dict(zip(map(str, keys), _select(source, groups), strict=True))
+
+
+def _divisible(data: Any, parts: int) -> DataSource:
+    source = as_source(data)
+    if not isinstance(source, DataSource):
+        raise InputError(
+            f"Cannot partition a {type(data).__name__}. Give an (x, y) pair or a DataSource."
+        )
+    check_count(parts, "The number of parts", 1, MAX_WORKERS)
+    if len(source) < parts:
+        raise InputError(
+            f"{len(source)} rows cannot fill {parts} parts. Give more data, or fewer workers."
+        )
+    return source
+
+
+def _generator(seed: int) -> np.random.Generator:
+    check_count(seed, "seed", 0, 2**63 - 1)
+    return np.random.default_rng(seed)
+
+
+def _rows_by_class(source: DataSource) -> list[Rows]:
+    y = np.asarray(() if isinstance(source.y, Mapping | tuple) else source.y)
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        y = y.argmax(axis=1)
+    if y.shape == (len(source),) and (y.dtype.kind != "f" or (y == y.round()).all()):
+        classes = _grouped(y)[1]
+        if len(classes) <= MAX_CLASSES:
+            return classes
+    raise InputError(
+        f"This partition needs one of at most {MAX_CLASSES:,} classes in each row of y: a whole "
+        "number, a text or a one-hot vector. Partition other data evenly, or by a column."
+    )
+
+
+def _without_column(source: DataSource, name: str) -> tuple[DataSource, Any]:
+    x = source.x
+    is_frame = hasattr(x, "iloc")
+    names = list(x if is_frame or isinstance(x, Mapping) else source.columns or ())
+    if name not in names:
+        known = printable(", ".join(map(str, names))) or "none with a name"
+        raise InputError(
+            f"The data has no column {name!r}. It has: {known}. "
+            "Name one of them, or give a value for each row."
+        )
+    columns = source.columns and tuple(other for other in source.columns if other != name)
+    if is_frame:
+        rest, values = x.drop(columns=name), x[name]
+    elif isinstance(x, Mapping):
+        rest, values = {key: x[key] for key in x if key != name}, x[name]
+    else:
+        rest, values = np.delete(x, names.index(name), axis=1), np.asarray(x)[:, names.index(name)]
+    return replace(source, x=rest, columns=columns), values
+
+
+def _grouped(values: NDArray[Any]) -> tuple[NDArray[Any], list[Rows]]:
+    """Return the distinct values, ascending, and the rows that have each."""
+    keys, numbers = np.unique(
+        values.astype(str) if values.dtype == object else values, return_inverse=True
+    )
+    return keys, _rows_by_number(numbers, len(keys))
+
+
+def _rows_by_number(numbers: Rows, count: int) -> list[Rows]:
+    ends = np.cumsum(np.bincount(numbers, minlength=count))
+    return np.split(np.argsort(numbers, kind="stable"), ends[:-1])
+
+
+def _select(source: DataSource, parts: Iterable[Rows]) -> list[DataSource]:
+    return [
+        replace(source, x=_take(source.x, rows), y=_take(source.y, rows))
+        for rows in map(np.sort, parts)
+    ]
+
+
+def _take(part: Any, rows: Rows) -> Any:
+    if part is None:
+        return None
+    if isinstance(part, Mapping):
+        return {name: _take(item, rows) for name, item in part.items()}
+    if isinstance(part, tuple):
+        return tuple(_take(item, rows) for item in part)
+    if isinstance(part, list):
+        return [part[row] for row in rows]
+    return part.iloc[rows] if hasattr(part, "iloc") else np.asarray(part)[rows]
