@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from sedna_like.errors import SednaLikeError
     from sedna_like.federated.aggregator import Aggregator
     from sedna_like.federated.worker import EdgeWorker
+    from sedna_like.simulation import simulate
     from sedna_like.storage import Checkpoint, Checkpoints
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Estimator",
     "KerasEstimator",
     "SednaLikeError",
+    "simulate",
 ]
 
 # Imported on first use: TensorFlow takes seconds, and an aggregator never needs it.
@@ -32,6 +34,7 @@ _HOMES = {
     "Estimator": "backend",
     "KerasEstimator": "backend",
     "SednaLikeError": "errors",
+    "simulate": "simulation",
 }
 
 

@@ -1,0 +1,89 @@
+"""Give every worker an estimator of its own, while those for Keras share one compiled model."""
+
+import copy
+import inspect
+import sys
+from functools import cached_property
+from typing import Any
+
+from sedna_like import backend
+from sedna_like.backend.base import is_factory
+from sedna_like.data import Schema
+from sedna_like.errors import InputError
+from sedna_like.federated.edge.site import Site
+from sedna_like.loading import load_object
+from sedna_like.settings import WorkerSettings
+from sedna_like.weights.layout import Array
+
+
+class Prototype:
+    """The source of a process's estimators.
+
+    The first is built as a deployed worker builds it. If it is a `KerasEstimator`, the others are
+    twins of it: copies that have their own attributes, but its model and its traced steps. That is
+    safe because a site sets the weights and its own carried state before every use.
+    """
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self._untrained: Any = None
+        self._first_state: dict[str, Array] = {}
+
+    def next_recipe(self) -> Any:
+        """Return what the next worker's backend is to build."""
+        if self._untrained is not None:
+            twin = _twin_of(self._untrained)
+            if self._first_state:
+                # A worker that joins late must not start from another's optimiser.
+                twin.set_state({name: value.copy() for name, value in self._first_state.items()})
+            return twin
+        given = load_object(self._given) if isinstance(self._given, str) else self._given
+        return given if inspect.isclass(given) or is_factory(given) else _copy_of(given, {})
+
+    def share(self, built: backend.BackendBase) -> None:
+        """Keep a newly built estimator as the pattern for the rest, if it can be shared."""
+        if self._untrained is not None or "keras" not in sys.modules:
+            return
+        estimator = built.estimator
+        # A backend that the user has set up may hold more than its estimator.
+        if (
+            not isinstance(self._given, backend.BackendBase)
+            and isinstance(estimator, backend.KerasEstimator)
+            and estimator.model.built
+        ):
+            self._untrained, self._first_state = _twin_of(estimator), built.get_state()
+
+
+class SimulatedSite(Site):
+    def __init__(
+        self, prototype: Prototype, settings: WorkerSettings, train_data: Any, valid_data: Any
+    ) -> None:
+        super().__init__(None, settings, train_data, valid_data, {})
+        self._prototype = prototype
+
+    def build(self, schema: Schema, seed: int) -> None:
+        self._recipe = self._prototype.next_recipe()
+        super().build(schema, seed)
+        self._prototype.share(self.backend)
+
+
+def _twin_of(estimator: Any) -> Any:
+    # The properties of KerasEstimator itself are its model and what it has traced for it.
+    shared = [
+        getattr(estimator, name)
+        for name, member in vars(backend.KerasEstimator).items()
+        if isinstance(member, property | cached_property)
+    ]
+    model = estimator.model
+    shared += [model.optimizer, *model._flatten_layers(), *model.variables]
+    return _copy_of(estimator, {id(part): part for part in shared})
+
+
+def _copy_of(estimator: Any, shared: dict[int, Any]) -> Any:
+    try:
+        return copy.deepcopy(estimator, shared)
+    except Exception as error:
+        raise InputError(
+            f"Cannot copy the {type(estimator).__name__} for each worker: {error}. "
+            "Give its class, or a function that makes it."
+        ) from error
