@@ -1,0 +1,27 @@
+"""A job as a page."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sedna_like.settings import DEFAULT_STORE
+
+
+def report(
+    *,
+    job: Annotated[tuple[str, ...], Parameter(consume_multiple=True)],
+    store: str = DEFAULT_STORE,
+    output: Path = Path("report.html"),
+) -> None:
+    """Write one HTML page about a job, or several side by side.
+
+    Args:
+        job: A job's name, or STORE/JOB for one in another store. May be repeated.
+        store: A folder, file:// or s3://bucket/prefix.
+        output: Where to write the page.
+    """
+    from sedna_like.report.page import write_report
+
+    write_report(store, job, output.expanduser())
+    print(f"Wrote {output}.")

@@ -1,0 +1,1 @@
+"""One job, or several side by side, as a self-contained HTML page."""

@@ -1,0 +1,128 @@
+"""The report's charts, as SVG. Titles and legends are the page's, which holds the users' text."""
+
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import ArrayLike, NDArray
+
+from sedna_like.errors import printable
+from sedna_like.report.summary import JobSummary, Outcome
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+JOB_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999")
+OUTCOME_COLOURS = {
+    Outcome.NOT_ASKED: "#f2f4f6",
+    Outcome.COUNTED: "#a5cbe3",
+    Outcome.NO_SAMPLES: "#8b949e",
+    Outcome.ABSENT: "#f0c24b",
+    Outcome.REJECTED: "#b3261e",
+}
+MAX_NAMED_ROWS = 30
+MAX_MARKED_POINTS = 30
+# A diverged job would otherwise flatten the others into one line.
+LOGARITHMIC_RATIO = 1000
+# Matplotlib's margins and ticks overflow near the largest float.
+LARGEST_DRAWN = 1e100
+
+
+def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
+    """Draw a line by round for each job. With a `unit`, the axis starts at 0."""
+    with _chart(3.8, 2.3) as axes:
+        drawn = [_drawable(list(points.values())) for points in series]
+        for points, values, colour in zip(series, drawn, JOB_COLOURS, strict=False):
+            _line(axes, list(points), values, colour)
+        if unit:
+            axes.set_ylim(bottom=0)
+            axes.yaxis.set_major_formatter(EngFormatter(unit))
+        else:
+            _choose_scale(axes, drawn)
+        return _svg(axes)
+
+
+def bands(series: Sequence[Mapping[int, Sequence[float]]]) -> bytes:
+    """Draw each job's median site, in a band from its lowest site to its highest."""
+    with _chart(3.8, 2.3) as axes:
+        drawn = []
+        for points, colour in zip(series, JOB_COLOURS, strict=False):
+            if points:
+                quantiles = [
+                    np.quantile(_drawable(sites), (0, 0.5, 1)) for sites in points.values()
+                ]
+                low, median, high = np.transpose(quantiles)
+                # The edge shows the band of a job that has only one round.
+                axes.fill_between(list(points), low, high, color=colour, alpha=0.18, linewidth=1)
+                _line(axes, list(points), median, colour)
+                drawn += [low, high]
+        _choose_scale(axes, drawn)
+        return _svg(axes)
+
+
+def attendance(job: JobSummary) -> bytes:
+    """Draw a cell for each worker and round, in the colour of its outcome."""
+    names, last = list(job.sites), job.history[-1].round
+    cells = np.full((len(names), last), Outcome.NOT_ASKED, np.uint8)
+    for row, site in zip(cells, job.sites.values(), strict=True):
+        row[[round - 1 for round in site.outcomes]] = list(site.outcomes.values())
+    with _chart(5.8, 0.6 + 0.15 * min(len(names), MAX_NAMED_ROWS)) as axes:
+        axes.imshow(
+            cells,
+            cmap=ListedColormap([OUTCOME_COLOURS[outcome] for outcome in Outcome]),
+            vmin=0,
+            vmax=len(Outcome) - 1,
+            aspect="auto",
+            interpolation="none",
+            extent=(0.5, last + 0.5, len(names) - 0.5, -0.5),
+        )
+        rows = range(0, len(names), -(-len(names) // MAX_NAMED_ROWS))
+        axes.set_yticks(rows, [printable(names[row], 32) for row in rows], parse_math=False)
+        axes.tick_params(axis="y", length=0)
+        axes.grid(False)
+        if len(names) <= MAX_NAMED_ROWS:
+            axes.hlines(np.arange(len(names)) + 0.5, 0.5, last + 0.5, colors="white")
+        if last <= 2 * MAX_MARKED_POINTS:
+            axes.vlines(np.arange(last) + 0.5, -0.5, len(names) - 0.5, colors="white")
+        return _svg(axes)
+
+
+@contextmanager
+def _chart(width_inches: float, height_inches: float) -> Iterator[Axes]:
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rc("font", size=8)
+        # Fixed, so that the same history gives the same page.
+        matplotlib.rc("svg", hashsalt="report")
+        axes = Figure((width_inches, height_inches), layout="constrained").add_subplot()
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        axes.grid(axis="y", color="#e3e6ea")
+        axes.set(xlabel="Round", axisbelow=True)
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        yield axes
+
+
+def _drawable(values: ArrayLike) -> NDArray[np.float64]:
+    return np.clip(np.asarray(values, np.float64), -LARGEST_DRAWN, LARGEST_DRAWN)
+
+
+def _line(axes: Axes, rounds: list[int], values: ArrayLike, colour: str) -> None:
+    marker = "o" if len(rounds) <= MAX_MARKED_POINTS else ""
+    axes.plot(rounds, values, color=colour, marker=marker, markersize=2.5)
+
+
+def _choose_scale(axes: Axes, drawn: Sequence[NDArray[np.float64]]) -> None:
+    values = np.concatenate(drawn)
+    if values.min() > 1 / LARGEST_DRAWN and values.max() > LOGARITHMIC_RATIO * values.min():
+        axes.set_yscale("log")
+
+
+def _svg(axes: Axes) -> bytes:
+    buffer, figure = io.BytesIO(), axes.get_figure(root=True)
+    assert figure is not None
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return buffer.getvalue()

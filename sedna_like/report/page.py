@@ -1,0 +1,170 @@
+"""The report, section by section."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from itertools import accumulate, groupby
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from rich.filesize import decimal
+
+from sedna_like.errors import InputError
+from sedna_like.report import charts
+from sedna_like.report.markup import Content, document, element, figure, key, omitted, table
+from sedna_like.report.summary import JobSummary, Metric, Outcome, metrics_of
+from sedna_like.storage.history import read_history
+
+MAX_JOBS = len(charts.JOB_COLOURS)
+MAX_METRICS = 16
+MAX_METRIC_COLUMNS = 4
+MAX_LISTED_SPANS = 12
+
+Jobs = Sequence[JobSummary]
+
+
+def write_report(store: str | Path, jobs: Sequence[str], output: Path) -> None:
+    """Each of `jobs` is a name in `store`, or STORE/JOB."""
+    if not 1 <= len(jobs) <= MAX_JOBS:
+        raise InputError(f"A report cannot show {len(jobs)} jobs. Give 1 to {MAX_JOBS}.")
+    summaries = []
+    for job in jobs:
+        elsewhere, slash, name = job.rstrip("/").rpartition("/")
+        summaries.append(JobSummary(job, read_history(elsewhere + slash or store, name)))
+    page = render(summaries)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the report to {output}: {error.strerror}. Give another --output."
+        ) from error
+
+
+def render(jobs: Jobs) -> str:
+    metrics = metrics_of(jobs)
+    shown = sorted(metrics[:MAX_METRICS])
+    body = [
+        _overview(jobs, shown[:MAX_METRIC_COLUMNS]),
+        *_metrics(jobs, shown, len(metrics) - len(shown)),
+        *_spread(jobs, shown),
+        *_attendance(jobs, shown[:MAX_METRIC_COLUMNS]),
+        *_costs(jobs),
+    ]
+    return document(f"Report on {', '.join(job.label for job in jobs)}", body)
+
+
+def _overview(jobs: Jobs, metrics: Sequence[Metric]) -> Element:
+    rows: list[list[Content]] = []
+    for job, colour in zip(jobs, charts.JOB_COLOURS, strict=False):
+        last = job.history[-1]
+        latest = {metric: values[max(values)] for metric, values in job.means.items()}
+        rows.append(
+            [
+                key(job.label, colour),
+                str(last.settings.get("strategy", "")),
+                f"{last.round} of {last.settings.get('rounds')}",
+                str(len(job.sites)),
+                *(_number(latest.get(metric)) for metric in metrics),
+                _duration(sum(job.seconds.values())),
+                decimal(int(sum(job.uploaded_bytes.values()))),
+            ]
+        )
+    header = ["Job", "Strategy", "Round", "Workers", *map(str, metrics), "Time", "Uploaded"]
+    return table(header, rows)
+
+
+def _metrics(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Element]:
+    yield from _section(
+        "Metrics",
+        "The mean over the sites, weighted by their samples.",
+        [figure(str(m), charts.lines([job.means.get(m, {}) for job in jobs])) for m in metrics],
+        otherwise="No worker has reported a metric.",
+    )
+    if more:
+        yield omitted(more, "metrics")
+
+
+def _spread(jobs: Jobs, metrics: Sequence[Metric]) -> Iterator[Element]:
+    spreads = {metric: [job.spread(metric) for job in jobs] for metric in metrics}
+    return _section(
+        "Spread between sites",
+        "The line is the median site. The band reaches from the lowest to the highest.",
+        [figure(str(m), charts.bands(series)) for m, series in spreads.items() if any(series)],
+        otherwise="No two sites have reported the same metric.",
+    )
+
+
+def _attendance(jobs: Jobs, metrics: Sequence[Metric]) -> Iterator[Element]:
+    yield element("h2", "Who took part")
+    yield element("p", *(key(o.label, colour) for o, colour in charts.OUTCOME_COLOURS.items()))
+    trained = [job for job in jobs if job.sites]
+    yield element("div", *(figure(j.label, charts.attendance(j)) for j in trained), class_="wide")
+    left_out = [
+        (job.label, name, outcome.label, _spans(rounds), reason)
+        for job in jobs
+        for (name, outcome, reason), rounds in job.left_out.items()
+    ]
+    if left_out:
+        yield table(("Job", "Worker", "Left out as", "Rounds", "Reason"), left_out)
+    else:
+        yield element("p", "No worker was rejected or absent.")
+    for job in trained:
+        yield element("details", element("summary", f"Sites of {job.label}"), _sites(job, metrics))
+
+
+def _sites(job: JobSummary, metrics: Sequence[Metric]) -> Element:
+    rows = [
+        (
+            name,
+            str(list(site.outcomes.values()).count(Outcome.COUNTED)),
+            f"{site.updates[-1].samples:,}" if site.updates else "",
+            *(_number(site.latest.get(metric)) for metric in metrics),
+            _duration(statistics.median(u.seconds for u in site.updates)) if site.updates else "",
+            decimal(sum(update.uploaded_bytes for update in site.updates)),
+        )
+        for name, site in job.sites.items()
+    ]
+    header = ("Worker", "Rounds", "Samples", *map(str, metrics), "Median answer time", "Uploaded")
+    return table(header, rows)
+
+
+def _costs(jobs: Jobs) -> Iterator[Element]:
+    uploads = [job.uploaded_bytes for job in jobs]
+    totals = [dict(zip(each, accumulate(each.values()), strict=True)) for each in uploads]
+    costs = (
+        ("Time of a round", [job.seconds for job in jobs], "s"),
+        ("Uploaded in a round", uploads, "B"),
+        ("Uploaded so far", totals, "B"),
+    )
+    return _section(
+        "Time and bytes",
+        "The bytes are those of the updates that counted.",
+        [figure(title, charts.lines(series, unit)) for title, series, unit in costs if any(series)],
+        otherwise="No round has been trained.",
+    )
+
+
+def _section(title: str, note: str, figures: list[Element], otherwise: str) -> Iterator[Element]:
+    yield element("h2", title)
+    yield element("p", note if figures else otherwise)
+    yield element("div", *figures, class_="charts")
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4g}"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
+
+
+def _spans(rounds: Sequence[int]) -> str:
+    """Write 1, 2, 3, 7 as "1-3, 7"."""
+    spans = []
+    for _, run in groupby(enumerate(rounds), lambda pair: pair[1] - pair[0]):
+        first, *rest = (round for _, round in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    if len(spans) > MAX_LISTED_SPANS:
+        spans[MAX_LISTED_SPANS:] = [f"... ({len(rounds)} in all)"]
+    return ", ".join(spans)

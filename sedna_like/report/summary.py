@@ -1,0 +1,124 @@
+"""What a job's history says about each metric and each site."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from sedna_like.storage.history import RoundHistory
+from sedna_like.storage.records import Contribution, Metrics
+
+
+class Metric(NamedTuple):
+    stage: Literal["Evaluation", "Training"]
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.stage} {self.name}"
+
+
+class Outcome(IntEnum):
+    NOT_ASKED = 0
+    COUNTED = 1
+    NO_SAMPLES = 2
+    ABSENT = 3
+    REJECTED = 4
+
+    @property
+    def label(self) -> str:
+        return self.name.replace("_", " ").capitalize()
+
+
+@dataclass
+class SiteSummary:
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    updates: list[Contribution] = field(default_factory=list)
+    latest: dict[Metric, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    label: str
+    history: Sequence[RoundHistory]
+
+    @cached_property
+    def trained(self) -> list[RoundHistory]:
+        """Round 0 is only the starting model."""
+        return [entry for entry in self.history if entry.round]
+
+    @cached_property
+    def means(self) -> dict[Metric, dict[int, float]]:
+        """Each metric's sample-weighted mean, by round."""
+        means: dict[Metric, dict[int, float]] = defaultdict(dict)
+        for entry in self.history:
+            for metric, value in _staged(entry.eval_metrics, entry.train_metrics):
+                means[metric][entry.round] = value
+        return dict(means)
+
+    def spread(self, metric: Metric) -> dict[int, list[float]]:
+        """The sites' own values, for the rounds in which at least two gave one."""
+        spread = {}
+        for entry in self.history:
+            answers = entry.evaluations if metric.stage == "Evaluation" else entry.updates
+            values = [a.metrics[metric.name] for a in answers.values() if metric.name in a.metrics]
+            if len(values) > 1:
+                spread[entry.round] = values
+        return spread
+
+    @cached_property
+    def sites(self) -> dict[str, SiteSummary]:
+        sites: dict[str, SiteSummary] = defaultdict(SiteSummary)
+        for entry in self.trained:
+            for name, update in entry.updates.items():
+                site = sites[name]
+                site.updates.append(update)
+                site.outcomes[entry.round] = (
+                    Outcome.COUNTED if update.samples else Outcome.NO_SAMPLES
+                )
+                site.latest.update(_staged({}, update.metrics))
+            for name, evaluation in entry.evaluations.items():
+                sites[name].latest.update(_staged(evaluation.metrics, {}))
+            for name, outcome, _ in _left_out(entry):
+                sites[name].outcomes[entry.round] = outcome
+        return dict(sorted(sites.items()))
+
+    @cached_property
+    def left_out(self) -> dict[tuple[str, Outcome, str], list[int]]:
+        """The rounds in which each worker was rejected or absent for each reason."""
+        rounds = defaultdict(list)
+        for entry in self.history:
+            for case in _left_out(entry):
+                rounds[case].append(entry.round)
+        return dict(rounds)
+
+    @cached_property
+    def seconds(self) -> dict[int, float]:
+        return {e.round: (e.closed_at - e.started_at).total_seconds() for e in self.trained}
+
+    @cached_property
+    def uploaded_bytes(self) -> dict[int, float]:
+        return {e.round: sum(u.uploaded_bytes for u in e.updates.values()) for e in self.trained}
+
+
+def metrics_of(jobs: Iterable[JobSummary]) -> list[Metric]:
+    """List the metrics, those that were reported most often first."""
+    counts: Counter[Metric] = Counter()
+    for job in jobs:
+        counts.update({metric: len(values) for metric, values in job.means.items()})
+    return sorted(counts, key=lambda metric: (-counts[metric], metric))
+
+
+def _staged(evaluation: Metrics, training: Metrics) -> Iterator[tuple[Metric, float]]:
+    yield from ((Metric("Evaluation", name), value) for name, value in evaluation.items())
+    yield from ((Metric("Training", name), value) for name, value in training.items())
+
+
+def _left_out(entry: RoundHistory) -> Iterator[tuple[str, Outcome, str]]:
+    cases: Mapping[Outcome, dict[str, str]] = {
+        Outcome.REJECTED: entry.rejected,
+        Outcome.ABSENT: entry.absent,
+    }
+    for outcome, reasons in cases.items():
+        yield from ((name, outcome, reason) for name, reason in reasons.items())
