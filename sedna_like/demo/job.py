@@ -1,20 +1,14 @@
 """Four clinics train together, and then each trains alone for comparison."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor
 from pathlib import Path
 
 from sedna_like.backend import KerasBackend
 from sedna_like.demo.model import Exercise
 from sedna_like.demo.smartwatch import SITES, UNSEEN_SUBJECTS, windows
 from sedna_like.errors import InputError
-from sedna_like.federated.aggregator import Aggregator, listening
-from sedna_like.federated.edge.participation import Participation
-from sedna_like.federated.edge.site import Site
-from sedna_like.settings import WorkerSettings
+from sedna_like.simulation import simulate
 from sedna_like.storage import Checkpoint, Checkpoints
-from sedna_like.transport.loop import run_blocking
 
 JOB = "demo"
 ROUNDS = 10
@@ -32,29 +26,16 @@ def finished_job(store: str | Path) -> Checkpoint | None:
 
 
 def train_together(store: str | Path, after_round: Callable[[Checkpoint], object]) -> Checkpoint:
-    """Run an aggregator and four workers in this process, over loopback gRPC."""
-    aggregator = Aggregator(
+    return simulate(
+        Exercise,
+        {name: windows(subjects) for name, subjects in SITES.items()},
+        windows(UNSEEN_SUBJECTS),
         job=JOB,
         store=store,
-        listen="127.0.0.1:0",
         rounds=ROUNDS,
-        workers=len(SITES),
+        hyperparameters={"epochs": EPOCHS},
         after_round=after_round,
     )
-    unseen = windows(UNSEEN_SUBJECTS)
-
-    async def run_all(caller: Executor) -> Checkpoint:
-        async with listening(aggregator, caller) as (address, driver), asyncio.TaskGroup() as group:
-            for name, subjects in SITES.items():
-                settings = WorkerSettings(job=JOB, aggregator=str(address), name=name)
-                site = Site(Exercise, settings, windows(subjects), unseen, {"epochs": EPOCHS})
-                group.create_task(Participation(settings, site, caller).run())
-            return await driver.run()
-
-    try:
-        return run_blocking(run_all)
-    except ExceptionGroup as group:
-        raise group.exceptions[0] from group.exceptions[0].__cause__
 
 
 def accuracies_alone() -> dict[str, float]:

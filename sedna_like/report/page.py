@@ -62,7 +62,7 @@ def _overview(jobs: Jobs, metrics: Sequence[Metric]) -> Element:
         rows.append(
             [
                 key(job.label, colour),
-                str(last.settings.get("strategy", "")),
+                last.strategy,
                 f"{last.round} of {last.settings.get('rounds')}",
                 str(len(job.sites)),
                 *(_number(latest.get(metric)) for metric in metrics),

@@ -5,9 +5,11 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from sedna_like.errors import EstimatorError
+from sedna_like.federated.cloud import service
 from sedna_like.federated.edge import link, participation, site
 from sedna_like.settings import Address, WorkerSettings
 from sedna_like.simulation.members import Member
@@ -20,6 +22,7 @@ logger = logging.getLogger(__name__)
 class Crew:
     job: str
     backend: str | None
+    state_dir: str | Path | None
     members: list[Member]
 
     def work(self, aggregator: Address, executor: Executor) -> list[Coroutine[Any, Any, None]]:
@@ -33,6 +36,7 @@ class Crew:
                 name=member.name,
                 backend=self.backend,
                 output=member.output,
+                state_dir=self.state_dir,
             )
             prototype = prototypes[id(member.estimator)]
             data = member.train_data, member.valid_data
@@ -52,7 +56,7 @@ async def _take_part(settings: WorkerSettings, site: SimulatedSite, executor: Ex
 
 @contextmanager
 def quiet_workers() -> Iterator[None]:
-    """Leave progress to the aggregator, and log a warning that every worker has only once."""
+    """Log progress by round rather than by worker, and a warning that all have only once."""
     seen: set[str] = set()
 
     def is_news(record: logging.LogRecord) -> bool:
@@ -61,7 +65,7 @@ def quiet_workers() -> Iterator[None]:
         seen.add(record.getMessage())
         return True
 
-    loggers = [module.logger for module in (link, participation, site)]
+    loggers = [module.logger for module in (link, participation, service, site)]
     for each in loggers:
         each.addFilter(is_news)
     try:

@@ -6,11 +6,10 @@ import time
 from concurrent.futures import Executor
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
-from sedna_like.federated.cloud.driver import Driver
 from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import check_count
@@ -23,6 +22,7 @@ from sedna_like.transport.loop import first_of, run_blocking
 MAX_PROCESSES = 256
 WATCH_SECONDS = 0.25
 SPARE_FILES = 200
+NETWORK_SETTINGS = ("listen", "tls_dir", "insecure")
 # Workers take turns on a process, so a deadline would make the result depend on its speed.
 NO_DEADLINE_SECONDS = 365 * 86_400
 
@@ -35,6 +35,7 @@ def simulate(
     processes: int = 1,
     backend: str | None = None,
     output: str | Path | None = None,
+    state_dir: str | Path | None = None,
     **settings: Any,
 ) -> Checkpoint:
     """Run a job with one worker for each part of `train_data`, and return its last round.
@@ -49,6 +50,7 @@ def simulate(
         processes: How many processes share the workers. With 1, they run in this one.
         backend: As for `EdgeWorker`.
         output: Where to save the final model.
+        state_dir: Where the workers keep what they carry between rounds, for a resumed job.
         settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`.
     """
     check_count(processes, "processes", 1, MAX_PROCESSES)
@@ -56,7 +58,7 @@ def simulate(
     aggregator = _aggregator_of(settings, len(members))
     _allow_open_files(2 * len(members) + SPARE_FILES)
     crews = [
-        Crew(aggregator.job, backend, members[first::processes])
+        Crew(aggregator.job, backend, state_dir, members[first::processes])
         for first in range(min(processes, len(members)))
     ]
     show_progress()
@@ -65,7 +67,7 @@ def simulate(
 
 
 def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:
-    known = {field.name for field in fields(Aggregator)} - {"listen", "tls_dir", "insecure"}
+    known = {field.name for field in fields(Aggregator)} - set(NETWORK_SETTINGS)
     for name in settings.keys() - known:
         raise InputError(
             f"simulate() has no setting {name!r}. Choose from {', '.join(sorted(known))}."
@@ -76,7 +78,8 @@ def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:
             "Leave workers out: each part gets one."
         )
     defaults = {"listen": "127.0.0.1:0", "workers": workers, "round_timeout": NO_DEADLINE_SECONDS}
-    return Aggregator(**defaults | settings)
+    keywords: dict[str, Any] = defaults | settings
+    return Aggregator(**keywords)
 
 
 def _allow_open_files(count: int) -> None:
@@ -98,47 +101,36 @@ def _allow_open_files(count: int) -> None:
 
 async def _run(aggregator: Aggregator, crews: list[Crew], caller: Executor) -> Checkpoint:
     async with listening(aggregator, caller) as (address, driver):
+        # A job that was finished already need not wait for stragglers: there are none.
+        driver._serve_until = 0
         if len(crews) == 1:
             work = crews[0].work(address, caller)
         else:
             work = [run_in_process(crew, address, len(crews)) for crew in crews]
-        tasks = [asyncio.create_task(coroutine) for coroutine in work]
+        job = asyncio.create_task(first_of(driver.run(), _watch(driver._state)))
+        tasks = [job, *map(asyncio.create_task, work)]
         try:
-            await first_of(_drive(driver), _watch(driver._state), _all_of(tasks))
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            for task in filter(done.__contains__, tasks):
+                task.result()
+            return job.result()
         finally:
-            # Only now that the driver has stopped: it would close a round without those who leave.
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        if driver._state.release is None:
-            raise _stuck(driver._state)
-        return driver._checkpoint()
+            # The driver first, or it would close a round without the workers that leave.
+            for group in (tasks[:1], tasks[1:]):
+                for task in group:
+                    task.cancel()
+                await asyncio.gather(*group, return_exceptions=True)
 
 
-async def _drive(driver: Driver) -> None:
-    """The workers end a simulation: once they have the final model, nobody else will come."""
-    await driver.run()
-    await asyncio.Future()
-
-
-async def _watch(state: JobState) -> NoReturn:
+async def _watch(state: JobState) -> Checkpoint:
     """A deployed job waits for its workers to be mended, but nobody can mend these."""
     while True:
         await asyncio.sleep(WATCH_SECONDS)
-        poll = state.training
-        if state.is_stuck and poll and not poll.awaited(state.roster, time.monotonic()):
-            raise _stuck(state)
-
-
-async def _all_of(tasks: list[asyncio.Task[None]]) -> None:
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
-    for task in tasks:
-        if task in done:
-            task.result()
-
-
-def _stuck(state: JobState) -> JobError:
-    return JobError(
-        f"The simulation cannot go on. {state.summary(time.monotonic())} "
-        "Fix the cause, and run it again to resume."
-    )
+        poll, now = state.training, time.monotonic()
+        if state.stuck_since is None or poll is None or poll.awaited(state.roster, now):
+            continue
+        if sum(answer.samples > 0 for answer in poll.answers.values()) < state.quorum():
+            raise JobError(
+                f"The simulation cannot go on. {state.summary(now)} "
+                "Fix the cause, and run it again to resume."
+            )

@@ -15,7 +15,7 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from typing import NoReturn
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from sedna_like.errors import InputError, JobError, SednaLikeError
 from sedna_like.monitoring import show_progress

@@ -1,0 +1,100 @@
+"""A whole job on this machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sedna_like.cli.commands.aggregator import aggregator_from
+from sedna_like.cli.flags import Flags, Pairs
+from sedna_like.cli.output import print_json, print_table
+from sedna_like.errors import printable
+from sedna_like.settings import MAX_WORKERS, AggregatorSettings
+
+Files = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
+_NO_FLAG = Parameter(parse=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings(AggregatorSettings):
+    """The aggregator's flags, less those that a simulation decides or reads in its own way."""
+
+    listen: Annotated[str, _NO_FLAG] = "127.0.0.1:0"
+    tls_dir: Annotated[str | Path | None, _NO_FLAG] = None
+    insecure: Annotated[bool, _NO_FLAG] = False
+    workers: Annotated[int, _NO_FLAG] = MAX_WORKERS
+    round_timeout: Annotated[float, _NO_FLAG] = AggregatorSettings.round_timeout
+
+
+def simulate(
+    *,
+    settings: Annotated[_Settings, Flags],
+    estimator: str,
+    train_data: Files,
+    valid_data: Files = (),
+    label: str | None = None,
+    partition: str | None = None,
+    workers: int | None = None,
+    processes: int = 1,
+    strategy_param: Pairs = (),
+    param: Pairs = (),
+    backend: str | None = None,
+    output: str | None = None,
+    state_dir: str | None = None,
+    json: bool = False,
+) -> None:
+    """Run a job on this machine, with simulated workers. Started again, it goes on.
+
+    Args:
+        estimator: The estimator, as file.py:Name or package.module:Name.
+        train_data: One file to partition, or one file for each worker.
+        valid_data: One file on which to evaluate each round, or one for each worker.
+        label: The column that holds the targets.
+        partition: How to divide one file: even (the default), dirichlet:ALPHA, labels:COUNT or
+            column:NAME.
+        workers: How many parts to divide one file into. By default, 10.
+        processes: How many processes share the workers.
+        strategy_param: A parameter of the strategy. May be repeated.
+        param: A hyperparameter for every worker's train(). May be repeated.
+        backend: The backend's name, or file.py:Name.
+        output: Where to save the final model.
+        state_dir: Where the workers keep what they carry between rounds, for a resumed job.
+        json: Print the last round as JSON.
+    """
+    from sedna_like import simulation
+    from sedna_like.simulation.files import load_parts
+
+    training, validation = load_parts(
+        train_data,
+        valid_data,
+        label=label,
+        partition=partition,
+        workers=workers,
+        seed=settings.seed,
+    )
+    job = aggregator_from(settings, strategy_param, param)
+    keywords = {k: v for k, v in vars(job).items() if k not in _Settings.__annotations__}
+    last = simulation.simulate(
+        estimator,
+        training,
+        validation,
+        processes=processes,
+        backend=backend,
+        output=output,
+        state_dir=state_dir,
+        workers=len(training) if workers is None else workers,
+        **keywords,
+    )
+    if json:
+        print_json({name: value for name, value in vars(last).items() if name != "weights"})
+        return
+    stages = {"Training": last.train_metrics, "Evaluation": last.eval_metrics}
+    print_table(
+        (f"Round {last.round}", "Value"),
+        (
+            (f"{stage} {printable(name)}", f"{value:.4g}")
+            for stage, metrics in stages.items()
+            for name, value in metrics.items()
+        ),
+    )

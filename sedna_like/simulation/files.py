@@ -1,0 +1,83 @@
+"""From the command's data files to the parts that its workers get."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sedna_like.data import (
+    DataSource,
+    load,
+    partition_by_column,
+    partition_by_dirichlet,
+    partition_by_labels,
+    partition_evenly,
+)
+from sedna_like.errors import InputError
+from sedna_like.simulation.members import Parts
+
+DEFAULT_WORKERS = 10
+
+
+def load_parts(
+    train_files: Sequence[str],
+    valid_files: Sequence[str],
+    *,
+    label: str | None,
+    partition: str | None,
+    workers: int | None,
+    seed: int,
+) -> tuple[Parts, Any]:
+    """Return `train_data` and `valid_data` for `simulate()`."""
+    if len(valid_files) not in (0, 1, len(train_files)):
+        raise InputError(
+            f"There are {len(valid_files)} files of --valid-data for {len(train_files)} of "
+            "--train-data. Give one for each, or one in all."
+        )
+    if len(train_files) > 1 and partition is not None:
+        raise InputError("Several files of --train-data are a partition. Leave out --partition.")
+    training = [load(file, label=label) for file in train_files]
+    validation = [load(file, label=label) for file in valid_files]
+    shared = validation[0] if len(validation) == 1 else None
+    if len(training) > 1:
+        stems = [Path(file).stem for file in train_files]
+        names = stems if len(set(stems)) == len(stems) else _numbered(stems)
+        own = dict(zip(names, validation, strict=True)) if len(validation) > 1 else shared
+        return dict(zip(names, training, strict=True)), own
+    kind, _, column = (partition or "").partition(":")
+    if kind != "column" or not column:
+        parts = DEFAULT_WORKERS if workers is None else workers
+        return _divided(training[0], partition or "even", parts, seed), shared
+    sites = _by_column(train_files[0], training[0], column)
+    if shared is None or (training[0].columns and column not in (shared.columns or ())):
+        return sites, shared
+    return sites, _by_column(valid_files[0], shared, column)
+
+
+def _numbered(stems: Sequence[str]) -> list[str]:
+    return [f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
+
+
+def _divided(data: DataSource, partition: str, parts: int, seed: int) -> list[DataSource]:
+    match partition.split(":"):
+        case ["even"]:
+            return partition_evenly(data, parts, seed=seed)
+        case ["dirichlet", text] if (alpha := _parsed(float, text)) is not None:
+            return partition_by_dirichlet(data, parts, alpha=alpha, seed=seed)
+        case ["labels", text] if (count := _parsed(int, text)) is not None:
+            return partition_by_labels(data, parts, labels_each=count, seed=seed)
+    raise InputError(
+        f"--partition is {partition!r}. Write even, dirichlet:ALPHA, labels:COUNT or column:NAME, "
+        "such as dirichlet:0.5."
+    )
+
+
+def _parsed(kind: type, text: str) -> Any:
+    try:
+        return kind(text)
+    except ValueError:
+        return None
+
+
+def _by_column(file: str, data: DataSource, column: str) -> dict[str, DataSource]:
+    # A file of arrays has no columns, but may have an array of that name.
+    return partition_by_column(data, column if data.columns else load(file, label=column).y)

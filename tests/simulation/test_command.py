@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+
+from sedna_like.cli.app import run
+
+MODEL = """
+import numpy as np
+
+class Mean:
+    weights = [np.zeros(1)]
+    def get_weights(self): return self.weights
+    def set_weights(self, weights): self.weights = weights
+    def train(self, data, scale=1):
+        self.weights = [data.x.mean(axis=0, dtype=float) * scale]
+        return {"labels": len(set(data.y))}
+    def evaluate(self, data): return {"mean": self.weights[0][0]}
+"""
+SIMULATE = ["simulate", "--job", "job", "--rounds", "1", "--estimator", "mean.py:Mean"]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mean.py").write_text(MODEL)
+    (tmp_path / "sites.csv").write_text("value,site,y\n1,7,0\n2,8,1\n6,7,1\n")
+    x = np.arange(100.0)[:, None]
+    np.savez("all.npz", x=x, y=np.arange(100) % 4, ward=["east"] * 30 + ["west wing"] * 70)
+    np.savez("one.npz", x=x[:1], y=[0])
+
+
+@pytest.fixture
+def last_round(capsys):
+    def last_round(line):
+        assert run([*SIMULATE, "--json", *line.split()]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return last_round
+
+
+def test_one_file_is_dealt_to_ten_workers(last_round):
+    last = last_round("--train-data all.npz --valid-data one.npz --param scale=2")
+    assert list(last["workers"].values()) == [10] * 10
+    assert last["eval_metrics"] == {"mean": pytest.approx(99)}
+
+
+def test_the_aggregators_flags_hold(last_round):
+    flags = "--workers 20 --sample-size 12 --strategy trimmed_mean --strategy-param clip_norm=1"
+    last = last_round(f"--train-data all.npz --valid-data one.npz {flags}")
+    assert len(last["workers"]) == 12
+    assert last["eval_metrics"] == {"mean": pytest.approx(1)}
+
+
+def test_k_labels_each(last_round):
+    last = last_round("--train-data all.npz --partition labels:1 --workers 4")
+    assert last["train_metrics"] == {"labels": 1}
+
+
+def test_dirichlet(last_round):
+    sizes = last_round("--train-data all.npz --partition dirichlet:0.5")["workers"].values()
+    assert sum(sizes) == 100
+    assert len(set(sizes)) > 2
+
+
+@pytest.mark.parametrize(
+    ("line", "workers"),
+    [
+        ("sites.csv --valid-data sites.csv --label y --partition column:site", {"7": 2, "8": 1}),
+        ("all.npz --partition column:ward", {"east": 30, "west-wing": 70}),
+        ("all.npz one.npz --valid-data one.npz all.npz", {"all": 100, "one": 1}),
+        ("one.npz one.npz", {"one-1": 1, "one-2": 1}),
+    ],
+)
+def test_workers_are_named_by_a_column_or_by_their_files(last_round, line, workers):
+    assert last_round(f"--train-data {line}")["workers"] == workers
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("all.npz --partition dirichlet:much", "dirichlet:ALPHA"),
+        ("all.npz --partition column:floor", "no array 'floor'"),
+        ("all.npz --workers 0", "number of parts is 0"),
+        ("all.npz --sample-size 11", "from 1 to 10"),
+        ("all.npz --listen 127.0.0.1:7363", "--listen"),
+        ("all.npz one.npz --partition even", "Leave out --partition"),
+        ("all.npz one.npz --workers 3", "has 2 parts"),
+        ("all.npz --valid-data one.npz one.npz", "one for each"),
+    ],
+)
+def test_bad_input_exits_2(capsys, line, message):
+    assert run([*SIMULATE, "--train-data", *line.split()]) == 2
+    assert message in capsys.readouterr().err
