@@ -16,16 +16,23 @@ from sedna_like.transport.proxies import proxy_for
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 KEEPALIVE_SECONDS = 20.0
-"""Below the idle timeout of common proxies. A dead link is noticed within twice this."""
+"""Below the idle timeout of common proxies."""
+SLOW_LINK_PATIENCE = 5
+"""Keep-alive periods that an answer may take on a link that may be slow rather than dead.
+
+A ping queues behind the weights, and gRPC hangs up on a late answer even while bytes arrive. With
+one period, a link that needs longer than that for a chunk would never deliver one.
+"""
 
 
-def _shared_options() -> list[tuple[str, int]]:
+def _shared_options(patience: int) -> list[tuple[str, int]]:
     keepalive_ms = round(KEEPALIVE_SECONDS * 1000)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.keepalive_time_ms", keepalive_ms),
         ("grpc.keepalive_timeout_ms", keepalive_ms),
-        ("grpc.http2.ping_timeout_ms", keepalive_ms),
+        ("grpc.http2.ping_timeout_ms", patience * keepalive_ms),
+        ("grpc.http2.settings_timeout", SLOW_LINK_PATIENCE * keepalive_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
 
@@ -58,12 +65,14 @@ class Listener(_Endpoint):
         """Bind a server, and return it with its address, in which a port of 0 is filled in."""
         address = self.address
         options = [
+            *_shared_options(SLOW_LINK_PATIENCE),
             # By default gRPC shares a port silently, and two aggregators would split the workers.
             ("grpc.so_reuseport", 0),
             # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.
             ("grpc.http2.max_ping_strikes", 0),
+            *flow_control.SERVER_OPTIONS,
         ]
-        server = grpc.aio.server(options=_shared_options() + options + flow_control.SERVER_OPTIONS)
+        server = grpc.aio.server(options=options)
         try:
             # gRPC does not say why a bind fails, and is content with one of a name's addresses.
             family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
@@ -101,10 +110,11 @@ class Dialer(_Endpoint):
     def __init__(self, address: str, tls_dir: str | Path | None, insecure: bool) -> None:
         super().__init__(address, tls_dir, insecure, serving=False)
         self._proxy = proxy_for(self.address)
+        self._patience = 1
 
     def open(self) -> grpc.aio.Channel:
         options: list[tuple[str, int | str]] = [
-            *_shared_options(),
+            *_shared_options(self._patience),
             # With a pool of its own, a new channel dials at once instead of joining a back-off.
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_retries", 0),
@@ -121,5 +131,7 @@ class Dialer(_Endpoint):
 
     def explain(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
         """Say why a call failed. Only an `UnavailableError` is worth another attempt."""
+        if "ping timeout" in (error.details() or ""):
+            self._patience = SLOW_LINK_PATIENCE
         proxy = self._proxy.address if self._proxy else None
         return diagnose(error, self.address, proxy, self._credentials)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import ssl
-import threading
 
 import grpc
 import pytest
@@ -15,22 +14,10 @@ from sedna_like.federated.cloud import service
 from sedna_like.federated.status import read_status
 from sedna_like.transport import credentials
 from sedna_like.transport.certificate_folder import CertificateFolder
-from tests.support.jobs import Adder, finish
+from tests.support.held import Held
+from tests.support.jobs import finish
 from tests.support.tls import Folders, write_folder
 from tests.support.waiting import PATIENCE_SECONDS, free_address, is_listening, wait_until
-
-
-class Held(Adder):
-    """Trains only once it is let go."""
-
-    def __init__(self):
-        super().__init__()
-        self.began, self.go = threading.Event(), threading.Event()
-
-    def train(self, data):
-        self.began.set()
-        assert self.go.wait(PATIENCE_SECONDS)
-        return super().train(data)
 
 
 @pytest.fixture

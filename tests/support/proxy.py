@@ -1,6 +1,7 @@
 """An HTTP CONNECT proxy on loopback, which knows made-up host names."""
 
 import base64
+import os
 
 from tests.support.relay import Relay
 
@@ -13,6 +14,13 @@ class Proxy(Relay):
         self.password = password
         self.asked_for = []
         super().__init__(None, **faults)
+
+    def export(self, monkeypatch, login="", variable="HTTPS_PROXY"):
+        """Make this the only proxy that the environment names."""
+        for name in list(os.environ):
+            if name.lower().endswith("_proxy"):
+                monkeypatch.delenv(name)
+        monkeypatch.setenv(variable, f"http://{login}{self.address}")
 
     def destination(self, client):
         request = b""

@@ -13,15 +13,15 @@ def write_folder(folder, files):
     return folder
 
 
-def issued_in(**offset):
-    """Make certificates as if the clock were moved by this `timedelta`."""
+def clock_moved(module=certificates, **offset):
+    """Move the clock of `module` by this `timedelta`."""
 
     class Moved(datetime):
         @classmethod
         def now(cls, zone=None):
             return datetime.now(zone) + timedelta(**offset)
 
-    return mock.patch.object(certificates, "datetime", Moved)
+    return mock.patch.object(module, "datetime", Moved)
 
 
 class Folders:
