@@ -8,13 +8,14 @@ from typing import Any
 import grpc
 import msgspec
 from cryptography import x509
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from sedna_like.data.schema import Description, agree
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.connection import RefusedError, Stream, WorkerConnection
 from sedna_like.federated.cloud.hub import Hub
-from sedna_like.federated.logic.founding import Applicant
+from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.messages import from_json
 from sedna_like.settings import MAX_WORKERS, check_name
 from sedna_like.transport import PROTOCOL_VERSION
@@ -65,6 +66,13 @@ class FederationService:
         return self._hub.status()
 
     async def _join(self, requests: object, stream: Stream) -> None:
+        try:
+            await self._greet(stream)
+        except DecodeError:
+            # No refusal, since the link may have done it. The worker dials again and resumes.
+            logger.warning("Dropping a connection that has sent a malformed message.")
+
+    async def _greet(self, stream: Stream) -> None:
         try:
             message = await asyncio.wait_for(stream.read(), HELLO_SECONDS)
         except TimeoutError:

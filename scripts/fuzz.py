@@ -1,0 +1,131 @@
+"""Fuzz the parsers of messages and of stored files. Any error but our own is a finding.
+
+    pip install atheris
+    python scripts/fuzz.py messages CORPUS_FOLDER -max_total_time=300
+    python scripts/fuzz.py records CORPUS_FOLDER -max_total_time=300
+
+Further flags go to libFuzzer. The corpus is kept, so a second run goes on from the first.
+"""
+
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+import numpy as np
+from google.protobuf.message import DecodeError
+
+with atheris.instrument_imports(include=["sedna_like"]):
+    from sedna_like import Aggregator, EdgeWorker
+    from sedna_like.data.schema import Description, Schema, agree, mismatch
+    from sedna_like.errors import SednaLikeError
+    from sedna_like.federated import messages
+    from sedna_like.storage import records, tensor_files
+    from sedna_like.transport import chunks
+    from sedna_like.transport.v1 import federation_pb2 as pb
+    from sedna_like.weights.layout import Layout
+    from sedna_like.weights.packing import Packings, Payload
+
+WEIGHTS = [np.ones((2, 3), np.float32), np.arange(2), np.ones(1, np.float16)]
+LAYOUT = Layout.of(WEIGHTS)
+PAYLOAD = Payload.of(np.arange(LAYOUT.nbytes, dtype=np.uint8))
+DESCRIPTION = b'{"columns": ["a", "b"], "labels": ["cat"], "classes": ["cat"]}'
+
+
+def parse_message(data: bytes) -> None:
+    for envelope in (pb.WorkerMessage, pb.AggregatorMessage):
+        with suppress(DecodeError, SednaLikeError):
+            message = envelope.FromString(data)
+            if kind := message.WhichOneof("kind"):
+                _use(getattr(message, kind))
+
+
+def _use(part: object) -> None:
+    match part:
+        case pb.Chunk():
+            assert 0 < len(chunks.checked_data(part, 0, LAYOUT.nbytes)) <= LAYOUT.nbytes
+        case pb.Ready():
+            layout = messages.layout_from(part.layout)
+            layout.difference(LAYOUT, "the job's model")
+            tensor_files.header_of(Packings(layout).whole)
+        case pb.Hello():
+            description = messages.from_json(part.data_description, Description)
+            assert mismatch(description, agree({"site": description})) is None
+        case pb.Welcome():
+            messages.from_json(part.schema, Schema)
+        case pb.Offer() | pb.Evaluation():
+            if not messages.report_problem(part.samples, part.metrics):
+                assert all(name.isprintable() for name in messages.finite_metrics(part.metrics))
+
+
+def message_seeds() -> list[bytes]:
+    seeds = [
+        *chunks.frames(PAYLOAD.data, 0),
+        pb.WorkerMessage(ready=messages.layout_message(LAYOUT)),
+        pb.WorkerMessage(hello=pb.Hello(job="job", name="a", data_description=DESCRIPTION)),
+        pb.WorkerMessage(offer=pb.Offer(round=1, samples=5, metrics={"loss": 0.5})),
+        pb.AggregatorMessage(welcome=pb.Welcome(schema=DESCRIPTION)),
+    ]
+    return [chunks.serialize(seed) for seed in seeds]
+
+
+def parse_record(data: bytes) -> None:
+    content = np.frombuffer(data, np.uint8)
+    with suppress(SednaLikeError):
+        payload = tensor_files.payload_of(content, Packings(LAYOUT).whole, PAYLOAD.digest, "url")
+        assert np.array_equal(payload.data, PAYLOAD.data)
+    with suppress(SednaLikeError):
+        records.decode(data, records.EvaluationRecord, "url")
+    with suppress(SednaLikeError):
+        manifest = records.decode(data, records.Manifest, "url")
+        assert all(stored.key.count("/") == 1 for stored in manifest.objects)
+        packing = Packings(manifest.layout).changing
+        tensor_files.payload_of(content, packing, manifest.changing.digest, "url")
+
+
+class _Idle:
+    def get_weights(self) -> list[np.ndarray]:
+        return WEIGHTS
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        pass
+
+    def train(self, data: object) -> dict[str, float]:
+        return {"loss": 0.5}
+
+    evaluate = train
+
+
+def record_seeds() -> list[bytes]:
+    """Return the records of a real job, so that the seeds follow the format as it changes."""
+    address, data = free_address(), (np.ones((2, 1)), np.ones(2))
+    worker = EdgeWorker(_Idle, job="job", name="a", aggregator=address)
+    threading.Thread(target=worker.run, args=(data, data), daemon=True).start()
+    with tempfile.TemporaryDirectory() as store:
+        Aggregator(job="job", store=store, listen=address, rounds=1, workers=1).run()
+        stored = [path.read_bytes() for path in Path(store).rglob("*.json")]
+    return [*stored, tensor_files.header_of(Packings(LAYOUT).whole) + PAYLOAD.data.tobytes()]
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def main() -> None:
+    targets = {"messages": (parse_message, message_seeds), "records": (parse_record, record_seeds)}
+    if len(sys.argv) < 3 or sys.argv[1] not in targets:
+        sys.exit(__doc__)
+    (parse, seeds), corpus = targets[sys.argv[1]], Path(sys.argv[2])
+    corpus.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(seeds()):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    atheris.Setup([sys.argv[0], f"-artifact_prefix={corpus}/", *sys.argv[2:]], parse)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
