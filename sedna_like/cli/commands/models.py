@@ -1,0 +1,122 @@
+"""The model store."""
+
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+from sedna_like.cli.flags import Pairs, parse_pairs
+from sedna_like.cli.output import print_json, print_table
+from sedna_like.errors import printable
+from sedna_like.inference.settings import DEFAULT_MODELS
+
+Models = Annotated[str, Parameter(help="The model store: a folder, file:// or s3://bucket/prefix.")]
+
+models = App(name="models", help="Keep named, versioned models in a folder or S3.")
+
+
+@models.command(name="list")
+def list_versions(
+    name: str | None = None, /, *, models: Models = DEFAULT_MODELS, json: bool = False
+) -> None:
+    """Print the versions of a model, or of all.
+
+    Args:
+        name: The model's name.
+        json: Print JSON, with each version's whole record.
+    """
+    from sedna_like.models import ModelStore
+
+    store = ModelStore(models)
+    rows: list[dict[str, Any]] = []
+    for each in [store.resolve(name).name] if name else store.names():
+        aliases = store.aliases(each)
+        for version in store.versions(each):
+            held = [alias for alias, number in aliases.items() if number == version.number]
+            rows.append({**vars(version), "aliases": held})
+    if json:
+        print_json(rows)
+        return
+    print_table(
+        ("Version", "Aliases", "Format", "Bytes", "Created (UTC)", "Metrics", "Origin"),
+        (
+            (
+                f"{row['name']}@{row['number']}",
+                ", ".join(row["aliases"]),
+                printable(row["format"]),
+                f"{row['size']:,}",
+                f"{row['created_at']:%Y-%m-%d %H:%M:%S}",
+                printable(", ".join(f"{key} {value:.4g}" for key, value in row["metrics"].items())),
+                printable(", ".join(f"{key} {value}" for key, value in row["origin"].items()), 60),
+            )
+            for row in rows
+        ),
+    )
+
+
+@models.command
+def put(
+    name: str,
+    file: str,
+    /,
+    *,
+    models: Models = DEFAULT_MODELS,
+    metric: Pairs = (),
+    alias: str | None = None,
+) -> None:
+    """Store a file as the next version of a model.
+
+    Args:
+        name: The model's name.
+        file: A .keras, .tflite or .safetensors file, or a SavedModel's folder.
+        metric: A metric to keep with it. May be repeated.
+        alias: An alias to point at it, such as production.
+    """
+    from sedna_like.models import ModelStore
+
+    metrics: dict[str, Any] = parse_pairs(metric, "--metric")
+    version = ModelStore(models).put(
+        name, file, metrics=metrics, origin={"file": file}, alias=alias
+    )
+    print(f"Stored {version}" + (f", which is now {name}@{alias}." if alias else "."))
+
+
+@models.command
+def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> None:
+    """Write a version's file, and beside it its record with the class names and the scaling.
+
+    Args:
+        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest.
+        output: Where to write it.
+    """
+    from sedna_like.models import ModelStore
+
+    print(f"Wrote {ModelStore(models).download(reference, output)} to {output}.")
+
+
+@models.command
+def promote(
+    reference: str, /, *, alias: str = "production", models: Models = DEFAULT_MODELS
+) -> None:
+    """Point an alias at a version. Whatever follows the alias swaps to it.
+
+    Args:
+        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest.
+        alias: The alias to move.
+    """
+    from sedna_like.models import ModelStore
+
+    version = ModelStore(models).promote(reference, alias)
+    print(f"{version.name}@{alias} is now version {version.number}.")
+
+
+@models.command
+def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAULT_MODELS) -> None:
+    """Point an alias where it pointed before. Run again, it goes further back.
+
+    Args:
+        name: The model's name.
+        alias: The alias to move.
+    """
+    from sedna_like.models import ModelStore
+
+    print(f"{name}@{alias} is now version {ModelStore(models).rollback(name, alias).number}.")

@@ -1,0 +1,26 @@
+"""The cloud side of joint inference."""
+
+from contextlib import suppress
+from typing import Annotated
+
+from sedna_like.cli.flags import Flags
+from sedna_like.inference.settings import ServerSettings
+from sedna_like.loading import load_object
+
+_DEFAULTS = ServerSettings()
+
+
+def serve(
+    *, estimator: str | None = None, settings: Annotated[ServerSettings, Flags] = _DEFAULTS
+) -> None:
+    """Answer the edges' hard rows with a large model, and hand them their own models.
+
+    Args:
+        estimator: The model to serve, as file.py:Name. With --model, the class for its weights.
+    """
+    from sedna_like.inference import InferenceServer
+
+    server = InferenceServer(load_object(estimator) if estimator else None, **vars(settings))
+    # Being stopped is how a server ends well.
+    with suppress(KeyboardInterrupt):
+        server.run()

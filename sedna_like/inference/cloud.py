@@ -1,0 +1,134 @@
+"""Ask the cloud's model, and stop asking while it is away."""
+
+import asyncio
+import logging
+import math
+import time
+
+import grpc
+import numpy as np
+
+from sedna_like.data import Schema
+from sedna_like.errors import SednaLikeError, UnavailableError, printable
+from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprint
+from sedna_like.retry import Backoff
+from sedna_like.transport.chunks import CHUNK_BYTES, serialize
+from sedna_like.transport.endpoints import Dialer
+from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.v1 import inference_pb2 as pb
+from sedna_like.weights.layout import Array
+
+logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 15.0
+"""Long enough for a handshake on a poor link. With the longest back-off, it stays under 30 s."""
+MAX_REQUEST_ROWS = 256
+
+# With these, a live cloud turns one request down at once. The next may fare better.
+_REFUSALS = (
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
+
+
+class RefusedError(UnavailableError):
+    """The cloud is there, but has not answered these rows."""
+
+
+class CloudModel:
+    """After one call has failed, none is made until a probe in the background has got through."""
+
+    def __init__(self, dialer: Dialer, timeout: float) -> None:
+        self._dialer = dialer
+        self._timeout = timeout
+        self._channel: grpc.aio.Channel | None = None
+        self._recovery: asyncio.Task[None] | None = None
+        self._backoff = Backoff(math.inf)
+
+    @property
+    def is_up(self) -> bool:
+        return self._recovery is None
+
+    def predict(self, rows: Array, schema: Schema) -> Array | None:
+        """Return the outputs within the timeout, or None while the cloud is away."""
+        if not self.is_up:
+            return None
+        deadline = time.monotonic() + self._timeout
+        step = min(MAX_REQUEST_ROWS, max(1, CHUNK_BYTES * len(rows) // max(1, rows.nbytes)))
+        outputs = []
+        for start in range(0, len(rows), step):
+            request = pb.PredictRequest(
+                rows=encode_rows(rows[start : start + step]),
+                columns=fingerprint(schema.columns),
+                classes=fingerprint(schema.classes),
+            )
+            reply = run_blocking(lambda _: self._ask(request, deadline))  # noqa: B023
+            if reply is None:
+                return None
+            outputs.append(decode_rows(reply.output))
+        return np.concatenate(outputs)
+
+    def close(self) -> None:
+        run_blocking(lambda _: self._close())
+
+    async def _ask(self, request: pb.PredictRequest, deadline: float) -> pb.PredictReply | None:
+        if not self.is_up:
+            return None
+        try:
+            reply = await self._call(request, deadline - time.monotonic())
+        except RefusedError:
+            raise
+        except SednaLikeError as error:
+            if self.is_up:
+                self._recovery = asyncio.create_task(self._recover(error))
+            return None
+        # Not after a mere probe: a model that is always too slow would be waited for at once again.
+        self._backoff.reset()
+        return reply
+
+    async def _recover(self, error: SednaLikeError) -> None:
+        while True:
+            await self._backoff.wait(UnavailableError(f"{error} The edge answers alone."))
+            # A new channel dials at once, where the old one may sit on a dead link or a back-off.
+            await self._hang_up()
+            try:
+                await self._call(pb.PredictRequest(), PROBE_SECONDS)
+            except SednaLikeError as next_error:
+                error = next_error
+            else:
+                logger.info("The cloud at %s answers again.", self._dialer.address)
+                self._recovery = None
+                return
+
+    async def _call(self, request: pb.PredictRequest, timeout: float) -> pb.PredictReply:
+        if self._channel is None:
+            self._channel = self._dialer.open()
+            self._predict = self._channel.unary_unary(
+                f"/{SERVICE}/Predict", serialize, pb.PredictReply.FromString
+            )
+        try:
+            return await self._predict(request, timeout=timeout)
+        except grpc.aio.AioRpcError as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
+        cloud = f"The cloud at {self._dialer.address}"
+        if error.code() in _REFUSALS:
+            return RefusedError(f"{cloud} refused: {printable(error.details() or '')}")
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            return UnavailableError(f"{cloud} has not answered in time.")
+        return self._dialer.explain(error)
+
+    async def _hang_up(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            # Calls that are under way end by their own deadline, and are not cancelled before it.
+            await channel.close(self._timeout)
+
+    async def _close(self) -> None:
+        if self._recovery:
+            self._recovery.cancel()
+            await asyncio.gather(self._recovery, return_exceptions=True)
+            self._recovery = None
+        await self._hang_up()

@@ -1,0 +1,56 @@
+"""Whether a new version can take the place of the one that serves."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sedna_like.data import Schema
+from sedna_like.errors import InputError, printable
+from sedna_like.models import Model
+from sedna_like.weights.layout import Array
+
+_REMEDY = "Roll the alias back, and publish a model for another task under another name."
+
+
+class Trial(NamedTuple):
+    """A row that the model in use has answered, as its estimator took it, and the answer."""
+
+    row: Array
+    output: Array
+
+
+def first_trial(model: Model) -> Trial | None:
+    """Try a model on a row of ones, if it says what its rows look like. This warms it up too."""
+    if (declared := model.declared_input()) is None:
+        return None
+    row = np.ones((1, *declared[0]), declared[1])
+    return Trial(row, np.asarray(model.backend.predict(row)))
+
+
+def check_fit(model: Model, schema: Schema, trial: Trial | None) -> None:
+    refused = f"{model.version} is refused"
+    for kind in ("columns", "classes"):
+        ours, theirs = getattr(schema, kind), getattr(model.schema, kind)
+        if ours and ours != theirs:
+            shown = printable(f"{list(theirs)}, not {list(ours)}", 300)
+            raise InputError(f"{refused}: its {kind} are {shown}. {_REMEDY}")
+    if trial is None:
+        return
+    try:
+        output = np.asarray(model.backend.predict(trial.row.copy()))
+    except Exception as error:
+        raise InputError(
+            f"{refused}: it raised {type(error).__name__} for a row of the shape "
+            f"{trial.row.shape[1:]} ({printable(str(error), 300)}). {_REMEDY}"
+        ) from error
+    if output.shape != trial.output.shape:
+        raise InputError(
+            f"{refused}: its outputs have the shape {output.shape[1:]}, not "
+            f"{trial.output.shape[1:]}. {_REMEDY}"
+        )
+    if _is_finite(trial.output) and not _is_finite(output):
+        raise InputError(f"{refused}: its outputs are not finite. Roll the alias back.")
+
+
+def _is_finite(output: Array) -> bool:
+    return output.dtype.kind != "f" or bool(np.isfinite(output).all())

@@ -1,0 +1,156 @@
+"""The edge's side of joint inference."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sedna_like.errors import InputError, SednaLikeError
+from sedna_like.inference.cloud import CloudModel
+from sedna_like.inference.live import LiveModel, version_number
+from sedna_like.inference.messages import check_sendable
+from sedna_like.inference.metrics import EdgeMetrics, exposing
+from sedna_like.inference.miners import ConfidenceMiner
+from sedna_like.models import Model
+from sedna_like.monitoring import show_progress
+from sedna_like.retry import REMINDER_SECONDS
+from sedna_like.settings import check_seconds
+from sedna_like.transport.endpoints import Dialer
+from sedna_like.weights.layout import Array
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = np.array(["edge", "cloud"])
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """Each array has one row for each row of the batch, in order."""
+
+    output: Array
+    source: NDArray[np.str_]
+    """"edge" or "cloud"."""
+    hard: NDArray[np.bool_]
+    """What the miner said. A hard row that the cloud did not answer has the source "edge"."""
+
+
+class JointInference:
+    """Answers on the edge, and sends only the hard rows to the cloud.
+
+    Args:
+        edge_estimator: Anything with `predict`, a class that makes it, or a stored or live model.
+        cloud: HOST:PORT of `sedna-like serve`. Without it, no row leaves the device.
+        miner: A function from the edge's outputs to one boolean a row.
+        timeout: Seconds for which a call waits for the cloud, before the edge's answer stands.
+        on_hard: Called with the hard rows and their final outputs, such as `HardExamples(...).add`.
+    """
+
+    def __init__(
+        self,
+        edge_estimator: Any,
+        cloud: str | None = None,
+        *,
+        miner: Callable[[Array], Any] | None = None,
+        timeout: float = 1.0,
+        on_hard: Callable[[Array, Array], object] | None = None,
+        tls_dir: str | Path | None = None,
+        insecure: bool = False,
+        metrics_listen: str | None = None,
+    ) -> None:
+        show_progress()
+        check_seconds(timeout, "timeout")
+        for name, function in (("miner", miner), ("on_hard", on_hard)):
+            if function is not None and (isinstance(function, type) or not callable(function)):
+                raise InputError(f"{name} is {function!r}. Give a function, or an instance.")
+        dialer = None if cloud is None else Dialer(cloud, tls_dir, insecure)
+        self._cloud = remote = CloudModel(dialer, timeout) if dialer else None
+        live = isinstance(edge_estimator, LiveModel)
+        self._edge: Model | LiveModel = edge_estimator if live else Model.of(edge_estimator)
+        self._miner = ConfidenceMiner() if miner is None else miner
+        self._on_hard = on_hard
+        self._warned_at: dict[str, float] = {}
+        self._metrics = metrics = EdgeMetrics()
+        metrics.cloud_up.set_function(lambda: bool(remote and remote.is_up))
+        metrics.version.set_function(lambda: version_number(self._edge))
+        self._open = ExitStack()
+        expiry = dialer.certificate_expires_at if dialer else None
+        self._open.enter_context(exposing(metrics.registry, metrics_listen, expiry))
+        if remote:
+            self._open.callback(remote.close)
+
+    def predict(self, batch: Any) -> Prediction:
+        """Answer an array of rows. Whatever befalls the cloud, this does not raise for it."""
+        rows = np.asarray(batch)
+        if not rows.ndim:
+            raise InputError(f"The batch is a {type(batch).__name__}. Give an array of rows.")
+        if not len(rows):
+            return Prediction(np.empty(0), _SOURCES[:0], np.empty(0, bool))
+        output = self._edge.predict(rows)
+        if output.shape[:1] != rows.shape[:1]:
+            raise InputError(
+                f"The edge's predict() returned the shape {output.shape} for {len(rows)} rows. "
+                "Give an array of rows, even for one, and return an output for each."
+            )
+        hard = np.asarray(self._miner(output))
+        if hard.shape != rows.shape[:1] or hard.dtype != bool:
+            raise InputError(
+                f"The miner returned {hard.dtype} of shape {hard.shape} for {len(rows)} rows. "
+                "Return one boolean a row."
+            )
+        sent = 0
+        if count := int(np.count_nonzero(hard)):
+            self._metrics.hard_rows.inc(count)
+            if (answer := self._ask_cloud(rows[hard], output.shape[1:])) is not None:
+                output = output.astype(np.result_type(output, answer))
+                output[hard], sent = answer, count
+                self._metrics.cloud_rows.inc(count)
+            self._report(rows[hard], output[hard])
+        self._metrics.edge_rows.inc(len(rows) - sent)
+        source = _SOURCES[hard.astype(int)] if sent else _SOURCES[:1].repeat(len(rows))
+        return Prediction(output, source, hard)
+
+    def close(self) -> None:
+        self._open.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _ask_cloud(self, rows: Array, row_shape: tuple[int, ...]) -> Array | None:
+        if self._cloud is None:
+            return None
+        check_sendable(rows)
+        try:
+            answer = self._cloud.predict(rows, self._edge.schema)
+            if answer is not None and answer.shape != (len(rows), *row_shape):
+                raise InputError(
+                    f"The cloud's outputs have the shape {answer.shape[1:]}, but the edge's have "
+                    f"{row_shape}. Serve a model for the same task."
+                )
+        except SednaLikeError as error:
+            self._warn("cloud", f"{error} The edge's answer stands.")
+            return None
+        return answer
+
+    def _report(self, rows: Array, output: Array) -> None:
+        """A full disk is no reason to withhold an answer."""
+        if self._on_hard is not None:
+            try:
+                self._on_hard(rows, output)
+            except Exception as error:
+                self._warn("on_hard", f"on_hard raised {type(error).__name__}: {error}")
+
+    def _warn(self, subject: str, text: str) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(subject, -math.inf) > REMINDER_SECONDS:
+            self._warned_at[subject] = now
+            logger.warning("%s", text)

@@ -1,0 +1,51 @@
+"""Arrays and schemas, as the protocol carries them."""
+
+import math
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+import xxhash
+
+from sedna_like.errors import InputError, printable
+from sedna_like.transport.endpoints import MAX_MESSAGE_BYTES
+from sedna_like.transport.v1 import inference_pb2 as pb
+from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+MAX_ROW_BYTES = MAX_MESSAGE_BYTES - 1024
+
+
+def check_sendable(rows: Array) -> None:
+    if rows.dtype.name not in DTYPES:
+        raise InputError(
+            f"Rows of {rows.dtype} cannot travel between edge and cloud. Give an array of numbers."
+        )
+    if rows[:1].nbytes > MAX_ROW_BYTES:
+        raise InputError(
+            f"A row has {rows[:1].nbytes:,} bytes, but the limit is {MAX_ROW_BYTES:,}. "
+            "Scale it down, or send it as uint8."
+        )
+
+
+def encode_rows(rows: Array) -> pb.Rows:
+    name = rows.dtype.name
+    return pb.Rows(shape=rows.shape, dtype=name, data=np.asarray(rows, DTYPES[name]).tobytes())
+
+
+def decode_rows(message: pb.Rows) -> Array:
+    """Return a read-only array."""
+    dtype, shape, data = DTYPES.get(message.dtype), tuple(message.shape), message.data
+    if (
+        dtype is None
+        or not 0 < len(shape) <= MAX_DIMENSIONS
+        or not 0 < len(data) == math.prod(shape) * dtype.itemsize
+    ):
+        described = printable(f"{message.dtype} of shape {shape[: MAX_DIMENSIONS + 1]}", 200)
+        raise InputError(f"{len(data)} bytes are not rows of {described}.")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+@lru_cache(maxsize=16)
+def fingerprint(names: tuple[str, ...]) -> int:
+    return xxhash.xxh3_64_intdigest(msgspec.json.encode(names)) if names else 0

@@ -1,0 +1,51 @@
+"""The Prometheus metrics of the edge and of the cloud's server."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from sedna_like.monitoring import serving_metrics
+from sedna_like.settings import Address
+
+
+def exposing(
+    registry: CollectorRegistry, listen: str | None, expiry: float | None
+) -> AbstractContextManager[None]:
+    if listen is None:
+        return nullcontext()
+    if expiry is not None:
+        name = "sedna_like_certificate_expiry_timestamp_seconds"
+        Gauge(name, "When TLS stops working.", registry=registry).set(expiry)
+    return serving_metrics(registry, *Address.parse(listen, "metrics_listen"))
+
+
+class EdgeMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        prefix = "sedna_like_edge_"
+        rows = Counter(f"{prefix}rows", "Rows, by who answered.", ["source"], registry=registry)
+        self.edge_rows, self.cloud_rows = rows.labels("edge"), rows.labels("cloud")
+        self.hard_rows = Counter(f"{prefix}hard_rows", "Rows found hard.", registry=registry)
+        self.cloud_up = Gauge(f"{prefix}cloud_up", "0 while it is skipped.", registry=registry)
+        self.version = Gauge(f"{prefix}model_version", "The version in use.", registry=registry)
+
+
+class ServerMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        prefix = "sedna_like_server_"
+        requests = Counter(f"{prefix}requests", "Requests.", ["outcome"], registry=registry)
+        self.answered, self.failed, self.refused = (
+            requests.labels(outcome) for outcome in ("answered", "failed", "refused")
+        )
+        self.queued = Gauge(f"{prefix}queued_requests", "Requests that wait.", registry=registry)
+        self.batch_rows = Histogram(
+            f"{prefix}batch_rows",
+            "Rows in a call of the model.",
+            buckets=[2**power for power in range(9)],
+            registry=registry,
+        )
+        self.model_seconds = Histogram(
+            f"{prefix}model_duration_seconds", "Time of a call of the model.", registry=registry
+        )
+        self.version = Gauge(f"{prefix}model_version", "The version in use.", registry=registry)

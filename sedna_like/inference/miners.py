@@ -1,0 +1,103 @@
+"""Tell the rows that the edge's model is unsure of, from its class probabilities."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+# A quantised softmax can pass 1 by a step or two.
+_SLACK = 0.01
+
+
+@dataclass(frozen=True)
+class _Miner(ABC):
+    threshold: float = 0.5
+
+    def __post_init__(self) -> None:
+        _check_fraction(self.threshold, "threshold")
+
+    @classmethod
+    def for_budget(cls, outputs: Any, share: float) -> Self:
+        """Return the miner that finds as many rows of `outputs` hard as `share` allows.
+
+        Give the edge model's outputs for rows like those that it will meet. No labels are needed.
+        """
+        _check_fraction(share, "share")
+        scores = cls._scores(_probabilities(outputs))
+        if not len(scores) or np.isnan(scores).any():
+            raise InputError("The outputs are empty or hold NaN. Give those of typical rows.")
+        # Rounded first, or 0.29 of 100 rows would be 28.
+        allowed = math.floor(round(share * len(scores), 6))
+        return cls(float(cls._hardest_first(scores)[min(allowed, len(scores) - 1)]))
+
+    @staticmethod
+    @abstractmethod
+    def _scores(probabilities: Array) -> Array: ...
+
+    @staticmethod
+    @abstractmethod
+    def _hardest_first(scores: Array) -> Array: ...
+
+
+class ConfidenceMiner(_Miner):
+    """A row is hard if its highest probability is below `threshold`, or is NaN."""
+
+    def __call__(self, outputs: Any) -> NDArray[np.bool_]:
+        return ~(self._scores(_probabilities(outputs)) >= self.threshold)
+
+    @staticmethod
+    def _scores(probabilities: Array) -> Array:
+        return np.minimum(probabilities.max(axis=1), 1)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _hardest_first(scores: Array) -> Array:
+        return np.sort(scores)
+
+
+class EntropyMiner(_Miner):
+    """A row is hard if -sum(p ln p) / ln(classes), from 0 to 1, is above `threshold`, or is NaN."""
+
+    def __call__(self, outputs: Any) -> NDArray[np.bool_]:
+        return ~(self._scores(_probabilities(outputs)) <= self.threshold)
+
+    @staticmethod
+    def _scores(probabilities: Array) -> Array:
+        p = probabilities.astype(np.float64)
+        # The floor makes 0 ln 0 come out as 0.
+        entropy = (p * np.log(np.maximum(p, 1e-300))).sum(axis=1) / -math.log(p.shape[1])
+        return np.minimum(np.maximum(entropy, 0), 1)  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _hardest_first(scores: Array) -> Array:
+        return np.sort(scores)[::-1]
+
+
+def _probabilities(outputs: Any) -> Array:
+    """Return one row of probabilities for each input. A single one is that of two classes."""
+    array = np.asarray(outputs)
+    if array.dtype.kind != "f" or array.ndim not in (1, 2):
+        raise _not_probabilities(f"are {array.dtype} of shape {array.shape}")
+    if array.size and (array.min() < -_SLACK or array.max() > 1 + _SLACK):
+        raise _not_probabilities(f"run from {array.min():.3g} to {array.max():.3g}")
+    if array.ndim == 1 or array.shape[1] == 1:
+        return np.column_stack([1 - array, array])
+    return array
+
+
+def _not_probabilities(fact: str) -> InputError:
+    return InputError(
+        f"The miner needs class probabilities, but the model's outputs {fact}. "
+        "End the model in a softmax or a sigmoid, or give a miner of your own."
+    )
+
+
+def _check_fraction(value: object, name: str) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"{name} is {value!r}. Give a number from 0 to 1.")

@@ -1,0 +1,78 @@
+"""The cloud's side of joint inference."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from sedna_like.errors import InputError
+from sedna_like.inference.live import LiveModel, version_number
+from sedna_like.inference.metrics import ServerMetrics, exposing
+from sedna_like.inference.service import InferenceService
+from sedna_like.inference.settings import ServerSettings
+from sedna_like.models import Model, ModelStore
+from sedna_like.monitoring import show_progress
+from sedna_like.settings import Address
+from sedna_like.transport.endpoints import Listener
+from sedna_like.transport.loop import run_blocking
+
+logger = logging.getLogger(__name__)
+
+FAREWELL_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class InferenceServer(ServerSettings):
+    """Answers edges with a large model, and hands them their own from the model store.
+
+    The keywords are the flags of `sedna-like serve`.
+    """
+
+    estimator: Any = None
+    """Anything with `predict`, or a class or function that makes it. With `model`, the class that
+    the stored weights are for."""
+
+    def run(self) -> None:
+        """Serve until the process is interrupted."""
+        with self.running():
+            threading.Event().wait()
+
+    @contextmanager
+    def running(self) -> Iterator[str]:
+        """Serve in the background, and give the address, in which a port of 0 is filled in."""
+        show_progress()
+        listener, metrics = Listener(self.listen, self.tls_dir, self.insecure), ServerMetrics()
+        for name in self.share:
+            ModelStore(self.models).resolve(name)
+        with ExitStack() as stack:
+            model = self._load(stack)
+            metrics.version.set_function(lambda: version_number(model))
+            expiry = listener.certificate_expires_at
+            stack.enter_context(exposing(metrics.registry, self.metrics_listen, expiry))
+
+            async def start() -> Address:
+                server, address = listener.open()
+                service = InferenceService(self, model, listener, metrics)
+                stack.callback(service.close)
+                await service.add_to(server)
+                await server.start()
+                stack.callback(run_blocking, lambda _: server.stop(FAREWELL_SECONDS))
+                return address
+
+            address = run_blocking(lambda _: start())
+            logger.info("Serving on %s.", address)
+            yield str(address)
+
+    def _load(self, stack: ExitStack) -> Model | LiveModel | None:
+        if self.model is not None:
+            live = LiveModel(
+                self.model, estimator=self.estimator, models=self.models, poll_every=self.poll_every
+            )
+            return stack.enter_context(live)
+        if self.estimator is not None:
+            return Model.of(self.estimator)
+        if not self.share:
+            raise InputError("There is nothing to serve. Give --estimator, --model or --share.")
+        return None

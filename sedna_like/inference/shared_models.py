@@ -1,0 +1,77 @@
+"""Fetch models through the cloud's server, so that an edge needs no key to the store."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+
+from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.inference.messages import SERVICE
+from sedna_like.models.records import ModelVersion, decode
+from sedna_like.transport.chunks import BrokenTransferError, checked_data, serialize
+from sedna_like.transport.endpoints import Dialer
+from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.v1 import inference_pb2 as pb
+
+RESOLVE_SECONDS = 20.0
+
+_STORE_ERRORS: dict[grpc.StatusCode, type[SednaLikeError]] = {
+    grpc.StatusCode.FAILED_PRECONDITION: InputError,
+    grpc.StatusCode.DATA_LOSS: DamagedError,
+    grpc.StatusCode.ABORTED: UnavailableError,
+}
+
+
+class SharedModels:
+    """The reading half of a `ModelStore`. A download that was cut goes on where it stopped."""
+
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._digest = ""
+        self._received = bytearray()
+
+    def resolve(self, reference: str) -> ModelVersion:
+        reply = run_blocking(lambda _: self._resolve(reference))
+        return decode(reply.record, ModelVersion, f"The cloud's record of {reference}")
+
+    def read(self, version: ModelVersion) -> bytes:
+        if version.digest != self._digest:
+            self._digest, self._received = version.digest, bytearray()
+        while (before := len(self._received)) < version.size:
+            try:
+                run_blocking(lambda _: self._fetch(version))
+            except UnavailableError:
+                if len(self._received) == before:
+                    raise
+        content, self._received = bytes(self._received), bytearray()
+        version.check(content)
+        return content
+
+    async def _resolve(self, reference: str) -> pb.ResolveReply:
+        async with self._channel() as channel:
+            call = channel.unary_unary(
+                f"/{SERVICE}/ResolveModel", serialize, pb.ResolveReply.FromString
+            )
+            return await call(pb.ResolveRequest(reference=reference), timeout=RESOLVE_SECONDS)
+
+    async def _fetch(self, version: ModelVersion) -> None:
+        request = pb.FetchModelRequest(reference=str(version), offset=len(self._received))
+        async with self._channel() as channel:
+            call = channel.unary_stream(
+                f"/{SERVICE}/FetchModel", serialize, pb.FetchModelReply.FromString
+            )
+            async for reply in call(request):
+                self._received += checked_data(reply.chunk, len(self._received), version.size)
+        if len(self._received) < version.size:
+            raise BrokenTransferError(f"The download of {version} ended early.")
+
+    @asynccontextmanager
+    async def _channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        try:
+            async with self._dialer.open() as channel:
+                yield channel
+        except grpc.aio.AioRpcError as error:
+            if kind := _STORE_ERRORS.get(error.code()):
+                said = printable(error.details() or "")
+                raise kind(f"The cloud at {self._dialer.address} says: {said}") from error
+            raise self._dialer.explain(error) from error

@@ -1,0 +1,72 @@
+"""An alias, as a log of moves that is only ever added to.
+
+Each move is created only if its number is free. Of two writers that saw the same last move, one
+therefore loses, and a reader never sees half a move.
+"""
+
+import re
+from datetime import UTC, datetime
+
+from sedna_like.errors import DamagedError, InputError
+from sedna_like.models.records import Move, check_alias, decode, encode
+from sedna_like.storage.store import Store
+
+_KEY = re.compile(r".*/(?P<alias>[^/@]+)@(?P<number>[0-9]{8})\.json")
+
+
+def last_moves(store: Store, name: str) -> dict[str, int]:
+    """Return the number of each alias's last move."""
+    matches = map(_KEY.fullmatch, store.keys(f"{name}/aliases"))
+    return {match["alias"]: int(match["number"]) for match in matches if match}
+
+
+class Alias:
+    def __init__(self, store: Store, name: str, alias: str) -> None:
+        check_alias(alias)
+        self._store = store
+        self._name = name
+        self._alias = alias
+
+    def last_move(self) -> Move | None:
+        number = last_moves(self._store, self._name).get(self._alias)
+        return None if number is None else self._read(number)
+
+    def point_at(self, version: int) -> None:
+        while not self.point_at_after(self.last_move(), version):
+            pass
+
+    def point_at_after(self, last: Move | None, version: int) -> bool:
+        """Move the alias, unless it has been moved since `last`. Say whether it was not."""
+        if last and last.version == version:
+            return True
+        return self._append(last, version, last.number if last else None)
+
+    def roll_back(self) -> int:
+        """Undo the last promotion that is not undone yet, and return the version before it."""
+        while True:
+            last = self.last_move()
+            if last is None or last.undo is None:
+                raise InputError(
+                    f"{self._name}@{self._alias} has no earlier version to return to. "
+                    "Promote the version that you want instead."
+                )
+            earlier = self._read(last.undo)
+            if self._append(last, earlier.version, earlier.undo):
+                return earlier.version
+
+    def _append(self, last: Move | None, version: int, undo: int | None) -> bool:
+        number = last.number + 1 if last else 1
+        move = Move(number=number, version=version, moved_at=datetime.now(UTC), undo=undo)
+        return self._store.create(self._key(number), encode(move))
+
+    def _read(self, number: int) -> Move:
+        url, content = self._store.url(self._key(number)), self._store.read(self._key(number))
+        if content is None:
+            raise DamagedError(f"{url} is missing. Promote the version that you want instead.")
+        move = decode(content.tobytes(), Move, url)
+        if move.number != number:
+            raise DamagedError(f"{url} is damaged: it holds move {move.number}.")
+        return move
+
+    def _key(self, number: int) -> str:
+        return f"{self._name}/aliases/{self._alias}@{number:08d}.json"

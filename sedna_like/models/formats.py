@@ -1,0 +1,158 @@
+"""Between an estimator and the bytes of a stored version."""
+
+import inspect
+import io
+import sys
+import tempfile
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sedna_like.backend import BackendBase
+from sedna_like.backend.base import is_factory
+from sedna_like.backend.export import import_tensorflow_formats
+from sedna_like.backend.litert import LiteRTModel
+from sedna_like.data import Schema
+from sedna_like.errors import DamagedError, EstimatorError, InputError, printable
+from sedna_like.models.model import Model, blamed_on_estimator, built
+from sedna_like.models.records import ModelVersion
+from sedna_like.storage.stored_weights import read_weights
+from sedna_like.weights.layout import Layout
+
+SUFFIXES = {"keras": ".keras", "litert": ".tflite", "safetensors": ".safetensors"}
+FOLDER_FORMATS = ("saved_model", "custom")
+"""These are stored as a zip archive without compression."""
+
+
+@dataclass(frozen=True)
+class Artifact:
+    format: str
+    content: bytes = field(repr=False)
+    schema: Schema
+    estimator: str | None = None
+
+
+def is_recipe(estimator: Any) -> bool:
+    return inspect.isclass(estimator) or is_factory(estimator)
+
+
+def save_model(estimator: Any) -> Artifact:
+    """Have the backend that supports `estimator` save it, in the fullest format that it has."""
+    if isinstance(estimator, Artifact):
+        return estimator
+    if is_recipe(estimator):
+        raise InputError(
+            f"{estimator!r} only makes a model, and holds nothing trained. Give an instance."
+        )
+    model = Model.of(estimator)
+    estimator = model.estimator
+    # An estimator cannot be using a framework that nobody has imported.
+    formats = import_tensorflow_formats() if "keras" in sys.modules else None
+    if formats and formats.saves_as_keras(estimator):
+        alone = formats.is_whole_in_keras_file(estimator)
+        return save_as(model, "keras", needs_estimator=not alone)
+    if hasattr(estimator, "save") and hasattr(estimator, "load"):
+        return save_as(model, "custom")
+    return save_as(model, "safetensors")
+
+
+def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Artifact:
+    with tempfile.TemporaryDirectory() as folder, blamed_on_estimator("while it was saved"):
+        path = Path(folder, _file_name(format))
+        model.backend.save(path)
+        content = zipped(Path(folder)) if format in FOLDER_FORMATS else path.read_bytes()
+    name = type(model.estimator).__name__ if needs_estimator else None
+    return Artifact(format, content, model.schema, name)
+
+
+def load_model(version: ModelVersion, content: bytes, estimator: Any) -> Model:
+    artifact = Artifact(version.format, content, schema_in(version), version.estimator)
+    return Model(load_backend(artifact, estimator, str(version)), artifact.schema, version)
+
+
+def schema_in(version: ModelVersion) -> Schema:
+    try:
+        return msgspec.convert(version.schema, Schema)
+    except msgspec.ValidationError as error:
+        raise DamagedError(f"The schema of {version} is damaged: {error}.") from error
+
+
+def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:
+    """Load `artifact`. LiteRT and SavedModel hold a whole model, and have no use for a class."""
+    format = artifact.format
+    if format not in (*SUFFIXES, *FOLDER_FORMATS):
+        raise InputError(
+            f"{title} has the format '{printable(format, 40)}', which this release cannot run. "
+            "Upgrade sedna_like."
+        )
+    if format == "litert":
+        return built(LiteRTModel(artifact.content, title), artifact.schema)
+    if estimator is None and (artifact.estimator or format in ("safetensors", "custom")):
+        raise InputError(
+            f"{title} does not run without its estimator. "
+            f"Give {printable(artifact.estimator or 'its class', 80)} as the estimator."
+        )
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        path = folder / _file_name(format)
+        if format in FOLDER_FORMATS:
+            unzip(artifact.content, folder, title)
+        else:
+            path.write_bytes(artifact.content)
+        if format == "saved_model":
+            return built(import_tensorflow_formats().SavedModel(folder, title), artifact.schema)
+        if estimator is None:
+            return built(import_tensorflow_formats().load_keras(path, title), artifact.schema)
+        backend = built(estimator, artifact.schema)
+        try:
+            with blamed_on_estimator("while it was loaded"):
+                _fill(backend, path)
+        except (InputError, EstimatorError) as error:
+            raise InputError(
+                f"{title} does not fit {type(backend.estimator).__name__}. "
+                f"{printable(str(error)).rstrip('.')}. Give the estimator that it was saved from."
+            ) from error
+        return backend
+
+
+def _fill(backend: BackendBase, path: Path) -> None:
+    if path.suffix == ".safetensors":
+        weights = read_weights(path)
+        own = backend.get_weights()
+        if own and (difference := Layout.of(weights).difference(Layout.of(own), "the estimator")):
+            raise InputError(difference.capitalize())
+        backend.set_weights([tensor.copy() for tensor in weights])
+        return
+    # A save() may add a suffix to the path that it is given, as numpy.savez does.
+    written = list(path.parent.iterdir())
+    backend.estimator.load(str(written[0] if len(written) == 1 else path))
+
+
+def _file_name(format: str) -> str:
+    return f"model{SUFFIXES.get(format, '')}"
+
+
+def zipped(folder: Path) -> bytes:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    if not paths:
+        raise InputError("The estimator's save(path) wrote nothing there. Make it write to path.")
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for path in paths:
+            # Without its time, so that the same files give the same digest.
+            entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
+            archive.writestr(entry, path.read_bytes())
+    return content.getvalue()
+
+
+def unzip(content: bytes, folder: Path, title: str) -> None:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > len(content):
+                raise DamagedError(f"{title} is damaged: it unpacks to more than its own size.")
+            archive.extractall(folder)
+    except zipfile.BadZipFile as error:
+        raise DamagedError(f"{title} is damaged: {error}.") from error

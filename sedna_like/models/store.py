@@ -1,0 +1,217 @@
+"""Put models under a name, and get them back."""
+
+import math
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from sedna_like.data import Schema
+from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.models import files
+from sedna_like.models.aliases import Alias, last_moves
+from sedna_like.models.formats import Artifact, load_model, save_model
+from sedna_like.models.model import Model
+from sedna_like.models.records import (
+    LATEST,
+    ModelVersion,
+    Reference,
+    check_alias,
+    decode,
+    digest_of,
+    encode,
+)
+from sedna_like.settings import check_name
+from sedna_like.storage.locations import open_store
+
+# No model or job can have this name. A store lists objects but not folders, hence the index.
+_INDEX = "_models"
+_VERSION_KEY = re.compile(r".*/(?P<number>[0-9]{8})\.json")
+
+
+class ModelStore:
+    """The models in `location`: a folder, file:// or s3://bucket/prefix.
+
+    A reference is NAME@NUMBER, NAME@ALIAS, or NAME for the latest version.
+    """
+
+    def __init__(self, location: str | Path) -> None:
+        self._store = open_store(location)
+
+    def put(
+        self,
+        name: str,
+        model: Any,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        origin: Mapping[str, Any] | None = None,
+        schema: Schema | None = None,
+        alias: str | None = None,
+    ) -> ModelVersion:
+        """Store an estimator, a Keras model or a model's file as the next version of `name`.
+
+        `schema` is by default the estimator's own. What equals the latest version in every way is
+        not stored again, so a call is safe to repeat.
+        """
+        check_name(name, "model")
+        if alias is not None:
+            check_alias(alias)
+        artifact = files.read(model) if isinstance(model, str | Path) else save_model(model)
+        version = self._add(name, artifact, metrics or {}, origin or {}, schema)
+        return self.promote(version, alias) if alias else version
+
+    def get(self, reference: str | ModelVersion, estimator: Any = None) -> Model:
+        """Load a version. One that holds only weights needs the `estimator` that they are for."""
+        version = self.resolve(reference)
+        return load_model(version, self.read(version), estimator)
+
+    def download(self, reference: str | ModelVersion, path: str | Path) -> ModelVersion:
+        """Write a version's file to `path`, and its record beside it as `path`.json."""
+        version = self.resolve(reference)
+        files.write(version, self.read(version), Path(path).expanduser())
+        return version
+
+    def promote(self, reference: str | ModelVersion, alias: str = "production") -> ModelVersion:
+        """Point `alias` at a version, atomically."""
+        version = self.resolve(reference)
+        Alias(self._store, version.name, alias).point_at(version.number)
+        return version
+
+    def rollback(self, name: str, alias: str = "production") -> ModelVersion:
+        """Point `alias` where it pointed before. Called again, it goes further back."""
+        self.resolve(f"{name}@{alias}")
+        return self._version(name, Alias(self._store, name, alias).roll_back())
+
+    def names(self) -> list[str]:
+        indexed = (key.rpartition("/")[2] for key in self._store.keys(_INDEX))
+        names = (key.removesuffix(".json") for key in indexed if key.endswith(".json"))
+        return [name for name in names if self._numbers(name)]
+
+    def versions(self, name: str) -> list[ModelVersion]:
+        check_name(name, "model")
+        return [self._version(name, number) for number in self._numbers(name)]
+
+    def aliases(self, name: str) -> dict[str, int]:
+        """Return the number of the version at which each alias points."""
+        check_name(name, "model")
+        aliases = sorted(last_moves(self._store, name))
+        return {alias: self.resolve(f"{name}@{alias}").number for alias in aliases}
+
+    def resolve(self, reference: str | ModelVersion) -> ModelVersion:
+        """Return the record of the version that `reference` names now."""
+        name, label = Reference.parse(reference)
+        if label.isdecimal():
+            return self._version(name, int(label))
+        if label == LATEST:
+            return self._version(name, max(self._numbers(name), default=0))
+        if move := Alias(self._store, name, label).last_move():
+            return self._version(name, move.version)
+        raise self._absent(name, label)
+
+    def read(self, version: ModelVersion) -> bytes:
+        """Return a version's bytes. Raises `DamagedError` unless they are intact."""
+        key = f"{version.name}/files/{version.file}"
+        stored = self._store.read(key)
+        if stored is None:
+            raise DamagedError(
+                f"The file of {version} is missing from {self._store.url(key)}. "
+                "Restore it, or use another version."
+            )
+        content = stored.tobytes()
+        version.check(content)
+        return content
+
+    def _add(
+        self,
+        name: str,
+        artifact: Artifact,
+        metrics: Mapping[str, float],
+        origin: Mapping[str, Any],
+        schema: Schema | None,
+    ) -> ModelVersion:
+        numbers = self._numbers(name)
+        version = ModelVersion(
+            name=name,
+            number=max(numbers, default=0) + 1,
+            format=artifact.format,
+            file=secrets.token_hex(8),
+            size=len(artifact.content),
+            digest=digest_of(artifact.content),
+            created_at=datetime.now(UTC),
+            estimator=artifact.estimator,
+            schema=_as_json(schema or artifact.schema, "schema"),
+            metrics=_checked(metrics),
+            origin=_as_json(dict(origin), "origin"),
+        )
+        if numbers and (latest := self._intact_twin(version, numbers[-1])):
+            return latest
+        self._store.create(f"{_INDEX}/{name}.json", b"{}\n")
+        self._store.put(f"{name}/files/{version.file}", [artifact.content])
+        while not self._store.create(_key(name, version.number), encode(version)):
+            version = replace(version, number=version.number + 1)
+        return version
+
+    def _intact_twin(self, version: ModelVersion, number: int) -> ModelVersion | None:
+        try:
+            twin = self._version(version.name, number)
+            if twin != replace(version, number=number, file=twin.file, created_at=twin.created_at):
+                return None
+            self.read(twin)
+        except DamagedError:
+            return None
+        return twin
+
+    def _numbers(self, name: str) -> list[int]:
+        matches = map(_VERSION_KEY.fullmatch, self._store.keys(f"{name}/versions"))
+        return [int(match["number"]) for match in matches if match]
+
+    def _version(self, name: str, number: int) -> ModelVersion:
+        key = _key(name, number)
+        content = self._store.read(key)
+        if content is None:
+            raise self._absent(name, str(number))
+        version = decode(content.tobytes(), ModelVersion, self._store.url(key))
+        if (version.name, version.number) != (name, number):
+            shown = printable(str(version), 80)
+            raise DamagedError(f"{self._store.url(key)} is damaged: it describes {shown}.")
+        return version
+
+    def _absent(self, name: str, label: str) -> InputError:
+        numbers = self._numbers(name)
+        if not numbers:
+            return InputError(
+                f"There is no model '{name}' in {self._store.url()}. "
+                "Check the model store and the name."
+            )
+        aliases = ", ".join(sorted(last_moves(self._store, name))) or "none"
+        return InputError(
+            f"There is no {name}@{label} in {self._store.url()}. The latest version is "
+            f"{numbers[-1]}, and the aliases are: {aliases}. See `sedna-like models promote`."
+        )
+
+
+def _key(name: str, number: int) -> str:
+    return f"{name}/versions/{number:08d}.json"
+
+
+def _checked(metrics: Mapping[str, float]) -> dict[str, float]:
+    for name, value in metrics.items():
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise InputError(f"The metric {name!r} is {value!r}. Give a finite number.")
+    return {str(name): float(value) for name, value in metrics.items()}
+
+
+def _as_json(value: Any, what: str) -> dict[str, Any]:
+    """Return `value` as it will read back."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
+    except (TypeError, msgspec.MsgspecError) as error:
+        raise InputError(
+            f"The {what} cannot be stored: {error}. Use text, numbers, lists and dicts."
+        ) from error

@@ -1,0 +1,171 @@
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
+
+import numpy as np
+import pytest
+
+from sedna_like.data import Schema
+from sedna_like.errors import InputError
+from sedna_like.inference import ConfidenceMiner, InferenceServer, JointInference
+from sedna_like.transport.certificate_folder import CertificateFolder
+from tests.support import linear_models
+from tests.support.linear_models import EASY, HARD, Constant, Echo, Softmax
+from tests.support.relay import Relay
+from tests.support.waiting import free_address, wait_until
+
+
+@pytest.fixture
+def joint(opened):
+    def joint(cloud, edge=Softmax, **options):
+        options = {"miner": ConfidenceMiner(0.9), "timeout": 60} | options
+        return opened(JointInference(edge, cloud=cloud, **options))
+
+    return joint
+
+
+def source_of_hard_row(edge):
+    return edge.predict([HARD]).source[0]
+
+
+def test_only_hard_rows_leave_and_all_come_back_in_order(serve, joint):
+    cloud, kept, metrics = Echo(), [], free_address()
+    edge = joint(serve(cloud), on_hard=lambda *both: kept.append(both), metrics_listen=metrics)
+    assert edge.predict([EASY]).source.tolist() == ["edge"]
+    result = edge.predict([[0.2, 0], EASY, [0.3, 0]])
+    assert result.source.tolist() == ["cloud", "edge", "cloud"]
+    assert result.output.tolist() == [[0.2, 0], Softmax().predict([EASY])[0].tolist(), [0.3, 0]]
+    assert [call.tolist() for call in cloud.calls] == [[[0.2, 0], [0.3, 0]]]
+    np.testing.assert_array_equal(kept, [[cloud.calls[0]] * 2])
+    assert len(edge.predict(np.empty((0, 2))).source) == 0
+    page = urlopen(f"http://{metrics}/metrics").read().decode()
+    for source in ("edge", "cloud"):
+        assert f'sedna_like_edge_rows_total{{source="{source}"}} 2.0' in page
+
+
+def test_a_batch_larger_than_a_message(serve, joint):
+    rows = np.random.default_rng(0).random((3, 300_000))
+    edge = joint(serve(Echo()), Echo(), miner=lambda outputs: np.ones(len(outputs), bool))
+    result = edge.predict(rows.astype(">f8"))
+    assert set(result.source) == {"cloud"}
+    np.testing.assert_array_equal(result.output, rows)
+    with pytest.raises(InputError, match="A row has 7,200,000 bytes"):
+        edge.predict(rows.reshape(1, -1))
+
+
+def test_a_cloud_that_starts_late_and_restarts(joint, caplog):
+    address = free_address()
+    edge = joint(address)
+    for _ in range(2):
+        result = edge.predict([HARD])
+        assert (result.source[0], result.hard[0]) == ("edge", True)
+        np.testing.assert_array_equal(result.output, Softmax().predict([HARD]))
+        with InferenceServer(Echo(), listen=address).running():
+            wait_until(lambda: source_of_hard_row(edge) == "cloud")
+    assert "connection was refused" in caplog.text
+
+
+def test_a_hung_model_is_asked_nothing_more_until_it_wakes(serve, joint):
+    awake = threading.Event()
+
+    class Hanging(Echo):
+        def predict(self, data):
+            awake.wait()
+            return super().predict(data)
+
+    cloud = Hanging()
+    edge = joint(serve(cloud), timeout=0.5)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: source_of_hard_row(edge), range(400))) == {"edge"}
+    awake.set()
+    wait_until(lambda: source_of_hard_row(edge) == "cloud")
+    assert sum(map(len, cloud.calls)) < 10
+
+
+def test_a_link_that_dies_silently_is_replaced(serve, joint, opened, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.cloud.PROBE_SECONDS", 0.5)
+    relay = opened(Relay(serve(Echo())))
+    edge = joint(relay.address, timeout=0.5)
+    wait_until(lambda: source_of_hard_row(edge) == "cloud")
+    relay.go_dead()
+    assert source_of_hard_row(edge) == "edge"
+    wait_until(lambda: relay.connections > 1)
+    relay.revive()
+    wait_until(lambda: source_of_hard_row(edge) == "cloud")
+
+
+@pytest.mark.slow
+def test_a_stopped_cloud_costs_one_timeout(command, joint):
+    address = free_address()
+    server = command("serve", "--estimator", f"{linear_models.__file__}:Echo", "--listen", address)
+    server.wait_for_line("Serving on")
+    edge = joint(address, timeout=1)
+    wait_until(lambda: source_of_hard_row(edge) == "cloud")
+    server.popen.send_signal(signal.SIGSTOP)
+    began = time.monotonic()
+    assert [source_of_hard_row(edge) for _ in range(30)] == ["edge"] * 30
+    assert time.monotonic() - began < 8
+    server.popen.send_signal(signal.SIGCONT)
+    began = time.monotonic()
+    wait_until(lambda: source_of_hard_row(edge) == "cloud")
+    assert time.monotonic() - began < 30
+    server.popen.terminate()
+    server.wait(0)
+
+
+def with_classes(estimator, *classes):
+    estimator.schema = Schema(classes=classes)
+    return estimator
+
+
+@pytest.mark.parametrize(
+    ("cloud", "row", "message"),
+    [
+        (Echo(), [-0.1, 0], "a negative reading"),
+        (Constant(1, 0, 0), HARD, "have the shape (3,)"),
+        (with_classes(Echo(), "dog", "cat"), HARD, "other classes"),
+    ],
+)
+def test_the_edges_answer_stands_when_the_clouds_is_useless(
+    serve, joint, caplog, cloud, row, message
+):
+    result = joint(serve(cloud), with_classes(Softmax(), "cat", "dog")).predict([row])
+    assert result.source.tolist() == ["edge"]
+    assert message in caplog.text
+
+
+def test_mutual_tls_and_revocation(serve, joint, tmp_path, caplog):
+    certificates = CertificateFolder(tmp_path)
+    _, server, good, bad = certificates.add("watch", ["127.0.0.1"], ["good", "revoked"], 90)
+    revocations = certificates.revoke(["revoked"])
+    (server / "ca.crl").write_bytes(revocations.read_bytes())
+    address = serve(Echo(), tls_dir=server, job="watch")
+    assert source_of_hard_row(joint(address, tls_dir=good)) == "cloud"
+    assert source_of_hard_row(joint(address)) == "edge"
+    assert source_of_hard_row(joint(address, tls_dir=bad)) == "edge"
+    assert source_of_hard_row(joint(serve(Echo(), tls_dir=server, job="x"), tls_dir=good)) == "edge"
+    wait_until(lambda: "has been revoked" in caplog.text and "another job" in caplog.text)
+
+
+def test_a_failing_keeper_costs_no_answer(joint, caplog):
+    edge = joint(None, on_hard=lambda rows, outputs: 1 / 0)
+    assert edge.predict([HARD]).hard.all()
+    assert "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cloud": "nowhere"}, "HOST:PORT"),
+        ({"timeout": 0}, "timeout is 0"),
+        ({"miner": ConfidenceMiner}, "an instance"),
+        ({"miner": lambda outputs: outputs.max(axis=1)}, "one boolean a row"),
+        ({"miner": lambda outputs: True}, "one boolean a row"),
+        ({"edge": object()}, r"has no predict\(\)"),
+    ],
+)
+def test_bad_input(joint, options, message):
+    with pytest.raises(InputError, match=message):
+        joint(**{"cloud": None} | options).predict([HARD])

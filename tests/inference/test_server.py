@@ -1,0 +1,116 @@
+import threading
+from urllib.request import urlopen
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from sedna_like.cli.app import run
+from sedna_like.inference.messages import decode_rows, encode_rows
+from sedna_like.transport.v1 import inference_pb2 as pb
+from sedna_like.transport.v1.inference_pb2_grpc import InferenceStub
+from tests.support.linear_models import Echo
+from tests.support.waiting import free_address, wait_until
+
+
+class Held(Echo):
+    """Stays in its first call until it is let go, so that a queue forms behind it."""
+
+    def __init__(self):
+        super().__init__()
+        self.entered, self.released = threading.Event(), threading.Event()
+
+    def predict(self, data):
+        self.entered.set()
+        self.released.wait()
+        return super().predict(data)
+
+
+class Busy:
+    """A server whose model is held, and a client from the generated stub."""
+
+    def __init__(self, serve, opened, **settings):
+        self.model, self._metrics = Held(), free_address()
+        address = serve(self.model, metrics_listen=self._metrics, **settings)
+        self.channel = opened(grpc.insecure_channel(address))
+        self.stub = InferenceStub(self.channel)
+        self._first = self.ask([[0.0]])
+        wait_until(self.model.entered.is_set)
+
+    def ask(self, rows):
+        return self.stub.Predict.future(pb.PredictRequest(rows=encode_rows(np.array(rows))))
+
+    def wait_for_queue(self, length):
+        line = f"sedna_like_server_queued_requests {length}.0".encode()
+        wait_until(lambda: line in urlopen(f"http://{self._metrics}/metrics").read(), line)
+
+    def queue(self, requests):
+        calls = [self.ask(rows) for rows in requests]
+        self.wait_for_queue(len(calls))
+        return calls
+
+    def answers(self, calls):
+        self.model.released.set()
+        return [
+            call.code() if call.exception() else decode_rows(call.result().output).tolist()
+            for call in calls
+        ]
+
+
+@pytest.mark.parametrize(("max_batch", "sizes"), [(8, [8, 8, 4]), (1, [2] * 10)])
+def test_waiting_requests_run_together(serve, opened, max_batch, sizes):
+    server = Busy(serve, opened, max_batch=max_batch)
+    requests = [[[float(n)], [n + 0.5]] for n in range(10)]
+    assert server.answers(server.queue(requests)) == requests
+    assert [len(call) for call in server.model.calls[1:]] == sizes
+
+
+def test_a_bad_request_fails_alone(serve, opened):
+    server = Busy(serve, opened)
+    requests = [[[1.0]], [[2.0, 2.0]], [[-1.0]], [[3]], [[4.0]]]
+    calls = server.queue(requests)
+    requests[2] = grpc.StatusCode.INVALID_ARGUMENT
+    assert server.answers(calls) == requests
+    assert "a negative reading" in calls[2].details()
+
+
+def test_overload_is_refused_while_the_model_is_still_busy(serve, opened):
+    server = Busy(serve, opened, max_queue=2)
+    impatient, patient = server.queue([[[1.0]], [[2.0]]])
+    assert server.ask([[3.0]]).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    impatient.cancel()
+    server.wait_for_queue(1)
+    assert server.answers([patient]) == [[[2.0]]]
+    assert np.concatenate(server.model.calls).tolist() == [[0], [2]]
+
+
+def test_malformed_rows_are_refused_before_the_queue(serve, opened):
+    server = Busy(serve, opened)
+    for rows in (
+        pb.Rows(shape=[1], dtype="object", data=b"12345678"),
+        pb.Rows(shape=[2**40, 2**40], dtype="uint8", data=b"1"),
+        pb.Rows(shape=[2**40, 0], dtype="uint8"),
+        pb.Rows(dtype="uint8", data=b"1"),
+    ):
+        call = server.stub.Predict.future(pb.PredictRequest(rows=rows))
+        assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    health = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health.SERVING
+    server.model.released.set()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "nothing to serve"),
+        ("--model absent@production", "no model 'absent'"),
+        ("--share absent", "no model 'absent'"),
+        ("--estimator absent.py:Big", "no file"),
+        ("--max-batch 0", "max_batch is 0"),
+        ("--listen 0.0.0.0:0", "--tls-dir"),
+    ],
+)
+def test_the_command_explains_bad_flags(flags, message, capsys, tmp_path):
+    assert run(["serve", "--models", str(tmp_path), *flags.split()]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,167 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from sedna_like import DataSource
+from sedna_like.cli.app import run
+from sedna_like.data import Schema
+from sedna_like.errors import DamagedError, InputError
+from sedna_like.models import ModelStore
+from tests.support.linear_models import Constant, Softmax
+
+ROW = np.zeros((1, 2))
+
+
+@pytest.fixture
+def store(tmp_path):
+    return ModelStore(tmp_path / "models")
+
+
+def answer(store, reference):
+    return store.get(reference, Constant).predict(ROW)[0].tolist()
+
+
+def test_versions_and_aliases(location):
+    store = ModelStore(location)
+    first = store.put("m", Constant(1), metrics={"accuracy": np.float32(0.5)}, origin={"by": "me"})
+    store.put("m", Constant(2), alias="production")
+    store.put("m", Constant(3))
+    store.put("other", Constant(4))
+    assert store.resolve("m@1") == first
+    assert (first.format, first.metrics, first.origin) == (
+        "safetensors",
+        {"accuracy": 0.5},
+        {"by": "me"},
+    )
+    assert [answer(store, name) for name in ("m@1", "m@production", "m")] == [[1], [2], [3]]
+    assert store.names() == ["m", "other"]
+    assert [version.number for version in store.versions("m")] == [1, 2, 3]
+    assert store.aliases("m") == {"production": 2}
+
+
+def test_rollback_undoes_promotions_one_by_one(store):
+    for value in (1, 2, 3):
+        store.put("m", Constant(value), alias="production")
+    store.promote("m@3")
+    assert store.rollback("m").number == 2
+    store.put("m", Constant(4), alias="production")
+    assert [store.rollback("m").number for _ in range(2)] == [2, 1]
+    with pytest.raises(InputError, match="no earlier version"):
+        store.rollback("m")
+    assert answer(store, "m@production") == [1]
+
+
+def test_writers_at_once_lose_neither_a_version_nor_a_move(location):
+    def put(value):
+        return ModelStore(location).put("m", Constant(value), alias="production").number
+
+    with ThreadPoolExecutor(6) as pool:
+        numbers = list(pool.map(put, range(6)))
+    store = ModelStore(location)
+    assert [answer(store, f"m@{number}") for number in numbers] == [[v] for v in range(6)]
+    visited = [store.resolve("m@production"), *(store.rollback("m") for _ in range(5))]
+    assert sorted(version.number for version in visited) == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_repeated_put_adds_a_version_only_to_mend_damage(store, tmp_path):
+    first = store.put("m", Constant(1))
+    assert store.put("m", Constant(1)) == first
+    (tmp_path / "models/m/files" / first.file).write_bytes(b"bad")
+    with pytest.raises(DamagedError, match="m@1 does not match its digest"):
+        store.get("m", Constant)
+    assert store.put("m", Constant(1)).number == 2
+
+
+def test_an_estimator_with_its_own_format(store):
+    class Own:
+        factor = 1
+
+        def predict(self, data):
+            return data * self.factor
+
+        def save(self, path):
+            np.savez(path, factor=self.factor)
+
+        def load(self, path):
+            with np.load(path) as saved:
+                self.factor = saved["factor"]
+
+    trained = Own()
+    trained.factor = 7
+    assert store.put("m", trained).format == "custom"
+    assert store.get("m", Own).predict(np.ones(1)) == 7
+
+
+def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
+    estimator = Softmax()
+    estimator.schema = Schema(columns=("a", "b"), classes=("cat", "dog"))
+    store.download(store.put("m", estimator), tmp_path / "m.safetensors")
+    store.put("copy", tmp_path / "m.safetensors")
+    model = store.get("copy", Softmax)
+    assert model.schema == model.estimator.schema == estimator.schema
+    swapped = DataSource(np.array([[0.0, 9.0]]), columns=("b", "a"))
+    assert model.predict(swapped).argmax() == 0
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda store: store.get("m"), "Give Softmax as the estimator"),
+        (lambda store: store.get("m", lambda: Softmax(np.eye(3))), "does not fit Softmax"),
+        (lambda store: store.get("absent"), "no model 'absent'"),
+        (lambda store: store.get("m@2"), "latest version is 1"),
+        (lambda store: store.get("m@"), "cannot be the name"),
+        (lambda store: store.rollback("m"), "no m@production"),
+        (lambda store: store.put("../m", Softmax()), "cannot be the name"),
+        (lambda store: store.put("m", Softmax), "Give an instance"),
+        (lambda store: store.put("m", "absent.keras"), "No such file"),
+        (lambda store: store.put("m", __file__), "not a model"),
+        (lambda store: store.put("m", Constant(1), alias="7"), "cannot be an alias"),
+        (lambda store: store.put("m", Constant(1), metrics={"a": np.nan}), "finite"),
+        (lambda store: store.put("m", Constant(1), origin={"a": object()}), "origin"),
+        (lambda store: store.download("m", "m.keras"), r"End the name in \.safetensors"),
+    ],
+)
+def test_bad_input_is_explained_and_stores_nothing(store, attempt, message):
+    store.put("m", Softmax())
+    with pytest.raises(InputError, match=message):
+        attempt(store)
+    assert len(store.versions("m")) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"format_version": 2}, InputError, "Upgrade"),
+        ({"format": "onnx"}, InputError, "cannot run"),
+        ({"file": "../../secret"}, DamagedError, "damaged"),
+        ({"name": "../other"}, DamagedError, "damaged"),
+    ],
+)
+def test_a_record_that_cannot_be_trusted(store, tmp_path, change, kind, message):
+    store.put("m", Softmax())
+    record = tmp_path / "models/m/versions/00000001.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(kind, match=message):
+        store.get("m", Softmax)
+
+
+def test_the_commands(store, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    store.put("m", Constant(1), alias="production")
+    for line in (
+        "get m@production m.safetensors",
+        "put m m.safetensors --metric accuracy=0.9",
+        "promote m@2",
+        "promote m@2 --alias canary",
+        "rollback m",
+        "list",
+    ):
+        assert run(["models", *line.split()]) == 0
+    assert "accuracy 0.9" in capsys.readouterr().out
+    assert run(["models", "list", "m", "--json"]) == 0
+    listed = json.loads(capsys.readouterr().out)
+    assert [row["aliases"] for row in listed] == [["production"], ["canary"]]
+    assert run(["models", "promote", "m@3"]) == 2
