@@ -6,13 +6,13 @@ import sys
 import tempfile
 import zipfile
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.base import is_factory
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
 from sedna_like.data import Schema
@@ -36,7 +36,7 @@ class Artifact:
 
 
 def is_recipe(estimator: Any) -> bool:
-    return inspect.isclass(estimator) or is_factory(estimator)
+    return isinstance(estimator, type | partial) or inspect.isroutine(estimator)
 
 
 def save_model(estimator: Any) -> Artifact:
