@@ -1,0 +1,50 @@
+"""Run one workload on one system, as real processes."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from workload import Workload
+
+from tests.support.processes import ROOT, Process
+from tests.support.waiting import free_address, is_listening, wait_until
+
+SCRIPTS = {
+    "sedna_like": (sys.executable, "with_sedna_like.py"),
+    "Flower": (ROOT / ".tools/flower/bin/python", "with_flower.py"),
+    "raw TCP": (sys.executable, "with_raw_tcp.py"),
+}
+_QUIET = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: list[float]
+    """Of each round but the first."""
+    peak_bytes: int
+    """The server's resident memory."""
+
+
+def measure(system: str, load: Workload, environment: Mapping[str, str] = {}) -> Measurement:
+    python, script = SCRIPTS[system]
+    address = free_address()
+    # In the checkout, because /tmp is often memory, where a checkpoint would cost nothing.
+    with tempfile.TemporaryDirectory(dir=ROOT / ".tools") as folder, ExitStack() as stack:
+        described = json.dumps(asdict(replace(load, store=load.store or folder)))
+
+        def start(role: object) -> Process:
+            command = [python, Path(__file__).with_name(script), address, described, role]
+            process = Process(command, env=_QUIET | dict(environment))
+            stack.callback(process.kill)
+            return process
+
+        server = start("server")
+        wait_until(lambda: is_listening(address) or server.popen.poll() is not None)
+        for first in range(0, load.workers, load.workers_per_process):
+            start(first)
+        (line,) = (text for text in server.wait(timeout=900).splitlines() if text.startswith("{"))
+        return Measurement(**json.loads(line))

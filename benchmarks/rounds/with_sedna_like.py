@@ -1,0 +1,66 @@
+"""The workload on sedna_like, with all its checks and a durable checkpoint in every round."""
+
+import asyncio
+from concurrent.futures import Executor
+
+import numpy as np
+from workload import Workload, main
+
+from sedna_like import Aggregator
+from sedna_like.federated.edge.participation import Participation
+from sedna_like.federated.edge.site import Site
+from sedna_like.settings import WorkerSettings
+from sedna_like.storage.history import read_history
+from sedna_like.transport.loop import run_blocking
+
+
+class AddOne:
+    def __init__(self, weights: list[np.ndarray]) -> None:
+        self.weights = weights
+
+    def get_weights(self) -> list[np.ndarray]:
+        return self.weights
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        self.weights = weights
+
+    def train(self, data: None) -> dict[str, int]:
+        for tensor in self.weights:
+            tensor += 1
+        return {"num_samples": 1}
+
+
+def tls_dir(load: Workload, name: str) -> str | None:
+    return f"{load.certificates}/{name}" if load.certificates else None
+
+
+def serve(address: str, load: Workload) -> None:
+    last = Aggregator(
+        job="bench",
+        store=load.store,
+        listen=address,
+        rounds=load.rounds,
+        workers=load.workers,
+        quorum=load.workers,
+        tls_dir=tls_dir(load, "aggregator"),
+    ).run()
+    ends = [entry.closed_at.timestamp() for entry in read_history(load.store, "bench")[1:]]
+    load.report(ends, last.weights)
+
+
+def work(address: str, load: Workload, first: int) -> None:
+    async def run_all(caller: Executor) -> None:
+        async with asyncio.TaskGroup() as group:
+            for index in range(first, first + load.workers_per_process):
+                name = f"worker-{index}"
+                settings = WorkerSettings(
+                    job="bench", aggregator=address, name=name, tls_dir=tls_dir(load, f"workers/{name}")
+                )
+                site = Site(AddOne(load.weights()), settings, None, None, {})
+                group.create_task(Participation(settings, site, caller).run())
+
+    run_blocking(run_all)
+
+
+if __name__ == "__main__":
+    main(serve, work)

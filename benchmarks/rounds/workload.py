@@ -1,0 +1,42 @@
+"""The task that every system is given: workers add 1 to the weights, and the server averages."""
+
+import json
+import resource
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Workload:
+    megabytes: float
+    workers: int
+    rounds: int
+    tensors: int = 50
+    workers_per_process: int = 1
+    store: str = ""
+    certificates: str = ""
+
+    def weights(self) -> list[np.ndarray]:
+        count = int(self.megabytes * 1e6 / 4 / self.tensors)
+        return [np.full(count, index, np.float32) for index in range(self.tensors)]
+
+    def report(self, round_ends: list[float], weights: list[np.ndarray]) -> None:
+        """Check the result, and print the server's figures for run.py."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        assert len(round_ends) == self.rounds and len(weights) == self.tensors
+        for index, tensor in enumerate(weights):
+            extremes = [tensor.min(), tensor.max()]
+            assert np.allclose(extremes, index + self.rounds, atol=0.01), (index, extremes)
+        print(json.dumps({"seconds": np.diff(round_ends).tolist(), "peak_bytes": peak}))
+
+
+def main(serve: Callable[[str, Workload], None], work: Callable[[str, Workload, int], None]) -> None:
+    address, described, role = sys.argv[1:]
+    workload = Workload(**json.loads(described))
+    if role == "server":
+        serve(address, workload)
+    else:
+        work(address, workload, int(role))
