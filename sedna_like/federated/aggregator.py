@@ -17,7 +17,7 @@ from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.service import FederationService
-from sedna_like.federated.exposure import exposing
+from sedna_like.transport.exposure import exposing
 from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, AggregatorSettings
@@ -64,8 +64,11 @@ class Aggregator(AggregatorSettings):
 
 
 @asynccontextmanager
-async def listening(job: Aggregator, caller: Executor) -> AsyncIterator[tuple[Address, Driver]]:
-    """Check all that can be checked before training, and then let workers in."""
+async def listening(job: Aggregator, caller: Executor, *, lingers: bool = True) -> AsyncIterator[tuple[Address, Driver]]:
+    """Check all that can be checked before training, and then let workers in.
+
+    With `lingers`, a job that is finished already serves its model for `lost_after`.
+    """
     listener = Listener(job.listen, job.tls_dir, job.insecure)
     plan = await in_background(
         Plan, job.strategy, job.initial_model, job.hyperparameters, job.after_round
@@ -79,7 +82,7 @@ async def listening(job: Aggregator, caller: Executor) -> AsyncIterator[tuple[Ad
         stack.callback(hub.staging.close)
         expiry = listener.certificate_expires_at
         stack.enter_context(exposing(metrics.registry, job.metrics_listen, expiry))
-        await driver.resume()
+        await driver.resume(lingers=lingers)
         server, address = listener.open()
         await FederationService(hub, listener).add_to(server)
         await server.start()

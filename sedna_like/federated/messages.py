@@ -1,7 +1,7 @@
 """Between the protocol's messages and the job's own types, with the limits on what a peer sends."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from sedna_like.data.schema import Description, Schema
 from sedna_like.errors import InputError, printable
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.layout import Layout, Role, TensorSpec
+from sedna_like.weights.layout import Layout, Role, TensorSpec, check_tensor_count
 
 MAX_SAMPLES = 10**12
 MAX_METRICS = 100
@@ -31,7 +31,8 @@ def layout_message(layout: Layout) -> pb.Ready:
     )
 
 
-def layout_from(tensors: Iterable[pb.Tensor]) -> Layout:
+def layout_from(tensors: Sequence[pb.Tensor]) -> Layout:
+    check_tensor_count(len(tensors))
     try:
         specs = tuple(TensorSpec(tuple(t.shape), t.dtype, Role(t.role)) for t in tensors)
     except ValueError as error:

@@ -3,15 +3,17 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Iterable
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.weights.packing import Bytes
 
+_SYNC_EVERY_BYTES = 2**24
 _LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP}
 
 
@@ -19,7 +21,7 @@ class FolderStore:
     def __init__(self, root: Path) -> None:
         self._root = root.absolute()
 
-    def put(self, key: str, parts: Sequence[bytes | memoryview]) -> None:
+    def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
         path = self._root / key
         with self._explained():
             _write(path, parts)
@@ -57,6 +59,11 @@ class FolderStore:
                 return []
         return sorted(f"{folder}/{name}" if folder else name for name in names)
 
+    def walk(self, folder: str) -> list[str]:
+        found = os.walk(self._root / folder, followlinks=True)
+        paths = (Path(parent, name) for parent, _, names in found for name in names)
+        return sorted(path.relative_to(self._root).as_posix() for path in paths)
+
     def delete(self, key: str) -> None:
         with self._explained():
             (self._root / key).unlink(missing_ok=True)
@@ -78,17 +85,27 @@ class FolderStore:
             raise UnavailableError(f"{problem} Check its disk and free space.") from error
 
 
-def _write(path: Path, parts: Sequence[bytes | memoryview]) -> None:
+def _write(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     _make_folder(path.parent)
     try:
         with path.open("wb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
+            synced = 0
+            for part in parts:
+                # The disk works on what is written while the next parts are produced.
+                if file.tell() - synced >= _SYNC_EVERY_BYTES:
+                    synced = _sync(file)
+                file.write(part)
+            _sync(file)
     except OSError:
         # On a full disk, half a file would keep the next attempt from succeeding.
         path.unlink(missing_ok=True)
         raise
+
+
+def _sync(file: BinaryIO) -> int:
+    file.flush()
+    os.fsync(file.fileno())
+    return file.tell()
 
 
 def _make_folder(folder: Path) -> None:

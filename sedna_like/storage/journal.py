@@ -9,6 +9,8 @@ JOB/objects/ROUND-GENERATION-RANDOM.safetensors
 import logging
 import re
 import secrets
+from collections.abc import Iterable
+from itertools import chain
 
 from sedna_like.errors import DamagedError, JobError
 from sedna_like.storage import records
@@ -23,9 +25,12 @@ _MANIFEST_KEY = re.compile(r"/(\d{8})-(\d{3,})\.json$")
 _OBJECT_KEY = re.compile(r"objects/(\d{8})-(\d{3,})-[0-9a-f]+\.safetensors")
 
 
+def new_key(round: int, generation: int) -> str:
+    return f"objects/{round:08d}-{generation:03d}-{secrets.token_hex(8)}.safetensors"
+
+
 def new_object(round: int, generation: int, payload: Payload) -> StoredObject:
-    key = f"objects/{round:08d}-{generation:03d}-{secrets.token_hex(8)}.safetensors"
-    return StoredObject(key, payload.digest)
+    return StoredObject(new_key(round, generation), payload.digest)
 
 
 def origin_of(key: str) -> tuple[int, int] | None:
@@ -93,8 +98,9 @@ class Journal:
     def strategy_state(self, manifest: Manifest, packing: Packing) -> Payload:
         return self._payload(manifest.strategy_state, packing)
 
-    def put(self, stored: StoredObject, packing: Packing, data: Bytes) -> None:
-        self._store.put(f"{self._job}/{stored.key}", [header_of(packing), data.data])
+    def put(self, key: str, packing: Packing, parts: Iterable[memoryview]) -> None:
+        header = header_of(packing)
+        self._store.put(f"{self._job}/{key}", chain([header], parts), len(header) + packing.size)
 
     def delete(self, key: str) -> None:
         self._store.delete(f"{self._job}/{key}")

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO, cast
 from urllib.parse import urlsplit
@@ -61,11 +61,13 @@ class S3Store:
                 http_client=self._http,
             )
 
-    def put(self, key: str, parts: Sequence[bytes | memoryview]) -> None:
-        size = sum(len(part) for part in parts)
+    def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
+        if size is None:
+            parts = list(parts)
+            size = sum(len(part) for part in parts)
         with self._explained():
             if size <= LARGEST_SINGLE_PUT_BYTES:
-                self._put_whole(key, parts, {})
+                self._put_whole(key, parts, size, {})
             else:
                 reader = cast(BinaryIO, _PartsReader(parts))
                 self._client.put_object(
@@ -75,7 +77,7 @@ class S3Store:
     def create(self, key: str, content: bytes) -> bool:
         with self._explained():
             # minio has no conditional put. MinIO resets a connection that it has answered with 412.
-            if self._put_whole(key, [content], {"If-None-Match": "*", "Connection": "close"}):
+            if self._put_whole(key, [content], len(content), {"If-None-Match": "*", "Connection": "close"}):
                 return True
         existing = self.read(key)
         return existing is not None and existing.tobytes() == content
@@ -99,9 +101,15 @@ class S3Store:
                 response.release_conn()
 
     def keys(self, folder: str) -> list[str]:
+        return self._list(folder, recursive=False)
+
+    def walk(self, folder: str) -> list[str]:
+        return self._list(folder, recursive=True)
+
+    def _list(self, folder: str, *, recursive: bool) -> list[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         with self._explained():
-            found = self._client.list_objects(self._bucket, prefix)
+            found = self._client.list_objects(self._bucket, prefix, recursive)
             names = [str(item.object_name) for item in found if not item.is_dir]
         return sorted(name.removeprefix(self._prefix) for name in names)
 
@@ -113,7 +121,7 @@ class S3Store:
         return f"s3://{self._bucket}/{self._prefix}{key}".rstrip("/")
 
     def _put_whole(
-        self, key: str, parts: Sequence[bytes | memoryview], headers: dict[str, str]
+        self, key: str, parts: Iterable[bytes | memoryview], size: int, headers: dict[str, str]
     ) -> bool:
         """Send one request, which leaves nothing behind if it is cut. Say if its condition held."""
         # In slices, because the timeout applies to each as a whole.
@@ -126,7 +134,7 @@ class S3Store:
             "PUT",
             self._client.presigned_put_object(self._bucket, self._prefix + key),
             body=cast(Iterator[bytes], slices),
-            headers=headers | {"Content-Length": str(sum(len(part) for part in parts))},
+            headers=headers | {"Content-Length": str(size)},
         )
         if response.status not in (200, 412):
             raise S3Error.fromxml(response)
@@ -167,7 +175,7 @@ def _variable(*names: str) -> str | None:
 class _PartsReader:
     """Reads several buffers as one file, without joining them."""
 
-    def __init__(self, parts: Sequence[bytes | memoryview]) -> None:
+    def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self._parts = deque(memoryview(part) for part in parts)
 
     def read(self, size: int) -> bytes:

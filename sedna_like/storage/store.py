@@ -1,6 +1,6 @@
 """What a job needs of a store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Protocol
 
 from sedna_like.weights.packing import Bytes
@@ -13,8 +13,11 @@ class Store(Protocol):
     for what will not (no such bucket, access denied).
     """
 
-    def put(self, key: str, parts: Sequence[bytes | memoryview]) -> None:
-        """Write `parts` as one object, under a key that no other writer uses."""
+    def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
+        """Write `parts` as one object, under a key that no other writer uses.
+
+        Given their total `size`, parts are sent as they are produced.
+        """
 
     def create(self, key: str, content: bytes) -> bool:
         """Write a small object atomically, unless it exists. Return whether it holds `content`.
@@ -27,6 +30,9 @@ class Store(Protocol):
 
     def keys(self, folder: str) -> list[str]:
         """Return the keys directly inside `folder`, sorted."""
+
+    def walk(self, folder: str) -> list[str]:
+        """Return the keys at any depth inside `folder`, sorted."""
 
     def delete(self, key: str) -> None:
         """Remove an object, if it exists."""

@@ -11,7 +11,7 @@ from sedna_like.storage.checkpoints import find_manifest
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import split_location
 from sedna_like.storage.tensor_files import dtype_code
-from sedna_like.weights.layout import DTYPES, Array
+from sedna_like.weights.layout import DTYPES, Array, dtype_named
 
 _JOB = re.compile(r"(?P<job>.*?)(@(?P<round>[0-9]+|best))?", re.DOTALL)
 
@@ -38,14 +38,18 @@ def read_weights(location: str | Path) -> list[Array]:
     return journal.model(find_manifest(journal, round)).weights()
 
 
+def parse_tensors(content: bytes) -> dict[str, Array]:
+    """Like safetensors.numpy.load, which cannot read bfloat16."""
+    names = {dtype_code(name): name for name in DTYPES}
+    return {
+        name: np.frombuffer(found["data"], dtype_named(names[found["dtype"]])).reshape(found["shape"])
+        for name, found in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+    }
+
+
 def _parse(content: bytes, url: str) -> list[Array]:
-    dtypes = {dtype_code(name): dtype for name, dtype in DTYPES.items()}
     try:
-        # Not safetensors.numpy.load, which cannot read bfloat16.
-        tensors = {
-            name: np.frombuffer(tensor["data"], dtypes[tensor["dtype"]]).reshape(tensor["shape"])
-            for name, tensor in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-        }
+        tensors = parse_tensors(content)
     except (safetensors.SafetensorError, KeyError) as error:
         raise InputError(
             f"{url} is not a safetensors file that can be read ({error}). Save or copy it again."

@@ -1,10 +1,12 @@
 """Walk a round's updates block by block, and assemble the next global model."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
+import xxhash
 
 from sedna_like.errors import EstimatorError, JobError
 from sedna_like.strategies.strategy import Block, Floats, Strategy, weighted_mean
@@ -14,6 +16,7 @@ from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocat
 # With few workers a block fits the CPU's cache. With many, it is still long enough to read.
 _ELEMENTS_PER_BLOCK = 2**17
 _SHORTEST_BLOCK = 2**10
+_EMITTED_BYTES = 2**21
 
 
 class Update(Protocol):
@@ -43,13 +46,14 @@ class Reduction:
         self._length = max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // len(updates))
 
     def __iter__(self) -> Iterator[Block]:
-        return (block for _, block in self._float_blocks())
+        return (block for _, block in self._blocks() if block)
 
-    def apply(self, strategy: Strategy) -> Payload:
-        """Combine floats by `strategy`, which advances the state. Integers take the maximum."""
-        data = allocate(self._packing.size)
-        for place in self._places(integers=True):
-            np.max([update.read(place) for update in self._updates], axis=0, out=place.view(data))
+    def apply(self, strategy: Strategy, emit: Callable[[memoryview], object]) -> Payload:
+        """Combine floats by `strategy`, which advances the state. Integers take the maximum.
+
+        `emit` is given the result piece by piece, as soon as each is final.
+        """
+        data, emitted, digest = allocate(self._packing.size), 0, xxhash.xxh3_128()
         for place, combined in self._combined(strategy):
             result = place.view(data)
             with np.errstate(over="ignore"):
@@ -59,35 +63,43 @@ class Reduction:
                     f"{type(strategy).__name__} gave NaN or infinity from finite updates, so the "
                     "round was not stored. Check the strategy and its parameters."
                 )
-        return Payload.of(data)
+            end = place.offset + place.nbytes
+            if end - emitted >= _EMITTED_BYTES or end == len(data):
+                digest.update(data[emitted:end].data)
+                emit(data[emitted:end].data)
+                emitted = end
+        return Payload(data, digest.hexdigest())
 
-    def _combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Floats]]:
+    def _combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Array]]:
         try:
             surveyed = strategy.survey(self)
-            for place, block in self._float_blocks():
-                yield place, np.reshape(surveyed.combine(block), place.count)
+            for place, block in self._blocks():
+                if block is None:
+                    yield place, reduce(np.maximum, (u.read(place) for u in self._updates))
+                else:
+                    yield place, np.reshape(surveyed.combine(block), place.count)
         except Exception as error:
             raise EstimatorError(
                 f"The strategy {type(strategy).__name__} raised {type(error).__name__}: {error}"
             ) from error
 
-    def _places(self, *, integers: bool) -> Iterator[Segment]:
-        for segment in self._packing.segments:
-            if (segment.role == Role.INTEGER) == integers:
-                yield from segment.blocks(self._length)
-
-    def _float_blocks(self) -> Iterator[tuple[Segment, Block]]:
+    def _blocks(self) -> Iterator[tuple[Segment, Block | None]]:
+        """Walk the payload in order. Integers have no `Block`."""
         samples = np.array([update.samples for update in self._updates], np.float64)
         scratch = np.empty((len(self._updates) + 1, self._length))
         column = 0
-        for place in self._places(integers=False):
-            values, base = scratch[1:, : place.count], scratch[0, : place.count]
-            for row, update in zip(values, self._updates, strict=True):
-                row[:] = update.read(place)
-            base[:] = place.view(self._base)
-            state = self._state[:, column : column + place.count]
-            column += place.count
-            yield place, Block(values, samples, base, place.role == Role.TRAINABLE, state)
+        for segment in self._packing.segments:
+            for place in segment.blocks(self._length):
+                if place.role == Role.INTEGER:
+                    yield place, None
+                    continue
+                values, base = scratch[1:, : place.count], scratch[0, : place.count]
+                for row, update in zip(values, self._updates, strict=True):
+                    row[:] = update.read(place)
+                base[:] = place.view(self._base)
+                state = self._state[:, column : column + place.count]
+                column += place.count
+                yield place, Block(values, samples, base, place.role == Role.TRAINABLE, state)
 
 
 def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:

@@ -1,24 +1,42 @@
 """Payloads in checksummed chunks, so that size is no limit and a transfer can resume."""
 
-from collections.abc import Iterator
+import struct
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import xxhash
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from sedna_like.errors import UnavailableError
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Bytes, Payload
 
 CHUNK_BYTES = 2**20
+FIRST_CHUNK_BYTES = 2**16
+"""A transfer starts with small chunks, so that a link that never lasts for 1 MiB still gets on."""
 INLINE_BYTES = 2**20
 """Payloads up to this size ride inside the task or the offer, which saves a round trip."""
 
-_CHUNK_FIELD = b"\x0a"  # field 1 of either envelope, length-delimited
-_DATA_FIELD = b"\x1a"  # field 3 of a Chunk, likewise
+_SHARED_FRAMES = 64
+
+Envelope = TypeVar("Envelope", bound=Message)
+
+# A serialised envelope that holds a Chunk, up to its data: each field's tag, and then its length or
+# value. Protobuf allows a varint to be padded, so this head can have one size. Writing and reading
+# it here saves four of the five copies that going through protobuf's objects would make.
+_HEAD = struct.Struct("<B4s BQ BQ B4s")
 
 
 class BrokenTransferError(UnavailableError):
-    """A chunk is not the one that was due. The transfer resumes from the last good byte."""
+    """A message is not the one that was due. The transfer resumes from the last good byte."""
+
+
+class Chunk(NamedTuple):
+    offset: int
+    checksum: int
+    data: bytes | memoryview
 
 
 def serialize(message: Message | bytes) -> bytes:
@@ -26,10 +44,26 @@ def serialize(message: Message | bytes) -> bytes:
     return message if isinstance(message, bytes) else message.SerializeToString()
 
 
-def describe(payload: Payload, reference: pb.Payload, *, inline: bool = True) -> int:
+def parse(envelope: type[Envelope], raw: bytes) -> Envelope | Chunk:
+    """Parse what is read from a stream. A chunk comes without its envelope, and without a copy."""
+    if len(raw) > _HEAD.size:
+        _, _, _, offset, _, checksum, _, _ = _HEAD.unpack_from(raw)
+        if raw.startswith(_head(offset, checksum, len(raw) - _HEAD.size)):
+            return Chunk(offset, checksum, memoryview(raw)[_HEAD.size :])
+    try:
+        message = envelope.FromString(raw)
+    except DecodeError as error:
+        raise BrokenTransferError("A message is malformed.") from error
+    if message.HasField("chunk"):
+        chunk: pb.Chunk = message.chunk  # type: ignore[attr-defined]
+        return Chunk(chunk.offset, chunk.checksum, chunk.data)
+    return message
+
+
+def describe(payload: Payload, reference: pb.Payload, inline_up_to: int) -> int:
     """Fill in `reference`, with the bytes themselves if they are few. Return how many those are."""
     reference.size, reference.digest = len(payload.data), payload.digest
-    if not inline or len(payload.data) > INLINE_BYTES:
+    if len(payload.data) > inline_up_to:
         return 0
     reference.data = payload.data.tobytes()
     return len(payload.data)
@@ -37,15 +71,28 @@ def describe(payload: Payload, reference: pb.Payload, *, inline: bool = True) ->
 
 def frames(data: Bytes, offset: int) -> Iterator[bytes]:
     """Yield `data` from `offset` on, as serialised messages that hold one Chunk each."""
-    for start in range(offset, len(data), CHUNK_BYTES):
-        piece = data[start : start + CHUNK_BYTES].data
-        # Framed by hand, with one copy. Going through a protobuf message would make three.
-        fields = pb.Chunk(offset=start, checksum=xxhash.xxh3_64_intdigest(piece))
-        head = fields.SerializeToString() + _DATA_FIELD + _varint(len(piece))
-        yield b"".join((_CHUNK_FIELD, _varint(len(head) + len(piece)), head, piece))
+    return _frames(partial(_frame, data), len(data), offset)
 
 
-def checked_data(chunk: pb.Chunk, received: int, size: int) -> bytes:
+class Broadcast:
+    """Frames a payload once for all the workers that fetch it at about the same time."""
+
+    def __init__(self, payload: Payload) -> None:
+        self.payload = payload
+        self._recent: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+
+    def frames(self, offset: int) -> Iterator[bytes]:
+        return _frames(self._shared_frame, len(self.payload.data), offset)
+
+    def _shared_frame(self, start: int, end: int) -> bytes:
+        if (start, end) not in self._recent:
+            if len(self._recent) >= _SHARED_FRAMES:
+                self._recent.popitem(last=False)
+            self._recent[start, end] = _frame(self.payload.data, start, end)
+        return self._recent[start, end]
+
+
+def checked_data(chunk: Chunk | pb.Chunk, received: int, size: int) -> bytes | memoryview:
     """Return a chunk's bytes, if they follow the `received` bytes of a payload of `size`."""
     data = chunk.data
     if chunk.offset != received or not 0 < len(data) <= size - received:
@@ -58,9 +105,23 @@ def checked_data(chunk: pb.Chunk, received: int, size: int) -> bytes:
     return data
 
 
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 0x7F:
-        encoded.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*encoded, number])
+def _frames(frame: Callable[[int, int], bytes], size: int, offset: int) -> Iterator[bytes]:
+    start = offset
+    while start < size:
+        length = min(max(FIRST_CHUNK_BYTES, start - offset), CHUNK_BYTES - start % CHUNK_BYTES)
+        yield frame(start, min(size, start + length))
+        start += length
+
+
+def _frame(data: Bytes, start: int, end: int) -> bytes:
+    piece = data[start:end].data
+    return b"".join((_head(start, xxhash.xxh3_64_intdigest(piece), len(piece)), piece))
+
+
+def _head(offset: int, checksum: int, size: int) -> bytes:
+    chunk_size = _HEAD.size - 5 + size
+    return _HEAD.pack(0x0A, _varint(chunk_size), 0x09, offset, 0x11, checksum, 0x1A, _varint(size))
+
+
+def _varint(n: int) -> bytes:
+    return bytes((n & 0x7F | 0x80, n >> 7 & 0x7F | 0x80, n >> 14 & 0x7F | 0x80, n >> 21 & 0x7F))

@@ -8,6 +8,8 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, TypeVar
 
+from sedna_like.weights.buffers import keep_heap_warm
+
 T = TypeVar("T")
 
 _loop: asyncio.AbstractEventLoop | None = None
@@ -19,6 +21,7 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
     global _loop
     with _starting:
         if _loop is None:
+            keep_heap_warm()
             _loop = asyncio.new_event_loop()
             threading.Thread(target=_loop.run_forever, name="sedna-like", daemon=True).start()
         return _loop

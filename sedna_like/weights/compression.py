@@ -5,18 +5,24 @@ so that the expected error is zero (Alistarh et al., "QSGD", NeurIPS 2017). Erro
 over workers and rounds, and a worker has no residue to carry. Only trainable tensors are touched.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 
-from sedna_like.weights.layout import DTYPES, Array, Layout, Role, TensorSpec
+from sedna_like.weights.layout import dtype_named, Array, Layout, Role, TensorSpec
 from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate
 
 GROUP = 256
 _BLOCK = 256 * GROUP
 _LARGEST_CODE = {"int8": 127, "float16": 2**15}
+_LARGEST_VALUE = {
+    "float16": 65504.0,
+    "bfloat16": (2 - 2**-7) * 2.0**127,
+    "float32": (2 - 2**-23) * 2.0**127,
+    "float64": sys.float_info.max,
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Compressor:
         specs: list[TensorSpec] = []
         positions: list[tuple[int, int | None]] = []
         for segment in packing.segments:
-            shrinks = segment.dtype.itemsize > DTYPES[dtype].itemsize
+            shrinks = segment.dtype.itemsize > dtype_named(dtype).itemsize
             if segment.role == Role.TRAINABLE and shrinks:
                 positions.append((len(specs), len(specs) + 1))
                 specs.append(_spec(segment.count, dtype))
@@ -77,7 +83,8 @@ class Compressor:
         scales = read(_slice(part.scales, first, groups)).astype(np.float64)
         values: Array = np.repeat(scales, GROUP)[skipped : skipped + block.count] * codes
         values += block.view(base).astype(np.float64)
-        largest = float(ml_dtypes.finfo(block.dtype).max)  # type: ignore[no-untyped-call]
+        # An absurd scale must not make the mean overflow, which would stop the whole job.
+        largest = _LARGEST_VALUE[block.dtype.name]
         return values.clip(-largest, largest, out=values)
 
 

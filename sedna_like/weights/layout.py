@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,12 +18,19 @@ MAX_TENSORS = 20_000
 MAX_DIMENSIONS = 16
 MAX_MODEL_BYTES = 64 * 2**30
 
-_FLOATS = (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)
-_INTEGERS = (np.bool_, np.int8, np.int16, np.int32, np.int64)
-_UNSIGNED = (np.uint8, np.uint16, np.uint32, np.uint64)
-DTYPES: dict[str, np.dtype[Any]] = {
-    np.dtype(kind).name: np.dtype(kind) for kind in (*_FLOATS, *_INTEGERS, *_UNSIGNED)
-}
+DTYPES = (
+    *("float16", "bfloat16", "float32", "float64", "bool"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+@cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # takes longer to import than the whole aggregator
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 class Role(StrEnum):
@@ -48,7 +54,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,7 @@ class Layout:
     tensors: tuple[TensorSpec, ...]
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.tensors) <= MAX_TENSORS:
-            raise InputError(
-                f"The model has {len(self.tensors):,} tensors, but needs 1 to {MAX_TENSORS:,}. "
-                "Check what get_weights() returns."
-            )
+        check_tensor_count(len(self.tensors))
         for position, tensor in enumerate(self.tensors):
             if problem := _problem_of(tensor):
                 raise InputError(f"Tensor {position} {problem}.")
@@ -93,6 +95,13 @@ class Layout:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
+    def fits(self, weights: Sequence[Array]) -> bool:
+        return len(weights) == len(self.tensors) and all(
+            array.shape == tensor.shape
+            and (array.dtype == dtype_named(tensor.dtype) or array.dtype.name == tensor.dtype)
+            for array, tensor in zip(weights, self.tensors, strict=True)
+        )
+
     def difference(self, expected: "Layout", owner: str, *, roles: bool = True) -> str | None:
         """Say how this layout departs from `expected`, which is that of `owner`."""
         if len(self.tensors) != len(expected.tensors):
@@ -103,6 +112,14 @@ class Layout:
                 if ours != theirs:
                     return f"tensor {position} has {aspect} {ours}, but {owner} has {theirs}"
         return None
+
+
+def check_tensor_count(count: int) -> None:
+    if not 0 < count <= MAX_TENSORS:
+        raise InputError(
+            f"The model has {count:,} tensors, but needs 1 to {MAX_TENSORS:,}. "
+            "Check what get_weights() returns."
+        )
 
 
 def _problem_of(tensor: TensorSpec) -> str | None:

@@ -8,13 +8,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sedna_like.weights.layout import DTYPES, Array, Layout, Role
-
-Bytes = NDArray[np.uint8]
-
-
-def allocate(size: int) -> Bytes:
-    return np.empty(size, np.uint8)
+from sedna_like.weights.buffers import Bytes as Bytes
+from sedna_like.weights.buffers import allocate as allocate
+from sedna_like.weights.layout import dtype_named, Array, Layout, Role
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +21,11 @@ class Payload:
     @classmethod
     def of(cls, data: Bytes) -> "Payload":
         return cls(data, xxhash.xxh3_128_hexdigest(data.data))
+
+    def copy(self) -> "Payload":
+        data = allocate(len(self.data))
+        data[:] = self.data
+        return Payload(data, self.digest)
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ class Packing:
         wanted = set(roles)
         for position, tensor in sorted(
             enumerate(layout.tensors),
-            key=lambda item: (-DTYPES[item[1].dtype].itemsize, item[1].dtype, item[1].role),
+            key=lambda item: (-dtype_named(item[1].dtype).itemsize, item[1].dtype, item[1].role),
         ):
             if tensor.role in wanted:
-                dtype = DTYPES[tensor.dtype]
+                dtype = dtype_named(tensor.dtype)
                 count = tensor.nbytes // dtype.itemsize
                 self._append(position, Segment(self.size, count, dtype, tensor.role))
 
@@ -124,6 +125,9 @@ class PackedModel:
     @classmethod
     def of(cls, packings: Packings, weights: Sequence[Array]) -> "PackedModel":
         return cls(packings, packings.changing.pack(weights), packings.frozen.pack(weights))
+
+    def copy(self) -> "PackedModel":
+        return PackedModel(self.packings, self.changing.copy(), self.frozen.copy())
 
     def weights(self) -> list[Array]:
         """Return the tensors in order, sharing the payloads' memory."""

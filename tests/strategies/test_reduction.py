@@ -27,7 +27,7 @@ def reduce(updates, strategy=None):
     staged = {name: Staged(n, packing.pack([array]).data) for name, (n, array) in updates.items()}
     strategy, base = strategy or FedAvg(), np.zeros(packing.size, np.uint8)
     reduction = Reduction(packing, base, staged, fresh_state(strategy, packing))
-    return packing.views(reduction.apply(strategy).data)[0]
+    return packing.views(reduction.apply(strategy, lambda part: None).data)[0]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])

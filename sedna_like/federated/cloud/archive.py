@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 
 from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
+from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.snapshot import Snapshot, packing_of
@@ -24,7 +25,7 @@ from sedna_like.strategies.catalogue import describe_strategy
 from sedna_like.strategies.reduction import fresh_state
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array, Layout
-from sedna_like.weights.packing import PackedModel, Packings
+from sedna_like.weights.packing import PackedModel, Packing, Packings
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -77,13 +78,14 @@ class Archive:
     async def best(self, goal: str, last: int) -> Best:
         return await self._patiently(find_best, self.journal, goal, last)
 
-    def generation_for(self, round: int) -> int:
-        # From the listing at the start, so that two aggregators race for the same key.
-        return self._generations.get(round, -1) + 1
+    def draft(self, round: int, packing: Packing) -> Draft:
+        # From the listing at the start, so that two aggregators race for the same manifest.
+        return Draft(self.journal, round, self._generations.get(round, -1) + 1, packing)
 
-    async def commit(self, snapshot: Snapshot) -> None:
+    async def commit(self, snapshot: Snapshot, draft: Draft) -> None:
         with self._metrics.checkpoint_seconds.time():
-            await self._patiently(_mendable, self._write, snapshot)
+            is_stored = await self._within_limit(draft.is_stored())
+            await self._patiently(_mendable, self._write, snapshot, draft.key if is_stored else None)
 
     async def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
         await self._patiently(_mendable, self.journal.record, manifest, evaluation)
@@ -126,7 +128,7 @@ class Archive:
             f"{difference or 'the weights differ'}. Start a new job with another --job name."
         )
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self, snapshot: Snapshot, stored_key: str | None) -> None:
         manifest, model, state = snapshot.manifest, snapshot.model, snapshot.strategy_state
         objects = [(manifest.changing, model.packings.changing, model.changing.data)]
         if manifest.frozen and manifest.round == 0:
@@ -135,7 +137,8 @@ class Archive:
             data = state.reshape(-1).view(np.uint8)
             objects.append((manifest.strategy_state, packing_of(state), data))
         for stored, packing, data in objects:
-            self.journal.put(stored, packing, data)
+            if stored.key != stored_key:
+                self.journal.put(stored.key, packing, [data.data])
         try:
             self.journal.commit(manifest)
         except JobError:
@@ -162,20 +165,25 @@ class Archive:
         return await retry(lambda: self._attempt(function, *args), self._settings.give_up_after)
 
     async def _attempt(self, function: Callable[..., T], *args: Any) -> T:
-        seconds = max(self._settings.give_up_after, START_PATIENCE_SECONDS)
         try:
-            result = await asyncio.wait_for(in_background(function, *args), seconds)
+            result = await self._within_limit(in_background(function, *args))
         except UnavailableError:
             self._metrics.store_failures.inc()
             self._metrics.store_failing.set(1)
             raise
+        self._metrics.store_failing.set(0)
+        return result
+
+    async def _within_limit(self, call: Awaitable[T]) -> T:
+        """A folder on a hung network mount has no timeout of its own."""
+        seconds = max(self._settings.give_up_after, START_PATIENCE_SECONDS)
+        try:
+            return await asyncio.wait_for(call, seconds)
         except TimeoutError:
             raise JobError(
                 f"{self.journal.url()} has not answered for {seconds:g} s. Check the store, and "
                 "start the same command again to resume."
             ) from None
-        self._metrics.store_failing.set(0)
-        return result
 
 
 def _mendable(write: Callable[..., None], *args: Any) -> None:

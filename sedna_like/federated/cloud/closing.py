@@ -8,12 +8,13 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
+from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.snapshot import Snapshot, payload_of
 from sedna_like.federated.cloud.staging import Upload
 from sedna_like.federated.logic.state import Closed
 from sedna_like.storage.journal import new_object
-from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
+from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest, StoredObject
 from sedna_like.strategies.catalogue import describe_strategy
 from sedna_like.strategies.reduction import Reduction, Update, fresh_state, mean_metrics
 from sedna_like.strategies.strategy import Floats
@@ -36,11 +37,11 @@ _AUDITED_SETTINGS = (
 )
 
 
-def close_round(hub: Hub, closed: Closed, generation: int, enrolled: dict[str, bool]) -> Snapshot:
+def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, bool]) -> Snapshot:
     """Reduce the staged updates. This is slow, and runs beside the event loop."""
-    poll, previous = closed.poll, hub.snapshot
+    poll, previous, generation = closed.poll, hub.snapshot, draft.generation
     uploads = {name: hub.staging.uploads[name] for name, a in poll.answers.items() if a.digest}
-    model, state = _next_model(hub, previous, uploads) if previous else _first_model(hub, uploads)
+    model, state = _next_model(hub, previous, uploads, draft) if previous else _first_model(hub, uploads)
     if previous:
         frozen = previous.manifest.frozen
     else:
@@ -60,7 +61,7 @@ def close_round(hub: Hub, closed: Closed, generation: int, enrolled: dict[str, b
         ),
         schema=msgspec.to_builtins(hub.state.schema),
         layout=model.packings.layout,
-        changing=new_object(poll.round, generation, model.changing),
+        changing=StoredObject(draft.key, model.changing.digest),
         frozen=frozen,
         strategy=describe_strategy(hub.plan.strategy),
         strategy_state=new_object(poll.round, generation, payload_of(state)) if has_state else None,
@@ -96,14 +97,14 @@ def _first_model(hub: Hub, uploads: Mapping[str, Upload]) -> tuple[PackedModel, 
 
 
 def _next_model(
-    hub: Hub, previous: Snapshot, uploads: Mapping[str, Upload]
+    hub: Hub, previous: Snapshot, uploads: Mapping[str, Upload], draft: Draft
 ) -> tuple[PackedModel, Floats]:
     base, state = previous.model, previous.strategy_state
     updates: Mapping[str, Update] = uploads
     if compressor := hub.compressor:
         updates = {n: _Expanded(u, compressor, base.changing.data) for n, u in uploads.items()}
     reduction = Reduction(hub.packings.changing, base.changing.data, updates, state)
-    return PackedModel(hub.packings, reduction.apply(hub.plan.strategy), base.frozen), state
+    return PackedModel(hub.packings, reduction.apply(hub.plan.strategy, draft.append), base.frozen), state
 
 
 @dataclass(frozen=True)

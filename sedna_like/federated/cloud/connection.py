@@ -16,7 +16,7 @@ from sedna_like.federated.cloud.intake import Intake
 from sedna_like.federated.logic.state import Duty, Order
 from sedna_like.federated.messages import layout_from
 from sedna_like.strategies.sampling import seed_for
-from sedna_like.transport.chunks import BrokenTransferError, describe, frames
+from sedna_like.transport.chunks import BrokenTransferError, describe, serialize, Chunk, INLINE_BYTES, FIRST_CHUNK_BYTES
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import PackedModel, Payload
@@ -41,6 +41,8 @@ class WorkerConnection:
         self._download: tuple[str, Iterator[bytes]] | None = None
         self._orders_sent: list[Order] = []
         self._digests_sent: set[str] = set()
+        # What rides inline cannot resume, so a link must first have carried one model.
+        self._inline_up_to = FIRST_CHUNK_BYTES
         self._wakeup = asyncio.Event()
         self._heard = asyncio.Event()
         self._dropped = asyncio.Event()
@@ -75,26 +77,35 @@ class WorkerConnection:
         await self._dropped.wait()
 
     async def _read(self) -> None:
-        while (message := await self._stream.read()) is not grpc.aio.EOF:
-            if self._dropped.is_set():
-                return
-            self._heard.set()
-            match message.WhichOneof("kind"):
-                case "chunk":
-                    self.send(await self._intake.chunk(message.chunk))
-                case "offer":
-                    self.send(await self._intake.offer(message.offer))
-                case "evaluation":
-                    self._intake.evaluation(message.evaluation)
-                case "failure":
-                    self._intake.failure(message.failure)
-                case "fetch":
-                    self._start_download(message.fetch)
-                case "ready":
-                    self._take_layout(message.ready)
-                case "goodbye":
-                    self._say_goodbye(message.goodbye)
-                    return
+        while self.farewell is None and not self._dropped.is_set():
+            # Not kept in a variable: a thousand idle connections would each hold an update.
+            await self._take(await self._stream.read())
+
+    async def _take(self, message: pb.WorkerMessage | Chunk | Any) -> None:
+        if message is grpc.aio.EOF or self._dropped.is_set():
+            self.drop()
+            return
+        self._heard.set()
+        if isinstance(message, Chunk):
+            self.send(await self._intake.chunk(message))
+            return
+        match message.WhichOneof("kind"):
+            case "chunk":
+                c = message.chunk  # TEMP
+                self.send(await self._intake.chunk(Chunk(c.offset, c.checksum, c.data)))
+            case "offer":
+                self._inline_up_to = INLINE_BYTES
+                self.send(await self._intake.offer(message.offer))
+            case "evaluation":
+                self._intake.evaluation(message.evaluation)
+            case "failure":
+                self._intake.failure(message.failure)
+            case "fetch":
+                self._start_download(message.fetch)
+            case "ready":
+                self._take_layout(message.ready)
+            case "goodbye":
+                self._say_goodbye(message.goodbye)
 
     def _take_layout(self, ready: pb.Ready) -> None:
         if ready.roles_assumed and self._hub.plan.strategy.slots:
@@ -113,21 +124,17 @@ class WorkerConnection:
             self._hub.state.release.answers[self.name] = None
 
     def _start_download(self, fetch: pb.Fetch) -> None:
-        if payload := self._served(fetch.digest):
-            self._download = fetch.digest, frames(payload.data, fetch.offset)
+        if broadcast := self._hub.broadcasts.get(fetch.digest):
+            self._download = fetch.digest, broadcast.frames(fetch.offset)
             self.wake()
         else:
             self.send(pb.AggregatorMessage(expired=pb.Expired()))
-
-    def _served(self, digest: str) -> Payload | None:
-        snapshot = self._hub.snapshot
-        parts = (snapshot.model.changing, snapshot.model.frozen) if snapshot else ()
-        return next((payload for payload in parts if payload.digest == digest), None)
 
     async def _write(self) -> None:
         while True:
             self._wakeup.clear()
             while (message := self._next_message()) is not None:
+                message = serialize(message)  # or both forms would wait for a slow link
                 await self._stream.write(message)
             await self._wakeup.wait()
 
@@ -149,7 +156,7 @@ class WorkerConnection:
             return None
         digest, remaining = self._download
         frame = next(remaining, None)
-        if frame is not None and self._served(digest):
+        if frame is not None and digest in self._hub.broadcasts:
             self._hub.metrics.sent.inc(len(frame))
             return frame
         self._download = None
@@ -177,8 +184,8 @@ class WorkerConnection:
 
     def _attach(self, model: PackedModel, task: pb.Task) -> None:
         for reference, payload in ((task.changing, model.changing), (task.frozen, model.frozen)):
-            inline = payload.digest not in self._digests_sent
-            self._hub.metrics.sent.inc(describe(payload, reference, inline=inline))
+            most = 0 if payload.digest in self._digests_sent else self._inline_up_to
+            self._hub.metrics.sent.inc(describe(payload, reference, most))
         self._digests_sent = {model.changing.digest, model.frozen.digest}
 
 

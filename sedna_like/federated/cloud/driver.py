@@ -20,6 +20,7 @@ from sedna_like.federated.logic.state import Closed, Step
 from sedna_like.storage.best import Best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.records import EvaluationRecord
+from sedna_like.transport.chunks import Broadcast
 from sedna_like.transport.loop import in_background
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 class Driver:
     def __init__(self, hub: Hub, archive: Archive, caller: Executor) -> None:
         self._hub = hub
-        self._state = hub.state
+        self.state = hub.state
         self._settings = hub.settings
         self._archive = archive
         self._caller = caller
@@ -39,7 +40,7 @@ class Driver:
         self._woken_for = -1
         self._serve_until = 0.0
 
-    async def resume(self) -> None:
+    async def resume(self, *, lingers: bool) -> None:
         """Take up where the store left off, if it holds this job."""
         snapshot = await self._archive.resume(self._hub.plan)
         if snapshot is None:
@@ -49,14 +50,14 @@ class Driver:
         if self._best.goal:
             self._best = await self._archive.best(self._best.goal, manifest.round)
         now, schema = time.monotonic(), msgspec.convert(manifest.schema, Schema)
-        self._state.resume(schema, manifest.layout, manifest.enrolled, now)
+        self.state.resume(schema, manifest.layout, manifest.enrolled, now)
         self._announce(snapshot, evaluated=evaluated)
         if evaluation:
             self._take_evaluation(evaluation)
         unevaluated = not evaluated and any(manifest.enrolled.values())
-        if manifest.round < self._state.last_round or unevaluated:
+        if manifest.round < self.state.last_round or unevaluated:
             logger.info("Resuming after round %d.", manifest.round)
-        else:
+        elif lingers:
             seconds = self._settings.lost_after
             logger.info("The job is finished already. Serving its model for %g s.", seconds)
             self._serve_until = now + seconds
@@ -65,30 +66,30 @@ class Driver:
         while True:
             self._hub.changed.clear()
             now = time.monotonic()
-            closed = self._state.advance(now)
+            closed = self.state.advance(now)
             self._wake_connections()
             if closed and closed.step == Step.STORE_EVALUATION:
                 await self._store_evaluation(closed)
                 continue
-            if self._state.evaluation is None:
+            if self.state.evaluation is None:
                 await self._call_hook()
             if closed:
                 await self._store_round(closed)
-            elif self._state.is_over(now) and now >= self._serve_until:
+            elif self.state.is_over(now) and now >= self._serve_until:
                 await self._archive.pruned()
                 return self._checkpoint()
             else:
                 await self._wait(now)
 
     def _wake_connections(self) -> None:
-        if self._woken_for != self._state.revision:
-            self._woken_for = self._state.revision
+        if self._woken_for != self.state.revision:
+            self._woken_for = self.state.revision
             for connection in self._hub.connections.values():
                 connection.wake()
 
     async def _wait(self, now: float) -> None:
         self._progress.waiting(now)
-        times = (self._state.next_deadline(now), self._serve_until, now + TICK_SECONDS)
+        times = (self.state.next_deadline(now), self._serve_until, now + TICK_SECONDS)
         with suppress(TimeoutError):
             async with asyncio.timeout(min(due - now for due in times if due and due > now)):
                 await self._hub.changed.wait()
@@ -96,12 +97,12 @@ class Driver:
     async def _store_round(self, closed: Closed) -> None:
         hub, archive = self._hub, self._archive
         hub.metrics.enter("reducing")
-        generation = archive.generation_for(closed.poll.round)
-        enrolled = {name: member.evaluates for name, member in self._state.roster.members.items()}
-        snapshot = await in_background(close_round, hub, closed, generation, enrolled)
+        enrolled = {name: member.evaluates for name, member in self.state.roster.members.items()}
+        with archive.draft(closed.poll.round, hub.packings.changing) as draft:
+            snapshot = await in_background(close_round, hub, closed, draft, enrolled)
         hub.staging.clear()
         hub.metrics.enter("storing")
-        await archive.commit(snapshot)
+        await archive.commit(snapshot, draft)
         self._progress.round_stored(snapshot.manifest, archive.journal.url(), time.monotonic())
         await archive.start_pruning(snapshot.manifest, self._best.round)
         self._announce(snapshot, evaluated=False)
@@ -109,12 +110,14 @@ class Driver:
     def _announce(self, snapshot: Snapshot, *, evaluated: bool) -> None:
         hub, round = self._hub, snapshot.manifest.round
         hub.snapshot, hub.plan.initial, self._evaluation = snapshot, None, None
-        if round < self._state.last_round:
+        parts = snapshot.model.changing, snapshot.model.frozen
+        hub.broadcasts = {payload.digest: Broadcast(payload) for payload in parts}
+        if round < self.state.last_round:
             hub.hyperparameters = hub.plan.hyperparameters(round + 1)
         hub.metrics.round.set(round)
         hub.metrics.round_started.set_to_current_time()
         may_stop = self._is_out_of_patience(round)
-        self._state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
+        self.state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
 
     async def _store_evaluation(self, closed: Closed) -> None:
         assert self._hub.snapshot is not None
@@ -131,18 +134,18 @@ class Driver:
             logger.warning("Round %d's evaluation lacks best_metric %s.", record.round, best.metric)
             return
         best.consider(record.round, record.metrics)
-        if self._is_out_of_patience(record.round) and record.round < self._state.last_round:
+        if self._is_out_of_patience(record.round) and record.round < self.state.last_round:
             logger.info(
                 "Stopping early: %s has not improved since round %s.", best.metric, best.round
             )
-            self._state.last_round = record.round
+            self.state.last_round = record.round
 
     def _is_out_of_patience(self, round: int) -> bool:
         patience, best = self._settings.patience, self._best.round
         return patience is not None and best is not None and round - best >= patience
 
     async def _call_hook(self) -> None:
-        hook, round = self._hub.plan.after_round, self._state.stored_round
+        hook, round = self._hub.plan.after_round, self.state.stored_round
         if hook and round != self._hooked_round:
             self._hooked_round = round
             checkpoint = self._checkpoint()

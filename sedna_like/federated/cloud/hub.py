@@ -10,6 +10,7 @@ from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.snapshot import Snapshot
 from sedna_like.federated.cloud.staging import Staging
 from sedna_like.federated.logic.state import JobState
+from sedna_like.transport.chunks import Broadcast
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.compression import Compressor
 from sedna_like.weights.packing import Packings
@@ -38,6 +39,8 @@ class Hub:
         self.connections: dict[str, Connection] = {}
         self.snapshot: Snapshot | None = None
         """The last round that is durable."""
+        self.broadcasts: dict[str, Broadcast] = {}
+        """Its payloads, by digest."""
         self.hyperparameters: dict[str, Any] = {}
         """Those of the round in progress."""
         self.changed = asyncio.Event()

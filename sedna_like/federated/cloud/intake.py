@@ -9,7 +9,7 @@ from sedna_like.federated.cloud.staging import Upload
 from sedna_like.federated.logic.state import Duty
 from sedna_like.federated.messages import finite_metrics, report_problem
 from sedna_like.storage.records import Contribution
-from sedna_like.transport.chunks import INLINE_BYTES, checked_data
+from sedna_like.transport.chunks import INLINE_BYTES, Chunk, checked_data
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Packing
@@ -52,7 +52,7 @@ class Intake:
             return pb.AggregatorMessage(proceed=pb.Proceed(offset=upload.received))
         return await self._stage(offer, upload, data)
 
-    async def chunk(self, chunk: pb.Chunk) -> pb.AggregatorMessage | None:
+    async def chunk(self, chunk: Chunk) -> pb.AggregatorMessage | None:
         if self._pending is None:
             return None  # sent before the worker saw its verdict
         offer, upload = self._pending
@@ -80,7 +80,7 @@ class Intake:
             self._reject(failure.round, "estimator", printable(failure.reason))
 
     async def _stage(
-        self, offer: pb.Offer, upload: Upload, data: bytes
+        self, offer: pb.Offer, upload: Upload, data: bytes | memoryview
     ) -> pb.AggregatorMessage | None:
         self._hub.metrics.received.inc(len(data))
         try:

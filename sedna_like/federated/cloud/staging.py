@@ -22,7 +22,7 @@ class _Spill:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
             self._file.seek(offset)
             self._file.write(data)
@@ -57,7 +57,7 @@ class Upload:
     def is_on_disk(self) -> bool:
         return isinstance(self.place, tuple)
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: bytes | memoryview) -> None:
         if isinstance(self.place, tuple):
             spill, start = self.place
             spill.write(start + offset, data)

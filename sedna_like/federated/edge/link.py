@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 
 from sedna_like.errors import InputError, JobError, UnavailableError, printable
-from sedna_like.federated.edge.downloads import Download
+from sedna_like.transport.downloads import Download
 from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.transport import PROTOCOL_VERSION
-from sedna_like.transport.chunks import checked_data, describe, frames, serialize
+from sedna_like.transport.chunks import FIRST_CHUNK_BYTES, INLINE_BYTES, BrokenTransferError, Chunk, parse, checked_data, describe, frames, serialize
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Payload
 
@@ -25,17 +25,17 @@ class Link:
     """`listen` must run beside the other methods, which make one request at a time."""
 
     def __init__(self, channel: grpc.aio.Channel, label: str, metrics: WorkerMetrics) -> None:
-        join: Any = channel.stream_stream(_JOIN, serialize, pb.AggregatorMessage.FromString)
+        join: Any = channel.stream_stream(_JOIN, serialize)
         self._call = join()
         self._label = label
         self._writing = asyncio.Lock()
         self._tasks: deque[pb.Task] = deque()
         self._task_arrived = asyncio.Event()
-        self._replies: asyncio.Queue[pb.AggregatorMessage] = asyncio.Queue()
+        self._replies: asyncio.Queue[pb.AggregatorMessage | Chunk] = asyncio.Queue()
         self._leaving = False
         self._metrics = metrics
         self._answered_at: float | None = None
-        self._moved_weights = False
+        self._moved_weights = self._has_uploaded = False
 
     def was_useful(self) -> bool:
         """Say whether this stream ended an outage. One that breaks at once does not."""
@@ -52,11 +52,14 @@ class Link:
         await asyncio.Future()
 
     async def _read(self) -> None:
-        while (message := await self._call.read()) is not grpc.aio.EOF:
+        while (raw := await self._call.read()) is not grpc.aio.EOF:
+            message = parse(pb.AggregatorMessage, raw)
             if self._answered_at is None:
                 self._answered_at = time.monotonic()
                 self._metrics.connected.set(1)
-            self._moved_weights |= message.HasField("chunk") or message.HasField("verdict")
+            if isinstance(message, Chunk):
+                self._replies.put_nowait(message)
+                continue
             match message.WhichOneof("kind"):
                 case "task":
                     self._tasks.append(message.task)
@@ -68,7 +71,7 @@ class Link:
                 case "refusal":
                     kind = JobError if message.refusal.job_failed else InputError
                     raise kind(printable(message.refusal.reason, 2000))
-                case "welcome" | "chunk" | "expired" | "proceed" | "verdict":
+                case "welcome" | "expired" | "proceed" | "verdict":
                     self._replies.put_nowait(message)
         raise UnavailableError("The aggregator has closed the connection.")
 
@@ -100,7 +103,7 @@ class Link:
     async def greet(self, hello: pb.Hello) -> pb.Welcome:
         hello.protocol_version = PROTOCOL_VERSION
         await self.send(pb.WorkerMessage(hello=hello))
-        return (await self._replies.get()).welcome
+        return (await self._reply("welcome")).welcome
 
     async def fetch(self, download: Download) -> bool:
         """Complete a download, unless the job moves on from it."""
@@ -109,19 +112,22 @@ class Link:
             await self.send(pb.WorkerMessage(fetch=request))
         while download.received < download.size:
             reply = await self._replies.get()
-            if reply.HasField("expired"):
+            if not isinstance(reply, Chunk):
                 return False
-            data = checked_data(reply.chunk, download.received, download.size)
+            data = checked_data(reply, download.received, download.size)
             download.append(data)
             self._metrics.received.inc(len(data))
+            self._moved_weights = True
         return True
 
     async def upload(self, message: pb.WorkerMessage, payload: Payload | None) -> str:
         """Send an offer and its payload. Return why it was rejected, or '' if it counts."""
         if payload is not None:
-            self._metrics.sent.inc(describe(payload, message.offer.payload))
+            # What rides inline cannot resume, so a link must first have carried one update.
+            most = INLINE_BYTES if self._has_uploaded else FIRST_CHUNK_BYTES
+            self._metrics.sent.inc(describe(payload, message.offer.payload, most))
         await self.send(message)
-        reply = await self._replies.get()
+        reply = await self._reply("proceed", "verdict")
         if payload is not None and reply.HasField("proceed"):
             for frame in frames(payload.data, reply.proceed.offset):
                 if not self._replies.empty():
@@ -129,8 +135,15 @@ class Link:
                 await self.send(frame)
                 self._metrics.sent.inc(len(frame))
                 self._moved_weights = True
-            reply = await self._replies.get()
+            reply = await self._reply("verdict")
+        self._moved_weights = self._has_uploaded = True
         return printable(reply.verdict.rejection)
+
+    async def _reply(self, *kinds: str) -> pb.AggregatorMessage:
+        reply = await self._replies.get()
+        if isinstance(reply, Chunk) or reply.WhichOneof("kind") not in kinds:
+            raise BrokenTransferError("The aggregator's reply does not fit the request.")
+        return reply
 
 
 def model_round(task: pb.Task) -> int:

@@ -11,6 +11,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from sedna_like.errors import InputError
+from sedna_like.storage.stored_weights import parse_tensors
 from sedna_like.weights.layout import Array
 from sedna_like.weights.packing import Payload
 
@@ -89,7 +90,7 @@ class MemoryFile:
                 f"{self.path} has format version {version}, but this release reads "
                 f"{FORMAT_VERSION}. Upgrade sedna_like."
             )
-        tensors = safetensors.numpy.load_file(self.path)
+        tensors = parse_tensors(self.path.read_bytes())
         if _digest(metadata["facts"], tensors) != metadata["digest"]:
             raise SafetensorError("it does not match its digest")
         memory = Memory(*msgspec.json.decode(metadata["facts"], type=tuple[Assignment, Report]))

@@ -16,7 +16,9 @@ from sedna_like.data.schema import Schema, conform, describe
 from sedna_like.data.source import as_source
 from sedna_like.errors import EstimatorError, InputError, SednaLikeError, printable
 from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report
-from sedna_like.federated.edge.reports import report_of
+from sedna_like.backend.results import blamed_on_estimator, metrics_of
+from sedna_like.data.source import DataSource
+from sedna_like.federated.messages import report_problem
 from sedna_like.settings import WorkerSettings
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.compression import Compressor
@@ -69,7 +71,7 @@ class Site:
         if schema == self.schema:
             return
         self._train_data, self._valid_data = (conform(data, schema) for data in self._given)
-        with _blamed_on_estimator("while it was built"):
+        with blamed_on_estimator("while it was built"):
             self.backend = select_backend(self._recipe, self._settings.backend, schema)
             self.backend.build(schema, seed=seed, data=self._train_data)
             roles = self.backend.weight_roles()
@@ -90,14 +92,14 @@ class Site:
                 )
 
     def donate(self) -> Update:
-        with _blamed_on_estimator("in get_weights"):
+        with blamed_on_estimator("in get_weights"):
             return Update(Report(0, {}), self.packings.whole.pack(self._weights()))
 
     def evaluate(self, model: PackedModel) -> Report:
-        with _blamed_on_estimator("in evaluate"):
+        with blamed_on_estimator("in evaluate"):
             self._adopt(model)
             result = self.backend.evaluate(self._valid_data, **self._hyperparameters)
-        return report_of(result, self._valid_data, "evaluate")
+        return _report_of(result, self._valid_data, "evaluate")
 
     def train(self, task: pb.Task, model: PackedModel) -> Update:
         """Train a round from `model`, unless that very thing has been done."""
@@ -114,7 +116,7 @@ class Site:
         return Update(self._memory.report, update)
 
     def finish(self, model: PackedModel) -> None:
-        with _blamed_on_estimator("while it took the final model"):
+        with blamed_on_estimator("while it took the final model"):
             self._adopt(model)
             if self._output:
                 self.backend.save(self._output)
@@ -123,13 +125,13 @@ class Site:
     def _trained(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> Memory:
         sent = msgspec.json.decode(task.hyperparameters or b"{}")
         offered = {"seed": task.seed, **self._hyperparameters, **sent, "round_number": task.round}
-        with _blamed_on_estimator("in train"):
+        with blamed_on_estimator("in train"):
             self._warn_of_unused(sent)
             self._adopt(model)
             # Set in every round: an attempt that failed half-way may have changed it.
             self.backend.set_state(self._state_before(assignment))
             result = self.backend.train(self._train_data, self._valid_data, **offered)
-            report = report_of(result, self._train_data, "train")
+            report = _report_of(result, self._train_data, "train")
             update = self.packings.changing.pack(self._weights()) if report.samples else None
             return Memory(assignment, report, update, self.backend.get_state())
 
@@ -156,26 +158,30 @@ class Site:
 
     def _adopt(self, model: PackedModel) -> None:
         # Copies: an estimator may keep these arrays and train them in place.
-        self.backend.set_weights([tensor.copy() for tensor in model.weights()])
+        self.backend.set_weights(model.copy().weights())
 
     def _weights(self) -> list[Array]:
         weights = self.backend.get_weights()
         layout = self.packings.layout
-        if difference := Layout.of(weights).difference(layout, "the job's model", roles=False):
+        if not layout.fits(weights):
+            difference = Layout.of(weights).difference(layout, "the job's model", roles=False)
             raise InputError(f"get_weights() has changed: {difference}. Keep shapes and dtypes.")
         return weights
 
 
-@contextmanager
-def _blamed_on_estimator(when: str) -> Iterator[None]:
-    try:
-        yield
-    except SednaLikeError:
-        raise
-    except Exception as error:
-        raise EstimatorError(
-            f"The estimator raised {type(error).__name__} {when}: {error}"
-        ) from error
+def _report_of(result: Any, data: Any, method: str) -> Report:
+    metrics = metrics_of(result, method)
+    samples = metrics.pop("num_samples", len(data) if isinstance(data, DataSource) else None)
+    if samples is None:
+        raise InputError(
+            f"The sample count of a {type(data).__name__} is unknown. Return it from {method}() "
+            "as num_samples, or pass the data as an (x, y) pair."
+        )
+    if samples != int(samples):
+        raise InputError(f"{method}() returned {samples} as num_samples. Return a whole number.")
+    if problem := report_problem(int(samples), metrics):
+        raise InputError(f"The result of {method}() cannot be used: {problem}.")
+    return Report(int(samples), metrics)
 
 
 def _check_folder_of(path: Path, flag: str) -> None:

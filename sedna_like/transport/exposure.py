@@ -1,4 +1,4 @@
-"""What either side of a job shows on its metrics port."""
+"""What a peer shows on its metrics port."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

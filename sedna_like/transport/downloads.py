@@ -1,4 +1,4 @@
-"""The parts of the global model that a worker holds, whole or begun."""
+"""A payload that is being fetched."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class Download:
         self._data = allocate(size)
         self._payload: Payload | None = None
 
-    def append(self, data: bytes) -> None:
+    def append(self, data: bytes | memoryview) -> None:
         self._data[self.received : self.received + len(data)] = np.frombuffer(data, np.uint8)
         self.received += len(data)
 
@@ -25,6 +25,6 @@ class Download:
             payload = Payload.of(self._data)
             if payload.digest != self.digest:
                 self.received = 0
-                raise BrokenTransferError("The global model does not match its digest.")
+                raise BrokenTransferError("The model does not match its digest.")
             self._payload = payload
         return self._payload

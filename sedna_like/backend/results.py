@@ -1,0 +1,40 @@
+"""What comes back from a user's estimator: metrics, or an exception."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from sedna_like.errors import EstimatorError, InputError, SednaLikeError
+
+
+@contextmanager
+def blamed_on_estimator(when: str) -> Iterator[None]:
+    try:
+        yield
+    except SednaLikeError:
+        raise
+    except Exception as error:
+        raise EstimatorError(
+            f"The estimator raised {type(error).__name__} {when}: {error}"
+        ) from error
+
+
+def metrics_of(result: Any, method: str) -> dict[str, float]:
+    """Keep the finite scalars of what `method` returned. Of a history list, the last counts."""
+    result = getattr(result, "history", result)
+    if not isinstance(result, Mapping | None):
+        raise InputError(f"{method}() returned a {type(result).__name__}. Return a dict of metrics.")
+    scalars = {str(name): _scalar(value) for name, value in (result or {}).items()}
+    return {name: value for name, value in scalars.items() if math.isfinite(value)}
+
+
+def _scalar(value: Any) -> float:
+    if isinstance(value, list) and value:
+        value = value[-1]
+    try:
+        return float(value) if np.ndim(value) == 0 and not isinstance(value, str) else math.nan
+    except (TypeError, ValueError):
+        return math.nan
