@@ -54,7 +54,10 @@ def work(address: str, load: Workload, first: int) -> None:
             for index in range(first, first + load.workers_per_process):
                 name = f"worker-{index}"
                 settings = WorkerSettings(
-                    job="bench", aggregator=address, name=name, tls_dir=tls_dir(load, f"workers/{name}")
+                    job="bench",
+                    aggregator=address,
+                    name=name,
+                    tls_dir=tls_dir(load, f"workers/{name}"),
                 )
                 site = Site(AddOne(load.weights()), settings, None, None, {})
                 group.create_task(Participation(settings, site, caller).run())

@@ -33,7 +33,9 @@ class Workload:
         print(json.dumps({"seconds": np.diff(round_ends).tolist(), "peak_bytes": peak}))
 
 
-def main(serve: Callable[[str, Workload], None], work: Callable[[str, Workload, int], None]) -> None:
+def main(
+    serve: Callable[[str, Workload], None], work: Callable[[str, Workload, int], None]
+) -> None:
     address, described, role = sys.argv[1:]
     workload = Workload(**json.loads(described))
     if role == "server":

@@ -26,7 +26,9 @@ def metrics_of(result: Any, method: str) -> dict[str, float]:
     """Keep the finite scalars of what `method` returned. Of a history list, the last counts."""
     result = getattr(result, "history", result)
     if not isinstance(result, Mapping | None):
-        raise InputError(f"{method}() returned a {type(result).__name__}. Return a dict of metrics.")
+        raise InputError(
+            f"{method}() returned a {type(result).__name__}. Return a dict of metrics."
+        )
     scalars = {str(name): _scalar(value) for name, value in (result or {}).items()}
     return {name: value for name, value in scalars.items() if math.isfinite(value)}
 

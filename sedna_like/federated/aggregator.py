@@ -17,13 +17,13 @@ from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.service import FederationService
-from sedna_like.transport.exposure import exposing
 from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, AggregatorSettings
 from sedna_like.storage import Checkpoint
 from sedna_like.strategies import Strategy
 from sedna_like.transport.endpoints import Listener
+from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Array, Layout
@@ -64,7 +64,9 @@ class Aggregator(AggregatorSettings):
 
 
 @asynccontextmanager
-async def listening(job: Aggregator, caller: Executor, *, lingers: bool = True) -> AsyncIterator[tuple[Address, Driver]]:
+async def listening(
+    job: Aggregator, caller: Executor, *, lingers: bool = True
+) -> AsyncIterator[tuple[Address, Driver]]:
     """Check all that can be checked before training, and then let workers in.
 
     With `lingers`, a job that is finished already serves its model for `lost_after`.

@@ -100,14 +100,13 @@ def _allow_open_files(count: int) -> None:
 
 
 async def _run(aggregator: Aggregator, crews: list[Crew], caller: Executor) -> Checkpoint:
-    async with listening(aggregator, caller) as (address, driver):
-        # A job that was finished already need not wait for stragglers: there are none.
-        driver._serve_until = 0
+    # A job that was finished already need not wait for stragglers: there are none.
+    async with listening(aggregator, caller, lingers=False) as (address, driver):
         if len(crews) == 1:
             work = crews[0].work(address, caller)
         else:
             work = [run_in_process(crew, address, len(crews)) for crew in crews]
-        job = asyncio.create_task(first_of(driver.run(), _watch(driver._state)))
+        job = asyncio.create_task(first_of(driver.run(), _watch(driver.state)))
         tasks = [job, *map(asyncio.create_task, work)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)

@@ -17,7 +17,7 @@ from sedna_like.storage import records
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.store import Store
 from sedna_like.storage.tensor_files import header_of, payload_of
-from sedna_like.weights.packing import Bytes, PackedModel, Packing, Packings, Payload, allocate
+from sedna_like.weights.packing import PackedModel, Packing, Packings, Payload, allocate
 
 logger = logging.getLogger(__name__)
 

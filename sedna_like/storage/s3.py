@@ -77,7 +77,9 @@ class S3Store:
     def create(self, key: str, content: bytes) -> bool:
         with self._explained():
             # minio has no conditional put. MinIO resets a connection that it has answered with 412.
-            if self._put_whole(key, [content], len(content), {"If-None-Match": "*", "Connection": "close"}):
+            if self._put_whole(
+                key, [content], len(content), {"If-None-Match": "*", "Connection": "close"}
+            ):
                 return True
         existing = self.read(key)
         return existing is not None and existing.tobytes() == content

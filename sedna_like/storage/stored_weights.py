@@ -11,7 +11,7 @@ from sedna_like.storage.checkpoints import find_manifest
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import split_location
 from sedna_like.storage.tensor_files import dtype_code
-from sedna_like.weights.layout import DTYPES, Array, dtype_named
+from sedna_like.weights.layout import DTYPES, Array
 
 _JOB = re.compile(r"(?P<job>.*?)(@(?P<round>[0-9]+|best))?", re.DOTALL)
 
@@ -42,7 +42,7 @@ def parse_tensors(content: bytes) -> dict[str, Array]:
     """Like safetensors.numpy.load, which cannot read bfloat16."""
     names = {dtype_code(name): name for name in DTYPES}
     return {
-        name: np.frombuffer(found["data"], dtype_named(names[found["dtype"]])).reshape(found["shape"])
+        name: np.frombuffer(found["data"], DTYPES[names[found["dtype"]]]).reshape(found["shape"])
         for name, found in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
     }
 

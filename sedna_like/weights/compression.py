@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sedna_like.weights.layout import dtype_named, Array, Layout, Role, TensorSpec
+from sedna_like.weights.layout import DTYPES, Array, Layout, Role, TensorSpec
 from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate
 
 GROUP = 256
@@ -39,7 +39,7 @@ class Compressor:
         specs: list[TensorSpec] = []
         positions: list[tuple[int, int | None]] = []
         for segment in packing.segments:
-            shrinks = segment.dtype.itemsize > dtype_named(dtype).itemsize
+            shrinks = segment.dtype.itemsize > DTYPES[dtype].itemsize
             if segment.role == Role.TRAINABLE and shrinks:
                 positions.append((len(specs), len(specs) + 1))
                 specs.append(_spec(segment.count, dtype))

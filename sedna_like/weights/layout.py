@@ -1,10 +1,10 @@
 """What two models must share for their weights to be averaged."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,31 @@ MAX_TENSORS = 20_000
 MAX_DIMENSIONS = 16
 MAX_MODEL_BYTES = 64 * 2**30
 
-DTYPES = (
-    *("float16", "bfloat16", "float32", "float64", "bool"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """The dtypes that can travel, by name."""
+
+    _NAMES = (
+        *("float16", "bfloat16", "float32", "float64", "bool"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    )
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name not in self._NAMES:
+            raise KeyError(name)
+        if name == "bfloat16":
+            # Teaches NumPy the name, and takes longer to import than the whole aggregator.
+            import ml_dtypes  # noqa: F401
+        return np.dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._NAMES)
+
+    def __len__(self) -> int:
+        return len(self._NAMES)
 
 
-@cache
-def dtype_named(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes  # takes longer to import than the whole aggregator
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
+DTYPES = _Dtypes()
 
 
 class Role(StrEnum):
@@ -54,7 +66,7 @@ class TensorSpec:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * dtype_named(self.dtype).itemsize
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -98,7 +110,7 @@ class Layout:
     def fits(self, weights: Sequence[Array]) -> bool:
         return len(weights) == len(self.tensors) and all(
             array.shape == tensor.shape
-            and (array.dtype == dtype_named(tensor.dtype) or array.dtype.name == tensor.dtype)
+            and (array.dtype == DTYPES[tensor.dtype] or array.dtype.name == tensor.dtype)
             for array, tensor in zip(weights, self.tensors, strict=True)
         )
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from sedna_like.weights.buffers import Bytes as Bytes
 from sedna_like.weights.buffers import allocate as allocate
-from sedna_like.weights.layout import dtype_named, Array, Layout, Role
+from sedna_like.weights.layout import DTYPES, Array, Layout, Role
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,10 +64,10 @@ class Packing:
         wanted = set(roles)
         for position, tensor in sorted(
             enumerate(layout.tensors),
-            key=lambda item: (-dtype_named(item[1].dtype).itemsize, item[1].dtype, item[1].role),
+            key=lambda item: (-DTYPES[item[1].dtype].itemsize, item[1].dtype, item[1].role),
         ):
             if tensor.role in wanted:
-                dtype = dtype_named(tensor.dtype)
+                dtype = DTYPES[tensor.dtype]
                 count = tensor.nbytes // dtype.itemsize
                 self._append(position, Segment(self.size, count, dtype, tensor.role))
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sedna_like.errors import InputError
 from sedna_like.storage.tensor_files import header_of
-from sedna_like.weights.layout import DTYPES, Layout, Role, TensorSpec, dtype_named
+from sedna_like.weights.layout import DTYPES, Layout, Role, TensorSpec
 from sedna_like.weights.packing import PackedModel, Packing, Packings
 
 
@@ -14,7 +14,7 @@ from sedna_like.weights.packing import PackedModel, Packing, Packings
 def models(draw):
     weights, roles = [], []
     for _ in range(draw(st.integers(1, 6))):
-        dtype = dtype_named(draw(st.sampled_from(DTYPES)))
+        dtype = DTYPES[draw(st.sampled_from(list(DTYPES)))]
         shape = draw(st.lists(st.integers(0, 4), max_size=3))
         values = np.random.default_rng(draw(st.integers(0, 99))).integers(0, 100, shape)
         array = np.asarray(values).astype(dtype)

@@ -85,7 +85,9 @@ class Archive:
     async def commit(self, snapshot: Snapshot, draft: Draft) -> None:
         with self._metrics.checkpoint_seconds.time():
             is_stored = await self._within_limit(draft.is_stored())
-            await self._patiently(_mendable, self._write, snapshot, draft.key if is_stored else None)
+            await self._patiently(
+                _mendable, self._write, snapshot, draft.key if is_stored else None
+            )
 
     async def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
         await self._patiently(_mendable, self.journal.record, manifest, evaluation)

@@ -41,7 +41,9 @@ def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, bool
     """Reduce the staged updates. This is slow, and runs beside the event loop."""
     poll, previous, generation = closed.poll, hub.snapshot, draft.generation
     uploads = {name: hub.staging.uploads[name] for name, a in poll.answers.items() if a.digest}
-    model, state = _next_model(hub, previous, uploads, draft) if previous else _first_model(hub, uploads)
+    model, state = (
+        _next_model(hub, previous, uploads, draft) if previous else _first_model(hub, uploads)
+    )
     if previous:
         frozen = previous.manifest.frozen
     else:
@@ -104,7 +106,9 @@ def _next_model(
     if compressor := hub.compressor:
         updates = {n: _Expanded(u, compressor, base.changing.data) for n, u in uploads.items()}
     reduction = Reduction(hub.packings.changing, base.changing.data, updates, state)
-    return PackedModel(hub.packings, reduction.apply(hub.plan.strategy, draft.append), base.frozen), state
+    return PackedModel(
+        hub.packings, reduction.apply(hub.plan.strategy, draft.append), base.frozen
+    ), state
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,17 @@ from sedna_like.federated.cloud.intake import Intake
 from sedna_like.federated.logic.state import Duty, Order
 from sedna_like.federated.messages import layout_from
 from sedna_like.strategies.sampling import seed_for
-from sedna_like.transport.chunks import BrokenTransferError, describe, serialize, Chunk, INLINE_BYTES, FIRST_CHUNK_BYTES
+from sedna_like.transport.chunks import (
+    FIRST_CHUNK_BYTES,
+    INLINE_BYTES,
+    BrokenTransferError,
+    Chunk,
+    describe,
+    serialize,
+)
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.packing import PackedModel, Payload
+from sedna_like.weights.packing import PackedModel
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +98,7 @@ class WorkerConnection:
             return
         match message.WhichOneof("kind"):
             case "chunk":
-                c = message.chunk  # TEMP
+                c = message.chunk
                 self.send(await self._intake.chunk(Chunk(c.offset, c.checksum, c.data)))
             case "offer":
                 self._inline_up_to = INLINE_BYTES

@@ -22,7 +22,9 @@ class Draft:
         self._writing = None
         if round > 0 and packing.size >= _SMALLEST_STREAMED_BYTES:
             parts = iter(self._parts.get, None)
-            self._writing = asyncio.create_task(in_background(journal.put, self.key, packing, parts))
+            self._writing = asyncio.create_task(
+                in_background(journal.put, self.key, packing, parts)
+            )
 
     def __enter__(self) -> Self:
         return self

@@ -9,10 +9,20 @@ from typing import Any
 import grpc
 
 from sedna_like.errors import InputError, JobError, UnavailableError, printable
-from sedna_like.transport.downloads import Download
 from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.transport import PROTOCOL_VERSION
-from sedna_like.transport.chunks import FIRST_CHUNK_BYTES, INLINE_BYTES, BrokenTransferError, Chunk, parse, checked_data, describe, frames, serialize
+from sedna_like.transport.chunks import (
+    FIRST_CHUNK_BYTES,
+    INLINE_BYTES,
+    BrokenTransferError,
+    Chunk,
+    checked_data,
+    describe,
+    frames,
+    parse,
+    serialize,
+)
+from sedna_like.transport.downloads import Download
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Payload
 

@@ -21,15 +21,15 @@ from sedna_like.errors import (
     UnavailableError,
     printable,
 )
-from sedna_like.transport.downloads import Download
 from sedna_like.federated.edge.link import Link, model_round
 from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.federated.edge.site import Site, Update
-from sedna_like.transport.exposure import exposing
 from sedna_like.federated.messages import from_json, layout_message
 from sedna_like.retry import Backoff
 from sedna_like.settings import WorkerSettings
+from sedna_like.transport.downloads import Download
 from sedna_like.transport.endpoints import Dialer
+from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import PackedModel

@@ -2,8 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +10,12 @@ import msgspec
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.results import blamed_on_estimator, metrics_of
 from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data.schema import Schema, conform, describe
-from sedna_like.data.source import as_source
-from sedna_like.errors import EstimatorError, InputError, SednaLikeError, printable
+from sedna_like.data.source import DataSource, as_source
+from sedna_like.errors import InputError, printable
 from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report
-from sedna_like.backend.results import blamed_on_estimator, metrics_of
-from sedna_like.data.source import DataSource
 from sedna_like.federated.messages import report_problem
 from sedna_like.settings import WorkerSettings
 from sedna_like.transport.v1 import federation_pb2 as pb
