@@ -1,12 +1,17 @@
-"""How a process is watched: its log and its Prometheus endpoint."""
+"""How a process is watched: its log, its Prometheus endpoint, and a record of how it ended."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import msgspec
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 
 from sedna_like.errors import InputError
+
+TEXT_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
 def show_progress() -> None:
@@ -16,10 +21,40 @@ def show_progress() -> None:
         logger.setLevel(logging.INFO)
     if not logger.hasHandlers():
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(logging.Formatter(TEXT_FORMAT))
         logger.addHandler(handler)
         # TensorFlow gives the root logger a handler later, which would print each line again.
         logger.propagate = False
+
+
+def log_as_json() -> None:
+    """Write each record, warning and uncaught exception of the process as one line of JSON."""
+    from pythonjsonlogger.json import JsonFormatter
+
+    names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
+    )
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    sys.excepthook = lambda *raised: logging.critical("%r", raised[1], exc_info=raised)
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """How a command ended. On Kubernetes it is the pod's termination message."""
+
+    format_version: int = 1
+    error: str | None = None
+    round: int | None = None
+    """The last round, from an aggregator that has finished."""
+
+    def write(self, path: Path) -> None:
+        try:
+            path.write_bytes(msgspec.json.encode(self))
+        except OSError as error:
+            # The exit status must go on saying how the job went.
+            logging.getLogger(__name__).warning("Cannot write %s: %s.", path, error.strerror)
 
 
 @contextmanager

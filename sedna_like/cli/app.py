@@ -8,14 +8,18 @@ import sys
 import traceback
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, NoReturn
+from pathlib import Path
+from typing import Annotated, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 from cyclopts.config import Env
 
 from sedna_like.cli import commands
-from sedna_like.errors import EstimatorError, SednaLikeError
+from sedna_like.errors import EstimatorError, SednaLikeError, printable
 from sedna_like.loading import UserModuleError
+
+# Kubernetes keeps 4,096 bytes of a termination message, and a character can take four.
+_OUTCOME_CHARACTERS = 1_000
 
 app = App(
     name="sedna-like",
@@ -37,31 +41,59 @@ for module in pkgutil.iter_modules(commands.__path__):
 def _launch(
     *tokens: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)],
     debug: Annotated[bool, Parameter(help="Show the traceback of an error.")] = False,
+    log_format: Annotated[
+        Literal["text", "json"], Parameter(help="With json, each line of the log is an object.")
+    ] = "text",
+    outcome_file: Annotated[
+        Path | None, Parameter(help="Where to write, as JSON, how the command ended.")
+    ] = None,
 ) -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    from sedna_like.monitoring import TEXT_FORMAT, Outcome, log_as_json
+
+    if log_format == "json":
+        log_as_json()
+    else:
+        logging.basicConfig(format=TEXT_FORMAT)
     logging.getLogger("sedna_like").setLevel(logging.INFO)
     try:
-        app(tokens)
-    except SednaLikeError as error:
-        if debug:
-            traceback.print_exception(error)
-        elif isinstance(error, EstimatorError | UserModuleError) and error.__cause__:
-            traceback.print_exception(error.__cause__)
-        print(f"Error: {error}", file=sys.stderr)
-        return error.exit_code
-    return 0
+        # Only the aggregator returns anything: the number of its last round.
+        status, outcome = 0, Outcome(round=app(tokens))
+    except (SednaLikeError, CycloptsError, KeyboardInterrupt) as error:
+        status, message = _explain(error)
+        _show(error, message, debug=debug, as_log=log_format == "json")
+        outcome = Outcome(error=printable(message, _OUTCOME_CHARACTERS))
+    if outcome_file:
+        outcome.write(outcome_file)
+    return status
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, SednaLikeError):
+        return error.exit_code, str(error)
+    if isinstance(error, CycloptsError):
+        return 2, f"{error} See --help."
+    return 1, "Stopped. Nothing stored is lost: run the same command to resume."
+
+
+def _show(error: BaseException, message: str, *, debug: bool = False, as_log: bool = False) -> None:
+    is_users = isinstance(error, EstimatorError | UserModuleError)
+    traced = error if debug else error.__cause__ if is_users else None
+    if as_log:
+        logging.getLogger("sedna_like").error("%s", message, exc_info=traced)
+        return
+    if traced:
+        traceback.print_exception(traced)
+    print(message if isinstance(error, KeyboardInterrupt) else f"Error: {message}", file=sys.stderr)
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit status."""
     try:
         return app.meta(arguments) or 0
-    except CycloptsError as error:
-        print(f"Error: {error} See --help.", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("Stopped. Nothing stored is lost: run the same command to resume.", file=sys.stderr)
-        return 1
+    except (CycloptsError, KeyboardInterrupt) as error:
+        status, message = _explain(error)
+        _show(error, message)
+        return status
 
 
 def main() -> NoReturn:
