@@ -1,0 +1,477 @@
+# Written by scripts/generate_crd.py. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: federatedlearningjobs.sedna-like.io
+spec:
+  group: sedna-like.io
+  scope: Namespaced
+  names:
+    kind: FederatedLearningJob
+    plural: federatedlearningjobs
+    shortNames:
+    - flj
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Round
+      type: integer
+      jsonPath: .status.round
+    - name: Workers
+      type: string
+      jsonPath: .status.workers
+    - name: Problem
+      type: string
+      jsonPath: .status.conditions[?(@.type=='Degraded')].reason
+      priority: 1
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: An aggregator and its workers, which train one model.
+        required:
+        - spec
+        type: object
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 52
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+          spec:
+            type: object
+            properties:
+              store:
+                description: Where rounds are kept. Deleting the resource leaves them there.
+                type: object
+                properties:
+                  url:
+                    description: s3://bucket/prefix. The bucket must exist.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^s3://[^/]+(/.*)?$
+                  credentialsSecret:
+                    description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Each key becomes
+                      a variable.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  endpoint:
+                    description: The S3 server, if it is not Amazon's.
+                    type: string
+                    maxLength: 1024
+                    pattern: ^https?://[^/@]+/?$
+                  region:
+                    description: The bucket's region.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  claim:
+                    description: A PersistentVolumeClaim to keep the rounds in, in place of a bucket.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+              aggregator:
+                description: The aggregator's settings. Its workers setting is the number of sites.
+                type: object
+                properties:
+                  image:
+                    description: The image. By default, the one that the operator was installed with.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  configMap:
+                    description: A ConfigMap whose files appear in the working directory, /code.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  template:
+                    description: A pod template to lay over ours. The main container is named aggregator
+                      or worker.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  strategyParams:
+                    description: Keywords for the strategy.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  params:
+                    description: Hyperparameters that the aggregator sends to every site, external ones
+                      too.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  giveUpAfter:
+                    description: Seconds without progress, such as a peer or the store being away, before
+                      exiting with 1.
+                    type: number
+                    exclusiveMinimum: true
+                    minimum: 0
+                    default: 86400
+                  rounds:
+                    description: How many rounds to train.
+                    type: integer
+                    minimum: 1
+                    default: 10
+                  quorum:
+                    description: Updates that a round needs. By default, a majority of the chosen that
+                      have samples.
+                    type: integer
+                    minimum: 1
+                  roundTimeout:
+                    description: Seconds after which a round that has its quorum stops waiting for the
+                      rest.
+                    type: number
+                    exclusiveMinimum: true
+                    minimum: 0
+                    default: 3600
+                  lostAfter:
+                    description: Seconds without a connection after which a worker is no longer waited
+                      for.
+                    type: number
+                    exclusiveMinimum: true
+                    minimum: 0
+                    default: 60
+                  strategy:
+                    description: 'How updates are combined: fedavg, fedavgm, fedadam, fedyogi, fedadagrad,
+                      fedprox, median, trimmed_mean, or file.py:Name.'
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                    default: fedavg
+                  initialModel:
+                    description: 'The starting model: a .safetensors file, or another job as STORE/JOB[@ROUND].
+                      By default, the weights of the first worker by name.'
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  seed:
+                    description: The source of all the job's randomness.
+                    type: integer
+                    minimum: 0
+                    default: 0
+                  sampleSize:
+                    description: How many workers train in each round, chosen at random. By default, all.
+                    type: integer
+                    minimum: 1
+                  hyperparameters:
+                    description: A function from the round's number to hyperparameters for the workers,
+                      as file.py:Name.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  afterRound:
+                    description: A function that is given each round's Checkpoint, as file.py:Name.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  bestMetric:
+                    description: The evaluation metric that decides the best round, such as max:accuracy
+                      or min:loss.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  patience:
+                    description: End the job early, after this many rounds without a new best.
+                    type: integer
+                    minimum: 1
+                  keepLast:
+                    description: Keep the models of only this many rounds, and of the best. By default,
+                      all.
+                    type: integer
+                    minimum: 1
+                  compression:
+                    description: Have workers upload the change to their trainable weights in this type.
+                      It is lossy.
+                    enum:
+                    - float16
+                    - int8
+                    type: string
+                default: {}
+              worker:
+                description: What the sites share. Here and in a site, {site} stands for the site's name.
+                type: object
+                properties:
+                  image:
+                    description: The image. By default, the one that the operator was installed with.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  configMap:
+                    description: A ConfigMap whose files appear in the working directory, /code.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  template:
+                    description: A pod template to lay over ours. The main container is named aggregator
+                      or worker.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  estimator:
+                    description: The estimator, as file.py:Name or package.module:Name.
+                    type: string
+                    maxLength: 4096
+                    pattern: ^.+:[^:/.]+$
+                  trainData:
+                    description: The data to train on, such as /data/train.npz.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  validData:
+                    description: The data on which to evaluate each round's global model.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  label:
+                    description: The column that holds the targets.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  hyperparameters:
+                    description: Keywords for the estimator's train().
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  node:
+                    description: The kubernetes.io/hostname of the node to run on.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  dataClaim:
+                    description: A PersistentVolumeClaim to mount at /data, read-only.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  stateClaim:
+                    description: A PersistentVolumeClaim to mount at /state, so that the worker's state
+                      outlives its pod.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  useOutsideAddress:
+                    description: Dial outside.address, for a node without the cluster's DNS or Services.
+                    type: boolean
+                  giveUpAfter:
+                    description: Seconds without progress, such as a peer or the store being away, before
+                      exiting with 1.
+                    type: number
+                    exclusiveMinimum: true
+                    minimum: 0
+                  backend:
+                    description: The backend's name, or file.py:Name. By default, the one that supports
+                      the estimator.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  output:
+                    description: Where to save the final model.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                default: {}
+              sites:
+                description: Each has a name, and whatever differs from worker.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    image:
+                      description: The image. By default, the one that the operator was installed with.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    configMap:
+                      description: A ConfigMap whose files appear in the working directory, /code.
+                      type: string
+                      maxLength: 253
+                      pattern: ^([-.a-z0-9]|\{site\})+$
+                    template:
+                      description: A pod template to lay over ours. The main container is named aggregator
+                        or worker.
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    estimator:
+                      description: The estimator, as file.py:Name or package.module:Name.
+                      type: string
+                      maxLength: 4096
+                      pattern: ^.+:[^:/.]+$
+                    trainData:
+                      description: The data to train on, such as /data/train.npz.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    validData:
+                      description: The data on which to evaluate each round's global model.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    label:
+                      description: The column that holds the targets.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    hyperparameters:
+                      description: Keywords for the estimator's train().
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    node:
+                      description: The kubernetes.io/hostname of the node to run on.
+                      type: string
+                      maxLength: 253
+                      pattern: ^([-.a-z0-9]|\{site\})+$
+                    dataClaim:
+                      description: A PersistentVolumeClaim to mount at /data, read-only.
+                      type: string
+                      maxLength: 253
+                      pattern: ^([-.a-z0-9]|\{site\})+$
+                    stateClaim:
+                      description: A PersistentVolumeClaim to mount at /state, so that the worker's state
+                        outlives its pod.
+                      type: string
+                      maxLength: 253
+                      pattern: ^([-.a-z0-9]|\{site\})+$
+                    useOutsideAddress:
+                      description: Dial outside.address, for a node without the cluster's DNS or Services.
+                      type: boolean
+                    giveUpAfter:
+                      description: Seconds without progress, such as a peer or the store being away, before
+                        exiting with 1.
+                      type: number
+                      exclusiveMinimum: true
+                      minimum: 0
+                    backend:
+                      description: The backend's name, or file.py:Name. By default, the one that supports
+                        the estimator.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    output:
+                      description: Where to save the final model.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    name:
+                      description: The worker's name, in the store, the metrics and its certificate.
+                      type: string
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    external:
+                      description: The site runs its own worker, outside the cluster. It gets a certificate,
+                        and no pod.
+                      type: boolean
+                      default: false
+                  required:
+                  - name
+                maxItems: 1000
+                minItems: 1
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - name
+              outside:
+                description: How sites reach the aggregator without the cluster's network.
+                type: object
+                properties:
+                  address:
+                    description: HOST:PORT at which TCP from outside the cluster reaches the aggregator's
+                      Service.
+                    type: string
+                    maxLength: 260
+                    pattern: ^[^/ ]+:[0-9]{1,5}$
+                  serviceType:
+                    description: The Service's type. The address's port becomes a load balancer's port,
+                      or the node port.
+                    enum:
+                    - ClusterIP
+                    - LoadBalancer
+                    - NodePort
+                    default: LoadBalancer
+                    type: string
+                required:
+                - address
+              backoffLimit:
+                description: How often a pod that fails is started again. Evictions do not count.
+                type: integer
+                minimum: 0
+                maximum: 2147483647
+                default: 6
+              logFormat:
+                description: How the pods write their logs.
+                enum:
+                - json
+                - text
+                default: text
+                type: string
+            required:
+            - store
+            - sites
+            x-kubernetes-validations:
+            - rule: has(self.store.url) != has(self.store.claim)
+              message: give the store either a url or a claim
+            - rule: '!has(self.store.url) || has(self.store.credentialsSecret)'
+              message: a store with a url needs a credentialsSecret
+            - rule: '!has(self.aggregator.quorum) || self.aggregator.quorum <= size(self.sites)'
+              message: quorum cannot exceed the number of sites
+            - rule: '!has(self.aggregator.sampleSize) || self.aggregator.sampleSize <= size(self.sites)'
+              message: sampleSize cannot exceed the number of sites
+            - rule: self.aggregator.strategy.contains(':') || self.aggregator.strategy.lowerAscii() in
+                ['fedavg', 'fedavgm', 'fedadam', 'fedyogi', 'fedadagrad', 'fedprox', 'median', 'trimmed_mean']
+              message: 'strategy is file.py:Name, or one of: fedavg, fedavgm, fedadam, fedyogi, fedadagrad,
+                fedprox, median, trimmed_mean'
+            - rule: 'has(self.aggregator.bestMetric) ? self.aggregator.bestMetric.matches(''^(max|min):.+'')
+                : !has(self.aggregator.patience)'
+              message: give bestMetric with its direction, such as max:accuracy or min:loss
+            - rule: has(self.worker.estimator) || self.sites.all(s, s.external || has(s.estimator))
+              message: give estimator in worker, or in every site
+            - rule: has(self.worker.trainData) || self.sites.all(s, s.external || has(s.trainData))
+              message: give trainData in worker, or in every site
+            - rule: 'has(self.outside) || self.sites.all(s, !s.external && !(has(s.useOutsideAddress)
+                ? s.useOutsideAddress : has(self.worker.useOutsideAddress) && self.worker.useOutsideAddress))'
+              message: a site that joins from outside needs outside.address
+          status:
+            type: object
+            properties:
+              observedGeneration:
+                type: integer
+              phase:
+                type: string
+                enum:
+                - Pending
+                - Running
+                - Succeeded
+                - Failed
+              round:
+                type: integer
+                description: The last round that is stored.
+              workers:
+                type: string
+                description: Sites connected, out of all.
+              conditions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      type: string
+                    observedGeneration:
+                      type: integer
+                  required:
+                  - type
+                  - status
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type

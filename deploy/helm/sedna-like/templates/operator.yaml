@@ -1,0 +1,65 @@
+{{- $prefix := ternary "" (printf "%s/" (trimSuffix "/" .Values.images.registry)) (empty .Values.images.registry) }}
+{{- $tag := .Values.images.tag | default .Chart.AppVersion }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}-operator
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  # Never two at once: both would make keys.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: &labels
+      app.kubernetes.io/name: sedna-like
+      app.kubernetes.io/component: operator
+      app.kubernetes.io/instance: {{ .Release.Name | quote }}
+  template:
+    metadata:
+      labels: *labels
+    spec:
+      serviceAccountName: {{ .Release.Name }}-operator
+      # A Service named sedna-like-x would set variables that the command reads as settings.
+      enableServiceLinks: false
+      {{- with .Values.images.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: "{{ $prefix }}sedna-like-aggregator:{{ $tag }}"
+          command: [sedna-like]
+          args:
+            - operator
+            {{- with .Values.watchNamespace }}
+            - --namespace={{ . }}
+            {{- end }}
+            - --aggregator-image={{ $prefix }}sedna-like-aggregator:{{ $tag }}
+            - --worker-image={{ $prefix }}sedna-like-worker:{{ $tag }}
+            - --health-listen=[$(POD_IP)]:8080
+            - --log-format={{ .Values.logFormat }}
+          env:
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+          ports:
+            - {name: health, containerPort: 8080}
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 12
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true

@@ -1,0 +1,107 @@
+"""Bring a resource's objects into line with its manifests."""
+
+import base64
+import hashlib
+import json
+from functools import cache
+
+from sedna_like.errors import InputError
+from sedna_like.k8s.api import Api
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.keys import Files, issue_keys
+from sedna_like.k8s.manifests import manifests
+from sedna_like.k8s.names import JOB_LABEL, tls_name
+from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
+from sedna_like.k8s.templates import Object, overlay
+
+_DIGEST = f"{GROUP}/digest"
+_GENERATION = f"{GROUP}/generation"
+
+
+class NameTakenError(InputError):
+    """An object that the job needs exists, and belongs to something else."""
+
+
+def is_owned(child: Object, owner: Object) -> bool:
+    references = child["metadata"].get("ownerReferences", [])
+    return any(reference["uid"] == owner["metadata"]["uid"] for reference in references)
+
+
+def condition_of(item: Object, kind: str, status: str = "True") -> Object | None:
+    conditions = item.get("status", {}).get("conditions", [])
+    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
+
+
+def has_ended(batch_job: Object) -> bool:
+    return bool(condition_of(batch_job, "Complete") or condition_of(batch_job, "Failed"))
+
+
+def batch_jobs_of(api: Api, resource: Object) -> dict[str, Object]:
+    found = api.find("Job", labelSelector=f"{JOB_LABEL}={resource['metadata']['name']}")
+    return {each["metadata"]["name"]: each for each in found if is_owned(each, resource)}
+
+
+def apply_children(
+    api: Api, resource: Object, job: FederatedJob, images: Images, *, suspend: bool
+) -> bool:
+    """Return whether all is in place. If not, Jobs are being replaced: call it again."""
+    metadata = resource["metadata"]
+    owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": metadata["uid"]}
+    ownership = {"metadata": {"ownerReferences": [owner | {"controller": True}]}}
+
+    @cache
+    def current(kind: str, name: str) -> Object | None:
+        found = api.get(kind, name)
+        if found is not None and not is_owned(found, resource):
+            raise NameTakenError(
+                f"The {kind} '{name}' exists, and is not this job's. Delete it, or rename the job."
+            )
+        return found
+
+    def files_of(secret: str) -> Files:
+        data = (current("Secret", secret) or {}).get("data", {})
+        return {name: base64.b64decode(content) for name, content in data.items()}
+
+    wanted = manifests(job, issue_keys(job, files_of), images)
+    # Every name is checked before anything is written.
+    found = [current(each["kind"], each["metadata"]["name"]) for each in wanted]
+    in_place = True
+    for child, old in zip(wanted, found, strict=True):
+        if child["kind"] == "Job":
+            child = _stamped(child, metadata["generation"], suspend)
+            if old is not None and not _can_stay(old, child):
+                api.delete("Job", child["metadata"]["name"])
+                in_place = False
+                continue
+            if old is not None and has_ended(old):
+                continue
+        api.apply(overlay(child, ownership))
+    _remove_former_sites(api, resource, wanted)
+    return in_place
+
+
+def _stamped(batch_job: Object, generation: int, suspend: bool) -> Object:
+    digest = hashlib.sha256(json.dumps(batch_job["spec"]["template"], sort_keys=True).encode())
+    annotations = {_DIGEST: digest.hexdigest()[:16], _GENERATION: str(generation)}
+    stamp = {"metadata": {"annotations": annotations}, "spec": {"suspend": suspend}}
+    return overlay(batch_job, stamp)
+
+
+def _can_stay(old: Object, new: Object) -> bool:
+    """A Job's template cannot be changed, and one that has ended runs again for a new spec."""
+    if "deletionTimestamp" in old["metadata"]:
+        return False
+    was, now = old["metadata"].get("annotations", {}), new["metadata"]["annotations"]
+    decisive = _GENERATION if has_ended(old) else _DIGEST
+    return bool(was.get(decisive) == now[decisive])
+
+
+def _remove_former_sites(api: Api, resource: Object, wanted: list[Object]) -> None:
+    names = {(each["kind"], each["metadata"]["name"]) for each in wanted}
+    for name in batch_jobs_of(api, resource):
+        if ("Job", name) not in names:
+            # The key goes first, because only the Job reminds us of it.
+            secret = tls_name(name)
+            if ("Secret", secret) not in names and api.get("Secret", secret, metadata_only=True):
+                api.delete("Secret", secret)
+            api.delete("Job", name)

@@ -1,0 +1,11 @@
+"""The images of the pods whose resource names none."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images:
+    aggregator_image: str = "sedna-like-aggregator:0.1.0"
+    """The aggregator's image, where a job names none."""
+    worker_image: str = "sedna-like-worker:0.1.0"
+    """The workers' image, where a job names none."""

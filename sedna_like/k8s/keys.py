@@ -1,0 +1,69 @@
+"""A job's keys. Each is made once, and kept for as long as it fits the job."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from ipaddress import ip_address
+
+from cryptography import x509
+
+from sedna_like.errors import InputError
+from sedna_like.k8s.names import aggregator_name, authority_name, tls_name, worker_name
+from sedna_like.k8s.resource import FederatedJob
+from sedna_like.settings import Address
+from sedna_like.transport.certificates import Authority
+
+Files = dict[str, bytes]
+Keys = dict[str, Files]
+"""The files of each Secret, by its name."""
+
+
+def issue_keys(job: FederatedJob, existing: Callable[[str], Files] = lambda _: {}) -> Keys:
+    """Return all of the job's keys. `existing` gives the files that a Secret has now."""
+    authority = _authority(job, existing(authority_name(job.name)))
+
+    def is_current(files: Files) -> bool:
+        return files.get("ca.crt") == authority.certificate_pem
+
+    keys = {
+        authority_name(job.name): {
+            "tls.crt": authority.certificate_pem,
+            "tls.key": authority.key_pem,
+        }
+    }
+    hosts = _hosts(job)
+    files = existing(name := tls_name(aggregator_name(job.name)))
+    fits = is_current(files) and _covers(files["tls.crt"], hosts)
+    keys[name] = files if fits else authority.issue_aggregator(hosts)
+    for site in job.spec.sites:
+        files = existing(name := tls_name(worker_name(job.name, site.name)))
+        keys[name] = files if is_current(files) else authority.issue_worker(site.name)
+    return keys
+
+
+def _authority(job: FederatedJob, files: Files) -> Authority:
+    if not files:
+        return Authority.create(job.name)
+    try:
+        return Authority.from_pem(files.get("tls.crt", b""), files.get("tls.key", b""))
+    except InputError as error:
+        raise InputError(
+            f"The Secret '{authority_name(job.name)}' does not hold the job's authority. "
+            "Delete it, and every certificate is issued anew."
+        ) from error
+
+
+def _hosts(job: FederatedJob) -> list[str]:
+    """Return the hosts that workers dial, spelt as a certificate spells them."""
+    hosts = [aggregator_name(job.name)]
+    if job.spec.outside:
+        host = Address.parse(job.spec.outside.address).host.lower()
+        with suppress(ValueError):
+            host = str(ip_address(host))
+        hosts.append(host)
+    return hosts
+
+
+def _covers(certificate_pem: bytes, hosts: list[str]) -> bool:
+    extensions = x509.load_pem_x509_certificate(certificate_pem).extensions
+    names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    return set(hosts) <= {str(name.value) for name in names}

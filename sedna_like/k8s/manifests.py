@@ -1,0 +1,86 @@
+"""From a resource to the objects that run it."""
+
+import base64
+import hashlib
+
+from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.keys import Files, Keys
+from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
+from sedna_like.k8s.pods import GRPC_PORT, METRICS_PORT, aggregator_pod, worker_pod
+from sedna_like.k8s.resource import GROUP, FederatedJob
+from sedna_like.k8s.templates import Object, overlay
+from sedna_like.settings import Address
+
+
+def manifests(job: FederatedJob, keys: Keys, images: Images) -> list[Object]:
+    """Return the objects in the order to apply them. The same arguments give the same objects."""
+    pods = {aggregator_name(job.name): aggregator_pod(job, images)}
+    for site in job.spec.sites:
+        if not site.external:
+            pods[worker_name(job.name, site.name)] = worker_pod(job, site, images)
+    return [
+        *(_secret(job, name, files) for name, files in keys.items()),
+        _network_policy(job),
+        _service(job),
+        *(_job(job, name, pod, keys[tls_name(name)]) for name, pod in pods.items()),
+    ]
+
+
+def _object(job: FederatedJob, api_version: str, kind: str, name: str) -> Object:
+    namespace = {"namespace": job.namespace} if job.namespace else {}
+    metadata = {"name": name, **namespace, "labels": labels_of(job.name)}
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+def _secret(job: FederatedJob, name: str, files: Files) -> Object:
+    data = {file: base64.b64encode(content).decode() for file, content in files.items()}
+    return _object(job, "v1", "Secret", name) | {"type": "kubernetes.io/tls", "data": data}
+
+
+def _network_policy(job: FederatedJob) -> Object:
+    training: Object = {"ports": [{"port": GRPC_PORT}]}
+    if job.spec.outside is None:
+        training["from"] = [{"podSelector": {"matchLabels": labels_of(job.name, "worker")}}]
+    spec = {
+        "podSelector": {"matchLabels": labels_of(job.name)},
+        "policyTypes": ["Ingress"],
+        # The operator and Prometheus may be in any namespace.
+        "ingress": [training, {"ports": [{"port": METRICS_PORT}]}],
+    }
+    return _object(job, "networking.k8s.io/v1", "NetworkPolicy", job.name) | {"spec": spec}
+
+
+def _service(job: FederatedJob) -> Object:
+    # Never the metrics port, which has no TLS and would be published along with this one.
+    ports: list[Object] = [{"name": "tls", "port": GRPC_PORT, "targetPort": "grpc"}]
+    kind = "ClusterIP"
+    if outside := job.spec.outside:
+        kind, port = outside.service_type, Address.parse(outside.address).port
+        if kind == "NodePort":
+            ports[0]["nodePort"] = port
+        elif kind == "LoadBalancer" and port != GRPC_PORT:
+            ports.append({"name": "tls-outside", "port": port, "targetPort": "grpc"})
+    spec = {"type": kind, "selector": labels_of(job.name, "aggregator"), "ports": ports}
+    return _object(job, "v1", "Service", aggregator_name(job.name)) | {"spec": spec}
+
+
+def _job(job: FederatedJob, name: str, pod: Object, keys: Files) -> Object:
+    # A process reads its certificate once, so a new one must change the template.
+    certificate = {f"{GROUP}/certificate": hashlib.sha256(keys["tls.crt"]).hexdigest()[:16]}
+    bad_input = {
+        "containerName": pod["spec"]["containers"][0]["name"],
+        "operator": "In",
+        "values": [InputError.exit_code],
+    }
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        {"action": "FailJob", "onExitCodes": bad_input},
+    ]
+    spec = {
+        "backoffLimit": job.spec.backoff_limit,
+        "podFailurePolicy": {"rules": rules},
+        "template": overlay({"metadata": {"annotations": certificate}}, pod),
+    }
+    labelled = {"metadata": {"labels": pod["metadata"]["labels"]}, "spec": spec}
+    return overlay(_object(job, "batch/v1", "Job", name), labelled)

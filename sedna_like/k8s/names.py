@@ -1,0 +1,36 @@
+"""What a job's objects are called, and how they are labelled."""
+
+import hashlib
+
+from sedna_like.k8s.resource import GROUP
+
+JOB_LABEL = f"{GROUP}/job"
+SITE_LABEL = f"{GROUP}/site"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+
+_LONGEST = 63
+
+
+def aggregator_name(job: str) -> str:
+    return f"{job}-aggregator"
+
+
+def worker_name(job: str, site: str) -> str:
+    name = f"{job}-worker-{site}"
+    if len(name) <= _LONGEST:
+        return name
+    return f"{name[: _LONGEST - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def authority_name(job: str) -> str:
+    return f"{job}-authority"
+
+
+def tls_name(holder: str) -> str:
+    """Return the name of the Secret of the aggregator or worker that is called `holder`."""
+    return f"{holder}-tls"
+
+
+def labels_of(job: str, component: str | None = None, site: str | None = None) -> dict[str, str]:
+    labels = {JOB_LABEL: job, COMPONENT_LABEL: component, SITE_LABEL: site}
+    return {key: value for key, value in labels.items() if value}

@@ -1,0 +1,110 @@
+"""Watch the resources, and keep a reconciler going for each."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Any
+
+import kopf
+from kubernetes.client import ApiClient
+
+from sedna_like.errors import InputError, SednaLikeError
+from sedna_like.k8s.api import Api, RefusedError, load_configuration
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.reconciler import Reconciler
+from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
+from sedna_like.settings import Address
+
+logger = logging.getLogger(__name__)
+
+ACTIVE_SECONDS = 2
+IDLE_SECONDS = 10
+
+
+def run_operator(namespace: str | None, images: Images, health_listen: str | None) -> None:
+    """Block until the process is told to stop. Without a `namespace`, serve them all."""
+    health = health_listen and f"http://{Address.parse(health_listen, 'health_listen')}/healthz"
+    connection = ApiClient(load_configuration())
+    _check_access(Api(connection, namespace))
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(_login)
+    # Not a kopf timer, whose finalizer would block a deletion while the operator is away.
+    kopf.on.event(API_VERSION, PLURAL, registry=registry)(_Followers(connection, images).notice)
+    settings = kopf.OperatorSettings()
+    # Each of these would need rights beyond the chart's Role.
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    logger.info("Watching %s in %s.", PLURAL, f"'{namespace}'" if namespace else "all namespaces")
+    kopf.run(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        clusterwide=namespace is None,
+        namespaces=[namespace] if namespace else [],
+        liveness_endpoint=health or None,
+    )
+
+
+class _Followers:
+    def __init__(self, connection: ApiClient, images: Images) -> None:
+        self._connection = connection
+        self._images = images
+        self._following: dict[str, tuple[asyncio.Task[None], asyncio.Event]] = {}
+
+    async def notice(self, event: kopf.RawEvent, **_: Any) -> None:
+        resource: Any = event["object"]
+        metadata = resource["metadata"]
+        uid = metadata["uid"]
+        if event["type"] == "DELETED":
+            if uid in self._following:
+                self._following.pop(uid)[0].cancel()
+        elif uid not in self._following:
+            edited = asyncio.Event()
+            follow = self._follow(metadata["namespace"], metadata["name"], edited)
+            self._following[uid] = asyncio.create_task(follow), edited
+        elif metadata["generation"] != resource.get("status", {}).get("observedGeneration"):
+            self._following[uid][1].set()
+
+    async def _follow(self, namespace: str, name: str, edited: asyncio.Event) -> None:
+        # It polls, because a round's progress is in the metrics, which cannot be watched.
+        reconciler = Reconciler(Api(self._connection, namespace), name, self._images)
+        while True:
+            edited.clear()
+            try:
+                is_active = await asyncio.to_thread(reconciler.reconcile)
+            except Exception as error:
+                is_ours = isinstance(error, SednaLikeError)
+                logger.warning("%s/%s: %s", namespace, name, error, exc_info=not is_ours)
+                is_active = is_ours
+            with suppress(TimeoutError):
+                await asyncio.wait_for(edited.wait(), ACTIVE_SECONDS if is_active else IDLE_SECONDS)
+
+
+def _check_access(api: Api) -> None:
+    """Without the resource, or the right to it, kopf would wait for ever."""
+    try:
+        api.find(KIND, limit="1")
+    except RefusedError as error:
+        remedy = (
+            "Install the chart, which defines the resource."
+            if error.code == 404
+            else "Give --namespace, or use credentials with the rights of the chart's Role."
+        )
+        raise InputError(f"Cannot list {PLURAL}: {error}. {remedy}") from error
+
+
+def _login(**_: Any) -> kopf.ConnectionInfo:
+    """Called again when a token expires. kopf's own login prefers a pod's token to KUBECONFIG."""
+    configuration = load_configuration()
+    scheme, _space, token = (configuration.get_api_key_with_prefix("BearerToken") or "").partition(
+        " "
+    )
+    return kopf.ConnectionInfo(
+        server=configuration.host,
+        ca_path=configuration.ssl_ca_cert,
+        insecure=not configuration.verify_ssl,
+        scheme=scheme or None,
+        token=token or None,
+        certificate_path=configuration.cert_file,
+        private_key_path=configuration.key_file,
+    )

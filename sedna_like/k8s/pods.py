@@ -1,0 +1,191 @@
+"""The pod templates of the aggregator and of a worker."""
+
+from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
+from sedna_like.k8s.resource import FederatedJob, Pod, Site, settings_in
+from sedna_like.k8s.templates import Object, overlay
+from sedna_like.settings import AggregatorSettings, WorkerSettings
+
+GRPC_PORT = 7363
+METRICS_PORT = 7364
+
+_USER = 65532
+_RESTRICTED = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
+_REQUESTS = {"aggregator": ("250m", "512Mi"), "worker": ("500m", "1Gi")}
+_OTHER_REQUESTS = ("100m", "128Mi")
+# On the metrics port, because the kubelet's gRPC probe cannot speak TLS.
+_PROBE = {"httpGet": {"path": "/metrics", "port": "metrics"}, "timeoutSeconds": 5}
+
+
+def aggregator_pod(job: FederatedJob, images: Images) -> Object:
+    section, store = job.spec.aggregator, job.spec.store
+    flags = {
+        "store": store.url or "/store",
+        "listen": _on_own_address(GRPC_PORT),
+        "workers": len(job.spec.sites),
+    }
+    variables = {"AWS_ENDPOINT_URL": store.endpoint, "AWS_REGION": store.region}
+    container: Object = {
+        "name": "aggregator",
+        "args": [
+            *_arguments(job, "aggregator", flags | settings_in(section, AggregatorSettings)),
+            *_pairs("--strategy-param", section.strategy_params),
+            *_pairs("--param", section.params),
+        ],
+        "env": [
+            {"name": name, "value": _text(value)} for name, value in variables.items() if value
+        ],
+        "ports": [{"name": "grpc", "containerPort": GRPC_PORT}],
+        # The port opens only after initialModel has been read.
+        "startupProbe": _PROBE | {"periodSeconds": 2, "failureThreshold": 900},
+        "livenessProbe": _PROBE | {"failureThreshold": 12},
+    }
+    if store.credentials_secret:
+        container["envFrom"] = [{"secretRef": {"name": store.credentials_secret}}]
+    volumes = {"store": _claim(store.claim)} if store.claim else {}
+    ours = _pod(aggregator_name(job.name), section, container, volumes)
+    ours["metadata"] = {"labels": labels_of(job.name, "aggregator")}
+    return _finished(ours, section.template, section.image or images.aggregator_image)
+
+
+def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
+    outside = job.spec.outside if site.use_outside_address else None
+    flags = {
+        "name": site.name,
+        "aggregator": outside.address if outside else f"{aggregator_name(job.name)}:{GRPC_PORT}",
+        "estimator": site.estimator,
+        "train_data": site.train_data,
+        "valid_data": site.valid_data,
+        "label": site.label,
+        "state_dir": "/state",
+    }
+    # No liveness probe: the user's code may hold the interpreter for as long as it likes.
+    container = {
+        "name": "worker",
+        "args": [
+            *_arguments(job, "worker", flags | settings_in(site, WorkerSettings)),
+            *_pairs("--param", site.hyperparameters),
+        ],
+    }
+    volumes = {"data": _claim(site.data_claim, readOnly=True), "state": _claim(site.state_claim)}
+    ours = _pod(worker_name(job.name, site.name), site, container, volumes)
+    ours["metadata"] = {"labels": labels_of(job.name, "worker", site.name)}
+    # A site that is cut off goes on training. Evicted, it would have nowhere else to run.
+    ours["spec"]["tolerations"] = [
+        {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute"}
+        for taint in ("unreachable", "not-ready")
+    ]
+    if site.node:
+        # Not nodeName, which skips the scheduler, and with it the binding of local volumes.
+        ours["spec"]["nodeSelector"] = {"kubernetes.io/hostname": site.node}
+    return _finished(ours, site.template, site.image or images.worker_image)
+
+
+def _pod(name: str, section: Pod, container: Object, volumes: dict[str, Object]) -> Object:
+    """Return what both kinds of pod have. Each volume is mounted at its name."""
+    volumes = volumes | {
+        "tls": {"secret": {"secretName": tls_name(name), "defaultMode": 0o440}},
+        "tmp": {"emptyDir": {}},
+    }
+    shared: Object = {
+        "command": ["sedna-like"],
+        "env": [
+            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            {"name": "HOME", "value": "/tmp"},
+        ],
+        "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
+        "readinessProbe": _PROBE | {"periodSeconds": 5, "failureThreshold": 6},
+        # For an end that leaves no --outcome-file.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    if section.config_map:
+        volumes["code"] = {"configMap": {"name": section.config_map}}
+        shared["workingDir"] = "/code"
+    shared["volumeMounts"] = [{"name": volume, "mountPath": f"/{volume}"} for volume in volumes]
+    return {
+        "spec": {
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            # A Service named sedna-like-x would set variables that we read as settings.
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": _USER,
+                "runAsGroup": _USER,
+                "fsGroup": _USER,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [overlay(shared, container)],
+            "volumes": [{"name": volume, **source} for volume, source in volumes.items()],
+        }
+    }
+
+
+def _finished(ours: Object, template: Object, image: str) -> Object:
+    """Lay the user's template over ours, and give their containers the defaults too."""
+    pod = overlay(overlay(ours, template), {"metadata": ours["metadata"]})
+    spec = pod["spec"]
+    main, *others = spec["containers"]
+    for other in others:
+        if "image" not in other:
+            raise InputError(
+                f"The container {other['name']!r} in a pod template has no image. "
+                f"To change the main container, name it {main['name']!r}."
+            )
+    for kind in ("containers", "initContainers"):
+        if kind in spec:
+            spec[kind] = [_with_defaults(container, image) for container in spec[kind]]
+    return pod
+
+
+def _with_defaults(container: Object, image: str) -> Object:
+    empty: Object = {"requests": {}, "limits": {}}
+    defaults = {"image": image, "securityContext": _RESTRICTED, "resources": empty}
+    container = overlay(defaults, container)
+    resources = container["resources"]
+    amounts = zip(("cpu", "memory"), _REQUESTS.get(container["name"], _OTHER_REQUESTS), strict=True)
+    # Kubernetes takes a lone limit as the request, and would refuse a request above it.
+    requests = {kind: resources["limits"].get(kind, amount) for kind, amount in amounts}
+    return container | {"resources": overlay({"requests": requests}, resources)}
+
+
+def _claim(name: str | None, **options: bool) -> Object:
+    return {"persistentVolumeClaim": {"claimName": name, **options}} if name else {"emptyDir": {}}
+
+
+class _Expanded(str):
+    """An argument in which the kubelet is meant to fill in variables."""
+
+
+def _on_own_address(port: int) -> _Expanded:
+    # With the brackets, this serves for either family of address.
+    return _Expanded(f"[$(POD_IP)]:{port}")
+
+
+def _text(value: object) -> str:
+    """Keep the kubelet from reading $(NAME) in the user's text as a variable."""
+    return str(value) if isinstance(value, _Expanded) else str(value).replace("$", "$$")
+
+
+def _arguments(job: FederatedJob, command: str, own: Object) -> list[str]:
+    flags = {
+        "job": job.name,
+        **own,
+        "tls_dir": "/tls",
+        "metrics_listen": _on_own_address(METRICS_PORT),
+        "log_format": job.spec.log_format,
+        "outcome_file": "/dev/termination-log",
+    }
+    given = {name.replace("_", "-"): value for name, value in flags.items() if value is not None}
+    return [command, *(f"--{name}={_text(value)}" for name, value in given.items())]
+
+
+def _pairs(flag: str, values: Object) -> list[str]:
+    # Sorted, so that the order in which the API server returns them restarts no pod.
+    return [f"{flag}={key}={_text(repr(value))}" for key, value in sorted(values.items())]

@@ -1,0 +1,56 @@
+"""Turn a YAML file with resources into one that needs no operator."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.keys import issue_keys
+from sedna_like.k8s.manifests import manifests
+from sedna_like.k8s.resource import KIND, FederatedJob
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+# Where PyYAML and kubectl differ, a file must mean what it means to kubectl: 1e-3 is a number,
+# a date is text, and the text "y" needs its quotes.
+_EXPONENT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)[eE][-+]?[0-9]+$")
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("[yYnN]$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def render_file(path: Path, images: Images) -> str:
+    """Replace each resource by its manifests, with new keys. Other documents pass through."""
+    try:
+        with path.open("rb") as file:
+            documents = [each for each in yaml.load_all(file, _Loader) if each is not None]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path} as YAML: {error}") from error
+    if not any(map(_is_job, documents)):
+        raise InputError(f"{path} has no document whose kind is {KIND}.")
+    rendered = []
+    for document in documents:
+        if _is_job(document):
+            job = FederatedJob.parse(document)
+            rendered += manifests(job, issue_keys(job), images)
+        else:
+            rendered.append(document)
+    return yaml.dump_all(rendered, Dumper=_Dumper, sort_keys=False)
+
+
+def _is_job(document: object) -> bool:
+    return isinstance(document, dict) and document.get("kind") == KIND

@@ -1,0 +1,254 @@
+"""The FederatedLearningJob resource. scripts/generate_crd.py makes its schema from these types."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
+
+import msgspec
+from msgspec import Meta, field
+
+from sedna_like.errors import InputError, printable
+from sedna_like.k8s.templates import Object, overlay
+from sedna_like.settings import Address, AggregatorSettings, WorkerSettings
+from sedna_like.strategies.catalogue import create_strategy
+
+GROUP = "sedna-like.io"
+API_VERSION = f"{GROUP}/v1alpha1"
+KIND = "FederatedLearningJob"
+PLURAL = "federatedlearningjobs"
+
+MAX_SITES = 1_000
+SET_BY_MANIFESTS = frozenset(
+    {"job", "tls_dir", "insecure", "metrics_listen"}
+    | {"store", "listen", "workers"}
+    | {"aggregator", "name", "state_dir"}
+)
+
+# With "-aggregator" it names a Service, which has at most 63 characters and starts with a letter.
+JobName = Annotated[str, Meta(pattern="^[a-z]([-a-z0-9]*[a-z0-9])?$", max_length=52)]
+_SiteName = Annotated[str, Meta(pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]
+_Reference = Annotated[str, Meta(pattern=r"^([-.a-z0-9]|\{site\})+$", max_length=253)]
+_Text = Annotated[str, Meta(min_length=1, max_length=4096)]
+_Estimator = Annotated[str, Meta(pattern="^.+:[^:/.]+$", max_length=4096)]
+_Bucket = Annotated[str, Meta(pattern="^s3://[^/]+(/.*)?$", max_length=1024)]
+_Endpoint = Annotated[str, Meta(pattern="^https?://[^/@]+/?$", max_length=1024)]
+_HostPort = Annotated[str, Meta(pattern="^[^/ ]+:[0-9]{1,5}$", max_length=260)]
+
+
+class Section(
+    msgspec.Struct, kw_only=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True
+):
+    pass
+
+
+class Store(Section, kw_only=True):
+    url: _Bucket | None = None
+    """s3://bucket/prefix. The bucket must exist."""
+    credentials_secret: _Reference | None = None
+    """A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Each key becomes a variable."""
+    endpoint: _Endpoint | None = None
+    """The S3 server, if it is not Amazon's."""
+    region: _Text | None = None
+    """The bucket's region."""
+    claim: _Reference | None = None
+    """A PersistentVolumeClaim to keep the rounds in, in place of a bucket."""
+
+
+class Outside(Section, kw_only=True):
+    address: _HostPort
+    """HOST:PORT at which TCP from outside the cluster reaches the aggregator's Service."""
+    service_type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = "LoadBalancer"
+    """The Service's type. The address's port becomes a load balancer's port, or the node port."""
+
+
+class Pod(Section, kw_only=True):
+    image: _Text | None = None
+    """The image. By default, the one that the operator was installed with."""
+    config_map: _Reference | None = None
+    """A ConfigMap whose files appear in the working directory, /code."""
+    template: Object = {}
+    """A pod template to lay over ours. The main container is named aggregator or worker."""
+
+
+class _Aggregator(Pod, kw_only=True):
+    strategy_params: Object = {}
+    """Keywords for the strategy."""
+    params: Object = {}
+    """Hyperparameters that the aggregator sends to every site, external ones too."""
+
+
+class _Worker(Pod, kw_only=True):
+    estimator: _Estimator | None = None
+    """The estimator, as file.py:Name or package.module:Name."""
+    train_data: _Text | None = None
+    """The data to train on, such as /data/train.npz."""
+    valid_data: _Text | None = None
+    """The data on which to evaluate each round's global model."""
+    label: _Text | None = None
+    """The column that holds the targets."""
+    hyperparameters: Object = {}
+    """Keywords for the estimator's train()."""
+    node: _Reference | None = None
+    """The kubernetes.io/hostname of the node to run on."""
+    data_claim: _Reference | None = None
+    """A PersistentVolumeClaim to mount at /data, read-only."""
+    state_claim: _Reference | None = None
+    """A PersistentVolumeClaim to mount at /state, so that the worker's state outlives its pod."""
+    use_outside_address: bool | None = None
+    """Dial outside.address, for a node without the cluster's DNS or Services."""
+
+
+def offered_settings(settings: type) -> list[dataclasses.Field[Any]]:
+    return [each for each in dataclasses.fields(settings) if each.name not in SET_BY_MANIFESTS]
+
+
+def _with_settings(base: type[Pod], settings: type) -> Any:
+    """Add a field for each setting, so that a setting is defined once."""
+    fields = [(each.name, _type_of(each) | None, None) for each in offered_settings(settings)]
+    return msgspec.defstruct(base.__name__.lstrip("_"), fields, bases=(base,), kw_only=True)
+
+
+def _type_of(setting: dataclasses.Field[Any]) -> Any:
+    is_union = get_origin(setting.type) in (Union, UnionType)
+    choices = get_args(setting.type) if is_union else [setting.type]
+    kind = next(choice for choice in choices if choice not in (NoneType, Path))
+    bounded: dict[Any, Any] = {
+        int: Annotated[int, Meta(ge=0 if setting.default == 0 else 1)],
+        float: Annotated[float, Meta(ge=0) if setting.default == 0 else Meta(gt=0)],
+        str: _Text,
+    }
+    return bounded.get(kind, kind)
+
+
+if TYPE_CHECKING:
+    Aggregator = _Aggregator
+    Worker = _Worker
+else:
+    Aggregator = _with_settings(_Aggregator, AggregatorSettings)
+    Worker = _with_settings(_Worker, WorkerSettings)
+
+
+class Site(Worker, kw_only=True):
+    name: _SiteName
+    """The worker's name, in the store, the metrics and its certificate."""
+    external: bool = False
+    """The site runs its own worker, outside the cluster. It gets a certificate, and no pod."""
+
+
+class Spec(Section, kw_only=True):
+    store: Store
+    """Where rounds are kept. Deleting the resource leaves them there."""
+    aggregator: Aggregator = field(default_factory=Aggregator)
+    """The aggregator's settings. Its workers setting is the number of sites."""
+    worker: Worker = field(default_factory=Worker)
+    """What the sites share. Here and in a site, {site} stands for the site's name."""
+    sites: Annotated[list[Site], Meta(min_length=1, max_length=MAX_SITES)]
+    """Each has a name, and whatever differs from worker."""
+    outside: Outside | None = None
+    """How sites reach the aggregator without the cluster's network."""
+    backoff_limit: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 6
+    """How often a pod that fails is started again. Evictions do not count."""
+    log_format: Literal["text", "json"] = "text"
+    """How the pods write their logs."""
+
+
+@dataclass(frozen=True)
+class FederatedJob:
+    """A resource that has been checked, with what the sites share filled into each."""
+
+    name: str
+    namespace: str | None
+    spec: Spec
+
+    @classmethod
+    def parse(cls, resource: Object) -> "FederatedJob":
+        """Check all that the API server does, since `render` has none, and what it cannot."""
+        try:
+            given = msgspec.convert(resource, _Resource)
+        except msgspec.ValidationError as error:
+            raise InputError(
+                f"The {KIND} is not valid: {printable(str(error))}. See docs/kubernetes.md."
+            ) from None
+        spec = given.spec
+        spec.sites = [_completed(site, spec.worker) for site in spec.sites]
+        job = cls(given.metadata.name, given.metadata.namespace, spec)
+        job._check()
+        return job
+
+    @property
+    def settings(self) -> AggregatorSettings:
+        given = settings_in(self.spec.aggregator, AggregatorSettings)
+        return AggregatorSettings(job=self.name, workers=len(self.spec.sites), **given)
+
+    def _check(self) -> None:
+        spec, store = self.spec, self.spec.store
+        if (store.url is None) == (store.claim is None):
+            raise InputError("Give the store either a url or a claim.")
+        if store.url and not store.credentials_secret:
+            raise InputError("A store with a url needs a credentialsSecret.")
+        if spec.outside:
+            Address.parse(spec.outside.address, "outside.address")
+        [(name, count)] = Counter(site.name for site in spec.sites).most_common(1)
+        if count > 1:
+            raise InputError(f"{count} sites are named '{name}'. Give each its own name.")
+        _check_keywords(spec.aggregator.params | spec.aggregator.strategy_params)
+        # A strategy of the user's own exists only in their image.
+        if ":" not in (strategy := self.settings.strategy):
+            create_strategy(strategy, spec.aggregator.strategy_params)
+        for site in spec.sites:
+            _check_site(site, spec.outside)
+
+
+def settings_in(section: Pod, settings: type) -> Object:
+    """Return the settings that `section` gives, by their Python names."""
+    values = {each.name: getattr(section, each.name) for each in offered_settings(settings)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+class _Metadata(msgspec.Struct):
+    name: JobName
+    namespace: str | None = None
+
+
+class _Resource(msgspec.Struct, rename="camel"):
+    api_version: Literal["sedna-like.io/v1alpha1"]
+    metadata: _Metadata
+    spec: Spec
+
+
+def _completed(site: Site, shared: Worker) -> Site:
+    merged = msgspec.to_builtins(shared) | msgspec.to_builtins(site)
+    merged["hyperparameters"] = shared.hyperparameters | site.hyperparameters
+    merged["template"] = overlay(shared.template, site.template)
+    text = msgspec.json.encode(merged).replace(b"{site}", site.name.encode())
+    try:
+        return msgspec.json.decode(text, type=Site)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Site '{site.name}' is not valid: {error}. Shorten its name.") from None
+
+
+def _check_site(site: Site, outside: Outside | None) -> None:
+    if (site.external or site.use_outside_address) and outside is None:
+        raise InputError(f"Site '{site.name}' joins from outside. Give outside.address.")
+    if not (site.external or (site.estimator and site.train_data)):
+        raise InputError(
+            f"Site '{site.name}' needs an estimator and trainData. Give them there, or in worker."
+        )
+    if site.data_claim and site.data_claim == site.state_claim:
+        raise InputError(
+            f"Site '{site.name}' has one claim for its data, which is read-only, and its state. "
+            "Give another stateClaim."
+        )
+    _check_keywords(site.hyperparameters)
+
+
+def _check_keywords(keywords: Object) -> None:
+    for key in keywords:
+        if not key.isidentifier():
+            raise InputError(
+                f"'{printable(key, 80)}' cannot be a parameter. "
+                "Write a Python name, such as learning_rate."
+            )

@@ -1,0 +1,115 @@
+"""A resource's status, as a function of what has been observed."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+
+from sedna_like.errors import printable
+from sedna_like.k8s.children import condition_of
+from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
+from sedna_like.k8s.progress import Progress
+from sedna_like.k8s.resource import FederatedJob
+from sedna_like.k8s.templates import Object
+
+Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
+
+MAX_MESSAGE_CHARACTERS = 1_000
+GATHERING = timedelta(minutes=1)
+"""Every job lacks its quorum while its workers start, which is no cause for a warning."""
+_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Report:
+    phase: Phase
+    summary: str
+    problem: Problem | None = None
+    round: int | None = None
+    """None if it cannot be known now."""
+    connected: int = 0
+
+
+def assess(
+    job: FederatedJob, members: list[Member], progress: Progress | None, diagnosis: Diagnosis
+) -> Report:
+    members = sorted(members, key=lambda member: (member.site is not None, member.site))
+    aggregator = next((member for member in members if member.site is None), None)
+    if aggregator and aggregator.has_succeeded:
+        summary = f"The model is in {_store(job)}."
+        return Report("Succeeded", summary, round=aggregator.final_round)
+    failed = [member for member in members if member.has_failed]
+    if aggregator in failed or len(job.spec.sites) - len(failed) < _quorum(job):
+        return Report("Failed", "The job cannot go on.", _first_problem(failed, diagnosis))
+    problem = _first_problem(members, diagnosis)
+    if progress is None:
+        if aggregator and condition_of(aggregator.newest("Running") or {}, "Ready"):
+            return Report("Running", "The operator cannot read the aggregator's metrics.", problem)
+        return Report("Pending", "Waiting for the aggregator to start.", problem)
+    summary = f"{progress.connected} of {len(job.spec.sites)} sites are connected."
+    if awaited := sorted(name for name, is_awaited in progress.awaited.items() if is_awaited):
+        summary += f" Waiting for {_listed(awaited)}."
+    absent = [site.name for site in job.spec.sites if site.name not in progress.awaited]
+    if absent and progress.awaited:
+        summary += f" Yet to join: {_listed(absent)}."
+    if progress.store_failing:
+        message = f"The aggregator cannot use {_store(job)}. Its log says why."
+        problem = problem or Problem("StoreFailing", message)
+    if progress.below_quorum and diagnosis.now - progress.round_started > GATHERING:
+        problem = problem or Problem("BelowQuorum", f"The round lacks its quorum. {summary}")
+    return Report("Running", summary, problem, progress.round, progress.connected)
+
+
+def status_of(resource: Object, report: Report, now: datetime) -> Object:
+    generation = resource["metadata"]["generation"]
+    before = resource.get("status", {})
+    known = before.get("round", 0) if before.get("observedGeneration") == generation else 0
+    usual = Problem(report.phase, report.summary)
+
+    def condition(kind: str, holds: bool, cause: Problem) -> Object:
+        unchanged = condition_of(resource, kind, str(holds)) or {}
+        return {
+            "type": kind,
+            "status": str(holds),
+            "reason": cause.reason,
+            "message": printable(cause.message, MAX_MESSAGE_CHARACTERS),
+            "lastTransitionTime": unchanged.get("lastTransitionTime", timestamp(now)),
+            "observedGeneration": generation,
+        }
+
+    has_failed, nothing = report.phase == "Failed", Problem("AsExpected", "")
+    return {
+        "observedGeneration": generation,
+        "phase": report.phase,
+        # An aggregator that has restarted reports round 0 until it has read its store.
+        "round": max(known, report.round or 0),
+        "workers": f"{report.connected}/{len(resource['spec']['sites'])}",
+        "conditions": [
+            condition("Succeeded", report.phase == "Succeeded", usual),
+            condition("Failed", has_failed, (report.problem or usual) if has_failed else nothing),
+            condition("Degraded", report.problem is not None, report.problem or nothing),
+        ],
+    }
+
+
+def timestamp(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _quorum(job: FederatedJob) -> int:
+    settings = job.settings
+    return settings.quorum or (settings.sample_size or settings.workers) // 2 + 1
+
+
+def _first_problem(members: list[Member], diagnosis: Diagnosis) -> Problem | None:
+    """The first is enough: a cause is often shared, and the next shows once this one is fixed."""
+    return next(filter(None, map(diagnosis.problem_of, members)), None)
+
+
+def _store(job: FederatedJob) -> str:
+    store = job.spec.store
+    return f"{store.url.rstrip('/')}/{job.name}" if store.url else f"the claim '{store.claim}'"
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
