@@ -1,0 +1,113 @@
+"""What the operator does as a job runs and is edited."""
+
+import base64
+import json
+import signal
+
+import pytest
+
+from sedna_like import Checkpoints
+from tests.support.cluster import CHART
+from tests.support.resources import MODEL, held_from, resource
+from tests.support.services import LOAD_BALANCER
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+
+
+def test_an_evicted_aggregator_resumes_and_the_eviction_does_not_count(namespace):
+    note = "$(POD_IP) $$ 'a' {b}=\n"
+    sites = [{"name": "a", "hyperparameters": {"note": note}}, {"name": "b", **held_from(2)}]
+    namespace.apply(resource(sites, backoffLimit=0, worker={"stateClaim": "state"}))
+    namespace.wait_for(phase="Running", round=1, workers="2/2")
+    wait_until(lambda: "Waiting for b." in namespace.status()["conditions"][0]["message"])
+    namespace.pods("job-aggregator")[0].evict()
+    wait_until(lambda: len(namespace.pods("job-aggregator")) == 2, "another aggregator")
+    namespace.release()
+    assert "Degraded" not in namespace.wait_for(phase="Succeeded", round=3)
+    assert "Resuming after round 1" in namespace.pods("job-aggregator")[1].log
+    assert Checkpoints(namespace.store, "job").load().weights[0].tolist() == [3, 3]
+    assert f"note: {note!r}" in namespace.pods("job-worker-a")[0].log
+    events = namespace.kubectl("events", "--for", "federatedlearningjob/job")
+    assert "The model is in the claim 'store'" in events
+    assert "Warning" not in events
+
+
+def test_an_edit_replaces_what_it_concerns_and_keeps_the_keys(namespace):
+    namespace.apply(resource(["a", {"name": "b", **held_from(1)}, "c"]))
+    namespace.wait_for(workers="3/3")
+    jobs, secrets = namespace.find("jobs"), namespace.find("secrets")
+    namespace.apply(resource(["a", "b"], aggregator={"lostAfter": 2}))
+    namespace.wait_for(phase="Succeeded", round=3)
+    now = namespace.find("jobs")
+    assert sorted(now) == ["job-aggregator", "job-worker-a", "job-worker-b"]
+    kept = [name for name in now if now[name]["metadata"]["uid"] == jobs[name]["metadata"]["uid"]]
+    assert kept == ["job-worker-a"]
+    del secrets["job-worker-c-tls"]
+    assert namespace.find("secrets") == secrets
+
+    namespace.apply(resource(["a", "b"], aggregator={"lostAfter": 2, "rounds": 5}))
+    namespace.wait_for(phase="Succeeded", round=5)
+    assert Checkpoints(namespace.store, "job").load().workers == {"a": 2, "b": 2}
+
+
+def test_the_round_is_exact_after_an_early_stop(namespace):
+    stopping = {"rounds": 50, "bestMetric": "min:loss", "patience": 2}
+    namespace.apply(resource(["a"], aggregator=stopping, worker={"validData": "/data/rows.npz"}))
+    status = namespace.wait_for(phase="Succeeded")
+    assert 0 < status["round"] == Checkpoints(namespace.store, "job").rounds()[-1] < 50
+
+
+def test_sites_join_through_the_outside_address(namespace, kubelet, command, tmp_path):
+    address = f"{LOAD_BALANCER}:443"
+    sites = [{"name": "edge", "useOutsideAddress": True}, {"name": "afar", "external": True}]
+    namespace.apply(resource(sites, outside={"address": address}))
+    namespace.wait_for(workers="1/2")
+    assert sorted(namespace.find("jobs")) == ["job-aggregator", "job-worker-edge"]
+    for name, content in namespace.get("secrets", "job-worker-afar-tls")["data"].items():
+        (tmp_path / name).write_bytes(base64.b64decode(content))
+    (tmp_path / "model.py").write_text(MODEL)
+    command(
+        *("worker", "--job", "job", "--name", "afar", "--aggregator", address, "--tls-dir", "."),
+        *("--estimator", "model.py:Adder", "--train-data", namespace.data / "rows.npz"),
+        env={"https_proxy": kubelet.services.proxy_url(namespace.name), "no_proxy": ""},
+    ).wait()
+    namespace.wait_for(phase="Succeeded")
+    assert Checkpoints(namespace.store, "job").load().workers == {"afar": 2, "edge": 2}
+
+
+def test_rendered_manifests_train_without_the_operator(namespace, command, tmp_path):
+    (tmp_path / "job.yaml").write_text(json.dumps(resource(["y", "1e3"])))
+    namespace.kubectl("apply", "-f", "-", stdin=command("render", "job.yaml").wait())
+    namespace.kubectl("wait", "--for=condition=Complete", "--timeout=100s", "job/job-aggregator")
+    assert not namespace.find("federatedlearningjobs")
+    assert Checkpoints(namespace.store, "job").load().workers == {"1e3": 2, "y": 2}
+
+
+def test_an_operator_for_one_namespace_needs_only_its_role(namespace, cluster, kubelet):
+    [everywhere] = kubelet.pods_of("sedna-like")
+    everywhere.signal(signal.SIGSTOP)
+    try:
+        values = f"watchNamespace={namespace.name},images.registry=example.test/team,images.tag=7a"
+        cluster.helm("install", "own", CHART, "-n", namespace.name, "--set", values)
+        namespace.apply(resource(["a"]))
+        namespace.wait_for(phase="Succeeded")
+    finally:
+        everywhere.signal(signal.SIGCONT)
+    [container] = namespace.pods("job-worker")[0].manifest["spec"]["containers"]
+    assert container["image"] == "example.test/team/sedna-like-worker:7a"
+    account = f"--as=system:serviceaccount:{namespace.name}:own-operator"
+    for denied in (["list", "secrets"], ["create", "pods"], ["get", "secrets", "-n", "default"]):
+        assert namespace.kubectl("auth", "can-i", account, *denied, succeeds=False) == "no\n"
+    [operator] = namespace.pods("own-operator")
+    cluster.helm("uninstall", "own", "-n", namespace.name)
+    assert "Traceback" not in operator.processes[-1].wait()
+
+
+def test_an_operator_that_cannot_work_says_why(cluster, command, tmp_path):
+    token = cluster.kubectl("create", "token", "default").strip()
+    powerless = cluster.write_kubeconfig(tmp_path / "powerless", token)
+    assert "rights of the chart's Role" in command("operator", env={"KUBECONFIG": powerless}).wait(
+        2
+    )
+    assert "Set KUBECONFIG" in command("operator", env={"KUBECONFIG": tmp_path / "none"}).wait(2)

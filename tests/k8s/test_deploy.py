@@ -1,0 +1,118 @@
+"""The files under deploy/ agree with the package, and with each other."""
+
+import re
+import sys
+import tomllib
+from importlib import metadata
+
+import numpy as np
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.resource import FederatedJob
+from tests.support.cluster import CHART, tool
+from tests.support.processes import ROOT
+from tests.support.resources import MODEL
+from tests.support.waiting import free_address
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+SLIM = re.findall(r"^\w.*", (ROOT / "deploy/requirements-slim.txt").read_text(), re.MULTILINE)
+
+
+def test_the_definition_is_up_to_date(start, tmp_path):
+    start(sys.executable, ROOT / "scripts/generate_crd.py", "new.yaml").wait()
+    [current] = (CHART / "crds").iterdir()
+    assert (tmp_path / "new.yaml").read_text() == current.read_text(), "Run scripts/generate_crd.py"
+
+
+def test_the_chart_and_the_images_have_the_packages_version():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == PROJECT["version"]
+    assert {image.split(":")[1] for image in vars(Images()).values()} == {PROJECT["version"]}
+
+
+def test_the_resources_in_the_manual_are_valid():
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    documents = [document for block in blocks for document in yaml.safe_load_all(block)]
+    [whole] = [each for each in documents if each.get("kind") == "FederatedLearningJob"]
+    parts = [each for each in documents if "kind" not in each]
+    assert parts
+    for part in parts:
+        spec = whole["spec"] | part | {"worker": whole["spec"]["worker"] | part.get("worker", {})}
+        FederatedJob.parse(whole | {"spec": spec})
+
+
+@pytest.mark.slow
+def test_the_chart_can_ship_the_alerts_and_the_dashboard(start, tmp_path):
+    values = "monitoring.prometheusOperator=true,monitoring.dashboard=true"
+    helm = ["env", "-i", f"HOME={tmp_path}", tool("helm"), "template", CHART]
+    by_kind = {
+        each["kind"]: each for each in yaml.safe_load_all(start(*helm, "--set", values).wait())
+    }
+    files = {path.stem: path.read_text() for path in (CHART / "monitoring").iterdir()}
+    assert by_kind["PrometheusRule"]["spec"] == yaml.safe_load(files["alerts"])
+    assert by_kind["ConfigMap"]["data"] == {"sedna-like.json": files["dashboard"]}
+    [endpoint] = by_kind["PodMonitor"]["spec"]["podMetricsEndpoints"]
+    [by_hand] = yaml.safe_load(files["scrape"])["scrape_configs"]
+    for rule in endpoint["relabelings"]:
+        same = {"source_labels": rule["sourceLabels"], "target_label": rule["targetLabel"]}
+        assert same in by_hand["relabel_configs"]
+    assert "watchNamspace" in start(*helm, "--set", "watchNamspace=a").wait(1)
+
+
+def needed_by(requirements):
+    found, waiting = set(), [Requirement(text) for text in requirements]
+    while waiting:
+        needed = waiting.pop()
+        if (name := canonicalize_name(needed.name)) not in found:
+            found.add(name)
+            more = map(Requirement, metadata.requires(name) or [])
+            waiting += [
+                each for each in more if not each.marker or each.marker.evaluate({"extra": ""})
+            ]
+    return found
+
+
+@pytest.mark.slow
+def test_a_job_runs_on_the_slim_requirements_alone(start, s3, tmp_path):
+    assert set(SLIM) <= set(PROJECT["dependencies"])
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "sedna_like").symlink_to(ROOT / "sedna_like")
+    for name in needed_by(SLIM):
+        distribution = metadata.distribution(name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(distribution.locate_file(top))
+    assert not (site / "tensorflow").exists()
+    (tmp_path / "model.py").write_text(MODEL)
+    np.savez(tmp_path / "rows.npz", x=np.zeros((2, 1)), y=np.zeros(2))
+    address = free_address()
+
+    def slim(*arguments):
+        command = [sys.executable, "-S", "-m", "sedna_like", *arguments, "--job=job"]
+        return start(*command, env={"PYTHONPATH": str(site), "SEDNA_LIKE_LOG_FORMAT": "json"})
+
+    slim("certs", "--worker=a").wait()
+    aggregator = slim(
+        "aggregator",
+        "--store",
+        s3,
+        "--listen",
+        address,
+        "--workers=1",
+        "--tls-dir=certs/aggregator",
+    )
+    slim(
+        "worker",
+        "--aggregator",
+        address,
+        "--name=a",
+        "--tls-dir=certs/workers/a",
+        "--estimator=model.py:Adder",
+        "--train-data=rows.npz",
+    ).wait()
+    aggregator.wait()
+    assert "a 2" in slim("history", "--store", s3).wait()

@@ -1,0 +1,181 @@
+import base64
+import copy
+import re
+
+import pytest
+from cryptography import x509
+
+from sedna_like.cli.app import app
+from sedna_like.cli.flags import parse_pairs
+from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
+from sedna_like.k8s.keys import issue_keys
+from sedna_like.k8s.manifests import manifests
+from sedna_like.k8s.resource import FederatedJob
+from sedna_like.transport.certificates import name_of
+from tests.support.resources import resource
+
+BUCKET = {"url": "s3://models/fl", "credentialsSecret": "keys", "endpoint": "https://s3.test"}
+
+
+def objects_of(given):
+    job = FederatedJob.parse(given)
+    found = manifests(job, issue_keys(job), Images())
+    by_name = {f"{each['kind']}/{each['metadata']['name']}": each for each in found}
+    assert len(by_name) == len(found)
+    return by_name
+
+
+def pod_of(objects, name):
+    return objects[f"Job/{name}"]["spec"]["template"]["spec"]
+
+
+def sources_of(pod):
+    return {volume["name"]: volume for volume in pod["volumes"]}
+
+
+def test_the_same_arguments_give_the_same_objects_and_are_left_unchanged():
+    given = resource(worker={"template": {"spec": {"containers": [{"name": "worker"}]}}})
+    before, job = copy.deepcopy(given), FederatedJob.parse(given)
+    keys = issue_keys(job)
+    first = copy.deepcopy(manifests(job, keys, Images()))
+    assert manifests(job, keys, Images()) == first
+    assert (given, job) == (before, FederatedJob.parse(before))
+    assert [each["kind"] for each in first] == [
+        *["Secret"] * 4,
+        "NetworkPolicy",
+        "Service",
+        *["Job"] * 3,
+    ]
+
+
+def test_a_pod_has_only_its_own_key_and_only_the_aggregator_has_the_stores():
+    objects = objects_of(resource(store=BUCKET))
+    for site in "ab":
+        pod = pod_of(objects, f"job-worker-{site}")
+        [secret] = [
+            volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume
+        ]
+        certificate = base64.b64decode(objects[f"Secret/{secret}"]["data"]["tls.crt"])
+        assert name_of(x509.load_pem_x509_certificate(certificate)) == site
+        assert not re.search("keys|AWS_|s3:", str(pod))
+    aggregator = pod_of(objects, "job-aggregator")
+    assert aggregator["containers"][0]["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert not any("authority" in str(each) for name, each in objects.items() if "Job/" in name)
+
+
+def test_a_site_takes_what_is_shared_and_overrides_it():
+    shared = {"node": "box-{site}", "stateClaim": "state", "hyperparameters": {"a": [1], "b": 2}}
+    sites = ["x", {"name": "y", "node": "big", "image": "mine", "hyperparameters": {"a": [3]}}]
+    objects = objects_of(resource(sites, worker=shared))
+    x, y = pod_of(objects, "job-worker-x"), pod_of(objects, "job-worker-y")
+    assert [pod["nodeSelector"]["kubernetes.io/hostname"] for pod in (x, y)] == ["box-x", "big"]
+    assert [pod["containers"][0]["image"] for pod in (x, y)] == [Images().worker_image, "mine"]
+    assert y["containers"][0]["args"][-2:] == ["--param=a=[3]", "--param=b=2"]
+    assert sources_of(y)["data"]["persistentVolumeClaim"] == {"claimName": "data", "readOnly": True}
+    assert sources_of(y)["state"]["persistentVolumeClaim"] == {"claimName": "state"}
+
+
+def test_a_template_adds_to_the_pod_and_every_container_keeps_the_defaults():
+    limits = {"nvidia.com/gpu": 1, "memory": "256Mi"}
+    shared = {"tolerations": [{"key": "edge"}], "initContainers": [{"name": "fetch"}]}
+    own = {
+        "containers": [{"name": "worker", "resources": {"limits": limits}}],
+        "volumes": [{"name": "data", "nfs": {"server": "nas", "path": "/"}}],
+    }
+    labels = {"labels": {"team": "x", "sedna-like.io/site": "another"}}
+    site = {"name": "a", "template": {"metadata": labels, "spec": own}}
+    objects = objects_of(resource([site], worker={"template": {"spec": shared}}))
+    pod = pod_of(objects, "job-worker-a")
+    [main], [fetch] = pod["containers"], pod["initContainers"]
+    assert main["resources"] == {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": limits}
+    assert (fetch["image"], fetch["securityContext"]) == (main["image"], main["securityContext"])
+    assert set(fetch["resources"]["requests"]) == {"cpu", "memory"}
+    assert [each["key"].split("/")[-1] for each in pod["tolerations"]] == [
+        "unreachable",
+        "not-ready",
+        "edge",
+    ]
+    assert not any("tolerationSeconds" in each for each in pod["tolerations"])
+    assert sources_of(pod)["data"] == own["volumes"][0]
+    labels = objects["Job/job-worker-a"]["spec"]["template"]["metadata"]["labels"]
+    assert (labels["team"], labels["sedna-like.io/site"]) == ("x", "a")
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"containers": [{"name": "wroker"}]}, "name it 'worker'"),
+        ({"containers": {"name": "worker"}}, "list of objects"),
+        ({"containers": [{"image": "mine"}]}, "needs a name"),
+        ({"containers": [{"name": "worker", "resources": {"limits": None}}]}, "must be an object"),
+        (None, "must be an object"),
+    ],
+)
+def test_a_mistaken_template_is_explained(spec, message):
+    with pytest.raises(InputError, match=message):
+        objects_of(resource(worker={"template": {"spec": spec}}))
+
+
+def test_the_command_reads_back_what_the_resource_says():
+    values = {"rate": 1e-3, "on": True, "text": "true", "layers": [1, {"a": None}], "x": "a b=c"}
+    given = {"roundTimeout": 1.5, "keepLast": 2, "compression": "int8", "params": values}
+    objects = objects_of(resource(aggregator=given, worker={"hyperparameters": values}))
+    read = {}
+    for name in ("job-aggregator", "job-worker-a"):
+        tokens = [
+            a.replace("$(POD_IP)", "fd00::7")
+            for a in pod_of(objects, name)["containers"][0]["args"]
+        ]
+        tokens = app.meta.parse_args(tokens)[1].args
+        read[name] = app.parse_args(tokens)[1].kwargs
+        assert parse_pairs(read[name]["param"], "--param") == values
+    settings = read["job-aggregator"]["settings"]
+    assert (settings.round_timeout, settings.keep_last, settings.compression) == (1.5, 2, "int8")
+    assert (settings.listen, settings.workers, settings.insecure) == ("[fd00::7]:7363", 2, False)
+    assert read["job-worker-a"]["settings"].aggregator == "job-aggregator:7363"
+
+
+def test_the_training_port_is_open_to_strangers_only_with_an_outside_address():
+    inside = objects_of(resource())
+    training, metrics = inside["NetworkPolicy/job"]["spec"]["ingress"]
+    [peer] = training["from"]
+    labels = inside["Job/job-worker-a"]["spec"]["template"]["metadata"]["labels"]
+    assert peer["podSelector"]["matchLabels"].items() <= labels.items()
+    assert metrics == {"ports": [{"port": 7364}]}
+    outside = objects_of(
+        resource(outside={"address": "192.0.2.7:30363", "serviceType": "NodePort"})
+    )
+    assert outside["NetworkPolicy/job"]["spec"]["ingress"][0] == {"ports": [{"port": 7363}]}
+    [port] = outside["Service/job-aggregator"]["spec"]["ports"]
+    assert (port["port"], port["nodePort"]) == (7363, 30363)
+
+
+def test_long_names_stay_valid_and_distinct():
+    objects = objects_of(resource(["s" * 62 + "1", "s" * 62 + "2"], name="j" * 52))
+    names = [each["metadata"]["name"] for each in objects.values() if each["kind"] != "Secret"]
+    assert len(names) == 5
+    assert max(map(len, names)) == 63
+
+
+def test_only_keys_that_no_longer_fit_are_issued_again():
+    keys = issue_keys(FederatedJob.parse(resource()))
+
+    def changed(given, without=None):
+        new = issue_keys(
+            FederatedJob.parse(given), lambda n: {} if n == without else keys.get(n, {})
+        )
+        return [name for name in new if new[name] != keys.get(name)]
+
+    assert changed(resource()) == []
+    assert changed(resource("abc")) == ["job-worker-c-tls"]
+    assert changed(resource(outside={"address": "fl.example.test:443"})) == ["job-aggregator-tls"]
+    assert changed(resource(), without="job-worker-a-tls") == ["job-worker-a-tls"]
+    assert changed(resource(), without="job-authority") == list(keys)
+
+
+@pytest.mark.parametrize("host", ["FL.example.test", "192.0.2.7", "[2001:DB8:0::7]"])
+def test_a_certificate_for_an_outside_address_is_made_once(host):
+    job = FederatedJob.parse(resource(outside={"address": f"{host}:443"}))
+    keys = issue_keys(job)
+    assert issue_keys(job, keys.get) == keys

@@ -1,0 +1,88 @@
+import json
+import re
+import signal
+import sys
+from datetime import datetime
+
+import numpy as np
+import pytest
+import yaml
+
+from sedna_like.cli.app import run
+from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.edge.metrics import WorkerMetrics
+from tests.support.cluster import CHART, tool
+from tests.support.processes import ROOT
+from tests.support.waiting import free_address
+
+JSON = ("--log-format", "json", "--outcome-file", "outcome.json")
+
+
+def records(output):
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def outcome(folder):
+    return json.loads((folder / "outcome.json").read_text())
+
+
+@pytest.mark.slow
+def test_every_line_of_a_json_log_is_an_object(command, job, tmp_path):
+    arguments = ("--job", "job", "--listen", job.address, "--workers", "1", "--rounds", "2")
+    aggregator = command("aggregator", *arguments, *JSON)
+    job.worker("a").result()
+    [stored] = [each for each in records(aggregator.wait()) if "round 2 of 2" in each["message"]]
+    assert (stored["level"], stored["logger"].split(".")[0]) == ("INFO", "sedna_like")
+    assert datetime.fromisoformat(stored["time"]).tzinfo
+    assert outcome(tmp_path) == {"format_version": 1, "error": None, "round": 2}
+
+
+@pytest.mark.slow
+def test_an_error_and_its_traceback_are_one_record(command, tmp_path):
+    (tmp_path / "model.py").write_text(
+        "import warnings; warnings.warn('old'); raise OSError('é' * 5000)"
+    )
+    np.savez(tmp_path / "rows.npz", x=np.zeros((1, 1)), y=np.zeros(1))
+    worker = command(
+        "worker", "--job=job", "--estimator=model.py:A", "--train-data=rows.npz", *JSON
+    )
+    warning, error = records(worker.wait(2))
+    assert (warning["level"], error["level"]) == ("WARNING", "ERROR")
+    assert 'model.py", line 1' in error["traceback"]
+    assert outcome(tmp_path)["error"].startswith("Cannot load model.py:A")
+    assert (tmp_path / "outcome.json").stat().st_size <= 4096
+
+
+@pytest.mark.slow
+def test_bad_usage_a_stop_and_a_crash_are_json_too(command, start):
+    [usage] = records(command("aggregator", env={"SEDNA_LIKE_LOG_FORMAT": "json"}).wait(2))
+    assert "--job" in usage["message"]
+    aggregator = command("aggregator", "--job", "job", "--listen", free_address(), *JSON)
+    aggregator.wait_for_line("is listening")
+    aggregator.popen.send_signal(signal.SIGTERM)
+    assert records(aggregator.wait(1))[-1]["message"].startswith("Stopped.")
+    code = "from sedna_like.monitoring import log_as_json; log_as_json(); 1 / 0"
+    [crash] = records(start(sys.executable, "-c", code).wait(1))
+    assert "ZeroDivisionError" in crash["traceback"]
+
+
+def test_an_outcome_that_cannot_be_written_leaves_the_exit_status_alone(tmp_path, caplog):
+    assert run(["history", "--outcome-file", str(tmp_path / "no/such")]) == 2
+    assert "Cannot write" in caplog.text
+
+
+@pytest.mark.slow
+def test_each_alert_fires_when_it_should_and_only_then(start):
+    cases = ROOT / "tests/k8s/alerts_test.yaml"
+    start(tool("promtool"), "test", "rules", cases).wait()
+    [group] = yaml.safe_load((CHART / "monitoring/alerts.yaml").read_text())["groups"]
+    [suite] = yaml.safe_load(cases.read_text())["tests"]
+    fired = {case["alertname"] for case in suite["alert_rule_test"] if "exp_alerts" in case}
+    assert fired == {rule["alert"] for rule in group["rules"]}
+
+
+def test_the_manual_lists_every_metric():
+    listed = set(re.findall(r"`(\w+?)(?:_total)?[`{]", (ROOT / "docs/monitoring.md").read_text()))
+    registries = AggregatorMetrics().registry, WorkerMetrics().registry
+    names = {family.name for registry in registries for family in registry.collect()}
+    assert {name.removeprefix("sedna_like_") for name in names} <= listed
