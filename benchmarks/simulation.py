@@ -1,6 +1,6 @@
-"""200 simulated Keras workers against a bare training loop over the same shards.
+"""200 simulated Keras workers against a bare training loop over the same shards. Needs Linux.
 
-    python benchmarks/simulation.py [Cnn | Mlp]
+    python benchmarks/simulation.py
 
 Each contender runs in a fresh process. The bare loop calls the same traced training steps, which
 are faster than `fit`, so the difference is the protocol, the aggregator and the store.
@@ -8,24 +8,31 @@ are faster than `fit`, so the difference is the protocol, the aggregator and the
 
 import json
 import logging
-import resource
+import os
+import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from sedna_like import simulate
 from sedna_like.data import partition_evenly
+from sedna_like.loading import load_object
 
+ESTIMATOR = "keras_round:Cnn"
 WORKERS = 200
 ROWS = 60_000
-ROUNDS = 5
+ROUNDS = 4
+CONTENDERS = {"Bare loop": 0, "One process": 1, "Two processes": 2}
 
 
-def bare_loop(recipe, shards):
-    estimator = recipe()
+def bare_loop(shards, after_round):
+    estimator = load_object(ESTIMATOR)()
     weights = estimator.get_weights()
     for _ in range(ROUNDS):
         mean = [np.zeros_like(tensor) for tensor in weights]
@@ -35,48 +42,63 @@ def bare_loop(recipe, shards):
             for total, tensor in zip(mean, estimator.get_weights(), strict=True):
                 total += tensor * (len(shard) / ROWS)
         weights = mean
+        after_round(None)
 
 
-def measure(model, processes):
-    """`processes` is 0 for the bare loop."""
-    import keras_round
+def peak_bytes():
+    """Add up the peak resident memory of this process and of its children."""
+    total = 0
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            status = path.read_text()
+            if re.search(rf"^P?Pid:\s*{os.getpid()}$", status, re.MULTILINE):
+                total += sum(1024 * int(kib) for kib in re.findall(r"VmHWM:\s*(\d+)", status))
+    return total
 
+
+def measure(processes):
     logging.getLogger("sedna_like").setLevel(logging.WARNING)
     randomness = np.random.default_rng(0)
     data = randomness.random((ROWS, 28, 28, 1), np.float32), randomness.integers(10, size=ROWS)
-    shards, recipe = partition_evenly(data, WORKERS), getattr(keras_round, model)
+    shards, ends, peaks = partition_evenly(data, WORKERS), [], []
+
+    def after_round(checkpoint):
+        ends.append(time.perf_counter())
+        # After the last round, the children are ending.
+        if checkpoint is None or checkpoint.round < ROUNDS:
+            peaks.append(peak_bytes())
+
     began = time.perf_counter()
     if processes:
         with tempfile.TemporaryDirectory() as store:
-            settings = {"job": "many", "store": store, "rounds": ROUNDS}
-            last = simulate(recipe, shards, processes=processes, **settings)
+            settings = {"job": "many", "store": store, "rounds": ROUNDS, "after_round": after_round}
+            last = simulate(ESTIMATOR, shards, processes=processes, **settings)
         assert len(last.workers) == WORKERS
     else:
-        bare_loop(recipe, shards)
-    own, largest_child = (
-        resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        for whose in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
+        bare_loop(shards, after_round)
     return {
-        "seconds": time.perf_counter() - began,
-        "bytes": own + (processes * largest_child if processes > 1 else 0),
+        "whole": time.perf_counter() - began,
+        # The first round traces the model.
+        "round": statistics.median(np.diff(ends[-ROUNDS:])),
+        "bytes": max(*peaks, peak_bytes()),
     }
 
 
-def main(model="Cnn", processes=None):
-    if processes is not None:
-        print(json.dumps(measure(model, int(processes))))
-        return
-    results = [
-        json.loads(subprocess.check_output([sys.executable, __file__, model, str(count)]))
-        for count in range(3)
-    ]
-    for name, result in zip(("bare loop", "1 process", "2 processes"), results, strict=True):
-        print(
-            f"{model}, {name}: {result['seconds']:.1f} s, "
-            f"{result['seconds'] / results[0]['seconds']:.2f}x, {result['bytes'] / 1e9:.2f} GB"
+def compare():
+    results = {
+        name: json.loads(subprocess.check_output([sys.executable, __file__, str(processes)]))
+        for name, processes in CONTENDERS.items()
+    }
+    bare = results["Bare loop"]
+    for name, result in results.items():
+        whole, round = (
+            f"{result[k]:.1f} s ({result[k] / bare[k]:.2f}x)" for k in ("whole", "round")
         )
+        print(f"{name}: {whole} in all, {round} a round, {result['bytes'] / 1e9:.2f} GB")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        print(json.dumps(measure(int(sys.argv[1]))))
+    else:
+        compare()

@@ -27,18 +27,19 @@ class Prototype:
     def __init__(self, given: Any) -> None:
         self._given = given
         self._untrained: Any = None
+        self._shared: list[Any] = []
         self._first_state: dict[str, Array] = {}
 
     def next_recipe(self) -> Any:
         """Return what the next worker's backend is to build."""
         if self._untrained is not None:
-            twin = _twin_of(self._untrained)
+            twin = _copy_of(self._untrained, self._shared)
             if self._first_state:
                 # A worker that joins late must not start from another's optimiser.
                 twin.set_state({name: value.copy() for name, value in self._first_state.items()})
             return twin
         given = load_object(self._given) if isinstance(self._given, str) else self._given
-        return given if inspect.isclass(given) or is_factory(given) else _copy_of(given, {})
+        return given if inspect.isclass(given) or is_factory(given) else _copy_of(given, [])
 
     def share(self, built: backend.BackendBase) -> None:
         """Keep a newly built estimator as the pattern for the rest, if it can be shared."""
@@ -51,7 +52,8 @@ class Prototype:
             and isinstance(estimator, backend.KerasEstimator)
             and estimator.model.built
         ):
-            self._untrained, self._first_state = _twin_of(estimator), built.get_state()
+            self._shared, self._first_state = _compiled_parts(estimator), built.get_state()
+            self._untrained = _copy_of(estimator, self._shared)
 
 
 class SimulatedSite(Site):
@@ -67,21 +69,20 @@ class SimulatedSite(Site):
         self._prototype.share(self.backend)
 
 
-def _twin_of(estimator: Any) -> Any:
+def _compiled_parts(estimator: Any) -> list[Any]:
     # The properties of KerasEstimator itself are its model and what it has traced for it.
-    shared = [
+    kept = [
         getattr(estimator, name)
         for name, member in vars(backend.KerasEstimator).items()
         if isinstance(member, property | cached_property)
     ]
     model = estimator.model
-    shared += [model.optimizer, *model._flatten_layers(), *model.variables]
-    return _copy_of(estimator, {id(part): part for part in shared})
+    return [*kept, model.optimizer, *model._flatten_layers(), *model.variables]
 
 
-def _copy_of(estimator: Any, shared: dict[int, Any]) -> Any:
+def _copy_of(estimator: Any, shared: list[Any]) -> Any:
     try:
-        return copy.deepcopy(estimator, shared)
+        return copy.deepcopy(estimator, {id(part): part for part in shared})
     except Exception as error:
         raise InputError(
             f"Cannot copy the {type(estimator).__name__} for each worker: {error}. "

@@ -67,7 +67,11 @@ def test_the_median_stays_within_three_points(accuracy, clean, factor):
     assert abs(accuracy("median", factor) - clean) <= 0.03
 
 
-# Two updates that are flipped but not scaled only shorten FedAvg's step, to 0.6 of its length.
 @pytest.mark.parametrize("factor", [100, -4, -10])
 def test_fedavg_does_not(accuracy, clean, factor):
     assert accuracy("fedavg", factor) < clean - 0.03
+
+
+def test_a_plain_flip_only_slows_fedavg(accuracy, clean):
+    """Eight steps forward and two back leave 0.6 of a step."""
+    assert clean - 0.03 < accuracy("fedavg", -1) < clean
