@@ -34,12 +34,12 @@ LARGEST_DRAWN = 1e100
 
 def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
     """Draw a line by round for each job. With a `unit`, the axis starts at 0."""
-    with _chart(3.8, 2.3) as axes:
+    with _chart(3.1, 2.0) as axes:
         drawn = [_drawable(list(points.values())) for points in series]
         for points, values, colour in zip(series, drawn, JOB_COLOURS, strict=False):
             _line(axes, list(points), values, colour)
         if unit:
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.08 * np.concatenate(drawn).max() or 1)
             axes.yaxis.set_major_formatter(EngFormatter(unit))
         else:
             _choose_scale(axes, drawn)
@@ -48,7 +48,7 @@ def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
 
 def bands(series: Sequence[Mapping[int, Sequence[float]]]) -> bytes:
     """Draw each job's median site, in a band from its lowest site to its highest."""
-    with _chart(3.8, 2.3) as axes:
+    with _chart(3.1, 2.0) as axes:
         drawn = []
         for points, colour in zip(series, JOB_COLOURS, strict=False):
             if points:
@@ -70,7 +70,7 @@ def attendance(job: JobSummary) -> bytes:
     cells = np.full((len(names), last), Outcome.NOT_ASKED, np.uint8)
     for row, site in zip(cells, job.sites.values(), strict=True):
         row[[round - 1 for round in site.outcomes]] = list(site.outcomes.values())
-    with _chart(5.8, 0.6 + 0.15 * min(len(names), MAX_NAMED_ROWS)) as axes:
+    with _chart(6.4, 0.6 + 0.15 * min(len(names), MAX_NAMED_ROWS)) as axes:
         axes.imshow(
             cells,
             cmap=ListedColormap([OUTCOME_COLOURS[outcome] for outcome in Outcome]),
@@ -102,7 +102,9 @@ def _chart(width_inches: float, height_inches: float) -> Iterator[Axes]:
         axes.spines[["top", "right", "left"]].set_visible(False)
         axes.grid(axis="y", color="#e3e6ea")
         axes.set(xlabel="Round", axisbelow=True)
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_locator(
+            MaxNLocator("auto", steps=[1, 2, 5], integer=True, min_n_ticks=1)
+        )
         yield axes
 
 

@@ -9,6 +9,7 @@ from sedna_like.errors import printable
 Content = Element | str
 
 MAX_TABLE_ROWS = 500
+MAX_UNWRAPPED_LENGTH = 20
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -30,7 +31,8 @@ table { border-collapse: collapse; width: 100%; font-size: 14px;
 th, td { text-align: left; vertical-align: top; padding: 5px 14px 5px 0;
   border-bottom: 1px solid #e3e6ea; max-width: 40em }
 th { color: #59636e; font-weight: 500; vertical-align: bottom }
-.key { margin-right: 14px; white-space: nowrap }
+.short { white-space: nowrap }
+.key { display: inline-block; margin-right: 14px; white-space: nowrap }
 .key span { display: inline-block; width: 11px; height: 11px; margin-right: 6px;
   border-radius: 2px }
 """
@@ -60,11 +62,16 @@ def figure(caption: str, svg: bytes) -> Element:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Content]]) -> Element:
     lines = [element("tr", *(element("th", name) for name in header))]
-    lines += [element("tr", *(element("td", c) for c in row)) for row in rows[:MAX_TABLE_ROWS]]
+    lines += [element("tr", *map(_cell, row)) for row in rows[:MAX_TABLE_ROWS]]
     frame = element("div", element("table", *lines), class_="table")
     if len(rows) > MAX_TABLE_ROWS:
         frame.append(omitted(len(rows) - MAX_TABLE_ROWS, "rows"))
     return frame
+
+
+def _cell(content: Content) -> Element:
+    short = isinstance(content, str) and len(content) <= MAX_UNWRAPPED_LENGTH
+    return element("td", content, class_="short") if short else element("td", content)
 
 
 def omitted(count: int, things: str) -> Element:
