@@ -1,7 +1,7 @@
 """Rows in memory."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sedna_like.errors import InputError
@@ -12,12 +12,14 @@ class DataSource:
     """Inputs `x` and targets `y`, row by row. It unpacks like a pair: `x, y = source`.
 
     Either may be a dict, or a tuple of arrays, for a model with several inputs or outputs.
-    `columns` names the columns of a table, so that sites can match them by name.
+    `columns` names the columns of a table, so that sites can match them by name. In a column that
+    `categories` lists, `x` holds the index of each row's text in that list.
     """
 
     x: Any
     y: Any = None
     columns: tuple[str, ...] | None = None
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         counts = _row_counts(self.x) + ([] if self.y is None else _row_counts(self.y))
@@ -25,6 +27,12 @@ class DataSource:
             raise InputError(
                 f"The inputs and targets have {', '.join(map(str, counts))} rows. "
                 "Give each input one target."
+            )
+        shape = getattr(self.x, "shape", None)
+        if self.columns and shape is not None and shape[-1] != len(self.columns):
+            raise InputError(
+                f"The inputs have {shape[-1]} columns, but {len(self.columns)} are named. "
+                "Give each column one name."
             )
 
     def __len__(self) -> int:

@@ -1,0 +1,107 @@
+"""Images that are read when they are used."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sedna_like.data.extras import require
+from sedna_like.errors import InputError, printable
+from sedna_like.reading import check_image_format
+from sedna_like.weights.layout import Array
+
+MAX_PIXELS = 80_000_000
+SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+# Pillow hands some other formats to outside programs.
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    shape: tuple[int, int, int]
+    """Height, width and channels."""
+    pixel_range: tuple[float, float]
+    """The values of black and of white."""
+
+    def __post_init__(self) -> None:
+        check_image_format(self.shape[:2], self.shape[2], self.pixel_range)
+
+    def __str__(self) -> str:
+        return "{}x{}x{} with pixels from {:g} to {:g}".format(*self.shape, *self.pixel_range)
+
+
+class Images:
+    """Indexed like a float32 array of shape (count, height, width, channels).
+
+    It has no `__array__`, so that nothing loads it whole by accident.
+    """
+
+    dtype = np.dtype(np.float32)
+    ndim = 4
+
+    def __init__(
+        self, locations: Sequence[str], read: Callable[[str], bytes], format: ImageFormat
+    ) -> None:
+        self.locations = locations
+        self.format = format
+        self.shape = (len(locations), *format.shape)
+        self._read = read
+
+    def __len__(self) -> int:
+        return len(self.locations)
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self._pixels, self.locations)
+
+    def __getitem__(self, rows: Any) -> Array:
+        if isinstance(rows, int | np.integer):
+            return self._pixels(self.locations[int(rows)])
+        chosen = np.arange(len(self))[rows]
+        batch = np.empty((len(chosen), *self.format.shape), self.dtype)
+        for place, row in enumerate(chosen):
+            batch[place] = self._pixels(self.locations[row])
+        return batch
+
+    def at(self, format: ImageFormat) -> "Images":
+        """Return the same files, to be read in another size or range."""
+        return Images(self.locations, self._read, format)
+
+    def _pixels(self, location: str) -> Array:
+        pillow, operations = require("PIL.Image", "images"), require("PIL.ImageOps", "images")
+        height, width, channels = self.format.shape
+        content = io.BytesIO(self._read(location))
+        try:
+            # Pillow's warning starts above the limit here, which is an error.
+            with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
+                image = pillow.open(content, formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise pillow.DecompressionBombError
+            image, white = _in_plain_mode(operations.exif_transpose(image), channels)
+            pixels = np.asarray(image.resize((width, height), pillow.Resampling.BILINEAR))
+        except pillow.DecompressionBombError:
+            raise InputError(
+                f"{printable(location)} has more than {MAX_PIXELS:,} pixels. Scale it down."
+            ) from None
+        except (OSError, ValueError, SyntaxError, EOFError) as error:
+            cause = "it is not an image" if "cannot identify" in str(error) else error
+            raise InputError(
+                f"Cannot read {printable(location)}: {cause}. Save it again as PNG, or remove it."
+            ) from error
+        low, high = self.format.pixel_range
+        scaled = pixels.reshape(height, width, -1) * ((high - low) / white) + low
+        return np.broadcast_to(scaled, self.format.shape).astype(self.dtype)
+
+
+def _in_plain_mode(image: Any, channels: int) -> tuple[Any, int]:
+    """Return the image in a mode that can be resized, and its value of white."""
+    if image.mode.startswith("I;16"):
+        # Converting to RGB would clip all but the darkest 256 levels.
+        return image.convert("I").convert("F"), 65535
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit pixels have no fixed range")
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+    return image.convert("RGB" if channels == 3 else "L"), 255

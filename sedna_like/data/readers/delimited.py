@@ -1,0 +1,108 @@
+"""CSV and TSV. The first rows show how the file is laid out, and pandas then parses it."""
+
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+import pandas as pd
+
+from sedna_like.data.names import tidy
+from sedna_like.data.readers import files
+from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, names_label
+from sedna_like.data.readers.numbers import Notation, marks_shown, readings
+from sedna_like.data.readers.table import Table
+from sedna_like.errors import InputError, printable
+from sedna_like.reading import ReadingSettings
+
+# The comma is last, and so loses a tie: it occurs in numbers and in titles too.
+_SEPARATORS = "\t;|,"
+_SEP_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
+
+
+class _Head(NamedTuple):
+    separator: str
+    rows: list[list[str]]
+    ends: list[int]
+    """The offset at which each row ends."""
+
+
+def read_delimited(location: str, settings: ReadingSettings) -> Table:
+    text = files.read_text(location)
+    declared = _SEP_LINE.match(text)
+    content = io.BytesIO(text.encode())
+    del text
+    heads = [_read_head(content, each) for each in (declared[1] if declared else _SEPARATORS)]
+    head = max(heads, key=lambda head: _fit(head, settings))
+    if declared and head.rows:
+        head.rows[0] = []
+    del declared
+    header = find_header(location, head.rows, settings)
+    columns = Columns(location, head.rows[header], settings)
+    body = head.rows[header + 1 :]
+    shown = marks_shown(
+        readings(tidy(row[i])) for row in body for i in columns.used if i < len(row)
+    )
+    if settings.decimal or len(shown) == 1:
+        notation = Notation(settings.decimal or shown.pop(), certain=True)
+    else:
+        notation = Notation(None if shown else "," if head.separator == ";" else ".")
+    content.seek(head.ends[header])
+    width = max(map(len, head.rows[header:]))
+    as_text = columns.as_text if notation.mark else range(width)
+    try:
+        # A column that mixes numbers and text is examined afterwards, cell by cell.
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            cells = pd.read_csv(
+                content,
+                sep=head.separator,
+                header=None,
+                names=list(range(width)),
+                dtype=dict.fromkeys(as_text, object),
+                decimal=notation.mark or ".",
+                keep_default_na=False,
+                na_values=[""],
+                skip_blank_lines=False,
+                skipinitialspace=True,
+            )
+    except (ValueError, OverflowError) as error:
+        raise _explained(location, error, header + 1) from error
+    cells.index = pd.RangeIndex(header + 2, header + 2 + len(cells))
+    return Table(location, columns, cells, notation)
+
+
+def _read_head(content: io.BytesIO, separator: str) -> _Head:
+    head = _Head(separator, [], [])
+    content.seek(0)
+    reader = csv.reader(map(bytes.decode, content), delimiter=separator, skipinitialspace=True)
+    # Under the wrong separator, a whole line is one cell, which may be too long for csv.
+    with suppress(csv.Error):
+        for row in islice(reader, HEAD_ROWS):
+            head.rows.append(row)
+            head.ends.append(content.tell())
+    return head
+
+
+def _fit(head: _Head, settings: ReadingSettings) -> tuple[bool, int]:
+    """The right separator splits the label off, and gives most rows one length."""
+    split = [row for row in head.rows if len(row) > 1]
+    lengths = Counter(map(len, split))
+    return any(names_label(row, settings) for row in split), max(lengths.values(), default=0)
+
+
+def _explained(location: str, error: Exception, rows_above: int) -> InputError:
+    if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
+        return InputError(
+            f"{location}, row {int(long[2]) + rows_above}: there are {long[3]} cells, but "
+            f"{long[1]} columns. Put quotes around a cell that holds the separator."
+        )
+    if quote := re.search(r"EOF inside string starting at row (\d+)", str(error)):
+        return InputError(
+            f"{location}, row {int(quote[1]) + rows_above + 1}: a quote is opened and never "
+            "closed. Close it, or remove it."
+        )
+    return InputError(f"Cannot read {location}: {printable(str(error))}. Save it again as CSV.")

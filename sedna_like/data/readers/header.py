@@ -1,0 +1,96 @@
+"""Find the header among a table's first rows, and the columns that the user named in it."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from sedna_like.data.names import key_of, listed, repeated, tidy
+from sedna_like.data.readers.numbers import readings
+from sedna_like.errors import InputError
+from sedna_like.reading import ReadingSettings
+
+logger = logging.getLogger(__name__)
+
+HEAD_ROWS = 200
+"""A header is looked for in this many rows."""
+
+
+def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
+    return settings.label is not None and key_of(settings.label) in map(key_of, row)
+
+
+def find_header(file: str, rows: Sequence[Sequence[str]], settings: ReadingSettings) -> int:
+    """Return the index of the header. A title above it fills fewer cells than a row of data."""
+    filled = [sum(bool(tidy(cell)) for cell in row) for row in rows]
+    if not any(filled):
+        raise InputError(f"{file} is empty. Give a table with a header and rows of data.")
+    counts = Counter(count for count in filled if count > 1) or Counter([1])
+    usual = max(counts, key=lambda count: (counts[count], count))
+    labelled = [i for i, row in enumerate(rows) if names_label(row, settings)]
+    labelled = [i for i in labelled if filled[i] > usual / 2]
+    # Beside row names, the header's first cell is empty.
+    index = next(
+        i for i, row in enumerate(rows) if filled[i] and filled[i] + (not tidy(row[0])) >= usual
+    )
+    # A label that is named below rows of data is more likely one of their values.
+    if labelled and (labelled[0] <= index or _only_notes(rows[index : labelled[0]], usual)):
+        index = labelled[0]
+    elif _holds_numbers(rows[index]) and not settings.features:
+        raise InputError(
+            f"{file} seems to have no header: row {index + 1} holds {listed(rows[index])}. Name "
+            "the columns in a row above the data. If these are their names, give one as `label`."
+        )
+    if above := [tidy(" ".join(row)) for i, row in enumerate(rows[:index]) if filled[i]]:
+        logger.info("%s: the header is row %d, below %s.", file, index + 1, listed(above))
+    return index
+
+
+def _holds_numbers(row: Sequence[str]) -> bool:
+    cells = [text for cell in row if (text := tidy(cell))]
+    return 2 * sum(bool(readings(cell)) for cell in cells) >= max(len(cells), 1)
+
+
+def _only_notes(rows: Sequence[Sequence[str]], usual: int) -> bool:
+    full = [row for row in rows if sum(bool(tidy(cell)) for cell in row) >= usual]
+    return len(full) <= 5 and sum(map(_holds_numbers, full)) <= 1
+
+
+class Columns:
+    """The positions of the columns that are read."""
+
+    def __init__(self, file: str, header: Sequence[str], settings: ReadingSettings) -> None:
+        self.names = [tidy(name) for name in header]
+        self._file = file
+        self._keys = [key_of(name) for name in self.names]
+        self.label = None if settings.label is None else self._find(settings.label, "label")
+        self.as_text = self._find_all(settings.categories, "categories")
+        picked = self._find_all(settings.features, "features")
+        if self.label in picked:
+            raise InputError(
+                f"{listed([str(settings.label)])} is both the label and one of the features, so "
+                "the model would be shown the answer. Take it out of `features`."
+            )
+        left_out = {self.label, *self._find_all(settings.ignore, "ignore")}
+        named = {index for index, name in enumerate(self.names) if name}
+        self.features = sorted((picked or named) - left_out)
+        self.used = self.features + ([] if self.label is None else [self.label])
+        if twins := repeated(self.names[index] for index in self.features):
+            raise InputError(f"{file}: the columns {listed(twins)} have one name. Rename one.")
+        if not self.features:
+            raise InputError(f"{file} has no column to learn from. Give it one beside the label.")
+
+    def _find_all(self, names: Sequence[str], setting: str) -> set[int]:
+        whole = [[name] if key_of(name) in self._keys else name.split(",") for name in names]
+        return {self._find(name, setting) for parts in whole for name in parts if name.strip()}
+
+    def _find(self, name: str, setting: str) -> int:
+        exact = [index for index, own in enumerate(self.names) if own == tidy(name)]
+        found = exact or [index for index, key in enumerate(self._keys) if key == key_of(name)]
+        if not found:
+            raise InputError(
+                f"{self._file} has no column {listed([name])}. For `{setting}`, choose from "
+                f"{listed(filter(None, self.names))}."
+            )
+        if len(found) > 1:
+            raise InputError(f"{self._file} has {len(found)} columns {listed([name])}. Rename one.")
+        return found[0]

@@ -1,0 +1,154 @@
+"""From the founding sites' descriptions to the job's schema, and who fits it."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from sedna_like.data.names import key_of, listed
+from sedna_like.data.schema.description import Description
+from sedna_like.data.schema.encoding import Schema
+from sedna_like.errors import InputError
+
+
+def agree(
+    descriptions: Mapping[str, Description],
+    *,
+    classes: Sequence[str] = (),
+    standardize: bool = False,
+) -> Schema:
+    """Make the job's schema. Sites that will be refused for their form have no part in it.
+
+    The columns are those that most sites have, in the order of the first of them by name.
+    Classes and categories are the sorted union, unless `classes` gives the numbering.
+    """
+    # In name order: float addition is not associative, and the schema must not depend on arrival.
+    sites = [descriptions[name] for name in sorted(descriptions)]
+    if standardize:
+        sites = [site for site in sites if site.statistics]
+        if not sites:
+            raise InputError(
+                "standardize is set, but no site has sent its columns' statistics. "
+                "Give the sites tables or arrays of numbers, or leave standardize out."
+            )
+    leader = _typical(sites, standardize)
+    schema = Schema(
+        columns=leader.columns,
+        categories=dict.fromkeys(leader.categories, ()),
+        images=leader.images,
+        mean=(0.0,) * len(leader.statistics.mean) if standardize and leader.statistics else (),
+        deviation=(1.0,) * len(leader.statistics.mean) if standardize and leader.statistics else (),
+    )
+    sites = [site for site in sites if not _form_mismatch(site, schema)]
+    if classes:
+        # With classes such as '1' and '2', the label 1 could be a name or a position.
+        numbered = not any(name.isdecimal() for name in classes)
+        schema = replace(schema, classes=tuple(classes), takes_class_numbers=numbered)
+    elif sum(bool(site.labels) for site in sites) >= sum(site.numeric_labels for site in sites):
+        schema = replace(schema, classes=_union(site.labels for site in sites))
+    sites = [site for site in sites if not _label_mismatch(site, schema)]
+    values = [_categories_by_key(site) for site in sites]
+    categories = {
+        name: _union(site[key_of(name)] for site in values)
+        for name in schema.columns
+        if name in leader.categories
+    }
+    schema = replace(schema, categories=categories)
+    return _with_scaling(schema, sites) if standardize else schema
+
+
+def mismatch(description: Description, schema: Schema) -> str | None:
+    """Say why a site's data cannot be brought to `schema`."""
+    if difference := _form_mismatch(description, schema) or _label_mismatch(description, schema):
+        return difference
+    ours = _categories_by_key(description)
+    for name, known in schema.categories.items():
+        if unknown := set(ours[key_of(name)]) - set(known):
+            return (
+                f"its column {listed([name])} holds {listed(sorted(unknown))}, but the job's "
+                f"categories are {listed(known)}"
+            )
+    return None
+
+
+def _typical(sites: Sequence[Description], standardize: bool) -> Description:
+    def form(site: Description) -> Hashable:
+        width = len(site.statistics.mean) if standardize and site.statistics else None
+        columns, texts = (frozenset(map(key_of, n)) for n in (site.columns, site.categories))
+        return columns, texts, site.images, width
+
+    votes = Counter(map(form, sites))
+    leader = max(sites, key=lambda site: votes[form(site)], default=Description())
+    # Where names ask nothing of the sites that have none, those that have them still match by them.
+    named = [s for s in sites if s.columns and not s.categories and s.width == leader.width]
+    return _typical(named, standardize) if named and not leader.columns else leader
+
+
+def _form_mismatch(site: Description, schema: Schema) -> str | None:
+    if site.columns and schema.columns:
+        ours, theirs = set(map(key_of, site.columns)), set(map(key_of, schema.columns))
+        differences = []
+        if missing := [name for name in schema.columns if key_of(name) not in ours]:
+            differences.append(f"lacks the job's columns {listed(missing)}")
+        if extra := [name for name in site.columns if key_of(name) not in theirs]:
+            differences.append(f"has the columns {listed(extra)}, which the job has not")
+        if differences:
+            return f"its data {', and '.join(differences)}"
+    ours, theirs = set(map(key_of, site.categories)), set(map(key_of, schema.categories))
+    if names := [name for name in site.categories if key_of(name) not in theirs]:
+        return f"its columns {listed(names)} hold text, but the job's do not"
+    if names := [name for name in schema.categories if key_of(name) not in ours]:
+        return f"the job's columns {listed(names)} hold text, but its data has no text there"
+    if site.images and schema.images and site.images != schema.images:
+        return f"its images are {site.images}, but the job's are {schema.images}"
+    width = len(schema.columns) or len(schema.mean)
+    own = len(site.statistics.mean) if site.statistics else len(site.columns) or site.width
+    if schema.mean and not own:
+        return "the job standardises its inputs, but its data is not a table or an array"
+    if width and own and own != width:
+        return f"its data has {own} columns, but the job's has {width}"
+    return None
+
+
+def _label_mismatch(site: Description, schema: Schema) -> str | None:
+    if site.labels and not schema.classes:
+        return f"its labels are text ({listed(site.labels)}), but the job's are not"
+    if unknown := set(site.labels) - set(schema.classes):
+        return (
+            f"its labels {listed(sorted(unknown))} are not among the job's classes "
+            f"({listed(schema.classes)})"
+        )
+    if site.numeric_labels and schema.classes and not schema.takes_class_numbers:
+        return f"its labels are numbers, but the job's are text ({listed(schema.classes)})"
+    return None
+
+
+def _with_scaling(schema: Schema, sites: Sequence[Description]) -> Schema:
+    """Pool as if all rows were in one place: the variance within sites plus that between them."""
+    parts: list[list[tuple[int, float, float]]] = [[] for _ in schema.mean]
+    place = {key_of(name): index for index, name in enumerate(schema.columns)}
+    for site in sites:
+        assert site.statistics
+        count, means, variances = vars(site.statistics).values()
+        order = [place[key_of(name)] for name in site.columns] if place else []
+        for index, mean, variance in zip(order or range(len(means)), means, variances, strict=True):
+            parts[index].append((count, mean, variance))
+    pooled = [_pooled(part) for part in parts]
+    return replace(schema, mean=tuple(p[0] for p in pooled), deviation=tuple(p[1] for p in pooled))
+
+
+def _pooled(parts: Sequence[tuple[int, float, float]]) -> tuple[float, float]:
+    total = sum(count for count, _, _ in parts) or 1
+    mean = math.fsum(count * own for count, own, _ in parts) / total
+    squares = math.fsum(count * (variance + (own - mean) ** 2) for count, own, variance in parts)
+    deviation = math.sqrt(squares / total)
+    # A constant column has no spread but rounding's, which must not be magnified.
+    return mean, deviation if deviation > max(abs(mean) * 1e-12, 1e-30) else 1.0
+
+
+def _categories_by_key(site: Description) -> dict[str, tuple[str, ...]]:
+    return {key_of(name): values for name, values in site.categories.items()}
+
+
+def _union(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(sorted(set().union(*groups)))

@@ -1,0 +1,201 @@
+"""The job's schema, and how it turns a site's data into the model's inputs and targets."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from sedna_like.data.images import ImageFormat, Images
+from sedna_like.data.names import key_of, listed, repeated
+from sedna_like.data.schema.forms import as_table, is_frame, text_labels
+from sedna_like.data.source import DataSource
+from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What the model's inputs and outputs mean. Each part is empty where the data has none."""
+
+    columns: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    """A text label becomes its index here."""
+    categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each of these text columns becomes one input of 0 or 1 for each of its values."""
+    mean: tuple[float, ...] = ()
+    deviation: tuple[float, ...] = ()
+    """With `standardize`, a column of numbers becomes (value - mean) / deviation."""
+    images: ImageFormat | None = None
+    takes_class_numbers: bool = False
+    """The aggregator gave the classes, so a site's labels may be indices into them."""
+
+    def __post_init__(self) -> None:
+        if len(set(self.classes)) != len(self.classes):
+            raise InputError(f"The classes {listed(self.classes)} repeat a name. Give each once.")
+        if (
+            len(self.mean) != len(self.deviation)
+            or (self.mean and self.columns and len(self.mean) != len(self.columns))
+            or not self.categories.keys() <= set(self.columns)
+        ):
+            raise InputError("The schema's columns, categories and scaling do not belong together.")
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the model's inputs, such as ('age', 'arm=left', 'arm=right')."""
+        names: list[str] = []
+        for column in self.columns:
+            values = self.categories.get(column)
+            names += [column] if values is None else [f"{column}={value}" for value in values]
+        return tuple(names)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one row or image, for `keras.Input`."""
+        if self.images:
+            return self.images.shape
+        if not self.columns:
+            raise InputError(
+                "The schema has no input shape, because the job's data is not a table or images. "
+                "Write the shape in the estimator."
+            )
+        return (len(self.inputs),)
+
+    def transform(self, data: Any) -> Any:
+        """Return new data as the model's inputs, just as the sites' data was in training.
+
+        Columns of what `load` returns, of a DataFrame or of a dict are found by name, and others
+        are left out. An array or a list of rows must have the order of `columns`.
+        """
+        x = data.x if isinstance(data, DataSource) else data
+        if isinstance(x, Images) and self.images:
+            return x.at(self.images)
+        if not (self.columns or self.mean):
+            return x
+        if self._is_in_order(data):
+            # A device scales row after row, so this path is kept to three array operations.
+            rows = data.astype(np.float32, copy=False)
+            return ((rows - self.mean) / self.deviation).astype(np.float32) if self.mean else rows
+        source = as_table(data if isinstance(data, DataSource) else DataSource(x))
+        cells = self._cells_of(source)
+        own = {key_of(name): values for name, values in source.categories.items()}
+        width = len(self.inputs) or len(cells)
+        result, start = np.zeros((*cells[0].shape, width), np.float32), 0
+        for index, column in enumerate(cells):
+            name = self.columns[index] if self.columns else str(index)
+            if name in self.categories:
+                known = self.categories[name]
+                codes = _codes(name, column, own.get(key_of(name)), known)
+                np.put_along_axis(result, start + codes[..., None], 1, axis=-1)
+                start += len(known)
+                continue
+            numbers = _numbers(name, column, own.get(key_of(name)))
+            if self.mean:
+                numbers = (numbers - self.mean[index]) / self.deviation[index]
+            result[..., start] = numbers
+            start += 1
+        return result
+
+    def _is_in_order(self, data: Any) -> bool:
+        return (
+            isinstance(data, np.ndarray)
+            and not self.categories
+            and data.dtype.kind in "biuf"
+            and data.ndim >= 2
+            and data.shape[-1] == len(self.columns or self.mean)
+        )
+
+    def _cells_of(self, source: DataSource) -> list[Array]:
+        x, width = source.x, len(self.columns) or len(self.mean)
+        if self.columns and (is_frame(x) or isinstance(x, Mapping)):
+            names = list(x.keys())
+            return [np.asarray(x[names[index]]) for index in _order(names, self.columns)]
+        array = np.asarray(x, object if isinstance(x, list) else None)
+        if self.columns and source.columns:
+            return [array[..., index] for index in _order(source.columns, self.columns)]
+        if array.ndim < 2 or array.shape[-1] != width:
+            raise InputError(
+                f"The data has shape {array.shape}, but the model takes rows of {width} columns. "
+                f"Give a list of such rows{(self.columns and ': ' + listed(self.columns)) or ''}."
+            )
+        return [array[..., index] for index in range(width)]
+
+
+def conform(data: Any, schema: Schema) -> Any:
+    """Return a site's `data` as the model's inputs, with its text labels as class numbers."""
+    if not isinstance(data, DataSource):
+        return data
+    columns = tuple(data.x.columns if is_frame(data.x) else data.columns or ())
+    if schema.columns and not columns:
+        logger.warning(
+            "This site's columns have no names, so they are taken to be %s, in that order.",
+            listed(schema.columns),
+        )
+    for values in (schema.classes, *schema.categories.values()):
+        if twins := repeated(values):
+            logger.warning("The job counts %s as different. Is one misspelt?", listed(twins))
+    if schema.categories or schema.mean:
+        x = schema.transform(data)
+        data = replace(data, x=x, columns=schema.inputs or None, categories={})
+    elif columns and schema.columns and columns != schema.columns:
+        order = _order(columns, schema.columns)
+        if is_frame(data.x):
+            x = data.x.iloc[:, order].set_axis(schema.columns, axis=1)
+        else:
+            # take() keeps C order, on which the last bits of a matrix product depend.
+            x = np.asarray(data.x).take(order, axis=-1)
+        data = replace(data, x=x, columns=schema.columns)
+    if labels := text_labels(data.y):
+        return replace(data, y=_indices("The label", labels, schema.classes))
+    if schema.takes_class_numbers and isinstance(data.y, np.ndarray) and data.y.ndim == 1:
+        for label in data.y[~np.isin(data.y, np.arange(len(schema.classes)))][:1]:
+            raise InputError(
+                f"The label {label} is not the number of one of the job's classes. "
+                f"Count {listed(schema.classes)} from 0, or write their names."
+            )
+    return data
+
+
+def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:
+    place = {key_of(str(name)): index for index, name in enumerate(given)}
+    if missing := [name for name in wanted if key_of(name) not in place]:
+        raise InputError(f"The data lacks the model's columns {listed(missing)}. Add them.")
+    return [place[key_of(name)] for name in wanted]
+
+
+def _codes(name: str, cells: Array, own: Sequence[str] | None, known: Sequence[str]) -> Array:
+    """Number a text column as `known` does. `own` is its numbering so far, if it has one."""
+    present, inverse = np.unique(cells.astype(str if own is None else int), return_inverse=True)
+    if own is not None:
+        texts = [own[code] for code in present]
+    elif cells.dtype.kind == "f":
+        texts = [text.removesuffix(".0") for text in present.tolist()]
+    else:
+        texts = present.tolist()
+    codes: Array = _indices(f"In column {listed([name])}, the value", texts, known)[inverse]
+    return codes
+
+
+def _numbers(name: str, cells: Array, own: Sequence[str] | None) -> Array:
+    problem = "text"
+    if own is None:
+        try:
+            # Through float32, as `load` stores it, so that every form of a row scales alike.
+            return cells.astype(np.float32).astype(np.float64)
+        except (TypeError, ValueError) as error:
+            problem = f"something else ({error})"
+    raise InputError(f"Column {listed([name])} must hold numbers, but holds {problem}. Correct it.")
+
+
+def _indices(subject: str, texts: Sequence[str], known: Sequence[str]) -> Array:
+    place = {text: index for index, text in enumerate(known)}
+    try:
+        return np.fromiter(map(place.__getitem__, texts), np.int64, len(texts))
+    except KeyError as error:
+        raise InputError(
+            f"{subject} {listed(error.args)} is unknown to the model, which has {listed(known)}. "
+            "Correct it, or train a job that includes it."
+        ) from None

@@ -1,0 +1,56 @@
+"""Find the columns, the numbers and the text labels in the forms that users' data takes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sedna_like.data.source import DataSource
+from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+
+def is_frame(x: Any) -> bool:
+    """Say whether `x` is a pandas DataFrame with named columns, without importing pandas."""
+    return hasattr(x, "iloc") and x.ndim == 2 and all(isinstance(name, str) for name in x.columns)
+
+
+def as_table(source: DataSource) -> DataSource:
+    """Give a DataFrame the form that `load` gives a table. Other data stays as it is."""
+    if not is_frame(source.x):
+        return source
+    frame, categories = source.x.copy(deep=False), {}
+    for name, cells in source.x.items():
+        if cells.dtype.kind not in "biuf":
+            frame[name], values = cells.astype(str).where(cells.notna(), "").factorize(sort=True)
+            categories[name] = tuple(values)
+    return replace(source, x=frame, columns=tuple(frame.columns), categories=categories)
+
+
+def numbers_in(x: Any) -> Array | None:
+    """Return `x` if it is one array of numbers, with columns along its last axis."""
+    if isinstance(x, np.ndarray) or hasattr(x, "iloc"):
+        array = x if isinstance(x, np.ndarray) else x.infer_objects().to_numpy()
+        if is_frame(x) and array.dtype == object:  # booleans beside numbers
+            array = array.astype(np.float32)
+        if array.ndim >= 2 and array.dtype.kind in "biuf":
+            return array
+    return None
+
+
+def text_labels(y: Any) -> list[str]:
+    """Return each row's label if the labels are text, and otherwise nothing."""
+    if not isinstance(y, list | np.ndarray) and not hasattr(y, "iloc"):
+        return []
+    first = next(iter(y.to_numpy() if hasattr(y, "iloc") else y), None)
+    if not isinstance(first, str | bytes):
+        return []
+    labels = y if isinstance(y, list) else y.tolist()
+    if isinstance(first, bytes):
+        return [label.decode(errors="backslashreplace") for label in labels]
+    for row, label in enumerate(labels):
+        if not isinstance(label, str):
+            raise InputError(
+                f"The labels are text, but that of row {row} is {label!r}. Give every row a label."
+            )
+    return list(labels)

@@ -1,0 +1,67 @@
+"""How a site's files are read. Each field is a keyword of `data.load` and a flag."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from sedna_like.errors import InputError
+
+MAX_IMAGE_SIDE = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingSettings:
+    label: str | None = None
+    """The column, or the array of an .npz, that holds the targets."""
+    features: tuple[str, ...] = ()
+    """The columns to learn from, with commas between them. By default, all but the label."""
+    ignore: tuple[str, ...] = ()
+    """Columns to leave out, such as an id."""
+    categories: tuple[str, ...] = ()
+    """Columns to read as text although they look like numbers or ids, such as a postcode."""
+    missing: str = "refuse"
+    """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, for a file that leaves it open."""
+    sheet: str | None = None
+    """The sheet of an Excel file. By default, the only one that has the label column."""
+    image_size: tuple[int, int] = (224, 224)
+    """The height and width to which images are resized."""
+    channels: int = 3
+    """3 reads images in colour, and 1 in grey."""
+    pixel_range: tuple[float, float] = (0.0, 1.0)
+    """The values of black and of white."""
+
+    def __post_init__(self) -> None:
+        for setting in ("features", "ignore", "categories"):
+            names = getattr(self, setting)
+            names = [names] if isinstance(names, str) else () if names is None else names
+            object.__setattr__(self, setting, tuple(map(str, names)))
+        if self.missing not in ("refuse", "drop", "mean") and not _is_number(self.missing):
+            raise InputError(f"missing is {self.missing!r}. Give refuse, drop, mean or a number.")
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f"decimal is {self.decimal!r}. Give '.' or ','.")
+        check_image_format(self.image_size, self.channels, self.pixel_range)
+
+
+def check_image_format(size: Sequence[int], channels: int, pixel_range: Sequence[float]) -> None:
+    if not _is_pair(size) or not all(isinstance(n, int) and 0 < n <= MAX_IMAGE_SIDE for n in size):
+        raise InputError(
+            f"image_size is {size!r}. Give a height and a width, each from 1 to {MAX_IMAGE_SIDE}."
+        )
+    if channels not in (1, 3):
+        raise InputError(f"channels is {channels!r}. Give 3 for colour, or 1 for grey.")
+    if not _is_pair(pixel_range) or not float(pixel_range[0]) < float(pixel_range[1]):
+        raise InputError(f"pixel_range is {pixel_range!r}. Give black and white, such as 0 and 1.")
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_number, value))
+
+
+def _is_number(value: object) -> bool:
+    try:
+        return math.isfinite(float(str(value)))
+    except ValueError:
+        return False

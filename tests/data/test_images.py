@@ -1,0 +1,136 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from sedna_like.data import load
+from sedna_like.data.schema import agree, conform, describe, mismatch
+from sedna_like.errors import InputError
+from sedna_like.storage.locations import open_store
+
+
+def encoded(colour, mode="RGB", form="PNG"):
+    content = io.BytesIO()
+    Image.new(mode, (8, 6), colour).save(content, form)
+    return content.getvalue()
+
+
+def fill(location, contents):
+    for key, content in contents.items():
+        open_store(location).put(key, [content])
+    return location
+
+
+PETS = {"dog/a b.PNG": encoded("red"), "cat/old/1.bmp": encoded("blue", form="BMP")}
+
+
+def test_a_folder_gives_images_by_class(location, caplog):
+    litter = {"cat/.DS_Store": b"", "cat/._1.png": b"", "dog/Thumbs.db": b"", "notes.doc": b""}
+    x, y = load(fill(location, PETS | litter), image_size=(2, 3), pixel_range=(-1, 1))
+    assert (x.shape, y.tolist()) == ((2, 2, 3, 3), ["cat", "dog"])
+    assert x[np.array([1, 0])][:, 0, 0].tolist() == [[1, -1, -1], [-1, -1, 1]]
+    assert (x[:].dtype, x[0].shape) == (np.float32, (2, 3, 3))
+    assert "left out 1 files that are not images: 'notes.doc'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("index", "labels"),
+    [
+        ("dog/a b.PNG 1\r\n\r\ncat\\old\\1.bmp\t0", [1, 0]),
+        ('"dog/a b.PNG" big dog\n./cat/old/1.bmp cat\n', ["big dog", "cat"]),
+    ],
+)
+def test_an_index_gives_images_from_its_own_folder(location, index, labels):
+    fill(location, PETS | {"train.txt": index.encode("utf-8-sig")})
+    x, y = load(f"{location}/train.txt", image_size=(1, 1), pixel_range=(0, 255))
+    assert (x[:].ravel().tolist(), y.tolist()) == ([255, 0, 0, 0, 0, 255], labels)
+
+
+@pytest.mark.parametrize(
+    ("colour", "mode"), [(51, "L"), (13107, "I;16"), ((51, 51, 51, 255), "RGBA"), ((51, 9), "LA")]
+)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_depth_comes_out_in_the_stated_range(tmp_path, colour, mode, channels):
+    fill(tmp_path, {"a/1.png": encoded(colour, mode)})
+    pixels = load(tmp_path, image_size=(2, 2), channels=channels).x[0]
+    np.testing.assert_allclose(pixels, np.full((2, 2, channels), 0.2), rtol=1e-6)
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    image = Image.fromarray(np.array([[0, 255]], np.uint8))
+    exif = image.getexif()
+    exif[0x0112] = 3  # upside down
+    image.save(tmp_path / "1.png", exif=exif)
+    assert load(tmp_path, image_size=(1, 2), channels=1).x[0].ravel().tolist() == [1, 0]
+
+
+def test_an_image_is_read_only_when_it_is_used(tmp_path):
+    source = load(fill(tmp_path, PETS | {"dog/z.jpg": b"not an image"}))
+    source = conform(source, agree({"a": describe(source)}))
+    assert source.x[:2].shape == (2, 224, 224, 3)
+    with pytest.raises(InputError, match=r"z.jpg: it is not an image"):
+        source.x[2]
+
+
+@pytest.mark.parametrize("side", [10_000, 100_000])
+def test_an_enormous_image_is_refused_by_its_header(tmp_path, side):
+    png = bytearray(encoded("red"))
+    png[16:24] = struct.pack(">II", side, side)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    with pytest.raises(InputError, match="more than 80,000,000 pixels"):
+        load(fill(tmp_path, {"a/1.png": bytes(png)}))
+
+
+@pytest.mark.parametrize(
+    ("contents", "name", "message"),
+    [
+        ({"a.csv": b""}, "", "holds no images"),
+        (PETS | {"1.png": b""}, "", "outside any class"),
+        ({"i.txt": b"\nno.png cat"}, "i.txt", "line 2: there is no file"),
+        ({"i.txt": b"a\tb\n1\t2"}, "i.txt", "If the file is a table"),
+    ],
+)
+def test_a_wrong_layout_is_explained(tmp_path, contents, name, message):
+    with pytest.raises(InputError, match=message):
+        load(fill(tmp_path, contents) / name)
+
+
+def test_sites_must_share_a_size_and_a_range(tmp_path):
+    fill(tmp_path, PETS)
+    schema = agree({"a": describe(load(tmp_path, image_size=(4, 4)))})
+    other = load(tmp_path, image_size=(4, 4), pixel_range=(0, 255))
+    assert schema.input_shape == (4, 4, 3)
+    assert mismatch(describe(other), schema) == (
+        "its images are 4x4x3 with pixels from 0 to 255, but the job's are 4x4x3 with pixels "
+        "from 0 to 1"
+    )
+    assert schema.transform(other)[:].max() == 1
+
+
+@pytest.mark.slow
+def test_keras_trains_on_images_a_batch_at_a_time(tmp_path, monkeypatch):
+    import keras
+
+    from sedna_like import KerasEstimator
+    from sedna_like.data.images import Images
+
+    class Pets(KerasEstimator):
+        def build(self):
+            layers = [keras.Input((2, 2, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
+            model = keras.Sequential(layers)
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            model.compile(keras.optimizers.SGD(0.5), loss, metrics=["accuracy"])
+            return model
+
+    fill(tmp_path, {f"{c}/{i}.png": encoded(c) for c in ("red", "blue") for i in range(150)})
+    source = load(tmp_path, image_size=(2, 2))
+    source = conform(source, agree({"a": describe(source)}))
+    taken, take = [], Images.__getitem__
+    monkeypatch.setattr(Images, "__getitem__", lambda x, rows: taken.append(rows) or take(x, rows))
+    estimator = Pets()
+    estimator.train(source, batch_size=2)
+    assert estimator.evaluate(source, batch_size=2)["accuracy"] == 1
+    assert max(map(len, taken)) < len(source)

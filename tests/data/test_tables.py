@@ -1,0 +1,218 @@
+import csv
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sedna_like.data import load
+from sedna_like.errors import InputError
+
+CLEAN = "heart rate,weight,city,kind\n61,1234.5,Köln,cat\n72,0.25,Zürich,NA\n-3,80,Köln,größer\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="a.csv", label="y", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load(tmp_path / name, label=label, **options)
+
+    return read
+
+
+def assert_is_clean(source):
+    assert source.x.tolist() == [[61, 1234.5, 0], [72, 0.25, 1], [-3, 80, 0]]
+    assert source.x.dtype == np.float32
+    assert list(source.categories.values()) == [("Köln", "Zürich")]
+    assert source.y.tolist() == ["cat", "NA", "größer"]
+
+
+def quoted(text, separator=","):
+    rows = (line.split(separator) for line in text.splitlines())
+    return "\n".join(separator.join(f'"{cell}"' for cell in row) for row in rows)
+
+
+SAVED = {
+    "clean": CLEAN,
+    "decimal commas": GERMAN,
+    "semicolons with points": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "tabs with decimal commas": GERMAN.replace(";", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "sep line": "sep=;\r\n" + GERMAN,
+    "quoted sep line": '"sep=,"\n' + CLEAN,
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "windows-1252": GERMAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "cr cr lf": CLEAN.replace("\n", "\r\r\n"),
+    "ctrl-z": CLEAN + "\x1a",
+    "no last line end": CLEAN.rstrip(),
+    "quoted": quoted(CLEAN),
+    "quoted decimal commas": quoted(GERMAN, ";").replace(";", ","),
+    "title": "Visits, May 2024\n\n" + CLEAN,
+    "padded title": "Visits;;;\nExported;1.5.2024;;\n;;;\n" + GERMAN,
+    "title that names the label": "Kind\n" + CLEAN,
+    "groups above the header": "body,body,place,target\n" + CLEAN,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "separator after each row": CLEAN.replace("\n", ",\n").replace("kind,", "kind"),
+    "spaces": CLEAN.replace(",", " , ").replace("\n", "\u00a0\n"),
+    "other names": CLEAN.replace("heart rate", " Heart_Rate").replace("kind", "KIND "),
+    "decomposed accents": CLEAN.replace("ö", "o\u0308", 1),
+    "thousands commas": CLEAN.replace("1234.5", '"1,234.5"'),
+    "thousands points": GERMAN.replace("1234", "1.234"),
+    "thousands spaces": GERMAN.replace("1234", "1\u202f234"),
+    "exponent and signs": CLEAN.replace("0.25", "+2.5E-01").replace("-3", "\u22123"),
+    "row names": pd.read_csv(io.StringIO(CLEAN), na_filter=False).to_csv(),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_every_way_to_save_a_table_gives_the_same_arrays(read, way):
+    assert_is_clean(read(SAVED[way], label="kind"))
+
+
+def test_excels_unicode_text_is_a_table(read):
+    assert_is_clean(read(CLEAN.replace(",", "\t").encode("utf-16"), "a.txt", label="kind"))
+
+
+@given(
+    st.lists(st.floats(-1e9, 1e9, width=32), min_size=1, max_size=5),
+    st.sampled_from([",.", ";,", ";.", "\t.", "\t,", ",,"]),
+    st.sampled_from(["Köln", 'a "b", c; d', "€ und ß", "Ça va"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+)
+def test_what_was_written_is_read(tmp_path_factory, numbers, style, text, encoding):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    with path.open("w", encoding=encoding, newline="") as file:
+        rows = [(repr(number).replace(".", style[1]), text) for number in [0.5, *numbers]]
+        csv.writer(file, delimiter=style[0]).writerows([("a", "y"), *rows])
+    source = load(path, label="y")
+    assert (source.x[1:, 0].tolist(), set(source.y)) == (numbers, {text})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,y\n1,0\n,1\n", r"a.csv, row 3, column 'a': the cell is empty .* `missing`"),
+        ("Title\n\na,y\n1,0\n\nN/A,1\n", "row 6, column 'a': 'N/A' is empty"),
+        ("a,y\n1,0\n2,\n", "row 3, column 'y': the cell is empty"),
+        ("a,b,y\n1,2,0\n3,4\n", "row 3, column 'y': the cell is empty"),
+        ("a,y\nred,0\n#REF!,1\n", "row 3, column 'a': '#REF!' is empty"),
+        ("a,y\n1,0\n2,0\n3O,1\n", "row 4, column 'a': '3O' is not a number"),
+        ("a,y\n12 kg,0\n13 kg,1\n", "row 2, column 'a': '12 kg' is not a number"),
+        ("a,y\n$5,0\n$6,1\n", "is not a number"),
+        ("a,y\n5%,0\n6%,1\n", "is not a number"),
+        ("a,y\n1,0\n2,1\na,y\n3,1\n", "row 4, column 'a': 'a' is not a number"),
+        ("a,y\n2024-05-01,0\n", "is a date"),
+        ("a,y\n1 May 2024,0\n", "is a date"),
+        ("a,y\n1,0\ninf,0\n", "row 3, column 'a': 'inf' is infinite"),
+        ("a,y\n1e39,0\n", "too large"),
+        ("a;y\n987;0\n1.234;1\n", "row 3, column 'a': '1.234' could be 1.234 or 1234"),
+        ('a,y\n"1,234",0\n', "could be 1.234 or 1234. .* `decimal`"),
+        ("a;y\n0,5;0\n0.5;0\n1,234;0\n", "row 4, .* could be"),
+        ("a,y\n1,0\n1,5,0\n2,1\n", "row 3, column 3: '0' has no column name"),
+        ("a,y\n" + "1,0\n" * 300 + "1,5,0\n", "row 302: there are 3 cells, but 2 columns"),
+        ('a,y\n1,0\n2,"cat\n3,0\n', "row 3: a quote is opened"),
+        ("a,b,y\n1,2,cat\n3,4,dog\n4,6,Total\n", "row 4: 'Total' looks like a row of totals"),
+        ("a,A,y\n1,2,0\n", "'a', 'A' have one name"),
+        ("a,y,y\n1,2,0\n", "has 2 columns 'y'"),
+        ("a,b\n1,2\n", "no column 'y'. For `label`, choose from 'a', 'b'"),
+        ("1,2\n3,4\n", "no header"),
+        ("a,b\n1,x\n2,x\n3,y\n", "no column 'y'"),
+        ("y\n1\n", "no column to learn from"),
+        ("a,y\n", "no rows"),
+        ("", "is empty"),
+        (b"PK\x03\x04\x00\x00\x81", "is not text"),
+        ("a,y\n" + "".join(f"Ms {i},0\n" for i in range(30)), "look like ids"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_what_cannot_be_read_for_certain_is_refused(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_the_decimal_mark_comes_from_other_cells_or_from_the_user(read):
+    assert read("a;b;y\n1.234;0,5;0\n").x.tolist() == [[1234, 0.5]]
+    assert read("a;b;y\n1.125;0.5;0\n").x.tolist() == [[1.125, 0.5]]
+    assert read("a;y\n1.234;0\n", decimal=",").x.tolist() == [[1234]]
+    assert read("a;y\n" + "1;0\n" * 300 + "2.5;0\n").x[-1] == 2.5
+    with pytest.raises(InputError, match="another decimal mark"):
+        read("a;y\n0.5;0\n", decimal=",")
+
+
+def test_columns_are_picked_by_name_and_keep_the_files_order(read):
+    content = "id,b,when,A b,y\nx1,1,2024-01-01,2,0\n"
+    for options in ({"features": ["a_b", "b"]}, {"features": "a b,b"}, {"ignore": ["ID", "when"]}):
+        source = read(content, **options)
+        assert (source.columns, source.x.tolist()) == (("b", "A b"), [[1, 2]])
+    with pytest.raises(InputError, match="shown the answer"):
+        read(content, features=["b", "y"])
+
+
+def test_categories_are_kept_as_they_were_typed(read):
+    source = read("zip,deck,y\n01067,1st,1\n10115,2nd,02\n", categories=["zip", "y"])
+    assert source.categories == {"zip": ("01067", "10115"), "deck": ("1st", "2nd")}
+    assert source.y.tolist() == ["1", "02"]
+
+
+def test_a_slip_in_spelling_does_not_become_a_class(read, caplog):
+    content = "letter,y\nA,Cat\na,cat\nA,cat.\na,\uff43at\na,cat\n"
+    source = read(content)
+    assert (set(source.y), source.categories) == ({"cat"}, {"letter": ("A", "a")})
+    assert "column 'y': read 'Cat', 'cat.'" in caplog.text
+    assert len(set(read(content, categories="y").y)) == 4
+
+
+def test_labels_keep_their_kind(read):
+    assert read("a,y\n1,0\n1,2.0\n").y.dtype == np.int64
+    assert read("a,y\n1,0.5\n").y.tolist() == [0.5]
+    assert read("a,y\nTRUE,false\n").x.tolist() == [[1]]
+    assert read("a,y\n1,2\n", label=None).y is None
+
+
+@pytest.mark.parametrize(
+    ("missing", "x", "texts", "said"),
+    [
+        ("drop", [[1, 0]], ("red",), "dropped 2 of 3 rows"),
+        ("mean", [[1, 2], [2, 1], [3, 0]], ("", "blue", "red"), "filled 1 empty cells of 'a'"),
+        (-1, [[1, 2], [-1, 1], [3, 0]], ("", "blue", "red"), "filled 1 empty cells of 'c'"),
+    ],
+)
+def test_missing_says_what_becomes_of_empty_cells(read, caplog, missing, x, texts, said):
+    source = read("a,c,y\n1,red,0\nNA,blue,1\n3,,0\n", missing=missing)
+    assert (source.x.tolist(), source.categories["c"]) == (x, texts)
+    assert said in caplog.text
+
+
+def test_a_label_is_never_invented(read):
+    with pytest.raises(InputError, match="column 'y': the cell is empty"):
+        read("a,y\n1,0\n2,\n", missing="mean")
+
+
+def test_a_fault_is_found_far_down_a_file_that_pandas_reads_in_pieces(read):
+    with pytest.raises(InputError, match="row 300002, column 'a': 'oops' is not a number"):
+        read("a,y\n" + "0.5,1\n" * 300_000 + "oops,1\n")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"missing": "nan"}, "Give refuse, drop, mean or a number"),
+        ({"decimal": ";"}, "Give '.' or ','"),
+        ({"image_size": 32}, "a height and a width"),
+        ({"pixel_range": (1, 0)}, "black and white"),
+        ({"lable": "y"}, "no option 'lable'"),
+        ({"name": "a.doc"}, "Give CSV, TSV"),
+    ],
+)
+def test_a_wrong_option_is_explained(read, options, message):
+    with pytest.raises(InputError, match=message):
+        read("a,y\n1,0\n", **options)
