@@ -7,6 +7,8 @@
 Further flags go to libFuzzer. The corpus is kept, so a second run goes on from the first.
 """
 
+import json
+import random
 import socket
 import sys
 import tempfile
@@ -33,6 +35,25 @@ WEIGHTS = [np.ones((2, 3), np.float32), np.arange(2), np.ones(1, np.float16)]
 LAYOUT = Layout.of(WEIGHTS)
 PAYLOAD = Payload.of(np.arange(LAYOUT.nbytes, dtype=np.uint8))
 DESCRIPTION = b'{"columns": ["a", "b"], "labels": ["cat"], "classes": ["cat"]}'
+ODD_VALUES = (
+    *(
+        None,
+        True,
+        -1,
+        0,
+        2**31,
+        2**63,
+        10**400,
+        1e308,
+        0.5,
+        [],
+        {},
+        [0, 2**63],
+        [2**18] * 2,
+        [1] * 17,
+    ),
+    *("", "\ud800", "../x", "bool", "bfloat16", "frozen", "integer", "0001-01-01T00:00:00+23:59"),
+)
 
 
 def parse_message(data: bytes) -> None:
@@ -86,6 +107,23 @@ def parse_record(data: bytes) -> None:
         tensor_files.payload_of(content, packing, manifest.changing.digest, "url")
 
 
+def mutate_record(data: bytes, max_size: int, seed: int) -> bytes:
+    """Often replace one JSON value, since most changes to single bytes only break the syntax."""
+    choose = random.Random(seed).choice
+    with suppress(ValueError, RecursionError):
+        holder = root = [json.loads(data)]
+        key = 0
+        while isinstance(inner := holder[key], list | dict) and inner and choose(range(8)):
+            holder, key = (
+                inner,
+                choose(list(inner if isinstance(inner, dict) else range(len(inner)))),
+            )
+        if holder is not root and choose((True, False)):
+            holder[key] = choose(ODD_VALUES)
+            return json.dumps(root[0]).encode()[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
 class _Idle:
     def get_weights(self) -> list[np.ndarray]:
         return WEIGHTS
@@ -123,7 +161,10 @@ def main() -> None:
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
-    atheris.Setup([sys.argv[0], f"-artifact_prefix={corpus}/", *sys.argv[2:]], parse)
+    flags = [sys.argv[0], f"-artifact_prefix={corpus}/", *sys.argv[2:]]
+    atheris.Setup(
+        flags, parse, **{"custom_mutator": mutate_record} if parse is parse_record else {}
+    )
     atheris.Fuzz()
 
 

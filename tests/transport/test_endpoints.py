@@ -111,7 +111,7 @@ def test_a_server_bears_any_number_of_keepalives(serve):
     eager = {"keepalive_time_ms": 100, "http2.max_pings_without_data": 0, "enable_http_proxy": 0}
     options = [(f"grpc.{name}", value) for name, value in eager.items()]
     with grpc.insecure_channel(serve(), options) as channel:
-        assert channel.unary_unary("/Test/Echo")(b"2") == b"2"
+        assert channel.unary_unary("/Test/Echo")(b"5") == b"5"  # gRPC pings once a second at most
 
 
 def test_another_kind_of_server_is_not_retried(serve):
