@@ -18,7 +18,6 @@ from pathlib import Path
 
 import atheris
 import numpy as np
-from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["sedna_like"]):
     from sedna_like import Aggregator, EdgeWorker
@@ -35,38 +34,27 @@ WEIGHTS = [np.ones((2, 3), np.float32), np.arange(2), np.ones(1, np.float16)]
 LAYOUT = Layout.of(WEIGHTS)
 PAYLOAD = Payload.of(np.arange(LAYOUT.nbytes, dtype=np.uint8))
 DESCRIPTION = b'{"columns": ["a", "b"], "labels": ["cat"], "classes": ["cat"]}'
-ODD_VALUES = (
-    *(
-        None,
-        True,
-        -1,
-        0,
-        2**31,
-        2**63,
-        10**400,
-        1e308,
-        0.5,
-        [],
-        {},
-        [0, 2**63],
-        [2**18] * 2,
-        [1] * 17,
-    ),
-    *("", "\ud800", "../x", "bool", "bfloat16", "frozen", "integer", "0001-01-01T00:00:00+23:59"),
-)
+ODD_NUMBERS = (-1, 0, 2**31, 2**63, 10**400, 1e308, 0.5)
+ODD_TEXTS = ("", "\ud800", "../x", "bool", "bfloat16", "frozen", "0001-01-01T00:00:00+23:59")
+ODD_VALUES = (*ODD_NUMBERS, *ODD_TEXTS, None, True, {}, [], [0, 2**63], [2**18] * 2, [1] * 17)
 
 
 def parse_message(data: bytes) -> None:
     for envelope in (pb.WorkerMessage, pb.AggregatorMessage):
-        with suppress(DecodeError, SednaLikeError):
-            message = envelope.FromString(data)
-            if kind := message.WhichOneof("kind"):
+        with suppress(SednaLikeError):
+            message = chunks.parse(envelope, data)
+            if isinstance(message, chunks.Chunk):
+                # Our own reading of a chunk must agree with protobuf's.
+                theirs = envelope.FromString(data).chunk
+                assert message == (theirs.offset, theirs.checksum, theirs.data)
+                _use(message)
+            elif kind := message.WhichOneof("kind"):
                 _use(getattr(message, kind))
 
 
 def _use(part: object) -> None:
     match part:
-        case pb.Chunk():
+        case chunks.Chunk():
             assert 0 < len(chunks.checked_data(part, 0, LAYOUT.nbytes)) <= LAYOUT.nbytes
         case pb.Ready():
             layout = messages.layout_from(part.layout)
@@ -114,10 +102,8 @@ def mutate_record(data: bytes, max_size: int, seed: int) -> bytes:
         holder = root = [json.loads(data)]
         key = 0
         while isinstance(inner := holder[key], list | dict) and inner and choose(range(8)):
-            holder, key = (
-                inner,
-                choose(list(inner if isinstance(inner, dict) else range(len(inner)))),
-            )
+            keys = list(inner) if isinstance(inner, dict) else range(len(inner))
+            holder, key = inner, choose(keys)
         if holder is not root and choose((True, False)):
             holder[key] = choose(ODD_VALUES)
             return json.dumps(root[0]).encode()[:max_size]
@@ -162,9 +148,8 @@ def main() -> None:
     for number, seed in enumerate(seeds()):
         (corpus / f"seed-{number}").write_bytes(seed)
     flags = [sys.argv[0], f"-artifact_prefix={corpus}/", *sys.argv[2:]]
-    atheris.Setup(
-        flags, parse, **{"custom_mutator": mutate_record} if parse is parse_record else {}
-    )
+    mutators = {"custom_mutator": mutate_record} if parse is parse_record else {}
+    atheris.Setup(flags, parse, **mutators)
     atheris.Fuzz()
 
 

@@ -59,6 +59,12 @@ def test_20_mb_get_through_a_link_that_is_cut_every_6_mb(job, relay, tls_dirs):
     assert relay.cuts >= 8
 
 
+@pytest.mark.parametrize("size", [MB // 2, 3 * MB // 2])
+def test_a_link_that_never_lasts_for_a_full_chunk_gets_there(job, relay, size):
+    relay.cut_every = 300_000
+    one_round(job, relay, size)
+
+
 @pytest.mark.parametrize("direction", [UP, DOWN])
 def test_a_corrupted_byte_costs_a_reconnection_and_not_the_round(job, relay, direction, tls_dirs):
     relay.corrupt(direction, after=5 * MB // 2)
