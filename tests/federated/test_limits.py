@@ -179,8 +179,16 @@ def test_a_malformed_message_ends_only_its_stream(survivor, peer, caplog):
     sender = peer()
     sender.send(b"\x0a\xff")
     assert not any(message.HasField("refusal") for message in sender.call)
-    assert "malformed message" in caplog.text
+    assert "malformed" in caplog.text
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize("first", [b"\x0a\xff", pb.WorkerMessage(chunk={"data": b"x"})])
+def test_a_stream_that_opens_with_no_greeting_is_closed(survivor, job, caplog, first):
+    with grpc.insecure_channel(job.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        join = channel.stream_stream("/sedna_like.v1.Federation/Join", serialize)
+        assert list(join(iter([first]), wait_for_ready=True)) == []
+    assert "malformed message" in caplog.text
 
 
 def test_a_worker_past_the_limit_is_refused_but_a_known_one_returns(job, peer, monkeypatch):

@@ -97,9 +97,6 @@ class WorkerConnection:
             self.send(await self._intake.chunk(message))
             return
         match message.WhichOneof("kind"):
-            case "chunk":
-                c = message.chunk
-                self.send(await self._intake.chunk(Chunk(c.offset, c.checksum, c.data)))
             case "offer":
                 self._inline_up_to = INLINE_BYTES
                 self.send(await self._intake.offer(message.offer))

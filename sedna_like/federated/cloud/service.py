@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import Any
 
 import grpc
 import msgspec
 from cryptography import x509
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from sedna_like.data.schema import Description, agree
@@ -20,7 +20,7 @@ from sedna_like.federated.messages import from_json
 from sedna_like.settings import MAX_WORKERS, check_name
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
-from sedna_like.transport.chunks import serialize
+from sedna_like.transport.chunks import BrokenTransferError, Chunk, parse, serialize
 from sedna_like.transport.credentials import REVOCATION_CHECK_SECONDS
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import first_of
@@ -45,7 +45,7 @@ class FederationService:
         # Not through the generated stub, whose serialiser would refuse chunks that are framed.
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Join": grpc.stream_stream_rpc_method_handler(
-                self._join, pb.WorkerMessage.FromString, serialize
+                self._join, partial(parse, pb.WorkerMessage), serialize
             ),
             "GetStatus": grpc.unary_unary_rpc_method_handler(
                 self._status, pb.StatusRequest.FromString, serialize
@@ -68,7 +68,7 @@ class FederationService:
     async def _join(self, requests: object, stream: Stream) -> None:
         try:
             await self._greet(stream)
-        except DecodeError:
+        except BrokenTransferError:
             # No refusal, since the link may have done it. The worker dials again and resumes.
             logger.warning("Dropping a connection that has sent a malformed message.")
 
@@ -79,6 +79,8 @@ class FederationService:
             return
         if message is grpc.aio.EOF:
             return
+        if isinstance(message, Chunk):
+            raise BrokenTransferError("A chunk has come before the greeting.")
         hello = message.hello
         try:
             await self._serve(hello, stream)
