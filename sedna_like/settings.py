@@ -112,6 +112,10 @@ class AggregatorSettings(_PeerSettings):
     the weights of the first worker by name."""
     seed: int = 0
     """The source of all the job's randomness."""
+    classes: tuple[str, ...] = ()
+    """The text labels, in the order of their numbers. By default, the sites' sorted union."""
+    standardize: bool = False
+    """Scale every column by the mean and deviation of all sites, which then share theirs."""
     sample_size: int | None = None
     """How many workers train in each round, chosen at random. By default, all."""
     hyperparameters: str | None = None
@@ -139,6 +143,8 @@ class AggregatorSettings(_PeerSettings):
         check_seconds(self.round_timeout, "round_timeout")
         check_seconds(self.lost_after, "lost_after")
         check_count(self.seed, "seed", 0, 2**63 - 1)
+        if isinstance(self.classes, str) or not all(isinstance(c, str) for c in self.classes):
+            raise InputError(f"classes is {self.classes!r}. Give a list of names.")
         for setting in ("patience", "keep_last"):
             if getattr(self, setting) is not None:
                 check_count(getattr(self, setting), setting, 1, MAX_ROUNDS)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.cloud.archive import Archive
 from sedna_like.federated.cloud.driver import Driver
@@ -72,6 +73,7 @@ async def listening(
     With `lingers`, a job that is finished already serves its model for `lost_after`.
     """
     listener = Listener(job.listen, job.tls_dir, job.insecure)
+    Schema(classes=tuple(job.classes))  # refuses a repeated name
     plan = await in_background(
         Plan, job.strategy, job.initial_model, job.hyperparameters, job.after_round
     )

@@ -4,6 +4,8 @@ Memory that is fresh from the kernel must be faulted in and zeroed, which costs 
 it over a fast link.
 """
 
+import ctypes
+import platform
 import weakref
 from collections import deque
 
@@ -14,6 +16,7 @@ Bytes = NDArray[np.uint8]
 
 _SMALLEST_REUSED_BYTES = 2**17
 _MOST_IDLE_BYTES = 2**29
+_M_ARENA_MAX = -8
 
 # No lock: a finaliser can run on any thread at any moment, and a deque's ends are atomic.
 _idle: deque[Bytes] = deque(maxlen=256)
@@ -55,3 +58,13 @@ def keep_heap_warm() -> None:
     (see M_MMAP_THRESHOLD in mallopt(3)). Other allocators are unaffected.
     """
     np.empty(31 * 2**20, np.uint8)
+
+
+def use_one_heap() -> None:
+    """Have glibc serve all threads from one heap. Only for a process that is wholly ours.
+
+    gRPC frees on one thread what it allocated on another, and with a heap for each thread, each
+    grows to the busiest moment of all.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

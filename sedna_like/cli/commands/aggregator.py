@@ -20,6 +20,9 @@ def aggregator(
         strategy_param: A parameter of the strategy. May be repeated.
         param: A hyperparameter for every worker's train(). May be repeated.
     """
+    from sedna_like.weights.buffers import use_one_heap
+
+    use_one_heap()
     return aggregator_from(settings, strategy_param, param).run().round
 
 

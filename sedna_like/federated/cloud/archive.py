@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
+from sedna_like.data.schema import Schema
 from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
 from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
@@ -115,7 +117,20 @@ class Archive:
         if round and state.size:
             stored = self.journal.strategy_state(manifest, packing_of(state))
             state = stored.data.view(np.float64).reshape(state.shape)
-        return Snapshot(manifest, model, state)
+        return Snapshot(manifest, model, state, self._schema_of(manifest))
+
+    def _schema_of(self, manifest: Manifest) -> Schema:
+        try:
+            schema = msgspec.convert(manifest.schema, Schema)
+        except msgspec.ValidationError as error:
+            raise DamagedError(f"Round {manifest.round}'s schema is damaged: {error}.") from error
+        classes, standardize = tuple(self._settings.classes), self._settings.standardize
+        if (classes and classes != schema.classes) or (standardize and not schema.mean):
+            raise InputError(
+                f"{self.journal.url()} was started with other classes or without standardize. "
+                "Leave these settings as they were, or start a new job with another --job name."
+            )
+        return schema
 
     def _check_started_from(self, initial: list[Array]) -> None:
         start = self.journal.manifest(0, self._generations.get(0, 0))

@@ -74,7 +74,8 @@ def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, bool
         absent=closed.absent,
         metrics=_mean_metrics(poll.answers),
     )
-    return Snapshot(manifest, model, state)
+    assert hub.state.schema is not None
+    return Snapshot(manifest, model, state, hub.state.schema)
 
 
 def close_evaluation(closed: Closed) -> EvaluationRecord:

@@ -10,11 +10,12 @@ from typing import Any
 import grpc
 import msgspec
 
+from sedna_like.data.schema import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.intake import Intake
 from sedna_like.federated.logic.state import Duty, Order
-from sedna_like.federated.messages import layout_from
+from sedna_like.federated.messages import from_json, layout_from
 from sedna_like.strategies.sampling import seed_for
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
@@ -106,6 +107,10 @@ class WorkerConnection:
                 self._intake.failure(message.failure)
             case "fetch":
                 self._start_download(message.fetch)
+            case "statistics":
+                described = from_json(message.statistics.data_description, Description)
+                self._hub.state.give_statistics(self.name, described)
+                self._hub.changed.set()
             case "ready":
                 self._take_layout(message.ready)
             case "goodbye":
@@ -168,6 +173,8 @@ class WorkerConnection:
 
     def _message_for(self, order: Order) -> pb.AggregatorMessage:
         hub, message = self._hub, pb.AggregatorMessage()
+        if order.duty == Duty.DESCRIBE:
+            return pb.AggregatorMessage(inquiry=pb.Inquiry())
         if order.duty == Duty.BUILD:
             message.welcome.schema = msgspec.json.encode(hub.state.schema)
             # The same for all, so that the starting model does not depend on who gives it.

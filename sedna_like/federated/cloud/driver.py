@@ -7,9 +7,6 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
-
-from sedna_like.data.schema import Schema
 from sedna_like.federated.cloud.archive import Archive
 from sedna_like.federated.cloud.closing import close_evaluation, close_round
 from sedna_like.federated.cloud.hub import Hub
@@ -49,8 +46,8 @@ class Driver:
         evaluated, evaluation = await self._archive.evaluation(manifest)
         if self._best.goal:
             self._best = await self._archive.best(self._best.goal, manifest.round)
-        now, schema = time.monotonic(), msgspec.convert(manifest.schema, Schema)
-        self.state.resume(schema, manifest.layout, manifest.enrolled, now)
+        now = time.monotonic()
+        self.state.resume(snapshot.schema, manifest.layout, manifest.enrolled, now)
         self._announce(snapshot, evaluated=evaluated)
         if evaluation:
             self._take_evaluation(evaluation)

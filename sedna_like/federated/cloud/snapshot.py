@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sedna_like.data.schema import Schema
 from sedna_like.storage.records import Manifest
 from sedna_like.strategies.strategy import Floats
 from sedna_like.weights.layout import Layout
@@ -15,6 +16,7 @@ class Snapshot:
     manifest: Manifest
     model: PackedModel
     strategy_state: Floats
+    schema: Schema
 
 
 def packing_of(state: Floats) -> Packing:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -81,7 +82,7 @@ class Link:
                 case "refusal":
                     kind = JobError if message.refusal.job_failed else InputError
                     raise kind(printable(message.refusal.reason, 2000))
-                case "welcome" | "expired" | "proceed" | "verdict":
+                case "inquiry" | "welcome" | "expired" | "proceed" | "verdict":
                     self._replies.put_nowait(message)
         raise UnavailableError("The aggregator has closed the connection.")
 
@@ -110,10 +111,15 @@ class Link:
         """Say whether a later task shows that the job has moved on from this one's model."""
         return bool(self._tasks) and model_round(self._tasks[-1]) > model_round(task)
 
-    async def greet(self, hello: pb.Hello) -> pb.Welcome:
+    async def greet(
+        self, hello: pb.Hello, statistics: Callable[[], Awaitable[bytes]]
+    ) -> pb.Welcome:
         hello.protocol_version = PROTOCOL_VERSION
         await self.send(pb.WorkerMessage(hello=hello))
-        return (await self._reply("welcome")).welcome
+        while (reply := await self._reply("inquiry", "welcome")).HasField("inquiry"):
+            described = pb.Statistics(data_description=await statistics())
+            await self.send(pb.WorkerMessage(statistics=described))
+        return reply.welcome
 
     async def fetch(self, download: Download) -> bool:
         """Complete a download, unless the job moves on from it."""

@@ -126,7 +126,8 @@ class Participation:
                 instance=self._instance,
                 evaluates=site.evaluates,
                 data_description=msgspec.json.encode(site.description),
-            )
+            ),
+            lambda: self._on_site(site.statistics),
         )
         schema = from_json(welcome.schema, Schema)
         # Not otherwise: the site may be busy for an hour with training that began before.

@@ -64,6 +64,10 @@ class Site:
             _check_folder_of(self._memory_file.path, "--state-dir")
         self._memory = self._memory_file.read() if self._memory_file else None
 
+    def statistics(self) -> bytes:
+        logger.info("The job standardises its inputs: sending each column's mean and variance.")
+        return msgspec.json.encode(describe(*self._given, statistics=True))
+
     def build(self, schema: Schema, seed: int) -> None:
         """Build the estimator, unless it is built for this schema."""
         if schema == self.schema:
@@ -102,16 +106,15 @@ class Site:
     def train(self, task: pb.Task, model: PackedModel) -> Update:
         """Train a round from `model`, unless that very thing has been done."""
         assignment = Assignment(task.job_id, task.round, model.changing.digest)
-        if self._memory is None or self._memory.assignment != assignment:
-            self._memory = self._trained(assignment, task, model)
-            # A worker that is restarted to mend an update of NaN must not send it again.
-            if self._memory_file and self._is_finite(self._memory.update):
-                self._memory_file.write(self._memory)
-        update = self._memory.update
+        memory = self._memory
+        if memory is None or memory.assignment != assignment:
+            memory = self._trained(assignment, task, model)
+            self._remember(memory)
+        update = memory.update
         if update is not None and task.compression:
             compressor = Compressor(self.packings.changing, task.compression)
             update = compressor.compress(update.data, model.changing.data, task.seed)
-        return Update(self._memory.report, update)
+        return Update(memory.report, update)
 
     def finish(self, model: PackedModel) -> None:
         with blamed_on_estimator("while it took the final model"):
@@ -132,6 +135,17 @@ class Site:
             report = _report_of(result, self._train_data, "train")
             update = self.packings.changing.pack(self._weights()) if report.samples else None
             return Memory(assignment, report, update, self.backend.get_state())
+
+    def _remember(self, memory: Memory) -> None:
+        known, new = self._memory, memory.assignment
+        is_same_job = known is not None and known.assignment.job_id == new.job_id
+        # An aggregator that is behind, and about to lose its race, must not cost us our state.
+        if known and is_same_job and known.carried and known.assignment.round > new.round:
+            return
+        self._memory = memory
+        # A worker that is restarted to mend an update of NaN must not send it again.
+        if self._memory_file and self._is_finite(memory.update):
+            self._memory_file.write(memory)
 
     def _state_before(self, assignment: Assignment) -> dict[str, Array]:
         memory = self._memory

@@ -5,27 +5,36 @@ from collections.abc import Mapping
 
 from sedna_like.data.schema import agree
 from sedna_like.errors import InputError, JobError
-from sedna_like.federated.logic.admission import Admission
-from sedna_like.federated.logic.admission import Applicant as Applicant
+from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.polls import Poll, named
 from sedna_like.federated.logic.roster import Roster
+from sedna_like.settings import AggregatorSettings
 from sedna_like.storage.records import Contribution
 from sedna_like.weights.layout import Layout
 
 
 class Founding:
-    def __init__(self, initial: Layout | None, now: float, timeout: float) -> None:
-        self.deadline = now + timeout
+    def __init__(self, initial: Layout | None, settings: AggregatorSettings, now: float) -> None:
+        self.deadline = now + settings.round_timeout
         """From then on, a quorum of workers is enough."""
         self._initial = initial
-        self._timeout = timeout
+        self._settings = settings
+        self._timeout = settings.round_timeout
         self._failed_donors: dict[str, str] = {}
+
+    def asks(self, applicant: Applicant) -> bool:
+        """Say whether the schema needs statistics that this applicant has yet to give."""
+        return self._settings.standardize and applicant.description.statistics is None
 
     def decide(self, admission: Admission, needed: int) -> bool:
         """Fix the schema, or else the layout, if `needed` workers have given theirs."""
         applicants = admission.applicants
-        if admission.schema is None and len(applicants) >= needed:
-            admission.schema = agree({name: a.description for name, a in applicants.items()})
+        if admission.schema is None:
+            described = {n: a.description for n, a in applicants.items() if not self.asks(a)}
+            if len(described) < needed:
+                return False
+            classes, standardize = self._settings.classes, self._settings.standardize
+            admission.schema = agree(described, classes=classes, standardize=standardize)
             return True
         offers = {name: a.layout for name, a in applicants.items() if a.layout is not None}
         if admission.layout is None and len(offers) >= needed:

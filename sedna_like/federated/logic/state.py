@@ -5,11 +5,11 @@ that reconnects needs no replay, and `advance` says what the aggregator should d
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from sedna_like.data.schema import Schema
+from sedna_like.data.schema import Description, Schema
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.founding import Founding
@@ -22,6 +22,7 @@ from sedna_like.weights.layout import Layout
 
 
 class Duty(Enum):
+    DESCRIBE = auto()
     BUILD = auto()
     DONATE = auto()
     EVALUATE = auto()
@@ -64,7 +65,7 @@ class JobState:
         self.revision = 0
         """Goes up when the orders of workers other than an event's own may have changed."""
         self.stuck_since: float | None = None
-        self._founding: Founding | None = Founding(initial, now, settings.round_timeout)
+        self._founding: Founding | None = Founding(initial, settings, now)
         self._newcomers: set[str] = set()
         self._may_stop = False
 
@@ -92,6 +93,10 @@ class JobState:
             member.away_since = member.farewell = None
         self._review(name)
 
+    def give_statistics(self, name: str, described: Description) -> None:
+        if (applicant := self.applicants.get(name)) and self.schema is None:
+            applicant.description = replace(applicant.description, statistics=described.statistics)
+
     def offer_layout(self, name: str, layout: Layout) -> None:
         if name in self.applicants:
             self.applicants[name].layout = layout
@@ -104,8 +109,12 @@ class JobState:
             member.away_since, member.farewell = now, farewell
 
     def orders_for(self, name: str) -> list[Order]:
-        if name in self.admission.refusals or self.admission.schema is None:
+        if name in self.admission.refusals:
             return []
+        if self.schema is None:
+            applicant = self.applicants.get(name)
+            asked = self._founding and applicant and self._founding.asks(applicant)
+            return [Order(Duty.DESCRIBE)] if asked else []
         orders = [Order(Duty.BUILD)]
         if self.evaluation and self.open_poll(Duty.EVALUATE, self.evaluation.round, name):
             orders.append(Order(Duty.EVALUATE, self.evaluation.round))

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("chunk", "hello", "ready", "fetch", "offer", "evaluation", "failure", "goodbye", "probe")
+    __slots__ = ("chunk", "hello", "ready", "fetch", "offer", "evaluation", "failure", "goodbye", "probe", "statistics")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class WorkerMessage(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
     chunk: Chunk
     hello: Hello
     ready: Ready
@@ -27,10 +28,11 @@ class WorkerMessage(_message.Message):
     failure: Failure
     goodbye: Goodbye
     probe: Probe
-    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
+    statistics: Statistics
+    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ...) -> None: ...
 
 class AggregatorMessage(_message.Message):
-    __slots__ = ("chunk", "welcome", "task", "expired", "proceed", "verdict", "refusal", "notice", "probe")
+    __slots__ = ("chunk", "welcome", "task", "expired", "proceed", "verdict", "refusal", "notice", "probe", "inquiry")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +42,7 @@ class AggregatorMessage(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    INQUIRY_FIELD_NUMBER: _ClassVar[int]
     chunk: Chunk
     welcome: Welcome
     task: Task
@@ -49,7 +52,8 @@ class AggregatorMessage(_message.Message):
     refusal: Refusal
     notice: Notice
     probe: Probe
-    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ...) -> None: ...
+    inquiry: Inquiry
+    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description")
@@ -66,6 +70,16 @@ class Hello(_message.Message):
     evaluates: bool
     data_description: bytes
     def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: _Optional[bool] = ..., data_description: _Optional[bytes] = ...) -> None: ...
+
+class Inquiry(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Statistics(_message.Message):
+    __slots__ = ("data_description",)
+    DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    data_description: bytes
+    def __init__(self, data_description: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("schema", "seed", "required_hyperparameters")

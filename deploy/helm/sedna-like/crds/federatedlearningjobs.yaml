@@ -158,6 +158,18 @@ spec:
                     type: integer
                     minimum: 0
                     default: 0
+                  classes:
+                    description: The text labels, in the order of their numbers. By default, the sites'
+                      sorted union.
+                    type: array
+                    items:
+                      type: string
+                    default: []
+                  standardize:
+                    description: Scale every column by the mean and deviation of all sites, which then
+                      share theirs.
+                    type: boolean
+                    default: false
                   sampleSize:
                     description: How many workers train in each round, chosen at random. By default, all.
                     type: integer
