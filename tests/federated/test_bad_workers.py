@@ -1,0 +1,181 @@
+"""A bad, slow or vanishing worker costs only itself."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from sedna_like.errors import EstimatorError, InputError, JobError
+from sedna_like.federated.cloud import staging
+from sedna_like.federated.edge import site
+from sedna_like.storage.history import read_history
+from sedna_like.weights.packing import Payload
+from tests.support.jobs import Adder, Job, finish, rows
+from tests.support.waiting import PATIENCE_SECONDS, wait_until
+
+
+class Held(Adder):
+    """Blocks in one round, until it is released."""
+
+    def __init__(self, round):
+        super().__init__()
+        self._round, self.holding, self.release = round, threading.Event(), threading.Event()
+
+    def train(self, data, round_number):
+        if round_number == self._round:
+            self.holding.set()
+            assert self.release.wait(PATIENCE_SECONDS)
+        return super().train(data, round_number=round_number)
+
+
+@pytest.mark.parametrize(
+    ("weights", "result", "reason"),
+    [
+        (np.array([0, np.nan, 0], np.float32), {}, "tensor 0 holds NaN or infinity"),
+        (np.array([0, 0, -np.inf], np.float32), {}, "tensor 0 holds NaN or infinity"),
+        (np.zeros(1, np.float32), {}, "has shape (1,), but the job's model has (3,)"),
+        (np.zeros(3, np.float64), {}, "has dtype float64"),
+        (None, {"num_samples": -1}, "its sample count is -1"),
+        (None, {"num_samples": 10**15}, "its sample count is 1000000000000000"),
+        (None, {"num_samples": 1.5}, "Return a whole number"),
+        (None, KeyError("label"), "The estimator raised KeyError in train: 'label'"),
+    ],
+)
+def test_a_bad_update_costs_only_its_sender_that_round(job, caplog, weights, result, reason):
+    class BadOnce(Adder):
+        def train(self, data, round_number):
+            if round_number == 2:
+                return super().train(data)
+            if isinstance(result, Exception):
+                raise result
+            self.weights = self.weights if weights is None else [weights]
+            return result
+
+    last = finish(
+        job.aggregator(workers=3), job.worker("a"), job.worker("b"), job.worker("c", BadOnce)
+    )
+    assert (last.weights[0].tolist(), list(last.workers)) == ([2, 2, 2], ["a", "b", "c"])
+    assert reason in job.checkpoints.load(1).rejected["c"]
+    sides = {
+        record.name.split(".")[2] for record in caplog.records if reason in record.getMessage()
+    }
+    assert sides == {"cloud", "edge"}
+
+
+def test_an_update_that_does_not_match_its_digest_is_asked_for_again(job, monkeypatch, caplog):
+    train, spoiled = site.Site.train, []
+
+    def spoil_once(self, task, model):
+        update = train(self, task, model)
+        spoiled.append(task.round)
+        wrong = Payload(update.payload.data[::-1].copy(), update.payload.digest)
+        return update._replace(payload=wrong) if len(spoiled) == 1 else update
+
+    monkeypatch.setattr(site.Site, "train", spoil_once)
+    worker = job.worker("a")
+    assert finish(job.aggregator(workers=1), worker).weights[0][0] == 2
+    assert "do not match their digest" in caplog.text
+    assert (spoiled, worker.result().rounds_trained) == ([1, 1, 2], [1, 2])
+
+
+def test_a_worker_that_keeps_failing_leaves_and_is_not_waited_for(job, caplog):
+    class Broken(Adder):
+        def train(self, data):
+            raise RuntimeError("no disk")
+
+    running = job.aggregator(workers=3, rounds=4, lost_after=3600), job.worker("a"), job.worker("b")
+    with pytest.raises(EstimatorError, match="leaving after 3 failures") as raised:
+        job.worker("c", Broken).result()
+    assert isinstance(raised.value.__cause__, RuntimeError)
+    finish(*running)
+    assert read_history(job.store, "job")[4].absent["c"].startswith("left: ")
+    assert "'c' has missed 3 rounds in a row" in caplog.text
+
+
+def test_a_hung_worker_is_left_behind_at_the_timeout_and_its_update_is_stale(job, caplog):
+    hung, pacer = Held(1), Held(2)
+    running = (
+        job.aggregator(workers=3, round_timeout=3),
+        job.worker("a"),
+        job.worker("b", pacer),
+        job.worker("c", hung),
+    )
+    assert pacer.holding.wait(PATIENCE_SECONDS)
+    hung.release.set()
+    wait_until(lambda: 2 in hung.rounds_trained)
+    pacer.release.set()
+    assert finish(*running).weights[0][0] == 2
+    assert read_history(job.store, "job")[1].absent == {"c": "no answer by round_timeout"}
+    assert "round 1 has closed without it" in caplog.text
+
+
+def test_a_newcomer_enters_the_next_round(job, caplog):
+    held = Held(1)
+    running = job.aggregator(workers=1, rounds=3), job.worker("a", held)
+    assert held.holding.wait(PATIENCE_SECONDS)
+    late = job.worker("late", valid=rows(1))
+    wait_until(lambda: "'late' has joined" in caplog.text)
+    held.release.set()
+    assert "late" in finish(*running, late).workers
+    assert 1 not in late.result().rounds_trained
+
+
+def test_a_second_live_worker_of_one_name_is_refused(job):
+    held = Held(1)
+    running = job.aggregator(workers=1), job.worker("a", held)
+    assert held.holding.wait(PATIENCE_SECONDS)
+    with pytest.raises(InputError, match="another worker with this name is connected"):
+        job.worker("a").result()
+    held.release.set()
+    assert finish(*running).round == 2
+
+
+def test_below_quorum_the_job_names_the_missing_gives_up_and_resumes(job):
+    first = job.aggregator(give_up_after=2)
+    good, bad = job.worker("a"), job.worker("b", step=np.nan, settings={"give_up_after": 3})
+    with pytest.raises(JobError, match=r"has 1 updates and needs 2. Missing: b \(rejected: tensor"):
+        first.result()
+    with pytest.raises(JobError, match="'b' has round 0 of the model"):
+        bad.result()
+    assert finish(job.aggregator(), good, job.worker("b")).weights[0][0] == 2
+    assert good.result().rounds_trained == [1, 2]
+
+
+def test_uploads_past_the_memory_budget_give_the_same_model(job, monkeypatch):
+    monkeypatch.setattr(staging.Staging.__init__, "__defaults__", (9_000_000,))
+    start = np.arange(2_100_000, dtype=np.float32)
+    workers = [
+        job.worker(name, Adder([start.copy()]), step=step) for step, name in enumerate("abc")
+    ]
+    np.testing.assert_array_equal(finish(job.aggregator(workers=3), *workers).weights[0], start + 2)
+
+
+class Counting(Adder):
+    """Carries the number of rounds that it has trained, and adds that."""
+
+    count = 0
+
+    def get_state(self):
+        return {"count": self.count}
+
+    def set_state(self, state):
+        self.count = int(state["count"])
+
+    def train(self, data):
+        self.count += 1
+        super().train(data, step=self.count)
+
+
+def test_state_dir_carries_state_into_the_same_job_only(tmp_path, caplog):
+    def final(store, rounds):
+        job = Job(tmp_path / store)
+        worker = job.worker("a", Counting, settings={"state_dir": tmp_path / "state"})
+        return finish(job.aggregator(workers=1, rounds=rounds), worker).weights[0][0]
+
+    assert final("first", 2) == 1 + 2
+    assert final("first", 3) == 1 + 2 + 3
+    assert final("second", 1) == 1
+    saved = tmp_path / "state/job/a.safetensors"
+    saved.write_bytes(saved.read_bytes()[:-1] + b"!")
+    assert final("second", 2) == 1 + 1
+    assert "a.safetensors is damaged" in caplog.text

@@ -1,0 +1,172 @@
+"""Strategies, sampling, schedules, early stopping and compression in whole jobs."""
+
+import numpy as np
+import pytest
+
+from sedna_like import DataSource
+from sedna_like.errors import EstimatorError, InputError
+from sedna_like.storage.history import read_history
+from sedna_like.storage.stored_weights import read_weights
+from sedna_like.strategies import FedAdam, FedProx
+from sedna_like.strategies.catalogue import create_strategy
+from tests.support.jobs import Adder, Job, finish, rows
+from tests.support.processes import ROOT
+
+
+class Scored(Adder):
+    """Its loss is least after round 3."""
+
+    def evaluate(self, data):
+        return {"loss": abs(self.weights[0][0] - 3)}
+
+
+def test_statistics_are_averaged_and_never_stepped(job, caplog):
+    class WithVariance(Adder):
+        def __init__(self):
+            super().__init__([np.zeros(1), np.ones(1)])
+
+        def weight_roles(self):
+            return ["trainable", "statistic"]
+
+    aggregator = job.aggregator(rounds=1, strategy=FedAdam(learning_rate=0.1))
+    workers = job.worker("a", WithVariance, step=0.5), job.worker("b", WithVariance, step=1.5)
+    weight, variance = finish(aggregator, *workers).weights
+    assert (weight[0], variance[0]) == (pytest.approx(0.0990099), 2)
+    assert "weight_roles" not in caplog.text
+
+
+def test_a_server_optimiser_warns_of_unknown_roles(job, caplog):
+    finish(job.aggregator(workers=1, strategy="fedyogi"), job.worker("a"))
+    assert "'a' has no weight_roles()" in caplog.text
+
+
+def test_a_users_strategy_resumes_with_its_state_and_no_other_may(job):
+    def run(rounds, **parameters):
+        name = f"{ROOT}/examples/strategy/lookahead.py:Lookahead"
+        return job.aggregator(workers=1, rounds=rounds, strategy=create_strategy(name, parameters))
+
+    assert finish(run(1), job.worker("a")).weights[0][0] == 1
+    with pytest.raises(InputError, match=r"with Lookahead\(fraction=0.5\), not .*--initial-model"):
+        run(3, fraction=0.1).result()
+    assert finish(run(3), job.worker("a")).weights[0][0] == 4
+
+
+def test_fedprox_refuses_an_estimator_that_cannot_honour_it(job):
+    class Swallows(Adder):
+        def train(self, data, **anything):
+            raise AssertionError
+
+    class Honours(Adder):
+        def train(self, data, proximal_mu):
+            return {"mu": proximal_mu}
+
+    aggregator = job.aggregator(workers=1, strategy=FedProx(mu=0.25))
+    with pytest.raises(InputError, match=r"proximal_mu, which Swallows\.train\(\) does not name"):
+        job.worker("a", Swallows).result()
+    assert finish(aggregator, job.worker("a", Honours)).train_metrics == {"mu": 0.25}
+
+
+@pytest.mark.slow
+def test_fedprox_with_mu_0_is_fedavg(tmp_path):
+    from sedna_like.demo.model import Exercise
+    from sedna_like.demo.smartwatch import windows
+
+    def final(name, strategy):
+        job = Job(tmp_path, name)
+        running = (
+            job.aggregator(workers=1, strategy=strategy),
+            job.worker("a", Exercise, windows([1])),
+        )
+        return b"".join(tensor.tobytes() for tensor in finish(*running).weights)
+
+    assert final("a", "fedavg") == final("b", FedProx(mu=0)) != final("c", FedProx(mu=1))
+
+
+def test_a_sample_of_the_workers_trains_and_all_get_the_model(job):
+    workers = [job.worker(name) for name in "abcde"]
+    finish(job.aggregator(workers=5, rounds=6, sample_size=2), *workers)
+    chosen = [tuple(entry.workers) for entry in read_history(job.store, "job")[1:]]
+    assert {len(names) for names in chosen} == {2}
+    assert len(set(chosen)) > 1
+    assert {worker.result().weights[0][0] for worker in workers} == {6}
+
+
+def test_the_aggregators_schedule_goes_before_a_workers_own_value(job):
+    aggregator = job.aggregator(
+        workers=1, hyperparameters=lambda round: {"step": np.int64(10) ** round}
+    )
+    assert finish(aggregator, job.worker("a", step=1)).weights[0][0] == 110
+    assert read_history(job.store, "job")[2].hyperparameters == {"step": 100}
+
+
+def test_a_fault_in_the_users_functions_is_theirs_and_loses_nothing(job):
+    with pytest.raises(InputError, match="cannot be sent"):
+        job.aggregator(hyperparameters={"loss": print}).result()
+    worker = job.worker("a")
+    with pytest.raises(EstimatorError, match="after_round raised ZeroDivisionError"):
+        job.aggregator(
+            workers=1, after_round=lambda checkpoint: 1 / (checkpoint.round - 1)
+        ).result()
+    assert finish(job.aggregator(workers=1), worker).weights[0][0] == 2
+
+
+def test_early_stopping_keeps_the_best_round_and_holds_after_a_restart(job):
+    settings = {"workers": 1, "rounds": 50, "best_metric": "min:loss", "keep_last": 1}
+    worker = job.worker("a", Scored, valid=rows(1))
+    assert finish(job.aggregator(patience=2, **settings), worker).round == 5
+    assert worker.result().rounds_trained == [1, 2, 3, 4, 5]
+    assert job.checkpoints.rounds() == [3, 5]
+    assert job.checkpoints.load("best").round == read_weights(f"{job.store}/job@best")[0][0] == 3
+    assert job.aggregator(patience=2, lost_after=0.1, **settings).result().round == 5
+    extended = job.aggregator(patience=4, **settings), job.worker("a", Scored, valid=rows(1))
+    assert finish(*extended).round == 7
+    assert job.checkpoints.rounds() == [3, 7]
+
+
+def test_without_a_best_metric_there_is_no_best_round(job):
+    finish(job.aggregator(workers=1), job.worker("a", valid=rows(1)))
+    with pytest.raises(InputError, match="has no best round"):
+        job.checkpoints.load("best")
+
+
+@pytest.mark.parametrize(("compression", "shrinks_by"), [("int8", 3.9), ("float16", 1.95)])
+def test_compressed_uploads_are_smaller_and_still_checked(job, compression, shrinks_by):
+    start, step = np.zeros(2_000_000, np.float32), np.linspace(-1, 1, 2_000_000, dtype=np.float32)
+
+    class Large(Adder):
+        def train(self, data, scale):
+            self.weights[0] += scale * step
+
+    workers = [
+        job.worker(n, Large([start.copy()]), scale=s)
+        for n, s in zip("abc", (1, 3, np.nan), strict=True)
+    ]
+    last = finish(job.aggregator(workers=3, compression=compression), *workers)
+    np.testing.assert_allclose(last.weights[0], 4 * step, atol=4 / 127)
+    assert last.rejected == {"c": "it holds NaN or infinity"}
+    uploaded = read_history(job.store, "job")[-1].updates["a"].uploaded_bytes
+    assert start.nbytes / uploaded > shrinks_by
+
+
+def test_statistics_leave_a_site_only_for_standardize_and_classes_give_the_numbering(
+    tmp_path, caplog
+):
+    class Spy(Adder):
+        def train(self, data):
+            self.seen = data.x.ravel().tolist(), data.y.tolist()
+
+    def seen(name, **settings):
+        job = Job(tmp_path, name)
+        sites = {"a": (1.0, "cat"), "b": (5.0, "dog")}
+        workers = [
+            job.worker(site, Spy, DataSource(np.array([[x]]), np.array([y]), ("p",)))
+            for site, (x, y) in sites.items()
+        ]
+        finish(job.aggregator(**settings), *workers)
+        return [worker.result().seen for worker in workers]
+
+    assert seen("plain") == [([1], [0]), ([5], [1])]
+    assert "mean and variance" not in caplog.text
+    assert seen("scaled", standardize=True, classes=["dog", "cat"]) == [([-1], [1]), ([1], [0])]
+    with pytest.raises(InputError, match="started with other classes"):
+        Job(tmp_path, "scaled").aggregator(classes=["cat", "dog"]).result()
