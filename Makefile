@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check lint proto constraints
+.PHONY: demo test check lint proto constraints chaos bench
 
 demo: .venv/installed
 	$(BIN)/sedna-like demo
@@ -21,6 +21,13 @@ lint: .venv/installed-dev
 
 proto: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
+	$(BIN)/python scripts/generate_crd.py
+
+chaos: .tools/installed
+	$(BIN)/python -m scripts.chaos
+
+bench: .tools/installed .tools/flower/installed
+	PYTHONPATH=. $(BIN)/python benchmarks/rounds/run.py
 
 # Pins what is installed now.
 constraints:
@@ -39,4 +46,10 @@ $(BIN)/python:
 
 .tools/installed: scripts/install_servers.py | .venv/installed-dev
 	$(BIN)/python scripts/install_servers.py .tools
+	touch $@
+
+# Flower needs an older protobuf than TensorFlow does, so it gets an environment of its own.
+.tools/flower/installed:
+	$(PYTHON) -m venv .tools/flower
+	.tools/flower/bin/pip install --quiet flwr==1.42.0
 	touch $@

@@ -1,0 +1,283 @@
+"""A job of real processes, the faults that can befall it, and the calm run to compare it with."""
+
+import random
+import resource
+import signal
+import sys
+import time
+from contextlib import contextmanager
+
+import numpy as np
+
+from sedna_like.storage.journal import Journal
+from sedna_like.storage.locations import open_store
+from tests.support.processes import ROOT, Process
+from tests.support.relay import DOWN, UP, Relay
+from tests.support.waiting import free_address, wait_until
+
+SITE = "tests.support.chaos_site"
+BAD_UPDATES = ["NaN", "infinity", "shape", "dtype", "negative", "absurd", "exception"]
+
+
+class Cluster:
+    """Every chosen worker is needed for the quorum, so the same workers count in every round."""
+
+    def __init__(self, folder, store, estimator, *, seed=0, names="abc", flags=(), minio=None):
+        self.folder, self.store, self.minio = folder, store, minio
+        self.dice = random.Random(seed)
+        self.estimator, self.names, self.flags = estimator, names, flags
+        self.job, self.rounds, self.pause = "chaos", 10**6, 0.1
+        self.address = free_address()
+        self.link = Relay(self.address)
+        self.store_link = Relay(minio.address) if minio else None
+        self.workers, self.started = {}, []
+        for index, name in enumerate(["extra", *names]):
+            x = np.random.default_rng(index).normal(size=(20 + 7 * index, 4))
+            np.savez(folder / f"{name}.npz", x=x, y=x.sum(axis=1))
+
+    def __enter__(self):
+        self._start_all()
+        self.wait_for_progress()
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            process.kill()
+        for relay in filter(None, (self.link, self.store_link)):
+            relay.close()
+
+    def finish_and_compare(self):
+        """End the job, run it again calmly, and return how many rounds have the same bytes."""
+        self.aggregator.kill()
+        self.rounds = self.last_round() + 2
+        self.aggregator = self.start_aggregator()
+        shaken = self._digests_at_the_end()
+        self.job, self.pause = "calm", 0
+        self._start_all()
+        calm = self._digests_at_the_end()
+        assert shaken == calm, f"Rounds differ: {[r for r in calm if shaken[r] != calm[r]][:9]}"
+        assert len(set(calm.values())) == len(calm) == self.rounds + 1
+        return self.rounds
+
+    def start_aggregator(self, address=None):
+        endpoint = {"AWS_ENDPOINT_URL": f"http://{self.store_link.address}"} if self.minio else {}
+        return self._start(
+            *("aggregator", "--store", self.store, "--listen", address or self.address),
+            *("--rounds", self.rounds, "--workers", len(self.names), "--keep-last", 4),
+            *(self.flags or ("--quorum", len(self.names))),
+            *("--strategy", "fedadam"),
+            env=endpoint,
+        )
+
+    def start_worker(self, name, estimator=None, parameter=None):
+        data = self.folder / f"{name if name in self.names else 'extra'}.npz"
+        return self._start(
+            *("worker", "--name", name, "--aggregator", self.link.address),
+            *("--estimator", f"{SITE}:{estimator or self.estimator}", "--train-data", data),
+            *("--valid-data", data, "--param", parameter or f"pause={self.pause}"),
+            *("--state-dir", self.folder / "state"),
+        )
+
+    def journal(self):
+        return Journal(open_store(self.store), self.job)
+
+    def last_round(self):
+        return max(self.journal().generations(), default=-1)
+
+    def wait_for_progress(self, rounds=1):
+        target = max(1, self.last_round() + rounds)
+
+        def has_progressed():
+            for process in (self.aggregator, *self.workers.values()):
+                assert process.popen.poll() is None, process.output[-3000:]
+            return self.last_round() >= target
+
+        wait_until(has_progressed, f"round {target}")
+
+    def suffer(self, fault):
+        time.sleep(self.dice.uniform(0, 0.2))  # not a wait: it picks the moment within a round
+        fault(self)
+        self.wait_for_progress()
+
+    def _start(self, *arguments, env=None):
+        command = [sys.executable, "-m", SITE, *arguments, "--job", self.job]
+        self.started.append(Process(command, ROOT, env))
+        return self.started[-1]
+
+    def _start_all(self):
+        self.aggregator = self.start_aggregator()
+        self.workers = {name: self.start_worker(name) for name in self.names}
+
+    def _digests_at_the_end(self):
+        for process in (self.aggregator, *self.workers.values()):
+            process.wait(timeout=400)
+        journal = self.journal()
+        manifests = [journal.manifest(*key) for key in journal.generations().items()]
+        return {m.round: tuple(stored.digest for stored in m.objects) for m in manifests}
+
+
+def _stop_cleanly(process, cluster):
+    process.popen.send_signal(cluster.dice.choice([signal.SIGTERM, signal.SIGINT]))
+    assert "run the same command to resume" in process.wait(expected=1, timeout=30)
+
+
+@contextmanager
+def _frozen(process):
+    process.popen.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.popen.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def _set(relay, **attributes):
+    before = {name: getattr(relay, name) for name in attributes}
+    vars(relay).update(attributes)
+    relay.cut()
+    yield
+    vars(relay).update(before)
+
+
+def _wait_for_news(process, text):
+    seen = process.output.count(text)
+    wait_until(lambda: process.output.count(text) > seen, repr(text))
+
+
+def aggregator_killed(cluster):
+    cluster.aggregator.kill()
+    cluster.aggregator = cluster.start_aggregator()
+
+
+def aggregator_killed_in_a_checkpoint(cluster):
+    with _set(cluster.store_link, bytes_per_second=10**7):
+        before, inside = cluster.store_link.carried[UP], cluster.dice.randrange(10**5, 6 * 10**6)
+        wait_until(lambda: cluster.store_link.carried[UP] > before + inside)
+        aggregator_killed(cluster)
+
+
+def aggregator_stopped(cluster):
+    _stop_cleanly(cluster.aggregator, cluster)
+    cluster.aggregator = cluster.start_aggregator()
+
+
+def second_aggregator(cluster):
+    """It falls behind, and then the workers are led to it."""
+    address = free_address()
+    second = cluster.start_aggregator(address)
+    second.wait_for_line("listening")
+    cluster.wait_for_progress(2)
+    with _set(cluster.link, target=address):
+        assert "Another aggregator is running" in second.wait(expected=1)
+
+
+def worker_killed(cluster):
+    name = cluster.dice.choice(cluster.names)
+    cluster.workers[name].kill()
+    cluster.workers[name] = cluster.start_worker(name)
+    cluster.workers[name].wait_for_line("has joined")
+
+
+def worker_stopped(cluster):
+    name = cluster.dice.choice(cluster.names)
+    _stop_cleanly(cluster.workers[name], cluster)
+    cluster.workers[name] = cluster.start_worker(name)
+    cluster.workers[name].wait_for_line("has joined")
+
+
+def worker_hung(cluster):
+    name = cluster.dice.choice(cluster.names)
+    with _frozen(cluster.workers[name]):
+        _wait_for_news(cluster.aggregator, f"'{name}' has disconnected")
+
+
+def worker_slow(cluster):
+    with _frozen(cluster.workers[cluster.dice.choice(cluster.names)]):
+        time.sleep(cluster.dice.uniform(0.1, 1))
+
+
+def worker_name_taken(cluster):
+    cluster.wait_for_progress(2)
+    twin = cluster.start_worker(cluster.dice.choice(cluster.names))
+    assert "another worker with this name" in twin.wait(expected=2)
+
+
+def _visit(cluster, fault, text):
+    visitor = cluster.start_worker("visitor", "Bad", f"fault={fault!r}")
+    wait_until(lambda: any(part in visitor.output for part in text), repr(text))
+    visitor.popen.terminate()
+    visitor.popen.wait()
+
+
+def worker_joins_late_without_samples(cluster):
+    _visit(cluster, "none", ["has trained on 0 samples"])
+
+
+def bad_update(cluster):
+    _visit(cluster, cluster.dice.choice(BAD_UPDATES), ["holds NaN", "ERROR Round"])
+
+
+def link_cut(cluster):
+    cluster.link.cut()
+
+
+def link_cut_again_and_again(cluster):
+    with _set(cluster.link, cut_every=cluster.dice.randrange(300_000, 1_200_000)):
+        cluster.wait_for_progress()
+
+
+def link_corrupts(cluster):
+    seen = cluster.link.corruptions
+    cluster.link.corrupt(cluster.dice.choice([UP, DOWN]), cluster.dice.randrange(10**6))
+    wait_until(lambda: cluster.link.corruptions > seen)
+
+
+def link_silently_dead(cluster):
+    cluster.link.go_dead()
+    cluster.link.revive()
+
+
+def store_down(cluster):
+    with _set(cluster.store_link, target=None):
+        _wait_for_news(cluster.aggregator, "Waiting, and trying again")
+
+
+def store_hung(cluster):
+    with _frozen(cluster.minio.process):
+        time.sleep(cluster.dice.uniform(0.5, 2))
+
+
+def store_slow(cluster):
+    with _set(cluster.store_link, bytes_per_second=10**7):
+        cluster.wait_for_progress()
+
+
+def store_full(cluster):
+    pid = cluster.aggregator.popen.pid
+    unlimited = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (10**6, unlimited[1]))
+    _wait_for_news(cluster.aggregator, "free space")
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, unlimited)
+
+
+def store_damaged(cluster):
+    cluster.aggregator.kill()
+    journal = cluster.journal()
+    stored = cluster.dice.choice(journal.manifest(*journal.generations().popitem()).objects)
+    store, key = open_store(cluster.store), f"{cluster.job}/{stored.key}"
+    content = store.read(key)
+    content[cluster.dice.randrange(len(content))] ^= 1
+    store.put(key, [content.data])
+    cluster.aggregator = cluster.start_aggregator()
+    cluster.aggregator.wait_for_line(f"{stored.key} is damaged")
+
+
+ANYWHERE = [
+    *(aggregator_killed, aggregator_stopped, second_aggregator),
+    *(worker_killed, worker_stopped, worker_hung, worker_slow, worker_name_taken),
+    *(worker_joins_late_without_samples, bad_update),
+    *(link_cut, link_cut_again_and_again, link_corrupts, link_silently_dead),
+]
+ON_S3 = [aggregator_killed_in_a_checkpoint, store_down, store_hung, store_slow]
+# A redone round cannot get back the state that a worker carried into it, so these run without any.
+ON_A_FOLDER = [store_full, store_damaged]
