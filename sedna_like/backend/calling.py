@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 
@@ -31,3 +32,13 @@ def takes_validation_data(train: Callable[..., Any], keywords: Mapping[str, Any]
         and second.name not in keywords
         for second in parameters[1:2]
     )
+
+
+def is_unbuilt(estimator: Any) -> bool:
+    """Tell a class or a function that makes an estimator from the estimator itself."""
+    return isinstance(estimator, type | partial) or inspect.isroutine(estimator)
+
+
+def instantiate(estimator: Any, **offered: Any) -> Any:
+    """Call a class or a function with what it names. An instance is returned as it is."""
+    return estimator(**named(estimator, offered)) if is_unbuilt(estimator) else estimator

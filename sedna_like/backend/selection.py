@@ -1,23 +1,34 @@
 """Choose the backend for an estimator."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
-from sedna_like.backend.base import BackendBase, instantiate, is_factory
+from sedna_like.backend.base import BackendBase
+from sedna_like.backend.calling import instantiate, is_unbuilt, named
+from sedna_like.backend.settings import BackendSettings, chosen_settings
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.loading import load_object
 
-# Name: (the framework's module, the backend). The first that supports an estimator gets it.
 _BACKENDS = {
-    "keras": ("keras", "sedna_like.backend:KerasBackend"),
-    "numpy": ("numpy", "sedna_like.backend:BackendBase"),
+    "keras": "sedna_like.backend:KerasBackend",
+    "tensorflow": "sedna_like.backend:TFBackend",
+    "numpy": "sedna_like.backend:BackendBase",
 }
+
+
+@dataclass(frozen=True)
+class Configured:
+    """An estimator, with the settings for whichever backend is chosen for it."""
+
+    estimator: Any
+    settings: BackendSettings
 
 
 def backend_named(name: str) -> type[BackendBase]:
     if name.lower() in _BACKENDS:
-        name = _BACKENDS[name.lower()][1]
+        name = _BACKENDS[name.lower()]
     elif ":" not in name:
         raise InputError(
             f"There is no backend {name!r}. Choose from {', '.join(_BACKENDS)}, "
@@ -30,13 +41,26 @@ def backend_named(name: str) -> type[BackendBase]:
 
 
 def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendBase:
+    settings = {}
+    if isinstance(estimator, Configured):
+        estimator, settings = estimator.estimator, chosen_settings(estimator.settings)
     if isinstance(estimator, BackendBase):
+        if settings:
+            raise InputError(
+                f"{', '.join(settings)} cannot be applied to a backend that exists already. "
+                f"Pass it to {type(estimator).__name__}(...) instead."
+            )
         return estimator
-    if name is not None:
-        return backend_named(name)(estimator)
-    if is_factory(estimator):
-        # Only its result can tell what a function makes.
-        estimator = instantiate(estimator, schema)
-    # An estimator cannot be using a framework that nobody has imported.
-    candidates = (backend_named(key) for key, row in _BACKENDS.items() if row[0] in sys.modules)
-    return next(kind for kind in candidates if kind.supports(estimator))(estimator)
+    if name is None and is_unbuilt(estimator):
+        if named(estimator, {"sess": None}):
+            name = "tensorflow"
+        elif "tensorflow" in sys.modules:
+            # Whatever it makes, devices and seeds must be set up first. Any estimator runs there.
+            name = "keras"
+        else:
+            # Only its result can tell whether it imports a framework.
+            estimator = instantiate(estimator, schema=schema)
+    if name is None:
+        is_keras = "tensorflow" in sys.modules and backend_named("keras").supports(estimator)
+        name = "keras" if is_keras else "numpy"
+    return backend_named(name)(estimator, **settings)

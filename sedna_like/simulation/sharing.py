@@ -1,13 +1,12 @@
 """Give every worker an estimator of its own, while those for Keras share one compiled model."""
 
 import copy
-import inspect
 import sys
 from functools import cached_property
 from typing import Any
 
 from sedna_like import backend
-from sedna_like.backend.base import is_factory
+from sedna_like.backend.calling import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.site import Site
@@ -39,7 +38,7 @@ class Prototype:
                 twin.set_state({name: value.copy() for name, value in self._first_state.items()})
             return twin
         given = load_object(self._given) if isinstance(self._given, str) else self._given
-        return given if inspect.isclass(given) or is_factory(given) else _copy_of(given, [])
+        return given if is_unbuilt(given) else _copy_of(given, [])
 
     def share(self, built: backend.BackendBase) -> None:
         """Keep a newly built estimator as the pattern for the rest, if it can be shared."""

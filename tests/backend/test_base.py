@@ -1,12 +1,17 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from sedna_like import EdgeWorker
 from sedna_like.backend import BackendBase
-from sedna_like.backend.selection import select_backend
+from sedna_like.backend.selection import Configured, select_backend
+from sedna_like.backend.settings import BackendSettings
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.storage.stored_weights import read_weights
-from tests.support.jobs import Adder
+from tests.support.jobs import Adder, finish
 
 
 @pytest.mark.parametrize(
@@ -27,7 +32,6 @@ def test_train_gets_what_its_signature_takes(train, received):
 @pytest.mark.parametrize("recipe", [Adder, Adder(), lambda: Adder()])
 def test_a_class_an_instance_and_a_function_all_serve(recipe):
     backend = select_backend(recipe, None, Schema())
-    assert type(backend) is BackendBase
     assert isinstance(backend.estimator, Adder)
 
 
@@ -46,3 +50,163 @@ def test_a_transposed_tensor_is_saved_unscrambled(tmp_path):
 def test_takes_counts_only_parameters_that_are_named():
     backend = BackendBase(type("Custom", (), {"train": lambda _, data, epochs=1, **rest: None}))
     assert [backend.takes(name) for name in ("epochs", "proximal_mu", "rest")] == [1, 0, 0]
+
+
+class Stored(Adder):
+    """Has a format of its own, and changes its first tensor before it reads the second."""
+
+    def __init__(self):
+        super().__init__([np.zeros(3, np.float32), np.zeros(2, np.int32)])
+        self.loads = 0
+
+    def predict(self, data):
+        return self.weights[0][0]
+
+    def save(self, path):
+        Path(path).write_text("\n".join(json.dumps(tensor.tolist()) for tensor in self.weights))
+
+    def load(self, path):
+        self.loads += 1
+        for index, line in enumerate(Path(path).read_text().splitlines()):
+            self.weights[index] = np.array(json.loads(line), self.weights[index].dtype)
+
+
+def level(backend):
+    return backend.estimator.weights[0][0]
+
+
+def saved(location, value=5):
+    backend = BackendBase(Stored)
+    backend.set_weights([[value] * 3, [1, 2]])
+    return backend.save(location)
+
+
+def test_nested_lists_take_the_models_dtypes():
+    backend = BackendBase(Stored)
+    backend.set_weights([[0.5, 1, 2], [3.0, 4.0]])
+    assert [(w.dtype, w.tolist()) for w in backend.get_weights()] == [
+        (np.float32, [0.5, 1, 2]),
+        (np.int32, [3, 4]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rest", "message"),
+    [
+        ([], "1 tensors, but the model has 2"),
+        ([[1, 2, 3]], r"tensor 1 has shape \(3,\)"),
+        ([[1, [2]]], "different lengths"),
+        ([["1", "2"]], "dtype"),
+        ([[1, None]], "dtype"),
+        ([[1, 2.5]], "cannot hold"),
+        ([[1, 2**40]], "cannot hold"),
+    ],
+)
+def test_one_bad_tensor_changes_none(rest, message):
+    backend = BackendBase(Stored)
+    with pytest.raises(InputError, match=message):
+        backend.set_weights([[1, 1, 1], *rest])
+    assert level(backend) == 0
+    assert not backend.has_load
+
+
+def test_setting_weights_neither_copies_nor_reads_them_again():
+    reads = []
+
+    class Counting(Adder):
+        def get_weights(self):
+            reads.append(1)
+            return self.weights
+
+    backend, weights = BackendBase(Counting), [np.ones(3, np.float32)]
+    for _ in range(3):
+        backend.set_weights(weights)
+    assert backend.estimator.weights[0] is weights[0]
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize("name", ["model.txt", "model.safetensors"])
+def test_training_starts_from_the_stored_model_once(location, name):
+    backend = BackendBase(Stored, fine_tune_from=saved(f"{location}/{name}"))
+    backend.train(None)
+    backend.train(None)
+    assert level(backend) == 7
+
+
+def test_predict_loads_on_first_use_but_never_over_set_or_trained_weights(tmp_path):
+    path = saved(tmp_path / "model.txt")
+    lazy, given, trained = (BackendBase(Stored, False, fine_tune_from=path) for _ in range(3))
+    given.set_weights([[9, 9, 9], [0, 0]])
+    trained.train(None)
+    for _ in range(2):
+        assert [backend.predict(None) for backend in (lazy, given, trained)] == [5, 9, 1]
+    assert [backend.estimator.loads for backend in (lazy, given, trained)] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["gone.keras", "gone.safetensors", "gone", "gone@3"])
+def test_a_named_model_that_is_missing_is_an_error(location, name):
+    with pytest.raises(InputError, match=f"no model at .*{name}"):
+        BackendBase(Stored, fine_tune_from=f"{location}/{name}").train(None)
+    with pytest.raises(InputError, match="no model at"):
+        BackendBase(Stored, model_save_path=location, model_name=name).predict(None)
+
+
+def test_a_save_path_alone_names_no_model_until_one_is_saved(location):
+    for expected in (1, 2):
+        backend = BackendBase(Adder, model_save_path=location)
+        backend.train(None)
+        assert level(backend) == expected
+        assert backend.save() == f"{location}/model.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("[1, 1, 1]\n[1,", "damaged"), ("[1, 1]\n[1, 1]", "does not fit")]
+)
+def test_an_estimators_own_load_is_undone_if_it_fails(tmp_path, content, message):
+    (tmp_path / "model.txt").write_text(content)
+    backend = BackendBase(Stored)
+    with pytest.raises(InputError, match=f"model.txt.* {message}"):
+        backend.load(tmp_path / "model.txt")
+    assert backend.get_weights()[0].tolist() == [0, 0, 0]
+
+
+def test_weights_that_were_loaded_outlive_a_build_for_the_jobs_schema(tmp_path):
+    backend = BackendBase(Stored)
+    backend.load(saved(tmp_path / "model.txt"))
+    backend.build(Schema(classes=("cat", "dog")))
+    assert level(backend) == 5
+
+
+def test_workers_supply_round_0_and_then_follow_the_aggregator(job, tmp_path):
+    settings = {"fine_tune_from": saved(tmp_path / "base.txt")}
+    other = {"fine_tune_from": saved(tmp_path / "other.txt", 100)}
+    last = finish(
+        job.aggregator(rounds=2),
+        job.worker("a", Stored, settings=settings),
+        job.worker("b", Stored, settings=other),
+    )
+    assert job.checkpoints.load(0).weights[0][0] == 5
+    assert last.weights[0][0] == 7
+
+
+def test_settings_for_a_backend_that_exists_are_refused():
+    configured = Configured(BackendBase(Adder), BackendSettings(use_cuda=True))
+    with pytest.raises(InputError, match="use_cuda"):
+        select_backend(configured, None, Schema())
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [{"memory_fraction": 70}, {"intra_op_threads": 0}, {"tpu": "my-tpu"}, {"tpu": ""}],
+)
+def test_a_bad_setting_is_refused_before_anything_is_contacted(wrong):
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        EdgeWorker(Adder, job="job", name="a", **wrong)
+
+
+def test_parse_kwargs_and_model_info():
+    assert BackendBase.parse_kwargs(lambda a: 0, a=1, func=2) == {"a": 1}
+    assert BackendBase.parse_kwargs(lambda **rest: 0, a=1) == {"a": 1}
+    assert BackendBase(Adder).model_info("/models/a/m.h5", "/models", {"loss": 1}) == [
+        {"format": "h5", "url": "a/m.h5", "metrics": {"loss": 1}}
+    ]

@@ -12,13 +12,6 @@ X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
 Y = X.sum(axis=1, keepdims=True)
 
 
-@pytest.fixture
-def keras():
-    import keras
-
-    return keras
-
-
 def estimator_of(layers, optimizer="adam", **attributes):
     import keras
 
@@ -148,4 +141,4 @@ def test_the_first_weights_follow_from_the_seed(noisy):
 
 def test_an_uncompiled_model_is_explained(keras):
     with pytest.raises(InputError, match=r"model\.compile"):
-        select_backend(keras.Sequential([keras.layers.Dense(1)]), None, Schema()).build()
+        select_backend(keras.Sequential([keras.layers.Dense(1)]), None, Schema()).build(data=(X, Y))

@@ -3,17 +3,11 @@
 import numpy as np
 import pytest
 
+from sedna_like.data import DataSource
 from sedna_like.errors import InputError
 from tests.support.keras_models import X, Y, estimator_for, noisy, same
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def keras():
-    import keras
-
-    return keras
 
 
 def one_weight(keras, optimizer, kind=None, **options):
@@ -111,6 +105,23 @@ def test_freezing_or_compiling_again_takes_effect(keras):
     estimator.model.layers[0].trainable = False
     with pytest.warns(UserWarning, match="trainable"):
         assert weight_after(estimator) == 1
+
+
+def test_rows_that_are_read_on_demand_are_never_loaded_whole():
+    taken = []
+
+    class Lazy:
+        shape, dtype = X.shape, X.dtype
+
+        def __getitem__(self, rows):
+            taken.append(len(X[rows]))
+            return X[rows]
+
+    estimator = estimator_for(noisy())
+    predicted = estimator.predict(DataSource(Lazy()), batch_size=16)
+    assert taken == [16, 16, 16, 2]
+    np.testing.assert_allclose(predicted, estimator.model(X), atol=1e-5)
+    assert estimator.evaluate((Lazy(), Y)) == estimator.evaluate((X, Y))
 
 
 def test_no_rows_change_nothing(keras):

@@ -29,3 +29,11 @@ def estimator_for(model, **attributes):
 
 def same(first, second):
     return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def loss_of(backend):
+    return backend.evaluate((X, Y))["loss"]
+
+
+def warnings_in(caplog):
+    return [r.message for r in caplog.records if r.name.startswith("sedna_like") and r.levelno > 20]

@@ -1,60 +1,126 @@
-"""The backend for Keras 3."""
+"""The backend for Keras."""
 
-import random
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from sedna_like.backend.base import BackendBase
+from sedna_like.backend.calling import is_unbuilt
+from sedna_like.backend.keras import legacy
+from sedna_like.backend.keras.batches import build_for
+from sedna_like.backend.keras.defaults import KerasDefaults
 from sedna_like.backend.keras.estimator import KerasEstimator
-from sedna_like.backend.keras.variables import roles_of
+from sedna_like.backend.tensorflow import devices
+from sedna_like.backend.tensorflow.backend import TensorFlowBase, seeded
+from sedna_like.backend.tensorflow.modules import ModuleDefaults
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 
-_building = threading.Lock()
 
+class KerasBackend(TensorFlowBase):
+    """Runs a `KerasEstimator`, a model, or an estimator that holds one as `model`.
 
-class KerasBackend(BackendBase):
-    """Runs a `KerasEstimator`, a compiled model, or an estimator that holds one as `model`."""
+    The model may be Keras 3 or a `tf.Module`, which run eagerly, or tf_keras, which gets a `graph`
+    and a `sess` of its own. An estimator without any of them runs as in `BackendBase`.
+    """
+
+    framework = "keras"
+
+    def __init__(self, estimator: Any, fine_tune: bool = True, **options: Any) -> None:
+        super().__init__(estimator, fine_tune, **options)
+        devices.configure_eager(self.settings)
+        self._lacks_tpu = False
+        self._legacy_model: Any = None
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
         kind = estimator if isinstance(estimator, type) else type(estimator)
-        return issubclass(kind, KerasEstimator | keras.Model) or _holds_model(estimator)
+        return issubclass(kind, KerasEstimator | keras.Model | tf.Module) or isinstance(
+            _model_of(estimator), keras.Model | tf.Module
+        )
+
+    def scope(self) -> AbstractContextManager[Any]:
+        if self._session:
+            return legacy.entered(self._session, self._legacy_model)
+        scope: AbstractContextManager[Any] = nullcontext()
+        if self.strategy is not None:
+            scope = self.strategy.scope()
+        elif self._lacks_tpu:
+            scope = tf.device("/CPU:0")
+        return scope
+
+    def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
+        if self.settings.tpu and self.strategy is None and not self._lacks_tpu:
+            self.strategy = devices.tpu_strategy(self.settings.tpu)
+            self._lacks_tpu = self.strategy is None
+        self._adopt(None)
+        with seeded(seed):
+            estimator = super().construct(recipe, schema, seed)
+            with self.scope():
+                model = _model_of(estimator)
+            if legacy.is_model(model):
+                return self._construct_in_graph(recipe, estimator, schema, seed)
+        if isinstance(model, keras.Model):
+            self._check_scope_of(model)
+        return _Given(model) if isinstance(estimator, keras.Model) else estimator
+
+    def defaults_for(self, estimator: Any) -> Any:
+        model = _model_of(estimator)
+        if self._session:
+            return legacy.LegacyDefaults(self._session, model)
+        if isinstance(estimator, KerasEstimator):
+            return estimator._defaults
+        if isinstance(model, keras.Model):
+            return KerasDefaults(model)
+        return ModuleDefaults(model) if isinstance(model, tf.Module) else None
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
-        with _seeded(seed):
-            super().build(schema)
-            if isinstance(self._estimator, keras.Model):
-                self._estimator = _Compiled(self._estimator)
-            if isinstance(self._estimator, KerasEstimator):
-                _ = self._estimator.model
-                if data is not None:
-                    self._estimator._build_for(data)
+        super().build(schema, seed=seed, data=data)
+        is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
+        if is_for_training and not self._methods.own("train"):
+            self.estimator._check_compiled()
 
-    def weight_roles(self) -> list[str] | None:
-        roles = super().weight_roles()
-        if roles is None and _holds_model(self.estimator):
-            model = self.estimator.model
-            if [w.shape for w in self.get_weights()] == [tuple(v.shape) for v in model.weights]:
-                return roles_of(model)
-        return roles
+    def predict(self, data: Any, **options: Any) -> Any:
+        model = _model_of(self.estimator)
+        if isinstance(model, keras.Model) and not model.built:
+            # The stored weights need variables to go into, which the first prediction makes.
+            with seeded(0):
+                self._call("predict", data)
+        return super().predict(data, **options)
 
-    def check_save_path(self, path: Path) -> None:
-        super().check_save_path(path)
-        saves_itself = getattr(type(self.estimator), "save", None) is not KerasEstimator.save
-        if not saves_itself and path.suffix not in (".keras", ".h5", ".safetensors"):
+    def _adapt_to(self, data: Any, seed: int = 0) -> None:
+        model = _model_of(self.estimator)
+        # Only KerasEstimator's own methods are known to pass the data to the model as it is.
+        if isinstance(self.estimator, KerasEstimator) and not model.built:
+            with seeded(seed), self.scope():
+                build_for(model, data)
+
+    def _construct_in_graph(self, recipe: Any, eager: Any, schema: Schema, seed: int) -> Any:
+        """Only building it could tell that it is tf_keras, so it is built a second time."""
+        session = self._open_session()
+        optimizer = legacy.graph_optimizer(_model_of(eager))
+        put_in = None if is_unbuilt(recipe) else legacy.mover(_model_of(eager))
+        self._adopt(session)
+        with session.building(seed):
+            estimator = eager if put_in else super().construct(recipe, schema, seed)
+            model = put_in() if put_in else _model_of(estimator)
+            legacy.prepare_training(model, optimizer)
+        self._legacy_model = model
+        if legacy.is_model(estimator):
+            return legacy.Given(model)
+        estimator.model = model
+        return estimator
+
+    def _check_scope_of(self, model: Any) -> None:
+        if self.strategy is not None and model.distribute_strategy is not self.strategy:
             raise InputError(
-                f"Cannot save a Keras model as {path}. "
-                "End the name in .keras, .weights.h5 or .safetensors."
+                f"The model {model.name!r} was built outside the strategy's scope. "
+                "Pass a class or a function that builds it."
             )
 
 
-class _Compiled(KerasEstimator):
+class _Given(KerasEstimator):
     def __init__(self, model: Any) -> None:
         self._given = model
 
@@ -62,17 +128,7 @@ class _Compiled(KerasEstimator):
         return self._given
 
 
-def _holds_model(estimator: Any) -> bool:
-    return isinstance(getattr(estimator, "model", None), keras.Model)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Keras's initialisers draw their seeds from `random`, which the whole process shares."""
-    with _building:
-        before = random.getstate()
-        random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(before)
+def _model_of(estimator: Any) -> Any:
+    if isinstance(estimator, keras.Model | tf.Module):
+        return estimator
+    return getattr(estimator, "model", None)

@@ -5,9 +5,15 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from sedna_like.data.source import DataSource, as_source
+from sedna_like.errors import InputError
+from sedna_like.settings import check_count
 from sedna_like.weights.layout import Array
+
+PREDICTION_BATCH_SIZE = 128
+MAX_BATCH_SIZE = 2**31 - 1
 
 
 class Rows:
@@ -27,7 +33,7 @@ class Rows:
 def as_rows(data: Any) -> Any:
     """Return `Rows`, unless the data is in batches already."""
     data = as_source(data)
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray | dict) or tf.is_tensor(data):
         data = DataSource(data)
     return Rows(data) if isinstance(data, DataSource) else data
 
@@ -42,14 +48,42 @@ def given_batches(data: Any) -> Iterator[Any]:
         yield from data
 
 
-def first_inputs(data: Any) -> Any:
-    """Return a batch of inputs to build a model with, or None if there is none to spare."""
+def build_for(model: Any, data: Any) -> None:
+    """Give weights to a model that declares no input shape."""
+    if model.built:
+        return
+    if isinstance(data, Iterator):
+        raise InputError(
+            f"The model {model.name!r} declares no input shape, and an iterator has no batch to "
+            "spare for finding it. Start the model with keras.Input."
+        )
     data = as_rows(data)
     if isinstance(data, Rows):
-        batch = data.take(np.arange(1)) if len(data) else None
+        batch = data.take(np.arange(min(1, len(data))))
     else:
-        batch = None if isinstance(data, Iterator) else next(given_batches(data), None)
-    return None if batch is None else keras.utils.unpack_x_y_sample_weight(batch)[0]
+        batch = next(given_batches(data), None)
+    if batch is not None:
+        with model.distribute_strategy.scope():
+            model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+
+def predictions(model: Any, data: Any, batch_size: int) -> Any:
+    """Give what `model.predict` gives, without the 100 ms that it takes to start."""
+    check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
+    inputs = _indexable(data.x) if isinstance(data, DataSource) else data
+    parts = keras.tree.flatten(inputs)
+    are_arrays = all(isinstance(getattr(part, "dtype", None), np.dtype) for part in parts)
+    if not (parts and are_arrays) or model.distribute_strategy.num_replicas_in_sync > 1:
+        return model.predict(inputs, batch_size if are_arrays else None, verbose=0)
+    outputs = [
+        model.predict_on_batch(
+            keras.tree.map_structure(lambda x, i=start: _as_input(x[i : i + batch_size]), inputs)
+        )
+        for start in range(0, max(1, rows_in(inputs)), batch_size)
+    ]
+    if len(outputs) == 1:
+        return outputs[0]
+    return keras.tree.map_structure(lambda *batches: np.concatenate(batches), *outputs)
 
 
 def rows_in(batch: Any) -> int:
@@ -66,5 +100,5 @@ def _indexable(part: Any) -> Any:
 
 
 def _as_input(part: Any) -> Array:
-    array = np.asarray(part)
+    array = np.asarray(part.toarray() if hasattr(part, "toarray") else part)
     return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array

@@ -4,21 +4,27 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
 from sedna_like.backend.estimator import Estimator
-from sedna_like.backend.keras.batches import as_rows, first_inputs
+from sedna_like.backend.keras.batches import (
+    MAX_BATCH_SIZE,
+    PREDICTION_BATCH_SIZE,
+    as_rows,
+    build_for,
+)
+from sedna_like.backend.keras.defaults import KerasDefaults
 from sedna_like.backend.keras.training import Training
-from sedna_like.backend.keras.variables import assign, roles_of
-from sedna_like.data import DataSource
+from sedna_like.backend.keras.variables import assign
 from sedna_like.errors import InputError
 from sedna_like.settings import check_count
 from sedna_like.weights.layout import Array
 
-_MOST = 2**31 - 1
+MAX_EPOCHS = 1_000_000
 
 
 class KerasEstimator(Estimator):
@@ -32,7 +38,6 @@ class KerasEstimator(Estimator):
     keep_optimizer = False
     """Carry the optimiser's state from round to round."""
 
-    _next_seed = 0
     _kept_training: Training | None = None
 
     def build(self) -> Any:
@@ -43,10 +48,9 @@ class KerasEstimator(Estimator):
     def model(self) -> Any:
         """The Keras model, built on first use."""
         model = self.build()
-        if not isinstance(model, keras.Model) or not model.compiled:
+        if not isinstance(model, keras.Model):
             raise InputError(
-                f"{type(self).__name__} needs a compiled Keras model, but got {model!r}. "
-                "Call model.compile(...), and return the model from build()."
+                f"{type(self).__name__}.build() returned {model!r}. Return a Keras 3 model."
             )
         return model
 
@@ -68,22 +72,22 @@ class KerasEstimator(Estimator):
         (mu / 2) * ||w - w at the start of this call||^2, to what is minimised but not to the loss
         that is reported. Without a `seed`, the randomness goes on from the last epoch's.
         """
-        check_count(epochs, "epochs", 1, _MOST)
-        check_count(batch_size, "batch_size", 1, _MOST)
+        check_count(epochs, "epochs", 1, MAX_EPOCHS)
+        check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
         _check_factor(proximal_mu, "proximal_mu")
         if learning_rate is not None:
             _check_factor(learning_rate, "learning_rate")
-        self._build_for(train_data)
+        build_for(self.model, train_data)
         training, data = self._training, as_rows(train_data)
         if not self.keep_optimizer:
             training.reset_optimizer()
         if seed is not None:
-            self._next_seed = seed
+            self._defaults.next_seed = seed
         steps = training.train_steps(proximal_mu)
         with training.learning_rate(learning_rate):
             for _ in range(epochs):
-                randomness = np.random.default_rng(self._next_seed)
-                self._next_seed = int(randomness.integers(2**63))
+                randomness = np.random.default_rng(self._defaults.next_seed)
+                self._defaults.next_seed = int(randomness.integers(2**63))
                 training.reseed(randomness)
                 metrics = steps.epoch(data, batch_size, randomness if shuffle else None)
         if metrics["num_samples"] and self.model.optimizer is not None:
@@ -92,24 +96,24 @@ class KerasEstimator(Estimator):
         return metrics
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> dict[str, Any]:
-        check_count(batch_size, "batch_size", 1, _MOST)
-        self._build_for(data)
+        check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
+        build_for(self.model, data)
         training = self._training
         # A layer that samples at test time too must not depend on what was trained before.
         training.reseed(np.random.default_rng(0))
         return training.test_steps.epoch(as_rows(data), batch_size)
 
-    def predict(self, data: Any) -> Any:
-        return self.model.predict(data.x if isinstance(data, DataSource) else data, verbose=0)
+    def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
+        return self._defaults.predict(data, batch_size=batch_size)
 
     def get_weights(self) -> list[Array]:
-        return list(self.model.get_weights())
+        return self._defaults.get_weights()
 
     def set_weights(self, weights: Sequence[Array]) -> None:
-        self.model.set_weights(weights)
+        self._defaults.set_weights(weights)
 
     def weight_roles(self) -> list[str]:
-        return roles_of(self.model)
+        return self._defaults.weight_roles()
 
     def get_state(self) -> dict[str, Array]:
         variables = self._training.optimizer_variables if self.keep_optimizer else []
@@ -119,23 +123,34 @@ class KerasEstimator(Estimator):
         variables = self._training.optimizer_variables
         assign(variables, [state[f"optimizer/{index}"] for index in range(len(variables))])
 
-    def save(self, path: str) -> None:
-        (self.model.save_weights if str(path).endswith(".weights.h5") else self.model.save)(path)
+    def save(self, path: str | Path) -> None:
+        """Save the model with its optimiser and seeds, as .keras, .weights.h5, .h5 or .ckpt."""
+        self._defaults.save(str(path))
 
-    def load(self, path: str) -> None:
-        self.model.load_weights(path)
+    def load(self, path: str | Path) -> None:
+        self._defaults.load(str(path))
+
+    @cached_property
+    def _defaults(self) -> KerasDefaults:
+        return KerasDefaults(self.model, before_load=self._note_fresh_optimizer)
 
     @property
     def _training(self) -> Training:
         if self._kept_training is None or not self._kept_training.is_current():
-            self._kept_training = Training(self.model)
+            self._check_compiled()
+            self._kept_training = Training(self.model, self._kept_training)
         return self._kept_training
 
-    def _build_for(self, data: Any) -> None:
-        """Give weights to a model that declares no input shape."""
-        if not self.model.built and (inputs := first_inputs(data)) is not None:
-            with self.model.distribute_strategy.scope():
-                self.model(inputs)
+    def _note_fresh_optimizer(self) -> None:
+        if self.model.compiled:
+            _ = self._training
+
+    def _check_compiled(self) -> None:
+        if not self.model.compiled:
+            raise InputError(
+                f"The model {self.model.name!r} cannot be trained or evaluated, since it is not "
+                "compiled. Call model.compile(...) where it is built."
+            )
 
 
 def _check_factor(value: object, name: str) -> None:

@@ -33,7 +33,7 @@ class Steps:
         self._step = step
         self._around = around
         self._strategy = model.distribute_strategy
-        self._replicas = self._strategy.num_replicas_in_sync
+        self._can_loop = not model.run_eagerly
         self._one = _Traced(self._one_batch, jit_compile=bool(model.jit_compile))
         self._many = _Traced(self._many_batches)
         self._batch_size = 0
@@ -53,25 +53,19 @@ class Steps:
         samples, logs = 0, {}
         for rows, latest in calls:
             samples, logs = samples + rows, latest
-        if logs and self._replicas > 1:
-            logs |= self._model.get_metrics_result()
         return {name: np.asarray(value).tolist() for name, value in logs.items()} | {
             "num_samples": samples
         }
 
     def _over_batches(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         for batch in batches:
-            if self._replicas > 1:
-                with self._strategy.scope():
-                    # As in fit: metrics cannot make their variables once the replicas run.
-                    self._model._symbolic_build(data_batch=batch)
             if self._model.run_eagerly:
                 yield rows_in(batch), self._one_batch(tf.nest.map_structure(_as_tensor, batch))
             else:
                 yield rows_in(batch), self._one(batch)
 
     def _over_rows(self, data: Rows, order: Array, batch_size: int) -> Iterator[tuple[int, Any]]:
-        if self._model.run_eagerly or self._replicas > 1:
+        if not self._can_loop:
             starts = range(0, len(order), batch_size)
             yield from self._over_batches(data.take(order[i : i + batch_size]) for i in starts)
             return
@@ -90,12 +84,6 @@ class Steps:
             yield len(rows), logs
 
     def _one_batch(self, batch: Any) -> Any:
-        def share(context: Any) -> Any:
-            rows = slice(context.replica_id_in_sync_group, None, self._replicas)
-            return tf.nest.map_structure(lambda part: part[rows], batch)
-
-        if self._replicas > 1:
-            batch = self._strategy.experimental_distribute_values_from_function(share)
         with self._around():
             logs = self._strategy.run(self._step, args=(batch,))
         return dict(self._strategy.experimental_local_results(logs)[0] or {})

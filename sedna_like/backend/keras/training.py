@@ -9,27 +9,39 @@ import keras
 import numpy as np
 
 from sedna_like.backend.keras.proximal import ProximalTerm
+from sedna_like.backend.keras.replicas import ReplicatedSteps
 from sedna_like.backend.keras.steps import Steps
-from sedna_like.backend.keras.variables import assign, optimizer_variables, seed_variables
+from sedna_like.backend.keras.variables import (
+    assign,
+    normalizations,
+    optimizer_variables,
+    seed_variables,
+)
 from sedna_like.errors import InputError
 from sedna_like.weights.layout import Array
 
 
 class Training:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, earlier: "Training | None") -> None:
         self._model = model
         self._optimizer = model.optimizer
-        self._trainable = [id(variable) for variable in model.trainable_variables]
+        self._normalizations = normalizations(model)
+        self._traced_with = self._ingredients()
         self._seeds = seed_variables(model)
-        self._plain_steps = Steps(model, model.train_step)
-        self.test_steps = Steps(model, model.test_step)
+        is_replicated = model.distribute_strategy.num_replicas_in_sync > 1
+        self._kind: type[Steps] = ReplicatedSteps if is_replicated else Steps
+        self._plain_steps = self._kind(model, model.train_step)
+        self.test_steps = self._kind(model, model.test_step)
         self.optimizer_variables = optimizer_variables(model)
-        self._fresh = [_compact(variable.numpy()) for variable in self.optimizer_variables]
+        self._fresh: list[Array]
+        if earlier and earlier._optimizer is self._optimizer:
+            self._fresh = earlier._fresh
+        else:
+            self._fresh = [_compact(variable.numpy()) for variable in self.optimizer_variables]
 
     def is_current(self) -> bool:
-        """False once the model has been compiled again, or a layer frozen."""
-        trainable = [id(variable) for variable in self._model.trainable_variables]
-        return self._model.optimizer is self._optimizer and trainable == self._trainable
+        """False once the model has been compiled again, a layer frozen or a constant replaced."""
+        return list(map(id, self._ingredients())) == list(map(id, self._traced_with))
 
     def train_steps(self, proximal_mu: float) -> Steps:
         # A trace of its own, so that plain training pays neither time nor memory for the term.
@@ -63,13 +75,18 @@ class Training:
         finally:
             variable.assign(compiled)
 
+    def _ingredients(self) -> list[Any]:
+        constants = [layer.mean for layer in self._normalizations]
+        model = self._model
+        return [model.optimizer, model._compile_config, *model.trainable_variables, *constants]
+
     @cached_property
     def _proximal_term(self) -> ProximalTerm:
         return ProximalTerm(self._model)
 
     @cached_property
     def _proximal_steps(self) -> Steps:
-        return Steps(self._model, self._model.train_step, self._proximal_term.applied)
+        return self._kind(self._model, self._model.train_step, self._proximal_term.applied)
 
 
 def _compact(value: Array) -> Array:

@@ -1,7 +1,11 @@
 """The variables of a Keras 3 model, by what they are for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import keras
+import numpy as np
 
 from sedna_like.weights.layout import Array, Role, is_float
 
@@ -28,20 +32,58 @@ def seed_variables(model: Any) -> list[Any]:
     return [variable for variable in model.variables if id(variable) not in weights]
 
 
-def roles_of(model: Any) -> list[str]:
-    """Give the role of each of `model.weights`."""
+def normalizations(model: Any) -> list[Any]:
+    """Return the layers that compute with constant copies of their weights."""
+    layers = model._flatten_layers()
+    return [
+        each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights
+    ]
+
+
+def refresh_constants(model: Any) -> None:
+    """Keras's `set_weights` leaves those copies stale, in the layer and in every trace."""
+    for layer in normalizations(model):
+        copies = np.ravel([layer.mean, layer.variance])
+        weights = np.ravel([layer.adapt_mean.numpy(), layer.adapt_variance.numpy()])
+        if not np.array_equal(copies, weights.astype(copies.dtype)):
+            layer.finalize_state()
+            forget_traces(model)
+
+
+def forget_traces(model: Any) -> None:
+    vars(model).update(train_function=None, test_function=None, predict_function=None)
+
+
+@contextmanager
+def hidden(models: Sequence[Any], attribute: str, blank: Any) -> Iterator[None]:
+    """Blank an attribute for a moment, where Keras offers no way to leave it out."""
+    before = [(vars(model), vars(model)[attribute]) for model in models if attribute in vars(model)]
+    try:
+        for attributes, _ in before:
+            attributes[attribute] = blank
+        yield
+    finally:
+        for attributes, value in before:
+            attributes[attribute] = value
+
+
+def frozen_ids(model: Any) -> set[int]:
     # A frozen BatchNormalization stops updating its statistics too, so whole layers are frozen.
-    frozen = {
+    return {
         id(variable)
         for layer in model._flatten_layers()
-        if not layer.trainable
-        for variable in layer._trainable_variables + layer._non_trainable_variables
+        for variable in layer._trainable_variables
+        + ([] if layer.trainable else layer._non_trainable_variables)
         if not variable.trainable
     }
+
+
+def roles_of(model: Any, frozen: set[int]) -> list[str]:
+    """Give the role of each of `model.weights`."""
     return [Role.FROZEN if id(v) in frozen else _changing_role(v) for v in model.weights]
 
 
 def _changing_role(variable: Any) -> Role:
-    if not is_float(variable.dtype):
+    if not is_float(str(variable.dtype)):
         return Role.INTEGER
     return Role.TRAINABLE if variable.trainable else Role.STATISTIC

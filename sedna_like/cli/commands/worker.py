@@ -1,10 +1,15 @@
 """The edge side of a job."""
 
+import logging
 from typing import Annotated
 
+from sedna_like.backend.settings import BackendSettings
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
 from sedna_like.loading import load_object
+from sedna_like.reading import ReadingSettings
 from sedna_like.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 
 def worker(
@@ -13,24 +18,26 @@ def worker(
     estimator: str,
     train_data: str,
     valid_data: str | None = None,
-    label: str | None = None,
     param: Pairs = (),
+    reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
+    backend_settings: Annotated[BackendSettings, Flags] = BackendSettings(),  # noqa: B008
 ) -> None:
     """Train on this site's data, as one worker of a job.
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
-        train_data: An .npz file with the arrays x and y, or a .csv file.
+        train_data: A table, an .npz, a folder of images or an index of them, as a path or s3://.
         valid_data: Data on which to evaluate each round's global model.
-        label: The column that holds the targets.
         param: A hyperparameter for the estimator's train(). May be repeated.
     """
     from sedna_like.data import load
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
-    training = load(train_data, label=label)
-    validation = load(valid_data, label=label) if valid_data else None
-    EdgeWorker(load_object(estimator), **vars(settings)).run(
+    training = load(train_data, **vars(reading))
+    if training.columns and training.y is None:
+        logger.warning("No --label was given, so every column is an input.")
+    validation = load(valid_data, **vars(reading)) if valid_data else None
+    EdgeWorker(load_object(estimator), **vars(settings), **vars(backend_settings)).run(
         training, validation, **hyperparameters
     )

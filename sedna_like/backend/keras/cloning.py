@@ -1,0 +1,162 @@
+"""Make a model like another, with fresh weights and an optimiser and metrics of its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from sedna_like.backend.keras.likeness import difference, is_custom, layers_of
+from sedna_like.backend.keras.optimizers import clone_optimizer, copy_decay_exclusions
+from sedna_like.backend.keras.resetting import reset_in_place
+from sedna_like.backend.keras.variables import hidden
+from sedna_like.errors import InputError
+
+
+class _UnfaithfulError(InputError):
+    def __init__(self, layer: Any, problem: str) -> None:
+        super().__init__(
+            f"{type(layer).__name__} cannot be cloned: {problem.strip().rstrip('.')}. Give it a "
+            "get_config() that returns its constructor's arguments, and pass what they refer to "
+            "as custom_objects. Or pass in_place_reset=True to reset the model itself."
+        )
+
+
+def clone_and_build_model(
+    model: Any,
+    input_tensors: Any = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compile_clone: bool = True,
+    in_place_reset: bool = False,
+    optimizer_iterations: Any = None,
+    optimizer_config: Mapping[str, Any] | None = None,
+) -> Any:
+    """Return a clone of a Keras 3 model, which shares no variable with it.
+
+    Args:
+        input_tensors: `keras.Input` tensors to build the clone on. By default, new ones.
+        custom_objects: The user's classes and functions, by the names that configs give them.
+        compile_clone: Compile it as `model` is, which must then be compiled.
+        in_place_reset: If a subclass cannot be rebuilt faithfully, reset `model` and return it
+            instead of raising. `in_place_subclassed_model_state_restoration` undoes that.
+        optimizer_iterations: The step, as a number or a variable, at which the optimiser starts.
+        optimizer_config: Settings of the optimiser that are to differ from the original's.
+    """
+    if not isinstance(model, keras.Model):
+        raise InputError(f"Cannot clone a {type(model).__name__}. Give a Keras 3 model.")
+    if compile_clone and not model.compiled:
+        raise InputError(
+            f"The clone of {model.name!r} cannot be compiled, since the model is not. "
+            "Compile the model first, or pass compile_clone=False."
+        )
+    known = {type(layer).__name__: type(layer) for layer in layers_of(model) if is_custom(layer)}
+    with keras.saving.custom_object_scope(known | dict(custom_objects or {})):
+        original = getattr(model, "optimizer", None)
+        # First, so that a fault here leaves a model that would be reset in place as it is.
+        arguments = _compile_arguments(model) if compile_clone else {}
+        if compile_clone and original is not None:
+            arguments["optimizer"] = clone_optimizer(
+                original, optimizer_config, optimizer_iterations
+            )
+        models = [layer for layer in layers_of(model) if isinstance(layer, keras.Model)]
+        try:
+            # Keras would compile the clone, with an optimiser that may not survive its config.
+            with hidden(models, "compiled", False):
+                clone = _clone(model, input_tensors)
+        except _UnfaithfulError:
+            if not in_place_reset:
+                raise
+            clone = reset_in_place(model, input_tensors)
+        if compile_clone:
+            _compile(clone, arguments)
+            copy_decay_exclusions(original, model, clone)
+    return clone
+
+
+def _clone(model: Any, input_tensors: Any) -> Any:
+    # One for all nested models, so that a layer which they share stays shared.
+    clones: dict[int, Any] = {}
+
+    def clone_part(part: Any, inputs: Any = None) -> Any:
+        if id(part) not in clones:
+            clone = None
+            if isinstance(part, keras.Sequential | keras.Function):
+                clone = keras.models.clone_model(part, _like_inputs(part, inputs), clone_part)
+            # Keras turns a subclass of these into the plain class, which would lose its methods.
+            if type(clone) is not type(part):
+                clone = _from_config(part)
+            clones[id(part)] = clone
+        return clones[id(part)]
+
+    clone = clone_part(model, input_tensors)
+    try:
+        if not clone.built and input_tensors is not None:
+            clone(input_tensors)
+        elif not clone.built and model.built:
+            clone.build_from_config(model.get_build_config())
+    except Exception as error:
+        raise _UnfaithfulError(model, _shortened(error)) from error
+    # In order from the top, because a layer passes its flag on to those inside it.
+    for original, copy in zip(layers_of(model), layers_of(clone), strict=False):
+        copy.trainable = original.trainable
+        if isinstance(copy, keras.Model) and copy.dtype_policy != original.dtype_policy:
+            copy.dtype_policy = original.dtype_policy
+    if problem := difference(model, clone):
+        raise _UnfaithfulError(model, f"rebuilt from its config, {problem}")
+    for original, copy in zip(model.weights, clone.weights, strict=False):
+        copy.trainable = original.trainable
+    return clone
+
+
+def _like_inputs(model: Any, tensors: Any) -> Any:
+    if tensors is None:
+        return None
+    given = keras.tree.flatten(tensors)
+    expected = model.input if isinstance(model, keras.Function) else "one"
+    count = len(keras.tree.flatten(expected))
+    if len(given) != count or not all(isinstance(each, keras.KerasTensor) for each in given):
+        raise InputError(f"input_tensors is {tensors!r}. Give {count} made by keras.Input.")
+    return keras.tree.pack_sequence_as(expected, given)
+
+
+def _from_config(layer: Any) -> Any:
+    if type(layer) is keras.layers.Lambda:
+        # The function itself: its config would be bytecode, which has lost its globals.
+        return keras.layers.Lambda(
+            layer.function,
+            layer._output_shape,
+            layer.mask,
+            dict(layer.arguments),
+            name=layer.name,
+            dtype=layer.dtype_policy,
+        )
+    try:
+        return type(layer).from_config(layer.get_config())
+    except Exception as error:
+        raise _UnfaithfulError(layer, _shortened(error)) from error
+
+
+def _compile_arguments(model: Any) -> dict[str, Any]:
+    def renewed(part: Any) -> Any:
+        if type(part) is keras.metrics.MeanMetricWrapper:
+            return type(part)(part._fn, part.name, part.dtype, **part._fn_kwargs)
+        return part.from_config(part.get_config()) if isinstance(part, keras.Metric) else part
+
+    # Not get_compile_config(), which cannot hold a lambda. Losses have no state to renew.
+    return dict(keras.tree.map_structure(renewed, model._compile_config.config))
+
+
+def _compile(clone: Any, arguments: dict[str, Any]) -> None:
+    if type(clone).compile is keras.Model.compile:
+        # The optimiser scales the loss exactly if the original does.
+        arguments["auto_scale_loss"] = False
+    try:
+        clone.compile(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"{type(clone).__name__}.compile() does not take Keras's arguments ({error}). "
+            "Pass compile_clone=False, and compile the clone yourself."
+        ) from error
+
+
+def _shortened(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

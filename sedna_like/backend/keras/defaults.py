@@ -1,0 +1,124 @@
+"""What a Keras 3 model does for the estimator that holds it: weights, roles and files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from sedna_like.backend.keras import files
+from sedna_like.backend.keras.batches import PREDICTION_BATCH_SIZE, predictions
+from sedna_like.backend.keras.variables import (
+    assign,
+    forget_traces,
+    frozen_ids,
+    hidden,
+    normalizations,
+    optimizer_variables,
+    refresh_constants,
+    roles_of,
+    seed_variables,
+)
+from sedna_like.backend.tensorflow.checkpoints import (
+    StoredCheckpoint,
+    is_checkpoint,
+    restore_objects,
+)
+from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+_SEEDS_KEY = f"{files.SEEDS_NAME}/.ATTRIBUTES/VARIABLE_VALUE"
+
+
+class KerasDefaults:
+    """Files are only ever read for their numbers. No model or code is rebuilt from them."""
+
+    suffixes = (".keras", ".weights.h5", ".h5", ".ckpt")
+
+    def __init__(self, model: Any, before_load: Callable[[], None] = lambda: None) -> None:
+        self._model = model
+        self._before_load = before_load
+        self.next_seed = 0
+        """From which `KerasEstimator` draws the next epoch's order and noise."""
+
+    def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
+        return predictions(self._model, data, batch_size)
+
+    def get_weights(self) -> list[Array]:
+        return list(self._model.get_weights())
+
+    def set_weights(self, weights: Sequence[Array]) -> None:
+        self._model.set_weights(weights)
+        refresh_constants(self._model)
+
+    def weight_roles(self) -> list[str]:
+        return roles_of(self._model, frozen_ids(self._model))
+
+    def save(self, path: str) -> None:
+        self._check_built()
+        optimizer_variables(self._model)
+        layers = [variable.numpy().tolist() for variable in seed_variables(self._model)]
+        seeds = files.encode_seeds(self.next_seed, layers)
+        if path.endswith(".ckpt"):
+            extra = {files.SEEDS_NAME: tf.Variable(np.frombuffer(seeds, np.uint8), trainable=False)}
+            tf.train.Checkpoint(model=self._model, **extra).write(path)
+            return
+        (self._model.save_weights if path.endswith(".weights.h5") else self._model.save)(path)
+        files.add_seeds(path, seeds)
+
+    def load(self, path: str) -> None:
+        self._check_built()
+        self._before_load()
+        seeds = seed_variables(self._model)
+        with self._loading([*optimizer_variables(self._model), *seeds]):
+            if is_checkpoint(path):
+                restore_objects(self._model, self._model.weights, path, whole=True)
+                checkpoint = StoredCheckpoint(path)
+                stored = (
+                    checkpoint.read(_SEEDS_KEY).tobytes() if checkpoint.has(_SEEDS_KEY) else None
+                )
+            else:
+                files.load_variables(self._model, path)
+                stored = files.read_seeds(path)
+            if stored:
+                next_seed, layers = files.decode_seeds(stored)
+                assign(
+                    seeds,
+                    [np.array(state, v.dtype) for state, v in zip(layers, seeds, strict=True)],
+                )
+                self.next_seed = next_seed
+
+    def load_weights(self, path: str) -> None:
+        self._check_built()
+        models = [
+            layer for layer in self._model._flatten_layers() if isinstance(layer, keras.Model)
+        ]
+        with self._loading([]), hidden(models, "optimizer", None):
+            if is_checkpoint(path):
+                restore_objects(self._model, self._model.weights, path, whole=False)
+            else:
+                files.load_variables(self._model, path)
+
+    @contextmanager
+    def _loading(self, besides_weights: Sequence[Any]) -> Iterator[None]:
+        variables = [*self._model.weights, *besides_weights]
+        before = [variable.numpy() for variable in variables]
+        try:
+            yield
+        except BaseException:
+            assign(variables, before)
+            raise
+        finally:
+            refresh_constants(self._model)
+            # Keras's loader renews the constants, but not the traces that hold the old ones.
+            if normalizations(self._model):
+                forget_traces(self._model)
+
+    def _check_built(self) -> None:
+        if not self._model.built:
+            raise InputError(
+                f"The model {self._model.name!r} has no weights yet, so it cannot be saved or "
+                "loaded. Start it with keras.Input, or call it once."
+            )

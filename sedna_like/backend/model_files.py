@@ -1,0 +1,116 @@
+"""Where stored models are: in files at a path or in S3, or in a job's rounds."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from sedna_like.backend.fitting import MisfitError
+from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.journal import Journal
+from sedna_like.storage.locations import split_location
+from sedna_like.weights.layout import Array
+
+
+def joined(folder: str | Path, name: str) -> str:
+    return f"{str(folder).rstrip('/')}/{name}" if folder else name
+
+
+def local_path(location: str) -> Path | None:
+    store, name = split_location(location)
+    return Path(store.url(name)) if isinstance(store, FolderStore) else None
+
+
+def is_folder(location: str) -> bool:
+    path = local_path(location)
+    return location.endswith("/") or (path is not None and path.is_dir())
+
+
+def exists(location: str) -> bool:
+    path = local_path(location)
+    return bool((path and path.exists()) or _files_of(location) or is_round(location))
+
+
+def is_round(location: str) -> bool:
+    """Say whether this is STORE/JOB[@ROUND]."""
+    store, name = split_location(location)
+    job, path = name.partition("@")[0], local_path(location)
+    if path is not None and not path.with_name(job or name).is_dir():
+        return False
+    return bool(Journal(store, job).generations())
+
+
+@contextmanager
+def fetched(location: str) -> Iterator[Path]:
+    """Yield a path on this machine at which the model can be read."""
+    if path := local_path(location):
+        yield path
+        return
+    store, name = split_location(location)
+    with tempfile.TemporaryDirectory() as folder:
+        for key in _files_of(location):
+            if (content := store.read(key)) is not None:
+                (Path(folder) / key).write_bytes(content.data)
+        yield Path(folder) / name
+
+
+@contextmanager
+def published(location: str) -> Iterator[Path]:
+    """Yield a path to write. What was at `location` stays until the writing has succeeded."""
+    store, name = split_location(location)
+    path = local_path(location)
+    try:
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path and path.parent) as folder:
+            yield Path(folder) / name
+            # Sorted, so that a checkpoint's .index comes after its .data.
+            for file in sorted(entry for entry in Path(folder).rglob("*") if entry.is_file()):
+                key = file.relative_to(folder).as_posix()
+                if path:
+                    with file.open("rb+") as written:
+                        os.fsync(written.fileno())
+                    file.replace(path.parent / key)
+                else:
+                    store.put(key, [file.read_bytes()])
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot save {location}: {error.strerror or error}. Check the folder and its space."
+        ) from error
+
+
+def write_safetensors(weights: Sequence[Array], path: Path) -> None:
+    # safetensors would scramble an array that is not in C order.
+    tensors = {f"{i:05d}": np.asarray(tensor, order="C") for i, tensor in enumerate(weights)}
+    safetensors.numpy.save_file(tensors, path)
+
+
+@contextmanager
+def explained_loading(location: str) -> Iterator[None]:
+    """Each library has its own exceptions for a bad file, and few of them name it."""
+    try:
+        yield
+    except MisfitError as error:
+        raise InputError(
+            f"{location} does not fit the model: {error.problem}. "
+            "Load a model that has the same layers."
+        ) from error
+    except SednaLikeError:
+        raise
+    except Exception as error:
+        cause = printable(" ".join(str(error).split()), 400).rstrip(".")
+        raise InputError(
+            f"Cannot load {location}: it is damaged, of another kind or for another model "
+            f"({type(error).__name__}: {cause}). Check the file, or copy it again."
+        ) from error
+
+
+def _files_of(location: str) -> list[str]:
+    """A name may be a prefix, as of a checkpoint's NAME.index and NAME.data-00000-of-00001."""
+    store, name = split_location(location)
+    return [key for key in store.keys("") if key == name or key.startswith(f"{name}.")]

@@ -1,0 +1,57 @@
+"""A backend's settings. Each is a keyword of backends and of `EdgeWorker`, and a worker's flag."""
+
+from dataclasses import dataclass, fields
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from sedna_like.errors import InputError
+from sedna_like.settings import check_count
+
+MAX_THREADS = 1_024
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendSettings:
+    fine_tune_from: str | Path | None = None
+    """The stored model to start from, as a path or s3://: a Keras file, a TensorFlow checkpoint,
+    a .safetensors file, or a job's round as STORE/JOB[@ROUND]."""
+    use_cuda: bool | None = None
+    """Run on a GPU. By default, if TensorFlow sees one."""
+    memory_fraction: float | None = None
+    """The share of each GPU's memory that may be used. By default, 0.7 for a session."""
+    intra_op_threads: int | None = None
+    """Threads within one operation. By default, one for each core."""
+    inter_op_threads: int | None = None
+    """Operations that run at the same time. By default, one for each core."""
+    log_device_placement: bool = False
+    """Log the device on which each operation runs."""
+    tpu: str | None = None
+    """Run on a TPU: local, or grpc://HOST:PORT."""
+
+    def __post_init__(self) -> None:
+        for name in ("intra_op_threads", "inter_op_threads"):
+            if (threads := getattr(self, name)) is not None:
+                check_count(threads, name, 1, MAX_THREADS)
+        fraction = self.memory_fraction
+        if fraction is not None and not (isinstance(fraction, Real) and 0 < fraction <= 1):
+            raise InputError(f"memory_fraction is {fraction!r}. Give a number above 0, up to 1.")
+        if self.use_cuda not in (None, True, False):
+            raise InputError(f"use_cuda is {self.use_cuda!r}. Give True, False or None.")
+        if self.tpu not in (None, "local") and not str(self.tpu).startswith("grpc://"):
+            raise InputError(
+                f"tpu is {self.tpu!r}. Give 'local' or grpc://HOST:PORT. Looking up a name would "
+                "query the cloud's metadata server; for that, make the TPUStrategy yourself and "
+                "pass it to the backend as strategy."
+            )
+        if self.fine_tune_from == "":
+            raise InputError("fine_tune_from is empty. Name a stored model, or leave it out.")
+
+
+def chosen_settings(settings: BackendSettings) -> dict[str, Any]:
+    """Return those that are not at their default."""
+    return {
+        field.name: getattr(settings, field.name)
+        for field in fields(BackendSettings)
+        if getattr(settings, field.name) != field.default
+    }

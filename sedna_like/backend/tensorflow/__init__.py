@@ -1,0 +1,1 @@
+"""TensorFlow itself: graphs and sessions, modules, checkpoints and devices."""

@@ -1,0 +1,148 @@
+"""The backend for TensorFlow in graph mode."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from sedna_like.backend.base import BackendBase
+from sedna_like.backend.calling import instantiate, is_unbuilt, named
+from sedna_like.backend.estimator import Estimator
+from sedna_like.backend.keras.estimator import KerasEstimator
+from sedna_like.backend.methods import Methods
+from sedna_like.backend.tensorflow import devices
+from sedna_like.backend.tensorflow.frozen import FrozenGraph
+from sedna_like.backend.tensorflow.graphs import GraphDefaults, GraphSession
+from sedna_like.data import Schema
+from sedna_like.errors import InputError
+
+_building = threading.RLock()
+
+
+class TensorFlowBase(BackendBase):
+    """What the backends for graphs and for Keras share: devices, and a session if one is needed.
+
+    `strategy` is a `tf.distribute.Strategy` in whose scope the estimator is built and run.
+    """
+
+    def __init__(
+        self, estimator: Any, fine_tune: bool = True, *, strategy: Any = None, **options: Any
+    ) -> None:
+        super().__init__(estimator, fine_tune, **options)
+        if strategy is not None and self.settings.tpu:
+            raise InputError("Both strategy and tpu are given. Leave out one of the two.")
+        if strategy is not None and not hasattr(strategy, "scope"):
+            raise InputError(f"strategy is {strategy!r}. Give a tf.distribute.Strategy.")
+        self.strategy = strategy
+        self.session_config = devices.session_config(self.settings)
+        self._session: GraphSession | None = None
+
+    @property
+    def graph(self) -> Any:
+        return self._session and self._session.graph
+
+    @property
+    def sess(self) -> Any:
+        return self._session and self._session.sess
+
+    def close(self) -> None:
+        if self._session:
+            self._session.close()
+
+    def model_info(
+        self, model: str | Path, relpath: str | Path | None = None, result: Any = None
+    ) -> list[dict[str, Any]]:
+        entries = super().model_info(model, relpath, result)
+        if str(model).endswith(".pb"):
+            # Sedna looks for the checkpoints in a frozen graph's folder.
+            folder = entries[0]["url"].rpartition("/")[0] or "."
+            entries.append({"format": "ckpt", "url": folder, "metrics": result})
+        return entries
+
+    def _open_session(self) -> GraphSession:
+        return GraphSession(self.session_config, self.strategy)
+
+    def _adopt(self, session: GraphSession | None) -> None:
+        self.close()
+        self._session = session
+
+
+class TFBackend(TensorFlowBase):
+    """Owns one `graph` and one `sess`, and builds, initialises and runs the estimator in them.
+
+    The estimator makes its graph in its constructor or in `build()`. Either gets `sess`, `graph`
+    and `schema` if it names them. With `None` for an estimator, the backend predicts with a frozen
+    .pb file alone.
+    """
+
+    framework = "tensorflow"
+
+    def __init__(self, estimator: Any, fine_tune: bool = True, **options: Any) -> None:
+        super().__init__(estimator, fine_tune, **options)
+        if self.settings.tpu:
+            devices.warn_of_no_tpu(self.settings.tpu, "only KerasBackend runs on a TPU.")
+        self._session: GraphSession = self._open_session()
+        self._is_used = False
+
+    @classmethod
+    def supports(cls, estimator: Any) -> bool:
+        return is_unbuilt(estimator) and bool(named(estimator, {"sess": None}))
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return self._session.entered()
+
+    def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
+        if self._is_used:
+            self._adopt(self._open_session())
+        self._is_used = True
+        offered = {"schema": schema, "sess": self.sess, "graph": self.graph}
+        with seeded(seed), self._session.building(seed):
+            estimator = instantiate(recipe, **offered)
+            if isinstance(estimator, KerasEstimator | keras.Model):
+                raise InputError(
+                    f"{type(estimator).__name__} is Keras 3, which cannot be trained in a graph. "
+                    "Use KerasBackend."
+                )
+            if isinstance(estimator, Estimator):
+                estimator.schema = schema
+            if build := getattr(estimator, "build", None):
+                build(**named(build, offered))
+        return estimator
+
+    def defaults_for(self, estimator: Any) -> Any:
+        if estimator is None:
+            return FrozenGraph(self._open_session, self._adopt)
+        held = getattr(estimator, "__dict__", {}).values()
+        has_own_session = any(
+            isinstance(value, tf.compat.v1.Session) and value is not self.sess for value in held
+        )
+        weights = self._session.model_variables()
+        if weights and not has_own_session:
+            return GraphDefaults(self._session, estimator, weights)
+        if Methods(estimator, None).own("get_weights", "load"):
+            return None
+        problem = (
+            "runs a session of its own" if has_own_session else "made no variables in its graph"
+        )
+        raise InputError(
+            f"The backend cannot reach the weights of {type(estimator).__name__}, which {problem}. "
+            "Pass its class, take `sess` in its constructor, and make no Graph or Session. "
+            "Or define get_weights() and set_weights()."
+        )
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Keras's initialisers draw their seeds from `random`, which the whole process shares."""
+    with _building:
+        before = random.getstate()
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(before)

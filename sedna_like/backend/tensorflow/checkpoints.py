@@ -1,0 +1,110 @@
+"""Read TensorFlow checkpoints into arrays.
+
+TensorFlow's own restore changes variables as it goes, and passes over those that it cannot match.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from sedna_like.backend.fitting import MisfitError, fitted
+from sedna_like.weights.layout import Array
+
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_LISTS_OF_LAYERS = ("_layers", "_operations", "layers")
+
+
+def is_checkpoint(path: str) -> bool:
+    return Path(path).is_dir() or path.endswith(".index") or Path(f"{path}.index").is_file()
+
+
+class StoredCheckpoint:
+    """At a prefix, at its .index file, or the latest in a folder."""
+
+    def __init__(self, path: str) -> None:
+        self._reader = tf.train.load_checkpoint(path.removesuffix(".index"))
+        self._nodes: Sequence[Any] = ()
+        if self.has(_OBJECT_GRAPH):
+            self._nodes = TrackableObjectGraph.FromString(self.read(_OBJECT_GRAPH).item()).nodes
+
+    @property
+    def holds_objects(self) -> bool:
+        """True of `tf.train.Checkpoint`'s files. Those of `Saver` hold variables by name."""
+        return bool(self._nodes)
+
+    def has(self, key: str) -> bool:
+        return bool(self._reader.has_tensor(key))
+
+    def read(self, key: str) -> Array:
+        value = self._reader.get_tensor(key)
+        return np.asarray(value, object if isinstance(value, bytes) else None)
+
+    def values(self, pairs: Sequence[tuple[Any, str]]) -> list[Array]:
+        """Return the value for each (variable, key), once all are known to fit."""
+        forms = [(tuple(v.shape), np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype)) for v, _ in pairs]
+        return fitted([self.read(key) for _, key in pairs], forms)
+
+    def match(self, model: Any, weights: Sequence[Any]) -> dict[int, tuple[Any, str]]:
+        """Pair the model's variables with their keys, by `id`. All of `weights` must be there.
+
+        The model may have been saved as the root, or under any name.
+        """
+        if not self._nodes:
+            raise MisfitError("it was written by a Saver, which names a graph's variables")
+        roots = [0, *(child.node_id for child in self._nodes[0].children)]
+        found, passed_over = max(
+            (self._walk(model, root) for root in roots),
+            key=lambda walked: sum(id(weight) in walked[0] for weight in weights),
+        )
+        if missing := [weight for weight in weights if id(weight) not in found]:
+            raise MisfitError(f"it lacks {len(missing)} of the {len(weights)} tensors")
+        if extra := self._keys_below(passed_over) - {key for _, key in found.values()}:
+            raise MisfitError(f"it has {len(extra)} tensors in layers that the model lacks")
+        return found
+
+    def _walk(self, model: Any, root: int) -> tuple[dict[int, tuple[Any, str]], list[int]]:
+        """Return the pairs, and the nodes of stored layers beyond the end of the model's."""
+        found, passed_over = {}, []
+        seen, pending = {root}, deque([(model, root, "")])
+        while pending:
+            live, node_id, name = pending.popleft()
+            for key in _variable_keys(self._nodes[node_id]):
+                if hasattr(live, "assign"):
+                    found[id(live)] = live, key
+            children = tf.train.TrackableView.children(live)
+            for child in self._nodes[node_id].children:
+                if child.local_name not in children:
+                    if name in _LISTS_OF_LAYERS or child.local_name.startswith(
+                        "layer_with_weights"
+                    ):
+                        passed_over.append(child.node_id)
+                elif child.node_id not in seen:
+                    seen.add(child.node_id)
+                    pending.append((children[child.local_name], child.node_id, child.local_name))
+        return found, passed_over
+
+    def _keys_below(self, node_ids: list[int]) -> set[str]:
+        seen, pending = set(node_ids), list(node_ids)
+        while pending:
+            unseen = {child.node_id for child in self._nodes[pending.pop()].children} - seen
+            seen |= unseen
+            pending += unseen
+        return {key for node_id in seen for key in _variable_keys(self._nodes[node_id])}
+
+
+def _variable_keys(node: Any) -> list[str]:
+    return [each.checkpoint_key for each in node.attributes if each.name == "VARIABLE_VALUE"]
+
+
+def restore_objects(model: Any, weights: Sequence[Any], path: str, *, whole: bool) -> None:
+    """Restore an eager model's `weights`, and with `whole` its other variables too."""
+    checkpoint = StoredCheckpoint(path)
+    found = checkpoint.match(model, weights)
+    pairs = list(found.values()) if whole else [found[id(weight)] for weight in weights]
+    for (variable, _), value in zip(pairs, checkpoint.values(pairs), strict=True):
+        variable.assign(value)

@@ -1,0 +1,110 @@
+"""Turn the device settings into a session's configuration, or into that of eager TensorFlow."""
+
+import logging
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from sedna_like.backend.settings import BackendSettings
+from sedna_like.errors import InputError, printable
+
+logger = logging.getLogger(__name__)
+
+SESSION_MEMORY_FRACTION = 0.7
+
+
+def session_config(settings: BackendSettings) -> Any:
+    """Return the `ConfigProto`. Asking for a GPU that is absent gives the same one."""
+    config = tf.compat.v1.ConfigProto(
+        allow_soft_placement=True,
+        log_device_placement=settings.log_device_placement,
+        intra_op_parallelism_threads=settings.intra_op_threads,
+        inter_op_parallelism_threads=settings.inter_op_threads,
+        # Otherwise the process's first session decides for all.
+        use_per_session_threads=settings.inter_op_threads is not None,
+    )
+    has_gpu = bool(tf.config.list_physical_devices("GPU"))
+    if settings.use_cuda and not has_gpu:
+        logger.warning("use_cuda is set, but TensorFlow sees no GPU. Running on the CPU.")
+    if settings.use_cuda is False:
+        config.device_count["GPU"] = 0
+    elif settings.use_cuda or has_gpu or settings.memory_fraction:
+        config.gpu_options.allow_growth = True
+        fraction = settings.memory_fraction or SESSION_MEMORY_FRACTION
+        config.gpu_options.per_process_gpu_memory_fraction = fraction
+    return config
+
+
+def configure_eager(settings: BackendSettings) -> None:
+    """Apply the settings through `tf.config`, where they hold for the whole process."""
+    tf.config.set_soft_device_placement(True)
+    if settings.log_device_placement:
+        tf.debugging.set_log_device_placement(True)
+    if settings.intra_op_threads:
+        with _unless_too_late("intra_op_threads"):
+            tf.config.threading.set_intra_op_parallelism_threads(settings.intra_op_threads)
+    if settings.inter_op_threads:
+        with _unless_too_late("inter_op_threads"):
+            tf.config.threading.set_inter_op_parallelism_threads(settings.inter_op_threads)
+    if gpus := tf.config.list_physical_devices("GPU"):
+        with _unless_too_late("The use of the GPU"):
+            _configure_gpus(gpus, settings)
+
+
+def tpu_strategy(tpu: str) -> Any:
+    """Return a `TPUStrategy`, or None after a warning. Neither form of `tpu` is looked up."""
+    try:
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu)
+        tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        return tf.distribute.TPUStrategy(resolver)
+    except (tf.errors.OpError, ValueError, RuntimeError, ImportError) as error:
+        warn_of_no_tpu(tpu, str(error).strip().partition("\n")[0])
+        return None
+
+
+def warn_of_no_tpu(tpu: str, cause: str) -> None:
+    logger.warning("Running on the CPU, not on the TPU %r: %s", tpu, printable(cause, 200))
+
+
+def _configure_gpus(gpus: list[Any], settings: BackendSettings) -> None:
+    if settings.use_cuda is False:
+        tf.config.set_visible_devices([], "GPU")
+    elif settings.memory_fraction:
+        # tf.config has no fraction, and takes either growth or a limit in megabytes.
+        limit = int(settings.memory_fraction * _gpu_megabytes())
+        for gpu in gpus:
+            tf.config.set_logical_device_configuration(
+                gpu, [tf.config.LogicalDeviceConfiguration(memory_limit=limit)]
+            )
+    else:
+        for gpu in gpus:
+            if tf.config.get_logical_device_configuration(gpu) is None:
+                tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def _gpu_megabytes() -> int:
+    """Of the smallest GPU, since nvidia-smi need not number them as TensorFlow does."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        return min(map(int, subprocess.check_output(query, text=True, timeout=30).split()))
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise InputError(
+            f"memory_fraction needs the GPU's size, but nvidia-smi did not give it ({error}). "
+            "Install it, or leave memory_fraction out."
+        ) from error
+
+
+@contextmanager
+def _unless_too_late(setting: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:
+        logger.warning(
+            "%s cannot be set, because TensorFlow has already run in this process. "
+            "Make the backend before any model or tensor.",
+            setting,
+        )

@@ -1,0 +1,106 @@
+"""What a Keras model's kind means for a job: frozen bases and mixed precision."""
+
+import json
+
+import numpy as np
+import pytest
+
+from sedna_like import backend as backends
+from tests.support.jobs import finish
+from tests.support.keras_models import X, Y, estimator_class, loss_of, noisy, same
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_frozen_base_travels_and_is_stored_once(job, keras, tmp_path):
+    layers = keras.layers
+    pretrained = keras.Sequential(
+        [keras.Input((4,)), layers.Dense(100), layers.BatchNormalization(), layers.Dense(95)]
+    )
+    pretrained.save(tmp_path / "base.keras")
+
+    def build():
+        base = keras.saving.load_model(tmp_path / "base.keras")
+        base.trainable = False
+        model = keras.Sequential([keras.Input((4,)), base, layers.Dense(5), layers.Dense(1)])
+        model.compile("adam", "mse")
+        return model
+
+    last = finish(
+        job.aggregator(rounds=3),
+        job.worker("a", build, (X[:20], Y[:20])),
+        job.worker("b", build, (X[20:], Y[20:])),
+    )
+    base, whole = pretrained.get_weights(), sum(tensor.nbytes for tensor in last.weights)
+    assert 0.95 <= sum(tensor.nbytes for tensor in base) / whole < 0.96
+    assert same(last.weights[: len(base)], base)
+    assert not same(last.weights, job.checkpoints.load(0).weights)
+
+    folder = job.store / job.name
+    records = [json.loads(file.read_text()) for file in sorted(folder.rglob("*.json"))]
+    manifests = [record for record in records if "layout" in record]
+    assert len(manifests) == 4
+    assert len({manifest["frozen"]["key"] for manifest in manifests}) == 1
+    for manifest in manifests[1:]:
+        assert (folder / manifest["changing"]["key"]).stat().st_size < 0.1 * whole
+        for worker in "ab":
+            assert 0 < manifest["participants"][worker]["uploaded_bytes"] < 0.1 * whole
+
+
+def test_a_frozen_base_is_downloaded_once(job):
+    from urllib.request import urlopen
+
+    from tests.support.jobs import Adder
+    from tests.support.waiting import free_address
+
+    address, sent = free_address(), []
+
+    class Head(Adder):
+        def __init__(self):
+            super().__init__([np.ones(95_000, np.float32), np.zeros(5_000, np.float32)])
+
+        def weight_roles(self):
+            return ["frozen", "trainable"]
+
+        def train(self, data):
+            lines = urlopen(f"http://{address}/metrics").read().decode().splitlines()
+            sent.extend(
+                float(x.split()[1]) for x in lines if x.startswith("sedna_like_sent_bytes_t")
+            )
+
+    finish(job.aggregator(workers=1, rounds=3, metrics_listen=address), job.worker("a", Head))
+    assert sent[0] >= 400_000
+    assert all(step <= 20_000 for step in np.diff(sent, n=1)) and len(sent) == 3
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_mixed_precision_trains_in_a_job(job, keras, policy):
+    def build():
+        keras.config.set_dtype_policy(policy)
+        try:
+            return noisy(keras.optimizers.Adam(0.05))
+        finally:
+            keras.config.set_dtype_policy("float32")
+
+    worker = job.worker("a", estimator_class(build), (X, Y), (X, Y), batch_size=5, epochs=4)
+    last = finish(job.aggregator(workers=1, rounds=3), worker)
+    model = worker.result().model
+    assert model.layers[0].compute_dtype == policy.removeprefix("mixed_")
+    assert hasattr(model.optimizer, "dynamic_scale") == (policy == "mixed_float16")
+    assert {tensor.dtype.name for tensor in last.weights} == {"float32"}
+    backend = backends.KerasBackend(worker.result())
+    backend.set_weights(job.checkpoints.load(0).weights)
+    assert last.eval_metrics["loss"] < loss_of(backend) / 3
+
+
+def test_a_plain_class_that_holds_a_model_gets_its_weights_roles_and_seed(keras):
+    from sedna_like.backend.selection import select_backend
+    from sedna_like.data import Schema
+
+    class Holder:
+        def __init__(self):
+            self.model = noisy()
+
+    first, second = (select_backend(Holder, None, Schema()) for _ in range(2))
+    assert first.weight_roles()[4:6] == ["statistic"] * 2
+    assert same(first.get_weights(), second.get_weights())
