@@ -10,7 +10,7 @@ from sedna_like.k8s.api import Api
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, issue_keys
 from sedna_like.k8s.manifests import manifests
-from sedna_like.k8s.names import JOB_LABEL, tls_name
+from sedna_like.k8s.names import JOB_LABEL, aggregator_name, tls_name
 from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
 from sedna_like.k8s.templates import Object, overlay
 
@@ -65,24 +65,36 @@ def apply_children(
     wanted = manifests(job, issue_keys(job, files_of), images)
     # Every name is checked before anything is written.
     found = [current(each["kind"], each["metadata"]["name"]) for each in wanted]
-    in_place = True
+    generation = str(metadata["generation"])
+    is_rerun = _is_rerun(current("Job", aggregator_name(job.name)), generation)
+    outdated = []
     for child, old in zip(wanted, found, strict=True):
         if child["kind"] == "Job":
-            child = _stamped(child, metadata["generation"], suspend)
-            if old is not None and not _can_stay(old, child):
-                api.delete("Job", child["metadata"]["name"])
-                in_place = False
+            child = _stamped(child, generation, suspend)
+            if old is not None and (is_rerun or not _can_stay(old, child)):
+                outdated.append(child["metadata"]["name"])
                 continue
             if old is not None and has_ended(old):
                 continue
         api.apply(overlay(child, ownership))
+    # The aggregator goes last, because it is what tells a restarted operator of a rerun.
+    for name in reversed(outdated):
+        api.delete("Job", name)
     _remove_former_sites(api, resource, wanted)
-    return in_place
+    return not outdated
 
 
-def _stamped(batch_job: Object, generation: int, suspend: bool) -> Object:
+def _is_rerun(aggregator: Object | None, generation: str) -> bool:
+    """A finished job has been edited. Workers that still run are about to exit, so none stays."""
+    if aggregator is None or "deletionTimestamp" in aggregator["metadata"]:
+        return False
+    is_edited = aggregator["metadata"].get("annotations", {}).get(_GENERATION) != generation
+    return is_edited and condition_of(aggregator, "Complete") is not None
+
+
+def _stamped(batch_job: Object, generation: str, suspend: bool) -> Object:
     digest = hashlib.sha256(json.dumps(batch_job["spec"]["template"], sort_keys=True).encode())
-    annotations = {_DIGEST: digest.hexdigest()[:16], _GENERATION: str(generation)}
+    annotations = {_DIGEST: digest.hexdigest()[:16], _GENERATION: generation}
     stamp = {"metadata": {"annotations": annotations}, "spec": {"suspend": suspend}}
     return overlay(batch_job, stamp)
 

@@ -23,6 +23,12 @@ from tests.support.processes import ROOT, Process
 from tests.support.services import Services
 
 _TICK_SECONDS = 0.25
+# The client looks under /var/run, where a test may not write.
+_MOUNT_TOKEN = """
+from kubernetes.config import incluster_config
+incluster_config.SERVICE_TOKEN_FILENAME = {!r}
+incluster_config.SERVICE_CERT_FILENAME = {!r}
+"""
 
 
 class Kubelet:
@@ -213,8 +219,16 @@ class Pod:
             return image | {"HTTPS_PROXY": self._kubelet.services.proxy_url(self.namespace)}
         account = f"{self._api}/serviceaccounts/{spec['serviceAccountName']}"
         token = self._cluster.call("POST", f"{account}/token", {"spec": {}})["status"]["token"]
-        kubeconfig = self._cluster.write_kubeconfig(self._folder / "kubeconfig", token)
-        return image | {"KUBECONFIG": kubeconfig}
+        (self._folder / "token").write_text(token)
+        (self._folder / "sitecustomize.py").write_text(
+            _MOUNT_TOKEN.format(str(self._folder / "token"), str(self._cluster.ca_file))
+        )
+        host, port = self._cluster.address.split(":")
+        return image | {
+            "PYTHONPATH": f"{ROOT}{os.pathsep}{self._folder}",
+            "KUBERNETES_SERVICE_HOST": host,
+            "KUBERNETES_SERVICE_PORT": port,
+        }
 
     def _volume(self, volume):
         if claim := volume.get("persistentVolumeClaim"):

@@ -8,7 +8,7 @@ import yaml
 from tests.support.waiting import wait_until
 
 MODEL = """
-import pathlib, time
+import atexit, pathlib, time
 import numpy as np
 
 class Adder:
@@ -22,6 +22,9 @@ class Adder:
             time.sleep(0.1)
         self.weights = [self.weights[0] + step]
         return {"step": step}
+
+class Lingering(Adder):
+    def __init__(self): atexit.register(time.sleep, 600)
 
 class Broken(Adder):
     def train(self, data): raise ZeroDivisionError("the estimator's own fault")

@@ -56,7 +56,7 @@ def test_a_bad_estimator_is_named_and_an_edit_mends_it(namespace):
     failed = namespace.wait_for(phase="Failed")["Failed"]
     assert failed["reason"] == "WorkerFailed"
     assert failed["message"].startswith("Site 'a' has failed: Cannot load model.py:Addre")
-    assert "It defines: Adder, Broken" in failed["message"]
+    assert "It defines: Adder, " in failed["message"]
     wait_until(lambda: "model.py:Addre" in warnings_of(namespace))
     namespace.apply(resource(["a"]))
     namespace.wait_for(phase="Succeeded", round=3)

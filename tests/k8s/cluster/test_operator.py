@@ -46,9 +46,41 @@ def test_an_edit_replaces_what_it_concerns_and_keeps_the_keys(namespace):
     del secrets["job-worker-c-tls"]
     assert namespace.find("secrets") == secrets
 
-    namespace.apply(resource(["a", "b"], aggregator={"lostAfter": 2, "rounds": 5}))
+
+def test_a_finished_job_goes_on_with_more_rounds_though_a_worker_is_still_exiting(namespace):
+    sites = ["a", {"name": "b", "estimator": "model.py:Lingering"}]
+    namespace.apply(resource(sites))
+    namespace.wait_for(phase="Succeeded", round=3)
+    namespace.apply(resource(sites, aggregator={"rounds": 5}))
     namespace.wait_for(phase="Succeeded", round=5)
     assert Checkpoints(namespace.store, "job").load().workers == {"a": 2, "b": 2}
+
+
+def test_a_deleted_certificate_is_issued_again_and_its_pod_replaced(namespace):
+    namespace.apply(resource(["a", {"name": "b", **held_from(2)}]))
+    namespace.wait_for(round=1)
+    before = namespace.find("secrets")
+    namespace.kubectl("delete", "secret", "job-worker-a-tls")
+    # Any edit spares the wait for the next full pass.
+    namespace.kubectl("patch", "flj", "job", "--type=merge", "-p", '{"spec": {"backoffLimit": 5}}')
+    wait_until(lambda: len(namespace.pods("job-worker-a")) == 2, "another worker")
+    namespace.release()
+    namespace.wait_for(phase="Succeeded", round=3)
+    now = namespace.find("secrets")
+    assert [name for name in before if now[name] != before[name]] == ["job-worker-a-tls"]
+    assert len(namespace.pods()) == 4
+
+
+def test_a_worker_that_missed_the_end_is_stopped_later(namespace):
+    sites = ["a", {"name": "late", "dataClaim": "never-made"}]
+    namespace.apply(resource(sites, aggregator={"quorum": 1, "roundTimeout": 1}))
+    conditions = namespace.wait_for(phase="Succeeded")["conditions"]
+    assert "job-worker-late" in namespace.find("jobs")
+    conditions[0]["lastTransitionTime"] = "2020-01-01T00:00:00Z"
+    long_ago = json.dumps({"status": {"conditions": conditions}})
+    wait_until(lambda: namespace.get("jobs", "job-worker-a")["status"].get("completionTime"))
+    namespace.kubectl("patch", "flj", "job", "--subresource=status", "--type=merge", "-p", long_ago)
+    wait_until(lambda: sorted(namespace.find("jobs")) == ["job-aggregator", "job-worker-a"])
 
 
 def test_the_round_is_exact_after_an_early_stop(namespace):
@@ -84,16 +116,34 @@ def test_rendered_manifests_train_without_the_operator(namespace, command, tmp_p
     assert Checkpoints(namespace.store, "job").load().workers == {"1e3": 2, "y": 2}
 
 
-def test_an_operator_for_one_namespace_needs_only_its_role(namespace, cluster, kubelet):
-    [everywhere] = kubelet.pods_of("sedna-like")
-    everywhere.signal(signal.SIGSTOP)
-    try:
-        values = f"watchNamespace={namespace.name},images.registry=example.test/team,images.tag=7a"
-        cluster.helm("install", "own", CHART, "-n", namespace.name, "--set", values)
-        namespace.apply(resource(["a"]))
-        namespace.wait_for(phase="Succeeded")
-    finally:
-        everywhere.signal(signal.SIGCONT)
+@pytest.fixture
+def unserved(namespace, kubelet):
+    """A namespace, while the cluster's own operator is paused."""
+    [operator] = kubelet.pods_of("sedna-like")
+    operator.signal(signal.SIGSTOP)
+    yield namespace
+    operator.signal(signal.SIGCONT)
+
+
+def test_an_operator_runs_from_a_kubeconfig(unserved, cluster, command):
+    operator = command(
+        "operator", "--namespace", unserved.name, env={"KUBECONFIG": cluster.kubeconfig}
+    )
+    unserved.apply(resource([{"name": "a", **held_from(2)}]))
+    unserved.wait_for(phase="Running", round=1, workers="1/1")
+    operator.popen.terminate()
+    assert "Traceback" not in operator.wait()
+    # No finalizer waits for an operator to return.
+    unserved.kubectl("delete", "federatedlearningjob", "job")
+    wait_until(lambda: not unserved.find("jobs"), "the Jobs to go")
+
+
+def test_an_operator_for_one_namespace_needs_only_its_role(unserved, cluster):
+    namespace = unserved
+    values = f"watchNamespace={namespace.name},images.registry=example.test/team,images.tag=7a"
+    cluster.helm("install", "own", CHART, "-n", namespace.name, "--set", values)
+    namespace.apply(resource(["a"]))
+    namespace.wait_for(phase="Succeeded")
     [container] = namespace.pods("job-worker")[0].manifest["spec"]["containers"]
     assert container["image"] == "example.test/team/sedna-like-worker:7a"
     account = f"--as=system:serviceaccount:{namespace.name}:own-operator"
