@@ -1,5 +1,6 @@
 """The list of commands, and how the process ends."""
 
+import io
 import logging
 import os
 import pkgutil
@@ -100,4 +101,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # TensorFlow's notes about CPUs and missing GPUs would bury our own output.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # A label such as 'Köln' must not end a command whose output cannot spell it.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))
