@@ -10,7 +10,7 @@ import yaml
 
 from sedna_like.k8s import resource
 from sedna_like.k8s.status import Phase
-from sedna_like.settings import AggregatorSettings, WorkerSettings
+from sedna_like.settings import AggregatorSettings
 from sedna_like.strategies.catalogue import _BY_NAME
 
 TARGET = Path(__file__).parents[1] / "deploy/helm/sedna-like/crds/federatedlearningjobs.yaml"
@@ -64,8 +64,7 @@ COLUMNS = [
 
 def descriptions(owner: type) -> dict[str, str]:
     """Return the docstring of each field that `owner` has, by the field's name."""
-    settings = AggregatorSettings if issubclass(owner, resource.Aggregator) else WorkerSettings
-    sources = [*(settings.__mro__ if issubclass(owner, resource.Pod) else ()), *owner.__mro__]
+    sources = [base for each in (*resource.settings_classes(owner), owner) for base in each.__mro__]
     # Aggregator and Worker are put together at run time, and so have no source to read.
     written = [
         each
@@ -118,7 +117,7 @@ def spec_schema() -> Schema:
         spec["properties"][section]["default"] = {}
     # Shown by `kubectl get -o yaml`. A worker's would override what the sites share.
     for field in msgspec.structs.fields(resource.Aggregator):
-        if (default := getattr(AggregatorSettings, field.name, None)) is not None:
+        if (default := getattr(AggregatorSettings, field.name, None)) not in (None, ()):
             spec["properties"]["aggregator"]["properties"][field.encode_name]["default"] = default
     spec["properties"]["sites"] |= keyed_by("name")
     rules = [{"rule": rule, "message": message} for rule, message in SPEC_RULES.items()]

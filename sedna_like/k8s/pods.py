@@ -5,7 +5,6 @@ from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
 from sedna_like.k8s.resource import FederatedJob, Pod, Site, settings_in
 from sedna_like.k8s.templates import Object, overlay
-from sedna_like.settings import AggregatorSettings, WorkerSettings
 
 GRPC_PORT = 7363
 METRICS_PORT = 7364
@@ -33,7 +32,7 @@ def aggregator_pod(job: FederatedJob, images: Images) -> Object:
     container: Object = {
         "name": "aggregator",
         "args": [
-            *_arguments(job, "aggregator", flags | settings_in(section, AggregatorSettings)),
+            *_arguments(job, "aggregator", flags | settings_in(section)),
             *_pairs("--strategy-param", section.strategy_params),
             *_pairs("--param", section.params),
         ],
@@ -61,14 +60,13 @@ def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
         "estimator": site.estimator,
         "train_data": site.train_data,
         "valid_data": site.valid_data,
-        "label": site.label,
         "state_dir": "/state",
     }
     # No liveness probe: the user's code may hold the interpreter for as long as it likes.
     container = {
         "name": "worker",
         "args": [
-            *_arguments(job, "worker", flags | settings_in(site, WorkerSettings)),
+            *_arguments(job, "worker", flags | settings_in(site)),
             *_pairs("--param", site.hyperparameters),
         ],
     }
@@ -183,7 +181,13 @@ def _arguments(job: FederatedJob, command: str, own: Object) -> list[str]:
         "outcome_file": "/dev/termination-log",
     }
     given = {name.replace("_", "-"): value for name, value in flags.items() if value is not None}
-    return [command, *(f"--{name}={_text(value)}" for name, value in given.items())]
+    return [command, *(token for name, value in given.items() for token in _flag(name, value))]
+
+
+def _flag(name: str, value: object) -> list[str]:
+    if isinstance(value, list):  # of a fixed length, such as a height and a width
+        return [f"--{name}", *map(_text, value)]
+    return [f"--{name}={_text(each)}" for each in (value if isinstance(value, tuple) else [value])]
 
 
 def _pairs(flag: str, values: Object) -> list[str]:

@@ -4,14 +4,16 @@ import dataclasses
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from types import NoneType, UnionType
+from types import GenericAlias, NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, field
 
+from sedna_like.backend.settings import BackendSettings
 from sedna_like.errors import InputError, printable
 from sedna_like.k8s.templates import Object, overlay
+from sedna_like.reading import ReadingSettings
 from sedna_like.settings import Address, AggregatorSettings, WorkerSettings
 from sedna_like.strategies.catalogue import create_strategy
 
@@ -87,8 +89,6 @@ class _Worker(Pod, kw_only=True):
     """The data to train on, such as /data/train.npz."""
     valid_data: _Text | None = None
     """The data on which to evaluate each round's global model."""
-    label: _Text | None = None
-    """The column that holds the targets."""
     hyperparameters: Object = {}
     """Keywords for the estimator's train()."""
     node: _Reference | None = None
@@ -101,13 +101,23 @@ class _Worker(Pod, kw_only=True):
     """Dial outside.address, for a node without the cluster's DNS or Services."""
 
 
-def offered_settings(settings: type) -> list[dataclasses.Field[Any]]:
-    return [each for each in dataclasses.fields(settings) if each.name not in SET_BY_MANIFESTS]
+def settings_classes(section: type) -> tuple[type, ...]:
+    """Return the dataclasses whose fields are flags of the command that `section` describes."""
+    if issubclass(section, _Aggregator):
+        return (AggregatorSettings,)
+    return (
+        (WorkerSettings, ReadingSettings, BackendSettings) if issubclass(section, _Worker) else ()
+    )
 
 
-def _with_settings(base: type[Pod], settings: type) -> Any:
+def _offered_settings(section: type) -> list[dataclasses.Field[Any]]:
+    fields = (each for owner in settings_classes(section) for each in dataclasses.fields(owner))
+    return [each for each in fields if each.name not in SET_BY_MANIFESTS]
+
+
+def _with_settings(base: type[Pod]) -> Any:
     """Add a field for each setting, so that a setting is defined once."""
-    fields = [(each.name, _type_of(each) | None, None) for each in offered_settings(settings)]
+    fields = [(each.name, _type_of(each) | None, None) for each in _offered_settings(base)]
     return msgspec.defstruct(base.__name__.lstrip("_"), fields, bases=(base,), kw_only=True)
 
 
@@ -115,6 +125,11 @@ def _type_of(setting: dataclasses.Field[Any]) -> Any:
     is_union = get_origin(setting.type) in (Union, UnionType)
     choices = get_args(setting.type) if is_union else [setting.type]
     kind = next(choice for choice in choices if choice not in (NoneType, Path))
+    if get_origin(kind) is tuple and ... not in (items := get_args(kind)):
+        # Kubernetes' schemas have lists, and no tuples.
+        return Annotated[
+            GenericAlias(list, items[0]), Meta(min_length=len(items), max_length=len(items))
+        ]
     bounded: dict[Any, Any] = {
         int: Annotated[int, Meta(ge=0 if setting.default == 0 else 1)],
         float: Annotated[float, Meta(ge=0) if setting.default == 0 else Meta(gt=0)],
@@ -127,8 +142,8 @@ if TYPE_CHECKING:
     Aggregator = _Aggregator
     Worker = _Worker
 else:
-    Aggregator = _with_settings(_Aggregator, AggregatorSettings)
-    Worker = _with_settings(_Worker, WorkerSettings)
+    Aggregator = _with_settings(_Aggregator)
+    Worker = _with_settings(_Worker)
 
 
 class Site(Worker, kw_only=True):
@@ -180,7 +195,7 @@ class FederatedJob:
 
     @property
     def settings(self) -> AggregatorSettings:
-        given = settings_in(self.spec.aggregator, AggregatorSettings)
+        given = settings_in(self.spec.aggregator)
         return AggregatorSettings(job=self.name, workers=len(self.spec.sites), **given)
 
     def _check(self) -> None:
@@ -202,9 +217,9 @@ class FederatedJob:
             _check_site(site, spec.outside)
 
 
-def settings_in(section: Pod, settings: type) -> Object:
+def settings_in(section: Pod) -> Object:
     """Return the settings that `section` gives, by their Python names."""
-    values = {each.name: getattr(section, each.name) for each in offered_settings(settings)}
+    values = {each.name: getattr(section, each.name) for each in _offered_settings(type(section))}
     return {name: value for name, value in values.items() if value is not None}
 
 

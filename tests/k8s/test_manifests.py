@@ -11,7 +11,8 @@ from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import issue_keys
 from sedna_like.k8s.manifests import manifests
-from sedna_like.k8s.resource import FederatedJob
+from sedna_like.k8s.resource import SET_BY_MANIFESTS, Aggregator, FederatedJob, Worker
+from sedna_like.reading import ReadingSettings
 from sedna_like.transport.certificates import name_of
 from tests.support.resources import resource
 
@@ -120,7 +121,15 @@ def test_a_mistaken_template_is_explained(spec, message):
 def test_the_command_reads_back_what_the_resource_says():
     values = {"rate": 1e-3, "on": True, "text": "true", "layers": [1, {"a": None}], "x": "a b=c"}
     given = {"roundTimeout": 1.5, "keepLast": 2, "compression": "int8", "params": values}
-    objects = objects_of(resource(aggregator=given, worker={"hyperparameters": values}))
+    given |= {"classes": ["-a b", "[1]"], "standardize": False}
+    reading = {
+        "label": "y",
+        "ignore": ["id", "name"],
+        "pixelRange": [-1, 1],
+        "imageSize": [8, 9],
+        "useCuda": False,
+    }
+    objects = objects_of(resource(aggregator=given, worker={"hyperparameters": values, **reading}))
     read = {}
     for name in ("job-aggregator", "job-worker-a"):
         tokens = [
@@ -133,7 +142,21 @@ def test_the_command_reads_back_what_the_resource_says():
     settings = read["job-aggregator"]["settings"]
     assert (settings.round_timeout, settings.keep_last, settings.compression) == (1.5, 2, "int8")
     assert (settings.listen, settings.workers, settings.insecure) == ("[fd00::7]:7363", 2, False)
+    assert (settings.classes, settings.standardize) == (("-a b", "[1]"), False)
     assert read["job-worker-a"]["settings"].aggregator == "job-aggregator:7363"
+    assert read["job-worker-a"]["backend_settings"].use_cuda is False
+    assert read["job-worker-a"]["reading"] == ReadingSettings(
+        label="y", ignore=("id", "name"), pixel_range=(-1, 1), image_size=(8, 9)
+    )
+
+
+@pytest.mark.parametrize(("command", "section"), [("aggregator", Aggregator), ("worker", Worker)])
+def test_the_resource_has_a_field_for_every_flag(command, section):
+    arguments = app[command].assemble_argument_collection()
+    flags = {each.name[2:].replace("-", "_") for each in arguments if each.name.startswith("--")}
+    assert "give_up_after" in flags
+    fields = set(section.__struct_fields__)
+    assert flags - fields - SET_BY_MANIFESTS <= {"param", "strategy_param"}
 
 
 def test_the_training_port_is_open_to_strangers_only_with_an_outside_address():

@@ -164,7 +164,6 @@ spec:
                     type: array
                     items:
                       type: string
-                    default: []
                   standardize:
                     description: Scale every column by the mean and deviation of all sites, which then
                       share theirs.
@@ -242,11 +241,6 @@ spec:
                     type: string
                     maxLength: 4096
                     minLength: 1
-                  label:
-                    description: The column that holds the targets.
-                    type: string
-                    maxLength: 4096
-                    minLength: 1
                   hyperparameters:
                     description: Keywords for the estimator's train().
                     type: object
@@ -287,6 +281,95 @@ spec:
                     type: string
                     maxLength: 4096
                     minLength: 1
+                  label:
+                    description: The column, or the array of an .npz, that holds the targets.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  features:
+                    description: The columns to learn from, with commas between them. By default, all
+                      but the label.
+                    type: array
+                    items:
+                      type: string
+                  ignore:
+                    description: Columns to leave out, such as an id.
+                    type: array
+                    items:
+                      type: string
+                  categories:
+                    description: Columns to read as text although they look like numbers or ids, such
+                      as a postcode.
+                    type: array
+                    items:
+                      type: string
+                  missing:
+                    description: 'What to do with empty cells: refuse, drop (the row), mean (of the column),
+                      or a number.'
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  decimal:
+                    description: The decimal mark, for a file that leaves it open.
+                    enum:
+                    - ','
+                    - .
+                    type: string
+                  sheet:
+                    description: The sheet of an Excel file. By default, the only one that has the label
+                      column.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  imageSize:
+                    description: The height and width to which images are resized.
+                    type: array
+                    items:
+                      type: integer
+                    maxItems: 2
+                    minItems: 2
+                  channels:
+                    description: 3 reads images in colour, and 1 in grey.
+                    type: integer
+                    minimum: 1
+                  pixelRange:
+                    description: The values of black and of white.
+                    type: array
+                    items:
+                      type: number
+                    maxItems: 2
+                    minItems: 2
+                  fineTuneFrom:
+                    description: 'The stored model to start from, as a path or s3://: a Keras file, a
+                      TensorFlow checkpoint, a .safetensors file, or a job''s round as STORE/JOB[@ROUND].'
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
+                  useCuda:
+                    description: Run on a GPU. By default, if TensorFlow sees one.
+                    type: boolean
+                  memoryFraction:
+                    description: The share of each GPU's memory that may be used. By default, 0.7 for
+                      a session.
+                    type: number
+                    exclusiveMinimum: true
+                    minimum: 0
+                  intraOpThreads:
+                    description: Threads within one operation. By default, one for each core.
+                    type: integer
+                    minimum: 1
+                  interOpThreads:
+                    description: Operations that run at the same time. By default, one for each core.
+                    type: integer
+                    minimum: 1
+                  logDevicePlacement:
+                    description: Log the device on which each operation runs.
+                    type: boolean
+                  tpu:
+                    description: 'Run on a TPU: local, or grpc://HOST:PORT.'
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
                 default: {}
               sites:
                 description: Each has a name, and whatever differs from worker.
@@ -321,11 +404,6 @@ spec:
                       minLength: 1
                     validData:
                       description: The data on which to evaluate each round's global model.
-                      type: string
-                      maxLength: 4096
-                      minLength: 1
-                    label:
-                      description: The column that holds the targets.
                       type: string
                       maxLength: 4096
                       minLength: 1
@@ -366,6 +444,95 @@ spec:
                       minLength: 1
                     output:
                       description: Where to save the final model.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    label:
+                      description: The column, or the array of an .npz, that holds the targets.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    features:
+                      description: The columns to learn from, with commas between them. By default, all
+                        but the label.
+                      type: array
+                      items:
+                        type: string
+                    ignore:
+                      description: Columns to leave out, such as an id.
+                      type: array
+                      items:
+                        type: string
+                    categories:
+                      description: Columns to read as text although they look like numbers or ids, such
+                        as a postcode.
+                      type: array
+                      items:
+                        type: string
+                    missing:
+                      description: 'What to do with empty cells: refuse, drop (the row), mean (of the
+                        column), or a number.'
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    decimal:
+                      description: The decimal mark, for a file that leaves it open.
+                      enum:
+                      - ','
+                      - .
+                      type: string
+                    sheet:
+                      description: The sheet of an Excel file. By default, the only one that has the label
+                        column.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    imageSize:
+                      description: The height and width to which images are resized.
+                      type: array
+                      items:
+                        type: integer
+                      maxItems: 2
+                      minItems: 2
+                    channels:
+                      description: 3 reads images in colour, and 1 in grey.
+                      type: integer
+                      minimum: 1
+                    pixelRange:
+                      description: The values of black and of white.
+                      type: array
+                      items:
+                        type: number
+                      maxItems: 2
+                      minItems: 2
+                    fineTuneFrom:
+                      description: 'The stored model to start from, as a path or s3://: a Keras file,
+                        a TensorFlow checkpoint, a .safetensors file, or a job''s round as STORE/JOB[@ROUND].'
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
+                    useCuda:
+                      description: Run on a GPU. By default, if TensorFlow sees one.
+                      type: boolean
+                    memoryFraction:
+                      description: The share of each GPU's memory that may be used. By default, 0.7 for
+                        a session.
+                      type: number
+                      exclusiveMinimum: true
+                      minimum: 0
+                    intraOpThreads:
+                      description: Threads within one operation. By default, one for each core.
+                      type: integer
+                      minimum: 1
+                    interOpThreads:
+                      description: Operations that run at the same time. By default, one for each core.
+                      type: integer
+                      minimum: 1
+                    logDevicePlacement:
+                      description: Log the device on which each operation runs.
+                      type: boolean
+                    tpu:
+                      description: 'Run on a TPU: local, or grpc://HOST:PORT.'
                       type: string
                       maxLength: 4096
                       minLength: 1
