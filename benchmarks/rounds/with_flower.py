@@ -12,7 +12,7 @@ from flwr.compat.client.app import start_client
 from flwr.compat.server.app import start_server
 from flwr.server import ServerConfig
 from flwr.server.strategy import FedAvg
-from workload import Workload, main
+from workload import Workload, main, peak_bytes
 
 
 class AddOne(NumPyClient):
@@ -37,7 +37,8 @@ def serve(address: str, load: Workload) -> None:
         initial_parameters=ndarrays_to_parameters(load.weights()),
     )
     start_server(server_address=address, config=ServerConfig(load.rounds), strategy=strategy)
-    load.report(ends[1:], parameters_to_ndarrays(final[0]))
+    peak = peak_bytes()
+    load.report(ends[1:], parameters_to_ndarrays(final[0]), peak)
 
 
 def work(address: str, load: Workload, index: int) -> None:

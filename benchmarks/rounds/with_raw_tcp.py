@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from workload import Workload, main
+from workload import Workload, main, peak_bytes
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -41,7 +41,7 @@ def serve(address: str, load: Workload) -> None:
                 updates[0] += update
             np.divide(updates[0], load.workers, out=model)
             ends.append(time.time())
-    load.report(ends, np.split(model, load.tensors))
+    load.report(ends, np.split(model, load.tensors), peak_bytes())
 
 
 def work(address: str, load: Workload, index: int) -> None:

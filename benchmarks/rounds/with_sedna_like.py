@@ -4,9 +4,10 @@ import asyncio
 from concurrent.futures import Executor
 
 import numpy as np
-from workload import Workload, main
+from workload import Workload, main, peak_bytes
 
-from sedna_like import Aggregator
+from sedna_like import Checkpoints
+from sedna_like.cli.app import run
 from sedna_like.federated.edge.participation import Participation
 from sedna_like.federated.edge.site import Site
 from sedna_like.settings import WorkerSettings
@@ -35,17 +36,13 @@ def tls_dir(load: Workload, name: str) -> str | None:
 
 
 def serve(address: str, load: Workload) -> None:
-    last = Aggregator(
-        job="bench",
-        store=load.store,
-        listen=address,
-        rounds=load.rounds,
-        workers=load.workers,
-        quorum=load.workers,
-        tls_dir=tls_dir(load, "aggregator"),
-    ).run()
+    flags = ["aggregator", "--job=bench", f"--store={load.store}", f"--listen={address}"]
+    flags += [f"--rounds={load.rounds}", f"--workers={load.workers}", f"--quorum={load.workers}"]
+    flags += [f"--tls-dir={tls_dir(load, 'aggregator')}"] if load.certificates else []
+    assert run(flags) == 0
+    peak = peak_bytes()
     ends = [entry.closed_at.timestamp() for entry in read_history(load.store, "bench")[1:]]
-    load.report(ends, last.weights)
+    load.report(ends, Checkpoints(load.store, "bench").load().weights, peak)
 
 
 def work(address: str, load: Workload, first: int) -> None:

@@ -1,10 +1,10 @@
 """The task that every system is given: workers add 1 to the weights, and the server averages."""
 
 import json
-import resource
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -23,14 +23,18 @@ class Workload:
         count = int(self.megabytes * 1e6 / 4 / self.tensors)
         return [np.full(count, index, np.float32) for index in range(self.tensors)]
 
-    def report(self, round_ends: list[float], weights: list[np.ndarray]) -> None:
+    def report(self, round_ends: list[float], weights: list[np.ndarray], peak: int) -> None:
         """Check the result, and print the server's figures for run.py."""
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         assert len(round_ends) == self.rounds and len(weights) == self.tensors
         for index, tensor in enumerate(weights):
             extremes = [tensor.min(), tensor.max()]
             assert np.allclose(extremes, index + self.rounds, atol=0.01), (index, extremes)
         print(json.dumps({"seconds": np.diff(round_ends).tolist(), "peak_bytes": peak}))
+
+
+def peak_bytes() -> int:
+    """Return this process's own peak. ru_maxrss would start at that of its parent."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def main(

@@ -87,7 +87,7 @@ async def listening(
         expiry = listener.certificate_expires_at
         stack.enter_context(exposing(metrics.registry, job.metrics_listen, expiry))
         await driver.resume(lingers=lingers)
-        server, address = listener.open()
+        server, address = listener.open(job.sample_size or job.workers)
         await FederationService(hub, listener).add_to(server)
         await server.start()
         stack.push_async_callback(server.stop, None)

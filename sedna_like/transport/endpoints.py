@@ -9,9 +9,9 @@ from cryptography import x509
 
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.settings import Address
-from sedna_like.transport import flow_control
 from sedna_like.transport.credentials import Credentials, Revocations
 from sedna_like.transport.diagnosis import diagnose
+from sedna_like.transport.flow_control import window_options
 from sedna_like.transport.proxies import proxy_for
 
 MAX_MESSAGE_BYTES = 4 * 2**20
@@ -61,8 +61,8 @@ class Listener(_Endpoint):
         super().__init__(address, tls_dir, insecure, serving=True)
         self._revocations = Revocations(self._credentials) if self._credentials else None
 
-    def open(self) -> tuple[grpc.aio.Server, Address]:
-        """Bind a server, and return it with its address, in which a port of 0 is filled in."""
+    def open(self, clients: int = 64) -> tuple[grpc.aio.Server, Address]:
+        """Bind a server for about so many clients. In the address, a port of 0 is filled in."""
         address = self.address
         options = [
             *_shared_options(SLOW_LINK_PATIENCE),
@@ -70,7 +70,7 @@ class Listener(_Endpoint):
             ("grpc.so_reuseport", 0),
             # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.
             ("grpc.http2.max_ping_strikes", 0),
-            *flow_control.SERVER_OPTIONS,
+            *window_options(clients),
         ]
         server = grpc.aio.server(options=options)
         try:
@@ -121,7 +121,6 @@ class Dialer(_Endpoint):
             # Despite its name, this is how long an attempt to connect may take.
             ("grpc.min_reconnect_backoff_ms", round(KEEPALIVE_SECONDS * 1000)),
             ("grpc.http_proxy", self._proxy.url) if self._proxy else ("grpc.enable_http_proxy", 0),
-            *flow_control.CLIENT_OPTIONS,
         ]
         target = f"dns:///{self.address}"
         if (own := self._credentials) is None:
