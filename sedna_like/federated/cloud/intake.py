@@ -84,8 +84,7 @@ class Intake:
     ) -> pb.AggregatorMessage | None:
         self._hub.metrics.received.inc(len(data))
         try:
-            upload.write(upload.received, data)
-            upload.received += len(data)
+            await upload.append(data)
             if not upload.is_whole:
                 return None
             small = upload.packing.size <= INLINE_BYTES

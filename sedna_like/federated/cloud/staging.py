@@ -1,8 +1,11 @@
 """Where uploads wait for their round to close: in memory up to a budget, then on disk."""
 
+import asyncio
 import errno
 import tempfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import xxhash
@@ -21,8 +24,13 @@ class _Spill:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._lock = threading.Lock()
+        # One thread, so that a write left over from a closed round cannot overtake a later one.
+        self._writer = ThreadPoolExecutor(1)
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
+    async def write(self, offset: int, data: bytes | memoryview) -> None:
+        await asyncio.wrap_future(self._writer.submit(self._write, offset, data))
+
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
             self._file.seek(offset)
             self._file.write(data)
@@ -36,7 +44,9 @@ class _Spill:
         return data
 
     def close(self) -> None:
-        self._file.close()
+        self._writer.shutdown(cancel_futures=True)
+        with suppress(OSError):  # what a full disk has left unwritten is no longer wanted
+            self._file.close()
 
 
 class Upload:
@@ -53,16 +63,14 @@ class Upload:
     def is_whole(self) -> bool:
         return self.received == self.packing.size
 
-    @property
-    def is_on_disk(self) -> bool:
-        return isinstance(self.place, tuple)
-
-    def write(self, offset: int, data: bytes | memoryview) -> None:
+    async def append(self, data: bytes | memoryview) -> None:
+        offset = self.received
         if isinstance(self.place, tuple):
             spill, start = self.place
-            spill.write(start + offset, data)
+            await spill.write(start + offset, data)
         else:
             self.place[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+        self.received = offset + len(data)
 
     def read(self, block: Segment) -> Array:
         if isinstance(self.place, tuple):
