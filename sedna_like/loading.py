@@ -25,7 +25,7 @@ def load_object(reference: str) -> Any:
         module = _import_file(Path(source).resolve()) if is_file else _import_module(source)
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserModuleError(
             f"Cannot load {reference}: importing it raised {type(error).__name__}: {error}. "
             "Fix the module, or install what it needs."

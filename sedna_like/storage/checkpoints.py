@@ -62,9 +62,15 @@ class Checkpoints:
 
         Raises `DamagedError` unless its bytes are intact.
         """
-        manifest = find_manifest(self._journal, round)
-        model = self._journal.model(manifest)
-        return checkpoint_of(manifest, model, readable_evaluation(self._journal, manifest))
+        while True:
+            manifest = find_manifest(self._journal, round)
+            try:
+                model = self._journal.model(manifest)
+                return checkpoint_of(manifest, model, readable_evaluation(self._journal, manifest))
+            except DamagedError:
+                # A running job may have pruned it since, in favour of a newer last or best.
+                if find_manifest(self._journal, round) == manifest:
+                    raise
 
 
 def no_rounds(journal: Journal) -> InputError:

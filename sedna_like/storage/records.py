@@ -35,6 +35,15 @@ class Contribution:
     """From the round's start until the answer counted."""
 
 
+@dataclass(frozen=True)
+class Enrolment:
+    """What a restarted aggregator must know of a worker before it has reconnected."""
+
+    evaluates: bool
+    farewell: str | None = None
+    """Why it has left, if it has. It is then not waited for."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     """A round exists exactly when its manifest does. It is also the round's audit trail."""
@@ -56,8 +65,7 @@ class Manifest:
     strategy_state: StoredObject | None
     hyperparameters: dict[str, Any]
     """Those that the aggregator sent for this round."""
-    enrolled: dict[str, bool]
-    """The workers that a restarted aggregator expects, and whether each evaluates."""
+    enrolled: dict[str, Enrolment]
     participants: dict[str, Contribution]
     rejected: dict[str, str]
     absent: dict[str, str]

@@ -61,5 +61,6 @@ def describe_strategy(strategy: Strategy) -> str:
     if isinstance(strategy, Clipped):
         return f"Clipped({describe_strategy(strategy.inner)}, clip_norm={strategy.clip_norm:g})"
     values = sorted(vars(strategy).items() if dataclasses.is_dataclass(type(strategy)) else ())
+    values += [("slots", strategy.slots)] if strategy.slots else []
     listed = (f"{name}={value:g}" for name, value in values if isinstance(value, int | float))
     return f"{type(strategy).__name__}({', '.join(listed)})"

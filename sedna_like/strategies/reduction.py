@@ -78,7 +78,7 @@ class Reduction:
                     yield place, reduce(np.maximum, (u.read(place) for u in self._updates))
                 else:
                     yield place, np.reshape(surveyed.combine(block), place.count)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise EstimatorError(
                 f"The strategy {type(strategy).__name__} raised {type(error).__name__}: {error}"
             ) from error

@@ -1,6 +1,7 @@
 """Run asynchronous code from blocking code: from any thread, and inside a running event loop."""
 
 import asyncio
+import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine
@@ -8,19 +9,27 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, TypeVar
 
+from sedna_like.errors import InputError
 from sedna_like.weights.buffers import keep_heap_warm
 
 T = TypeVar("T")
 
 _loop: asyncio.AbstractEventLoop | None = None
+_owner = 0
 _starting = threading.Lock()
 
 
 def _shared_loop() -> asyncio.AbstractEventLoop:
     """grpc.aio has one poller for the process, and several loops would race for its events."""
-    global _loop
+    global _loop, _owner
+    if _loop is not None and _owner != os.getpid():
+        raise InputError(
+            "This process was forked from one that has used gRPC, which does not survive a fork. "
+            "Start it with multiprocessing.get_context('spawn')."
+        )
     with _starting:
         if _loop is None:
+            _owner = os.getpid()
             keep_heap_warm()
             _loop = asyncio.new_event_loop()
             threading.Thread(target=_loop.run_forever, name="sedna-like", daemon=True).start()

@@ -179,3 +179,26 @@ def test_state_dir_carries_state_into_the_same_job_only(tmp_path, caplog):
     saved.write_bytes(saved.read_bytes()[:-1] + b"!")
     assert final("second", 2) == 1 + 1
     assert "a.safetensors is damaged" in caplog.text
+
+
+def test_nan_does_not_live_on_in_the_carried_state(job):
+    class Diverging(Counting):
+        def set_state(self, state):
+            self.count = float(state["count"])
+
+        def train(self, data, round_number):
+            self.count += np.nan if round_number == 2 else 0
+            super().train(data)
+
+    running = job.aggregator(rounds=3, quorum=1), job.worker("a"), job.worker("b", Diverging)
+    assert finish(*running).train_metrics
+    assert [list(job.checkpoints.load(r).rejected) for r in (1, 2, 3)] == [[], ["b"], []]
+
+
+def test_a_straggler_holds_nobody_up_at_the_end_and_still_gets_the_model(job):
+    hung = Held(1)
+    aggregator = job.aggregator(rounds=1, quorum=1, round_timeout=3)
+    workers = job.worker("a", step=5), job.worker("b", hung)
+    assert aggregator.result().weights[0][0] == 5
+    hung.release.set()
+    assert [worker.result().weights[0][0] for worker in workers] == [5, 5]

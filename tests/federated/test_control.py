@@ -1,5 +1,7 @@
 """Strategies, sampling, schedules, early stopping and compression in whole jobs."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -46,7 +48,9 @@ def test_a_users_strategy_resumes_with_its_state_and_no_other_may(job):
         return job.aggregator(workers=1, rounds=rounds, strategy=create_strategy(name, parameters))
 
     assert finish(run(1), job.worker("a")).weights[0][0] == 1
-    with pytest.raises(InputError, match=r"with Lookahead\(fraction=0.5\), not .*--initial-model"):
+    with pytest.raises(
+        InputError, match=r"with Lookahead\(fraction=0.5, slots=1\), not .*--initial-model"
+    ):
         run(3, fraction=0.1).result()
     assert finish(run(3), job.worker("a")).weights[0][0] == 4
 
@@ -170,3 +174,41 @@ def test_statistics_leave_a_site_only_for_standardize_and_classes_give_the_numbe
     assert seen("scaled", standardize=True, classes=["dog", "cat"]) == [([-1], [1]), ([1], [0])]
     with pytest.raises(InputError, match="started with other classes"):
         Job(tmp_path, "scaled").aggregator(classes=["cat", "dog"]).result()
+
+
+def test_a_sample_without_samples_is_widened(job):
+    workers = job.worker("a", data=rows(0)), job.worker("b")
+    assert finish(job.aggregator(rounds=8, sample_size=1), *workers).weights[0][0] == 8
+    assert {"a": 0, "b": 1} in [entry.workers for entry in read_history(job.store, "job")]
+
+
+def test_hyperparameters_arrive_as_they_were_given(job):
+    class Spy(Adder):
+        def train(self, data, class_weight, limit):
+            self.seen = class_weight, limit
+
+    given, worker = {"class_weight": {0: 1.0, 1: 5.0}, "limit": np.inf}, job.worker("a", Spy)
+    finish(job.aggregator(workers=1, hyperparameters=given), worker)
+    assert worker.result().seen == tuple(given.values())
+
+
+def test_without_evaluators_the_hook_does_not_wait_for_the_next_round(job):
+    hooked = [threading.Event() for _ in range(3)]
+
+    class Waiting(Adder):
+        def train(self, data, round_number):
+            return {"hooked": hooked[round_number - 1].wait(10)}
+
+    aggregator = job.aggregator(workers=1, after_round=lambda last: hooked[last.round].set())
+    assert finish(aggregator, job.worker("a", Waiting)).train_metrics == {"hooked": 1}
+
+
+@pytest.mark.parametrize("error", [SystemExit, StopIteration])
+def test_no_exception_of_a_hook_hangs_the_job(job, error):
+    def hook(checkpoint):
+        raise error
+
+    worker = job.worker("a")
+    with pytest.raises(EstimatorError, match=error.__name__):
+        job.aggregator(workers=1, after_round=hook).result()
+    finish(job.aggregator(workers=1), worker)

@@ -45,6 +45,9 @@ class Job(RuleBasedStateMachine):
         if self.manifests:
             round = len(self.manifests) - 1
             self.state.resume(self.schema, LAYOUT, self.manifests[-1], self.now)
+            self.lost_at |= {
+                n: self.now for n, known in self.manifests[-1].items() if known.farewell
+            }
             self.state.announce(round, self.now, evaluated=round in self.evaluated)
         self.settle()
 
@@ -66,7 +69,7 @@ class Job(RuleBasedStateMachine):
 
     @rule()
     def an_odd_model_applies(self):
-        if self.state.admission.layout:
+        if self.manifests:
             self.state.connect("odd", Applicant("", False, Description()))
             self.state.offer_layout("odd", OTHER_LAYOUT)
             assert self.state.orders_for("odd") == []
@@ -125,7 +128,7 @@ class Job(RuleBasedStateMachine):
                 chosen = self.settings.sample_size or 3
                 assert 2 * counted > max(0, chosen - (len(poll.answers) - counted)), "below quorum"
             self.schema = self.state.schema
-            self.manifests.append({n: m.evaluates for n, m in self.state.roster.members.items()})
+            self.manifests.append(self.state.roster.enrolments())
             self.state.announce(poll.round, self.now)
 
     def advance(self):
@@ -155,8 +158,31 @@ class Job(RuleBasedStateMachine):
                 self.join(name)
             for _ in range(2 * ROUNDS + 6):
                 self.all_work()
-            assert self.state.is_over(self.now) and ROUNDS in self.evaluated
+            assert self.state.is_over(self.now)
+            evaluates = any(known.evaluates for known in self.manifests[ROUNDS].values())
+            assert ROUNDS in self.evaluated or not evaluates
 
 
 TestRoundLogic = Job.TestCase
 TestRoundLogic.settings = settings(max_examples=150, stateful_step_count=50)
+
+
+def founded(layout):
+    state = JobState(AggregatorSettings(job="job", workers=1, lost_after=LOST_AFTER), 0, None)
+    apply(state, layout, 0)
+    return state
+
+
+def apply(state, layout, now):
+    state.connect("a", Applicant(str(now), False, Description()))
+    state.advance(now)
+    state.offer_layout("a", layout)
+    state.advance(now)
+
+
+def test_a_founding_whose_workers_are_all_lost_starts_again():
+    state = founded(OTHER_LAYOUT)
+    state.disconnect("a", 1)
+    assert state.advance(1 + LOST_AFTER) is None
+    apply(state, LAYOUT, 50)
+    assert (state.admission.layout, state.orders_for("a")[-1].duty) == (LAYOUT, Duty.DONATE)

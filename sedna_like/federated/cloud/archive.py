@@ -14,7 +14,7 @@ from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError
 from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.plan import Plan
-from sedna_like.federated.cloud.snapshot import Snapshot, packing_of
+from sedna_like.federated.cloud.snapshot import Snapshot, bytes_of, packing_of
 from sedna_like.retry import retry
 from sedna_like.settings import AggregatorSettings
 from sedna_like.storage.best import Best
@@ -52,7 +52,8 @@ class Archive:
         await retry(lambda: self._attempt(self.journal.check_writable), patience)
         self._generations = await self._patiently(self.journal.generations)
         if self._generations and plan.initial is not None:
-            await self._patiently(self._check_started_from, plan.initial)
+            with suppress(DamagedError):
+                await self._patiently(self._check_started_from, plan.initial)
         for round in reversed(self._generations):
             try:
                 snapshot = await self._patiently(self._read, round, plan)
@@ -142,7 +143,8 @@ class Archive:
                 return
         raise InputError(
             f"{self.journal.url()} holds a job that started from another model than initial_model: "
-            f"{difference or 'the weights differ'}. Start a new job with another --job name."
+            f"{difference or 'the weights differ'}. Start a new job with another --job name, or "
+            "leave out initial_model to resume this one."
         )
 
     def _write(self, snapshot: Snapshot, stored_key: str | None) -> None:
@@ -151,8 +153,7 @@ class Archive:
         if manifest.frozen and manifest.round == 0:
             objects.append((manifest.frozen, model.packings.frozen, model.frozen.data))
         if manifest.strategy_state:
-            data = state.reshape(-1).view(np.uint8)
-            objects.append((manifest.strategy_state, packing_of(state), data))
+            objects.append((manifest.strategy_state, packing_of(state), bytes_of(state)))
         for stored, packing, data in objects:
             if stored.key != stored_key:
                 self.journal.put(stored.key, packing, [data.data])

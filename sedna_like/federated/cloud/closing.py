@@ -10,17 +10,23 @@ import msgspec
 
 from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.hub import Hub
-from sedna_like.federated.cloud.snapshot import Snapshot, payload_of
+from sedna_like.federated.cloud.snapshot import Snapshot, bytes_of
 from sedna_like.federated.cloud.staging import Upload
 from sedna_like.federated.logic.state import Closed
 from sedna_like.storage.journal import new_object
-from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest, StoredObject
+from sedna_like.storage.records import (
+    Contribution,
+    Enrolment,
+    EvaluationRecord,
+    Manifest,
+    StoredObject,
+)
 from sedna_like.strategies.catalogue import describe_strategy
 from sedna_like.strategies.reduction import Reduction, Update, fresh_state, mean_metrics
 from sedna_like.strategies.strategy import Floats
 from sedna_like.weights.compression import Compressor
 from sedna_like.weights.layout import Array
-from sedna_like.weights.packing import Bytes, PackedModel, Segment
+from sedna_like.weights.packing import Bytes, PackedModel, Payload, Segment
 
 _AUDITED_SETTINGS = (
     "rounds",
@@ -37,7 +43,7 @@ _AUDITED_SETTINGS = (
 )
 
 
-def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, bool]) -> Snapshot:
+def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, Enrolment]) -> Snapshot:
     """Reduce the staged updates. This is slow, and runs beside the event loop."""
     poll, previous, generation = closed.poll, hub.snapshot, draft.generation
     uploads = {name: hub.staging.uploads[name] for name, a in poll.answers.items() if a.digest}
@@ -66,8 +72,10 @@ def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, bool
         changing=StoredObject(draft.key, model.changing.digest),
         frozen=frozen,
         strategy=describe_strategy(hub.plan.strategy),
-        strategy_state=new_object(poll.round, generation, payload_of(state)) if has_state else None,
-        hyperparameters=hub.hyperparameters,
+        strategy_state=new_object(poll.round, generation, Payload.of(bytes_of(state)))
+        if has_state
+        else None,
+        hyperparameters=msgspec.to_builtins(hub.hyperparameters, str_keys=True),
         enrolled=enrolled,
         participants=poll.answers,
         rejected=poll.rejected,

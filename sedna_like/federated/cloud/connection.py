@@ -185,7 +185,7 @@ class WorkerConnection:
         task.kind = getattr(pb.Task, order.duty.name)
         task.round, task.seed = order.round, seed_for(hub.settings.seed, order.round, self.name)
         if order.duty == Duty.TRAIN:
-            task.hyperparameters = msgspec.json.encode(hub.hyperparameters)
+            task.hyperparameters = msgspec.msgpack.encode(hub.hyperparameters)
             task.compression = hub.settings.compression or ""
         if hub.snapshot is not None:
             task.job_id = hub.snapshot.manifest.job_id

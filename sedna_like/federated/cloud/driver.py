@@ -51,7 +51,7 @@ class Driver:
         self._announce(snapshot, evaluated=evaluated)
         if evaluation:
             self._take_evaluation(evaluation)
-        unevaluated = not evaluated and any(manifest.enrolled.values())
+        unevaluated = self.state.evaluation is not None
         if manifest.round < self.state.last_round or unevaluated:
             logger.info("Resuming after round %d.", manifest.round)
         elif lingers:
@@ -94,7 +94,7 @@ class Driver:
     async def _store_round(self, closed: Closed) -> None:
         hub, archive = self._hub, self._archive
         hub.metrics.enter("reducing")
-        enrolled = {name: member.evaluates for name, member in self.state.roster.members.items()}
+        enrolled = self.state.roster.enrolments()
         with archive.draft(closed.poll.round, hub.packings.changing) as draft:
             snapshot = await in_background(close_round, hub, closed, draft, enrolled)
         hub.staging.clear()
@@ -148,8 +148,9 @@ class Driver:
             checkpoint = self._checkpoint()
             # A copy: the arrays themselves are being sent to the workers.
             checkpoint = replace(checkpoint, weights=[array.copy() for array in checkpoint.weights])
-            with blamed_on("after_round"):
-                await asyncio.wrap_future(self._caller.submit(hook, checkpoint))
+            await asyncio.wrap_future(
+                self._caller.submit(blamed_on("after_round")(hook), checkpoint)
+            )
 
     def _checkpoint(self) -> Checkpoint:
         snapshot = self._hub.snapshot

@@ -45,11 +45,15 @@ class Hub:
         """Those of the round in progress."""
         self.changed = asyncio.Event()
         """Set by a connection that has told the state something."""
+        self._packings: Packings | None = None
 
-    @cached_property
+    @property
     def packings(self) -> Packings:
-        assert self.state.admission.layout is not None
-        return Packings(self.state.admission.layout)
+        layout = self.state.admission.layout  # it can change until round 0 is stored
+        assert layout is not None
+        if self._packings is None or self._packings.layout is not layout:
+            self._packings = Packings(layout)
+        return self._packings
 
     @cached_property
     def compressor(self) -> Compressor | None:

@@ -32,13 +32,15 @@ class Plan:
         self.hyperparameters(1)
 
     def hyperparameters(self, round: int) -> dict[str, Any]:
-        """Return what the workers are sent for a round, as plain JSON values."""
+        """Return what the workers are sent for a round, as plain values."""
         with blamed_on("hyperparameters"):
             values = self._schedule(round)
         try:
-            values = msgspec.to_builtins(dict(values), enc_hook=lambda array: array.tolist())
-            plain = msgspec.json.decode(msgspec.json.encode(values), type=dict[str, Any])
-        except (AttributeError, TypeError, ValueError) as error:
+            # Not JSON, which would turn class_weight's keys into text, and infinity into null.
+            packed = msgspec.msgpack.encode(dict(values), enc_hook=lambda array: array.tolist())
+            plain = msgspec.msgpack.decode(packed, type=dict[str, Any])
+            msgspec.json.encode(plain)  # as the manifest will
+        except (AttributeError, TypeError, ValueError, OverflowError) as error:
             raise InputError(
                 f"The hyperparameters of round {round} cannot be sent: {error}. "
                 "Give a dict of numbers, text and lists."
@@ -57,7 +59,7 @@ def function_of(given: object, setting: str) -> Callable[..., Any]:
 def blamed_on(setting: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise EstimatorError(f"{setting} raised {type(error).__name__}: {error}") from error
 
 

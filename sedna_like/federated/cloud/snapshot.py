@@ -8,7 +8,7 @@ from sedna_like.data.schema import Schema
 from sedna_like.storage.records import Manifest
 from sedna_like.strategies.strategy import Floats
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import PackedModel, Packing, Payload
+from sedna_like.weights.packing import Bytes, PackedModel, Packing
 
 
 @dataclass(frozen=True)
@@ -24,5 +24,5 @@ def packing_of(state: Floats) -> Packing:
     return Packing(Layout.of([state]))
 
 
-def payload_of(state: Floats) -> Payload:
-    return Payload.of(state.reshape(-1).view(np.uint8))
+def bytes_of(state: Floats) -> Bytes:
+    return state.reshape(-1).view(np.uint8)

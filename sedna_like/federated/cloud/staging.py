@@ -109,9 +109,10 @@ class Staging:
     def open(self, name: str, packing: Packing, digest: str) -> Upload:
         """Return the worker's upload so far if it has this digest, and otherwise a new one."""
         known = self.uploads.get(name)
-        if known is None or known.digest != digest:
-            place = known.place if known else self._reserve(packing.size)
-            self.uploads[name] = Upload(packing, digest, place)
+        if known is None or known.packing is not packing:
+            self.uploads[name] = Upload(packing, digest, self._reserve(packing.size))
+        elif known.digest != digest:
+            self.uploads[name] = Upload(packing, digest, known.place)
         return self.uploads[name]
 
     def clear(self) -> None:

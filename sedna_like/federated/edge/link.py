@@ -43,6 +43,7 @@ class Link:
         self._tasks: deque[pb.Task] = deque()
         self._task_arrived = asyncio.Event()
         self._replies: asyncio.Queue[pb.AggregatorMessage | Chunk] = asyncio.Queue()
+        self.job_ended = asyncio.Event()
         self._leaving = False
         self._metrics = metrics
         self._answered_at: float | None = None
@@ -75,6 +76,8 @@ class Link:
                 case "task":
                     self._tasks.append(message.task)
                     self._task_arrived.set()
+                    if message.task.kind == pb.Task.FINISH:
+                        self.job_ended.set()
                 case "notice":
                     logger.info("%s: %s", self._label, printable(message.notice.text, 2000))
                 case "probe":

@@ -58,6 +58,7 @@ class Participation:
         self._held_round: int | None = None
         self._final: PackedModel | None = None
         self._finished = False
+        self._is_straggling = False
         self._failures = 0
         self._terms: tuple[Schema, list[str]] | None = None
 
@@ -70,6 +71,8 @@ class Participation:
                 except UnavailableError as error:
                     if not self._finished:
                         await self._outwait(error)
+            if self._is_straggling and self._final:
+                await self._finish(self._final)
 
     async def _outwait(self, error: UnavailableError) -> None:
         try:
@@ -158,6 +161,9 @@ class Participation:
                 await self._attempt(task, link, self._site.evaluate, model)
             case pb.Task.TRAIN:
                 await self._attempt(task, link, self._site.train, task, model)
+            case pb.Task.FINISH if self._is_straggling:
+                # The aggregator need not wait for training that nobody wants any more.
+                self._finished = True
             case pb.Task.FINISH:
                 await self._finish(model)
 
@@ -183,13 +189,15 @@ class Participation:
         """Do a task on the site, and send its result or why there is none."""
         began = time.monotonic()
         try:
-            result = await self._on_site(function, *args)
+            result = await self._unless_job_ends(link, function, *args)
         except (EstimatorError, InputError) as error:
             await self._report_failure(task, link, error)
             return
         finally:
             spent = self._metrics.task_seconds.labels(pb.Task.Kind.Name(task.kind).lower())
             spent.inc(time.monotonic() - began)
+        if result is None:
+            return
         if not isinstance(result, Update):
             evaluation = pb.Evaluation(
                 round=task.round, samples=result.samples, metrics=result.metrics
@@ -222,10 +230,19 @@ class Participation:
 
     async def _finish(self, model: PackedModel) -> None:
         await self._on_site(self._site.finish, model)
-        self._finished = True
+        self._finished, self._is_straggling = True, False
         logger.info(
             "Worker '%s' has the final model, round %d.", self._settings.name, self._held_round
         )
+
+    async def _unless_job_ends(
+        self, link: Link, function: Callable[..., T], *args: Any
+    ) -> T | None:
+        async def job_ended() -> None:
+            await link.job_ended.wait()
+            self._is_straggling = True
+
+        return await first_of(self._on_site(function, *args), job_ended())
 
     async def _on_site(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.wrap_future(self._executor.submit(function, *args))

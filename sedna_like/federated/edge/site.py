@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from sedna_like.federated.messages import report_problem
 from sedna_like.settings import WorkerSettings
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.compression import Compressor
-from sedna_like.weights.layout import Array, Layout, is_float
+from sedna_like.weights.layout import DTYPES, Array, Layout, is_float
 from sedna_like.weights.packing import PackedModel, Packings, Payload
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ class Site:
             self.backend.build(schema, seed=seed, data=self._train_data)
             roles = self.backend.weight_roles()
             layout = Layout.of(self.backend.get_weights(), roles)
-            self._first_state = self.backend.get_state()
+            self._first_state = self._carried_state()
             self._warn_of_unused(self._hyperparameters)
         if self._output:
             self.backend.check_save_path(self._output)
@@ -124,7 +125,7 @@ class Site:
                 logger.info("Saved the final model as %s.", self._output)
 
     def _trained(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> Memory:
-        sent = msgspec.json.decode(task.hyperparameters or b"{}")
+        sent = msgspec.msgpack.decode(task.hyperparameters) if task.hyperparameters else {}
         offered = {"seed": task.seed, **self._hyperparameters, **sent, "round_number": task.round}
         with blamed_on_estimator("in train"):
             self._warn_of_unused(sent)
@@ -134,7 +135,7 @@ class Site:
             result = self.backend.train(self._train_data, self._valid_data, **offered)
             report = _report_of(result, self._train_data, "train")
             update = self.packings.changing.pack(self._weights()) if report.samples else None
-            return Memory(assignment, report, update, self.backend.get_state())
+            return Memory(assignment, report, update, self._carried_state())
 
     def _remember(self, memory: Memory) -> None:
         known, new = self._memory, memory.assignment
@@ -142,9 +143,12 @@ class Site:
         # An aggregator that is behind, and about to lose its race, must not cost us our state.
         if known and is_same_job and known.carried and known.assignment.round > new.round:
             return
+        if (memory.carried or self._memory_file) and not self._is_finite(memory.update):
+            # NaN must neither live on in the carried state, nor be sent again after a restart.
+            self._memory = replace(memory, carried=self._state_before(new))
+            return
         self._memory = memory
-        # A worker that is restarted to mend an update of NaN must not send it again.
-        if self._memory_file and self._is_finite(memory.update):
+        if self._memory_file:
             self._memory_file.write(memory)
 
     def _state_before(self, assignment: Assignment) -> dict[str, Array]:
@@ -157,6 +161,16 @@ class Site:
             )
             return self._first_state
         return memory.carried
+
+    def _carried_state(self) -> dict[str, Array]:
+        state = self.backend.get_state()
+        for name, value in state.items() if self._memory_file else ():
+            if value.dtype.name not in DTYPES:
+                raise InputError(
+                    f"get_state() gives {name!r} as {value.dtype}, which state_dir cannot hold. "
+                    "Give arrays of numbers."
+                )
+        return state
 
     def _is_finite(self, update: Payload | None) -> bool:
         floats = (s for s in self.packings.changing.segments if is_float(s.dtype.name))

@@ -20,7 +20,7 @@ class Founding:
         self._initial = initial
         self._settings = settings
         self._timeout = settings.round_timeout
-        self._failed_donors: dict[str, str] = {}
+        self.failed_donors: dict[str, str] = {}
 
     def asks(self, applicant: Applicant) -> bool:
         """Say whether the schema needs statistics that this applicant has yet to give."""
@@ -44,23 +44,30 @@ class Founding:
 
     def donation(
         self, poll: Poll[Contribution] | None, roster: Roster, now: float
-    ) -> Poll[Contribution]:
-        """Return the poll for round 0: one donor after another, by name, until one succeeds."""
+    ) -> Poll[Contribution] | None:
+        """Return the poll for round 0: one donor after another, by name, until one succeeds.
+
+        None means that those who have not failed are lost, and may return.
+        """
         if self._initial is not None:
             return Poll(0, (), now, self._timeout)
         if poll is not None:
             if poll.answers:
-                poll.rejected = self._failed_donors
+                poll.rejected = self.failed_donors
             if poll.answers or not poll.is_settled(roster, now):
                 return poll
-            self._failed_donors |= poll.rejected | poll.absent(roster, now)
-        donors = roster.members.keys() - self._failed_donors.keys()
+            silent = {
+                n: why for n, why in poll.absent(roster, now).items() if not roster.absence(n, now)
+            }
+            self.failed_donors |= poll.rejected | silent
+        donors = roster.members.keys() - self.failed_donors.keys()
         if not donors:
             raise JobError(
-                f"No worker could give a starting model{named(self._failed_donors)}. "
+                f"No worker could give a starting model{named(self.failed_donors)}. "
                 "Fix the estimator's first weights, or give initial_model."
             )
-        return self.donation(Poll(0, [min(donors)], now, self._timeout), roster, now)
+        first = min((name for name in donors if not roster.absence(name, now)), default=None)
+        return Poll(0, [first], now, self._timeout) if first else None
 
     def _choose_layout(self, offers: Mapping[str, Layout]) -> Layout:
         """Take the most common layout that fits the initial model. Ties go by name."""

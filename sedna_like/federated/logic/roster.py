@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sedna_like.storage.records import Enrolment
+
 
 @dataclass
 class Member:
@@ -29,6 +31,9 @@ class Roster:
 
     def is_connected(self, name: str) -> bool:
         return self.members[name].away_since is None
+
+    def enrolments(self) -> dict[str, Enrolment]:
+        return {name: Enrolment(m.evaluates, m.farewell) for name, m in self.members.items()}
 
     def loss_times(self) -> list[float]:
         return [

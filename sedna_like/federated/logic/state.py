@@ -16,7 +16,7 @@ from sedna_like.federated.logic.founding import Founding
 from sedna_like.federated.logic.polls import Poll, named
 from sedna_like.federated.logic.roster import Member, Roster
 from sedna_like.settings import AggregatorSettings
-from sedna_like.storage.records import Contribution
+from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.strategies.sampling import sample
 from sedna_like.weights.layout import Layout
 
@@ -78,11 +78,13 @@ class JobState:
         return self.admission.schema
 
     def resume(
-        self, schema: Schema, layout: Layout, enrolled: Mapping[str, bool], now: float
+        self, schema: Schema, layout: Layout, enrolled: Mapping[str, Enrolment], now: float
     ) -> None:
         self.admission.schema, self.admission.layout, self._founding = schema, layout, None
-        for name, evaluates in enrolled.items():
-            self.roster.members[name] = Member(evaluates, away_since=now)
+        for name, known in enrolled.items():
+            self.roster.members[name] = Member(
+                known.evaluates, away_since=now, farewell=known.farewell
+            )
 
     # What workers do.
 
@@ -138,8 +140,8 @@ class JobState:
     ) -> None:
         """Round `round` is durable. With `may_stop`, the next waits for this one's evaluation."""
         self.stored_round, self.stuck_since, self._may_stop = round, None, may_stop
-        if not evaluated:
-            evaluators = (name for name, member in self.roster.members.items() if member.evaluates)
+        evaluators = [name for name, member in self.roster.members.items() if member.evaluates]
+        if evaluators and not evaluated:
             self.evaluation = Poll(round, evaluators, now, self.settings.round_timeout)
         self.revision += 1
 
@@ -151,12 +153,9 @@ class JobState:
         complete = self.training is None or self._advance_training(self.training, now)
         if poll := self.evaluation:
             # While training goes on, a late evaluation costs nothing to wait for.
-            answered = bool(poll.chosen) and not poll.unanswered()
-            if not answered and not (complete and poll.is_settled(self.roster, now)):
+            if poll.unanswered() and not (complete and poll.is_settled(self.roster, now)):
                 return None
             self.evaluation = None
-            if not poll.chosen:
-                return self.advance(now)
             return Closed(Step.STORE_EVALUATION, poll, poll.absent(self.roster, now))
         if self.training and complete:
             poll, self.training = self.training, None
@@ -233,17 +232,25 @@ class JobState:
     def _advance_founding(self, founding: Founding, now: float) -> Closed | None:
         late = now >= founding.deadline
         needed = self.quorum() if late else self.settings.workers
+        founders = [name for name in self.roster.members if not self.roster.absence(name, now)]
+        if self.schema is not None and not founders and not self.applicants:
+            # Nothing is stored yet, so those who come next need not match those who have gone.
+            self.admission.schema = self.admission.layout = self.training = None
+            self.roster.members.clear()
+            founding.failed_donors.clear()
         while founding.decide(self.admission, needed):
             for name in list(self.applicants):
                 self._review(name)
             self.revision += 1
         founders = [name for name in self.roster.members if not self.roster.absence(name, now)]
-        if self.training is None and len(founders) < needed:
-            self._check_patience(late or len(self.present()) < self.quorum(), now)
+        enough = self.training is not None or len(founders) >= needed
+        poll = founding.donation(self.training, self.roster, now) if enough else None
+        self.revision += poll is not self.training
+        if poll is None:
+            self.training = None
+            self._check_patience(enough or late or len(self.present()) < self.quorum(), now)
             return None
         self.stuck_since = None
-        poll = founding.donation(self.training, self.roster, now)
-        self.revision += poll is not self.training
         if poll.unanswered():
             self.training = poll
             return None
@@ -276,9 +283,22 @@ class JobState:
                 poll.ask_again()
                 self._newcomers.clear()
                 self.revision += 1
+        if shortfall > 0 and self.settings.sample_size:
+            self._widen_sample(poll, shortfall, now)
         settled = poll.is_settled(self.roster, now)
         self._check_patience(settled and shortfall > 0, now)
         return settled and shortfall <= 0
+
+    def _widen_sample(self, poll: Poll[Contribution], shortfall: int, now: float) -> None:
+        """A restart would draw the same sample, so one that cannot succeed must not be final."""
+        others = self.roster.members.keys() - poll.chosen
+        if now >= poll.deadline:
+            drawn = list(filter(self.roster.is_connected, others))
+        else:
+            needed = shortfall - len(poll.unanswered())
+            drawn = sample(others, needed, self.settings.seed, poll.round) if needed > 0 else []
+        poll.chosen.update(drawn)
+        self.revision += bool(drawn)
 
     def _check_patience(self, stuck: bool, now: float) -> None:
         if not stuck:
