@@ -15,6 +15,7 @@ import pandas as pd
 
 from sedna_like.data import load
 
+REPEATS = 5
 READERS = {"pandas": pd.read_csv, "load": lambda path: load(path, label="exercise")}
 
 
@@ -46,10 +47,9 @@ def main(sizes: list[int]) -> None:
         for size in sizes:
             write(path, size)
             # A process for each, so that its peak memory is its own.
-            (theirs, their_peak), (ours, our_peak) = (
-                map(float, subprocess.check_output([sys.executable, __file__, name, path]).split())
-                for name in READERS
-            )
+            commands = [[sys.executable, __file__, name, path] for name in READERS]
+            runs = [[subprocess.check_output(c).split() for c in commands] for _ in range(REPEATS)]
+            (theirs, their_peak), (ours, our_peak) = np.median(np.array(runs, float), axis=0)
             print(
                 f"{path.stat().st_size / 1e6:7.0f} {theirs:9.2f} {ours:7.2f} {ours / theirs:6.2f} "
                 f"{their_peak:15.0f} {our_peak:13.0f}"
@@ -60,4 +60,4 @@ if __name__ == "__main__":
     if len(sys.argv) == 3 and sys.argv[1] in READERS:
         measure(*sys.argv[1:])
     else:
-        main([int(size) for size in sys.argv[1:]] or [50, 150, 500])
+        main([int(size) for size in sys.argv[1:]] or [50, 500])

@@ -65,6 +65,11 @@ class Images:
             batch[place] = self._pixels(self.locations[row])
         return batch
 
+    def subset(self, rows: Any) -> "Images":
+        """Return some of the images, still unread."""
+        chosen = np.arange(len(self))[rows]
+        return Images([self.locations[row] for row in chosen], self._read, self.format)
+
     def at(self, format: ImageFormat) -> "Images":
         """Return the same files, to be read in another size or range."""
         return Images(self.locations, self._read, format)

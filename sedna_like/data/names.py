@@ -9,7 +9,7 @@ from sedna_like.errors import printable
 
 def tidy(text: str) -> str:
     """Remove the differences that cannot be seen: odd spaces, and how an accent is encoded."""
-    visible = text.replace("\ufeff", "").replace("\u200b", "")
+    visible = text.replace("\ufeff", "").replace("\u200b", "").replace("\x1a", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 

@@ -14,6 +14,7 @@ from sedna_like.data import DataSource, load
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
 from sedna_like.storage.locations import open_store
+from tests.support.documents import run_document
 
 ROWS = [["b", "city", "a", "y"], [1, "Köln", 2.5, "cat"], [3, "Bonn", 1234, "dog"]]
 
@@ -174,3 +175,10 @@ def test_inspect_shows_rows_columns_types_and_label_counts(tmp_path, capsys):
     assert run(["inspect", path, "--label", "b", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["label_counts"] == {"1": 1, "3": 2}
     assert run(["inspect", path, "--label", "z"]) == 2
+
+
+@pytest.mark.slow
+def test_the_manual(start, tmp_path):
+    output = run_document("docs/data.md", start, tmp_path)
+    assert "[95.   82.25  1.  ] squat" in output
+    assert "[[40.  0.  1.]]" in output

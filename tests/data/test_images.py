@@ -32,6 +32,7 @@ def test_a_folder_gives_images_by_class(location, caplog):
     x, y = load(fill(location, PETS | litter), image_size=(2, 3), pixel_range=(-1, 1))
     assert (x.shape, y.tolist()) == ((2, 2, 3, 3), ["cat", "dog"])
     assert x[np.array([1, 0])][:, 0, 0].tolist() == [[1, -1, -1], [-1, -1, 1]]
+    assert x.subset([1])[:].tolist() == x[1:].tolist()
     assert (x[:].dtype, x[0].shape) == (np.float32, (2, 3, 3))
     assert "left out 1 files that are not images: 'notes.doc'" in caplog.text
 

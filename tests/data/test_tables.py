@@ -59,6 +59,9 @@ SAVED = {
     "padded title": "Visits;;;\nExported;1.5.2024;;\n;;;\n" + GERMAN,
     "title that names the label": "Kind\n" + CLEAN,
     "groups above the header": "body,body,place,target\n" + CLEAN,
+    "line breaks in the title and header": '"Visits\nin May"\n'
+    + CLEAN.replace("heart rate", '"heart\nrate"'),
+    "a quote in the title": '5" screens\n' + CLEAN,
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
     "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "separator after each row": CLEAN.replace("\n", ",\n").replace("kind,", "kind"),
@@ -197,9 +200,25 @@ def test_a_label_is_never_invented(read):
         read("a,y\n1,0\n2,\n", missing="mean")
 
 
-def test_a_fault_is_found_far_down_a_file_that_pandas_reads_in_pieces(read):
-    with pytest.raises(InputError, match="row 300002, column 'a': 'oops' is not a number"):
-        read("a,y\n" + "0.5,1\n" * 300_000 + "oops,1\n")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("padding", [0, 1])
+def test_an_accent_may_come_late_in_a_large_file(read, encoding, padding):
+    start = "a,y\n" + "1,cat\n" * ((2**20 - 4) // 6 - 1)
+    content = start.ljust(2**20 - 3 - padding) + "1,éé\n" + "1,Köln\n" * 9
+    assert set(read(content.encode(encoding)).y) == {"cat", "éé", "Köln"}
+
+
+@pytest.mark.parametrize("end", [b"1,K\xf6ln\n", b"1,\0\0"])
+def test_a_large_file_that_ends_in_other_bytes_is_refused(read, end):
+    with pytest.raises(InputError, match="is not text in one of"):
+        read("a,y\n1,é\n".encode() + b"1,cat\n" * 200_000 + end)
+
+
+@pytest.mark.parametrize("fault", ["oops;1", ";1", "1;2;3"])
+def test_a_fault_is_found_far_down_a_file_that_pandas_reads_in_pieces(read, fault):
+    rows = "0,5000000000000000000000000000000000;1\r\n" * 150_000
+    with pytest.raises(InputError, match=r"row 300004[,:]"):
+        read(f"Title\r\na;y\r\n{rows}\r\n{rows}{fault}\r\n")
 
 
 @pytest.mark.parametrize(

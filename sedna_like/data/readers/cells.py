@@ -126,7 +126,8 @@ class Column:
         return numbers
 
     def _finite(self, numbers: Array) -> Values:
-        if (huge := np.abs(numbers) > np.finfo(np.float32).max).any():
+        largest = np.finfo(np.float32).max
+        if (huge := (numbers > largest) | (numbers < -largest)).any():
             self.refuse(huge, "is infinite, or too large for float32", "Correct the cell.")
         return Values(numbers)
 

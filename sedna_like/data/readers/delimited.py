@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
@@ -27,20 +28,19 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
 class _Head(NamedTuple):
     separator: str
     rows: list[list[str]]
-    ends: list[int]
-    """The offset at which each row ends."""
 
 
 def read_delimited(location: str, settings: ReadingSettings) -> Table:
-    text = files.read_text(location)
-    declared = _SEP_LINE.match(text)
-    content = io.BytesIO(text.encode())
-    del text
-    heads = [_read_head(content, each) for each in (declared[1] if declared else _SEPARATORS)]
+    with files.open_text(location) as text:
+        return _parse(location, text, settings)
+
+
+def _parse(location: str, text: io.TextIOWrapper, settings: ReadingSettings) -> Table:
+    declared = _SEP_LINE.match(text.readline())
+    heads = [_read_head(text, each) for each in (declared[1] if declared else _SEPARATORS)]
     head = max(heads, key=lambda head: _fit(head, settings))
     if declared and head.rows:
         head.rows[0] = []
-    del declared
     header = find_header(location, head.rows, settings)
     columns = Columns(location, head.rows[header], settings)
     body = head.rows[header + 1 :]
@@ -51,40 +51,48 @@ def read_delimited(location: str, settings: ReadingSettings) -> Table:
         notation = Notation(settings.decimal or shown.pop(), certain=True)
     else:
         notation = Notation(None if shown else "," if head.separator == ";" else ".")
-    content.seek(head.ends[header])
+    # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
+    is_plain = (
+        "://" not in location
+        and text.encoding == "utf_8_sig"
+        and text.newlines in ("\n", "\r\n")
+        and not any("\n" in cell for row in head.rows[: header + 1] for cell in row)
+    )
+    text.seek(0)
     width = max(map(len, head.rows[header:]))
     as_text = columns.as_text if notation.mark else range(width)
     try:
         # A column that mixes numbers and text is examined afterwards, cell by cell.
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             cells = pd.read_csv(
-                content,
+                Path(location) if is_plain else text,
                 sep=head.separator,
                 header=None,
+                skiprows=header + 1,
                 names=list(range(width)),
                 dtype=dict.fromkeys(as_text, object),
                 decimal=notation.mark or ".",
                 keep_default_na=False,
-                na_values=[""],
+                na_values=["", "\x1a"],  # DOS programs end a file with Ctrl-Z
                 skip_blank_lines=False,
                 skipinitialspace=True,
             )
+    except UnicodeError:
+        raise
     except (ValueError, OverflowError) as error:
-        raise _explained(location, error, header + 1) from error
+        raise _explained(location, error) from error
     cells.index = pd.RangeIndex(header + 2, header + 2 + len(cells))
     return Table(location, columns, cells, notation)
 
 
-def _read_head(content: io.BytesIO, separator: str) -> _Head:
-    head = _Head(separator, [], [])
-    content.seek(0)
-    reader = csv.reader(map(bytes.decode, content), delimiter=separator, skipinitialspace=True)
+def _read_head(text: io.TextIOWrapper, separator: str) -> _Head:
+    rows = []
+    text.seek(0)
     # Under the wrong separator, a whole line is one cell, which may be too long for csv.
     with suppress(csv.Error):
-        for row in islice(reader, HEAD_ROWS):
-            head.rows.append(row)
-            head.ends.append(content.tell())
-    return head
+        for row in islice(csv.reader(text, delimiter=separator, skipinitialspace=True), HEAD_ROWS):
+            rows.append(row)
+    return _Head(separator, rows)
 
 
 def _fit(head: _Head, settings: ReadingSettings) -> tuple[bool, int]:
@@ -94,15 +102,15 @@ def _fit(head: _Head, settings: ReadingSettings) -> tuple[bool, int]:
     return any(names_label(row, settings) for row in split), max(lengths.values(), default=0)
 
 
-def _explained(location: str, error: Exception, rows_above: int) -> InputError:
+def _explained(location: str, error: Exception) -> InputError:
     if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
         return InputError(
-            f"{location}, row {int(long[2]) + rows_above}: there are {long[3]} cells, but "
+            f"{location}, row {long[2]}: there are {long[3]} cells, but "
             f"{long[1]} columns. Put quotes around a cell that holds the separator."
         )
     if quote := re.search(r"EOF inside string starting at row (\d+)", str(error)):
         return InputError(
-            f"{location}, row {int(quote[1]) + rows_above + 1}: a quote is opened and never "
+            f"{location}, row {int(quote[1]) + 1}: a quote is opened and never "
             "closed. Close it, or remove it."
         )
     return InputError(f"Cannot read {location}: {printable(str(error))}. Save it again as CSV.")

@@ -2,7 +2,10 @@
 
 import io
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from sedna_like.errors import InputError, printable
 from sedna_like.storage.locations import open_store, split_location
@@ -14,11 +17,16 @@ EXPANSION_ALLOWED_BYTES = 256 * 2**20
 
 
 def read(location: str) -> bytes:
+    with _open(location) as file:
+        return file.read()
+
+
+def _open(location: str) -> BinaryIO:
     if "://" in location:
-        return read_key(*split_location(location))
+        return io.BytesIO(read_key(*split_location(location)))
     path = Path(location).expanduser()
     try:
-        return path.read_bytes()
+        return path.open("rb")
     except FileNotFoundError:
         raise InputError(f"There is no data file {path.absolute()}. Check the path.") from None
     except OSError as error:
@@ -39,23 +47,51 @@ def is_folder(location: str) -> bool:
 
 
 def read_text(location: str) -> str:
-    """Return a file's text, with every line ending in \\n."""
+    with open_text(location) as text:
+        return text.read()
+
+
+@contextmanager
+def open_text(location: str) -> Iterator[io.TextIOWrapper]:
+    """Give a file's text, with every line ending in \\n."""
     from charset_normalizer import from_bytes
 
-    # Left to choose among all encodings, it takes short Western files for Asian ones.
-    match = from_bytes(
-        read(location),
-        cp_isolation=["utf_8", "utf_16", "cp1252"],
-        threshold=float("inf"),
-        preemptive_behaviour=False,
-    ).best()
-    if match is None or "\0" in (text := str(match)):
-        raise InputError(
-            f"{location} is not text in UTF-8, UTF-16 or Windows-1252. Save it as 'CSV UTF-8', "
-            "or, if it is a workbook, end its name in .xlsx."
-        )
-    # DOS programs end a file with Ctrl-Z.
-    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    problem = InputError(
+        f"{location} is not text in one of UTF-8, UTF-16 and Windows-1252. Save it as "
+        "'CSV UTF-8', or, if it is a workbook, end its name in .xlsx."
+    )
+    with _open(location) as file:
+        sample, has_zeros = _survey(file)
+        # Left to choose among all encodings, it takes short Western files for Asian ones.
+        match = from_bytes(
+            sample,
+            cp_isolation=["utf_8", "utf_16", "cp1252"],
+            threshold=float("inf"),
+            preemptive_behaviour=False,
+        ).best()
+        if match is None or (has_zeros and match.encoding != "utf_16"):
+            raise problem
+        file.seek(0)
+        try:
+            yield io.TextIOWrapper(file, match.encoding.replace("utf_8", "utf_8_sig"))
+        except UnicodeError as error:
+            raise problem from error
+
+
+def _survey(file: BinaryIO) -> tuple[bytes, bool]:
+    """Return the first block that is not ASCII, and whether any byte is 0.
+
+    To hold and decode a large file whole would take longer than to parse it.
+    """
+    sample, has_zeros = b"", False
+    while block := file.read(2**20):
+        if not sample and not block.isascii():
+            sample = block
+            # A character must not be cut in two.
+            while sample[-1] >= 0x80 and len(sample) < 2**20 + 4096 and (more := file.read(2)):
+                sample += more
+        has_zeros = has_zeros or b"\0" in block
+    return sample, has_zeros
 
 
 def read_archive(location: str) -> io.BytesIO:

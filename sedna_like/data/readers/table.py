@@ -36,7 +36,7 @@ class Table:
 
 def to_source(table: Table, settings: ReadingSettings) -> DataSource:
     cells, layout = table.cells, table.columns
-    if (empty := cells.isna().all(axis=1)).any():
+    if all(cells[i].hasnans for i in cells) and (empty := cells.isna().all(axis=1)).any():
         cells = cells[~empty]
     if cells.empty:
         raise InputError(f"{table.file} has a header but no rows. Give a file with data.")
