@@ -1,0 +1,8 @@
+"""Sedna's import paths: change `from sedna.` to `from sedna_like.compat.`.
+
+docs/migrating.md lists what is offered, and every difference.
+"""
+
+from sedna_like.compat.absent import explain_absent_names
+
+explain_absent_names(__name__)

@@ -1,0 +1,5 @@
+"""Aggregation, and the mining of hard examples."""
+
+from sedna_like.compat.absent import explain_absent_names
+
+explain_absent_names(__name__)

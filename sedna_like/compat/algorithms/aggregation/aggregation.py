@@ -1,0 +1,48 @@
+"""Rules that see every client's whole layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.common.class_factory import ClassFactory, ClassType
+from sedna_like.strategies.strategy import weighted_mean
+
+__all__ = ["AggClient", "BaseAggregation", "FedAvg"]
+explain_absent_names(__name__)
+
+
+@dataclass(eq=False)
+class AggClient:
+    num_samples: int = 0
+    weights: list[Any] = field(default_factory=list)
+
+
+class BaseAggregation(ABC):
+    def __init__(self) -> None:
+        self.total_size = 0
+        self.weights: Any = None
+
+    @abstractmethod
+    def aggregate(self, clients: Sequence[AggClient]) -> Any:
+        """Return the new layers, and set `total_size`."""
+
+
+@ClassFactory.register(ClassType.FL_AGG)
+class FedAvg(BaseAggregation):
+    """sum(n * w) / sum(n), layer by layer."""
+
+    def aggregate(self, clients: Sequence[AggClient]) -> Any:
+        self.total_size = sum(client.num_samples for client in clients)
+        if self.total_size:
+            samples = np.array([client.num_samples for client in clients], np.float64)
+            layers = zip(*(client.weights for client in clients), strict=True)
+            stacks = (np.array(layer, np.float64) for layer in layers)
+            self.weights = [
+                weighted_mean(stack.reshape(len(stack), -1), samples).reshape(stack.shape[1:])
+                for stack in stacks
+            ]
+        return self.weights

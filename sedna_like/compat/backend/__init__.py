@@ -1,0 +1,52 @@
+"""Choose a backend as Sedna does, by BACKEND_TYPE."""
+
+from pathlib import Path
+from typing import Any
+
+from sedna_like.backend.calling import is_unbuilt, named
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.backend.base import BackendBase
+from sedna_like.compat.backend.torch import TorchBackend
+from sedna_like.compat.common.config import Context
+from sedna_like.compat.common.log import LOGGER
+from sedna_like.compat.common.transfers import is_file
+
+__all__ = ["set_backend"]
+explain_absent_names(__name__)
+
+
+def set_backend(estimator: Any = None, config: Any = None) -> Any:
+    """Return the backend for `estimator`, which saves to MODEL_URL."""
+    if estimator is None:
+        return None
+
+    def setting(name: str) -> Any:
+        return (config and config.get(name)) or Context.get_parameters(name.upper())
+
+    url, name = setting("model_url"), setting("model_name")
+    backend = _kind_for(estimator)(estimator, model_save_path=url, model_name=name)
+    if url and Context.get_parameters("MODEL_LOAD_MODE", "file") == "file" and is_file(url):
+        backend.model_save_path = url.rpartition("/")[0] or Path(url).parent
+        backend.model_name = Path(url).name
+    return backend
+
+
+def _kind_for(estimator: Any) -> type[BackendBase]:
+    name = Context.get_parameters("BACKEND_TYPE", "TENSORFLOW").upper()
+    if name in ("TENSORFLOW", "KERAS"):
+        from sedna_like.compat.backend.tensorflow import KerasBackend, TFBackend
+
+        # Scripts leave TENSORFLOW in place for Keras 3 too, which cannot run in a graph.
+        takes_session = is_unbuilt(estimator) and named(estimator, {"sess": None})
+        return TFBackend if takes_session else KerasBackend
+    if name == "TORCH":
+        return TorchBackend
+    if name == "MINDSPORE":
+        return _MindSporeBackend
+    LOGGER.warning("BACKEND_TYPE is %s, so the estimator is called without a framework.", name)
+    return BackendBase
+
+
+class _MindSporeBackend(BackendBase):
+    framework = "mindspore"
+    extension = ".ckpt"

@@ -1,0 +1,131 @@
+"""Sedna's names and calling conventions, over the real backend."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sedna_like import backend
+from sedna_like.backend import model_files
+from sedna_like.backend.calling import accepted, named, takes_validation_data
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.common.log import LOGGER
+from sedna_like.compat.datasources import BaseDataSource
+from sedna_like.data import DataSource
+from sedna_like.errors import InputError
+
+__all__ = ["BackendBase"]
+explain_absent_names(__name__)
+
+
+class MissingModelError(InputError, FileExistsError):
+    """Sedna raises FileExistsError for a model that does not exist, and scripts catch that."""
+
+
+class BackendBase(backend.BackendBase):
+    extension = ".pkl"
+    """Of a model that has no MODEL_NAME."""
+
+    def __init__(
+        self,
+        estimator: Any,
+        fine_tune: bool = True,
+        *,
+        model_name: str | None = None,
+        use_npu: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(estimator, fine_tune, **options)
+        if use_npu:
+            LOGGER.warning("use_npu has no effect. Choose the device in the estimator.")
+        self.use_npu = False
+        self.use_cuda = bool(self.settings.use_cuda)
+        stem = f"model{'_finetune_' if fine_tune else ''}{self.framework}"
+        self.model_name = model_name or stem
+        if not re.search(r"\.[A-Za-z]\w*$", self.model_name):
+            self.model_name += self._extension_for(estimator, is_named=bool(model_name))
+
+    def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
+        """Call the estimator's `fit` or `train`. One that has only `fit(x, y)` is given those."""
+        fit = self._methods.own("fit")
+        if fit is None or (self.framework and self._methods.find("train")):
+            data = (self._as_taken_by("train", part) for part in (train_data, valid_data))
+            return super().train(*data, **hyperparameters)
+        if self.fine_tune:
+            self.finetune()
+        self.has_load, keywords = True, accepted(fit, hyperparameters)
+        with self.scope():
+            if named(fit, {"y": None}) and isinstance(train_data, BaseDataSource):
+                return fit(train_data.x, train_data.y, **keywords)
+            if takes_validation_data(fit, keywords):
+                return fit(train_data, valid_data, **keywords)
+            return fit(train_data, **keywords)
+
+    def update(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward("update", *arguments, **options)
+
+    def predict(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward("predict", *arguments, **options)
+
+    def predict_proba(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward("predict_proba", *arguments, **options)
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        return self._forward("evaluate", *arguments, **options)
+
+    def model_info(
+        self, model: str | Path, relpath: str | Path | None = None, result: Any = None
+    ) -> list[dict[str, Any]]:
+        # Sedna cuts the prefix off, and leaves a path that lies elsewhere as it is.
+        inside = relpath and Path(model).is_relative_to(relpath)
+        url = str(model).removeprefix(str(relpath).rstrip("/")) if inside else model
+        return super().model_info(url, None, result)
+
+    def _extension_for(self, estimator: Any, *, is_named: bool) -> str:
+        may_save = self.framework == "tensorflow" or inspect.isroutine(estimator)
+        if not (may_save or hasattr(estimator, "save")):
+            return ".safetensors"
+        return "" if is_named else self.extension
+
+    def _forward(self, name: str, *arguments: Any, **options: Any) -> Any:
+        method = self._methods.require(name)
+        if not arguments and "data" in options and not named(method, {"data": None}):
+            arguments = (options.pop("data"),)
+        if not self.has_load and self.model_save_path:
+            self.load()
+        given = [self._as_taken_by(name, argument) for argument in arguments]
+        with self.scope():
+            return method(*given, **accepted(method, options))
+
+    def _as_taken_by(self, method: str, data: Any) -> Any:
+        """The user's methods get Sedna's data source, and ours, for a bare model, get ours."""
+        if isinstance(data, BaseDataSource) and not self._methods.own(method):
+            return DataSource(data.x, data.y if data.y is not None and len(data.y) else None)
+        return data
+
+    def _stored_model(self, must_exist: bool) -> str | None:
+        # To Sedna, MODEL_URL and MODEL_NAME are also where a first model will be saved.
+        return super()._stored_model(must_exist=False) if self.model_save_path else None
+
+    def _load(self, location: str, names: tuple[str, str], options: Mapping[str, Any]) -> None:
+        require_model(location)
+        own = self._methods.own(*names)
+        if own is not None and not _takes_a_path(own):
+            with model_files.fetched(location) as path, self.scope():
+                own(**accepted(own, {"model_url": str(path), **options}))
+        elif self._methods.find(*names) or location.endswith(".safetensors"):
+            super()._load(location, names, options)
+        else:
+            LOGGER.warning("The estimator has no load(), so %s is left for it to read.", location)
+        self.has_load = True
+
+
+def require_model(location: str) -> None:
+    if not model_files.exists(location):
+        raise MissingModelError(f"There is no model at {location}. Check MODEL_URL and MODEL_NAME.")
+
+
+def _takes_a_path(load: Any) -> bool:
+    parameters = inspect.signature(load).parameters.values()
+    return any(p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD) for p in parameters)

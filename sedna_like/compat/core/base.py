@@ -1,0 +1,82 @@
+"""What all of Sedna's jobs have."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sedna_like.backend.calling import accepted
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.algorithms.hard_example_mining import EdgeOnlyFilter
+from sedna_like.compat.backend import set_backend
+from sedna_like.compat.common.class_factory import ClassFactory, ClassType
+from sedna_like.compat.common.config import BaseConfig, Context
+from sedna_like.compat.common.file_ops import FileOps
+from sedna_like.compat.common.log import LOGGER
+from sedna_like.compat.common.transfers import is_file
+from sedna_like.errors import InputError
+
+__all__ = ["JobBase"]
+explain_absent_names(__name__)
+
+PostProcess = Callable[[Any], Any] | str | None
+
+
+class JobBase:
+    log = LOGGER
+
+    def __init__(self, estimator: Any) -> None:
+        if estimator is None:
+            raise InputError(f"{type(self).__name__} has no estimator. Give it a class or object.")
+        self.config = BaseConfig()
+        self.estimator = set_backend(estimator)
+
+    def get_parameters(self, param: str, default: Any = None) -> Any:
+        return Context.get_parameters(param, default)
+
+    @property
+    def model_path(self) -> str:
+        url: str = self.get_parameters("MODEL_URL", "")
+        if not self._loads_files or (url and is_file(url)):
+            return url
+        given: str | None = self.get_parameters("model_path")
+        return given or FileOps.join_path(url, self.estimator.model_name)
+
+    @property
+    def _loads_files(self) -> bool:
+        return bool(self.get_parameters("MODEL_LOAD_MODE", "file") == "file")
+
+    def _load_once(self) -> None:
+        backend = self.estimator
+        if backend.has_load:
+            return
+        if self._loads_files:
+            backend.load(self.model_path)
+        elif load := getattr(backend.estimator, "load", None):
+            # MODEL_URL is then a name that only the estimator understands.
+            with backend.scope():
+                load(**accepted(load, {"model_url": self.model_path}))
+        backend.has_load = True
+
+    def _start_from(self, variable: str) -> None:
+        # "./" is Sedna's way to say that there is no such model.
+        if (url := self.get_parameters(variable, "./")) != "./":
+            self.estimator.load_weights(url)
+
+
+class MiningJob(JobBase):
+    def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
+        super().__init__(estimator)
+        choice = hard_example_mining or self.get_hem_algorithm_from_config()
+        kind = (
+            ClassFactory.get_cls(ClassType.HEM, choice.get("method")) if choice else EdgeOnlyFilter
+        )
+        self.hard_example_mining_algorithm = kind(**choice.get("param") or {})
+
+    @classmethod
+    def get_hem_algorithm_from_config(cls, **param: Any) -> dict[str, Any]:
+        return Context.get_algorithm_from_api("HEM", **param)
+
+
+def callback(post_process: PostProcess) -> Callable[[Any], Any]:
+    if isinstance(post_process, str):
+        post_process = ClassFactory.get_cls(ClassType.CALLBACK, post_process)
+    return post_process if callable(post_process) else lambda result: result

@@ -1,0 +1,101 @@
+"""Sedna's federated worker, which is an `EdgeWorker`."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sedna_like.backend import BackendBase
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.core.base import JobBase, PostProcess, callback
+from sedna_like.compat.environment import address, own_settings, variable
+from sedna_like.federated.worker import EdgeWorker
+from sedna_like.settings import WorkerSettings
+from sedna_like.weights.layout import Array
+
+__all__ = ["FederatedLearning"]
+explain_absent_names(__name__)
+
+
+class FederatedLearning(JobBase):
+    """`aggregation` has no effect, because the server alone aggregates."""
+
+    def __init__(self, estimator: Any, aggregation: Any = "FedAvg") -> None:
+        super().__init__(estimator)
+
+    def train(
+        self, train_data: Any, valid_data: Any = None, post_process: PostProcess = None, **kw: Any
+    ) -> Any:
+        """Take part until the job ends, and return the backend, which holds the final model."""
+        finish, settings = callback(post_process), self._settings()
+        self.estimator.check_save_path(self.model_path)
+        self._start_from("PRETRAINED_MODEL_URL")
+        site = _Site(self, train_data, valid_data, kw)
+        # The data stays with `site`, so that the estimator gets the very objects it was given.
+        EdgeWorker(site, **settings).run(None, site if site.evaluates else None)
+        self.estimator.save(self.model_path)
+        return finish(self.estimator)
+
+    def inference(self, x: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
+        self._load_once()
+        return callback(post_process)(self.estimator.predict(x, **kw))
+
+    def _settings(self) -> dict[str, Any]:
+        # Sedna lets several workers without a name share a machine.
+        settings = {"name": f"{socket.gethostname()[:50]}-{os.getpid()}"}
+        sednas = {
+            "job": self.get_parameters("JOB_NAME", "sedna"),
+            "name": self.get_parameters("WORKER_NAME"),
+            "aggregator": address("AGG", 7363),
+            "give_up_after": variable("CONNECT_TIMEOUT", float),
+            "backend": "numpy",
+        }
+        given = {name: value for name, value in sednas.items() if value is not None}
+        return settings | own_settings(WorkerSettings) | given
+
+
+class _Site:
+    """The estimator that the worker sees: the script's backend, with its data and keywords."""
+
+    def __init__(
+        self, job: FederatedLearning, train_data: Any, valid_data: Any, keywords: dict[str, Any]
+    ) -> None:
+        self._job, self._backend = job, job.estimator
+        self._train_data, self._valid_data, self._keywords = train_data, valid_data, keywords
+        self._has_trained = False
+        if not self.get_weights():
+            # Sedna trains before it asks for weights, so a model may have none until then.
+            self.train(None)
+        self.evaluates = valid_data is not None and hasattr(self._backend.estimator, "evaluate")
+        if (roles := self._backend.weight_roles()) is not None:
+            self.weight_roles = lambda: roles
+
+    def get_weights(self) -> list[Array]:
+        # Not as nested lists, which would lose the dtypes.
+        return BackendBase.get_weights(self._backend)
+
+    def set_weights(self, weights: Sequence[Array]) -> None:
+        self._backend.set_weights(weights)
+
+    def train(self, _: None) -> dict[str, Any]:
+        if self._has_trained:
+            self._backend.save(self._job.model_path)  # the last round's global model
+        result = self._backend.train(self._train_data, self._valid_data, **self._keywords)
+        self._has_trained = True
+        return _report(result, self._train_data)
+
+    def evaluate(self, _: object) -> dict[str, Any]:
+        """Sedna's job never calls it, so it may be unfinished, or need `train` to compile."""
+        if self._has_trained and self.evaluates:
+            try:
+                return _report(self._backend.evaluate(self._valid_data), self._valid_data)
+            except Exception as error:
+                self._job.log.warning("evaluate() raised %r, so it is not called again.", error)
+                self.evaluates = False
+        return {"num_samples": 0}
+
+
+def _report(result: Any, data: Any) -> dict[str, Any]:
+    metrics = getattr(result, "history", result)
+    report = dict(metrics) if isinstance(metrics, Mapping) else {}
+    return report if "num_samples" in report else report | {"num_samples": len(data)}

@@ -1,0 +1,82 @@
+"""Sedna's three incremental workers: train, evaluate and infer."""
+
+import json
+import math
+import threading
+import time
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from sedna_like.backend.calling import named
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.backend.base import require_model
+from sedna_like.compat.core.base import MiningJob, PostProcess, callback
+from sedna_like.compat.environment import variable
+from sedna_like.errors import SednaLikeError
+
+__all__ = ["IncrementalLearning"]
+explain_absent_names(__name__)
+
+
+class IncrementalLearning(MiningJob):
+    def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
+        super().__init__(estimator, hard_example_mining)
+        self._predicting = threading.Lock()
+        self._polled_at = -math.inf
+        self._update_time: object = None
+
+    def train(
+        self, train_data: Any, valid_data: Any = None, post_process: PostProcess = None, **kw: Any
+    ) -> Any:
+        """Train from BASE_MODEL_URL, save to `model_path`, and return the backend."""
+        finish = callback(post_process)
+        self.estimator.check_save_path(self.model_path)
+        self._start_from("BASE_MODEL_URL")
+        self.estimator.train(train_data, valid_data, **kw)
+        self.estimator.save(self.model_path)
+        return finish(self.estimator)
+
+    def evaluate(self, data: Any, post_process: PostProcess = None, **kw: Any) -> list[Any]:
+        """Return the format, url and metrics of each model in MODEL_URLS."""
+        process, backend, reports = callback(post_process), self.estimator, []
+        evaluate = getattr(backend.estimator, "evaluate", None)
+        loads_itself = evaluate and named(evaluate, {"model_path": None})
+        for url in filter(None, self.get_parameters("MODEL_URLS", self.model_path).split(";")):
+            if loads_itself:
+                require_model(url)
+                backend.has_load = True
+            else:
+                backend.load(url)
+            metrics = process(backend.evaluate(data, **kw | {"model_path": url}))
+            reports.append(backend.model_info(url, self.config.data_path_prefix, metrics)[0])
+        return reports
+
+    def inference(
+        self, data: Any = None, post_process: PostProcess = None, **kw: Any
+    ) -> tuple[Any, Any, bool]:
+        """Return the raw result, the post-processed one, and whether the example is hard."""
+        # No call may see a model that is half loaded.
+        with self._predicting:
+            self._load_once()
+            if self.get_parameters("MODEL_HOT_UPDATE", "").lower() == "true":
+                self._follow_updates()
+            raw = self.estimator.predict(data, **kw)
+        processed = callback(post_process)(deepcopy(raw))
+        return raw, processed, bool(self.hard_example_mining_algorithm(processed))
+
+    def _follow_updates(self) -> None:
+        if time.monotonic() < self._polled_at + variable("MODEL_POLL_PERIOD_SECONDS", float, 60):
+            return
+        self._polled_at = time.monotonic()
+        path = Path(self.get_parameters("MODEL_HOT_UPDATE_CONFIG", ""))
+        if not path.is_file():
+            return
+        try:
+            wanted = json.loads(path.read_bytes())["model_config"]
+            if wanted["model_update_time"] != self._update_time:
+                self.estimator.load(wanted["model_path"])
+                self._update_time = wanted["model_update_time"]
+                self.log.info("Now predicting with %s.", wanted["model_path"])
+        except (SednaLikeError, OSError, ValueError, LookupError, TypeError) as error:
+            self.log.warning("The update in %s failed, so the old model serves: %r", path, error)

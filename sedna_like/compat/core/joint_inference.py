@@ -1,0 +1,87 @@
+"""Sedna's joint inference, over `sedna_like.inference`'s server and its link to the cloud."""
+
+from copy import deepcopy
+from typing import Any
+
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.core.base import JobBase, MiningJob, PostProcess, callback
+from sedna_like.compat.core.parcels import unwrap, wrap
+from sedna_like.compat.environment import address, own_settings, security, variable
+from sedna_like.data import Schema
+from sedna_like.errors import InputError, SednaLikeError
+from sedna_like.inference import InferenceServer
+from sedna_like.inference.cloud import CloudModel
+from sedna_like.inference.messages import check_sendable
+from sedna_like.inference.settings import ServerSettings
+from sedna_like.settings import check_seconds
+from sedna_like.transport.endpoints import Dialer
+from sedna_like.weights.layout import Array
+
+__all__ = ["BigModelService", "JointInference"]
+explain_absent_names(__name__)
+
+TIMEOUT_SECONDS = 10.0
+_MODES = ("inference-then-mining", "mining-then-inference")
+
+
+class BigModelService(JobBase):
+    def __init__(self, estimator: Any = None) -> None:
+        super().__init__(estimator)
+
+    def start(self) -> None:
+        """Serve until the process is interrupted."""
+        # A request is one whole call of the script's, so two cannot be joined in a batch.
+        fixed: dict[str, Any] = {"listen": address("BIG_MODEL_BIND", 5000), "max_batch": 1}
+        self._load_once()
+        InferenceServer(_Unwrapping(self), **own_settings(ServerSettings) | fixed).run()
+
+    def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
+        self._load_once()
+        return callback(post_process)(self.estimator.predict(data, **kw))
+
+
+class _Unwrapping:
+    def __init__(self, service: BigModelService) -> None:
+        self._service = service
+
+    def predict(self, rows: Array) -> Array:
+        return wrap(self._service.inference(unwrap(rows)))
+
+
+class JointInference(MiningJob):
+    def __init__(
+        self, estimator: Any = None, hard_example_mining: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(estimator, hard_example_mining)
+        timeout = variable("SEDNA_LIKE_TIMEOUT", float, TIMEOUT_SECONDS)
+        check_seconds(timeout, "SEDNA_LIKE_TIMEOUT")
+        self._cloud = CloudModel(Dialer(address("BIG_MODEL", 5000), **security()), timeout)
+        self._load_once()
+
+    def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> list[Any]:
+        """Return [is_hard, result, edge_result, cloud_result]. Only `result` is post-processed."""
+        process, is_hard = callback(post_process), self.hard_example_mining_algorithm
+        mode = self.get_parameters("MINING_MODE", _MODES[0])
+        if mode not in _MODES:
+            raise InputError(f"MINING_MODE is {mode!r}. Give {' or '.join(_MODES)}.")
+        edge = result = None
+        if mode == "inference-then-mining":
+            edge = self.estimator.predict(data, **kw)
+            result = process(deepcopy(edge))
+        hard = bool(is_hard(result if mode == "inference-then-mining" else data))
+        cloud = self._ask_cloud(data) if hard else None
+        if cloud is not None:
+            result = process(deepcopy(cloud))
+        elif mode == "mining-then-inference":
+            edge = self.estimator.predict(data, **kw)
+            result = process(deepcopy(edge))
+        return [hard, result, edge, cloud]
+
+    def _ask_cloud(self, data: Any) -> Any:
+        try:
+            check_sendable(rows := wrap(data))
+            answer = self._cloud.predict(rows, Schema())
+            return None if answer is None else unwrap(answer)
+        except SednaLikeError as error:
+            self.log.warning("%s The edge's answer stands.", error)
+            return None

@@ -1,0 +1,103 @@
+"""Sedna's parsers. They give what Sedna's give; `sedna_like.data.load` checks far more."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.common import transfers
+from sedna_like.compat.common.file_ops import FileOps
+from sedna_like.compat.common.log import LOGGER
+from sedna_like.data.names import listed
+from sedna_like.data.readers import files
+from sedna_like.errors import InputError
+
+__all__ = ["BaseDataSource", "CSVDataParse", "TxtDataParse"]
+explain_absent_names(__name__)
+
+
+class BaseDataSource:
+    def __init__(self, data_type: str = "train", func: Callable[[Any], Any] | None = None) -> None:
+        self.data_type = data_type
+        self.process_func = func
+        self.x: Any = None
+        self.y: Any = None
+        self.meta_attr: Any = None
+
+    def num_examples(self) -> int:
+        return 0 if self.x is None else len(self.x)
+
+    def __len__(self) -> int:
+        return self.num_examples()
+
+    @property
+    def is_test_data(self) -> bool:
+        return self.data_type == "test"
+
+    def parse(self, *paths: Any, **options: Any) -> None:
+        raise NotImplementedError("Use TxtDataParse or CSVDataParse, or set x and y yourself.")
+
+    def save(self, output: str = "") -> str:
+        return FileOps.dump(self, output)
+
+
+class TxtDataParse(BaseDataSource):
+    """Each line, split at spaces or by `func`, gives an input and then its target."""
+
+    def parse(self, *paths: Any, use_raw: bool = False, **options: Any) -> None:
+        split = self.process_func or str.split
+        rows = [
+            split(line.strip())
+            for path in _present(paths)
+            for line in files.read_text(str(path)).split("\n")
+            if line.strip()
+        ]
+        labelled = [] if use_raw or self.is_test_data else rows
+        self.x = _array(rows if use_raw else [row[0] for row in rows])
+        self.y = _array([row[1] if len(row) > 1 else 0 for row in labelled])
+
+
+class CSVDataParse(BaseDataSource):
+    """`x` is a DataFrame, and `y` the `label` column. Other options go to `pandas.read_csv`."""
+
+    def parse(self, *paths: Any, label: str = "", usecols: Any = None, **options: Any) -> None:
+        import pandas as pd
+
+        wanted = usecols.split(",") if isinstance(usecols, str) else usecols
+        wanted = [name for name in wanted if name != ""] if wanted else None
+        tables = []
+        for source in _present(paths):
+            if isinstance(source, Mapping):
+                table = pd.DataFrame([source]).filter(wanted or list(source))
+            elif "encoding" in options:
+                table = pd.read_csv(io.BytesIO(files.read(str(source))), usecols=wanted, **options)
+            else:
+                text = io.StringIO(files.read_text(str(source)))
+                table = pd.read_csv(text, usecols=wanted, **options)
+            table = self.process_func(table) if self.process_func else table
+            if label and label not in table.columns and not self.is_test_data:
+                raise InputError(
+                    f"{source} has no column {label!r}. For label, choose from "
+                    f"{listed(table.columns)}."
+                )
+            tables.append(table)
+        whole = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+        self.y = whole.pop(label) if label in whole.columns else pd.Series()
+        self.x = whole
+
+
+def _present(paths: Iterable[Any]) -> Iterator[Any]:
+    for path in filter(None, paths):
+        if isinstance(path, Mapping) or transfers.is_file(str(path)):
+            yield path
+        else:
+            LOGGER.warning("There is no data file %s, so it is skipped.", path)
+
+
+def _array(items: list[Any]) -> Any:
+    try:
+        return np.array(items)
+    except ValueError:  # They differ in length.
+        return np.fromiter(items, object, len(items))

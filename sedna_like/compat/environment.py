@@ -1,0 +1,59 @@
+"""From Sedna's environment variables, and our own, to settings."""
+
+from dataclasses import fields
+from types import UnionType
+from typing import Any, get_args
+
+import msgspec
+
+from sedna_like.compat.common.config import Context
+from sedna_like.errors import InputError
+from sedna_like.settings import Address
+
+
+def parsed(value: object, kind: Any, name: str) -> Any:
+    """Sedna hands every parameter over as text."""
+    try:
+        plain = value.item() if hasattr(value, "item") else value
+        return msgspec.convert(plain, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{name} is {value!r}: {error}. Correct it.") from None
+
+
+def variable(name: str, kind: Any, default: Any = None) -> Any:
+    text = Context.get_parameters(name)
+    return default if text is None else parsed(text, kind, name)
+
+
+def own_settings(settings: Any) -> dict[str, Any]:
+    """Read SEDNA_LIKE_*, as the command does: a Sedna script has no keywords for these."""
+    found = {}
+    for field in fields(settings):
+        kind = field.type
+        kind = str if isinstance(kind, UnionType) and str in get_args(kind) else kind
+        if (value := variable(f"SEDNA_LIKE_{field.name.upper()}", kind)) is not None:
+            found[field.name] = value
+    return found
+
+
+def security() -> dict[str, Any]:
+    return {
+        "tls_dir": variable("SEDNA_LIKE_TLS_DIR", str),
+        "insecure": variable("SEDNA_LIKE_INSECURE", bool, False),
+    }
+
+
+def address(prefix: str, default_port: int, host: str | None = None, port: Any = None) -> str:
+    """Read PREFIX_IP and PREFIX_PORT. A server binds every interface only where it may."""
+    may_leave = any(security().values())
+    default_host = "0.0.0.0" if may_leave and prefix.endswith("_BIND") else "127.0.0.1"
+    found = Address(
+        host or variable(f"{prefix}_IP", str, default_host),
+        parsed(port, int, "The port") if port else variable(f"{prefix}_PORT", int, default_port),
+    )
+    if not (may_leave or found.is_loopback):
+        raise InputError(
+            f"{found} is beyond this machine, where plaintext is refused. Set SEDNA_LIKE_TLS_DIR, "
+            "or SEDNA_LIKE_INSECURE=true on a network that you trust. See docs/migrating.md."
+        )
+    return str(found)

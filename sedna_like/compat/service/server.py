@@ -1,0 +1,93 @@
+"""Sedna's aggregation server, which is an `Aggregator`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from sedna_like.compat.absent import explain_absent_names
+from sedna_like.compat.algorithms.aggregation import AggClient, FedAvg
+from sedna_like.compat.common.class_factory import ClassFactory, ClassType
+from sedna_like.compat.common.config import Context
+from sedna_like.compat.common.file_ops import FileOps
+from sedna_like.compat.common.transfers import is_file
+from sedna_like.compat.environment import address, own_settings, parsed, variable
+from sedna_like.federated.aggregator import Aggregator
+from sedna_like.settings import DEFAULT_STORE, AggregatorSettings
+from sedna_like.storage import Checkpoint
+from sedna_like.strategies import Block, Strategy
+from sedna_like.strategies.reduction import Reduction
+from sedna_like.strategies.strategy import Floats
+from sedna_like.weights.layout import Role
+
+__all__ = ["AggregationServer"]
+explain_absent_names(__name__)
+
+
+class AggregationServer:
+    """`ws_size` has no effect, because weights of any size travel in chunks."""
+
+    def __init__(
+        self,
+        aggregation: Any = "FedAvg",
+        host: str | None = None,
+        http_port: int | str | None = None,
+        exit_round: int | str | None = None,
+        participants_count: int | str | None = None,
+        ws_size: int | None = None,
+    ) -> None:
+        rounds = exit_round or variable("exit_round", int, 1)
+        workers = participants_count or variable("PARTICIPANTS_COUNT", int, 1)
+        settings: dict[str, Any] = {"store": _store(), **own_settings(AggregatorSettings)} | {
+            "job": Context.get_parameters("JOB_NAME", "sedna"),
+            "listen": address("AGG_BIND", 7363, host, http_port),
+            "rounds": parsed(rounds, int, "exit_round"),
+            "workers": parsed(workers, int, "participants_count"),
+        }
+        if isinstance(aggregation, str):
+            aggregation = ClassFactory.get_cls(ClassType.FL_AGG, aggregation)
+        rule = aggregation() if isinstance(aggregation, type) else aggregation
+        if type(rule) is not FedAvg:
+            settings["strategy"] = SednaAggregation(rule)
+        self._aggregator = Aggregator(**settings)
+
+    def start(self) -> Checkpoint:
+        """Block until the job has ended, and return its last round."""
+        return self._aggregator.run()
+
+
+class SednaAggregation(Strategy):
+    """Gives a rule of Sedna's all updates whole, and then hands its result out block by block."""
+
+    def __init__(self, rule: Any) -> None:
+        self._rule = rule
+        self._rest: Floats = np.empty(0)
+
+    def survey(self, blocks: Iterable[Block]) -> Strategy:
+        assert isinstance(blocks, Reduction)
+        packing = blocks._packing
+        places = dict(sorted(packing.places.items()))
+        shapes = [packing.layout.tensors[index].shape for index in places]
+        clients = []
+        for update in blocks._updates:
+            layers = zip(map(update.read, places.values()), shapes, strict=True)
+            clients.append(AggClient(update.samples, [np.array(w).reshape(s) for w, s in layers]))
+        results = zip(places.values(), self._rule.aggregate(clients), strict=True)
+        floats = [
+            np.asarray(layer, np.float64).reshape(place.count)
+            for place, layer in sorted(results, key=lambda pair: pair[0].offset)
+            if place.role != Role.INTEGER
+        ]
+        self._rest = np.concatenate([np.empty(0), *floats])
+        return self
+
+    def combine(self, block: Block) -> Floats:
+        part, self._rest = np.split(self._rest, [len(block.base)])
+        return part
+
+
+def _store() -> str:
+    url = Context.get_parameters("MODEL_URL")
+    if url and is_file(url):
+        url = url.rpartition("/")[0]
+    return FileOps.join_path(url or "", DEFAULT_STORE)
