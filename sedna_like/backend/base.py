@@ -47,6 +47,8 @@ class BackendBase:
     ) -> None:
         self.settings = BackendSettings(**settings)
         self.fine_tune = fine_tune
+        if model_name is None and str(model_save_path).endswith(model_files.SUFFIXES):
+            model_save_path, model_name = os.path.split(str(model_save_path))
         self.model_save_path = model_save_path
         self.model_name = model_name
         self.has_load = False

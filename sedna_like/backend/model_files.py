@@ -16,6 +16,8 @@ from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import split_location
 from sedna_like.weights.layout import Array
 
+SUFFIXES = (".ckpt", ".h5", ".keras", ".pb", ".safetensors")
+
 
 def joined(folder: str | Path, name: str) -> str:
     return f"{str(folder).rstrip('/')}/{name}" if folder else name

@@ -151,6 +151,13 @@ def test_a_named_model_that_is_missing_is_an_error(location, name):
         BackendBase(Stored, model_save_path=location, model_name=name).predict(None)
 
 
+def test_a_save_path_that_is_a_file_names_that_model(tmp_path):
+    path = tmp_path / "model.safetensors"
+    with pytest.raises(InputError, match="no model at"):
+        BackendBase(Stored, model_save_path=path).train(None)
+    assert BackendBase(Stored, model_save_path=saved(path)).predict(None) == 5
+
+
 def test_a_save_path_alone_names_no_model_until_one_is_saved(location):
     for expected in (1, 2):
         backend = BackendBase(Adder, model_save_path=location)

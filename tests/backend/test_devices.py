@@ -2,11 +2,12 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from sedna_like import backend as backends
 from sedna_like.errors import InputError
-from tests.support.keras_models import X, Y, noisy, warnings_in
+from tests.support.keras_models import X, Y, noisy, same, warnings_in
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.slow
@@ -100,10 +101,6 @@ def test_a_model_from_outside_the_strategys_scope_is_refused(tf):
 
 
 def test_the_worker_command_sets_up_keras_before_it_builds(job, command, tmp_path):
-    import numpy as np
-
-    from tests.support.keras_models import same
-
     stored = noisy()
     stored.save(tmp_path / "base.keras")
     np.savez(tmp_path / "site.npz", x=X, y=Y)

@@ -1,13 +1,17 @@
 """What a Keras model's kind means for a job: frozen bases and mixed precision."""
 
 import json
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
 
 from sedna_like import backend as backends
-from tests.support.jobs import finish
+from sedna_like.backend.selection import select_backend
+from sedna_like.data import Schema
+from tests.support.jobs import Adder, finish
 from tests.support.keras_models import X, Y, estimator_class, loss_of, noisy, same
+from tests.support.waiting import free_address
 
 pytestmark = pytest.mark.slow
 
@@ -48,11 +52,6 @@ def test_a_frozen_base_travels_and_is_stored_once(job, keras, tmp_path):
 
 
 def test_a_frozen_base_is_downloaded_once(job):
-    from urllib.request import urlopen
-
-    from tests.support.jobs import Adder
-    from tests.support.waiting import free_address
-
     address, sent = free_address(), []
 
     class Head(Adder):
@@ -70,7 +69,7 @@ def test_a_frozen_base_is_downloaded_once(job):
 
     finish(job.aggregator(workers=1, rounds=3, metrics_listen=address), job.worker("a", Head))
     assert sent[0] >= 400_000
-    assert all(step <= 20_000 for step in np.diff(sent, n=1)) and len(sent) == 3
+    assert np.diff(sent).tolist() == [20_000, 20_000]
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -94,9 +93,6 @@ def test_mixed_precision_trains_in_a_job(job, keras, policy):
 
 
 def test_a_plain_class_that_holds_a_model_gets_its_weights_roles_and_seed(keras):
-    from sedna_like.backend.selection import select_backend
-    from sedna_like.data import Schema
-
     class Holder:
         def __init__(self):
             self.model = noisy()

@@ -5,11 +5,9 @@ from sedna_like.backend.selection import select_backend
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from tests.support.jobs import finish
+from tests.support.keras_models import X, Y, same
 
 pytestmark = pytest.mark.slow
-
-X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
-Y = X.sum(axis=1, keepdims=True)
 
 
 def estimator_of(layers, optimizer="adam", **attributes):
@@ -34,10 +32,6 @@ def noisy(keras):
         layers.Dropout(0.5),
         layers.Dense(1),
     ]
-
-
-def same(first, second):
-    return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
 
 
 def trained(estimator, base, seed):
