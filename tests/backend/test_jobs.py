@@ -62,6 +62,7 @@ def test_a_frozen_base_is_downloaded_once(job):
             return ["frozen", "trainable"]
 
         def train(self, data):
+            self.weights[1] += 1
             lines = urlopen(f"http://{address}/metrics").read().decode().splitlines()
             sent.extend(
                 float(x.split()[1]) for x in lines if x.startswith("sedna_like_sent_bytes_t")
