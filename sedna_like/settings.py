@@ -167,7 +167,7 @@ class WorkerSettings(_PeerSettings):
     backend: str | None = None
     """The backend's name, or file.py:Name. By default, the one that supports the estimator."""
     output: str | Path | None = None
-    """Where to save the final model."""
+    """Where to save the final model: a path or s3://."""
     state_dir: str | Path | None = None
     """A folder in which the last update, and what the estimator carries, outlive a restart."""
 

@@ -192,3 +192,9 @@ def test_metrics_follow_the_job(job):
     assert values["checkpoint_duration_seconds_count",] == 2
     assert values["phase_seconds_total", "storing"] > 0
     assert values["model_metric", "loss", "train"] == pytest.approx(0.5)
+
+
+def test_output_can_be_in_any_store(job, location):
+    output = f"{location}/final.safetensors"
+    finish(job.aggregator(workers=1), job.worker("a", settings={"output": output}))
+    assert read_weights(output)[0].tolist() == [2, 2, 2]

@@ -1,7 +1,7 @@
 """A worker's estimator and data. All of it runs on one thread, away from the connection."""
 
 import logging
-import tempfile
+import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +15,11 @@ from sedna_like.backend.results import blamed_on_estimator, metrics_of
 from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data.schema import Schema, conform, describe
 from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError, SednaLikeError, printable
 from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report
 from sedna_like.federated.messages import report_problem
 from sedna_like.settings import WorkerSettings
+from sedna_like.storage.locations import split_location
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.compression import Compressor
 from sedna_like.weights.layout import DTYPES, Array, Layout, is_float
@@ -45,7 +46,7 @@ class Site:
         self._settings = settings
         self._given = as_source(train_data), as_source(valid_data)
         self._hyperparameters = hyperparameters
-        self._output = Path(settings.output).expanduser() if settings.output else None
+        self._output = settings.output
         self.description = describe(*self._given)
         self.evaluates = valid_data is not None
         self.schema: Schema | None = None
@@ -57,12 +58,12 @@ class Site:
         if settings.backend is not None:
             backend_named(settings.backend)
         if self._output:
-            _check_folder_of(self._output, "--output")
+            _check_writable(self._output, "--output")
         self._memory_file = None
         if settings.state_dir:
             folder = Path(settings.state_dir).expanduser()
             self._memory_file = MemoryFile(folder / settings.job / f"{settings.name}.safetensors")
-            _check_folder_of(self._memory_file.path, "--state-dir")
+            _check_writable(self._memory_file.path, "--state-dir")
         self._memory = self._memory_file.read() if self._memory_file else None
 
     def statistics(self) -> bytes:
@@ -210,9 +211,11 @@ def _report_of(result: Any, data: Any, method: str) -> Report:
     return Report(int(samples), metrics)
 
 
-def _check_folder_of(path: Path, flag: str) -> None:
+def _check_writable(location: str | Path, flag: str) -> None:
+    store, _ = split_location(location)
+    probe = f"probe-{secrets.token_hex(8)}.draft"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Give another {flag}.") from error
+        store.put(probe, [b""])
+        store.delete(probe)
+    except SednaLikeError as error:
+        raise InputError(f"{flag} cannot be written. {error}") from error
