@@ -11,7 +11,7 @@ import yaml
 from sedna_like.k8s import resource
 from sedna_like.k8s.status import Phase
 from sedna_like.settings import AggregatorSettings
-from sedna_like.strategies.catalogue import _BY_NAME
+from sedna_like.strategies.catalogue import BY_NAME
 
 TARGET = Path(__file__).parents[1] / "deploy/helm/sedna-like/crds/federatedlearningjobs.yaml"
 
@@ -30,8 +30,8 @@ SPEC_RULES = {
         for field in ("quorum", "sampleSize")
     },
     "self.aggregator.strategy.contains(':') || "
-    f"self.aggregator.strategy.lowerAscii() in {list(_BY_NAME)}": (
-        f"strategy is file.py:Name, or one of: {', '.join(_BY_NAME)}"
+    f"self.aggregator.strategy.lowerAscii() in {list(BY_NAME)}": (
+        f"strategy is file.py:Name, or one of: {', '.join(BY_NAME)}"
     ),
     "has(self.aggregator.bestMetric) ? self.aggregator.bestMetric.matches('^(max|min):.+') : "
     "!has(self.aggregator.patience)": (

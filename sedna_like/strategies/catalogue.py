@@ -14,7 +14,7 @@ from sedna_like.strategies.robust import Median, TrimmedMean
 from sedna_like.strategies.server_optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi
 from sedna_like.strategies.strategy import Strategy
 
-_BY_NAME: dict[str, Callable[..., Strategy]] = {
+BY_NAME: dict[str, Callable[..., Strategy]] = {
     "fedavg": FedAvg,
     "fedavgm": FedAvgM,
     "fedadam": FedAdam,
@@ -28,10 +28,10 @@ _BY_NAME: dict[str, Callable[..., Strategy]] = {
 
 def create_strategy(name: str, parameters: Mapping[str, Any]) -> Strategy:
     """Make a built-in strategy or a file.py:Name. Any of them takes `clip_norm`."""
-    kind = load_object(name) if ":" in name else _BY_NAME.get(name.lower())
+    kind = load_object(name) if ":" in name else BY_NAME.get(name.lower())
     if not callable(kind):
         raise InputError(
-            f"There is no strategy {name!r}. Choose from: {', '.join(_BY_NAME)}; "
+            f"There is no strategy {name!r}. Choose from: {', '.join(BY_NAME)}; "
             "or give a class of your own as file.py:Name."
         )
     own = {key: value for key, value in parameters.items() if key != "clip_norm"}

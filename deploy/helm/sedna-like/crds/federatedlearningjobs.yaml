@@ -277,7 +277,7 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   output:
-                    description: Where to save the final model.
+                    description: 'Where to save the final model: a path or s3://.'
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -443,7 +443,7 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     output:
-                      description: Where to save the final model.
+                      description: 'Where to save the final model: a path or s3://.'
                       type: string
                       maxLength: 4096
                       minLength: 1
