@@ -88,7 +88,7 @@ def test_excels_unicode_text_is_a_table(read):
 @given(
     st.lists(st.floats(-1e9, 1e9, width=32), min_size=1, max_size=5),
     st.sampled_from([",.", ";,", ";.", "\t.", "\t,", ",,"]),
-    st.sampled_from(["Köln", 'a "b", c; d', "€ und ß", "Ça va"]),
+    st.sampled_from(["Köln", 'a "b", c; d', "€ und ß", "Ça va", "½", "£ ±"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
 def test_what_was_written_is_read(tmp_path_factory, numbers, style, text, encoding):
@@ -198,6 +198,11 @@ def test_missing_says_what_becomes_of_empty_cells(read, caplog, missing, x, text
 def test_a_label_is_never_invented(read):
     with pytest.raises(InputError, match="column 'y': the cell is empty"):
         read("a,y\n1,0\n2,\n", missing="mean")
+
+
+@pytest.mark.parametrize("symbol", "½→±€")
+def test_a_lone_symbol_in_utf_8_is_not_taken_for_windows_1252(read, symbol):
+    assert read(f"a,y\n0.27,{symbol}\n").y.tolist() == [symbol]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])

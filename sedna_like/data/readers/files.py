@@ -63,12 +63,14 @@ def open_text(location: str) -> Iterator[io.TextIOWrapper]:
     with _open(location) as file:
         sample, has_zeros = _survey(file)
         # Left to choose among all encodings, it takes short Western files for Asian ones.
-        match = from_bytes(
+        matches = from_bytes(
             sample,
             cp_isolation=["utf_8", "utf_16", "cp1252"],
             threshold=float("inf"),
             preemptive_behaviour=False,
-        ).best()
+        )
+        # Not best(), which rates 'Â½' above '½'. Text is hardly ever valid UTF-8 by chance.
+        match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
         if match is None or (has_zeros and match.encoding != "utf_16"):
             raise problem
         file.seek(0)
