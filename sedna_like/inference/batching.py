@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError
+from sedna_like.backend.results import blamed_on_estimator
+from sedna_like.errors import EstimatorError, InputError, SednaLikeError, UnavailableError
+from sedna_like.inference.messages import can_travel
 from sedna_like.inference.metrics import ServerMetrics
-from sedna_like.models.model import blamed_on_estimator
-from sedna_like.weights.layout import DTYPES, Array
+from sedna_like.weights.layout import Array
 
 
 class OverloadError(UnavailableError):
@@ -94,9 +95,10 @@ class Batcher:
         try:
             # This copies even one request, so the model may write into what it is given.
             output = self._output(np.concatenate([request.rows for request in batch]))
-        except SednaLikeError as error:
+        except BaseException as error:  # even sys.exit(), or all later requests would hang
             if len(batch) == 1:
-                return [error]
+                other = EstimatorError(f"The estimator raised {error!r}.")
+                return [error if isinstance(error, SednaLikeError) else other]
             # In halves, until whoever is at fault stands alone.
             half = len(batch) // 2
             return self._answers(batch[:half]) + self._answers(batch[half:])
@@ -113,10 +115,10 @@ class Batcher:
         with self._metrics.model_seconds.time(), blamed_on_estimator("in predict"):
             # A copy, because a model may reuse its buffer while this one waits to be sent.
             output = np.array(self._predict(rows))
-        if output.shape[:1] != rows.shape[:1] or output.dtype.name not in DTYPES:
+        if output.shape[:1] != rows.shape[:1] or not can_travel(output):
             raise InputError(
                 f"predict() returned {output.dtype} of shape {output.shape} for {len(rows)} rows. "
-                "Return an array of numbers, with one row for each."
+                "Return an array of numbers or text, with one row for each."
             )
         return output
 

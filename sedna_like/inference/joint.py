@@ -16,13 +16,15 @@ from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference.cloud import CloudModel
 from sedna_like.inference.live import LiveModel, version_number
 from sedna_like.inference.messages import check_sendable
-from sedna_like.inference.metrics import EdgeMetrics, exposing
+from sedna_like.inference.metrics import EdgeMetrics
 from sedna_like.inference.miners import ConfidenceMiner
+from sedna_like.inference.tables import as_array
 from sedna_like.models import Model
 from sedna_like.monitoring import show_progress
 from sedna_like.retry import REMINDER_SECONDS
-from sedna_like.settings import check_seconds
+from sedna_like.settings import Address, check_seconds
 from sedna_like.transport.endpoints import Dialer
+from sedna_like.transport.exposure import exposing
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -69,6 +71,8 @@ class JointInference:
         for name, function in (("miner", miner), ("on_hard", on_hard)):
             if function is not None and (isinstance(function, type) or not callable(function)):
                 raise InputError(f"{name} is {function!r}. Give a function, or an instance.")
+        if metrics_listen is not None:
+            Address.parse(metrics_listen, "metrics_listen")
         dialer = None if cloud is None else Dialer(cloud, tls_dir, insecure)
         self._cloud = remote = CloudModel(dialer, timeout) if dialer else None
         live = isinstance(edge_estimator, LiveModel)
@@ -86,8 +90,8 @@ class JointInference:
             self._open.callback(remote.close)
 
     def predict(self, batch: Any) -> Prediction:
-        """Answer an array of rows. Whatever befalls the cloud, this does not raise for it."""
-        rows = np.asarray(batch)
+        """Answer an array or a table of rows. No fault of the cloud's makes this raise."""
+        rows = as_array(batch, self._edge.schema)
         if not rows.ndim:
             raise InputError(f"The batch is a {type(batch).__name__}. Give an array of rows.")
         if not len(rows):

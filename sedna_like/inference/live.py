@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
 from sedna_like.inference.cache import ModelCache
@@ -15,7 +16,6 @@ from sedna_like.inference.settings import DEFAULT_POLL_SECONDS
 from sedna_like.inference.shared_models import SharedModels
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.formats import is_recipe, load_model
-from sedna_like.models.model import blamed_on_estimator
 from sedna_like.models.records import Reference
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import check_seconds
@@ -98,7 +98,7 @@ class LiveModel:
         # Read once: a swap replaces the attribute, and never touches the model that is in use.
         model = self._model
         output = model.predict(rows)
-        if self._trial is None and isinstance(rows, np.ndarray) and len(rows) and output.ndim:
+        if self._trial is None and isinstance(rows, np.ndarray) and output.ndim and len(output):
             self._trial = Trial(np.array(model.prepare(rows[:1])), output[:1].copy())
         return output
 
@@ -108,7 +108,7 @@ class LiveModel:
             with self._refreshing:
                 self._update()
             self._complaint = ""
-        except SednaLikeError as error:
+        except (SednaLikeError, OSError, MemoryError) as error:
             if str(error) != self._complaint:
                 logger.warning("%s Still serving %s.", error, self.version)
             self._complaint = str(error)

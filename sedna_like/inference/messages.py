@@ -1,7 +1,9 @@
 """Arrays and schemas, as the protocol carries them."""
 
 import math
+import re
 from functools import lru_cache
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -15,11 +17,18 @@ from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_ROW_BYTES = MAX_MESSAGE_BYTES - 1024
 
+_TEXT = re.compile("U[1-9][0-9]{0,6}")
+
+
+def can_travel(rows: Array) -> bool:
+    return rows.dtype.kind == "U" or rows.dtype.name in DTYPES
+
 
 def check_sendable(rows: Array) -> None:
-    if rows.dtype.name not in DTYPES:
+    if not can_travel(rows):
         raise InputError(
-            f"Rows of {rows.dtype} cannot travel between edge and cloud. Give an array of numbers."
+            f"Rows of {rows.dtype} cannot travel between edge and cloud. "
+            "Give an array of numbers or of str."
         )
     if rows[:1].nbytes > MAX_ROW_BYTES:
         raise InputError(
@@ -29,13 +38,19 @@ def check_sendable(rows: Array) -> None:
 
 
 def encode_rows(rows: Array) -> pb.Rows:
-    name = rows.dtype.name
-    return pb.Rows(shape=rows.shape, dtype=name, data=np.asarray(rows, DTYPES[name]).tobytes())
+    name = f"U{rows.itemsize // 4}" if rows.dtype.kind == "U" else rows.dtype.name
+    return pb.Rows(shape=rows.shape, dtype=name, data=np.asarray(rows, _dtype(name)).tobytes())
+
+
+def _dtype(name: str) -> np.dtype[Any] | None:
+    if _TEXT.fullmatch(name):
+        return np.dtype(f"<{name}")
+    return DTYPES.get(name)
 
 
 def decode_rows(message: pb.Rows) -> Array:
     """Return a read-only array."""
-    dtype, shape, data = DTYPES.get(message.dtype), tuple(message.shape), message.data
+    dtype, shape, data = _dtype(message.dtype), tuple(message.shape), message.data
     if (
         dtype is None
         or not 0 < len(shape) <= MAX_DIMENSIONS

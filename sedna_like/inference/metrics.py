@@ -1,22 +1,6 @@
 """The Prometheus metrics of the edge and of the cloud's server."""
 
-from contextlib import AbstractContextManager, nullcontext
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-
-from sedna_like.monitoring import serving_metrics
-from sedna_like.settings import Address
-
-
-def exposing(
-    registry: CollectorRegistry, listen: str | None, expiry: float | None
-) -> AbstractContextManager[None]:
-    if listen is None:
-        return nullcontext()
-    if expiry is not None:
-        name = "sedna_like_certificate_expiry_timestamp_seconds"
-        Gauge(name, "When TLS stops working.", registry=registry).set(expiry)
-    return serving_metrics(registry, *Address.parse(listen, "metrics_listen"))
 
 
 class EdgeMetrics:

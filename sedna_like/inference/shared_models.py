@@ -9,6 +9,7 @@ from sedna_like.errors import DamagedError, InputError, SednaLikeError, Unavaila
 from sedna_like.inference.messages import SERVICE
 from sedna_like.models.records import ModelVersion, decode
 from sedna_like.transport.chunks import BrokenTransferError, checked_data, serialize
+from sedna_like.transport.downloads import Download
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import run_blocking
 from sedna_like.transport.v1 import inference_pb2 as pb
@@ -27,25 +28,24 @@ class SharedModels:
 
     def __init__(self, dialer: Dialer) -> None:
         self._dialer = dialer
-        self._digest = ""
-        self._received = bytearray()
+        self._download: Download | None = None
 
     def resolve(self, reference: str) -> ModelVersion:
         reply = run_blocking(lambda _: self._resolve(reference))
         return decode(reply.record, ModelVersion, f"The cloud's record of {reference}")
 
     def read(self, version: ModelVersion) -> bytes:
-        if version.digest != self._digest:
-            self._digest, self._received = version.digest, bytearray()
-        while (before := len(self._received)) < version.size:
+        if self._download is None or self._download.digest != version.digest:
+            self._download = Download(version.digest, version.size)
+        download = self._download
+        while (before := download.received) < download.size:
             try:
-                run_blocking(lambda _: self._fetch(version))
+                run_blocking(lambda _: self._fetch(version, download))
             except UnavailableError:
-                if len(self._received) == before:
+                if download.received == before:
                     raise
-        content, self._received = bytes(self._received), bytearray()
-        version.check(content)
-        return content
+        self._download = None
+        return download.payload().data.tobytes()
 
     async def _resolve(self, reference: str) -> pb.ResolveReply:
         async with self._channel() as channel:
@@ -54,15 +54,15 @@ class SharedModels:
             )
             return await call(pb.ResolveRequest(reference=reference), timeout=RESOLVE_SECONDS)
 
-    async def _fetch(self, version: ModelVersion) -> None:
-        request = pb.FetchModelRequest(reference=str(version), offset=len(self._received))
+    async def _fetch(self, version: ModelVersion, download: Download) -> None:
+        request = pb.FetchModelRequest(reference=str(version), offset=download.received)
         async with self._channel() as channel:
             call = channel.unary_stream(
                 f"/{SERVICE}/FetchModel", serialize, pb.FetchModelReply.FromString
             )
             async for reply in call(request):
-                self._received += checked_data(reply.chunk, len(self._received), version.size)
-        if len(self._received) < version.size:
+                download.append(checked_data(reply.chunk, download.received, download.size))
+        if download.received < download.size:
             raise BrokenTransferError(f"The download of {version} ended early.")
 
     @asynccontextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
-from sedna_like.models.formats import FOLDER_FORMATS, SUFFIXES, Artifact, schema_in, unzip, zipped
+from sedna_like.models.formats import FOLDER_FORMATS, SUFFIXES, Artifact, artifact_of, unzip, zipped
 from sedna_like.models.records import ModelVersion, decode, digest_of, encode
 
 
@@ -29,7 +29,7 @@ def read(source: str | Path) -> Artifact:
                     f"{record} describes another file than {path}, so its classes and scaling may "
                     "be wrong. Remove it, or put back the file that it came with."
                 )
-            return Artifact(version.format, content, schema_in(version), version.estimator)
+            return artifact_of(version, content)
     format = "saved_model" if (path / "saved_model.pb").is_file() else format_named_by(path)
     if format is None or not content:
         raise InputError(

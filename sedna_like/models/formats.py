@@ -15,12 +15,13 @@ import msgspec
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
+from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, EstimatorError, InputError, printable
-from sedna_like.models.model import Model, blamed_on_estimator, built
+from sedna_like.models.model import Model, built
 from sedna_like.models.records import ModelVersion
 from sedna_like.storage.stored_weights import read_weights
-from sedna_like.weights.layout import Layout
+from sedna_like.weights.layout import Array, Layout
 
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "safetensors": ".safetensors"}
 FOLDER_FORMATS = ("saved_model", "custom")
@@ -69,15 +70,20 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Artif
 
 
 def load_model(version: ModelVersion, content: bytes, estimator: Any) -> Model:
-    artifact = Artifact(version.format, content, schema_in(version), version.estimator)
+    artifact = artifact_of(version, content)
     return Model(load_backend(artifact, estimator, str(version)), artifact.schema, version)
 
 
-def schema_in(version: ModelVersion) -> Schema:
+def artifact_of(version: ModelVersion, content: bytes) -> Artifact:
+    schema = read_schema(version.schema, version)
+    return Artifact(version.format, content, schema, version.estimator)
+
+
+def read_schema(stored: dict[str, Any], owner: object) -> Schema:
     try:
-        return msgspec.convert(version.schema, Schema)
+        return msgspec.convert(stored, Schema)
     except msgspec.ValidationError as error:
-        raise DamagedError(f"The schema of {version} is damaged: {error}.") from error
+        raise DamagedError(f"The schema of {owner} is damaged: {error}.") from error
 
 
 def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:
@@ -120,15 +126,18 @@ def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:
 
 def _fill(backend: BackendBase, path: Path) -> None:
     if path.suffix == ".safetensors":
-        weights = read_weights(path)
-        own = backend.get_weights()
-        if own and (difference := Layout.of(weights).difference(Layout.of(own), "the estimator")):
-            raise InputError(difference.capitalize())
-        backend.set_weights([tensor.copy() for tensor in weights])
+        fit_weights(backend, read_weights(path))
         return
     # A save() may add a suffix to the path that it is given, as numpy.savez does.
     written = list(path.parent.iterdir())
     backend.estimator.load(str(written[0] if len(written) == 1 else path))
+
+
+def fit_weights(backend: BackendBase, weights: list[Array]) -> None:
+    own = backend.get_weights()
+    if own and (difference := Layout.of(weights).difference(Layout.of(own), "the estimator")):
+        raise InputError(f"{difference.capitalize()}.")
+    backend.set_weights([tensor.copy() for tensor in weights])
 
 
 def _file_name(format: str) -> str:

@@ -1,16 +1,15 @@
 """A model that is ready to predict."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.backend.selection import select_backend
-from sedna_like.data import DataSource, Schema
-from sedna_like.data.schema import conform
-from sedna_like.errors import EstimatorError, InputError, SednaLikeError
+from sedna_like.data import Schema
+from sedna_like.errors import InputError
 from sedna_like.models.records import ModelVersion
 from sedna_like.weights.layout import DTYPES, Array
 
@@ -48,11 +47,7 @@ class Model:
 
     def prepare(self, rows: Any) -> Any:
         """Return `rows` as the estimator takes them."""
-        if isinstance(rows, DataSource):
-            return conform(DataSource(rows.x, columns=rows.columns), self.schema).x
-        if self.schema.columns:
-            return conform(DataSource(rows), self.schema).x
-        return rows
+        return self.schema.transform(rows)
 
     def declared_input(self) -> tuple[tuple[int, ...], str] | None:
         """Return the shape and dtype of a row, if the model has one input and fixes its size."""
@@ -76,15 +71,3 @@ def built(estimator: Any, schema: Schema, data: Any = None) -> BackendBase:
         if backend is not estimator:
             backend.build(schema, data=data)
     return backend
-
-
-@contextmanager
-def blamed_on_estimator(when: str) -> Iterator[None]:
-    try:
-        yield
-    except SednaLikeError:
-        raise
-    except Exception as error:
-        raise EstimatorError(
-            f"The estimator raised {type(error).__name__} {when}: {error}"
-        ) from error

@@ -9,6 +9,7 @@ import xxhash
 
 from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.settings import check_name
+from sedna_like.weights.layout import MAX_MODEL_BYTES
 
 FORMAT_VERSION = 1
 LATEST = "latest"
@@ -56,7 +57,7 @@ class ModelVersion:
     """keras, saved_model, litert, safetensors, or custom for an estimator's own."""
     # The pattern keeps an edited record from pointing outside its model.
     file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
-    size: Annotated[int, msgspec.Meta(ge=0)]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
     digest: str
     """XXH3-128 of the file."""
     created_at: datetime

@@ -1,10 +1,13 @@
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from sedna_like.data import Schema
@@ -43,6 +46,21 @@ def test_only_hard_rows_leave_and_all_come_back_in_order(serve, joint):
     page = urlopen(f"http://{metrics}/metrics").read().decode()
     for source in ("edge", "cloud"):
         assert f'sedna_like_edge_rows_total{{source="{source}"}} 2.0' in page
+
+
+def test_each_side_scales_a_table_in_its_own_way(serve, joint):
+    def scaling(mean, deviation, arms):
+        model = Echo()
+        model.schema = Schema(
+            ("age", "arm"), categories={"arm": arms}, mean=(mean, 0), deviation=(deviation, 1)
+        )
+        return model
+
+    cloud = serve(scaling(20, 5, ("right", "left")))
+    edge = joint(cloud, scaling(30, 10, ("left", "right")), miner=lambda _: [False, True])
+    table = {"note": ["a", "b"], "arm": ["left", "left"], "age": [40.5, 40.5]}
+    for batch in (table, pd.DataFrame(table), [[40.5, "left"]] * 2):
+        np.testing.assert_allclose(edge.predict(batch).output, [[1.05, 1, 0], [4.1, 0, 1]], 1e-6)
 
 
 def test_a_batch_larger_than_a_message(serve, joint):
@@ -124,6 +142,7 @@ def with_classes(estimator, *classes):
     ("cloud", "row", "message"),
     [
         (Echo(), [-0.1, 0], "a negative reading"),
+        (SimpleNamespace(predict=sys.exit), HARD, "SystemExit"),
         (Constant(1, 0, 0), HARD, "have the shape (3,)"),
         (with_classes(Echo(), "dog", "cat"), HARD, "other classes"),
     ],

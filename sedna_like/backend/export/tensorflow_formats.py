@@ -71,11 +71,12 @@ class SavedModel:
         return np.asarray(outputs[self._output])
 
 
-def write_saved_model(model: Any, folder: Path, spec: Any) -> None:
+def write_saved_model(model: Any, folder: Path, rows: Array) -> None:
+    spec = _input_spec(model, rows)
     model.export(str(folder), format="tf_saved_model", input_signature=[spec], verbose=False)
 
 
-def input_spec(model: Any, rows: Array, batch_size: int | None = None) -> Any:
+def _input_spec(model: Any, rows: Array, batch_size: int | None = None) -> Any:
     """Describe the model's input: as it declares it, or else as `rows` show it."""
     inputs = getattr(model, "inputs", None)
     if inputs:
@@ -90,7 +91,7 @@ def convert_to_litert(model: Any, rows: Array, quantize: str | None) -> bytes:
     # Recurrent layers convert only for a fixed number of rows.
     for batch_size in (None, 1):
         try:
-            return _convert(model, input_spec(model, rows, batch_size), rows, quantize)
+            return _convert(model, _input_spec(model, rows, batch_size), rows, quantize)
         except Exception as error:
             problem = error
     raise InputError(

@@ -1,0 +1,69 @@
+"""From a job's round to a model that runs elsewhere."""
+
+from typing import Annotated, Literal
+
+from sedna_like.cli.flags import Flags
+from sedna_like.inference.settings import DEFAULT_MODELS
+from sedna_like.loading import load_object
+from sedna_like.reading import ReadingSettings
+from sedna_like.settings import DEFAULT_STORE
+
+
+def export(
+    *,
+    estimator: str | None = None,
+    job: str | None = None,
+    store: str = DEFAULT_STORE,
+    round: int | Literal["last", "best"] = "last",
+    model: str | None = None,
+    models: str = DEFAULT_MODELS,
+    name: str | None = None,
+    alias: str | None = None,
+    format: Literal["keras", "saved_model", "litert", "safetensors"] | None = None,
+    quantize: Literal["dynamic", "int8"] | None = None,
+    data: str | None = None,
+    reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
+    tolerance: float | None = None,
+    output: str | None = None,
+) -> None:
+    """Publish a job's round in the model store, once it predicts what the estimator does.
+
+    Args:
+        estimator: The job's estimator, as file.py:Name or package.module:Name.
+        job: The job's name.
+        store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
+        round: A round's number, last or best.
+        model: Instead of a job, a stored model to convert, such as watch@production.
+        models: The model store: a folder, file:// or s3://bucket/prefix.
+        name: The name to publish it under. By default, the job's.
+        alias: An alias to point at it, such as production.
+        format: By default, litert when quantising, the one that --output ends in, or keras.
+        quantize: For LiteRT: 8-bit weights (dynamic), or 8-bit arithmetic too (int8, with --data).
+        data: Typical rows, on which the export is checked. By default, random ones.
+        tolerance: The difference allowed, as a share of the largest output. By default 0.001 in
+            any row, or 0.05 on average when quantising.
+        output: A file to write it to as well, or a new folder for a SavedModel.
+    """
+    from sedna_like import models as library
+    from sedna_like.data import load
+
+    version = library.export(
+        load_object(estimator) if estimator else None,
+        job=job,
+        store=store,
+        round=None if round == "last" else round,
+        model=model,
+        models=models,
+        name=name,
+        alias=alias,
+        format=format,
+        quantize=quantize,
+        data=load(data, **vars(reading)) if data else None,
+        tolerance=tolerance,
+        output=output,
+    )
+    print(
+        f"Published {version} ({version.format}, {version.size:,} bytes)"
+        + (f", which is now {version.name}@{alias}." if alias else ".")
+        + f" Its outputs differ from the estimator's by {version.origin['difference']:g}."
+    )

@@ -1,0 +1,177 @@
+"""One step of incremental learning: fine-tune, compare, promote."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from sedna_like.backend.results import blamed_on_estimator, metrics_of
+from sedna_like.data import DataSource
+from sedna_like.errors import InputError, printable
+from sedna_like.incremental.attempts import Attempt, last_attempt, read_rows, write_rows
+from sedna_like.incremental.samples import count_new, digests_of, gather, joined, split
+from sedna_like.models import Model, ModelStore, ModelVersion
+from sedna_like.models.aliases import Alias
+from sedna_like.models.formats import Artifact, load_backend, read_schema, save_as
+from sedna_like.models.records import Move, Reference
+from sedna_like.settings import check_count
+from sedna_like.storage.locations import open_store
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: Literal["waiting", "promoted", "rejected", "overtaken"]
+    """"overtaken" is a better candidate that stays put, because the alias was moved meanwhile."""
+    new_samples: int
+    base: int
+    """The version at which the alias pointed."""
+    candidate: int | None = None
+    base_metrics: dict[str, float] = field(default_factory=dict)
+    candidate_metrics: dict[str, float] = field(default_factory=dict)
+
+
+def retrain(
+    model: str,
+    new_data: Any,
+    *,
+    models: str | Path = "models",
+    estimator: Any = None,
+    old_data: Any = None,
+    valid_data: Any = None,
+    metric: str = "max:accuracy",
+    min_gain: float = 0.0,
+    min_samples: int = 100,
+    hyperparameters: Mapping[str, Any] | None = None,
+    reading: Mapping[str, Any] | None = None,
+) -> Outcome:
+    """Fine-tune `model`, a NAME@ALIAS, and move the alias if the result is better.
+
+    Data is an (x, y) pair, a file or a folder of files, and `reading` holds the keywords with which
+    `sedna_like.data.load` reads those. The rest are the flags of `sedna-like incremental`.
+
+    The step may be killed and repeated at any point. Storing the candidate commits it, together
+    with its verdict and the rows that it saw.
+    """
+    reference = Reference.parse(model)
+    _check_request(reference, metric, min_gain, min_samples)
+    name, label = reference
+    store, objects = ModelStore(models), open_store(models)
+    alias = Alias(objects, name, label)
+    store.resolve(model)
+    move = alias.last_move()
+    assert move is not None
+    candidate, attempt = last_attempt(store.versions(name), label) or (None, None)
+    if candidate and attempt and attempt.better and attempt.move == move.number:
+        return _conclude(alias, move, candidate, attempt)
+
+    base = store.resolve(f"{name}@{move.version}")
+    if base.format in ("litert", "saved_model"):
+        raise InputError(
+            f"{base} is in the format {base.format}, which cannot be trained. Retrain the model "
+            "that it was exported from, and then convert that with `sedna-like export --model`."
+        )
+    schema, reading = read_schema(base.schema, base), reading or {}
+    sources = gather(new_data, schema, reading)
+    if not sources:
+        return Outcome(status="waiting", new_samples=0, base=base.number)
+    new = joined(sources)
+    digests = digests_of(new)
+    count = count_new(digests, read_rows(objects, name, attempt))
+    if count < min_samples:
+        return Outcome(status="waiting", new_samples=count, base=base.number)
+
+    if valid_data is None:
+        new, held_out = split(new, digests)
+    else:
+        held_out = _held_out(gather(valid_data, schema, reading), digests)
+    training = joined([new, *gather(old_data, schema, reading)])
+    current = store.get(base, estimator)
+    before = _evaluate(current, held_out)
+    direction, _, deciding = metric.partition(":")
+    if deciding not in before:
+        raise InputError(
+            f"evaluate() gives no '{deciding}' for {base}, only: {printable(', '.join(before))}. "
+            "Give one of these as --metric."
+        )
+    artifact = _fine_tuned(current, base, training, hyperparameters or {})
+    # What is judged is what would be served: the model as it comes back from its bytes.
+    after = _evaluate(Model(load_backend(artifact, estimator, "The candidate"), schema), held_out)
+    gain = (after.get(deciding, math.nan) - before[deciding]) * (1 if direction == "max" else -1)
+    attempt = Attempt(
+        retrained_for=label,
+        base=base.number,
+        # A metric that has gone missing was not finite, which is how a diverged model shows.
+        better=gain > min_gain and before.keys() <= after.keys(),
+        base_metrics=before,
+        new_samples=count,
+        move=move.number,
+        rows=write_rows(objects, name, digests),
+    )
+    candidate = store.put(name, artifact, metrics=after, origin=asdict(attempt))
+    return _conclude(alias, move, candidate, attempt)
+
+
+def _check_request(reference: Reference, metric: str, min_gain: float, min_samples: int) -> None:
+    if not reference.is_alias:
+        raise InputError(f"{reference} is no alias that could be moved. Write NAME@ALIAS.")
+    if not re.fullmatch("(max|min):.+", str(metric)):
+        raise InputError(
+            f"metric is {metric!r}. Add its direction, as in max:accuracy or min:loss."
+        )
+    if not isinstance(min_gain, Real) or not 0 <= min_gain < math.inf:
+        raise InputError(f"min_gain is {min_gain!r}. Give a number that is 0 or more.")
+    check_count(min_samples, "min_samples", 0, 10**12)
+
+
+def _held_out(sources: list[DataSource], trained_on: Any) -> DataSource:
+    if not sources:
+        raise InputError("The validation data has no rows. Give some, or leave it out.")
+    held_out = joined(sources)
+    if np.array_equal(np.sort(digests_of(held_out)), np.sort(trained_on)):
+        raise InputError(
+            "The validation data is the new data, on which any candidate looks better. "
+            "Give other rows, or leave it out."
+        )
+    return held_out
+
+
+def _fine_tuned(
+    model: Model, base: ModelVersion, data: DataSource, hyperparameters: Mapping[str, Any]
+) -> Artifact:
+    if unused := model.backend.unused(hyperparameters):
+        raise InputError(f"train() does not take {', '.join(unused)}. Check the spelling.")
+    logger.info("Fine-tuning %s on %d rows.", base, len(data))
+    # Mixed here, because an estimator that does not shuffle would end on the old rows alone.
+    order = np.random.default_rng(base.number).permutation(len(data))
+    mixed = DataSource(data.x[order], data.y[order], data.columns)
+    seed = {"seed": base.number} if model.backend.takes("seed") else {}
+    with blamed_on_estimator("in train"):
+        model.backend.train(mixed, **{**seed, **hyperparameters})
+    return save_as(model, base.format, needs_estimator=base.estimator is not None)
+
+
+def _evaluate(model: Model, data: DataSource) -> dict[str, float]:
+    with blamed_on_estimator("in evaluate"):
+        metrics = metrics_of(model.backend.evaluate(data), "evaluate")
+    metrics.pop("num_samples", None)
+    return metrics
+
+
+def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: Attempt) -> Outcome:
+    promoted = attempt.better and alias.point_at_after(move, candidate.number)
+    return Outcome(
+        status="promoted" if promoted else "overtaken" if attempt.better else "rejected",
+        new_samples=attempt.new_samples,
+        base=attempt.base,
+        candidate=candidate.number,
+        base_metrics=attempt.base_metrics,
+        candidate_metrics=candidate.metrics,
+    )

@@ -1,0 +1,37 @@
+"""A batch as one array that means the same to the edge's model and to the cloud's."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sedna_like.data import DataSource, Schema
+from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+
+def as_array(batch: Any, schema: Schema) -> Array:
+    """Put named columns in the schema's order, unscaled: each model has a scaling of its own.
+
+    A table with text columns becomes an array of text.
+    """
+    if schema.categories:
+        return _as_text(replace(schema, mean=(), deviation=()).transform(batch), schema)
+    if isinstance(batch, np.ndarray):
+        return batch
+    if schema.columns or isinstance(batch, DataSource):
+        batch = replace(schema, mean=(), deviation=()).transform(batch)
+    try:
+        return np.asarray(batch)
+    except ValueError as error:
+        raise InputError(f"The batch is not an array: {error} Give rows of one shape.") from error
+
+
+def _as_text(inputs: Array, schema: Schema) -> Array:
+    columns, start = [], 0
+    for name in schema.columns:
+        values = schema.categories.get(name)
+        cells = inputs[..., start : start + (len(values) if values else 1)]
+        columns.append(np.array(values)[cells.argmax(-1)] if values else cells[..., 0].astype(str))
+        start += cells.shape[-1]
+    return np.stack(columns, axis=-1)

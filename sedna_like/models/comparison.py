@@ -1,0 +1,89 @@
+"""Whether an export predicts what the estimator does."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from sedna_like.backend import BackendBase
+from sedna_like.backend.results import blamed_on_estimator
+from sedna_like.errors import InputError
+from sedna_like.models.model import Model
+from sedna_like.weights.layout import Array, is_float
+
+TRIAL_ROWS = 32
+
+
+def trial_rows(model: Model) -> Array:
+    """Make up rows of the shape that the model declares."""
+    declared = model.declared_input()
+    if declared is None:
+        raise InputError(
+            "The export cannot be checked, because the model does not declare one input of a fixed "
+            "shape. Give typical rows as --data."
+        )
+    shape, dtype = (TRIAL_ROWS, *declared[0]), declared[1]
+    random = np.random.default_rng(0)
+    rows = random.normal(size=shape) if is_float(dtype) else random.integers(2, size=shape)
+    return rows.astype(dtype)
+
+
+def extreme_rows(network: BackendBase, rows: Array) -> list[Array]:
+    """Return much larger rows, which show any clipping, unless the network cannot take them."""
+    with suppress(Exception):
+        if rows.dtype.kind == "f" and np.isfinite(network.predict(20 * rows)).all():
+            return [20 * rows]
+    return []
+
+
+def check_agreement(
+    original: BackendBase,
+    exported: BackendBase,
+    rows: Array,
+    tolerance: float,
+    remedy: str,
+    *,
+    on_average: bool = False,
+) -> float:
+    """Return the largest difference in a row's outputs, as a share of the largest output.
+
+    That is the worst row's, or `on_average` the mean over the rows.
+    """
+    refused = "The export is not published"
+    with blamed_on_estimator("in predict"):
+        expected = _numbers(original.predict(rows.copy()))
+    try:
+        actual = _numbers(exported.predict(rows.copy()))
+    except Exception as error:
+        raise InputError(
+            f"{refused}: it raised {type(error).__name__}: {error} {remedy}"
+        ) from error
+    if expected is None or actual is None:
+        raise InputError(f"{refused}: the outputs are not one array of numbers. {remedy}")
+    if not np.isfinite(expected).all():
+        raise InputError(
+            f"{refused}: the estimator's outputs are not finite. "
+            "Give typical rows as --data, or export another round."
+        )
+    if actual.shape != expected.shape:
+        raise InputError(
+            f"{refused}: its outputs have the shape {actual.shape}, but the estimator's have "
+            f"{expected.shape}. {remedy}"
+        )
+    by_row = np.abs(actual - expected).reshape(len(rows), -1).max(axis=1)
+    difference = float(
+        (by_row.mean() if on_average else by_row.max()) / (np.abs(expected).max() or 1)
+    )
+    if not difference <= tolerance:
+        raise InputError(
+            f"{refused}: its outputs differ from the estimator's by {difference:.2g} of the "
+            f"largest, where {tolerance:g} is allowed. {remedy}"
+        )
+    return difference
+
+
+def _numbers(output: Any) -> Array | None:
+    try:
+        return np.asarray(output, np.float64)
+    except (TypeError, ValueError):
+        return None

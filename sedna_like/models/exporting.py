@@ -1,0 +1,200 @@
+"""Turn a job's round, or a stored model, into a format that runs elsewhere."""
+
+import sys
+import tempfile
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from sedna_like.backend.export import import_tensorflow_formats
+from sedna_like.backend.results import blamed_on_estimator
+from sedna_like.data import DataSource
+from sedna_like.data.source import as_source
+from sedna_like.errors import InputError
+from sedna_like.models import files
+from sedna_like.models.comparison import check_agreement, extreme_rows, trial_rows
+from sedna_like.models.formats import (
+    Artifact,
+    fit_weights,
+    load_backend,
+    read_schema,
+    save_as,
+    zipped,
+)
+from sedna_like.models.model import Model, built
+from sedna_like.models.records import ModelVersion, check_alias
+from sedna_like.models.store import ModelStore
+from sedna_like.settings import DEFAULT_STORE, check_name
+from sedna_like.storage.checkpoints import find_manifest, readable_evaluation
+from sedna_like.storage.journal import Journal
+from sedna_like.storage.locations import open_store
+from sedna_like.weights.layout import Array
+
+FORMATS = ("keras", "saved_model", "litert", "safetensors")
+FLOAT_TOLERANCE = 1e-3
+QUANTIZED_TOLERANCE = 0.05
+CHECKED_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class _Source:
+    model: Model
+    estimator: Any
+    """As it was given."""
+    metrics: dict[str, float]
+    origin: dict[str, Any]
+
+
+def export(
+    estimator: Any = None,
+    *,
+    job: str | None = None,
+    store: str | Path = DEFAULT_STORE,
+    round: int | Literal["best"] | None = None,
+    model: str | None = None,
+    models: str | Path = "models",
+    name: str | None = None,
+    alias: str | None = None,
+    format: str | None = None,
+    quantize: str | None = None,
+    data: Any = None,
+    tolerance: float | None = None,
+    output: str | Path | None = None,
+) -> ModelVersion:
+    """Publish a round of `job`, or the stored `model`, as the next version of `name` in `models`.
+
+    The export is loaded again, and is published only if it predicts what the estimator does. The
+    keywords are the flags of `sedna-like export`, and `data` is rows rather than a file.
+    """
+    path = Path(output).expanduser() if output else None
+    format = format or _implied_format(path, quantize)
+    name = name or job
+    _check_request(format, quantize, data, tolerance)
+    if name is None:
+        raise InputError("Give --job to export a round, or --model and a --name for its export.")
+    check_name(name, "model")
+    if alias is not None:
+        check_alias(alias)
+    if path:
+        files.check_destination(path, format)
+    model_store = ModelStore(models)
+    if model is not None and job is None and round is None:
+        loaded = model_store.get(model, estimator)
+        assert loaded.version
+        source = _Source(loaded, estimator, loaded.version.metrics, {"model": str(loaded.version)})
+    elif job is not None and model is None:
+        source = _round_of(estimator, store, job, round, data)
+    else:
+        raise InputError("Give either --job, with a --round if you like, or --model.")
+    given = None if data is None else _sample(source.model, data)
+    artifact, difference = _checked_export(source, format, quantize, given, tolerance)
+    origin = source.origin | ({"quantize": quantize} if quantize else {})
+    origin["difference"] = float(f"{difference:.2g}")
+    version = model_store.put(name, artifact, metrics=source.metrics, origin=origin, alias=alias)
+    if path:
+        model_store.download(version, path)
+    return version
+
+
+def _implied_format(path: Path | None, quantize: str | None) -> str:
+    return (path and files.format_named_by(path)) or ("litert" if quantize else "keras")
+
+
+def _check_request(format: str, quantize: str | None, data: Any, tolerance: object) -> None:
+    if format not in FORMATS:
+        raise InputError(f"format is {format!r}. Give one of {', '.join(FORMATS)}.")
+    if quantize is not None and (format != "litert" or quantize not in ("dynamic", "int8")):
+        raise InputError("quantize is dynamic or int8, and is only for the format litert.")
+    if quantize == "int8" and data is None:
+        raise InputError("int8 needs typical rows to find each layer's range. Give --data.")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1):
+        raise InputError(f"tolerance is {tolerance!r}. Give a share from 0 to below 1.")
+
+
+def _round_of(
+    estimator: Any, store: str | Path, job: str, round: int | Literal["best"] | None, data: Any
+) -> _Source:
+    check_name(job, "job")
+    if estimator is None:
+        raise InputError("A round holds only weights. Give the job's --estimator.")
+    journal = Journal(open_store(store), job)
+    manifest = find_manifest(journal, round)
+    schema = read_schema(manifest.schema, f"round {manifest.round}")
+    model = Model(built(estimator, schema), schema)
+    if data is not None:
+        # A model that declares no input gets its weights from the first rows that it sees.
+        with blamed_on_estimator("in predict"):
+            model.backend.predict(_sample(model, data)[:1])
+    try:
+        fit_weights(model.backend, journal.model(manifest).weights())
+    except InputError as error:
+        raise InputError(
+            f"Round {manifest.round} of '{job}' does not fit the estimator. {error} "
+            "Give the job's --estimator, and --data if its model declares no input."
+        ) from error
+    evaluation = readable_evaluation(journal, manifest)
+    origin = {"job": job, "round": manifest.round, "job_id": manifest.job_id}
+    return _Source(model, estimator, evaluation.metrics if evaluation else {}, origin)
+
+
+def _sample(model: Model, data: Any) -> Array:
+    """Take rows from all over the data, which is often sorted by class."""
+    source = as_source(data)
+    rows = model.prepare(source if isinstance(source, DataSource) else np.asarray(source))
+    if isinstance(rows, dict | tuple) or not len(rows):
+        raise InputError("The data is empty, or has several inputs. Give one array of rows.")
+    chosen = np.unique(np.linspace(0, len(rows) - 1, CHECKED_ROWS).astype(int))
+    return np.asarray(rows.iloc[chosen] if hasattr(rows, "iloc") else rows[chosen])
+
+
+def _checked_export(
+    source: _Source, format: str, quantize: str | None, given: Array | None, tolerance: float | None
+) -> tuple[Artifact, float]:
+    model = source.model
+    rows = trial_rows(model) if given is None else given
+    exact = FLOAT_TOLERANCE if tolerance is None or quantize else tolerance
+    recipe = None
+    if format == "safetensors":
+        artifact, recipe = save_as(model, format), source.estimator
+    else:
+        artifact = _convert(model, format, quantize, rows, exact)
+    # As a consumer would load it, so that a model that only runs here is found out here.
+    exported = load_backend(artifact, recipe, "the export")
+    remedy = "Give typical rows as --data, another --format or --quantize, or a wider --tolerance."
+    limit = (QUANTIZED_TOLERANCE if tolerance is None else tolerance) if quantize else exact
+    return artifact, check_agreement(
+        model.backend, exported, rows, limit, remedy, on_average=quantize is not None
+    )
+
+
+def _convert(
+    model: Model, format: str, quantize: str | None, rows: Array, tolerance: float
+) -> Artifact:
+    formats = import_tensorflow_formats() if "keras" in sys.modules else None
+    network = formats.keras_model_of(model.estimator) if formats else None
+    if formats is None or network is None:
+        raise InputError(
+            f"{type(model.estimator).__name__} holds no Keras 3 model as `model`, so it cannot "
+            f"become {format}. Give --format safetensors."
+        )
+    bare = Model(built(network, model.schema), model.schema)
+    # Before quantising, whose wider tolerance could hide it.
+    for trial in (rows, *extreme_rows(bare.backend, rows)):
+        check_agreement(
+            model.backend,
+            bare.backend,
+            trial,
+            tolerance,
+            "Its predict() does more than run its Keras model, and that would be lost. Make it a "
+            "layer of the model, or give --format safetensors and ship the estimator too.",
+        )
+    if format == "keras":
+        return save_as(bare, format, needs_estimator=False)
+    if format == "litert":
+        return Artifact(format, formats.convert_to_litert(network, rows, quantize), model.schema)
+    with tempfile.TemporaryDirectory() as folder:
+        formats.write_saved_model(network, Path(folder), rows)
+        return Artifact(format, zipped(Path(folder)), model.schema)
