@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from sedna_like.backend.calling import is_unbuilt
 from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
@@ -15,7 +16,7 @@ from sedna_like.inference.fitness import Trial, check_fit, first_trial
 from sedna_like.inference.settings import DEFAULT_POLL_SECONDS
 from sedna_like.inference.shared_models import SharedModels
 from sedna_like.models import Model, ModelStore, ModelVersion
-from sedna_like.models.formats import is_recipe, load_model
+from sedna_like.models.formats import load_model
 from sedna_like.models.records import Reference
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import check_seconds
@@ -56,7 +57,7 @@ class LiveModel:
     ) -> None:
         show_progress()
         check_seconds(poll_every, "poll_every")
-        if estimator is not None and not is_recipe(estimator):
+        if estimator is not None and not is_unbuilt(estimator):
             raise InputError(
                 "A new version cannot be loaded into an estimator while it serves. "
                 "Give its class, or a function that makes one."

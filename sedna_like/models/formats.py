@@ -1,18 +1,17 @@
 """Between an estimator and the bytes of a stored version."""
 
-import inspect
 import io
 import sys
 import tempfile
 import zipfile
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.calling import is_unbuilt
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
 from sedna_like.backend.results import blamed_on_estimator
@@ -36,15 +35,11 @@ class Artifact:
     estimator: str | None = None
 
 
-def is_recipe(estimator: Any) -> bool:
-    return isinstance(estimator, type | partial) or inspect.isroutine(estimator)
-
-
 def save_model(estimator: Any) -> Artifact:
     """Have the backend that supports `estimator` save it, in the fullest format that it has."""
     if isinstance(estimator, Artifact):
         return estimator
-    if is_recipe(estimator):
+    if is_unbuilt(estimator):
         raise InputError(
             f"{estimator!r} only makes a model, and holds nothing trained. Give an instance."
         )
