@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.documents import run_document
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("models", "scale@1 [2. 2.]"),
+        ("joint-inference", "['edge' 'cloud' 'edge']"),
+        ("incremental", "Moved 1 examples"),
+    ],
+)
+def test_the_page_runs_as_written(start, tmp_path, page, expected):
+    assert expected in run_document(f"docs/{page}.md", start, tmp_path)
