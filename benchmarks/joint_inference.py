@@ -86,7 +86,7 @@ def median_seconds(functions, repeats):
 @contextmanager
 def serving(store, *flags):
     command = [sys.executable, "-m", "sedna_like", "serve", "--listen", "127.0.0.1:0", *flags]
-    command += ["--models", store, "--model", "big", "--share", "small"]
+    command += ["--models", store, "--share", "small"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             yield next(line for line in server.stderr if "Serving on" in line).split()[-1][:-1]
@@ -101,11 +101,15 @@ def speed():
         ModelStore(store).put("big", untrained("Big"))
         ModelStore(store).put("keras", untrained("Small"))
         export(model="keras", models=store, name="small", format="litert")
-        with serving(store) as batching, serving(store, "--max-batch", "1") as plain:
-            [cloud] = median_seconds([ModelStore(store).get("big").predict], 1000)
-            subprocess.run(
-                [sys.executable, __file__, "device", batching, plain, str(cloud)], check=True
-            )
+        export(model="big", models=store, name="lite", format="litert")
+        with (
+            serving(store, "--model", "big") as batching,
+            serving(store, "--model", "big", "--max-batch", "1") as plain,
+            serving(store, "--model", "lite") as lite,
+        ):
+            bare = median_seconds([ModelStore(store).get(n).predict for n in ("big", "lite")], 1000)
+            arguments = ["device", batching, plain, lite, *map(str, bare)]
+            subprocess.run([sys.executable, __file__, *arguments], check=True)
 
 
 def requests_per_second(joint):
@@ -122,17 +126,18 @@ def requests_per_second(joint):
         return sum(pool.map(call, range(CALLERS))) / 2
 
 
-def device(batching, plain, cloud_seconds):
+def device(batching, plain, lite, *cloud_seconds):
     """The edge's part of `speed`, in a process that has no use for TensorFlow."""
     model = LiveModel("small", cloud=batching)
-    easy, hard, unbatched = (
+    easy, hard, unbatched, light = (
         JointInference(model, address, miner=ConfidenceMiner(threshold), timeout=30)
-        for address, threshold in ((batching, 0), (batching, 1), (plain, 1))
+        for address, threshold in ((batching, 0), (batching, 1), (plain, 1), (lite, 1))
     )
     bare, joint = median_seconds([model._model.estimator.predict, easy.predict], 20_000)
     print(f"Easy row: {joint * 1e6:.0f} us, against {bare * 1e6:.0f} us for the bare edge model")
-    [remote], cloud = median_seconds([hard.predict], 1000), float(cloud_seconds)
-    print(f"Hard row: {remote * 1e3:.2f} ms, against {cloud * 1e3:.2f} ms for the bare cloud model")
+    remote = median_seconds([hard.predict, light.predict], 1000)
+    for kind, whole, own in zip(("Keras", "LiteRT"), remote, cloud_seconds, strict=True):
+        print(f"Hard row: {whole * 1e3:.2f} ms, against {float(own) * 1e3:.2f} ms for bare {kind}")
     rates = [[requests_per_second(each) for each in (hard, unbatched)] for _ in range(3)]
     together, apart = np.median(rates, axis=0)
     print(f"{CALLERS} callers: {together:.0f} a second, and {apart:.0f} without batching")
