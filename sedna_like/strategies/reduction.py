@@ -38,10 +38,10 @@ class Reduction:
     def __init__(
         self, packing: Packing, base: Bytes, updates: Mapping[str, Update], state: Floats
     ) -> None:
-        self._packing = packing
+        self.packing = packing
         self._base = base
         # In name order: float addition is not associative, and a resumed job must match.
-        self._updates = [updates[name] for name in sorted(updates)]
+        self.updates = [updates[name] for name in sorted(updates)]
         self._state = state
         self._length = max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // len(updates))
 
@@ -53,7 +53,7 @@ class Reduction:
 
         `emit` is given the result piece by piece, as soon as each is final.
         """
-        data, emitted, digest = allocate(self._packing.size), 0, xxhash.xxh3_128()
+        data, emitted, digest = allocate(self.packing.size), 0, xxhash.xxh3_128()
         for place, combined in self._combined(strategy):
             result = place.view(data)
             with np.errstate(over="ignore"):
@@ -75,7 +75,7 @@ class Reduction:
             surveyed = strategy.survey(self)
             for place, block in self._blocks():
                 if block is None:
-                    yield place, reduce(np.maximum, (u.read(place) for u in self._updates))
+                    yield place, reduce(np.maximum, (u.read(place) for u in self.updates))
                 else:
                     yield place, np.reshape(surveyed.combine(block), place.count)
         except (Exception, SystemExit) as error:
@@ -85,16 +85,16 @@ class Reduction:
 
     def _blocks(self) -> Iterator[tuple[Segment, Block | None]]:
         """Walk the payload in order. Integers have no `Block`."""
-        samples = np.array([update.samples for update in self._updates], np.float64)
-        scratch = np.empty((len(self._updates) + 1, self._length))
+        samples = np.array([update.samples for update in self.updates], np.float64)
+        scratch = np.empty((len(self.updates) + 1, self._length))
         column = 0
-        for segment in self._packing.segments:
+        for segment in self.packing.segments:
             for place in segment.blocks(self._length):
                 if place.role == Role.INTEGER:
                     yield place, None
                     continue
                 values, base = scratch[1:, : place.count], scratch[0, : place.count]
-                for row, update in zip(values, self._updates, strict=True):
+                for row, update in zip(values, self.updates, strict=True):
                     row[:] = update.read(place)
                 base[:] = place.view(self._base)
                 state = self._state[:, column : column + place.count]

@@ -65,11 +65,11 @@ class SednaAggregation(Strategy):
 
     def survey(self, blocks: Iterable[Block]) -> Strategy:
         assert isinstance(blocks, Reduction)
-        packing = blocks._packing
+        packing = blocks.packing
         places = dict(sorted(packing.places.items()))
         shapes = [packing.layout.tensors[index].shape for index in places]
         clients = []
-        for update in blocks._updates:
+        for update in blocks.updates:
             layers = zip(map(update.read, places.values()), shapes, strict=True)
             clients.append(AggClient(update.samples, [np.array(w).reshape(s) for w, s in layers]))
         results = zip(places.values(), self._rule.aggregate(clients), strict=True)
