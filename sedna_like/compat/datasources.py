@@ -67,6 +67,8 @@ class CSVDataParse(BaseDataSource):
 
         wanted = usecols.split(",") if isinstance(usecols, str) else usecols
         wanted = [name for name in wanted if name != ""] if wanted else None
+        if wanted and label and label not in wanted and isinstance(wanted[0], str):
+            wanted.append(label)
         tables = []
         for source in _present(paths):
             if isinstance(source, Mapping):

@@ -162,3 +162,10 @@ def test_csv_data(env):
     assert (list(data.x), len(data.y)) == (["a", "b", "y"], 0)
     with pytest.raises(InputError, match="no column 'z'"):
         data.parse("a.csv", label="z", sep=";")
+
+
+def test_usecols_need_not_name_the_label(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,y\n1,2,3\n")
+    data = CSVDataParse("train")
+    data.parse(tmp_path / "a.csv", label="y", usecols="b")
+    assert (data.x.to_dict("list"), data.y.tolist()) == ({"b": [2]}, [3])

@@ -172,6 +172,21 @@ def test_hot_update_swaps_the_model_and_survives_a_bad_one(env, tmp_path):
         assert job.inference([1])[0][0][4] == score
 
 
+def test_hot_update_survives_whatever_the_scripts_load_raises(env, tmp_path):
+    class Strict(Detector):
+        def load(self, **options):
+            if options["model_url"].endswith("2.txt"):
+                raise RuntimeError("size mismatch")
+            super().load(options["model_url"])
+
+    env(MODEL_URL="1.txt", MODEL_HOT_UPDATE="true", MODEL_HOT_UPDATE_CONFIG="hot.json")
+    for name in ("1.txt", "2.txt"):
+        (tmp_path / name).write_text("0.25")
+    config = {"model_config": {"model_path": "2.txt", "model_update_time": "a"}}
+    (tmp_path / "hot.json").write_text(json.dumps(config))
+    assert IncrementalLearning(Strict).inference([1])[0][0][4] == 0.25
+
+
 @pytest.mark.slow
 def test_a_bare_keras_model_trains_saves_and_loads(env, tmp_path):
     import keras

@@ -13,7 +13,6 @@ from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model
 from sedna_like.compat.core.base import MiningJob, PostProcess, callback
 from sedna_like.compat.environment import variable
-from sedna_like.errors import SednaLikeError
 
 __all__ = ["IncrementalLearning"]
 explain_absent_names(__name__)
@@ -78,5 +77,5 @@ class IncrementalLearning(MiningJob):
                 self.estimator.load(wanted["model_path"])
                 self._update_time = wanted["model_update_time"]
                 self.log.info("Now predicting with %s.", wanted["model_path"])
-        except (SednaLikeError, OSError, ValueError, LookupError, TypeError) as error:
+        except Exception as error:  # The script's own load() may raise anything.
             self.log.warning("The update in %s failed, so the old model serves: %r", path, error)
