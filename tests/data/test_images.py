@@ -135,3 +135,12 @@ def test_keras_trains_on_images_a_batch_at_a_time(tmp_path, monkeypatch):
     estimator.train(source, batch_size=2)
     assert estimator.evaluate(source, batch_size=2)["accuracy"] == 1
     assert max(map(len, taken)) < len(source)
+
+
+def test_train_and_test_folders_are_not_taken_for_classes(tmp_path):
+    for name in ("train/cat/1.png", "train/dog/1.png", "Test/1.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        Image.new("L", (1, 1)).save(tmp_path / name)
+    with pytest.raises(InputError, match="'Test', 'train' would be read as classes"):
+        load(tmp_path)
+    assert load(tmp_path / "train").y.tolist() == ["cat", "dog"]

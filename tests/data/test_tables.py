@@ -172,11 +172,30 @@ def test_a_slip_in_spelling_does_not_become_a_class(read, caplog):
     assert (set(source.y), source.categories) == ({"cat"}, {"letter": ("A", "a")})
     assert "column 'y': read 'Cat', 'cat.'" in caplog.text
     assert len(set(read(content, categories="y").y)) == 4
+    assert set(read("a,y\n1,no\n1,No\n1,no\n1,YES\n").y) == {"no", "YES"}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "A+ A- A",
+        "C C# C++ c C.",
+        "v1.5 v15",
+        "AA Aa aa",
+        "AABB AaBb aabb",
+        "Co CO",
+        "mW MW",
+        "Maße Masse",
+        "area10² area102",
+    ],
+)
+def test_classes_that_only_look_alike_stay_apart(read, labels):
+    assert read("a,y\n" + "".join(f"1,{y}\n" for y in labels.split())).y.tolist() == labels.split()
 
 
 def test_labels_keep_their_kind(read):
     assert read("a,y\n1,0\n1,2.0\n").y.dtype == np.int64
-    assert read("a,y\n1,0.5\n").y.tolist() == [0.5]
+    assert read("a,y\n1,1.5\n1,15\n").y.tolist() == [1.5, 15]
     assert read("a,y\nTRUE,false\n").x.tolist() == [[1]]
     assert read("a,y\n1,2\n", label=None).y is None
 
@@ -213,10 +232,15 @@ def test_an_accent_may_come_late_in_a_large_file(read, encoding, padding):
     assert set(read(content.encode(encoding)).y) == {"cat", "éé", "Köln"}
 
 
-@pytest.mark.parametrize("end", [b"1,K\xf6ln\n", b"1,\0\0"])
-def test_a_large_file_that_ends_in_other_bytes_is_refused(read, end):
+def test_a_large_file_that_ends_in_zeros_is_refused(read):
     with pytest.raises(InputError, match="is not text in one of"):
-        read("a,y\n1,é\n".encode() + b"1,cat\n" * 200_000 + end)
+        read("a,y\n1,é\n".encode() + b"1,cat\n" * 200_000 + b"1,\0\0")
+
+
+def test_the_whole_file_decides_its_encoding(read):
+    # In Windows-1252, the first label's bytes are valid UTF-8 too.
+    content = "a,y\n1,Fuß“\n" + "1,cat\n" * 200_000 + "1,Köln\n"
+    assert set(read(content.encode("cp1252")).y) == {"Fuß“", "cat", "Köln"}
 
 
 @pytest.mark.parametrize("fault", ["oops;1", ";1", "1;2;3"])

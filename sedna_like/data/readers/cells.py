@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 MAX_TEXT = 256
 
 _SHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
+_WORD = re.compile(r"[^\W\d_]{3}|^(no|ok)\.?$", re.IGNORECASE)
 _NO_NUMBER = {"na", "n/a", "n.a.", "nan", "null", "-", "--", "\u2013", "\u2014", "?", "."}
 _DATE = re.compile(
     r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"
@@ -91,16 +92,21 @@ class Column:
         rows: Counter[str] = Counter()
         for text, count in zip(texts, counts, strict=True):
             rows[text] += count
-        usual: dict[str, str] = {}
+        spellings: dict[str, list[str]] = {}
         for text in sorted(rows, key=lambda text: (-rows[text], text)):
-            usual.setdefault(_word_of(text), text)
-        if slips := [text for text in rows if usual[_word_of(text)] != text]:
+            spellings.setdefault(_word_of(text), []).append(text)
+        slips = {
+            slip: usual
+            for usual, *others in spellings.values()
+            for slip in others
+            if all(map(_is_plain_word, (usual, *others)))
+        }
+        if slips:
             logger.warning(
                 "%s, column %s: read %s as %s. To keep them apart, name it in `categories`.",
-                *(self._file, listed([self.name]), listed(slips)),
-                listed(usual[_word_of(text)] for text in slips),
+                *(self._file, listed([self.name]), listed(slips), listed(slips.values())),
             )
-        return [usual[_word_of(text)] for text in texts]
+        return [slips.get(text, text) for text in texts]
 
     def _numbers(
         self,
@@ -142,8 +148,15 @@ def _readings_of(value: Any, text: str) -> dict[str, float]:
 
 
 def _word_of(text: str) -> str:
-    # 'A' and 'a' alone are more likely two letters to tell apart.
-    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".") if text[1:] else text
+    # Letters alone lose their form, and not by casefold(): m² is not m2, nor Maße Masse.
+    plain = (unicodedata.normalize("NFKC", sign) if sign.isalpha() else sign for sign in text)
+    return "".join(plain).lower().removesuffix(".")
+
+
+def _is_plain_word(text: str) -> bool:
+    """In a short code or in mixed case, the case has a meaning: Co and CO, AaBb and AABB."""
+    is_plain = text in (text.lower(), text.upper(), text.capitalize(), text.title())
+    return is_plain and bool(_WORD.search(text))
 
 
 def _is_blank(text: str) -> bool:

@@ -77,8 +77,6 @@ def _parse(location: str, text: io.TextIOWrapper, settings: ReadingSettings) -> 
                 skip_blank_lines=False,
                 skipinitialspace=True,
             )
-    except UnicodeError:
-        raise
     except (ValueError, OverflowError) as error:
         raise _explained(location, error) from error
     cells.index = pd.RangeIndex(header + 2, header + 2 + len(cells))

@@ -54,46 +54,28 @@ def read_text(location: str) -> str:
 @contextmanager
 def open_text(location: str) -> Iterator[io.TextIOWrapper]:
     """Give a file's text, with every line ending in \\n."""
-    from charset_normalizer import from_bytes
+    from charset_normalizer import from_fp
 
-    problem = InputError(
-        f"{location} is not text in one of UTF-8, UTF-16 and Windows-1252. Save it as "
-        "'CSV UTF-8', or, if it is a workbook, end its name in .xlsx."
-    )
     with _open(location) as file:
-        sample, has_zeros = _survey(file)
-        # Left to choose among all encodings, it takes short Western files for Asian ones.
-        matches = from_bytes(
-            sample,
+        # Among all encodings, it takes short Western files for Asian ones. With chunk_size=0 it
+        # goes by validity alone: judging by looks, it rates 'Â½' above '½'.
+        match = from_fp(
+            file,
             cp_isolation=["utf_8", "utf_16", "cp1252"],
-            threshold=float("inf"),
+            steps=1,
+            chunk_size=0,
             preemptive_behaviour=False,
-        )
-        # Not best(), which rates 'Â½' above '½'. Text is hardly ever valid UTF-8 by chance.
-        match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-        if match is None or (has_zeros and match.encoding != "utf_16"):
-            raise problem
+        ).best()
+        # pandas would silently end a cell at a NUL.
+        if match is None or "\0" in str(match):
+            raise InputError(
+                f"{location} is not text in one of UTF-8, UTF-16 and Windows-1252. Save it as "
+                "'CSV UTF-8', or, if it is a workbook, end its name in .xlsx."
+            )
+        encoding = match.encoding.replace("utf_8", "utf_8_sig")
+        del match  # It holds the whole file twice.
         file.seek(0)
-        try:
-            yield io.TextIOWrapper(file, match.encoding.replace("utf_8", "utf_8_sig"))
-        except UnicodeError as error:
-            raise problem from error
-
-
-def _survey(file: BinaryIO) -> tuple[bytes, bool]:
-    """Return the first block that is not ASCII, and whether any byte is 0.
-
-    To hold and decode a large file whole would take longer than to parse it.
-    """
-    sample, has_zeros = b"", False
-    while block := file.read(2**20):
-        if not sample and not block.isascii():
-            sample = block
-            # A character must not be cut in two.
-            while sample[-1] >= 0x80 and len(sample) < 2**20 + 4096 and (more := file.read(2)):
-                sample += more
-        has_zeros = has_zeros or b"\0" in block
-    return sample, has_zeros
+        yield io.TextIOWrapper(file, encoding)
 
 
 def read_archive(location: str) -> io.BytesIO:

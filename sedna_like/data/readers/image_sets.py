@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 # What macOS, Windows and notebooks leave in a folder.
 _LITTER = re.compile(r"(^|/)(\.|__MACOSX/|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+_SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?)", re.IGNORECASE)
 _INDEX_LINE = re.compile(r'"(?P<quoted>[^"]+)"\s+(?P<text>.+)|(?P<path>.*\S)\s+(?P<word>\S+)')
 
 
@@ -36,6 +37,12 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
         raise InputError(
             f"The folder {location} {problem if images else 'holds no images'}. "
             "Lay it out as CLASS/NAME.png, or give the path of a data file."
+        )
+    tops = {key.partition("/")[0] for key in images}
+    if all(map(_SPLIT.fullmatch, tops)) and any(key.count("/") > 1 for key in images):
+        raise InputError(
+            f"In the folder {location}, {listed(sorted(tops))} would be read as classes, but "
+            "seem to hold the folders of the classes. Give the path of one of them."
         )
     if others := sorted(set(keys) - set(images)):
         logger.warning(
