@@ -9,7 +9,7 @@ import kopf
 from kubernetes.client import ApiClient
 
 from sedna_like.errors import InputError, SednaLikeError
-from sedna_like.k8s.api import Api, RefusedError, load_configuration
+from sedna_like.k8s.api import MANAGER, Api, RefusedError, load_configuration
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.reconciler import Reconciler
 from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
@@ -39,6 +39,8 @@ def run_operator(namespace: str | None, images: Images, health_listen: str | Non
         registry=registry,
         settings=settings,
         standalone=True,
+        # Or kopf looks up the user's name, and fails: a pod's user is only a number.
+        identity=MANAGER,  # type: ignore[arg-type]
         clusterwide=namespace is None,
         namespaces=[namespace] if namespace else [],
         liveness_endpoint=health or None,

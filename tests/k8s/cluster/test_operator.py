@@ -3,6 +3,7 @@
 import base64
 import json
 import signal
+import sys
 
 import pytest
 
@@ -125,9 +126,12 @@ def unserved(namespace, kubelet):
     operator.signal(signal.SIGCONT)
 
 
-def test_an_operator_runs_from_a_kubeconfig(unserved, cluster, command):
-    operator = command(
-        "operator", "--namespace", unserved.name, env={"KUBECONFIG": cluster.kubeconfig}
+def test_an_operator_runs_from_a_kubeconfig_as_a_user_without_a_name(unserved, cluster, start):
+    nameless = "import pwd; pwd.getpwuid = {}.__getitem__; import sedna_like.__main__"
+    no_names = dict.fromkeys(("LOGNAME", "USER", "LNAME", "USERNAME"), "")
+    operator = start(
+        *(sys.executable, "-c", nameless, "operator", "--namespace", unserved.name),
+        env={"KUBECONFIG": cluster.kubeconfig, **no_names},
     )
     unserved.apply(resource([{"name": "a", **held_from(2)}]))
     unserved.wait_for(phase="Running", round=1, workers="1/1")
