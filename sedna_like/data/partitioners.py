@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sedna_like.data.images import Images
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError, printable
 from sedna_like.settings import MAX_WORKERS, check_count
@@ -21,6 +22,7 @@ Rows = NDArray[np.intp]
 
 MAX_DRAWS = 200
 MAX_CLASSES = 100_000
+EXACT_IN_FLOAT32 = 2**24
 
 
 def partition_evenly(data: Any, parts: int, *, seed: int = 0) -> list[DataSource]:
@@ -169,7 +171,15 @@ def _without_column(source: DataSource, name: str) -> tuple[DataSource, Any]:
         rest, values = {key: x[key] for key in x if key != name}, x[name]
     else:
         rest, values = np.delete(x, names.index(name), axis=1), np.asarray(x)[:, names.index(name)]
-    return replace(source, x=rest, columns=columns), values
+    values, categories = np.asarray(values), dict(source.categories)
+    if name in categories:
+        values = np.array(categories.pop(name))[values.astype(np.intp)]
+    elif values.dtype == np.float32 and (np.abs(values) >= EXACT_IN_FLOAT32).any():
+        raise InputError(
+            f"The column {name!r} has numbers of {EXACT_IN_FLOAT32:,} or more, which float32 "
+            "rounds, so sites could be merged. Give the sites smaller numbers, or names."
+        )
+    return replace(source, x=rest, columns=columns, categories=categories), values
 
 
 def _grouped(values: NDArray[Any]) -> tuple[NDArray[Any], list[Rows]]:
@@ -199,6 +209,8 @@ def _take(part: Any, rows: Rows) -> Any:
         return {name: _take(item, rows) for name, item in part.items()}
     if isinstance(part, tuple):
         return tuple(_take(item, rows) for item in part)
+    if isinstance(part, Images):
+        return part.subset(rows)
     if isinstance(part, list):
         return [part[row] for row in rows]
     return part.iloc[rows] if hasattr(part, "iloc") else np.asarray(part)[rows]

@@ -13,6 +13,7 @@ from sedna_like.data import (
     partition_by_labels,
     partition_evenly,
 )
+from sedna_like.data.images import ImageFormat, Images
 from sedna_like.errors import InputError
 
 SEEDED = [
@@ -95,6 +96,26 @@ def test_a_named_column_says_whose_a_row_is_and_is_left_out():
     frame = pd.DataFrame({"site": ["b", "a", "b"], "age": [1, 2, 3]}, index=[9, 8, 7])
     part = partition_by_column((frame, frame["age"]), "site")["b"]
     assert (part.x.to_dict("list"), list(part.y)) == ({"age": [1, 3]}, [1, 3])
+
+
+def test_a_column_of_text_names_the_parts_by_its_texts():
+    texts = {"site": ("east", "west"), "arm": ("left", "right")}
+    table = DataSource(np.array([[1, 0], [0, 1], [1, 1]], "f"), None, ("site", "arm"), texts)
+    parts = partition_by_column(table, "site")
+    assert (list(parts), listed(parts.values())) == (["east", "west"], [[[1]], [[0], [1]]])
+    assert parts["west"].categories == {"arm": ("left", "right")}
+
+
+def test_site_numbers_that_float32_has_merged_are_refused():
+    table = DataSource(np.array([[20_240_000, 1], [20_240_001, 2]], "f"), None, ("site", "age"))
+    with pytest.raises(InputError, match="sites could be merged"):
+        partition_by_column(table, "site")
+
+
+def test_images_stay_unread():
+    images = Images(["a", "b", "c"], pytest.fail, ImageFormat((8, 8, 3), (0, 1)))
+    parts = partition_by_column(DataSource(images, np.arange(3)), [1, 2, 1])
+    assert [part.x.locations for part in parts.values()] == [["a", "c"], ["b"]]
 
 
 def test_a_column_may_be_given_as_values():

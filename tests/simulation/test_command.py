@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sedna_like.cli.app import run
+from sedna_like.storage.history import read_history
 
 MODEL = """
 import numpy as np
@@ -25,6 +26,8 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mean.py").write_text(MODEL)
     (tmp_path / "sites.csv").write_text("value,site,y\n1,7,0\n2,8,1\n6,7,1\n")
+    (tmp_path / "wards.csv").write_text("value,ward,y\n1,west,0\n2,east,1\n6,west,1\n")
+    (tmp_path / "west.csv").write_text("value,ward,y\n1,west,0\n")
     x = np.arange(100.0)[:, None]
     np.savez("all.npz", x=x, y=np.arange(100) % 4, ward=["east"] * 30 + ["west wing"] * 70)
     np.savez("one.npz", x=x[:1], y=[0])
@@ -74,6 +77,13 @@ def test_dirichlet(last_round):
 )
 def test_workers_are_named_by_a_column_or_by_their_files(last_round, line, workers):
     assert last_round(f"--train-data {line}")["workers"] == workers
+
+
+def test_a_column_of_text_gives_each_site_its_own_rows_of_both_files(last_round, tmp_path):
+    files = "--train-data wards.csv --valid-data west.csv --store store"
+    last = last_round(f"{files} --label y --partition column:ward")
+    assert last["workers"] == {"east": 1, "west": 2}
+    assert list(read_history(tmp_path / "store", "job")[-1].evaluations) == ["west"]
 
 
 @pytest.mark.parametrize(
