@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.data.images import Images
+from sedna_like.data.names import key_of, listed
 from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError
 from sedna_like.settings import MAX_WORKERS, check_count
 
 Rows = NDArray[np.intp]
@@ -102,7 +103,7 @@ def partition_by_column(data: Any, column: str | ArrayLike) -> dict[str, DataSou
     """
     source = _divisible(data, 1)
     if isinstance(column, str):
-        source, column = _without_column(source, column)
+        source, column = without_column(source, column)
     values = np.asarray(column)
     if values.shape != (len(source),):
         raise InputError(
@@ -154,23 +155,24 @@ def _rows_by_class(source: DataSource) -> list[Rows]:
     )
 
 
-def _without_column(source: DataSource, name: str) -> tuple[DataSource, Any]:
+def without_column(source: DataSource, column: str) -> tuple[DataSource, Any]:
+    """Return the rest of the data, and the column's values."""
     x = source.x
     is_frame = hasattr(x, "iloc")
     names = list(x if is_frame or isinstance(x, Mapping) else source.columns or ())
-    if name not in names:
-        known = printable(", ".join(map(str, names))) or "none with a name"
+    name = next((name for name in names if key_of(str(name)) == key_of(column)), None)
+    if name is None:
         raise InputError(
-            f"The data has no column {name!r}. It has: {known}. "
+            f"The data has no column {column!r}. It has: {listed(names) or 'none with a name'}. "
             "Name one of them, or give a value for each row."
         )
-    columns = source.columns and tuple(other for other in source.columns if other != name)
     if is_frame:
         rest, values = x.drop(columns=name), x[name]
     elif isinstance(x, Mapping):
         rest, values = {key: x[key] for key in x if key != name}, x[name]
     else:
         rest, values = np.delete(x, names.index(name), axis=1), np.asarray(x)[:, names.index(name)]
+    columns = source.columns and tuple(other for other in source.columns if other != name)
     values, categories = np.asarray(values), dict(source.categories)
     if name in categories:
         values = np.array(categories.pop(name))[values.astype(np.intp)]

@@ -1,5 +1,6 @@
 """From the command's data files to the parts that its workers get."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,12 @@ from sedna_like.data import (
     partition_by_labels,
     partition_evenly,
 )
+from sedna_like.data.partitioners import without_column
 from sedna_like.errors import InputError
+from sedna_like.reading import ReadingSettings
 from sedna_like.simulation.members import Parts
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_WORKERS = 10
 
@@ -22,7 +27,7 @@ def load_parts(
     train_files: Sequence[str],
     valid_files: Sequence[str],
     *,
-    label: str | None,
+    reading: ReadingSettings,
     partition: str | None,
     workers: int | None,
     seed: int,
@@ -35,8 +40,10 @@ def load_parts(
         )
     if len(train_files) > 1 and partition is not None:
         raise InputError("Several files of --train-data are a partition. Leave out --partition.")
-    training = [load(file, label=label) for file in train_files]
-    validation = [load(file, label=label) for file in valid_files]
+    training = [load(file, **vars(reading)) for file in train_files]
+    validation = [load(file, **vars(reading)) for file in valid_files]
+    if training[0].columns and training[0].y is None:
+        logger.warning("No --label was given, so every column is an input.")
     shared = validation[0] if len(validation) == 1 else None
     if len(training) > 1:
         stems = [Path(file).stem for file in train_files]
@@ -48,9 +55,19 @@ def load_parts(
         parts = DEFAULT_WORKERS if workers is None else workers
         return _divided(training[0], partition or "even", parts, seed), shared
     sites = _by_column(train_files[0], training[0], column)
-    if shared is None or (training[0].columns and column not in (shared.columns or ())):
+    if shared is None:
+        return sites, None
+    try:
+        own = _by_column(valid_files[0], shared, column)
+    except InputError:
+        # It does not say whose each row is.
         return sites, shared
-    return sites, _by_column(valid_files[0], shared, column)
+    if own.keys() <= sites.keys():
+        return sites, own
+    if shared.columns:
+        # It has sites that do not train, so it is evaluated whole, without the column.
+        shared = without_column(shared, column)[0]
+    return sites, shared
 
 
 def _numbered(stems: Sequence[str]) -> list[str]:

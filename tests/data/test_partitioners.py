@@ -101,7 +101,7 @@ def test_a_named_column_says_whose_a_row_is_and_is_left_out():
 def test_a_column_of_text_names_the_parts_by_its_texts():
     texts = {"site": ("east", "west"), "arm": ("left", "right")}
     table = DataSource(np.array([[1, 0], [0, 1], [1, 1]], "f"), None, ("site", "arm"), texts)
-    parts = partition_by_column(table, "site")
+    parts = partition_by_column(table, "Site")
     assert (list(parts), listed(parts.values())) == (["east", "west"], [[[1]], [[0], [1]]])
     assert parts["west"].categories == {"arm": ("left", "right")}
 

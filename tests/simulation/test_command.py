@@ -70,6 +70,7 @@ def test_dirichlet(last_round):
     ("line", "workers"),
     [
         ("sites.csv --valid-data sites.csv --label y --partition column:site", {"7": 2, "8": 1}),
+        ("wards.csv --label y --partition column:ward", {"east": 1, "west": 2}),
         ("all.npz --partition column:ward", {"east": 30, "west-wing": 70}),
         ("all.npz one.npz --valid-data one.npz all.npz", {"all": 100, "one": 1}),
         ("one.npz one.npz", {"one-1": 1, "one-2": 1}),
@@ -84,6 +85,22 @@ def test_a_column_of_text_gives_each_site_its_own_rows_of_both_files(last_round,
     last = last_round(f"{files} --label y --partition column:ward")
     assert last["workers"] == {"east": 1, "west": 2}
     assert list(read_history(tmp_path / "store", "job")[-1].evaluations) == ["west"]
+
+
+@pytest.mark.parametrize(
+    ("table", "evaluators"),
+    [
+        ("value,ward,y\n1,east,0\n2,west,1\n", {"east": 1, "west": 1}),
+        ("value,ward,y\n1,north,0\n2,west,1\n", {"east": 2}),
+        ("value,y\n1,0\n2,1\n", {"east": 2}),
+    ],
+    ids=["the same sites", "an unseen site", "no sites"],
+)
+def test_validation_rows_go_to_their_sites_where_they_can(last_round, tmp_path, table, evaluators):
+    (tmp_path / "valid.csv").write_text(table)
+    last_round("--train-data wards.csv --valid-data valid.csv --label y --partition column:ward")
+    evaluations = read_history("checkpoints", "job")[-1].evaluations
+    assert {name: given.samples for name, given in evaluations.items()} == evaluators
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from sedna_like.cli.commands.aggregator import aggregator_from
 from sedna_like.cli.flags import Flags, Pairs
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
+from sedna_like.reading import ReadingSettings
 from sedna_like.settings import MAX_WORKERS, AggregatorSettings
 
 Files = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
@@ -33,7 +34,7 @@ def simulate(
     estimator: str,
     train_data: Files,
     valid_data: Files = (),
-    label: str | None = None,
+    reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     partition: str | None = None,
     workers: int | None = None,
     processes: int = 1,
@@ -48,9 +49,9 @@ def simulate(
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
-        train_data: One file to partition, or one file for each worker.
+        train_data: One data set to partition, or one for each worker: a table, an .npz, a folder
+            of images or an index of them, as a path or s3://.
         valid_data: One file on which to evaluate each round, or one for each worker.
-        label: The column that holds the targets.
         partition: How to divide one file: even (the default), dirichlet:ALPHA, labels:COUNT or
             column:NAME.
         workers: How many parts to divide one file into. By default, 10.
@@ -68,7 +69,7 @@ def simulate(
     training, validation = load_parts(
         train_data,
         valid_data,
-        label=label,
+        reading=reading,
         partition=partition,
         workers=workers,
         seed=settings.seed,
