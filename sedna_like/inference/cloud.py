@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import math
+import threading
 import time
+from typing import cast
 
 import grpc
 import numpy as np
@@ -14,7 +16,7 @@ from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fin
 from sedna_like.retry import Backoff
 from sedna_like.transport.chunks import CHUNK_BYTES, serialize
 from sedna_like.transport.endpoints import Dialer
-from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
 
@@ -42,7 +44,8 @@ class CloudModel:
     def __init__(self, dialer: Dialer, timeout: float) -> None:
         self._dialer = dialer
         self._timeout = timeout
-        self._channel: grpc.aio.Channel | None = None
+        self._channel: grpc.Channel | None = None
+        self._dialling = threading.Lock()
         self._recovery: asyncio.Task[None] | None = None
         self._backoff = Backoff(math.inf)
 
@@ -63,37 +66,42 @@ class CloudModel:
                 columns=fingerprint(schema.columns),
                 classes=fingerprint(schema.classes),
             )
-            reply = run_blocking(lambda _: self._ask(request, deadline))  # noqa: B023
+            reply = self._ask(request, deadline - time.monotonic())
             if reply is None:
                 return None
             outputs.append(decode_rows(reply.output))
         return np.concatenate(outputs)
 
     def close(self) -> None:
-        run_blocking(lambda _: self._close())
+        run_blocking(lambda _: self._stop_recovery())
+        self._hang_up()
 
-    async def _ask(self, request: pb.PredictRequest, deadline: float) -> pb.PredictReply | None:
-        if not self.is_up:
-            return None
+    def _ask(self, request: pb.PredictRequest, timeout: float) -> pb.PredictReply | None:
         try:
-            reply = await self._call(request, deadline - time.monotonic())
+            reply = self._call(request, timeout)
         except RefusedError:
             raise
         except SednaLikeError as error:
-            if self.is_up:
-                self._recovery = asyncio.create_task(self._recover(error))
+            cause = error
+            run_blocking(lambda _: self._start_recovery(cause))
             return None
         # Not after a mere probe: a model that is always too slow would be waited for at once again.
         self._backoff.reset()
         return reply
 
+    async def _start_recovery(self, error: SednaLikeError) -> None:
+        self._recovery = self._recovery or asyncio.create_task(self._recover(error))
+
+    async def _stop_recovery(self) -> None:
+        if self._recovery:
+            self._recovery.cancel()
+            self._recovery = None
+
     async def _recover(self, error: SednaLikeError) -> None:
         while True:
             await self._backoff.wait(UnavailableError(f"{error} The edge answers alone."))
-            # A new channel dials at once, where the old one may sit on a dead link or a back-off.
-            await self._hang_up()
             try:
-                await self._call(pb.PredictRequest(), PROBE_SECONDS)
+                await in_background(self._probe)
             except SednaLikeError as next_error:
                 error = next_error
             else:
@@ -101,34 +109,34 @@ class CloudModel:
                 self._recovery = None
                 return
 
-    async def _call(self, request: pb.PredictRequest, timeout: float) -> pb.PredictReply:
-        if self._channel is None:
-            self._channel = self._dialer.open()
-            self._predict = self._channel.unary_unary(
-                f"/{SERVICE}/Predict", serialize, pb.PredictReply.FromString
-            )
-        try:
-            return await self._predict(request, timeout=timeout)
-        except grpc.aio.AioRpcError as error:
-            raise self._explain(error) from error
+    def _probe(self) -> None:
+        # A new channel dials at once, where the old one may sit on a dead link or a back-off.
+        self._hang_up()
+        self._call(pb.PredictRequest(), PROBE_SECONDS)
 
-    def _explain(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
+    def _call(self, request: pb.PredictRequest, timeout: float) -> pb.PredictReply:
+        with self._dialling:
+            if self._channel is None:
+                self._channel = self._dialer.open_blocking()
+                self._predict = self._channel.unary_unary(
+                    f"/{SERVICE}/Predict", serialize, pb.PredictReply.FromString
+                )
+            predict = self._predict
         cloud = f"The cloud at {self._dialer.address}"
-        if error.code() in _REFUSALS:
-            return RefusedError(f"{cloud} refused: {printable(error.details() or '')}")
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return UnavailableError(f"{cloud} has not answered in time.")
-        return self._dialer.explain(error)
+        try:
+            return predict(request, timeout=timeout)
+        except ValueError as error:  # another thread has just closed the channel
+            raise UnavailableError(f"{cloud} is being dialled again.") from error
+        except grpc.RpcError as error:
+            if error.code() in _REFUSALS:
+                said = printable(error.details() or "")
+                raise RefusedError(f"{cloud} refused: {said}") from error
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise UnavailableError(f"{cloud} has not answered in time.") from error
+            raise self._dialer.explain(cast(grpc.aio.AioRpcError, error)) from error
 
-    async def _hang_up(self) -> None:
-        channel, self._channel = self._channel, None
+    def _hang_up(self) -> None:
+        with self._dialling:
+            channel, self._channel = self._channel, None
         if channel is not None:
-            # Calls that are under way end by their own deadline, and are not cancelled before it.
-            await channel.close(self._timeout)
-
-    async def _close(self) -> None:
-        if self._recovery:
-            self._recovery.cancel()
-            await asyncio.gather(self._recovery, return_exceptions=True)
-            self._recovery = None
-        await self._hang_up()
+            channel.close()

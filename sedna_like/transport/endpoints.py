@@ -1,8 +1,9 @@
 """Open gRPC servers and channels that suit poor links."""
 
 import socket
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from cryptography import x509
@@ -13,6 +14,8 @@ from sedna_like.transport.credentials import Credentials, Revocations
 from sedna_like.transport.diagnosis import diagnose
 from sedna_like.transport.flow_control import window_options
 from sedna_like.transport.proxies import proxy_for
+
+Channel = TypeVar("Channel")
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 KEEPALIVE_SECONDS = 20.0
@@ -113,6 +116,13 @@ class Dialer(_Endpoint):
         self._patience = 1
 
     def open(self) -> grpc.aio.Channel:
+        return self._open(grpc.aio.insecure_channel, grpc.aio.secure_channel)
+
+    def open_blocking(self) -> grpc.Channel:
+        """For short calls from a user's thread, which then pay for no hop to the event loop."""
+        return self._open(grpc.insecure_channel, grpc.secure_channel)
+
+    def _open(self, insecure: Callable[..., Channel], secure: Callable[..., Channel]) -> Channel:
         options: list[tuple[str, int | str]] = [
             *_shared_options(self._patience),
             # With a pool of its own, a new channel dials at once instead of joining a back-off.
@@ -124,9 +134,9 @@ class Dialer(_Endpoint):
         ]
         target = f"dns:///{self.address}"
         if (own := self._credentials) is None:
-            return grpc.aio.insecure_channel(target, options)
+            return insecure(target, options)
         credentials = grpc.ssl_channel_credentials(own.ca_pem, own.key_pem, own.chain_pem)
-        return grpc.aio.secure_channel(target, credentials, options)
+        return secure(target, credentials, options)
 
     def explain(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
         """Say why a call failed. Only an `UnavailableError` is worth another attempt."""
