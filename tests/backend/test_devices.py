@@ -130,8 +130,10 @@ def test_the_worker_command_sets_up_keras_before_it_builds(job, command, tmp_pat
     assert same(job.checkpoints.load(0).weights, stored.get_weights())
 
 
+@pytest.mark.timeout(0)
 def test_strategies_on_two_logical_cpus(start):
     """In a process of their own, since devices can be split only before TensorFlow has run."""
     cases = Path(__file__).with_name("two_cpus.py")
     arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", cases
-    assert " passed" in start(sys.executable, *arguments, cwd=ROOT).wait(timeout=400)
+    # Each case has the usual time limit in that process, so their sum needs none.
+    assert " passed" in start(sys.executable, *arguments, cwd=ROOT).wait(timeout=None)
