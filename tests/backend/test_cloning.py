@@ -44,6 +44,11 @@ def make(keras, kind):
         return built(keras.Sequential([layers.Dense(3), layers.Dense(1)]))
     if kind == "lambda":
         return keras.Model(x, layers.Dense(1)(layers.Lambda(lambda x: x * SCALE)(x)))
+    if kind == "wrapped lambda":
+        scaled = [layers.Lambda(lambda x: x * SCALE) for _ in range(2)]
+        steps = [layers.TimeDistributed(part) for part in (scaled[0], layers.Dense(3))]
+        head = [layers.Flatten(), layers.Pipeline([scaled[1]]), layers.Dense(1)]
+        return keras.Sequential([x, layers.Reshape((2, 2)), *steps, *head])
     if kind == "nested":
         shared = layers.Dense(4)
         base = keras.Sequential([keras.Input((4,)), shared, layers.BatchNormalization()])
@@ -55,7 +60,7 @@ def make(keras, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["sequential", "deferred", "lambda", "nested", "defaults", "config"]
+    "kind", ["sequential", "deferred", "lambda", "wrapped lambda", "nested", "defaults", "config"]
 )
 def test_a_clone_computes_the_same_but_shares_nothing(keras, kind):
     model = make(keras, kind)

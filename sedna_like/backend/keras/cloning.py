@@ -1,6 +1,6 @@
 """Make a model like another, with fresh weights and an optimiser and metrics of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -83,7 +83,7 @@ def _clone(model: Any, input_tensors: Any) -> Any:
                 clone = keras.models.clone_model(part, _like_inputs(part, inputs), clone_part)
             # Keras turns a subclass of these into the plain class, which would lose its methods.
             if type(clone) is not type(part):
-                clone = _from_config(part)
+                clone = _rebuilt(part, clone_part)
             clones[id(part)] = clone
         return clones[id(part)]
 
@@ -118,7 +118,7 @@ def _like_inputs(model: Any, tensors: Any) -> Any:
     return keras.tree.pack_sequence_as(expected, given)
 
 
-def _from_config(layer: Any) -> Any:
+def _rebuilt(layer: Any, clone_part: Callable[[Any], Any]) -> Any:
     if type(layer) is keras.layers.Lambda:
         # The function itself: its config would be bytecode, which has lost its globals.
         return keras.layers.Lambda(
@@ -129,8 +129,17 @@ def _from_config(layer: Any) -> Any:
             name=layer.name,
             dtype=layer.dtype_policy,
         )
+    # The layers inside these two may be such a Lambda, or shared.
+    if type(layer) is keras.layers.Pipeline:
+        return keras.layers.Pipeline([clone_part(each) for each in layer.layers], layer.name)
+    is_wrapper = layer.from_config.__qualname__ == "Wrapper.from_config"
+    inner = clone_part(layer.layer) if is_wrapper else None
     try:
-        return type(layer).from_config(layer.get_config())
+        config = layer.get_config()
+        if is_wrapper:
+            del config["layer"]
+            return type(layer)(inner, **config)
+        return type(layer).from_config(config)
     except Exception as error:
         raise _UnfaithfulError(layer, _shortened(error)) from error
 
