@@ -13,6 +13,7 @@ from sedna_like.backend import model_files
 from sedna_like.backend.calling import accepted, instantiate, named, takes_validation_data
 from sedna_like.backend.estimator import Estimator
 from sedna_like.backend.fitting import Form, MisfitError, fitted, forms_of
+from sedna_like.backend.locator import Locator
 from sedna_like.backend.methods import Method, Methods
 from sedna_like.backend.settings import BackendSettings, chosen_settings
 from sedna_like.data import Schema
@@ -31,7 +32,7 @@ class BackendBase:
     `fine_tune=False`, only `predict` and `evaluate` load it. `settings` are those of
     `BackendSettings`.
 
-    A backend for another framework overrides `supports`, `construct`, `defaults_for` and `scope`.
+    A backend for another framework overrides `construct`, `defaults_for` and `scope`.
     """
 
     framework = ""
@@ -47,7 +48,7 @@ class BackendBase:
     ) -> None:
         self.settings = BackendSettings(**settings)
         self.fine_tune = fine_tune
-        if model_name is None and str(model_save_path).endswith(model_files.SUFFIXES):
+        if model_name is None and model_save_path and model_files.is_file(str(model_save_path)):
             model_save_path, model_name = os.path.split(str(model_save_path))
         self.model_save_path = model_save_path
         self.model_name = model_name
@@ -61,11 +62,6 @@ class BackendBase:
             idle := chosen_settings(self.settings).keys() - {"fine_tune_from"}
         ):
             logger.warning("Without a framework, %s has no effect.", ", ".join(sorted(idle)))
-
-    @classmethod
-    def supports(cls, estimator: Any) -> bool:
-        """Say whether this backend can run `estimator`, a class or an instance."""
-        return True
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
         """Make the estimator from the class, function or instance that was given."""
@@ -200,8 +196,8 @@ class BackendBase:
 
     def check_save_path(self, path: str | Path) -> None:
         """Raise `InputError` if `save` would refuse this name, before a job is spent on it."""
-        suffixes = (*self._suffixes, ".safetensors")
-        if not self._methods.own("save") and not self._target(path, None).endswith(suffixes):
+        suffixes = (*self._methods.suffixes, ".safetensors")
+        if not self._methods.own("save") and not self._locator.target(path).endswith(suffixes):
             raise InputError(
                 f"Cannot save to {path}: {type(self.estimator).__name__} has no save(path) of its "
                 f"own. Define it, or give a name that ends in {' or '.join(suffixes)}."
@@ -209,7 +205,7 @@ class BackendBase:
 
     def save(self, model_url: str | Path = "", model_name: str | None = None) -> str:
         """Save to a path or s3://, and return where. The name's ending decides the format."""
-        location = self._target(model_url, model_name)
+        location = self._locator.target(model_url, model_name)
         self.check_save_path(location)
         if self.fine_tune and not self.has_load and self._stored_model(must_exist=False):
             self.finetune()
@@ -228,11 +224,11 @@ class BackendBase:
         self, model_url: str | Path = "", model_name: str | None = None, **options: Any
     ) -> None:
         """Restore all that a file holds of the training state. On an error, nothing changes."""
-        self._load(self._source(model_url, model_name), ("load", "load_weights"), options)
+        self._load(self._locator.source(model_url, model_name), ("load", "load_weights"), options)
 
     def load_weights(self, model_url: str | Path = "", model_name: str | None = None) -> None:
         """Like `load`, but leave the optimiser and the seeds as they are."""
-        self._load(self._source(model_url, model_name), ("load_weights", "load"), {})
+        self._load(self._locator.source(model_url, model_name), ("load_weights", "load"), {})
 
     def finetune(self) -> None:
         """Load the stored model's weights, unless weights have been loaded, set or trained."""
@@ -272,32 +268,14 @@ class BackendBase:
         return arrays
 
     @property
-    def _suffixes(self) -> tuple[str, ...]:
-        return tuple(getattr(self._methods.defaults, "suffixes", ()))
-
-    @property
-    def _file_name(self) -> str:
-        plain = "" if self._methods.own("save") else ".safetensors"
-        return self.model_name or f"model{(*self._suffixes, plain)[0]}"
-
-    def _target(self, model_url: str | Path, model_name: str | None) -> str:
-        if model_url and not model_name and not model_files.is_folder(str(model_url)):
-            return str(model_url)
-        folder = model_url or self.model_save_path or ""
-        return model_files.joined(folder, model_name or self._file_name)
-
-    def _source(self, model_url: str | Path, model_name: str | None) -> str:
-        if not model_url and not model_name and self.settings.fine_tune_from:
-            model_url = self.settings.fine_tune_from
-        target = self._target(model_url, model_name)
-        # A folder may be the model itself: a job, or TensorFlow's checkpoints.
-        is_itself = model_url and not model_name and not model_files.exists(target)
-        return str(model_url) if is_itself else target
+    def _locator(self) -> Locator:
+        file_name = self.model_name or self._methods.file_name
+        return Locator(self.model_save_path, file_name, self.settings.fine_tune_from)
 
     def _stored_model(self, must_exist: bool) -> str | None:
         if not (self.settings.fine_tune_from or self.model_save_path or self.model_name):
             return None
-        location = self._source("", None)
+        location = self._locator.source()
         is_needed = must_exist or self.settings.fine_tune_from
         return location if is_needed or model_files.exists(location) else None
 

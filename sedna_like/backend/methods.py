@@ -15,6 +15,17 @@ class Methods:
     estimator: Any
     defaults: Any
 
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        """The endings of the files that the backend can save in the estimator's place."""
+        return tuple(getattr(self.defaults, "suffixes", ()))
+
+    @property
+    def file_name(self) -> str:
+        """What the model is saved as, unless it is given a name."""
+        plain = "" if self.own("save") else ".safetensors"
+        return f"model{(*self.suffixes, plain)[0]}"
+
     def own(self, *names: str) -> Method | None:
         """Return the first that the user wrote, as opposed to inherited from this package."""
         for name in names:

@@ -16,7 +16,7 @@ from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import split_location
 from sedna_like.weights.layout import Array
 
-SUFFIXES = (".ckpt", ".h5", ".keras", ".pb", ".safetensors")
+_SUFFIXES = (".ckpt", ".h5", ".keras", ".pb", ".safetensors")
 
 
 def joined(folder: str | Path, name: str) -> str:
@@ -31,6 +31,11 @@ def local_path(location: str) -> Path | None:
 def is_folder(location: str) -> bool:
     path = local_path(location)
     return location.endswith("/") or (path is not None and path.is_dir())
+
+
+def is_file(location: str) -> bool:
+    """Go by the name where there is no file yet, and ask no server."""
+    return location.endswith(_SUFFIXES) or Path(location).is_file()
 
 
 def exists(location: str) -> bool:

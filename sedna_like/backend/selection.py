@@ -52,7 +52,7 @@ def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendB
             )
         return estimator
     if name is None and is_unbuilt(estimator):
-        if named(estimator, {"sess": None}):
+        if _takes_session(estimator):
             name = "tensorflow"
         elif "tensorflow" in sys.modules:
             # Whatever it makes, devices and seeds must be set up first. Any estimator runs there.
@@ -61,6 +61,18 @@ def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendB
             # Only its result can tell whether it imports a framework.
             estimator = instantiate(estimator, schema=schema)
     if name is None:
-        is_keras = "tensorflow" in sys.modules and backend_named("keras").supports(estimator)
-        name = "keras" if is_keras else "numpy"
+        name = "keras" if _holds_keras_model(estimator) else "numpy"
     return backend_named(name)(estimator, **settings)
+
+
+def _takes_session(recipe: Any) -> bool:
+    makers = recipe, getattr(recipe, "build", None)
+    return any(callable(maker) and named(maker, {"sess": None}) for maker in makers)
+
+
+def _holds_keras_model(estimator: Any) -> bool:
+    if "tensorflow" not in sys.modules:
+        return False
+    from sedna_like.backend.keras.backend import holds_model
+
+    return holds_model(estimator)

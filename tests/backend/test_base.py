@@ -158,6 +158,10 @@ def test_a_save_path_that_is_a_file_names_that_model(tmp_path):
     assert BackendBase(Stored, model_save_path=saved(path)).predict(None) == 5
 
 
+def test_a_save_path_that_is_a_file_of_the_estimators_own_is_no_fresh_start(tmp_path):
+    assert BackendBase(Stored, model_save_path=saved(tmp_path / "model.txt")).predict(None) == 5
+
+
 def test_a_save_path_alone_names_no_model_until_one_is_saved(location):
     for expected in (1, 2):
         backend = BackendBase(Adder, model_save_path=location)

@@ -33,13 +33,6 @@ class KerasBackend(TensorFlowBase):
         self._lacks_tpu = False
         self._legacy_model: Any = None
 
-    @classmethod
-    def supports(cls, estimator: Any) -> bool:
-        kind = estimator if isinstance(estimator, type) else type(estimator)
-        return issubclass(kind, KerasEstimator | keras.Model | tf.Module) or isinstance(
-            _model_of(estimator), keras.Model | tf.Module
-        )
-
     def scope(self) -> AbstractContextManager[Any]:
         if self._session:
             return legacy.entered(self._session, self._legacy_model)
@@ -126,6 +119,13 @@ class _Given(KerasEstimator):
 
     def build(self) -> Any:
         return self._given
+
+
+def holds_model(estimator: Any) -> bool:
+    """Say whether an instance is, or holds, a model that `KerasBackend` knows."""
+    return isinstance(estimator, KerasEstimator) or isinstance(
+        _model_of(estimator), keras.Model | tf.Module
+    )
 
 
 def _model_of(estimator: Any) -> Any:
