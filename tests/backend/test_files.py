@@ -1,6 +1,8 @@
 """Keras models in files: fine-tuning, exact restore, and files that must be refused."""
 
 import shutil
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -127,6 +129,44 @@ def test_an_estimator_that_calls_fit_is_restored_exactly_too(keras, tmp_path):
     assert same(keras.saving.load_model(tmp_path / "m.keras").get_weights(), first.get_weights())
     assert first.train((X, Y)) == second.train((X, Y))
     assert same(whole_state(first), whole_state(second))
+
+
+def test_the_keras_layers_of_a_module_are_among_its_weights(keras, tf, tmp_path):
+    class Module(tf.Module):
+        def __init__(self):
+            self.scale, self.parts = tf.Variable(2.0), [keras.layers.Dense(1)]
+            self(X)
+
+        def __call__(self, x):
+            return self.parts[0](x) * self.scale
+
+    first, second = backends.KerasBackend(Module), backends.KerasBackend(Module)
+    first.set_weights([3, [[1]] * 4, [0]])
+    second.load(first.save(tmp_path / "m.ckpt"))
+    np.testing.assert_allclose(second.predict(X), 3 * Y, atol=1e-5)
+
+
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+@pytest.mark.parametrize(("kind", "options"), [("BatchNormalization", {}), ("Dense", {"units": 4})])
+def test_an_h5_file_is_not_scrambled_by_freezing(tmp_path, library, kind, options):
+    keras = import_module(library)
+
+    def build(frozen):
+        parts = [getattr(keras.layers, kind)(**options) for _ in range(2)]
+        base = keras.Sequential([keras.Input((4,)), *parts])
+        parts[0].trainable = not frozen
+        return keras.Sequential([keras.Input((4,)), base])
+
+    stored, path = build(frozen=False), tmp_path / "m.h5"
+    stored.set_weights([tensor + index for index, tensor in enumerate(stored.get_weights())])
+    weights = stored.get_weights()
+    stored.save(path)
+    alike, frozen = (
+        backends.KerasBackend(partial(build, each), fine_tune_from=path) for each in (False, True)
+    )
+    assert same(alike.get_weights(), weights)
+    with pytest.raises(InputError, match=r"m\.h5 was saved with other layers .* frozen"):
+        frozen.get_weights()
 
 
 def test_a_loaded_optimizer_is_not_taken_for_a_fresh_one(trained, tmp_path):

@@ -9,7 +9,8 @@ import pytest
 
 from sedna_like import Checkpoints
 from sedna_like import backend as backends
-from sedna_like.data import DataSource
+from sedna_like.backend.selection import select_backend
+from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError
 from tests.support.documents import run_document
 from tests.support.jobs import finish
@@ -165,6 +166,13 @@ def test_an_estimator_that_the_backend_cannot_reach_is_explained(tf):
         backends.TFBackend(noisy()).build()
 
 
+def test_a_session_in_the_constructor_or_in_build_chooses_the_backend():
+    late = type("Late", (), {"build": Linear.__init__, "width": 3})
+    for recipe in (Linear, late):
+        with select_backend(recipe, None, Schema()) as backend:
+            assert len(backend.get_weights()) == 4
+
+
 def test_the_example(start, tmp_path):
     output = run_document("examples/graph_mode/README.md", start, tmp_path)
     accuracy = Checkpoints(tmp_path / "checkpoints", "graph").load().eval_metrics["accuracy"]
@@ -211,6 +219,13 @@ def test_a_tf_keras_model_trains_in_a_graph_of_its_own(job, given):
     assert same(backend.get_weights(), last.weights)
     if given == "instance":
         assert same(job.checkpoints.load(0).weights, first_weights)
+
+
+def test_a_tf_keras_optimizer_does_not_lose_its_settings_silently():
+    import tf_keras
+
+    with pytest.raises(InputError, match="weight_decay"):
+        backends.KerasBackend(legacy_model(tf_keras.optimizers.Adam(weight_decay=0.1))).build()
 
 
 def test_a_tf_keras_model_is_saved_and_restored(tmp_path):

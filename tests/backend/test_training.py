@@ -124,6 +124,29 @@ def test_rows_that_are_read_on_demand_are_never_loaded_whole():
     assert estimator.evaluate((Lazy(), Y)) == estimator.evaluate((X, Y))
 
 
+def test_a_third_array_weighs_the_rows(keras):
+    estimator = one_weight(keras, keras.optimizers.SGD(0.25))
+    data = np.ones((2, 1)), np.zeros((2, 1)), np.array([0.5, 0.0])
+    assert estimator.train(data, batch_size=1)["num_samples"] == 2
+    assert estimator.get_weights()[0].item() == 0.75
+    with pytest.raises(InputError, match="2, 2, 3 rows"):
+        estimator.train((*data[:2], np.ones(3)))
+
+
+def test_data_that_runs_dry_or_never_ends_is_refused(tf):
+    estimator, endless = estimator_for(noisy()), tf.data.Dataset.from_tensors((X, Y)).repeat()
+    for method in (estimator.train, estimator.evaluate):
+        with pytest.raises(InputError, match="empty after one epoch"):
+            method(batch for batch in [(X, Y)])
+        with pytest.raises(InputError, match="for ever"):
+            method(endless)
+    assert estimator.evaluate(endless.take(2))["num_samples"] == 100
+
+
+def test_rows_in_nested_lists_are_predicted(keras):
+    assert one_weight(keras, "sgd").predict([[2], [0.5]]).tolist() == [[2], [0.5]]
+
+
 def test_no_rows_change_nothing(keras):
     estimator = one_weight(keras, keras.optimizers.SGD(use_ema=True))
     assert estimator.train((np.ones((0, 1)),) * 2) == {"num_samples": 0}

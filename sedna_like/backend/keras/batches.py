@@ -17,11 +17,12 @@ MAX_BATCH_SIZE = 2**31 - 1
 
 
 class Rows:
-    """A `DataSource` from which any rows can be taken as one batch."""
+    """Inputs, targets and sample weights, from which any rows can be taken as one batch."""
 
-    def __init__(self, source: DataSource) -> None:
-        self._count = len(source)
-        self._parts = tuple(_indexable(part) for part in source if part is not None)
+    def __init__(self, *parts: Any) -> None:
+        given = tuple(part for part in parts if part is not None)
+        self._count = len(DataSource(given))
+        self._parts = _indexable(given)
 
     def __len__(self) -> int:
         return self._count
@@ -33,9 +34,23 @@ class Rows:
 def as_rows(data: Any) -> Any:
     """Return `Rows`, unless the data is in batches already."""
     data = as_source(data)
+    if isinstance(data, DataSource):
+        return Rows(*data)
     if isinstance(data, np.ndarray | dict) or tf.is_tensor(data):
-        data = DataSource(data)
-    return Rows(data) if isinstance(data, DataSource) else data
+        return Rows(data)
+    if isinstance(data, tuple) and len(data) == 3 and hasattr(data[2], "shape"):
+        return Rows(*data)
+    if isinstance(data, Iterator):
+        raise InputError(
+            f"The data is a {type(data).__name__}, which would be empty after one epoch. "
+            "Give arrays, a list of batches, a tf.data.Dataset or a keras.utils.PyDataset."
+        )
+    if isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise InputError(
+            "The dataset repeats for ever, so an epoch would not end. "
+            "Leave out repeat(), or end it with take(STEPS)."
+        )
+    return data
 
 
 def given_batches(data: Any) -> Iterator[Any]:
@@ -52,11 +67,6 @@ def build_for(model: Any, data: Any) -> None:
     """Give weights to a model that declares no input shape."""
     if model.built:
         return
-    if isinstance(data, Iterator):
-        raise InputError(
-            f"The model {model.name!r} declares no input shape, and an iterator has no batch to "
-            "spare for finding it. Start the model with keras.Input."
-        )
     data = as_rows(data)
     if isinstance(data, Rows):
         batch = data.take(np.arange(min(1, len(data))))
@@ -71,6 +81,8 @@ def predictions(model: Any, data: Any, batch_size: int) -> Any:
     """Give what `model.predict` gives, without the 100 ms that it takes to start."""
     check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
     inputs = _indexable(data.x) if isinstance(data, DataSource) else data
+    if isinstance(inputs, list) and all(map(np.isscalar, keras.tree.flatten(inputs))):
+        inputs = np.asarray(inputs)
     parts = keras.tree.flatten(inputs)
     are_arrays = all(isinstance(getattr(part, "dtype", None), np.dtype) for part in parts)
     if not (parts and are_arrays) or model.distribute_strategy.num_replicas_in_sync > 1:

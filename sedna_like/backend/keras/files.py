@@ -1,13 +1,17 @@
 """Keras's own files, with the one thing that they lack for an exact restore: the seeds."""
 
+import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import h5py
 import msgspec
+import numpy as np
 
 from sedna_like.backend.fitting import MisfitError
 from sedna_like.errors import InputError
@@ -63,11 +67,48 @@ def load_variables(model: Any, path: str) -> None:
     """Load as Keras does. After an error, some of the variables may have changed."""
     if not path.endswith((".keras", ".h5", ".hdf5")):
         raise ValueError("it is no .keras file, .h5 file, checkpoint or job")
+    if not path.endswith(".keras"):
+        check_h5_order(model, path)
     model.load_weights(path)
     # Keras takes the layers that it knows from a deeper model, and says nothing of the rest.
     stored = _count_weights(path) if path.endswith((".keras", ".weights.h5")) else 0
     if stored > len(model.weights):
         raise MisfitError(f"there are {stored} tensors, but the model has {len(model.weights)}")
+
+
+def check_h5_order(model: Any, path: str) -> None:
+    """Refuse an .h5 file whose tensors Keras would put into the wrong variables.
+
+    It holds each layer's trainable tensors first and is read by position, so freezing part of a
+    nested model changes the order.
+    """
+    with h5py.File(path) as file:
+        root = file.get("model_weights", file)
+        groups = (root[name] for name in root.attrs.get("layer_names", ()))
+        stored = [np.asarray(group.attrs.get("weight_names", ()), str).tolist() for group in groups]
+    layers = [layer for layer in model.layers if layer.weights]
+    for layer, theirs in zip(layers, filter(None, stored), strict=False):
+        weights = layer.trainable_weights + layer.non_trainable_weights
+        ours = [getattr(weight, "path", weight.name) for weight in weights]
+        for first, second in zip(_spellings(ours), _spellings(theirs), strict=True):
+            if first != second and sorted(first) == sorted(second):
+                raise InputError(
+                    f"{Path(path).name} was saved with other layers of {layer.name!r} frozen, so "
+                    "its tensors would land in the wrong places. Load it in build() before you "
+                    "freeze or unfreeze any, or save it as .keras."
+                )
+
+
+def _spellings(paths: list[str]) -> tuple[list[str], list[str]]:
+    """Name tensors as two builds would: without their layers, and with them numbered from 0."""
+    pairs = [f"/{path}".removesuffix(":0").split("/")[-2:] for path in paths]
+    numbers: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    for owner in sorted({owner for owner, _ in pairs}, key=lambda name: (len(name), name)):
+        kind = re.sub(r"_\d+$", "", owner)
+        numbers[owner] = f"{kind}_{counts[kind]}"
+        counts[kind] += 1
+    return [name for _, name in pairs], [f"{numbers[owner]}/{name}" for owner, name in pairs]
 
 
 def _count_weights(path: str) -> int:

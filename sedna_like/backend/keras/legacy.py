@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from sedna_like.backend.keras.files import check_h5_order
 from sedna_like.backend.keras.variables import roles_of
 from sedna_like.backend.tensorflow.checkpoints import is_checkpoint
 from sedna_like.backend.tensorflow.graphs import GraphDefaults, GraphSession
@@ -79,6 +80,12 @@ def graph_optimizer(eager_model: Any) -> Callable[[], Any] | None:
     if optimizer is None:
         return None
     if not isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
+        # The conversion would drop them without a word.
+        if lost := [name for name in ("weight_decay", "use_ema") if getattr(optimizer, name, None)]:
+            raise InputError(
+                f"The tf_keras optimiser sets {' and '.join(lost)}, which those that run in a "
+                "graph lack. Leave that out, or build the model with Keras 3."
+            )
         optimizer = tf_keras.__internal__.optimizers.convert_to_legacy_optimizer(optimizer)
     return partial(optimizer.from_config, optimizer.get_config())
 
@@ -133,6 +140,7 @@ class LegacyDefaults(GraphDefaults):
         if path.endswith(".pb") or is_checkpoint(path):
             super()._load(path, wanted)
             return
+        check_h5_order(self._model, path)
         before = self.get_weights()
         try:
             self._model.load_weights(path)
