@@ -32,7 +32,7 @@ class BackendBase:
     `fine_tune=False`, only `predict` and `evaluate` load it. `settings` are those of
     `BackendSettings`.
 
-    A backend for another framework overrides `construct`, `defaults_for` and `scope`.
+    A backend for another framework overrides `supports`, `construct`, `defaults_for` and `scope`.
     """
 
     framework = ""
@@ -62,6 +62,11 @@ class BackendBase:
             idle := chosen_settings(self.settings).keys() - {"fine_tune_from"}
         ):
             logger.warning("Without a framework, %s has no effect.", ", ".join(sorted(idle)))
+
+    @classmethod
+    def supports(cls, estimator: Any) -> bool:
+        """Say whether this backend can run `estimator`: a class, a function or an instance."""
+        return True
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
         """Make the estimator from the class, function or instance that was given."""

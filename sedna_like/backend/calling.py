@@ -42,3 +42,9 @@ def is_unbuilt(estimator: Any) -> bool:
 def instantiate(estimator: Any, **offered: Any) -> Any:
     """Call a class or a function with what it names. An instance is returned as it is."""
     return estimator(**named(estimator, offered)) if is_unbuilt(estimator) else estimator
+
+
+def takes_session(estimator: Any) -> bool:
+    """Say whether this is a class or a function that is built with a `sess`."""
+    makers = (estimator, getattr(estimator, "build", None)) if is_unbuilt(estimator) else ()
+    return any(callable(maker) and named(maker, {"sess": None}) for maker in makers)

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.calling import instantiate, is_unbuilt, named
+from sedna_like.backend.calling import instantiate, is_unbuilt, takes_session
 from sedna_like.backend.settings import BackendSettings, chosen_settings
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.loading import load_object
 
+# The first that supports an estimator gets it.
 _BACKENDS = {
-    "keras": "sedna_like.backend:KerasBackend",
     "tensorflow": "sedna_like.backend:TFBackend",
+    "keras": "sedna_like.backend:KerasBackend",
     "numpy": "sedna_like.backend:BackendBase",
 }
 
@@ -51,28 +52,15 @@ def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendB
                 f"Pass it to {type(estimator).__name__}(...) instead."
             )
         return estimator
-    if name is None and is_unbuilt(estimator):
-        if _takes_session(estimator):
-            name = "tensorflow"
-        elif "tensorflow" in sys.modules:
-            # Whatever it makes, devices and seeds must be set up first. Any estimator runs there.
-            name = "keras"
-        else:
-            # Only its result can tell whether it imports a framework.
-            estimator = instantiate(estimator, schema=schema)
-    if name is None:
-        name = "keras" if _holds_keras_model(estimator) else "numpy"
-    return backend_named(name)(estimator, **settings)
+    if name is not None:
+        return backend_named(name)(estimator, **settings)
+    if is_unbuilt(estimator) and not _may_use_tensorflow(estimator):
+        # Only its result can tell whether it imports a framework.
+        estimator = instantiate(estimator, schema=schema)
+    candidates = map(backend_named, _BACKENDS if _may_use_tensorflow(estimator) else ["numpy"])
+    return next(kind for kind in candidates if kind.supports(estimator))(estimator, **settings)
 
 
-def _takes_session(recipe: Any) -> bool:
-    makers = recipe, getattr(recipe, "build", None)
-    return any(callable(maker) and named(maker, {"sess": None}) for maker in makers)
-
-
-def _holds_keras_model(estimator: Any) -> bool:
-    if "tensorflow" not in sys.modules:
-        return False
-    from sedna_like.backend.keras.backend import holds_model
-
-    return holds_model(estimator)
+def _may_use_tensorflow(estimator: Any) -> bool:
+    """Asking TensorFlow's backends would import it."""
+    return "tensorflow" in sys.modules or takes_session(estimator)

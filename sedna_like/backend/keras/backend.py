@@ -33,6 +33,11 @@ class KerasBackend(TensorFlowBase):
         self._lacks_tpu = False
         self._legacy_model: Any = None
 
+    @classmethod
+    def supports(cls, estimator: Any) -> bool:
+        # Whatever a class or a function will make, devices and seeds must be set up before.
+        return is_unbuilt(estimator) or holds_model(estimator)
+
     def scope(self) -> AbstractContextManager[Any]:
         if self._session:
             return legacy.entered(self._session, self._legacy_model)

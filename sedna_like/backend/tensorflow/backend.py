@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.calling import instantiate, named
+from sedna_like.backend.calling import instantiate, named, takes_session
 from sedna_like.backend.estimator import Estimator
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.methods import Methods
@@ -88,6 +88,10 @@ class TFBackend(TensorFlowBase):
             devices.warn_of_no_tpu(self.settings.tpu, "only KerasBackend runs on a TPU.")
         self._session: GraphSession = self._open_session()
         self._is_used = False
+
+    @classmethod
+    def supports(cls, estimator: Any) -> bool:
+        return takes_session(estimator)
 
     def scope(self) -> AbstractContextManager[Any]:
         return self._session.entered()

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from sedna_like.backend.calling import is_unbuilt, named
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import BackendBase
 from sedna_like.compat.backend.torch import TorchBackend
@@ -37,8 +36,7 @@ def _kind_for(estimator: Any) -> type[BackendBase]:
         from sedna_like.compat.backend.tensorflow import KerasBackend, TFBackend
 
         # Scripts leave TENSORFLOW in place for Keras 3 too, which cannot run in a graph.
-        takes_session = is_unbuilt(estimator) and named(estimator, {"sess": None})
-        return TFBackend if takes_session else KerasBackend
+        return TFBackend if TFBackend.supports(estimator) else KerasBackend
     if name == "TORCH":
         return TorchBackend
     if name == "MINDSPORE":
