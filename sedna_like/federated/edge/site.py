@@ -110,6 +110,10 @@ class Site:
         assignment = Assignment(task.job_id, task.round, model.changing.digest)
         memory = self._memory
         if memory is None or memory.assignment != assignment:
+            if memory is not None and memory.assignment.round < task.round:
+                # That update is of no more use, and is as large as the model.
+                spent = replace(memory.assignment, base_digest="")
+                memory = self._memory = replace(memory, assignment=spent, update=None)
             memory = self._trained(assignment, task, model)
             self._remember(memory)
         update = memory.update
