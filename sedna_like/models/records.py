@@ -7,8 +7,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 import xxhash
 
-from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.errors import DamagedError, InputError
 from sedna_like.settings import check_name
+from sedna_like.storage import versioned
 from sedna_like.weights.layout import MAX_MODEL_BYTES
 
 FORMAT_VERSION = 1
@@ -89,11 +90,6 @@ class Move:
     """The earlier move that a rollback restores."""
 
 
-@dataclass(frozen=True)
-class _Versioned:
-    format_version: int = FORMAT_VERSION
-
-
 Record = TypeVar("Record", ModelVersion, Move)
 
 
@@ -101,18 +97,8 @@ def digest_of(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 
-def encode(record: ModelVersion | Move) -> bytes:
-    return msgspec.json.encode(record, order="deterministic") + b"\n"
+encode = versioned.encode
 
 
 def decode(content: bytes, kind: type[Record], url: str) -> Record:
-    try:
-        version = msgspec.json.decode(content, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{url} has format version {version}, but this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade sedna_like."
-            )
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise DamagedError(f"{url} is damaged: {printable(str(error))}.") from error
+    return versioned.decode(content, kind, url, FORMAT_VERSION)

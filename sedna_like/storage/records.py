@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.storage import versioned
 from sedna_like.weights.layout import Layout
 
 FORMAT_VERSION = 1
@@ -93,27 +93,11 @@ class EvaluationRecord:
     metrics: Metrics
 
 
-@dataclass(frozen=True)
-class _Versioned:
-    format_version: int
-
-
 Record = TypeVar("Record", Manifest, EvaluationRecord)
 
 
-def encode(record: Manifest | EvaluationRecord) -> bytes:
-    return msgspec.json.encode(record, order="deterministic") + b"\n"
+encode = versioned.encode
 
 
 def decode(content: bytes, kind: type[Record], url: str) -> Record:
-    try:
-        version = msgspec.json.decode(content, type=_Versioned).format_version
-        if version > FORMAT_VERSION:
-            # Not damage: falling back to an earlier round would fork a newer release's job.
-            raise InputError(
-                f"{url} has format version {version}, but this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade sedna_like."
-            )
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
-        raise DamagedError(f"{url} is damaged: {printable(str(error))}.") from error
+    return versioned.decode(content, kind, url, FORMAT_VERSION)
