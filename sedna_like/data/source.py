@@ -22,6 +22,8 @@ class DataSource:
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if _is_list_of_inputs(self.x, self.y):
+            object.__setattr__(self, "x", tuple(self.x))
         counts = _row_counts(self.x) + ([] if self.y is None else _row_counts(self.y))
         if len(set(counts)) != 1:
             raise InputError(
@@ -50,6 +52,14 @@ def as_source(data: Any) -> Any:
     if isinstance(data, tuple) and len(data) == 2 and _has_rows(data[0]):
         return DataSource(*data) if data[1] is None or _has_rows(data[1]) else data
     return data
+
+
+def _is_list_of_inputs(x: Any, y: Any) -> bool:
+    """Tell Keras's `[first, second]` from a list of rows: only one of them fits the targets."""
+    if not isinstance(x, list) or not x or y is None:
+        return False
+    rows = _row_counts(y)[0]
+    return len(x) != rows and all(getattr(part, "shape", ())[:1] == (rows,) for part in x)
 
 
 def _has_rows(part: Any) -> bool:
