@@ -1,6 +1,6 @@
 """How much a server lets its clients send ahead, which trades its memory for their speed."""
 
-_ALL_WINDOWS_BYTES = 2**26
+_ALL_WINDOWS_BYTES = 2**25
 _SMALLEST_WINDOW_BYTES = 2**20
 _LARGEST_WINDOW_BYTES = 2**23
 
