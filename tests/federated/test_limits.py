@@ -176,9 +176,11 @@ def test_a_message_past_the_limit_ends_only_its_stream(survivor, peer):
 
 
 def test_a_malformed_message_ends_only_its_stream(survivor, peer, caplog):
-    sender = peer()
-    sender.send(b"\x0a\xff")
-    assert not any(message.HasField("refusal") for message in sender.call)
+    # Many times, since the message races with the aggregator's first write.
+    for _ in range(100):
+        sender = peer()
+        sender.send(b"\x0a\xff")
+        assert not any(message.HasField("refusal") for message in sender.call)
     assert "malformed" in caplog.text
     assert "Traceback" not in caplog.text
 

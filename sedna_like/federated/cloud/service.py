@@ -73,6 +73,9 @@ class FederationService:
             logger.warning("Dropping a connection that has sent a malformed message.")
 
     async def _greet(self, stream: Stream) -> None:
+        # Left to the first write, the headers would be sent twice if that write were cancelled,
+        # which fails, and leaves the stream open with nobody at this end.
+        await stream.send_initial_metadata(())
         try:
             message = await asyncio.wait_for(stream.read(), HELLO_SECONDS)
         except TimeoutError:
