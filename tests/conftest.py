@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -6,6 +7,9 @@ from hypothesis import settings
 from tests.support.jobs import Job
 from tests.support.minio_server import MinioServer
 from tests.support.processes import COMMAND, Process
+
+# Run in the background, pytest inherits an ignored SIGINT, and would pass that to its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -98,7 +98,9 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too, since a shell script starts its background commands with that one ignored.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     # TensorFlow's notes about CPUs and missing GPUs would bury our own output.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # A label such as 'Köln' must not end a command whose output cannot spell it.
