@@ -92,6 +92,7 @@ def test_a_worker_that_keeps_failing_leaves_and_is_not_waited_for(job, caplog):
     assert "'c' has missed 3 rounds in a row" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_hung_worker_is_left_behind_at_the_timeout_and_its_update_is_stale(job, caplog):
     hung, pacer = Held(1), Held(2)
     running = (
@@ -130,6 +131,7 @@ def test_a_second_live_worker_of_one_name_is_refused(job):
     assert finish(*running).round == 2
 
 
+@pytest.mark.slow
 def test_below_quorum_the_job_names_the_missing_gives_up_and_resumes(job):
     first = job.aggregator(give_up_after=2)
     good, bad = job.worker("a"), job.worker("b", step=np.nan, settings={"give_up_after": 3})
@@ -195,6 +197,7 @@ def test_nan_does_not_live_on_in_the_carried_state(job):
     assert [list(job.checkpoints.load(r).rejected) for r in (1, 2, 3)] == [[], ["b"], []]
 
 
+@pytest.mark.slow
 def test_a_straggler_holds_nobody_up_at_the_end_and_still_gets_the_model(job):
     hung = Held(1)
     aggregator = job.aggregator(rounds=1, quorum=1, round_timeout=3)

@@ -53,6 +53,7 @@ def one_round(job, relay, size, tls_dirs=(None, None)):
     assert estimator.rounds_trained == [1]
 
 
+@pytest.mark.slow
 def test_20_mb_get_through_a_link_that_is_cut_every_6_mb(job, relay, tls_dirs):
     relay.cut_every = 6 * MB
     one_round(job, relay, 20 * MB, tls_dirs)
@@ -72,6 +73,7 @@ def test_a_corrupted_byte_costs_a_reconnection_and_not_the_round(job, relay, dir
     assert (relay.corruptions, relay.connections) == (1, 2)
 
 
+@pytest.mark.slow
 def test_a_link_that_is_slower_than_a_chunk_per_keepalive_gets_there(job, relay, monkeypatch):
     # As 35 kB/s would be with the real period.
     monkeypatch.setattr(endpoints, "KEEPALIVE_SECONDS", 0.5)
@@ -79,6 +81,7 @@ def test_a_link_that_is_slower_than_a_chunk_per_keepalive_gets_there(job, relay,
     one_round(job, relay, 3 * MB // 2)
 
 
+@pytest.mark.slow
 def test_both_sides_notice_a_silently_dead_link(job, relay, quick_keepalive, caplog):
     held = Held()
     aggregator = job.aggregator(workers=1, rounds=1)
@@ -94,6 +97,7 @@ def test_both_sides_notice_a_silently_dead_link(job, relay, quick_keepalive, cap
     assert len(held.rounds_trained) == 1
 
 
+@pytest.mark.slow
 def test_keepalives_hold_a_stream_open_through_an_idle_timeout(job, relay, monkeypatch, caplog):
     monkeypatch.setattr(endpoints, "KEEPALIVE_SECONDS", 0.5)
     relay.idle_timeout, held = 1.5, Held()

@@ -107,6 +107,7 @@ def test_a_link_that_is_dead_from_the_start_is_retried(serve, monkeypatch):
         dial(relay.address)
 
 
+@pytest.mark.slow
 def test_a_server_bears_any_number_of_keepalives(serve):
     eager = {"keepalive_time_ms": 100, "http2.max_pings_without_data": 0, "enable_http_proxy": 0}
     options = [(f"grpc.{name}", value) for name, value in eager.items()]
