@@ -13,6 +13,8 @@ from sedna_like.errors import InputError, printable
 
 DEFAULT_ADDRESS = "127.0.0.1:7363"
 DEFAULT_STORE = "checkpoints"
+DEFAULT_MODELS = "models"
+DEFAULT_POLL_SECONDS = 10.0
 MAX_WORKERS = 10_000
 MAX_ROUNDS = 10_000_000
 
@@ -68,12 +70,16 @@ def check_seconds(value: object, setting: str) -> None:
         raise InputError(f"{setting} is {value!r}. Give a number of seconds above 0.")
 
 
+def check_goal(value: object, setting: str) -> None:
+    if not re.fullmatch("(max|min):.+", str(value)):
+        raise InputError(
+            f"{setting} is {value!r}, so no model can be called the better. "
+            "Give a metric and its direction, such as max:accuracy or min:loss."
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
-class _PeerSettings:
-    job: str
-    """The job's name. The aggregator and its workers give the same one."""
-    give_up_after: float = 86_400
-    """Seconds without progress, such as a peer or the store being away, before exiting with 1."""
+class _NetworkSettings:
     tls_dir: str | Path | None = None
     """A folder with ca.crt, tls.crt and tls.key, for mutual TLS."""
     insecure: bool = False
@@ -82,10 +88,21 @@ class _PeerSettings:
     """HOST:PORT on which to serve Prometheus metrics."""
 
     def __post_init__(self) -> None:
-        check_name(self.job, "job")
-        check_seconds(self.give_up_after, "give_up_after")
         if self.metrics_listen is not None:
             Address.parse(self.metrics_listen, "metrics_listen")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PeerSettings(_NetworkSettings):
+    job: str
+    """The job's name. The aggregator and its workers give the same one."""
+    give_up_after: float = 86_400
+    """Seconds without progress, such as a peer or the store being away, before exiting with 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_name(self.job, "job")
+        check_seconds(self.give_up_after, "give_up_after")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,12 +167,8 @@ class AggregatorSettings(_PeerSettings):
                 check_count(getattr(self, setting), setting, 1, MAX_ROUNDS)
         if self.compression not in (None, "float16", "int8"):
             raise InputError(f"compression is {self.compression!r}. Give 'float16' or 'int8'.")
-        needs_goal = self.best_metric is not None or self.patience is not None
-        if needs_goal and not re.fullmatch("(max|min):.+", str(self.best_metric)):
-            raise InputError(
-                f"best_metric is {self.best_metric!r}, so no round can be called the best. "
-                "Give a metric and its direction, such as max:accuracy or min:loss."
-            )
+        if self.best_metric is not None or self.patience is not None:
+            check_goal(self.best_metric, "best_metric")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,3 +188,36 @@ class WorkerSettings(_PeerSettings):
         super().__post_init__()
         Address.parse(self.aggregator, "aggregator")
         check_name(self.name, "worker")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(_NetworkSettings):
+    model: str | None = None
+    """A stored model to serve, as NAME@NUMBER. NAME@ALIAS is followed as the alias moves."""
+    models: str | Path = DEFAULT_MODELS
+    """The model store: a folder, file:// or s3://bucket/prefix."""
+    share: tuple[str, ...] = ()
+    """The name of a stored model that edges may fetch through this server. May be repeated."""
+    listen: str = "127.0.0.1:7364"
+    """HOST:PORT on which edges connect."""
+    max_batch: int = 64
+    """Rows up to which waiting requests are joined in one call. 1 turns batching off."""
+    max_queue: int = 128
+    """Requests that may wait for the model. Further ones are refused at once."""
+    poll_every: float = DEFAULT_POLL_SECONDS
+    """Seconds between looks at the alias."""
+    job: str | None = None
+    """Under TLS, admit only this job's certificates. By default, all that the authority signed."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Address.parse(self.listen, "listen")
+        check_count(self.max_batch, "max_batch", 1, 1_000_000)
+        check_count(self.max_queue, "max_queue", 1, 1_000_000)
+        check_seconds(self.poll_every, "poll_every")
+        if isinstance(self.share, str):
+            raise InputError(f"share is {self.share!r}. Give a list of names, even for one.")
+        for name in self.share:
+            check_name(name, "model")
+        if self.job is not None:
+            check_name(self.job, "job")

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from numbers import Real
@@ -20,7 +19,7 @@ from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.aliases import Alias
 from sedna_like.models.formats import Artifact, load_backend, read_schema, save_as
 from sedna_like.models.records import Move, Reference
-from sedna_like.settings import check_count
+from sedna_like.settings import DEFAULT_MODELS, check_count, check_goal
 from sedna_like.storage.locations import open_store
 
 logger = logging.getLogger(__name__)
@@ -42,7 +41,7 @@ def retrain(
     model: str,
     new_data: Any,
     *,
-    models: str | Path = "models",
+    models: str | Path = DEFAULT_MODELS,
     estimator: Any = None,
     old_data: Any = None,
     valid_data: Any = None,
@@ -122,10 +121,7 @@ def retrain(
 def _check_request(reference: Reference, metric: str, min_gain: float, min_samples: int) -> None:
     if not reference.is_alias:
         raise InputError(f"{reference} is no alias that could be moved. Write NAME@ALIAS.")
-    if not re.fullmatch("(max|min):.+", str(metric)):
-        raise InputError(
-            f"metric is {metric!r}. Add its direction, as in max:accuracy or min:loss."
-        )
+    check_goal(metric, "metric")
     if not isinstance(min_gain, Real) or not 0 <= min_gain < math.inf:
         raise InputError(f"min_gain is {min_gain!r}. Give a number that is 0 or more.")
     check_count(min_samples, "min_samples", 0, 10**12)

@@ -13,13 +13,12 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
 from sedna_like.inference.cache import ModelCache
 from sedna_like.inference.fitness import Trial, check_fit, first_trial
-from sedna_like.inference.settings import DEFAULT_POLL_SECONDS
 from sedna_like.inference.shared_models import SharedModels
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.formats import load_model
 from sedna_like.models.records import Reference
 from sedna_like.monitoring import show_progress
-from sedna_like.settings import check_seconds
+from sedna_like.settings import DEFAULT_POLL_SECONDS, check_seconds
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.weights.layout import Array
 

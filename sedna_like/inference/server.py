@@ -11,10 +11,9 @@ from sedna_like.errors import InputError
 from sedna_like.inference.live import LiveModel, version_number
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.service import InferenceService
-from sedna_like.inference.settings import ServerSettings
 from sedna_like.models import Model, ModelStore
 from sedna_like.monitoring import show_progress
-from sedna_like.settings import Address
+from sedna_like.settings import Address, ServerSettings
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import run_blocking

@@ -62,8 +62,10 @@ class SimulatedSite(Site):
         super().__init__(None, settings, train_data, valid_data, {})
         self._prototype = prototype
 
+    def recipe(self) -> Any:
+        return self._prototype.next_recipe()
+
     def build(self, schema: Schema, seed: int) -> None:
-        self._recipe = self._prototype.next_recipe()
         super().build(schema, seed)
         self._prototype.share(self.backend)
 

@@ -139,7 +139,7 @@ def test_a_person_who_moves_the_alias_has_the_last_word(loop):
     [
         ({"model": "m@1"}, InputError, "Write NAME@ALIAS"),
         ({"model": "m@canary"}, InputError, "no m@canary"),
-        ({"metric": "accuracy"}, InputError, "Add its direction"),
+        ({"metric": "accuracy"}, InputError, "and its direction"),
         ({"metric": "max:f1"}, InputError, "only: accuracy, loss"),
         ({"hyperparameters": {"epoch": 2}}, InputError, "does not take epoch"),
         ({"hyperparameters": {"epochs": "two"}}, EstimatorError, "TypeError in train"),

@@ -4,8 +4,8 @@ from contextlib import suppress
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags
-from sedna_like.inference.settings import ServerSettings
 from sedna_like.loading import load_object
+from sedna_like.settings import ServerSettings
 
 _DEFAULTS = ServerSettings()
 

@@ -42,7 +42,7 @@ class Site:
         valid_data: Any,
         hyperparameters: Mapping[str, Any],
     ) -> None:
-        self._recipe = estimator
+        self._estimator = estimator
         self._settings = settings
         self._given = as_source(train_data), as_source(valid_data)
         self._hyperparameters = hyperparameters
@@ -70,13 +70,17 @@ class Site:
         logger.info("The job standardises its inputs: sending each column's mean and variance.")
         return msgspec.json.encode(describe(*self._given, statistics=True))
 
+    def recipe(self) -> Any:
+        """Return what the backend is to build. A simulation makes a new one for each build."""
+        return self._estimator
+
     def build(self, schema: Schema, seed: int) -> None:
         """Build the estimator, unless it is built for this schema."""
         if schema == self.schema:
             return
         self._train_data, self._valid_data = (conform(data, schema) for data in self._given)
         with blamed_on_estimator("while it was built"):
-            self.backend = select_backend(self._recipe, self._settings.backend, schema)
+            self.backend = select_backend(self.recipe(), self._settings.backend, schema)
             self.backend.build(schema, seed=seed, data=self._train_data)
             roles = self.backend.weight_roles()
             layout = Layout.of(self.backend.get_weights(), roles)
