@@ -7,9 +7,11 @@ if TYPE_CHECKING:
     from sedna_like.backend.base import BackendBase
     from sedna_like.backend.estimator import Estimator
     from sedna_like.backend.keras.backend import KerasBackend
-    from sedna_like.backend.keras.cloning import clone_and_build_model
+    from sedna_like.backend.keras.cloning.model import clone_and_build_model
+    from sedna_like.backend.keras.cloning.resetting import (
+        in_place_subclassed_model_state_restoration,
+    )
     from sedna_like.backend.keras.estimator import KerasEstimator
-    from sedna_like.backend.keras.resetting import in_place_subclassed_model_state_restoration
     from sedna_like.backend.tensorflow.backend import TFBackend
 
 __all__ = [
@@ -29,8 +31,8 @@ _HOMES = {
     "KerasBackend": "keras.backend",
     "KerasEstimator": "keras.estimator",
     "TFBackend": "tensorflow.backend",
-    "clone_and_build_model": "keras.cloning",
-    "in_place_subclassed_model_state_restoration": "keras.resetting",
+    "clone_and_build_model": "keras.cloning.model",
+    "in_place_subclassed_model_state_restoration": "keras.cloning.resetting",
 }
 
 

@@ -2,25 +2,31 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import safetensors.numpy
-
-from sedna_like.backend.fitting import MisfitError
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.errors import UnavailableError
 from sedna_like.storage.folder import FolderStore
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import split_location
-from sedna_like.weights.layout import Array
 
 _SUFFIXES = (".ckpt", ".h5", ".keras", ".pb", ".safetensors")
 
 
 def joined(folder: str | Path, name: str) -> str:
     return f"{str(folder).rstrip('/')}/{name}" if folder else name
+
+
+def target(location: str | Path, name: str) -> str:
+    """Return where to save. In a folder, that is under `name`."""
+    return joined(location, name) if not location or is_folder(str(location)) else str(location)
+
+
+def source(location: str | Path, name: str) -> str:
+    """Return where to load from. A folder may be the model itself, as a job's is."""
+    inside = target(location, name)
+    return inside if exists(inside) else str(location)
 
 
 def local_path(location: str) -> Path | None:
@@ -88,32 +94,6 @@ def published(location: str) -> Iterator[Path]:
     except OSError as error:
         raise UnavailableError(
             f"Cannot save {location}: {error.strerror or error}. Check the folder and its space."
-        ) from error
-
-
-def write_safetensors(weights: Sequence[Array], path: Path) -> None:
-    # safetensors would scramble an array that is not in C order.
-    tensors = {f"{i:05d}": np.asarray(tensor, order="C") for i, tensor in enumerate(weights)}
-    safetensors.numpy.save_file(tensors, path)
-
-
-@contextmanager
-def explained_loading(location: str) -> Iterator[None]:
-    """Each library has its own exceptions for a bad file, and few of them name it."""
-    try:
-        yield
-    except MisfitError as error:
-        raise InputError(
-            f"{location} does not fit the model: {error.problem}. "
-            "Load a model that has the same layers."
-        ) from error
-    except SednaLikeError:
-        raise
-    except Exception as error:
-        cause = printable(" ".join(str(error).split()), 400).rstrip(".")
-        raise InputError(
-            f"Cannot load {location}: it is damaged, of another kind or for another model "
-            f"({type(error).__name__}: {cause}). Check the file, or copy it again."
         ) from error
 
 

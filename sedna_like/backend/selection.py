@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.calling import instantiate, is_unbuilt, takes_session
 from sedna_like.backend.settings import BackendSettings, chosen_settings
+from sedna_like.backend.signatures import instantiate, is_unbuilt, takes_session
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.loading import load_object

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sedna_like.backend.preflight import takes_hyperparameter, unused_hyperparameters
 from sedna_like.backend.results import blamed_on_estimator, metrics_of
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, printable
@@ -142,13 +143,13 @@ def _held_out(sources: list[DataSource], trained_on: Any) -> DataSource:
 def _fine_tuned(
     model: Model, base: ModelVersion, data: DataSource, hyperparameters: Mapping[str, Any]
 ) -> Artifact:
-    if unused := model.backend.unused(hyperparameters):
+    if unused := unused_hyperparameters(model.backend, hyperparameters):
         raise InputError(f"train() does not take {', '.join(unused)}. Check the spelling.")
     logger.info("Fine-tuning %s on %d rows.", base, len(data))
     # Mixed here, because an estimator that does not shuffle would end on the old rows alone.
     order = np.random.default_rng(base.number).permutation(len(data))
     mixed = DataSource(data.x[order], data.y[order], data.columns)
-    seed = {"seed": base.number} if model.backend.takes("seed") else {}
+    seed = {"seed": base.number} if takes_hyperparameter(model.backend, "seed") else {}
     with blamed_on_estimator("in train"):
         model.backend.train(mixed, **{**seed, **hyperparameters})
     return save_as(model, base.format, needs_estimator=base.estimator is not None)

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from sedna_like.backend.calling import is_unbuilt
 from sedna_like.backend.results import blamed_on_estimator
+from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
 from sedna_like.inference.cache import ModelCache

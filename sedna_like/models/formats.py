@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.calling import is_unbuilt
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
 from sedna_like.backend.results import blamed_on_estimator
+from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, EstimatorError, InputError, printable
 from sedna_like.models.model import Model, built

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from sedna_like import backend
-from sedna_like.backend.calling import is_unbuilt
+from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.site import Site

@@ -6,6 +6,7 @@ import pytest
 
 from sedna_like import EdgeWorker
 from sedna_like.backend import BackendBase
+from sedna_like.backend.preflight import takes_hyperparameter
 from sedna_like.backend.selection import Configured, select_backend
 from sedna_like.backend.settings import BackendSettings
 from sedna_like.data import Schema
@@ -49,7 +50,11 @@ def test_a_transposed_tensor_is_saved_unscrambled(tmp_path):
 
 def test_takes_counts_only_parameters_that_are_named():
     backend = BackendBase(type("Custom", (), {"train": lambda _, data, epochs=1, **rest: None}))
-    assert [backend.takes(name) for name in ("epochs", "proximal_mu", "rest")] == [1, 0, 0]
+    assert [takes_hyperparameter(backend, name) for name in ("epochs", "proximal_mu", "rest")] == [
+        1,
+        0,
+        0,
+    ]
 
 
 class Stored(Adder):

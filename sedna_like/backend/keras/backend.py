@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from sedna_like.backend.calling import is_unbuilt
 from sedna_like.backend.keras import legacy
 from sedna_like.backend.keras.batches import build_for
 from sedna_like.backend.keras.defaults import KerasDefaults
 from sedna_like.backend.keras.estimator import KerasEstimator
+from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.backend import TensorFlowBase, seeded
 from sedna_like.backend.tensorflow.modules import ModuleDefaults
@@ -76,18 +76,18 @@ class KerasBackend(TensorFlowBase):
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
         super().build(schema, seed=seed, data=data)
         is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
-        if is_for_training and not self._methods.own("train"):
+        if is_for_training and not self._adapter.own("train"):
             self.estimator._check_compiled()
 
     def predict(self, data: Any, **options: Any) -> Any:
         model = _model_of(self.estimator)
         if isinstance(model, keras.Model) and not model.built:
             # The stored weights need variables to go into, which the first prediction makes.
-            with seeded(0):
-                self._call("predict", data)
+            with seeded(0), self.scope():
+                self._adapter.require("predict")(data)
         return super().predict(data, **options)
 
-    def _adapt_to(self, data: Any, seed: int = 0) -> None:
+    def _prepare_for(self, data: Any, seed: int = 0) -> None:
         model = _model_of(self.estimator)
         # Only KerasEstimator's own methods are known to pass the data to the model as it is.
         if isinstance(self.estimator, KerasEstimator) and not model.built:

@@ -13,7 +13,7 @@ import h5py
 import msgspec
 import numpy as np
 
-from sedna_like.backend.fitting import MisfitError
+from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.errors import InputError
 
 FORMAT_VERSION = 1

@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from sedna_like.backend.adapter import Adapter
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.calling import instantiate, named, takes_session
 from sedna_like.backend.estimator import Estimator
 from sedna_like.backend.keras.estimator import KerasEstimator
-from sedna_like.backend.methods import Methods
+from sedna_like.backend.signatures import instantiate, named, takes_session
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.frozen import FrozenGraph
 from sedna_like.backend.tensorflow.graphs import GraphDefaults, GraphSession
@@ -124,7 +124,7 @@ class TFBackend(TensorFlowBase):
         weights = self._session.model_variables()
         if weights and not has_own_session:
             return GraphDefaults(self._session, estimator, weights)
-        if Methods(estimator, None).own("get_weights", "load"):
+        if Adapter(estimator).own("get_weights", "load"):
             return None
         problem = (
             "runs a session of its own" if has_own_session else "made no variables in its graph"

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from sedna_like.backend.fitting import MisfitError, fitted
+from sedna_like.backend.tensor_checks import MisfitError, fitted
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, printable
 from sedna_like.weights.layout import Array

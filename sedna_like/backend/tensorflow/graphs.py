@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sedna_like.backend.fitting import MisfitError
+from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow import frozen
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint
 from sedna_like.errors import InputError

@@ -8,7 +8,7 @@ from typing import Any
 
 from sedna_like import backend
 from sedna_like.backend import model_files
-from sedna_like.backend.calling import accepted, named, takes_validation_data
+from sedna_like.backend.signatures import accepted, named, takes_validation_data
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.log import LOGGER
 from sedna_like.compat.datasources import BaseDataSource
@@ -48,8 +48,8 @@ class BackendBase(backend.BackendBase):
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
         """Call the estimator's `fit` or `train`. One that has only `fit(x, y)` is given those."""
-        fit = self._methods.own("fit")
-        if fit is None or (self.framework and self._methods.find("train")):
+        fit = self._adapter.own("fit")
+        if fit is None or (self.framework and self._adapter.find("train")):
             data = (self._as_taken_by("train", part) for part in (train_data, valid_data))
             return super().train(*data, **hyperparameters)
         if self.fine_tune:
@@ -89,7 +89,7 @@ class BackendBase(backend.BackendBase):
         return "" if is_named else self.extension
 
     def _forward(self, name: str, *arguments: Any, **options: Any) -> Any:
-        method = self._methods.require(name)
+        method = self._adapter.require(name)
         if not arguments and "data" in options and not named(method, {"data": None}):
             arguments = (options.pop("data"),)
         if not self.has_load and self.model_save_path:
@@ -100,7 +100,7 @@ class BackendBase(backend.BackendBase):
 
     def _as_taken_by(self, method: str, data: Any) -> Any:
         """The user's methods get Sedna's data source, and ours, for a bare model, get ours."""
-        if isinstance(data, BaseDataSource) and not self._methods.own(method):
+        if isinstance(data, BaseDataSource) and not self._adapter.own(method):
             return DataSource(data.x, data.y if data.y is not None and len(data.y) else None)
         return data
 
@@ -110,11 +110,11 @@ class BackendBase(backend.BackendBase):
 
     def _load(self, location: str, names: tuple[str, str], options: Mapping[str, Any]) -> None:
         require_model(location)
-        own = self._methods.own(*names)
+        own = self._adapter.own(*names)
         if own is not None and not _takes_a_path(own):
             with model_files.fetched(location) as path, self.scope():
                 own(**accepted(own, {"model_url": str(path), **options}))
-        elif self._methods.find(*names) or location.endswith(".safetensors"):
+        elif self._adapter.find(*names) or location.endswith(".safetensors"):
             super()._load(location, names, options)
         else:
             LOGGER.warning("The estimator has no load(), so %s is left for it to read.", location)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.preflight import check_save_path
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.core.base import JobBase, PostProcess, callback
 from sedna_like.compat.environment import address, own_settings, variable
@@ -28,7 +29,7 @@ class FederatedLearning(JobBase):
     ) -> Any:
         """Take part until the job ends, and return the backend, which holds the final model."""
         finish, settings = callback(post_process), self._settings()
-        self.estimator.check_save_path(self.model_path)
+        check_save_path(self.estimator, self.model_path)
         self._start_from("PRETRAINED_MODEL_URL")
         site = _Site(self, train_data, valid_data, kw)
         # The data stays with `site`, so that the estimator gets the very objects it was given.

@@ -8,7 +8,8 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from sedna_like.backend.calling import named
+from sedna_like.backend.preflight import check_save_path
+from sedna_like.backend.signatures import named
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model
 from sedna_like.compat.core.base import MiningJob, PostProcess, callback
@@ -30,7 +31,7 @@ class IncrementalLearning(MiningJob):
     ) -> Any:
         """Train from BASE_MODEL_URL, save to `model_path`, and return the backend."""
         finish = callback(post_process)
-        self.estimator.check_save_path(self.model_path)
+        check_save_path(self.estimator, self.model_path)
         self._start_from("BASE_MODEL_URL")
         self.estimator.train(train_data, valid_data, **kw)
         self.estimator.save(self.model_path)

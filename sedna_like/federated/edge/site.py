@@ -11,6 +11,11 @@ import msgspec
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.preflight import (
+    check_save_path,
+    takes_hyperparameter,
+    unused_hyperparameters,
+)
 from sedna_like.backend.results import blamed_on_estimator, metrics_of
 from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data.schema import Schema, conform, describe
@@ -87,12 +92,12 @@ class Site:
             self._first_state = self._carried_state()
             self._warn_of_unused(self._hyperparameters)
         if self._output:
-            self.backend.check_save_path(self._output)
+            check_save_path(self.backend, self._output)
         self.packings, self.schema, self.roles_assumed = Packings(layout), schema, roles is None
 
     def require(self, hyperparameters: Iterable[str]) -> None:
         for name in hyperparameters:
-            if not self.backend.takes(name):
+            if not takes_hyperparameter(self.backend, name):
                 raise InputError(
                     f"The job's strategy depends on the hyperparameter {printable(name)}, which "
                     f"{type(self.backend.estimator).__name__}.train() does not name. Add it and "
@@ -186,7 +191,9 @@ class Site:
         return update is None or all(np.isfinite(s.view(update.data)).all() for s in floats)
 
     def _warn_of_unused(self, hyperparameters: Mapping[str, Any]) -> None:
-        if hyperparameters and (unused := set(self.backend.unused(hyperparameters)) - self._unused):
+        if hyperparameters and (
+            unused := set(unused_hyperparameters(self.backend, hyperparameters)) - self._unused
+        ):
             self._unused |= unused
             names = printable(", ".join(sorted(unused)))
             logger.warning("The estimator takes no %s, so it has no effect.", names)

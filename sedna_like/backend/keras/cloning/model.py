@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from sedna_like.backend.keras.likeness import difference, is_custom, layers_of
-from sedna_like.backend.keras.optimizers import clone_optimizer, copy_decay_exclusions
-from sedna_like.backend.keras.resetting import reset_in_place
+from sedna_like.backend.keras.cloning.comparison import difference, is_custom, layers_of
+from sedna_like.backend.keras.cloning.optimizers import clone_optimizer, copy_decay_exclusions
+from sedna_like.backend.keras.cloning.resetting import reset_in_place
 from sedna_like.backend.keras.variables import hidden
 from sedna_like.errors import InputError
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sedna_like.backend.keras.likeness import layers_of
+from sedna_like.backend.keras.cloning.comparison import layers_of
 from sedna_like.backend.keras.variables import assign, refresh_constants
 from sedna_like.errors import InputError
 from sedna_like.weights.layout import Array

@@ -1,0 +1,101 @@
+"""Save an estimator and load it, so that a failure changes neither the file nor the model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from sedna_like.backend import model_files
+from sedna_like.backend.adapter import Adapter
+from sedna_like.backend.signatures import accepted
+from sedna_like.backend.tensor_checks import MisfitError, fitted, forms_of
+from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.storage.stored_weights import read_weights
+from sedna_like.weights.layout import Array
+
+
+def check_name(adapter: Adapter, location: str) -> None:
+    if not adapter.own("save") and not location.endswith(adapter.suffixes):
+        raise InputError(
+            f"Cannot save to {location}: {type(adapter.estimator).__name__} has no save(path) of "
+            f"its own. Define it, or give a name that ends in {' or '.join(adapter.suffixes)}."
+        )
+
+
+def save(adapter: Adapter, location: str) -> None:
+    check_name(adapter, location)
+    if location.endswith(".safetensors"):
+        with model_files.published(location) as draft:
+            _write_safetensors(adapter.get_weights(), draft)
+    elif (own := adapter.own("save")) and (path := model_files.local_path(location)):
+        # No draft: the user's format may record its own path, as TensorFlow's Saver does.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        own(str(path))
+    else:
+        with model_files.published(location) as draft:
+            adapter.require("save")(str(draft))
+
+
+def load(
+    adapter: Adapter, location: str, methods: Sequence[str], options: Mapping[str, Any]
+) -> None:
+    """Load with the first of `methods` that exists, unless the format needs none."""
+    if not model_files.exists(location):
+        raise InputError(
+            f"There is no model at {location}. Check the location. "
+            "To train from fresh weights, name no model."
+        )
+    if location.endswith(".safetensors") or model_files.is_round(location):
+        with _explained(location):
+            adapter.set_weights(read_weights(location))
+        return
+    method = adapter.require(*methods)
+    guard = _undone_on_error(adapter) if adapter.own(*methods) else nullcontext()
+    with model_files.fetched(location) as path, _explained(location), guard:
+        method(str(path), **accepted(method, options))
+
+
+def _write_safetensors(weights: Sequence[Array], path: Path) -> None:
+    # safetensors would scramble an array that is not in C order.
+    tensors = {f"{i:05d}": np.asarray(tensor, order="C") for i, tensor in enumerate(weights)}
+    safetensors.numpy.save_file(tensors, path)
+
+
+@contextmanager
+def _undone_on_error(adapter: Adapter) -> Iterator[None]:
+    """An estimator's own `load` may fail half-way, or take in another model's tensors."""
+    before: list[Array] = []
+    # An estimator may have no weights to give until it has loaded some.
+    with suppress(Exception):
+        before = [tensor.copy() for tensor in adapter.get_weights()]
+    try:
+        yield
+        if before:
+            fitted(adapter.get_weights(), forms_of(before))
+    except BaseException:
+        if before:
+            adapter.require("set_weights")(before)
+        raise
+
+
+@contextmanager
+def _explained(location: str) -> Iterator[None]:
+    """Each library has its own exceptions for a bad file, and few of them name it."""
+    try:
+        yield
+    except MisfitError as error:
+        raise InputError(
+            f"{location} does not fit the model: {error.problem}. "
+            "Load a model that has the same layers."
+        ) from error
+    except SednaLikeError:
+        raise
+    except Exception as error:
+        cause = printable(" ".join(str(error).split()), 400).rstrip(".")
+        raise InputError(
+            f"Cannot load {location}: it is damaged, of another kind or for another model "
+            f"({type(error).__name__}: {cause}). Check the file, or copy it again."
+        ) from error
