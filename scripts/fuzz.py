@@ -21,7 +21,9 @@ import numpy as np
 
 with atheris.instrument_imports(include=["sedna_like"]):
     from sedna_like import Aggregator, EdgeWorker
-    from sedna_like.data.schema import Description, Schema, agree, mismatch
+    from sedna_like.data import Schema
+    from sedna_like.data.schema.agreement import agree, mismatch
+    from sedna_like.data.schema.description import Description
     from sedna_like.errors import SednaLikeError
     from sedna_like.federated import messages
     from sedna_like.storage import records, tensor_files

@@ -21,6 +21,8 @@ _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 
 @dataclass(frozen=True)
 class ImageFormat:
+    """How the images of a job are read."""
+
     shape: tuple[int, int, int]
     """Height, width and channels."""
     pixel_range: tuple[float, float]

@@ -1,7 +1,7 @@
 """Rows in memory."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from sedna_like.errors import InputError
@@ -11,15 +11,18 @@ from sedna_like.errors import InputError
 class DataSource:
     """Inputs `x` and targets `y`, row by row. It unpacks like a pair: `x, y = source`.
 
-    Either may be a dict, or a tuple of arrays, for a model with several inputs or outputs.
-    `columns` names the columns of a table, so that sites can match them by name. In a column that
-    `categories` lists, `x` holds the index of each row's text in that list.
+    `len()` counts the rows, which must be as many in each.
     """
 
     x: Any
+    """An array, a DataFrame or a list of rows. For several inputs, a tuple or a dict of them."""
     y: Any = None
+    """The targets, in the same forms. A job turns text labels into class numbers."""
+    _: KW_ONLY
     columns: tuple[str, ...] | None = None
+    """The names of a table's columns, by which sites match them. A DataFrame brings its own."""
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The texts of each text column. There, `x` holds the index of each row's text."""
 
     def __post_init__(self) -> None:
         if _is_list_of_inputs(self.x, self.y):
@@ -30,6 +33,8 @@ class DataSource:
                 f"The inputs and targets have {', '.join(map(str, counts))} rows. "
                 "Give each input one target."
             )
+        if self.columns is not None:
+            object.__setattr__(self, "columns", tuple(self.columns))
         shape = getattr(self.x, "shape", None)
         if self.columns and shape is not None and shape[-1] != len(self.columns):
             raise InputError(

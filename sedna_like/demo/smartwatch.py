@@ -10,7 +10,9 @@ from sedna_like.data import DataSource
 __all__ = ["SITES", "UNSEEN_SUBJECTS", "windows"]
 
 SITES = {"clinic-1": (1, 2), "clinic-2": (3, 4), "clinic-3": (5, 6), "clinic-4": (7, 8)}
+"""The people whose recordings each of the demo's sites holds."""
 UNSEEN_SUBJECTS = (9, 10)
+"""The people on whom no site trains."""
 
 # Four seconds every two seconds, at 10 Hz.
 _WINDOW, _STRIDE = 40, 20

@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from sedna_like.data.schema import Description, Schema
+from sedna_like.data import Schema
+from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Layout, Role, TensorSpec, check_tensor_count

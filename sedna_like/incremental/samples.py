@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from sedna_like.data import DataSource, Schema, load
-from sedna_like.data.schema import conform
+from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError
 from sedna_like.storage.locations import open_store
@@ -55,7 +55,7 @@ def joined(sources: Sequence[DataSource]) -> DataSource:
         raise InputError(
             f"The data's rows do not go together: {error}. Give rows of one shape."
         ) from error
-    return DataSource(x, y, sources[0].columns)
+    return DataSource(x, y, columns=sources[0].columns)
 
 
 def digests_of(source: DataSource) -> Digests:
@@ -86,6 +86,6 @@ def split(source: DataSource, digests: Digests) -> tuple[DataSource, DataSource]
         )
     x, y = source
     return (
-        DataSource(x[~held], y[~held], source.columns),
-        DataSource(x[held], y[held], source.columns),
+        DataSource(x[~held], y[~held], columns=source.columns),
+        DataSource(x[held], y[held], columns=source.columns),
     )

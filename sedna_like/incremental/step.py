@@ -148,7 +148,7 @@ def _fine_tuned(
     logger.info("Fine-tuning %s on %d rows.", base, len(data))
     # Mixed here, because an estimator that does not shuffle would end on the old rows alone.
     order = np.random.default_rng(base.number).permutation(len(data))
-    mixed = DataSource(data.x[order], data.y[order], data.columns)
+    mixed = DataSource(data.x[order], data.y[order], columns=data.columns)
     seed = {"seed": base.number} if takes_hyperparameter(model.backend, "seed") else {}
     with blamed_on_estimator("in train"):
         model.backend.train(mixed, **{**seed, **hyperparameters})

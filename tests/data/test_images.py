@@ -7,7 +7,9 @@ import pytest
 from PIL import Image
 
 from sedna_like.data import load
-from sedna_like.data.schema import agree, conform, describe, mismatch
+from sedna_like.data.schema.agreement import agree, mismatch
+from sedna_like.data.schema.description import describe
+from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import InputError
 from sedna_like.storage.locations import open_store
 

@@ -89,7 +89,9 @@ def test_several_inputs_stay_in_step():
 
 
 def test_a_named_column_says_whose_a_row_is_and_is_left_out():
-    table = DataSource(np.array([[7, 1], [2.5, 2], [7, 3]], "f"), np.arange(3), ("site", "age"))
+    table = DataSource(
+        np.array([[7, 1], [2.5, 2], [7, 3]], "f"), np.arange(3), columns=("site", "age")
+    )
     parts = partition_by_column(table, "site")
     assert {key: part.x.tolist() for key, part in parts.items()} == {"2.5": [[2]], "7": [[1], [3]]}
     assert parts["7"].columns == ("age",)
@@ -100,14 +102,18 @@ def test_a_named_column_says_whose_a_row_is_and_is_left_out():
 
 def test_a_column_of_text_names_the_parts_by_its_texts():
     texts = {"site": ("east", "west"), "arm": ("left", "right")}
-    table = DataSource(np.array([[1, 0], [0, 1], [1, 1]], "f"), None, ("site", "arm"), texts)
+    table = DataSource(
+        np.array([[1, 0], [0, 1], [1, 1]], "f"), None, columns=("site", "arm"), categories=texts
+    )
     parts = partition_by_column(table, "Site")
     assert (list(parts), listed(parts.values())) == (["east", "west"], [[[1]], [[0], [1]]])
     assert parts["west"].categories == {"arm": ("left", "right")}
 
 
 def test_site_numbers_that_float32_has_merged_are_refused():
-    table = DataSource(np.array([[20_240_000, 1], [20_240_001, 2]], "f"), None, ("site", "age"))
+    table = DataSource(
+        np.array([[20_240_000, 1], [20_240_001, 2]], "f"), None, columns=("site", "age")
+    )
     with pytest.raises(InputError, match="sites could be merged"):
         partition_by_column(table, "site")
 

@@ -4,7 +4,9 @@ import pandas as pd
 import pytest
 
 from sedna_like.data import DataSource, Schema, load
-from sedna_like.data.schema import Description, agree, conform, describe, mismatch
+from sedna_like.data.schema.agreement import agree, mismatch
+from sedna_like.data.schema.description import Description, describe
+from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import InputError
 from sedna_like.federated.messages import from_json
 from tests.support.jobs import finish
@@ -157,12 +159,12 @@ def test_validation_data_is_matched_too():
 
 
 def test_a_dataframe_of_numbers_stays_one():
-    x = conform(site(Q=[2], p=[True]), Schema(("p", "q"))).x
+    x = conform(site(Q=[2], p=[True]), Schema(columns=("p", "q"))).x
     assert x.to_dict("list") == {"p": [True], "q": [2]}
 
 
 def test_what_may_be_a_mistake_draws_a_warning(caplog):
-    conform(DataSource(np.ones((1, 1)), ["cat"]), Schema(("p",), ("Cat", "cat")))
+    conform(DataSource(np.ones((1, 1)), ["cat"]), Schema(columns=("p",), classes=("Cat", "cat")))
     assert "columns have no names" in caplog.text
     assert "'Cat', 'cat' as different" in caplog.text
 

@@ -163,7 +163,7 @@ def test_statistics_leave_a_site_only_for_standardize_and_classes_give_the_numbe
         job = Job(tmp_path, name)
         sites = {"a": (1.0, "cat"), "b": (5.0, "dog")}
         workers = [
-            job.worker(site, Spy, DataSource(np.array([[x]]), np.array([y]), ("p",)))
+            job.worker(site, Spy, DataSource(np.array([[x]]), np.array([y]), columns=("p",)))
             for site, (x, y) in sites.items()
         ]
         finish(job.aggregator(**settings), *workers)

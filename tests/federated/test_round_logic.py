@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from sedna_like.data.schema import Description
+from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.logic.state import Duty, JobState, Step

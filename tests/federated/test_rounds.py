@@ -148,8 +148,12 @@ def test_sites_adopt_one_column_order_and_one_numbering_of_labels(job):
         def train(self, data):
             self.seen = data.x.tolist(), data.y.tolist()
 
-    first = job.worker("a", Spy, DataSource(np.array([[1, 2]]), np.array(["dog"]), ("p", "q")))
-    second = job.worker("b", Spy, DataSource(np.array([[4, 3]]), np.array(["cat"]), ("q", "p")))
+    first = job.worker(
+        "a", Spy, DataSource(np.array([[1, 2]]), np.array(["dog"]), columns=("p", "q"))
+    )
+    second = job.worker(
+        "b", Spy, DataSource(np.array([[4, 3]]), np.array(["cat"]), columns=("q", "p"))
+    )
     finish(job.aggregator(), first, second)
     assert (first.result().seen, second.result().seen) == (([[1, 2]], [1]), ([[3, 4]], [0]))
     assert second.result().schema.classes == ("cat", "dog")

@@ -156,7 +156,7 @@ def test_bad_input_uses_up_no_samples(loop, options, kind, message):
 
 
 def test_a_table_is_read_as_in_the_job_that_made_the_model(loop, tmp_path):
-    schema = Schema(("a", "b"), ("no", "yes"), mean=(100, 0), deviation=(10, 1))
+    schema = Schema(columns=("a", "b"), classes=("no", "yes"), mean=(100, 0), deviation=(10, 1))
     loop.store.put("m", Softmax(), schema=schema, alias="production")
     x, y = drifted(100)
     rows = [f"{b},{schema.classes[c]},{100 + 10 * a}\n" for (a, b), c in zip(x, y, strict=True)]

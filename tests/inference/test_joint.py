@@ -52,7 +52,10 @@ def test_each_side_scales_a_table_in_its_own_way(serve, joint):
     def scaling(mean, deviation, arms):
         model = Echo()
         model.schema = Schema(
-            ("age", "arm"), categories={"arm": arms}, mean=(mean, 0), deviation=(deviation, 1)
+            columns=("age", "arm"),
+            categories={"arm": arms},
+            mean=(mean, 0),
+            deviation=(deviation, 1),
         )
         return model
 

@@ -60,8 +60,10 @@ def to_source(table: Table, settings: ReadingSettings) -> DataSource:
     return DataSource(
         _side_by_side([column.numbers for column in features.values()]),
         None if layout.label is None else _targets(values[layout.label]),
-        tuple(features),
-        {name: column.texts for name, column in features.items() if column.texts is not None},
+        columns=tuple(features),
+        categories={
+            name: column.texts for name, column in features.items() if column.texts is not None
+        },
     )
 
 

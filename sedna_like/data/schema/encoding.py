@@ -17,19 +17,22 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schema:
     """What the model's inputs and outputs mean. Each part is empty where the data has none."""
 
     columns: tuple[str, ...] = ()
+    """The names of a table's columns, in the job's order."""
     classes: tuple[str, ...] = ()
     """A text label becomes its index here."""
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Each of these text columns becomes one input of 0 or 1 for each of its values."""
     mean: tuple[float, ...] = ()
+    """With `standardize`, each column's mean over the founding sites' training rows."""
     deviation: tuple[float, ...] = ()
     """With `standardize`, a column of numbers becomes (value - mean) / deviation."""
     images: ImageFormat | None = None
+    """The size and pixel range at which images are read."""
     takes_class_numbers: bool = False
     """The aggregator gave the classes, so a site's labels may be indices into them."""
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from sedna_like.data.schema import Schema
+from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
 from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.metrics import AggregatorMetrics

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from sedna_like.data.schema import Description
+from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.intake import Intake

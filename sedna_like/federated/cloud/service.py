@@ -11,7 +11,8 @@ import msgspec
 from cryptography import x509
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from sedna_like.data.schema import Description, agree
+from sedna_like.data.schema.agreement import agree
+from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.connection import RefusedError, Stream, WorkerConnection
 from sedna_like.federated.cloud.hub import Hub

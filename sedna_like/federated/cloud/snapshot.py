@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sedna_like.data.schema import Schema
+from sedna_like.data import Schema
 from sedna_like.storage.records import Manifest
 from sedna_like.strategies.strategy import Floats
 from sedna_like.weights.layout import Layout

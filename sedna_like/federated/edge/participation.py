@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
-from sedna_like.data.schema import Schema
+from sedna_like.data import Schema
 from sedna_like.errors import (
     EstimatorError,
     InputError,

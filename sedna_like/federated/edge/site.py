@@ -18,7 +18,9 @@ from sedna_like.backend.preflight import (
 )
 from sedna_like.backend.results import blamed_on_estimator, metrics_of
 from sedna_like.backend.selection import backend_named, select_backend
-from sedna_like.data.schema import Schema, conform, describe
+from sedna_like.data import Schema
+from sedna_like.data.schema.description import describe
+from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError, SednaLikeError, printable
 from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report

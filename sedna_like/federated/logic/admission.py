@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from sedna_like.data.schema import Description, Schema, mismatch
+from sedna_like.data import Schema
+from sedna_like.data.schema.agreement import mismatch
+from sedna_like.data.schema.description import Description
 from sedna_like.weights.layout import Layout
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from sedna_like.data.schema import agree
+from sedna_like.data.schema.agreement import agree
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.polls import Poll, named

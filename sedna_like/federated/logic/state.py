@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from sedna_like.data.schema import Description, Schema
+from sedna_like.data import Schema
+from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.founding import Founding
