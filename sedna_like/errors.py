@@ -1,5 +1,9 @@
 """The errors that sedna_like raises. Each message gives what happened, why, and the remedy."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 __all__ = [
     "DamagedError",
     "EstimatorError",
@@ -36,6 +40,21 @@ class DamagedError(SednaLikeError):
 
 class JobError(SednaLikeError):
     """The job cannot go on. What it has stored is safe."""
+
+
+@contextmanager
+def blamed_on(culprit: str, when: str = "") -> Iterator[None]:
+    """Turn what the user's code raises into an `EstimatorError`. Our own errors pass."""
+    try:
+        yield
+    except SednaLikeError:
+        raise
+    except (Exception, SystemExit) as error:
+        # On any other thread, sys.exit() would end that thread alone, and the job would hang.
+        if isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread():
+            raise
+        raised = f"{culprit} raised {type(error).__name__} {when}".rstrip()
+        raise EstimatorError(f"{raised}: {error}") from error
 
 
 def printable(text: str, limit: int = 500) -> str:

@@ -1,25 +1,12 @@
-"""What comes back from a user's estimator: metrics, or an exception."""
+"""The metrics in what a user's estimator returns."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from sedna_like.errors import EstimatorError, InputError, SednaLikeError
-
-
-@contextmanager
-def blamed_on_estimator(when: str) -> Iterator[None]:
-    try:
-        yield
-    except SednaLikeError:
-        raise
-    except Exception as error:
-        raise EstimatorError(
-            f"The estimator raised {type(error).__name__} {when}: {error}"
-        ) from error
+from sedna_like.errors import InputError
 
 
 def metrics_of(result: Any, method: str) -> dict[str, float]:

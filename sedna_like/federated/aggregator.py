@@ -96,7 +96,8 @@ async def listening(
             yield address, driver
         except InputError as error:
             # Workers outwait any other end, because the job can be resumed.
-            await _dismiss_workers(hub, error)
+            if state.stored_round is None:
+                await _dismiss_workers(hub, error)
             raise
 
 

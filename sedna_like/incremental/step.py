@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from sedna_like.backend.preflight import takes_hyperparameter, unused_hyperparameters
-from sedna_like.backend.results import blamed_on_estimator, metrics_of
+from sedna_like.backend.results import metrics_of
 from sedna_like.data import DataSource
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError, blamed_on, printable
 from sedna_like.incremental.attempts import Attempt, last_attempt, read_rows, write_rows
 from sedna_like.incremental.samples import count_new, digests_of, gather, joined, split
 from sedna_like.models import Model, ModelStore, ModelVersion
@@ -150,13 +150,13 @@ def _fine_tuned(
     order = np.random.default_rng(base.number).permutation(len(data))
     mixed = DataSource(data.x[order], data.y[order], columns=data.columns)
     seed = {"seed": base.number} if takes_hyperparameter(model.backend, "seed") else {}
-    with blamed_on_estimator("in train"):
+    with blamed_on("The estimator", "in train"):
         model.backend.train(mixed, **{**seed, **hyperparameters})
     return save_as(model, base.format, needs_estimator=base.estimator is not None)
 
 
 def _evaluate(model: Model, data: DataSource) -> dict[str, float]:
-    with blamed_on_estimator("in evaluate"):
+    with blamed_on("The estimator", "in evaluate"):
         metrics = metrics_of(model.backend.evaluate(data), "evaluate")
     metrics.pop("num_samples", None)
     return metrics

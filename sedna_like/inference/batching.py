@@ -8,8 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sedna_like.backend.results import blamed_on_estimator
-from sedna_like.errors import EstimatorError, InputError, SednaLikeError, UnavailableError
+from sedna_like.errors import (
+    EstimatorError,
+    InputError,
+    SednaLikeError,
+    UnavailableError,
+    blamed_on,
+)
 from sedna_like.inference.messages import can_travel
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.weights.layout import Array
@@ -112,7 +117,7 @@ class Batcher:
         if not len(rows):
             return rows
         self._metrics.batch_rows.observe(len(rows))
-        with self._metrics.model_seconds.time(), blamed_on_estimator("in predict"):
+        with self._metrics.model_seconds.time(), blamed_on("The estimator", "in predict"):
             # A copy, because a model may reuse its buffer while this one waits to be sent.
             output = np.array(self._predict(rows))
         if output.shape[:1] != rows.shape[:1] or not can_travel(output):

@@ -7,10 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError
+from sedna_like.errors import InputError, SednaLikeError, UnavailableError, blamed_on
 from sedna_like.inference.cache import ModelCache
 from sedna_like.inference.fitness import Trial, check_fit, first_trial
 from sedna_like.inference.shared_models import SharedModels
@@ -157,7 +156,7 @@ class LiveModel:
             self._cache.write(version, content)
 
     def _adopt(self, version: ModelVersion, content: bytes) -> None:
-        with blamed_on_estimator(f"when {version} was tried"):
+        with blamed_on("The estimator", f"when {version} was tried"):
             model = load_model(version, content, self._recipe)
             if self._model:
                 check_fit(model, self._model.schema, self._trial)

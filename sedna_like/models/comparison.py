@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.results import blamed_on_estimator
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, blamed_on
 from sedna_like.models.model import Model
 from sedna_like.weights.layout import Array, is_float
 
@@ -50,7 +49,7 @@ def check_agreement(
     That is the worst row's, or `on_average` the mean over the rows.
     """
     refused = "The export is not published"
-    with blamed_on_estimator("in predict"):
+    with blamed_on("The estimator", "in predict"):
         expected = _numbers(original.predict(rows.copy()))
     try:
         actual = _numbers(exported.predict(rows.copy()))

@@ -10,10 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from sedna_like.backend.export import import_tensorflow_formats
-from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.data import DataSource
 from sedna_like.data.source import as_source
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, blamed_on
 from sedna_like.models import files
 from sedna_like.models.comparison import check_agreement, extreme_rows, trial_rows
 from sedna_like.models.formats import (
@@ -126,7 +125,7 @@ def _round_of(
     model = Model(built(estimator, schema), schema)
     if data is not None:
         # A model that declares no input gets its weights from the first rows that it sees.
-        with blamed_on_estimator("in predict"):
+        with blamed_on("The estimator", "in predict"):
             model.backend.predict(_sample(model, data)[:1])
     try:
         fit_weights(model.backend, journal.model(manifest).weights())

@@ -13,10 +13,9 @@ import msgspec
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
-from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
-from sedna_like.errors import DamagedError, EstimatorError, InputError, printable
+from sedna_like.errors import DamagedError, EstimatorError, InputError, blamed_on, printable
 from sedna_like.models.model import Model, built
 from sedna_like.models.records import ModelVersion
 from sedna_like.storage.stored_weights import read_weights
@@ -56,7 +55,7 @@ def save_model(estimator: Any) -> Artifact:
 
 
 def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Artifact:
-    with tempfile.TemporaryDirectory() as folder, blamed_on_estimator("while it was saved"):
+    with tempfile.TemporaryDirectory() as folder, blamed_on("The estimator", "while it was saved"):
         path = Path(folder, _file_name(format))
         model.backend.save(path)
         content = zipped(Path(folder)) if format in FOLDER_FORMATS else path.read_bytes()
@@ -109,7 +108,7 @@ def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:
             return built(import_tensorflow_formats().load_keras(path, title), artifact.schema)
         backend = built(estimator, artifact.schema)
         try:
-            with blamed_on_estimator("while it was loaded"):
+            with blamed_on("The estimator", "while it was loaded"):
                 _fill(backend, path)
         except (InputError, EstimatorError) as error:
             raise InputError(

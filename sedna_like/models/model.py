@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.results import blamed_on_estimator
 from sedna_like.backend.selection import select_backend
 from sedna_like.data import Schema
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, blamed_on
 from sedna_like.models.records import ModelVersion
 from sedna_like.weights.layout import DTYPES, Array
 
@@ -66,7 +65,7 @@ def schema_of(estimator: Any) -> Schema:
 
 def built(estimator: Any, schema: Schema, data: Any = None) -> BackendBase:
     """Return the backend that supports `estimator`, with the estimator built for `schema`."""
-    with blamed_on_estimator("while it was built"):
+    with blamed_on("The estimator", "while it was built"):
         backend = select_backend(estimator, None, schema)
         if backend is not estimator:
             backend.build(schema, data=data)

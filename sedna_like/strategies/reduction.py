@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from sedna_like.errors import EstimatorError, JobError
+from sedna_like.errors import JobError, blamed_on
 from sedna_like.strategies.strategy import Block, Floats, Strategy, weighted_mean
 from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate
@@ -71,17 +71,13 @@ class Reduction:
         return Payload(data, digest.hexdigest())
 
     def _combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Array]]:
-        try:
+        with blamed_on(f"The strategy {type(strategy).__name__}"):
             surveyed = strategy.survey(self)
             for place, block in self._blocks():
                 if block is None:
                     yield place, reduce(np.maximum, (u.read(place) for u in self.updates))
                 else:
                     yield place, np.reshape(surveyed.combine(block), place.count)
-        except (Exception, SystemExit) as error:
-            raise EstimatorError(
-                f"The strategy {type(strategy).__name__} raised {type(error).__name__}: {error}"
-            ) from error
 
     def _blocks(self) -> Iterator[tuple[Segment, Block | None]]:
         """Walk the payload in order. Integers have no `Block`."""

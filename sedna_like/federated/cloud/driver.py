@@ -7,10 +7,10 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
 
+from sedna_like.errors import blamed_on
 from sedna_like.federated.cloud.archive import Archive
 from sedna_like.federated.cloud.closing import close_evaluation, close_round
 from sedna_like.federated.cloud.hub import Hub
-from sedna_like.federated.cloud.plan import blamed_on
 from sedna_like.federated.cloud.progress import TICK_SECONDS, Progress
 from sedna_like.federated.cloud.snapshot import Snapshot
 from sedna_like.federated.logic.state import Closed, Step

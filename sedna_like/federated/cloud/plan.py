@@ -1,14 +1,13 @@
 """The user's own parts of a job, loaded and checked before any worker is let in."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from sedna_like.errors import EstimatorError, InputError
+from sedna_like.errors import InputError, blamed_on
 from sedna_like.loading import load_object
 from sedna_like.storage import Checkpoint
 from sedna_like.storage.stored_weights import read_weights
@@ -53,14 +52,6 @@ def function_of(given: object, setting: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{setting} is {given!r}. Give a function, or its file.py:Name.")
     return function
-
-
-@contextmanager
-def blamed_on(setting: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise EstimatorError(f"{setting} raised {type(error).__name__}: {error}") from error
 
 
 def _weights_of(model: object) -> list[Array]:

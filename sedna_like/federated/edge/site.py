@@ -16,13 +16,13 @@ from sedna_like.backend.preflight import (
     takes_hyperparameter,
     unused_hyperparameters,
 )
-from sedna_like.backend.results import blamed_on_estimator, metrics_of
+from sedna_like.backend.results import metrics_of
 from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.errors import InputError, SednaLikeError, blamed_on, printable
 from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report
 from sedna_like.federated.messages import report_problem
 from sedna_like.settings import WorkerSettings
@@ -86,7 +86,7 @@ class Site:
         if schema == self.schema:
             return
         self._train_data, self._valid_data = (conform(data, schema) for data in self._given)
-        with blamed_on_estimator("while it was built"):
+        with blamed_on("The estimator", "while it was built"):
             self.backend = select_backend(self.recipe(), self._settings.backend, schema)
             self.backend.build(schema, seed=seed, data=self._train_data)
             roles = self.backend.weight_roles()
@@ -107,11 +107,11 @@ class Site:
                 )
 
     def donate(self) -> Update:
-        with blamed_on_estimator("in get_weights"):
+        with blamed_on("The estimator", "in get_weights"):
             return Update(Report(0, {}), self.packings.whole.pack(self._weights()))
 
     def evaluate(self, model: PackedModel) -> Report:
-        with blamed_on_estimator("in evaluate"):
+        with blamed_on("The estimator", "in evaluate"):
             self._adopt(model)
             result = self.backend.evaluate(self._valid_data, **self._hyperparameters)
         return _report_of(result, self._valid_data, "evaluate")
@@ -134,7 +134,7 @@ class Site:
         return Update(memory.report, update)
 
     def finish(self, model: PackedModel) -> None:
-        with blamed_on_estimator("while it took the final model"):
+        with blamed_on("The estimator", "while it took the final model"):
             self._adopt(model)
             if self._output:
                 self.backend.save(self._output)
@@ -143,7 +143,7 @@ class Site:
     def _trained(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> Memory:
         sent = msgspec.msgpack.decode(task.hyperparameters) if task.hyperparameters else {}
         offered = {"seed": task.seed, **self._hyperparameters, **sent, "round_number": task.round}
-        with blamed_on_estimator("in train"):
+        with blamed_on("The estimator", "in train"):
             self._warn_of_unused(sent)
             self._adopt(model)
             # Set in every round: an attempt that failed half-way may have changed it.

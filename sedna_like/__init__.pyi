@@ -1,0 +1,9 @@
+from .backend import Estimator as Estimator
+from .backend import KerasEstimator as KerasEstimator
+from .data import DataSource as DataSource
+from .errors import SednaLikeError as SednaLikeError
+from .federated.aggregator import Aggregator as Aggregator
+from .federated.worker import EdgeWorker as EdgeWorker
+from .simulation.job import simulate as simulate
+from .storage.checkpoints import Checkpoint as Checkpoint
+from .storage.checkpoints import Checkpoints as Checkpoints
