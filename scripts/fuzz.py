@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["sedna_like"]):
     from sedna_like.data.schema.description import Description
     from sedna_like.errors import SednaLikeError
     from sedna_like.federated import messages
-    from sedna_like.storage import records, tensor_files
+    from sedna_like.storage import records, tensor_files, versioned
     from sedna_like.transport import chunks
     from sedna_like.transport.v1 import federation_pb2 as pb
     from sedna_like.weights.layout import Layout
@@ -89,9 +89,9 @@ def parse_record(data: bytes) -> None:
         payload = tensor_files.payload_of(content, Packings(LAYOUT).whole, PAYLOAD.digest, "url")
         assert np.array_equal(payload.data, PAYLOAD.data)
     with suppress(SednaLikeError):
-        records.decode(data, records.EvaluationRecord, "url")
+        versioned.decode(data, records.EvaluationRecord, "url")
     with suppress(SednaLikeError):
-        manifest = records.decode(data, records.Manifest, "url")
+        manifest = versioned.decode(data, records.Manifest, "url")
         assert all(stored.key.count("/") == 1 for stored in manifest.objects)
         packing = Packings(manifest.layout).changing
         tensor_files.payload_of(content, packing, manifest.changing.digest, "url")

@@ -1,4 +1,7 @@
-"""Compile proto/ to Python, in the checkout or under the given folder."""
+"""Compile proto/ to Python, in the checkout or under the given folder.
+
+Only the messages: gRPC's generated services would refuse chunks that are serialised already.
+"""
 
 import sys
 from pathlib import Path
@@ -11,7 +14,7 @@ PACKAGE = "sedna_like/transport/v1"
 
 
 def generate_stubs(destination: Path) -> int:
-    outputs = [f"--{kind}_out={destination}" for kind in ("python", "pyi", "grpc_python")]
+    outputs = [f"--{kind}_out={destination}" for kind in ("python", "pyi")]
     files = sorted(f"{PACKAGE}/{source.name}" for source in SOURCES.glob("*.proto"))
     return int(protoc.main(["protoc", f"--proto_path={PACKAGE}={SOURCES}", *outputs, *files]))
 

@@ -21,7 +21,7 @@ from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, AggregatorSettings
-from sedna_like.storage import Checkpoint
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Strategy
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.exposure import exposing

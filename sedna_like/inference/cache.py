@@ -4,8 +4,9 @@ import secrets
 from pathlib import Path
 
 from sedna_like.errors import UnavailableError
-from sedna_like.models.records import ModelVersion, Reference, decode, encode
+from sedna_like.models.records import ModelVersion, Reference
 from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.versioned import decode, encode
 
 
 class ModelCache:

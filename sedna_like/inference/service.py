@@ -16,8 +16,9 @@ from sedna_like.inference.live import LiveModel
 from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprint
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.models import Model, ModelStore, ModelVersion
-from sedna_like.models.records import Reference, encode
+from sedna_like.models.records import Reference
 from sedna_like.settings import ServerSettings
+from sedna_like.storage.versioned import encode
 from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.chunks import frames, serialize
 from sedna_like.transport.endpoints import Listener

@@ -7,9 +7,9 @@ import grpc
 
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.messages import SERVICE
-from sedna_like.models.records import ModelVersion, decode
-from sedna_like.transport.chunks import BrokenTransferError, checked_data, serialize
-from sedna_like.transport.downloads import Download
+from sedna_like.models.records import ModelVersion
+from sedna_like.storage.versioned import decode
+from sedna_like.transport.chunks import BrokenTransferError, Download, checked_data, serialize
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import run_blocking
 from sedna_like.transport.v1 import inference_pb2 as pb

@@ -8,8 +8,9 @@ import re
 from datetime import UTC, datetime
 
 from sedna_like.errors import DamagedError, InputError
-from sedna_like.models.records import Move, check_alias, decode, encode
+from sedna_like.models.records import Move, check_alias
 from sedna_like.storage.store import Store
+from sedna_like.storage.versioned import decode, encode
 
 _KEY = re.compile(r".*/(?P<alias>[^/@]+)@(?P<number>[0-9]{8})\.json")
 

@@ -27,9 +27,9 @@ from sedna_like.models.model import Model, built
 from sedna_like.models.records import ModelVersion, check_alias
 from sedna_like.models.store import ModelStore
 from sedna_like.settings import DEFAULT_STORE, check_name
-from sedna_like.storage.checkpoints import find_manifest, readable_evaluation
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
+from sedna_like.storage.rounds import read_round, readable_evaluation
 from sedna_like.weights.layout import Array
 
 FORMATS = ("keras", "saved_model", "litert", "safetensors")
@@ -120,7 +120,7 @@ def _round_of(
     if estimator is None:
         raise InputError("A round holds only weights. Give the job's --estimator.")
     journal = Journal(open_store(store), job)
-    manifest = find_manifest(journal, round)
+    manifest, stored = read_round(journal, round)
     schema = read_schema(manifest.schema, f"round {manifest.round}")
     model = Model(built(estimator, schema), schema)
     if data is not None:
@@ -128,7 +128,7 @@ def _round_of(
         with blamed_on("The estimator", "in predict"):
             model.backend.predict(_sample(model, data)[:1])
     try:
-        fit_weights(model.backend, journal.model(manifest).weights())
+        fit_weights(model.backend, stored.weights())
     except InputError as error:
         raise InputError(
             f"Round {manifest.round} of '{job}' does not fit the estimator. {error} "

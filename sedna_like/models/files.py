@@ -8,7 +8,8 @@ from pathlib import Path
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.models.formats import FOLDER_FORMATS, SUFFIXES, Artifact, artifact_of, unzip, zipped
-from sedna_like.models.records import ModelVersion, decode, digest_of, encode
+from sedna_like.models.records import ModelVersion, digest_of
+from sedna_like.storage.versioned import decode, encode
 
 
 def format_named_by(path: Path) -> str | None:

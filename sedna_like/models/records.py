@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import xxhash
 
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.settings import check_name
-from sedna_like.storage import versioned
 from sedna_like.weights.layout import MAX_MODEL_BYTES
 
 FORMAT_VERSION = 1
@@ -90,15 +89,5 @@ class Move:
     """The earlier move that a rollback restores."""
 
 
-Record = TypeVar("Record", ModelVersion, Move)
-
-
 def digest_of(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
-
-
-encode = versioned.encode
-
-
-def decode(content: bytes, kind: type[Record], url: str) -> Record:
-    return versioned.decode(content, kind, url, FORMAT_VERSION)

@@ -18,17 +18,10 @@ from sedna_like.models import files
 from sedna_like.models.aliases import Alias, last_moves
 from sedna_like.models.formats import Artifact, load_model, save_model
 from sedna_like.models.model import Model
-from sedna_like.models.records import (
-    LATEST,
-    ModelVersion,
-    Reference,
-    check_alias,
-    decode,
-    digest_of,
-    encode,
-)
+from sedna_like.models.records import LATEST, ModelVersion, Reference, check_alias, digest_of
 from sedna_like.settings import check_name
 from sedna_like.storage.locations import open_store
+from sedna_like.storage.versioned import decode, encode
 
 # No model or job can have this name. A store lists objects but not folders, hence the index.
 _INDEX = "_models"

@@ -16,7 +16,7 @@ from sedna_like.settings import check_count
 from sedna_like.simulation.crew import Crew, quiet_workers
 from sedna_like.simulation.members import Parts, members_of
 from sedna_like.simulation.processes import run_in_process
-from sedna_like.storage import Checkpoint
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.transport.loop import first_of, run_blocking
 
 MAX_PROCESSES = 256

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.settings import check_name
-from sedna_like.storage.checkpoints import no_rounds, readable_evaluation, readable_manifests
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import Contribution, Metrics
+from sedna_like.storage.rounds import no_rounds, readable_evaluation, readable_manifests
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,17 +3,17 @@
 JOB/rounds/ROUND-GENERATION.json           manifests, created only if absent
 JOB/evaluations/ROUND-GENERATION.json      evaluation records, likewise
 JOB/objects/ROUND-GENERATION-RANDOM.safetensors
-                                               tensors, under keys that are never reused
+                                           tensors, under keys that are never reused
 """
 
 import logging
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from sedna_like.errors import DamagedError, JobError
-from sedna_like.storage import records
+from sedna_like.storage import versioned
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.store import Store
 from sedna_like.storage.tensor_files import header_of, payload_of
@@ -31,12 +31,6 @@ def new_key(round: int, generation: int) -> str:
 
 def new_object(round: int, generation: int, payload: Payload) -> StoredObject:
     return StoredObject(new_key(round, generation), payload.digest)
-
-
-def origin_of(key: str) -> tuple[int, int] | None:
-    """Return the round and generation that an object was written for."""
-    match = _OBJECT_KEY.fullmatch(key)
-    return (int(match[1]), int(match[2])) if match else None
 
 
 class Journal:
@@ -75,7 +69,7 @@ class Journal:
         url = self._store.url(key)
         if content is None:
             raise DamagedError(f"{url} is missing.")
-        manifest = records.decode(content.tobytes(), Manifest, url)
+        manifest = versioned.decode(content.tobytes(), Manifest, url)
         if (manifest.round, manifest.generation) != (round, generation):
             raise DamagedError(f"{url} is damaged: it describes round {manifest.round}.")
         return manifest
@@ -85,7 +79,7 @@ class Journal:
         content = self._store.read(key)
         if content is None:
             return None
-        return records.decode(content.tobytes(), EvaluationRecord, self._store.url(key))
+        return versioned.decode(content.tobytes(), EvaluationRecord, self._store.url(key))
 
     def model(self, manifest: Manifest) -> PackedModel:
         packings = Packings(manifest.layout)
@@ -105,6 +99,21 @@ class Journal:
     def delete(self, key: str) -> None:
         self._store.delete(f"{self._job}/{key}")
 
+    def prune(self, recent: Sequence[Manifest], keeps: Callable[[int], bool]) -> None:
+        """Delete the objects of rounds that are not kept, and what crashes left of `recent` ones.
+
+        Manifests and evaluations always stay.
+        """
+        kept = (manifest for manifest in recent if keeps(manifest.round))
+        referenced = {stored.key for manifest in kept for stored in manifest.objects}
+        decided = {(manifest.round, manifest.generation) for manifest in recent}
+        last = max(manifest.round for manifest in recent)
+        for match in filter(None, map(_OBJECT_KEY.fullmatch, self.object_keys() - referenced)):
+            round, generation = int(match[1]), int(match[2])
+            # A later round's object may be about to be committed, by an aggregator that wins.
+            if round <= last and ((round, generation) in decided or not keeps(round)):
+                self.delete(match[0])
+
     def clear_drafts(self) -> None:
         """Remove what a kill in the middle of a write, or of `check_writable`, has left."""
         for folder in ("rounds", "evaluations", "objects"):
@@ -120,7 +129,7 @@ class Journal:
         self._create(self._key("evaluations", manifest.round, manifest.generation), evaluation)
 
     def _create(self, key: str, record: Manifest | EvaluationRecord) -> None:
-        if not self._store.create(key, records.encode(record)):
+        if not self._store.create(key, versioned.encode(record)):
             raise JobError(
                 f"Another aggregator is running job '{self._job}': it stored "
                 f"{self._store.url(key)} first. This one stops, and has overwritten nothing. "

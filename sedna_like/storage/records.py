@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
-from sedna_like.storage import versioned
 from sedna_like.weights.layout import Layout
 
 FORMAT_VERSION = 1
@@ -91,13 +90,3 @@ class EvaluationRecord:
     rejected: dict[str, str]
     absent: dict[str, str]
     metrics: Metrics
-
-
-Record = TypeVar("Record", Manifest, EvaluationRecord)
-
-
-encode = versioned.encode
-
-
-def decode(content: bytes, kind: type[Record], url: str) -> Record:
-    return versioned.decode(content, kind, url, FORMAT_VERSION)

@@ -3,15 +3,14 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import safetensors
 
 from sedna_like.errors import InputError, printable
-from sedna_like.storage.checkpoints import find_manifest
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import split_location
-from sedna_like.storage.tensor_files import dtype_code
-from sedna_like.weights.layout import DTYPES, Array
+from sedna_like.storage.rounds import read_round
+from sedna_like.storage.tensor_files import parse_tensors
+from sedna_like.weights.layout import Array
 
 _JOB = re.compile(r"(?P<job>.*?)(@(?P<round>[0-9]+|best))?", re.DOTALL)
 
@@ -33,18 +32,8 @@ def read_weights(location: str | Path) -> list[Array]:
     assert match
     journal = Journal(store, match["job"])
     if match["round"] == "best":
-        return journal.model(find_manifest(journal, "best")).weights()
-    round = int(match["round"]) if match["round"] else None
-    return journal.model(find_manifest(journal, round)).weights()
-
-
-def parse_tensors(content: bytes) -> dict[str, Array]:
-    """Like safetensors.numpy.load, which cannot read bfloat16."""
-    names = {dtype_code(name): name for name in DTYPES}
-    return {
-        name: np.frombuffer(found["data"], DTYPES[names[found["dtype"]]]).reshape(found["shape"])
-        for name, found in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-    }
+        return read_round(journal, "best")[1].weights()
+    return read_round(journal, int(match["round"]) if match["round"] else None)[1].weights()
 
 
 def _parse(content: bytes, url: str) -> list[Array]:

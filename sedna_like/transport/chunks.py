@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError, Message
 
 from sedna_like.errors import UnavailableError
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.packing import Bytes, Payload
+from sedna_like.weights.packing import Bytes, Payload, allocate
 
 CHUNK_BYTES = 2**20
 FIRST_CHUNK_BYTES = 2**16
@@ -90,6 +91,30 @@ class Broadcast:
                 self._recent.popitem(last=False)
             self._recent[start, end] = _frame(self.payload.data, start, end)
         return self._recent[start, end]
+
+
+class Download:
+    """Outlives a connection, so that the next one goes on from the last good byte."""
+
+    def __init__(self, digest: str, size: int) -> None:
+        self.digest = digest
+        self.size = size
+        self.received = 0
+        self._data = allocate(size)
+        self._payload: Payload | None = None
+
+    def append(self, data: bytes | memoryview) -> None:
+        self._data[self.received : self.received + len(data)] = np.frombuffer(data, np.uint8)
+        self.received += len(data)
+
+    def payload(self) -> Payload:
+        if self._payload is None:
+            payload = Payload.of(self._data)
+            if payload.digest != self.digest:
+                self.received = 0
+                raise BrokenTransferError("The model does not match its digest.")
+            self._payload = payload
+        return self._payload
 
 
 def checked_data(chunk: Chunk | pb.Chunk, received: int, size: int) -> bytes | memoryview:

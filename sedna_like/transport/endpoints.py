@@ -12,7 +12,6 @@ from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.settings import Address
 from sedna_like.transport.credentials import Credentials, Revocations
 from sedna_like.transport.diagnosis import diagnose
-from sedna_like.transport.flow_control import window_options
 from sedna_like.transport.proxies import proxy_for
 
 Channel = TypeVar("Channel")
@@ -27,6 +26,10 @@ A ping queues behind the weights, and gRPC hangs up on a late answer even while 
 one period, a link that needs longer than that for a chunk would never deliver one.
 """
 
+_ALL_WINDOWS_BYTES = 2**25
+_SMALLEST_WINDOW_BYTES = 2**20
+_LARGEST_WINDOW_BYTES = 2**23
+
 
 def _shared_options(patience: int) -> list[tuple[str, int]]:
     keepalive_ms = round(KEEPALIVE_SECONDS * 1000)
@@ -38,6 +41,16 @@ def _shared_options(patience: int) -> list[tuple[str, int]]:
         ("grpc.http2.settings_timeout", SLOW_LINK_PATIENCE * keepalive_ms),
         ("grpc.http2.max_pings_without_data", 0),
     ]
+
+
+def _window_options(clients: int) -> list[tuple[str, int]]:
+    """Share a fixed budget among the clients. One can send about a window for each round trip.
+
+    Left to itself, gRPC grows every window to what the link could carry, and a server that is busy
+    then buffers whole models. A client has one stream, so there that is just right.
+    """
+    window = min(max(_ALL_WINDOWS_BYTES // clients, _SMALLEST_WINDOW_BYTES), _LARGEST_WINDOW_BYTES)
+    return [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)]
 
 
 class _Endpoint:
@@ -73,7 +86,7 @@ class Listener(_Endpoint):
             ("grpc.so_reuseport", 0),
             # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.
             ("grpc.http2.max_ping_strikes", 0),
-            *window_options(clients),
+            *_window_options(clients),
         ]
         server = grpc.aio.server(options=options)
         try:

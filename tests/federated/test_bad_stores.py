@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError
-from sedna_like.storage import records
+from sedna_like.storage import records, versioned
 from sedna_like.storage.history import read_history
+from sedna_like.storage.locations import open_store
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
@@ -59,17 +60,17 @@ def test_a_newer_format_is_not_taken_for_damage(job):
 def test_a_manifest_round_trips_and_any_edit_gives_one_of_our_errors(job):
     run(job)
     content = (job.store / "job/rounds/00000002-000.json").read_bytes()
-    assert records.encode(records.decode(content, records.Manifest, "url")) == content
+    assert versioned.encode(versioned.decode(content, records.Manifest, "url")) == content
 
     @given(st.integers(0, len(content)), st.binary(max_size=3), st.integers(0, 3))
     def edited(position, inserted, removed):
         changed = content[:position] + inserted + content[position + removed :]
         try:
-            manifest = records.decode(changed, records.Manifest, "url")
+            manifest = versioned.decode(changed, records.Manifest, "url")
         except (DamagedError, InputError) as error:
             assert "url" in str(error)
         else:
-            assert records.decode(records.encode(manifest), records.Manifest, "url") == manifest
+            assert versioned.decode(versioned.encode(manifest), records.Manifest, "url") == manifest
 
     edited()
 
@@ -86,7 +87,7 @@ def test_keep_last_bounds_the_objects_and_keeps_frozen_tensors_and_the_audit_tra
     aggregator = job.aggregator(workers=1, rounds=6, keep_last=2, strategy="fedavgm")
     finish(aggregator, job.worker("a", HalfFrozen, valid=rows(1)))
     assert job.checkpoints.rounds() == [5, 6]
-    assert len(job.checkpoints._journal.object_keys()) == 1 + 2 * 2
+    assert len(open_store(job.store).keys("job/objects")) == 1 + 2 * 2
     assert job.checkpoints.load(5).weights[1].tolist() == [7, 7]
     assert [bool(entry.eval_metrics) for entry in read_history(location, "job")] == [True] * 7
 
@@ -113,7 +114,7 @@ def test_a_second_aggregator_loses_the_race_and_stops(location, caplog):
     with pytest.raises(JobError, match="has round 1"):
         worker.result()
     assert first.checkpoints.load().weights[0][0] == 2
-    assert len(first.checkpoints._journal.object_keys()) == 3
+    assert len(open_store(first.store).keys("job/objects")) == 3
 
 
 @pytest.mark.slow

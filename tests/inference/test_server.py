@@ -9,7 +9,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from sedna_like.cli.app import run
 from sedna_like.inference.messages import decode_rows, encode_rows
 from sedna_like.transport.v1 import inference_pb2 as pb
-from sedna_like.transport.v1.inference_pb2_grpc import InferenceStub
 from tests.support.linear_models import Echo
 from tests.support.waiting import free_address, wait_until
 
@@ -28,18 +27,22 @@ class Held(Echo):
 
 
 class Busy:
-    """A server whose model is held, and a client from the generated stub."""
+    """A server whose model is held, and a bare gRPC client."""
 
     def __init__(self, serve, opened, **settings):
         self.model, self._metrics = Held(), free_address()
         address = serve(self.model, metrics_listen=self._metrics, **settings)
         self.channel = opened(grpc.insecure_channel(address))
-        self.stub = InferenceStub(self.channel)
+        self.predict = self.channel.unary_unary(
+            "/sedna_like.v1.Inference/Predict",
+            pb.PredictRequest.SerializeToString,
+            pb.PredictReply.FromString,
+        )
         self._first = self.ask([[0.0]])
         wait_until(self.model.entered.is_set)
 
     def ask(self, rows):
-        return self.stub.Predict.future(pb.PredictRequest(rows=encode_rows(np.array(rows))))
+        return self.predict.future(pb.PredictRequest(rows=encode_rows(np.array(rows))))
 
     def wait_for_queue(self, length):
         line = f"sedna_like_server_queued_requests {length}.0".encode()
@@ -93,7 +96,7 @@ def test_malformed_rows_are_refused_before_the_queue(serve, opened):
         pb.Rows(shape=[2**40, 0], dtype="uint8"),
         pb.Rows(dtype="uint8", data=b"1"),
     ):
-        call = server.stub.Predict.future(pb.PredictRequest(rows=rows))
+        call = server.predict.future(pb.PredictRequest(rows=rows))
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
     health = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health.SERVING

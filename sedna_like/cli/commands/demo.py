@@ -9,7 +9,7 @@ from sedna_like.cli.output import print_json, print_table
 from sedna_like.settings import DEFAULT_STORE
 
 if TYPE_CHECKING:
-    from sedna_like.storage import Checkpoint
+    from sedna_like.storage.checkpoints import Checkpoint
 
 
 def demo(*, store: str = DEFAULT_STORE, json: bool = False) -> None:

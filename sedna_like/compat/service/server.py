@@ -14,7 +14,7 @@ from sedna_like.compat.common.transfers import is_file
 from sedna_like.compat.environment import address, own_settings, parsed, variable
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.settings import DEFAULT_STORE, AggregatorSettings
-from sedna_like.storage import Checkpoint
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Block, Strategy
 from sedna_like.strategies.reduction import Reduction
 from sedna_like.strategies.strategy import Floats

@@ -17,12 +17,10 @@ from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.snapshot import Snapshot, bytes_of, packing_of
 from sedna_like.retry import retry
 from sedna_like.settings import AggregatorSettings
-from sedna_like.storage.best import Best
-from sedna_like.storage.checkpoints import find_best
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
-from sedna_like.storage.pruning import prune
 from sedna_like.storage.records import EvaluationRecord, Manifest
+from sedna_like.storage.rounds import Best, find_best
 from sedna_like.strategies.catalogue import describe_strategy
 from sedna_like.strategies.reduction import fresh_state
 from sedna_like.transport.loop import in_background
@@ -168,8 +166,7 @@ class Archive:
     def _prune(self, manifest: Manifest, best: int | None) -> None:
         oldest = manifest.round - self._settings.keep_last + 1 if self._settings.keep_last else 0
         try:
-            prune(
-                self.journal,
+            self.journal.prune(
                 [*(self._unswept or ()), manifest],
                 keeps=lambda round: round >= oldest or round == best,
             )

@@ -14,9 +14,9 @@ from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.progress import TICK_SECONDS, Progress
 from sedna_like.federated.cloud.snapshot import Snapshot
 from sedna_like.federated.logic.state import Closed, Step
-from sedna_like.storage.best import Best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.records import EvaluationRecord
+from sedna_like.storage.rounds import Best
 from sedna_like.transport.chunks import Broadcast
 from sedna_like.transport.loop import in_background
 

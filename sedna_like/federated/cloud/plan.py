@@ -9,7 +9,7 @@ import numpy as np
 
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.loading import load_object
-from sedna_like.storage import Checkpoint
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.strategies.catalogue import checked, create_strategy
 from sedna_like.weights.layout import Array, is_float

@@ -17,13 +17,13 @@ from sedna_like.transport.chunks import (
     INLINE_BYTES,
     BrokenTransferError,
     Chunk,
+    Download,
     checked_data,
     describe,
     frames,
     parse,
     serialize,
 )
-from sedna_like.transport.downloads import Download
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Payload
 

@@ -11,7 +11,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from sedna_like.errors import InputError
-from sedna_like.storage.stored_weights import parse_tensors
+from sedna_like.storage.tensor_files import parse_tensors
 from sedna_like.weights.layout import Array
 from sedna_like.weights.packing import Payload
 

@@ -27,7 +27,7 @@ from sedna_like.federated.edge.site import Site, Update
 from sedna_like.federated.messages import from_json, layout_message
 from sedna_like.retry import Backoff
 from sedna_like.settings import WorkerSettings
-from sedna_like.transport.downloads import Download
+from sedna_like.transport.chunks import Download
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import first_of

@@ -1,0 +1,106 @@
+"""Find a job's rounds: the last, the best, and those that can still be read."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from sedna_like.errors import DamagedError, InputError
+from sedna_like.storage.journal import Journal
+from sedna_like.storage.records import EvaluationRecord, Manifest
+from sedna_like.weights.packing import PackedModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Best:
+    """The best round so far, by one metric of the evaluations."""
+
+    goal: str
+    """max:NAME or min:NAME."""
+    round: int | None = None
+    value: float = 0.0
+
+    @property
+    def metric(self) -> str:
+        return self.goal.partition(":")[2]
+
+    def consider(self, round: int, metrics: Mapping[str, float]) -> None:
+        """Take rounds in order. Of equals, the earliest stays the best."""
+        if self.metric in metrics:
+            value = metrics[self.metric]
+            better = value > self.value if self.goal.startswith("max:") else value < self.value
+            if self.round is None or better:
+                self.round, self.value = round, value
+
+
+def read_round(
+    journal: Journal, round: int | Literal["best"] | None
+) -> tuple[Manifest, PackedModel]:
+    """Read a round's model, by default the last one's."""
+    while True:
+        manifest = _find_manifest(journal, round)
+        try:
+            return manifest, journal.model(manifest)
+        except DamagedError:
+            # A running job may have pruned it since, in favour of a newer last or best.
+            if _find_manifest(journal, round) == manifest:
+                raise
+
+
+def no_rounds(journal: Journal) -> InputError:
+    return InputError(
+        f"There are no rounds in {journal.url()}. Check the store and the job's name."
+    )
+
+
+def _find_manifest(journal: Journal, round: int | Literal["best"] | None) -> Manifest:
+    generations = journal.generations()
+    if not generations:
+        raise no_rounds(journal)
+    last = max(generations)
+    wanted = last if round is None else round
+    if wanted == "best":
+        goal = journal.manifest(last, generations[last]).settings.get("best_metric")
+        best = find_best(journal, str(goal), last).round if goal else None
+        if best is None:
+            raise InputError(
+                f"{journal.url()} has no best round. Give the aggregator a best_metric that the "
+                "workers' evaluations report."
+            )
+        wanted = best
+    if wanted not in generations:
+        raise InputError(f"There is no round {round!r} in {journal.url()}. The last is {last}.")
+    return journal.manifest(wanted, generations[wanted])
+
+
+def find_best(journal: Journal, goal: str, last: int) -> Best:
+    best = Best(goal)
+    for manifest in loadable_manifests(journal):
+        if manifest.round <= last and (evaluation := readable_evaluation(journal, manifest)):
+            best.consider(manifest.round, evaluation.metrics)
+    return best
+
+
+def loadable_manifests(journal: Journal) -> list[Manifest]:
+    manifests = list(readable_manifests(journal))
+    present = journal.object_keys()
+    return [m for m in manifests if all(stored.key in present for stored in m.objects)]
+
+
+def readable_manifests(journal: Journal) -> Iterator[Manifest]:
+    for round, generation in journal.generations().items():
+        try:
+            yield journal.manifest(round, generation)
+        except DamagedError as error:
+            logger.warning("%s", error)
+
+
+def readable_evaluation(journal: Journal, manifest: Manifest) -> EvaluationRecord | None:
+    """Damaged metrics are no reason to withhold a model that is intact."""
+    try:
+        return journal.evaluation(manifest)
+    except DamagedError as error:
+        logger.warning("%s", error)
+        return None
