@@ -18,7 +18,7 @@ from sedna_like.incremental.attempts import Attempt, last_attempt, read_rows, wr
 from sedna_like.incremental.samples import count_new, digests_of, gather, joined, split
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.aliases import Alias
-from sedna_like.models.formats import Artifact, load_backend, read_schema, save_as
+from sedna_like.models.formats import Artifact, load_backend, save_as
 from sedna_like.models.records import Move, Reference
 from sedna_like.settings import DEFAULT_MODELS, check_count, check_goal
 from sedna_like.storage.locations import open_store
@@ -78,7 +78,7 @@ def retrain(
             f"{base} is in the format {base.format}, which cannot be trained. Retrain the model "
             "that it was exported from, and then convert that with `sedna-like export --model`."
         )
-    schema, reading = read_schema(base.schema, base), reading or {}
+    schema, reading = base.schema, reading or {}
     sources = gather(new_data, schema, reading)
     if not sources:
         return Outcome(status="waiting", new_samples=0, base=base.number)
@@ -93,7 +93,7 @@ def retrain(
     else:
         held_out = _held_out(gather(valid_data, schema, reading), digests)
     training = joined([new, *gather(old_data, schema, reading)])
-    current = store.get(base, estimator)
+    current = store.get(base, estimator=estimator)
     before = _evaluate(current, held_out)
     direction, _, deciding = metric.partition(":")
     if deciding not in before:

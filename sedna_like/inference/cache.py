@@ -4,7 +4,7 @@ import secrets
 from pathlib import Path
 
 from sedna_like.errors import UnavailableError
-from sedna_like.models.records import ModelVersion, Reference
+from sedna_like.models.records import ModelVersion, Reference, check_content
 from sedna_like.storage.folder import FolderStore
 from sedna_like.storage.versioned import decode, encode
 
@@ -23,7 +23,7 @@ class ModelCache:
             return None
         record, _, content = stored.tobytes().partition(b"\n")
         version = decode(record, ModelVersion, self._store.url(self._key))
-        version.check(content)
+        check_content(version, content)
         return version, content
 
     def write(self, version: ModelVersion, content: bytes) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, printable
 from sedna_like.models import Model
+from sedna_like.models.model import declared_input
 from sedna_like.weights.layout import Array
 
 _REMEDY = "Roll the alias back, and publish a model for another task under another name."
@@ -21,7 +22,7 @@ class Trial(NamedTuple):
 
 def first_trial(model: Model) -> Trial | None:
     """Try a model on a row of ones, if it says what its rows look like. This warms it up too."""
-    if (declared := model.declared_input()) is None:
+    if (declared := declared_input(model)) is None:
         return None
     row = np.ones((1, *declared[0]), declared[1])
     return Trial(row, np.asarray(model.backend.predict(row)))

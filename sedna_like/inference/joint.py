@@ -20,6 +20,7 @@ from sedna_like.inference.metrics import EdgeMetrics
 from sedna_like.inference.miners import ConfidenceMiner
 from sedna_like.inference.tables import as_array
 from sedna_like.models import Model
+from sedna_like.models.model import as_model
 from sedna_like.monitoring import show_progress
 from sedna_like.retry import REMINDER_SECONDS
 from sedna_like.settings import Address, check_seconds
@@ -76,7 +77,7 @@ class JointInference:
         dialer = None if cloud is None else Dialer(cloud, tls_dir, insecure)
         self._cloud = remote = CloudModel(dialer, timeout) if dialer else None
         live = isinstance(edge_estimator, LiveModel)
-        self._edge: Model | LiveModel = edge_estimator if live else Model.of(edge_estimator)
+        self._edge: Model | LiveModel = edge_estimator if live else as_model(edge_estimator)
         self._miner = ConfidenceMiner() if miner is None else miner
         self._on_hard = on_hard
         self._warned_at: dict[str, float] = {}

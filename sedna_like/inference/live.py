@@ -98,7 +98,7 @@ class LiveModel:
         model = self._model
         output = model.predict(rows)
         if self._trial is None and isinstance(rows, np.ndarray) and output.ndim and len(output):
-            self._trial = Trial(np.array(model.prepare(rows[:1])), output[:1].copy())
+            self._trial = Trial(np.array(model.schema.transform(rows[:1])), output[:1].copy())
         return output
 
     def refresh(self) -> None:

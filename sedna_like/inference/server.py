@@ -12,6 +12,7 @@ from sedna_like.inference.live import LiveModel, version_number
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.service import InferenceService
 from sedna_like.models import Model, ModelStore
+from sedna_like.models.model import as_model
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, ServerSettings
 from sedna_like.transport.endpoints import Listener
@@ -72,7 +73,7 @@ class InferenceServer(ServerSettings):
             )
             return stack.enter_context(live)
         if self.estimator is not None:
-            return Model.of(self.estimator)
+            return as_model(self.estimator)
         if not self.share:
             raise InputError("There is nothing to serve. Give --estimator, --model or --share.")
         return None

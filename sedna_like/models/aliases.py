@@ -29,18 +29,24 @@ class Alias:
         self._alias = alias
 
     def last_move(self) -> Move | None:
-        number = last_moves(self._store, self._name).get(self._alias)
-        return None if number is None else self._read(number)
+        number = self._last_number()
+        return self._read(number) if number else None
 
     def point_at(self, version: int) -> None:
-        while not self.point_at_after(self.last_move(), version):
-            pass
+        while True:
+            try:
+                moved = self.point_at_after(self.last_move(), version)
+            except DamagedError:
+                # A move is never replaced, so a new one is the only way past it.
+                moved = self._append(self._last_number() + 1, version, undo=None)
+            if moved:
+                return
 
     def point_at_after(self, last: Move | None, version: int) -> bool:
         """Move the alias, unless it has been moved since `last`. Say whether it was not."""
-        if last and last.version == version:
-            return True
-        return self._append(last, version, last.number if last else None)
+        if last is None:
+            return self._append(1, version, undo=None)
+        return last.version == version or self._append(last.number + 1, version, last.number)
 
     def roll_back(self) -> int:
         """Undo the last promotion that is not undone yet, and return the version before it."""
@@ -52,21 +58,26 @@ class Alias:
                     "Promote the version that you want instead."
                 )
             earlier = self._read(last.undo)
-            if self._append(last, earlier.version, earlier.undo):
+            if self._append(last.number + 1, earlier.version, earlier.undo):
                 return earlier.version
 
-    def _append(self, last: Move | None, version: int, undo: int | None) -> bool:
-        number = last.number + 1 if last else 1
+    def _last_number(self) -> int:
+        return last_moves(self._store, self._name).get(self._alias, 0)
+
+    def _append(self, number: int, version: int, undo: int | None) -> bool:
         move = Move(number=number, version=version, moved_at=datetime.now(UTC), undo=undo)
         return self._store.create(self._key(number), encode(move))
 
     def _read(self, number: int) -> Move:
         url, content = self._store.url(self._key(number)), self._store.read(self._key(number))
-        if content is None:
-            raise DamagedError(f"{url} is missing. Promote the version that you want instead.")
-        move = decode(content.tobytes(), Move, url)
-        if move.number != number:
-            raise DamagedError(f"{url} is damaged: it holds move {move.number}.")
+        try:
+            if content is None:
+                raise DamagedError(f"{url} is missing.")
+            move = decode(content.tobytes(), Move, url)
+            if move.number != number:
+                raise DamagedError(f"{url} is damaged: it holds move {move.number}.")
+        except DamagedError as error:
+            raise DamagedError(f"{error} Promote the version that you want.") from error
         return move
 
     def _key(self, number: int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.errors import InputError, blamed_on
-from sedna_like.models.model import Model
+from sedna_like.models.model import Model, declared_input
 from sedna_like.weights.layout import Array, is_float
 
 TRIAL_ROWS = 32
@@ -15,7 +15,7 @@ TRIAL_ROWS = 32
 
 def trial_rows(model: Model) -> Array:
     """Make up rows of the shape that the model declares."""
-    declared = model.declared_input()
+    declared = declared_input(model)
     if declared is None:
         raise InputError(
             "The export cannot be checked, because the model does not declare one input of a fixed "

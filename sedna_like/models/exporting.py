@@ -7,19 +7,19 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from sedna_like.backend.export import import_tensorflow_formats
-from sedna_like.data import DataSource
+from sedna_like.data import DataSource, Schema
 from sedna_like.data.source import as_source
-from sedna_like.errors import InputError, blamed_on
+from sedna_like.errors import DamagedError, InputError, blamed_on
 from sedna_like.models import files
 from sedna_like.models.comparison import check_agreement, extreme_rows, trial_rows
 from sedna_like.models.formats import (
     Artifact,
     fit_weights,
     load_backend,
-    read_schema,
     save_as,
     zipped,
 )
@@ -81,7 +81,7 @@ def export(
         files.check_destination(path, format)
     model_store = ModelStore(models)
     if model is not None and job is None and round is None:
-        loaded = model_store.get(model, estimator)
+        loaded = model_store.get(model, estimator=estimator)
         assert loaded.version
         source = _Source(loaded, estimator, loaded.version.metrics, {"model": str(loaded.version)})
     elif job is not None and model is None:
@@ -121,7 +121,10 @@ def _round_of(
         raise InputError("A round holds only weights. Give the job's --estimator.")
     journal = Journal(open_store(store), job)
     manifest, stored = read_round(journal, round)
-    schema = read_schema(manifest.schema, f"round {manifest.round}")
+    try:
+        schema = msgspec.convert(manifest.schema, Schema)
+    except msgspec.ValidationError as error:
+        raise DamagedError(f"The schema of round {manifest.round} is damaged: {error}.") from error
     model = Model(built(estimator, schema), schema)
     if data is not None:
         # A model that declares no input gets its weights from the first rows that it sees.
@@ -142,7 +145,7 @@ def _round_of(
 def _sample(model: Model, data: Any) -> Array:
     """Take rows from all over the data, which is often sorted by class."""
     source = as_source(data)
-    rows = model.prepare(source if isinstance(source, DataSource) else np.asarray(source))
+    rows = model.schema.transform(source if isinstance(source, DataSource) else np.asarray(source))
     if isinstance(rows, dict | tuple) or not len(rows):
         raise InputError("The data is empty, or has several inputs. Give one array of rows.")
     chosen = np.unique(np.linspace(0, len(rows) - 1, CHECKED_ROWS).astype(int))

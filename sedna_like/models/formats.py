@@ -8,15 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, EstimatorError, InputError, blamed_on, printable
-from sedna_like.models.model import Model, built
+from sedna_like.models.model import Model, as_model, built
 from sedna_like.models.records import ModelVersion
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.weights.layout import Array, Layout
@@ -42,7 +40,7 @@ def save_model(estimator: Any) -> Artifact:
         raise InputError(
             f"{estimator!r} only makes a model, and holds nothing trained. Give an instance."
         )
-    model = Model.of(estimator)
+    model = as_model(estimator)
     estimator = model.estimator
     # An estimator cannot be using a framework that nobody has imported.
     formats = import_tensorflow_formats() if "keras" in sys.modules else None
@@ -69,15 +67,7 @@ def load_model(version: ModelVersion, content: bytes, estimator: Any) -> Model:
 
 
 def artifact_of(version: ModelVersion, content: bytes) -> Artifact:
-    schema = read_schema(version.schema, version)
-    return Artifact(version.format, content, schema, version.estimator)
-
-
-def read_schema(stored: dict[str, Any], owner: object) -> Schema:
-    try:
-        return msgspec.convert(stored, Schema)
-    except msgspec.ValidationError as error:
-        raise DamagedError(f"The schema of {owner} is damaged: {error}.") from error
+    return Artifact(version.format, content, version.schema, version.estimator)
 
 
 def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import xxhash
 
+from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.settings import check_name
 from sedna_like.weights.layout import MAX_MODEL_BYTES
@@ -48,30 +49,33 @@ def check_alias(alias: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelVersion:
-    """One version of a model. It exists exactly when this record does, and never changes."""
+    """The record of one version of a model, which never changes. `str()` gives NAME@NUMBER."""
 
     format_version: int = FORMAT_VERSION
+    """The version of this record's own format."""
     name: str
+    """The model's name."""
     number: int
+    """Versions count from 1."""
     format: str
     """keras, saved_model, litert, safetensors, or custom for an estimator's own."""
     # The pattern keeps an edited record from pointing outside its model.
     file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
+    """The name of its file in the store."""
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
+    """The file's size in bytes."""
     digest: str
     """XXH3-128 of the file."""
     created_at: datetime
+    """When it was stored, in UTC."""
     estimator: str | None
     """The name of the class that must be given to run it, if the file alone is not enough."""
-    schema: dict[str, Any]
+    schema: Schema
+    """The columns and scaling of its inputs, and the classes of its outputs."""
     metrics: dict[str, float]
+    """Those given to `put`, or those of the round that was exported."""
     origin: dict[str, Any]
-
-    def check(self, content: bytes) -> None:
-        if digest_of(content) != self.digest:
-            raise DamagedError(
-                f"The file of {self} does not match its digest. Restore it, or use another version."
-            )
+    """Where it came from, such as a job and its round."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
@@ -91,3 +95,10 @@ class Move:
 
 def digest_of(content: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(content)
+
+
+def check_content(version: ModelVersion, content: bytes) -> None:
+    if digest_of(content) != version.digest:
+        raise DamagedError(
+            f"The file of {version} does not match its digest. Restore it, or use another version."
+        )

@@ -1,14 +1,16 @@
 """Put models under a name, and get them back."""
 
+import logging
 import math
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,10 +20,20 @@ from sedna_like.models import files
 from sedna_like.models.aliases import Alias, last_moves
 from sedna_like.models.formats import Artifact, load_model, save_model
 from sedna_like.models.model import Model
-from sedna_like.models.records import LATEST, ModelVersion, Reference, check_alias, digest_of
+from sedna_like.models.records import (
+    LATEST,
+    ModelVersion,
+    Reference,
+    check_alias,
+    check_content,
+    digest_of,
+)
 from sedna_like.settings import check_name
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.versioned import decode, encode
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # No model or job can have this name. A store lists objects but not folders, hence the index.
 _INDEX = "_models"
@@ -29,9 +41,12 @@ _VERSION_KEY = re.compile(r".*/(?P<number>[0-9]{8})\.json")
 
 
 class ModelStore:
-    """The models in `location`: a folder, file:// or s3://bucket/prefix.
+    """Named, versioned models. Any number of processes may read and write at once.
 
-    A reference is NAME@NUMBER, NAME@ALIAS, or NAME for the latest version.
+    A `reference` is NAME@NUMBER, NAME@ALIAS, NAME for the latest version, or a `ModelVersion`.
+
+    Args:
+        location: A folder, file:// or s3://bucket/prefix. The first `put` makes the folder.
     """
 
     def __init__(self, location: str | Path) -> None:
@@ -47,54 +62,88 @@ class ModelStore:
         schema: Schema | None = None,
         alias: str | None = None,
     ) -> ModelVersion:
-        """Store an estimator, a Keras model or a model's file as the next version of `name`.
+        """Store a model as the next version of `name`, and return its record.
 
-        `schema` is by default the estimator's own. What equals the latest version in every way is
-        not stored again, so a call is safe to repeat.
+        What equals the latest version in bytes, schema, metrics and origin is not stored again.
+
+        Args:
+            name: The model's name.
+            model: A trained estimator, a Keras model, or the path of a .keras, .tflite or
+                .safetensors file or of a SavedModel's folder.
+            metrics: Finite numbers to keep with it.
+            origin: Where it came from, as anything that JSON can hold.
+            schema: Its columns, scaling and classes. By default the estimator's `schema`, or the
+                one that `download` left beside the file.
+            alias: An alias to point at it, such as "production".
         """
         check_name(name, "model")
         if alias is not None:
             check_alias(alias)
         artifact = files.read(model) if isinstance(model, str | Path) else save_model(model)
         version = self._add(name, artifact, metrics or {}, origin or {}, schema)
-        return self.promote(version, alias) if alias else version
+        return self.promote(version, alias=alias) if alias else version
 
-    def get(self, reference: str | ModelVersion, estimator: Any = None) -> Model:
-        """Load a version. One that holds only weights needs the `estimator` that they are for."""
+    def get(self, reference: str | ModelVersion, *, estimator: Any = None) -> Model:
+        """Load a version, ready to predict.
+
+        Args:
+            reference: The version.
+            estimator: The class, function or instance that the weights are for. It is needed
+                where the file alone is not a whole model.
+        """
         version = self.resolve(reference)
         return load_model(version, self.read(version), estimator)
 
     def download(self, reference: str | ModelVersion, path: str | Path) -> ModelVersion:
-        """Write a version's file to `path`, and its record beside it as `path`.json."""
+        """Write a version's file to `path`, and its record beside it as `path`.json.
+
+        The path ends in the format's suffix. For saved_model and custom it is a new folder.
+        """
         version = self.resolve(reference)
         files.write(version, self.read(version), Path(path).expanduser())
         return version
 
-    def promote(self, reference: str | ModelVersion, alias: str = "production") -> ModelVersion:
-        """Point `alias` at a version, atomically."""
+    def promote(self, reference: str | ModelVersion, *, alias: str = "production") -> ModelVersion:
+        """Point `alias` at a version, atomically, and return that version."""
         version = self.resolve(reference)
         Alias(self._store, version.name, alias).point_at(version.number)
         return version
 
-    def rollback(self, name: str, alias: str = "production") -> ModelVersion:
-        """Point `alias` where it pointed before. Called again, it goes further back."""
+    def rollback(self, name: str, *, alias: str = "production") -> ModelVersion:
+        """Point `alias` where it pointed before, and return that version.
+
+        Called again, it goes further back.
+        """
+        check_name(name, "model")
         self.resolve(f"{name}@{alias}")
         return self._version(name, Alias(self._store, name, alias).roll_back())
 
     def names(self) -> list[str]:
+        """List the models' names, sorted."""
         indexed = (key.rpartition("/")[2] for key in self._store.keys(_INDEX))
         names = (key.removesuffix(".json") for key in indexed if key.endswith(".json"))
-        return [name for name in names if self._numbers(name)]
+        return sorted(name for name in names if self._numbers(name))
 
     def versions(self, name: str) -> list[ModelVersion]:
+        """List a model's versions, oldest first. A damaged record is left out, with a warning."""
         check_name(name, "model")
-        return [self._version(name, number) for number in self._numbers(name)]
+        versions = []
+        for number in self._numbers(name):
+            with _passed_over_if_damaged():
+                versions.append(self._version(name, number))
+        return versions
 
     def aliases(self, name: str) -> dict[str, int]:
-        """Return the number of the version at which each alias points."""
+        """Return the number of the version at which each of a model's aliases points.
+
+        A damaged alias is left out, with a warning.
+        """
         check_name(name, "model")
-        aliases = sorted(last_moves(self._store, name))
-        return {alias: self.resolve(f"{name}@{alias}").number for alias in aliases}
+        aliases = {}
+        for alias in sorted(last_moves(self._store, name)):
+            with _passed_over_if_damaged():
+                aliases[alias] = self.resolve(f"{name}@{alias}").number
+        return aliases
 
     def resolve(self, reference: str | ModelVersion) -> ModelVersion:
         """Return the record of the version that `reference` names now."""
@@ -107,8 +156,9 @@ class ModelStore:
             return self._version(name, move.version)
         raise self._absent(name, label)
 
-    def read(self, version: ModelVersion) -> bytes:
-        """Return a version's bytes. Raises `DamagedError` unless they are intact."""
+    def read(self, reference: str | ModelVersion) -> bytes:
+        """Return the bytes of a version's file. Raises `DamagedError` unless they are intact."""
+        version = self.resolve(reference)
         key = f"{version.name}/files/{version.file}"
         stored = self._store.read(key)
         if stored is None:
@@ -117,7 +167,7 @@ class ModelStore:
                 "Restore it, or use another version."
             )
         content = stored.tobytes()
-        version.check(content)
+        check_content(version, content)
         return content
 
     def _add(
@@ -138,9 +188,9 @@ class ModelStore:
             digest=digest_of(artifact.content),
             created_at=datetime.now(UTC),
             estimator=artifact.estimator,
-            schema=_as_json(schema or artifact.schema, "schema"),
+            schema=_as_read_back(schema or artifact.schema, Schema, "schema"),
             metrics=_checked(metrics),
-            origin=_as_json(dict(origin), "origin"),
+            origin=_as_read_back(dict(origin), dict[str, Any], "origin"),
         )
         if numbers and (latest := self._intact_twin(version, numbers[-1])):
             return latest
@@ -200,11 +250,19 @@ def _checked(metrics: Mapping[str, float]) -> dict[str, float]:
     return {str(name): float(value) for name, value in metrics.items()}
 
 
-def _as_json(value: Any, what: str) -> dict[str, Any]:
-    """Return `value` as it will read back."""
+def _as_read_back(value: object, kind: type[T], what: str) -> T:
     try:
-        return msgspec.json.decode(msgspec.json.encode(value), type=dict[str, Any])
+        return msgspec.json.decode(msgspec.json.encode(value), type=kind)
     except (TypeError, msgspec.MsgspecError) as error:
         raise InputError(
-            f"The {what} cannot be stored: {error}. Use text, numbers, lists and dicts."
+            f"The {what} cannot be stored: {error}. Use text, finite numbers, lists and dicts."
         ) from error
+
+
+@contextmanager
+def _passed_over_if_damaged() -> Iterator[None]:
+    """Records are never replaced, so one that is damaged would hide all the others for good."""
+    try:
+        yield
+    except DamagedError as error:
+        logger.warning("%s", error)

@@ -47,7 +47,10 @@ def test_it_waits_promotes_and_waits_again(location):
     assert (outcome.status, outcome.base, outcome.candidate) == ("promoted", 1, 2)
     assert outcome.base_metrics["accuracy"] == 0
     assert outcome.candidate_metrics == loop.store.resolve("m@2").metrics
-    assert loop.store.get("m@production", Softmax).estimator.evaluate((x, y))["accuracy"] > 0.9
+    assert (
+        loop.store.get("m@production", estimator=Softmax).estimator.evaluate((x, y))["accuracy"]
+        > 0.9
+    )
     reordered = loop.step((x[149::-1].astype(np.float32), y[149::-1]))
     assert (reordered.status, reordered.new_samples, loop.state) == ("waiting", 50, (2, 2))
     assert loop.step((x, y), metric="min:loss").status == "promoted"
@@ -162,7 +165,7 @@ def test_a_table_is_read_as_in_the_job_that_made_the_model(loop, tmp_path):
     rows = [f"{b},{schema.classes[c]},{100 + 10 * a}\n" for (a, b), c in zip(x, y, strict=True)]
     (tmp_path / "new.csv").write_text("b,answer,a\n" + "".join(rows))
     assert loop.step(tmp_path / "new.csv", reading={"label": "answer"}).status == "promoted"
-    model = loop.store.get("m@production", Softmax)
+    model = loop.store.get("m@production", estimator=Softmax)
     assert np.mean(model.predict(x * [10, 1] + [100, 0]).argmax(axis=1) == y) > 0.9
 
 

@@ -28,7 +28,10 @@ def test_the_last_the_best_or_a_given_round(job, tmp_path, monkeypatch, capsys):
     flags += " --data rows.npz"
     for round, wanted in (("last", None), ("best", "best"), ("2", 2)):
         assert run(f"{flags} --round {round} --output m.safetensors".split()) == 0
-        model, checkpoint = ModelStore("models").get("job", Softmax), job.checkpoints.load(wanted)
+        model, checkpoint = (
+            ModelStore("models").get("job", estimator=Softmax),
+            job.checkpoints.load(wanted),
+        )
         np.testing.assert_array_equal(model.estimator.weight, checkpoint.weights[0])
         assert model.version.origin["round"] == checkpoint.round
         assert model.version.metrics == checkpoint.eval_metrics
@@ -106,11 +109,11 @@ def test_what_predict_adds_cannot_vanish(trained, tmp_path, predict):
     with pytest.raises(InputError, match="does more than run its Keras model"):
         export(own, models=tmp_path, quantize="dynamic", **place)
     assert store.names() == []
-    whole = store.get(export(own, models=tmp_path, format="safetensors", **place), own)
+    whole = store.get(export(own, models=tmp_path, format="safetensors", **place), estimator=own)
     version = store.put("put", whole.estimator)
     with pytest.raises(InputError, match="does not run without its estimator"):
         store.get(version)
-    np.testing.assert_array_equal(store.get(version, own).predict(X), whole.predict(X))
+    np.testing.assert_array_equal(store.get(version, estimator=own).predict(X), whole.predict(X))
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ def store(tmp_path):
 
 
 def answer(store, reference):
-    return store.get(reference, Constant).predict(ROW)[0].tolist()
+    return store.get(reference, estimator=Constant).predict(ROW)[0].tolist()
 
 
 def test_versions_and_aliases(location):
@@ -70,7 +70,7 @@ def test_a_repeated_put_adds_a_version_only_to_mend_damage(store, tmp_path):
     assert store.put("m", Constant(1)) == first
     (tmp_path / "models/m/files" / first.file).write_bytes(b"bad")
     with pytest.raises(DamagedError, match="m@1 does not match its digest"):
-        store.get("m", Constant)
+        store.get("m", estimator=Constant)
     assert store.put("m", Constant(1)).number == 2
 
 
@@ -91,7 +91,7 @@ def test_an_estimator_with_its_own_format(store):
     trained = Own()
     trained.factor = 7
     assert store.put("m", trained).format == "custom"
-    assert store.get("m", Own).predict(np.ones(1)) == 7
+    assert store.get("m", estimator=Own).predict(np.ones(1)) == 7
 
 
 def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
@@ -99,7 +99,7 @@ def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
     estimator.schema = Schema(columns=("a", "b"), classes=("cat", "dog"))
     store.download(store.put("m", estimator), tmp_path / "m.safetensors")
     store.put("copy", tmp_path / "m.safetensors")
-    model = store.get("copy", Softmax)
+    model = store.get("copy", estimator=Softmax)
     assert model.schema == model.estimator.schema == estimator.schema
     swapped = DataSource(np.array([[0.0, 9.0]]), columns=("b", "a"))
     assert model.predict(swapped).argmax() == 0
@@ -109,7 +109,10 @@ def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
     ("attempt", "message"),
     [
         (lambda store: store.get("m"), "Give Softmax as the estimator"),
-        (lambda store: store.get("m", lambda: Softmax(np.eye(3))), "does not fit Softmax"),
+        (
+            lambda store: store.get("m", estimator=lambda: Softmax(np.eye(3))),
+            "does not fit Softmax",
+        ),
         (lambda store: store.get("absent"), "no model 'absent'"),
         (lambda store: store.get("m@2"), "latest version is 1"),
         (lambda store: store.get("m@"), "cannot be the name"),
@@ -121,6 +124,7 @@ def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
         (lambda store: store.put("m", Constant(1), alias="7"), "cannot be an alias"),
         (lambda store: store.put("m", Constant(1), metrics={"a": np.nan}), "finite"),
         (lambda store: store.put("m", Constant(1), origin={"a": object()}), "origin"),
+        (lambda store: store.put("m", Constant(1), schema={"classes": 3}), "schema"),
         (lambda store: store.download("m", "m.keras"), r"End the name in \.safetensors"),
     ],
 )
@@ -137,6 +141,7 @@ def test_bad_input_is_explained_and_stores_nothing(store, attempt, message):
         ({"format_version": 2}, InputError, "Upgrade"),
         ({"format": "onnx"}, InputError, "cannot run"),
         ({"file": "../../secret"}, DamagedError, "damaged"),
+        ({"schema": {"classes": ["a", "a"]}}, DamagedError, "damaged"),
         ({"name": "../other"}, DamagedError, "damaged"),
     ],
 )
@@ -145,7 +150,7 @@ def test_a_record_that_cannot_be_trusted(store, tmp_path, change, kind, message)
     record = tmp_path / "models/m/versions/00000001.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | change))
     with pytest.raises(kind, match=message):
-        store.get("m", Softmax)
+        store.get("m", estimator=Softmax)
 
 
 def test_the_commands(store, tmp_path, monkeypatch, capsys):
@@ -165,3 +170,18 @@ def test_the_commands(store, tmp_path, monkeypatch, capsys):
     listed = json.loads(capsys.readouterr().out)
     assert [row["aliases"] for row in listed] == [["production"], ["canary"]]
     assert run(["models", "promote", "m@3"]) == 2
+
+
+def test_a_damaged_record_hides_no_other_and_an_alias_can_be_moved_on(store, tmp_path, caplog):
+    for value in (1, 2, 3):
+        store.put("m", Constant(value), alias="production")
+    store.promote("m@1", alias="canary")
+    for key in ("versions/00000002", "aliases/production@00000003"):
+        (tmp_path / f"models/m/{key}.json").write_text("{")
+    assert [version.number for version in store.versions("m")] == [1, 3]
+    assert store.aliases("m") == {"canary": 1}
+    assert "00000002.json is damaged" in caplog.text
+    with pytest.raises(DamagedError, match="Promote the version that you want"):
+        store.resolve("m@production")
+    store.promote("m@3")
+    assert answer(store, "m@production") == [3]

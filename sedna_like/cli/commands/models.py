@@ -105,7 +105,7 @@ def promote(
     """
     from sedna_like.models import ModelStore
 
-    version = ModelStore(models).promote(reference, alias)
+    version = ModelStore(models).promote(reference, alias=alias)
     print(f"{version.name}@{alias} is now version {version.number}.")
 
 
@@ -119,4 +119,5 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
     """
     from sedna_like.models import ModelStore
 
-    print(f"{name}@{alias} is now version {ModelStore(models).rollback(name, alias).number}.")
+    version = ModelStore(models).rollback(name, alias=alias)
+    print(f"{name}@{alias} is now version {version.number}.")
