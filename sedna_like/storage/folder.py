@@ -14,7 +14,16 @@ from sedna_like.errors import InputError, UnavailableError
 from sedna_like.weights.packing import Bytes
 
 _SYNC_EVERY_BYTES = 2**24
-_LASTING = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOTSUP}
+_LASTING = {
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOTDIR,
+    errno.EEXIST,
+    errno.ENOTSUP,
+    errno.ENAMETOOLONG,
+    errno.ELOOP,
+}
 
 
 class FolderStore:
@@ -60,8 +69,9 @@ class FolderStore:
         return sorted(f"{folder}/{name}" if folder else name for name in names)
 
     def walk(self, folder: str) -> list[str]:
-        found = os.walk(self._root / folder, followlinks=True)
-        paths = (Path(parent, name) for parent, _, names in found for name in names)
+        with self._explained():
+            found = os.walk(self._root / folder, onerror=_raise_unless_absent, followlinks=True)
+            paths = [Path(parent, name) for parent, _, names in found for name in names]
         return sorted(path.relative_to(self._root).as_posix() for path in paths)
 
     def delete(self, key: str) -> None:
@@ -83,6 +93,12 @@ class FolderStore:
                     "hard links."
                 ) from error
             raise UnavailableError(f"{problem} Check its disk and free space.") from error
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    """os.walk would pass over a folder that it cannot read, and its files would go missing."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 def _write(path: Path, parts: Iterable[bytes | memoryview]) -> None:

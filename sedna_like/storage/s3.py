@@ -3,45 +3,73 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import BinaryIO, cast
 from urllib.parse import urlsplit
 
 import numpy as np
 import urllib3
 from minio import Minio
-from minio.error import MinioException, S3Error
+from minio.error import MinioException, S3Error, ServerError
 
 from sedna_like.errors import InputError, UnavailableError, printable
 from sedna_like.weights.packing import Bytes, allocate
 
-# minio's defaults would wait half an hour for a hung server. Callers do the retrying.
+# minio's defaults would wait half an hour for a hung server.
 TIMEOUT = urllib3.Timeout(connect=10, read=30)
-PART_BYTES = 16 * 2**20
+# Only the answers by which S3 asks for a request again; 409 is a race between conditional writes.
+# An outage is for the caller to wait out, and urllib3 would log it with the presigned URL.
+RETRY = urllib3.Retry(
+    total=4,
+    connect=False,
+    read=False,
+    other=0,
+    redirect=False,
+    status_forcelist=(409, 429, 500, 502, 503, 504),
+    backoff_factor=0.1,
+    backoff_jitter=0.1,
+    raise_on_status=False,
+    respect_retry_after_header=False,
+)
 LARGEST_SINGLE_PUT_BYTES = 5 * 10**9
+_READ_BYTES = 2**24
 _SLICE_BYTES = 2**18
+_SIGNATURE_LIFE = timedelta(hours=1)
 
 _CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+_CHECK_TOKEN = "Give a fresh AWS_SESSION_TOKEN with its keys, or keys that do not expire."
+_CHECK_REGION = "Set AWS_REGION to the bucket's region."
+_CHECK_BUCKET = "Create the bucket, or correct its name."
+# The errors that waiting does not mend.
 _REMEDIES = {
-    "NoSuchBucket": "Create the bucket, or correct its name.",
+    "NoSuchBucket": _CHECK_BUCKET,
+    "InvalidBucketName": _CHECK_BUCKET,
     "InvalidAccessKeyId": _CHECK_KEYS,
     "SignatureDoesNotMatch": _CHECK_KEYS,
     "AccessDenied": f"The keys must be allowed to list, get, put and delete there. {_CHECK_KEYS}",
-    "AuthorizationHeaderMalformed": "Set AWS_REGION to the bucket's region.",
-    "PermanentRedirect": "Set AWS_REGION to the bucket's region.",
+    "ExpiredToken": _CHECK_TOKEN,
+    "InvalidToken": _CHECK_TOKEN,
+    "InvalidTokenId": _CHECK_TOKEN,
+    "AuthorizationHeaderMalformed": _CHECK_REGION,
+    "AuthorizationQueryParametersError": _CHECK_REGION,
+    "IllegalLocationConstraintException": _CHECK_REGION,
+    "PermanentRedirect": _CHECK_REGION,
     "RequestTimeTooSkewed": "Set this machine's clock.",
+    "InvalidObjectState": "Restore the object from its archive.",
+    "NotImplemented": "Use a server that has conditional writes (If-None-Match).",
 }
 
 
 class S3Store:
     def __init__(self, bucket: str, prefix: str) -> None:
+        if "@" in bucket + prefix and ":" in bucket:
+            raise InputError(
+                "An s3:// location cannot hold keys. Write s3://bucket/prefix, and set "
+                "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            )
         self._bucket = bucket
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
-        endpoint = _variable("AWS_ENDPOINT_URL", "S3_ENDPOINT_URL") or "s3.amazonaws.com"
-        url = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
-        self._endpoint = url.netloc.rpartition("@")[2]
-        # OpenSSL reads SSL_CERT_FILE by itself.
-        self._http = urllib3.PoolManager(timeout=TIMEOUT, retries=False, maxsize=4)
         # Keys come from the environment alone, so no metadata service is ever asked.
         access_key = _variable("AWS_ACCESS_KEY_ID", "ACCESS_KEY_ID")
         secret_key = _variable("AWS_SECRET_ACCESS_KEY", "SECRET_ACCESS_KEY")
@@ -50,13 +78,16 @@ class S3Store:
                 f"Cannot use {self.url()} without keys. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL for a server other than Amazon's."
             )
+        self._endpoint, secure = _endpoint()
+        # OpenSSL reads SSL_CERT_FILE by itself.
+        self._http = urllib3.PoolManager(timeout=TIMEOUT, retries=RETRY, maxsize=4)
         with self._explained():
             self._client = Minio(
                 endpoint=self._endpoint,
                 access_key=access_key,
                 secret_key=secret_key,
                 session_token=_variable("AWS_SESSION_TOKEN"),
-                secure=url.scheme != "http",
+                secure=secure,
                 region=_variable("AWS_REGION", "AWS_DEFAULT_REGION"),
                 http_client=self._http,
             )
@@ -68,21 +99,23 @@ class S3Store:
         with self._explained():
             if size <= LARGEST_SINGLE_PUT_BYTES:
                 self._put_whole(key, parts, size, {})
-            else:
-                reader = cast(BinaryIO, _PartsReader(parts))
-                self._client.put_object(
-                    self._bucket, self._prefix + key, reader, size, part_size=PART_BYTES
-                )
+                return
+            reader = cast(BinaryIO, _PartsReader(parts))
+            # S3 can fail to join the parts after answering 200, which minio takes for success.
+            if not self._client.put_object(self._bucket, self._prefix + key, reader, size).etag:
+                raise UnavailableError(f"The server has not joined the parts of {self.url(key)}.")
 
     def create(self, key: str, content: bytes) -> bool:
-        with self._explained():
-            # minio has no conditional put. MinIO resets a connection that it has answered with 412.
-            if self._put_whole(
-                key, [content], len(content), {"If-None-Match": "*", "Connection": "close"}
-            ):
+        # minio has no conditional put. MinIO resets a connection that it has answered with 412.
+        headers = {"If-None-Match": "*", "Connection": "close"}
+        # After a cut, as after a 412, only reading tells whether the object is this call's own.
+        with self._explained(), suppress(urllib3.exceptions.ProtocolError):
+            if self._put_whole(key, [content], len(content), headers):
                 return True
         existing = self.read(key)
-        return existing is not None and existing.tobytes() == content
+        if existing is None:
+            raise UnavailableError(f"The write of {self.url(key)} at {self._endpoint} broke off.")
+        return existing.tobytes() == content
 
     def read(self, key: str) -> Bytes | None:
         with self._explained():
@@ -93,11 +126,7 @@ class S3Store:
                     return None
                 raise
             try:
-                data, filled = allocate(int(response.headers["Content-Length"])), 0
-                for piece in response.stream(PART_BYTES):
-                    data[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
-                    filled += len(piece)
-                return data
+                return _body_of(response)
             finally:
                 response.close()
                 response.release_conn()
@@ -132,19 +161,24 @@ class S3Store:
             for part in parts
             for start in range(0, len(part), _SLICE_BYTES)
         )
+        can_repeat = isinstance(parts, list)
         response = self._http.request(
             "PUT",
-            self._client.presigned_put_object(self._bucket, self._prefix + key),
-            body=cast(Iterator[bytes], slices),
+            self._client.presigned_put_object(self._bucket, self._prefix + key, _SIGNATURE_LIFE),
+            body=cast(Iterable[bytes], list(slices) if can_repeat else slices),
             headers=headers | {"Content-Length": str(size)},
+            retries=RETRY if can_repeat else False,
         )
-        if response.status not in (200, 412):
+        if response.status in (200, 412):
+            return response.status == 200
+        if b"<Code>" in response.data:
             raise S3Error.fromxml(response)
-        return response.status == 200
+        raise ServerError(f"it answered with HTTP status {response.status}", response.status)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         problem = f"Cannot use {self.url()} at {self._endpoint}"
+        remedy = "Check AWS_ENDPOINT_URL, and that the server is up."
         try:
             yield
         except S3Error as error:
@@ -152,26 +186,57 @@ class S3Store:
             if error.code in _REMEDIES:
                 raise InputError(f"{problem}: {said}. {_REMEDIES[error.code]}") from None
             raise UnavailableError(f"{problem}: {said}.") from None
-        except urllib3.exceptions.SSLError as error:
-            if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-                raise UnavailableError(f"{problem}: TLS failed ({error}).") from None
-            raise InputError(
-                f"{problem}: its certificate is not trusted ({error}). "
-                "For a private authority, set SSL_CERT_FILE."
-            ) from None
-        except (urllib3.exceptions.HTTPError, MinioException, SyntaxError) as error:
-            # urllib3's own text can hold a presigned URL. SyntaxError is an answer that is not XML.
-            cause = error.__cause__ if isinstance(error.__cause__, OSError) else None
-            raise UnavailableError(
-                f"{problem}: {cause or type(error).__name__}. "
-                "Check AWS_ENDPOINT_URL, and that the server is up."
-            ) from None
+        except urllib3.exceptions.HTTPError as error:
+            # Only the cause is shown, since urllib3's own text can hold a presigned URL.
+            fault = getattr(error, "reason", error)
+            if not isinstance(fault, urllib3.exceptions.SSLError):
+                cause = error.__cause__ if isinstance(error.__cause__, OSError) else None
+                said = str(cause or type(error).__name__)
+            elif "CERTIFICATE_VERIFY_FAILED" not in str(fault):
+                said = f"TLS failed ({fault})"
+            else:
+                raise InputError(
+                    f"{problem}: its certificate is not trusted ({fault}). "
+                    "For a private authority, set SSL_CERT_FILE."
+                ) from None
+            raise UnavailableError(f"{problem}: {said}. {remedy}") from None
+        except MinioException as error:
+            raise UnavailableError(f"{problem}: {printable(str(error), 200)}. {remedy}") from None
+        except (SyntaxError, UnicodeDecodeError):
+            raise UnavailableError(f"{problem}: its answer is not S3's XML. {remedy}") from None
         except ValueError as error:
-            raise InputError(f"{problem}: {error}. Write s3://bucket/prefix.") from None
+            raise InputError(
+                f"{problem}: {error}. Check the location, AWS_ENDPOINT_URL and AWS_REGION."
+            ) from None
+
+
+def _endpoint() -> tuple[str, bool]:
+    """Return the server's HOST[:PORT], and whether it speaks TLS."""
+    text = _variable("AWS_ENDPOINT_URL", "S3_ENDPOINT_URL") or "s3.amazonaws.com"
+    with suppress(ValueError):
+        url = urlsplit(text if "://" in text else f"https://{text}")
+        if url.scheme in ("http", "https") and url.hostname and not url.path.strip("/"):
+            return url.netloc.rpartition("@")[2], url.scheme == "https"
+    raise InputError(
+        "AWS_ENDPOINT_URL is not a server's URL. Write https://HOST[:PORT] or http://HOST[:PORT], "
+        "and put the bucket in the location: s3://bucket/prefix."
+    )
+
+
+def _body_of(response: urllib3.BaseHTTPResponse) -> Bytes:
+    """Return the bytes as they are stored, also if the object has a Content-Encoding."""
+    if "Content-Length" not in response.headers:
+        return np.frombuffer(bytearray(response.read(decode_content=False)), np.uint8)
+    data, filled = allocate(int(response.headers["Content-Length"])), 0
+    for piece in response.stream(_READ_BYTES, decode_content=False):
+        data[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
+        filled += len(piece)
+    return data
 
 
 def _variable(*names: str) -> str | None:
-    return next((os.environ[name] for name in names if os.environ.get(name)), None)
+    # A Secret that was made from a file often ends in a newline.
+    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
 
 
 class _PartsReader:

@@ -1,3 +1,7 @@
+import errno
+import os
+from pathlib import Path
+
 import pytest
 
 from sedna_like import Checkpoints
@@ -38,3 +42,17 @@ def test_reading_a_job_that_does_not_exist_creates_nothing(tmp_path):
     with pytest.raises(InputError, match="There are no rounds"):
         checkpoints.load()
     assert not (tmp_path / "store").exists()
+
+
+def test_a_folder_that_cannot_be_read_is_not_passed_over(tmp_path, monkeypatch):
+    def scandir(path, scandir=os.scandir):
+        if Path(path).name == "dogs":  # A mode would not stop root.
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scandir(path)
+
+    store = open_store(tmp_path)
+    store.put("images/dogs/1", [b"x"])
+    assert store.walk("absent") == []
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Permission denied"):
+        patch.setattr(os, "scandir", scandir)
+        store.walk("images")
