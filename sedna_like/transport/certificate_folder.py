@@ -14,7 +14,7 @@ from pathlib import Path
 from cryptography import x509
 
 from sedna_like.errors import InputError, printable
-from sedna_like.transport.certificates import Authority, hosts_of, name_of
+from sedna_like.transport.certificates import Authority, host_name, hosts_of, name_of
 from sedna_like.transport.credentials import load_pem, read_revocations
 
 
@@ -43,7 +43,7 @@ class CertificateFolder:
             )
         if not (known := self._hosts()):
             folders[self._aggregator] = authority.issue_aggregator(hosts, days)
-        elif new := [host for host in hosts if host.lower() not in known]:
+        elif new := [host for host in hosts if str(host_name(host).value) not in known]:
             raise InputError(
                 f"The aggregator has its certificate already. To add a host to it, run "
                 f"`sedna-like certs renew --host {printable(new[0], 80)}`."
@@ -90,7 +90,7 @@ class CertificateFolder:
 
     def _issued(self) -> list[x509.Certificate]:
         paths = sorted(self._home.glob("issued/*.crt"))
-        return [load_pem(path, x509.load_pem_x509_certificate)[1] for path in paths]
+        return [load_pem(path, x509.load_pem_x509_certificate) for path in paths]
 
     def _hosts(self) -> list[str]:
         return sorted({host for issued in self._issued() for host in hosts_of(issued)})

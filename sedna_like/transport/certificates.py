@@ -14,6 +14,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -76,13 +77,13 @@ class Authority:
 
     @property
     def key_pem(self) -> bytes:
-        return _key_pem(self._key)
+        return pem_of_key(self._key)
 
     def issue_aggregator(
         self, hosts: Sequence[str] = (), days: int = CERTIFICATE_DAYS
     ) -> dict[str, bytes]:
         """`hosts` are the DNS names and addresses that workers dial. Loopback is always added."""
-        names = dict.fromkeys(_host_name(host) for host in (*hosts, *_LOOPBACK))
+        names = dict.fromkeys(host_name(host) for host in (*hosts, *_LOOPBACK))
         # A client too, so that the aggregator's folder serves for `sedna-like status`.
         usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return self._issue(
@@ -118,7 +119,7 @@ class Authority:
         return {
             "ca.crt": self.certificate_pem,
             "tls.crt": certificate.public_bytes(Encoding.PEM),
-            "tls.key": _key_pem(key),
+            "tls.key": pem_of_key(key),
         }
 
 
@@ -139,8 +140,27 @@ def hosts_of(certificate: x509.Certificate) -> list[str]:
     ]
 
 
+def host_name(host: str) -> x509.IPAddress | x509.DNSName:
+    """Return `host` as a certificate spells it."""
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        if _DNS_NAME.fullmatch(host):
+            return x509.DNSName(host.lower())
+    raise InputError(
+        f"'{printable(host, 80)}' is no DNS name or IP address. Give the host that workers dial, "
+        "in ASCII and without a port, such as fl.example.com or 192.0.2.7."
+    )
+
+
 def fingerprint_of(certificate: x509.Certificate) -> str:
     return certificate.fingerprint(hashes.SHA256()).hex()
+
+
+def pem_of_key(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(
+        Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
 
 
 def _attributes(certificate: x509.Certificate, kind: x509.ObjectIdentifier) -> list[str]:
@@ -181,22 +201,4 @@ def _builder(
         .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-    )
-
-
-def _host_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        if _DNS_NAME.fullmatch(host):
-            return x509.DNSName(host.lower())
-    raise InputError(
-        f"'{printable(host, 80)}' is no DNS name or IP address. Give the host that workers dial, "
-        "in ASCII and without a port, such as fl.example.com or 192.0.2.7."
-    )
-
-
-def _key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
-    return key.private_bytes(
-        Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )

@@ -14,10 +14,13 @@ from typing import TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from sedna_like.errors import InputError
+from sedna_like.transport.certificates import pem_of_key
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,6 +28,7 @@ T = TypeVar("T")
 EXPIRY_WARNING = timedelta(days=30)
 REVOCATION_CHECK_SECONDS = 2.0
 
+_CURVES = ("secp256r1", "secp384r1")
 _REMEDY = "Give --tls-dir a whole folder that `sedna-like certs` made."
 
 
@@ -33,11 +37,14 @@ class Credentials:
 
     def __init__(self, tls_dir: str | Path, *, serving: bool) -> None:
         self.folder = folder = Path(tls_dir).expanduser()
-        self.ca_pem, roots = load_pem(folder / "ca.crt", x509.load_pem_x509_certificates)
-        self.chain_pem, chain = load_pem(folder / "tls.crt", x509.load_pem_x509_certificates)
-        self.key_pem, key = load_pem(
-            folder / "tls.key", lambda pem: load_pem_private_key(pem, None)
-        )
+        roots = load_pem(folder / "ca.crt", x509.load_pem_x509_certificates)
+        chain = load_pem(folder / "tls.crt", x509.load_pem_x509_certificates)
+        key = load_pem(folder / "tls.key", lambda pem: load_pem_private_key(pem, None))
+        _check_kind(key, folder / "tls.key")
+        # Written anew, because gRPC fails without a reason on a byte-order mark or an indent.
+        self.ca_pem = b"".join(root.public_bytes(Encoding.PEM) for root in roots)
+        self.chain_pem = b"".join(link.public_bytes(Encoding.PEM) for link in chain)
+        self.key_pem = pem_of_key(key)
         self.certificate = chain[0]
         self.authorities = roots + chain[1:]
         if key.public_key() != self.certificate.public_key():
@@ -47,6 +54,8 @@ class Credentials:
             raise InputError(
                 f"{folder / 'tls.crt'} is from another authority than ca.crt. {_REMEDY}"
             )
+        self.trusts_others = any(root not in issuers for root in roots)
+        """Whether a peer can be trusted that does not know this side's authority."""
         self._check_purpose(serving)
         self.expires_at = min(
             *(link.not_valid_after_utc for link in chain),
@@ -127,16 +136,25 @@ def read_revocations(
     return listed
 
 
-def load_pem(path: Path, parse: Callable[[bytes], T]) -> tuple[bytes, T]:
+def load_pem(path: Path, parse: Callable[[bytes], T]) -> T:
     try:
-        content = path.read_bytes()
-        return content, parse(content)
+        return parse(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
     except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
         # Without its cause, which may quote a part of the key.
         kind = "a private key without a password" if path.suffix == ".key" else "a certificate"
         raise InputError(f"{path} is not {kind} in PEM form. {_REMEDY}") from None
+
+
+def _check_kind(key: PrivateKeyTypes, path: Path) -> None:
+    """With any other kind, gRPC breaks off each handshake and gives no reason."""
+    is_curve = isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in _CURVES
+    if not (is_curve or isinstance(key, rsa.RSAPrivateKey)):
+        raise InputError(
+            f"{path} is a kind of key that gRPC cannot use. "
+            "Have the certificate issued for a P-256, P-384 or RSA key."
+        )
 
 
 def _has_signed(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:

@@ -12,6 +12,18 @@ from sedna_like.errors import InputError, SednaLikeError, UnavailableError, prin
 from sedna_like.settings import Address
 from sedna_like.transport.credentials import Credentials
 
+_CLOSED = "Socket closed|reset by peer|Broken pipe|Stream removed|End of TCP"
+
+
+def is_rejection(error: grpc.aio.AioRpcError) -> bool:
+    """Say whether the server hung up right after the TLS handshake.
+
+    That is all that a client hears when its certificate is rejected, but a cut can look the same.
+    """
+    details = error.details() or ""
+    closed_early = "failed to connect" in details and re.search(_CLOSED, details)
+    return bool(closed_early) and "handshake" not in details.lower()
+
 
 def diagnose(
     error: grpc.aio.AioRpcError,
@@ -80,7 +92,7 @@ def _passing_cause(
         return "it does not answer in TLS. Give --tls-dir to both sides, or to neither"
     if credentials and "handshake" in details.lower():
         return "the TLS handshake broke off"
-    if re.search("Socket closed|reset by peer|Broken pipe|Stream removed|End of TCP", details):
+    if re.search(_CLOSED, details):
         if "failed to connect" not in details:
             return "the link was cut"
         if credentials:

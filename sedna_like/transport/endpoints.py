@@ -11,7 +11,7 @@ from cryptography import x509
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.settings import Address
 from sedna_like.transport.credentials import Credentials, Revocations
-from sedna_like.transport.diagnosis import diagnose
+from sedna_like.transport.diagnosis import diagnose, is_rejection
 from sedna_like.transport.proxies import proxy_for
 
 Channel = TypeVar("Channel")
@@ -26,6 +26,9 @@ A ping queues behind the weights, and gRPC hangs up on a late answer even while 
 one period, a link that needs longer than that for a chunk would never deliver one.
 """
 
+REJECTIONS_BELIEVED = 12
+"""So many hang-ups in a row, each right after the handshake, are no accident of the link."""
+
 _ALL_WINDOWS_BYTES = 2**25
 _SMALLEST_WINDOW_BYTES = 2**20
 _LARGEST_WINDOW_BYTES = 2**23
@@ -35,8 +38,13 @@ def _shared_options(patience: int) -> list[tuple[str, int]]:
     keepalive_ms = round(KEEPALIVE_SECONDS * 1000)
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        # No compression, so that the limit holds before a message takes up memory.
+        ("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression),
         ("grpc.keepalive_time_ms", keepalive_ms),
         ("grpc.keepalive_timeout_ms", keepalive_ms),
+        # By default a connection is kept alive, or found dead, only while it has a call.
+        ("grpc.keepalive_permit_without_calls", 1),
+        # These two are not in gRPC's manual, and are in milliseconds.
         ("grpc.http2.ping_timeout_ms", patience * keepalive_ms),
         ("grpc.http2.settings_timeout", SLOW_LINK_PATIENCE * keepalive_ms),
         ("grpc.http2.max_pings_without_data", 0),
@@ -127,6 +135,7 @@ class Dialer(_Endpoint):
         super().__init__(address, tls_dir, insecure, serving=False)
         self._proxy = proxy_for(self.address)
         self._patience = 1
+        self._rejections = 0
 
     def open(self) -> grpc.aio.Channel:
         return self._open(grpc.aio.insecure_channel, grpc.aio.secure_channel)
@@ -155,5 +164,14 @@ class Dialer(_Endpoint):
         """Say why a call failed. Only an `UnavailableError` is worth another attempt."""
         if "ping timeout" in (error.details() or ""):
             self._patience = SLOW_LINK_PATIENCE
+        self._rejections = self._rejections + 1 if is_rejection(error) else 0
+        own = self._credentials
+        # With one authority, a server that this side accepts is known to accept it in turn.
+        if own and own.trusts_others and self._rejections >= REJECTIONS_BELIEVED:
+            return InputError(
+                f"The server at {self.address} does not accept {own.folder / 'tls.crt'}: it has "
+                f"hung up after the TLS handshake {self._rejections} times in a row. Add this "
+                "certificate's authority to its ca.crt, and restart it."
+            )
         proxy = self._proxy.address if self._proxy else None
         return diagnose(error, self.address, proxy, self._credentials)

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, TypeVar
 
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, JobError
 from sedna_like.weights.buffers import keep_heap_warm
 
 T = TypeVar("T")
@@ -94,8 +94,18 @@ def run_blocking(start: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
 
 async def in_background(function: Callable[..., T], *args: Any) -> T:
     """Like `asyncio.to_thread`, except that a call that hangs cannot keep the process alive."""
+
+    def call() -> T:
+        try:
+            return function(*args)
+        except SystemExit as error:
+            # It would end this thread alone, and leave its caller waiting for good.
+            raise JobError(
+                f"Code that the job runs has called sys.exit({error.code!r})."
+            ) from error
+
     future: Future[T] = Future()
-    threading.Thread(target=_fulfil, args=(future, partial(function, *args)), daemon=True).start()
+    threading.Thread(target=_fulfil, args=(future, call), daemon=True).start()
     return await asyncio.wrap_future(future)
 
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.verification import PolicyBuilder, Store
 
 from sedna_like.cli.app import run
 from sedna_like.errors import InputError
 from sedna_like.transport import credentials
-from sedna_like.transport.certificates import Authority, hosts_of
+from sedna_like.transport.certificates import Authority, hosts_of, pem_of_key
 from sedna_like.transport.endpoints import Dialer, Listener
 from tests.support.documents import run_document
 from tests.support.jobs import finish
@@ -72,7 +72,7 @@ def test_keys_are_readable_only_by_their_owner(certs):
 
 def test_a_worker_is_added_later_and_nothing_is_replaced(certs):
     before = files()
-    assert certs("--worker b c") == 0
+    assert certs("--worker b c --host FL.invalid 0:0::1") == 0
     assert before.items() <= files().items()
     certificate("workers/c").verify_directly_issued_by(certificate("aggregator", "ca.crt"))
 
@@ -154,6 +154,8 @@ def test_each_fault_of_a_folder_has_its_own_message(tmp_path):
         (expired, "expired on"),
         ({"ca.crt": other.certificate_pem}, r"tls\.crt is from another authority than ca\.crt"),
         ({"tls.key": other.key_pem}, "is not the key of"),
+        ({"tls.key": pem_of_key(ed25519.Ed25519PrivateKey.generate())}, "gRPC cannot use"),
+        ({"tls.key": pem_of_key(ec.generate_private_key(ec.SECP521R1()))}, "gRPC cannot use"),
         ({"tls.key": b"\xff"}, r"tls\.key is not a private key"),
         ({"tls.crt": other.key_pem}, r"tls\.crt is not a certificate"),
         ({"ca.crt": b""}, r"ca\.crt is not a certificate"),

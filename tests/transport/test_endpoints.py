@@ -1,11 +1,14 @@
 """What a client is told for each way in which a real connection fails."""
 
 import asyncio
+import re
 import socket
 import threading
+import time
 import traceback
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import grpc
 import pytest
@@ -115,6 +118,42 @@ def test_a_server_bears_any_number_of_keepalives(serve):
         assert channel.unary_unary("/Test/Echo")(b"5") == b"5"  # gRPC pings once a second at most
 
 
+@pytest.mark.slow
+def test_a_connection_without_a_call_outlasts_a_proxy_s_idle_timeout(serve, monkeypatch):
+    monkeypatch.setattr(endpoints, "KEEPALIVE_SECONDS", 1)
+    states = []
+    with (
+        Relay(serve(), idle_timeout=4) as relay,
+        Dialer(relay.address, None, False).open_blocking() as channel,
+    ):
+        channel.unary_unary("/Test/Echo")(b"0")
+        channel.subscribe(states.append)
+        time.sleep(6)
+        assert states == [grpc.ChannelConnectivity.READY]
+
+
+def test_grpc_knows_every_option_since_it_would_ignore_one_in_silence():
+    core = Path(grpc._cython.cygrpc.__file__).read_bytes()
+    options = re.findall(r'"(grpc\.[\w.]+)"', Path(endpoints.__file__).read_text())
+    assert options
+    assert [option for option in options if option.encode() not in core] == []
+
+
+def test_a_message_is_limited_and_cannot_come_compressed(serve):
+    padded = b"0".ljust(endpoints.MAX_MESSAGE_BYTES)
+    dialer = Dialer(address := serve(), None, False)
+    with dialer.open_blocking() as channel:
+        assert channel.unary_unary("/Test/Echo")(padded) == padded
+        with pytest.raises(grpc.RpcError) as raised:
+            channel.unary_unary("/Test/Echo")(padded + b" ")
+    assert "too large" in str(dialer.explain(raised.value))
+    with (
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"),
+    ):
+        channel.unary_unary("/Test/Echo")(padded, compression=grpc.Compression.Gzip)
+
+
 def test_another_kind_of_server_is_not_retried(serve):
     with pytest.raises(InputError, match="does not speak this version"):
         call(Dialer(serve(), None, False), method="Other")
@@ -152,8 +191,12 @@ def test_a_server_of_another_authority_is_not_retried(serve, folders, tmp_path):
 def test_a_stranger_who_trusts_the_server_is_kept_out(serve, folders, tmp_path):
     address, other = serve(folders.aggregator()), Folders(tmp_path / "other")
     both = {"ca.crt": folders.authority.certificate_pem + other.authority.certificate_pem}
-    with pytest.raises(UnavailableError, match=r"does not accept .*tls\.crt"):
-        dial(address, write_folder(other.worker("a"), both))
+    stranger = Dialer(address, write_folder(other.worker("a"), both), False)
+    for _ in range(endpoints.REJECTIONS_BELIEVED - 1):
+        with pytest.raises(UnavailableError, match=r"does not accept .*tls\.crt"):
+            call(stranger)
+    with pytest.raises(InputError, match=r"Add this certificate's authority to its ca\.crt"):
+        call(stranger)
 
     anonymous = grpc.ssl_channel_credentials(folders.authority.certificate_pem)
     with (
@@ -161,6 +204,23 @@ def test_a_stranger_who_trusts_the_server_is_kept_out(serve, folders, tmp_path):
         pytest.raises(grpc.RpcError, match="UNAVAILABLE"),
     ):
         channel.unary_unary("/Test/Echo")(b"0")
+
+
+def test_a_server_whose_clock_is_behind_is_waited_for(serve, folders, monkeypatch):
+    monkeypatch.setattr(endpoints, "REJECTIONS_BELIEVED", 1)
+    with clock_moved(days=30):
+        early = folders.worker("a")
+    with pytest.raises(UnavailableError, match="its clock"):
+        dial(serve(folders.aggregator()), early)
+
+
+def test_pem_as_an_editor_or_a_yaml_file_leaves_it_serves(serve, folders):
+    def edited(folder):
+        for path in folder.iterdir():
+            path.write_text("\ufeff" + path.read_text().replace("\n", "\r\n  "), "utf-8")
+        return folder
+
+    dial(serve(edited(folders.aggregator())), edited(folders.worker("a")))
 
 
 def test_a_worker_cannot_pose_as_the_server(serve, folders, monkeypatch):
