@@ -69,7 +69,7 @@ def check_agreement(
             f"{refused}: its outputs have the shape {actual.shape}, but the estimator's have "
             f"{expected.shape}. {remedy}"
         )
-    by_row = np.abs(actual - expected).reshape(len(rows), -1).max(axis=1)
+    by_row = np.abs(actual - expected).reshape(len(expected), -1).max(axis=1)
     difference = float(
         (by_row.mean() if on_average else by_row.max()) / (np.abs(expected).max() or 1)
     )
@@ -83,6 +83,7 @@ def check_agreement(
 
 def _numbers(output: Any) -> Array | None:
     try:
-        return np.asarray(output, np.float64)
+        numbers = np.atleast_1d(np.asarray(output, np.float64))
     except (TypeError, ValueError):
         return None
+    return numbers if numbers.size else None

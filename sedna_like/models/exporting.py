@@ -26,7 +26,7 @@ from sedna_like.models.formats import (
 from sedna_like.models.model import Model, built
 from sedna_like.models.records import ModelVersion, check_alias
 from sedna_like.models.store import ModelStore
-from sedna_like.settings import DEFAULT_STORE, check_name
+from sedna_like.settings import DEFAULT_MODELS, DEFAULT_STORE, check_name
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.rounds import read_round, readable_evaluation
@@ -54,42 +54,60 @@ def export(
     store: str | Path = DEFAULT_STORE,
     round: int | Literal["best"] | None = None,
     model: str | None = None,
-    models: str | Path = "models",
+    models: str | Path = DEFAULT_MODELS,
     name: str | None = None,
     alias: str | None = None,
-    format: str | None = None,
-    quantize: str | None = None,
+    format: Literal["keras", "saved_model", "litert", "safetensors"] | None = None,
+    quantize: Literal["dynamic", "int8"] | None = None,
     data: Any = None,
     tolerance: float | None = None,
     output: str | Path | None = None,
 ) -> ModelVersion:
-    """Publish a round of `job`, or the stored `model`, as the next version of `name` in `models`.
+    """Publish a job's round, or convert a stored model, and return the new version's record.
 
-    The export is loaded again, and is published only if it predicts what the estimator does. The
-    keywords are the flags of `sedna-like export`, and `data` is rows rather than a file.
+    The export is loaded again, and is published only if it predicts what the estimator does.
+
+    Args:
+        estimator: The job's estimator. An instance is given the round's weights.
+        job: The job's name.
+        store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
+        round: A round's number, or "best". By default, the last.
+        model: Instead of a job, a stored model to convert, such as "watch@production".
+        models: The model store: a folder, file:// or s3://bucket/prefix.
+        name: The name to publish it under. By default, the job's.
+        alias: An alias to point at it, such as "production".
+        format: By default the one that `output` ends in, else litert when quantising, else keras.
+        quantize: For LiteRT: 8-bit weights ("dynamic"), or 8-bit arithmetic too ("int8", which
+            needs `data`).
+        data: Typical rows as they were measured, on which the export is checked. By default,
+            random ones.
+        tolerance: The difference allowed, as a share of the largest output. By default 0.001 in
+            any row, or 0.05 on average when quantising.
+        output: A file to write it to as well, or a new folder for a SavedModel.
+
+    Raises:
+        InputError: The request is wrong, or the export fails its check. Nothing is published.
     """
     path = Path(output).expanduser() if output else None
-    format = format or _implied_format(path, quantize)
+    chosen = format or _implied_format(path, quantize)
     name = name or job
-    _check_request(format, quantize, data, tolerance)
+    _check_request(chosen, quantize, data, tolerance)
     if name is None:
         raise InputError("Give --job to export a round, or --model and a --name for its export.")
     check_name(name, "model")
     if alias is not None:
         check_alias(alias)
     if path:
-        files.check_destination(path, format)
+        files.check_destination(path, chosen)
     model_store = ModelStore(models)
     if model is not None and job is None and round is None:
-        loaded = model_store.get(model, estimator=estimator)
-        assert loaded.version
-        source = _Source(loaded, estimator, loaded.version.metrics, {"model": str(loaded.version)})
+        source = _stored(estimator, model_store, model)
     elif job is not None and model is None:
         source = _round_of(estimator, store, job, round, data)
     else:
         raise InputError("Give either --job, with a --round if you like, or --model.")
     given = None if data is None else _sample(source.model, data)
-    artifact, difference = _checked_export(source, format, quantize, given, tolerance)
+    artifact, difference = _checked_export(source, chosen, quantize, given, tolerance)
     origin = source.origin | ({"quantize": quantize} if quantize else {})
     origin["difference"] = float(f"{difference:.2g}")
     version = model_store.put(name, artifact, metrics=source.metrics, origin=origin, alias=alias)
@@ -111,6 +129,17 @@ def _check_request(format: str, quantize: str | None, data: Any, tolerance: obje
         raise InputError("int8 needs typical rows to find each layer's range. Give --data.")
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1):
         raise InputError(f"tolerance is {tolerance!r}. Give a share from 0 to below 1.")
+
+
+def _stored(estimator: Any, store: ModelStore, reference: str) -> _Source:
+    version = store.resolve(reference)
+    if version.format in ("litert", "saved_model"):
+        raise InputError(
+            f"{version} is in the format {version.format}, which cannot be converted. "
+            "Give the job or the model that it was exported from."
+        )
+    model = store.get(version, estimator=estimator)
+    return _Source(model, estimator, version.metrics, {"model": str(version)})
 
 
 def _round_of(

@@ -22,6 +22,7 @@ from sedna_like.weights.layout import Array, Layout
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "safetensors": ".safetensors"}
 FOLDER_FORMATS = ("saved_model", "custom")
 """These are stored as a zip archive without compression."""
+_UNIX = 3
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ def _fill(backend: BackendBase, path: Path) -> None:
         return
     # A save() may add a suffix to the path that it is given, as numpy.savez does.
     written = list(path.parent.iterdir())
-    backend.estimator.load(str(written[0] if len(written) == 1 else path))
+    with backend.scope():
+        backend.estimator.load(str(written[0] if len(written) == 1 else path))
 
 
 def fit_weights(backend: BackendBase, weights: list[Array]) -> None:
@@ -129,15 +131,17 @@ def _file_name(format: str) -> str:
 
 
 def zipped(folder: Path) -> bytes:
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    if not paths:
+    """The same files give the same bytes, at any time and on any system."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    names = sorted(path.relative_to(folder).as_posix() for path in files)
+    if not names:
         raise InputError("The estimator's save(path) wrote nothing there. Make it write to path.")
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
-        for path in paths:
-            # Without its time, so that the same files give the same digest.
-            entry = zipfile.ZipInfo(path.relative_to(folder).as_posix())
-            archive.writestr(entry, path.read_bytes())
+        for name in names:
+            entry = zipfile.ZipInfo(name)
+            entry.create_system = _UNIX
+            archive.writestr(entry, (folder / name).read_bytes())
     return content.getvalue()
 
 

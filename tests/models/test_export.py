@@ -49,6 +49,13 @@ def test_the_last_the_best_or_a_given_round(job, tmp_path, monkeypatch, capsys):
     assert len(ModelStore("models").versions("job")) == 3
 
 
+def test_a_model_that_only_predicts_is_not_converted(tmp_path):
+    (tmp_path / "m.tflite").write_bytes(b"never loaded")
+    ModelStore(tmp_path).put("m", tmp_path / "m.tflite")
+    with pytest.raises(InputError, match="litert, which cannot be converted"):
+        export(model="m", models=tmp_path, name="other")
+
+
 def classifier(classes=2):
     import keras
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from sedna_like import DataSource
+from sedna_like.backend import BackendBase
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
@@ -74,24 +75,41 @@ def test_a_repeated_put_adds_a_version_only_to_mend_damage(store, tmp_path):
     assert store.put("m", Constant(1)).number == 2
 
 
-def test_an_estimator_with_its_own_format(store):
-    class Own:
-        factor = 1
+class Own:
+    factor = 1
 
-        def predict(self, data):
-            return data * self.factor
+    def predict(self, data):
+        return data * self.factor
 
-        def save(self, path):
-            np.savez(path, factor=self.factor)
+    def save(self, path):
+        np.savez(path, factor=self.factor)
 
-        def load(self, path):
-            with np.load(path) as saved:
-                self.factor = saved["factor"]
+    def load(self, path):
+        with np.load(path) as saved:
+            self.factor = saved["factor"]
 
+
+def test_an_estimator_with_its_own_format_even_through_a_folder(store, tmp_path):
     trained = Own()
     trained.factor = 7
     assert store.put("m", trained).format == "custom"
-    assert store.get("m", estimator=Own).predict(np.ones(1)) == 7
+    store.download("m", tmp_path / "out")
+    store.put("copy", tmp_path / "out")
+    assert store.read("copy") == store.read("m")
+    assert store.get("copy", estimator=Own).predict(np.ones(1)) == 7
+
+
+def test_an_estimator_loads_in_its_backend_s_scope_as_a_graph_must(store):
+    class Scoped(BackendBase):
+        def scope(self):
+            return np.errstate(all="raise")
+
+    class Watching(Own):
+        def load(self, path):
+            self.mode = np.geterr()["divide"]
+
+    store.put("m", Own())
+    assert store.get("m", estimator=Scoped(Watching)).estimator.mode == "raise"
 
 
 def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
