@@ -6,15 +6,18 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from sedna_like.errors import DamagedError
 from sedna_like.incremental.samples import Digests
 from sedna_like.models import ModelVersion
 from sedna_like.models.records import digest_of
+from sedna_like.storage import versioned
 from sedna_like.storage.store import Store
 
+FORMAT_VERSION = 1
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Attempt:
+    format_version: int = FORMAT_VERSION
     retrained_for: str
     """The alias."""
     base: int
@@ -24,16 +27,14 @@ class Attempt:
     move: int
     """The alias's last move when the attempt began. The verdict holds only until another."""
     rows: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    """The digest of the list of rows that it saw."""
+    """Names NAME/rows/DIGEST, which holds a little-endian uint64 for each row that it saw."""
 
 
 def last_attempt(versions: list[ModelVersion], alias: str) -> tuple[ModelVersion, Attempt] | None:
     for version in reversed(versions):
         if version.origin.get("retrained_for") == alias:
-            try:
-                return version, msgspec.convert(version.origin, Attempt)
-            except msgspec.ValidationError as error:
-                raise DamagedError(f"The origin of {version} is damaged: {error}.") from error
+            origin, subject = versioned.encode(version.origin), f"The origin of {version}"
+            return version, versioned.decode(origin, Attempt, subject, FORMAT_VERSION)
     return None
 
 

@@ -1,7 +1,9 @@
 """Labelled rows from files or arrays, and which of them are new."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,10 +12,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from sedna_like.data import DataSource, Schema, load
+from sedna_like.data.images import Images
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError
 from sedna_like.storage.locations import open_store
+
+logger = logging.getLogger(__name__)
 
 Digests = NDArray[np.uint64]
 
@@ -31,18 +36,29 @@ def gather(data: Any, schema: Schema, reading: Mapping[str, Any]) -> list[DataSo
             raise InputError(f"{name} has no labels. Give x and y, or name the label's column.")
         if isinstance(source.x, Mapping | tuple) or isinstance(source.y, Mapping | tuple):
             raise InputError(f"{name} has several inputs or targets. Give one array of each.")
-    return [conform(source, schema) for source in named.values() if len(source)]
+    return [_as_in_training(source, schema) for source in named.values() if len(source)]
+
+
+def _as_in_training(source: DataSource, schema: Schema) -> DataSource:
+    if isinstance(source.x, Images) and schema.images:
+        source = replace(source, x=source.x.at(schema.images))
+    conformed: DataSource = conform(source, schema)
+    return conformed
 
 
 def _files_at(location: str) -> list[str]:
-    folder = Path(location).expanduser()
-    if not folder.is_dir() and ("://" not in location or PurePath(location).suffix):
+    """A file, and a folder of images by class, are one data set each."""
+    if "://" not in location and not Path(location).expanduser().is_dir():
         return [location]
     store = open_store(location)
     # A leading dot lets a file be copied in under one name, and renamed once it is whole.
     files = [store.url(key) for key in store.keys("") if not key.startswith(".")]
-    has_classes = folder.is_dir() and any(entry.is_dir() for entry in folder.glob("[!.]*"))
-    return [location] if has_classes and not files else files
+    has_folders = any("/" in key and not key.startswith(".") for key in store.walk(""))
+    if files and has_folders:
+        logger.warning("Only the files directly in %s are read, and not its folders.", location)
+    # In S3, an empty folder cannot be told from a file but by its name.
+    is_file = "://" in location and not location.endswith("/") and PurePath(location).suffix
+    return files or ([location] if has_folders or is_file else [])
 
 
 def joined(sources: Sequence[DataSource]) -> DataSource:
@@ -84,8 +100,12 @@ def split(source: DataSource, digests: Digests) -> tuple[DataSource, DataSource]
             f"{len(source)} new rows are too few, or too alike, to hold some out. "
             "Raise --min-samples, or give --valid-data."
         )
-    x, y = source
-    return (
-        DataSource(x[~held], y[~held], columns=source.columns),
-        DataSource(x[held], y[held], columns=source.columns),
-    )
+    return _rows_of(source, ~held), _rows_of(source, held)
+
+
+def without(source: DataSource, unwanted: Digests) -> DataSource:
+    return _rows_of(source, ~np.isin(digests_of(source), unwanted))
+
+
+def _rows_of(source: DataSource, chosen: NDArray[np.bool_]) -> DataSource:
+    return DataSource(source.x[chosen], source.y[chosen], columns=source.columns)

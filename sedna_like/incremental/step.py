@@ -15,27 +15,44 @@ from sedna_like.backend.results import metrics_of
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, blamed_on, printable
 from sedna_like.incremental.attempts import Attempt, last_attempt, read_rows, write_rows
-from sedna_like.incremental.samples import count_new, digests_of, gather, joined, split
+from sedna_like.incremental.samples import (
+    Digests,
+    count_new,
+    digests_of,
+    gather,
+    joined,
+    split,
+    without,
+)
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.aliases import Alias
 from sedna_like.models.formats import Artifact, load_backend, save_as
 from sedna_like.models.records import Move, Reference
+from sedna_like.monitoring import show_progress
 from sedna_like.settings import DEFAULT_MODELS, check_count, check_goal
 from sedna_like.storage.locations import open_store
+from sedna_like.weights.layout import is_float
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """What a step has done."""
+
     status: Literal["waiting", "promoted", "rejected", "overtaken"]
-    """"overtaken" is a better candidate that stays put, because the alias was moved meanwhile."""
+    """With "waiting", nothing was trained. With "overtaken", the candidate is better, but the alias
+    was moved meanwhile and stays where it was put."""
     new_samples: int
+    """The rows that have arrived since the last candidate."""
     base: int
     """The version at which the alias pointed."""
     candidate: int | None = None
+    """The version that the step has stored."""
     base_metrics: dict[str, float] = field(default_factory=dict)
+    """The base's metrics on the held-out rows."""
     candidate_metrics: dict[str, float] = field(default_factory=dict)
+    """The candidate's metrics on the same rows."""
 
 
 def retrain(
@@ -52,14 +69,26 @@ def retrain(
     hyperparameters: Mapping[str, Any] | None = None,
     reading: Mapping[str, Any] | None = None,
 ) -> Outcome:
-    """Fine-tune `model`, a NAME@ALIAS, and move the alias if the result is better.
-
-    Data is an (x, y) pair, a file or a folder of files, and `reading` holds the keywords with which
-    `sedna_like.data.load` reads those. The rest are the flags of `sedna-like incremental`.
+    """Fine-tune a stored model, store the result, and move the alias to it if it is better.
 
     The step may be killed and repeated at any point. Storing the candidate commits it, together
-    with its verdict and the rows that it saw.
+    with its verdict and the rows that it saw. Each kind of data is an (x, y) pair, a `DataSource`,
+    a file or a folder of files.
+
+    Args:
+        model: The alias to improve, as NAME@ALIAS.
+        new_data: Labelled data that grows.
+        models: The model store: a folder, file:// or s3://bucket/prefix.
+        estimator: The class that the weights are for. A Keras file needs none.
+        old_data: Earlier data to mix in, so that the model does not forget it.
+        valid_data: Data on which both models are compared. By default, a fifth of the new.
+        metric: The metric of `evaluate` that decides, such as max:accuracy or min:loss.
+        min_gain: By how much more the candidate must win.
+        min_samples: Do nothing until this many rows have arrived since the last candidate.
+        hyperparameters: Keywords for the estimator's `train`.
+        reading: The keywords with which `sedna_like.data.load` reads files, such as `label`.
     """
+    show_progress()
     reference = Reference.parse(model)
     _check_request(reference, metric, min_gain, min_samples)
     name, label = reference
@@ -88,11 +117,16 @@ def retrain(
     if count < min_samples:
         return Outcome(status="waiting", new_samples=count, base=base.number)
 
+    old = gather(old_data, schema, reading)
+    if old_data is not None and not old:
+        logger.warning("The old data has no rows, so the model may forget.")
     if valid_data is None:
         new, held_out = split(new, digests)
+        # Labelled rows may have been filed among the old ones too.
+        training = without(joined([new, *old]), digests_of(held_out))
     else:
-        held_out = _held_out(gather(valid_data, schema, reading), digests)
-    training = joined([new, *gather(old_data, schema, reading)])
+        training = joined([new, *old])
+        held_out = _held_out(gather(valid_data, schema, reading), digests, digests_of(training))
     current = store.get(base, estimator=estimator)
     before = _evaluate(current, held_out)
     direction, _, deciding = metric.partition(":")
@@ -103,13 +137,14 @@ def retrain(
         )
     artifact = _fine_tuned(current, base, training, hyperparameters or {})
     # What is judged is what would be served: the model as it comes back from its bytes.
-    after = _evaluate(Model(load_backend(artifact, estimator, "The candidate"), schema), held_out)
+    reloaded = Model(load_backend(artifact, estimator, "The candidate"), schema)
+    after = _evaluate(reloaded, held_out)
     gain = (after.get(deciding, math.nan) - before[deciding]) * (1 if direction == "max" else -1)
     attempt = Attempt(
         retrained_for=label,
         base=base.number,
-        # A metric that has gone missing was not finite, which is how a diverged model shows.
-        better=gain > min_gain and before.keys() <= after.keys(),
+        # A metric that has gone missing was not finite.
+        better=gain > min_gain and before.keys() <= after.keys() and _has_finite_weights(reloaded),
         base_metrics=before,
         new_samples=count,
         move=move.number,
@@ -128,14 +163,22 @@ def _check_request(reference: Reference, metric: str, min_gain: float, min_sampl
     check_count(min_samples, "min_samples", 0, 10**12)
 
 
-def _held_out(sources: list[DataSource], trained_on: Any) -> DataSource:
+def _held_out(sources: list[DataSource], new: Digests, trained_on: Digests) -> DataSource:
     if not sources:
         raise InputError("The validation data has no rows. Give some, or leave it out.")
     held_out = joined(sources)
-    if np.array_equal(np.sort(digests_of(held_out)), np.sort(trained_on)):
+    digests = digests_of(held_out)
+    if np.array_equal(np.sort(digests), np.sort(new)):
         raise InputError(
             "The validation data is the new data, on which any candidate looks better. "
             "Give other rows, or leave it out."
+        )
+    # Not an error, because data with few distinct rows repeats them by nature.
+    if shared := np.count_nonzero(np.isin(digests, trained_on)):
+        logger.warning(
+            "%d of the %d validation rows are trained on too, which flatters the candidate.",
+            shared,
+            len(digests),
         )
     return held_out
 
@@ -160,6 +203,16 @@ def _evaluate(model: Model, data: DataSource) -> dict[str, float]:
         metrics = metrics_of(model.backend.evaluate(data), "evaluate")
     metrics.pop("num_samples", None)
     return metrics
+
+
+def _has_finite_weights(model: Model) -> bool:
+    """Outputs of NaN read as class 0, and that can beat a model whose data has drifted."""
+    with blamed_on("The estimator", "in get_weights"):
+        try:
+            weights = model.backend.get_weights()
+        except InputError:  # An estimator with its own save() and load() need not give any.
+            return True
+    return all(np.isfinite(tensor).all() for tensor in weights if is_float(tensor.dtype.name))
 
 
 def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: Attempt) -> Outcome:

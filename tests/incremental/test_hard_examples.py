@@ -1,12 +1,14 @@
 import sqlite3
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from sedna_like.cli.app import run
 from sedna_like.errors import InputError
 from sedna_like.incremental import HardExamples
 from sedna_like.inference import ConfidenceMiner, JointInference
+from sedna_like.storage.folder import FolderStore
 from tests.support.linear_models import EASY, HARD, Softmax
 
 
@@ -42,21 +44,57 @@ def test_the_oldest_make_way(tmp_path):
     assert numbers.tolist() == [999] * (len(numbers) - 10) + list(range(1000, 1010))
 
 
-def test_rows_of_another_shape_wait_for_the_next_file(tmp_path):
+@pytest.mark.parametrize("other", [[1, 2, 3], ["a", "b"]])
+def test_rows_of_another_form_wait_for_the_next_file(tmp_path, other):
     with HardExamples(tmp_path / "hard.db") as kept:
-        for width in (2, 3, 2):
-            kept.add(np.zeros((1, width)), [0.5])
+        for row in ([1, 2], other, [3.5, 4]):
+            kept.add([row], [0.5])
         assert [kept.take(tmp_path / f"{name}.npz") for name in "ab"] == [2, 1]
+    assert np.load(tmp_path / "a.npz")["x"].tolist() == [[1, 2], [3.5, 4]]
+
+
+def test_examples_that_arrive_during_a_take_stay(tmp_path, monkeypatch):
+    def create_while_the_edge_goes_on(*arguments):
+        monkeypatch.undo()
+        with HardExamples(tmp_path / "hard.db") as edge:
+            edge.take(tmp_path / "other.npz")
+            edge.add([[2]], [0.5])
+        return FolderStore.create(*arguments)
+
+    with HardExamples(tmp_path / "hard.db") as kept:
+        kept.add([[1]], [0.5])
+        monkeypatch.setattr(FolderStore, "create", create_while_the_edge_goes_on)
+        assert (kept.take(tmp_path / "batch.npz"), len(kept)) == (1, 1)
+
+
+def test_a_take_that_cannot_write_loses_nothing(tmp_path):
+    (tmp_path / "file").touch()
+    with HardExamples(tmp_path / "hard.db") as kept:
+        kept.add([[1]], [0.5])
+        with pytest.raises(InputError, match="Cannot use the folder"):
+            kept.take(tmp_path / "file/batch.npz")
+        assert len(kept) == 1
+
+
+def test_a_frame_is_kept_by_its_rows_and_what_is_no_array_is_refused(tmp_path):
+    with HardExamples(tmp_path / "hard.db") as kept:
+        kept.add(pd.DataFrame({"a": [1, 3], "b": [2, 4]}), [0.5, 0.5])
+        for rows in ([[1], [2]], [{"a": 1}], 1):
+            with pytest.raises(InputError, match="Cannot keep these"):
+                kept.add(rows, [0.5])
+        kept.take(tmp_path / "batch.npz")
+    assert np.load(tmp_path / "batch.npz")["x"].tolist() == [[1, 2], [3, 4]]
 
 
 def test_a_file_of_something_else_is_left_alone(tmp_path):
     (tmp_path / "notes").write_text("These are notes, and no database.")
     with pytest.raises(InputError, match="not a database"):
         HardExamples(tmp_path / "notes")
+    HardExamples(tmp_path / "newer").close()
     sqlite3.connect(tmp_path / "newer").execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(InputError, match="Upgrade"):
         HardExamples(tmp_path / "newer")
-    sqlite3.connect(tmp_path / "other").execute("CREATE TABLE people (name)").connection.close()
+    sqlite3.connect(tmp_path / "other").execute("CREATE TABLE examples (id)").connection.close()
     with pytest.raises(InputError, match="another program's"):
         HardExamples(tmp_path / "other")
     assert run(["incremental", "take", str(tmp_path / "absent"), "batch.npz"]) == 2

@@ -1,17 +1,23 @@
-import itertools
+import io
 import json
+import shutil
+import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
+from sedna_like.data.images import ImageFormat
 from sedna_like.errors import EstimatorError, InputError
-from sedna_like.incremental import retrain
+from sedna_like.incremental import HardExamples, retrain
+from sedna_like.inference import JointInference
 from sedna_like.models import ModelStore
-from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.locations import open_store
 from tests.support import linear_models
 from tests.support.linear_models import Softmax
+from tests.support.processes import ROOT
 
 
 def drifted(count, seed=0):
@@ -92,35 +98,59 @@ def test_old_rows_are_mixed_in_and_held_out_rows_are_not(loop):
     assert seen["train"] == {*new[0][:, 0], *old[0][:, 0]} - seen["evaluate"]
 
 
-def test_a_step_that_dies_after_any_write_ends_the_same_when_repeated(tmp_path, monkeypatch):
-    class Killed(BaseException):
-        pass
+def test_held_out_rows_are_not_trained_on_as_old_ones(loop):
+    trained = set()
 
-    def dying(write):
-        def write_and_die(*arguments):
-            written = write(*arguments)
-            if next(writes) == last:
-                raise Killed
-            return written
+    class Watched(Softmax):
+        def train(self, train_data, valid_data=None):
+            trained.update(train_data.x[:, 0])
 
-        return write_and_die
+    loop.step(drifted(100), old_data=drifted(100), estimator=Watched)
+    assert 70 < len(trained) < 90
 
-    digests = set()
-    for last in itertools.count():  # noqa: B007
-        loop, writes = Loop(tmp_path / str(len(list(tmp_path.iterdir())))), itertools.count()
-        with monkeypatch.context() as patch:
-            for name in ("put", "create"):
-                patch.setattr(FolderStore, name, dying(getattr(FolderStore, name)))
-            try:
-                loop.step(drifted(100))
-                break
-            except Killed:
-                pass
+
+def test_validation_rows_that_are_trained_on_draw_a_warning(loop, caplog):
+    loop.step(drifted(100), old_data=drifted(30, seed=1), valid_data=drifted(50, seed=1))
+    assert "30 of the 50 validation rows" in caplog.text
+
+
+@pytest.mark.parametrize("fault", ["weights", "loss"])
+def test_a_diverged_candidate_is_not_promoted_for_its_accuracy(loop, fault):
+    class Diverging(Softmax):
+        def train(self, train_data, valid_data=None):
+            self.weight = np.full((2, 2), np.nan if fault == "weights" else 0.0)
+
+        def evaluate(self, data):
+            accuracy = np.mean(self.predict(data.x).argmax(axis=1) == data.y)
+            return {"accuracy": accuracy, "loss": 1 if self.weight.any() else np.inf}
+
+    outcome = loop.step(drifted(100), estimator=Diverging)
+    assert outcome.candidate_metrics["accuracy"] > outcome.base_metrics["accuracy"]
+    assert outcome.status == "rejected"
+
+
+@pytest.mark.slow
+def test_a_step_that_is_killed_anywhere_ends_the_same_when_repeated(start, tmp_path):
+    calm = Loop(tmp_path / "calm")
+    shutil.copytree(calm.location, tmp_path / "models")
+    calm.step(drifted(100))
+    np.savez(tmp_path / "new.npz", **dict(zip("xy", drifted(100), strict=True)))
+    start(sys.executable, "-m", "tests.incremental.killed_steps", tmp_path, cwd=ROOT).wait()
+    states = set()
+    for folder in tmp_path.glob("killed-*"):
+        store = ModelStore(folder)
+        states.add((store.aliases("m")["production"], len(store.versions("m"))))
+        retrain("m@production", drifted(100), models=folder, estimator=Softmax)
+        assert store.resolve("m@production").digest == calm.store.resolve("m@2").digest
+        assert len(store.versions("m")) == 2
+    # Before the commit, between it and the promotion, and after both.
+    assert states == {(1, 1), (1, 2), (2, 2)}
+
+
+def test_a_step_of_a_newer_release_is_not_guessed_at(loop):
+    loop.store.put("m", Softmax(), origin={"retrained_for": "production", "format_version": 2})
+    with pytest.raises(InputError, match="Upgrade"):
         loop.step(drifted(100))
-        assert loop.state == (2, 2)
-        digests.add(loop.store.resolve("m@2").digest)
-    assert last >= 4
-    assert digests == {loop.store.resolve("m@2").digest}
 
 
 def test_a_person_who_moves_the_alias_has_the_last_word(loop):
@@ -167,6 +197,49 @@ def test_a_table_is_read_as_in_the_job_that_made_the_model(loop, tmp_path):
     assert loop.step(tmp_path / "new.csv", reading={"label": "answer"}).status == "promoted"
     model = loop.store.get("m@production", estimator=Softmax)
     assert np.mean(model.predict(x * [10, 1] + [100, 0]).argmax(axis=1) == y) > 0.9
+
+
+def test_hard_rows_of_a_table_with_text_come_back_as_training_data(loop, tmp_path):
+    schema = Schema(("arm",), ("no", "yes"), categories={"arm": ("left", "right")})
+    loop.store.put("m", Softmax(), schema=schema, alias="production")
+    with HardExamples(tmp_path / "hard.db") as kept:
+        model = loop.store.get("m@production", Softmax)
+        edge = JointInference(model, miner=lambda outputs: outputs[:, 0] < 1, on_hard=kept.add)
+        edge.predict({"arm": ["left", "right"] * 50})
+        kept.take(tmp_path / "hard.npz")
+    x = np.load(tmp_path / "hard.npz")["x"]
+    np.savez(tmp_path / "new.npz", x=x, y=np.where(x[:, 0] == "left", "yes", "no"))
+    outcome = loop.step(tmp_path / "new.npz", valid_data=(x[:2], ["yes", "no"]))
+    assert (outcome.base_metrics["accuracy"], outcome.candidate_metrics["accuracy"]) == (0, 1)
+
+
+def test_folders_of_images_are_read_in_the_models_size_and_range(loop, location):
+    seen = []
+
+    class Watched(Softmax):
+        def train(self, train_data, valid_data=None):
+            seen.extend(train_data.x.tolist())
+
+        def evaluate(self, data):
+            return {"accuracy": 0}
+
+    schema = Schema(classes=("dark", "light"), images=ImageFormat((1, 2, 1), (0, 255)))
+    loop.store.put("m", Softmax(), schema=schema, alias="production")
+    for key, grey in {"new/dark/a.png": 10, "valid/light/b.png": 200}.items():
+        Image.new("L", (4, 4), grey).save(image := io.BytesIO(), "PNG")
+        open_store(location).put(key, [image.getvalue()])
+    loop.step(f"{location}/new", valid_data=f"{location}/valid", estimator=Watched, min_samples=1)
+    assert seen == [[[[10], [10]]]]
+
+
+def test_data_that_is_passed_over_draws_a_warning(loop, tmp_path, caplog):
+    for name in ("new/2031", "old"):
+        (tmp_path / name).mkdir(parents=True)
+    for name in ("new/a.npz", "new/2031/b.npz"):
+        np.savez(tmp_path / name, **dict(zip("xy", drifted(100), strict=True)))
+    assert loop.step(tmp_path / "new", old_data=tmp_path / "old").new_samples == 100
+    assert "not its folders" in caplog.text
+    assert "old data has no rows" in caplog.text
 
 
 def test_the_command_watches_a_folder(loop, tmp_path, capsys):
