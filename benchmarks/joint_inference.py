@@ -41,12 +41,12 @@ def accuracies(pair):
     x, y = windows(pair)
 
     def accuracy(miner):
-        with JointInference(edge, address, miner=miner, timeout=60) as joint:
+        with JointInference(edge, cloud=address, miner=miner, timeout=60) as joint:
             return np.mean(joint.predict(x).output.argmax(axis=1) == y)
 
     with InferenceServer(cloud, listen="127.0.0.1:0").running() as address:
         outputs = edge.predict(x)
-        confident = [accuracy(ConfidenceMiner.for_budget(outputs, s)) for s in SHARES[:-1]]
+        confident = [accuracy(ConfidenceMiner.for_budget(outputs, share=s)) for s in SHARES[:-1]]
         confident.append(accuracy(lambda outputs: np.ones(len(outputs), bool)))
     # Random routing's expected accuracy is exactly the line between the ends.
     return confident, confident[0] + SHARES * (confident[-1] - confident[0])
@@ -130,7 +130,7 @@ def device(batching, plain, lite, *cloud_seconds):
     """The edge's part of `speed`, in a process that has no use for TensorFlow."""
     model = LiveModel("small", cloud=batching)
     easy, hard, unbatched, light = (
-        JointInference(model, address, miner=ConfidenceMiner(threshold), timeout=30)
+        JointInference(model, cloud=address, miner=ConfidenceMiner(threshold), timeout=30)
         for address, threshold in ((batching, 0), (batching, 1), (plain, 1), (lite, 1))
     )
     bare, joint = median_seconds([model._model.estimator.predict, easy.predict], 20_000)

@@ -15,7 +15,7 @@ with (
     HardExamples("watch/hard.db") as kept,
 ):
     miner = ConfidenceMiner.for_budget(model.predict(x), share=0.3)
-    with JointInference(model, cloud, miner=miner, timeout=5, on_hard=kept.add) as joint:
+    with JointInference(model, cloud=cloud, miner=miner, timeout=5, on_hard=kept.add) as joint:
         results = [joint.predict(window[np.newaxis]) for window in x]
     classes = np.array(model.schema.classes)
     alone = np.mean(classes[model.predict(x).argmax(axis=1)] == y)

@@ -12,12 +12,10 @@ from sedna_like.models.records import digest_of
 from sedna_like.storage import versioned
 from sedna_like.storage.store import Store
 
-FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     retrained_for: str
     """The alias."""
     base: int
@@ -33,8 +31,8 @@ class Attempt:
 def last_attempt(versions: list[ModelVersion], alias: str) -> tuple[ModelVersion, Attempt] | None:
     for version in reversed(versions):
         if version.origin.get("retrained_for") == alias:
-            origin, subject = versioned.encode(version.origin), f"The origin of {version}"
-            return version, versioned.decode(origin, Attempt, subject, FORMAT_VERSION)
+            origin, subject = msgspec.json.encode(version.origin), f"The origin of {version}"
+            return version, versioned.decode(origin, Attempt, subject)
     return None
 
 

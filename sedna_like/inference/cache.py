@@ -1,6 +1,7 @@
 """The last good version of a model, on the device's own disk."""
 
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from sedna_like.errors import UnavailableError
@@ -32,6 +33,8 @@ class ModelCache:
             for abandoned in self._folder.glob(f"{self._key}.*.draft"):
                 abandoned.unlink(missing_ok=True)
             self._store.put(draft.name, [encode(version), content])
-            draft.replace(self._folder / self._key)
+            # Another process with this folder may have swept the draft away, to write its own.
+            with suppress(FileNotFoundError):
+                draft.replace(self._folder / self._key)
         except OSError as error:
             raise UnavailableError(f"Cannot write in {self._folder}: {error.strerror}.") from error

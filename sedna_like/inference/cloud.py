@@ -12,7 +12,7 @@ import numpy as np
 
 from sedna_like.data import Schema
 from sedna_like.errors import SednaLikeError, UnavailableError, printable
-from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprint
+from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprints
 from sedna_like.retry import Backoff
 from sedna_like.transport.chunks import CHUNK_BYTES, serialize
 from sedna_like.transport.endpoints import Dialer
@@ -48,31 +48,36 @@ class CloudModel:
         self._dialling = threading.Lock()
         self._recovery: asyncio.Task[None] | None = None
         self._backoff = Backoff(math.inf)
+        self._closed = False
 
     @property
     def is_up(self) -> bool:
-        return self._recovery is None
+        return self._recovery is None and not self._closed
 
-    def predict(self, rows: Array, schema: Schema) -> Array | None:
-        """Return the outputs within the timeout, or None while the cloud is away."""
+    def predict(self, rows: Array, schema: Schema, output_bytes: int = 0) -> Array | None:
+        """Return the outputs within the timeout, or None while the cloud is away.
+
+        `output_bytes` is about the size of them all, since an answer must fit in a message too.
+        """
         if not self.is_up:
             return None
         deadline = time.monotonic() + self._timeout
-        step = min(MAX_REQUEST_ROWS, max(1, CHUNK_BYTES * len(rows) // max(1, rows.nbytes)))
+        fitting = CHUNK_BYTES * len(rows) // max(1, rows.nbytes, output_bytes)
+        step = min(MAX_REQUEST_ROWS, max(1, fitting))
         outputs = []
         for start in range(0, len(rows), step):
-            request = pb.PredictRequest(
-                rows=encode_rows(rows[start : start + step]),
-                columns=fingerprint(schema.columns),
-                classes=fingerprint(schema.classes),
-            )
+            part = encode_rows(rows[start : start + step])
+            request = pb.PredictRequest(rows=part, **fingerprints(schema))
             reply = self._ask(request, deadline - time.monotonic())
             if reply is None:
                 return None
             outputs.append(decode_rows(reply.output))
+        if len({output.shape[1:] for output in outputs}) > 1:
+            raise RefusedError("The cloud's outputs have changed their shape within one batch.")
         return np.concatenate(outputs)
 
     def close(self) -> None:
+        self._closed = True
         run_blocking(lambda _: self._stop_recovery())
         self._hang_up()
 
@@ -90,7 +95,9 @@ class CloudModel:
         return reply
 
     async def _start_recovery(self, error: SednaLikeError) -> None:
-        self._recovery = self._recovery or asyncio.create_task(self._recover(error))
+        # Closing fails the calls that are under way, which must not start to probe for ever.
+        if self.is_up:
+            self._recovery = asyncio.create_task(self._recover(error))
 
     async def _stop_recovery(self) -> None:
         if self._recovery:
@@ -115,14 +122,16 @@ class CloudModel:
         self._call(pb.PredictRequest(), PROBE_SECONDS)
 
     def _call(self, request: pb.PredictRequest, timeout: float) -> pb.PredictReply:
+        cloud = f"The cloud at {self._dialer.address}"
         with self._dialling:
+            if self._closed:
+                raise UnavailableError(f"{cloud} is no longer asked.")
             if self._channel is None:
                 self._channel = self._dialer.open_blocking()
                 self._predict = self._channel.unary_unary(
                     f"/{SERVICE}/Predict", serialize, pb.PredictReply.FromString
                 )
             predict = self._predict
-        cloud = f"The cloud at {self._dialer.address}"
         try:
             return predict(request, timeout=timeout)
         except ValueError as error:  # another thread has just closed the channel

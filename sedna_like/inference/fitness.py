@@ -25,15 +25,16 @@ def first_trial(model: Model) -> Trial | None:
     if (declared := declared_input(model)) is None:
         return None
     row = np.ones((1, *declared[0]), declared[1])
-    return Trial(row, np.asarray(model.backend.predict(row)))
+    return Trial(row, np.asarray(model.backend.predict(row.copy())))
 
 
 def check_fit(model: Model, schema: Schema, trial: Trial | None) -> None:
+    """Raise `InputError` unless `model` serves the callers of one with this schema and trial."""
     refused = f"{model.version} is refused"
-    for kind in ("columns", "classes"):
+    for kind in ("inputs", "classes", "images"):
         ours, theirs = getattr(schema, kind), getattr(model.schema, kind)
         if ours and ours != theirs:
-            shown = printable(f"{list(theirs)}, not {list(ours)}", 300)
+            shown = printable(f"{theirs}, not {ours}", 300)
             raise InputError(f"{refused}: its {kind} are {shown}. {_REMEDY}")
     if trial is None:
         return

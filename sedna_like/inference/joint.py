@@ -14,13 +14,11 @@ from numpy.typing import NDArray
 
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference.cloud import CloudModel
-from sedna_like.inference.live import LiveModel, version_number
+from sedna_like.inference.live import as_served, version_number
 from sedna_like.inference.messages import check_sendable
 from sedna_like.inference.metrics import EdgeMetrics
 from sedna_like.inference.miners import ConfidenceMiner
 from sedna_like.inference.tables import as_array
-from sedna_like.models import Model
-from sedna_like.models.model import as_model
 from sedna_like.monitoring import show_progress
 from sedna_like.retry import REMINDER_SECONDS
 from sedna_like.settings import Address, check_seconds
@@ -35,11 +33,12 @@ _SOURCES = np.array(["edge", "cloud"])
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """Each array has one row for each row of the batch, in order."""
+    """What `JointInference.predict` returns: arrays with one row for each of the batch's."""
 
     output: Array
+    """The cloud's output where it answered, and otherwise the edge's."""
     source: NDArray[np.str_]
-    """"edge" or "cloud"."""
+    """Who answered: "edge" or "cloud"."""
     hard: NDArray[np.bool_]
     """What the miner said. A hard row that the cloud did not answer has the source "edge"."""
 
@@ -47,19 +46,27 @@ class Prediction:
 class JointInference:
     """Answers on the edge, and sends only the hard rows to the cloud.
 
+    The edge's answer stands whenever the cloud's does not come. After a timeout, no call waits for
+    the cloud until a probe in the background has got through.
+
     Args:
         edge_estimator: Anything with `predict`, a class that makes it, or a stored or live model.
         cloud: HOST:PORT of `sedna-like serve`. Without it, no row leaves the device.
-        miner: A function from the edge's outputs to one boolean a row.
-        timeout: Seconds for which a call waits for the cloud, before the edge's answer stands.
+        miner: A function from the edge's outputs to one boolean a row. By default,
+            `ConfidenceMiner()`.
+        timeout: Seconds for which a call waits for the cloud.
         on_hard: Called with the hard rows and their final outputs, such as `HardExamples(...).add`.
+            What it raises is logged, and costs no answer.
+        tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS.
+        insecure: Allow plaintext beyond this machine.
+        metrics_listen: HOST:PORT on which to serve Prometheus metrics.
     """
 
     def __init__(
         self,
         edge_estimator: Any,
-        cloud: str | None = None,
         *,
+        cloud: str | None = None,
         miner: Callable[[Array], Any] | None = None,
         timeout: float = 1.0,
         on_hard: Callable[[Array, Array], object] | None = None,
@@ -76,8 +83,7 @@ class JointInference:
             Address.parse(metrics_listen, "metrics_listen")
         dialer = None if cloud is None else Dialer(cloud, tls_dir, insecure)
         self._cloud = remote = CloudModel(dialer, timeout) if dialer else None
-        live = isinstance(edge_estimator, LiveModel)
-        self._edge: Model | LiveModel = edge_estimator if live else as_model(edge_estimator)
+        self._edge = as_served(edge_estimator)
         self._miner = ConfidenceMiner() if miner is None else miner
         self._on_hard = on_hard
         self._warned_at: dict[str, float] = {}
@@ -91,13 +97,19 @@ class JointInference:
             self._open.callback(remote.close)
 
     def predict(self, batch: Any) -> Prediction:
-        """Answer an array or a table of rows. No fault of the cloud's makes this raise."""
+        """Answer each row of `batch`. No fault of the cloud's makes this raise.
+
+        `batch` is an array of numbers or text, as measured: each model applies its own scaling. For
+        a model that was trained on a table it may also be a DataFrame or a dict, whose columns are
+        found by name. Many threads may call this at once, if they may call the estimator.
+        """
         rows = as_array(batch, self._edge.schema)
         if not rows.ndim:
             raise InputError(f"The batch is a {type(batch).__name__}. Give an array of rows.")
         if not len(rows):
             return Prediction(np.empty(0), _SOURCES[:0], np.empty(0, bool))
-        output = self._edge.predict(rows)
+        # A copy: Keras's preprocess_input, for one, scales in place what the cloud must get raw.
+        output = self._edge.predict(rows.copy())
         if output.shape[:1] != rows.shape[:1]:
             raise InputError(
                 f"The edge's predict() returned the shape {output.shape} for {len(rows)} rows. "
@@ -112,7 +124,7 @@ class JointInference:
         sent = 0
         if count := int(np.count_nonzero(hard)):
             self._metrics.hard_rows.inc(count)
-            if (answer := self._ask_cloud(rows[hard], output.shape[1:])) is not None:
+            if (answer := self._ask_cloud(rows[hard], output[hard])) is not None:
                 output = output.astype(np.result_type(output, answer))
                 output[hard], sent = answer, count
                 self._metrics.cloud_rows.inc(count)
@@ -122,6 +134,7 @@ class JointInference:
         return Prediction(output, source, hard)
 
     def close(self) -> None:
+        """Hang up on the cloud, and stop serving metrics. A `LiveModel` is left open."""
         self._open.close()
 
     def __enter__(self) -> Self:
@@ -130,17 +143,14 @@ class JointInference:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ask_cloud(self, rows: Array, row_shape: tuple[int, ...]) -> Array | None:
+    def _ask_cloud(self, rows: Array, own: Array) -> Array | None:
         if self._cloud is None:
             return None
         check_sendable(rows)
         try:
-            answer = self._cloud.predict(rows, self._edge.schema)
-            if answer is not None and answer.shape != (len(rows), *row_shape):
-                raise InputError(
-                    f"The cloud's outputs have the shape {answer.shape[1:]}, but the edge's have "
-                    f"{row_shape}. Serve a model for the same task."
-                )
+            answer = self._cloud.predict(rows, self._edge.schema, own.nbytes)
+            if answer is not None:
+                _check_alike(answer, own)
         except SednaLikeError as error:
             self._warn("cloud", f"{error} The edge's answer stands.")
             return None
@@ -159,3 +169,13 @@ class JointInference:
         if now - self._warned_at.get(subject, -math.inf) > REMINDER_SECONDS:
             self._warned_at[subject] = now
             logger.warning("%s", text)
+
+
+def _check_alike(cloud: Array, edge: Array) -> None:
+    # In one array with text, NumPy would turn every number into text too.
+    mixes_text = edge.dtype != object and (cloud.dtype.kind == "U") != (edge.dtype.kind == "U")
+    if cloud.shape != edge.shape or mixes_text:
+        raise InputError(
+            f"The cloud's outputs are {cloud.dtype} of shape {cloud.shape}, but the edge's are "
+            f"{edge.dtype} of shape {edge.shape}. Serve a model for the same task."
+        )

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from sedna_like.inference.fitness import Trial, check_fit, first_trial
 from sedna_like.inference.shared_models import SharedModels
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.formats import load_model
+from sedna_like.models.model import as_model
 from sedna_like.models.records import Reference
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import DEFAULT_POLL_SECONDS, check_seconds
@@ -25,20 +27,27 @@ logger = logging.getLogger(__name__)
 
 START_SECONDS = 3.0
 """How long a start with a cached model waits for news of a later one."""
+REFUSAL_SECONDS = 600.0
+"""How long a refused version is left alone. A thin link must not carry it at every poll, but the
+cause may pass: a file is restored, a key renewed, memory freed."""
 
 
 class LiveModel:
     """Predicts with whichever version `reference` names, such as "watch@production".
 
-    A new version is loaded and tried beside the old one, which serves until then, and for good if
-    the new one is damaged or does not fit.
+    A new version is loaded and tried beside the old one, which serves until then, and goes on
+    serving if the new one is damaged or does not fit. The constructor loads the first version, and
+    a thread follows the alias until `close()`.
 
     Args:
-        models: The model store. Or else:
+        reference: NAME@ALIAS, NAME for the latest version, or NAME@NUMBER.
+        models: The model store: a folder, file:// or s3://bucket/prefix. Give this or `cloud`.
         cloud: HOST:PORT of a `sedna-like serve` that shares the model.
         estimator: The class that the weights are for, if the stored format needs one.
         cache_dir: A folder for the last good version, from which a start needs no link.
         poll_every: Seconds between looks at the alias.
+        tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS with `cloud`.
+        insecure: Allow plaintext beyond this machine.
     """
 
     def __init__(
@@ -70,35 +79,43 @@ class LiveModel:
         self._reference = Reference.parse(reference)
         self._recipe = estimator
         self._cache = None if cache_dir is None else ModelCache(cache_dir, self._reference)
-        self._model: Model | None = None
         self._trial: Trial | None = None
-        self._refused: ModelVersion | None = None
+        self._refused: tuple[ModelVersion, float] | None = None
+        self._uncached: tuple[ModelVersion, bytes] | None = None
         self._complaint = ""
         self._refreshing = threading.Lock()
-        self._looked, self._closed = threading.Event(), threading.Event()
-        if not self._start_from_cache():
-            self._update()
-            self._looked.set()
-        threading.Thread(target=self._follow, args=(poll_every,), daemon=True).start()
-        self._looked.wait(START_SECONDS)
+        self._closed, looked = threading.Event(), threading.Event()
+        if cached := self._from_cache():
+            self._model = cached
+        else:
+            self._adopt(self._source.resolve(str(self._reference)), None)
+            self._fill_cache()
+            looked.set()
+        threading.Thread(target=self._follow, args=(poll_every, looked), daemon=True).start()
+        looked.wait(START_SECONDS)
 
     @property
     def version(self) -> ModelVersion:
-        assert self._model and self._model.version
-        return self._model.version
+        """The version that serves now."""
+        version = self._model.version
+        assert version is not None
+        return version
 
     @property
     def schema(self) -> Schema:
-        assert self._model
+        """That version's columns, classes and scaling."""
         return self._model.schema
 
     def predict(self, rows: Any) -> Array:
-        assert self._model
+        """Return one version's outputs for `rows` as they were measured: its scaling is applied."""
         # Read once: a swap replaces the attribute, and never touches the model that is in use.
         model = self._model
+        if self._trial is not None or not isinstance(rows, np.ndarray) or not rows.ndim:
+            return model.predict(rows)
+        row = np.array(model.schema.transform(rows[:1]))
         output = model.predict(rows)
-        if self._trial is None and isinstance(rows, np.ndarray) and output.ndim and len(output):
-            self._trial = Trial(np.array(model.schema.transform(rows[:1])), output[:1].copy())
+        if output.ndim and len(output):
+            self._trial = Trial(row, output[:1].copy())
         return output
 
     def refresh(self) -> None:
@@ -106,6 +123,7 @@ class LiveModel:
         try:
             with self._refreshing:
                 self._update()
+                self._fill_cache()
             self._complaint = ""
         except (SednaLikeError, OSError, MemoryError) as error:
             if str(error) != self._complaint:
@@ -113,7 +131,7 @@ class LiveModel:
             self._complaint = str(error)
 
     def close(self) -> None:
-        """Stop following the alias."""
+        """Stop following the alias. The version in use still predicts."""
         self._closed.set()
 
     def __enter__(self) -> Self:
@@ -122,47 +140,58 @@ class LiveModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _follow(self, poll_every: float) -> None:
-        while not self._closed.wait(poll_every if self._looked.is_set() else 0):
+    def _follow(self, poll_every: float, looked: threading.Event) -> None:
+        while not self._closed.wait(poll_every if looked.is_set() else 0):
             self.refresh()
-            self._looked.set()
+            looked.set()
 
-    def _start_from_cache(self) -> bool:
+    def _from_cache(self) -> Model | None:
         try:
             if self._cache and (cached := self._cache.read()):
-                self._adopt(*cached)
+                return self._tried(*cached, None)
         except SednaLikeError as error:
             logger.warning("The cached model is of no use: %s", error)
-        return self._model is not None
+        return None
+
+    def _fill_cache(self) -> None:
+        """A write that fails is repeated at each poll, or a restart would go back a version."""
+        if self._cache and self._uncached:
+            self._cache.write(*self._uncached)
+        self._uncached = None
 
     def _update(self) -> None:
         version = self._source.resolve(str(self._reference))
-        if self._model and version == self._model.version:
+        if self._refused:
+            refused, refused_at = self._refused
+            if version == refused and time.monotonic() < refused_at + REFUSAL_SECONDS:
+                return
             self._refused = None
-            return
-        if version == self._refused:
-            return
-        try:
-            content = self._source.read(version)
-            self._adopt(version, content)
-        except UnavailableError:
-            raise
-        except SednaLikeError:
-            # Or a thin link would carry the same bad file at every poll.
-            self._refused = version
-            raise
-        self._refused = None
-        if self._cache:
-            self._cache.write(version, content)
+        if version != self.version:
+            try:
+                self._adopt(version, self.schema)
+            except SednaLikeError as error:
+                if not isinstance(error, UnavailableError):
+                    self._refused = version, time.monotonic()
+                raise
 
-    def _adopt(self, version: ModelVersion, content: bytes) -> None:
+    def _adopt(self, version: ModelVersion, to_fit: Schema | None) -> None:
+        content = self._source.read(version)
+        self._model = self._tried(version, content, to_fit)
+        self._uncached = version, content
+
+    def _tried(self, version: ModelVersion, content: bytes, to_fit: Schema | None) -> Model:
         with blamed_on("The estimator", f"when {version} was tried"):
             model = load_model(version, content, self._recipe)
-            if self._model:
-                check_fit(model, self._model.schema, self._trial)
+            if to_fit is not None:
+                check_fit(model, to_fit, self._trial)
             self._trial = self._trial or first_trial(model)
-        self._model = model
         logger.info("%s is now version %d.", self._reference, version.number)
+        return model
+
+
+def as_served(estimator: Any) -> Model | LiveModel:
+    """A `LiveModel` scales its rows itself, so a `Model` around it would scale them twice."""
+    return estimator if isinstance(estimator, LiveModel) else as_model(estimator)
 
 
 def version_number(model: Model | LiveModel | None) -> int:

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from sedna_like.data import Schema
 from sedna_like.errors import InputError, printable
 from sedna_like.transport.endpoints import MAX_MESSAGE_BYTES
 from sedna_like.transport.v1 import inference_pb2 as pb
@@ -61,6 +62,16 @@ def decode_rows(message: pb.Rows) -> Array:
     return np.frombuffer(data, dtype).reshape(shape)
 
 
+def fingerprints(schema: Schema) -> dict[str, int]:
+    """Return what edge and cloud must agree on, as the fields of a request."""
+    pixel_range = tuple(map(float, schema.images.pixel_range)) if schema.images else ()
+    return {
+        "columns": _fingerprint(schema.columns),
+        "classes": _fingerprint(schema.classes),
+        "pixel_range": _fingerprint(pixel_range),
+    }
+
+
 @lru_cache(maxsize=16)
-def fingerprint(names: tuple[str, ...]) -> int:
-    return xxhash.xxh3_64_intdigest(msgspec.json.encode(names)) if names else 0
+def _fingerprint(values: tuple[object, ...]) -> int:
+    return xxhash.xxh3_64_intdigest(msgspec.json.encode(values)) if values else 0

@@ -19,15 +19,19 @@ _SLACK = 0.01
 @dataclass(frozen=True)
 class _Miner(ABC):
     threshold: float = 0.5
+    """A number from 0 to 1."""
 
     def __post_init__(self) -> None:
         _check_fraction(self.threshold, "threshold")
 
     @classmethod
-    def for_budget(cls, outputs: Any, share: float) -> Self:
+    def for_budget(cls, outputs: Any, *, share: float) -> Self:
         """Return the miner that finds as many rows of `outputs` hard as `share` allows.
 
-        Give the edge model's outputs for rows like those that it will meet. No labels are needed.
+        Args:
+            outputs: The edge model's outputs for rows like those that it will meet. No labels are
+                needed.
+            share: The largest part of them that may go to the cloud, from 0 to 1.
         """
         _check_fraction(share, "share")
         scores = cls._scores(_probabilities(outputs))
@@ -50,6 +54,7 @@ class ConfidenceMiner(_Miner):
     """A row is hard if its highest probability is below `threshold`, or is NaN."""
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
+        """Return one boolean for each row of class probabilities, or of a sigmoid's one."""
         return ~(self._scores(_probabilities(outputs)) >= self.threshold)
 
     @staticmethod
@@ -65,6 +70,7 @@ class EntropyMiner(_Miner):
     """A row is hard if -sum(p ln p) / ln(classes), from 0 to 1, is above `threshold`, or is NaN."""
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
+        """Return one boolean for each row of class probabilities, or of a sigmoid's one."""
         return ~(self._scores(_probabilities(outputs)) <= self.threshold)
 
     @staticmethod

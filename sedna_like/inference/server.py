@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.errors import InputError
-from sedna_like.inference.live import LiveModel, version_number
+from sedna_like.inference.live import LiveModel, as_served, version_number
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.service import InferenceService
 from sedna_like.models import Model, ModelStore
-from sedna_like.models.model import as_model
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, ServerSettings
 from sedna_like.transport.endpoints import Listener
@@ -28,12 +27,13 @@ FAREWELL_SECONDS = 3.0
 class InferenceServer(ServerSettings):
     """Answers edges with a large model, and hands them their own from the model store.
 
-    The keywords are the flags of `sedna-like serve`.
+    Requests that arrive while the model is busy run together, so the model must answer each row by
+    itself. It is called on one thread. The keywords are the flags of `sedna-like serve`.
     """
 
     estimator: Any = None
-    """Anything with `predict`, or a class or function that makes it. With `model`, the class that
-    the stored weights are for."""
+    """Anything with `predict`, a class or function that makes it, or a stored or live model. With
+    `model`, the class that the stored weights are for."""
 
     def run(self) -> None:
         """Serve until the process is interrupted."""
@@ -42,7 +42,7 @@ class InferenceServer(ServerSettings):
 
     @contextmanager
     def running(self) -> Iterator[str]:
-        """Serve in the background, and give the address, in which a port of 0 is filled in."""
+        """Serve during a `with` block, and give the address, in which a port of 0 is filled in."""
         show_progress()
         listener, metrics = Listener(self.listen, self.tls_dir, self.insecure), ServerMetrics()
         for name in self.share:
@@ -73,7 +73,7 @@ class InferenceServer(ServerSettings):
             )
             return stack.enter_context(live)
         if self.estimator is not None:
-            return as_model(self.estimator)
+            return as_served(self.estimator)
         if not self.share:
             raise InputError("There is nothing to serve. Give --estimator, --model or --share.")
         return None

@@ -13,7 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.batching import Batcher, OverloadError
 from sedna_like.inference.live import LiveModel
-from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprint
+from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprints
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.records import Reference
@@ -76,12 +76,11 @@ class InferenceService:
         await self._admit(call)
         if self._model is None or self._batcher is None:
             await call.abort(Code.FAILED_PRECONDITION, "It serves no model. Give it --model.")
-        for kind in ("columns", "classes"):
-            theirs, ours = getattr(request, kind), fingerprint(getattr(self._model.schema, kind))
-            if theirs and ours and theirs != ours:
+        for field, ours in fingerprints(self._model.schema).items():
+            if ours and getattr(request, field) not in (0, ours):
                 await call.abort(
                     Code.FAILED_PRECONDITION,
-                    f"Its model has other {kind} than the edge's. Train both with the same.",
+                    f"Its model and the edge's differ in {field}. Train both with the same.",
                 )
         try:
             if not request.HasField("rows"):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.documents import run_document
@@ -7,10 +9,10 @@ from tests.support.documents import run_document
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("models", "scale@1 [2. 2.]"),
-        ("joint-inference", "['edge' 'cloud' 'edge']"),
+        ("models", r"scale@1 \[2. 2.\]"),
+        ("joint-inference", r"\['edge' 'cloud' 'edge'\](?s:.*)coin@2 \[\[0.9 0.1\]\]"),
         ("incremental", "Moved 1 examples"),
     ],
 )
 def test_the_page_runs_as_written(start, tmp_path, page, expected):
-    assert expected in run_document(f"docs/{page}.md", start, tmp_path)
+    assert re.search(expected, run_document(f"docs/{page}.md", start, tmp_path))

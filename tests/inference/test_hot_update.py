@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from sedna_like.data import Schema
+from sedna_like.data.images import ImageFormat
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.inference import InferenceServer, JointInference, LiveModel
 from sedna_like.models import ModelStore
-from tests.support.linear_models import Constant
+from sedna_like.storage.folder import FolderStore
+from tests.support.linear_models import Constant, Softmax
 from tests.support.relay import Relay
 from tests.support.waiting import free_address, wait_until
 
@@ -43,7 +45,7 @@ def test_edge_and_cloud_swap_with_no_failed_request(serve, opened, publish, foll
     publish(-1, 0, name="big")
     address = serve(Constant, model="big@production", models=folder, share=["m"], poll_every=0.02)
     live = follow(cloud=address, poll_every=0.02)
-    edge = opened(JointInference(live, address, miner=lambda _: [False, True], timeout=60))
+    edge = opened(JointInference(live, cloud=address, miner=lambda _: [False, True], timeout=60))
     seen, done = set(), threading.Event()
 
     def ask():
@@ -93,6 +95,86 @@ def test_a_bad_version_is_refused(
     publish(3, 0)
     live.refresh()
     assert live.predict(ROWS)[0].tolist() == [3, 0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        [Schema(("arm",), categories={"arm": arms}) for arms in (("l", "r"), ("left", "right"))],
+        [Schema(images=ImageFormat((2, 2, 1), (0, white))) for white in (1, 255)],
+    ],
+    ids=["categories", "pixels"],
+)
+def test_a_version_that_reads_its_rows_otherwise_is_refused(publish, follow, folder, first, second):
+    publish(1, 0, schema=first)
+    live = follow(models=folder)
+    publish(2, 0, schema=second)
+    live.refresh()
+    assert live.version.number == 1
+
+
+def test_a_refused_version_is_left_alone_and_later_tried_again(
+    publish, follow, folder, monkeypatch
+):
+    publish(1, 0)
+    live = follow(models=folder)
+    file = folder / "m/files" / publish(2, 0).file
+    file.rename(folder / "aside")
+    live.refresh()
+    (folder / "aside").rename(file)
+    live.refresh()
+    assert live.version.number == 1
+    monkeypatch.setattr("sedna_like.inference.live.REFUSAL_SECONDS", 0)
+    live.refresh()
+    assert live.version.number == 2
+
+
+def test_a_store_that_was_away_is_asked_again_at_once(publish, follow, folder, monkeypatch):
+    def away(*_):
+        raise UnavailableError("The store is away.")
+
+    publish(1, 0)
+    live = follow(models=folder)
+    publish(2, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(ModelStore, "read", away)
+        live.refresh()
+    live.refresh()
+    assert live.version.number == 2
+
+
+def test_a_cache_that_could_not_be_written_catches_up(publish, follow, folder, tmp_path):
+    publish(1, 0)
+    live, cache = follow(models=folder), tmp_path / "cache"
+    cache.rename(tmp_path / "aside")
+    cache.touch()
+    publish(2, 0)
+    live.refresh()
+    assert live.version.number == 2
+    cache.unlink()
+    (tmp_path / "aside").rename(cache)
+    live.refresh()
+    assert follow(cloud=free_address()).version.number == 2
+
+
+def test_two_edges_that_start_together_share_a_cache(publish, follow, folder, monkeypatch):
+    def put_and_be_overtaken(*arguments):
+        monkeypatch.undo()
+        FolderStore.put(*arguments)
+        follow(models=folder)
+
+    publish(1, 0)
+    monkeypatch.setattr(FolderStore, "put", put_and_be_overtaken)
+    follow(models=folder)
+    assert follow(cloud=free_address()).version.number == 1
+
+
+def test_a_served_live_model_scales_its_rows_once(serve, opened, follow, folder):
+    halving = Schema(mean=(0, 0), deviation=(2, 2))
+    ModelStore(folder).put("m", Softmax(), schema=halving, alias="production")
+    address = serve(follow(models=folder, estimator=Softmax))
+    edge = opened(JointInference(Constant(0, 0), cloud=address, timeout=60))
+    np.testing.assert_allclose(edge.predict([[2, 0]]).output, Softmax().predict([[1, 0]]))
 
 
 def test_an_edge_that_restarts_offline_serves_its_cache(publish, follow, folder, tmp_path):

@@ -1,6 +1,5 @@
 import signal
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -11,11 +10,12 @@ import pandas as pd
 import pytest
 
 from sedna_like.data import Schema
+from sedna_like.data.images import ImageFormat
 from sedna_like.errors import InputError
 from sedna_like.inference import ConfidenceMiner, InferenceServer, JointInference
 from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support import linear_models
-from tests.support.linear_models import EASY, HARD, Constant, Echo, Softmax
+from tests.support.linear_models import EASY, HARD, Constant, Echo, Held, Softmax
 from tests.support.relay import Relay
 from tests.support.waiting import free_address, wait_until
 
@@ -66,6 +66,42 @@ def test_each_side_scales_a_table_in_its_own_way(serve, joint):
         np.testing.assert_allclose(edge.predict(batch).output, [[1.05, 1, 0], [4.1, 0, 1]], 1e-6)
 
 
+def test_a_model_that_scales_in_place_does_not_change_what_the_cloud_gets(serve, joint):
+    class InPlace(Softmax):
+        def predict(self, data):
+            data /= 255
+            return super().predict(data)
+
+    kept, batch = [], np.array([[3.0, 4.0]])
+    edge = joint(serve(Echo()), InPlace, on_hard=lambda rows, _: kept.extend(rows.tolist()))
+    assert edge.predict(batch).output.tolist() == kept == batch.tolist() == [[3, 4]]
+
+
+def test_outputs_larger_than_a_message(serve, joint):
+    edge = joint(serve(Constant(*[1] * 2**16)), Constant(*[0] * 2**16))
+    assert edge.predict(np.zeros((10, 1))).output.all()
+
+
+def test_outputs_that_change_their_shape_within_a_batch(serve, joint, caplog):
+    cloud = SimpleNamespace(predict=lambda rows: np.zeros((len(rows), len(rows))))
+    assert set(joint(serve(cloud)).predict([HARD] * 300).source) == {"edge"}
+    assert "changed their shape" in caplog.text
+
+
+def test_a_closed_edge_leaves_the_cloud_alone(serve, joint, opened):
+    cloud = Held()
+    relay = opened(Relay(serve(cloud)))
+    edge = joint(relay.address)
+    with ThreadPoolExecutor(1) as pool:
+        under_way = pool.submit(source_of_hard_row, edge)
+        wait_until(cloud.entered.is_set)
+        edge.close()
+        cloud.released.set()
+        under_way.result()
+    assert source_of_hard_row(edge) == "edge"
+    assert (edge._cloud._recovery, relay.connections) == (None, 1)
+
+
 def test_a_batch_larger_than_a_message(serve, joint):
     rows = np.random.default_rng(0).random((3, 300_000))
     edge = joint(serve(Echo()), Echo(), miner=lambda outputs: np.ones(len(outputs), bool))
@@ -89,18 +125,11 @@ def test_a_cloud_that_starts_late_and_restarts(joint, caplog):
 
 
 def test_a_hung_model_is_asked_nothing_more_until_it_wakes(serve, joint):
-    awake = threading.Event()
-
-    class Hanging(Echo):
-        def predict(self, data):
-            awake.wait()
-            return super().predict(data)
-
-    cloud = Hanging()
+    cloud = Held()
     edge = joint(serve(cloud), timeout=0.5)
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: source_of_hard_row(edge), range(400))) == {"edge"}
-    awake.set()
+    cloud.released.set()
     wait_until(lambda: source_of_hard_row(edge) == "cloud")
     assert sum(map(len, cloud.calls)) < 10
 
@@ -136,8 +165,8 @@ def test_a_stopped_cloud_costs_one_timeout(command, joint):
     server.wait(0)
 
 
-def with_classes(estimator, *classes):
-    estimator.schema = Schema(classes=classes)
+def with_schema(estimator, classes=("cat", "dog"), white=1):
+    estimator.schema = Schema(classes=classes, images=ImageFormat((2, 2, 1), (0, white)))
     return estimator
 
 
@@ -146,14 +175,16 @@ def with_classes(estimator, *classes):
     [
         (Echo(), [-0.1, 0], "a negative reading"),
         (SimpleNamespace(predict=sys.exit), HARD, "SystemExit"),
-        (Constant(1, 0, 0), HARD, "have the shape (3,)"),
-        (with_classes(Echo(), "dog", "cat"), HARD, "other classes"),
+        (Constant(1, 0, 0), HARD, "float64 of shape (1, 3)"),
+        (SimpleNamespace(predict=lambda rows: rows.astype(str)), HARD, "outputs are <U"),
+        (with_schema(Echo(), classes=("dog", "cat")), HARD, "differ in classes"),
+        (with_schema(Echo(), white=255), HARD, "differ in pixel_range"),
     ],
 )
 def test_the_edges_answer_stands_when_the_clouds_is_useless(
     serve, joint, caplog, cloud, row, message
 ):
-    result = joint(serve(cloud), with_classes(Softmax(), "cat", "dog")).predict([row])
+    result = joint(serve(cloud), with_schema(Softmax())).predict([row])
     assert result.source.tolist() == ["edge"]
     assert message in caplog.text
 

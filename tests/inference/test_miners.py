@@ -29,13 +29,13 @@ def test_one_probability_is_that_of_two_classes(miner, shape):
 @pytest.mark.parametrize(("share", "rows"), [(0, 0), (0.2, 20), (0.29, 29), (0.295, 29)])
 def test_a_budget_is_used_up_and_not_passed(kind, share, rows):
     outputs = np.random.default_rng(0).dirichlet(np.ones(5), 100).astype(np.float32)
-    assert kind.for_budget(outputs, share)(outputs).sum() == rows
+    assert kind.for_budget(outputs, share=share)(outputs).sum() == rows
 
 
 @pytest.mark.parametrize("kind", MINERS)
 def test_ties_do_not_break_a_budget(kind):
     outputs = [[0.5, 0.5]] + [[0.7, 0.3]] * 9
-    assert kind.for_budget(outputs, 0.5)(outputs).sum() == 1
+    assert kind.for_budget(outputs, share=0.5)(outputs).sum() == 1
 
 
 @pytest.mark.parametrize("kind", MINERS)
@@ -44,8 +44,8 @@ def test_bad_input(kind):
         with pytest.raises(InputError, match="needs class probabilities"):
             kind()(outputs)
     with pytest.raises(InputError, match="share is 20"):
-        kind.for_budget([[0.5, 0.5]], 20)
+        kind.for_budget([[0.5, 0.5]], share=20)
     with pytest.raises(InputError, match="empty"):
-        kind.for_budget(np.empty((0, 2)), 0.2)
+        kind.for_budget(np.empty((0, 2)), share=0.2)
     with pytest.raises(InputError, match="threshold is"):
         kind("0.5")

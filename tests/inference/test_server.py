@@ -1,4 +1,3 @@
-import threading
 from urllib.request import urlopen
 
 import grpc
@@ -9,21 +8,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from sedna_like.cli.app import run
 from sedna_like.inference.messages import decode_rows, encode_rows
 from sedna_like.transport.v1 import inference_pb2 as pb
-from tests.support.linear_models import Echo
+from tests.support.linear_models import Held
 from tests.support.waiting import free_address, wait_until
-
-
-class Held(Echo):
-    """Stays in its first call until it is let go, so that a queue forms behind it."""
-
-    def __init__(self):
-        super().__init__()
-        self.entered, self.released = threading.Event(), threading.Event()
-
-    def predict(self, data):
-        self.entered.set()
-        self.released.wait()
-        return super().predict(data)
 
 
 class Busy:

@@ -1,5 +1,7 @@
 """NumPy estimators whose answers show which model gave them."""
 
+import threading
+
 import numpy as np
 
 from sedna_like import Estimator
@@ -62,3 +64,16 @@ class Echo:
         if (data < 0).any():
             raise ValueError("a negative reading")
         return data
+
+
+class Held(Echo):
+    """Stays in its first call until it is let go, so that a queue forms behind it."""
+
+    def __init__(self):
+        super().__init__()
+        self.entered, self.released = threading.Event(), threading.Event()
+
+    def predict(self, data):
+        self.entered.set()
+        self.released.wait()
+        return super().predict(data)

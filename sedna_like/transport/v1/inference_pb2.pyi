@@ -18,14 +18,16 @@ class Rows(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class PredictRequest(_message.Message):
-    __slots__ = ("rows", "columns", "classes")
+    __slots__ = ("rows", "columns", "classes", "pixel_range")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
+    PIXEL_RANGE_FIELD_NUMBER: _ClassVar[int]
     rows: Rows
     columns: int
     classes: int
-    def __init__(self, rows: _Optional[_Union[Rows, _Mapping]] = ..., columns: _Optional[int] = ..., classes: _Optional[int] = ...) -> None: ...
+    pixel_range: int
+    def __init__(self, rows: _Optional[_Union[Rows, _Mapping]] = ..., columns: _Optional[int] = ..., classes: _Optional[int] = ..., pixel_range: _Optional[int] = ...) -> None: ...
 
 class PredictReply(_message.Message):
     __slots__ = ("output",)
