@@ -200,10 +200,10 @@ def test_a_table_is_read_as_in_the_job_that_made_the_model(loop, tmp_path):
 
 
 def test_hard_rows_of_a_table_with_text_come_back_as_training_data(loop, tmp_path):
-    schema = Schema(("arm",), ("no", "yes"), categories={"arm": ("left", "right")})
+    schema = Schema(columns=("arm",), classes=("no", "yes"), categories={"arm": ("left", "right")})
     loop.store.put("m", Softmax(), schema=schema, alias="production")
     with HardExamples(tmp_path / "hard.db") as kept:
-        model = loop.store.get("m@production", Softmax)
+        model = loop.store.get("m@production", estimator=Softmax)
         edge = JointInference(model, miner=lambda outputs: outputs[:, 0] < 1, on_hard=kept.add)
         edge.predict({"arm": ["left", "right"] * 50})
         kept.take(tmp_path / "hard.npz")

@@ -100,7 +100,10 @@ def test_a_bad_version_is_refused(
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        [Schema(("arm",), categories={"arm": arms}) for arms in (("l", "r"), ("left", "right"))],
+        [
+            Schema(columns=("arm",), categories={"arm": arms})
+            for arms in (("l", "r"), ("left", "right"))
+        ],
         [Schema(images=ImageFormat((2, 2, 1), (0, white))) for white in (1, 255)],
     ],
     ids=["categories", "pixels"],
