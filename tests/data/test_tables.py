@@ -193,6 +193,23 @@ def test_classes_that_only_look_alike_stay_apart(read, labels):
     assert read("a,y\n" + "".join(f"1,{y}\n" for y in labels.split())).y.tolist() == labels.split()
 
 
+@pytest.mark.parametrize("start", [0, 300])
+def test_labels_that_merge_as_numbers_draw_a_warning(read, caplog, start):
+    content = "a,y\n" + "1,1.1\n" * start + "1,1.1\n1,1.2\n"
+    read(content)
+    assert not caplog.text
+    content += "1,1.10\n"
+    assert read(content).y[-3:].tolist() == pytest.approx([1.1, 1.2, 1.1])
+    assert "read '1.1', '1.10' as one number" in caplog.text
+    assert set(read(content, categories="y").y) == {"1.1", "1.2", "1.10"}
+
+
+@pytest.mark.parametrize("code", ["01", "1.10"])
+def test_a_text_is_kept_where_pandas_takes_a_piece_of_the_file_for_numbers(read, code):
+    source = read("a,y\n" + f"{code},{code}\n" * 270_000 + "cat,cat\n" * 280_000)
+    assert (source.y[0], source.categories["a"]) == (code, (code, "cat"))
+
+
 def test_labels_keep_their_kind(read):
     assert read("a,y\n1,0\n1,2.0\n").y.dtype == np.int64
     assert read("a,y\n1,1.5\n1,15\n").y.tolist() == [1.5, 15]

@@ -20,6 +20,7 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 MAX_TEXT = 256
+MAX_CATEGORIES = 1000
 
 _SHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 _WORD = re.compile(r"[^\W\d_]{3}|^(no|ok)\.?$", re.IGNORECASE)
@@ -37,6 +38,12 @@ _QUANTITY = re.compile(
 def text_of(value: Any) -> str:
     """Write a cell as its spreadsheet shows it."""
     return tidy(str(value).removesuffix(".0") if isinstance(value, float) else str(value))
+
+
+def may_be_numbered_classes(numbers: Array) -> bool:
+    """Say whether labels are few and have fractions, as the sections 1.1 to 1.10 of a list do."""
+    distinct = pd.unique(numbers)
+    return len(distinct) <= MAX_CATEGORIES and bool((np.abs(np.modf(distinct)[0]) > 0).any())
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,20 @@ class Column:
         return Values(
             np.array([*(place.get(t, np.nan) for t in texts), np.nan])[codes], (*ordered,)
         )
+
+    def warn_of_merged_labels(self, numbers: Array) -> None:
+        """`numbers` are what `read` made of the cells."""
+        if self._cells.dtype.kind in "biuf" or not may_be_numbered_classes(numbers):
+            return
+        spellings: dict[float, set[str]] = {}
+        for row in np.flatnonzero(~self._cells.duplicated() & (numbers % 1 > 0)):
+            spellings.setdefault(numbers[row], set()).add(text_of(self._cells.iloc[row]))
+        if merged := next((texts for texts in spellings.values() if len(texts) > 1), None):
+            logger.warning(
+                "%s, column %s: read %s as one number. If they are classes, name it in "
+                "`categories`.",
+                *(self._file, listed([self.name]), listed(sorted(merged))),
+            )
 
     def refuse(self, where: Array, problem: str, remedy: str) -> NoReturn:
         first = int(where.argmax())

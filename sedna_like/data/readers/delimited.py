@@ -5,15 +5,18 @@ import io
 import re
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from sedna_like.data.names import tidy
 from sedna_like.data.readers import files
+from sedna_like.data.readers.cells import may_be_numbered_classes
 from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, names_label
 from sedna_like.data.readers.numbers import Notation, marks_shown, readings
 from sedna_like.data.readers.table import Table
@@ -36,21 +39,10 @@ def read_delimited(location: str, settings: ReadingSettings) -> Table:
 
 
 def _parse(location: str, text: io.TextIOWrapper, settings: ReadingSettings) -> Table:
-    declared = _SEP_LINE.match(text.readline())
-    heads = [_read_head(text, each) for each in (declared[1] if declared else _SEPARATORS)]
-    head = max(heads, key=lambda head: _fit(head, settings))
-    if declared and head.rows:
-        head.rows[0] = []
+    head = _best_head(text, settings)
     header = find_header(location, head.rows, settings)
     columns = Columns(location, head.rows[header], settings)
-    body = head.rows[header + 1 :]
-    shown = marks_shown(
-        readings(tidy(row[i])) for row in body for i in columns.used if i < len(row)
-    )
-    if settings.decimal or len(shown) == 1:
-        notation = Notation(settings.decimal or shown.pop(), certain=True)
-    else:
-        notation = Notation(None if shown else "," if head.separator == ";" else ".")
+    notation = _notation(head, header, columns, settings)
     # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
     is_plain = (
         "://" not in location
@@ -58,18 +50,17 @@ def _parse(location: str, text: io.TextIOWrapper, settings: ReadingSettings) -> 
         and text.newlines in ("\n", "\r\n")
         and not any("\n" in cell for row in head.rows[: header + 1] for cell in row)
     )
-    text.seek(0)
-    width = max(map(len, head.rows[header:]))
-    as_text = columns.as_text if notation.mark else range(width)
-    try:
-        # A column that mixes numbers and text is examined afterwards, cell by cell.
+    positions = range(max(map(len, head.rows[header:])))
+
+    def read(as_text: Iterable[int]) -> pd.DataFrame:
+        text.seek(0)
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            cells = pd.read_csv(
+            return pd.read_csv(
                 Path(location) if is_plain else text,
                 sep=head.separator,
                 header=None,
                 skiprows=header + 1,
-                names=list(range(width)),
+                names=list(positions),
                 dtype=dict.fromkeys(as_text, object),
                 decimal=notation.mark or ".",
                 keep_default_na=False,
@@ -77,10 +68,43 @@ def _parse(location: str, text: io.TextIOWrapper, settings: ReadingSettings) -> 
                 skip_blank_lines=False,
                 skipinitialspace=True,
             )
+
+    try:
+        cells = read(columns.as_text if notation.mark else positions)
     except (ValueError, OverflowError) as error:
         raise _explained(location, error) from error
+    if blurred := [i for i in columns.used if _needs_spelling(cells[i], i == columns.label)]:
+        del cells  # The second reading needs its memory.
+        cells = read([*columns.as_text, *blurred])
     cells.index = pd.RangeIndex(header + 2, header + 2 + len(cells))
     return Table(location, columns, cells, notation)
+
+
+def _needs_spelling(cells: "pd.Series[Any]", is_label: bool) -> bool:
+    """Say whether pandas may have made numbers of what are names, such as 01 or 1.10."""
+    if cells.dtype.kind == "f":
+        return is_label and may_be_numbered_classes(cells.to_numpy())
+    # It decides the type anew for each piece of a large file.
+    return cells.dtype == object and infer_dtype(cells).startswith("mixed")
+
+
+def _best_head(text: io.TextIOWrapper, settings: ReadingSettings) -> _Head:
+    declared = _SEP_LINE.match(text.readline())
+    heads = [_read_head(text, each) for each in (declared[1] if declared else _SEPARATORS)]
+    head = max(heads, key=lambda head: _fit(head, settings))
+    if declared and head.rows:
+        head.rows[0] = []
+    return head
+
+
+def _notation(head: _Head, header: int, columns: Columns, settings: ReadingSettings) -> Notation:
+    body = head.rows[header + 1 :]
+    shown = marks_shown(
+        readings(tidy(row[i])) for row in body for i in columns.used if i < len(row)
+    )
+    if settings.decimal or len(shown) == 1:
+        return Notation(settings.decimal or shown.pop(), certain=True)
+    return Notation(None if shown else "," if head.separator == ";" else ".")
 
 
 def _read_head(text: io.TextIOWrapper, separator: str) -> _Head:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from sedna_like.data.names import listed
-from sedna_like.data.readers.cells import Column, Values, text_of
+from sedna_like.data.readers.cells import MAX_CATEGORIES, Column, Values, text_of
 from sedna_like.data.readers.header import Columns
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.source import DataSource
@@ -18,7 +18,6 @@ from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
-MAX_CATEGORIES = 1000
 FEW_CATEGORIES = 20
 """With more than these, a column in which most cells differ is taken for an id."""
 
@@ -48,6 +47,8 @@ def to_source(table: Table, settings: ReadingSettings) -> DataSource:
         index: column.read(table.notation, as_text=index in layout.as_text, marked=marked)
         for index, column in columns.items()
     }
+    if layout.label is not None:
+        columns[layout.label].warn_of_merged_labels(values[layout.label].numbers)
     for index in set(layout.features) - layout.as_text:
         _check_categories(table.file, layout.names[index], values[index])
     if settings.missing == "drop":
