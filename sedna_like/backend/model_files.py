@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sedna_like.errors import UnavailableError
+from sedna_like.errors import InputError, UnavailableError, printable
 from sedna_like.storage.folder import FolderStore
 from sedna_like.storage.journal import Journal
-from sedna_like.storage.locations import split_location
+from sedna_like.storage.locations import open_store, split_location
 
 _SUFFIXES = (".ckpt", ".h5", ".keras", ".pb", ".safetensors")
 
@@ -26,7 +26,14 @@ def target(location: str | Path, name: str) -> str:
 def source(location: str | Path, name: str) -> str:
     """Return where to load from. A folder may be the model itself, as a job's is."""
     inside = target(location, name)
-    return inside if exists(inside) else str(location)
+    if not exists(inside):
+        return str(location)
+    # Beside other files, model.json is less likely the model named "model" than a part of it.
+    if inside != str(location) and not Path(name).suffix:
+        parts = {key.partition("/")[0] for key in open_store(location).walk("")}
+        if name not in parts and any(not part.startswith(f"{name}.") for part in parts):
+            return str(location)
+    return inside
 
 
 def local_path(location: str) -> Path | None:
@@ -35,8 +42,10 @@ def local_path(location: str) -> Path | None:
 
 
 def is_folder(location: str) -> bool:
+    if location.endswith("/"):
+        return True
     path = local_path(location)
-    return location.endswith("/") or (path is not None and path.is_dir())
+    return path.is_dir() if path else bool(open_store(location).walk(""))
 
 
 def is_file(location: str) -> bool:
@@ -46,7 +55,7 @@ def is_file(location: str) -> bool:
 
 def exists(location: str) -> bool:
     path = local_path(location)
-    return bool((path and path.exists()) or _files_of(location) or is_round(location))
+    return bool((path and path.exists()) or _keys_of(location) or is_round(location))
 
 
 def is_round(location: str) -> bool:
@@ -66,9 +75,13 @@ def fetched(location: str) -> Iterator[Path]:
         return
     store, name = split_location(location)
     with tempfile.TemporaryDirectory() as folder:
-        for key in _files_of(location):
+        for key in _keys_of(location):
+            file = Path(folder, key)
+            if not file.resolve().is_relative_to(Path(folder).resolve()):
+                raise InputError(f"{printable(store.url(key))} leads out of its folder. Remove it.")
             if (content := store.read(key)) is not None:
-                (Path(folder) / key).write_bytes(content.data)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content.data)
         yield Path(folder) / name
 
 
@@ -83,11 +96,17 @@ def published(location: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=path and path.parent) as folder:
             yield Path(folder) / name
             # Sorted, so that a checkpoint's .index comes after its .data.
-            for file in sorted(entry for entry in Path(folder).rglob("*") if entry.is_file()):
+            files = sorted(entry for entry in Path(folder).rglob("*") if entry.is_file())
+            if not files:
+                raise InputError(
+                    f"Cannot save {location}: save(path) wrote nothing. Make it write to path."
+                )
+            for file in files:
                 key = file.relative_to(folder).as_posix()
                 if path:
                     with file.open("rb+") as written:
                         os.fsync(written.fileno())
+                    (path.parent / key).parent.mkdir(parents=True, exist_ok=True)
                     file.replace(path.parent / key)
                 else:
                     store.put(key, [file.read_bytes()])
@@ -97,7 +116,8 @@ def published(location: str) -> Iterator[Path]:
         ) from error
 
 
-def _files_of(location: str) -> list[str]:
-    """A name may be a prefix, as of a checkpoint's NAME.index and NAME.data-00000-of-00001."""
+def _keys_of(location: str) -> list[str]:
+    """A name may be a folder, or a prefix such as that of a checkpoint's NAME.index."""
     store, name = split_location(location)
-    return [key for key in store.keys("") if key == name or key.startswith(f"{name}.")]
+    files = [key for key in store.keys("") if key == name or key.startswith(f"{name}.")]
+    return store.walk(name) or files

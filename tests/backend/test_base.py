@@ -226,3 +226,48 @@ def test_parse_kwargs_and_model_info():
     assert BackendBase(Adder).model_info("/models/a/m.h5", "/models", {"loss": 1}) == [
         {"format": "h5", "url": "a/m.h5", "metrics": {"loss": 1}}
     ]
+
+
+class InAFolder(Stored):
+    """Saves a folder, one of whose files is named as the backend would name the whole."""
+
+    def save(self, path):
+        Path(path, "parts").mkdir(parents=True, exist_ok=True)
+        Path(path, "model.json").write_text("{}")
+        super().save(Path(path, "parts", "tensors"))
+
+    def load(self, path):
+        super().load(Path(path, "parts", "tensors"))
+
+
+@pytest.mark.parametrize("name", ["/final", "/final/", "/"])
+def test_a_model_that_is_a_folder_is_saved_and_loaded(location, name):
+    for value in (5, 6):
+        backend = BackendBase(InAFolder)
+        backend.set_weights([[value] * 3, [1, 2]])
+        where = backend.save(location + name)
+        for given in (where, location + name):
+            assert BackendBase(InAFolder, fine_tune_from=given).predict(None) == value
+
+
+def test_a_backends_own_format_may_be_a_folder(location):
+    class Folders(BackendBase):
+        def defaults_for(self, estimator):
+            writer = InAFolder()
+            writer.weights, writer.suffixes = estimator.weights, (".parts",)
+            return writer
+
+    where = Folders(Adder([np.full(3, 4, np.float32), np.zeros(2, np.int32)])).save(f"{location}/")
+    assert where == f"{location}/model.parts"
+    assert BackendBase(InAFolder, fine_tune_from=where).predict(None) == 4
+
+
+def test_a_folder_gives_the_model_that_it_holds(location):
+    saved(f"{location}/")
+    assert BackendBase(Stored, fine_tune_from=location).predict(None) == 5
+
+
+@pytest.mark.slow
+def test_a_save_that_writes_nothing_is_not_taken_for_an_upload(s3):
+    with pytest.raises(InputError, match="wrote nothing"):
+        BackendBase(type("Idle", (Adder,), {"save": lambda _, path: None})).save(f"{s3}/model")
