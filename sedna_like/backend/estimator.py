@@ -10,11 +10,12 @@ from sedna_like.weights.layout import Array
 class Estimator:
     """A model and how to train it.
 
-    Subclassing is optional: any object serves, and a method is needed only if it is called. Three
-    more methods are used where they exist:
+    Subclassing is optional: any object serves, and a method is needed only if it is called. These
+    are used too where they exist:
 
     - `weight_roles()` gives "trainable", "statistic", "integer" or "frozen" for each tensor.
     - `save(path)` and `load(path)` use the estimator's own file format.
+    - `load_weights(path)` takes the place of `load` for fine-tuning.
     - `get_state()` and `set_state(state)` give and take a dict of arrays: whatever, beyond the
       weights, is carried from one round to the next.
     """
@@ -35,12 +36,15 @@ class Estimator:
         raise self._missing("evaluate")
 
     def predict(self, data: Any) -> Any:
+        """Return the outputs for a batch of inputs."""
         raise self._missing("predict")
 
     def get_weights(self) -> list[Array]:
+        """Return the model's tensors, always with the same order, shapes and dtypes."""
         raise self._missing("get_weights")
 
     def set_weights(self, weights: Sequence[Array]) -> None:
+        """Take tensors like those of `get_weights`. A worker gives copies, which may be kept."""
         raise self._missing("set_weights")
 
     def _missing(self, method: str) -> NotImplementedError:

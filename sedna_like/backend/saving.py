@@ -20,8 +20,8 @@ from sedna_like.weights.layout import Array
 def check_name(adapter: Adapter, location: str) -> None:
     if not adapter.own("save") and not location.endswith(adapter.suffixes):
         raise InputError(
-            f"Cannot save to {location}: {type(adapter.estimator).__name__} has no save(path) of "
-            f"its own. Define it, or give a name that ends in {' or '.join(adapter.suffixes)}."
+            f"Cannot save to {location}: the estimator has no save(path) of its own. "
+            f"Define it, or give a name that ends in {' or '.join(adapter.suffixes)}."
         )
 
 

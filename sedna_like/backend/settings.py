@@ -1,4 +1,4 @@
-"""A backend's settings. Each is a keyword of backends and of `EdgeWorker`, and a worker's flag."""
+"""A backend's settings. Each is a worker's flag too."""
 
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -13,6 +13,8 @@ MAX_THREADS = 1_024
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings:
+    """Where a model starts from and runs. Each is a keyword of backends and of `EdgeWorker`."""
+
     fine_tune_from: str | Path | None = None
     """The stored model to start from, as a path or s3://: a Keras file, a TensorFlow checkpoint,
     a .safetensors file, or a job's round as STORE/JOB[@ROUND]."""

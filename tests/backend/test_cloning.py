@@ -184,3 +184,13 @@ def test_a_reset_in_place_can_be_undone(keras):
     assert model.get_metrics_result() == metrics
     model.train_on_batch(X, Y)
     assert int(optimizer.iterations) == 2
+
+
+def test_a_reset_keeps_all_that_compile_replaces(keras):
+    from sedna_like.backend.keras.cloning.resetting import _SET_BY_COMPILE
+
+    model = make(keras, "sequential")
+    before = dict(vars(model))
+    model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True, steps_per_execution=2)
+    replaced = {name for name, value in vars(model).items() if before.get(name) is not value}
+    assert replaced - {"stop_training"} <= set(_SET_BY_COMPILE)

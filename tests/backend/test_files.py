@@ -253,3 +253,45 @@ def test_normalization_follows_weights_that_are_set_or_loaded(keras, tmp_path):
     assert results(second) == results(first)
     second.load_weights(path)
     assert results(second) == expected
+
+
+def test_what_a_layer_stores_beside_its_weights_is_no_misfit(keras, tmp_path):
+    def build():
+        counts = keras.layers.IntegerLookup(
+            vocabulary=[1, 2], idf_weights=[0.5, 2.0], output_mode="tf_idf"
+        )
+        return keras.Sequential([keras.Input((4,), dtype="int64"), counts, keras.layers.Dense(1)])
+
+    stored = build()
+    stored.save(tmp_path / "m.keras")
+    backend = backends.KerasBackend(build, fine_tune_from=tmp_path / "m.keras")
+    assert same(backend.get_weights(), stored.get_weights())
+
+
+def test_the_estimator_that_a_worker_returns_is_as_careful_as_its_backend(trained, tmp_path):
+    estimator = estimator_class(noisy)()
+    before = estimator.get_weights()
+    with pytest.raises(InputError, match="tensor 7 has shape"):
+        estimator.set_weights([*trained.get_weights()[:-1], np.ones(9)])
+    with pytest.raises(InputError, match="no model at"):
+        estimator.load(tmp_path / "m.keras")
+    with pytest.raises(InputError, match=r"ends in \.keras"):
+        estimator.save(tmp_path / "m.pkl")
+    assert same(estimator.get_weights(), before)
+    trained.estimator.save(tmp_path / "new/m.safetensors")
+    estimator.load(tmp_path / "new/m.safetensors")
+    assert same(estimator.get_weights(), trained.get_weights())
+
+
+def test_seeds_of_a_newer_format_are_refused_but_the_weights_load(trained, tmp_path):
+    import h5py
+
+    path, backend = trained.save(tmp_path / "m.weights.h5"), backends.KerasBackend(noisy)
+    with h5py.File(path, "a") as file:
+        file.attrs["sedna_like_seeds"] = '{"format_version": 2}'
+    before = backend.get_weights()
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        backend.load(path)
+    assert same(backend.get_weights(), before)
+    backend.load_weights(path)
+    assert same(backend.get_weights(), trained.get_weights())

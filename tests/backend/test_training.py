@@ -1,8 +1,10 @@
 """KerasEstimator's own loop: it gives what fit gives, and one call leaves nothing to the next."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from sedna_like import backend as backends
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError
 from tests.support.keras_models import X, Y, estimator_for, noisy, same
@@ -141,6 +143,49 @@ def test_data_that_runs_dry_or_never_ends_is_refused(tf):
         with pytest.raises(InputError, match="for ever"):
             method(endless)
     assert estimator.evaluate(endless.take(2))["num_samples"] == 100
+
+
+@pytest.mark.parametrize("data", [[X, Y], [X.tolist(), Y.tolist()], [[X, X], Y], [X, Y, Y]])
+def test_a_pair_in_a_list_is_not_taken_for_two_batches(data):
+    backend = backends.KerasBackend(noisy)
+    for attempt in (lambda: backend.build(data=data), lambda: backend.evaluate(data)):
+        with pytest.raises(InputError, match=r"\(x, y\), not \[x, y\]"):
+            attempt()
+    assert backend.evaluate([(X, Y), [X[:3], Y[:3]]])["num_samples"] == 53
+
+
+def test_sample_weights_are_not_taken_for_the_targets():
+    with pytest.raises(InputError, match="no targets"):
+        estimator_for(noisy()).train((X, None, Y))
+
+
+def test_a_pydataset_may_give_its_length_as_num_batches(keras):
+    class Batches(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __getitem__(self, index):
+            return X[:4], Y[:4]
+
+    estimator = estimator_for(noisy())
+    assert estimator.train(Batches())["num_samples"] == 12
+    Batches.num_batches = None
+    with pytest.raises(InputError, match="for ever"):
+        estimator.train(Batches())
+
+
+def test_a_dataframe_may_have_booleans_beside_numbers():
+    frame, estimator = pd.DataFrame(X, columns=[*"abcd"]), estimator_for(noisy())
+    frame["d"] = frame["d"] > 0
+    numbers = frame.to_numpy(np.float32)
+    assert estimator.evaluate((frame, Y)) == estimator.evaluate((numbers, Y))
+    assert same(estimator.predict(frame), estimator.predict(numbers))
+
+
+def test_keras_on_another_framework_is_explained(keras, monkeypatch):
+    estimator = estimator_for(noisy())
+    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
+    with pytest.raises(InputError, match="KERAS_BACKEND=tensorflow"):
+        estimator.train((X, Y))
 
 
 def test_rows_in_nested_lists_are_predicted(keras):

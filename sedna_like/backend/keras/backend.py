@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from sedna_like.backend.keras import legacy
-from sedna_like.backend.keras.batches import build_for
+from sedna_like.backend.keras.batches import build_for, check_batches
 from sedna_like.backend.keras.defaults import KerasDefaults
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.signatures import is_unbuilt
@@ -23,6 +23,10 @@ class KerasBackend(TensorFlowBase):
 
     The model may be Keras 3 or a `tf.Module`, which run eagerly, or tf_keras, which gets a `graph`
     and a `sess` of its own. An estimator without any of them runs as in `BackendBase`.
+
+    Args:
+        options: Those of `BackendBase`, and `strategy`: a `tf.distribute.Strategy` in whose scope
+            the model is built and run, with each batch split among the replicas.
     """
 
     framework = "keras"
@@ -35,8 +39,9 @@ class KerasBackend(TensorFlowBase):
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
+        """Take any class or function, and an instance that is or holds a model."""
         # Whatever a class or a function will make, devices and seeds must be set up before.
-        return is_unbuilt(estimator) or holds_model(estimator)
+        return is_unbuilt(estimator) or _holds_model(estimator)
 
     def scope(self) -> AbstractContextManager[Any]:
         if self._session:
@@ -78,6 +83,7 @@ class KerasBackend(TensorFlowBase):
         is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
         if is_for_training and not self._adapter.own("train"):
             self.estimator._check_compiled()
+            check_batches(data)
 
     def predict(self, data: Any, **options: Any) -> Any:
         model = _model_of(self.estimator)
@@ -126,8 +132,7 @@ class _Given(KerasEstimator):
         return self._given
 
 
-def holds_model(estimator: Any) -> bool:
-    """Say whether an instance is, or holds, a model that `KerasBackend` knows."""
+def _holds_model(estimator: Any) -> bool:
     return isinstance(estimator, KerasEstimator) or isinstance(
         _model_of(estimator), keras.Model | tf.Module
     )

@@ -39,7 +39,20 @@ def as_rows(data: Any) -> Any:
     if isinstance(data, np.ndarray | dict) or tf.is_tensor(data):
         return Rows(data)
     if isinstance(data, tuple) and len(data) == 3 and hasattr(data[2], "shape"):
+        if data[1] is None:
+            raise InputError("The data has sample weights but no targets. Give (x, y, weights).")
         return Rows(*data)
+    check_batches(data)
+    return data
+
+
+def check_batches(data: Any) -> None:
+    """Refuse what would be taken for an epoch's batches, but is not."""
+    if isinstance(data, list) and not all(map(_is_batch, data)):
+        raise InputError(
+            "The data is a list, which stands for batches, but its items are not (x, y) pairs of "
+            "arrays. Give inputs and targets as a tuple: (x, y), not [x, y]."
+        )
     if isinstance(data, Iterator):
         raise InputError(
             f"The data is a {type(data).__name__}, which would be empty after one epoch. "
@@ -50,14 +63,17 @@ def as_rows(data: Any) -> Any:
             "The dataset repeats for ever, so an epoch would not end. "
             "Leave out repeat(), or end it with take(STEPS)."
         )
-    return data
+    if isinstance(data, keras.utils.PyDataset) and data.num_batches is None:
+        raise InputError(
+            "The PyDataset goes on for ever, so an epoch would not end. Give it num_batches."
+        )
 
 
 def given_batches(data: Any) -> Iterator[Any]:
     """Yield one epoch of data that is in batches already."""
     if isinstance(data, keras.utils.PyDataset):
         data.on_epoch_begin()
-        yield from (data[index] for index in range(len(data)))
+        yield from (data[index] for index in range(data.num_batches))
         data.on_epoch_end()
     else:
         yield from data
@@ -80,7 +96,9 @@ def build_for(model: Any, data: Any) -> None:
 def predictions(model: Any, data: Any, batch_size: int) -> Any:
     """Give what `model.predict` gives, without the 100 ms that it takes to start."""
     check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
-    inputs = _indexable(data.x) if isinstance(data, DataSource) else data
+    inputs = data.x if isinstance(data, DataSource) else data
+    if isinstance(data, DataSource) or hasattr(data, "iloc"):
+        inputs = _indexable(inputs)
     if isinstance(inputs, list) and all(map(np.isscalar, keras.tree.flatten(inputs))):
         inputs = np.asarray(inputs)
     parts = keras.tree.flatten(inputs)
@@ -102,11 +120,20 @@ def rows_in(batch: Any) -> int:
     return int(keras.tree.flatten(batch)[0].shape[0])
 
 
+def _is_batch(item: Any) -> bool:
+    is_structure = isinstance(item, dict) or (isinstance(item, tuple | list) and len(item) <= 3)
+    return is_structure and all(hasattr(part, "shape") for part in keras.tree.flatten(item))
+
+
 def _indexable(part: Any) -> Any:
     if isinstance(part, dict):
         return {name: _indexable(item) for name, item in part.items()}
     if isinstance(part, tuple):
         return tuple(_indexable(item) for item in part)
+    if hasattr(part, "iloc") and part.ndim == 2 and all(t.kind in "biuf" for t in part.dtypes):
+        # A DataFrame with booleans beside numbers would give an array of objects.
+        array = part.to_numpy()
+        return array.astype(keras.config.floatx()) if array.dtype == object else array
     # What has a shape but is no array, such as images that are read on demand, stays as it is.
     return np.asarray(part) if hasattr(part, "__array__") or not hasattr(part, "shape") else part
 

@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from sedna_like.backend import saving
+from sedna_like.backend.adapter import Adapter
 from sedna_like.backend.estimator import Estimator
 from sedna_like.backend.keras.batches import (
     MAX_BATCH_SIZE,
@@ -20,6 +22,8 @@ from sedna_like.backend.keras.batches import (
 from sedna_like.backend.keras.defaults import KerasDefaults
 from sedna_like.backend.keras.training import Training
 from sedna_like.backend.keras.variables import assign
+from sedna_like.backend.tensor_checks import fitted
+from sedna_like.backend.tensorflow.checkpoints import forms_of_variables
 from sedna_like.errors import InputError
 from sedna_like.settings import check_count
 from sedna_like.weights.layout import Array
@@ -47,6 +51,11 @@ class KerasEstimator(Estimator):
     @cached_property
     def model(self) -> Any:
         """The Keras model, built on first use."""
+        if (framework := keras.config.backend()) != "tensorflow":
+            raise InputError(
+                f"Keras runs on {framework} here, but KerasEstimator trains with TensorFlow. "
+                "Set KERAS_BACKEND=tensorflow before Keras is imported."
+            )
         model = self.build()
         if not isinstance(model, keras.Model):
             raise InputError(
@@ -68,9 +77,18 @@ class KerasEstimator(Estimator):
     ) -> dict[str, Any]:
         """Train, and return the last epoch's metrics and its rows as `num_samples`.
 
-        `learning_rate` holds for this call only. `proximal_mu` adds FedProx's term,
-        (mu / 2) * ||w - w at the start of this call||^2, to what is minimised but not to the loss
-        that is reported. Without a `seed`, the randomness goes on from the last epoch's.
+        Args:
+            train_data: A `DataSource`, `(x, y)` or `(x, y, sample_weight)`; or batches, as a list
+                of such tuples, a `tf.data.Dataset` or a `PyDataset`.
+            valid_data: Not used here. A worker passes it to `evaluate`.
+            epochs: Passes over the data.
+            batch_size: Rows in a step. Data that is in batches already keeps them.
+            learning_rate: Replaces the compiled one, for this call only.
+            proximal_mu: Adds FedProx's term, (mu / 2) * ||w - w at the start of this call||^2, to
+                what is minimised, but not to the loss that is reported.
+            shuffle: Take the rows in a new order in every epoch. Batches keep their order.
+            seed: Decides that order and the noise of random layers. Without it, the randomness
+                goes on from the last epoch's.
         """
         check_count(epochs, "epochs", 1, MAX_EPOCHS)
         check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
@@ -96,6 +114,7 @@ class KerasEstimator(Estimator):
         return metrics
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> dict[str, Any]:
+        """Return the loss and the compiled metrics, and the rows as `num_samples`."""
         check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
         build_for(self.model, data)
         training = self._training
@@ -104,31 +123,43 @@ class KerasEstimator(Estimator):
         return training.test_steps.epoch(as_rows(data), batch_size)
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
+        """Return the model's outputs for its inputs, or for those of a `DataSource`."""
         return self._defaults.predict(data, batch_size=batch_size)
 
     def get_weights(self) -> list[Array]:
+        """Return the model's weights, without those of its optimiser."""
         return self._defaults.get_weights()
 
     def set_weights(self, weights: Sequence[Array]) -> None:
-        self._defaults.set_weights(weights)
+        """Replace the model's weights. Unless every tensor fits, none is changed."""
+        self._defaults.set_weights(fitted(weights, forms_of_variables(self.model.weights)))
 
     def weight_roles(self) -> list[str]:
+        """Return each tensor's role. All tensors of a frozen layer are frozen."""
         return self._defaults.weight_roles()
 
     def get_state(self) -> dict[str, Array]:
+        """Return the optimiser's variables with `keep_optimizer`, and otherwise nothing."""
         variables = self._training.optimizer_variables if self.keep_optimizer else []
         return {f"optimizer/{index}": v.numpy() for index, v in enumerate(variables)}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
+        """Take back what `get_state` returned."""
+        if not state:
+            return
         variables = self._training.optimizer_variables
         assign(variables, [state[f"optimizer/{index}"] for index in range(len(variables))])
 
     def save(self, path: str | Path) -> None:
-        """Save the model with its optimiser and seeds, as .keras, .weights.h5, .h5 or .ckpt."""
-        self._defaults.save(str(path))
+        """Save the model with its optimiser and seeds, as .keras, .weights.h5, .h5 or .ckpt.
+
+        A name that ends in .safetensors gets the weights alone. The path may be s3://.
+        """
+        saving.save(Adapter(None, self._defaults), str(path))
 
     def load(self, path: str | Path) -> None:
-        self._defaults.load(str(path))
+        """Restore what `save` wrote, or take a job's round. On an error, nothing changes."""
+        saving.load(Adapter(None, self._defaults), str(path), ["load"], {})
 
     @cached_property
     def _defaults(self) -> KerasDefaults:

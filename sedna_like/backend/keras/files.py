@@ -116,8 +116,11 @@ def _count_weights(path: str) -> int:
     with _opened_weights(path) as file:
         file.visit(names.append)
     parts = (name.split("/") for name in names)
+    # Weights are numbered. What a layer stores under a name, such as idf_weights, is none.
     return sum(
-        part[-2:-1] == ["vars"] and not any("optimizer" in p or "metrics" in p for p in part)
+        part[-2:-1] == ["vars"]
+        and part[-1].isdecimal()
+        and not any("optimizer" in p or "metrics" in p for p in part)
         for part in parts
     )
 

@@ -25,10 +25,7 @@ _building = threading.RLock()
 
 
 class TensorFlowBase(BackendBase):
-    """What the backends for graphs and for Keras share: devices, and a session if one is needed.
-
-    `strategy` is a `tf.distribute.Strategy` in whose scope the estimator is built and run.
-    """
+    """What the backends for graphs and for Keras share: devices, and a session if needed."""
 
     def __init__(
         self, estimator: Any, fine_tune: bool = True, *, strategy: Any = None, **options: Any
@@ -39,15 +36,19 @@ class TensorFlowBase(BackendBase):
         if strategy is not None and not hasattr(strategy, "scope"):
             raise InputError(f"strategy is {strategy!r}. Give a tf.distribute.Strategy.")
         self.strategy = strategy
+        """The `tf.distribute.Strategy` in whose scope the estimator runs, or None."""
         self.session_config = devices.session_config(self.settings)
+        """The `ConfigProto` that the settings give."""
         self._session: GraphSession | None = None
 
     @property
     def graph(self) -> Any:
+        """The backend's `tf.Graph`, or None for a model that runs eagerly."""
         return self._session and self._session.graph
 
     @property
     def sess(self) -> Any:
+        """The session of `graph`, or None."""
         return self._session and self._session.sess
 
     def close(self) -> None:
@@ -57,6 +58,7 @@ class TensorFlowBase(BackendBase):
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
+        """Describe the file `model` as Sedna does. A .pb file's folder is listed too, as ckpt."""
         entries = super().model_info(model, relpath, result)
         if str(model).endswith(".pb"):
             # Sedna looks for the checkpoints in a frozen graph's folder.
@@ -78,6 +80,10 @@ class TFBackend(TensorFlowBase):
     The estimator makes its graph in its constructor or in `build()`. Either gets `sess`, `graph`
     and `schema` if it names them. With `None` for an estimator, the backend predicts with a frozen
     .pb file alone.
+
+    Args:
+        options: Those of `BackendBase`, and `strategy`: a `tf.distribute.Strategy` in whose scope
+            the graph is built. The estimator calls `strategy.run` itself.
     """
 
     framework = "tensorflow"
@@ -91,6 +97,7 @@ class TFBackend(TensorFlowBase):
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
+        """Take a class or a function that names `sess`, in a constructor or in `build()`."""
         return takes_session(estimator)
 
     def scope(self) -> AbstractContextManager[Any]:

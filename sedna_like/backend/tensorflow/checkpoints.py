@@ -4,7 +4,7 @@ TensorFlow's own restore changes variables as it goes, and passes over those tha
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,15 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from sedna_like.backend.tensor_checks import MisfitError, fitted
+from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
 from sedna_like.weights.layout import Array
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _LISTS_OF_LAYERS = ("_layers", "_operations", "layers")
+
+
+def forms_of_variables(variables: Iterable[Any]) -> list[Form]:
+    return [(tuple(v.shape), np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype)) for v in variables]
 
 
 def is_checkpoint(path: str) -> bool:
@@ -46,7 +50,7 @@ class StoredCheckpoint:
 
     def values(self, pairs: Sequence[tuple[Any, str]]) -> list[Array]:
         """Return the value for each (variable, key), once all are known to fit."""
-        forms = [(tuple(v.shape), np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype)) for v, _ in pairs]
+        forms = forms_of_variables(variable for variable, _ in pairs)
         return fitted([self.read(key) for _, key in pairs], forms)
 
     def match(self, model: Any, weights: Sequence[Any]) -> dict[int, tuple[Any, str]]:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from sedna_like.backend.tensor_checks import MisfitError, fitted
+from sedna_like.backend.tensorflow.checkpoints import forms_of_variables
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, printable
 from sedna_like.weights.layout import Array
@@ -50,7 +50,7 @@ def read_weights(path: str, weights: Sequence[Any]) -> list[Array]:
         raise MisfitError(f"it has no constant {missing[0]!r}")
     return fitted(
         [tf.make_ndarray(constants[name].attr["value"].tensor) for name in names],
-        [(tuple(weight.shape), np.dtype(weight.dtype.as_numpy_dtype)) for weight in weights],
+        forms_of_variables(weights),
     )
 
 

@@ -32,7 +32,10 @@ def clone_and_build_model(
 ) -> Any:
     """Return a clone of a Keras 3 model, which shares no variable with it.
 
+    It has fresh weights, its own metrics, and a new optimiser with the same settings.
+
     Args:
+        model: A Sequential, Functional or subclassed model.
         input_tensors: `keras.Input` tensors to build the clone on. By default, new ones.
         custom_objects: The user's classes and functions, by the names that configs give them.
         compile_clone: Compile it as `model` is, which must then be compiled.

@@ -13,6 +13,7 @@ _SET_BY_COMPILE = (
     "_compile_config",
     "_compile_loss",
     "_compile_metrics",
+    "_compiled_trainable_state",
     "_jit_compile",
     "_loss_tracker",
     "_run_eagerly",
