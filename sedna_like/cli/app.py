@@ -12,10 +12,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Literal, NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, MissingArgumentError, Parameter
 from cyclopts.config import Env
 
 from sedna_like.cli import commands
+from sedna_like.cli.help import TidyFormatter
 from sedna_like.errors import EstimatorError, SednaLikeError, printable
 from sedna_like.loading import UserModuleError
 
@@ -26,14 +27,20 @@ app = App(
     name="sedna-like",
     help="Federated learning between edge sites and the cloud.",
     help_format="plaintext",
-    config=Env("SEDNA_LIKE_", command=False),
-    default_parameter=Parameter(negative=False),
+    help_formatter=TidyFormatter(),
+    help_epilogue=(
+        "Each flag can also be set in the environment: --round-timeout as SEDNA_LIKE_ROUND_TIMEOUT."
+    ),
+    config=Env("SEDNA_LIKE_", command=False, show=False),
+    # A flag that takes a list takes one value or more, and can be repeated.
+    default_parameter=Parameter(negative=False, consume_multiple=1),
     result_action="return_value",
     suppress_keyboard_interrupt=False,
     exit_on_error=False,
     print_error=False,
 )
 app.meta.suppress_keyboard_interrupt = False
+app.meta.group_parameters = Group.create_ordered("For every command")
 for module in pkgutil.iter_modules(commands.__path__):
     app.command(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
 
@@ -71,6 +78,11 @@ def _launch(
 def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, SednaLikeError):
         return error.exit_code, str(error)
+    # cyclopts would say that it "requires an argument", as though it had been typed.
+    is_missing = isinstance(error, MissingArgumentError) and error.keyword is None
+    if isinstance(error, CycloptsError) and is_missing and error.argument:
+        unknown = f" Unknown: {' '.join(error.unused_tokens)}." if error.unused_tokens else ""
+        return 2, f"{error.argument.name} is required.{unknown} See --help."
     if isinstance(error, CycloptsError):
         return 2, f"{error} See --help."
     return 1, "Stopped. Nothing stored is lost: run the same command to resume."

@@ -54,7 +54,9 @@ def test_a_numpy_job_runs_from_flags_and_variables_without_tensorflow(files, com
     [
         (["aggregator", "--job", "job", "--runds", "3"], "--runds"),
         (["aggregator", "--job", "job", "--rounds", "many"], "--rounds"),
-        (["aggregator"], "--job"),
+        (["aggregator"], "--job is required"),
+        (["aggregator", "--jbo", "job"], "Unknown: --jbo"),
+        (["aggregator", "--job", "job", "--classes"], "--classes"),
         (["aggregator", "--job", "job", "--strategy", "best"], "Choose from: fedavg"),
         (["aggregator", "--job", "job", "--strategy-param", "a=1"], "no parameter 'a'"),
         ([*WORKER, "c.npz", "--estimator", "model.py:Mean"], "There is no data file"),
