@@ -1,7 +1,7 @@
 """Norm clipping: Sun et al., "Can You Really Backdoor Federated Learning?", 2019."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +17,6 @@ class Clipped(Strategy):
 
     inner: Strategy
     clip_norm: float
-    _factors: Floats | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_parameter(self, "clip_norm", zero=False)
@@ -34,11 +33,22 @@ class Clipped(Strategy):
         with np.errstate(over="ignore"):
             squares = sum(np.square(block.values - block.base).sum(axis=1) for block in trainable)
         factors = self.clip_norm / np.maximum(np.sqrt(squares), self.clip_norm)
-        return replace(self, inner=self.inner.survey(blocks), _factors=factors)
+        return _Shortened(self.inner.survey(blocks), factors)
 
     def combine(self, block: Block) -> Floats:
-        if block.trainable and self._factors is not None:
-            for row, factor in zip(block.values, self._factors, strict=True):
+        return self.survey([block]).combine(block)
+
+
+@dataclass(frozen=True, eq=False)
+class _Shortened(Strategy):
+    """One round of `Clipped`, with each worker's factor known."""
+
+    inner: Strategy
+    factors: Floats
+
+    def combine(self, block: Block) -> Floats:
+        if block.trainable:
+            for row, factor in zip(block.values, self.factors, strict=True):
                 if factor < 1:
                     row[:] = block.base + factor * (row - block.base)
         return self.inner.combine(block)

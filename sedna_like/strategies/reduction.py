@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -19,11 +19,9 @@ _SHORTEST_BLOCK = 2**10
 _EMITTED_BYTES = 2**21
 
 
-class Update(Protocol):
-    @property
-    def samples(self) -> int: ...
-
-    def read(self, block: Segment) -> Array: ...
+class Update(NamedTuple):
+    samples: int
+    read: Callable[[Segment], Array]
 
 
 def fresh_state(strategy: Strategy, packing: Packing) -> Floats:

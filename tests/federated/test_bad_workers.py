@@ -144,7 +144,7 @@ def test_below_quorum_the_job_names_the_missing_gives_up_and_resumes(job):
 
 
 def test_uploads_past_the_memory_budget_give_the_same_model(job, monkeypatch):
-    monkeypatch.setattr(staging.Staging.__init__, "__defaults__", (9_000_000,))
+    monkeypatch.setattr(staging, "MEMORY_BUDGET_BYTES", 9_000_000)
     start = np.arange(2_100_000, dtype=np.float32)
     workers = [
         job.worker(name, Adder([start.copy()]), step=step) for step, name in enumerate("abc")

@@ -35,9 +35,9 @@ def test_a_different_model_under_a_used_job_name_overwrites_nothing(job):
     with pytest.raises(InputError, match="started from another model"):
         job.aggregator(rounds=3, initial_model=[np.ones(3, np.float32)]).result()
     aggregator = job.aggregator(workers=1, rounds=3, give_up_after=0.2)
-    with pytest.raises(InputError, match="another --job name"):
+    with pytest.raises(InputError, match="another --job or --store"):
         job.worker("a", wide).result()
-    with pytest.raises(JobError, match="cannot join"):
+    with pytest.raises(JobError, match=r"a \(left: tensor 0 has shape"):
         aggregator.result()
     assert files_of(job.store) == before
 

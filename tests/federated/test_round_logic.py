@@ -8,7 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.admission import Applicant
-from sedna_like.federated.logic.state import Duty, JobState, Step
+from sedna_like.federated.logic.orders import Duty, Step
+from sedna_like.federated.logic.state import JobState
 from sedna_like.settings import AggregatorSettings
 from sedna_like.storage.records import Contribution
 from sedna_like.weights.layout import Layout

@@ -63,7 +63,7 @@ class Archive:
         if self._generations:
             raise DamagedError(
                 f"No round in {self.journal.url()} is intact. Restore it from a backup, or start "
-                "a new job with another --job name."
+                "a new job with another --job or --store."
             )
         return None
 
@@ -109,7 +109,7 @@ class Archive:
             raise InputError(
                 f"{self.journal.url()} was trained with {manifest.strategy}, not {strategy}. Give "
                 "the same strategy, or start a new job from this one's model, with another --job "
-                f"name and --initial-model {self.journal.url()}."
+                f"or --store, and --initial-model {self.journal.url()}."
             )
         model = self.journal.model(manifest)
         state = fresh_state(plan.strategy, model.packings.changing)
@@ -124,10 +124,14 @@ class Archive:
         except msgspec.ValidationError as error:
             raise DamagedError(f"Round {manifest.round}'s schema is damaged: {error}.") from error
         classes, standardize = tuple(self._settings.classes), self._settings.standardize
-        if (classes and classes != schema.classes) or (standardize and not schema.mean):
+        remedy = "or start a new job with another --job or --store"
+        if classes and classes != schema.classes:
             raise InputError(
-                f"{self.journal.url()} was started with other classes or without standardize. "
-                "Leave these settings as they were, or start a new job with another --job name."
+                f"{self.journal.url()} was started with other classes. Leave out classes, {remedy}."
+            )
+        if standardize and not schema.mean:
+            raise InputError(
+                f"{self.journal.url()} was started without standardize. Leave it out, {remedy}."
             )
         return schema
 
@@ -141,8 +145,8 @@ class Archive:
                 return
         raise InputError(
             f"{self.journal.url()} holds a job that started from another model than initial_model: "
-            f"{difference or 'the weights differ'}. Start a new job with another --job name, or "
-            "leave out initial_model to resume this one."
+            f"{difference or 'the weights differ'}. Start a new job with another --job or "
+            "--store, or leave out initial_model to resume this one."
         )
 
     def _write(self, snapshot: Snapshot, stored_key: str | None) -> None:

@@ -2,17 +2,16 @@
 
 import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import msgspec
 
 from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.snapshot import Snapshot, bytes_of
-from sedna_like.federated.cloud.staging import Upload
-from sedna_like.federated.logic.state import Closed
+from sedna_like.federated.logic.orders import Closed
 from sedna_like.storage.journal import new_object
 from sedna_like.storage.records import (
     Contribution,
@@ -23,10 +22,8 @@ from sedna_like.storage.records import (
 )
 from sedna_like.strategies.catalogue import describe_strategy
 from sedna_like.strategies.reduction import Reduction, Update, fresh_state, mean_metrics
-from sedna_like.strategies.strategy import Floats
-from sedna_like.weights.compression import Compressor
 from sedna_like.weights.layout import Array
-from sedna_like.weights.packing import Bytes, PackedModel, Payload, Segment
+from sedna_like.weights.packing import PackedModel, Payload, Segment
 
 _AUDITED_SETTINGS = (
     "rounds",
@@ -46,13 +43,12 @@ _AUDITED_SETTINGS = (
 def close_round(hub: Hub, closed: Closed, draft: Draft, enrolled: dict[str, Enrolment]) -> Snapshot:
     """Reduce the staged updates. This is slow, and runs beside the event loop."""
     poll, previous, generation = closed.poll, hub.snapshot, draft.generation
-    uploads = {name: hub.staging.uploads[name] for name, a in poll.answers.items() if a.digest}
-    model, state = (
-        _next_model(hub, previous, uploads, draft) if previous else _first_model(hub, uploads)
-    )
     if previous:
+        model, state = _next_model(hub, previous, poll.answers, draft), previous.strategy_state
         frozen = previous.manifest.frozen
     else:
+        model = _first_model(hub, poll.answers)
+        state = fresh_state(hub.plan.strategy, model.packings.changing)
         frozen = new_object(0, generation, model.frozen) if model.frozen.data.size else None
     # Round 0's state is all zeros, and is not stored.
     has_state = previous is not None and state.size > 0
@@ -97,41 +93,30 @@ def close_evaluation(closed: Closed) -> EvaluationRecord:
     )
 
 
-def _first_model(hub: Hub, uploads: Mapping[str, Upload]) -> tuple[PackedModel, Floats]:
+def _first_model(hub: Hub, answers: Mapping[str, Contribution]) -> PackedModel:
     packings, weights = hub.packings, hub.plan.initial
     if weights is None:
-        (donated,) = uploads.values()
+        (donated,) = (hub.staging.uploads[name] for name in answers)
         places = packings.whole.places
         tensors = enumerate(packings.layout.tensors)
         weights = [donated.read(places[index]).reshape(spec.shape) for index, spec in tensors]
-    return PackedModel.of(packings, weights), fresh_state(hub.plan.strategy, packings.changing)
+    return PackedModel.of(packings, weights)
 
 
 def _next_model(
-    hub: Hub, previous: Snapshot, uploads: Mapping[str, Upload], draft: Draft
-) -> tuple[PackedModel, Floats]:
-    base, state = previous.model, previous.strategy_state
-    updates: Mapping[str, Update] = uploads
-    if compressor := hub.compressor:
-        updates = {n: _Expanded(u, compressor, base.changing.data) for n, u in uploads.items()}
-    reduction = Reduction(hub.packings.changing, base.changing.data, updates, state)
-    return PackedModel(
-        hub.packings, reduction.apply(hub.plan.strategy, draft.append), base.frozen
-    ), state
+    hub: Hub, previous: Snapshot, answers: Mapping[str, Contribution], draft: Draft
+) -> PackedModel:
+    """This advances the strategy's state in place."""
+    base = previous.model.changing.data
 
+    def reader(name: str) -> Callable[[Segment], Array]:
+        read = hub.staging.uploads[name].read
+        return partial(hub.compressor.expand, read, base) if hub.compressor else read
 
-@dataclass(frozen=True)
-class _Expanded:
-    upload: Upload
-    compressor: Compressor
-    base: Bytes
-
-    @property
-    def samples(self) -> int:
-        return self.upload.samples
-
-    def read(self, block: Segment) -> Array:
-        return self.compressor.expand(self.upload.read, self.base, block)
+    updates = {name: Update(a.samples, reader(name)) for name, a in answers.items() if a.samples}
+    reduction = Reduction(hub.packings.changing, base, updates, previous.strategy_state)
+    changing = reduction.apply(hub.plan.strategy, draft.append)
+    return PackedModel(hub.packings, changing, previous.model.frozen)
 
 
 def _mean_metrics(answers: Mapping[str, Contribution]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.intake import Intake
-from sedna_like.federated.logic.state import Duty, Order
+from sedna_like.federated.logic.orders import Duty, Order
 from sedna_like.federated.messages import from_json, layout_from
 from sedna_like.strategies.sampling import seed_for
 from sedna_like.transport.chunks import (
@@ -151,7 +151,7 @@ class WorkerConnection:
         if self._outbox:
             return self._outbox.popleft()
         if refusal := self._hub.state.admission.refusals.get(self.name):
-            raise RefusedError(refusal)
+            raise InputError(refusal)
         orders = self._hub.state.orders_for(self.name)
         self._orders_sent = [order for order in self._orders_sent if order in orders]
         for order in orders:
@@ -198,7 +198,3 @@ class WorkerConnection:
             most = 0 if payload.digest in self._digests_sent else self._inline_up_to
             self._hub.metrics.sent.inc(describe(payload, reference, most))
         self._digests_sent = {model.changing.digest, model.frozen.digest}
-
-
-class RefusedError(InputError):
-    """Holds the whole sentence that the worker is sent."""

@@ -13,7 +13,7 @@ from sedna_like.federated.cloud.closing import close_evaluation, close_round
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.progress import TICK_SECONDS, Progress
 from sedna_like.federated.cloud.snapshot import Snapshot
-from sedna_like.federated.logic.state import Closed, Step
+from sedna_like.federated.logic.orders import Closed, Step
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.records import EvaluationRecord
 from sedna_like.storage.rounds import Best
@@ -121,14 +121,20 @@ class Driver:
         self._hub.metrics.enter("storing")
         record = close_evaluation(closed)
         await self._archive.record(self._hub.snapshot.manifest, record)
+        self._progress.evaluated(record)
         self._take_evaluation(record)
 
     def _take_evaluation(self, record: EvaluationRecord) -> None:
         self._evaluation = record
-        self._progress.evaluated(record)
+        self._hub.metrics.show_model("evaluation", record.metrics)
         best = self._best
         if best.goal and best.metric not in record.metrics:
-            logger.warning("Round %d's evaluation lacks best_metric %s.", record.round, best.metric)
+            logger.warning(
+                "Round %d's evaluation lacks best_metric %s. It has: %s.",
+                record.round,
+                best.metric,
+                ", ".join(record.metrics) or "nothing",
+            )
             return
         best.consider(record.round, record.metrics)
         if self._is_out_of_patience(record.round) and record.round < self.state.last_round:

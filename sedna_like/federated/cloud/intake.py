@@ -2,11 +2,13 @@
 
 import logging
 import time
+from functools import partial
 
 from sedna_like.errors import printable
+from sedna_like.federated.cloud.faults import Fault, FaultKind, fault_of, staging_fault
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.cloud.staging import Upload
-from sedna_like.federated.logic.state import Duty
+from sedna_like.federated.logic.orders import Duty
 from sedna_like.federated.messages import finite_metrics, report_problem
 from sedna_like.storage.records import Contribution
 from sedna_like.transport.chunks import INLINE_BYTES, Chunk, checked_data
@@ -15,8 +17,6 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Packing
 
 logger = logging.getLogger(__name__)
-
-_MAY_RECOVER = ("checksum", "estimator", "staging")
 
 
 class Intake:
@@ -33,18 +33,18 @@ class Intake:
         if not self._is_wanted(offer):
             return self._unwanted(offer)
         if problem := report_problem(offer.samples, offer.metrics):
-            return self._reject(offer.round, "invalid", problem)
+            return self._reject(offer.round, Fault(FaultKind.INVALID, problem))
         if offer.round and not offer.samples:
             return self._accept(offer, None)
         packing = self._packing_for(offer.round)
         data = offer.payload.data
         if offer.payload.size != packing.size or len(data) not in (0, packing.size):
             problem = f"it has {offer.payload.size} bytes, but the job's model has {packing.size}"
-            return self._reject(offer.round, "invalid", problem)
+            return self._reject(offer.round, Fault(FaultKind.INVALID, problem))
         try:
             upload = self._hub.staging.open(self._name, packing, offer.payload.digest)
         except OSError as error:
-            return self._reject(offer.round, *_staging_fault(error))
+            return self._reject(offer.round, staging_fault(error))
         if len(data) == packing.size:
             upload.received = 0
         elif not upload.is_whole:
@@ -77,7 +77,7 @@ class Intake:
         if failure.kind == pb.Task.EVALUATE:
             self._reject_evaluation(failure.round, printable(failure.reason))
         else:
-            self._reject(failure.round, "estimator", printable(failure.reason))
+            self._reject(failure.round, Fault(FaultKind.ESTIMATOR, printable(failure.reason)))
 
     async def _stage(
         self, offer: pb.Offer, upload: Upload, data: bytes | memoryview
@@ -87,18 +87,16 @@ class Intake:
             await upload.append(data)
             if not upload.is_whole:
                 return None
-            small = upload.packing.size <= INLINE_BYTES
-            fault = upload.fault() if small else await in_background(upload.fault)
+            check = partial(fault_of, upload, compressed=self._is_compressed(offer.round))
+            fault = check() if upload.packing.size <= INLINE_BYTES else await in_background(check)
         except OSError as error:
-            fault = _staging_fault(error)
+            fault = staging_fault(error)
         # During the check, the round may have closed or the worker begun again elsewhere.
         if not self._is_wanted(offer) or self._hub.staging.uploads.get(self._name) is not upload:
             return self._unwanted(offer)
         if fault:
             upload.received = 0
-            if fault[0] == "not_finite" and offer.round and self._hub.compressor:
-                fault = "not_finite", "it holds NaN or infinity"  # its tensors are not the model's
-            return self._reject(offer.round, *fault)
+            return self._reject(offer.round, fault)
         return self._accept(offer, upload)
 
     def _packing_for(self, round: int) -> Packing:
@@ -107,19 +105,20 @@ class Intake:
         compressor = self._hub.compressor
         return compressor.packing if compressor else self._hub.packings.changing
 
+    def _is_compressed(self, round: int) -> bool:
+        return round > 0 and self._hub.compressor is not None
+
     def _is_wanted(self, offer: pb.Offer) -> bool:
         return self._hub.state.open_poll(Duty.TRAIN, offer.round, self._name) is not None
 
     def _unwanted(self, offer: pb.Offer) -> pb.AggregatorMessage:
-        self._hub.metrics.rejected.labels("stale").inc()
+        self._hub.metrics.rejected.labels(FaultKind.STALE).inc()
         logger.warning("Round %d is not waiting for an update from '%s'.", offer.round, self._name)
         return self._verdict(f"round {offer.round} has closed without it, or has its answer")
 
     def _accept(self, offer: pb.Offer, upload: Upload | None) -> pb.AggregatorMessage:
         poll = self._hub.state.training
         assert poll is not None
-        if upload:
-            upload.samples = offer.samples
         poll.answers[self._name] = Contribution(
             samples=offer.samples,
             metrics=finite_metrics(offer.metrics),
@@ -133,10 +132,11 @@ class Intake:
         self._hub.changed.set()
         return self._verdict("")
 
-    def _reject(self, round: int, kind: str, reason: str) -> pb.AggregatorMessage:
+    def _reject(self, round: int, fault: Fault) -> pb.AggregatorMessage:
+        kind, reason = fault
         if poll := self._hub.state.open_poll(Duty.TRAIN, round, self._name):
             logger.warning("Round %d rejects the update of '%s': %s", round, self._name, reason)
-            poll.reject(self._name, reason, may_recover=kind in _MAY_RECOVER)
+            poll.reject(self._name, reason, may_recover=kind.may_recover)
             self._hub.metrics.rejected.labels(kind).inc()
             self._hub.changed.set()
         return self._verdict(reason)
@@ -150,7 +150,3 @@ class Intake:
     def _verdict(self, rejection: str) -> pb.AggregatorMessage:
         self._pending = None
         return pb.AggregatorMessage(verdict=pb.Verdict(rejection=rejection))
-
-
-def _staging_fault(error: OSError) -> tuple[str, str]:
-    return "staging", f"the aggregator could not stage it in TMPDIR ({error.strerror})"

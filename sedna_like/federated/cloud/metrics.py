@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from sedna_like.federated.cloud.faults import FaultKind
 from sedna_like.federated.messages import MAX_METRICS
 
 PHASES = ("joining", "training", "reducing", "storing", "evaluating", "releasing")
-REJECTIONS = ("checksum", "estimator", "invalid", "not_finite", "staging", "stale")
 
 
 class AggregatorMetrics:
@@ -41,7 +41,7 @@ class AggregatorMetrics:
         self._shown: dict[str, set[str]] = {}
         self.phase, self._phase_began = PHASES[0], time.monotonic()
         # A series that appears only with its first event is invisible to rate() and increase().
-        for reason in REJECTIONS:
+        for reason in FaultKind:
             self.rejected.labels(reason)
         for phase in PHASES:
             self._phase_seconds.labels(phase)

@@ -24,10 +24,10 @@ class Plan:
         )
         self.initial = None if initial_model is None else _weights_of(initial_model)
         """Dropped once round 0 is stored."""
-        self.after_round = None if after_round is None else function_of(after_round, "after_round")
+        self.after_round = None if after_round is None else _function_of(after_round, "after_round")
         self._schedule: Callable[[int], Any] = lambda _: hyperparameters or {}
         if not isinstance(hyperparameters, Mapping | None):
-            self._schedule = function_of(hyperparameters, "hyperparameters")
+            self._schedule = _function_of(hyperparameters, "hyperparameters")
         self.hyperparameters(1)
 
     def hyperparameters(self, round: int) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Plan:
         return plain | self.strategy.hyperparameters()
 
 
-def function_of(given: object, setting: str) -> Callable[..., Any]:
+def _function_of(given: object, setting: str) -> Callable[..., Any]:
     function: object = load_object(given) if isinstance(given, str) else given
     if not callable(function):
         raise InputError(f"{setting} is {given!r}. Give a function, or its file.py:Name.")

@@ -70,7 +70,6 @@ class Progress:
                 )
 
     def evaluated(self, record: EvaluationRecord) -> None:
-        self._hub.metrics.show_model("evaluation", record.metrics)
         workers, metrics = len(record.participants), _listed(record.metrics)
         logger.info("Evaluated round %d: %d workers%s.", record.round, workers, metrics)
 

@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from sedna_like.data.schema.agreement import agree
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
-from sedna_like.federated.cloud.connection import RefusedError, Stream, WorkerConnection
+from sedna_like.federated.cloud.connection import Stream, WorkerConnection
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.messages import from_json
@@ -89,10 +89,8 @@ class FederationService:
         try:
             await self._serve(hello, stream)
         except InputError as error:
-            reason = str(error)
-            if not isinstance(error, RefusedError):
-                name = printable(hello.name, 80)
-                reason = f"Worker '{name}' cannot join job '{self._hub.settings.job}': {error}"
+            name = printable(hello.name, 80)
+            reason = f"Worker '{name}' cannot join job '{self._hub.settings.job}': {error}"
             logger.warning("%s", reason)
             await stream.write(pb.AggregatorMessage(refusal=pb.Refusal(reason=reason)))
 
@@ -163,9 +161,12 @@ class FederationService:
         _check_description_size(len(hello.data_description), "its columns and labels take")
         description = from_json(hello.data_description, Description)
         state = self._hub.state
-        if state.schema is None and description != Description():
+        if state.schema is not None or description == Description():
+            return description
+        sites = {name: other.description for name, other in state.applicants.items()}
+        # Most sites describe their data alike, and then cannot make the schema grow.
+        if description not in sites.values():
             # A schema that outgrew a message would shut out every worker, not just this one.
-            sites = {name: other.description for name, other in state.applicants.items()}
             schema = msgspec.json.encode(agree(sites | {hello.name: description}))
             _check_description_size(len(schema), "with its labels, the job's schema would take")
         return description

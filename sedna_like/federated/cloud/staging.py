@@ -6,16 +6,15 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
-from sedna_like.weights.layout import Array, is_float
+from sedna_like.weights.layout import Array
 from sedna_like.weights.packing import Bytes, Packing, Segment, allocate
 
 MEMORY_BUDGET_BYTES = 256 * 2**20
 MAX_STAGED_BYTES = 2**40
-_CHECK_ELEMENTS = 2**18
 
 
 class _Spill:
@@ -49,15 +48,37 @@ class _Spill:
             self._file.close()
 
 
+@dataclass(frozen=True)
+class _OnDisk:
+    spill: _Spill
+    start: int
+
+    async def write(self, offset: int, data: bytes | memoryview) -> None:
+        await self.spill.write(self.start + offset, data)
+
+    def read(self, block: Segment) -> Array:
+        return self.spill.read(self.start + block.offset, block.nbytes).view(block.dtype)
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    buffer: Bytes
+
+    async def write(self, offset: int, data: bytes | memoryview) -> None:
+        self.buffer[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+
+    def read(self, block: Segment) -> Array:
+        return block.view(self.buffer)
+
+
+@dataclass
 class Upload:
     """One worker's update, from its first byte until its round is reduced."""
 
-    def __init__(self, packing: Packing, digest: str, place: Bytes | tuple[_Spill, int]) -> None:
-        self.packing = packing
-        self.digest = digest
-        self.place = place
-        self.received = 0
-        self.samples = 0
+    packing: Packing
+    digest: str
+    place: _InMemory | _OnDisk
+    received: int = 0
 
     @property
     def is_whole(self) -> bool:
@@ -65,43 +86,18 @@ class Upload:
 
     async def append(self, data: bytes | memoryview) -> None:
         offset = self.received
-        if isinstance(self.place, tuple):
-            spill, start = self.place
-            await spill.write(start + offset, data)
-        else:
-            self.place[offset : offset + len(data)] = np.frombuffer(data, np.uint8)
+        await self.place.write(offset, data)
         self.received = offset + len(data)
 
     def read(self, block: Segment) -> Array:
-        if isinstance(self.place, tuple):
-            spill, start = self.place
-            return spill.read(start + block.offset, block.nbytes).view(block.dtype)
-        return block.view(self.place)
-
-    def fault(self) -> tuple[str, str] | None:
-        """Check a whole upload. Return the kind of its fault and the reason, if it has one."""
-        digest, first_bad = xxhash.xxh3_128(), None
-        for segment in self.packing.segments:
-            floats = is_float(segment.dtype.name)
-            for block in segment.blocks(_CHECK_ELEMENTS):
-                values = self.read(block)
-                digest.update(values.view(np.uint8).data)
-                if floats and first_bad is None and not (finite := np.isfinite(values)).all():
-                    first_bad = block.offset + int(finite.argmin()) * block.dtype.itemsize
-        if digest.hexdigest() != self.digest:
-            return "checksum", "its bytes do not match their digest"
-        if first_bad is not None:
-            position = self.packing.position_at(first_bad)
-            return "not_finite", f"tensor {position} holds NaN or infinity"
-        return None
+        return self.place.read(block)
 
 
 class Staging:
     """The uploads of one round, at most one for each worker."""
 
-    def __init__(self, budget: int = MEMORY_BUDGET_BYTES) -> None:
+    def __init__(self) -> None:
         self.uploads: dict[str, Upload] = {}
-        self._budget = budget
         self._memory_used = 0
         self._spill: _Spill | None = None
         self._spill_used = 0
@@ -124,12 +120,12 @@ class Staging:
         if self._spill:
             self._spill.close()
 
-    def _reserve(self, size: int) -> Bytes | tuple[_Spill, int]:
-        if self._memory_used + size <= self._budget:
+    def _reserve(self, size: int) -> _InMemory | _OnDisk:
+        if self._memory_used + size <= MEMORY_BUDGET_BYTES:
             self._memory_used += size
-            return allocate(size)
+            return _InMemory(allocate(size))
         if self._spill_used + size > MAX_STAGED_BYTES:
             raise OSError(errno.EDQUOT, f"a round may stage {MAX_STAGED_BYTES:,} bytes at most")
         self._spill = self._spill or _Spill()
         self._spill_used += size
-        return self._spill, self._spill_used - size
+        return _OnDisk(self._spill, self._spill_used - size)

@@ -19,8 +19,7 @@ class Applicant:
 
 
 class Admission:
-    def __init__(self, job: str) -> None:
-        self._job = job
+    def __init__(self) -> None:
         self.applicants: dict[str, Applicant] = {}
         self.refusals: dict[str, str] = {}
         self.schema: Schema | None = None
@@ -38,10 +37,10 @@ class Admission:
             self._refuse(
                 name,
                 f"{difference}. Run the same estimator on every site, or start a new job with "
-                "another --job name.",
+                "another --job or --store.",
             )
         return None
 
     def _refuse(self, name: str, reason: str) -> None:
         del self.applicants[name]
-        self.refusals[name] = f"Worker '{name}' cannot join job '{self._job}': {reason}"
+        self.refusals[name] = reason

@@ -66,7 +66,7 @@ class Founding:
                 f"No worker could give a starting model{named(self.failed_donors)}. "
                 "Fix the estimator's first weights, or give initial_model."
             )
-        first = min((name for name in donors if not roster.absence(name, now)), default=None)
+        first = min(donors & roster.remaining(now), default=None)
         return Poll(0, [first], now, self._timeout) if first else None
 
     def _choose_layout(self, offers: Mapping[str, Layout]) -> Layout:

@@ -29,6 +29,10 @@ class Roster:
             return f"lost: no connection for {self._lost_after:g} s"
         return None
 
+    def remaining(self, now: float) -> set[str]:
+        """Return those who are not lost."""
+        return {name for name in self.members if not self.absence(name, now)}
+
     def is_connected(self, name: str) -> bool:
         return self.members[name].away_since is None
 

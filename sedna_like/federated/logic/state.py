@@ -5,15 +5,15 @@ that reconnects needs no replay, and `advance` says what the aggregator should d
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.founding import Founding
+from sedna_like.federated.logic.orders import Closed, Duty, Order, Step
 from sedna_like.federated.logic.polls import Poll, named
 from sedna_like.federated.logic.roster import Member, Roster
 from sedna_like.settings import AggregatorSettings
@@ -22,40 +22,11 @@ from sedna_like.strategies.sampling import sample
 from sedna_like.weights.layout import Layout
 
 
-class Duty(Enum):
-    DESCRIBE = auto()
-    BUILD = auto()
-    DONATE = auto()
-    EVALUATE = auto()
-    TRAIN = auto()
-    FINISH = auto()
-
-
-class Order(NamedTuple):
-    duty: Duty
-    round: int = 0
-    attempt: int = 0
-
-
-class Step(Enum):
-    STORE_EVALUATION = auto()
-    STORE_ROUND = auto()
-
-
-@dataclass(frozen=True)
-class Closed:
-    """A poll that takes no more answers, and is to be stored."""
-
-    step: Step
-    poll: Poll[Contribution]
-    absent: dict[str, str]
-
-
 class JobState:
     def __init__(self, settings: AggregatorSettings, now: float, initial: Layout | None) -> None:
         self.settings = settings
         self.roster = Roster(settings.lost_after)
-        self.admission = Admission(settings.job)
+        self.admission = Admission()
         self.stored_round: int | None = None
         self.last_round = settings.rounds
         """Lowered to stop early."""
@@ -233,8 +204,7 @@ class JobState:
     def _advance_founding(self, founding: Founding, now: float) -> Closed | None:
         late = now >= founding.deadline
         needed = self.quorum() if late else self.settings.workers
-        founders = [name for name in self.roster.members if not self.roster.absence(name, now)]
-        if self.schema is not None and not founders and not self.applicants:
+        if self.schema is not None and not self.roster.remaining(now) and not self.applicants:
             # Nothing is stored yet, so those who come next need not match those who have gone.
             self.admission.schema = self.admission.layout = self.training = None
             self.roster.members.clear()
@@ -243,8 +213,7 @@ class JobState:
             for name in list(self.applicants):
                 self._review(name)
             self.revision += 1
-        founders = [name for name in self.roster.members if not self.roster.absence(name, now)]
-        enough = self.training is not None or len(founders) >= needed
+        enough = self.training is not None or len(self.roster.remaining(now)) >= needed
         poll = founding.donation(self.training, self.roster, now) if enough else None
         self.revision += poll is not self.training
         if poll is None:
