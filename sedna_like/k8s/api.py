@@ -10,7 +10,7 @@ from kubernetes import client, config
 
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
 from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
-from sedna_like.k8s.templates import Object
+from sedna_like.k8s.objects import Object
 
 TIMEOUT_SECONDS = 15
 MANAGER = "sedna-like"

@@ -12,7 +12,8 @@ from sedna_like.k8s.keys import Files, issue_keys
 from sedna_like.k8s.manifests import manifests
 from sedna_like.k8s.names import JOB_LABEL, aggregator_name, tls_name
 from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
-from sedna_like.k8s.templates import Object, overlay
+from sedna_like.k8s.objects import Object, annotation_of, condition_of, has_ended, is_going, is_owned
+from sedna_like.k8s.templates import overlay
 
 _DIGEST = f"{GROUP}/digest"
 _GENERATION = f"{GROUP}/generation"
@@ -20,20 +21,6 @@ _GENERATION = f"{GROUP}/generation"
 
 class NameTakenError(InputError):
     """An object that the job needs exists, and belongs to something else."""
-
-
-def is_owned(child: Object, owner: Object) -> bool:
-    references = child["metadata"].get("ownerReferences", [])
-    return any(reference["uid"] == owner["metadata"]["uid"] for reference in references)
-
-
-def condition_of(item: Object, kind: str, status: str = "True") -> Object | None:
-    conditions = item.get("status", {}).get("conditions", [])
-    return next((c for c in conditions if (c["type"], c["status"]) == (kind, status)), None)
-
-
-def has_ended(batch_job: Object) -> bool:
-    return bool(condition_of(batch_job, "Complete") or condition_of(batch_job, "Failed"))
 
 
 def batch_jobs_of(api: Api, resource: Object) -> dict[str, Object]:
@@ -86,9 +73,9 @@ def apply_children(
 
 def _is_rerun(aggregator: Object | None, generation: str) -> bool:
     """A finished job has been edited. Workers that still run are about to exit, so none stays."""
-    if aggregator is None or "deletionTimestamp" in aggregator["metadata"]:
+    if aggregator is None or is_going(aggregator):
         return False
-    is_edited = aggregator["metadata"].get("annotations", {}).get(_GENERATION) != generation
+    is_edited = annotation_of(aggregator, _GENERATION) != generation
     return is_edited and condition_of(aggregator, "Complete") is not None
 
 
@@ -101,11 +88,10 @@ def _stamped(batch_job: Object, generation: str, suspend: bool) -> Object:
 
 def _can_stay(old: Object, new: Object) -> bool:
     """A Job's template cannot be changed, and one that has ended runs again for a new spec."""
-    if "deletionTimestamp" in old["metadata"]:
+    if is_going(old):
         return False
-    was, now = old["metadata"].get("annotations", {}), new["metadata"]["annotations"]
     decisive = _GENERATION if has_ended(old) else _DIGEST
-    return bool(was.get(decisive) == now[decisive])
+    return annotation_of(old, decisive) == annotation_of(new, decisive)
 
 
 def _remove_former_sites(api: Api, resource: Object, wanted: list[Object]) -> None:

@@ -4,7 +4,8 @@ from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
 from sedna_like.k8s.resource import FederatedJob, Pod, Site, settings_in
-from sedna_like.k8s.templates import Object, overlay
+from sedna_like.k8s.objects import Object
+from sedna_like.k8s.templates import overlay
 
 GRPC_PORT = 7363
 METRICS_PORT = 7364

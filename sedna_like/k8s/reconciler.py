@@ -10,17 +10,14 @@ from sedna_like.k8s.api import MANAGER, Api, RefusedError
 from sedna_like.k8s.children import (
     NameTakenError,
     apply_children,
-    batch_jobs_of,
-    condition_of,
-    has_ended,
-)
+    batch_jobs_of)
 from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import JOB_LABEL
 from sedna_like.k8s.progress import read_progress
 from sedna_like.k8s.resource import API_VERSION, KIND, FederatedJob
-from sedna_like.k8s.status import Report, assess, status_of, timestamp
-from sedna_like.k8s.templates import Object
+from sedna_like.k8s.status import Report, assess, status_of
+from sedna_like.k8s.objects import Object, condition_of, has_ended, is_going, timestamp
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ class Reconciler:
     def reconcile(self) -> bool:
         """Return whether the job is in motion, and so worth another look soon."""
         resource = self._api.get(KIND, self._name)
-        if resource is None or "deletionTimestamp" in resource["metadata"]:
+        if resource is None or is_going(resource):
             return False
         now = datetime.now(UTC)
         if succeeded := _current(resource, "Succeeded"):
@@ -85,7 +82,7 @@ class Reconciler:
         for pod in sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"]):
             for owner in pod["metadata"].get("ownerReferences", []):
                 by_owner[owner["uid"]].append(pod)
-        staying = (job for job in batch_jobs.values() if "deletionTimestamp" not in job["metadata"])
+        staying = (job for job in batch_jobs.values() if not is_going(job))
         return [Member(job, by_owner[job["metadata"]["uid"]]) for job in staying]
 
     def _exists(self, kind: str, name: str) -> bool:

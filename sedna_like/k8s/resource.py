@@ -12,7 +12,8 @@ from msgspec import Meta, field
 
 from sedna_like.backend.settings import BackendSettings
 from sedna_like.errors import InputError, printable
-from sedna_like.k8s.templates import Object, overlay
+from sedna_like.k8s.objects import Object
+from sedna_like.k8s.templates import overlay
 from sedna_like.reading import ReadingSettings
 from sedna_like.settings import Address, AggregatorSettings, WorkerSettings
 from sedna_like.strategies.catalogue import create_strategy

@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from sedna_like.errors import printable
-from sedna_like.k8s.children import condition_of
+from sedna_like.k8s.objects import condition_of
 from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
-from sedna_like.k8s.templates import Object
+from sedna_like.k8s.objects import Object, timestamp
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 
@@ -89,10 +89,6 @@ def status_of(resource: Object, report: Report, now: datetime) -> Object:
             condition("Degraded", report.problem is not None, report.problem or nothing),
         ],
     }
-
-
-def timestamp(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _quorum(job: FederatedJob) -> int:

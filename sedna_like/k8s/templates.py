@@ -3,9 +3,7 @@
 from typing import Any
 
 from sedna_like.errors import InputError
-
-Object = dict[str, Any]
-"""A Kubernetes object, or a part of one, as JSON."""
+from sedna_like.k8s.objects import Object
 
 _MERGED_BY_NAME = ("containers", "initContainers")
 # Not merged, because a volume or a variable has only one source.
