@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check lint proto constraints chaos bench
+.PHONY: demo test check check-oldest lint proto constraints chaos bench
 
 demo: .venv/installed
 	$(BIN)/sedna-like demo
@@ -12,6 +12,9 @@ test: lint .tools/installed
 
 check: lint
 	$(BIN)/pytest -n 2 -m "not slow"
+
+check-oldest: .tools/oldest/installed
+	.tools/oldest/bin/pytest -n 2 -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -46,6 +49,13 @@ $(BIN)/python:
 
 .tools/installed: scripts/install_servers.py | .venv/installed-dev
 	$(BIN)/python scripts/install_servers.py .tools
+	touch $@
+
+# Each lower bound of pyproject.toml, as an exact version.
+.tools/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	grep -oE '[A-Za-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/bounds.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/bounds.txt -e ".[dev]"
 	touch $@
 
 # Flower needs an older protobuf than TensorFlow does, so it gets an environment of its own.
