@@ -1,16 +1,19 @@
 import json
 import re
 import signal
+import subprocess
 import sys
 from datetime import datetime
 
 import numpy as np
 import pytest
 import yaml
+from prometheus_client import generate_latest
 
 from sedna_like.cli.app import run
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.edge.metrics import WorkerMetrics
+from sedna_like.inference.metrics import EdgeMetrics, ServerMetrics
 from tests.support.cluster import CHART, tool
 from tests.support.processes import ROOT
 from tests.support.waiting import free_address
@@ -79,6 +82,13 @@ def test_each_alert_fires_when_it_should_and_only_then(start):
     [suite] = yaml.safe_load(cases.read_text())["tests"]
     fired = {case["alertname"] for case in suite["alert_rule_test"] if "exp_alerts" in case}
     assert fired == {rule["alert"] for rule in group["rules"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metrics", [AggregatorMetrics, WorkerMetrics, EdgeMetrics, ServerMetrics])
+def test_the_names_follow_the_conventions_of_prometheus(metrics):
+    exposition = generate_latest(metrics().registry)
+    subprocess.run([tool("promtool"), "check", "metrics"], input=exposition, check=True)
 
 
 def test_the_manual_lists_every_metric():
