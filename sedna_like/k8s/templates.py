@@ -9,6 +9,8 @@ _MERGED_BY_NAME = ("containers", "initContainers")
 # Not merged, because a volume or a variable has only one source.
 _REPLACED_BY_NAME = ("env", "volumes")
 _APPENDED = ("envFrom", "imagePullSecrets", "ports", "tolerations", "volumeMounts")
+# Their keys are the user's words, so a label called env is not a list of variables.
+_MAPS = ("annotations", "labels", "nodeSelector")
 
 
 def overlay(base: Object, top: Object) -> Object:
@@ -18,7 +20,7 @@ def overlay(base: Object, top: Object) -> Object:
 
 def _merged(key: str, base: Any, top: Any) -> Any:
     if isinstance(base, dict) and isinstance(top, dict):
-        return overlay(base, top)
+        return base | top if key in _MAPS else overlay(base, top)
     if isinstance(base, dict):
         raise InputError(f"In a pod template, {key} must be an object. Check its indentation.")
     if key not in (*_MERGED_BY_NAME, *_REPLACED_BY_NAME, *_APPENDED):
