@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,8 @@ import urllib3
 from kubernetes import client, config
 
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
-from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
 from sedna_like.k8s.objects import Object
+from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
 
 TIMEOUT_SECONDS = 15
 MANAGER = "sedna-like"
@@ -32,9 +33,9 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 class RefusedError(SednaLikeError):
     """The API server has understood a request, and said no."""
 
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+
+class NotFoundError(RefusedError):
+    pass
 
 
 def is_in_pod() -> bool:
@@ -64,10 +65,8 @@ class Api:
         accept = _METADATA_ONLY if metadata_only else "application/json"
         try:
             return dict(json.loads(self._call("GET", kind, name, accept=accept)))
-        except RefusedError as error:
-            if error.code == 404:
-                return None
-            raise
+        except NotFoundError:
+            return None
 
     def find(self, kind: str, **query: str) -> list[Object]:
         return list(json.loads(self._call("GET", kind, query=query))["items"])
@@ -87,7 +86,8 @@ class Api:
 
     def delete(self, kind: str, name: str) -> None:
         """An object stays until its dependents have gone, so no successor runs beside them."""
-        self._call("DELETE", kind, name, query={"propagationPolicy": "Foreground"})
+        with suppress(NotFoundError):
+            self._call("DELETE", kind, name, query={"propagationPolicy": "Foreground"})
 
     def fetch_from_pod(self, pod: str, port: int, path: str) -> bytes:
         return self._call("GET", "Pod", f"{pod}:{port}/proxy{path}", accept="*/*")
@@ -121,9 +121,16 @@ class Api:
             raise UnavailableError(f"Cannot reach the API server at {host}: {error}.") from error
         if response.status < 300:
             return content
-        is_json = content.startswith(b"{")
-        message = json.loads(content)["message"] if is_json else content.decode(errors="replace")
+        message = _message_in(content)
         # An apply that does not fit the object's schema is answered with 500.
         if response.status in (409, 429) or (response.status >= 500 and "typed" not in message):
             raise UnavailableError(f"The API server at {host} answers: {message}.")
-        raise RefusedError(response.status, message.strip())
+        raise (NotFoundError if response.status == 404 else RefusedError)(message)
+
+
+def _message_in(content: bytes) -> str:
+    """A proxy in front of the API server does not answer with a Status object."""
+    try:
+        return str(json.loads(content)["message"])
+    except (ValueError, KeyError, TypeError):
+        return content.decode(errors="replace").strip()

@@ -10,13 +10,22 @@ from sedna_like.k8s.api import Api
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, issue_keys
 from sedna_like.k8s.manifests import manifests
-from sedna_like.k8s.names import JOB_LABEL, aggregator_name, tls_name
+from sedna_like.k8s.names import JOB_LABEL, aggregator_name, authority_name, tls_name, worker_name
+from sedna_like.k8s.objects import (
+    Object,
+    annotation_of,
+    condition_of,
+    has_ended,
+    is_going,
+    is_owned,
+)
 from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
-from sedna_like.k8s.objects import Object, annotation_of, condition_of, has_ended, is_going, is_owned
 from sedna_like.k8s.templates import overlay
 
 _DIGEST = f"{GROUP}/digest"
 _GENERATION = f"{GROUP}/generation"
+# On the authority's Secret. The operator cannot list Secrets, and an external site has no Job.
+_SITES = f"{GROUP}/sites"
 
 
 class NameTakenError(InputError):
@@ -54,9 +63,14 @@ def apply_children(
     found = [current(each["kind"], each["metadata"]["name"]) for each in wanted]
     generation = str(metadata["generation"])
     is_rerun = _is_rerun(current("Job", aggregator_name(job.name)), generation)
+    # Before the record of the sites is replaced.
+    _remove_former_keys(api, resource, job, current("Secret", authority_name(job.name)))
     outdated = []
     for child, old in zip(wanted, found, strict=True):
-        if child["kind"] == "Job":
+        if (child["kind"], child["metadata"]["name"]) == ("Secret", authority_name(job.name)):
+            sites = ",".join(site.name for site in job.spec.sites)
+            child = overlay(child, {"metadata": {"annotations": {_SITES: sites}}})
+        elif child["kind"] == "Job":
             child = _stamped(child, generation, suspend)
             if old is not None and (is_rerun or not _can_stay(old, child)):
                 outdated.append(child["metadata"]["name"])
@@ -67,7 +81,7 @@ def apply_children(
     # The aggregator goes last, because it is what tells a restarted operator of a rerun.
     for name in reversed(outdated):
         api.delete("Job", name)
-    _remove_former_sites(api, resource, wanted)
+    _remove_former_jobs(api, resource, wanted)
     return not outdated
 
 
@@ -94,12 +108,17 @@ def _can_stay(old: Object, new: Object) -> bool:
     return annotation_of(old, decisive) == annotation_of(new, decisive)
 
 
-def _remove_former_sites(api: Api, resource: Object, wanted: list[Object]) -> None:
-    names = {(each["kind"], each["metadata"]["name"]) for each in wanted}
-    for name in batch_jobs_of(api, resource):
-        if ("Job", name) not in names:
-            # The key goes first, because only the Job reminds us of it.
-            secret = tls_name(name)
-            if ("Secret", secret) not in names and api.get("Secret", secret, metadata_only=True):
-                api.delete("Secret", secret)
-            api.delete("Job", name)
+def _remove_former_keys(
+    api: Api, resource: Object, job: FederatedJob, authority: Object | None
+) -> None:
+    recorded = annotation_of(authority, _SITES).split(",") if authority else []
+    for site in set(recorded) - {site.name for site in job.spec.sites}:
+        secret = api.get("Secret", tls_name(worker_name(job.name, site)), metadata_only=True)
+        if secret and is_owned(secret, resource):
+            api.delete("Secret", secret["metadata"]["name"])
+
+
+def _remove_former_jobs(api: Api, resource: Object, wanted: list[Object]) -> None:
+    names = {each["metadata"]["name"] for each in wanted if each["kind"] == "Job"}
+    for name in batch_jobs_of(api, resource).keys() - names:
+        api.delete("Job", name)

@@ -7,10 +7,12 @@ from typing import Any
 
 import kopf
 from kubernetes.client import ApiClient
+from kubernetes.client.rest import should_bypass_proxies
 
 from sedna_like.errors import InputError, SednaLikeError
-from sedna_like.k8s.api import MANAGER, Api, RefusedError, load_configuration
+from sedna_like.k8s.api import MANAGER, Api, NotFoundError, RefusedError, load_configuration
 from sedna_like.k8s.images import Images
+from sedna_like.k8s.objects import Object
 from sedna_like.k8s.reconciler import Reconciler
 from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
 from sedna_like.settings import Address
@@ -56,21 +58,18 @@ class _Followers:
     async def notice(self, event: kopf.RawEvent, **_: Any) -> None:
         resource: Any = event["object"]
         metadata = resource["metadata"]
-        uid = metadata["uid"]
-        if event["type"] == "DELETED":
-            if uid in self._following:
-                self._following.pop(uid)[0].cancel()
-        elif uid not in self._following:
+        if (uid := metadata["uid"]) not in self._following:
             edited = asyncio.Event()
-            follow = self._follow(metadata["namespace"], metadata["name"], edited)
-            self._following[uid] = asyncio.create_task(follow), edited
+            self._following[uid] = asyncio.create_task(self._follow(metadata, edited)), edited
         elif metadata["generation"] != resource.get("status", {}).get("observedGeneration"):
             self._following[uid][1].set()
 
-    async def _follow(self, namespace: str, name: str, edited: asyncio.Event) -> None:
-        # It polls, because a round's progress is in the metrics, which cannot be watched.
-        reconciler = Reconciler(Api(self._connection, namespace), name, self._images)
-        while True:
+    async def _follow(self, metadata: Object, edited: asyncio.Event) -> None:
+        namespace, name, uid = metadata["namespace"], metadata["name"], metadata["uid"]
+        reconciler = Reconciler(Api(self._connection, namespace), name, uid, self._images)
+        # It polls, because a round's progress is in the metrics, which cannot be watched. That is
+        # also how it ends: kopf does not report a deletion that falls between two watches.
+        while not reconciler.is_deleted:
             edited.clear()
             try:
                 is_active = await asyncio.to_thread(reconciler.reconcile)
@@ -80,6 +79,7 @@ class _Followers:
                 is_active = is_ours
             with suppress(TimeoutError):
                 await asyncio.wait_for(edited.wait(), ACTIVE_SECONDS if is_active else IDLE_SECONDS)
+        del self._following[uid]
 
 
 def _check_access(api: Api) -> None:
@@ -89,7 +89,7 @@ def _check_access(api: Api) -> None:
     except RefusedError as error:
         remedy = (
             "Install the chart, which defines the resource."
-            if error.code == 404
+            if isinstance(error, NotFoundError)
             else "Give --namespace, or use credentials with the rights of the chart's Role."
         )
         raise InputError(f"Cannot list {PLURAL}: {error}. {remedy}") from error
@@ -98,9 +98,9 @@ def _check_access(api: Api) -> None:
 def _login(**_: Any) -> kopf.ConnectionInfo:
     """Called again when a token expires. kopf's own login prefers a pod's token to KUBECONFIG."""
     configuration = load_configuration()
-    scheme, _space, token = (configuration.get_api_key_with_prefix("BearerToken") or "").partition(
-        " "
-    )
+    authorization = configuration.get_api_key_with_prefix("BearerToken") or ""
+    scheme, _space, token = authorization.partition(" ")
+    is_direct = should_bypass_proxies(configuration.host, configuration.no_proxy or "")
     return kopf.ConnectionInfo(
         server=configuration.host,
         ca_path=configuration.ssl_ca_cert,
@@ -109,4 +109,5 @@ def _login(**_: Any) -> kopf.ConnectionInfo:
         token=token or None,
         certificate_path=configuration.cert_file,
         private_key_path=configuration.key_file,
+        proxy_url=None if is_direct else configuration.proxy,
     )

@@ -7,17 +7,14 @@ from functools import cache
 
 from sedna_like.errors import InputError
 from sedna_like.k8s.api import MANAGER, Api, RefusedError
-from sedna_like.k8s.children import (
-    NameTakenError,
-    apply_children,
-    batch_jobs_of)
+from sedna_like.k8s.children import NameTakenError, apply_children, batch_jobs_of
 from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import JOB_LABEL
+from sedna_like.k8s.objects import Object, condition_of, has_ended, is_going, timestamp
 from sedna_like.k8s.progress import read_progress
 from sedna_like.k8s.resource import API_VERSION, KIND, FederatedJob
 from sedna_like.k8s.status import Report, assess, status_of
-from sedna_like.k8s.objects import Object, condition_of, has_ended, is_going, timestamp
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +26,11 @@ FAREWELL = timedelta(minutes=5)
 class Reconciler:
     """What it remembers only saves requests, so the operator may restart at any time."""
 
-    def __init__(self, api: Api, name: str, images: Images) -> None:
+    def __init__(self, api: Api, name: str, uid: str, images: Images) -> None:
+        self.is_deleted = False
         self._api = api
         self._name = name
+        self._uid = uid
         self._images = images
         self._applied: object = None
         self._resync_at = datetime.now(UTC)
@@ -39,7 +38,9 @@ class Reconciler:
     def reconcile(self) -> bool:
         """Return whether the job is in motion, and so worth another look soon."""
         resource = self._api.get(KIND, self._name)
-        if resource is None or is_going(resource):
+        # A successor of the same name has its own reconciler, and two would both make keys.
+        if resource is None or resource["metadata"]["uid"] != self._uid or is_going(resource):
+            self.is_deleted = True
             return False
         now = datetime.now(UTC)
         if succeeded := _current(resource, "Succeeded"):

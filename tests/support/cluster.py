@@ -83,8 +83,9 @@ class Cluster:
         for process in reversed(self._processes):
             process.kill()
 
-    def write_kubeconfig(self, path, token):
+    def write_kubeconfig(self, path, token, route=None):
         server = {"server": f"https://{self.address}", "certificate-authority": str(self.ca_file)}
+        server |= route or {}
         content = {
             "clusters": [{"name": "test", "cluster": server}],
             "users": [{"name": "test", "user": {"token": token}}],

@@ -1,5 +1,6 @@
 """One cluster for all of these tests, with the chart installed as it comes."""
 
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -37,3 +38,12 @@ def namespace(cluster, kubelet):
     yield namespace
     print(namespace.describe())
     namespace.kubectl("delete", "federatedlearningjobs,deployments,jobs", "--all", "--wait=false")
+
+
+@pytest.fixture
+def unserved(namespace, kubelet):
+    """A namespace, while the cluster's own operator is paused."""
+    [operator] = kubelet.pods_of("sedna-like")
+    operator.signal(signal.SIGSTOP)
+    yield namespace
+    operator.signal(signal.SIGCONT)

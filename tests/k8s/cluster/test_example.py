@@ -73,7 +73,7 @@ def test_it_trains_though_the_aggregator_and_the_operator_are_killed(
 ):
     aggregator = start_example(namespace)
     wait_for_workers(namespace)
-    secrets = {name: secret["data"] for name, secret in namespace.find("secrets").items()}
+    secrets = namespace.secrets()
     [operator] = kubelet.pods_of("sedna-like")
     lives = len(operator.processes)
     aggregator.processes[-1].wait_for_line("Stored round 5 of 10")
@@ -85,4 +85,4 @@ def test_it_trains_though_the_aggregator_and_the_operator_are_killed(
     assert "Resuming after round" in namespace.pods("smartwatch-aggregator")[-1].log
     assert len(operator.processes) == lives + 1
     assert len(namespace.pods("smartwatch-worker")) == 4
-    assert {name: secret["data"] for name, secret in namespace.find("secrets").items()} == secrets
+    assert namespace.secrets() == secrets

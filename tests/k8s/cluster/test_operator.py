@@ -2,16 +2,16 @@
 
 import base64
 import json
-import signal
 import sys
 
 import pytest
 
 from sedna_like import Checkpoints
 from tests.support.cluster import CHART
+from tests.support.proxy import Proxy
 from tests.support.resources import MODEL, held_from, resource
 from tests.support.services import LOAD_BALANCER
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_address, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 
@@ -37,7 +37,7 @@ def test_an_evicted_aggregator_resumes_and_the_eviction_does_not_count(namespace
 def test_an_edit_replaces_what_it_concerns_and_keeps_the_keys(namespace):
     namespace.apply(resource(["a", {"name": "b", **held_from(1)}, "c"]))
     namespace.wait_for(workers="3/3")
-    jobs, secrets = namespace.find("jobs"), namespace.find("secrets")
+    jobs, secrets = namespace.find("jobs"), namespace.secrets()
     namespace.apply(resource(["a", "b"], aggregator={"lostAfter": 2}))
     namespace.wait_for(phase="Succeeded", round=3)
     now = namespace.find("jobs")
@@ -45,7 +45,22 @@ def test_an_edit_replaces_what_it_concerns_and_keeps_the_keys(namespace):
     kept = [name for name in now if now[name]["metadata"]["uid"] == jobs[name]["metadata"]["uid"]]
     assert kept == ["job-worker-a"]
     del secrets["job-worker-c-tls"]
-    assert namespace.find("secrets") == secrets
+    assert namespace.secrets() == secrets
+
+
+def test_the_key_of_an_external_site_goes_with_the_site(namespace):
+    def apply(*names):
+        sites = [{"name": name, "external": True} for name in names]
+        namespace.apply(resource(sites, outside={"address": "fl.example.test:443"}))
+        namespace.wait_for(workers=f"0/{len(names)}")
+
+    def keys():
+        return [name for name in namespace.secrets() if "worker" in name]
+
+    apply("a", "b")
+    assert keys() == ["job-worker-a-tls", "job-worker-b-tls"]
+    apply("a")
+    wait_until(lambda: keys() == ["job-worker-a-tls"], "the key to go")
 
 
 def test_a_finished_job_goes_on_with_more_rounds_though_a_worker_is_still_exiting(namespace):
@@ -60,14 +75,14 @@ def test_a_finished_job_goes_on_with_more_rounds_though_a_worker_is_still_exitin
 def test_a_deleted_certificate_is_issued_again_and_its_pod_replaced(namespace):
     namespace.apply(resource(["a", {"name": "b", **held_from(2)}]))
     namespace.wait_for(round=1)
-    before = namespace.find("secrets")
+    before = namespace.secrets()
     namespace.kubectl("delete", "secret", "job-worker-a-tls")
     # Any edit spares the wait for the next full pass.
     namespace.kubectl("patch", "flj", "job", "--type=merge", "-p", '{"spec": {"backoffLimit": 5}}')
     wait_until(lambda: len(namespace.pods("job-worker-a")) == 2, "another worker")
     namespace.release()
     namespace.wait_for(phase="Succeeded", round=3)
-    now = namespace.find("secrets")
+    now = namespace.secrets()
     assert [name for name in before if now[name] != before[name]] == ["job-worker-a-tls"]
     assert len(namespace.pods()) == 4
 
@@ -118,20 +133,22 @@ def test_rendered_manifests_train_without_the_operator(namespace, command, tmp_p
 
 
 @pytest.fixture
-def unserved(namespace, kubelet):
-    """A namespace, while the cluster's own operator is paused."""
-    [operator] = kubelet.pods_of("sedna-like")
-    operator.signal(signal.SIGSTOP)
-    yield namespace
-    operator.signal(signal.SIGCONT)
+def behind_a_proxy(cluster, tmp_path):
+    """A kubeconfig whose server only its proxy can reach."""
+    hidden = free_address()
+    with Proxy({hidden: cluster.address}) as proxy:
+        route = {"server": f"https://{hidden}", "proxy-url": f"http://{proxy.address}"}
+        yield cluster.write_kubeconfig(tmp_path / "kubeconfig", cluster.token, route)
 
 
-def test_an_operator_runs_from_a_kubeconfig_as_a_user_without_a_name(unserved, cluster, start):
+def test_an_operator_runs_from_a_kubeconfig_as_a_user_without_a_name(
+    unserved, behind_a_proxy, start
+):
     nameless = "import pwd; pwd.getpwuid = {}.__getitem__; import sedna_like.__main__"
     no_names = dict.fromkeys(("LOGNAME", "USER", "LNAME", "USERNAME"), "")
     operator = start(
         *(sys.executable, "-c", nameless, "operator", "--namespace", unserved.name),
-        env={"KUBECONFIG": cluster.kubeconfig, **no_names},
+        env={"KUBECONFIG": behind_a_proxy, "no_proxy": "", **no_names},
     )
     unserved.apply(resource([{"name": "a", **held_from(2)}]))
     unserved.wait_for(phase="Running", round=1, workers="1/1")
