@@ -37,6 +37,9 @@ SPEC_RULES = {
     "!has(self.aggregator.patience)": (
         "give bestMetric with its direction, such as max:accuracy or min:loss"
     ),
+    "!has(self.aggregator.hyperparameters) || !has(self.aggregator.hyperparameterSchedule)": (
+        "give the aggregator either hyperparameters or a hyperparameterSchedule"
+    ),
     **{
         f"has(self.worker.{field}) || self.sites.all(s, s.external || has(s.{field}))": (
             f"give {field} in worker, or in every site"

@@ -1,5 +1,5 @@
 # Four clinics train on the demo's smartwatch recordings. It applies as it is, in any namespace.
-apiVersion: sedna-like.io/v1alpha1
+apiVersion: sedna-like.io/v1
 kind: FederatedLearningJob
 metadata:
   name: smartwatch
@@ -75,7 +75,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: minio
-          image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+          image: quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z
           # MinIO takes a folder for a bucket.
           command: [sh, -c, 'mkdir -p /data/models && exec minio server /data --address "$POD_IP:9000"']
           env:

@@ -6,9 +6,8 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from sedna_like.k8s.objects import condition_of
 from sedna_like.k8s.names import SITE_LABEL
-from sedna_like.k8s.objects import Object
+from sedna_like.k8s.objects import Object, condition_of
 from sedna_like.monitoring import Outcome
 
 # Longer than an aggregator waits for its store, so that a crash loop does not look like health.

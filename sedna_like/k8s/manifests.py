@@ -7,9 +7,9 @@ from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, Keys
 from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
+from sedna_like.k8s.objects import Object
 from sedna_like.k8s.pods import GRPC_PORT, METRICS_PORT, aggregator_pod, worker_pod
 from sedna_like.k8s.resource import GROUP, FederatedJob
-from sedna_like.k8s.objects import Object
 from sedna_like.k8s.templates import overlay
 from sedna_like.settings import Address
 

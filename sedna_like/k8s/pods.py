@@ -3,8 +3,8 @@
 from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
-from sedna_like.k8s.resource import FederatedJob, Pod, Site, settings_in
 from sedna_like.k8s.objects import Object
+from sedna_like.k8s.resource import FederatedJob, Pod, Site, settings_in
 from sedna_like.k8s.templates import overlay
 
 GRPC_PORT = 7363
@@ -28,6 +28,7 @@ def aggregator_pod(job: FederatedJob, images: Images) -> Object:
         "store": store.url or "/store",
         "listen": _on_own_address(GRPC_PORT),
         "workers": len(job.spec.sites),
+        "hyperparameters": section.hyperparameter_schedule,
     }
     variables = {"AWS_ENDPOINT_URL": store.endpoint, "AWS_REGION": store.region}
     container: Object = {
@@ -35,7 +36,7 @@ def aggregator_pod(job: FederatedJob, images: Images) -> Object:
         "args": [
             *_arguments(job, "aggregator", flags | settings_in(section)),
             *_pairs("--strategy-param", section.strategy_params),
-            *_pairs("--param", section.params),
+            *_pairs("--param", section.hyperparameters),
         ],
         "env": [
             {"name": name, "value": _text(value)} for name, value in variables.items() if value

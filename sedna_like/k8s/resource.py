@@ -19,7 +19,7 @@ from sedna_like.settings import Address, AggregatorSettings, WorkerSettings
 from sedna_like.strategies.catalogue import create_strategy
 
 GROUP = "sedna-like.io"
-API_VERSION = f"{GROUP}/v1alpha1"
+API_VERSION = f"{GROUP}/v1"
 KIND = "FederatedLearningJob"
 PLURAL = "federatedlearningjobs"
 
@@ -29,13 +29,19 @@ SET_BY_MANIFESTS = frozenset(
     | {"store", "listen", "workers"}
     | {"aggregator", "name", "state_dir"}
 )
+# Few jobs tune a device, and those can set the setting's variable in a template.
+LEFT_TO_VARIABLES = frozenset(
+    {"use_cuda", "memory_fraction", "tpu"}
+    | {"intra_op_threads", "inter_op_threads", "log_device_placement"}
+)
 
 # With "-aggregator" it names a Service, which has at most 63 characters and starts with a letter.
 JobName = Annotated[str, Meta(pattern="^[a-z]([-a-z0-9]*[a-z0-9])?$", max_length=52)]
 _SiteName = Annotated[str, Meta(pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]
-_Reference = Annotated[str, Meta(pattern=r"^([-.a-z0-9]|\{site\})+$", max_length=253)]
+_Reference = Annotated[str, Meta(pattern="^[-.a-z0-9]+$", max_length=253)]
+_SiteReference = Annotated[str, Meta(pattern=r"^([-.a-z0-9]|\{site\})+$", max_length=253)]
 _Text = Annotated[str, Meta(min_length=1, max_length=4096)]
-_Estimator = Annotated[str, Meta(pattern="^.+:[^:/.]+$", max_length=4096)]
+_PythonObject = Annotated[str, Meta(pattern="^.+:[^:/.]+$", max_length=4096)]
 _Bucket = Annotated[str, Meta(pattern="^s3://[^/]+(/.*)?$", max_length=1024)]
 _Endpoint = Annotated[str, Meta(pattern="^https?://[^/@]+/?$", max_length=1024)]
 _HostPort = Annotated[str, Meta(pattern="^[^/ ]+:[0-9]{1,5}$", max_length=260)]
@@ -70,7 +76,7 @@ class Outside(Section, kw_only=True):
 class Pod(Section, kw_only=True):
     image: _Text | None = None
     """The image. By default, the one that the operator was installed with."""
-    config_map: _Reference | None = None
+    config_map: _SiteReference | None = None
     """A ConfigMap whose files appear in the working directory, /code."""
     template: Object = {}
     """A pod template to lay over ours. The main container is named aggregator or worker."""
@@ -79,12 +85,14 @@ class Pod(Section, kw_only=True):
 class _Aggregator(Pod, kw_only=True):
     strategy_params: Object = {}
     """Keywords for the strategy."""
-    params: Object = {}
-    """Hyperparameters that the aggregator sends to every site, external ones too."""
+    hyperparameters: Object = {}
+    """Keywords for train() that the aggregator sends to every site, external ones too."""
+    hyperparameter_schedule: _PythonObject | None = None
+    """In their place, a function from the round's number to such keywords, as file.py:Name."""
 
 
 class _Worker(Pod, kw_only=True):
-    estimator: _Estimator | None = None
+    estimator: _PythonObject | None = None
     """The estimator, as file.py:Name or package.module:Name."""
     train_data: _Text | None = None
     """The data to train on, such as /data/train.npz."""
@@ -92,11 +100,11 @@ class _Worker(Pod, kw_only=True):
     """The data on which to evaluate each round's global model."""
     hyperparameters: Object = {}
     """Keywords for the estimator's train()."""
-    node: _Reference | None = None
+    node: _SiteReference | None = None
     """The kubernetes.io/hostname of the node to run on."""
-    data_claim: _Reference | None = None
+    data_claim: _SiteReference | None = None
     """A PersistentVolumeClaim to mount at /data, read-only."""
-    state_claim: _Reference | None = None
+    state_claim: _SiteReference | None = None
     """A PersistentVolumeClaim to mount at /state, so that the worker's state outlives its pod."""
     use_outside_address: bool | None = None
     """Dial outside.address, for a node without the cluster's DNS or Services."""
@@ -113,7 +121,9 @@ def settings_classes(section: type) -> tuple[type, ...]:
 
 def _offered_settings(section: type) -> list[dataclasses.Field[Any]]:
     fields = (each for owner in settings_classes(section) for each in dataclasses.fields(owner))
-    return [each for each in fields if each.name not in SET_BY_MANIFESTS]
+    # The aggregator's setting called hyperparameters is the field hyperparameterSchedule.
+    others = SET_BY_MANIFESTS | LEFT_TO_VARIABLES | {"hyperparameters"}
+    return [each for each in fields if each.name not in others]
 
 
 def _with_settings(base: type[Pod]) -> Any:
@@ -210,7 +220,11 @@ class FederatedJob:
         [(name, count)] = Counter(site.name for site in spec.sites).most_common(1)
         if count > 1:
             raise InputError(f"{count} sites are named '{name}'. Give each its own name.")
-        _check_keywords(spec.aggregator.params | spec.aggregator.strategy_params)
+        if spec.aggregator.hyperparameters and spec.aggregator.hyperparameter_schedule:
+            raise InputError(
+                "Give the aggregator either hyperparameters or a hyperparameterSchedule."
+            )
+        _check_keywords(spec.aggregator.hyperparameters | spec.aggregator.strategy_params)
         # A strategy of the user's own exists only in their image.
         if ":" not in (strategy := self.settings.strategy):
             create_strategy(strategy, spec.aggregator.strategy_params)
@@ -230,7 +244,7 @@ class _Metadata(msgspec.Struct):
 
 
 class _Resource(msgspec.Struct, rename="camel"):
-    api_version: Literal["sedna-like.io/v1alpha1"]
+    api_version: Literal["sedna-like.io/v1"]
     metadata: _Metadata
     spec: Spec
 
@@ -259,6 +273,12 @@ def _check_site(site: Site, outside: Outside | None) -> None:
             "Give another stateClaim."
         )
     _check_keywords(site.hyperparameters)
+    given = settings_in(site)
+    reading = {each.name for each in dataclasses.fields(ReadingSettings)}
+    try:
+        ReadingSettings(**{name: given[name] for name in given.keys() & reading})
+    except InputError as error:
+        raise InputError(f"Site '{site.name}' is not valid: {error}") from None
 
 
 def _check_keywords(keywords: Object) -> None:

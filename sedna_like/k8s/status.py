@@ -5,11 +5,10 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from sedna_like.errors import printable
-from sedna_like.k8s.objects import condition_of
 from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
+from sedna_like.k8s.objects import Object, condition_of, timestamp
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
-from sedna_like.k8s.objects import Object, timestamp
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 

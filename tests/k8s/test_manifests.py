@@ -11,7 +11,13 @@ from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import issue_keys
 from sedna_like.k8s.manifests import manifests
-from sedna_like.k8s.resource import SET_BY_MANIFESTS, Aggregator, FederatedJob, Worker
+from sedna_like.k8s.resource import (
+    LEFT_TO_VARIABLES,
+    SET_BY_MANIFESTS,
+    Aggregator,
+    FederatedJob,
+    Worker,
+)
 from sedna_like.reading import ReadingSettings
 from sedna_like.transport.certificates import name_of
 from tests.support.resources import resource
@@ -29,6 +35,12 @@ def objects_of(given):
 
 def pod_of(objects, name):
     return objects[f"Job/{name}"]["spec"]["template"]["spec"]
+
+
+def read_by_command(objects, name):
+    given = pod_of(objects, name)["containers"][0]["args"]
+    tokens = app.meta.parse_args([each.replace("$(POD_IP)", "fd00::7") for each in given])[1].args
+    return app.parse_args(tokens)[1].kwargs
 
 
 def sources_of(pod):
@@ -103,6 +115,18 @@ def test_a_template_adds_to_the_pod_and_every_container_keeps_the_defaults():
     assert (labels["team"], labels["sedna-like.io/site"]) == ("x", "a")
 
 
+def test_a_label_may_have_the_name_of_a_list():
+    words = {"env": "prod", "ports": "none"}
+    template = {
+        "metadata": {"labels": words, "annotations": words},
+        "spec": {"nodeSelector": words},
+    }
+    objects = objects_of(resource(worker={"node": "box", "template": template}))
+    pod = objects["Job/job-worker-a"]["spec"]["template"]
+    assert pod["spec"]["nodeSelector"] == {"kubernetes.io/hostname": "box", **words}
+    assert all(words.items() < pod["metadata"][key].items() for key in ("labels", "annotations"))
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -120,34 +144,38 @@ def test_a_mistaken_template_is_explained(spec, message):
 
 def test_the_command_reads_back_what_the_resource_says():
     values = {"rate": 1e-3, "on": True, "text": "true", "layers": [1, {"a": None}], "x": "a b=c"}
-    given = {"roundTimeout": 1.5, "keepLast": 2, "compression": "int8", "params": values}
+    given = {"roundTimeout": 1.5, "keepLast": 2, "compression": "int8", "hyperparameters": values}
     given |= {"classes": ["-a b", "[1]"], "standardize": False}
     reading = {
         "label": "y",
         "ignore": ["id", "name"],
         "pixelRange": [-1, 1],
         "imageSize": [8, 9],
-        "useCuda": False,
+        "fineTuneFrom": "/data/base.keras",
     }
     objects = objects_of(resource(aggregator=given, worker={"hyperparameters": values, **reading}))
-    read = {}
-    for name in ("job-aggregator", "job-worker-a"):
-        tokens = [
-            a.replace("$(POD_IP)", "fd00::7")
-            for a in pod_of(objects, name)["containers"][0]["args"]
-        ]
-        tokens = app.meta.parse_args(tokens)[1].args
-        read[name] = app.parse_args(tokens)[1].kwargs
-        assert parse_pairs(read[name]["param"], "--param") == values
+    read = {name: read_by_command(objects, name) for name in ("job-aggregator", "job-worker-a")}
+    assert [parse_pairs(each["param"], "--param") for each in read.values()] == [values] * 2
     settings = read["job-aggregator"]["settings"]
     assert (settings.round_timeout, settings.keep_last, settings.compression) == (1.5, 2, "int8")
     assert (settings.listen, settings.workers, settings.insecure) == ("[fd00::7]:7363", 2, False)
     assert (settings.classes, settings.standardize) == (("-a b", "[1]"), False)
     assert read["job-worker-a"]["settings"].aggregator == "job-aggregator:7363"
-    assert read["job-worker-a"]["backend_settings"].use_cuda is False
+    assert read["job-worker-a"]["backend_settings"].fine_tune_from == "/data/base.keras"
     assert read["job-worker-a"]["reading"] == ReadingSettings(
         label="y", ignore=("id", "name"), pixel_range=(-1, 1), image_size=(8, 9)
     )
+
+
+def test_a_schedule_reaches_the_aggregator():
+    objects = objects_of(resource(aggregator={"hyperparameterSchedule": "plan.py:decay"}))
+    assert read_by_command(objects, "job-aggregator")["settings"].hyperparameters == "plan.py:decay"
+
+
+def test_a_setting_without_a_field_is_left_to_its_variable(monkeypatch):
+    monkeypatch.setenv("SEDNA_LIKE_INTRA_OP_THREADS", "2")
+    read = read_by_command(objects_of(resource()), "job-worker-a")
+    assert read["backend_settings"].intra_op_threads == 2
 
 
 @pytest.mark.parametrize(("command", "section"), [("aggregator", Aggregator), ("worker", Worker)])
@@ -156,7 +184,7 @@ def test_the_resource_has_a_field_for_every_flag(command, section):
     flags = {each.name[2:].replace("-", "_") for each in arguments if each.name.startswith("--")}
     assert "give_up_after" in flags
     fields = set(section.__struct_fields__)
-    assert flags - fields - SET_BY_MANIFESTS <= {"param", "strategy_param"}
+    assert flags - fields - SET_BY_MANIFESTS - LEFT_TO_VARIABLES <= {"param", "strategy_param"}
 
 
 def test_the_training_port_is_open_to_strangers_only_with_an_outside_address():

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from sedna_like.k8s.diagnosis import Diagnosis, Member
+from sedna_like.k8s.objects import timestamp
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
 from sedna_like.k8s.status import Report, assess, status_of
-from sedna_like.k8s.objects import timestamp
 from tests.support.resources import resource
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)

@@ -46,7 +46,7 @@ def resource(sites=("a", "b"), name="job", **sections):
     }
     for key, value in sections.items():
         spec[key] = spec[key] | value if key in ("aggregator", "worker") else value
-    head = {"apiVersion": "sedna-like.io/v1alpha1", "kind": "FederatedLearningJob"}
+    head = {"apiVersion": "sedna-like.io/v1", "kind": "FederatedLearningJob"}
     return head | {"metadata": {"name": name}, "spec": spec}
 
 
@@ -88,6 +88,10 @@ class Namespace:
         items = self.cluster.call("GET", self._path(plural))["items"]
         return {item["metadata"]["name"]: item for item in items}
 
+    def secrets(self):
+        """Return the files of each Secret."""
+        return {name: secret["data"] for name, secret in self.find("secrets").items()}
+
     def pods(self, prefix=""):
         return self.kubelet.pods_of(self.name, prefix)
 
@@ -117,7 +121,7 @@ class Namespace:
 
     def _path(self, plural):
         root = {
-            "federatedlearningjobs": "/apis/sedna-like.io/v1alpha1",
+            "federatedlearningjobs": "/apis/sedna-like.io/v1",
             "jobs": "/apis/batch/v1",
             "networkpolicies": "/apis/networking.k8s.io/v1",
         }.get(plural, "/api/v1")

@@ -20,6 +20,10 @@ MISTAKES = [
     (resource(aggregator={"compression": "int4"}), "compression"),
     (resource(aggregator={"patience": 2}), "max:accuracy"),
     (resource(aggregator={"insecure": True}), "insecure"),
+    (
+        resource(aggregator={"hyperparameters": {"a": 1}, "hyperparameterSchedule": "a.py:b"}),
+        "either hyperparameters",
+    ),
     (resource(worker={"estimator": "model.py"}), "estimator"),
     (resource(worker={"estimator": None}), "estimator"),
     (resource(worker={"useOutsideAddress": True}), "outside.address"),
@@ -30,6 +34,7 @@ MISTAKES = [
     (resource([]), "sites"),
     (resource(name="1st"), "name"),
     (resource(name="x" * 53), "name"),
+    (resource(store={"claim": "store-{site}"}), "claim"),
     (resource(store={}), "url or a claim"),
     (resource(store={"url": "s3://models"}), "credentialsSecret"),
     (resource(store={"url": "models", "credentialsSecret": "keys"}), "url"),

@@ -12,7 +12,7 @@ spec:
     shortNames:
     - flj
   versions:
-  - name: v1alpha1
+  - name: v1
     served: true
     storage: true
     subresources:
@@ -65,7 +65,7 @@ spec:
                       a variable.
                     type: string
                     maxLength: 253
-                    pattern: ^([-.a-z0-9]|\{site\})+$
+                    pattern: ^[-.a-z0-9]+$
                   endpoint:
                     description: The S3 server, if it is not Amazon's.
                     type: string
@@ -80,7 +80,7 @@ spec:
                     description: A PersistentVolumeClaim to keep the rounds in, in place of a bucket.
                     type: string
                     maxLength: 253
-                    pattern: ^([-.a-z0-9]|\{site\})+$
+                    pattern: ^[-.a-z0-9]+$
               aggregator:
                 description: The aggregator's settings. Its workers setting is the number of sites.
                 type: object
@@ -104,11 +104,17 @@ spec:
                     description: Keywords for the strategy.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
-                  params:
-                    description: Hyperparameters that the aggregator sends to every site, external ones
-                      too.
+                  hyperparameters:
+                    description: Keywords for train() that the aggregator sends to every site, external
+                      ones too.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  hyperparameterSchedule:
+                    description: In their place, a function from the round's number to such keywords,
+                      as file.py:Name.
+                    type: string
+                    maxLength: 4096
+                    pattern: ^.+:[^:/.]+$
                   giveUpAfter:
                     description: Seconds without progress, such as a peer or the store being away, before
                       exiting with 1.
@@ -173,12 +179,6 @@ spec:
                     description: How many workers train in each round, chosen at random. By default, all.
                     type: integer
                     minimum: 1
-                  hyperparameters:
-                    description: A function from the round's number to hyperparameters for the workers,
-                      as file.py:Name.
-                    type: string
-                    maxLength: 4096
-                    minLength: 1
                   afterRound:
                     description: A function that is given each round's Checkpoint, as file.py:Name.
                     type: string
@@ -345,31 +345,6 @@ spec:
                     type: string
                     maxLength: 4096
                     minLength: 1
-                  useCuda:
-                    description: Run on a GPU. By default, if TensorFlow sees one.
-                    type: boolean
-                  memoryFraction:
-                    description: The share of each GPU's memory that may be used. By default, 0.7 for
-                      a session.
-                    type: number
-                    exclusiveMinimum: true
-                    minimum: 0
-                  intraOpThreads:
-                    description: Threads within one operation. By default, one for each core.
-                    type: integer
-                    minimum: 1
-                  interOpThreads:
-                    description: Operations that run at the same time. By default, one for each core.
-                    type: integer
-                    minimum: 1
-                  logDevicePlacement:
-                    description: Log the device on which each operation runs.
-                    type: boolean
-                  tpu:
-                    description: 'Run on a TPU: local, or grpc://HOST:PORT.'
-                    type: string
-                    maxLength: 4096
-                    minLength: 1
                 default: {}
               sites:
                 description: Each has a name, and whatever differs from worker.
@@ -511,31 +486,6 @@ spec:
                       type: string
                       maxLength: 4096
                       minLength: 1
-                    useCuda:
-                      description: Run on a GPU. By default, if TensorFlow sees one.
-                      type: boolean
-                    memoryFraction:
-                      description: The share of each GPU's memory that may be used. By default, 0.7 for
-                        a session.
-                      type: number
-                      exclusiveMinimum: true
-                      minimum: 0
-                    intraOpThreads:
-                      description: Threads within one operation. By default, one for each core.
-                      type: integer
-                      minimum: 1
-                    interOpThreads:
-                      description: Operations that run at the same time. By default, one for each core.
-                      type: integer
-                      minimum: 1
-                    logDevicePlacement:
-                      description: Log the device on which each operation runs.
-                      type: boolean
-                    tpu:
-                      description: 'Run on a TPU: local, or grpc://HOST:PORT.'
-                      type: string
-                      maxLength: 4096
-                      minLength: 1
                     name:
                       description: The worker's name, in the store, the metrics and its certificate.
                       type: string
@@ -606,6 +556,8 @@ spec:
             - rule: 'has(self.aggregator.bestMetric) ? self.aggregator.bestMetric.matches(''^(max|min):.+'')
                 : !has(self.aggregator.patience)'
               message: give bestMetric with its direction, such as max:accuracy or min:loss
+            - rule: '!has(self.aggregator.hyperparameters) || !has(self.aggregator.hyperparameterSchedule)'
+              message: give the aggregator either hyperparameters or a hyperparameterSchedule
             - rule: has(self.worker.estimator) || self.sites.all(s, s.external || has(s.estimator))
               message: give estimator in worker, or in every site
             - rule: has(self.worker.trainData) || self.sites.all(s, s.external || has(s.trainData))
