@@ -15,19 +15,19 @@ class ReadingSettings:
     label: str | None = None
     """The column, or the array of an .npz, that holds the targets."""
     features: tuple[str, ...] = ()
-    """The columns to learn from, with commas between them. By default, all but the label."""
+    """The columns to learn from. By default, all but the label."""
     ignore: tuple[str, ...] = ()
     """Columns to leave out, such as an id."""
     categories: tuple[str, ...] = ()
-    """Columns to read as text although they look like numbers or ids, such as a postcode."""
+    """Columns, or the label, to read as text whatever they look like, such as postcodes."""
     missing: str = "refuse"
     """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for a file that leaves it open."""
     sheet: str | None = None
-    """The sheet of an Excel file. By default, the only one that has the label column."""
+    """The sheet of an Excel file. By default, the only visible one with the label column."""
     image_size: tuple[int, int] = (224, 224)
-    """The height and width to which images are resized."""
+    """The height and width to which images are stretched."""
     channels: int = 3
     """3 reads images in colour, and 1 in grey."""
     pixel_range: tuple[float, float] = (0.0, 1.0)

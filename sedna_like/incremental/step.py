@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from sedna_like.backend.metrics import metrics_of
 from sedna_like.backend.preflight import takes_hyperparameter, unused_hyperparameters
-from sedna_like.backend.results import metrics_of
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, blamed_on, printable
 from sedna_like.incremental.attempts import Attempt, last_attempt, read_rows, write_rows

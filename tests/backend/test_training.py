@@ -154,6 +154,19 @@ def test_a_pair_in_a_list_is_not_taken_for_two_batches(data):
     assert backend.evaluate([(X, Y), [X[:3], Y[:3]]])["num_samples"] == 53
 
 
+def test_data_without_labels_is_refused_unless_the_model_needs_none(keras):
+    with pytest.raises(InputError, match="--label"):
+        backends.KerasBackend(noisy).build(data=DataSource(X))
+
+    class Autoencoder(keras.Sequential):
+        def train_step(self, batch):
+            return super().train_step((batch[0], batch[0]))
+
+    backend = backends.KerasBackend(one_weight(keras, "sgd", Autoencoder))
+    backend.build(data=DataSource(Y))
+    assert backend.train(DataSource(Y))["loss"] == 0
+
+
 def test_sample_weights_are_not_taken_for_the_targets():
     with pytest.raises(InputError, match="no targets"):
         estimator_for(noisy()).train((X, None, Y))

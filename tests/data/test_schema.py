@@ -1,3 +1,5 @@
+from functools import partial
+
 import msgspec
 import numpy as np
 import pandas as pd
@@ -198,6 +200,8 @@ def test_a_stored_schema_prepares_new_data_in_any_form(tmp_path):
         pd.DataFrame({"arm": ["right"], "id": [7], "age": [40]}),
         {"arm": ["right"], "Age": [40]},
         [[40, "right"]],
+        {"arm": "right", "age": 40},
+        [{"arm": "right", "age": 40, "id": None}],
     ):
         assert schema.transform(data).tolist() == [[2, 0, 1]]
     for data, message in (
@@ -208,3 +212,17 @@ def test_a_stored_schema_prepares_new_data_in_any_form(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             schema.transform(data)
+
+
+@pytest.mark.parametrize("scaling", [{}, {"mean": (0, 0), "deviation": (1, 1)}])
+@pytest.mark.parametrize("gap", [np.nan, np.inf, None])
+def test_a_gap_in_new_rows_or_in_a_sites_is_refused(scaling, gap):
+    schema, rows = Schema(columns=("p", "q"), **scaling), [[1, 2], [3, gap]]
+    frame = pd.DataFrame(rows, columns=["p", "q"])[["q", "p"]]
+    attempts = [partial(conform, DataSource(frame), schema)] + [
+        partial(schema.transform, data)
+        for data in (rows, np.array(rows, float), frame, [{"p": 1, "q": 2}, {"p": 3}])
+    ]
+    for attempt in attempts:
+        with pytest.raises(InputError, match=r"Row 1 .*column 'q': the cell is empty"):
+            attempt()

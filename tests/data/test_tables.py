@@ -160,6 +160,12 @@ def test_columns_are_picked_by_name_and_keep_the_files_order(read):
         read(content, features=["b", "y"])
 
 
+def test_a_misspelt_column_among_many_is_guessed(read):
+    names = [f"measurement {index}" for index in range(40)]
+    with pytest.raises(InputError, match="Did you mean 'Diagnosis'"):
+        read(",".join([*names, "Diagnosis"]) + "\n" + "1," * 40 + "1\n", label="diagnosys")
+
+
 def test_categories_are_kept_as_they_were_typed(read):
     source = read("zip,deck,y\n01067,1st,1\n10115,2nd,02\n", categories=["zip", "y"])
     assert source.categories == {"zip": ("01067", "10115"), "deck": ("1st", "2nd")}

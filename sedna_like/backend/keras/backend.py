@@ -14,7 +14,7 @@ from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.backend import TensorFlowBase, seeded
 from sedna_like.backend.tensorflow.modules import ModuleDefaults
-from sedna_like.data import Schema
+from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError
 
 
@@ -84,6 +84,7 @@ class KerasBackend(TensorFlowBase):
         if is_for_training and not self._adapter.own("train"):
             self.estimator._check_compiled()
             check_batches(data)
+            _check_has_targets(self.estimator.model, data)
 
     def predict(self, data: Any, **options: Any) -> Any:
         model = _model_of(self.estimator)
@@ -130,6 +131,19 @@ class _Given(KerasEstimator):
 
     def build(self) -> Any:
         return self._given
+
+
+def _check_has_targets(model: Any, data: Any) -> None:
+    # A step or a loss of the model's own may need none, as an autoencoder's does.
+    is_usual = all(
+        getattr(type(model), name) is getattr(keras.Model, name)
+        for name in ("train_step", "compute_loss")
+    )
+    if isinstance(data, DataSource) and data.y is None and is_usual and model.loss is not None:
+        raise InputError(
+            f"The data has no labels, but the model {model.name!r} is compiled with a loss that "
+            "needs them. Name their column with `label` (--label), or give an (x, y) pair."
+        )
 
 
 def _holds_model(estimator: Any) -> bool:

@@ -1,5 +1,6 @@
 """Find the header among a table's first rows, and the columns that the user named in it."""
 
+import difflib
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -87,8 +88,11 @@ class Columns:
         exact = [index for index, own in enumerate(self.names) if own == tidy(name)]
         found = exact or [index for index, key in enumerate(self._keys) if key == key_of(name)]
         if not found:
+            keys = difflib.get_close_matches(key_of(name), self._keys, 1)
+            close = [self.names[self._keys.index(key)] for key in keys]
+            hint = f" Did you mean {listed(close)}?" if close else ""
             raise InputError(
-                f"{self._file} has no column {listed([name])}. For `{setting}`, choose from "
+                f"{self._file} has no column {listed([name])}.{hint} For `{setting}`, choose from "
                 f"{listed(filter(None, self.names))}."
             )
         if len(found) > 1:

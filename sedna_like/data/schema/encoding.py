@@ -9,7 +9,7 @@ import numpy as np
 
 from sedna_like.data.images import ImageFormat, Images
 from sedna_like.data.names import key_of, listed, repeated
-from sedna_like.data.schema.forms import as_table, is_frame, text_labels
+from sedna_like.data.schema.forms import as_table, by_column, is_frame, numbers_in, text_labels
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
 from sedna_like.weights.layout import Array
@@ -62,16 +62,18 @@ class Schema:
             return self.images.shape
         if not self.columns:
             raise InputError(
-                "The schema has no input shape, because the job's data is not a table or images. "
-                "Write the shape in the estimator."
+                "The schema has no input shape: only a job on tables or images gives it one. "
+                "Write the shape in the estimator. To try build() outside a job, first set "
+                "estimator.schema = Schema(columns=..., classes=...)."
             )
         return (len(self.inputs),)
 
     def transform(self, data: Any) -> Any:
         """Return new data as the model's inputs, just as the sites' data was in training.
 
-        Columns of what `load` returns, of a DataFrame or of a dict are found by name, and others
-        are left out. An array or a list of rows must have the order of `columns`.
+        Columns are found by name, and others left out, in what `load` returns, a DataFrame, a dict
+        of columns, a list of dicts, or one row as a dict. An array or a list of rows must have the
+        order of `columns`. An empty cell, NaN or an unknown category raises `InputError`.
         """
         x = data.x if isinstance(data, DataSource) else data
         if isinstance(x, Images) and self.images:
@@ -79,10 +81,11 @@ class Schema:
         if not (self.columns or self.mean):
             return x
         if self._is_in_order(data):
-            # A device scales row after row, so this path is kept to three array operations.
+            # A device scales row after row, so this path is kept to a few array operations.
             rows = data.astype(np.float32, copy=False)
+            _check_finite(rows, self.columns)
             return ((rows - self.mean) / self.deviation).astype(np.float32) if self.mean else rows
-        source = as_table(data if isinstance(data, DataSource) else DataSource(x))
+        source = as_table(data if isinstance(data, DataSource) else DataSource(by_column(x)))
         cells = self._cells_of(source)
         own = {key_of(name): values for name, values in source.categories.items()}
         width = len(self.inputs) or len(cells)
@@ -100,6 +103,7 @@ class Schema:
                 numbers = (numbers - self.mean[index]) / self.deviation[index]
             result[..., start] = numbers
             start += 1
+        _check_finite(result, self.inputs)
         return result
 
     def _is_in_order(self, data: Any) -> bool:
@@ -151,6 +155,8 @@ def conform(data: Any, schema: Schema) -> Any:
             # take() keeps C order, on which the last bits of a matrix product depend.
             x = np.asarray(data.x).take(order, axis=-1)
         data = replace(data, x=x, columns=schema.columns)
+    if schema.columns and (numbers := numbers_in(data.x)) is not None:
+        _check_finite(numbers, schema.inputs)
     if labels := text_labels(data.y):
         return replace(data, y=_indices("The label", labels, schema.classes))
     if schema.takes_class_numbers and isinstance(data.y, np.ndarray) and data.y.ndim == 1:
@@ -160,6 +166,17 @@ def conform(data: Any, schema: Schema) -> Any:
                 f"Count {listed(schema.classes)} from 0, or write their names."
             )
     return data
+
+
+def _check_finite(rows: Array, names: Sequence[str]) -> None:
+    # A ReLU turns NaN into 0, so the model would answer as if nothing were wrong.
+    if not (finite := np.isfinite(rows)).all():
+        row, *_, column = map(int, np.unravel_index(finite.argmin(), rows.shape))
+        raise InputError(
+            f"Row {row} (counting from 0), column {listed([names[column]]) if names else column}: "
+            "the cell is empty, NaN or infinite. Fill it in, or leave the row out. For a file, "
+            "`missing` does either."
+        )
 
 
 def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:

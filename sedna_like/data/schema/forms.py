@@ -1,5 +1,6 @@
 """Find the columns, the numbers and the text labels in the forms that users' data takes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,16 @@ def as_table(source: DataSource) -> DataSource:
             frame[name], values = cells.astype(str).where(cells.notna(), "").factorize(sort=True)
             categories[name] = tuple(values)
     return replace(source, x=frame, columns=tuple(frame.columns), categories=categories)
+
+
+def by_column(x: Any) -> Any:
+    """Turn records, or one record, into a dict of columns. Other data stays as it is."""
+    if isinstance(x, Mapping) and all(np.ndim(cell) == 0 for cell in x.values()):
+        x = [x]
+    if not (isinstance(x, list) and x and all(isinstance(record, Mapping) for record in x)):
+        return x
+    names = {name: None for record in x for name in record}
+    return {name: [record.get(name) for record in x] for name in names}
 
 
 def numbers_in(x: Any) -> Array | None:

@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.metrics import metrics_of
 from sedna_like.backend.preflight import (
     check_save_path,
     takes_hyperparameter,
     unused_hyperparameters,
 )
-from sedna_like.backend.results import metrics_of
 from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import describe

@@ -287,8 +287,7 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   features:
-                    description: The columns to learn from, with commas between them. By default, all
-                      but the label.
+                    description: The columns to learn from. By default, all but the label.
                     type: array
                     items:
                       type: string
@@ -298,8 +297,8 @@ spec:
                     items:
                       type: string
                   categories:
-                    description: Columns to read as text although they look like numbers or ids, such
-                      as a postcode.
+                    description: Columns, or the label, to read as text whatever they look like, such
+                      as postcodes.
                     type: array
                     items:
                       type: string
@@ -316,13 +315,13 @@ spec:
                     - .
                     type: string
                   sheet:
-                    description: The sheet of an Excel file. By default, the only one that has the label
-                      column.
+                    description: The sheet of an Excel file. By default, the only visible one with the
+                      label column.
                     type: string
                     maxLength: 4096
                     minLength: 1
                   imageSize:
-                    description: The height and width to which images are resized.
+                    description: The height and width to which images are stretched.
                     type: array
                     items:
                       type: integer
@@ -428,8 +427,7 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     features:
-                      description: The columns to learn from, with commas between them. By default, all
-                        but the label.
+                      description: The columns to learn from. By default, all but the label.
                       type: array
                       items:
                         type: string
@@ -439,8 +437,8 @@ spec:
                       items:
                         type: string
                     categories:
-                      description: Columns to read as text although they look like numbers or ids, such
-                        as a postcode.
+                      description: Columns, or the label, to read as text whatever they look like, such
+                        as postcodes.
                       type: array
                       items:
                         type: string
@@ -457,13 +455,13 @@ spec:
                       - .
                       type: string
                     sheet:
-                      description: The sheet of an Excel file. By default, the only one that has the label
-                        column.
+                      description: The sheet of an Excel file. By default, the only visible one with the
+                        label column.
                       type: string
                       maxLength: 4096
                       minLength: 1
                     imageSize:
-                      description: The height and width to which images are resized.
+                      description: The height and width to which images are stretched.
                       type: array
                       items:
                         type: integer
