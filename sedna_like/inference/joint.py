@@ -104,8 +104,6 @@ class JointInference:
         found by name. Many threads may call this at once, if they may call the estimator.
         """
         rows = as_array(batch, self._edge.schema)
-        if not rows.ndim:
-            raise InputError(f"The batch is a {type(batch).__name__}. Give an array of rows.")
         if not len(rows):
             return Prediction(np.empty(0), _SOURCES[:0], np.empty(0, bool))
         # A copy: Keras's preprocess_input, for one, scales in place what the cloud must get raw.
@@ -148,7 +146,7 @@ class JointInference:
             return None
         check_sendable(rows)
         try:
-            answer = self._cloud.predict(rows, self._edge.schema, own.nbytes)
+            answer = self._cloud.predict(rows, self._edge.schema)
             if answer is not None:
                 _check_alike(answer, own)
         except SednaLikeError as error:

@@ -7,14 +7,17 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
+import msgspec
 import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.batching import Batcher, OverloadError
 from sedna_like.inference.live import LiveModel
 from sedna_like.inference.messages import SERVICE, decode_rows, encode_rows, fingerprints
 from sedna_like.inference.metrics import ServerMetrics
+from sedna_like.inference.tables import unscaled
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.records import Reference
 from sedna_like.settings import ServerSettings
@@ -56,6 +59,9 @@ class InferenceService:
             "Predict": grpc.unary_unary_rpc_method_handler(
                 self._predict, pb.PredictRequest.FromString, serialize
             ),
+            "Describe": grpc.unary_unary_rpc_method_handler(
+                self._describe, pb.DescribeRequest.FromString, serialize
+            ),
             "ResolveModel": grpc.unary_unary_rpc_method_handler(
                 self._resolve, pb.ResolveRequest.FromString, serialize
             ),
@@ -72,21 +78,24 @@ class InferenceService:
         if self._batcher:
             self._batcher.close()
 
+    async def _describe(self, request: pb.DescribeRequest, call: Call) -> pb.DescribeReply:
+        schema, _ = await self._serving(call)
+        # The scaling is the sites' pooled statistics, and a client has no use for it.
+        return pb.DescribeReply(schema=msgspec.json.encode(unscaled(schema)))
+
     async def _predict(self, request: pb.PredictRequest, call: Call) -> pb.PredictReply:
-        await self._admit(call)
-        if self._model is None or self._batcher is None:
-            await call.abort(Code.FAILED_PRECONDITION, "It serves no model. Give it --model.")
-        for field, ours in fingerprints(self._model.schema).items():
+        schema, batcher = await self._serving(call)
+        for field, ours in fingerprints(schema).items():
             if ours and getattr(request, field) not in (0, ours):
                 await call.abort(
                     Code.FAILED_PRECONDITION,
-                    f"Its model and the edge's differ in {field}. Train both with the same.",
+                    f"Its model and the caller's differ in {field}. Train both with the same.",
                 )
         try:
             if not request.HasField("rows"):
-                await self._batcher.submit(np.empty(0))
+                await batcher.submit(np.empty(0))
                 return pb.PredictReply()
-            output = await self._batcher.submit(decode_rows(request.rows))
+            output = await batcher.submit(decode_rows(request.rows))
         except OverloadError as error:
             self._metrics.refused.inc()
             await call.abort(Code.RESOURCE_EXHAUSTED, str(error))
@@ -95,6 +104,12 @@ class InferenceService:
             await call.abort(Code.INVALID_ARGUMENT, printable(str(error)))
         self._metrics.answered.inc()
         return pb.PredictReply(output=encode_rows(output))
+
+    async def _serving(self, call: Call) -> tuple[Schema, Batcher]:
+        await self._admit(call)
+        if self._model is None or self._batcher is None:
+            await call.abort(Code.FAILED_PRECONDITION, "It serves no model. Give it --model.")
+        return self._model.schema, self._batcher
 
     def _note_failure(self, error: SednaLikeError) -> None:
         """Show the first in full. Each reaches its caller, who must not fill this log."""

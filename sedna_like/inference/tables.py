@@ -15,12 +15,23 @@ def as_array(batch: Any, schema: Schema) -> Array:
 
     A table with text columns becomes an array of text.
     """
+    rows = _in_one_array(batch, schema)
+    if not rows.ndim:
+        raise InputError(f"The batch is a {type(batch).__name__}. Give an array of rows.")
+    return rows
+
+
+def unscaled(schema: Schema) -> Schema:
+    return replace(schema, mean=(), deviation=())
+
+
+def _in_one_array(batch: Any, schema: Schema) -> Array:
     if schema.categories:
-        return _as_text(replace(schema, mean=(), deviation=()).transform(batch), schema)
+        return _as_text(unscaled(schema).transform(batch), schema)
     if isinstance(batch, np.ndarray):
         return batch
     if schema.columns or isinstance(batch, DataSource):
-        batch = replace(schema, mean=(), deviation=()).transform(batch)
+        batch = unscaled(schema).transform(batch)
     try:
         return np.asarray(batch)
     except ValueError as error:

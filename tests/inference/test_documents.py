@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 from tests.support.documents import run_document
@@ -9,10 +7,11 @@ from tests.support.documents import run_document
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("models", r"scale@1 \[2. 2.\]"),
-        ("joint-inference", r"\['edge' 'cloud' 'edge'\](?s:.*)coin@2 \[\[0.9 0.1\]\]"),
-        ("incremental", "Moved 1 examples"),
+        ("models", ["scale@1 [2. 2.]"]),
+        ("joint-inference", ["['edge' 'cloud' 'edge']", "['well' 'ill']", "[[42]]", "coin@2"]),
+        ("incremental", ["Moved 1 examples"]),
     ],
 )
 def test_the_page_runs_as_written(start, tmp_path, page, expected):
-    assert re.search(expected, run_document(f"docs/{page}.md", start, tmp_path))
+    output = run_document(f"docs/{page}.md", start, tmp_path)
+    assert [line for line in expected if line not in output] == []

@@ -40,8 +40,8 @@ def test_only_hard_rows_leave_and_all_come_back_in_order(serve, joint):
     result = edge.predict([[0.2, 0], EASY, [0.3, 0]])
     assert result.source.tolist() == ["cloud", "edge", "cloud"]
     assert result.output.tolist() == [[0.2, 0], Softmax().predict([EASY])[0].tolist(), [0.3, 0]]
-    assert [call.tolist() for call in cloud.calls] == [[[0.2, 0], [0.3, 0]]]
-    np.testing.assert_array_equal(kept, [[cloud.calls[0]] * 2])
+    assert np.concatenate(cloud.calls).tolist() == [[0.2, 0], [0.3, 0]]
+    np.testing.assert_array_equal(kept, [[np.concatenate(cloud.calls)] * 2])
     assert len(edge.predict(np.empty((0, 2))).source) == 0
     page = urlopen(f"http://{metrics}/metrics").read().decode()
     for source in ("edge", "cloud"):
@@ -85,7 +85,7 @@ def test_outputs_larger_than_a_message(serve, joint):
 def test_outputs_that_change_their_shape_within_a_batch(serve, joint, caplog):
     cloud = SimpleNamespace(predict=lambda rows: np.zeros((len(rows), len(rows))))
     assert set(joint(serve(cloud)).predict([HARD] * 300).source) == {"edge"}
-    assert "changed their shape" in caplog.text
+    assert "shape varies" in caplog.text
 
 
 def test_a_closed_edge_leaves_the_cloud_alone(serve, joint, opened):

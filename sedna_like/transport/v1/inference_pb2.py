@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sedna_like.transport.v1 import federation_pb2 as sedna__like_dot_transport_dot_v1_dot_federation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'sedna_like/transport/v1/inference.proto\x12\rsedna_like.v1\x1a(sedna_like/transport/v1/federation.proto\"2\n\x04Rows\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"j\n\x0ePredictRequest\x12!\n\x04rows\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x06\x12\x0f\n\x07\x63lasses\x18\x03 \x01(\x06\x12\x13\n\x0bpixel_range\x18\x04 \x01(\x06\"3\n\x0cPredictReply\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\"#\n\x0eResolveRequest\x12\x11\n\treference\x18\x01 \x01(\t\"\x1e\n\x0cResolveReply\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"6\n\x11\x46\x65tchModelRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"6\n\x0f\x46\x65tchModelReply\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.sedna_like.v1.Chunk2\xf0\x01\n\tInference\x12\x45\n\x07Predict\x12\x1d.sedna_like.v1.PredictRequest\x1a\x1b.sedna_like.v1.PredictReply\x12J\n\x0cResolveModel\x12\x1d.sedna_like.v1.ResolveRequest\x1a\x1b.sedna_like.v1.ResolveReply\x12P\n\nFetchModel\x12 .sedna_like.v1.FetchModelRequest\x1a\x1e.sedna_like.v1.FetchModelReply0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'sedna_like/transport/v1/inference.proto\x12\rsedna_like.v1\x1a(sedna_like/transport/v1/federation.proto\"2\n\x04Rows\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"j\n\x0ePredictRequest\x12!\n\x04rows\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x06\x12\x0f\n\x07\x63lasses\x18\x03 \x01(\x06\x12\x13\n\x0bpixel_range\x18\x04 \x01(\x06\"3\n\x0cPredictReply\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\"\x11\n\x0f\x44\x65scribeRequest\"\x1f\n\rDescribeReply\x12\x0e\n\x06schema\x18\x01 \x01(\x0c\"#\n\x0eResolveRequest\x12\x11\n\treference\x18\x01 \x01(\t\"\x1e\n\x0cResolveReply\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"6\n\x11\x46\x65tchModelRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"6\n\x0f\x46\x65tchModelReply\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.sedna_like.v1.Chunk2\xba\x02\n\tInference\x12\x45\n\x07Predict\x12\x1d.sedna_like.v1.PredictRequest\x1a\x1b.sedna_like.v1.PredictReply\x12H\n\x08\x44\x65scribe\x12\x1e.sedna_like.v1.DescribeRequest\x1a\x1c.sedna_like.v1.DescribeReply\x12J\n\x0cResolveModel\x12\x1d.sedna_like.v1.ResolveRequest\x1a\x1b.sedna_like.v1.ResolveReply\x12P\n\nFetchModel\x12 .sedna_like.v1.FetchModelRequest\x1a\x1e.sedna_like.v1.FetchModelReply0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,14 +38,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREDICTREQUEST']._serialized_end=258
   _globals['_PREDICTREPLY']._serialized_start=260
   _globals['_PREDICTREPLY']._serialized_end=311
-  _globals['_RESOLVEREQUEST']._serialized_start=313
-  _globals['_RESOLVEREQUEST']._serialized_end=348
-  _globals['_RESOLVEREPLY']._serialized_start=350
-  _globals['_RESOLVEREPLY']._serialized_end=380
-  _globals['_FETCHMODELREQUEST']._serialized_start=382
-  _globals['_FETCHMODELREQUEST']._serialized_end=436
-  _globals['_FETCHMODELREPLY']._serialized_start=438
-  _globals['_FETCHMODELREPLY']._serialized_end=492
-  _globals['_INFERENCE']._serialized_start=495
-  _globals['_INFERENCE']._serialized_end=735
+  _globals['_DESCRIBEREQUEST']._serialized_start=313
+  _globals['_DESCRIBEREQUEST']._serialized_end=330
+  _globals['_DESCRIBEREPLY']._serialized_start=332
+  _globals['_DESCRIBEREPLY']._serialized_end=363
+  _globals['_RESOLVEREQUEST']._serialized_start=365
+  _globals['_RESOLVEREQUEST']._serialized_end=400
+  _globals['_RESOLVEREPLY']._serialized_start=402
+  _globals['_RESOLVEREPLY']._serialized_end=432
+  _globals['_FETCHMODELREQUEST']._serialized_start=434
+  _globals['_FETCHMODELREQUEST']._serialized_end=488
+  _globals['_FETCHMODELREPLY']._serialized_start=490
+  _globals['_FETCHMODELREPLY']._serialized_end=544
+  _globals['_INFERENCE']._serialized_start=547
+  _globals['_INFERENCE']._serialized_end=861
 # @@protoc_insertion_point(module_scope)

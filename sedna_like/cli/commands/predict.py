@@ -1,0 +1,59 @@
+"""A model's answers to a file."""
+
+from typing import Annotated
+
+from sedna_like.cli.flags import Flags
+from sedna_like.cli.output import print_json, print_table
+from sedna_like.errors import InputError, printable
+from sedna_like.loading import load_object
+from sedna_like.reading import ReadingSettings
+from sedna_like.settings import DEFAULT_MODELS
+
+
+def predict(
+    file: str,
+    /,
+    *,
+    server: str | None = None,
+    model: str | None = None,
+    models: str = DEFAULT_MODELS,
+    estimator: str | None = None,
+    timeout: float = 60,
+    tls_dir: str | None = None,
+    insecure: bool = False,
+    reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
+    json: bool = False,
+) -> None:
+    """Print a served or a stored model's output, and its class, for each row of a file.
+
+    Args:
+        file: A table, an .npz, a folder of images or an index of them, as a path or s3://.
+        server: HOST:PORT of the `sedna-like serve` to ask.
+        model: Or else a stored model to run here, as NAME@NUMBER or NAME@ALIAS.
+        models: The model store: a folder, file:// or s3://bucket/prefix.
+        estimator: The class that the weights are for, as file.py:Name. A Keras file needs none.
+        timeout: Seconds to wait for each request to the server.
+        tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS.
+        insecure: Allow plaintext beyond this machine.
+        json: Print JSON.
+    """
+    import numpy as np
+
+    from sedna_like.inference import InferenceClient
+    from sedna_like.inference.answers import answers_for
+    from sedna_like.models import ModelStore
+
+    if server is not None and model is None:
+        with InferenceClient(server, timeout=timeout, tls_dir=tls_dir, insecure=insecure) as client:
+            answers = answers_for(file, client, reading)
+    elif model is not None and server is None:
+        recipe = load_object(estimator) if estimator else None
+        answers = answers_for(file, ModelStore(models).get(model, estimator=recipe), reading)
+    else:
+        raise InputError("Which model is to answer? Give either --server or --model.")
+    if json:
+        print_json(answers)
+        return
+    with np.printoptions(precision=4, suppress=True, threshold=12, linewidth=1000):
+        rows = [(a.row, a.class_name or "", np.array(a.output).ravel()) for a in answers]
+        print_table(("Row", "Class", "Output"), ([printable(str(c)) for c in row] for row in rows))

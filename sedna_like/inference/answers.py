@@ -1,0 +1,78 @@
+"""A model's answer to each row of a file, with the name of its class."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from sedna_like.data import DataSource, Schema, load
+from sedna_like.data.images import Images
+from sedna_like.errors import InputError, blamed_on
+from sedna_like.inference.client import InferenceClient
+from sedna_like.inference.tables import as_array
+from sedna_like.models import Model
+from sedna_like.reading import ReadingSettings
+from sedna_like.weights.layout import Array
+
+BATCH_ROWS = 256
+
+
+class Answer(msgspec.Struct):
+    row: int | str
+    """Its number, from 1, or an image's file."""
+    class_name: str | None = msgspec.field(name="class")
+    output: Any
+
+
+def answers_for(
+    file: str, model: Model | InferenceClient, reading: ReadingSettings
+) -> list[Answer]:
+    schema = model.schema
+    source = _read(file, schema, reading)
+    if isinstance(source.x, Images):
+        # They are read a batch at a time.
+        rows: Images | Array = schema.transform(source.x)
+        names: Sequence[int | str] = source.x.locations
+    else:
+        rows, names = as_array(source, schema), range(1, len(source) + 1)
+    if not names:
+        return []
+    with blamed_on("The estimator", "in predict"):
+        starts = range(0, len(rows), BATCH_ROWS)
+        outputs = np.concatenate([model.predict(rows[at : at + BATCH_ROWS]) for at in starts])
+    if len(outputs) != len(names):
+        raise InputError(
+            f"predict() returned {len(outputs)} outputs for {len(names)} rows. Return one for each."
+        )
+    return list(map(Answer, names, _class_names(outputs, schema.classes), outputs.tolist()))
+
+
+def _read(file: str, schema: Schema, reading: ReadingSettings) -> DataSource:
+    if reading.missing == "drop":
+        raise InputError(
+            "With --missing drop, the answers would not line up with the file's rows. "
+            "Give mean or a number, or fill the cells in."
+        )
+    if schema.columns and not file.lower().endswith(".npz"):
+        # So that an id is no obstacle, and a category such as 007 stays as it is written.
+        reading = replace(reading, features=schema.columns, categories=tuple(schema.categories))
+    return load(file, **vars(reading))
+
+
+def _class_names(outputs: Array, classes: Sequence[str]) -> list[str | None]:
+    """Read a score for each class, a class's number, or the probability of the second of two."""
+    if outputs.shape[1:] == (1,):
+        outputs = outputs[:, 0]
+    if not classes or outputs.dtype.kind not in "biuf":
+        return [None] * len(outputs)
+    if outputs.shape[1:] == (len(classes),):
+        numbers = np.where(np.isnan(outputs).any(axis=1), -1, outputs.argmax(axis=1))
+    elif outputs.ndim == 1 and outputs.dtype.kind != "f":
+        numbers = outputs.astype(int)
+    elif outputs.ndim == 1 and len(classes) == 2 and not ((outputs < 0) | (outputs > 1)).any():
+        numbers = np.where(np.isnan(outputs), -1, outputs > 0.5)
+    else:
+        return [None] * len(outputs)
+    return [classes[number] if 0 <= number < len(classes) else None for number in numbers]

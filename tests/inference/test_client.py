@@ -1,0 +1,145 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from sedna_like.cli.app import run
+from sedna_like.data import Schema
+from sedna_like.data.images import ImageFormat
+from sedna_like.errors import InputError, UnavailableError
+from sedna_like.inference import InferenceClient, InferenceServer
+from sedna_like.models import ModelStore
+from sedna_like.transport.certificate_folder import CertificateFolder
+from tests.support import linear_models
+from tests.support.linear_models import Constant, Echo, Held, Softmax
+from tests.support.waiting import free_address, wait_until
+
+PETS = ("cat", "dog")
+
+
+@pytest.fixture
+def predict(capsys):
+    def predict(*arguments):
+        assert run(["predict", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return predict
+
+
+def with_schema(estimator, **parts):
+    estimator.schema = Schema(**parts)
+    return estimator
+
+
+def test_a_table_is_encoded_and_scaled_as_the_served_model_needs(serve, opened):
+    parts = {"columns": ("age", "arm"), "categories": {"arm": ("left", "right")}}
+    client = opened(
+        InferenceClient(serve(with_schema(Echo(), **parts, mean=(20, 0), deviation=(5, 1))))
+    )
+    table = {"note": ["a"] * 600, "arm": ["right", "left"] * 300, "age": [30, 20] * 300}
+    assert client.predict(table).tolist() == [[2, 0, 1], [0, 1, 0]] * 300
+    assert client.schema == Schema(**parts)
+
+
+def test_it_raises_while_the_server_is_away_and_recovers_at_once(opened):
+    address = free_address()
+    client = opened(InferenceClient(address))
+    for _ in range(2):
+        with pytest.raises(UnavailableError):
+            client.predict([[1]])
+        with InferenceServer(Echo(), listen=address).running():
+            assert client.predict([[1]]).tolist() == [[1]]
+            with pytest.raises(InputError, match="a negative reading"):
+                client.predict([[-1]])
+    client.close()
+    with pytest.raises(InputError, match="after close"):
+        client.predict([[1]])
+
+
+def test_a_slow_or_full_server_is_unavailable(serve, opened):
+    model = Held()
+    address = serve(model, max_queue=1)
+    client = opened(InferenceClient(address))
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(client.predict, [[1]])
+        wait_until(model.entered.is_set)
+        calls = [pool.submit(client.predict, [[2]]) for _ in range(2)]
+        [refused] = wait_until(lambda: [call for call in calls if call.done()])
+        model.released.set()
+    assert isinstance(refused.exception(), UnavailableError)
+    assert "overloaded" in str(refused.exception())
+    model.released.clear()
+    with pytest.raises(UnavailableError, match="in time"):
+        opened(InferenceClient(address, timeout=0.05)).predict([[1]])
+    model.released.set()
+
+
+def test_an_output_larger_than_a_message_is_an_error_of_the_input(serve, opened):
+    with pytest.raises(InputError, match="larger than max"):
+        opened(InferenceClient(serve(Constant(*[1] * 2**19)))).predict([[1]])
+
+
+def test_the_schema_is_only_for_those_who_are_admitted(serve, opened, tmp_path):
+    _, server, worker = CertificateFolder(tmp_path).add("watch", ["127.0.0.1"], ["a"], 90)
+    client = opened(InferenceClient(serve(Echo(), tls_dir=server, job="watch"), tls_dir=worker))
+    assert client.predict([[1]]).tolist() == [[1]]
+    with pytest.raises(InputError, match="another job"):
+        _ = opened(InferenceClient(serve(Echo(), tls_dir=server, job="x"), tls_dir=worker)).schema
+
+
+def test_the_command_names_the_same_classes_from_a_store_and_a_server(
+    serve, predict, tmp_path, capsys
+):
+    schema = Schema(columns=("a", "b"), classes=PETS, mean=(100, 0), deviation=(10, 1))
+    ModelStore(tmp_path).put("m", Softmax(), schema=schema)
+    file = tmp_path / "new.csv"
+    file.write_text("id;B;a\n" + "".join(f"p{n};1,5;{110 + n % 2 * 10}\n" for n in range(300)))
+    estimator = f"{linear_models.__file__}:Softmax"
+    here = predict(file, "--model", "m", "--models", tmp_path, "--estimator", estimator)
+    address = serve(Softmax, model="m", models=tmp_path)
+    assert here == predict(file, "--server", address)
+    assert [answer["class"] for answer in here] == ["dog", "cat"] * 150
+    assert run(["predict", str(file), "--server", address]) == 0
+    assert capsys.readouterr().out.splitlines()[1].split() == ["1", "dog", "[0.3775", "0.6225]"]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "classes"),
+    [
+        ([[0.1, 0.9], [np.nan, 0]], ["dog", None]),
+        ([[0.4], [0.6], [np.nan]], ["cat", "dog", None]),
+        ([1, 0, 2], ["dog", "cat", None]),
+        ([0.3, 4.0], [None, None]),
+        ([[1, 0, 0]], [None]),
+    ],
+)
+def test_a_class_is_named_only_where_the_output_tells_it(
+    serve, predict, tmp_path, outputs, classes
+):
+    np.savez(tmp_path / "new.npz", x=outputs)
+    answers = predict(tmp_path / "new.npz", "--server", serve(with_schema(Echo(), classes=PETS)))
+    assert [answer["class"] for answer in answers] == classes
+
+
+def test_images_are_read_in_the_models_format_and_named_by_their_files(serve, predict, tmp_path):
+    (tmp_path / "new").mkdir()
+    Image.new("L", (4, 4), 200).save(tmp_path / "new/a.png")
+    address = serve(with_schema(Echo(), images=ImageFormat((1, 1, 1), (0, 255))))
+    [answer] = predict(tmp_path, "--server", address)
+    assert answer["row"].endswith("a.png")
+    assert answer["output"] == [[[200]]]
+
+
+def test_the_command_explains_bad_input(serve, capsys, tmp_path):
+    (tmp_path / "new.csv").write_text("a,c\n1,2\n")
+    address = serve(with_schema(Echo(), columns=("a", "b")))
+    for flags, status, message in [
+        ("", 2, "either --server or --model"),
+        (f"--server {address}", 2, "'b'"),
+        (f"--server {address} --missing drop", 2, "line up"),
+        (f"--server {free_address()}", 1, "refused"),
+    ]:
+        assert run(["predict", str(tmp_path / "new.csv"), *flags.split()]) == status
+        assert message in capsys.readouterr().err
