@@ -22,7 +22,8 @@ def load_object(reference: str) -> Any:
     if is_file and not Path(source).is_file():
         raise InputError(f"Cannot load {reference}: there is no file {Path(source).resolve()}.")
     try:
-        module = _import_file(Path(source).resolve()) if is_file else _import_module(source)
+        # Links are not followed: in a mounted ConfigMap they lead to a folder that an edit removes.
+        module = _import_file(Path(source).absolute()) if is_file else _import_module(source)
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -3,8 +3,7 @@
 import ipaddress
 import math
 import re
-import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -171,12 +170,19 @@ class AggregatorSettings(_PeerSettings):
             check_goal(self.best_metric, "best_metric")
 
 
+def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
+    """Return how many updates a round needs. It does not shrink as workers vanish."""
+    chosen = settings.sample_size or settings.workers
+    return settings.quorum or max(0, chosen - without_samples) // 2 + 1
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(_PeerSettings):
     aggregator: str = DEFAULT_ADDRESS
     """HOST:PORT of the aggregator."""
-    name: str = field(default_factory=lambda: socket.gethostname()[:63])
-    """This site's name, which no other worker of the job has. By default, the host name."""
+    name: str | None = None
+    """This site's name, which no other worker of the job has. By default, the name in its
+    certificate, or else the host name."""
     backend: str | None = None
     """The backend's name, or file.py:Name. By default, the one that supports the estimator."""
     output: str | Path | None = None
@@ -187,7 +193,8 @@ class WorkerSettings(_PeerSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         Address.parse(self.aggregator, "aggregator")
-        check_name(self.name, "worker")
+        if self.name is not None:
+            check_name(self.name, "worker")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.data import Schema
-from sedna_like.errors import InputError, SednaLikeError
+from sedna_like.errors import InputError, SednaLikeError, printable
 from sedna_like.federated.cloud.archive import Archive
 from sedna_like.federated.cloud.driver import Driver
 from sedna_like.federated.cloud.hub import Hub
@@ -23,6 +23,7 @@ from sedna_like.monitoring import show_progress
 from sedna_like.settings import Address, AggregatorSettings
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Strategy
+from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import in_background, run_blocking
@@ -73,6 +74,13 @@ async def listening(
     With `lingers`, a job that is finished already serves its model for `lost_after`.
     """
     listener = Listener(job.listen, job.tls_dir, job.insecure)
+    if listener.certificate and (jobs := jobs_of(listener.certificate)) and job.job not in jobs:
+        logger.warning(
+            "The certificate in %s is for job '%s', whose workers cannot join '%s'. Check --job.",
+            job.tls_dir,
+            printable(", ".join(jobs)),
+            job.job,
+        )
     Schema(classes=tuple(job.classes))  # refuses a repeated name
     plan = await in_background(
         Plan, job.strategy, job.initial_model, job.hyperparameters, job.after_round

@@ -1,6 +1,8 @@
 """The edge side of a job."""
 
-from dataclasses import dataclass
+import socket
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from sedna_like.backend.selection import Configured
@@ -9,6 +11,8 @@ from sedna_like.federated.edge.participation import Participation
 from sedna_like.federated.edge.site import Site
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import WorkerSettings
+from sedna_like.transport.certificates import name_of
+from sedna_like.transport.credentials import Credentials
 from sedna_like.transport.loop import run_blocking
 
 
@@ -16,7 +20,7 @@ from sedna_like.transport.loop import run_blocking
 class EdgeWorker(BackendSettings, WorkerSettings):
     """Trains an estimator on this site's data, which never leaves the site.
 
-    The keywords are the settings of `sedna-like worker --help`.
+    The keywords are also the flags of `sedna-like worker`. Constructing it opens no connection.
     """
 
     estimator: Any
@@ -27,8 +31,21 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         BackendSettings.__post_init__(self)
 
     def run(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
-        """Block until the job has ended, and return the estimator with the final global model."""
+        """Block until the job has ended, and return the estimator with the final global model.
+
+        The data is a `DataSource`, an `(x, y)` pair, or anything that the estimator takes. With
+        `valid_data`, this site evaluates every round's global model. The estimator's `train` gets
+        those `hyperparameters` that it names.
+        """
         show_progress()
-        site = Site(Configured(self.estimator, self), self, train_data, valid_data, hyperparameters)
-        run_blocking(lambda caller: Participation(self, site, caller).run())
+        named = replace(self, name=self.name or _default_name(self.tls_dir))
+        estimator = Configured(self.estimator, self)
+        site = Site(estimator, named, train_data, valid_data, hyperparameters)
+        run_blocking(lambda caller: Participation(named, site, caller).run())
         return site.backend.estimator
+
+
+def _default_name(tls_dir: str | Path | None) -> str:
+    if tls_dir:
+        return name_of(Credentials(tls_dir, serving=False).certificate)
+    return socket.gethostname()[:63]

@@ -9,6 +9,7 @@ from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
 from sedna_like.k8s.objects import Object, condition_of, timestamp
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
+from sedna_like.settings import quorum_of
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 
@@ -37,7 +38,7 @@ def assess(
         summary = f"The model is in {_store(job)}."
         return Report("Succeeded", summary, round=aggregator.final_round)
     failed = [member for member in members if member.has_failed]
-    if aggregator in failed or len(job.spec.sites) - len(failed) < _quorum(job):
+    if aggregator in failed or len(job.spec.sites) - len(failed) < quorum_of(job.settings):
         return Report("Failed", "The job cannot go on.", _first_problem(failed, diagnosis))
     problem = _first_problem(members, diagnosis)
     if progress is None:
@@ -88,11 +89,6 @@ def status_of(resource: Object, report: Report, now: datetime) -> Object:
             condition("Degraded", report.problem is not None, report.problem or nothing),
         ],
     }
-
-
-def _quorum(job: FederatedJob) -> int:
-    settings = job.settings
-    return settings.quorum or (settings.sample_size or settings.workers) // 2 + 1
 
 
 def _first_problem(members: list[Member], diagnosis: Diagnosis) -> Problem | None:

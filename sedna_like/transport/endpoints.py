@@ -72,6 +72,7 @@ class _Endpoint:
                 "Give --tls-dir, or --insecure on a network that you trust."
             )
         self._credentials = Credentials(tls_dir, serving=serving) if tls_dir else None
+        self.certificate = self._credentials.certificate if self._credentials else None
         self.certificate_expires_at = (
             self._credentials.expires_at.timestamp() if self._credentials else None
         )

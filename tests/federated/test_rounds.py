@@ -159,6 +159,13 @@ def test_sites_adopt_one_column_order_and_one_numbering_of_labels(job):
     assert second.result().schema.classes == ("cat", "dog")
 
 
+@pytest.mark.parametrize("standardize", [False, True])
+def test_large_raw_columns_draw_a_hint(job, caplog, standardize):
+    data = DataSource(np.array([[1.0], [-4254.0]]), np.zeros(2), columns=["area"])
+    finish(job.aggregator(workers=1, standardize=standardize), job.worker("a", data=data))
+    assert ("values up to 4254" in caplog.text) != standardize
+
+
 def test_run_works_inside_a_running_event_loop(job):
     async def notebook_cell():
         return Aggregator(job="job", store=job.store, listen=job.address, workers=1).run()

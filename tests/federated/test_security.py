@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from sedna_like.cli.app import run
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, JobError
 from sedna_like.federated.cloud import service
 from sedna_like.federated.status import read_status
 from sedna_like.transport import credentials
@@ -38,6 +38,19 @@ def test_a_job_runs_over_mutual_tls_and_records_who_took_part(job, folders, capl
         assert participants[name]["identity"] == hashlib.sha256(der).hexdigest()
     for key in folders.root.rglob("tls.key"):
         assert key.read_text().splitlines()[1] not in caplog.text + "".join(records)
+
+
+def test_a_worker_without_a_name_takes_that_of_its_certificate(job, folders):
+    aggregator = job.aggregator(workers=1, tls_dir=folders.aggregator())
+    worker = job.worker(None, settings={"tls_dir": folders.worker("north")})
+    assert finish(aggregator, worker).workers == {"north": 1}
+
+
+def test_an_aggregator_warns_of_another_jobs_certificate(job, tmp_path, caplog):
+    home = Folders(tmp_path / "certs", job="other").aggregator()
+    with pytest.raises(JobError):
+        job.aggregator(tls_dir=home, give_up_after=0.01).result()
+    assert "is for job 'other', whose workers cannot join 'job'" in caplog.text
 
 
 def test_a_worker_cannot_act_as_another(job, folders):

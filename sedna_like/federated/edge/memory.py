@@ -1,106 +1,78 @@
-"""What a worker remembers of its last round, and how that outlives its process."""
+"""What a worker remembers between rounds: its last update, and what its estimator carries."""
 
 import logging
-import os
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import replace
 
-import msgspec
-import safetensors.numpy
-import xxhash
-from safetensors import SafetensorError, safe_open
+import numpy as np
 
 from sedna_like.errors import InputError
-from sedna_like.storage.tensor_files import parse_tensors
-from sedna_like.weights.layout import Array
-from sedna_like.weights.packing import Payload
+from sedna_like.federated.edge.state_file import Assignment, StateFile, TrainedRound
+from sedna_like.weights.layout import DTYPES, Array, is_float
+from sedna_like.weights.packing import Packing, Payload
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_UPDATE, _CARRIED = "update", "carried/"
 
-
-@dataclass(frozen=True)
-class Report:
-    samples: int
-    metrics: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """Training with an equal one would be training a round twice from one base."""
-
-    job_id: str
-    round: int
-    base_digest: str
-
-
-@dataclass(frozen=True)
 class Memory:
-    assignment: Assignment
-    report: Report
-    update: Payload | None = None
-    carried: dict[str, Array] = field(default_factory=dict)
-    """The estimator's state after that round."""
+    def __init__(self, file: StateFile | None) -> None:
+        self._file = file
+        self._last = file.read() if file else None
+        self._first_state: dict[str, Array] = {}
 
+    def start_from(self, state: dict[str, Array]) -> None:
+        """Note what the estimator carries when it is newly built."""
+        self._check_storable(state)
+        self._first_state = state
 
-class MemoryFile:
-    """One safetensors file, replaced atomically, so that the update and the state always match."""
+    def recall(self, assignment: Assignment) -> TrainedRound | None:
+        """Return the result of this very assignment, if it has been trained."""
+        last = self._last
+        if last is None or last.assignment == assignment:
+            return last
+        if last.assignment.round < assignment.round:
+            # That update is of no more use, and is as large as the model.
+            spent = replace(last.assignment, base_digest="")
+            self._last = replace(last, assignment=spent, update=None)
+        return None
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    def read(self) -> Memory | None:
-        if not self.path.exists():
-            return None
-        try:
-            return self._parse()
-        except (OSError, SafetensorError, KeyError, msgspec.MsgspecError) as error:
-            logger.warning("%s is damaged (%s). Going on without it.", self.path, error)
-            return None
-
-    def write(self, memory: Memory) -> None:
-        tensors = {_CARRIED + name: array for name, array in memory.carried.items()}
-        if memory.update is not None:
-            tensors[_UPDATE] = memory.update.data
-        facts = msgspec.json.encode((memory.assignment, memory.report)).decode()
-        metadata = {
-            "format_version": str(FORMAT_VERSION),
-            "facts": facts,
-            "digest": _digest(facts, tensors),
-        }
-        draft = self.path.with_suffix(".draft")
-        try:
-            safetensors.numpy.save_file(tensors, draft, metadata)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.replace(self.path)
-        except (OSError, SafetensorError) as error:
-            # The update is still in memory, and the round is worth more than this copy.
+    def state_before(self, assignment: Assignment) -> dict[str, Array]:
+        last = self._last_of(assignment.job_id)
+        if last is None:
+            return self._first_state
+        if last.carried and last.assignment.round >= assignment.round:
             logger.warning(
-                "Cannot write %s (%s). A restart would lose this round.", self.path, error
+                "Round %d is redone, so the carried state starts afresh.", assignment.round
             )
+            return self._first_state
+        return last.carried
 
-    def _parse(self) -> Memory:
-        with safe_open(self.path, "numpy") as file:
-            metadata = file.metadata() or {}
-        if (version := metadata["format_version"]) != str(FORMAT_VERSION):
-            raise InputError(
-                f"{self.path} has format version {version}, but this release reads "
-                f"{FORMAT_VERSION}. Upgrade sedna_like."
-            )
-        tensors = parse_tensors(self.path.read_bytes())
-        if _digest(metadata["facts"], tensors) != metadata["digest"]:
-            raise SafetensorError("it does not match its digest")
-        memory = Memory(*msgspec.json.decode(metadata["facts"], type=tuple[Assignment, Report]))
-        update = Payload.of(tensors.pop(_UPDATE)) if _UPDATE in tensors else None
-        carried = {name.removeprefix(_CARRIED): array for name, array in tensors.items()}
-        return replace(memory, update=update, carried=carried)
+    def keep(self, trained: TrainedRound, packing: Packing) -> None:
+        self._check_storable(trained.carried)
+        last = self._last_of(trained.assignment.job_id)
+        # An aggregator that is behind, and about to lose its race, must not cost us our state.
+        if last and last.carried and last.assignment.round > trained.assignment.round:
+            return
+        if (trained.carried or self._file) and not _is_finite(trained.update, packing):
+            # NaN must neither live on in the carried state, nor be sent again after a restart.
+            self._last = replace(trained, carried=self.state_before(trained.assignment))
+            return
+        self._last = trained
+        if self._file:
+            self._file.write(trained)
+
+    def _last_of(self, job_id: str) -> TrainedRound | None:
+        return self._last if self._last and self._last.assignment.job_id == job_id else None
+
+    def _check_storable(self, state: Mapping[str, Array]) -> None:
+        for name, value in state.items() if self._file else ():
+            if value.dtype.name not in DTYPES:
+                raise InputError(
+                    f"get_state() gives {name!r} as {value.dtype}, which state_dir cannot hold. "
+                    "Give arrays of numbers."
+                )
 
 
-def _digest(facts: str, tensors: dict[str, Array]) -> str:
-    digest = xxhash.xxh3_128(facts.encode())
-    for name in sorted(tensors):
-        digest.update(tensors[name].reshape(-1).view("uint8").data)
-    return digest.hexdigest()
+def _is_finite(update: Payload | None, packing: Packing) -> bool:
+    floats = (segment for segment in packing.segments if is_float(segment.dtype.name))
+    return update is None or all(np.isfinite(each.view(update.data)).all() for each in floats)

@@ -3,7 +3,6 @@
 import logging
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,16 +22,19 @@ from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError, SednaLikeError, blamed_on, printable
-from sedna_like.federated.edge.memory import Assignment, Memory, MemoryFile, Report
+from sedna_like.federated.edge.memory import Memory
+from sedna_like.federated.edge.state_file import Assignment, Report, StateFile, TrainedRound
 from sedna_like.federated.messages import report_problem
 from sedna_like.settings import WorkerSettings
 from sedna_like.storage.locations import split_location
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.compression import Compressor
-from sedna_like.weights.layout import DTYPES, Array, Layout, is_float
+from sedna_like.weights.layout import Array, Layout
 from sedna_like.weights.packing import PackedModel, Packings, Payload
 
 logger = logging.getLogger(__name__)
+
+_LARGEST_SCALED_VALUE = 100
 
 
 class Update(NamedTuple):
@@ -60,18 +62,12 @@ class Site:
         self.backend: BackendBase
         self.packings: Packings
         self.roles_assumed = False
-        self._first_state: dict[str, Array] = {}
         self._unused: set[str] = set()
         if settings.backend is not None:
             backend_named(settings.backend)
         if self._output:
             _check_writable(self._output, "--output")
-        self._memory_file = None
-        if settings.state_dir:
-            folder = Path(settings.state_dir).expanduser()
-            self._memory_file = MemoryFile(folder / settings.job / f"{settings.name}.safetensors")
-            _check_writable(self._memory_file.path, "--state-dir")
-        self._memory = self._memory_file.read() if self._memory_file else None
+        self._memory = Memory(_state_file(settings))
 
     def statistics(self) -> bytes:
         logger.info("The job standardises its inputs: sending each column's mean and variance.")
@@ -86,12 +82,13 @@ class Site:
         if schema == self.schema:
             return
         self._train_data, self._valid_data = (conform(data, schema) for data in self._given)
+        _warn_if_unscaled(self._train_data, schema)
         with blamed_on("The estimator", "while it was built"):
             self.backend = select_backend(self.recipe(), self._settings.backend, schema)
             self.backend.build(schema, seed=seed, data=self._train_data)
             roles = self.backend.weight_roles()
             layout = Layout.of(self.backend.get_weights(), roles)
-            self._first_state = self._carried_state()
+            self._memory.start_from(self.backend.get_state())
             self._warn_of_unused(self._hyperparameters)
         if self._output:
             check_save_path(self.backend, self._output)
@@ -119,19 +116,12 @@ class Site:
     def train(self, task: pb.Task, model: PackedModel) -> Update:
         """Train a round from `model`, unless that very thing has been done."""
         assignment = Assignment(task.job_id, task.round, model.changing.digest)
-        memory = self._memory
-        if memory is None or memory.assignment != assignment:
-            if memory is not None and memory.assignment.round < task.round:
-                # That update is of no more use, and is as large as the model.
-                spent = replace(memory.assignment, base_digest="")
-                memory = self._memory = replace(memory, assignment=spent, update=None)
-            memory = self._trained(assignment, task, model)
-            self._remember(memory)
-        update = memory.update
+        trained = self._memory.recall(assignment) or self._train(assignment, task, model)
+        update = trained.update
         if update is not None and task.compression:
             compressor = Compressor(self.packings.changing, task.compression)
             update = compressor.compress(update.data, model.changing.data, task.seed)
-        return Update(memory.report, update)
+        return Update(trained.report, update)
 
     def finish(self, model: PackedModel) -> None:
         with blamed_on("The estimator", "while it took the final model"):
@@ -140,62 +130,25 @@ class Site:
                 self.backend.save(self._output)
                 logger.info("Saved the final model as %s.", self._output)
 
-    def _trained(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> Memory:
+    def _train(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> TrainedRound:
         sent = msgspec.msgpack.decode(task.hyperparameters) if task.hyperparameters else {}
         offered = {"seed": task.seed, **self._hyperparameters, **sent, "round_number": task.round}
         with blamed_on("The estimator", "in train"):
             self._warn_of_unused(sent)
             self._adopt(model)
             # Set in every round: an attempt that failed half-way may have changed it.
-            self.backend.set_state(self._state_before(assignment))
+            self.backend.set_state(self._memory.state_before(assignment))
             result = self.backend.train(self._train_data, self._valid_data, **offered)
             report = _report_of(result, self._train_data, "train")
             update = self.packings.changing.pack(self._weights()) if report.samples else None
-            return Memory(assignment, report, update, self._carried_state())
-
-    def _remember(self, memory: Memory) -> None:
-        known, new = self._memory, memory.assignment
-        is_same_job = known is not None and known.assignment.job_id == new.job_id
-        # An aggregator that is behind, and about to lose its race, must not cost us our state.
-        if known and is_same_job and known.carried and known.assignment.round > new.round:
-            return
-        if (memory.carried or self._memory_file) and not self._is_finite(memory.update):
-            # NaN must neither live on in the carried state, nor be sent again after a restart.
-            self._memory = replace(memory, carried=self._state_before(new))
-            return
-        self._memory = memory
-        if self._memory_file:
-            self._memory_file.write(memory)
-
-    def _state_before(self, assignment: Assignment) -> dict[str, Array]:
-        memory = self._memory
-        if memory is None or memory.assignment.job_id != assignment.job_id:
-            return self._first_state
-        if memory.carried and memory.assignment.round >= assignment.round:
-            logger.warning(
-                "Round %d is redone, so the carried state starts afresh.", assignment.round
-            )
-            return self._first_state
-        return memory.carried
-
-    def _carried_state(self) -> dict[str, Array]:
-        state = self.backend.get_state()
-        for name, value in state.items() if self._memory_file else ():
-            if value.dtype.name not in DTYPES:
-                raise InputError(
-                    f"get_state() gives {name!r} as {value.dtype}, which state_dir cannot hold. "
-                    "Give arrays of numbers."
-                )
-        return state
-
-    def _is_finite(self, update: Payload | None) -> bool:
-        floats = (s for s in self.packings.changing.segments if is_float(s.dtype.name))
-        return update is None or all(np.isfinite(s.view(update.data)).all() for s in floats)
+            trained = TrainedRound(assignment, report, update, self.backend.get_state())
+        self._memory.keep(trained, self.packings.changing)
+        return trained
 
     def _warn_of_unused(self, hyperparameters: Mapping[str, Any]) -> None:
-        if hyperparameters and (
-            unused := set(unused_hyperparameters(self.backend, hyperparameters)) - self._unused
-        ):
+        if not hyperparameters:
+            return
+        if unused := set(unused_hyperparameters(self.backend, hyperparameters)) - self._unused:
             self._unused |= unused
             names = printable(", ".join(sorted(unused)))
             logger.warning("The estimator takes no %s, so it has no effect.", names)
@@ -226,6 +179,27 @@ def _report_of(result: Any, data: Any, method: str) -> Report:
     if problem := report_problem(int(samples), metrics):
         raise InputError(f"The result of {method}() cannot be used: {problem}.")
     return Report(int(samples), metrics)
+
+
+def _state_file(settings: WorkerSettings) -> StateFile | None:
+    if not settings.state_dir:
+        return None
+    path = Path(settings.state_dir).expanduser() / settings.job / f"{settings.name}.safetensors"
+    _check_writable(path, "--state-dir")
+    return StateFile(path)
+
+
+def _warn_if_unscaled(data: Any, schema: Schema) -> None:
+    """A table's raw columns are the commonest reason for a network that learns nothing."""
+    is_table = isinstance(data, DataSource) and schema.columns
+    if is_table and len(data) and not schema.mean:
+        largest = max(np.max(data.x), -np.min(data.x))
+        if largest > _LARGEST_SCALED_VALUE:
+            logger.warning(
+                "The columns hold values up to %.4g. Unless the model scales them itself, start "
+                "the job with --standardize.",
+                largest,
+            )
 
 
 def _check_writable(location: str | Path, flag: str) -> None:

@@ -16,7 +16,7 @@ from sedna_like.federated.logic.founding import Founding
 from sedna_like.federated.logic.orders import Closed, Duty, Order, Step
 from sedna_like.federated.logic.polls import Poll, named
 from sedna_like.federated.logic.roster import Member, Roster
-from sedna_like.settings import AggregatorSettings
+from sedna_like.settings import AggregatorSettings, quorum_of
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.strategies.sampling import sample
 from sedna_like.weights.layout import Layout
@@ -146,13 +146,8 @@ class JobState:
         return min((time for time in times if time > now), default=None)
 
     def quorum(self) -> int:
-        if self.settings.quorum is not None:
-            return self.settings.quorum
-        without_samples = (
-            len(self.training.answers) - _counted(self.training) if self.training else 0
-        )
-        chosen = self.settings.sample_size or self.settings.workers
-        return max(0, chosen - without_samples) // 2 + 1
+        poll = self.training
+        return quorum_of(self.settings, len(poll.answers) - _counted(poll) if poll else 0)
 
     # What it says.
 
