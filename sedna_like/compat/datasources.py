@@ -19,6 +19,8 @@ explain_absent_names(__name__)
 
 
 class BaseDataSource:
+    """Inputs `x` and targets `y`. `func` processes what a parser reads."""
+
     def __init__(self, data_type: str = "train", func: Callable[[Any], Any] | None = None) -> None:
         self.data_type = data_type
         self.process_func = func
@@ -27,6 +29,7 @@ class BaseDataSource:
         self.meta_attr: Any = None
 
     def num_examples(self) -> int:
+        """Return the number of rows."""
         return 0 if self.x is None else len(self.x)
 
     def __len__(self) -> int:
@@ -34,12 +37,15 @@ class BaseDataSource:
 
     @property
     def is_test_data(self) -> bool:
+        """Whether `data_type` is "test", in which case no targets are needed."""
         return self.data_type == "test"
 
     def parse(self, *paths: Any, **options: Any) -> None:
+        """Replace `x` and `y` with what the files hold."""
         raise NotImplementedError("Use TxtDataParse or CSVDataParse, or set x and y yourself.")
 
     def save(self, output: str = "") -> str:
+        """Pickle the data source, and return where it is."""
         return FileOps.dump(self, output)
 
 
@@ -47,6 +53,7 @@ class TxtDataParse(BaseDataSource):
     """Each line, split at spaces or by `func`, gives an input and then its target."""
 
     def parse(self, *paths: Any, use_raw: bool = False, **options: Any) -> None:
+        """Read the files. With `use_raw`, `x` holds each whole line's items, and `y` is empty."""
         split = self.process_func or str.split
         rows = [
             split(line.strip())
@@ -63,6 +70,7 @@ class CSVDataParse(BaseDataSource):
     """`x` is a DataFrame, and `y` the `label` column. Other options go to `pandas.read_csv`."""
 
     def parse(self, *paths: Any, label: str = "", usecols: Any = None, **options: Any) -> None:
+        """Read files with a header, or dicts as one row each. `usecols` picks columns."""
         import pandas as pd
 
         wanted = usecols.split(",") if isinstance(usecols, str) else usecols

@@ -25,14 +25,18 @@ explain_absent_names(__name__)
 
 
 class BaseFilter(ABC):
+    """The base of a miner. Register one as `ClassType.HEM`."""
+
     def __init__(self, **unused: Any) -> None:  # noqa: B027
         """HEM_PARAMETERS may hold keys for other miners."""
 
     @abstractmethod
-    def __call__(self, infer_result: Any = None) -> bool: ...
+    def __call__(self, infer_result: Any = None) -> bool:
+        """Say whether the result is hard."""
 
     @classmethod
     def data_check(cls, data: Any) -> bool:
+        """Say whether `data` lies from 0 to 1."""
         return 0 <= float(data) <= 1
 
 
@@ -80,6 +84,8 @@ class IBTFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="Random")
 class RandomFilter(BaseFilter):
+    """Hard with the probability `random_ratio`."""
+
     def __init__(self, random_ratio: float | str = 0.3, **unused: Any) -> None:
         self.random_ratio: float = parsed(random_ratio, float, "random_ratio")
 
@@ -89,12 +95,16 @@ class RandomFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="CloudOnly")
 class CloudOnlyFilter(BaseFilter):
+    """Every result is hard."""
+
     def __call__(self, infer_result: Any = None) -> bool:
         return True
 
 
 @ClassFactory.register(ClassType.HEM, alias="EdgeOnly")
 class EdgeOnlyFilter(BaseFilter):
+    """No result is hard."""
+
     def __call__(self, infer_result: Any = None) -> bool:
         return False
 

@@ -47,4 +47,4 @@ def _kind_for(estimator: Any) -> type[BackendBase]:
 
 class _MindSporeBackend(BackendBase):
     framework = "mindspore"
-    extension = ".ckpt"
+    _extension = ".ckpt"

@@ -24,7 +24,9 @@ class MissingModelError(InputError, FileExistsError):
 
 
 class BackendBase(backend.BackendBase):
-    extension = ".pkl"
+    """Calls an estimator as Sedna does. The stored model is loaded on first use."""
+
+    _extension = ".pkl"
     """Of a model that has no MODEL_NAME."""
 
     def __init__(
@@ -63,20 +65,25 @@ class BackendBase(backend.BackendBase):
             return fit(train_data, **keywords)
 
     def update(self, *arguments: Any, **options: Any) -> Any:
+        """Call the estimator's `update`, with the keywords that it takes."""
         return self._forward("update", *arguments, **options)
 
     def predict(self, *arguments: Any, **options: Any) -> Any:
+        """Call the estimator's `predict`, with the keywords that it takes."""
         return self._forward("predict", *arguments, **options)
 
     def predict_proba(self, *arguments: Any, **options: Any) -> Any:
+        """Call the estimator's `predict_proba`, with the keywords that it takes."""
         return self._forward("predict_proba", *arguments, **options)
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        """Call the estimator's `evaluate`, with the keywords that it takes."""
         return self._forward("evaluate", *arguments, **options)
 
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
+        """Return a saved model's format, its url less `relpath`, and `result` as its metrics."""
         # Sedna cuts the prefix off, and leaves a path that lies elsewhere as it is.
         inside = relpath and Path(model).is_relative_to(relpath)
         url = str(model).removeprefix(str(relpath).rstrip("/")) if inside else model
@@ -86,7 +93,7 @@ class BackendBase(backend.BackendBase):
         may_save = self.framework == "tensorflow" or inspect.isroutine(estimator)
         if not (may_save or hasattr(estimator, "save")):
             return ".safetensors"
-        return "" if is_named else self.extension
+        return "" if is_named else self._extension
 
     def _forward(self, name: str, *arguments: Any, **options: Any) -> Any:
         method = self._adapter.require(name)

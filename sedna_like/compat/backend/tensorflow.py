@@ -12,11 +12,16 @@ explain_absent_names(__name__)
 
 
 class TFBackend(BackendBase, graph_backend.TFBackend):
-    extension = ".pb"
+    """Runs an estimator whose constructor takes `sess` in a graph of its own."""
+
+    _extension = ".pb"
 
 
 class KerasBackend(BackendBase, keras_backend.KerasBackend):
+    """Runs a Keras model, or an estimator that holds one."""
+
     def get_weights(self) -> list[Any]:
+        """Return the weights as nested lists."""
         return [tensor.tolist() for tensor in super().get_weights()]
 
     def set_session(self) -> None:

@@ -10,9 +10,12 @@ explain_absent_names(__name__)
 
 
 class TorchBackend(BackendBase):
+    """Calls an estimator that uses PyTorch."""
+
     framework = "pytorch"
 
     @property
     def device(self) -> str:
+        """The device to use: "cuda" where it is available and wanted, or else "cpu"."""
         wanted = self.settings.use_cuda is not False
         return "cuda" if wanted and import_module("torch").cuda.is_available() else "cpu"

@@ -13,6 +13,8 @@ Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
 class ClassType:
+    """The kinds of thing that can be registered."""
+
     GENERAL = "general"
     HEM = "hard_example_mining"
     FL_AGG = "aggregation"
@@ -28,27 +30,33 @@ class ClassType:
 
 
 class ClassFactory:
+    """Finds a class or function by its kind and name."""
+
     _registry: ClassVar[dict[str, dict[str, Any]]] = {}
 
     @classmethod
     def register(
         cls, type_name: str = ClassType.GENERAL, alias: str | None = None
     ) -> Callable[[Registered], Registered]:
+        """Return a decorator that calls `register_cls`."""
         return lambda t_cls: cls.register_cls(t_cls, type_name, alias)
 
     @classmethod
     def register_cls(
         cls, t_cls: Registered, type_name: str = ClassType.GENERAL, alias: str | None = None
     ) -> Registered:
+        """Register `t_cls` as `alias`, or else by its own name, in place of any other."""
         cls._registry.setdefault(type_name, {})[alias or t_cls.__name__] = t_cls
         return t_cls
 
     @classmethod
     def is_exists(cls, type_name: str, cls_name: str | None = None) -> bool:
+        """Say whether the name is registered or, without one, anything of the kind."""
         return type_name in cls._registry and cls_name in (None, *cls._registry[type_name])
 
     @classmethod
     def get_cls(cls, type_name: str, t_cls_name: str | None = None) -> Any:
+        """Return what is registered, or raise a `ValueError` that lists the names."""
         known = cls._registry.get(type_name, {})
         if t_cls_name is None or t_cls_name not in known:
             raise InputError(

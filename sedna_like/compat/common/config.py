@@ -42,6 +42,7 @@ class BaseConfig:
         return only
 
     def get(self, item: str, default: Any = "") -> Any:
+        """Return the attribute `item`, or else `default`."""
         return getattr(self, item, default)
 
     if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Context:
 
     @classmethod
     def get_parameters(cls, param: str, default: Any = None) -> Any:
+        """Return the text of the variable `param` or `PARAM`. An empty one counts as unset."""
         return os.environ.get(param) or os.environ.get(param.upper()) or default
 
     @classmethod

@@ -19,6 +19,8 @@ Location = str | Path
 
 
 class FileOps:
+    """Operations on paths, file://, s3:// and, for reading, http(s)://."""
+
     @classmethod
     def download(cls, src: Location, dst: Location | None = None, unzip: bool = False) -> str:
         """Copy a file or a folder to this machine, and return where it is."""
@@ -54,6 +56,7 @@ class FileOps:
 
     @classmethod
     def dump(cls, obj: Any, dst: Location | None = None) -> str:
+        """Pickle `obj` to `dst`, or else to a temporary file, and return where it is."""
         with tempfile.TemporaryDirectory() as folder:
             draft = Path(folder, "object.pkl")
             draft.write_bytes(pickle.dumps(obj))
@@ -61,6 +64,7 @@ class FileOps:
 
     @classmethod
     def load(cls, src: Location) -> Any:
+        """Unpickle a file on this machine. A remote one is refused."""
         if cls.is_remote(src):
             raise InputError(
                 f"{src} is not loaded, because a pickle runs whatever code its writer chose. "
@@ -75,14 +79,17 @@ class FileOps:
 
     @classmethod
     def dump_pickle(cls, obj: Any, filename: Location) -> str:
+        """Call `dump`."""
         return cls.dump(obj, filename)
 
     @classmethod
     def load_pickle(cls, filename: Location) -> Any:
+        """Call `load`."""
         return cls.load(filename)
 
     @classmethod
     def join_path(cls, *args: Location) -> str:
+        """Join the parts with slashes. A later part's leading slash does not restart the path."""
         joined = ""
         for part in filter(None, map(str, args)):
             joined = f"{joined.removesuffix('/')}/{part.lstrip('/')}" if joined else part
@@ -90,11 +97,13 @@ class FileOps:
 
     @classmethod
     def make_dir(cls, *args: Location) -> None:
+        """Create the joined path as a folder, if it is on this machine."""
         if path := transfers.path_of(cls.join_path(*args)):
             path.mkdir(parents=True, exist_ok=True)
 
     @classmethod
     def make_base_dir(cls, *args: Location) -> None:
+        """Create the folder that holds the joined path, if it is on this machine."""
         if path := transfers.path_of(cls.join_path(*args)):
             path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -108,6 +117,7 @@ class FileOps:
 
     @classmethod
     def delete(cls, path: Location) -> None:
+        """Remove a file or a whole folder on this machine, if it exists."""
         # To pathlib, an unset variable's "" would mean the current folder.
         if not path:
             return
@@ -119,30 +129,37 @@ class FileOps:
 
     @classmethod
     def exists(cls, folder: Location | None) -> bool:
+        """Say whether the path exists on this machine."""
         return bool(folder) and not cls.is_remote(str(folder)) and _local(str(folder)).exists()
 
     @classmethod
     def get_file_hash(cls, filepath: Location) -> str:
+        """Return the file's MD5 in hexadecimal."""
         return hashlib.md5(files.read(str(filepath)), usedforsecurity=False).hexdigest()
 
     @classmethod
     def remove_path_prefix(cls, org_str: str, prefix: str) -> str:
+        """Return `org_str` without `prefix`."""
         return org_str.removeprefix(prefix)
 
     @classmethod
     def is_local(cls, src: Location) -> bool:
+        """Say whether `src` is a path or file://."""
         return not cls.is_remote(src)
 
     @classmethod
     def is_remote(cls, src: Location) -> bool:
+        """Say whether `src` is a URL other than file://."""
         return "://" in str(src) and not str(src).startswith("file://")
 
     @classmethod
     def copy_file(cls, src: Location, dst: Location) -> str:
+        """Copy a file or a folder to this machine, and return where it is."""
         return cls.download(src, dst)
 
     @classmethod
     def s3_upload(cls, src: Location, dst: Location) -> str:
+        """Copy `src` to `dst`, and keep `src`."""
         return cls.upload(src, dst, clean=False)
 
     copy_folder = s3_download = http_download = copy_file

@@ -21,6 +21,8 @@ PostProcess = Callable[[Any], Any] | str | None
 
 
 class JobBase:
+    """What every job has: `config`, `log`, and its backend as `estimator`."""
+
     log = LOGGER
 
     def __init__(self, estimator: Any) -> None:
@@ -30,10 +32,12 @@ class JobBase:
         self.estimator = set_backend(estimator)
 
     def get_parameters(self, param: str, default: Any = None) -> Any:
+        """Return an environment variable, as `Context.get_parameters` does."""
         return Context.get_parameters(param, default)
 
     @property
     def model_path(self) -> str:
+        """MODEL_URL if that is the model, else `model_path`, else MODEL_URL/MODEL_NAME."""
         url: str = self.get_parameters("MODEL_URL", "")
         if not self._loads_files or (url and is_file(url)):
             return url
@@ -63,6 +67,8 @@ class JobBase:
 
 
 class MiningJob(JobBase):
+    """A job with a miner: {"method": ..., "param": ...}, or else that of the environment."""
+
     def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
         super().__init__(estimator)
         choice = hard_example_mining or self.get_hem_algorithm_from_config()
@@ -73,6 +79,7 @@ class MiningJob(JobBase):
 
     @classmethod
     def get_hem_algorithm_from_config(cls, **param: Any) -> dict[str, Any]:
+        """Return the miner that HEM_NAME and HEM_PARAMETERS describe. Keywords win."""
         return Context.get_algorithm_from_api("HEM", **param)
 
 

@@ -19,7 +19,10 @@ explain_absent_names(__name__)
 
 
 class FederatedLearning(JobBase):
-    """`aggregation` has no effect, because the server alone aggregates."""
+    """A worker of the job JOB_NAME, whose server is at AGG_IP and AGG_PORT.
+
+    `aggregation` has no effect, because the server alone aggregates.
+    """
 
     def __init__(self, estimator: Any, aggregation: Any = "FedAvg") -> None:
         super().__init__(estimator)
@@ -38,6 +41,7 @@ class FederatedLearning(JobBase):
         return finish(self.estimator)
 
     def inference(self, x: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
+        """Return the saved model's post-processed prediction."""
         self._load_once()
         return callback(post_process)(self.estimator.predict(x, **kw))
 

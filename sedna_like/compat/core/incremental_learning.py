@@ -20,6 +20,8 @@ explain_absent_names(__name__)
 
 
 class IncrementalLearning(MiningJob):
+    """Trains, evaluates or serves a model, as the environment says."""
+
     def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
         super().__init__(estimator, hard_example_mining)
         self._predicting = threading.Lock()

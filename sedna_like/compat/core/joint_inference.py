@@ -24,6 +24,8 @@ _MODES = ("inference-then-mining", "mining-then-inference")
 
 
 class BigModelService(JobBase):
+    """Serves the model at MODEL_URL on BIG_MODEL_BIND_IP and BIG_MODEL_BIND_PORT."""
+
     def __init__(self, estimator: Any = None) -> None:
         super().__init__(estimator)
 
@@ -35,6 +37,7 @@ class BigModelService(JobBase):
         InferenceServer(_Unwrapping(self), **own_settings(ServerSettings) | fixed).run()
 
     def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
+        """Return the model's post-processed prediction."""
         self._load_once()
         return callback(post_process)(self.estimator.predict(data, **kw))
 
@@ -48,6 +51,8 @@ class _Unwrapping:
 
 
 class JointInference(MiningJob):
+    """Answers on the edge, and asks BIG_MODEL_IP and BIG_MODEL_PORT about what is hard."""
+
     def __init__(
         self, estimator: Any = None, hard_example_mining: dict[str, Any] | None = None
     ) -> None:

@@ -25,7 +25,11 @@ explain_absent_names(__name__)
 
 
 class AggregationServer:
-    """`ws_size` has no effect, because weights of any size travel in chunks."""
+    """Runs the job JOB_NAME for `exit_round` rounds, with `participants_count` workers.
+
+    `aggregation` is a rule, or its registered name. `ws_size` has no effect, because weights of any
+    size travel in chunks.
+    """
 
     def __init__(
         self,

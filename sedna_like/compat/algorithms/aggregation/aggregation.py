@@ -17,11 +17,15 @@ explain_absent_names(__name__)
 
 @dataclass(eq=False)
 class AggClient:
+    """One worker's update: its sample count and its layers."""
+
     num_samples: int = 0
     weights: list[Any] = field(default_factory=list)
 
 
 class BaseAggregation(ABC):
+    """The base of a rule. Register one as `ClassType.FL_AGG`."""
+
     def __init__(self) -> None:
         self.total_size = 0
         self.weights: Any = None
@@ -36,6 +40,7 @@ class FedAvg(BaseAggregation):
     """sum(n * w) / sum(n), layer by layer."""
 
     def aggregate(self, clients: Sequence[AggClient]) -> Any:
+        """Return the mean layers, or the last result if no client has samples."""
         self.total_size = sum(client.num_samples for client in clients)
         if self.total_size:
             samples = np.array([client.num_samples for client in clients], np.float64)
