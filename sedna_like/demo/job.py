@@ -7,7 +7,7 @@ from sedna_like.backend import KerasBackend
 from sedna_like.demo.model import Exercise
 from sedna_like.demo.smartwatch import SITES, UNSEEN_SUBJECTS, windows
 from sedna_like.errors import InputError
-from sedna_like.simulation import simulate
+from sedna_like.simulation.job import simulate
 from sedna_like.storage.checkpoints import Checkpoint, Checkpoints
 
 JOB = "demo"

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import time
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import fields
 from pathlib import Path
@@ -14,7 +15,7 @@ from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import check_count
 from sedna_like.simulation.crew import Crew, quiet_workers
-from sedna_like.simulation.members import Parts, members_of
+from sedna_like.simulation.members import members_of
 from sedna_like.simulation.processes import run_in_process
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.transport.loop import first_of, run_blocking
@@ -29,7 +30,7 @@ NO_DEADLINE_SECONDS = 365 * 86_400
 
 def simulate(
     estimator: Any,
-    train_data: Parts,
+    train_data: list[Any] | Mapping[Any, Any],
     valid_data: Any = None,
     *,
     processes: int = 1,
@@ -51,7 +52,9 @@ def simulate(
         backend: As for `EdgeWorker`.
         output: Where to save the final model.
         state_dir: Where the workers keep what they carry between rounds, for a resumed job.
-        settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`.
+        settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`, less
+            `listen`, `tls_dir` and `insecure`. `workers` is the number of parts, and rounds have
+            no deadline unless `round_timeout` is given.
     """
     check_count(processes, "processes", 1, MAX_PROCESSES)
     members = members_of(estimator, train_data, valid_data, output)
@@ -68,9 +71,9 @@ def simulate(
 
 def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:
     known = {field.name for field in fields(Aggregator)} - set(NETWORK_SETTINGS)
-    for name in settings.keys() - known:
+    if unknown := sorted(settings.keys() - known):
         raise InputError(
-            f"simulate() has no setting {name!r}. Choose from {', '.join(sorted(known))}."
+            f"simulate() has no setting {unknown[0]!r}. Choose from {', '.join(sorted(known))}."
         )
     if settings.get("workers", workers) != workers:
         raise InputError(

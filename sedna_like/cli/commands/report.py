@@ -1,16 +1,13 @@
 """A job as a page."""
 
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter
 
 from sedna_like.settings import DEFAULT_STORE
 
 
 def report(
     *,
-    job: Annotated[tuple[str, ...], Parameter(consume_multiple=True)],
+    job: tuple[str, ...],
     store: str = DEFAULT_STORE,
     output: Path = Path("report.html"),
 ) -> None:

@@ -13,7 +13,6 @@ from sedna_like.errors import printable
 from sedna_like.reading import ReadingSettings
 from sedna_like.settings import MAX_WORKERS, AggregatorSettings
 
-Files = Annotated[tuple[str, ...], Parameter(consume_multiple=True, show_default=False)]
 _NO_FLAG = Parameter(parse=False)
 
 
@@ -32,8 +31,8 @@ def simulate(
     *,
     settings: Annotated[_Settings, Flags],
     estimator: str,
-    train_data: Files,
-    valid_data: Files = (),
+    train_data: tuple[str, ...],
+    valid_data: tuple[str, ...] = (),
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     partition: str | None = None,
     workers: int | None = None,
@@ -63,7 +62,7 @@ def simulate(
         state_dir: Where the workers keep what they carry between rounds, for a resumed job.
         json: Print the last round as JSON.
     """
-    from sedna_like import simulation
+    from sedna_like import simulate
     from sedna_like.simulation.files import load_parts
 
     training, validation = load_parts(
@@ -76,7 +75,7 @@ def simulate(
     )
     job = aggregator_from(settings, strategy_param, param)
     keywords = {k: v for k, v in vars(job).items() if k not in _Settings.__annotations__}
-    last = simulation.simulate(
+    last = simulate(
         estimator,
         training,
         validation,
