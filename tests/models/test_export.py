@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 
@@ -54,6 +55,22 @@ def test_a_model_that_only_predicts_is_not_converted(tmp_path):
     ModelStore(tmp_path).put("m", tmp_path / "m.tflite")
     with pytest.raises(InputError, match="litert, which cannot be converted"):
         export(model="m", models=tmp_path, name="other")
+
+
+def test_one_row_that_differs_keeps_an_export_from_being_published(tmp_path):
+    class Noisy(Softmax):
+        calls = itertools.count()
+
+        def predict(self, data):
+            outputs = np.ones((len(data), 2))
+            outputs[-1] += 0.01 * next(self.calls)
+            return outputs
+
+    store, rows = ModelStore(tmp_path), np.zeros((100, 2))
+    store.put("m", Noisy())
+    with pytest.raises(InputError, match="its outputs differ"):
+        export(Noisy, model="m", models=tmp_path, name="new", format="safetensors", data=rows)
+    assert store.names() == ["m"]
 
 
 def classifier(classes=2):

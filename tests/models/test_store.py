@@ -1,4 +1,6 @@
+import io
 import json
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +12,7 @@ from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import ModelStore
+from sedna_like.models.formats import unzip
 from tests.support.linear_models import Constant, Softmax
 
 ROW = np.zeros((1, 2))
@@ -203,3 +206,19 @@ def test_a_damaged_record_hides_no_other_and_an_alias_can_be_moved_on(store, tmp
         store.resolve("m@production")
     store.promote("m@3")
     assert answer(store, "m@production") == [3]
+
+
+def test_a_file_that_its_record_does_not_describe_is_refused(store, tmp_path):
+    store.download(store.put("m", Constant(1)), tmp_path / "m.safetensors")
+    (tmp_path / "m.safetensors").write_bytes(store.read(store.put("m", Constant(2))))
+    with pytest.raises(InputError, match="describes another file"):
+        store.put("copy", tmp_path / "m.safetensors")
+
+
+def test_an_archive_that_would_swell_is_not_unpacked(tmp_path):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model", bytes(10**5))
+    with pytest.raises(DamagedError, match="more than its own size"):
+        unzip(content.getvalue(), tmp_path, "m@1")
+    assert not list(tmp_path.iterdir())

@@ -4,6 +4,7 @@ import os
 import shutil
 import ssl
 import stat
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -100,7 +101,9 @@ def test_a_damaged_revocation_list_lets_nobody_back_in(certs, monkeypatch, caplo
     monkeypatch.setattr(credentials, "REVOCATION_CHECK_SECONDS", 0)
     certs("revoke --worker a")
     running, path = listener(), Path("certs/aggregator/ca.crl")
+    namesake = replace(Authority.create("job"), certificate=certificate("aggregator", "ca.crt"))
     for content, fault in (
+        (namesake.revoke([]), "from another authority"),
         (path.read_bytes()[:100], "not a revocation list"),
         (Authority.create("job").revoke([]), "from another authority"),
     ):

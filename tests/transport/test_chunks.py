@@ -3,8 +3,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sedna_like.transport.chunks import CHUNK_BYTES, BrokenTransferError, checked_data, frames
+from sedna_like.transport.chunks import (
+    CHUNK_BYTES,
+    BrokenTransferError,
+    Download,
+    checked_data,
+    frames,
+)
 from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import Payload
 
 DATA = np.random.default_rng(0).integers(0, 256, 2 * CHUNK_BYTES + 300, np.uint8)
 
@@ -31,3 +38,12 @@ def test_a_chunk_out_of_place_is_caught(received, size):
     chunk = pb.WorkerMessage.FromString(next(frames(DATA[:100], 0))).chunk
     with pytest.raises(BrokenTransferError, match="does not continue"):
         checked_data(chunk, received, size)
+
+
+def test_a_download_whose_whole_does_not_match_starts_again():
+    download = Download(Payload.of(DATA[:4]).digest, 4)
+    download.append(DATA[1:5].tobytes())
+    with pytest.raises(BrokenTransferError, match="digest"):
+        download.payload()
+    download.append(DATA[:4].tobytes())
+    assert download.payload().data.tolist() == DATA[:4].tolist()

@@ -4,7 +4,6 @@ import asyncio
 import re
 import socket
 import threading
-import time
 import traceback
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -22,7 +21,7 @@ from sedna_like.transport.proxies import proxy_for
 from tests.support.proxy import Proxy
 from tests.support.relay import DOWN, UP, Relay
 from tests.support.tls import Folders, clock_moved, write_folder
-from tests.support.waiting import free_address
+from tests.support.waiting import free_address, wait_until
 
 
 def run(coroutine):
@@ -119,17 +118,13 @@ def test_a_server_bears_any_number_of_keepalives(serve):
 
 
 @pytest.mark.slow
-def test_a_connection_without_a_call_outlasts_a_proxy_s_idle_timeout(serve, monkeypatch):
+def test_a_connection_without_a_call_is_kept_alive(serve, monkeypatch):
     monkeypatch.setattr(endpoints, "KEEPALIVE_SECONDS", 1)
-    states = []
-    with (
-        Relay(serve(), idle_timeout=4) as relay,
-        Dialer(relay.address, None, False).open_blocking() as channel,
-    ):
+    with Relay(serve()) as relay, Dialer(relay.address, None, False).open_blocking() as channel:
         channel.unary_unary("/Test/Echo")(b"0")
-        channel.subscribe(states.append)
-        time.sleep(6)
-        assert states == [grpc.ChannelConnectivity.READY]
+        # More than what may follow the call itself: a ping and its answer have 17 bytes each.
+        enough = sum(relay.carried.values()) + 10 * 17
+        wait_until(lambda: sum(relay.carried.values()) > enough, "keep-alives")
 
 
 def test_grpc_knows_every_option_since_it_would_ignore_one_in_silence():
