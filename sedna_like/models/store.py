@@ -30,14 +30,13 @@ from sedna_like.models.records import (
 )
 from sedna_like.settings import check_name
 from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import folders_with
 from sedna_like.storage.versioned import decode, encode
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# No model or job can have this name. A store lists objects but not folders, hence the index.
-_INDEX = "_models"
-_VERSION_KEY = re.compile(r".*/(?P<number>[0-9]{8})\.json")
+_VERSION_KEY = re.compile(r"/(?P<number>[0-9]{8})\.json$")
 
 
 class ModelStore:
@@ -120,9 +119,7 @@ class ModelStore:
 
     def names(self) -> list[str]:
         """List the models' names, sorted."""
-        indexed = (key.rpartition("/")[2] for key in self._store.keys(_INDEX))
-        names = (key.removesuffix(".json") for key in indexed if key.endswith(".json"))
-        return sorted(name for name in names if self._numbers(name))
+        return folders_with(self._store, "versions", _VERSION_KEY)
 
     def versions(self, name: str) -> list[ModelVersion]:
         """List a model's versions, oldest first. A damaged record is left out, with a warning."""
@@ -194,7 +191,6 @@ class ModelStore:
         )
         if numbers and (latest := self._intact_twin(version, numbers[-1])):
             return latest
-        self._store.create(f"{_INDEX}/{name}.json", b"{}\n")
         self._store.put(f"{name}/files/{version.file}", [artifact.content])
         while not self._store.create(_key(name, version.number), encode(version)):
             version = replace(version, number=version.number + 1)
@@ -211,7 +207,7 @@ class ModelStore:
         return twin
 
     def _numbers(self, name: str) -> list[int]:
-        matches = map(_VERSION_KEY.fullmatch, self._store.keys(f"{name}/versions"))
+        matches = map(_VERSION_KEY.search, self._store.keys(f"{name}/versions"))
         return [int(match["number"]) for match in matches if match]
 
     def _version(self, name: str, number: int) -> ModelVersion:
@@ -228,14 +224,16 @@ class ModelStore:
     def _absent(self, name: str, label: str) -> InputError:
         numbers = self._numbers(name)
         if not numbers:
+            names = printable(", ".join(self.names()), 200) or "none"
             return InputError(
-                f"There is no model '{name}' in {self._store.url()}. "
+                f"There is no model '{name}' in {self._store.url()}, whose models are: {names}. "
                 "Check the model store and the name."
             )
         aliases = ", ".join(sorted(last_moves(self._store, name))) or "none"
+        remedy = "" if label.isdecimal() else " To make an alias, see `sedna-like models promote`."
         return InputError(
             f"There is no {name}@{label} in {self._store.url()}. The latest version is "
-            f"{numbers[-1]}, and the aliases are: {aliases}. See `sedna-like models promote`."
+            f"{numbers[-1]}, and the aliases are: {aliases}.{remedy}"
         )
 
 

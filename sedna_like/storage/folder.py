@@ -3,7 +3,7 @@
 import errno
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -60,13 +60,11 @@ class FolderStore:
                 return None
 
     def keys(self, folder: str) -> list[str]:
-        with self._explained():
-            try:
-                with os.scandir(self._root / folder) as entries:
-                    names = [entry.name for entry in entries if entry.is_file()]
-            except FileNotFoundError:
-                return []
-        return sorted(f"{folder}/{name}" if folder else name for name in names)
+        names = self._names_in(folder, os.DirEntry.is_file)
+        return [f"{folder}/{name}" for name in names] if folder else names
+
+    def folders(self) -> list[str]:
+        return self._names_in("", os.DirEntry.is_dir)
 
     def walk(self, folder: str) -> list[str]:
         with self._explained():
@@ -80,6 +78,14 @@ class FolderStore:
 
     def url(self, key: str = "") -> str:
         return str(self._root / key)
+
+    def _names_in(self, folder: str, wanted: Callable[[os.DirEntry[str]], bool]) -> list[str]:
+        with self._explained():
+            try:
+                with os.scandir(self._root / folder) as entries:
+                    return sorted(entry.name for entry in entries if wanted(entry))
+            except FileNotFoundError:
+                return []
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from itertools import chain
 from sedna_like.errors import DamagedError, JobError
 from sedna_like.storage import versioned
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
-from sedna_like.storage.store import Store
+from sedna_like.storage.store import Store, folders_with
 from sedna_like.storage.tensor_files import header_of, payload_of
 from sedna_like.weights.packing import PackedModel, Packing, Packings, Payload, allocate
 
@@ -58,6 +58,9 @@ class Journal:
         """Return each stored round's newest generation, in the order of the rounds."""
         matches = map(_MANIFEST_KEY.search, self._store.keys(f"{self._job}/rounds"))
         return dict(sorted((int(match[1]), int(match[2])) for match in matches if match))
+
+    def jobs_in_store(self) -> list[str]:
+        return folders_with(self._store, "rounds", _MANIFEST_KEY)
 
     def object_keys(self) -> set[str]:
         keys = self._store.keys(f"{self._job}/objects")

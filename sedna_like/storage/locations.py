@@ -1,5 +1,6 @@
 """From a path or a URL to the store that it names."""
 
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
@@ -8,12 +9,14 @@ from sedna_like.errors import InputError
 from sedna_like.storage.folder import FolderStore
 from sedna_like.storage.store import Store
 
+_BROKEN_URL = re.compile(r"s3:|[a-z]{2,}:[/\\]", re.IGNORECASE)
+
 
 def open_store(location: str | Path) -> Store:
     """Return the store at a folder, file:// or s3://. Nothing is contacted or created yet."""
     scheme, separator, rest = str(location).partition("://")
     if not separator:
-        return FolderStore(Path(location).expanduser())
+        return FolderStore(_as_path(location))
     if scheme == "file" and urlsplit(str(location)).netloc in ("", "localhost"):
         return FolderStore(Path(url2pathname(urlsplit(str(location)).path)))
     if scheme == "s3":
@@ -30,7 +33,17 @@ def open_store(location: str | Path) -> Store:
 def split_location(location: str | Path) -> tuple[Store, str]:
     """Return the store that holds the file or folder at `location`, and its key there."""
     if "://" not in str(location):
-        path = Path(location).expanduser().absolute()
+        path = _as_path(location).absolute()
         return open_store(path.parent), path.name
     parent, _, name = str(location).rstrip("/").rpartition("/")
     return open_store(f"{parent}/"), name
+
+
+def _as_path(location: str | Path) -> Path:
+    # pathlib makes this of a URL, and the rounds would stay on the local disk unnoticed.
+    if match := _BROKEN_URL.match(str(location)):
+        raise InputError(
+            f"The location starts with '{match[0]}', like a URL that has lost a slash. "
+            "Write s3://bucket/prefix, in Python as a str and not as a Path."
+        )
+    return Path(location).expanduser()

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from sedna_like.errors import DamagedError, InputError
+from sedna_like.errors import DamagedError, InputError, SednaLikeError, printable
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.records import EvaluationRecord, Manifest
 from sedna_like.weights.packing import PackedModel
@@ -50,9 +51,14 @@ def read_round(
 
 
 def no_rounds(journal: Journal) -> InputError:
-    return InputError(
-        f"There are no rounds in {journal.url()}. Check the store and the job's name."
+    jobs = ""
+    # Keys that serve one job alone may not list the store.
+    with suppress(SednaLikeError):
+        jobs = printable(", ".join(journal.jobs_in_store()), 200)
+    remedy = (
+        f"The jobs in that store are: {jobs}." if jobs else "Check the store and the job's name."
     )
+    return InputError(f"There are no rounds in {journal.url()}. {remedy}")
 
 
 def _find_manifest(journal: Journal, round: int | Literal["best"] | None) -> Manifest:

@@ -132,17 +132,13 @@ class S3Store:
                 response.release_conn()
 
     def keys(self, folder: str) -> list[str]:
-        return self._list(folder, recursive=False)
+        return [key for key in self._list(folder, recursive=False) if not key.endswith("/")]
+
+    def folders(self) -> list[str]:
+        return sorted(key[:-1] for key in self._list("", recursive=False) if key.endswith("/"))
 
     def walk(self, folder: str) -> list[str]:
-        return self._list(folder, recursive=True)
-
-    def _list(self, folder: str, *, recursive: bool) -> list[str]:
-        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
-        with self._explained():
-            found = self._client.list_objects(self._bucket, prefix, recursive)
-            names = [str(item.object_name) for item in found if not item.is_dir]
-        return sorted(name.removeprefix(self._prefix) for name in names)
+        return [key for key in self._list(folder, recursive=True) if not key.endswith("/")]
 
     def delete(self, key: str) -> None:
         with self._explained():
@@ -150,6 +146,14 @@ class S3Store:
 
     def url(self, key: str = "") -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}".rstrip("/")
+
+    def _list(self, folder: str, *, recursive: bool) -> list[str]:
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+        with self._explained():
+            found = self._client.list_objects(self._bucket, prefix, recursive)
+            # A console's "create folder" makes an empty object with the folder's own name.
+            names = {str(item.object_name) for item in found} - {prefix}
+        return sorted(name.removeprefix(self._prefix) for name in names)
 
     def _put_whole(
         self, key: str, parts: Iterable[bytes | memoryview], size: int, headers: dict[str, str]
@@ -194,6 +198,7 @@ class S3Store:
                 said = str(cause or type(error).__name__)
             elif "CERTIFICATE_VERIFY_FAILED" not in str(fault):
                 said = f"TLS failed ({fault})"
+                remedy = "For a server without TLS, begin AWS_ENDPOINT_URL with http://."
             else:
                 raise InputError(
                     f"{problem}: its certificate is not trusted ({fault}). "

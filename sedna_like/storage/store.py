@@ -1,8 +1,11 @@
 """What a job needs of a store."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Protocol
 
+from sedna_like.errors import InputError
 from sedna_like.weights.packing import Bytes
 
 
@@ -31,6 +34,9 @@ class Store(Protocol):
     def keys(self, folder: str) -> list[str]:
         """Return the keys directly inside `folder`, sorted."""
 
+    def folders(self) -> list[str]:
+        """Return the names of the folders at the top, sorted."""
+
     def walk(self, folder: str) -> list[str]:
         """Return the keys at any depth inside `folder`, sorted."""
 
@@ -39,3 +45,14 @@ class Store(Protocol):
 
     def url(self, key: str = "") -> str:
         """Say where a key is, for people."""
+
+
+def folders_with(store: Store, part: str, key: re.Pattern[str]) -> list[str]:
+    """Return the folders at the top that have such a key in `part`: the jobs, or the models."""
+    found = []
+    for name in store.folders():
+        # A store may share its place with folders that are not ours to read.
+        with suppress(InputError):
+            if any(map(key.search, store.keys(f"{name}/{part}"))):
+                found.append(name)
+    return found

@@ -134,7 +134,7 @@ def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
             lambda store: store.get("m", estimator=lambda: Softmax(np.eye(3))),
             "does not fit Softmax",
         ),
-        (lambda store: store.get("absent"), "no model 'absent'"),
+        (lambda store: store.get("absent"), "no model 'absent' .* whose models are: m"),
         (lambda store: store.get("m@2"), "latest version is 1"),
         (lambda store: store.get("m@"), "cannot be the name"),
         (lambda store: store.rollback("m"), "no m@production"),

@@ -23,6 +23,15 @@ def test_other_locations_are_refused(location):
         open_store(location)
 
 
+@pytest.mark.parametrize(
+    "location", ["s3:/bucket/a", "S3:bucket", Path("s3://bucket/a"), "file:/a"]
+)
+def test_a_url_that_has_lost_a_slash_is_no_folder(location):
+    for function in (open_store, split_location):
+        with pytest.raises(InputError, match="has lost a slash"):
+            function(location)
+
+
 def test_s3_without_keys_says_which_to_set():
     with pytest.raises(InputError, match="Set AWS_ACCESS_KEY_ID"):
         open_store("s3://bucket/prefix")

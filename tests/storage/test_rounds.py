@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from sedna_like.errors import DamagedError
+from sedna_like import Checkpoints
+from sedna_like.errors import DamagedError, InputError
 from sedna_like.storage.journal import Journal, new_key
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.rounds import Best, read_round
@@ -68,3 +69,10 @@ def test_the_safetensors_library_opens_an_object_with_every_dtype(tmp_path):
     for read in ([theirs[name] for name in sorted(theirs)], read_weights(tmp_path / "job" / key)):
         for after, before in zip(read, weights, strict=True):
             np.testing.assert_array_equal(after, before, strict=True)
+
+
+def test_a_job_that_is_not_there_names_those_that_are(job, journal):
+    (job.store / "notes").mkdir()
+    (job.store / "notes/rounds").touch()
+    with pytest.raises(InputError, match=r"jobs in that store are: job\.$"):
+        Checkpoints(job.store, "jop").load()

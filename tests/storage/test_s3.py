@@ -168,6 +168,16 @@ def test_an_endpoint_that_is_no_server_is_refused(server, monkeypatch, endpoint)
         open_store("s3://bucket")
 
 
+def test_a_server_without_tls_needs_its_scheme(answering, server, monkeypatch):
+    # Or the server might wait for the end of a line in the greeting of TLS.
+    monkeypatch.setattr(
+        Scripted, "handle", lambda self: self.wfile.write(self.rfile.read1() and b"HTTP/1.1 400")
+    )
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"127.0.0.1:{server.server_port}")
+    with pytest.raises(UnavailableError, match="begin AWS_ENDPOINT_URL with http://"):
+        answering().read("a")
+
+
 def test_keys_in_a_location_are_refused_without_being_shown():
     with pytest.raises(InputError, match="cannot hold keys") as raised:
         open_store(f"s3://user:{TOKEN}/x@bucket/prefix")

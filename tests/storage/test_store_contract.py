@@ -44,6 +44,7 @@ def test_keys_are_those_directly_inside_a_folder(store):
         store.put(key, [b"x"])
     assert store.keys("m1") == ["m1/a", "m1/b"]
     assert store.walk("m1") == ["m1/a", "m1/b", "m1/deep/c"]
+    assert store.folders() == ["m1", "m10"]
     assert store.keys("m2") == []
 
 
