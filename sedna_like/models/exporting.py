@@ -1,6 +1,5 @@
 """Turn a job's round, or a stored model, into a format that runs elsewhere."""
 
-import sys
 import tempfile
 from dataclasses import dataclass
 from numbers import Real
@@ -10,7 +9,6 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.source import as_source
 from sedna_like.errors import DamagedError, InputError, blamed_on
@@ -19,6 +17,7 @@ from sedna_like.models.comparison import check_agreement, extreme_rows, trial_ro
 from sedna_like.models.formats import (
     Artifact,
     fit_weights,
+    formats_in_use,
     load_backend,
     save_as,
     zipped,
@@ -204,7 +203,7 @@ def _checked_export(
 def _convert(
     model: Model, format: str, quantize: str | None, rows: Array, tolerance: float
 ) -> Artifact:
-    formats = import_tensorflow_formats() if "keras" in sys.modules else None
+    formats = formats_in_use()
     network = formats.keras_model_of(model.estimator) if formats else None
     if formats is None or network is None:
         raise InputError(

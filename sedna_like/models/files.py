@@ -1,43 +1,89 @@
 """A model as a file or folder of the user's, with its record beside it."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
-from sedna_like.models.formats import FOLDER_FORMATS, SUFFIXES, Artifact, artifact_of, unzip, zipped
-from sedna_like.models.records import ModelVersion, digest_of
+from sedna_like.models.formats import (
+    FOLDER_FORMATS,
+    SUFFIXES,
+    Artifact,
+    is_whole_as_keras,
+    unzip,
+    zipped,
+)
+from sedna_like.models.records import FORMAT_VERSION, ModelVersion, digest_of
+from sedna_like.storage.locations import split_location
 from sedna_like.storage.versioned import decode, encode
+
+logger = logging.getLogger(__name__)
 
 
 def format_named_by(path: Path) -> str | None:
     return next((name for name, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), None)
 
 
-def read(source: str | Path) -> Artifact:
-    """Read a model's file. The record that `write` left beside it gives its schema back."""
+@dataclass(frozen=True, kw_only=True)
+class FileRecord:
+    """What FILE.json says of FILE. A version's record has these fields too."""
+
+    format_version: int = FORMAT_VERSION
+    format: str | None
+    digest: str | None
+    """Like `format`, None for a kind of file that the model store does not take."""
+    estimator: str | None
+    schema: Schema
+
+
+def read(source: str | Path, schema: Schema | None) -> Artifact:
+    """Read a model's file. Unless a `schema` is given, it is that of the record beside the file."""
     path = Path(source).expanduser().absolute()
+    beside, record = _record_beside(path), None
     with _explained("read", path):
-        path.stat()
         content = zipped(path) if path.is_dir() and any(path.iterdir()) else path.read_bytes()
-        if _record_beside(path).is_file():
-            record = _record_beside(path)
-            version = decode(record.read_bytes(), ModelVersion, str(record))
-            if version.digest != digest_of(content):
-                raise InputError(
-                    f"{record} describes another file than {path}, so its classes and scaling may "
-                    "be wrong. Remove it, or put back the file that it came with."
-                )
-            return artifact_of(version, content)
+        if beside.is_file():
+            record = decode(beside.read_bytes(), FileRecord, str(beside))
+    if record and record.digest not in (None, digest_of(content)):
+        raise InputError(
+            f"{beside} describes another file than {path}, so its classes and scaling may be "
+            "wrong. Remove it, or put back the file that it came with."
+        )
     format = "saved_model" if (path / "saved_model.pb").is_file() else format_named_by(path)
+    format = (record and record.format) or format
     if format is None or not content:
         raise InputError(
             f"{path} is not a model that can be stored. "
             f"Give a SavedModel's folder, or a file of {', '.join(SUFFIXES.values())}."
         )
-    return Artifact(format, content, Schema())
+    if record is None and schema is None:
+        logger.warning(
+            "There is no %s, so this version has no class names, and takes its rows unscaled.",
+            beside,
+        )
+    schema = schema or (record.schema if record else Schema())
+    return Artifact(format, content, schema, record.estimator if record else None)
+
+
+def write_record(location: str, estimator: Any, schema: Schema) -> None:
+    """Describe the file, at a path or in S3, in which `estimator` has just been saved."""
+    store, name = split_location(location)
+    format = format_named_by(Path(name))
+    content = store.read(name) if format else None
+    record = FileRecord(
+        format=format,
+        digest=None if content is None else digest_of(content.data),
+        estimator=None
+        if format == "keras" and is_whole_as_keras(estimator)
+        else type(estimator).__name__,
+        schema=schema,
+    )
+    store.put(f"{name}.json", [encode(record)])
 
 
 def check_destination(path: Path, format: str) -> None:

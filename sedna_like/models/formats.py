@@ -43,14 +43,26 @@ def save_model(estimator: Any) -> Artifact:
         )
     model = as_model(estimator)
     estimator = model.estimator
-    # An estimator cannot be using a framework that nobody has imported.
-    formats = import_tensorflow_formats() if "keras" in sys.modules else None
-    if formats and formats.saves_as_keras(estimator):
-        alone = formats.is_whole_in_keras_file(estimator)
-        return save_as(model, "keras", needs_estimator=not alone)
+    if (formats := formats_in_use()) and formats.saves_as_keras(estimator):
+        return save_as(model, "keras", needs_estimator=not is_whole_as_keras(estimator))
     if hasattr(estimator, "save") and hasattr(estimator, "load"):
         return save_as(model, "custom")
     return save_as(model, "safetensors")
+
+
+def formats_in_use() -> Any:
+    """An estimator cannot be using a framework that nobody has imported."""
+    return import_tensorflow_formats() if "keras" in sys.modules else None
+
+
+def is_whole_as_keras(estimator: Any) -> bool:
+    """Say whether the .keras file of `estimator` predicts as it does, without its class."""
+    formats = formats_in_use()
+    return bool(
+        formats
+        and hasattr(type(estimator), "predict")
+        and formats.is_whole_in_keras_file(estimator)
+    )
 
 
 def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Artifact:
@@ -63,12 +75,8 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Artif
 
 
 def load_model(version: ModelVersion, content: bytes, estimator: Any) -> Model:
-    artifact = artifact_of(version, content)
-    return Model(load_backend(artifact, estimator, str(version)), artifact.schema, version)
-
-
-def artifact_of(version: ModelVersion, content: bytes) -> Artifact:
-    return Artifact(version.format, content, version.schema, version.estimator)
+    artifact = Artifact(version.format, content, version.schema, version.estimator)
+    return Model(load_backend(artifact, estimator, str(version)), version.schema, version)
 
 
 def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:

@@ -93,7 +93,7 @@ class Move:
     """The earlier move that a rollback restores."""
 
 
-def digest_of(content: bytes) -> str:
+def digest_of(content: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(content)
 
 

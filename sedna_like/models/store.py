@@ -72,13 +72,13 @@ class ModelStore:
             metrics: Finite numbers to keep with it.
             origin: Where it came from, as anything that JSON can hold.
             schema: Its columns, scaling and classes. By default the estimator's `schema`, or the
-                one that `download` left beside the file.
+                one in FILE.json, which `download`, `export` and a worker's `output` write.
             alias: An alias to point at it, such as "production".
         """
         check_name(name, "model")
         if alias is not None:
             check_alias(alias)
-        artifact = files.read(model) if isinstance(model, str | Path) else save_model(model)
+        artifact = files.read(model, schema) if isinstance(model, str | Path) else save_model(model)
         version = self._add(name, artifact, metrics or {}, origin or {}, schema)
         return self.promote(version, alias=alias) if alias else version
 

@@ -13,6 +13,8 @@ from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import ModelStore
 from sedna_like.models.formats import unzip
+from sedna_like.storage.locations import open_store
+from tests.support.jobs import finish
 from tests.support.linear_models import Constant, Softmax
 
 ROW = np.zeros((1, 2))
@@ -222,3 +224,18 @@ def test_an_archive_that_would_swell_is_not_unpacked(tmp_path):
     with pytest.raises(DamagedError, match="more than its own size"):
         unzip(content.getvalue(), tmp_path, "m@1")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_worker_s_output_keeps_its_classes_and_scaling(job, store, location, tmp_path, caplog):
+    x = np.random.default_rng(0).normal(1000, 1, (50, 2))
+    data, path = (x, np.where(x[:, 0] > 1000, "dog", "cat")), tmp_path / "m.safetensors"
+    worker = job.worker("a", Softmax, data, settings={"output": f"{location}/{path.name}"})
+    finish(job.aggregator(workers=1, standardize=True), worker)
+    for name in (path.name, f"{path.name}.json"):
+        open_store(tmp_path).put(name, [open_store(location).read(name).data])
+    model = store.get(store.put("m", path), estimator=Softmax)
+    assert np.mean(np.array(model.schema.classes)[model.predict(x).argmax(axis=1)] == data[1]) > 0.8
+    assert "no class names" not in caplog.text
+    (tmp_path / f"{path.name}.json").unlink()
+    store.put("m", path)
+    assert "m.safetensors.json, so this version has no class names" in caplog.text

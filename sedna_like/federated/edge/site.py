@@ -25,6 +25,7 @@ from sedna_like.errors import InputError, SednaLikeError, blamed_on, printable
 from sedna_like.federated.edge.memory import Memory
 from sedna_like.federated.edge.state_file import Assignment, Report, StateFile, TrainedRound
 from sedna_like.federated.messages import report_problem
+from sedna_like.models.files import write_record
 from sedna_like.settings import WorkerSettings
 from sedna_like.storage.locations import split_location
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -127,7 +128,8 @@ class Site:
         with blamed_on("The estimator", "while it took the final model"):
             self._adopt(model)
             if self._output:
-                self.backend.save(self._output)
+                assert self.schema is not None
+                write_record(self.backend.save(self._output), self.backend.estimator, self.schema)
                 logger.info("Saved the final model as %s.", self._output)
 
     def _train(self, assignment: Assignment, task: pb.Task, model: PackedModel) -> TrainedRound:
