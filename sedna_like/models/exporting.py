@@ -1,19 +1,19 @@
 """Turn a job's round, or a stored model, into a format that runs elsewhere."""
 
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-import numpy as np
 
-from sedna_like.data import DataSource, Schema
-from sedna_like.data.source import as_source
+from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError, blamed_on
 from sedna_like.models import files
-from sedna_like.models.comparison import check_agreement, extreme_rows, trial_rows
+from sedna_like.models.comparison import check_agreement, extreme_rows, sample_rows, trial_rows
 from sedna_like.models.formats import (
     Artifact,
     fit_weights,
@@ -34,7 +34,8 @@ from sedna_like.weights.layout import Array
 FORMATS = ("keras", "saved_model", "litert", "safetensors")
 FLOAT_TOLERANCE = 1e-3
 QUANTIZED_TOLERANCE = 0.05
-CHECKED_ROWS = 1000
+
+_Sampler = Callable[[Schema], Array | None]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class _Source:
     model: Model
     estimator: Any
     """As it was given."""
+    rows: Array | None
+    """Of the user's data, as the estimator takes them."""
     metrics: dict[str, float]
     origin: dict[str, Any]
 
@@ -59,6 +62,7 @@ def export(
     format: Literal["keras", "saved_model", "litert", "safetensors"] | None = None,
     quantize: Literal["dynamic", "int8"] | None = None,
     data: Any = None,
+    reading: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
     output: str | Path | None = None,
 ) -> ModelVersion:
@@ -78,8 +82,10 @@ def export(
         format: By default the one that `output` ends in, else litert when quantising, else keras.
         quantize: For LiteRT: 8-bit weights ("dynamic"), or 8-bit arithmetic too ("int8", which
             needs `data`).
-        data: Typical rows as they were measured, on which the export is checked. By default,
-            random ones.
+        data: Typical rows as they were measured, or a file of them, on which the export is
+            checked. By default, random ones.
+        reading: The keywords with which `sedna_like.data.load` reads that file. A table's columns
+            are those that the model takes.
         tolerance: The difference allowed, as a share of the largest output. By default 0.001 in
             any row, or 0.05 on average when quantising.
         output: A file to write it to as well, or a new folder for a SavedModel.
@@ -99,14 +105,14 @@ def export(
     if path:
         files.check_destination(path, chosen)
     model_store = ModelStore(models)
+    sample = partial(sample_rows, data, reading or {})
     if model is not None and job is None and round is None:
-        source = _stored(estimator, model_store, model)
+        source = _stored(estimator, model_store, model, sample)
     elif job is not None and model is None:
-        source = _round_of(estimator, store, job, round, data)
+        source = _round_of(estimator, store, job, round, sample)
     else:
         raise InputError("Give either --job, with a --round if you like, or --model.")
-    given = None if data is None else _sample(source.model, data)
-    artifact, difference = _checked_export(source, chosen, quantize, given, tolerance)
+    artifact, difference = _checked_export(source, chosen, quantize, tolerance)
     origin = source.origin | ({"quantize": quantize} if quantize else {})
     origin["difference"] = float(f"{difference:.2g}")
     version = model_store.put(name, artifact, metrics=source.metrics, origin=origin, alias=alias)
@@ -130,7 +136,7 @@ def _check_request(format: str, quantize: str | None, data: Any, tolerance: obje
         raise InputError(f"tolerance is {tolerance!r}. Give a share from 0 to below 1.")
 
 
-def _stored(estimator: Any, store: ModelStore, reference: str) -> _Source:
+def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler) -> _Source:
     version = store.resolve(reference)
     if version.format in ("litert", "saved_model"):
         raise InputError(
@@ -138,11 +144,15 @@ def _stored(estimator: Any, store: ModelStore, reference: str) -> _Source:
             "Give the job or the model that it was exported from."
         )
     model = store.get(version, estimator=estimator)
-    return _Source(model, estimator, version.metrics, {"model": str(version)})
+    return _Source(model, estimator, sample(model.schema), version.metrics, {"model": str(version)})
 
 
 def _round_of(
-    estimator: Any, store: str | Path, job: str, round: int | Literal["best"] | None, data: Any
+    estimator: Any,
+    store: str | Path,
+    job: str,
+    round: int | Literal["best"] | None,
+    sample: _Sampler,
 ) -> _Source:
     check_name(job, "job")
     if estimator is None:
@@ -154,10 +164,10 @@ def _round_of(
     except msgspec.ValidationError as error:
         raise DamagedError(f"The schema of round {manifest.round} is damaged: {error}.") from error
     model = Model(built(estimator, schema), schema)
-    if data is not None:
+    if (rows := sample(schema)) is not None:
         # A model that declares no input gets its weights from the first rows that it sees.
         with blamed_on("The estimator", "in predict"):
-            model.backend.predict(_sample(model, data)[:1])
+            model.backend.predict(rows[:1])
     try:
         fit_weights(model.backend, stored.weights())
     except InputError as error:
@@ -167,24 +177,14 @@ def _round_of(
         ) from error
     evaluation = readable_evaluation(journal, manifest)
     origin = {"job": job, "round": manifest.round, "job_id": manifest.job_id}
-    return _Source(model, estimator, evaluation.metrics if evaluation else {}, origin)
-
-
-def _sample(model: Model, data: Any) -> Array:
-    """Take rows from all over the data, which is often sorted by class."""
-    source = as_source(data)
-    rows = model.schema.transform(source if isinstance(source, DataSource) else np.asarray(source))
-    if isinstance(rows, dict | tuple) or not len(rows):
-        raise InputError("The data is empty, or has several inputs. Give one array of rows.")
-    chosen = np.unique(np.linspace(0, len(rows) - 1, CHECKED_ROWS).astype(int))
-    return np.asarray(rows.iloc[chosen] if hasattr(rows, "iloc") else rows[chosen])
+    return _Source(model, estimator, rows, evaluation.metrics if evaluation else {}, origin)
 
 
 def _checked_export(
-    source: _Source, format: str, quantize: str | None, given: Array | None, tolerance: float | None
+    source: _Source, format: str, quantize: str | None, tolerance: float | None
 ) -> tuple[Artifact, float]:
     model = source.model
-    rows = trial_rows(model) if given is None else given
+    rows = trial_rows(model) if source.rows is None else source.rows
     exact = FLOAT_TOLERANCE if tolerance is None or quantize else tolerance
     recipe = None
     if format == "safetensors":

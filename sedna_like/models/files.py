@@ -111,6 +111,14 @@ def write(version: ModelVersion, content: bytes, path: Path) -> None:
         _record_beside(path).write_bytes(encode(version))
 
 
+def describe_written(version: ModelVersion, path: str) -> str:
+    """Outside this package, nothing else tells a user that raw rows would give wrong answers."""
+    text = f"Wrote {version} to {path}, and its record to {_record_beside(Path(path))}."
+    if version.schema.mean or version.schema.categories:
+        text += " The file takes rows that are scaled and encoded as the record's schema says."
+    return text
+
+
 def _record_beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 

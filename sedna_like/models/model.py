@@ -1,13 +1,15 @@
 """A model that is ready to predict."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.selection import select_backend
-from sedna_like.data import Schema
+from sedna_like.data import DataSource, Schema, load
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.models.records import ModelVersion
 from sedna_like.weights.layout import DTYPES, Array
@@ -59,6 +61,14 @@ def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
     shape, dtype = tuple(inputs[0].shape[1:]), inputs[0].dtype
     name = str(getattr(dtype, "name", dtype))
     return (shape, name) if None not in shape and name in DTYPES else None
+
+
+def read_rows(file: str | Path, schema: Schema, reading: Mapping[str, Any]) -> DataSource:
+    """Read a file for a model that has this schema."""
+    if schema.columns and not str(file).lower().endswith(".npz"):
+        # So that an id is no obstacle, and a category such as 007 stays as it is written.
+        reading = {**reading, "features": schema.columns, "categories": tuple(schema.categories)}
+    return load(file, **reading)
 
 
 def built(estimator: Any, schema: Schema) -> BackendBase:

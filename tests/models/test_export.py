@@ -7,6 +7,7 @@ import pytest
 
 from sedna_like import DataSource
 from sedna_like.cli.app import run
+from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.inference import LiveModel
 from sedna_like.models import ModelStore, export
@@ -48,6 +49,20 @@ def test_the_last_the_best_or_a_given_round(job, tmp_path, monkeypatch, capsys):
         assert run(f"{flags} {more}".split()) == 2
         assert message in capsys.readouterr().err
     assert len(ModelStore("models").versions("job")) == 3
+
+
+def test_a_table_is_read_by_the_model_s_columns_and_the_scaling_is_pointed_out(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    schema = Schema(columns=("a", "b"), mean=(1.0, 2.0), deviation=(3.0, 4.0))
+    ModelStore("models").put("m", Softmax(), schema=schema)
+    (tmp_path / "rows.csv").write_text("note,b,a\n,1,2\nfine,3,4\n")
+    flags = f"--estimator {linear_models.__file__}:Softmax --data rows.csv --output m.safetensors"
+    assert run(f"export --model m --name new {flags}".split()) == 0
+    output = capsys.readouterr().out
+    assert "in the store 'models'" in output
+    assert "m.safetensors.json. The file takes rows that are scaled" in output
 
 
 def test_a_model_that_only_predicts_is_not_converted(tmp_path):

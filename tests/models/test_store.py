@@ -178,6 +178,8 @@ def test_a_record_that_cannot_be_trusted(store, tmp_path, change, kind, message)
 
 def test_the_commands(store, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    assert run(["models", "list"]) == 0
+    assert "no models in the store 'models'" in capsys.readouterr().out
     store.put("m", Constant(1), alias="production")
     for line in (
         "get m@production m.safetensors",

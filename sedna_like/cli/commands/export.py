@@ -44,7 +44,7 @@ def export(
         output: A file to write it to as well, or a new folder for a SavedModel.
     """
     from sedna_like import models as library
-    from sedna_like.data import load
+    from sedna_like.models.files import describe_written
 
     version = library.export(
         load_object(estimator) if estimator else None,
@@ -57,12 +57,15 @@ def export(
         alias=alias,
         format=format,
         quantize=quantize,
-        data=load(data, **vars(reading)) if data else None,
+        data=data,
+        reading=vars(reading),
         tolerance=tolerance,
         output=output,
     )
     print(
-        f"Published {version} ({version.format}, {version.size:,} bytes)"
+        f"Published {version} ({version.format}, {version.size:,} bytes) in the store '{models}'"
         + (f", which is now {version.name}@{alias}." if alias else ".")
         + f" Its outputs differ from the estimator's by {version.origin['difference']:g}."
     )
+    if output:
+        print(describe_written(version, output))

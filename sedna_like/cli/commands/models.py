@@ -36,6 +36,9 @@ def list_versions(
     if json:
         print_json(rows)
         return
+    if not rows:
+        print(f"There are no models in the store '{models}'. Give another as --models.")
+        return
     print_table(
         ("Version", "Aliases", "Format", "Bytes", "Created (UTC)", "Metrics", "Origin"),
         (
@@ -46,7 +49,7 @@ def list_versions(
                 f"{row['size']:,}",
                 f"{row['created_at']:%Y-%m-%d %H:%M:%S}",
                 printable(", ".join(f"{key} {value:.4g}" for key, value in row["metrics"].items())),
-                printable(", ".join(f"{key} {value}" for key, value in row["origin"].items()), 60),
+                _brief(row["origin"]),
             )
             for row in rows
         ),
@@ -77,7 +80,10 @@ def put(
     version = ModelStore(models).put(
         name, file, metrics=metrics, origin={"file": file}, alias=alias
     )
-    print(f"Stored {version}" + (f", which is now {name}@{alias}." if alias else "."))
+    print(
+        f"Stored {version} in the store '{models}'"
+        + (f", which is now {name}@{alias}." if alias else ".")
+    )
 
 
 @models.command
@@ -89,8 +95,9 @@ def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> N
         output: Where to write it.
     """
     from sedna_like.models import ModelStore
+    from sedna_like.models.files import describe_written
 
-    print(f"Wrote {ModelStore(models).download(reference, output)} to {output}.")
+    print(describe_written(ModelStore(models).download(reference, output), output))
 
 
 @models.command
@@ -121,3 +128,13 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
 
     version = ModelStore(models).rollback(name, alias=alias)
     print(f"{name}@{alias} is now version {version.number}.")
+
+
+def _brief(origin: dict[str, Any]) -> str:
+    """Leave out digests, ids and nested values, which --json has."""
+    shown = (
+        f"{key} {value}"
+        for key, value in origin.items()
+        if key not in ("job_id", "rows") and not isinstance(value, dict | list)
+    )
+    return printable(", ".join(shown), 80)
