@@ -29,7 +29,7 @@ EXPIRY_WARNING = timedelta(days=30)
 REVOCATION_CHECK_SECONDS = 2.0
 
 _CURVES = ("secp256r1", "secp384r1")
-_REMEDY = "Give --tls-dir a whole folder that `sedna-like certs` made."
+_REMEDY = "Give --tls-dir one party's folder, such as certs/aggregator or certs/workers/NAME."
 
 
 class Credentials:

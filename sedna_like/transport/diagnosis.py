@@ -34,8 +34,9 @@ def diagnose(
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return InputError(
-            f"The server at {address} does not speak this version of the protocol. "
-            "Check the address, and install the same release on both sides."
+            f"The server at {address} is of another kind, or does not speak this version of the "
+            "protocol. Check the address: an aggregator and `serve` each answer only their own "
+            "clients. Install the same release on both sides."
         )
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return InputError(f"A message to or from {address} is too large: {printable(details)}.")

@@ -172,7 +172,7 @@ class Dialer(_Endpoint):
             return InputError(
                 f"The server at {self.address} does not accept {own.folder / 'tls.crt'}: it has "
                 f"hung up after the TLS handshake {self._rejections} times in a row. Add this "
-                "certificate's authority to its ca.crt, and restart it."
+                "certificate's authority to its ca.crt, and restart it. Or correct its clock."
             )
         proxy = self._proxy.address if self._proxy else None
         return diagnose(error, self.address, proxy, self._credentials)

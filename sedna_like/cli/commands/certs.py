@@ -2,11 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import App, Parameter
-
-Names = Annotated[tuple[str, ...], Parameter(show_default=False, consume_multiple=True)]
+from cyclopts import App
 
 _FOLDER = "certs"
 _DAYS = 730
@@ -18,8 +15,8 @@ certs = App(name="certs")
 def add(
     *,
     job: str | None = None,
-    host: Names = (),
-    worker: Names = (),
+    host: tuple[str, ...] = (),
+    worker: tuple[str, ...] = (),
     folder: str = _FOLDER,
     days: int = _DAYS,
 ) -> None:
@@ -39,7 +36,11 @@ def add(
 
 @certs.command
 def renew(
-    *, host: Names = (), worker: Names = (), folder: str = _FOLDER, days: int = _DAYS
+    *,
+    host: tuple[str, ...] = (),
+    worker: tuple[str, ...] = (),
+    folder: str = _FOLDER,
+    days: int = _DAYS,
 ) -> None:
     """Issue a new key and certificate to the aggregator, or to the workers that are named.
 
@@ -55,7 +56,7 @@ def renew(
 
 
 @certs.command
-def revoke(*, worker: Names, folder: str = _FOLDER) -> None:
+def revoke(*, worker: tuple[str, ...], folder: str = _FOLDER) -> None:
     """Shut workers out. The aggregator and the other workers run on.
 
     Args:
