@@ -1,18 +1,18 @@
 """A model's answer to each row of a file, with the name of its class."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from sedna_like.data import DataSource, Schema, load
+from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.tables import as_array
 from sedna_like.models import Model
+from sedna_like.models.model import read_rows
 from sedna_like.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
@@ -55,10 +55,7 @@ def _read(file: str, schema: Schema, reading: ReadingSettings) -> DataSource:
             "With --missing drop, the answers would not line up with the file's rows. "
             "Give mean or a number, or fill the cells in."
         )
-    if schema.columns and not file.lower().endswith(".npz"):
-        # So that an id is no obstacle, and a category such as 007 stays as it is written.
-        reading = replace(reading, features=schema.columns, categories=tuple(schema.categories))
-    return load(file, **vars(reading))
+    return read_rows(file, schema, vars(reading))
 
 
 def _class_names(outputs: Array, classes: Sequence[str]) -> list[str | None]:
