@@ -2,7 +2,6 @@
 
 import socket
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from sedna_like.backend.selection import Configured
@@ -11,8 +10,7 @@ from sedna_like.federated.edge.participation import Participation
 from sedna_like.federated.edge.site import Site
 from sedna_like.monitoring import show_progress
 from sedna_like.settings import WorkerSettings
-from sedna_like.transport.certificates import name_of
-from sedna_like.transport.credentials import Credentials
+from sedna_like.transport.credentials import worker_name_in
 from sedna_like.transport.loop import run_blocking
 
 
@@ -38,14 +36,9 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         those `hyperparameters` that it names.
         """
         show_progress()
-        named = replace(self, name=self.name or _default_name(self.tls_dir))
+        default = worker_name_in(self.tls_dir) if self.tls_dir else socket.gethostname()[:63]
+        named = replace(self, name=self.name or default)
         estimator = Configured(self.estimator, self)
         site = Site(estimator, named, train_data, valid_data, hyperparameters)
         run_blocking(lambda caller: Participation(named, site, caller).run())
         return site.backend.estimator
-
-
-def _default_name(tls_dir: str | Path | None) -> str:
-    if tls_dir:
-        return name_of(Credentials(tls_dir, serving=False).certificate)
-    return socket.gethostname()[:63]

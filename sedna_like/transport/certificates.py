@@ -26,7 +26,7 @@ CERTIFICATE_DAYS = 730
 # The clocks of edge devices drift, and some are set to local time.
 _BACKDATING = timedelta(days=1)
 # With spaces, so that no worker can have this name.
-_AGGREGATOR = "aggregator of the job"
+AGGREGATOR_NAME = "aggregator of the job"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DNS_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
 
@@ -87,7 +87,7 @@ class Authority:
         # A client too, so that the aggregator's folder serves for `sedna-like status`.
         usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return self._issue(
-            _AGGREGATOR, days, x509.ExtendedKeyUsage(usages), x509.SubjectAlternativeName(names)
+            AGGREGATOR_NAME, days, x509.ExtendedKeyUsage(usages), x509.SubjectAlternativeName(names)
         )
 
     def issue_worker(self, name: str, days: int = CERTIFICATE_DAYS) -> dict[str, bytes]:

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from sedna_like.errors import InputError
-from sedna_like.transport.certificates import pem_of_key
+from sedna_like.transport.certificates import AGGREGATOR_NAME, name_of, pem_of_key
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -116,6 +116,18 @@ class Revocations:
         if listed := read_revocations(self._path, self._authorities):
             self._revoked |= {(listed.issuer, entry.serial_number) for entry in listed}
         self._complaint = ""
+
+
+def worker_name_in(tls_dir: str | Path) -> str:
+    """Return the name that a worker's certificate gives it."""
+    path = Path(tls_dir).expanduser() / "tls.crt"
+    name = name_of(load_pem(path, x509.load_pem_x509_certificate))
+    if name == AGGREGATOR_NAME:
+        raise InputError(
+            f"{path} is the aggregator's certificate. "
+            "Give --tls-dir this worker's own folder, such as certs/workers/NAME."
+        )
+    return name
 
 
 def read_revocations(

@@ -58,7 +58,7 @@ def test_a_worker_cannot_act_as_another(job, folders):
     aggregator = job.aggregator(workers=1, tls_dir=home)
     with pytest.raises(InputError, match=r"'a' cannot join.*certificate is that of 'b'"):
         job.worker("a", settings={"tls_dir": folders.worker("b")}).result()
-    with pytest.raises(InputError, match="certificate is that of 'aggregator of the job'"):
+    with pytest.raises(InputError, match=r"the aggregator's certificate.*certs/workers/NAME"):
         job.worker("aggregator", settings={"tls_dir": home}).result()
     finish(aggregator, job.worker("a", settings={"tls_dir": folders.worker("a")}))
 
