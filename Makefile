@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test check check-oldest lint proto constraints chaos bench
+.PHONY: demo test check check-oldest lint proto reference constraints chaos bench
 
 demo: .venv/installed
 	$(BIN)/sedna-like demo
@@ -25,6 +25,10 @@ lint: .venv/installed-dev
 proto: .venv/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
 	$(BIN)/python scripts/generate_crd.py
+
+reference: .venv/installed-dev
+	$(BIN)/python -m scripts.record_surface
+	$(BIN)/python -m scripts.generate_reference
 
 chaos: .tools/installed
 	$(BIN)/python -m scripts.chaos

@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
 from sedna_like import Checkpoints
+from sedna_like.demo.smartwatch import windows
 from tests.support.documents import run_document
 
 pytestmark = pytest.mark.slow
@@ -19,4 +22,14 @@ def test_the_smartwatch_example(start, tmp_path):
 
 
 def test_the_tutorial(start, tmp_path):
-    assert "[ 2. -3.]" in run_document("docs/tutorial.md", start, tmp_path)
+    output = run_document("docs/tutorial.md", start, tmp_path)
+    last = Checkpoints(tmp_path / "checkpoints", "watch").load()
+    assert list(last.workers) == ["north", "south"]
+    assert last.eval_metrics["accuracy"] > 0.7
+    predicted = re.findall(r"^\d+ +([A-Z]+) +\[", output, re.MULTILINE)
+    assert len(predicted) == len(windows([10]))
+    assert set(predicted) == {"PEN", "ABD", "FEL", "IR", "ER", "TRAP", "ROW"}
+
+
+def test_the_job_in_python(start, tmp_path):
+    assert "[ 2. -3.]" in run_document("docs/python.md", start, tmp_path)

@@ -39,23 +39,24 @@ FAREWELL_SECONDS = 1.0
 class Aggregator(AggregatorSettings):
     """Runs a job's rounds, and stores each before any worker sees it.
 
-    The keywords are the flags of `sedna-like aggregator`; some take objects too. Started again
-    with the same store and job, it goes on from the last stored round.
+    The keywords are also the flags of `sedna-like aggregator`. Constructing it opens no
+    connection. Run again with the same store and job, it goes on from the last stored round.
     """
 
     strategy: str | Strategy = "fedavg"  # type: ignore[assignment]
-    """A name, or a `Strategy`."""
+    """How updates are combined: a `Strategy`, a name such as "fedadam", or "file.py:Name"."""
     initial_model: str | Path | Checkpoint | Sequence[Array] | None = field(  # type: ignore[assignment]
         default=None, repr=False
     )
-    """A location as for the command, a `Checkpoint`, or a list of arrays."""
+    """The starting model: a list of arrays, a `Checkpoint`, a .safetensors file, or another job as
+    STORE/JOB[@ROUND]. By default, the weights of the first worker by name."""
     hyperparameters: str | Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None = None  # type: ignore[assignment]
     """For the workers' `train`, before their own: a dict, or a function of the round's number."""
     after_round: str | Callable[[Checkpoint], object] | None = None  # type: ignore[assignment]
-    """Called on the thread of `run()`, once each round is stored and evaluated."""
+    """Called with each round's `Checkpoint` once it is evaluated, on the thread of `run()`."""
 
     def run(self) -> Checkpoint:
-        """Block until the job has ended, and return its last round."""
+        """Block until the job has ended, and return its last round. Any thread may call this."""
         show_progress()
 
         async def run_job(caller: Executor) -> Checkpoint:

@@ -11,6 +11,7 @@ class FedProx(FedAvg):
     """FedAvg, with each worker adding (mu / 2) * |w - w_global|^2 to its loss."""
 
     mu: float = 0.01
+    """How strongly a worker is held near the global model. Its `train` gets it as `proximal_mu`."""
 
     def __post_init__(self) -> None:
         check_parameter(self, "mu")

@@ -25,6 +25,7 @@ class TrimmedMean(Strategy):
     """The mean of each weight, without its floor(fraction * workers) lowest and highest values."""
 
     fraction: float = 0.2
+    """The share of the workers that is cut from each end, below 0.5."""
 
     def __post_init__(self) -> None:
         check_parameter(self, "fraction", below=0.5)

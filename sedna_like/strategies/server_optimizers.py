@@ -16,7 +16,9 @@ from sedna_like.strategies.strategy import Block, Floats, Strategy, check_parame
 @dataclass(frozen=True, kw_only=True)
 class _ServerOptimizer(Strategy):
     learning_rate: float
+    """The size of the aggregator's step. The workers' own is a hyperparameter."""
     momentum: float = 0.9
+    """How much of the earlier rounds' direction is kept, from 0 to below 1."""
 
     def __post_init__(self) -> None:
         check_parameter(self, "learning_rate", zero=False)
@@ -34,7 +36,10 @@ class _ServerOptimizer(Strategy):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvgM(_ServerOptimizer):
-    """m = momentum * m + change; w += learning_rate * m."""
+    """Momentum on each round's mean change.
+
+    m = momentum * m + change; w += learning_rate * m.
+    """
 
     learning_rate: float = 1.0
     slots = 1
@@ -47,10 +52,11 @@ class FedAvgM(_ServerOptimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class _Adaptive(_ServerOptimizer):
-    """m = momentum * m + (1 - momentum) * change; w += learning_rate * m / (sqrt(v) + epsilon)."""
+    """These differ only in how v, the running size of each weight's change, is advanced."""
 
     learning_rate: float = 0.01
     epsilon: float = 1e-3
+    """Bounds the step of a weight that has hardly changed."""
     slots = 2
 
     def __post_init__(self) -> None:
@@ -70,7 +76,7 @@ class _Adaptive(_ServerOptimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdagrad(_Adaptive):
-    """v += change^2."""
+    """Adagrad on each round's mean change: as `FedAdam`, but v += change^2."""
 
     momentum: float = 0.0
 
@@ -80,9 +86,15 @@ class FedAdagrad(_Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdam(_Adaptive):
-    """v = variance_decay * v + (1 - variance_decay) * change^2."""
+    """Adam on each round's mean change, without bias correction.
+
+    m = momentum * m + (1 - momentum) * change;
+    v = variance_decay * v + (1 - variance_decay) * change^2;
+    w += learning_rate * m / (sqrt(v) + epsilon).
+    """
 
     variance_decay: float = 0.99
+    """How slowly v forgets, from 0 to below 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,7 +106,7 @@ class FedAdam(_Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class FedYogi(FedAdam):
-    """v -= (1 - variance_decay) * change^2 * sign(v - change^2)."""
+    """As `FedAdam`, but v -= (1 - variance_decay) * change^2 * sign(v - change^2)."""
 
     def _next_variance(self, variance: Floats, square: Floats) -> Floats:
         step: Floats = (1 - self.variance_decay) * square * np.sign(variance - square)

@@ -84,7 +84,9 @@ class Site:
             return
         self._train_data, self._valid_data = (conform(data, schema) for data in self._given)
         _warn_if_unscaled(self._train_data, schema)
-        with blamed_on("The estimator", "while it was built"):
+        is_unlabelled = isinstance(self._train_data, DataSource) and self._train_data.y is None
+        hint = " for data without labels (see --label)" if is_unlabelled else ""
+        with blamed_on("The estimator", f"while it was built{hint}"):
             self.backend = select_backend(self.recipe(), self._settings.backend, schema)
             self.backend.build(schema, seed=seed, data=self._train_data)
             roles = self.backend.weight_roles()
