@@ -10,7 +10,7 @@ from typing import Any
 
 from sedna_like.errors import EstimatorError
 from sedna_like.federated.cloud import service
-from sedna_like.federated.edge import link, participation, site
+from sedna_like.federated.edge import link, participation, site, tasks
 from sedna_like.settings import Address, WorkerSettings
 from sedna_like.simulation.members import Member
 from sedna_like.simulation.sharing import Prototype, SimulatedSite
@@ -65,7 +65,7 @@ def quiet_workers() -> Iterator[None]:
         seen.add(record.getMessage())
         return True
 
-    loggers = [module.logger for module in (link, participation, service, site)]
+    loggers = [module.logger for module in (link, participation, service, site, tasks)]
     for each in loggers:
         each.addFilter(is_news)
     try:
