@@ -98,6 +98,33 @@ def test_old_rows_are_mixed_in_and_held_out_rows_are_not(loop):
     assert seen["train"] == {*new[0][:, 0], *old[0][:, 0]} - seen["evaluate"]
 
 
+def test_old_rows_do_not_come_last(loop):
+    order = []
+
+    class Watched(Softmax):
+        def train(self, train_data, valid_data=None):
+            order.extend(train_data.x[:, 0])
+
+    old = drifted(30, seed=1)
+    loop.step(drifted(100), old_data=old, estimator=Watched)
+    assert set(order[:50]) & set(old[0][:, 0])
+
+
+def test_what_is_judged_is_what_was_stored(loop):
+    class Forgetful(Softmax):
+        def get_weights(self):
+            return [np.eye(2)]
+
+    assert loop.step(drifted(100), estimator=Forgetful).status == "rejected"
+
+
+def test_each_alias_counts_its_own_rows(loop):
+    loop.store.promote("m@1", alias="canary")
+    assert loop.step(drifted(100), model="m@canary").status == "promoted"
+    outcome = loop.step(drifted(100))
+    assert (outcome.status, outcome.candidate) == ("promoted", 3)
+
+
 def test_held_out_rows_are_not_trained_on_as_old_ones(loop):
     trained = set()
 

@@ -10,6 +10,7 @@ from sedna_like.errors import InputError, UnavailableError
 from sedna_like.inference import InferenceServer, JointInference, LiveModel
 from sedna_like.models import ModelStore
 from sedna_like.storage.folder import FolderStore
+from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support.linear_models import Constant, Softmax
 from tests.support.relay import Relay
 from tests.support.waiting import free_address, wait_until
@@ -195,7 +196,7 @@ def test_an_edge_that_restarts_offline_serves_its_cache(publish, follow, folder,
         wait_until(lambda: restarted.version.number == 2)
         restarted.refresh()
         [cached] = (tmp_path / "cache").iterdir()
-        cached.write_bytes(cached.read_bytes()[:-1])
+        cached.write_bytes(cached.read_bytes()[:-1] + b"\x40")
         assert follow(cloud=address).predict(ROWS)[0].tolist() == [2, 0]
 
 
@@ -213,6 +214,23 @@ def test_only_shared_models_are_handed_out(serve, publish, follow, folder):
     publish(1, 0, name="public")
     with pytest.raises(InputError, match="--share m"):
         follow(cloud=serve(models=folder, share=["public"]))
+
+
+def test_a_model_is_handed_only_to_those_who_are_admitted(serve, publish, follow, folder, tmp_path):
+    _, server, edge = CertificateFolder(tmp_path).add("watch", ["127.0.0.1"], ["edge"], 90)
+    publish(1, 0)
+    sharing = {"models": folder, "share": ["m"], "tls_dir": server}
+    with pytest.raises(InputError, match="another job"):
+        follow(cloud=serve(**sharing, job="other"), tls_dir=edge)
+    assert follow(cloud=serve(**sharing, job="watch"), tls_dir=edge).version.number == 1
+
+
+def test_a_download_must_match_the_record(serve, publish, follow, folder, monkeypatch):
+    other = ModelStore(folder).read(publish(2, 0))
+    publish(1, 0)
+    monkeypatch.setattr(ModelStore, "read", lambda *_: other)
+    with pytest.raises(UnavailableError, match="does not match its digest"):
+        follow(cloud=serve(models=folder, share=["m"]))
 
 
 def test_bad_input(follow, folder):

@@ -112,6 +112,24 @@ def test_a_batch_larger_than_a_message(serve, joint):
         edge.predict(rows.reshape(1, -1))
 
 
+def test_the_clouds_answer_is_not_rounded_to_the_edges_dtype(serve, joint):
+    counting = SimpleNamespace(predict=lambda rows: rows.astype(int))
+    edge = joint(serve(Echo()), counting, miner=lambda _: [False, True])
+    assert edge.predict([[1.5], [2.5]]).output.tolist() == [[1], [2.5]]
+
+
+def test_rows_that_the_cloud_refuses_cost_the_next_nothing(serve, joint):
+    edge = joint(serve(Echo()))
+    sources = [edge.predict([row]).source[0] for row in [[-0.1, 0], HARD] * 5]
+    assert sources == ["edge", "cloud"] * 5
+
+
+@pytest.mark.slow
+def test_the_timeout_is_for_the_whole_batch(serve, joint):
+    cloud = SimpleNamespace(predict=lambda rows: time.sleep(0.1) or rows)
+    assert set(joint(serve(cloud), timeout=0.5).predict([HARD] * 2560).source) == {"edge"}
+
+
 def test_a_cloud_that_starts_late_and_restarts(joint, caplog):
     address = free_address()
     edge = joint(address)

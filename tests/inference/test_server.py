@@ -15,8 +15,8 @@ from tests.support.waiting import free_address, wait_until
 class Busy:
     """A server whose model is held, and a bare gRPC client."""
 
-    def __init__(self, serve, opened, **settings):
-        self.model, self._metrics = Held(), free_address()
+    def __init__(self, serve, opened, kind=Held, **settings):
+        self.model, self._metrics = kind(), free_address()
         address = serve(self.model, metrics_listen=self._metrics, **settings)
         self.channel = opened(grpc.insecure_channel(address))
         self.predict = self.channel.unary_unary(
@@ -62,6 +62,36 @@ def test_a_bad_request_fails_alone(serve, opened):
     requests[2] = grpc.StatusCode.INVALID_ARGUMENT
     assert server.answers(calls) == requests
     assert "a negative reading" in calls[2].details()
+
+
+def test_requests_of_other_dtypes_do_not_run_together(serve, opened):
+    server = Busy(serve, opened)
+    requests = [[[0.5]], [[2**53 + 1]]]
+    assert server.answers(server.queue(requests)) == requests
+
+
+def test_a_model_may_reuse_its_buffer(serve, opened):
+    class Reusing(Held):
+        buffer = np.zeros((8, 1))
+
+        def predict(self, data):
+            self.buffer[: len(data)] = super().predict(data)
+            return self.buffer[: len(data)]
+
+    server = Busy(serve, opened, Reusing)
+    # The bad request splits the batch, whose answers are then sent together.
+    answers = server.answers(server.queue([[[1.0]], [[-1.0]], [[2.0]]]))
+    assert answers == [[[1]], grpc.StatusCode.INVALID_ARGUMENT, [[2]]]
+
+
+def test_a_model_that_drops_a_row_gives_nobody_anothers_answer(serve, opened):
+    class Dropping(Held):
+        def predict(self, data):
+            return super().predict(data)[data[:, 0] != 1]
+
+    server = Busy(serve, opened, Dropping)
+    answers = server.answers(server.queue([[[1.0]], [[2.0]]]))
+    assert answers == [grpc.StatusCode.INVALID_ARGUMENT, [[2]]]
 
 
 def test_overload_is_refused_while_the_model_is_still_busy(serve, opened):
