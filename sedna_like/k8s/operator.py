@@ -8,6 +8,7 @@ from typing import Any
 import kopf
 from kubernetes.client import ApiClient
 from kubernetes.client.rest import should_bypass_proxies
+from prometheus_client import CollectorRegistry
 
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.k8s.api import MANAGER, Api, NotFoundError, RefusedError, load_configuration
@@ -16,6 +17,7 @@ from sedna_like.k8s.objects import Object
 from sedna_like.k8s.reconciler import Reconciler
 from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
 from sedna_like.settings import Address
+from sedna_like.transport.exposure import exposing
 
 logger = logging.getLogger(__name__)
 
@@ -23,11 +25,17 @@ ACTIVE_SECONDS = 2
 IDLE_SECONDS = 10
 
 
-def run_operator(namespace: str | None, images: Images, health_listen: str | None) -> None:
+def run_operator(namespace: str | None, images: Images, metrics_listen: str | None) -> None:
     """Block until the process is told to stop. Without a `namespace`, serve them all."""
-    health = health_listen and f"http://{Address.parse(health_listen, 'health_listen')}/healthz"
+    if metrics_listen is not None:
+        Address.parse(metrics_listen, "metrics_listen")
     connection = ApiClient(load_configuration())
     _check_access(Api(connection, namespace))
+    with exposing(CollectorRegistry(), metrics_listen, None):
+        _watch(connection, namespace, images)
+
+
+def _watch(connection: ApiClient, namespace: str | None, images: Images) -> None:
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(_login)
     # Not a kopf timer, whose finalizer would block a deletion while the operator is away.
@@ -45,7 +53,6 @@ def run_operator(namespace: str | None, images: Images, health_listen: str | Non
         identity=MANAGER,  # type: ignore[arg-type]
         clusterwide=namespace is None,
         namespaces=[namespace] if namespace else [],
-        liveness_endpoint=health or None,
     )
 
 

@@ -11,15 +11,15 @@ def operator(
     *,
     namespace: str | None = None,
     images: Annotated[Images, Flags] = Images(),  # noqa: B008
-    health_listen: str | None = None,
+    metrics_listen: str | None = None,
 ) -> None:
     """Run the FederatedLearningJobs of a Kubernetes cluster, from a pod or from KUBECONFIG.
 
     Args:
         namespace: The one namespace to serve. By default, all.
-        health_listen: HOST:PORT on which to answer probes, at /healthz.
+        metrics_listen: HOST:PORT on which to serve the process's Prometheus metrics, for probes.
     """
     with needing_extra():
         from sedna_like.k8s.operator import run_operator
 
-    run_operator(namespace or None, images, health_listen)
+    run_operator(namespace or None, images, metrics_listen)

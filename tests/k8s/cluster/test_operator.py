@@ -182,3 +182,7 @@ def test_an_operator_that_cannot_work_says_why(cluster, command, tmp_path):
         2
     )
     assert "Set KUBECONFIG" in command("operator", env={"KUBECONFIG": tmp_path / "none"}).wait(2)
+    taken = f"--metrics-listen={cluster.address}"
+    assert "Give another" in command(
+        "operator", taken, env={"KUBECONFIG": cluster.kubeconfig}
+    ).wait(2)

@@ -45,17 +45,17 @@ spec:
             {{- end }}
             - --aggregator-image={{ $prefix }}sedna-like-aggregator:{{ $tag }}
             - --worker-image={{ $prefix }}sedna-like-worker:{{ $tag }}
-            - --health-listen=[$(POD_IP)]:8080
+            - --metrics-listen=[$(POD_IP)]:7364
             - --log-format={{ .Values.logFormat }}
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
           ports:
-            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 7364}
           readinessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /metrics, port: metrics}
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /metrics, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 12
           resources: {{ toJson .Values.resources }}
