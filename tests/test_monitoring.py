@@ -91,6 +91,13 @@ def test_the_names_follow_the_conventions_of_prometheus(metrics):
     subprocess.run([tool("promtool"), "check", "metrics"], input=exposition, check=True)
 
 
+@pytest.mark.slow
+def test_prometheus_accepts_the_manuals_configuration(start, tmp_path):
+    [block] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)
+    (tmp_path / "prometheus.yml").write_text(block)
+    assert "SUCCESS" in start(tool("promtool"), "check", "config", "prometheus.yml").wait()
+
+
 def test_the_manual_lists_every_metric():
     listed = set(re.findall(r"`(\w+?)(?:_total)?[`{]", (ROOT / "docs/monitoring.md").read_text()))
     registries = AggregatorMetrics().registry, WorkerMetrics().registry

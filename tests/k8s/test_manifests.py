@@ -77,6 +77,21 @@ def test_a_pod_has_only_its_own_key_and_only_the_aggregator_has_the_stores():
     assert not any("authority" in str(each) for name, each in objects.items() if "Job/" in name)
 
 
+def test_a_pod_can_neither_change_its_image_nor_call_the_api_server():
+    objects = objects_of(resource(["a"]))
+    for pod in (pod_of(objects, "job-aggregator"), pod_of(objects, "job-worker-a")):
+        assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"] is True
+        assert pod["automountServiceAccountToken"] is False
+
+
+def test_the_service_leads_to_this_jobs_aggregator_alone():
+    objects = objects_of(resource()) | objects_of(resource(name="other"))
+    selector = objects["Service/job-aggregator"]["spec"]["selector"].items()
+    pods = {name: each["spec"]["template"] for name, each in objects.items() if "Job/" in name}
+    selected = [name for name, pod in pods.items() if selector <= pod["metadata"]["labels"].items()]
+    assert selected == ["Job/job-aggregator"]
+
+
 def test_a_site_takes_what_is_shared_and_overrides_it():
     shared = {"node": "box-{site}", "stateClaim": "state", "hyperparameters": {"a": [1], "b": 2}}
     sites = ["x", {"name": "y", "node": "big", "image": "mine", "hyperparameters": {"a": [3]}}]

@@ -3,7 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from prometheus_client import generate_latest
 
+from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.k8s.diagnosis import Diagnosis, Member
 from sedna_like.k8s.objects import timestamp
 from sedna_like.k8s.progress import Progress
@@ -65,6 +67,28 @@ NO_NODE = condition("PodScheduled", "False", reason="Unschedulable", message="0/
 def test_a_pods_trouble_is_named(pods, expected):
     problem = DIAGNOSIS.problem_of(member(*pods))
     assert (problem and f"{problem.reason}: {problem.message}") == expected
+
+
+@pytest.mark.parametrize(("optional", "reason"), [(False, "MissingSecret"), (True, None)])
+def test_only_what_a_pod_cannot_do_without_is_missing(optional, reason):
+    starting = member(CREATING)
+    source = {"secretRef": {"name": "keys", "optional": optional}}
+    starting.job["spec"]["template"]["spec"]["containers"] = [{"envFrom": [source]}]
+    problem = Diagnosis(lambda kind, name: False, lambda about: None, NOW).problem_of(starting)
+    assert (problem and problem.reason) == reason
+
+
+@pytest.mark.parametrize(("below_quorum", "store_failing"), [(True, False), (False, True)])
+def test_progress_is_what_the_aggregators_metrics_say(below_quorum, store_failing):
+    metrics, awaited = AggregatorMetrics(), {"a": False, "b": True}
+    metrics.round.set(4)
+    metrics.round_started.set(NOW.timestamp())
+    metrics.connected.set(1)
+    metrics.show_awaited(awaited)
+    metrics.below_quorum.set(below_quorum)
+    metrics.store_failing.set(store_failing)
+    progress = Progress.parse(generate_latest(metrics.registry).decode())
+    assert progress == Progress(4, NOW, 1, awaited, below_quorum, store_failing)
 
 
 @pytest.mark.parametrize(
