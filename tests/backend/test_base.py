@@ -1,17 +1,21 @@
 import json
+import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from sedna_like import EdgeWorker
-from sedna_like.backend import BackendBase
+from sedna_like.backend import BackendBase, model_files
 from sedna_like.backend.preflight import takes_hyperparameter
 from sedna_like.backend.selection import Configured, select_backend
 from sedna_like.backend.settings import BackendSettings
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.storage.stored_weights import read_weights
+from sedna_like.weights.layout import DTYPES
 from tests.support.jobs import Adder, finish
 
 
@@ -42,7 +46,7 @@ def test_an_unknown_backend_lists_the_known():
 
 
 def test_a_transposed_tensor_is_saved_unscrambled(tmp_path):
-    weights = [np.arange(6.0).reshape(2, 3).T, np.array(4)]
+    weights = [np.arange(6.0).reshape(2, 3).T, np.array(4), np.ones(2, DTYPES["bfloat16"])]
     BackendBase(Adder(weights)).save(tmp_path / "model.safetensors")
     for read, saved in zip(read_weights(tmp_path / "model.safetensors"), weights, strict=True):
         np.testing.assert_array_equal(read, saved, strict=True)
@@ -271,3 +275,47 @@ def test_a_folder_gives_the_model_that_it_holds(location):
 def test_a_save_that_writes_nothing_is_not_taken_for_an_upload(s3):
     with pytest.raises(InputError, match="wrote nothing"):
         BackendBase(type("Idle", (Adder,), {"save": lambda _, path: None})).save(f"{s3}/model")
+
+
+def test_a_key_cannot_lead_a_download_out_of_its_folder(monkeypatch, tmp_path):
+    bucket = Mock(**{"walk.return_value": ["model/../../out"], "keys.return_value": []})
+    bucket.url.side_effect = "s3://bucket/{}".format
+    monkeypatch.setattr(model_files, "split_location", lambda _: (bucket, "model"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(InputError, match="out of its folder"), model_files.fetched("s3://b/model"):
+        pass
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_number_that_would_become_infinite_is_refused():
+    with pytest.raises(InputError, match="float32 cannot hold"):
+        BackendBase(Stored).set_weights([[1e39, 0, 0], [0, 0]])
+
+
+def test_state_is_copied_both_ways():
+    class Counting:
+        def get_state(self):
+            return self.state
+
+        def set_state(self, state):
+            self.state = state
+
+        def train(self, data):
+            self.state["calls"] += 1
+
+    backend, given = BackendBase(Counting), {"calls": np.zeros(1)}
+    backend.set_state(given)
+    taken = backend.get_state()
+    backend.train(None)
+    assert [state["calls"] for state in (given, taken, backend.get_state())] == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("size", "roles"), [(3, ["frozen"]), (2, None)])
+def test_the_models_roles_hold_only_for_the_models_tensors(size, roles):
+    class WithRoles(BackendBase):
+        def defaults_for(self, estimator):
+            return SimpleNamespace(
+                get_weights=lambda: [np.ones(3)], weight_roles=lambda: ["frozen"]
+            )
+
+    assert WithRoles(Adder([np.ones(size)])).weight_roles() == roles

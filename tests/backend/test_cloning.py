@@ -95,6 +95,17 @@ def test_several_inputs_and_outputs_on_given_tensors(keras):
         clone_of(model, input_tensors=given["a"])
 
 
+def test_a_wrapped_metric_and_a_lambda_keep_their_arguments(keras):
+    repeated = keras.layers.Lambda(
+        lambda x, times: keras.ops.tile(x, (1, times)), (8,), arguments={"times": 2}
+    )
+    model = keras.Sequential([keras.Input((4,)), repeated, keras.layers.Dense(1)])
+    metric = keras.metrics.MeanMetricWrapper(lambda y, _, level: y * 0 + level, "level", level=7)
+    model.compile("sgd", "mse", metrics=[metric])
+    assert clone_of(model).test_on_batch(X, Y, return_dict=True)["level"] == 7
+    assert float(metric.result()) == 0
+
+
 def test_custom_objects(keras):
     def doubled(x):
         return 2 * x

@@ -114,6 +114,17 @@ def test_roles_come_from_the_model(noisy):
     estimator.model.layers[0].trainable = False
     kinds = ["frozen", "trainable", "statistic", "trainable"]
     assert estimator.weight_roles() == [kind for kind in kinds for _ in range(2)]
+    estimator.model.layers[1].trainable = False
+    assert estimator.weight_roles() == ["frozen"] * 6 + ["trainable"] * 2
+
+
+def test_a_layer_that_always_samples_is_evaluated_alike_every_time(keras):
+    class AlwaysDropping(keras.layers.Dropout):
+        def call(self, x):
+            return super().call(x, training=True)
+
+    estimator = estimator_of(lambda: [AlwaysDropping(0.5), keras.layers.Dense(1)])()
+    assert estimator.evaluate((X, Y)) == estimator.evaluate((X, Y))
 
 
 def test_a_compiled_model_without_an_input_shape_is_an_estimator(job, keras):

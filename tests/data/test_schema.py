@@ -160,6 +160,11 @@ def test_validation_data_is_matched_too():
         describe(train, site(["dog"], p=[2]))
 
 
+def test_a_table_of_numbers_is_put_in_the_jobs_order():
+    table = DataSource(np.array([[3, 1, 2]]), columns=("r", "P", "q"))
+    assert conform(table, Schema(columns=("p", "q", "r"))).x.tolist() == [[1, 2, 3]]
+
+
 def test_a_dataframe_of_numbers_stays_one():
     x = conform(site(Q=[2], p=[True]), Schema(columns=("p", "q"))).x
     assert x.to_dict("list") == {"p": [True], "q": [2]}
