@@ -106,7 +106,8 @@ class BackendBase:
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
         """Build the estimator for `schema`, unless that has been done. Loaded weights are kept.
 
-        `seed` decides its first weights, and `data` the input shape of a model that declares none.
+        `seed` decides its first weights. `data` is the training data, which gives the input shape
+        of a model that declares none.
         """
         schema, kept = schema or self._schema, None
         if self._built is None or schema != self._schema:

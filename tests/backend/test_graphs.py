@@ -140,6 +140,15 @@ def test_a_frozen_graph_that_reads_files_needs_to_be_asked_for(tf, tmp_path):
     assert backend.predict(str(tmp_path / "note")) == b"hello"
 
 
+@pytest.mark.parametrize("operation", ["Abort", "CacheDataset", "GenerateVocabRemapping"])
+def test_a_frozen_graph_is_not_trusted_just_for_being_stateless(tf, tmp_path, operation):
+    definition = tf.compat.v1.GraphDef()
+    definition.node.add(name="node", op=operation)
+    (tmp_path / "m.pb").write_bytes(definition.SerializeToString())
+    with pytest.raises(InputError, match=f"{operation}.*safe_mode=False"):
+        backends.TFBackend(None).load(tmp_path / "m.pb")
+
+
 @pytest.mark.parametrize("fault", ["truncated", "foreign", "empty", "wider"])
 @pytest.mark.parametrize("name", ["m.ckpt", "m.pb"])
 def test_a_bad_file_is_explained_and_changes_nothing(trained, tmp_path, name, fault):

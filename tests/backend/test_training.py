@@ -7,7 +7,7 @@ import pytest
 from sedna_like import backend as backends
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError
-from tests.support.keras_models import X, Y, estimator_for, noisy, same
+from tests.support.keras_models import X, Y, estimator_class, estimator_for, noisy, same
 
 pytestmark = pytest.mark.slow
 
@@ -152,6 +152,11 @@ def test_a_pair_in_a_list_is_not_taken_for_two_batches(data):
         with pytest.raises(InputError, match=r"\(x, y\), not \[x, y\]"):
             attempt()
     assert backend.evaluate([(X, Y), [X[:3], Y[:3]]])["num_samples"] == 53
+
+
+def test_a_path_is_not_taken_for_data():
+    with pytest.raises(InputError, match=r"path site\.csv.*data\.load"):
+        backends.KerasBackend(estimator_class(lambda: 1 / 0)).build(data="site.csv")
 
 
 def test_data_without_labels_is_refused_unless_the_model_needs_none(keras):

@@ -79,6 +79,9 @@ class KerasBackend(TensorFlowBase):
         return ModuleDefaults(model) if isinstance(model, tf.Module) else None
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
+        if getattr(self._recipe, "train", None) is KerasEstimator.train:
+            # First, since build() would stumble over the schema that such data leaves empty.
+            check_batches(data)
         super().build(schema, seed=seed, data=data)
         is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
         if is_for_training and not self._adapter.own("train"):

@@ -1,6 +1,7 @@
 """Hand data to a Keras step in the form that it takes."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -48,6 +49,10 @@ def as_rows(data: Any) -> Any:
 
 def check_batches(data: Any) -> None:
     """Refuse what would be taken for an epoch's batches, but is not."""
+    if isinstance(data, str | Path):
+        raise InputError(
+            f"The data is the path {data}. Read it with sedna_like.data.load(path, label=...)."
+        )
     if isinstance(data, list) and not all(map(_is_batch, data)):
         raise InputError(
             "The data is a list, which stands for batches, but its items are not (x, y) pairs of "

@@ -1,5 +1,6 @@
 """Frozen graphs: .pb files in which the variables have become constants."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 v1 = tf.compat.v1
 
 # An operation that is not marked as stateful only computes, but for the first of these.
-_STATELESS_BUT_UNSAFE = ("Debug", "ImmutableConst", "MatchingFiles", "PyFunc", "ReadFile")
+_STATELESS_BUT_UNSAFE = re.compile(
+    "Abort|Dataset|Debug|FromTextFile|ImmutableConst|MatchingFiles|PyFunc|ReadFile|VocabRemapping"
+)
 _STATEFUL_BUT_SAFE = ("Assert", "If", "Random", "StatefulPartitionedCall", "TensorArray", "While")
 
 
@@ -121,7 +124,7 @@ def _unsafe_operations(definition: Any) -> list[str]:
 
 
 def _is_unsafe(operation: str) -> bool:
-    if operation.startswith(_STATELESS_BUT_UNSAFE):
+    if _STATELESS_BUT_UNSAFE.search(operation):
         return True
     known = op_def_registry.get(operation)
     return bool(known and known.is_stateful and not operation.startswith(_STATEFUL_BUT_SAFE))

@@ -63,8 +63,8 @@ class Schema:
         if not self.columns:
             raise InputError(
                 "The schema has no input shape: only a job on tables or images gives it one. "
-                "Write the shape in the estimator. To try build() outside a job, first set "
-                "estimator.schema = Schema(columns=..., classes=...)."
+                "Pass what sedna_like.data.load returns, or write the shape in the estimator. To "
+                "try build() outside a job, first set estimator.schema = Schema(columns=...)."
             )
         return (len(self.inputs),)
 
