@@ -36,13 +36,13 @@ def last_attempt(versions: list[ModelVersion], alias: str) -> tuple[ModelVersion
     return None
 
 
-def write_rows(store: Store, name: str, digests: Digests) -> str:
+def write_seen(store: Store, name: str, digests: Digests) -> str:
     content = np.sort(digests).tobytes()
     store.create(f"{name}/rows/{digest_of(content)}", content)
     return digest_of(content)
 
 
-def read_rows(store: Store, name: str, attempt: Attempt | None) -> Digests:
+def read_seen(store: Store, name: str, attempt: Attempt | None) -> Digests:
     """If the list is lost, all rows count as new, which costs one needless training at worst."""
     stored = store.read(f"{name}/rows/{attempt.rows}") if attempt else None
     if attempt is None or stored is None or digest_of(stored.tobytes()) != attempt.rows:

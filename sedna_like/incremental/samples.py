@@ -11,11 +11,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sedna_like.data import DataSource, Schema, load
+from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError
+from sedna_like.models.model import read_rows
 from sedna_like.storage.locations import open_store
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ HELD_OUT_ONE_IN = 5
 def gather(data: Any, schema: Schema, reading: Mapping[str, Any]) -> list[DataSource]:
     """Return arrays, a file, or each file in a folder, in the form that the model takes."""
     if isinstance(data, str | Path):
-        named = {file: load(file, **reading) for file in _files_at(str(data))}
+        named = {file: read_rows(file, schema, reading) for file in _files_at(str(data))}
     else:
         named = {} if data is None else {"The data": as_source(data)}
     for name, source in named.items():

@@ -14,7 +14,7 @@ from sedna_like.backend.metrics import metrics_of
 from sedna_like.backend.preflight import takes_hyperparameter, unused_hyperparameters
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, blamed_on, printable
-from sedna_like.incremental.attempts import Attempt, last_attempt, read_rows, write_rows
+from sedna_like.incremental.attempts import Attempt, last_attempt, read_seen, write_seen
 from sedna_like.incremental.samples import (
     Digests,
     count_new,
@@ -113,7 +113,7 @@ def retrain(
         return Outcome(status="waiting", new_samples=0, base=base.number)
     new = joined(sources)
     digests = digests_of(new)
-    count = count_new(digests, read_rows(objects, name, attempt))
+    count = count_new(digests, read_seen(objects, name, attempt))
     if count < min_samples:
         return Outcome(status="waiting", new_samples=count, base=base.number)
 
@@ -148,7 +148,7 @@ def retrain(
         base_metrics=before,
         new_samples=count,
         move=move.number,
-        rows=write_rows(objects, name, digests),
+        rows=write_seen(objects, name, digests),
     )
     candidate = store.put(name, artifact, metrics=after, origin=asdict(attempt))
     return _conclude(alias, move, candidate, attempt)

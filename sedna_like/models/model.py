@@ -66,8 +66,12 @@ def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
 def read_rows(file: str | Path, schema: Schema, reading: Mapping[str, Any]) -> DataSource:
     """Read a file for a model that has this schema."""
     if schema.columns and not str(file).lower().endswith(".npz"):
-        # So that an id is no obstacle, and a category such as 007 stays as it is written.
-        reading = {**reading, "features": schema.columns, "categories": tuple(schema.categories)}
+        # So that an id is no obstacle, and a category or class such as 007 stays as it is written.
+        text = [*schema.categories]
+        if label := reading.get("label"):
+            is_named = schema.classes and not schema.takes_class_numbers
+            text += [label] if is_named or label in (reading.get("categories") or ()) else []
+        reading = {**reading, "features": schema.columns, "categories": text}
     return load(file, **reading)
 
 

@@ -226,6 +226,16 @@ def test_a_table_is_read_as_in_the_job_that_made_the_model(loop, tmp_path):
     assert np.mean(model.predict(x * [10, 1] + [100, 0]).argmax(axis=1) == y) > 0.9
 
 
+def test_an_id_is_left_out_and_text_that_looks_like_numbers_stays_text(loop, tmp_path):
+    schema = Schema(columns=("zip",), classes=("1", "2"), categories={"zip": ("007", "010")})
+    loop.store.put("m", Softmax(), schema=schema, alias="production")
+    rows = [f"p{n},{('007,2', '010,1')[n % 2]}\n" for n in range(100)]
+    (tmp_path / "new.csv").write_text("patient,zip,stage\n" + "".join(rows))
+    held_out = np.array([["007"], ["010"]]), ["2", "1"]
+    outcome = loop.step(tmp_path / "new.csv", valid_data=held_out, reading={"label": "stage"})
+    assert (outcome.base_metrics["accuracy"], outcome.candidate_metrics["accuracy"]) == (0, 1)
+
+
 def test_hard_rows_of_a_table_with_text_come_back_as_training_data(loop, tmp_path):
     schema = Schema(columns=("arm",), classes=("no", "yes"), categories={"arm": ("left", "right")})
     loop.store.put("m", Softmax(), schema=schema, alias="production")
