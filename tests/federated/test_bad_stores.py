@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError
+from sedna_like.federated.status import read_status
 from sedna_like.storage import records, versioned
 from sedna_like.storage.history import read_history
+from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.relay import Relay
@@ -168,3 +170,26 @@ def test_a_round_waits_for_a_store_that_is_full(job, command):
     resource.prlimit(aggregator.popen.pid, resource.RLIMIT_FSIZE, unlimited)
     aggregator.wait()
     assert (worker.result().weights[0][0], len(objects(job))) == (2, 3)
+
+
+def test_no_round_is_announced_before_its_manifest_exists(job, monkeypatch):
+    commit, in_progress = Journal.commit, []
+
+    def watched(journal, manifest):
+        in_progress.append(read_status(job.address, None, False).round)
+        commit(journal, manifest)
+
+    monkeypatch.setattr(Journal, "commit", watched)
+    finish(job.aggregator(workers=1, rounds=3), job.worker("a"))
+    assert in_progress == [0, 1, 2, 3]
+
+
+def test_a_stored_update_is_not_sent_for_a_round_that_now_has_another_base(job, tmp_path):
+    remembering = {"state_dir": tmp_path / "state"}
+    finish(job.aggregator(workers=1), job.worker("a", settings=remembering))
+    for manifest in job.store.glob("job/rounds/0000000[12]-*"):
+        manifest.unlink()
+    impatient = {"workers": 1, "lost_after": 0.05}
+    finish(job.aggregator(rounds=1, **impatient), job.worker("b", step=10))
+    last = finish(job.aggregator(**impatient), job.worker("a", settings=remembering))
+    assert last.weights[0][0] == 10 + 1

@@ -1,5 +1,6 @@
 """A bad, slow or vanishing worker costs only itself."""
 
+import asyncio
 import threading
 
 import numpy as np
@@ -9,7 +10,8 @@ from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.federated.cloud import staging
 from sedna_like.federated.edge import site
 from sedna_like.storage.history import read_history
-from sedna_like.weights.packing import Payload
+from sedna_like.weights.layout import Layout
+from sedna_like.weights.packing import Packing, Payload
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
@@ -205,3 +207,21 @@ def test_a_straggler_holds_nobody_up_at_the_end_and_still_gets_the_model(job):
     assert aggregator.result().weights[0][0] == 5
     hung.release.set()
     assert [worker.result().weights[0][0] for worker in workers] == [5, 5]
+
+
+def test_an_upload_resumes_only_with_the_same_digest():
+    area, packing = staging.Staging(), Packing(Layout.of([np.zeros(4, np.uint8)]))
+    asyncio.run(area.open("a", packing, "first").append(b"ab"))
+    assert area.open("a", packing, "first").received == 2
+    assert area.open("a", packing, "second").received == 0
+
+
+def test_a_closed_round_frees_its_staging(job, monkeypatch):
+    """There is room for one upload, and the workers take turns."""
+    monkeypatch.setattr(staging, "MEMORY_BUDGET_BYTES", 12)
+    monkeypatch.setattr(staging, "MAX_STAGED_BYTES", 0)
+    aggregator = job.aggregator(rounds=8, sample_size=1)
+    finish(aggregator, job.worker("a"), job.worker("b"))
+    rounds = read_history(job.store, "job")[1:]
+    assert {name for entry in rounds for name in entry.workers} == {"a", "b"}
+    assert not any(entry.rejected for entry in rounds)

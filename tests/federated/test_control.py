@@ -212,3 +212,17 @@ def test_no_exception_of_a_hook_hangs_the_job(job, error):
     with pytest.raises(EstimatorError, match=error.__name__):
         job.aggregator(workers=1, after_round=hook).result()
     finish(job.aggregator(workers=1), worker)
+
+
+def test_a_hook_cannot_change_the_model(job):
+    def hook(checkpoint):
+        checkpoint.weights[0][:] = 99
+
+    last = finish(job.aggregator(workers=1, after_round=hook), job.worker("a"))
+    assert last.weights[0].tolist() == [2, 2, 2]
+
+
+def test_workers_without_samples_lower_the_default_quorum(job):
+    empty = [job.worker(name, data=rows(0)) for name in "bc"]
+    last = finish(job.aggregator(workers=3), job.worker("a"), *empty)
+    assert (last.round, last.workers) == (2, {"a": 1, "b": 0, "c": 0})

@@ -127,3 +127,16 @@ def test_data_without_a_sample_count_is_explained(job):
     with pytest.raises(EstimatorError, match="as num_samples"):
         job.worker("a", data=[1, 2, 3]).result()
     finish(aggregator, job.worker("a"))
+
+
+def test_the_same_shapes_with_another_role_are_refused(job):
+    class Frozen(Adder):
+        def weight_roles(self):
+            return ["frozen"]
+
+    aggregator = job.aggregator(workers=1, initial_model=[np.zeros(3, np.float32)], rounds=1)
+    finish(aggregator, job.worker("a"))
+    aggregator = job.aggregator(workers=1)
+    with pytest.raises(InputError, match="role frozen, but the job's model has trainable"):
+        job.worker("b", Frozen).result()
+    finish(aggregator, job.worker("a"))
