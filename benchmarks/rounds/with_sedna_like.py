@@ -10,7 +10,7 @@ from sedna_like import Checkpoints
 from sedna_like.cli.app import run
 from sedna_like.federated.edge.participation import Participation
 from sedna_like.federated.edge.site import Site
-from sedna_like.settings import WorkerSettings
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.history import read_history
 from sedna_like.transport.loop import run_blocking
 

@@ -12,9 +12,9 @@ import numpy as np
 from sedna_like.backend import model_files, saving
 from sedna_like.backend.adapter import Adapter
 from sedna_like.backend.estimator import Estimator
-from sedna_like.backend.settings import BackendSettings, chosen_settings
 from sedna_like.backend.signatures import accepted, instantiate, named, takes_validation_data
 from sedna_like.data import Schema
+from sedna_like.settings.backend import BackendSettings, chosen_settings
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ class BackendBase:
         fine_tune: Train from the stored model. Otherwise only `predict` and `evaluate` load it.
         model_save_path: The folder in which `save` and `load` look by default, or a file in it.
         model_name: The file's name in that folder. If it is given, the file must exist to be used.
-        settings: The fields of `BackendSettings`, which the attribute `settings` then holds.
+        settings: `fine_tune_from` and the device settings, as `EdgeWorker` takes them. Each is then
+            an attribute of `self.settings`.
     """
 
     framework = ""

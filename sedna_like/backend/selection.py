@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.settings import BackendSettings, chosen_settings
 from sedna_like.backend.signatures import instantiate, is_unbuilt, takes_session
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.loading import load_object
+from sedna_like.settings.backend import BackendSettings, chosen_settings
 
 # The first that supports an estimator gets it.
 _BACKENDS = {

@@ -8,7 +8,7 @@ import msgspec
 
 from sedna_like.compat.common.config import Context
 from sedna_like.errors import InputError
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 
 
 def parsed(value: object, kind: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from sedna_like.data.extras import require
 from sedna_like.errors import InputError, printable
-from sedna_like.reading import check_image_format
+from sedna_like.settings.reading import check_image_format
 from sedna_like.weights.layout import Array
 
 MAX_PIXELS = 80_000_000

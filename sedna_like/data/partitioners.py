@@ -17,7 +17,8 @@ from sedna_like.data.images import Images
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError
-from sedna_like.settings import MAX_WORKERS, check_count
+from sedna_like.settings.checks import check_count
+from sedna_like.settings.peers import MAX_WORKERS
 
 Rows = NDArray[np.intp]
 

@@ -19,13 +19,14 @@ from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.logic.state import JobState
-from sedna_like.monitoring import show_progress
-from sedna_like.settings import Address, AggregatorSettings
+from sedna_like.monitoring.endpoint import serving_metrics
+from sedna_like.monitoring.logs import show_progress
+from sedna_like.settings.address import Address
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Strategy
 from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.endpoints import Listener
-from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Array, Layout
@@ -94,7 +95,7 @@ async def listening(
     async with AsyncExitStack() as stack:
         stack.callback(hub.staging.close)
         expiry = listener.certificate_expires_at
-        stack.enter_context(exposing(metrics.registry, job.metrics_listen, expiry))
+        stack.enter_context(serving_metrics(metrics.registry, job.metrics_listen, expiry))
         await driver.resume(lingers=lingers)
         server, address = listener.open(job.sample_size or job.workers)
         await FederationService(hub, listener).add_to(server)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sedna_like.backend.selection import Configured
-from sedna_like.backend.settings import BackendSettings
 from sedna_like.federated.edge.participation import Participation
 from sedna_like.federated.edge.site import Site
-from sedna_like.monitoring import show_progress
-from sedna_like.settings import WorkerSettings
+from sedna_like.monitoring.logs import show_progress
+from sedna_like.settings.backend import BackendSettings
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport.credentials import worker_name_in
 from sedna_like.transport.loop import run_blocking
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from sedna_like.errors import InputError, UnavailableError
-from sedna_like.settings import check_count
+from sedna_like.settings.checks import check_count
 from sedna_like.storage.folder import FolderStore
 from sedna_like.weights.layout import Array
 

@@ -28,8 +28,9 @@ from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.aliases import Alias
 from sedna_like.models.formats import Artifact, load_backend, save_as
 from sedna_like.models.records import Move, Reference
-from sedna_like.monitoring import show_progress
-from sedna_like.settings import DEFAULT_MODELS, check_count, check_goal
+from sedna_like.monitoring.logs import show_progress
+from sedna_like.settings.checks import check_count, check_goal
+from sedna_like.settings.peers import DEFAULT_MODELS
 from sedna_like.storage.locations import open_store
 from sedna_like.weights.layout import is_float
 

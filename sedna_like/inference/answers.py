@@ -13,7 +13,7 @@ from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.tables import as_array
 from sedna_like.models import Model
 from sedna_like.models.model import read_rows
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
 BATCH_ROWS = 256

@@ -9,7 +9,7 @@ from sedna_like.data import Schema
 from sedna_like.inference.link import CloudLink
 from sedna_like.inference.messages import check_sendable
 from sedna_like.inference.tables import as_array
-from sedna_like.settings import check_seconds
+from sedna_like.settings.checks import check_seconds
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.weights.layout import Array
 

@@ -19,11 +19,12 @@ from sedna_like.inference.messages import check_sendable
 from sedna_like.inference.metrics import EdgeMetrics
 from sedna_like.inference.miners import ConfidenceMiner
 from sedna_like.inference.tables import as_array
-from sedna_like.monitoring import show_progress
+from sedna_like.monitoring.endpoint import serving_metrics
+from sedna_like.monitoring.logs import show_progress
 from sedna_like.retry import REMINDER_SECONDS
-from sedna_like.settings import Address, check_seconds
+from sedna_like.settings.address import Address
+from sedna_like.settings.checks import check_seconds
 from sedna_like.transport.endpoints import Dialer
-from sedna_like.transport.exposure import exposing
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -92,7 +93,7 @@ class JointInference:
         metrics.version.set_function(lambda: version_number(self._edge))
         self._open = ExitStack()
         expiry = dialer.certificate_expires_at if dialer else None
-        self._open.enter_context(exposing(metrics.registry, metrics_listen, expiry))
+        self._open.enter_context(serving_metrics(metrics.registry, metrics_listen, expiry))
         if remote:
             self._open.callback(remote.close)
 

@@ -12,10 +12,11 @@ from sedna_like.inference.live import LiveModel, as_served, version_number
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.service import InferenceService
 from sedna_like.models import Model, ModelStore
-from sedna_like.monitoring import show_progress
-from sedna_like.settings import Address, ServerSettings
+from sedna_like.monitoring.endpoint import serving_metrics
+from sedna_like.monitoring.logs import show_progress
+from sedna_like.settings.address import Address
+from sedna_like.settings.peers import ServerSettings
 from sedna_like.transport.endpoints import Listener
-from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import run_blocking
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class InferenceServer(ServerSettings):
             model = self._load(stack)
             metrics.version.set_function(lambda: version_number(model))
             expiry = listener.certificate_expires_at
-            stack.enter_context(exposing(metrics.registry, self.metrics_listen, expiry))
+            stack.enter_context(serving_metrics(metrics.registry, self.metrics_listen, expiry))
 
             async def start() -> Address:
                 server, address = listener.open()

@@ -20,7 +20,7 @@ from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.tables import unscaled
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.records import Reference
-from sedna_like.settings import ServerSettings
+from sedna_like.settings.peers import ServerSettings
 from sedna_like.storage.versioned import encode
 from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.chunks import frames, serialize

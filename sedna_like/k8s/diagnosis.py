@@ -8,7 +8,7 @@ import msgspec
 
 from sedna_like.k8s.names import SITE_LABEL
 from sedna_like.k8s.objects import Object, condition_of
-from sedna_like.monitoring import Outcome
+from sedna_like.monitoring.outcome import Outcome
 
 # Longer than an aggregator waits for its store, so that a crash loop does not look like health.
 RECOVERY = timedelta(seconds=30)

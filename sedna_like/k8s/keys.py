@@ -9,7 +9,7 @@ from cryptography import x509
 from sedna_like.errors import InputError
 from sedna_like.k8s.names import aggregator_name, authority_name, tls_name, worker_name
 from sedna_like.k8s.resource import FederatedJob
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 from sedna_like.transport.certificates import Authority
 
 Files = dict[str, bytes]

@@ -11,7 +11,7 @@ from sedna_like.k8s.objects import Object
 from sedna_like.k8s.pods import GRPC_PORT, METRICS_PORT, aggregator_pod, worker_pod
 from sedna_like.k8s.resource import GROUP, FederatedJob
 from sedna_like.k8s.templates import overlay
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 
 
 def manifests(job: FederatedJob, keys: Keys, images: Images) -> list[Object]:

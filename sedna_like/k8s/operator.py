@@ -16,8 +16,8 @@ from sedna_like.k8s.images import Images
 from sedna_like.k8s.objects import Object
 from sedna_like.k8s.reconciler import Reconciler
 from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
-from sedna_like.settings import Address
-from sedna_like.transport.exposure import exposing
+from sedna_like.monitoring.endpoint import serving_metrics
+from sedna_like.settings.address import Address
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def run_operator(namespace: str | None, images: Images, metrics_listen: str | No
         Address.parse(metrics_listen, "metrics_listen")
     connection = ApiClient(load_configuration())
     _check_access(Api(connection, namespace))
-    with exposing(CollectorRegistry(), metrics_listen, None):
+    with serving_metrics(CollectorRegistry(), metrics_listen, None):
         _watch(connection, namespace, images)
 
 

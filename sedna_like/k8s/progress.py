@@ -11,7 +11,7 @@ from sedna_like.errors import SednaLikeError
 from sedna_like.k8s.api import Api, is_in_pod
 from sedna_like.k8s.objects import Object
 from sedna_like.k8s.pods import METRICS_PORT
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 
 TIMEOUT_SECONDS = 3
 

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 import msgspec
 from msgspec import Meta, field
 
-from sedna_like.backend.settings import BackendSettings
 from sedna_like.errors import InputError, printable
 from sedna_like.k8s.objects import Object
 from sedna_like.k8s.templates import overlay
-from sedna_like.reading import ReadingSettings
-from sedna_like.settings import Address, AggregatorSettings, WorkerSettings
+from sedna_like.settings.address import Address
+from sedna_like.settings.backend import BackendSettings
+from sedna_like.settings.peers import AggregatorSettings, WorkerSettings
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.strategies.catalogue import create_strategy
 
 GROUP = "sedna-like.io"

@@ -9,7 +9,7 @@ from sedna_like.k8s.diagnosis import Diagnosis, Member, Problem
 from sedna_like.k8s.objects import Object, condition_of, timestamp
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
-from sedna_like.settings import quorum_of
+from sedna_like.settings.peers import quorum_of
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 

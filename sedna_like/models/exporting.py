@@ -25,7 +25,8 @@ from sedna_like.models.formats import (
 from sedna_like.models.model import Model, built
 from sedna_like.models.records import ModelVersion, check_alias
 from sedna_like.models.store import ModelStore
-from sedna_like.settings import DEFAULT_MODELS, DEFAULT_STORE, check_name
+from sedna_like.settings.checks import check_name
+from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.rounds import read_round, readable_evaluation

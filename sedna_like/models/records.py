@@ -9,7 +9,7 @@ import xxhash
 
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
-from sedna_like.settings import check_name
+from sedna_like.settings.checks import check_name
 from sedna_like.weights.layout import MAX_MODEL_BYTES
 
 FORMAT_VERSION = 1

@@ -28,7 +28,7 @@ from sedna_like.models.records import (
     check_content,
     digest_of,
 )
-from sedna_like.settings import check_name
+from sedna_like.settings.checks import check_name
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.store import folders_with
 from sedna_like.storage.versioned import decode, encode

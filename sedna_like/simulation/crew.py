@@ -11,7 +11,8 @@ from typing import Any
 from sedna_like.errors import EstimatorError
 from sedna_like.federated.cloud import service
 from sedna_like.federated.edge import link, participation, site, tasks
-from sedna_like.settings import Address, WorkerSettings
+from sedna_like.settings.address import Address
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.members import Member
 from sedna_like.simulation.sharing import Prototype, SimulatedSite
 

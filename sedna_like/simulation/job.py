@@ -12,8 +12,8 @@ from typing import Any
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
 from sedna_like.federated.logic.state import JobState
-from sedna_like.monitoring import show_progress
-from sedna_like.settings import check_count
+from sedna_like.monitoring.logs import show_progress
+from sedna_like.settings.checks import check_count
 from sedna_like.simulation.crew import Crew, quiet_workers
 from sedna_like.simulation.members import members_of
 from sedna_like.simulation.processes import run_in_process

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.errors import InputError, printable
-from sedna_like.settings import MAX_WORKERS, check_count
+from sedna_like.settings.checks import check_count
+from sedna_like.settings.peers import MAX_WORKERS
 
 Parts = list[Any] | Mapping[Any, Any]
 

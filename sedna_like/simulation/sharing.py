@@ -11,7 +11,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.site import Site
 from sedna_like.loading import load_object
-from sedna_like.settings import WorkerSettings
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.weights.layout import Array
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sedna_like.settings import check_name
+from sedna_like.settings.checks import check_name
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import EvaluationRecord, Manifest

@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from sedna_like.settings import check_name
+from sedna_like.settings.checks import check_name
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import Contribution, Metrics

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sedna_like.errors import InputError, printable
-from sedna_like.settings import check_count, check_name
+from sedna_like.settings.checks import check_count, check_name
 
 AUTHORITY_DAYS = 3650
 CERTIFICATE_DAYS = 730

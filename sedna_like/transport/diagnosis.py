@@ -9,7 +9,7 @@ import re
 import grpc
 
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 from sedna_like.transport.credentials import Credentials
 
 _CLOSED = "Socket closed|reset by peer|Broken pipe|Stream removed|End of TCP"

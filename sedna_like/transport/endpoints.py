@@ -9,7 +9,7 @@ import grpc
 from cryptography import x509
 
 from sedna_like.errors import InputError, SednaLikeError
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 from sedna_like.transport.credentials import Credentials, Revocations
 from sedna_like.transport.diagnosis import diagnose, is_rejection
 from sedna_like.transport.proxies import proxy_for

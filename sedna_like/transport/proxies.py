@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote, urlsplit
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from sedna_like.errors import InputError
-from sedna_like.settings import Address
+from sedna_like.settings.address import Address
 
 
 @dataclass(frozen=True)

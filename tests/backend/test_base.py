@@ -11,9 +11,9 @@ from sedna_like import EdgeWorker
 from sedna_like.backend import BackendBase, model_files
 from sedna_like.backend.preflight import takes_hyperparameter
 from sedna_like.backend.selection import Configured, select_backend
-from sedna_like.backend.settings import BackendSettings
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
+from sedna_like.settings.backend import BackendSettings
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.weights.layout import DTYPES
 from tests.support.jobs import Adder, finish

@@ -10,7 +10,7 @@ from sedna_like.errors import JobError
 from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.logic.orders import Duty, Step
 from sedna_like.federated.logic.state import JobState
-from sedna_like.settings import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
 from sedna_like.weights.layout import Layout
 

@@ -18,7 +18,7 @@ from sedna_like.k8s.resource import (
     FederatedJob,
     Worker,
 )
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.transport.certificates import name_of
 from tests.support.resources import resource
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError
-from sedna_like.settings import check_count
+from sedna_like.settings.checks import check_count
 from sedna_like.weights.layout import Array
 
 PREDICTION_BATCH_SIZE = 128

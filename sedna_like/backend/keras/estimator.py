@@ -25,7 +25,7 @@ from sedna_like.backend.keras.variables import assign
 from sedna_like.backend.tensor_checks import fitted
 from sedna_like.backend.tensorflow.checkpoints import forms_of_variables
 from sedna_like.errors import InputError
-from sedna_like.settings import check_count
+from sedna_like.settings.checks import check_count
 from sedna_like.weights.layout import Array
 
 MAX_EPOCHS = 1_000_000

@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from sedna_like.backend.settings import BackendSettings
 from sedna_like.errors import InputError, printable
+from sedna_like.settings.backend import BackendSettings
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
 from sedna_like.errors import InputError
-from sedna_like.settings import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings
 
 if TYPE_CHECKING:
     from sedna_like.federated.aggregator import Aggregator

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from sedna_like.cli.output import print_json, print_table
-from sedna_like.settings import DEFAULT_STORE
+from sedna_like.settings.peers import DEFAULT_STORE
 
 if TYPE_CHECKING:
     from sedna_like.storage.checkpoints import Checkpoint

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from sedna_like.cli.flags import Flags
 from sedna_like.loading import load_object
-from sedna_like.reading import ReadingSettings
-from sedna_like.settings import DEFAULT_MODELS, DEFAULT_STORE
+from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
+from sedna_like.settings.reading import ReadingSettings
 
 
 def export(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
-from sedna_like.settings import DEFAULT_STORE
+from sedna_like.settings.peers import DEFAULT_STORE
 
 
 def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None:

@@ -9,8 +9,8 @@ from sedna_like.cli.flags import Flags, Pairs, parse_pairs
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import InputError, printable
 from sedna_like.loading import load_object
-from sedna_like.reading import ReadingSettings
-from sedna_like.settings import DEFAULT_MODELS
+from sedna_like.settings.peers import DEFAULT_MODELS
+from sedna_like.settings.reading import ReadingSettings
 
 incremental = App(name="incremental")
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from sedna_like.cli.flags import Flags
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 
 def inspect(

@@ -7,7 +7,7 @@ from cyclopts import App, Parameter
 from sedna_like.cli.flags import Pairs, parse_pairs
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
-from sedna_like.settings import DEFAULT_MODELS
+from sedna_like.settings.peers import DEFAULT_MODELS
 
 Models = Annotated[str, Parameter(help="The model store: a folder, file:// or s3://bucket/prefix.")]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sedna_like.settings import DEFAULT_STORE
+from sedna_like.settings.peers import DEFAULT_STORE
 
 
 def report(

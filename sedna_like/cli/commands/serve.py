@@ -5,7 +5,7 @@ from typing import Annotated
 
 from sedna_like.cli.flags import Flags
 from sedna_like.loading import load_object
-from sedna_like.settings import ServerSettings
+from sedna_like.settings.peers import ServerSettings
 
 _DEFAULTS = ServerSettings()
 

@@ -10,8 +10,8 @@ from sedna_like.cli.commands.aggregator import aggregator_from
 from sedna_like.cli.flags import Flags, Pairs
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
-from sedna_like.reading import ReadingSettings
-from sedna_like.settings import MAX_WORKERS, AggregatorSettings
+from sedna_like.settings.peers import MAX_WORKERS, AggregatorSettings
+from sedna_like.settings.reading import ReadingSettings
 
 _NO_FLAG = Parameter(parse=False)
 

@@ -2,7 +2,7 @@
 
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
-from sedna_like.settings import DEFAULT_ADDRESS
+from sedna_like.settings.address import DEFAULT_ADDRESS
 
 
 def status(

@@ -3,11 +3,11 @@
 import logging
 from typing import Annotated
 
-from sedna_like.backend.settings import BackendSettings
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
 from sedna_like.loading import load_object
-from sedna_like.reading import ReadingSettings
-from sedna_like.settings import WorkerSettings
+from sedna_like.settings.backend import BackendSettings
+from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.reading import ReadingSettings
 
 logger = logging.getLogger(__name__)
 

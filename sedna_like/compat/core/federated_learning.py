@@ -11,7 +11,7 @@ from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.core.base import JobBase, PostProcess, callback
 from sedna_like.compat.environment import address, own_settings, variable
 from sedna_like.federated.worker import EdgeWorker
-from sedna_like.settings import WorkerSettings
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.weights.layout import Array
 
 __all__ = ["FederatedLearning"]

@@ -12,7 +12,8 @@ from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference import InferenceServer
 from sedna_like.inference.cloud import CloudModel
 from sedna_like.inference.messages import check_sendable
-from sedna_like.settings import ServerSettings, check_seconds
+from sedna_like.settings.checks import check_seconds
+from sedna_like.settings.peers import ServerSettings
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.weights.layout import Array
 

@@ -13,7 +13,7 @@ from sedna_like.compat.common.file_ops import FileOps
 from sedna_like.compat.common.transfers import is_file
 from sedna_like.compat.environment import address, own_settings, parsed, variable
 from sedna_like.federated.aggregator import Aggregator
-from sedna_like.settings import DEFAULT_STORE, AggregatorSettings
+from sedna_like.settings.peers import DEFAULT_STORE, AggregatorSettings
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Block, Strategy
 from sedna_like.strategies.reduction import Reduction

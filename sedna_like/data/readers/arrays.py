@@ -9,7 +9,7 @@ from sedna_like.data.names import listed
 from sedna_like.data.readers import files
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 _REMEDY = "Save it with numpy.savez(path, x=..., y=...)."
 # MemoryError comes from a header that claims an enormous array.

@@ -21,7 +21,7 @@ from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, name
 from sedna_like.data.readers.numbers import Notation, marks_shown, readings
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, printable
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 # The comma is last, and so loses a tie: it occurs in numbers and in titles too.
 _SEPARATORS = "\t;|,"

@@ -16,7 +16,7 @@ from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, name
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 MAX_CELLS = 50_000_000
 """Of the rectangle around a sheet's cells: a tiny file can put one in the far corner."""

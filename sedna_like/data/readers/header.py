@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sedna_like.data.names import key_of, listed, repeated, tidy
 from sedna_like.data.readers.numbers import readings
 from sedna_like.errors import InputError
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 logger = logging.getLogger(__name__)
 

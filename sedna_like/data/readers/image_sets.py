@@ -14,7 +14,7 @@ from sedna_like.data.names import listed, tidy
 from sedna_like.data.readers import files
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.store import Store
 

@@ -10,7 +10,7 @@ from sedna_like.data.readers.arrays import read_npz
 from sedna_like.data.readers.image_sets import read_image_folder, read_image_index
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 _KINDS = "CSV, TSV, .xlsx, .parquet, .npz, a folder of images by class, or a .txt index of images"
 

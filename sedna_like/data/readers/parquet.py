@@ -9,7 +9,7 @@ from sedna_like.data.readers.header import Columns
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, printable
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 
 
 def read_parquet(location: str, settings: ReadingSettings) -> Table:

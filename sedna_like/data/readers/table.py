@@ -13,7 +13,7 @@ from sedna_like.data.readers.header import Columns
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
-from sedna_like.reading import ReadingSettings
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)

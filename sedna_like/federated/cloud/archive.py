@@ -16,7 +16,7 @@ from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.plan import Plan
 from sedna_like.federated.cloud.snapshot import Snapshot, bytes_of, packing_of
 from sedna_like.retry import retry
-from sedna_like.settings import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.journal import Journal
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import EvaluationRecord, Manifest

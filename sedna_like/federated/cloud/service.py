@@ -18,7 +18,8 @@ from sedna_like.federated.cloud.connection import Stream, WorkerConnection
 from sedna_like.federated.cloud.hub import Hub
 from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.messages import from_json
-from sedna_like.settings import MAX_WORKERS, check_name
+from sedna_like.settings.checks import check_name
+from sedna_like.settings.peers import MAX_WORKERS
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, parse, serialize

@@ -22,10 +22,10 @@ from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.federated.edge.site import Site
 from sedna_like.federated.edge.tasks import Tasks
 from sedna_like.federated.messages import from_json, layout_message
+from sedna_like.monitoring.endpoint import serving_metrics
 from sedna_like.retry import Backoff
-from sedna_like.settings import WorkerSettings
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport.endpoints import Dialer
-from sedna_like.transport.exposure import exposing
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
 
@@ -51,7 +51,7 @@ class Participation:
 
     async def run(self) -> None:
         expiry = self._dialer.certificate_expires_at
-        with exposing(self._metrics.registry, self._settings.metrics_listen, expiry):
+        with serving_metrics(self._metrics.registry, self._settings.metrics_listen, expiry):
             while not self._tasks.finished:
                 try:
                     await self._connect()

@@ -26,7 +26,7 @@ from sedna_like.federated.edge.memory import Memory
 from sedna_like.federated.edge.state_file import Assignment, Report, StateFile, TrainedRound
 from sedna_like.federated.messages import report_problem
 from sedna_like.models.files import write_record
-from sedna_like.settings import WorkerSettings
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.locations import split_location
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.compression import Compressor

@@ -8,7 +8,7 @@ from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.polls import Poll, named
 from sedna_like.federated.logic.roster import Roster
-from sedna_like.settings import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
 from sedna_like.weights.layout import Layout
 

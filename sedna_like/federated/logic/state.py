@@ -16,7 +16,7 @@ from sedna_like.federated.logic.founding import Founding
 from sedna_like.federated.logic.orders import Closed, Duty, Order, Step
 from sedna_like.federated.logic.polls import Poll, named
 from sedna_like.federated.logic.roster import Member, Roster
-from sedna_like.settings import AggregatorSettings, quorum_of
+from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.strategies.sampling import sample
 from sedna_like.weights.layout import Layout

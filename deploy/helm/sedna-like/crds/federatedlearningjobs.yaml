@@ -277,7 +277,8 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   output:
-                    description: 'Where to save the final model: a path or s3://.'
+                    description: 'Where to save the final model: a path or s3://. Its columns, classes
+                      and scaling are written beside it, as OUTPUT.json.'
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -417,7 +418,8 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     output:
-                      description: 'Where to save the final model: a path or s3://.'
+                      description: 'Where to save the final model: a path or s3://. Its columns, classes
+                        and scaling are written beside it, as OUTPUT.json.'
                       type: string
                       maxLength: 4096
                       minLength: 1

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.errors import InputError
-from sedna_like.settings import check_count
+from sedna_like.settings.checks import check_count
 
 MAX_THREADS = 1_024
 

@@ -1,80 +1,18 @@
-"""Every setting, defined once: each field is a keyword, a flag and an environment variable."""
+"""The settings of an aggregator, a worker and an inference server."""
 
-import ipaddress
-import math
-import re
 from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError
+from sedna_like.settings.address import DEFAULT_ADDRESS, Address
+from sedna_like.settings.checks import check_count, check_goal, check_name, check_seconds
 
-DEFAULT_ADDRESS = "127.0.0.1:7363"
 DEFAULT_STORE = "checkpoints"
 DEFAULT_MODELS = "models"
 DEFAULT_POLL_SECONDS = 10.0
 MAX_WORKERS = 10_000
 MAX_ROUNDS = 10_000_000
-
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
-_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-    @classmethod
-    def parse(cls, text: str, setting: str = "address") -> "Address":
-        match = _ADDRESS.fullmatch(str(text))
-        if not match or int(match["port"]) > 65535:
-            raise InputError(
-                f"{setting} is {text!r}, which is not an address. "
-                f"Write HOST:PORT, such as {DEFAULT_ADDRESS}."
-            )
-        return cls(match["ipv6"] or match["host"], int(match["port"]))
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def check_name(name: str, what: str) -> None:
-    """Names become keys, paths and labels, so they are kept to what is safe in all of them."""
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise InputError(
-            f"'{printable(str(name), 80)}' cannot be the name of a {what}. Use 1 to 63 ASCII "
-            "letters, digits, '.', '_' or '-', and start with a letter or a digit."
-        )
-
-
-def check_count(value: object, setting: str, least: int, most: int) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise InputError(f"{setting} is {value!r}. Give a whole number from {least} to {most:,}.")
-
-
-def check_seconds(value: object, setting: str) -> None:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InputError(f"{setting} is {value!r}. Give a number of seconds above 0.")
-
-
-def check_goal(value: object, setting: str) -> None:
-    if not re.fullmatch("(max|min):.+", str(value)):
-        raise InputError(
-            f"{setting} is {value!r}, so no model can be called the better. "
-            "Give a metric and its direction, such as max:accuracy or min:loss."
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +124,8 @@ class WorkerSettings(_PeerSettings):
     backend: str | None = None
     """The backend's name, or file.py:Name. By default, the one that supports the estimator."""
     output: str | Path | None = None
-    """Where to save the final model: a path or s3://."""
+    """Where to save the final model: a path or s3://. Its columns, classes and scaling are written
+    beside it, as OUTPUT.json."""
     state_dir: str | Path | None = None
     """A folder in which the last update, and what the estimator carries, outlive a restart."""
 

@@ -1,0 +1,1 @@
+"""Every setting, defined once: each field is a keyword, a flag and an environment variable."""

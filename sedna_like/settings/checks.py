@@ -1,0 +1,40 @@
+"""The checks of a single value, with the same words wherever it is given."""
+
+import math
+import re
+from numbers import Integral, Real
+
+from sedna_like.errors import InputError, printable
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+
+def check_name(name: str, what: str) -> None:
+    """Names become keys, paths and labels, so they are kept to what is safe in all of them."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InputError(
+            f"'{printable(str(name), 80)}' cannot be the name of a {what}. Use 1 to 63 ASCII "
+            "letters, digits, '.', '_' or '-', and start with a letter or a digit."
+        )
+
+
+def check_count(value: object, setting: str, least: int, most: int) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InputError(f"{setting} is {value!r}. Give a whole number from {least} to {most:,}.")
+
+
+def check_seconds(value: object, setting: str) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{setting} is {value!r}. Give a number of seconds above 0.")
+
+
+def check_goal(value: object, setting: str) -> None:
+    if not re.fullmatch("(max|min):.+", str(value)):
+        raise InputError(
+            f"{setting} is {value!r}, so no model can be called the better. "
+            "Give a metric and its direction, such as max:accuracy or min:loss."
+        )
