@@ -231,3 +231,23 @@ def test_a_gap_in_new_rows_or_in_a_sites_is_refused(scaling, gap):
     for attempt in attempts:
         with pytest.raises(InputError, match=r"Row 1 .*column 'q': the cell is empty"):
             attempt()
+
+
+def test_a_gap_in_a_nullable_column_is_refused():
+    frame = pd.DataFrame({"p": [1.5, 2.5], "q": [1, None]}).convert_dtypes()
+    schema = Schema(columns=describe(DataSource(frame)).columns)
+    for attempt in (partial(conform, DataSource(frame), schema), partial(schema.transform, frame)):
+        with pytest.raises(InputError, match=r"Row 1 .*column 'q': the cell is empty"):
+            attempt()
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_an_empty_text_is_not_the_word_none_or_nan(gap):
+    words = ("None", "nan", "some")
+    strict, filled = (Schema(columns=("p",), categories={"p": v}) for v in (words, ("", *words)))
+    cells = ["None", "nan", gap]
+    for data in ({"p": cells}, [{"p": c} for c in cells], [[c] for c in cells], site(p=cells)):
+        assert filled.transform(data).argmax(axis=1).tolist() == [1, 2, 0]
+        with pytest.raises(InputError, match="the value '' is unknown"):
+            strict.transform(data)
+    assert filled.transform({"p": gap}).tolist() == [[1, 0, 0, 0]]

@@ -119,7 +119,7 @@ class Schema:
         x, width = source.x, len(self.columns) or len(self.mean)
         if self.columns and (is_frame(x) or isinstance(x, Mapping)):
             names = list(x.keys())
-            return [np.asarray(x[names[index]]) for index in _order(names, self.columns)]
+            return [_as_cells(x[names[index]]) for index in _order(names, self.columns)]
         array = np.asarray(x, object if isinstance(x, list) else None)
         if self.columns and source.columns:
             return [array[..., index] for index in _order(source.columns, self.columns)]
@@ -186,13 +186,24 @@ def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [place[key_of(name)] for name in wanted]
 
 
+def _as_cells(column: Any) -> Array:
+    cells = np.asarray(column)
+    is_text = cells.dtype.kind == "U"
+    # Among texts, NumPy would turn NaN into the word.
+    return np.asarray(column, object) if isinstance(column, list) and is_text else cells
+
+
 def _codes(name: str, cells: Array, own: Sequence[str] | None, known: Sequence[str]) -> Array:
     """Number a text column as `known` does. `own` is its numbering so far, if it has one."""
+    if own is None and cells.dtype == object:
+        # An empty cell must not pass for a category called None or nan.
+        gaps = [not isinstance(cell, str) and str(cell) in ("None", "nan") for cell in cells.flat]
+        cells = np.where(np.reshape(gaps, cells.shape), "", cells)
     present, inverse = np.unique(cells.astype(str if own is None else int), return_inverse=True)
     if own is not None:
         texts = [own[code] for code in present]
     elif cells.dtype.kind == "f":
-        texts = [text.removesuffix(".0") for text in present.tolist()]
+        texts = ["" if text == "nan" else text.removesuffix(".0") for text in present.tolist()]
     else:
         texts = present.tolist()
     codes: Array = _indices(f"In column {listed([name])}, the value", texts, known)[inverse]

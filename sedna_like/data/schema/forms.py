@@ -42,8 +42,8 @@ def numbers_in(x: Any) -> Array | None:
     """Return `x` if it is one array of numbers, with columns along its last axis."""
     if isinstance(x, np.ndarray) or hasattr(x, "iloc"):
         array = x if isinstance(x, np.ndarray) else x.infer_objects().to_numpy()
-        if is_frame(x) and array.dtype == object:  # booleans beside numbers
-            array = array.astype(np.float32)
+        if is_frame(x) and array.dtype == object:  # booleans or nullable columns among them
+            array = x.to_numpy(np.float32, na_value=np.nan)
         if array.ndim >= 2 and array.dtype.kind in "biuf":
             return array
     return None
