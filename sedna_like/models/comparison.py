@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend import BackendBase
-from sedna_like.data import DataSource, Schema
+from sedna_like.data import Schema
+from sedna_like.data.images import Images
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.models.model import Model, declared_input, read_rows
@@ -23,11 +24,12 @@ def sample_rows(data: Any, reading: Mapping[str, Any], schema: Schema) -> Array 
     if data is None:
         return None
     source = read_rows(data, schema, reading) if isinstance(data, str | Path) else as_source(data)
-    rows = schema.transform(source if isinstance(source, DataSource) else np.asarray(source))
+    rows = schema.transform(source)
     if isinstance(rows, dict | tuple) or not len(rows):
         raise InputError("The data is empty, or has several inputs. Give one array of rows.")
     chosen = np.unique(np.linspace(0, len(rows) - 1, CHECKED_ROWS).astype(int))
-    return np.asarray(rows.iloc[chosen] if hasattr(rows, "iloc") else rows[chosen])
+    # Images are read on demand, so only the chosen ones are.
+    return np.asarray((rows if isinstance(rows, Images) else np.asarray(rows))[chosen])
 
 
 def trial_rows(model: Model) -> Array:

@@ -3,6 +3,7 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from sedna_like import DataSource
@@ -11,6 +12,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.inference import LiveModel
 from sedna_like.models import ModelStore, export
+from sedna_like.models.comparison import sample_rows
 from tests.support import linear_models
 from tests.support.jobs import Job, finish
 from tests.support.keras_models import X, estimator_class
@@ -63,6 +65,25 @@ def test_a_table_is_read_by_the_model_s_columns_and_the_scaling_is_pointed_out(
     output = capsys.readouterr().out
     assert "in the store 'models'" in output
     assert "m.safetensors.json. The file takes rows that are scaled" in output
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pd.DataFrame({"b": [2], "a": [1]}),
+        {"b": [2], "a": [1]},
+        [{"b": 2, "a": 1}],
+        [[1, 2]],
+        ([[1, 2]], [0]),
+    ],
+)
+def test_typical_rows_are_matched_by_name_in_any_form(data):
+    assert sample_rows(data, {}, Schema(columns=("a", "b"))).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("data", [[[1, 2]], ([[1, 2]], [0]), pd.DataFrame({"b": [1], "a": [2]})])
+def test_typical_rows_stay_as_they_are_without_a_schema(data):
+    assert sample_rows(data, {}, Schema()).tolist() == [[1, 2]]
 
 
 def test_a_model_that_only_predicts_is_not_converted(tmp_path):
