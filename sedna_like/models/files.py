@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.data import Schema
-from sedna_like.errors import InputError
+from sedna_like.errors import DamagedError, InputError
 from sedna_like.models.formats import (
     FOLDER_FORMATS,
     SUFFIXES,
@@ -74,7 +74,18 @@ def write_record(location: str, estimator: Any, schema: Schema) -> None:
     """Describe the file, at a path or in S3, in which `estimator` has just been saved."""
     store, name = split_location(location)
     format = format_named_by(Path(name))
-    content = store.read(name) if format else None
+    content, beside = store.read(name) if format else None, f"{name}.json"
+    # An estimator's own save(path) may have added .json to the path.
+    if content is None and (present := store.read(beside)) is not None:
+        try:
+            decode(present.tobytes(), FileRecord, beside)
+        except (DamagedError, InputError):
+            logger.warning(
+                "%s is not a model's record, so it is kept, and the classes and scaling are not "
+                "written. To get them, have save(path) use another ending.",
+                store.url(beside),
+            )
+            return
     record = FileRecord(
         format=format,
         digest=None if content is None else digest_of(content.data),
@@ -83,7 +94,7 @@ def write_record(location: str, estimator: Any, schema: Schema) -> None:
         else type(estimator).__name__,
         schema=schema,
     )
-    store.put(f"{name}.json", [encode(record)])
+    store.put(beside, [encode(record)])
 
 
 def check_destination(path: Path, format: str) -> None:

@@ -121,10 +121,15 @@ def _fill(backend: BackendBase, path: Path) -> None:
     if path.suffix == ".safetensors":
         fit_weights(backend, read_weights(path))
         return
+    if path.suffix == ".keras":
+        # The backend reads it for an estimator that only holds the model.
+        backend.load(path)
+        return
     # A save() may add a suffix to the path that it is given, as numpy.savez does.
     written = list(path.parent.iterdir())
     with backend.scope():
         backend.estimator.load(str(written[0] if len(written) == 1 else path))
+    backend.has_load = True  # Otherwise its first prediction would load `fine_tune_from`.
 
 
 def fit_weights(backend: BackendBase, weights: list[Array]) -> None:

@@ -40,8 +40,11 @@ class Model:
 
         The schema's column order, categories and scaling are applied first.
         """
-        # The plain backend would add only a look at the signature, which outlasts a small model.
-        predictor = self.estimator if type(self.backend) is BackendBase else self.backend
+        predictor = self.backend
+        if type(predictor) is BackendBase:
+            # Its predict would add only a look at the signature, which outlasts a small model.
+            predictor.finetune()
+            predictor = predictor.estimator
         return np.asarray(predictor.predict(self.schema.transform(rows)))
 
 

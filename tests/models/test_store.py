@@ -2,19 +2,23 @@ import io
 import json
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from sedna_like import DataSource
+from sedna_like import backend as backends
 from sedna_like.backend import BackendBase
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
-from sedna_like.models import ModelStore
+from sedna_like.models import Model, ModelStore
+from sedna_like.models.files import write_record
 from sedna_like.models.formats import unzip
 from sedna_like.storage.locations import open_store
 from tests.support.jobs import finish
+from tests.support.keras_models import X, noisy
 from tests.support.linear_models import Constant, Softmax
 
 ROW = np.zeros((1, 2))
@@ -241,3 +245,47 @@ def test_a_worker_s_output_keeps_its_classes_and_scaling(job, store, location, t
     (tmp_path / f"{path.name}.json").unlink()
     store.put("m", path)
     assert "m.safetensors.json, so this version has no class names" in caplog.text
+
+
+def test_a_record_replaces_an_earlier_record_but_not_the_model(job, tmp_path, caplog):
+    class InJson(Softmax):
+        def save(self, path):
+            Path(f"{path}.json").write_text(json.dumps(self.weight.tolist()))
+
+    worker = job.worker("a", InJson, (np.eye(2), [0, 1]), settings={"output": tmp_path / "m"})
+    trained = finish(worker, job.aggregator(workers=1))
+    assert json.loads((tmp_path / "m.json").read_text()) == trained.weight.tolist()
+    assert "m.json is not a model's record" in caplog.text
+    for name in ("cat", "dog"):
+        write_record(str(tmp_path / "other"), trained, Schema(classes=(name,)))
+    assert json.loads((tmp_path / "other.json").read_text())["schema"]["classes"] == ["dog"]
+
+
+@pytest.mark.slow
+def test_a_keras_file_goes_back_into_an_estimator_that_only_holds_its_model(store, tmp_path):
+    class Holder:
+        def __init__(self):
+            self.model = noisy()
+
+        def predict(self, data):
+            return 2 * self.model.predict_on_batch(data)
+
+    backend = backends.KerasBackend(Holder)
+    backend.set_weights([tensor + 1 for tensor in backend.get_weights()])
+    write_record(backend.save(tmp_path / "m.keras"), backend.estimator, Schema())
+    model = store.get(store.put("m", tmp_path / "m.keras"), estimator=Holder)
+    np.testing.assert_array_equal(model.predict(X), backend.predict(X))
+
+
+def test_a_backend_predicts_with_its_stored_model_unless_it_was_given_a_version(store, tmp_path):
+    class Custom(BackendBase):
+        pass
+
+    base, newer = Own(), Own()
+    base.factor, newer.factor = 3, 7
+    base.save(tmp_path / "base.npz")
+    store.put("m", newer)
+    for kind in (BackendBase, Custom):
+        alone, given = (kind(Own, fine_tune_from=tmp_path / "base.npz") for _ in range(2))
+        assert Model(alone, Schema()).predict(np.ones(1)) == 3
+        assert store.get("m", estimator=given).predict(np.ones(1)) == 7
