@@ -172,6 +172,13 @@ def test_data_without_labels_is_refused_unless_the_model_needs_none(keras):
     assert backend.train(DataSource(Y))["loss"] == 0
 
 
+def test_sample_weights_may_be_a_list_or_none():
+    estimator = estimator_for(noisy())
+    loss = estimator.evaluate((X, Y), batch_size=50)["loss"]
+    for data, factor in (((X, Y, [2.0] * 50), 2), ((X, Y, None), 1), ([(X, Y, None)], 1)):
+        assert estimator.evaluate(data, batch_size=50)["loss"] == pytest.approx(factor * loss)
+
+
 def test_sample_weights_are_not_taken_for_the_targets():
     with pytest.raises(InputError, match="no targets"):
         estimator_for(noisy()).train((X, None, Y))

@@ -39,8 +39,8 @@ def as_rows(data: Any) -> Any:
         return Rows(*data)
     if isinstance(data, np.ndarray | dict) or tf.is_tensor(data):
         return Rows(data)
-    if isinstance(data, tuple) and len(data) == 3 and hasattr(data[2], "shape"):
-        if data[1] is None:
+    if isinstance(data, tuple) and len(data) == 3:
+        if data[1] is None and data[2] is not None:
             raise InputError("The data has sample weights but no targets. Give (x, y, weights).")
         return Rows(*data)
     check_batches(data)
@@ -127,7 +127,9 @@ def rows_in(batch: Any) -> int:
 
 def _is_batch(item: Any) -> bool:
     is_structure = isinstance(item, dict) or (isinstance(item, tuple | list) and len(item) <= 3)
-    return is_structure and all(hasattr(part, "shape") for part in keras.tree.flatten(item))
+    return is_structure and all(
+        part is None or hasattr(part, "shape") for part in keras.tree.flatten(item)
+    )
 
 
 def _indexable(part: Any) -> Any:
