@@ -128,6 +128,9 @@ def _json_facts(prefix: str, kind: type) -> Iterator[str]:
     schema = msgspec.json.schema(kind)
     for name, definition in schema["$defs"].items():
         definition.pop("required", None)  # a field that is added is always written
+        for field in definition.get("properties", {}).values():
+            if field.get("default") == {}:  # which only newer versions of msgspec mention
+                del field["default"]
         yield from _schema_facts(f"{prefix}{name}", definition)
 
 
