@@ -1,10 +1,11 @@
 """Norm clipping: Sun et al., "Can You Really Backdoor Federated Learning?", 2019."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sedna_like.errors import InputError
 from sedna_like.strategies.strategy import Block, Floats, Strategy, check_parameter
 
 
@@ -20,6 +21,10 @@ class Clipped(Strategy):
 
     def __post_init__(self) -> None:
         check_parameter(self, "clip_norm", zero=False)
+        if not isinstance(self.inner, Strategy):
+            raise InputError(
+                f"Clipped's inner is {self.inner!r}. Give a strategy object, such as FedAvg()."
+            )
 
     @property
     def slots(self) -> int:
@@ -33,10 +38,13 @@ class Clipped(Strategy):
         with np.errstate(over="ignore"):
             squares = sum(np.square(block.values - block.base).sum(axis=1) for block in trainable)
         factors = self.clip_norm / np.maximum(np.sqrt(squares), self.clip_norm)
-        return _Shortened(self.inner.survey(blocks), factors)
+        return _Shortened(self.inner.survey(_ShortenedBlocks(blocks, factors)), factors)
 
     def combine(self, block: Block) -> Floats:
-        return self.survey([block]).combine(block)
+        raise InputError(
+            "Clipped cannot find the norm of a whole update from one block. "
+            "Call combine() on what its survey(blocks) returns."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +55,25 @@ class _Shortened(Strategy):
     factors: Floats
 
     def combine(self, block: Block) -> Floats:
-        if block.trainable:
-            for row, factor in zip(block.values, self.factors, strict=True):
-                if factor < 1:
-                    row[:] = block.base + factor * (row - block.base)
-        return self.inner.combine(block)
+        return self.inner.combine(_shortened(block, self.factors))
+
+
+@dataclass(frozen=True, eq=False)
+class _ShortenedBlocks:
+    """Unlike a generator, this can be walked as often as `blocks`."""
+
+    blocks: Iterable[Block]
+    factors: Floats
+
+    def __iter__(self) -> Iterator[Block]:
+        return (_shortened(block, self.factors) for block in self.blocks)
+
+
+def _shortened(block: Block, factors: Floats) -> Block:
+    if not block.trainable:
+        return block
+    values = block.values.copy()
+    for row, factor in zip(values, factors, strict=True):
+        if factor < 1:
+            row[:] = block.base + factor * (row - block.base)
+    return replace(block, values=values)

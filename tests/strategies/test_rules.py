@@ -51,6 +51,24 @@ def test_clipping_takes_the_norm_over_all_trainable_blocks():
     assert [surveyed.combine(block)[0] for block in blocks] == pytest.approx([1.55, 1.4, 50])
 
 
+@pytest.mark.parametrize(("inner", "outer"), [(1, 2), (2, 1)])
+def test_the_inner_strategy_surveys_the_updates_as_clipped(inner, outer):
+    blocks = [block_of([3]), block_of([4])]
+    surveyed = Clipped(Clipped(FedAvg(), inner), outer).survey(blocks)
+    assert [surveyed.combine(block)[0] for block in blocks] == pytest.approx([0.6, 0.8])
+
+
+def test_clipping_refuses_to_take_one_block_for_the_whole_model():
+    with pytest.raises(InputError, match="what its survey"):
+        Clipped(FedAvg(), 1).combine(block_of([3]))
+
+
+@pytest.mark.parametrize("inner", ["fedavg", FedAvg])
+def test_only_a_strategy_can_be_clipped(inner):
+    with pytest.raises(InputError, match=r"such as FedAvg\(\)"):
+        Clipped(inner, 1)
+
+
 @pytest.mark.parametrize(
     ("name", "parameters", "message"),
     [
