@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from sedna_like.errors import EstimatorError, InputError, JobError
+from sedna_like.errors import DamagedError, EstimatorError, InputError, JobError, UnavailableError
 from sedna_like.federated.cloud import staging
 from sedna_like.federated.edge import site
 from sedna_like.storage.history import read_history
@@ -41,6 +41,8 @@ class Held(Adder):
         (None, {"num_samples": 10**15}, "its sample count is 1000000000000000"),
         (None, {"num_samples": 1.5}, "Return a whole number"),
         (None, KeyError("label"), "The estimator raised KeyError in train: 'label'"),
+        (None, DamagedError("The teacher is damaged."), "The teacher is damaged."),
+        (None, UnavailableError("The teacher is away."), "The teacher is away."),
     ],
 )
 def test_a_bad_update_costs_only_its_sender_that_round(job, caplog, weights, result, reason):

@@ -7,12 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
-from sedna_like.errors import (
-    EstimatorError,
-    InputError,
-    SednaLikeError,
-    printable,
-)
+from sedna_like.errors import EstimatorError, InputError, SednaLikeError, printable
 from sedna_like.federated.edge.link import Link, model_round
 from sedna_like.federated.edge.metrics import WorkerMetrics
 from sedna_like.federated.edge.site import Site, Update
@@ -99,7 +94,7 @@ class Tasks:
         began = time.monotonic()
         try:
             result = await self._unless_job_ends(link, function, *args)
-        except (EstimatorError, InputError) as error:
+        except SednaLikeError as error:
             await self._report_failure(task, link, error)
             return
         finally:
