@@ -1,7 +1,7 @@
 """The edge side of a job."""
 
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from sedna_like.backend.selection import Configured
@@ -37,7 +37,10 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         """
         show_progress()
         default = worker_name_in(self.tls_dir) if self.tls_dir else socket.gethostname()[:63]
-        named = replace(self, name=self.name or default)
+        # Not dataclasses.replace, which would call a subclass's constructor.
+        given = {field.name: getattr(self, field.name) for field in fields(WorkerSettings)}
+        given["name"] = self.name or default
+        named = WorkerSettings(**given)
         estimator = Configured(self.estimator, self)
         site = Site(estimator, named, train_data, valid_data, hyperparameters)
         run_blocking(lambda caller: Participation(named, site, caller).run())

@@ -9,9 +9,9 @@ import safetensors.numpy
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from sedna_like import Aggregator, DataSource
+from sedna_like import Aggregator, DataSource, EdgeWorker
 from sedna_like.storage.stored_weights import read_weights
-from tests.support.jobs import Adder, Job, finish, rows
+from tests.support.jobs import Adder, Job, Running, finish, rows
 from tests.support.waiting import free_address, wait_until
 
 
@@ -164,6 +164,24 @@ def test_large_raw_columns_draw_a_hint(job, caplog, standardize):
     data = DataSource(np.array([[1.0], [-4254.0]]), np.zeros(2), columns=["area"])
     finish(job.aggregator(workers=1, standardize=standardize), job.worker("a", data=data))
     assert ("values up to 4254" in caplog.text) != standardize
+
+
+@pytest.mark.parametrize(
+    "x", [np.array([[True]]), np.uint8([[1]]), np.array([["a"]]), np.array([[1], [None]])]
+)
+def test_columns_of_any_other_kind_pass_without_that_hint(job, caplog, x):
+    data = DataSource(x, np.zeros(len(x)), columns=["flag"])
+    finish(job.worker("a", data=data), job.aggregator(workers=1))
+    assert "values up to" not in caplog.text
+
+
+def test_a_subclass_of_the_worker_may_have_its_own_constructor(job):
+    class Clinic(EdgeWorker):
+        def __init__(self, name):
+            super().__init__(Adder, job=job.name, aggregator=job.address, name=name)
+
+    estimator = finish(Running(Clinic("a").run, rows(1)), job.aggregator(workers=1))
+    assert estimator.rounds_trained == [1, 2]
 
 
 def test_run_works_inside_a_running_event_loop(job):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.metrics import metrics_of
@@ -20,6 +19,7 @@ from sedna_like.backend.selection import backend_named, select_backend
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
+from sedna_like.data.schema.forms import numbers_in
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError, SednaLikeError, blamed_on, printable
 from sedna_like.federated.edge.memory import Memory
@@ -195,9 +195,9 @@ def _state_file(settings: WorkerSettings) -> StateFile | None:
 
 def _warn_if_unscaled(data: Any, schema: Schema) -> None:
     """A table's raw columns are the commonest reason for a network that learns nothing."""
-    is_table = isinstance(data, DataSource) and schema.columns
-    if is_table and len(data) and not schema.mean:
-        largest = max(np.max(data.x), -np.min(data.x))
+    is_raw_table = isinstance(data, DataSource) and schema.columns and not schema.mean
+    if is_raw_table and (numbers := numbers_in(data.x)) is not None:
+        largest = max(float(numbers.max(initial=0)), -float(numbers.min(initial=0)))
         if largest > _LARGEST_SCALED_VALUE:
             logger.warning(
                 "The columns hold values up to %.4g. Unless the model scales them itself, start "
