@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 from sedna_like.errors import InputError
@@ -60,7 +61,9 @@ def describe_strategy(strategy: Strategy) -> str:
     """Name a strategy and its numeric parameters, the same in every process and release."""
     if isinstance(strategy, Clipped):
         return f"Clipped({describe_strategy(strategy.inner)}, clip_norm={strategy.clip_norm:g})"
-    values = sorted(vars(strategy).items() if dataclasses.is_dataclass(type(strategy)) else ())
+    kind: type = type(strategy)
+    names = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    values = [(name, getattr(strategy, name, None)) for name in sorted(names)]
     values += [("slots", strategy.slots)] if strategy.slots else []
-    listed = (f"{name}={value:g}" for name, value in values if isinstance(value, int | float))
-    return f"{type(strategy).__name__}({', '.join(listed)})"
+    listed = (f"{name}={float(value):g}" for name, value in values if isinstance(value, Real))
+    return f"{kind.__name__}({', '.join(listed)})"

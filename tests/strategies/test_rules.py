@@ -1,11 +1,13 @@
 """Each rule against numbers worked out by hand."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 
 from sedna_like.errors import InputError
 from sedna_like.strategies import Block, Clipped, FedAvg, Median, TrimmedMean
-from sedna_like.strategies.catalogue import create_strategy
+from sedna_like.strategies.catalogue import create_strategy, describe_strategy
 from sedna_like.strategies.sampling import sample
 
 
@@ -91,3 +93,20 @@ def test_a_sample_is_seeded_fair_and_free_of_the_order_of_joining():
     assert drawn[:9] == [sample(reversed(names), 3, 7, round) for round in range(9)]
     assert drawn[:9] != [sample(names, 3, 8, round) for round in range(9)]
     assert all(250 < sum(name in chosen for chosen in drawn) < 350 for name in names)
+
+
+@dataclass(frozen=True, slots=True)
+class Slotted(FedAvg):
+    share: float
+
+
+@pytest.mark.parametrize(
+    ("strategy", "description"),
+    [
+        (TrimmedMean(fraction=np.float32(0.25)), "TrimmedMean(fraction=0.25)"),
+        (Slotted(np.int64(2)), "Slotted(share=2)"),
+        (Slotted(0.5), "Slotted(share=0.5)"),
+    ],
+)
+def test_every_numeric_parameter_is_recorded_for_resuming(strategy, description):
+    assert describe_strategy(strategy) == description
