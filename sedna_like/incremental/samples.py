@@ -16,6 +16,7 @@ from sedna_like.data.images import Images
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError
+from sedna_like.inference.tables import check_text_is_known
 from sedna_like.models.model import read_rows
 from sedna_like.storage.locations import open_store
 
@@ -41,6 +42,7 @@ def gather(data: Any, schema: Schema, reading: Mapping[str, Any]) -> list[DataSo
 
 
 def _as_in_training(source: DataSource, schema: Schema) -> DataSource:
+    check_text_is_known(source, schema)
     if isinstance(source.x, Images) and schema.images:
         source = replace(source, x=source.x.at(schema.images))
     conformed: DataSource = conform(source, schema)

@@ -236,6 +236,13 @@ def test_an_id_is_left_out_and_text_that_looks_like_numbers_stays_text(loop, tmp
     assert (outcome.base_metrics["accuracy"], outcome.candidate_metrics["accuracy"]) == (0, 1)
 
 
+def test_text_is_not_given_numbers_that_depend_on_the_file(loop, tmp_path):
+    rows = [f"{('left', 'right')[n % 2]},{n},{n % 2}\n" for n in range(100)]
+    (tmp_path / "new.csv").write_text("arm,age,y\n" + "".join(rows))
+    with pytest.raises(InputError, match="text in 'arm'"):
+        loop.step(tmp_path / "new.csv", reading={"label": "y"})
+
+
 def test_hard_rows_of_a_table_with_text_come_back_as_training_data(loop, tmp_path):
     schema = Schema(columns=("arm",), classes=("no", "yes"), categories={"arm": ("left", "right")})
     loop.store.put("m", Softmax(), schema=schema, alias="production")

@@ -143,3 +143,9 @@ def test_the_command_explains_bad_input(serve, capsys, tmp_path):
     ]:
         assert run(["predict", str(tmp_path / "new.csv"), *flags.split()]) == status
         assert message in capsys.readouterr().err
+
+
+def test_text_is_not_given_numbers_that_depend_on_the_file(serve, capsys, tmp_path):
+    (tmp_path / "new.csv").write_text("arm,age\nright,30\n")
+    assert run(["predict", str(tmp_path / "new.csv"), "--server", serve(Echo())]) == 2
+    assert "text in 'arm'" in capsys.readouterr().err
