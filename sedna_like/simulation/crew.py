@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sedna_like.data.schema import encoding
 from sedna_like.errors import EstimatorError
 from sedna_like.federated.cloud import service
-from sedna_like.federated.edge import link, participation, site, tasks
+from sedna_like.federated.edge import link, memory, participation, site, tasks
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.members import Member
@@ -66,7 +67,8 @@ def quiet_workers() -> Iterator[None]:
         seen.add(record.getMessage())
         return True
 
-    loggers = [module.logger for module in (link, participation, service, site, tasks)]
+    modules = encoding, link, memory, participation, service, site, tasks
+    loggers = [module.logger for module in modules]
     for each in loggers:
         each.addFilter(is_news)
     try:

@@ -103,6 +103,23 @@ def test_a_job_that_cannot_reach_its_quorum_ends_and_logs_one_traceback(settings
     assert len({id(record) for record in caplog.records if record.exc_info}) == 1
 
 
+def test_a_warning_that_every_worker_has_is_logged_once(settings, tmp_path, caplog):
+    class Carrying(Adder):
+        def get_state(self):
+            return {"momentum": np.ones(1)}
+
+        def set_state(self, state):
+            pass
+
+    parts = [(np.zeros((2, 1)), ["cat", "Cat"])] * 3
+    simulate(Carrying, parts, state_dir=tmp_path / "state", **settings)
+    assert caplog.text.count("misspelt") == 1
+    for file in settings["store"].rglob("0000000[12]-*.safetensors"):
+        file.write_bytes(b"")
+    simulate(Carrying, parts, state_dir=tmp_path / "state", **settings)
+    assert caplog.text.count("Round 1 is redone") == 1
+
+
 def test_a_diverged_job_ends(settings):
     class Diverging(Adder):
         def train(self, data):
