@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,7 @@ from kubernetes.client import ApiClient
 from kubernetes.client.rest import should_bypass_proxies
 from prometheus_client import CollectorRegistry
 
-from sedna_like.errors import InputError, SednaLikeError
+from sedna_like.errors import InputError, SednaLikeError, UnavailableError
 from sedna_like.k8s.api import MANAGER, Api, NotFoundError, RefusedError, load_configuration
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.objects import Object
@@ -27,12 +28,26 @@ IDLE_SECONDS = 10
 
 def run_operator(namespace: str | None, images: Images, metrics_listen: str | None) -> None:
     """Block until the process is told to stop. Without a `namespace`, serve them all."""
+    # kopf would take a list or a wildcard as a pattern, and then watch nothing.
+    if namespace is not None and not re.fullmatch("[-a-z0-9]+", namespace):
+        raise InputError(f"namespace is {namespace!r}. Give one namespace, or none to serve all.")
     if metrics_listen is not None:
         Address.parse(metrics_listen, "metrics_listen")
     connection = ApiClient(load_configuration())
     _check_access(Api(connection, namespace))
     with serving_metrics(CollectorRegistry(), metrics_listen, None):
-        _watch(connection, namespace, images)
+        try:
+            _watch(connection, namespace, images)
+        except kopf.LoginError as error:
+            raise UnavailableError(
+                "The API server no longer accepts the operator's credentials. "
+                "Renew them, and start it again."
+            ) from error
+        except Exception as error:  # kopf keeps the classes of its other errors private
+            raise UnavailableError(
+                f"Cannot go on watching {PLURAL}: {error}. "
+                "Check that the chart is installed, and start the operator again."
+            ) from error
 
 
 def _watch(connection: ApiClient, namespace: str | None, images: Images) -> None:

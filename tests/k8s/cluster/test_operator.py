@@ -9,6 +9,7 @@ import pytest
 from sedna_like import Checkpoints
 from tests.support.cluster import CHART
 from tests.support.proxy import Proxy
+from tests.support.relay import Relay
 from tests.support.resources import MODEL, held_from, resource
 from tests.support.services import LOAD_BALANCER
 from tests.support.waiting import free_address, wait_until
@@ -175,6 +176,34 @@ def test_an_operator_for_one_namespace_needs_only_its_role(unserved, cluster):
     assert "Traceback" not in operator.processes[-1].wait()
 
 
+def test_an_operator_watches_again_after_a_cut_and_stops_when_its_token_is_void(
+    unserved, cluster, command, tmp_path
+):
+    namespace = unserved
+    namespace.kubectl("create", "serviceaccount", "own")
+    account = f"--serviceaccount={namespace.name}:own"
+    namespace.kubectl("create", "rolebinding", "own", "--clusterrole=cluster-admin", account)
+    token = namespace.kubectl("create", "token", "own").strip()
+    with Relay(cluster.address) as relay:
+        route = {"server": f"https://{relay.address}"}
+        kubeconfig = cluster.write_kubeconfig(tmp_path / "kubeconfig", token, route)
+        operator = command(
+            "operator", "--namespace", namespace.name, env={"KUBECONFIG": kubeconfig}
+        )
+        for _ in range(2):
+            namespace.apply(resource(["a"], aggregator={"configMap": "absent"}))
+            namespace.wait_for(phase="Pending")
+            namespace.kubectl("delete", "flj", "job")
+            relay.cut()
+        namespace.kubectl("delete", "serviceaccount", "own")
+        # The API server remembers a good token for a while, and only a new watch presents it.
+        review = {"spec": {"token": token}}
+        reviews = "/apis/authentication.k8s.io/v1/tokenreviews"
+        wait_until(lambda: not cluster.call("POST", reviews, review)["status"].get("authenticated"))
+        relay.cut()
+        assert "Renew them" in operator.wait(1).splitlines()[-1]
+
+
 def test_an_operator_that_cannot_work_says_why(cluster, command, tmp_path):
     token = cluster.kubectl("create", "token", "default").strip()
     powerless = cluster.write_kubeconfig(tmp_path / "powerless", token)
@@ -182,6 +211,8 @@ def test_an_operator_that_cannot_work_says_why(cluster, command, tmp_path):
         2
     )
     assert "Set KUBECONFIG" in command("operator", env={"KUBECONFIG": tmp_path / "none"}).wait(2)
+    several = command("operator", "--namespace=a,b", env={"KUBECONFIG": cluster.kubeconfig})
+    assert "Give one namespace" in several.wait(2)
     taken = f"--metrics-listen={cluster.address}"
     assert "Give another" in command(
         "operator", taken, env={"KUBECONFIG": cluster.kubeconfig}
