@@ -15,8 +15,9 @@ from sedna_like.compat.core.parcels import unwrap, wrap
 from sedna_like.compat.datasources import BaseDataSource
 from sedna_like.compat.service.server import AggregationServer
 from sedna_like.errors import InputError
+from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.compat.scripts.interface import Detector
-from tests.support.jobs import Running, finish
+from tests.support.jobs import Job, Running, finish
 from tests.support.waiting import free_address
 
 
@@ -71,6 +72,16 @@ def test_a_federated_job_follows_the_servers_rule(env, tmp_path, caplog, rule, s
     assert (tmp_path / "a/model_finetune_.safetensors").is_file()
     assert (tmp_path / "rounds/sedna").is_dir()
     assert caplog.text.count("so it is not called again") == 2
+
+
+def test_under_tls_a_worker_without_a_name_takes_its_certificate_s(env, tmp_path):
+    CertificateFolder(tmp_path).add("job", ["127.0.0.1"], ["north"], 1)
+    job = Job(tmp_path / "rounds")
+    aggregator = job.aggregator(workers=1, tls_dir=tmp_path / "aggregator")
+    env(JOB_NAME="job", AGG_PORT=job.address.rpartition(":")[2], MODEL_URL=tmp_path / "model")
+    env(SEDNA_LIKE_TLS_DIR=tmp_path / "workers/north")
+    FederatedLearning(Stepper).train(source([1]), epochs=1)
+    assert aggregator.result().workers == {"north": 1}
 
 
 def test_plaintext_stays_on_this_machine(env):

@@ -46,8 +46,10 @@ class FederatedLearning(JobBase):
         return callback(post_process)(self.estimator.predict(x, **kw))
 
     def _settings(self) -> dict[str, Any]:
-        # Sedna lets several workers without a name share a machine.
-        settings = {"name": f"{socket.gethostname()[:50]}-{os.getpid()}"}
+        settings = own_settings(WorkerSettings)
+        if not settings.get("tls_dir"):  # a certificate brings its own name
+            # Sedna lets several workers without a name share a machine.
+            settings.setdefault("name", f"{socket.gethostname()[:50]}-{os.getpid()}")
         sednas = {
             "job": self.get_parameters("JOB_NAME", "sedna"),
             "name": self.get_parameters("WORKER_NAME"),
@@ -56,7 +58,7 @@ class FederatedLearning(JobBase):
             "backend": "numpy",
         }
         given = {name: value for name, value in sednas.items() if value is not None}
-        return settings | own_settings(WorkerSettings) | given
+        return settings | given
 
 
 class _Site:
