@@ -35,8 +35,9 @@ def split_location(location: str | Path) -> tuple[Store, str]:
     if "://" not in str(location):
         path = _as_path(location).absolute()
         return open_store(path.parent), path.name
-    parent, _, name = str(location).rstrip("/").rpartition("/")
-    return open_store(f"{parent}/"), name
+    scheme, _, rest = str(location).partition("://")
+    parent, _, name = rest.rstrip("/").rpartition("/")
+    return open_store(f"{scheme}://{parent}/"), name
 
 
 def _as_path(location: str | Path) -> Path:

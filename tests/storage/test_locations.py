@@ -32,9 +32,11 @@ def test_a_url_that_has_lost_a_slash_is_no_folder(location):
             function(location)
 
 
-def test_s3_without_keys_says_which_to_set():
-    with pytest.raises(InputError, match="Set AWS_ACCESS_KEY_ID"):
-        open_store("s3://bucket/prefix")
+@pytest.mark.parametrize("location", ["s3://bucket/prefix", "s3://"])
+def test_s3_without_keys_says_which_to_set(location):
+    for function in (open_store, split_location):
+        with pytest.raises(InputError, match="Set AWS_ACCESS_KEY_ID"):
+            function(location)
 
 
 @pytest.mark.slow
