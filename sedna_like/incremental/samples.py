@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
+from sedna_like.data.names import listed
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError
-from sedna_like.inference.tables import check_text_is_known
 from sedna_like.models.model import read_rows
 from sedna_like.storage.locations import open_store
 
@@ -42,7 +42,6 @@ def gather(data: Any, schema: Schema, reading: Mapping[str, Any]) -> list[DataSo
 
 
 def _as_in_training(source: DataSource, schema: Schema) -> DataSource:
-    check_text_is_known(source, schema)
     if isinstance(source.x, Images) and schema.images:
         source = replace(source, x=source.x.at(schema.images))
     conformed: DataSource = conform(source, schema)
@@ -62,6 +61,16 @@ def _files_at(location: str) -> list[str]:
     # In S3, an empty folder cannot be told from a file but by its name.
     is_file = "://" in location and not location.endswith("/") and PurePath(location).suffix
     return files or ([location] if has_folders or is_file else [])
+
+
+def check_same_columns(sources: Sequence[DataSource]) -> None:
+    """A model without a schema takes columns by position, so nothing has put them in order."""
+    orders = list(dict.fromkeys(tuple(source.columns) for source in sources if source.columns))
+    if len(orders) > 1:
+        raise InputError(
+            f"One table has the columns {listed(orders[0])}, and another {listed(orders[1])}. "
+            "The model has no schema that names its columns, so give all in the order it takes."
+        )
 
 
 def joined(sources: Sequence[DataSource]) -> DataSource:

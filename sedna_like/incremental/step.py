@@ -17,6 +17,7 @@ from sedna_like.errors import InputError, blamed_on, printable
 from sedna_like.incremental.attempts import Attempt, last_attempt, read_seen, write_seen
 from sedna_like.incremental.samples import (
     Digests,
+    check_same_columns,
     count_new,
     digests_of,
     gather,
@@ -121,13 +122,15 @@ def retrain(
     old = gather(old_data, schema, reading)
     if old_data is not None and not old:
         logger.warning("The old data has no rows, so the model may forget.")
+    valid = gather(valid_data, schema, reading)
+    check_same_columns([*sources, *old, *valid])
     if valid_data is None:
         new, held_out = split(new, digests)
         # Labelled rows may have been filed among the old ones too.
         training = without(joined([new, *old]), digests_of(held_out))
     else:
         training = joined([new, *old])
-        held_out = _held_out(gather(valid_data, schema, reading), digests, digests_of(training))
+        held_out = _held_out(valid, digests, digests_of(training))
     current = store.get(base, estimator=estimator)
     before = _evaluate(current, held_out)
     direction, _, deciding = metric.partition(":")

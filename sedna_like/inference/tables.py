@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from sedna_like.data import DataSource, Schema
-from sedna_like.data.names import listed
 from sedna_like.errors import InputError
 from sedna_like.weights.layout import Array
 
@@ -26,18 +25,7 @@ def unscaled(schema: Schema) -> Schema:
     return replace(schema, mean=(), deviation=())
 
 
-def check_text_is_known(source: DataSource, schema: Schema) -> None:
-    """Each file numbers its own texts, and only a schema's categories can undo that."""
-    if source.categories and not schema.columns:
-        raise InputError(
-            f"The data has text in {listed(source.categories)}, but the model has no schema that "
-            "says what to make of it. Leave it out with --ignore, or give it as numbers."
-        )
-
-
 def _in_one_array(batch: Any, schema: Schema) -> Array:
-    if isinstance(batch, DataSource):
-        check_text_is_known(batch, schema)
     if schema.categories:
         return _as_text(unscaled(schema).transform(batch), schema)
     if isinstance(batch, np.ndarray):

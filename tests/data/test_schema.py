@@ -251,3 +251,9 @@ def test_an_empty_text_is_not_the_word_none_or_nan(gap):
         with pytest.raises(InputError, match="the value '' is unknown"):
             strict.transform(data)
     assert filled.transform({"p": gap}).tolist() == [[1, 0, 0, 0]]
+
+
+def test_without_columns_a_schema_does_not_pass_on_a_file_s_own_numbers_for_text():
+    table = DataSource(np.zeros((1, 1)), columns=("arm",), categories={"arm": ("right",)})
+    with pytest.raises(InputError, match="text in 'arm'"):
+        Schema().transform(table)

@@ -243,6 +243,15 @@ def test_text_is_not_given_numbers_that_depend_on_the_file(loop, tmp_path):
         loop.step(tmp_path / "new.csv", reading={"label": "y"})
 
 
+@pytest.mark.parametrize("other", ["old_data", "valid_data"])
+def test_without_a_schema_all_tables_need_one_order_of_columns(loop, tmp_path, other):
+    rows = "".join(f"{a},{b},{int(a > b)}\n" for a, b in drifted(100)[0])
+    (tmp_path / "new.csv").write_text("a,b,y\n" + rows)
+    (tmp_path / "other.csv").write_text("b,a,y\n" + rows)
+    with pytest.raises(InputError, match="columns 'a', 'b', and another 'b', 'a'"):
+        loop.step(tmp_path / "new.csv", reading={"label": "y"}, **{other: tmp_path / "other.csv"})
+
+
 def test_hard_rows_of_a_table_with_text_come_back_as_training_data(loop, tmp_path):
     schema = Schema(columns=("arm",), classes=("no", "yes"), categories={"arm": ("left", "right")})
     loop.store.put("m", Softmax(), schema=schema, alias="production")

@@ -78,6 +78,7 @@ class Schema:
         x = data.x if isinstance(data, DataSource) else data
         if isinstance(x, Images) and self.images:
             return x.at(self.images)
+        _check_text_is_known(data, self)
         if not (self.columns or self.mean):
             return x
         if self._is_in_order(data):
@@ -135,6 +136,7 @@ def conform(data: Any, schema: Schema) -> Any:
     """Return a site's `data` as the model's inputs, with its text labels as class numbers."""
     if not isinstance(data, DataSource):
         return data
+    _check_text_is_known(data, schema)
     columns = tuple(data.x.columns if is_frame(data.x) else data.columns or ())
     if schema.columns and not columns:
         logger.warning(
@@ -166,6 +168,15 @@ def conform(data: Any, schema: Schema) -> Any:
                 f"Count {listed(schema.classes)} from 0, or write their names."
             )
     return data
+
+
+def _check_text_is_known(data: Any, schema: Schema) -> None:
+    """Each file numbers its own texts, and only a schema's categories can undo that."""
+    if not schema.columns and isinstance(data, DataSource) and data.categories:
+        raise InputError(
+            f"The data has text in {listed(data.categories)}, but the model has no schema that "
+            "says what to make of it. Leave it out with --ignore, or give it as numbers."
+        )
 
 
 def _check_finite(rows: Array, names: Sequence[str]) -> None:
