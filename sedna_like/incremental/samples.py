@@ -112,12 +112,12 @@ def split(source: DataSource, digests: Digests) -> tuple[DataSource, DataSource]
             f"{len(source)} new rows are too few, or too alike, to hold some out. "
             "Raise --min-samples, or give --valid-data."
         )
-    return _rows_of(source, ~held), _rows_of(source, held)
+    return rows_of(source, ~held), rows_of(source, held)
 
 
 def without(source: DataSource, unwanted: Digests) -> DataSource:
-    return _rows_of(source, ~np.isin(digests_of(source), unwanted))
+    return rows_of(source, ~np.isin(digests_of(source), unwanted))
 
 
-def _rows_of(source: DataSource, chosen: NDArray[np.bool_]) -> DataSource:
+def rows_of(source: DataSource, chosen: NDArray[np.bool_ | np.int64]) -> DataSource:
     return DataSource(source.x[chosen], source.y[chosen], columns=source.columns)

@@ -22,18 +22,19 @@ from sedna_like.incremental.samples import (
     digests_of,
     gather,
     joined,
+    rows_of,
     split,
     without,
 )
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.aliases import Alias
-from sedna_like.models.formats import Artifact, load_backend, save_as
+from sedna_like.models.formats import PREDICTION_FORMATS, Artifact, load_backend, save_as
 from sedna_like.models.records import Move, Reference
 from sedna_like.monitoring.logs import show_progress
 from sedna_like.settings.checks import check_count, check_goal
 from sedna_like.settings.peers import DEFAULT_MODELS
 from sedna_like.storage.locations import open_store
-from sedna_like.weights.layout import is_float
+from sedna_like.weights.layout import is_finite
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def retrain(
         return _conclude(alias, move, candidate, attempt)
 
     base = store.resolve(f"{name}@{move.version}")
-    if base.format in ("litert", "saved_model"):
+    if base.format in PREDICTION_FORMATS:
         raise InputError(
             f"{base} is in the format {base.format}, which cannot be trained. Retrain the model "
             "that it was exported from, and then convert that with `sedna-like export --model`."
@@ -195,7 +196,7 @@ def _fine_tuned(
     logger.info("Fine-tuning %s on %d rows.", base, len(data))
     # Mixed here, because an estimator that does not shuffle would end on the old rows alone.
     order = np.random.default_rng(base.number).permutation(len(data))
-    mixed = DataSource(data.x[order], data.y[order], columns=data.columns)
+    mixed = rows_of(data, order)
     seed = {"seed": base.number} if takes_hyperparameter(model.backend, "seed") else {}
     with blamed_on("The estimator", "in train"):
         model.backend.train(mixed, **{**seed, **hyperparameters})
@@ -216,7 +217,7 @@ def _has_finite_weights(model: Model) -> bool:
             weights = model.backend.get_weights()
         except InputError:  # An estimator with its own save() and load() need not give any.
             return True
-    return all(np.isfinite(tensor).all() for tensor in weights if is_float(tensor.dtype.name))
+    return all(map(is_finite, weights))
 
 
 def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: Attempt) -> Outcome:

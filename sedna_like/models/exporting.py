@@ -8,13 +8,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
-
 from sedna_like.data import Schema
-from sedna_like.errors import DamagedError, InputError, blamed_on
+from sedna_like.data.schema.encoding import stored_schema
+from sedna_like.errors import InputError, blamed_on
 from sedna_like.models import files
 from sedna_like.models.comparison import check_agreement, extreme_rows, sample_rows, trial_rows
 from sedna_like.models.formats import (
+    PREDICTION_FORMATS,
     Artifact,
     fit_weights,
     formats_in_use,
@@ -139,7 +139,7 @@ def _check_request(format: str, quantize: str | None, data: Any, tolerance: obje
 
 def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler) -> _Source:
     version = store.resolve(reference)
-    if version.format in ("litert", "saved_model"):
+    if version.format in PREDICTION_FORMATS:
         raise InputError(
             f"{version} is in the format {version.format}, which cannot be converted. "
             "Give the job or the model that it was exported from."
@@ -160,10 +160,7 @@ def _round_of(
         raise InputError("A round holds only weights. Give the job's --estimator.")
     journal = Journal(open_store(store), job)
     manifest, stored = read_round(journal, round)
-    try:
-        schema = msgspec.convert(manifest.schema, Schema)
-    except msgspec.ValidationError as error:
-        raise DamagedError(f"The schema of round {manifest.round} is damaged: {error}.") from error
+    schema = stored_schema(manifest.schema, manifest.round)
     model = Model(built(estimator, schema), schema)
     if (rows := sample(schema)) is not None:
         # A model that declares no input gets its weights from the first rows that it sees.

@@ -22,6 +22,8 @@ from sedna_like.weights.layout import Array, Layout
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "safetensors": ".safetensors"}
 FOLDER_FORMATS = ("saved_model", "custom")
 """These are stored as a zip archive without compression."""
+PREDICTION_FORMATS = ("litert", "saved_model")
+"""These can be neither trained nor converted."""
 _UNIX = 3
 
 

@@ -58,6 +58,10 @@ def is_float(dtype_name: str) -> bool:
     return "float" in dtype_name
 
 
+def is_finite(tensor: Array) -> bool:
+    return not is_float(tensor.dtype.name) or bool(np.isfinite(tensor).all())
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     shape: tuple[int, ...]

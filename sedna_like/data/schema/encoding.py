@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from sedna_like.data.images import ImageFormat, Images
 from sedna_like.data.names import key_of, listed, repeated
 from sedna_like.data.schema.forms import as_table, by_column, is_frame, numbers_in, text_labels
 from sedna_like.data.source import DataSource
-from sedna_like.errors import InputError
+from sedna_like.errors import DamagedError, InputError
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -130,6 +131,14 @@ class Schema:
                 f"Give a list of such rows{(self.columns and ': ' + listed(self.columns)) or ''}."
             )
         return [array[..., index] for index in range(width)]
+
+
+def stored_schema(content: Mapping[str, Any], round: int) -> Schema:
+    """Read the schema in a round's manifest, which keeps it as plain JSON."""
+    try:
+        return msgspec.convert(content, Schema)
+    except msgspec.ValidationError as error:
+        raise DamagedError(f"Round {round}'s schema is damaged: {error}.") from error
 
 
 def conform(data: Any, schema: Schema) -> Any:

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 
 from sedna_like.data import Schema
+from sedna_like.data.schema.encoding import stored_schema
 from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
 from sedna_like.federated.cloud.draft import Draft
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
@@ -119,10 +119,7 @@ class Archive:
         return Snapshot(manifest, model, state, self._schema_of(manifest))
 
     def _schema_of(self, manifest: Manifest) -> Schema:
-        try:
-            schema = msgspec.convert(manifest.schema, Schema)
-        except msgspec.ValidationError as error:
-            raise DamagedError(f"Round {manifest.round}'s schema is damaged: {error}.") from error
+        schema = stored_schema(manifest.schema, manifest.round)
         classes, standardize = tuple(self._settings.classes), self._settings.standardize
         remedy = "or start a new job with another --job or --store"
         if classes and classes != schema.classes:

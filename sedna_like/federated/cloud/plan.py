@@ -12,7 +12,7 @@ from sedna_like.loading import load_object
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.strategies.catalogue import checked, create_strategy
-from sedna_like.weights.layout import Array, is_float
+from sedna_like.weights.layout import Array, is_finite
 
 
 class Plan:
@@ -66,7 +66,7 @@ def _weights_of(model: object) -> list[Array]:
         )
     weights = [np.asarray(tensor) for tensor in model]
     for position, tensor in enumerate(weights):
-        if is_float(tensor.dtype.name) and not np.isfinite(tensor).all():
+        if not is_finite(tensor):
             raise InputError(
                 f"Tensor {position} of initial_model holds NaN or infinity. Give a finite model."
             )

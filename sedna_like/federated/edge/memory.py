@@ -4,11 +4,9 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.state_file import Assignment, StateFile, TrainedRound
-from sedna_like.weights.layout import DTYPES, Array, is_float
+from sedna_like.weights.layout import DTYPES, Array, is_finite
 from sedna_like.weights.packing import Packing, Payload
 
 logger = logging.getLogger(__name__)
@@ -74,5 +72,4 @@ class Memory:
 
 
 def _is_finite(update: Payload | None, packing: Packing) -> bool:
-    floats = (segment for segment in packing.segments if is_float(segment.dtype.name))
-    return update is None or all(np.isfinite(each.view(update.data)).all() for each in floats)
+    return update is None or all(is_finite(each.view(update.data)) for each in packing.segments)
