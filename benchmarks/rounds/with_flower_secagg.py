@@ -62,7 +62,7 @@ def serve(address: str, load: Workload) -> None:
         Context(1, 0, {}, RecordDict(), {}), ServerConfig(load.rounds), strategy
     )
     # It masks weights and not changes, so its range must hold the largest.
-    masking = SecAggPlusWorkflow(1.0, 0.7, max_weight=1, clipping_range=128)
+    masking = SecAggPlusWorkflow(1.0, 0.7, max_weight=1.0, clipping_range=128.0)
     DefaultWorkflow(masking)(SocketGrid(address, load.workers), context)
     load.report(ends[1:], parameters_to_ndarrays(final[0]), peak_bytes())
 
