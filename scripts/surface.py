@@ -74,7 +74,7 @@ def parameters(function: Any) -> list[inspect.Parameter]:
         signature = inspect.signature(function)
     except ValueError:
         return []
-    given = (each for each in signature.parameters.values() if each.name != "self")
+    given = (p for p in signature.parameters.values() if p.name != "self" and p.name[0] != "_")
     # Keywords have no order, and a reader looks for the required ones first.
     return sorted(
         given, key=lambda p: (p.kind, p.kind == p.KEYWORD_ONLY and p.default is not p.empty)

@@ -65,7 +65,9 @@ def beside_flower() -> None:
 def tls_and_minio() -> None:
     with tempfile.TemporaryDirectory(dir=ROOT / ".tools") as folder:
         workers = [f"worker-{index}" for index in range(LARGE.workers)]
-        CertificateFolder(f"{folder}/certs").add("bench", ["127.0.0.1"], workers, 1)
+        CertificateFolder(f"{folder}/certs").add(
+            job="bench", hosts=["127.0.0.1"], workers=workers, days=1
+        )
         minio = MinioServer(f"{folder}/minio")
         try:
             load = replace(LARGE, rounds=8)
@@ -139,7 +141,9 @@ def masks() -> None:
         return np.array([workers, run.server_cpu]) / load.rounds, run.upload_bytes
 
     with tempfile.TemporaryDirectory(dir=ROOT / ".tools") as folder:
-        CertificateFolder(folder).add("bench", ["127.0.0.1"], [f"worker-{i}" for i in range(8)], 1)
+        CertificateFolder(folder).add(
+            job="bench", hosts=["127.0.0.1"], workers=[f"worker-{i}" for i in range(8)], days=1
+        )
         plain = Workload(10, 8, rounds=6, has_state_dir=True)
         masked = replace(plain, is_masked=True)
         entrants = {

@@ -34,9 +34,9 @@ data = DataSource(x, x @ [2, -3], columns=["dose", "age"])
 from sedna_like import CertificateFolder
 
 certs = CertificateFolder("certs")
-certs.add("line", hosts=["fl.example.com"], workers=["north"])
-key_hash = CertificateFolder.request("south", "line", "south")  # at a site that keeps its key
-assert certs.sign("south/tls.csr")[1] == key_hash
+certs.add(job="line", hosts=["fl.example.com"], workers=["north"])
+key_hash = CertificateFolder.request("south", job="line", name="south")  # at the site
+assert certs.sign("south/tls.csr").key_hash == key_hash
 
 # %% Aggregator, EdgeWorker
 from concurrent.futures import ThreadPoolExecutor

@@ -58,6 +58,10 @@ class DataSource:
         return f"DataSource({len(self)} rows)"
 
 
+class MeanFilledSource(DataSource):
+    """A table whose gaps take its own columns' means, so that each row depends on the others."""
+
+
 def as_source(data: Any) -> Any:
     """Turn an `(x, y)` pair into a `DataSource`, and pass anything else through."""
     if isinstance(data, tuple) and len(data) == 2 and _has_rows(data[0]):

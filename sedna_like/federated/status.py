@@ -17,7 +17,7 @@ _GET_STATUS = "/sedna_like.v1.Federation/GetStatus"
 
 
 def read_status(
-    aggregator: str = DEFAULT_ADDRESS, tls_dir: str | Path | None = None, insecure: bool = False
+    aggregator: str = DEFAULT_ADDRESS, *, tls_dir: str | Path | None = None, insecure: bool = False
 ) -> JobStatus:
     """Ask a running aggregator how its job stands, as `sedna-like status` does.
 

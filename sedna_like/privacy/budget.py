@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from sedna_like.privacy.accounting import rounded_up
 from sedna_like.privacy.dpsgd import Plan
-from sedna_like.privacy.ledger import Account, BudgetExhaustedError, Charge, Ledger
+from sedna_like.privacy.ledger import Account, BudgetExhaustedError, Charge, Ledger, LedgerError
 from sedna_like.privacy.randomness import SecretRandom, digest_of
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ class Budget:
     ledger: Ledger
     job: str
     epsilon: float
+    delta: float
 
     def spend(
         self,
@@ -66,6 +67,11 @@ class Budget:
     def _with_room(self, account: Account | None, plan_within: Callable[[float], Plan]) -> Account:
         """Return an account that can pay for one more round."""
         if account and len(account.charges) < account.plan.rounds:
+            if account.plan.delta > self.delta:
+                raise LedgerError(
+                    f"Job '{self.job}' was planned with delta {account.plan.delta:g}, so it cannot "
+                    f"keep to {self.delta:g}. Give that delta again, or use a new job."
+                )
             left = self.epsilon - self.ledger.epsilon_beside(account)
             if account.plan.epsilon_after(len(account.charges) + 1) > left:
                 raise self._exhausted()

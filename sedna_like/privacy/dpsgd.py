@@ -3,6 +3,7 @@
 The sampling and the noise are here. A backend supplies only clipped gradients and its optimiser.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,14 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
+from sedna_like.errors import InputError, cause_of
 from sedna_like.privacy.accounting import epsilon_of, noise_for
 from sedna_like.privacy.randomness import SecretRandom
 from sedna_like.weights.layout import Array
+
+logger = logging.getLogger(__name__)
+
+ClippedSum = Callable[[Array, Array], Sequence[Array]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +69,7 @@ class DpSgd:
     """The most that one row's gradient may measure, as the Euclidean norm over all its tensors."""
     random: SecretRandom
 
-    def run(
-        self,
-        clipped_sum: Callable[[Array, Array], Sequence[Array]],
-        apply: Callable[[list[Array]], object],
-    ) -> None:
+    def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
         """Take the round's steps.
 
         Args:
@@ -81,14 +83,41 @@ class DpSgd:
         deviation = plan.noise_multiplier * self.clip
         # Not the sample's own size, which depends on whether a row was taken.
         expected_rows = plan.sampling_rate * self.rows
+        failures: dict[int, str] = {}
         for _ in range(plan.steps_per_round):
             taken = self.random.sample(self.usable_rows, plan.sampling_rate)
             gradients = []
-            for total in clipped_sum(taken, self.random.seeds(len(taken))):
+            seeds = self.random.seeds(len(taken))
+            for total in _without_failing_rows(clipped_sum, taken, seeds, failures):
                 noise = deviation * self.random.normal(total.size).reshape(total.shape)
                 # Rounded only after the addition, so that the low bits do not show the sum.
                 gradients.append(np.asarray((total + noise) / expected_rows, total.dtype))
             apply(gradients)
+        if failures:
+            logger.warning(
+                "The model raised for %d rows, so it has not learnt from them. For row %d: %s.",
+                *(len(failures), *min(failures.items())),
+            )
+
+
+def _without_failing_rows(
+    clipped_sum: ClippedSum, rows: Array, seeds: Array, failures: dict[int, str]
+) -> Sequence[Array]:
+    """Give a row that raises no gradient, and note why in `failures`.
+
+    The aggregator can choose weights for which one row raises, and a failed round would show it.
+    """
+    try:
+        return clipped_sum(rows, seeds)
+    except Exception as error:
+        if isinstance(error, InputError) or not len(rows):
+            raise
+        cause = cause_of(error)
+    if len(rows) == 1:
+        failures[int(rows[0])] = cause
+        return clipped_sum(rows[:0], seeds[:0])
+    halves = [_without_failing_rows(clipped_sum, rows[i::2], seeds[i::2], failures) for i in (0, 1)]
+    return [first + second for first, second in zip(*halves, strict=True)]
 
 
 class PrivateTraining(Protocol):

@@ -22,19 +22,16 @@ _LARGEST_NOISE_FACTOR = 10
 """A round whose noise would exceed the plan's by more than this is not worth storing."""
 
 
-class SiteBudget:
-    """A job's budget. Who took part is public, so it is counted for the busiest site.
+class SiteCharges:
+    """What a job has spent. Who took part is public, so it is counted for the busiest site.
 
     Gaussian releases with noise multipliers z compose to one whose 1 / z^2 is the sum of theirs,
     even if each z depends on earlier releases (Smith and Thakurta, "Fully Adaptive Composition for
     Gaussian Differential Privacy", 2022). That sum is a site's exposure.
     """
 
-    def __init__(self, epsilon: float, delta: float, rounds: int) -> None:
-        self._epsilon = epsilon
+    def __init__(self, delta: float) -> None:
         self._delta = delta
-        self._rounds = rounds
-        self.planned_noise = noise_for(epsilon, 1, rounds, delta)
         self.charges = 0
         self._exposure: dict[str, float] = defaultdict(float)
         self._noise_of: dict[str, float] = {}
@@ -52,6 +49,16 @@ class SiteBudget:
 
     def has_paid_for(self, charge: SiteCharge) -> bool:
         return charge.tag in self._noise_of
+
+
+class SiteBudget(SiteCharges):
+    """Chooses each round's noise, so that a job's charges stay within `epsilon`."""
+
+    def __init__(self, epsilon: float, delta: float, rounds: int) -> None:
+        super().__init__(delta)
+        self._epsilon = epsilon
+        self._rounds = rounds
+        self.planned_noise = noise_for(epsilon, 1, rounds, delta)
 
     def charge_for(self, round: int, tag: str, sites: Iterable[str]) -> SiteCharge:
         """Return what a sum costs. After a round was charged twice, the rest get more noise."""
@@ -96,9 +103,10 @@ class ClippedSum:
                     total += change * (clip_norm / max(norm, clip_norm))
         return cls(packing, base, clip_norm, totals)
 
-    def tag(self, secret: bytes, round: int) -> str:
+    def tag(self, secret: bytes, round: int, sites: Iterable[str]) -> str:
         """Return a name for this very sum, which says nothing about it without the secret."""
-        digest = digest_of([round, self.clip_norm, self.base, *self.totals.values()])
+        # With the sites, or a free repeat without one of them would show that its change is zero.
+        digest = digest_of([round, sorted(sites), self.clip_norm, self.base, *self.totals.values()])
         return keyed(secret, f"site-tag/{digest}").hex()
 
     def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> Summand:

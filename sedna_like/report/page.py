@@ -26,7 +26,7 @@ MAX_LISTED_SPANS = 12
 Jobs = Sequence[JobSummary]
 
 
-def write_report(store: str | Path, jobs: str | Sequence[str], output: str | Path) -> None:
+def write_report(store: str | Path, jobs: str | Sequence[str], *, output: str | Path) -> None:
     """Write one HTML page about a job, or several side by side, as `sedna-like report` does.
 
     Each of `jobs` is a name in `store`, or STORE/JOB.

@@ -43,6 +43,7 @@ class Best:
         """Take rounds in order, and say why if one is passed over. Of equals, the first wins."""
         if record.round <= self._considered:
             return None
+        self.passed_over += record.round - self._considered - 1  # These were never evaluated.
         self._considered, sites = record.round, self._values_in(record)
         if obstacle := self._obstacle(record, sites):
             self.passed_over += 1

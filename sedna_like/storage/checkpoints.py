@@ -41,7 +41,7 @@ class Checkpoint:
     """Each worker's own `eval_metrics`, less those that its rows leave undefined."""
     worst_sites: dict[str, str] = field(default_factory=dict)
     """The worker with the worst value of each of `eval_metrics`, where that is known."""
-    means_of_sites: tuple[str, ...] = ()
+    eval_means_of_sites: tuple[str, ...] = ()
     """Those of `eval_metrics` that are not pooled, but means of the workers' bare numbers."""
     baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict, repr=False)
     """From `simulate(baselines=True)`, each site's metrics: `baselines["alone"][site]`, and the
@@ -94,5 +94,5 @@ def checkpoint_of(
         site_train_metrics=site_metrics(manifest),
         site_eval_metrics=site_metrics(evaluation),
         worst_sites=worst_sites_in(manifest, evaluation),
-        means_of_sites=means_of_sites(evaluation),
+        eval_means_of_sites=means_of_sites(evaluation),
     )

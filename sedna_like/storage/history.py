@@ -19,6 +19,8 @@ from sedna_like.storage.rounds import (
 )
 from sedna_like.storage.sites import means_of_sites, worst_sites_in
 
+EACH_SITE = "each site"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RoundHistory:
@@ -96,6 +98,6 @@ def privacy_spent(history: Iterable[RoundHistory]) -> dict[str, Spent]:
     spent: dict[str, Spent] = {}
     for entry in history:
         figures = {f"each row of {name}": each.privacy for name, each in entry.updates.items()}
-        figures["each site"] = entry.site_privacy
+        figures[EACH_SITE] = entry.site_privacy
         spent |= {subject: figure for subject, figure in figures.items() if figure}
     return dict(sorted(spent.items()))

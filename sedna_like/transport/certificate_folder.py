@@ -1,13 +1,15 @@
 """A job's authority on disk, with a `tls_dir` for each party.
 
-authority/     ca.crt, ca.key, ca.crl, and issued/ with every certificate that was signed
+authority/     ca.crt, ca.key, ca.crl, issued/ with every certificate, and the sites' requests/
 aggregator/    ca.crt, tls.crt, tls.key, ca.crl
 workers/NAME/  ca.crt, tls.crt, and tls.key unless the site has made its own
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -15,8 +17,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 
 from sedna_like.durable import write_file
 from sedna_like.errors import InputError, printable
+from sedna_like.settings.peers import CERTIFICATE_DAYS
 from sedna_like.transport.certificates import (
-    CERTIFICATE_DAYS,
     Authority,
     host_name,
     hosts_of,
@@ -28,21 +30,31 @@ from sedna_like.transport.certificates import (
 )
 from sedna_like.transport.credentials import load_pem, read_revocations
 
+logger = logging.getLogger(__name__)
+
+
+class SignedRequest(NamedTuple):
+    """The folder to send back to a site, and its key's hash, to be compared with the site's own."""
+
+    folder: Path
+    key_hash: str
+
 
 class CertificateFolder:
     """A job's authority and certificates, in one folder, as `sedna-like certs` keeps them.
 
-    `root/aggregator` and `root/workers/NAME` are for `tls_dir`. No method writes before all is
+    `folder/aggregator` and `folder/workers/NAME` are for `tls_dir`. No method writes before all is
     checked. `hosts` are where workers reach the aggregator, and a new certificate lasts `days`.
     """
 
-    def __init__(self, root: str | Path) -> None:
-        self._root = Path(root).expanduser()
+    def __init__(self, folder: str | Path) -> None:
+        self._root = Path(folder).expanduser()
         self._home = self._root / "authority"
         self._aggregator = self._root / "aggregator"
 
     def add(
         self,
+        *,
         job: str | None = None,
         hosts: Sequence[str] = (),
         workers: Sequence[str] = (),
@@ -74,12 +86,24 @@ class CertificateFolder:
         return self._save(folders)
 
     def renew(
-        self, hosts: Sequence[str] = (), workers: Sequence[str] = (), days: int = CERTIFICATE_DAYS
+        self,
+        *,
+        hosts: Sequence[str] = (),
+        workers: Sequence[str] = (),
+        days: int = CERTIFICATE_DAYS,
     ) -> list[Path]:
-        """Issue new keys and certificates: the aggregator's, unless only workers are named."""
+        """Issue new keys and certificates: the aggregator's, unless only workers are named.
+
+        A site that has made its own key keeps it.
+        """
         authority = self._authority()
         self._certificates_of(workers)
-        folders = {self._worker(name): authority.issue_worker(name, days) for name in workers}
+        folders = {
+            self._worker(name): self._certify(self._request_of(name), days)
+            if self._request_of(name).exists()
+            else authority.issue_worker(name, days)
+            for name in workers
+        }
         if hosts or not workers:
             files = authority.issue_aggregator([*self._hosts(), *hosts], days)
             # The folder is to be whole, also if the last one was moved to the aggregator's machine.
@@ -89,12 +113,13 @@ class CertificateFolder:
         return self._save(folders)
 
     @staticmethod
-    def request(tls_dir: str | Path, job: str, name: str) -> str:
+    def request(tls_dir: str | Path, *, job: str, name: str) -> str:
         """At a site, write tls.csr, and tls.key if it is missing. Return the key's hash."""
         folder = Path(tls_dir).expanduser()
         path = folder / "tls.key"
         if path.exists():
-            key = load_pem(path, lambda pem: load_pem_private_key(pem, None))
+            key = _read_key(path)
+            logger.warning("Keeping the key in %s. Delete it unless this site has made it.", path)
         else:
             key = new_key()
         request = request_for(job, name, key)
@@ -106,29 +131,18 @@ class CertificateFolder:
             raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
         return key_hash_of(request)
 
-    def sign(self, path: str | Path, days: int = CERTIFICATE_DAYS) -> tuple[Path, str]:
-        """Certify the key in a site's tls.csr. Return the site's folder, and the key's hash.
-
-        Signing the same request again renews its certificate.
-        """
-        authority, request = self._authority(), _read_request(Path(path).expanduser())
-        files, name = authority.sign_request(request, days), name_of(request)
-        revoked = self._revoked(authority)
-        for issued in self._issued():
-            has_key = key_hash_of(issued) == key_hash_of(request)
-            if issued.serial_number in revoked:
-                if has_key:
-                    raise InputError(f"The key in {path} is revoked. Have the site make a new one.")
-            elif name_of(issued) == name and not has_key:
-                raise InputError(
-                    f"Worker '{name}' has a certificate for another key. If {path} is really from "
-                    f"that site, first run `sedna-like certs revoke --worker {name}`."
-                )
+    def sign(self, request: str | Path, *, days: int = CERTIFICATE_DAYS) -> SignedRequest:
+        """Certify the key in a site's tls.csr. Signing it again renews the certificate."""
+        path = Path(request).expanduser()
+        files, asked = self._certify(path, days), _read_request(path)
+        folder, key_hash = self._worker(name_of(asked)), key_hash_of(asked)
         with self._explained():
             # What is left of a revoked certificate must not overwrite the site's own key.
-            if not any(key_hash_of(issued) == key_hash_of(request) for issued in self._issued()):
-                (self._worker(name) / "tls.key").unlink(missing_ok=True)
-        return self._save({self._worker(name): files})[0], key_hash_of(request)
+            if (left := folder / "tls.key").exists() and key_hash_of(_read_key(left)) != key_hash:
+                left.unlink()
+            _write(self._request_of(name_of(asked)), asked.public_bytes(Encoding.PEM))
+        self._save({folder: files})
+        return SignedRequest(folder, key_hash)
 
     def revoke(self, workers: Sequence[str]) -> Path:
         """Revoke every certificate that these workers were given. Return the aggregator's list."""
@@ -140,6 +154,36 @@ class CertificateFolder:
 
     def _worker(self, name: str) -> Path:
         return self._root / "workers" / name
+
+    def _request_of(self, name: str) -> Path:
+        return self._home / "requests" / f"{name}.csr"
+
+    def _certify(self, path: Path, days: int) -> dict[str, bytes]:
+        """Return the files for a site's request, if its key is that site's alone."""
+        authority, request = self._authority(), _read_request(path)
+        files, name = authority.sign_request(request, days), name_of(request)
+        revoked = self._revoked(authority)
+        revoke = f"run `sedna-like certs revoke --worker {name}`"
+        for issued in self._issued():
+            has_key = key_hash_of(issued) == key_hash_of(request)
+            if issued.serial_number in revoked:
+                if has_key:
+                    raise InputError(f"The key in {path} is revoked. Have the site make a new one.")
+            elif has_key and name_of(issued) != name:
+                raise InputError(
+                    f"The key in {path} is that of '{name_of(issued)}'. Have the site make its own."
+                )
+            elif has_key and not self._request_of(name).exists():
+                raise InputError(
+                    f"The key in {path} was made here, so it is not the site's secret. Have the "
+                    f"site delete its tls.key and make a new request, and {revoke}."
+                )
+            elif name_of(issued) == name and not has_key:
+                raise InputError(
+                    f"Worker '{name}' has a certificate for another key. If {path} is really from "
+                    f"that site, first {revoke}."
+                )
+        return files
 
     def _authority(self) -> Authority:
         if not self._home.exists():
@@ -192,6 +236,10 @@ class CertificateFolder:
                 f"Cannot use {error.filename or self._root}: {error.strerror}. "
                 "Give a --folder that is whole, and that this user can write."
             ) from error
+
+
+def _read_key(path: Path) -> Any:
+    return load_pem(path, lambda pem: load_pem_private_key(pem, None))
 
 
 def _read_request(path: Path) -> x509.CertificateSigningRequest:

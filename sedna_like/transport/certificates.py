@@ -25,9 +25,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sedna_like.errors import InputError, printable
 from sedna_like.settings.checks import check_count, check_name
+from sedna_like.settings.peers import CERTIFICATE_DAYS
 
 AUTHORITY_DAYS = 3650
-CERTIFICATE_DAYS = 730
 # The clocks of edge devices drift, and some are set to local time.
 _BACKDATING = timedelta(days=1)
 # With spaces, so that no worker can have this name.

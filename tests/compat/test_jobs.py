@@ -75,7 +75,7 @@ def test_a_federated_job_follows_the_servers_rule(env, tmp_path, caplog, rule, s
 
 
 def test_under_tls_a_worker_without_a_name_takes_its_certificate_s(env, tmp_path):
-    CertificateFolder(tmp_path).add("job", ["127.0.0.1"], ["north"], 1)
+    CertificateFolder(tmp_path).add(job="job", hosts=["127.0.0.1"], workers=["north"], days=1)
     job = Job(tmp_path / "rounds")
     aggregator = job.aggregator(workers=1, tls_dir=tmp_path / "aggregator")
     env(JOB_NAME="job", AGG_PORT=job.address.rpartition(":")[2], MODEL_URL=tmp_path / "model")

@@ -176,7 +176,7 @@ def test_no_round_is_announced_before_its_manifest_exists(job, monkeypatch):
     commit, in_progress = RoundStore.commit, []
 
     def watched(round_store, manifest):
-        in_progress.append(read_status(job.address, None, False).round)
+        in_progress.append(read_status(job.address).round)
         commit(round_store, manifest)
 
     monkeypatch.setattr(RoundStore, "commit", watched)

@@ -258,6 +258,23 @@ TestRounds = Rounds.TestCase
 TestRounds.settings = settings(max_examples=40, stateful_step_count=40)
 
 
+def test_workers_are_told_of_a_task_whose_round_closes_at_once():
+    state = JobState(AggregatorSettings(job="job", workers=4, buffer_size=1), 0, None)
+    state.resume(Schema(), Packings(LAYOUT), dict.fromkeys(NAMES, Enrolment(False)), 0)
+    state.announce(0, 0)
+    for name in NAMES:
+        state.connect(name, Applicant(name, False, Description()))
+        state.offer_layout(name, LAYOUT)
+    state.advance(0)
+    for name, round in (("a", 1), ("b", 2)):
+        state.accept(name, state.tasks_for(name)[1], Contribution(1), 0)
+        state.take_newly_tasked()
+        if round == 2:  # b has delivered while round 1 was stored.
+            state.announce(1, 0)
+        assert state.advance(0).number == round
+    assert "a" in state.take_newly_tasked() and state.tasks_for("a")[1].model_round == 1
+
+
 def test_an_update_that_arrives_while_a_round_is_reduced_counts_next(job, caplog, monkeypatch):
     def held(*arguments):
         slow.turns.release()

@@ -199,7 +199,7 @@ def test_a_worker_past_the_limit_is_refused_but_a_known_one_returns(job, peer, m
     aggregator = job.aggregator(initial_model=MODEL)
     for member in [peer("a"), peer("b")]:
         member.enrol()
-    wait_until(lambda: read_status(job.address, None, False).round == 1)
+    wait_until(lambda: read_status(job.address).round == 1)
     assert "limit of 2 workers" in peer("c").receive("refusal").reason
     peer("a").enrol().leave("restarting")
     peer("b").enrol().leave("restarting")
@@ -223,7 +223,7 @@ def test_a_worker_s_text_stays_text(job, peer, caplog, capsys):
         assert bad.receive("task").round == round
         bad.send(failure={"kind": pb.Task.TRAIN, "round": round, "reason": NASTY})
         assert good.offer(metrics={f"{NASTY}{round}.{i}": i for i in range(MAX_METRICS)}) == ""
-    wait_until(lambda: read_status(job.address, None, False).round == 3)
+    wait_until(lambda: read_status(job.address).round == 3)
     bad.receive("task")
     bad.leave(NASTY)
 

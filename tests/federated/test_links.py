@@ -91,7 +91,7 @@ def test_both_sides_notice_a_silently_dead_link(job, relay, quick_keepalive, cap
     caplog.clear()
     relay.go_dead()
     wait_until(lambda: "the link is silent" in caplog.text, "the worker to notice")
-    wait_until(lambda: not read_status(job.address, None, False).connected, "the aggregator")
+    wait_until(lambda: not read_status(job.address).connected, "the aggregator")
     relay.revive()
     held.go.set()
     assert finish(aggregator, worker).weights[0][0] == 1
@@ -125,7 +125,7 @@ def test_long_transfers_show_their_progress_and_are_never_hung_up_on(
     worker = job.worker("a", held, settings={"aggregator": relay.address})
 
     def status_shows(pattern):
-        return re.fullmatch(pattern, read_status(job.address, None, False).activities.get("a", ""))
+        return re.fullmatch(pattern, read_status(job.address).activities.get("a", ""))
 
     rate = r"[\d.]+ of 2.00 MB at [\d.]+ Mbit/s"
     wait_until(lambda: status_shows(f"downloading: {rate}"))

@@ -196,3 +196,19 @@ def test_each_simulated_site_gets_the_settings_with_its_name(tmp_path):
 def test_a_wrong_policy_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
         EdgeWorker(Adder, job="job", **settings)
+
+
+@pytest.mark.parametrize(("count", "metrics"), [(2, {}), (3, {"val_level": 7})])
+def test_training_cannot_report_on_too_few_validation_rows(job, count, metrics):
+    class Validating(Adder):
+        def train(self, data, valid_data):
+            return {"val_level": valid_data.x.mean()} if valid_data else {}
+
+    worker = job.worker("a", Validating, rows(9), rows(count, 7), {"min_count": 3})
+    assert finish(job.aggregator(workers=1), worker).train_metrics == metrics
+
+
+def test_a_withheld_class_is_found_in_the_jobs_other_spelling(tmp_path):
+    data, policy = table(tmp_path, "a", ["1,Cat", "2,Dog"], "age,y"), {"withhold": ["categories"]}
+    options = {"job": "job", "store": tmp_path, "rounds": 1, "worker_settings": policy}
+    assert simulate(Adder, [data], classes=["cat", "dog"], **options).workers == {"worker-1": 2}

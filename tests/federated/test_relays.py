@@ -89,7 +89,7 @@ def test_it_equals_the_flat_job(tmp_path, strategy):
     assert tiered.workers == {"east": 63, "west": 77, "f": 49}
     assert tiered.eval_metrics == pytest.approx(flat.eval_metrics)
     assert tiered.train_metrics == pytest.approx(flat.train_metrics)
-    assert "auc" not in tiered.means_of_sites
+    assert "auc" not in tiered.eval_means_of_sites
     ours, theirs = schema_of(tiered), schema_of(flat)
     assert (ours.classes, ours.categories) == (theirs.classes, theirs.categories)
     assert ours.mean + ours.deviation == pytest.approx(theirs.mean + theirs.deviation, rel=1e-12)

@@ -71,7 +71,7 @@ def test_an_authority_that_is_trusted_for_another_job_lets_nobody_in(job, folder
     with pytest.raises(InputError, match="certificate is for job 'other'"):
         job.worker("a", settings={"tls_dir": stranger}).result()
     with pytest.raises(InputError, match="certificate is for job 'other'"):
-        read_status(job.address, stranger, False)
+        read_status(job.address, tls_dir=stranger)
     finish(aggregator, job.worker("a", settings={"tls_dir": folders.worker("a")}))
 
 
@@ -86,7 +86,7 @@ def test_a_worker_is_shut_out_in_mid_round_and_can_be_let_back_in(job, tmp_path,
     for module in (credentials, service):
         monkeypatch.setattr(module, "REVOCATION_CHECK_SECONDS", 0.02)
     certs = CertificateFolder(tmp_path)
-    _, home, *own = certs.add("job", [], ["a", "b"], days=90)
+    _, home, *own = certs.add(job="job", workers=["a", "b"], days=90)
     a, b = ({"tls_dir": folder} for folder in own)
     aggregator = job.aggregator(tls_dir=home, rounds=1)
     held = Held()
@@ -94,14 +94,14 @@ def test_a_worker_is_shut_out_in_mid_round_and_can_be_let_back_in(job, tmp_path,
     assert held.began.wait(PATIENCE_SECONDS)
 
     certs.revoke(["b"])
-    wait_until(lambda: "revoked" in read_status(job.address, home, False).waiting_for["b"])
+    wait_until(lambda: "revoked" in read_status(job.address, tls_dir=home).waiting_for["b"])
     held.go.set()
     with pytest.raises(InputError, match=r"'b' cannot join.*certificate has been revoked"):
         leaving.result()
     with pytest.raises(InputError, match="revoked"):
-        read_status(job.address, b["tls_dir"], False)
+        read_status(job.address, tls_dir=b["tls_dir"])
 
-    certs.renew([], ["b"], days=90)
+    certs.renew(workers=["b"], days=90)
     last = finish(aggregator, staying, job.worker("b", settings=b, step=5))
     assert last.weights[0][0] == (1 + 5) / 2
 
@@ -130,7 +130,7 @@ def test_status_names_the_round_and_whom_it_waits_for(job, folders, capsys):
         job.worker("slow", held, settings={"tls_dir": folders.worker("slow")}),
     )
     assert held.began.wait(PATIENCE_SECONDS)
-    wait_until(lambda: "quick" not in read_status(job.address, home, False).waiting_for)
+    wait_until(lambda: "quick" not in read_status(job.address, tls_dir=home).waiting_for)
     status = ["status", "--aggregator", job.address, "--tls-dir", str(home)]
 
     assert run(status) == 0

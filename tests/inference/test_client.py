@@ -108,7 +108,9 @@ def test_a_large_request_takes_several_places_in_the_queue():
 
 
 def test_the_schema_is_only_for_those_who_are_admitted(serve, opened, tmp_path):
-    _, server, worker = CertificateFolder(tmp_path).add("watch", ["127.0.0.1"], ["a"], 90)
+    _, server, worker = CertificateFolder(tmp_path).add(
+        job="watch", hosts=["127.0.0.1"], workers=["a"], days=90
+    )
     client = opened(InferenceClient(serve(Echo(), tls_dir=server, job="watch"), tls_dir=worker))
     assert client.predict([[1]]).tolist() == [[1]]
     with pytest.raises(InputError, match="another job"):

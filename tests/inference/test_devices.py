@@ -49,7 +49,9 @@ def test_status_lists_versions_and_refusals(serve, opened, publish, follow, tmp_
             for d in json.loads(capsys.readouterr().out)
         ]
 
-    _, server, a, b = CertificateFolder(tmp_path).add("line", ["127.0.0.1"], ["a", "b"], 90)
+    _, server, a, b = CertificateFolder(tmp_path).add(
+        job="line", hosts=["127.0.0.1"], workers=["a", "b"], days=90
+    )
     publish(1, 0)
     address = serve(Constant(0, 1), models=tmp_path, share=["m"], tls_dir=server)
     early = follow(cloud=address, tls_dir=a)

@@ -217,7 +217,9 @@ def test_only_shared_models_are_handed_out(serve, publish, follow, folder):
 
 
 def test_a_model_is_handed_only_to_those_who_are_admitted(serve, publish, follow, folder, tmp_path):
-    _, server, edge = CertificateFolder(tmp_path).add("watch", ["127.0.0.1"], ["edge"], 90)
+    _, server, edge = CertificateFolder(tmp_path).add(
+        job="watch", hosts=["127.0.0.1"], workers=["edge"], days=90
+    )
     publish(1, 0)
     sharing = {"models": folder, "share": ["m"], "tls_dir": server}
     with pytest.raises(InputError, match="another job"):

@@ -231,7 +231,9 @@ def test_the_edges_answer_stands_when_the_clouds_is_useless(
 
 def test_mutual_tls_and_revocation(serve, joint, tmp_path, caplog):
     certificates = CertificateFolder(tmp_path)
-    _, server, good, bad = certificates.add("watch", ["127.0.0.1"], ["good", "revoked"], 90)
+    _, server, good, bad = certificates.add(
+        job="watch", hosts=["127.0.0.1"], workers=["good", "revoked"], days=90
+    )
     revocations = certificates.revoke(["revoked"])
     (server / "ca.crl").write_bytes(revocations.read_bytes())
     address = serve(Echo(), tls_dir=server, job="watch")

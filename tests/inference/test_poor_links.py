@@ -88,7 +88,9 @@ def test_rows_that_cannot_arrive_are_held_back_and_smaller_ones_go(serve, opened
 
 
 def test_a_poll_reuses_its_connection_and_carries_no_record(serve, opened, tmp_path):
-    _, server, device = CertificateFolder(tmp_path).add("watch", ["127.0.0.1"], ["a"], 90)
+    _, server, device = CertificateFolder(tmp_path).add(
+        job="watch", hosts=["127.0.0.1"], workers=["a"], days=90
+    )
     schema = Schema(classes=tuple(f"class {number}" for number in range(1000)))
     ModelStore(tmp_path).put("m", Constant(1), schema=schema, alias="production")
     relay = opened(Relay(serve(models=tmp_path, share=["m"], tls_dir=server)))

@@ -188,7 +188,9 @@ def test_the_rules_of_tls_hold(serve, tmp_path):
         return context
 
     certificates = CertificateFolder(tmp_path)
-    _, own, good, bad = certificates.add("watch", ["127.0.0.1"], ["good", "revoked"], 90)
+    _, own, good, bad = certificates.add(
+        job="watch", hosts=["127.0.0.1"], workers=["good", "revoked"], days=90
+    )
     (own / "ca.crl").write_bytes(certificates.revoke(["revoked"]).read_bytes())
     server = Server(serve, Echo(), tls_dir=own, job="watch")
     assert [server.send("/v2", tls=as_site(site))[0] for site in (good, bad)] == [200, 403]

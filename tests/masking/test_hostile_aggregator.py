@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from msgspec import msgpack
 
 from sedna_like.errors import InputError
@@ -13,11 +14,12 @@ from sedna_like.federated.masking.keys import UpdateKeys
 from sedna_like.federated.masking.members import Membership
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.transport.certificates import key_hash_of
+from sedna_like.transport import credentials
+from sedna_like.transport.certificates import Authority, key_hash_of
 from sedna_like.transport.v1 import federation_pb2 as pb
 from tests.support.jobs import Adder, rows
 from tests.support.scripted_aggregator import ScriptedAggregator
-from tests.support.tls import Folders, write_folder
+from tests.support.tls import Folders, clock_moved, write_folder
 
 SIZE = 64
 STEPS = {"a": 1, "b": 2, "c": 3, "d": 6}
@@ -183,6 +185,22 @@ def test_members_of_the_aggregators_making_are_refused(hostile, tmp_path):
     }
     for reason, folder in [*folders.items(), ("no valid signature", None)]:
         assert reason in hostile.refusal("a", [a, b, hostile.invented("x", a.context, folder)])
+
+
+def test_a_sites_certificate_cannot_vouch_for_a_member(hostile, tmp_path):
+    (a,) = hostile.gather("a")
+    pem, key = ((hostile.tls["c"] / name).read_bytes() for name in ("tls.crt", "tls.key"))
+    posing = Authority(x509.load_pem_x509_certificate(pem), load_pem_private_key(key, None))
+    x = hostile.invented("x", a.context, write_folder(tmp_path / "x", posing.issue_worker("x")))
+    x.certificates += pem
+    b = hostile.invented("b", a.context, hostile.tls["b"])
+    assert "'x' has no valid signature" in hostile.refusal("a", [a, b, x])
+
+
+def test_a_site_whose_certificate_has_expired_makes_no_statement(hostile):
+    hostile.gather("a")
+    with clock_moved(credentials, days=1000):
+        assert "expired on" in hostile.ask("a", STATE).reason
 
 
 def test_pinned_peers_resist_the_authority_and_a_round_that_is_repeated_without_one(hostile):

@@ -170,7 +170,7 @@ def test_histograms_leave_a_masked_job_only_if_the_site_allows_it(tmp_path, disc
     last = simulate(
         Scoring, PARTS, dict.fromkeys("ab", rows(3)), job="job", store=tmp_path, rounds=1, **options
     )
-    assert last.means_of_sites == (() if disclose else ("auc",))
+    assert last.eval_means_of_sites == (() if disclose else ("auc",))
 
 
 def test_a_column_of_names_stays_even_from_the_greeting_of_a_masked_job(

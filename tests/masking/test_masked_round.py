@@ -78,6 +78,21 @@ class Job:
         return groups
 
 
+def test_sites_that_refuse_a_small_group_are_asked_again_when_the_missing_one_is_back():
+    job = Job(4)
+    job.vanish("w003")
+    job.wait(LOST_AFTER)
+    job.run(up_to=Stage.STATE)
+    while job.round.task_for("w000"):
+        job.round.responses.reject("w000", "this site needs 4", retryable=True)
+        job.wait(0)
+        job.run(up_to=Stage.STATE)
+    assert job.round.is_stuck
+    job.come_back("w003")
+    job.run()
+    assert job.groups() == [job.names]
+
+
 @pytest.mark.parametrize(
     ("count", "sizes"), [(3, [3]), (32, [32]), (33, [17, 16]), (65, [22, 22, 21])]
 )

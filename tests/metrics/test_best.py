@@ -11,10 +11,11 @@ from tests.support.jobs import Adder, rows
 AWAY, NAN, NEW = "is absent", "answers without the metric", "has not joined"
 
 
-def judged(easy, hard, **fields):
+def judged(easy, hard, every=1, **fields):
     """Return the best round, and the patience that is used up at the end."""
     best = Best("max:score")
-    for round, values in enumerate(zip(easy, hard, strict=True)):
+    for index, values in enumerate(zip(easy, hard, strict=True)):
+        round = index * every
         sites = dict(zip(("easy", "hard"), values, strict=True))
         scores = {name: value for name, value in sites.items() if not isinstance(value, str)}
         answers = {name: Contribution(1, {"score": value}) for name, value in scores.items()}
@@ -68,3 +69,7 @@ def test_a_job_and_its_store_agree_on_the_best_round_after_pruning(tmp_path):
     simulate(Peaking, parts, parts, rounds=4, patience=2, **settings)
     assert simulate(Peaking, parts, parts, rounds=9, patience=2, **settings).round == 6
     assert Checkpoints(tmp_path, "j").load("best").round == 3
+
+
+def test_rounds_that_nobody_has_evaluated_use_up_no_patience():
+    assert judged([1, 3, 2, 2], [1, 1, 1, 1], every=40) == (40, 2)

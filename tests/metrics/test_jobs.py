@@ -44,7 +44,7 @@ def test_a_job_has_the_pooled_values_and_each_sites_own(tmp_path):
         expected = {"accuracy": 6 / 8, "auc": 14 / 16, "recall": 3 / 4, "rows": 26 / 8}
         expected |= {"f1": 3 / 4, "f1/0": 3 / 4, "f1/1": 3 / 4}
         assert last.eval_metrics == last.train_metrics == pytest.approx(expected)
-        assert last.means_of_sites == ("rows",)
+        assert last.eval_means_of_sites == ("rows",)
         recalls = {site: own.get("recall") for site, own in last.site_eval_metrics.items()}
         assert recalls == {"healthy": None, "ill": 1, "mixed": 2 / 3}
         assert last.site_train_metrics == last.site_eval_metrics
@@ -69,7 +69,7 @@ def test_one_bare_number_makes_a_mean_of_the_sites_that_have_a_value(tmp_path):
     estimators = {"healthy": Scored, "mixed": Scored, "ill": Bare}
     last = simulate(estimators, SITES, SITES, store=tmp_path, job="j", rounds=1)
     assert last.eval_metrics["recall"] == pytest.approx((4 * 2 / 3 + 1) / 5)
-    assert last.means_of_sites == ("accuracy", "auc", "f1", "recall", "rows")
+    assert last.eval_means_of_sites == ("accuracy", "auc", "f1", "recall", "rows")
 
 
 def test_a_list_is_a_history_from_train_and_by_class_from_evaluate():

@@ -105,4 +105,4 @@ def test_an_estimator_that_calls_keras_itself_is_pooled_where_its_numbers_are_th
     last = simulate(Own, sites, sites, store=tmp_path, job="j", rounds=1)
     assert last.train_metrics == {"doubled": 8, "loss": 25, "rmse": 5}
     assert last.eval_metrics == {"doubled": 8, "loss": 100, "rmse": 5}
-    assert last.means_of_sites == ("doubled", "loss")
+    assert last.eval_means_of_sites == ("doubled", "loss")

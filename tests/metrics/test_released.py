@@ -44,4 +44,4 @@ def test_a_released_aggregator_gets_bare_numbers_and_their_mean_is_marked(
     last = Checkpoints(tmp_path / "checkpoints", "j").load()
     assert last.site_eval_metrics == {"ill": {"recall": 1}, "mixed": {"recall": 2 / 3}}
     assert last.train_metrics == last.eval_metrics == {"recall": pytest.approx((4 * 2 / 3 + 1) / 5)}
-    assert last.means_of_sites == ("recall",)
+    assert last.eval_means_of_sites == ("recall",)

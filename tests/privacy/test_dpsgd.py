@@ -56,3 +56,16 @@ def test_a_digest_tells_apart_what_has_the_same_bytes():
     texts = [np.array(["a"] * 2_000 + [last] + ["a"] * 9, object) for last in "bc"]
     cases = [[zeros], [zeros.reshape(2, 2)], [zeros.view(np.int32)], [1, 23], [12, 3], *zip(texts)]
     assert len({digest_of(parts) for parts in cases}) == len(cases)
+
+
+def test_a_row_that_raises_adds_nothing_and_costs_no_other_row(caplog):
+    def clipped_sum(taken, seeds):
+        if {2, 7} & set(taken):
+            raise RuntimeError("a chosen row")
+        return [np.bincount(taken, minlength=10).astype(np.float32)]
+
+    plan = Plan(sampling_rate=1, steps_per_round=1, rounds=1, noise_multiplier=0, delta=0.1)
+    gradients = []
+    DpSgd(plan, 10, 10, 1, SecretRandom(bytes(32))).run(clipped_sum, gradients.extend)
+    assert 10 * gradients[0] == pytest.approx([1, 1, 0, 1, 1, 1, 1, 0, 1, 1])
+    assert "raised for 2 rows" in caplog.text and "row 2: a chosen row" in caplog.text

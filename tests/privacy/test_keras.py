@@ -89,6 +89,21 @@ MODELS = {
             k.layers.Flatten(),
         ],
     ),
+    "strided, padded and dilated": (
+        IMAGES,
+        lambda k: [
+            k.layers.Conv2D(4, (4, 3), strides=(2, 1), padding="same", kernel_regularizer="l2"),
+            k.layers.Conv2D(4, 2, dilation_rate=2, padding="same", activation="tanh"),
+            k.layers.Conv2DTranspose(4, 3, strides=2, padding="same"),
+            k.layers.Conv2D(4, 1, strides=2),
+            k.layers.Conv2D(2, 2, strides=3),
+            k.layers.Flatten(),
+        ],
+    ),
+    "one-dimensional": (
+        IMAGES[:, 0],
+        lambda k: [k.layers.Conv1D(3, 3, padding="causal"), k.layers.Flatten()],
+    ),
     "embedding": (
         TOKENS,
         lambda k: [k.layers.Embedding(9, 4), k.layers.Dense(2), k.layers.Flatten()],

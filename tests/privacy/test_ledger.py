@@ -20,10 +20,10 @@ def path(tmp_path):
 
 
 @contextmanager
-def budget_in(path, job="a", epsilon=3):
+def budget_in(path, job="a", epsilon=3, delta=1e-5):
     ledger = Ledger(path)
     with ledger.held():
-        yield Budget(ledger, job, epsilon)
+        yield Budget(ledger, job, epsilon, delta)
 
 
 def spend(budget, inputs, gradient=0.0, rounds=3):
@@ -185,3 +185,12 @@ def test_one_worker_holds_a_ledger_under_any_of_its_names(path):
     with budget_in(path), pytest.raises(LedgerError, match="Another worker"):  # noqa: SIM117
         with budget_in(path.with_name("link")):
             pass
+
+
+def test_a_plan_is_not_carried_on_under_a_stricter_delta(tmp_path):
+    with budget_in(tmp_path / "ledger") as budget:
+        spend(budget, 1)
+    with budget_in(tmp_path / "ledger", delta=1e-9) as budget:
+        with pytest.raises(LedgerError, match="planned with delta 1e-05"):
+            spend(budget, 2)
+        assert len(budget.ledger.charges()) == 1

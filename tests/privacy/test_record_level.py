@@ -8,10 +8,12 @@ import pytest
 
 from sedna_like import Checkpoints, EdgeWorker, simulate
 from sedna_like.cli.app import run
-from sedna_like.data import DataSource
+from sedna_like.data import DataSource, Schema, load
 from sedna_like.errors import InputError
+from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.privacy.accounting import noise_for
 from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, read_ledger
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.history import read_history
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.private_models import BACKEND, Mean
@@ -115,6 +117,45 @@ def test_an_update_that_was_trained_without_noise_is_never_sent_with_epsilon(job
     assert abs(finish(job.aggregator(workers=1, rounds=1), worker).weights[0]).max() < 10
 
 
+def test_state_that_was_trained_without_noise_is_not_carried_into_a_private_round(job, tmp_path):
+    class Remembering(Mean):
+        def train(self, data, momentum=0):
+            self.momentum = self.momentum + 1_000
+
+    state = {"state_dir": tmp_path / "state"}
+    worker = job.worker("a", Remembering, rows(9), settings=state)
+    finish(job.aggregator(workers=1, rounds=1), worker)
+    worker = job.worker("a", Remembering, rows(9), settings=site(tmp_path, **state), momentum=1)
+    assert abs(finish(job.aggregator(workers=1, rounds=2), worker).weights[0]).max() < 10
+
+
+def test_swapping_a_class_that_no_row_has_gives_new_noise_and_is_charged(tmp_path):
+    def trained(*classes):
+        data, store = DataSource(np.ones((4, 1)), np.array(["cat"] * 4)), tmp_path / classes[-1]
+        settings = private(tmp_path, epsilon=len(list(tmp_path.glob("*/job"))) + 1)
+        options = {"job": "job", "store": store, "rounds": 1, "worker_settings": settings}
+        return simulate(Mean, [data], classes=classes, **options).weights[0]
+
+    assert (trained("cat", "dog") != trained("cat", "eel")).all()
+    assert len(read_ledger(tmp_path / "worker-1.ledger").accounts) == 2
+
+
+def test_a_worker_takes_only_one_schema(tmp_path):
+    trainer = LocalTrainer(Mean, WorkerSettings(job="job", **site(tmp_path)), rows(3), None, {})
+    for _ in range(2):
+        trainer.prepare(Schema(mean=(0,), deviation=(1,)), 0, [])
+    with pytest.raises(InputError, match="has changed the job's schema"):
+        trainer.prepare(Schema(mean=(0,), deviation=(1e-30,)), 0, [])
+
+
+def test_gaps_may_not_take_the_mean_of_other_rows(tmp_path):
+    (path := tmp_path / "gaps.csv").write_text("x,y\n1,0\n,1\n5,0\n")
+    options = {"job": "job", "store": tmp_path, "worker_settings": private(tmp_path)}
+    with pytest.raises(InputError, match="one row changes every row that has a gap"):
+        simulate(Mean, [load(path, label="y", missing="mean")], **options)
+    assert simulate(Mean, [load(path, label="y", missing=0)], **options).workers == {"worker-1": 3}
+
+
 def test_what_cannot_be_private_is_refused(tmp_path):
     options = {"job": "job", "store": tmp_path, "worker_settings": private(tmp_path, backend=None)}
     with pytest.raises(InputError, match=r"Cannot train with epsilon: Adder has a train\(\)"):
@@ -148,7 +189,8 @@ def test_the_budget_is_shown_by_the_commands_and_the_report(tmp_path, capsys):
 
     simulate(Mean, [rows(9)], job="j", store=tmp_path, rounds=2, worker_settings=private(tmp_path))
     ledger = "--ledger", tmp_path / "worker-1.ledger"
-    account, total = json.loads(printed("privacy", "spent", *ledger, "--json"))
+    total = json.loads(printed("privacy", "spent", *ledger, "--json"))
+    (account,) = total["jobs"]
     plan = json.loads(printed(*"privacy plan --epsilon 3 --rows 9 --rounds 2 --json".split()))  # noqa: SIM905
     assert (account["noise_multiplier"], total["epsilon"]) == (
         plan["noise_multiplier"],
@@ -159,8 +201,8 @@ def test_the_budget_is_shown_by_the_commands_and_the_report(tmp_path, capsys):
     assert printed("privacy", "spent", *job).split()[-3:] == ["worker-1", "3", "1e-05"]
     printed("report", *job, "--output", tmp_path / "report.html")
     assert "each row of worker-1" in (tmp_path / "report.html").read_text()
-    assert "epsilon 2.595 at" in printed("privacy", "plan", "--noise", 5)
-    assert run(["privacy", "plan"]) == run(["privacy", "plan", "--noise", "0"]) == 2
+    assert "epsilon 2.595 at" in printed("privacy", "plan", "--noise-multiplier", 5)
+    assert run(["privacy", "plan"]) == run(["privacy", "plan", "--noise-multiplier", "0"]) == 2
 
 
 @pytest.mark.slow

@@ -1,18 +1,21 @@
 """Jobs whose aggregator has a site_epsilon."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 
-from sedna_like import Checkpoints, simulate
+from sedna_like import Checkpoints, read_status, simulate
+from sedna_like.cli.app import run as cli
 from sedna_like.data import DataSource
-from sedna_like.errors import DamagedError, InputError, JobError
+from sedna_like.errors import DamagedError, EstimatorError, InputError, JobError
 from sedna_like.privacy.accounting import noise_for
 from sedna_like.storage.history import read_history
 from sedna_like.storage.round_store import RoundStore
 from sedna_like.strategies import Clipped, FedAvg, FedAvgM, Median
-from tests.support.jobs import rows
+from tests.support.jobs import finish, rows
+from tests.support.waiting import wait_until
 
 SIZE = 10_000
 
@@ -128,6 +131,38 @@ def test_a_sum_is_charged_before_it_is_stored_and_the_rest_get_more_noise(run, t
     first, *rest = np.diff(models, axis=0).std(axis=1)
     assert rest == pytest.approx([first * 2**0.5] * 2, rel=0.04)
     assert 7.99 < read_history(tmp_path / "store", "job")[-1].site_privacy.epsilon <= 8
+
+
+def test_a_redone_round_is_charged_even_if_the_missing_site_had_changed_nothing(run, tmp_path):
+    run([rows(1, 1), rows(1, 0)], rounds=1)
+    undo_after(tmp_path / "store", -1)
+    with pytest.raises(JobError, match="does not cover round 1"):
+        run([rows(1, 1)], rounds=1)
+
+
+def test_a_charge_without_a_stored_round_is_shown_as_spent(run, tmp_path, capsys):
+    run()
+    undo_after(tmp_path / "store", 1)
+    assert cli(["privacy", "spent", "--job=job", f"--store={tmp_path / 'store'}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["epsilon"] == pytest.approx(8, abs=0.01)
+
+
+def test_other_sites_are_not_told_a_sites_error(job, tmp_path):
+    class Quoting(Pushing):
+        def train(self, data):
+            raise KeyError("MARKER")
+
+    def summary():
+        return read_status(job.address).summary
+
+    privacy = {"site_epsilon": 8, "site_delta": 1e-5, "privacy_key": tmp_path / "key"}
+    aggregator = job.aggregator(quorum=2, strategy=Clipped(FedAvg(), 10), **privacy)
+    good = job.worker("good", Pushing)
+    with pytest.raises(EstimatorError, match="MARKER"):
+        job.worker("bad", Quoting).result()
+    wait_until(lambda: "bad (" in summary())
+    assert "MARKER" not in summary() and "withheld" in summary()
+    assert finish(aggregator, good, job.worker("bad", Pushing)).round == 2
 
 
 def test_a_job_keeps_its_privacy(run, tmp_path):

@@ -85,6 +85,19 @@ def test_a_step_by_hand():
     assert [tensor.item() for tensor in backend.get_weights()] == pytest.approx([0.75, 0.75])
 
 
+def test_a_row_that_raises_leaves_no_trace_in_the_others():
+    def change(labels):
+        backend, training = private(recipe, (x[: len(labels)], labels))
+        plan = Plan(sampling_rate=1, steps_per_round=2, rounds=1, noise_multiplier=0, delta=0.1)
+        backend.set_weights(start)
+        training.train(DpSgd(plan, 8, len(labels), 0.1, SecretRandom(bytes(32))), {})
+        return np.concatenate([tensor.ravel() for tensor in backend.get_weights()])
+
+    (x, y), recipe = blobs(8), around(nn.Tanh())
+    start = TorchBackend(recipe, use_cuda=False).get_weights()
+    assert change(np.append(y[:7], 99)) == pytest.approx(change(y[:7]), abs=1e-6)
+
+
 def test_a_dataset_augments_each_row_by_its_own_seed():
     class Noisy(TensorDataset):
         def __getitem__(self, row):

@@ -253,5 +253,20 @@ def test_a_request_cannot_take_a_name_that_is_in_use_or_revive_a_revoked_key(cer
     refused("sign site/tls.csr", "has a certificate for another key")
     assert certs("revoke --worker a") == certs("sign site/tls.csr") == 0
     assert not Path("certs/workers/a/tls.key").exists()
+    certs("request --job job --name twin --tls-dir site")
+    refused("sign site/tls.csr", "is that of 'a'")
     certs("revoke --worker a")
     refused("sign site/tls.csr", "is revoked")
+    refused("renew --worker a", "is revoked")
+    shutil.copytree("certs/workers/b", "given")
+    certs("request --job job --name b --tls-dir given")
+    refused("sign given/tls.csr", "was made here, so it is not the site's secret")
+
+
+def test_renewing_keeps_a_key_that_the_site_has_made(certs):
+    assert certs("request --job job --name c --tls-dir site") == certs("sign site/tls.csr") == 0
+    first = certificate("workers/c")
+    assert certs("renew --worker c") == 0
+    renewed = certificate("workers/c")
+    assert renewed != first and key_hash_of(renewed) == key_hash_of(first)
+    assert not Path("certs/workers/c/tls.key").exists()

@@ -146,7 +146,7 @@ class _Traces:
             if scope.get_current_value(each) is not values[id(each)]:
                 raise _keeps_state(each.path)
         gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        return [_factored(tf.convert_to_tensor(gradient)) for gradient in gradients]
+        return [_factored(_vectorisable(tf.convert_to_tensor(gradient))) for gradient in gradients]
 
     def _apply(self, gradients: list[Any]) -> None:
         optimizer = self._model.optimizer
@@ -184,6 +184,32 @@ def _for_each_row(function: Any, rows: Any) -> Any:
         return tf.map_fn(lambda row: function(*row), rows, fn_output_signature=specs)
     finally:
         logger.removeFilter(_is_no_fallback)
+
+
+def _vectorisable(gradient: Any) -> Any:
+    """Restate a convolution's gradient as a product with its input's patches.
+
+    TensorFlow would run its own operation once for each row, which takes ten times as long.
+    """
+    op = gradient.op
+    if op.type == "AddN":  # with a regulariser's
+        return tf.add_n([_vectorisable(each) for each in op.inputs])
+    if op.type == "Reshape":  # of a Conv1D
+        return tf.reshape(_vectorisable(op.inputs[0]), op.inputs[1])
+    if op.type != "Conv2DBackpropFilter" or op.get_attr("data_format") != b"NHWC":
+        return gradient
+    patches, _, outputs = op.inputs
+    is_known = all(each.shape.is_fully_defined() for each in (patches, outputs, gradient))
+    if not is_known or patches.shape[3] != gradient.shape[2] or op.get_attr("explicit_paddings"):
+        return gradient
+    for axis in (2, 1):
+        starts = np.arange(outputs.shape[axis]) * op.get_attr("strides")[axis]
+        offsets = np.arange(gradient.shape[axis - 1]) * op.get_attr("dilations")[axis]
+        margin = max(0, starts[-1] + offsets[-1] + 1 - patches.shape[axis])
+        padding = np.zeros((patches.shape.rank, 2), np.int32)
+        padding[axis] = margin // 2, margin - margin // 2
+        patches = tf.gather(tf.pad(patches, padding), starts[:, None] + offsets, axis=axis)
+    return tf.einsum("nhiwjc,nhwo->ijco", patches, outputs)
 
 
 def _factored(gradient: Any) -> tuple[Any, ...]:

@@ -65,12 +65,25 @@ class PrivateTorchTraining:
 
             loss = partial(self._training.mean_loss, class_weight=class_weight)
             source = self._kind(self._model, loss)
-            steps.run(partial(self._clipped_sum, source, steps.clip), apply)
+
+            def clipped_sum(rows: Array, seeds: Array) -> list[Array]:
+                nonlocal source
+                model, writes = source.model, _writes_to(source.model)
+                try:
+                    return self._clipped_sum(source, steps.clip, rows, seeds)
+                except Exception:
+                    source = self._kind(self._model, loss)  # Opacus's hooks still hold these rows.
+                    raise
+                finally:
+                    if changed := writes.items() ^ _writes_to(model).items():
+                        raise _keeps_state(min(changed)[0])
+
+            steps.run(clipped_sum, apply)
 
     def _clipped_sum(
         self, source: SingleRows, clip: float, rows: Array, seeds: Array
     ) -> list[Array]:
-        weights, writes = self._training.trainable(), _writes_to(source.model)
+        weights = self._training.trainable()
         totals = [
             torch.zeros_like(w, dtype=torch.promote_types(w.dtype, torch.float32)) for w in weights
         ]
@@ -84,8 +97,6 @@ class PrivateTorchTraining:
                 flat, norms = [each[are_finite] for each in flat], norms[are_finite]
             for total, each in zip(totals, flat, strict=True):
                 total += ((clip / norms.clamp(min=clip)).to(each) @ each).view(total.shape)
-        if changed := writes.items() ^ _writes_to(source.model).items():
-            raise _keeps_state(min(changed)[0])
         return [as_array(total) for total in totals]
 
     def _take(self, rows: Array, seeds: Sequence[int]) -> Any:

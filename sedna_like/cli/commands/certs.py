@@ -5,8 +5,9 @@ from pathlib import Path
 
 from cyclopts import App
 
+from sedna_like.settings.peers import CERTIFICATE_DAYS
+
 _FOLDER = "certs"
-_DAYS = 730
 
 certs = App(name="certs")
 
@@ -18,7 +19,7 @@ def add(
     host: tuple[str, ...] = (),
     worker: tuple[str, ...] = (),
     folder: str = _FOLDER,
-    days: int = _DAYS,
+    days: int = CERTIFICATE_DAYS,
 ) -> None:
     """Make a job's certificates for mutual TLS. Run again, it adds workers and replaces nothing.
 
@@ -31,7 +32,7 @@ def add(
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    _report(CertificateFolder(folder).add(job, host, worker, days))
+    _report(CertificateFolder(folder).add(job=job, hosts=host, workers=worker, days=days))
 
 
 @certs.command
@@ -40,7 +41,7 @@ def renew(
     host: tuple[str, ...] = (),
     worker: tuple[str, ...] = (),
     folder: str = _FOLDER,
-    days: int = _DAYS,
+    days: int = CERTIFICATE_DAYS,
 ) -> None:
     """Issue a new key and certificate to the aggregator, or to the workers that are named.
 
@@ -52,7 +53,7 @@ def renew(
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    _report(CertificateFolder(folder).renew(host, worker, days))
+    _report(CertificateFolder(folder).renew(hosts=host, workers=worker, days=days))
 
 
 @certs.command
@@ -66,13 +67,13 @@ def request(*, job: str, name: str, tls_dir: Path) -> None:
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    key_hash = CertificateFolder.request(tls_dir, job, name)
+    key_hash = CertificateFolder.request(tls_dir, job=job, name=name)
     print(f"Send {tls_dir / 'tls.csr'} to the job's owner, for `sedna-like certs sign`.")
     print(f"Tell the owner and the other sites this key's hash yourself: {key_hash}")
 
 
 @certs.command
-def sign(request: Path, *, folder: str = _FOLDER, days: int = _DAYS) -> None:
+def sign(request: Path, *, folder: str = _FOLDER, days: int = CERTIFICATE_DAYS) -> None:
     """Issue a certificate for a site's own key.
 
     Args:
@@ -82,7 +83,7 @@ def sign(request: Path, *, folder: str = _FOLDER, days: int = _DAYS) -> None:
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    written, key_hash = CertificateFolder(folder).sign(request, days)
+    written, key_hash = CertificateFolder(folder).sign(request, days=days)
     print(f"Wrote {written}. The site adds its ca.crt and tls.crt to its --tls-dir.")
     print(f"First check with the site that its key's hash is {key_hash}")
 

@@ -17,7 +17,7 @@ privacy = App(name="privacy", help="Plan a budget of differential privacy, or se
 def plan(
     *,
     epsilon: float | None = None,
-    noise: float | None = None,
+    noise_multiplier: float | None = None,
     delta: float = 1e-5,
     rounds: int = 10,
     rows: int | None = None,
@@ -29,7 +29,7 @@ def plan(
 
     Args:
         epsilon: The budget, as a worker's epsilon or an aggregator's site_epsilon.
-        noise: In its place, the noise multiplier: the noise's deviation over the clipping norm.
+        noise_multiplier: In its place, the noise's deviation over the clipping norm.
         delta: The budget's delta.
         rounds: The job's rounds.
         rows: The site's training rows. Without them, the plan is for site-level privacy.
@@ -41,9 +41,10 @@ def plan(
     from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
     from sedna_like.privacy.dpsgd import sampling_for
 
+    noise = noise_multiplier
     if (epsilon is None) == (noise is None):
-        raise InputError("Give either --epsilon or --noise. The plan says what the other is.")
-    check_above_zero(*((noise, "noise") if epsilon is None else (epsilon, "epsilon")))
+        raise InputError("Give either --epsilon or --noise-multiplier. The plan gives the other.")
+    check_above_zero(*((noise, "noise_multiplier") if epsilon is None else (epsilon, "epsilon")))
     check_delta(delta, "delta")
     check_count(rounds, "rounds", 1, MAX_ROUNDS)
     check_training(epochs, batch_size, None, 0)
@@ -88,7 +89,10 @@ def spent(
     if ledger is None and job is None:
         raise InputError("Give a site's --ledger, or a --job.")
     rows = _of_ledger(ledger) if ledger else _of_job(store, str(job))
-    if json:
+    if json and ledger:
+        *jobs, total = rows
+        print_json({"jobs": jobs, "epsilon": total["epsilon"], "delta": total["delta"]})
+    elif json:
         print_json(rows)
     elif not rows:
         print(f"Job '{job}' has stored no round with differential privacy.")
@@ -123,7 +127,16 @@ def _of_ledger(path: Path) -> list[dict[str, Any]]:
 
 
 def _of_job(store: str, job: str) -> list[dict[str, Any]]:
-    from sedna_like.storage.history import privacy_spent, read_history
+    from sedna_like.privacy.site_level import SiteCharges
+    from sedna_like.storage.history import EACH_SITE, privacy_spent, read_history
+    from sedna_like.storage.locations import open_store
+    from sedna_like.storage.round_store import RoundStore
 
     by_subject = privacy_spent(read_history(store, job))
+    if EACH_SITE in by_subject:
+        # A kill can leave a charge that no manifest shows.
+        charges = SiteCharges(by_subject[EACH_SITE].delta)
+        for charge in RoundStore(open_store(store), job).charges():
+            charges.count(charge)
+        by_subject[EACH_SITE] = charges.spent
     return [{"protects": subject, **vars(each)} for subject, each in by_subject.items()]

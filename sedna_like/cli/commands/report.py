@@ -20,5 +20,5 @@ def report(
     """
     from sedna_like.report.page import write_report
 
-    write_report(store, job, output)
+    write_report(store, job, output=output)
     print(f"Wrote {output}.")

@@ -92,7 +92,7 @@ def simulate(
         **keywords,
     )
     if json:
-        print_json({name: value for name, value in vars(last).items() if name != "weights"})
+        print_json({k: v for k, v in vars(last).items() if k not in ("weights", "_schema")})
         return
     entry = read_history(settings.store, settings.job)[-1]
     stages = {

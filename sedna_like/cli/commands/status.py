@@ -28,7 +28,7 @@ def status(
         return
     from sedna_like.federated.status import read_status
 
-    now = read_status(aggregator, tls_dir, insecure)
+    now = read_status(aggregator, tls_dir=tls_dir, insecure=insecure)
     if json:
         print_json(now)
         return

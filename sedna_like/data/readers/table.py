@@ -16,7 +16,7 @@ from sedna_like.data.readers.doubts import warn_of_input, warn_of_spelling
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
 from sedna_like.data.readers.header import HEAD_ROWS, Columns
 from sedna_like.data.readers.numbers import Notation
-from sedna_like.data.source import DataSource, InferredTexts
+from sedna_like.data.source import DataSource, InferredTexts, MeanFilledSource
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
@@ -80,7 +80,8 @@ def to_source(table: Table, settings: ReadingSettings, means: Means | None = Non
             filling = "refuse" if index in layout.labels else settings.missing
             values[index] = _filled(file, column, values[index], filling, means)
     features = {layout.names[index]: values[index] for index in layout.features}
-    return DataSource(
+    kind = MeanFilledSource if settings.missing == "mean" and means is None else DataSource
+    return kind(
         _side_by_side([column.numbers for column in features.values()]),
         _targets(file, {layout.names[index]: values[index] for index in layout.labels}),
         columns=tuple(features),

@@ -45,7 +45,8 @@ class Coordinator(Tier):
         state = JobState(settings, now, initial, declared)
         seed = seed_for(settings.seed, 0, "")
         publisher = Publisher(state, seed, code.required_hyperparameters, code.clip_norm)
-        super().__init__(state, publisher, needs_roles=code.has_slots)
+        is_inexact = code.has_slots or settings.compression == "strong" or settings.buffer_size
+        super().__init__(state, publisher, needs_roles=bool(is_inexact))
         self.metrics.rounds.set(settings.rounds)
         self._states: dict[int, ServerState] = {}
         """The last stored round, and the earlier ones that open tasks need."""

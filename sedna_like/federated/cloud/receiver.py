@@ -78,8 +78,8 @@ class UpdateReceiver:
     def layout(self, sender: Sender, layout: Layout, *, roles_assumed: bool) -> None:
         if roles_assumed and self._needs_roles:
             logger.warning(
-                "The estimator of '%s' has no weight_roles(), so the strategy steps all its float "
-                "tensors. If any are statistics, such as a moving variance, define it.",
+                "The estimator of '%s' has no weight_roles(), so all its float tensors count as "
+                "trainable. If any are statistics, such as a moving variance, define it.",
                 sender.name,
             )
         self._state.offer_layout(sender.name, layout)

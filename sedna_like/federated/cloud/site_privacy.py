@@ -11,6 +11,7 @@ from typing import TypeVar
 from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.cloud.retrying import RetryingStore
+from sedna_like.federated.logic.state import WITHHELD
 from sedna_like.privacy.site_level import ClippedSum, SiteBudget
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 Record = TypeVar("Record", Manifest, EvaluationRecord)
 
 _SECRET_BYTES = 32
-_WITHHELD = "withheld for site-level privacy"
 
 
 class SitePrivacy:
@@ -63,7 +63,7 @@ class SitePrivacy:
     ) -> Summand:
         packing, data = base.packings.changing, base.changing.data
         total = await in_background(ClippedSum.of, packing, data, updates, self._clip_norm)
-        tag = await in_background(total.tag, self._secret, round)
+        tag = await in_background(total.tag, self._secret, round, updates)
         charge = self.budget.charge_for(round, tag, updates)
         # First, since a model that a kill has left without a manifest can be read all the same.
         if not self.budget.has_paid_for(charge):
@@ -78,12 +78,12 @@ def without_sites_data(record: Record) -> Record:
         name: Contribution(min(each.samples, 1), identity=each.identity, privacy=each.privacy)
         for name, each in record.participants.items()
     }
-    rejected, absent = (dict.fromkeys(each, _WITHHELD) for each in (record.rejected, record.absent))
+    rejected, absent = (dict.fromkeys(each, WITHHELD) for each in (record.rejected, record.absent))
     record = replace(record, participants=participants, rejected=rejected, absent=absent)
     if isinstance(record, EvaluationRecord):
         return record
     enrolled = {
-        name: replace(each, farewell=each.farewell and _WITHHELD)
+        name: replace(each, farewell=each.farewell and WITHHELD)
         for name, each in record.enrolled.items()
     }
     return replace(record, enrolled=enrolled, metrics={}, statistics={})

@@ -15,9 +15,12 @@ logger = logging.getLogger(__name__)
 class LocalState:
     """A worker's last update and carried state, in memory and, with `state_dir`, in a file."""
 
-    def __init__(self, file: StateFile | None) -> None:
+    def __init__(self, file: StateFile | None, *, is_private: bool = False) -> None:
         self._file = file
         self._last = file.read() if file else None
+        if is_private and self._last and not self._last.result.privacy:
+            logger.warning("The state in state_dir was trained without epsilon, so it is dropped.")
+            self._last = None
         self._first_state: dict[str, Array] = {}
         self._is_saved = True
 

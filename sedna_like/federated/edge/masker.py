@@ -130,7 +130,8 @@ class Masker:
             if not ring.fits(weights, base, shortening):
                 raise OutOfRangeError(
                     f"A weight is not finite, or has changed by more than {terms.range:g}. Lower "
-                    "the learning rate, or give the aggregator clip_norm or a larger secure_range."
+                    "the learning rate, or give the aggregator clip_norm or a larger secure_range. "
+                    "Each site agrees to such a change by deleting terms.json from its state_dir."
                 )
         keys = UpdateKeys(self._seals.site_secret(), context, weights.data)
         statement = pb.Statement(

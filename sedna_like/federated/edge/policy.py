@@ -15,7 +15,8 @@ from sedna_like.data.partitioners import select_rows
 from sedna_like.data.schema.description import Description, Statistics
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.schema.forms import as_table, numbers_in, text_labels, without_weights
-from sedna_like.data.source import DataSource, InferredTexts
+from sedna_like.data.source import DataSource, InferredTexts, MeanFilledSource
+from sedna_like.data.spellings import places_in
 from sedna_like.errors import InputError, printable
 from sedna_like.settings.policy import Kind, PolicySettings, is_protected, withheld_kinds
 
@@ -35,6 +36,11 @@ class SitePolicy:
         self._sources = [data for data in (train_data, valid_data) if isinstance(data, DataSource)]
         self._overridden: set[str] = set()
         self.rows = len(train_data) if isinstance(train_data, DataSource) else None
+        if settings.epsilon and isinstance(train_data, MeanFilledSource):
+            raise InputError(
+                "With missing=mean, one row changes every row that has a gap, and epsilon would "
+                "not hold. Set `missing` to a number, or to drop."
+            )
 
     def enter_masked_job(self) -> None:
         self.check_identities(in_protected_job=True)
@@ -43,6 +49,11 @@ class SitePolicy:
     def allows(self, kind: Kind, rows: int | None) -> bool:
         """Say whether something of this kind, which rests on so many rows, may leave."""
         return kind not in self.withheld and (rows or 0) >= (self.settings.min_count or 0)
+
+    def is_too_small(self, data: Any) -> bool:
+        """Say whether `data` is known to have fewer rows than `min_count`."""
+        data = without_weights(data)
+        return isinstance(data, DataSource) and len(data) < (self.settings.min_count or 0)
 
     @property
     def allows_evaluation(self) -> bool:
@@ -172,8 +183,10 @@ class SitePolicy:
 
     def _unknown(self, column: str | None, known: Iterable[str]) -> set[str]:
         """Return the texts that were held back, and that the job has from nowhere else."""
-        ours = self._counts.get(column and key_of(column), Counter()).keys() - set(known)
-        return {text for text in ours if not self._told(column, [text])}
+        ours = self._counts.get(column and key_of(column), Counter()).keys()
+        return {
+            text for text in ours - places_in(known, ours).keys() if not self._told(column, [text])
+        }
 
     def _with_known_classes(self, data: DataSource, schema: Schema) -> DataSource:
         unknown = self._unknown(None, schema.classes)

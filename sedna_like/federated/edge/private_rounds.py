@@ -8,6 +8,7 @@ from typing import Any
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.hyperparameters import check_training
+from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.state_file import TrainedRound
 from sedna_like.federated.results import Result
@@ -33,7 +34,7 @@ class PrivateRounds:
     def __init__(self, settings: WorkerSettings, rows: int | None) -> None:
         assert settings.ledger and settings.epsilon and settings.delta
         self.ledger = Ledger(settings.ledger)
-        self.budget = Budget(self.ledger, settings.job, settings.epsilon)
+        self.budget = Budget(self.ledger, settings.job, settings.epsilon, settings.delta)
         self._delta = settings.delta
         self._clip = float(settings.gradient_clip)
         self._given_rows = rows
@@ -44,12 +45,13 @@ class PrivateRounds:
                 *(self._delta, rows, 1 / rows),
             )
 
-    def prepare(self, backend: BackendBase, data: Any) -> None:
+    def prepare(self, backend: BackendBase, data: Any, schema: Schema) -> None:
         try:
             self._training = backend._private_training(data)
         except InputError as error:
             raise InputError(f"Cannot train with epsilon: {error}") from error
-        self._data_digest = digest_of(self._training.content())
+        # With the schema, or a free repeat would show that no row has a class that was swapped.
+        self._data_digest = digest_of(chain([schema], self._training.content()))
 
     def train(
         self,

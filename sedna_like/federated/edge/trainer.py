@@ -87,7 +87,7 @@ class LocalTrainer:
             backend_named(settings.backend)
         if self._output:
             _check_writable(self._output, "--output")
-        self._local_state = LocalState(_state_file(settings))
+        self._local_state = LocalState(_state_file(settings), is_private=bool(self.private))
 
     def statistics(self) -> bytes:
         verb = "sending" if self.policy.allows("statistics", self.policy.rows) else "withholding"
@@ -102,6 +102,12 @@ class LocalTrainer:
         """Build the estimator, unless it is built for this schema."""
         if schema == self.schema:
             return
+        if self.private and self.schema is not None:
+            raise InputError(
+                "The aggregator has changed the job's schema. Which schemas fit would tell of "
+                "single rows, so a worker with epsilon takes only one. If this site agrees to the "
+                "change, start the worker again."
+            )
         self._train_data, self._valid_data = (self.policy.conform(d, schema) for d in self._given)
         _warn_if_unscaled(self._train_data, schema)
         hint = _hint_for(self._train_data, schema)
@@ -116,7 +122,7 @@ class LocalTrainer:
             self._local_state.start_from(self._carried())
             self._warn_of_unused(self._hyperparameters)
             if self.private:
-                self.private.prepare(backend, self._train_data)
+                self.private.prepare(backend, self._train_data, schema)
         if hint and any(0 in tensor.shape for tensor in layout.tensors):
             logger.warning("The model has an empty tensor. It was built%s.", hint)
         if local.names and not self._settings.state_dir:
@@ -163,9 +169,7 @@ class LocalTrainer:
         if request.context:
             inputs["context"] = request.context.hex()
         key = UpdateKey(request.job_id, request.round, base.digest, _digest_of(inputs))
-        trained = self._local_state.recall(key)
-        if trained is None or (self.private and not trained.result.privacy):
-            trained = self._train(key, request)
+        trained = self._local_state.recall(key) or self._train(key, request)
         self._local_state.save()
         if trained.update is None:
             return Update(trained.result, None)
@@ -203,7 +207,9 @@ class LocalTrainer:
             return TrainedRound(key, result, update, self._carried(), before)
 
         def train_plainly() -> Result:
-            returned = self.backend.train(self._train_data, self._valid_data, **offered)
+            # What train() reports of the validation rows would pass under the training rows' count.
+            valid_data = None if self.policy.is_too_small(self._valid_data) else self._valid_data
+            returned = self.backend.train(self._train_data, valid_data, **offered)
             return _result_of(self.backend, returned, self._train_data, "train")
 
         with contained("in train"):

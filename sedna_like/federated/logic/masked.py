@@ -45,6 +45,8 @@ class MaskedRound(TrainingRound):
         self._group_of: dict[str, _Group] = {}
         self._stranded: set[str] = set()
         """Those who have stated, but for whom the seals leave no group."""
+        self._refused: dict[str, set[str]] = {}
+        """For each worker that has failed in a group, all with whom it has been offered one."""
         self._steps = count(1)
 
     def take(self, name: str, content: bytes, sealed_to: Names, uploaded_bytes: int) -> None:
@@ -56,6 +58,12 @@ class MaskedRound(TrainingRound):
                 answers[name] = replace(answers[name], uploaded_bytes=uploaded_bytes)
             return
         self._statements[name] = content
+        # A site with min_peers refuses a group that is too small, but may take one with a newcomer.
+        for refuser, offered in self._refused.items():
+            if name not in offered:
+                offered.add(name)
+                self.responses.forgive(refuser)
+                self.newly_tasked.add(refuser)
         if sealed_to:
             self._seals[name] = sealed_to
 
@@ -155,6 +163,8 @@ class MaskedRound(TrainingRound):
             is_late = now >= group.deadline and not has_answered
             if is_late or name in responses.rejected or self._roster.absence(name, now):
                 dropouts.add(name)
+            if name in responses.rejected:
+                self._refused.setdefault(name, set()).update(group.names)
         if not dropouts:
             return
         groups = [group for group in self._groups if dropouts.isdisjoint(group.names)]

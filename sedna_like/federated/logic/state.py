@@ -26,6 +26,8 @@ from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packings
 
+WITHHELD = "withheld for site-level privacy"
+
 
 @dataclass(frozen=True)
 class JobStatus:
@@ -112,7 +114,7 @@ class JobState:
         self.on_change()
 
     def reject(self, name: str, task: Task, reason: str, *, retryable: bool = False) -> None:
-        self._round_of(task).responses.reject(name, reason, retryable=retryable)
+        self._round_of(task).responses.reject(name, self._public(reason), retryable=retryable)
         self.on_change()
 
     def note_transfer(self, name: str, until: float) -> None:
@@ -128,7 +130,7 @@ class JobState:
         farewell = self._admission.refusals.pop(name, farewell)
         self._roster.disconnect(name, now)
         if farewell is not None and name in self._roster.members:
-            self._remove(name, farewell)
+            self._remove(name, self._public(farewell))
         self.on_change()
 
     # Events from the aggregator.
@@ -162,6 +164,7 @@ class JobState:
                 self._newly_tasked |= evaluation.responses.unanswered()
                 return evaluation.close(now)
         if round and not holding_up:
+            self._newly_tasked |= round.newly_tasked  # A successor takes their tasks over.
             self._next, self._closing = round.successor(now), Phase.REDUCING
             self._roster.record()
             return round.close(now)
@@ -305,6 +308,10 @@ class JobState:
             waiting_for=missing,
             summary=shown.summary(missing) if shown else "A round is being stored.",
         )
+
+    def _public(self, reason: str) -> str:
+        """A site's error can quote its rows, and the status shows it to every other site."""
+        return WITHHELD if reason and self.settings.site_epsilon else reason
 
     def _open_rounds(self) -> list[Round]:
         """List them in the order in which a worker does their tasks."""

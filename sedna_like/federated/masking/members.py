@@ -50,6 +50,9 @@ class Membership:
 
     def sign(self, statement: pb.Statement) -> None:
         if own := self._credentials():
+            # The others would refuse the group, and it is they who would be left out.
+            if expired := own.expiry_error():
+                raise expired
             key: Any = load_pem_private_key(own.key_pem, None, unsafe_skip_rsa_key_validation=True)
             statement.signature = key.sign(_signed(statement), *_scheme_of(key.public_key()))
             statement.certificates = own.chain_pem
@@ -121,7 +124,7 @@ def _verifier(own: Credentials) -> verification.ClientVerifier:
     # The default policies are the public web's, which wants a host name in each certificate.
     anything = verification.ExtensionPolicy.permit_all()
     authority = anything.require_present(
-        x509.BasicConstraints, verification.Criticality.AGNOSTIC, None
+        x509.BasicConstraints, verification.Criticality.AGNOSTIC, _check_is_authority
     )
     return (
         verification.PolicyBuilder()
@@ -129,6 +132,11 @@ def _verifier(own: Credentials) -> verification.ClientVerifier:
         .extension_policies(ca_policy=authority, ee_policy=anything)
         .build_client_verifier()
     )
+
+
+def _check_is_authority(policy: object, issuer: object, constraints: x509.BasicConstraints) -> None:
+    if not constraints.ca:
+        raise ValueError("A site's certificate cannot vouch for another.")
 
 
 def _is_only_a_client(certificate: x509.Certificate) -> bool:
