@@ -16,7 +16,7 @@ import numpy as np
 from sedna_like.data import ImageFormat, Schema
 from sedna_like.data.frames import as_frames, picture_of, resized
 from sedna_like.errors import InputError, UnavailableError
-from sedna_like.incremental.labelling import Details, Example, as_npz, as_png
+from sedna_like.incremental.labelling import Example, ExampleDetails, as_npz, as_png
 from sedna_like.models.classes import Classes
 from sedna_like.settings.checks import check_count
 from sedna_like.storage.folder import FolderStore
@@ -108,7 +108,7 @@ class HardExamples:
             for x, output, guess, name in zip(
                 np.asarray(rows) if frames is None else frames, outputs, guesses, names, strict=True
             ):
-                details = Details(
+                details = ExampleDetails(
                     time=now, version=int(version), id=name, guess=guess, images=format
                 )
                 x = self._pixels(x, format) if format else x
@@ -204,7 +204,7 @@ class HardExamples:
         # Each is let go once it is read, since a device has little more memory than this takes.
         while stored:
             number, x, output, details = stored.pop()
-            known = msgspec.json.decode(details or b"{}", type=Details)
+            known = msgspec.json.decode(details or b"{}", type=ExampleDetails)
             yield number, Example(_loaded(x), _loaded(output), known)
 
     def _write_npz(self, target: Path) -> list[int]:

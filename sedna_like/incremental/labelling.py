@@ -18,7 +18,7 @@ UNSORTED = "unsorted"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Details:
+class ExampleDetails:
     """What is kept with an example. An earlier release kept none of it."""
 
     time: datetime | None = None
@@ -34,7 +34,7 @@ class Example(NamedTuple):
 
     x: Array
     output: Array
-    details: Details
+    details: ExampleDetails
 
 
 def as_npz(examples: list[Example]) -> bytes:

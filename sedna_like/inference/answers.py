@@ -1,6 +1,7 @@
 """A model's answer to each row of a file, with the name of its class."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,12 +14,11 @@ from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.live import version_number
 from sedna_like.inference.tables import as_array
 from sedna_like.models import Model
+from sedna_like.models.batches import BATCH_ROWS, in_batches
 from sedna_like.models.classes import Classes
 from sedna_like.models.model import read_rows
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
-
-BATCH_ROWS = 256
 
 
 class Answer(msgspec.Struct):
@@ -47,8 +47,8 @@ def answers_for(
         return []
     # A client sends what it is given in one round trip, and the server takes it in parts.
     size = BATCH_ROWS if isinstance(model, Model) or isinstance(rows, Images) else len(rows)
+    parts = in_batches(partial(_answered, model), rows, size)
     with blamed_on("The estimator", "in predict"):
-        parts = [_answered(model, rows[at : at + size]) for at in range(0, len(rows), size)]
         outputs, versions = map(np.concatenate, zip(*parts, strict=True))
     if len(outputs) != len(names):
         raise InputError(
@@ -67,8 +67,7 @@ def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array
     """Return the outputs, and the version that gave each."""
     if isinstance(model, Model):
         return model.predict(rows), np.full(len(rows), version_number(model))
-    prediction = model.ask(rows)
-    return prediction.output, prediction.version
+    return model._ask(rows)
 
 
 def _read(file: str, schema: Schema, reading: ReadingSettings) -> DataSource:

@@ -6,8 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from sedna_like.data import Schema
-from sedna_like.inference.joint import Prediction
-from sedna_like.inference.link import CloudLink
+from sedna_like.inference.link import Answers, CloudLink
 from sedna_like.inference.tables import as_array
 from sedna_like.settings.checks import check_seconds
 from sedna_like.transport.endpoints import Dialer
@@ -52,16 +51,14 @@ class InferenceClient:
         Raises `UnavailableError` if the server is away, slow or overloaded, and `InputError` if it
         refuses the rows or the certificate.
         """
-        return self.ask(batch).output
+        return self._ask(batch).output
 
-    def ask(self, batch: Any) -> Prediction:
-        """Like `predict`, but return the outputs with the version of the model that gave each."""
+    def _ask(self, batch: Any) -> Answers:
         rows = as_array(batch, self.schema)
-        output, version = np.empty(0), np.empty(0, np.int64)
-        if count := len(rows):
-            rows, head = self._link.prepared(rows, self.schema, self._timeout)
-            output, version = self._link.predict(rows, head, lambda: self._timeout)
-        return Prediction(output, np.full(count, "cloud"), np.zeros(count, bool), version)
+        if not len(rows):
+            return Answers(np.empty(0), np.empty(0, np.int64))
+        rows, head = self._link.prepared(rows, self.schema, self._timeout)
+        return self._link.predict(rows, head, lambda: self._timeout)
 
     def close(self) -> None:
         """Hang up. Calls that are under way fail."""

@@ -9,7 +9,7 @@ from sedna_like.data.images import in_pixel_range
 from sedna_like.inference.metrics import EdgeMetrics
 from sedna_like.models import Model
 from sedna_like.models.classes import Classes
-from sedna_like.models.profiles import input_drift, prediction_drift, thinned
+from sedna_like.models.profiles import input_drift, prediction_drift, sample_positions
 from sedna_like.weights.layout import Array
 
 RECENT_ROWS = 200
@@ -30,7 +30,7 @@ class DriftMonitor:
 
     def observe(self, rows: Array, outputs: Array) -> None:
         if self._profile:
-            self._rows.extend(thinned(rows[-RECENT_ROWS:]))
+            self._rows.extend(sample_positions(rows[-RECENT_ROWS:]))
         if self._counters:
             numbers = self.classes.numbers(outputs).tolist()
             self._numbers.extend(numbers)

@@ -15,7 +15,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, blamed_on, printable
 from sedna_like.inference.cache import ModelCache
 from sedna_like.inference.smoke_test import Trial, check_fit, first_trial
-from sedna_like.inference.sources import News, SharedModels, StoredModels
+from sedna_like.inference.sources import ResolvedVersion, SharedModels, StoredModels
 from sedna_like.models import Model, ModelVersion
 from sedna_like.models.formats import load_model
 from sedna_like.models.model import as_model
@@ -95,7 +95,7 @@ class LiveModel:
         self._recipe = estimator
         self._cache = None if cache_dir is None else ModelCache(cache_dir, self._reference)
         self._trial: Trial | None = None
-        self._refused: tuple[News, float, str] | None = None
+        self._refused: tuple[ResolvedVersion, float, str] | None = None
         """What was refused, when, and why."""
         self._uncached: tuple[ModelVersion, bytes] | None = None
         self._complaint = ""
@@ -183,7 +183,7 @@ class LiveModel:
             self._cache.write(*self._uncached)
         self._uncached = None
 
-    def _look_up(self, serving: int) -> News:
+    def _look_up(self, serving: int) -> ResolvedVersion:
         refusal = self._refused[2] if self._refused else ""
         device = pb.Device(
             name=self._own_name, model=self._reference.name, version=serving, refusal=refusal
@@ -197,21 +197,21 @@ class LiveModel:
                 self._look_up(self.version.number)
 
     def _update(self) -> None:
-        news = self._look_up(self.version.number)
+        resolved = self._look_up(self.version.number)
         if self._refused:
             refused, refused_at, _ = self._refused
-            if news == refused and time.monotonic() < refused_at + REFUSAL_SECONDS:
+            if resolved == refused and time.monotonic() < refused_at + REFUSAL_SECONDS:
                 return
-        elif news.version == self.version:
+        elif resolved.version == self.version:
             return
         self._refused = None
         try:
-            if news.version != self.version:
+            if resolved.version != self.version:
                 # The callers of a version that was rolled back are no standard to judge by.
-                self._adopt(news.version, None if news.is_rollback else self.schema)
+                self._adopt(resolved.version, None if resolved.is_rollback else self.schema)
         except SednaLikeError as error:
             if not isinstance(error, UnavailableError):
-                self._refused = news, time.monotonic(), printable(str(error), 300)
+                self._refused = resolved, time.monotonic(), printable(str(error), 300)
                 self._report()
             raise
         self._report()

@@ -22,7 +22,7 @@ from sedna_like.inference.predictor import Predictor
 from sedna_like.inference.tensors import (
     MAX_JSON_BYTES,
     OUTPUT,
-    Question,
+    InferRequest,
     description_of,
     read_request,
     write_response,
@@ -134,17 +134,17 @@ class RestService:
     async def _infer(self, request: web.Request) -> web.Response:
         _named(self._predictor.model, request)
         with self._predictor.counted():
-            question = await self._receive(request)
-            output, model = await self._predictor.batcher.submit(question.rows)
-            head = _named(model, request) | ({} if question.id is None else {"id": question.id})
+            parsed = await self._receive(request)
+            output, model = await self._predictor.batcher.submit(parsed.rows)
+            head = _named(model, request) | ({} if parsed.id is None else {"id": parsed.id})
             json, binary = await self._converted(
-                output.nbytes > PIECE_BYTES, write_response, head, output, question.wants_binary
+                output.nbytes > PIECE_BYTES, write_response, head, output, parsed.wants_binary
             )
-        if not question.wants_binary:
+        if not parsed.wants_binary:
             return web.Response(body=json, content_type="application/json")
         return web.Response(body=json + binary, headers={_JSON_SIZE: str(len(json))})
 
-    async def _receive(self, request: web.Request) -> Question:
+    async def _receive(self, request: web.Request) -> InferRequest:
         given = request.headers.get(_JSON_SIZE, "")
         if given and not (given.isdecimal() and len(given) < 20):
             raise InputError(f"{_JSON_SIZE} is {printable(given, 20)}. Give a number of bytes.")

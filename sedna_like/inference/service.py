@@ -151,10 +151,12 @@ class InferenceService:
     async def _resolve(self, request: pb.ResolveRequest, call: Call) -> pb.ResolveReply:
         async with self._sharing(request.reference, call) as store:
             self._note(request, call)
-            news = await in_background(look_up, store, request.reference, request.device.version)
-        record = encode(news.version)
+            resolved = await in_background(
+                look_up, store, request.reference, request.device.version
+            )
+        record = encode(resolved.version)
         record = b"" if digest_of(record) == request.known_record else record
-        return pb.ResolveReply(record=record, rolled_back=news.is_rollback)
+        return pb.ResolveReply(record=record, rolled_back=resolved.is_rollback)
 
     async def _fetch(self, request: pb.FetchModelRequest, call: Call) -> None:
         async with self._sharing(request.reference, call) as store:

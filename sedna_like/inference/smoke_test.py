@@ -8,7 +8,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError, printable
 from sedna_like.models import Model
 from sedna_like.models.model import declared_input
-from sedna_like.weights.layout import Array
+from sedna_like.weights.layout import Array, is_finite
 
 _REMEDY = "Roll the alias back, and publish a model for another task under another name."
 
@@ -50,9 +50,5 @@ def check_fit(model: Model, schema: Schema, trial: Trial | None) -> None:
             f"{refused}: its outputs have the shape {output.shape[1:]}, not "
             f"{trial.output.shape[1:]}. {_REMEDY}"
         )
-    if _is_finite(trial.output) and not _is_finite(output):
+    if is_finite(trial.output) and not is_finite(output):
         raise InputError(f"{refused}: its outputs are not finite. Roll the alias back.")
-
-
-def _is_finite(output: Array) -> bool:
-    return output.dtype.kind != "f" or bool(np.isfinite(output).all())

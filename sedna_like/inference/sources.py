@@ -25,7 +25,7 @@ _ERRORS: Errors = {
 }
 
 
-class News(NamedTuple):
+class ResolvedVersion(NamedTuple):
     """The version that a reference names now."""
 
     version: ModelVersion
@@ -33,13 +33,13 @@ class News(NamedTuple):
     """The version that the device serves has been rolled back, however long ago."""
 
 
-def look_up(store: ModelStore, reference: str, serving: int) -> News:
+def look_up(store: ModelStore, reference: str, serving: int) -> ResolvedVersion:
     """Resolve a reference for a device that serves this version, or 0 for none."""
     version, parsed = store.resolve(reference), Reference.parse(reference)
     if parsed.is_alias and serving not in (0, version.number):
         with suppress(DamagedError):
-            return News(version, serving not in Alias(store._store, *parsed).standing())
-    return News(version, False)
+            return ResolvedVersion(version, serving not in Alias(store._store, *parsed).standing())
+    return ResolvedVersion(version, False)
 
 
 class StoredModels:
@@ -48,7 +48,7 @@ class StoredModels:
     def __init__(self, location: str | Path) -> None:
         self._store = ModelStore(location)
 
-    def look_up(self, reference: str, device: pb.Device) -> News:
+    def look_up(self, reference: str, device: pb.Device) -> ResolvedVersion:
         return look_up(self._store, reference, device.version)
 
     def read(self, version: ModelVersion) -> bytes:
@@ -72,7 +72,7 @@ class SharedModels:
         self._record = b""
         self._download: Download | None = None
 
-    def look_up(self, reference: str, device: pb.Device) -> News:
+    def look_up(self, reference: str, device: pb.Device) -> ResolvedVersion:
         known = digest_of(self._record) if self._record else ""
         request = pb.ResolveRequest(reference=reference, device=device, known_record=known)
         try:
@@ -82,7 +82,7 @@ class SharedModels:
             raise
         self._record = reply.record or self._record
         version = decode(self._record, ModelVersion, f"The cloud's record of {reference}")
-        return News(version, reply.rolled_back)
+        return ResolvedVersion(version, reply.rolled_back)
 
     def read(self, version: ModelVersion) -> bytes:
         if self._download is None or self._download.digest != version.digest:

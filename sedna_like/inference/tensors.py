@@ -73,7 +73,7 @@ class _Request:
 
 
 @dataclass(frozen=True)
-class Question:
+class InferRequest:
     """A request as the model takes it."""
 
     rows: Array
@@ -81,7 +81,7 @@ class Question:
     wants_binary: bool
 
 
-def read_request(body: memoryview, json_size: int, schema: Schema) -> Question:
+def read_request(body: memoryview, json_size: int, schema: Schema) -> InferRequest:
     """Read a body that has `json_size` bytes of JSON, and then its binary tensors."""
     try:
         request = msgspec.json.decode(body[:json_size], type=_Request)
@@ -111,7 +111,7 @@ def read_request(body: memoryview, json_size: int, schema: Schema) -> Question:
                 "Check its shape, datatype and data."
             ) from error
         binary = binary[size or 0 :]
-    return Question(_rows(tensors, schema), request.id, wants_binary)
+    return InferRequest(_rows(tensors, schema), request.id, wants_binary)
 
 
 def write_response(head: dict[str, Any], output: Array, as_binary: bool) -> tuple[bytes, bytes]:

@@ -8,11 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sedna_like.data import Schema
-from sedna_like.errors import blamed_on
+from sedna_like.models.batches import in_batches
 from sedna_like.weights.layout import Array
 
 _MADE_UP_ROWS = 32
-_BATCH_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -69,9 +68,7 @@ def classified(
     predict: Callable[[Array], Any], schema: Schema, inputs: Array
 ) -> tuple[Classes, NDArray[np.intp]]:
     """Run an estimator on inputs as it takes them. Return its classes, and that of each row."""
-    with blamed_on("The estimator", "in predict"):
-        starts = range(0, len(inputs), _BATCH_ROWS)
-        parts = [predict(inputs[at : at + _BATCH_ROWS].copy()) for at in starts]
+    parts = in_batches(predict, inputs)
     if _are_several(parts[0]) or np.shape(parts[0][:1]) == ():
         return Classes(()), np.full(len(inputs), -1)
     outputs = np.concatenate(parts)

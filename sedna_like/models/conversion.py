@@ -31,7 +31,7 @@ _REMEDY = "Give typical rows as --data, another --format or --quantize, or a wid
 
 
 @dataclass(frozen=True)
-class Source:
+class ExportSource:
     """The model to export, with what is known of its origin."""
 
     model: Model
@@ -44,7 +44,7 @@ class Source:
 
 
 def converted(
-    source: Source, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
+    source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
 ) -> tuple[Artifact, float]:
     """Return the export and its difference from the estimator.
 
@@ -60,12 +60,12 @@ def converted(
     return artifact, check_agreement(source.model.backend, exported, source.rows, limit, _REMEDY)
 
 
-def module_of(source: Source) -> Any:
+def module_of(source: ExportSource) -> Any:
     module = getattr(source.model.estimator, "model", None)
     return module if is_torch_module(module) else None
 
 
-def _from_torch(source: Source, tolerance: float | None) -> tuple[Artifact, float]:
+def _from_torch(source: ExportSource, tolerance: float | None) -> tuple[Artifact, float]:
     model, module = source.model, module_of(source)
     if module is None:
         raise InputError(
@@ -83,7 +83,7 @@ def _from_torch(source: Source, tolerance: float | None) -> tuple[Artifact, floa
 
 
 def _from_keras(
-    source: Source, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
+    source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
 ) -> tuple[Artifact, float]:
     model, rows, formats = source.model, source.rows, formats_in_use()
     network = formats.keras_model_of(model.estimator) if formats else None
@@ -121,7 +121,7 @@ def _from_keras(
         )
 
 
-def _check_is_all_in(network: Any, source: Source, tolerance: float) -> None:
+def _check_is_all_in(network: Any, source: ExportSource, tolerance: float) -> None:
     if not source.model.backend._adapter.own("predict"):
         return
     bare = built(network, source.model.schema)
@@ -148,7 +148,7 @@ def _written(
         return Artifact(format, zipped(Path(folder)), schema)
 
 
-def _needing_estimator(artifact: Artifact, source: Source, raw_rows: bool) -> Artifact:
+def _needing_estimator(artifact: Artifact, source: ExportSource, raw_rows: bool) -> Artifact:
     """A .keras file holds no code, such as that of a subclass or a Lambda layer."""
     name = name_of(source.model.estimator)
     problem = f"The model has code of its own, so its .keras file runs only with {name}"

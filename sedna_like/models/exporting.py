@@ -13,7 +13,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.models import files
 from sedna_like.models.comparison import check_keeps_classes, sample_rows, trial_rows
-from sedna_like.models.conversion import TITLE, Source, converted, module_of
+from sedna_like.models.conversion import TITLE, ExportSource, converted, module_of
 from sedna_like.models.formats import (
     PREDICTION_FORMATS,
     RAW_ROW_FORMATS,
@@ -23,7 +23,7 @@ from sedna_like.models.formats import (
 )
 from sedna_like.models.gate import Gate
 from sedna_like.models.labelled import gather, joined
-from sedna_like.models.model import Model, built
+from sedna_like.models.model import Model
 from sedna_like.models.profiles import Profile, profile_of
 from sedna_like.models.records import ModelVersion, check_alias
 from sedna_like.models.rounds import StoredRound
@@ -138,7 +138,7 @@ class _Judged:
     """An export as it comes back from its bytes, with the user's data."""
 
     def __init__(
-        self, source: Source, artifact: Artifact, data: Any, reading: Mapping[str, Any]
+        self, source: ExportSource, artifact: Artifact, data: Any, reading: Mapping[str, Any]
     ) -> None:
         estimator = source.estimator if artifact.estimator else None
         self._export = Model(load_backend(artifact, estimator, TITLE), artifact.schema)
@@ -200,7 +200,7 @@ def _sample(data: Any, reading: Mapping[str, Any], backend: BackendBase, schema:
     return rows
 
 
-def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler) -> Source:
+def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler) -> ExportSource:
     version = store.resolve(reference)
     if version.format in PREDICTION_FORMATS:
         raise InputError(
@@ -209,7 +209,7 @@ def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler)
         )
     model = store.get(version, estimator=estimator)
     rows, origin = sample(model.backend, model.schema), {"model": str(version)}
-    return Source(model, estimator or model.estimator, rows, version.metrics, origin)
+    return ExportSource(model, estimator or model.estimator, rows, version.metrics, origin)
 
 
 def _round_of(
@@ -218,12 +218,10 @@ def _round_of(
     job: str,
     round: int | Literal["best"] | None,
     sample: _Sampler,
-) -> Source:
-    if estimator is None:
-        raise InputError("A round holds only weights. Give the job's --estimator.")
+) -> ExportSource:
     stored = StoredRound(store, job, round)
-    backend, manifest = built(estimator, stored.schema), stored.manifest
+    backend, manifest = stored.build(estimator), stored.manifest
     rows = sample(backend, stored.schema)
     model = Model(stored.backend(backend, rows), stored.schema)
     origin = {"job": job, "round": manifest.round, "job_id": manifest.job_id}
-    return Source(model, estimator, rows, stored.metrics, origin)
+    return ExportSource(model, estimator, rows, stored.metrics, origin)

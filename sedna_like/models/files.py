@@ -43,6 +43,13 @@ class FileRecord:
     estimator: str | None
     schema: Schema
 
+    def check_describes(self, file: str | Path, content: bytes | memoryview) -> None:
+        if self.digest not in (None, digest_of(content)):
+            raise InputError(
+                f"{file}.json describes another file than {file}, so its classes and scaling may "
+                "be wrong. Remove it, or put back the file that it came with."
+            )
+
 
 def read(source: str | Path, schema: Schema | None) -> Artifact:
     """Read a model's file. Unless a `schema` is given, it is that of the record beside the file."""
@@ -52,11 +59,8 @@ def read(source: str | Path, schema: Schema | None) -> Artifact:
         content = zipped(path) if path.is_dir() and any(path.iterdir()) else path.read_bytes()
         if beside.is_file():
             record = decode(beside.read_bytes(), FileRecord, str(beside))
-    if record and record.digest not in (None, digest_of(content)):
-        raise InputError(
-            f"{beside} describes another file than {path}, so its classes and scaling may be "
-            "wrong. Remove it, or put back the file that it came with."
-        )
+    if record:
+        record.check_describes(path, content)
     format = "saved_model" if (path / "saved_model.pb").is_file() else format_named_by(path)
     format = (record and record.format) or format
     if format is None or not content:

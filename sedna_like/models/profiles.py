@@ -37,7 +37,7 @@ def profile_of(predict: Callable[[Array], Any], schema: Schema, inputs: Any) -> 
     """Describe typical inputs, as the estimator takes them, and the classes that it gives them."""
     if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "biuf" or not inputs.size:
         return None
-    features = _features(thinned(inputs))
+    features = _features(sample_positions(inputs))
     features = features[np.isfinite(features).all(axis=1)]
     if len(features) < 2:
         return None
@@ -49,7 +49,7 @@ def profile_of(predict: Callable[[Array], Any], schema: Schema, inputs: Any) -> 
     )
 
 
-def thinned(rows: Array) -> Array:
+def sample_positions(rows: Array) -> Array:
     """Return a copy of as much of each row as a profile looks at."""
     if rows.ndim < 3:
         return rows.copy()
@@ -58,7 +58,10 @@ def thinned(rows: Array) -> Array:
 
 
 def input_drift(profile: Profile, inputs: Array) -> float:
-    """Return the largest shift of a feature's mean in `thinned` rows, in standard deviations."""
+    """Return the largest shift of a feature's mean, in standard deviations.
+
+    The inputs are as `sample_positions` returns them.
+    """
     features, mean = _features(inputs), np.array(profile.mean)
     if features.shape[1:] != mean.shape:
         return np.nan

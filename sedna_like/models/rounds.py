@@ -29,11 +29,15 @@ class StoredRound:
         evaluation = readable_evaluation(round_store, self.manifest)
         self.metrics = evaluation.metrics if evaluation else {}
 
-    def backend(self, estimator: Any, rows: Any = None) -> BackendBase:
-        """Build the estimator, and give it the weights. `rows` are inputs as it takes them."""
+    def build(self, estimator: Any) -> BackendBase:
+        """Build the estimator for the round's schema."""
         if estimator is None:
             raise InputError("A round holds only weights. Give the job's --estimator.")
-        backend = built(estimator, self.schema)
+        return built(estimator, self.schema)
+
+    def backend(self, estimator: Any, rows: Any = None) -> BackendBase:
+        """Build the estimator, and give it the weights. `rows` are inputs as it takes them."""
+        backend = self.build(estimator)
         if rows is not None and backend._adapter.find("predict"):
             # A model that declares no input gets its weights from the first rows that it sees.
             with blamed_on("The estimator", "in predict"):

@@ -11,7 +11,7 @@ from sedna_like.data.schema.encoding import differing_parts, stored_schema
 from sedna_like.errors import InputError
 from sedna_like.models.files import FileRecord
 from sedna_like.models.formats import FOLDER_FORMATS
-from sedna_like.models.records import ModelVersion, digest_of
+from sedna_like.models.records import ModelVersion
 from sedna_like.models.store import ModelStore
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.locations import split_location
@@ -50,11 +50,8 @@ def schema_of(model: object) -> Schema:
         return Schema()
     record = decode(beside.tobytes(), FileRecord, store.url(f"{name}.json"))
     content = store.read(name) if record.digest and record.format not in FOLDER_FORMATS else None
-    if content is not None and digest_of(content.data) != record.digest:
-        raise InputError(
-            f"{model}.json describes another file than {model}, so its classes and scaling may be "
-            "wrong. Remove it, or put back the file that it came with."
-        )
+    if content is not None:
+        record.check_describes(model, content.data)
     return record.schema
 
 

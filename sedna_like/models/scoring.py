@@ -8,9 +8,8 @@ from sedna_like.backend.metrics import read_result
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_classes
+from sedna_like.models.batches import in_batches
 from sedna_like.weights.layout import Array
-
-BATCH_ROWS = 256
 
 
 def score(
@@ -70,9 +69,7 @@ def _outputs(backend: BackendBase, data: DataSource) -> Array | None:
     """Return the outputs, if they are one array of numbers with a row for each label."""
     if not backend._adapter.find("predict"):
         return None
-    with blamed_on("The estimator", "in predict"):
-        starts = range(0, len(data), BATCH_ROWS)
-        batches = [backend.predict(data.x[at : at + BATCH_ROWS]) for at in starts]
+    batches = in_batches(backend.predict, data.x)
     try:
         outputs: Array = np.concatenate(batches)
     except ValueError:

@@ -37,7 +37,7 @@ def test_each_row_carries_the_version_that_answered_it(serve, opened, publish, f
     options = {"miner": lambda _: [False, True], "timeout": 60}
     edge = opened(JointInference(follow(models=tmp_path), cloud=address, **options))
     assert edge.predict(np.zeros((2, 1))).version.tolist() == [1, 3]
-    assert opened(InferenceClient(address)).ask([[0]]).version.tolist() == [3]
+    assert opened(InferenceClient(address))._ask([[0]]).version.tolist() == [3]
     assert JointInference(Constant(1, 0)).predict([[0]]).version.tolist() == [0]
 
 

@@ -206,6 +206,7 @@ def test_the_commands(store, tmp_path, monkeypatch, capsys):
     assert run(["models", "list", "m", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
     assert [row["aliases"] for row in listed] == [["production"], ["canary"]]
+    assert "profile" not in listed[0]
     assert run(["models", "promote", "m@3"]) == 2
 
 

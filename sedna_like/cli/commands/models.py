@@ -22,7 +22,7 @@ def list_versions(
 
     Args:
         name: The model's name.
-        json: Print JSON, with each version's whole record.
+        json: Print JSON, with each version's record.
     """
     from sedna_like.models import ModelStore
 
@@ -33,6 +33,7 @@ def list_versions(
         for version in store.versions(each):
             held = [alias for alias, number in aliases.items() if number == version.number]
             rows.append({**vars(version), "aliases": held})
+            del rows[-1]["profile"]
     if json:
         print_json(rows)
         return
