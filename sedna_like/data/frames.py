@@ -4,13 +4,14 @@ uint8 and uint16 run from black at 0 to white at their largest value, as in a fi
 are taken to be in the model's pixel range already.
 """
 
+from copy import copy
 from os import PathLike
 from typing import Any
 
 import numpy as np
 
 from sedna_like.data.extras import require
-from sedna_like.data.images import ImageFormat, at_size, decoded, in_pixel_range
+from sedna_like.data.images import ImageFormat, at_size, decoded, in_pixel_range, upright
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
 from sedna_like.weights.layout import Array
@@ -64,6 +65,17 @@ def resized(frames: Array, format: ImageFormat) -> Array:
     return np.concatenate([converted(row[np.newaxis], format) for row in rows])
 
 
+def detached(frames: Array) -> Array:
+    """Replace the files, images and buffers in an array of objects with copies of them."""
+    if frames.dtype != object:
+        return frames
+    copies = (
+        files.read(str(frame)) if isinstance(frame, str | PathLike) else copy(frame)
+        for frame in frames
+    )
+    return np.fromiter(copies, object, len(frames))
+
+
 def _resized_frame(frame: Any, format: ImageFormat) -> Array:
     if isinstance(frame, np.ndarray) and _fits(frame.shape, frame, format):
         return frame
@@ -72,7 +84,7 @@ def _resized_frame(frame: Any, format: ImageFormat) -> Array:
 
 
 def picture_of(frame: Any, format: ImageFormat) -> Any:
-    """Return one frame as Pillow's image, at its own size."""
+    """Return one frame as Pillow's image, upright and at its own size."""
     if isinstance(frame, bytes):
         return decoded(frame, "an image's bytes")
     if isinstance(frame, str | PathLike):
@@ -80,7 +92,12 @@ def picture_of(frame: Any, format: ImageFormat) -> Any:
     if _is_picture(frame):
         if frame.mode in ("I", "F"):
             raise InputError("An image's 32-bit pixels have no fixed range. Give it as an array.")
-        return frame
+        try:
+            return upright(frame)
+        except Exception as error:  # A damaged file raises whatever its decoder happens to.
+            raise InputError(
+                f"Cannot read an image: {error}. Give one that is open and whole."
+            ) from error
     pixels = np.asarray(frame)
     pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
     is_image = pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,), (4,)) and pixels.size

@@ -117,7 +117,7 @@ def decoded(content: bytes, title: str) -> Any:
             image = image.convert("I;16")
         if image.mode in ("I", "F"):
             raise ValueError("its 32-bit pixels have no fixed range")
-        return _upright(image)
+        return upright(image)
     except pillow.DecompressionBombError:
         raise InputError(
             f"{printable(title)} has more than {MAX_PIXELS:,} pixels. Scale it down."
@@ -149,7 +149,7 @@ def in_pixel_range(pixels: Array, white: int, format: ImageFormat) -> Array:
     return scaled.astype(np.float32)
 
 
-def _upright(image: Any) -> Any:
+def upright(image: Any) -> Any:
     # Not by ImageOps.exif_transpose, which writes all tags out again, and fails on a damaged one.
     image.load()  # This turns a TIFF, and removes its tag.
     turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG))

@@ -87,6 +87,7 @@ class HardExamples:
         ids: Any = None,
         version: int = 0,
         schema: Schema | None = None,
+        _is_logit: bool = False,
     ) -> None:
         """Keep `rows`, with their outputs and the time. This suits `JointInference`'s `on_hard`.
 
@@ -102,7 +103,9 @@ class HardExamples:
         format = None if frames is None else schema.images
         try:
             outputs = np.asarray(outputs)
-            guesses = [(*schema.classes, "")[n] for n in Classes(schema.classes).numbers(outputs)]
+            # Only the edge, which has the model, can tell whether a single 0.3 is a logit.
+            numbers = Classes(schema.classes, _is_logit).numbers(outputs)
+            guesses = [(*schema.classes, "")[number] for number in numbers]
             names = [""] * len(outputs) if ids is None else map(str, ids)
             examples = []
             for x, output, guess, name in zip(

@@ -11,6 +11,7 @@ from sedna_like.inference.batching import OverloadError
 from sedna_like.inference.connection import LateError
 from sedna_like.inference.link import Answers, CloudLink
 from sedna_like.inference.messages import RefusedError, fingerprints
+from sedna_like.inference.tables import are_frames
 from sedna_like.retry import Backoff
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import in_background, run_blocking
@@ -59,7 +60,10 @@ class CloudModel:
     After one call has failed, none is made until a probe in the background has got through.
     """
 
-    def __init__(self, dialer: Dialer, timeout: float) -> None:
+    def __init__(
+        self, dialer: Dialer, timeout: float, while_down: str = "The edge answers alone."
+    ) -> None:
+        self._while_down = while_down
         self._patience = max(PROBE_SECONDS, PROBE_ROUND_TRIPS * timeout)
         self._link = CloudLink(dialer, self._patience)
         self._connection = self._link.connection
@@ -86,7 +90,12 @@ class CloudModel:
             return None
         deadline, size = time.monotonic() + self._timeout, 0
         try:
+            if are_frames(rows, schema):
+                self._link.schema(self._timeout)
+            # Asking for the cloud's image size counts against the timeout. Resizing does not.
+            began = time.monotonic()
             rows, head = self._link.prepared(rows, schema, self._timeout)
+            deadline += time.monotonic() - began
             head.MergeFrom(pb.PredictRequest(device=device))
             rows = self._within_budget(rows)
             size = rows.nbytes
@@ -133,7 +142,7 @@ class CloudModel:
 
     async def _recover(self, error: SednaLikeError) -> None:
         while True:
-            await self._backoff.wait(UnavailableError(f"{error} The edge answers alone."))
+            await self._backoff.wait(UnavailableError(f"{error} {self._while_down}"))
             if isinstance(error, InputError):
                 await asyncio.sleep(REFUSED_PROBE_SECONDS)
             else:

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sedna_like.data.frames import resized
+from sedna_like.data.frames import detached, resized
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference.audit import Audit
 from sedna_like.inference.cloud import CloudModel
@@ -114,7 +114,7 @@ class JointInference:
         self._details = _details_taken_by(on_hard) if on_hard else set()
         self._name = device_name(self._edge, tls_dir)
         self._monitor: DriftMonitor | None = None
-        self._needs_classes = bool(audit or metrics_listen)
+        self._needs_classes = bool(audit or metrics_listen or "_is_logit" in self._details)
         self._warned_at: dict[str, float] = {}
         self._metrics = metrics = EdgeMetrics()
         metrics.cloud_up.set_function(lambda: bool(remote and remote.is_up))
@@ -127,11 +127,11 @@ class JointInference:
         self._open = ExitStack()
         expiry = dialer.certificate_expires_at if dialer else None
         self._open.enter_context(serving_metrics(metrics.registry, metrics_listen, expiry))
-        if remote:
-            self._open.callback(remote.close)
         self._audit = Audit(audit, metrics) if audit else None
-        if self._audit:
-            self._open.callback(self._audit.close)
+        # With a connection and a breaker of its own, a slow audit costs the hard rows nothing.
+        self._auditor = CloudModel(dialer, timeout, "Audits pause.") if dialer and audit else None
+        for each in filter(None, (remote, self._auditor, self._audit)):
+            self._open.callback(each.close)
 
     @property
     def drift(self) -> float:
@@ -165,13 +165,15 @@ class JointInference:
         hard = self._mined(output, len(rows))
         classes = self._observe(model, own, output)
         if self._audit and classes.names and len(chosen := self._audit.choose(hard)):
-            self._audit.submit(partial(self._agrees, model, classes, rows[chosen], output[chosen]))
+            with suppress(InputError):  # A file that is gone already is not audited.
+                kept = detached(rows[chosen]) if are_frames(rows, schema) else rows[chosen]
+                self._audit.submit(partial(self._agrees, model, classes, kept, output[chosen]))
         version = np.array([version_number(model)]).repeat(len(rows))
         result = Prediction(output, _SOURCES[:1].repeat(len(rows)), hard, version)
         if count := int(np.count_nonzero(hard)):
             self._metrics.hard_rows.inc(count)
             result = self._with_the_clouds(result, model, rows[hard])
-            self._report(rows[hard], result, model, ids)
+            self._report(rows[hard], result, model, classes, ids)
         else:
             self._metrics.edge_rows.inc(len(rows))
         return result
@@ -214,7 +216,7 @@ class JointInference:
 
     def _with_the_clouds(self, own: Prediction, model: Model, hard_rows: Array) -> Prediction:
         output, places = own.output, own.hard.nonzero()[0]
-        usable, answers = self._ask_cloud(model, hard_rows, output[places])
+        usable, answers = self._ask(self._cloud, model, hard_rows, output[places])
         places = places[usable]
         if len(places):
             output = output.astype(np.result_type(output, answers.output))
@@ -225,17 +227,19 @@ class JointInference:
         return Prediction(output, own.source, own.hard, own.version)
 
     def _agrees(self, model: Model, classes: Classes, rows: Array, own: Array) -> NDArray[np.bool_]:
-        usable, answers = self._ask_cloud(model, rows, own)
+        usable, answers = self._ask(self._auditor, model, rows, own)
         if not len(usable):
             return np.empty(0, bool)
         return np.array(classes.numbers(own[usable]) == classes.numbers(answers.output), bool)
 
-    def _ask_cloud(self, model: Model, rows: Array, own: Array) -> tuple[Array, Answers]:
+    def _ask(
+        self, cloud: CloudModel | None, model: Model, rows: Array, own: Array
+    ) -> tuple[Array, Answers]:
         """Return the positions of the rows for which the cloud has a usable answer, and those."""
         stored = model.version.name if model.version else ""
         device = pb.Device(name=self._name, model=stored, version=version_number(model))
         try:
-            if self._cloud and (answers := self._cloud.predict(rows, model.schema, device)):
+            if cloud and (answers := cloud.predict(rows, model.schema, device)):
                 output, version = answers
                 _check_alike(output, own[: len(output)])
                 usable = _finite_rows(output).nonzero()[0]
@@ -246,7 +250,9 @@ class JointInference:
             self._warn("cloud", f"{error} The edge's answer stands.")
         return np.empty(0, np.intp), Answers(own[:0], np.empty(0, np.int64))
 
-    def _report(self, rows: Array, result: Prediction, model: Model, ids: Any) -> None:
+    def _report(
+        self, rows: Array, result: Prediction, model: Model, classes: Classes, ids: Any
+    ) -> None:
         """A full disk is no reason to withhold an answer."""
         if self._on_hard is None:
             return
@@ -254,6 +260,7 @@ class JointInference:
             "ids": None if ids is None else np.asarray(ids, object)[result.hard],
             "version": version_number(model),
             "schema": model.schema,
+            "_is_logit": classes.is_logit,
         }
         try:
             wanted = {name: details[name] for name in details.keys() & self._details}

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sedna_like.data import Schema
 from sedna_like.data.frames import converted, resized
-from sedna_like.errors import printable
+from sedna_like.errors import InputError, printable
 from sedna_like.inference.batching import MAX_CALL_ROWS, OverloadError
 from sedna_like.inference.connection import Code, Connection, Errors, UnknownMethodError
 from sedna_like.inference.messages import (
@@ -73,7 +73,10 @@ class CloudLink:
         if schema.images and are_frames(rows, schema):
             cloud, converts_images = self._described(timeout)
             format = cloud.images or schema.images
-            rows = resized(rows, replace(schema.images, shape=format.shape))
+            try:
+                rows = resized(rows, replace(schema.images, shape=format.shape))
+            except InputError as error:  # Such as a file that is gone. The cloud is not at fault.
+                raise RefusedError(str(error)) from error
             if rows.dtype == np.uint8:
                 head.pixel_range = 0
                 rows = rows if cloud.images and converts_images else converted(rows, format)

@@ -4,6 +4,7 @@ import logging
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +15,7 @@ from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, blamed_on, printable
 from sedna_like.inference.cache import ModelCache
-from sedna_like.inference.smoke_test import Trial, check_fit, first_trial
+from sedna_like.inference.smoke_test import Trial, check_fit, check_schema, check_sound, first_trial
 from sedna_like.inference.sources import ResolvedVersion, SharedModels, StoredModels
 from sedna_like.models import Model, ModelVersion
 from sedna_like.models.formats import load_model
@@ -32,8 +33,10 @@ logger = logging.getLogger(__name__)
 START_SECONDS = 3.0
 """How long a start with a cached model waits for news of a later one."""
 REFUSAL_SECONDS = 600.0
-"""How long a refused version is left alone. A thin link must not carry it at every poll, but the
-cause may pass: a file is restored, a key renewed, memory freed."""
+"""How long a refused version is left alone. It must not be loaded at every poll, but the cause
+may pass: a file is restored, a key renewed, memory freed."""
+
+_Check = Callable[[Model, Trial], None]
 
 
 class LiveModel:
@@ -97,6 +100,8 @@ class LiveModel:
         self._trial: Trial | None = None
         self._refused: tuple[ResolvedVersion, float, str] | None = None
         """What was refused, when, and why."""
+        self._fetched: tuple[ModelVersion, bytes] | None = None
+        """What does not serve yet. It is kept, so that a thin link carries it only once."""
         self._uncached: tuple[ModelVersion, bytes] | None = None
         self._complaint = ""
         self._refreshing = threading.Lock()
@@ -206,9 +211,15 @@ class LiveModel:
             return
         self._refused = None
         try:
-            if resolved.version != self.version:
+            if resolved.version == self.version:
+                self._fetched = None
+            elif not resolved.is_rollback:
+                check_schema(resolved.version, self.schema)
+                self._adopt(resolved.version, check_fit)
+            else:
                 # The callers of a version that was rolled back are no standard to judge by.
-                self._adopt(resolved.version, None if resolved.is_rollback else self.schema)
+                is_later = resolved.version.number > self.version.number
+                self._adopt(resolved.version, check_sound if is_later else None)
         except SednaLikeError as error:
             if not isinstance(error, UnavailableError):
                 self._refused = resolved, time.monotonic(), printable(str(error), 300)
@@ -216,17 +227,18 @@ class LiveModel:
             raise
         self._report()
 
-    def _adopt(self, version: ModelVersion, to_fit: Schema | None) -> None:
-        content = self._source.read(version)
-        self._model = self._tried(version, content, to_fit)
-        self._uncached = version, content
+    def _adopt(self, version: ModelVersion, check: _Check | None) -> None:
+        if self._fetched is None or self._fetched[0] != version:
+            self._fetched = version, self._source.read(version)
+        self._model = self._tried(*self._fetched, check)
+        self._uncached, self._fetched = self._fetched, None
 
-    def _tried(self, version: ModelVersion, content: bytes, to_fit: Schema | None) -> Model:
+    def _tried(self, version: ModelVersion, content: bytes, check: _Check | None) -> Model:
         with blamed_on("The estimator", f"when {version} was tried"):
             model = load_model(version, content, self._recipe)
-            if to_fit is not None:
-                check_fit(model, to_fit, self._trial)
-            if to_fit is None or self._trial is None:
+            if check and self._trial:
+                check(model, self._trial)
+            if check is not check_fit or self._trial is None:
                 self._trial = first_trial(model)
         logger.info("%s is now version %d.", self._reference, version.number)
         return model

@@ -38,7 +38,7 @@ def look_up(store: ModelStore, reference: str, serving: int) -> ResolvedVersion:
     version, parsed = store.resolve(reference), Reference.parse(reference)
     if parsed.is_alias and serving not in (0, version.number):
         with suppress(DamagedError):
-            return ResolvedVersion(version, serving not in Alias(store._store, *parsed).standing())
+            return ResolvedVersion(version, Alias(store._store, *parsed).has_rolled_back(serving))
     return ResolvedVersion(version, False)
 
 

@@ -5,7 +5,7 @@ therefore loses, and a reader never sees half a move.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from sedna_like.errors import DamagedError, InputError
@@ -35,10 +35,17 @@ class Alias:
         number = self._last_number()
         return self._read(number) if number else None
 
-    def point_at(self, version: int) -> None:
+    def point_at(self, version: int, undoes: Callable[[int], bool] | None = None) -> None:
+        """Promote a version. The same move rolls back the last ones for which `undoes` holds."""
         while True:
             try:
-                moved = self.point_at_after(self.last_move(), version)
+                last = self.last_move()
+                if last and last.version != version and undoes and undoes(last.version):
+                    kept = (move for move in self._standing(last) if not undoes(move.version))
+                    undo = next((move.number for move in kept), None)
+                    moved = self._append(last.number + 1, version, undo)
+                else:
+                    moved = self.point_at_after(last, version)
             except DamagedError:
                 # A move is never replaced, so a new one is the only way past it.
                 moved = self._append(self._last_number() + 1, version, undo=None)
@@ -46,47 +53,47 @@ class Alias:
                 return
 
     def point_at_after(self, last: Move | None, version: int) -> bool:
-        """Move the alias, unless it has been moved since `last`. Say whether it was not."""
+        """Move the alias if it is still at `last`. Return whether it now points at `version`."""
         if last is None:
             return self._append(1, version, undo=None)
         return last.version == version or self._append(last.number + 1, version, last.number)
 
-    def roll_back(self, to: int | None = None) -> int:
-        """Undo the last promotion that is not undone yet, and return the version before it.
-
-        It passes over the versions that were rolled back since the last promotion, or else over
-        all until the version `to`.
-        """
+    def roll_back(self) -> int:
+        """Return to the last version before this one that is not rolled back, and return it."""
         while True:
             last = self.last_move()
-            unwanted = self._just_rolled_back(last) if last and to is None else set()
-            moves = (move for move in self._in_force(last) if move.version not in unwanted)
-            earlier = next((move for move in moves if to in (None, move.version)), None)
+            earlier = next((move for move in self._standing(last) if move != last), None)
             if last is None or earlier is None:
                 raise InputError(
                     f"{self._name}@{self._alias} has no earlier version to return to. "
                     "Promote the version that you want instead."
                 )
-            if earlier == last or self._append(last.number + 1, earlier.version, earlier.undo):
+            if self._append(last.number + 1, earlier.version, earlier.undo):
                 return earlier.version
 
-    def standing(self) -> Iterator[int]:
-        """Yield the version at which the alias points, and then those that are not rolled back."""
-        return (move.version for move in self._in_force(self.last_move()))
+    def has_rolled_back(self, version: int) -> bool:
+        """Say whether a version has been rolled back, and not been promoted since."""
+        history = self._history(self.last_move())
+        return next((is_undone for move, is_undone in history if move.version == version), False)
 
-    def _in_force(self, move: Move | None) -> Iterator[Move]:
-        while move:
-            yield move
-            move = self._read(move.undo) if move.undo and move.undo < move.number else None
+    def _standing(self, last: Move | None) -> Iterator[Move]:
+        return (move for move, is_undone in self._history(last) if not is_undone)
 
-    def _just_rolled_back(self, move: Move) -> set[int]:
-        """Return the versions of `move` and of the moves since the last promotion."""
-        versions = {move.version}
-        # A promotion is undone by going one move back, and a rollback is not.
-        while move.undo and move.undo != move.number - 1:
-            move = self._read(move.number - 1)
-            versions.add(move.version)
-        return versions
+    def _history(self, last: Move | None) -> Iterator[tuple[Move, bool]]:
+        """Yield the last move to each version, newest first, and whether it has been undone."""
+        seen, in_force = set(), last and last.number
+        for number in range(last.number if last else 0, 0, -1):
+            try:
+                move = self._read(number)
+            except DamagedError:
+                if number == in_force:
+                    raise
+                continue
+            if move.version not in seen:
+                seen.add(move.version)
+                yield move, number != in_force
+            if number == in_force:
+                in_force = move.undo
 
     def _last_number(self) -> int:
         return last_moves(self._store, self._name).get(self._alias, 0)

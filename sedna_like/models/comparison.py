@@ -14,6 +14,7 @@ from sedna_like.data.images import Images
 from sedna_like.data.names import listed
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, blamed_on, cause_of
+from sedna_like.models.batches import in_batches
 from sedna_like.models.classes import classified
 from sedna_like.models.model import Model, as_outputs, declared_inputs, read_rows
 from sedna_like.weights.layout import Array, is_float
@@ -24,8 +25,10 @@ _ROWS_TO_JUDGE = 5
 _REFUSED = "The export is not published"
 
 
-def sample_rows(data: Any, reading: Mapping[str, Any], schema: Schema, inputs: int = 1) -> Any:
-    """Take rows from all over the data, which is often sorted by class.
+def sample_rows(
+    data: Any, reading: Mapping[str, Any], schema: Schema, inputs: int = 1, *, whole: bool = False
+) -> Any:
+    """Take rows from all over the data, which is often sorted by class, or the `whole` of it.
 
     For a model with several `inputs`, that many arrays are those, and not an (x, y) pair.
     """
@@ -41,9 +44,11 @@ def sample_rows(data: Any, reading: Mapping[str, Any], schema: Schema, inputs: i
         raise InputError("The data is empty, or is in batches. Give its inputs as arrays.")
     chosen = np.unique(np.linspace(0, len(DataSource(rows)) - 1, CHECKED_ROWS).astype(int))
 
-    def sample(part: Any) -> Array:
+    def sample(part: Any) -> Array | Images:
         # Images are read on demand, so only the chosen ones are.
-        array: Array = np.asarray((part if isinstance(part, Images) else np.asarray(part))[chosen])
+        if isinstance(part, Images):
+            return part if whole else part[chosen]
+        array = np.asarray(part) if whole else np.asarray(part)[chosen]
         return array.astype(object) if array.dtype.kind in "SU" else array
 
     if isinstance(rows, dict):
@@ -127,17 +132,17 @@ def check_agreement(
     return difference
 
 
-def check_keeps_classes(original: tuple[Model, Any], exported: tuple[Model, Any]) -> None:
-    """Refuse an export that has lost a class. A mean over all rows would hide a rare one.
-
-    Each model comes with the same rows, as its own backend takes them.
-    """
-    if not isinstance(original[1], np.ndarray):
+def check_keeps_classes(
+    original: Model, exported: Model, data: Any, reading: Mapping[str, Any]
+) -> None:
+    """Refuse an export that has lost a class. A mean, or a sample, would hide a rare one."""
+    rows = sample_rows(data, reading, original.schema, whole=True)
+    classes, before = classified(original.backend.predict, original.schema, rows)
+    if not classes.names:
         return
-    (classes, before), (_, after) = (
-        classified(model.backend.predict, model.schema, rows)
-        for model, rows in (original, exported)
-    )
+    if exported.schema != original.schema:
+        rows = sample_rows(data, reading, exported.schema, whole=True)
+    after = classes.numbers(np.concatenate(in_batches(exported.backend.predict, rows)))
     for number, name in enumerate(classes.names):
         given = before == number
         if (
@@ -146,8 +151,7 @@ def check_keeps_classes(original: tuple[Model, Any], exported: tuple[Model, Any]
         ):
             raise InputError(
                 f"{_REFUSED}: of the {given.sum()} rows that the estimator gives to the class "
-                f"{listed([name])}, it keeps {kept}. Give another --quantize, or labelled --data "
-                "and conditions of your own as --require."
+                f"{listed([name])}, it keeps {kept}. Give another --quantize, or none."
             )
 
 

@@ -8,10 +8,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from sedna_like.backend import BackendBase
 from sedna_like.data import Schema
-from sedna_like.errors import InputError
+from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import files
+from sedna_like.models.aliases import Alias
 from sedna_like.models.comparison import check_keeps_classes, sample_rows, trial_rows
 from sedna_like.models.conversion import TITLE, ExportSource, converted, module_of
 from sedna_like.models.formats import (
@@ -25,7 +28,7 @@ from sedna_like.models.gate import Gate
 from sedna_like.models.labelled import gather, joined
 from sedna_like.models.model import Model
 from sedna_like.models.profiles import Profile, profile_of
-from sedna_like.models.records import ModelVersion, check_alias
+from sedna_like.models.records import ModelVersion, Reference, check_alias
 from sedna_like.models.rounds import StoredRound
 from sedna_like.models.scoring import score
 from sedna_like.models.store import ModelStore
@@ -128,7 +131,11 @@ def export(
         artifact = replace(artifact, profile=judged.profile())
         if gate or quantize:
             metrics = judged.metrics_past(gate)
-    version = model_store.put(name, artifact, metrics=metrics, origin=origin, alias=alias)
+        if quantize:
+            judged.check_keeps_classes()
+    version = model_store.put(name, artifact, metrics=metrics, origin=origin)
+    if alias:
+        model_store._point(alias, version, partial(_is_withdrawn, model_store, model, name))
     if path:
         model_store.download(version, path)
     return version
@@ -143,7 +150,7 @@ class _Judged:
         estimator = source.estimator if artifact.estimator else None
         self._export = Model(load_backend(artifact, estimator, TITLE), artifact.schema)
         self._base = source.model
-        self._before = source.model, source.rows
+        self._has_one_input = isinstance(source.rows, np.ndarray)
         self._data = data
         self._reading = reading
         is_raw = artifact.schema != source.model.schema
@@ -152,11 +159,14 @@ class _Judged:
     def profile(self) -> Profile | None:
         return profile_of(self._export.backend.predict, self._export.schema, self._rows)
 
+    def check_keeps_classes(self) -> None:
+        if self._has_one_input:
+            check_keeps_classes(self._base, self._export, self._data, self._reading)
+
     def metrics_past(self, gate: Gate) -> dict[str, float]:
         """Return the export's own metrics, if the data has labels. Raise unless it passes."""
         classes = self._base.schema.classes
         if not gate:
-            check_keeps_classes(self._before, (self._export, self._rows))
             with suppress(InputError):
                 return self._score(self._export)
             return {}
@@ -169,6 +179,16 @@ class _Judged:
     def _score(self, model: Model) -> dict[str, float]:
         labelled = joined(gather(self._data, model.schema, self._reading))
         return score(model.backend, labelled, len(model.schema.classes), None)
+
+
+def _is_withdrawn(store: ModelStore, source: str | None, name: str, number: int) -> bool:
+    """Say whether an export was made from a version that the alias `source` has rolled back."""
+    with suppress(DamagedError, InputError):
+        if source and (origin := store.resolve(f"{name}@{number}").origin.get("model")):
+            alias, made_from = Reference.parse(source), store.resolve(origin)
+            if alias.is_alias and alias.name == made_from.name:
+                return Alias(store._store, *alias).has_rolled_back(made_from.number)
+    return False
 
 
 def _implied_format(path: Path | None, quantize: str | None) -> str | None:

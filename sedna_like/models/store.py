@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -216,9 +216,11 @@ class ModelStore:
             version = replace(version, number=version.number + 1)
         return version
 
-    def _point(self, alias: str, version: ModelVersion) -> None:
+    def _point(
+        self, alias: str, version: ModelVersion, undoes: Callable[[int], bool] | None = None
+    ) -> None:
         self._probe(version.name)
-        Alias(self._store, version.name, alias).point_at(version.number)
+        Alias(self._store, version.name, alias).point_at(version.number, undoes)
 
     def _probe(self, name: str) -> None:
         if not self._is_probed:

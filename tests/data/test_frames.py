@@ -3,6 +3,7 @@ import pytest
 from PIL import Image
 
 from sedna_like.data import DataSource, ImageFormat, Schema, load
+from sedna_like.data.frames import as_frames, detached
 from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import InputError
 
@@ -28,6 +29,16 @@ def test_every_form_of_an_image_gives_what_training_read(tmp_path, shape, dtype,
         for batch in (frame[None], path, np.array([str(path)]), *([each] for each in forms)):
             assert schema.transform(batch).tobytes() == trained_on[:].tobytes()
         assert (schema.transform(forms) == trained_on[0]).all()
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+def test_an_open_photograph_is_turned_upright_like_its_file(tmp_path, suffix):
+    path, tags = tmp_path / f"a.{suffix}", Image.Exif()
+    tags[274] = 3  # upside down
+    Image.fromarray(np.repeat(np.uint8([0, 255]), 128).reshape(16, 16)).save(path, exif=tags)
+    with Image.open(path) as opened:
+        inputs = SCHEMA.transform([path, opened, opened, *detached(as_frames([opened]))])
+    assert inputs[:, [0, -1], 0, 0].round().tolist() == [[1, -1]] * 4
 
 
 def test_floats_are_in_the_models_range_whatever_their_neighbours():

@@ -7,7 +7,7 @@ from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.inference import InferenceClient, JointInference, LiveModel
 from sedna_like.inference.devices import Devices
-from sedna_like.models import ModelStore
+from sedna_like.models import ModelStore, export
 from sedna_like.transport.certificate_folder import CertificateFolder
 from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support.linear_models import Constant
@@ -84,6 +84,51 @@ def test_a_rollback_is_followed_even_if_it_was_missed(
         publish(value, 0)
         live.refresh()
         assert live.predict(np.zeros((1, 1))).tolist() == [[value, 0]]
+
+
+def test_a_rollback_is_followed_from_a_version_that_was_promoted_twice(publish, follow, tmp_path):
+    publish(1, 0)
+    publish(2, 0)
+    publish(3, 0, classes=("ant", "bee"))
+    store = ModelStore(tmp_path)
+    store.promote("m@2"), store.promote("m@3")
+    live = follow(models=tmp_path)
+    store.rollback("m")
+    live.refresh()
+    assert live.version.number == 2
+
+
+def test_an_export_passes_on_a_rollback_and_nothing_else(publish, follow, tmp_path):
+    def convert():
+        options = {"name": "m", "alias": "production", "format": "safetensors", "data": [[0.0]]}
+        export(Constant, model="source@production", models=tmp_path, **options)
+
+    publish(1, 0, name="source"), convert()
+    early, store = follow(models=tmp_path), ModelStore(tmp_path)
+    for value in (2, 3):
+        publish(value, 0, classes=("ant", "bee"), name="source"), convert()
+    late = follow(models=tmp_path)
+    early.refresh()
+    assert (early.version.number, late.version.number) == (1, 3)
+    store.rollback("source"), store.rollback("source"), convert(), convert()
+    early.refresh(), late.refresh()
+    assert (early.version.number, late.version.number) == (4, 4)
+    assert late.predict(np.zeros((1, 1))).tolist() == [[1, 0]]
+    assert store.rollback("m").number == 1
+
+
+def test_after_a_rollback_a_later_version_must_still_be_finite(publish, follow, tmp_path):
+    publish(1, 0)
+    publish(2, 0)
+    live = follow(models=tmp_path)
+    live.predict(np.zeros((1, 1)))
+    ModelStore(tmp_path).rollback("m")
+    publish(np.nan, 0)
+    live.refresh()
+    assert live.version.number == 2
+    ModelStore(tmp_path).rollback("m")
+    live.refresh()
+    assert live.version.number == 1
 
 
 def test_the_list_is_bounded_and_holds_only_plain_text(monkeypatch):

@@ -1,15 +1,18 @@
 import math
+import threading
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from sedna_like.data import ImageFormat, Schema
 from sedna_like.inference import JointInference
 from sedna_like.models import ModelStore
 from sedna_like.models.classes import Classes
-from tests.support.linear_models import EASY, HARD, Constant, Softmax
+from tests.support.linear_models import EASY, HARD, Constant, Held, Softmax
 from tests.support.waiting import free_address, wait_until
 
 PETS = ("cat", "dog")
@@ -66,6 +69,37 @@ def test_an_audit_counts_disagreement_and_changes_no_answer(serve, opened):
     assert result.source.tolist() == ["edge", "cloud", "edge", "edge"]
     wait_until(lambda: scrape(address)["audited_rows_total disagreed"] == 2)
     assert scrape(address)["audited_rows_total agreed"] == 1
+
+
+def test_an_audit_judges_the_frames_as_they_were_given(serve, opened, tmp_path):
+    def lit(inputs):
+        return np.eye(2)[(inputs.mean(axis=(1, 2, 3)) > 0.5) * 1]
+
+    schema, address = Schema(classes=PETS, images=ImageFormat((2, 2, 1), (0, 1))), free_address()
+    model, reused = SimpleNamespace(schema=schema, predict=lit), threading.Event()
+    cloud = serve(SimpleNamespace(schema=schema, predict=lambda x: reused.wait(60) and lit(x)))
+    edge = opened(JointInference(model, cloud=cloud, audit=1, metrics_listen=address, timeout=60))
+    buffer, image = np.zeros((4, 4), np.uint8), Image.new("L", (4, 4))
+    latest, gone = tmp_path / "latest.png", tmp_path / "gone.png"
+    image.save(latest), image.save(gone)
+    edge.predict([buffer])  # The next audit waits behind this one.
+    edge.predict([latest, gone, image, buffer])
+    Image.new("L", (4, 4), 255).save(latest), gone.unlink(), image.close(), buffer.fill(255)
+    reused.set()
+    wait_until(lambda: scrape(address)["audited_rows_total agreed"] == 5)
+
+
+def test_a_late_audit_does_not_keep_hard_rows_from_the_cloud(serve, opened, caplog):
+    address, cloud = free_address(), Held()
+    edge = opened(
+        JointInference(Softmax, cloud=serve(cloud), audit=1, metrics_listen=address, timeout=0.2)
+    )
+    edge.predict([EASY])
+    try:
+        wait_until(lambda: "not answered in time" in caplog.text)
+        assert scrape(address)["cloud_up"] == 1
+    finally:
+        cloud.released.set()
 
 
 def test_an_audit_sends_about_its_share(serve, opened):

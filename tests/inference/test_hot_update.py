@@ -133,6 +133,21 @@ def test_a_refused_version_is_left_alone_and_later_tried_again(
     assert live.version.number == 2
 
 
+@pytest.mark.parametrize(("schema", "downloads"), [(PETS, 1), (Schema(classes=("a", "b")), 0)])
+def test_a_refused_version_is_not_downloaded_again(
+    serve, opened, publish, follow, folder, monkeypatch, schema, downloads
+):
+    monkeypatch.setattr("sedna_like.inference.live.REFUSAL_SECONDS", 0)
+    publish(1, 0)
+    relay = opened(Relay(serve(models=folder, share=["m"])))
+    live = follow(cloud=relay.address)
+    live.predict(ROWS)
+    size = publish(*range(2**15), schema=schema).size
+    for _ in range(3):
+        live.refresh()
+    assert (live.version.number, sum(relay.carried.values()) // size) == (1, downloads)
+
+
 def test_a_store_that_was_away_is_asked_again_at_once(publish, follow, folder, monkeypatch):
     def away(*_):
         raise UnavailableError("The store is away.")

@@ -63,6 +63,13 @@ def test_a_better_model_that_loses_a_class_is_not_promoted(tmp_path, capsys):
     assert store.resolve("m@production").profile.shares == (0, 1)
 
 
+def test_an_export_with_typical_rows_renews_the_profile(tmp_path):
+    rows = np.array([[0.0, 1], [2, 3]])
+    ModelStore(tmp_path).put("m", Softmax(), data=rows)
+    options = {"model": "m", "models": tmp_path, "name": "edge", "format": "safetensors"}
+    assert export(Softmax, data=rows + 4, **options).profile.mean == (5, 6)
+
+
 @pytest.mark.slow
 def test_the_file_that_will_run_is_judged_and_has_its_own_metrics(tmp_path):
     import keras
@@ -81,8 +88,13 @@ def test_the_file_that_will_run_is_judged_and_has_its_own_metrics(tmp_path):
         export(quantize="int8", data=x, **options)
     with pytest.raises(InputError, match="its recall/defect is 0, below 1"):
         export(quantize="int8", data=(x, y), require=["recall/*>=base"], **options)
+    with pytest.raises(InputError, match="it keeps 0"):
+        export(quantize="int8", data=(x, y), require=["accuracy>=0.9"], **options)
+    rare = np.concatenate([x[y == "defect"], *[x[y == "ok"]] * 25])
+    with pytest.raises(InputError, match=r"of the 10 rows .* it keeps 0"):
+        export(quantize="int8", data=rare, **options)
     assert store.names() == ["m"]
-    lenient = export(quantize="int8", data=(x, y), require=["accuracy>=0.9"], **options)
-    assert (lenient.metrics["accuracy"], lenient.profile.shares) == (0.975, (0, 1))
+    few = export(quantize="int8", data=(x[:160], y[:160]), require=["accuracy>=0.9"], **options)
+    assert (few.metrics["accuracy"], few.profile.shares) == (0.975, (0, 1))
     unlabelled = export(quantize="dynamic", **options)
     assert (unlabelled.metrics, unlabelled.profile) == ({}, first.profile)

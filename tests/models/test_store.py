@@ -71,6 +71,16 @@ def test_a_second_rollback_never_lands_on_what_was_just_rolled_back(store):
     assert [store.rollback("m").number for _ in range(2)] == [2, 1]
 
 
+def test_a_version_stays_rolled_back_after_other_promotions(store):
+    for value in (1, 2, 3, 4):
+        store.put("m", Constant(value))
+    for number in (1, 2, 3, 2, 3):
+        store.promote(f"m@{number}")
+    store.rollback("m")
+    store.promote("m@4")
+    assert [store.rollback("m").number for _ in range(2)] == [2, 1]
+
+
 def test_writers_at_once_lose_neither_a_version_nor_a_move(location):
     def put(value):
         return ModelStore(location).put("m", Constant(value), alias="production").number

@@ -21,7 +21,7 @@ from sedna_like.storage.store import Store
 logger = logging.getLogger(__name__)
 
 # What macOS, Windows and notebooks leave in a folder.
-_LITTER = re.compile(r"(^|/)(\.|__MACOSX/|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+LITTER = re.compile(r"(^|/)(\.|__MACOSX/|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
 _SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?)", re.IGNORECASE)
 _IMAGE = rf".*?(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 _INDEX_HEADER = re.compile(r'"?(file|image|img|path)\w*"?\s*[,;\s]\s*"?\w+"?', re.IGNORECASE)
@@ -36,7 +36,7 @@ _INDEX_LINES = (
 def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
     """Each image's class is the name of the top folder that it lies in."""
     store = open_store(location)
-    keys = [key for key in store.walk("") if not _LITTER.search(key)]
+    keys = [key for key in store.walk("") if not LITTER.search(key)]
     images = [key for key in keys if _is_image(key)]
     loose = [key for key in images if "/" not in key]
     if not images or (loose and loose != images):
