@@ -17,15 +17,15 @@ from sedna_like.metrics.statistics import (
     Metric,
     Statistics,
     named_classes,
-    with_classes,
+    with_class_values,
 )
 
 logger = logging.getLogger(__name__)
 
 
-def metrics_of(result: Any, method: str, backend: BackendBase | None = None) -> dict[str, float]:
+def metrics_of(result: Any, method: str) -> dict[str, float]:
     """Return the finite numbers in what `method` returned, with each class's as `name/0`."""
-    return with_classes(*read_result(result, method, backend))
+    return with_class_values(*read_result(result, method))
 
 
 def read_result(

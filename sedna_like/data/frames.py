@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.data.extras import require
 from sedna_like.data.images import ImageFormat, at_size, decoded, in_pixel_range, upright
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
+from sedna_like.extras import import_extra
 from sedna_like.weights.layout import Array
 
 _OVERSHOOT = 0.5
@@ -114,7 +114,7 @@ def picture_of(frame: Any, format: ImageFormat) -> Any:
         low, high = format.pixel_range
         shares = (pixels.astype(np.float32) - low) / (high - low)
         pixels = np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
-    return require("PIL.Image", "images").fromarray(pixels)
+    return import_extra("PIL.Image", "images").fromarray(pixels)
 
 
 def _is_picture(value: Any) -> bool:

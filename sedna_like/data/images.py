@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.data.extras import require
 from sedna_like.errors import InputError, printable
+from sedna_like.extras import import_extra
 from sedna_like.settings.reading import check_image_format
 from sedna_like.weights.layout import Array
 
@@ -106,7 +106,7 @@ class Images:
 
 def decoded(content: bytes, title: str) -> Any:
     """Return a file's content as Pillow's image, upright."""
-    pillow = require("PIL.Image", "images")
+    pillow = import_extra("PIL.Image", "images")
     try:
         # Pillow's warning starts above the limit here, which is an error.
         with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
@@ -138,7 +138,7 @@ def at_size(image: Any, format: ImageFormat) -> tuple[Array, int]:
     else:
         image = image.convert("RGBA") if image.has_transparency_data else image
         image, white = image.convert("RGB" if channels == 3 else "L"), 255
-    bilinear = require("PIL.Image", "images").Resampling.BILINEAR
+    bilinear = import_extra("PIL.Image", "images").Resampling.BILINEAR
     pixels = np.asarray(image.resize((width, height), bilinear)).reshape(height, width, -1)
     return np.broadcast_to(pixels, format.shape), white
 
@@ -153,4 +153,4 @@ def upright(image: Any) -> Any:
     # Not by ImageOps.exif_transpose, which writes all tags out again, and fails on a damaged one.
     image.load()  # This turns a TIFF, and removes its tag.
     turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
-    return image.transpose(require("PIL.Image", "images").Transpose[turn]) if turn else image
+    return image.transpose(import_extra("PIL.Image", "images").Transpose[turn]) if turn else image

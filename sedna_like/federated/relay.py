@@ -14,7 +14,7 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import merged
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import EstimatorError, JobError
-from sedna_like.federated.cloud.publisher import Published, Publisher
+from sedna_like.federated.cloud.publisher import PublishedModel, Publisher
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.cloud.tier import Tier
 from sedna_like.federated.edge.policy import SitePolicy
@@ -23,10 +23,10 @@ from sedna_like.federated.edge.requests import TrainRequest, Update
 from sedna_like.federated.edge.session import WorkerSession
 from sedna_like.federated.edge.trainer_thread import StalledError
 from sedna_like.federated.logic.relayed import RelayState
-from sedna_like.federated.logic.responses import named
+from sedna_like.federated.logic.responses import format_reasons
 from sedna_like.federated.logic.rounds import ClosedRound, Evaluation, Release, Round
 from sedna_like.federated.logic.training import TrainingRound
-from sedna_like.federated.results import Result, pooled
+from sedna_like.federated.results import Result, pool_results
 from sedna_like.federated.worker import worker_name
 from sedna_like.monitoring.endpoint import serving_metrics
 from sedna_like.settings.features import RELAY, Feature
@@ -125,16 +125,16 @@ class _Relay(Tier):
         return Update(Result(0, {}), Payload.of(data))
 
     def evaluate(self, model: PackedModel, job_id: str, round: int) -> Result:
-        answers = self._round(Evaluation, round, Published(job_id, round, model)).answers
-        return pooled(answers[name] for name in sorted(answers))
+        answers = self._round(Evaluation, round, PublishedModel(job_id, round, model)).answers
+        return pool_results(answers[name] for name in sorted(answers))
 
     def train(self, request: TrainRequest) -> Update:
         base, packing = request.model.changing.data, self.packings.changing
         self._loop.call_soon_threadsafe(self.state.follow, request.job_seed, request.last_round)
-        published = Published(request.job_id, request.round - 1, request.model)
+        published = PublishedModel(request.job_id, request.round - 1, request.model)
         closed = self._round(TrainingRound, request.round, published, **request.hyperparameters)
         answers = {name: each for name, each in sorted(closed.answers.items()) if each.samples}
-        result, uploads = pooled(answers.values()), self.receiver.uploads()
+        result, uploads = pool_results(answers.values()), self.receiver.uploads()
         if spent := [each.privacy for each in answers.values() if each.privacy]:
             weakest = Spent(max(s.epsilon for s in spent), max(s.delta for s in spent))
             result = replace(result, privacy=weakest if len(spent) == len(answers) else None)
@@ -149,10 +149,15 @@ class _Relay(Tier):
         return Update(result, codec.encode(weights, base, request.seed))
 
     def finish(self, model: PackedModel, job_id: str, round: int) -> None:
-        self._round(Release, round, Published(job_id, round, model))
+        self._round(Release, round, PublishedModel(job_id, round, model))
 
     def _round(
-        self, kind: type[Round], number: int, published: Published, /, **hyperparameters: object
+        self,
+        kind: type[Round],
+        number: int,
+        published: PublishedModel,
+        /,
+        **hyperparameters: object,
     ) -> ClosedRound:
         def open_round(now: float) -> None:
             self.receiver.free_uploads()
@@ -171,7 +176,9 @@ class _Relay(Tier):
         try:
             while not (closed := self._advance(now := time.monotonic())):
                 if reasons := self.state.abandon(now):
-                    raise EstimatorError(f"Too many of the relay's sites failed{named(reasons)}.")
+                    raise EstimatorError(
+                        f"Too many of the relay's sites failed{format_reasons(reasons)}."
+                    )
                 await self._wait(now)
         except JobError as error:
             raise StalledError(str(error)) from None

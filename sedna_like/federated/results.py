@@ -8,7 +8,13 @@ from dataclasses import dataclass, field, replace
 import msgspec
 
 from sedna_like.errors import printable
-from sedna_like.metrics.statistics import MAX_METRICS, MAX_SUMS, Statistics, added, with_classes
+from sedna_like.metrics.statistics import (
+    MAX_METRICS,
+    MAX_SUMS,
+    Statistics,
+    add_statistics,
+    with_class_values,
+)
 from sedna_like.storage.records import Contribution, Spent
 from sedna_like.strategies.reduction import mean_metrics
 
@@ -62,7 +68,7 @@ def decode_statistics(content: bytes, metrics: Mapping[str, float]) -> dict[str,
     return kept
 
 
-def pooled(results: Iterable[Result | Contribution]) -> Result:
+def pool_results(results: Iterable[Result | Contribution]) -> Result:
     """Combine results, in order, into that of all their rows. It can be pooled again.
 
     A metric is pooled if all who report it give statistics that add up. Otherwise it is the mean
@@ -73,20 +79,20 @@ def pooled(results: Iterable[Result | Contribution]) -> Result:
     for name in sorted({name for result in given for name in result.metrics}):
         sites = [result for result in given if name in result.metrics]
         parts = [site.statistics[name] for site in sites if name in site.statistics]
-        if len(parts) == len(sites) and (whole := added(parts)) and whole.is_valid():
+        if len(parts) == len(sites) and (whole := add_statistics(parts)) and whole.is_valid():
             metrics[name], statistics[name] = whole.value(), whole
         else:
             metrics |= mean_metrics((site.samples, {name: _own(site, name)}) for site in sites)
     return Result(sum(result.samples for result in given), metrics, statistics)
 
 
-def recorded(
+def metrics_to_store(
     answers: Mapping[str, Contribution],
 ) -> tuple[dict[str, Contribution], dict[str, float], dict[str, Statistics]]:
     """Return what is stored of a round: each site's numbers, the job's, and pooled statistics."""
-    whole = pooled(answers[name] for name in sorted(answers))
+    whole = pool_results(answers[name] for name in sorted(answers))
     sites = {name: _without_statistics(answer) for name, answer in answers.items()}
-    return sites, with_classes(whole.metrics, whole.statistics), whole.statistics
+    return sites, with_class_values(whole.metrics, whole.statistics), whole.statistics
 
 
 def _without_statistics(answer: Contribution) -> Contribution:
@@ -94,7 +100,7 @@ def _without_statistics(answer: Contribution) -> Contribution:
     defined = {name: value for name, value in own.items() if math.isfinite(value)}
     return replace(
         answer,
-        metrics=with_classes(defined, answer.statistics),
+        metrics=with_class_values(defined, answer.statistics),
         undefined=tuple(sorted(own.keys() - defined.keys())),
         statistics={},
     )

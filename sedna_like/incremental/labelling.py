@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sedna_like.data import ImageFormat
-from sedna_like.data.extras import require
 from sedna_like.data.frames import picture_of
+from sedna_like.extras import import_extra
 from sedna_like.weights.layout import Array
 
 UNSORTED = "unsorted"
@@ -58,7 +58,7 @@ def as_png(example: Example, number: int, format: ImageFormat) -> tuple[str, byt
     """Return the image's path within a folder, and its file. Both tell its details."""
     details, content = example.details, io.BytesIO()
     time = f"{details.time:%Y%m%dT%H%M%S.%f}Z" if details.time else ""
-    notes = require("PIL.PngImagePlugin", "images").PngInfo()
+    notes = import_extra("PIL.PngImagePlugin", "images").PngInfo()
     for key, value in {"time": time, "version": details.version, "id": details.id}.items():
         notes.add_text(key, str(value))
     picture_of(example.x, format).save(content, "PNG", pnginfo=notes)

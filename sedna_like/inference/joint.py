@@ -130,8 +130,9 @@ class JointInference:
         self._audit = Audit(audit, metrics) if audit else None
         # With a connection and a breaker of its own, a slow audit costs the hard rows nothing.
         self._auditor = CloudModel(dialer, timeout, "Audits pause.") if dialer and audit else None
-        for each in filter(None, (remote, self._auditor, self._audit)):
-            self._open.callback(each.close)
+        for each in (remote, self._auditor, self._audit):
+            if each:
+                self._open.callback(each.close)
 
     @property
     def drift(self) -> float:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.errors import InputError
+from sedna_like.extras import import_extra
 from sedna_like.inference.live import LiveModel, Served, as_served, version_number
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.predictor import Predictor
@@ -76,12 +77,9 @@ class InferenceServer(ServerSettings):
             yield str(address)
 
     async def _start_http(self, predictor: Predictor, listener: Listener, stack: ExitStack) -> None:
-        try:
-            from sedna_like.inference.rest import RestService
-        except ImportError as error:
-            raise InputError(
-                f"--http needs the extra `http` ({error}). Run: pip install 'sedna-like[http]'"
-            ) from None
+        import_extra("sedna_like.inference.rest", "http")
+        from sedna_like.inference.rest import RestService
+
         service = RestService(predictor, listener, self.job, FAREWELL_SECONDS)
         address = await service.start()
         stack.callback(run_blocking, lambda _: service.stop())

@@ -128,7 +128,7 @@ def pool(parts: Iterable[float]) -> float:
     """Combine one metric's results for several batches into that for all their rows."""
     given = list(parts)
     statistics = [part.statistics for part in given if isinstance(part, Metric)]
-    if not given or len(statistics) < len(given) or (whole := added(statistics)) is None:
+    if not given or len(statistics) < len(given) or (whole := add_statistics(statistics)) is None:
         raise InputError(
             "These values cannot be pooled. Give one or more results of the same function of "
             "sedna_like.metrics, with the same options and classes."
@@ -136,7 +136,7 @@ def pool(parts: Iterable[float]) -> float:
     return Metric.of(whole)
 
 
-def added(parts: Sequence[Statistics]) -> Statistics | None:
+def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
     """Add statistics in order, unless they are of different metrics."""
     if len({msgspec.structs.replace(part, sums=()) for part in parts}) != 1:
         return None
@@ -152,7 +152,7 @@ def named_classes(name: str, values: Floats) -> dict[str, float]:
     return {f"{name}/{index}": value for index, value in listed if math.isfinite(value)}
 
 
-def with_classes(
+def with_class_values(
     metrics: Mapping[str, float], statistics: Mapping[str, Statistics]
 ) -> dict[str, float]:
     """Add each class's value after its metric, as `name/0`, `name/1` and so on."""
@@ -164,7 +164,7 @@ def with_classes(
     return values
 
 
-def without_classes(metrics: Mapping[str, float]) -> dict[str, float]:
+def without_class_values(metrics: Mapping[str, float]) -> dict[str, float]:
     """Keep each metric's average, and leave out its values by class."""
     return {name: value for name, value in metrics.items() if not class_of(name, metrics)}
 

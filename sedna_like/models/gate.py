@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sedna_like.data.names import listed
 from sedna_like.errors import InputError, printable
-from sedna_like.metrics.statistics import class_of, without_classes
+from sedna_like.metrics.statistics import class_of, without_class_values
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _names_in(metric: str, measured: Mapping[str, float], classes: Sequence[str]
     if not names:
         raise InputError(
             f"A condition names {listed([metric])}, but the data gives only "
-            f"{printable(', '.join(without_classes(measured)))}. Name one of these. For "
+            f"{printable(', '.join(without_class_values(measured)))}. Name one of these. For "
             "METRIC/CLASS, the data needs rows of that class."
         )
     return names

@@ -7,7 +7,7 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.metrics import read_result
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, blamed_on
-from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_classes
+from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_class_values
 from sedna_like.models.batches import in_batches
 from sedna_like.weights.layout import Array
 
@@ -33,7 +33,7 @@ def score(
             "The model's outputs are NaN, or are neither class scores nor numbers like the labels. "
             "Check the labels, or give an --estimator with an evaluate()."
         )
-    return with_classes(values, statistics)
+    return with_class_values(values, statistics)
 
 
 def _has_evaluate(backend: BackendBase) -> bool:

@@ -5,29 +5,17 @@ Two data sets are neighbours if one holds a row, or a site, where the other hold
 
 import math
 from functools import lru_cache
-from importlib import import_module
-from typing import Any
 
 import numpy as np
 
 from sedna_like.errors import InputError
+from sedna_like.extras import import_extra
 
 MAX_STEPS = 10_000_000
 LEAST_NOISE, MOST_NOISE = 0.1, 100_000.0
 
 _ROUGH_ORDERS = (2, 3, 4, 6, 8, 16, 32, 64, 256)
 _MEANINGLESS_EPSILON = 1_000
-
-
-def require(module: str) -> Any:
-    """Import a module of the `privacy` extra."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"Differential privacy needs packages that are not installed ({error}). "
-            "Run: pip install 'sedna-like[privacy]'"
-        ) from None
 
 
 @lru_cache(maxsize=1024)
@@ -43,7 +31,7 @@ def epsilon_of(noise: float, sampling_rate: float, steps: int, delta: float) -> 
         )
     if steps == 0:
         return 0.0
-    library = require("dp_accounting")
+    library = import_extra("dp_accounting", "privacy")
     if sampling_rate == 1:
         with np.errstate(divide="ignore"):
             return float(library.get_epsilon_gaussian(noise / math.sqrt(steps), delta))
@@ -79,7 +67,7 @@ def noise_for(epsilon: float, sampling_rate: float, steps: int, delta: float) ->
         high = low
     else:
         return LEAST_NOISE
-    found = math.exp(require("scipy.optimize").brentq(excess, low, high, xtol=2e-5))
+    found = math.exp(import_extra("scipy.optimize", "privacy").brentq(excess, low, high, xtol=2e-5))
     digits = 3 - math.floor(math.log10(found))
     noise = round(found, digits)
     while epsilon_of(noise, sampling_rate, steps, delta) > epsilon:

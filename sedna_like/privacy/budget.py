@@ -8,7 +8,7 @@ from typing import TypeVar
 from sedna_like.privacy.accounting import rounded_up
 from sedna_like.privacy.dpsgd import Plan
 from sedna_like.privacy.ledger import Account, BudgetExhaustedError, Charge, Ledger, LedgerError
-from sedna_like.privacy.randomness import SecretRandom, digest_of
+from sedna_like.privacy.randomness import SecretRandom, sha256_of
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _LEAST_USEFUL_SHARE = 0.01
 
 
 @dataclass(frozen=True)
-class Budget:
+class RecordLevelBudget:
     """Lets one job spend what is left of `epsilon` in a ledger that is held."""
 
     ledger: Ledger
@@ -59,7 +59,7 @@ class Budget:
 
     def _attempts(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:
         """Return the digest that keys a round's noise, and every job's charges with that digest."""
-        planned = digest_of(
+        planned = sha256_of(
             [inputs, plan.sampling_rate, plan.steps_per_round, plan.noise_multiplier]
         )
         return planned, [charge for charge in self.ledger.charges() if charge.inputs == planned]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, JobError
-from sedna_like.privacy.accounting import require
+from sedna_like.extras import import_extra
 from sedna_like.privacy.dpsgd import Plan
-from sedna_like.privacy.randomness import SecretRandom, keyed
+from sedna_like.privacy.randomness import SecretRandom, derive_key
 from sedna_like.storage import versioned
 from sedna_like.storage.records import Spent
 
@@ -102,7 +102,7 @@ class Ledger:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Lock the ledger and read it, or start a new one."""
-        filelock = require("filelock")
+        filelock = import_extra("filelock", "privacy")
         lock = filelock.FileLock(f"{self.path}.lock", blocking=False, thread_local=False)
         try:
             lock.acquire()
@@ -139,7 +139,7 @@ class Ledger:
         return sum(each.epsilon for each in self.record.accounts if each is not account)
 
     def random(self, inputs: str, attempt: int) -> SecretRandom:
-        return SecretRandom(keyed(self.record.secret, f"dp-sgd/{inputs}/{attempt}"))
+        return SecretRandom(derive_key(self.record.secret, f"dp-sgd/{inputs}/{attempt}"))
 
     def charge(self, account: Account, charge: Charge) -> None:
         """Add a round to one of the ledger's accounts, or to a new one."""

@@ -8,11 +8,11 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from sedna_like.privacy.accounting import require
+from sedna_like.extras import import_extra
 from sedna_like.weights.layout import Array
 
 
-def digest_of(parts: Iterable[object]) -> str:
+def sha256_of(parts: Iterable[object]) -> str:
     """Return the SHA-256 of arrays and of values whose `repr` says all about them."""
     digest = hashlib.sha256()
     for part in parts:
@@ -24,7 +24,7 @@ def digest_of(parts: Iterable[object]) -> str:
     return digest.hexdigest()
 
 
-def keyed(secret: bytes, purpose: str) -> bytes:
+def derive_key(secret: bytes, purpose: str) -> bytes:
     """Return 32 bytes for one purpose, which tell nothing of those for any other."""
     return hmac.digest(secret, purpose.encode(), "sha256")
 
@@ -34,7 +34,7 @@ class SecretRandom:
 
     def __init__(self, key: bytes) -> None:
         self._stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
-        self._inverse_cdf = require("scipy.special").ndtri
+        self._inverse_cdf = import_extra("scipy.special", "privacy").ndtri
 
     def sample(self, rows: int, rate: float) -> NDArray[np.intp]:
         """Return a Poisson sample: each of the rows is in it with the probability `rate`."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from sedna_like.errors import JobError
 from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
-from sedna_like.privacy.randomness import SecretRandom, digest_of, keyed
+from sedna_like.privacy.randomness import SecretRandom, derive_key, sha256_of
 from sedna_like.storage.records import SiteCharge, Spent
 from sedna_like.strategies.reduction import Summand, block_length
 from sedna_like.strategies.strategy import Floats
@@ -51,7 +51,7 @@ class SiteCharges:
         return charge.tag in self._noise_of
 
 
-class SiteBudget(SiteCharges):
+class SiteLevelBudget(SiteCharges):
     """Chooses each round's noise, so that a job's charges stay within `epsilon`."""
 
     def __init__(self, epsilon: float, delta: float, rounds: int) -> None:
@@ -106,12 +106,14 @@ class ClippedSum:
     def tag(self, secret: bytes, round: int, sites: Iterable[str]) -> str:
         """Return a name for this very sum, which says nothing about it without the secret."""
         # With the sites, or a free repeat without one of them would show that its change is zero.
-        digest = digest_of([round, sorted(sites), self.clip_norm, self.base, *self.totals.values()])
-        return keyed(secret, f"site-tag/{digest}").hex()
+        digest = sha256_of([round, sorted(sites), self.clip_norm, self.base, *self.totals.values()])
+        return derive_key(secret, f"site-tag/{digest}").hex()
 
     def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> Summand:
         """Return the base, moved by the noised sum over a fixed number of sites."""
-        random = SecretRandom(keyed(secret, f"site-noise/{charge.tag}/{charge.noise_multiplier}"))
+        random = SecretRandom(
+            derive_key(secret, f"site-noise/{charge.tag}/{charge.noise_multiplier}")
+        )
         deviation = charge.noise_multiplier * self.clip_norm
         means = {
             segment: segment.view(self.base)

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from sedna_like.metrics.formulas import Counts, Floats
-from sedna_like.metrics.statistics import Statistics, without_classes
+from sedna_like.metrics.statistics import Statistics, without_class_values
 from sedna_like.metrics.tables import by_class, class_names
 from sedna_like.metrics.worst import direction
 from sedna_like.report import charts
@@ -31,7 +31,7 @@ def last_models(jobs: Sequence[JobSummary]) -> Iterator[Element]:
 
 def _beside_the_worst_site(entry: RoundHistory) -> Element:
     rows = []
-    for name, value in without_classes(entry.eval_metrics).items():
+    for name, value in without_class_values(entry.eval_metrics).items():
         own = {site: a.metrics[name] for site, a in entry.evaluations.items() if name in a.metrics}
         worst = entry.worst_sites.get(name)
         rows.append(
@@ -82,7 +82,9 @@ def _worth_it(label: str, entry: RoundHistory) -> Iterator[Element]:
         entry.baselines.get(m, {}) for m in ("alone", "federated", "pooled")
     )
     goal = entry.settings.get("best_metric") or ""
-    ways = {n: direction(n, entry.statistics, goal) for n in without_classes(entry.eval_metrics)}
+    ways = {
+        n: direction(n, entry.statistics, goal) for n in without_class_values(entry.eval_metrics)
+    }
     if not ways:
         return
     # The job's own goal, or else a score, or else a loss.

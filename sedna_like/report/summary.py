@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from sedna_like.metrics.statistics import without_classes
+from sedna_like.metrics.statistics import without_class_values
 from sedna_like.storage.history import RoundHistory
 from sedna_like.storage.records import Contribution, Metrics
 
@@ -66,7 +66,7 @@ class JobSummary:
         """The job's value of each metric, by round. Those by class are left out."""
         values: dict[Metric, dict[int, float]] = defaultdict(dict)
         for entry in self.history:
-            stages = map(without_classes, (entry.eval_metrics, entry.train_metrics))
+            stages = map(without_class_values, (entry.eval_metrics, entry.train_metrics))
             for metric, value in _staged(*stages):
                 values[metric][entry.round] = value
         return dict(values)

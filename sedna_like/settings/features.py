@@ -23,7 +23,10 @@ RECORD_PRIVACY = "record_privacy"
 RELAY = "relay"
 """A worker that requires this is a relay, whose update is a `RelayedMean`."""
 
-SUPPORTED_FEATURES = frozenset({MASKING, RECORD_PRIVACY, RELAY, "pytorch", *CODECS})
+PYTORCH = "pytorch"
+"""The `framework` of a PyTorch module's layout, and the feature of peers that can tell it apart."""
+
+SUPPORTED_FEATURES = frozenset({MASKING, RECORD_PRIVACY, RELAY, PYTORCH, *CODECS})
 """What this release states to its peers."""
 
 

@@ -192,6 +192,11 @@ def required_features(settings: AggregatorSettings) -> set[str]:
     return set(filter(None, (settings.compression, MASKING if settings.secure_aggregation else "")))
 
 
+def protects_sites(settings: AggregatorSettings) -> bool:
+    """Say whether the job hides single updates, by masks or by site-level noise."""
+    return settings.secure_aggregation or bool(settings.site_epsilon)
+
+
 def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
     """Return how many updates a round needs. It does not shrink as workers vanish."""
     majority = max(0, _round_size(settings) - without_samples) // 2 + 1

@@ -20,7 +20,7 @@ from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.federated.edge.containment import contained
-from sedna_like.federated.results import recorded
+from sedna_like.federated.results import metrics_to_store
 from sedna_like.simulation.sharing import EstimatorFactory
 from sedna_like.simulation.workers import SimulatedWorker
 from sedna_like.storage.checkpoints import Checkpoint
@@ -122,7 +122,7 @@ def _evaluate(backend: BackendBase, data: Any) -> Metrics:
     with contained("in a baseline"):
         metrics, statistics = read_result(backend.evaluate(data), "evaluate", backend, rows)
     metrics.pop("num_samples", None)
-    sites, _, _ = recorded({"site": Contribution(1, metrics, statistics=statistics)})
+    sites, _, _ = metrics_to_store({"site": Contribution(1, metrics, statistics=statistics)})
     return sites["site"].metrics
 
 

@@ -9,7 +9,7 @@ ROUNDS_AWAITED = 2
 
 
 @dataclass
-class Best:
+class BestRound:
     """The best round so far, by one metric of the evaluations.
 
     Two rounds with the same sites are compared by the job's value. Otherwise they are compared by

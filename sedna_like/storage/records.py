@@ -9,8 +9,6 @@ import msgspec
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.weights.layout import Layout
 
-FORMAT_VERSION = 1
-
 Metrics = dict[str, float]
 Baselines = dict[str, dict[str, Metrics]]
 """Each site's metrics for the models "alone", "federated" and "pooled"."""
@@ -129,7 +127,7 @@ class Manifest:
 class EvaluationRecord:
     """How a round's global model did on the sites' validation data."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     round: int
     closed_at: datetime
     participants: dict[str, Contribution]

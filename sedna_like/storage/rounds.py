@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal
 
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, printable
-from sedna_like.storage.best import Best
+from sedna_like.storage.best import BestRound
 from sedna_like.storage.records import Baselines, EvaluationRecord, Manifest
 from sedna_like.storage.round_store import RoundStore
 from sedna_like.weights.packing import PackedModel
@@ -59,7 +59,7 @@ def _find_manifest(round_store: RoundStore, round: int | Literal["best"] | None)
     return round_store.manifest(wanted, generations[wanted])
 
 
-def find_best(round_store: RoundStore, goal: str, last: int) -> Best:
+def find_best(round_store: RoundStore, goal: str, last: int) -> BestRound:
     """Judge the rounds as the job did. If that one's model is gone, judge those that are left."""
     stored = {manifest.round for manifest in loadable_manifests(round_store)}
     best = _best_of(round_store, goal, range(last + 1))
@@ -68,8 +68,8 @@ def find_best(round_store: RoundStore, goal: str, last: int) -> Best:
     return best
 
 
-def _best_of(round_store: RoundStore, goal: str, rounds: Container[int]) -> Best:
-    best = Best(goal)
+def _best_of(round_store: RoundStore, goal: str, rounds: Container[int]) -> BestRound:
+    best = BestRound(goal)
     for manifest in readable_manifests(round_store):
         if manifest.round in rounds and (evaluation := readable_evaluation(round_store, manifest)):
             best.consider(evaluation)

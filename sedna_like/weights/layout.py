@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sedna_like.errors import InputError, printable
+from sedna_like.settings.features import PYTORCH
 
 Array = NDArray[Any]
 
@@ -64,9 +65,6 @@ class Role(StrEnum):
 
 LOCAL = "local"
 """The role of a tensor that stays at its site. It is no `Role`, since no layout may hold it."""
-
-PYTORCH = "pytorch"
-"""The `framework` of a PyTorch module's layout, and the feature of peers that can tell it apart."""
 
 
 def is_float(dtype_name: str) -> bool:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from sedna_like import Checkpoints, simulate
-from sedna_like.storage.best import Best
+from sedna_like.storage.best import BestRound
 from sedna_like.storage.records import Contribution, EvaluationRecord
 from tests.support.jobs import Adder, rows
 
@@ -13,7 +13,7 @@ AWAY, NAN, NEW = "is absent", "answers without the metric", "has not joined"
 
 def judged(easy, hard, every=1, **fields):
     """Return the best round, and the patience that is used up at the end."""
-    best = Best("max:score")
+    best = BestRound("max:score")
     for index, values in enumerate(zip(easy, hard, strict=True)):
         round = index * every
         sites = dict(zip(("easy", "hard"), values, strict=True))

@@ -3,8 +3,8 @@ import pytest
 
 from sedna_like import simulate
 from sedna_like.backend.metrics import read_result
-from sedna_like.federated.results import Result, pooled
-from sedna_like.metrics.statistics import with_classes
+from sedna_like.federated.results import Result, pool_results
+from sedna_like.metrics.statistics import with_class_values
 from tests.metrics.test_functions import skewed_rows
 
 pytestmark = pytest.mark.slow
@@ -70,8 +70,8 @@ def test_pooled_over_skewed_sites_each_metric_is_that_of_keras_on_all_rows():
             returned = backend.evaluate(tuple(part[rows] for part in columns), batch_size=600)
             results.append(Result(len(rows), *read_result(returned, "evaluate", backend)))
         # In two steps, as through a relay.
-        whole = pooled([pooled(results[:2]), pooled(results[2:])])
-        got = with_classes(whole.metrics, whole.statistics)
+        whole = pool_results([pool_results(results[:2]), pool_results(results[2:])])
+        got = with_class_values(whole.metrics, whole.statistics)
         expected = backend.evaluate(tuple(columns), batch_size=600)
         del expected["num_samples"]
         assert whole.statistics.keys() == expected.keys()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sedna_like.privacy.dpsgd import DpSgd, Plan
-from sedna_like.privacy.randomness import SecretRandom, digest_of
+from sedna_like.privacy.randomness import SecretRandom, sha256_of
 
 
 def steps_of(rate, rows, steps, size=1, key=bytes(32)):
@@ -55,7 +55,7 @@ def test_a_digest_tells_apart_what_has_the_same_bytes():
     zeros = np.zeros(4, np.float32)
     texts = [np.array(["a"] * 2_000 + [last] + ["a"] * 9, object) for last in "bc"]
     cases = [[zeros], [zeros.reshape(2, 2)], [zeros.view(np.int32)], [1, 23], [12, 3], *zip(texts)]
-    assert len({digest_of(parts) for parts in cases}) == len(cases)
+    assert len({sha256_of(parts) for parts in cases}) == len(cases)
 
 
 def test_a_row_that_raises_adds_nothing_and_costs_no_other_row(caplog):

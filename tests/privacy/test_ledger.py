@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from sedna_like.errors import InputError
-from sedna_like.privacy.budget import Budget
+from sedna_like.privacy.budget import RecordLevelBudget
 from sedna_like.privacy.dpsgd import Plan
 from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, LedgerError, read_ledger
 
@@ -23,7 +23,7 @@ def path(tmp_path):
 def budget_in(path, job="a", epsilon=3, delta=1e-5):
     ledger = Ledger(path)
     with ledger.held():
-        yield Budget(ledger, job, epsilon, delta)
+        yield RecordLevelBudget(ledger, job, epsilon, delta)
 
 
 def spend(budget, inputs, gradient=0.0, rounds=3):

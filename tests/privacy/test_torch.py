@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from sedna_like.backend import TorchBackend
 from sedna_like.errors import InputError
 from sedna_like.privacy.dpsgd import DpSgd, Plan
-from sedna_like.privacy.randomness import SecretRandom, digest_of
+from sedna_like.privacy.randomness import SecretRandom, sha256_of
 from tests.support.torch_models import Classifier, Line, OwnLoop, blobs, same
 
 pytestmark = pytest.mark.slow
@@ -107,7 +107,7 @@ def test_a_dataset_augments_each_row_by_its_own_seed():
     _, training = private(around(nn.ReLU()), Noisy(*map(torch.tensor, blobs())))
     both, first, second = Sums(training, [0, 1], [0], [1]).vectors
     assert both == pytest.approx(first + second, abs=1e-6)
-    assert digest_of(training.content()) == digest_of(training.content())
+    assert sha256_of(training.content()) == sha256_of(training.content())
 
 
 class Remembering(nn.Module):

@@ -13,7 +13,7 @@ from sedna_like.backend.keras.building import build_for, is_ready
 from sedna_like.backend.keras.defaults import KerasDefaults
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.keras.private import PrivateKerasTraining
-from sedna_like.backend.keras.variables import has_own
+from sedna_like.backend.keras.variables import overrides
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.backend import TensorFlowBase, seeded
@@ -153,7 +153,7 @@ class _BareModel(KerasEstimator):
 
 def _check_has_targets(model: Any, data: Any) -> None:
     # A step or a loss of the model's own may need none, as an autoencoder's does.
-    is_usual = not (has_own(model, "train_step") or has_own(model, "compute_loss"))
+    is_usual = not (overrides(model, "train_step") or overrides(model, "compute_loss"))
     if isinstance(data, DataSource) and data.y is None and is_usual and model.loss is not None:
         raise InputError(
             f"The data has no labels, but the model {model.name!r} is compiled with a loss that "

@@ -9,14 +9,14 @@ import numpy as np
 import tensorflow as tf
 
 from sedna_like.backend.keras.batches import as_rows, as_tensor, first_batch
-from sedna_like.backend.keras.variables import has_own, optimizers_of
+from sedna_like.backend.keras.variables import optimizers_of, overrides
 
 _rehearsed: WeakSet[Any] = WeakSet()
 _dtypes_seen: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 def is_ready(model: Any) -> bool:
-    return bool(model.built) and (model in _rehearsed or not has_own(model, "train_step"))
+    return bool(model.built) and (model in _rehearsed or not overrides(model, "train_step"))
 
 
 def build_for(model: Any, data: Any) -> None:
@@ -25,9 +25,9 @@ def build_for(model: Any, data: Any) -> None:
         return
     batch = tf.nest.map_structure(as_tensor, batch)
     with model.distribute_strategy.scope():
-        if not model.built and has_own(model, "call"):
+        if not model.built and overrides(model, "call"):
             build_on(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
-        if has_own(model, "train_step") and model.compiled:
+        if overrides(model, "train_step") and model.compiled:
             _rehearse(model, batch)
 
 
@@ -41,7 +41,7 @@ def build_on(model: Any, inputs: Any) -> None:
 def build_on_arrays(model: Any, inputs: Any) -> None:
     """Build it as its first prediction would, which would leave no record of the dtypes."""
     parts = keras.tree.flatten(inputs)
-    if has_own(model, "call") and all(isinstance(x, np.ndarray) and x.ndim for x in parts):
+    if overrides(model, "call") and all(isinstance(x, np.ndarray) and x.ndim for x in parts):
         with model.distribute_strategy.scope():
             build_on(model, keras.tree.map_structure(lambda x: as_tensor(x[:1]), inputs))
 

@@ -17,7 +17,7 @@ from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.keras.proximal import ProximalTerm
 from sedna_like.backend.keras.tracing import STATEFUL_RANDOM, operations_in
 from sedna_like.backend.keras.training import Training
-from sedna_like.backend.keras.variables import has_own, seed_variables, stateful_layers
+from sedna_like.backend.keras.variables import overrides, seed_variables, stateful_layers
 from sedna_like.errors import InputError
 from sedna_like.privacy.dpsgd import DpSgd
 from sedna_like.weights.layout import Array
@@ -40,7 +40,7 @@ class PrivateKerasTraining:
                 "the data is in batches, or ragged, so its rows cannot be sampled one by one. Give "
                 "a DataSource, or arrays as (x, y)."
             )
-        if has_own(model, "train_step"):
+        if overrides(model, "train_step"):
             raise InputError("the model has a train_step of its own. Use compute_loss instead.")
         if stateful := stateful_layers(model):
             raise _keeps_state(stateful[0].name)

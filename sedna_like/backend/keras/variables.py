@@ -28,14 +28,14 @@ def optimizer_variables(model: Any) -> list[Any]:
     return list(optimizer.variables)
 
 
-def has_own(model: Any, method: str) -> bool:
+def overrides(model: Any, method: str) -> bool:
     return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 def optimizers_of(model: Any) -> list[Any]:
     """Return the compiled optimiser, and then any that a custom step may use, as a GAN's does."""
     found = [getattr(model, "optimizer", None)]
-    if has_own(model, "train_step"):
+    if overrides(model, "train_step"):
         for value in (value for layer in model._flatten_layers() for value in vars(layer).values()):
             group = list(value.values()) if isinstance(value, dict) else value
             found += group if isinstance(group, list | tuple) else [group]

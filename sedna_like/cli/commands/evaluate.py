@@ -39,7 +39,7 @@ def evaluate(
             default the highest score wins, and a single probability must be above 0.5.
         json: Print JSON.
     """
-    from sedna_like.metrics.statistics import without_classes
+    from sedna_like.metrics.statistics import without_class_values
     from sedna_like.metrics.tables import by_class
     from sedna_like.models import ModelStore
     from sedna_like.models.labelled import gather
@@ -66,7 +66,9 @@ def evaluate(
     if json:
         print_json({"model": title, "samples": len(data[0]), "metrics": values, "classes": classes})
         return
-    rows = [(printable(name), f"{value:.4g}") for name, value in without_classes(values).items()]
+    rows = [
+        (printable(name), f"{value:.4g}") for name, value in without_class_values(values).items()
+    ]
     print_table((title, f"On {len(data[0]):,} rows"), rows)
     header, *cells = by_class(values, classes)
     if cells:

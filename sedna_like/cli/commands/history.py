@@ -64,11 +64,11 @@ def _worst(entry: "RoundHistory") -> dict[str, str]:
 def _metrics(
     values: Mapping[str, float], means: Container[str] = (), notes: Mapping[str, str] = {}
 ) -> str:
-    from sedna_like.metrics.statistics import without_classes
+    from sedna_like.metrics.statistics import without_class_values
 
     shown = {
         name: f"{value:.4g}{'*' * (name in means)}{notes.get(name, '')}"
-        for name, value in without_classes(values).items()
+        for name, value in without_class_values(values).items()
     }
     return _listed(shown, "{} {}")
 

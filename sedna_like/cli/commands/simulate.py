@@ -65,7 +65,7 @@ def simulate(
         json: Print the last round as JSON.
     """
     from sedna_like import simulate
-    from sedna_like.metrics.statistics import without_classes
+    from sedna_like.metrics.statistics import without_class_values
     from sedna_like.simulation.files import load_parts
     from sedna_like.storage.history import read_history
 
@@ -104,7 +104,7 @@ def simulate(
         (
             (f"{stage} {printable(name)}{' (mean of sites)' * (name in means)}", f"{value:.4g}")
             for stage, (metrics, means) in stages.items()
-            for name, value in without_classes(metrics).items()
+            for name, value in without_class_values(metrics).items()
         ),
     )
     if last.baselines:
@@ -113,7 +113,7 @@ def simulate(
             (
                 (site, printable(name), *(_cell(by, site, name) for by in last.baselines.values()))
                 for site, metrics in last.baselines["federated"].items()
-                for name in without_classes(metrics)
+                for name in without_class_values(metrics)
             ),
         )
 

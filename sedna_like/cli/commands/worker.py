@@ -35,7 +35,7 @@ def worker(
     """
     from sedna_like.data import load
     from sedna_like.data.readers.loading import load_validation
-    from sedna_like.federated.edge.disclosure import account_of
+    from sedna_like.federated.edge.disclosure import dry_run_lines
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
@@ -44,7 +44,7 @@ def worker(
         logger.warning("No --label was given, so every column is an input.")
     validation = load_validation(valid_data, [training], reading) if valid_data else None
     if dry_run:
-        print(*account_of(settings, training, validation), sep="\n")
+        print(*dry_run_lines(settings, training, validation), sep="\n")
         return
     keywords = with_absolute_paths(settings) | with_absolute_paths(backend_settings)
     EdgeWorker(load_object(estimator), **keywords).run(training, validation, **hyperparameters)

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from sedna_like.data.extras import require
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.readers import files
 from sedna_like.data.readers.cells import text_of
@@ -16,6 +15,7 @@ from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, name
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.extras import import_extra
 from sedna_like.settings.reading import ReadingSettings
 
 MAX_CELLS = 50_000_000
@@ -24,7 +24,7 @@ _EXCEL_ROWS = 2**20
 
 
 def read_excel(location: str, settings: ReadingSettings) -> Table:
-    openpyxl = require("openpyxl", "excel")
+    openpyxl = import_extra("openpyxl", "excel")
     try:
         # Its warnings are about styles and other parts that hold no data.
         with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -2,18 +2,18 @@
 
 import pandas as pd
 
-from sedna_like.data.extras import require
 from sedna_like.data.names import listed
 from sedna_like.data.readers import files
 from sedna_like.data.readers.header import Columns
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.extras import import_extra
 from sedna_like.settings.reading import ReadingSettings
 
 
 def read_parquet(location: str, settings: ReadingSettings) -> Table:
-    arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     content = files.read(location)
     try:
         file = parquet.ParquetFile(arrow.BufferReader(content))

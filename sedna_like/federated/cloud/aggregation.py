@@ -18,8 +18,8 @@ from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.federated.cloud.writer import ModelStream
 from sedna_like.federated.logic.rounds import ClosedRound
 from sedna_like.federated.masking.ring import Ring
-from sedna_like.federated.results import recorded
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.federated.results import metrics_to_store
+from sedna_like.settings.peers import AggregatorSettings, protects_sites
 from sedna_like.storage.records import (
     Enrolment,
     EvaluationRecord,
@@ -146,8 +146,8 @@ class Aggregation:
         strategy_state: StoredObject | None = None,
     ) -> Manifest:
         closed, now = self.closed, datetime.now(UTC)
-        participants, metrics, statistics = recorded(closed.answers)
-        is_protected = self.settings.secure_aggregation or self.settings.site_epsilon
+        participants, metrics, statistics = metrics_to_store(closed.answers)
+        is_protected = protects_sites(self.settings)
         return Manifest(
             format_version=2 if is_protected or self.packings.layout.framework else 1,
             job_id=job_id,
@@ -177,7 +177,7 @@ class Aggregation:
 
 
 def evaluation_record(closed: ClosedRound) -> EvaluationRecord:
-    participants, metrics, statistics = recorded(closed.answers)
+    participants, metrics, statistics = metrics_to_store(closed.answers)
     return EvaluationRecord(
         round=closed.number,
         closed_at=datetime.now(UTC),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from sedna_like.data import Schema
 from sedna_like.errors import blamed_on
 from sedna_like.federated.cloud.aggregation import Aggregation, evaluation_record
-from sedna_like.federated.cloud.publisher import Published, Publisher
+from sedna_like.federated.cloud.publisher import PublishedModel, Publisher
 from sedna_like.federated.cloud.resume import check_declared, read_evaluation, read_last_state
 from sedna_like.federated.cloud.retrying import RetryingStore
 from sedna_like.federated.cloud.server_state import ServerState
@@ -21,7 +21,7 @@ from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.storage.best import Best
+from sedna_like.storage.best import BestRound
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.records import EvaluationRecord
 from sedna_like.storage.rosters import RosterWriter, read_roster
@@ -58,7 +58,7 @@ class Coordinator(Tier):
         self._writer: RoundWriter
         self._rosters = RosterWriter()
         self._privacy: SitePrivacy | None = None
-        self._best = Best(settings.best_metric or "")
+        self._best = BestRound(settings.best_metric or "")
         self._evaluation: EvaluationRecord | None = None
         self._hooked_round: int | None = None
         self._serve_until = 0.0
@@ -162,7 +162,9 @@ class Coordinator(Tier):
         self._code.drop_initial_weights()
         self._evaluation = None
         donors = tuple(latest.manifest.participants) if round == 0 else ()
-        published = Published(latest.manifest.job_id, round, latest.model, latest.change, donors)
+        published = PublishedModel(
+            latest.manifest.job_id, round, latest.model, latest.change, donors
+        )
         self._publisher.publish(published, hyperparameters)
         self._states = {each: self._states.get(each, latest) for each in self._publisher.rounds}
         self.metrics.round.set(round)

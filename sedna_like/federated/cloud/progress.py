@@ -7,7 +7,7 @@ from sedna_like.federated.cloud.connection import Connections
 from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.logic.rounds import Phase
 from sedna_like.federated.logic.state import JobState, JobStatus
-from sedna_like.metrics.statistics import without_classes
+from sedna_like.metrics.statistics import without_class_values
 from sedna_like.storage.records import EvaluationRecord, Manifest
 from sedna_like.storage.sites import means_of_sites
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -108,7 +108,7 @@ class ProgressReporter:
 
 
 def _listed(record: Manifest | EvaluationRecord, most: int = 6) -> str:
-    shown, means = list(without_classes(record.metrics).items())[:most], means_of_sites(record)
+    shown, means = list(without_class_values(record.metrics).items())[:most], means_of_sites(record)
     return "".join(
         f", {name} {value:.4g}{' (mean of sites)' * (name in means)}" for name, value in shown
     )

@@ -26,7 +26,7 @@ class Change(NamedTuple):
     payload: Payload
 
 
-class Published(NamedTuple):
+class PublishedModel(NamedTuple):
     """One round's global model."""
 
     job_id: str
@@ -51,8 +51,8 @@ class Publisher:
         """For building. It is the same for all, so that it matters not who gives round 0."""
         self.required = required
         """The hyperparameters that the job's strategy depends on."""
-        self.latest: Published | None = None
-        self.rounds: dict[int, Published] = {}
+        self.latest: PublishedModel | None = None
+        self.rounds: dict[int, PublishedModel] = {}
         self.hyperparameters: dict[str, Any] = {}
         """Those of the round in progress."""
         self._state = state
@@ -63,7 +63,7 @@ class Publisher:
         """By the round that each leads to. They end at the latest, and have no gap."""
         self._broadcasts: dict[str, Broadcast] = {}
 
-    def publish(self, latest: Published, hyperparameters: dict[str, Any]) -> None:
+    def publish(self, latest: PublishedModel, hyperparameters: dict[str, Any]) -> None:
         self._add_change(latest)
         self.latest, self.hyperparameters = latest, hyperparameters
         needed = self._state.model_rounds() & self.rounds.keys()
@@ -83,7 +83,7 @@ class Publisher:
         """Return the changes that are still kept, between the models of two rounds."""
         return {round: each for round, each in self._changes.items() if after < round <= up_to}
 
-    def _add_change(self, latest: Published) -> None:
+    def _add_change(self, latest: PublishedModel) -> None:
         """Keep as many as are fewer bytes than the model itself."""
         changes = self._changes
         if self.latest is None or latest.change is None:

@@ -32,7 +32,7 @@ from sedna_like.settings.features import (
     check_compatible,
     check_peer_features,
 )
-from sedna_like.settings.peers import MAX_WORKERS, required_features
+from sedna_like.settings.peers import MAX_WORKERS, protects_sites, required_features
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, parse, serialize
@@ -111,8 +111,7 @@ class FederationService:
             await call.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
         status = self._state.status(time.monotonic())
         status = replace(status, activities=self._connections.activities())
-        is_protected = self._settings.secure_aggregation or bool(self._settings.site_epsilon)
-        return pb.Status(**asdict(status), is_protected=is_protected)
+        return pb.Status(**asdict(status), is_protected=protects_sites(self._settings))
 
     async def _join(self, requests: object, stream: Stream) -> None:
         try:

@@ -12,7 +12,7 @@ from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.cloud.retrying import RetryingStore
 from sedna_like.federated.logic.state import WITHHELD
-from sedna_like.privacy.site_level import ClippedSum, SiteBudget
+from sedna_like.privacy.site_level import ClippedSum, SiteLevelBudget
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
 from sedna_like.strategies.reduction import Summand
@@ -35,7 +35,7 @@ class SitePrivacy:
                 "site_epsilon needs a bound on each site's change, to scale its noise to. Give "
                 "--strategy-param clip_norm=NORM, or in Python Clipped(strategy, clip_norm)."
             )
-        self.budget = SiteBudget(settings.site_epsilon, settings.site_delta, settings.rounds)
+        self.budget = SiteLevelBudget(settings.site_epsilon, settings.site_delta, settings.rounds)
         self._clip_norm = clip_norm
         self._sites = settings.sample_size or settings.workers
         self._secret = _secret_of(settings)

@@ -10,7 +10,7 @@ from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.settings.policy import PolicySettings, demands_masking
 
 
-def summary_of(policy: SitePolicy, description: Description) -> str:
+def disclosure_summary(policy: SitePolicy, description: Description) -> str:
     """Say in one line what leaves besides weights."""
     told, withheld = policy.permitted(description), policy.withheld
     counts = {
@@ -28,7 +28,7 @@ def summary_of(policy: SitePolicy, description: Description) -> str:
     return ", ".join(parts + [what for what, leaves in optional.items() if leaves])
 
 
-def account_of(settings: PolicySettings, train_data: Any, valid_data: Any) -> Iterator[str]:
+def dry_run_lines(settings: PolicySettings, train_data: Any, valid_data: Any) -> Iterator[str]:
     """Yield all that would leave, with every name and value, a line at a time."""
     policy, description = (
         SitePolicy(settings, train_data, valid_data),

@@ -11,7 +11,7 @@ import numpy as np
 
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.requests import Trainer, TrainRequest
-from sedna_like.federated.masking.keys import UpdateKeys, digest_of
+from sedna_like.federated.masking.keys import UpdateKeys, labelled_sha256
 from sedna_like.federated.masking.members import GroupRefusedError, Membership
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.federated.masking.seals import Seals
@@ -112,8 +112,8 @@ class Masker:
         if self._last is None or self._last[0] != inputs:
             self._last = None
             base = [hashlib.sha256(part.data.data).digest() for part in inputs[-2:]]
-            round = digest_of("round", job, base)
-            context = digest_of("context", round, settings)
+            round = labelled_sha256("round", job, base)
+            context = labelled_sha256("context", round, settings)
             self._last = inputs, self._train(request, terms, round, context)
         return self._last[1]
 

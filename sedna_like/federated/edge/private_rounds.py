@@ -12,10 +12,10 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.state_file import TrainedRound
 from sedna_like.federated.results import Result
-from sedna_like.privacy.budget import Budget
+from sedna_like.privacy.budget import RecordLevelBudget
 from sedna_like.privacy.dpsgd import DpSgd, Plan, PrivateTraining
 from sedna_like.privacy.ledger import Ledger
-from sedna_like.privacy.randomness import SecretRandom, digest_of
+from sedna_like.privacy.randomness import SecretRandom, sha256_of
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.weights.layout import Array
 from sedna_like.weights.packing import PackedModel
@@ -34,7 +34,7 @@ class PrivateRounds:
     def __init__(self, settings: WorkerSettings, rows: int | None) -> None:
         assert settings.ledger and settings.epsilon and settings.delta
         self.ledger = Ledger(settings.ledger)
-        self.budget = Budget(self.ledger, settings.job, settings.epsilon, settings.delta)
+        self.budget = RecordLevelBudget(self.ledger, settings.job, settings.epsilon, settings.delta)
         self._delta = settings.delta
         self._clip = float(settings.gradient_clip)
         self._given_rows = rows
@@ -51,7 +51,7 @@ class PrivateRounds:
         except InputError as error:
             raise InputError(f"Cannot train with epsilon: {error}") from error
         # With the schema, or a free repeat would show that no row has a class that was swapped.
-        self._data_digest = digest_of(chain([schema], self._training.content()))
+        self._data_digest = sha256_of(chain([schema], self._training.content()))
 
     def train(
         self,
@@ -89,14 +89,14 @@ class PrivateRounds:
         # Neither the job's id nor its seed: a job that is started again draws the same noise.
         weights = model.changing.data, model.frozen.data
         inputs = [self._data_digest, self._clip, sorted(rest.items()), *weights, *_parts(carried)]
-        trained = self.budget.spend(digest_of(inputs), plan_within, train, _outputs_of)
+        trained = self.budget.spend(sha256_of(inputs), plan_within, train, _outputs_of)
         spent = self.ledger.record.spent_by(self.budget.job)
         return replace(trained, result=replace(trained.result, privacy=spent))
 
 
 def _outputs_of(trained: TrainedRound) -> str:
     assert trained.update is not None
-    return digest_of([trained.update.data, *_parts(trained.carried)])
+    return sha256_of([trained.update.data, *_parts(trained.carried)])
 
 
 def _parts(state: Mapping[str, Array]) -> list[object]:

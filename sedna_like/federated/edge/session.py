@@ -18,7 +18,7 @@ from sedna_like.errors import (
     printable,
 )
 from sedna_like.federated.edge.connection import AggregatorConnection
-from sedna_like.federated.edge.disclosure import summary_of
+from sedna_like.federated.edge.disclosure import disclosure_summary
 from sedna_like.federated.edge.door import STOPPED, Door
 from sedna_like.federated.edge.masker import Masker
 from sedna_like.federated.edge.metrics import WorkerMetrics
@@ -65,7 +65,7 @@ class WorkerSession:
         self._terms: tuple[Schema, list[str]] | None = None
 
     async def run(self) -> None:
-        sent = summary_of(self._trainer.policy, self._trainer.description)
+        sent = disclosure_summary(self._trainer.policy, self._trainer.description)
         logger.info("Besides weights, worker '%s' sends: %s.", self._settings.name, sent)
         expiry = self._dialer.certificate_expires_at
         with ExitStack() as stack:

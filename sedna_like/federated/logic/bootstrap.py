@@ -9,7 +9,7 @@ from sedna_like.data.schema.agreement import agree, inherited
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.admission import Admission, Applicant
-from sedna_like.federated.logic.responses import Responses, named
+from sedna_like.federated.logic.responses import Responses, format_reasons
 from sedna_like.federated.logic.rounds import Phase, Round, TaskKind
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.weights.layout import Layout
@@ -108,11 +108,11 @@ class Bootstrap(Round):
 
     def summary(self, missing: dict[str, str]) -> str:
         if self.responses.asked:
-            return f"Waiting for the starting model{named(missing)}."
+            return f"Waiting for the starting model{format_reasons(missing)}."
         joined = dict.fromkeys(self._admission.connected(), "connected")
         return (
             f"Waiting for {self._settings.workers} workers to join: "
-            f"{len(joined)} so far{named(joined)}."
+            f"{len(joined)} so far{format_reasons(joined)}."
         )
 
     def _needed(self, now: float) -> int:
@@ -170,7 +170,7 @@ class Bootstrap(Round):
         candidates = {*roster.members, *roster.departures} - self._failed.keys()
         if not candidates:
             raise JobError(
-                f"No worker could give a starting model{named(self._failed)}. "
+                f"No worker could give a starting model{format_reasons(self._failed)}. "
                 "Fix the estimator's first weights, or give initial_model."
             )
         self._ask_only(min(candidates & roster.remaining(now), default=None), now)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
-from sedna_like.federated.logic.responses import named
+from sedna_like.federated.logic.responses import format_reasons
 from sedna_like.federated.logic.roster import Roster
 from sedna_like.federated.logic.rounds import ClosedRound, MaskingStep, Stage, Task
 from sedna_like.federated.logic.training import TrainingRound
@@ -109,7 +109,7 @@ class MaskedRound(TrainingRound):
 
     def summary(self, missing: dict[str, str]) -> str:
         if self._groups:
-            return f"Round {self.number} is trained. Waiting for workers{named(missing)}."
+            return f"Round {self.number} is trained. Waiting for workers{format_reasons(missing)}."
         return super().summary(missing | dict.fromkeys(self._stranded, "its group is incomplete"))
 
     def close(self, now: float) -> ClosedRound:

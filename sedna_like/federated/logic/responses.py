@@ -89,7 +89,7 @@ class Responses:
         return "no answer by round_timeout" if now >= self.deadline else "working"
 
 
-def named(reasons: Mapping[str, str], most: int = 8) -> str:
+def format_reasons(reasons: Mapping[str, str], most: int = 8) -> str:
     """Return ': a (why), b (why)' for the end of a sentence, or nothing."""
     shown = [f"{name} ({reasons[name]})" for name in sorted(reasons)[:most]]
     if len(reasons) > most:

@@ -6,7 +6,7 @@ from enum import Enum, IntEnum, StrEnum, auto
 from typing import ClassVar, NamedTuple
 
 from sedna_like.federated.logic.admission import Arrival
-from sedna_like.federated.logic.responses import Responses, named
+from sedna_like.federated.logic.responses import Responses, format_reasons
 from sedna_like.federated.logic.roster import Roster
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
@@ -52,6 +52,7 @@ class Task(NamedTuple):
     kind: TaskKind
     round: int = 0
     attempt: int = 0
+    """Tells a task that is asked again from the one before, so that the worker answers anew."""
     masking: MaskingStep | None = None
 
     @property
@@ -137,7 +138,7 @@ class Round:
 
     def summary(self, missing: dict[str, str]) -> str:
         """Say in a sentence what the round is waiting for. The job is waiting for `missing`."""
-        return f"Round {self.number} is stored. Waiting for workers{named(missing)}."
+        return f"Round {self.number} is stored. Waiting for workers{format_reasons(missing)}."
 
     def close(self, now: float) -> ClosedRound:
         given = self.responses

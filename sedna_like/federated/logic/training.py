@@ -3,7 +3,7 @@
 from collections import deque
 
 from sedna_like.federated.logic.admission import Arrival
-from sedna_like.federated.logic.responses import named
+from sedna_like.federated.logic.responses import format_reasons
 from sedna_like.federated.logic.roster import Roster
 from sedna_like.federated.logic.rounds import Phase, Round, TaskKind
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
@@ -69,7 +69,7 @@ class TrainingRound(Round):
         missing |= {name: "no samples" for name, each in given.answers.items() if not each.samples}
         return (
             f"Round {self.number} has {self._counted()} updates and needs {self._quorum()}. "
-            f"Missing{named(missing) or ': workers that have yet to join'}."
+            f"Missing{format_reasons(missing) or ': workers that have yet to join'}."
         )
 
     def _counted(self) -> int:

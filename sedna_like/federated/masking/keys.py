@@ -17,7 +17,7 @@ def labelled(purpose: str, *parts: object) -> bytes:
     return msgspec.msgpack.encode((_PROTOCOL, purpose, parts))
 
 
-def digest_of(purpose: str, *parts: object) -> bytes:
+def labelled_sha256(purpose: str, *parts: object) -> bytes:
     return hashlib.sha256(labelled(purpose, *parts)).digest()
 
 

@@ -14,7 +14,7 @@ from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from sedna_like.errors import InputError, printable
-from sedna_like.federated.masking.keys import digest_of, labelled
+from sedna_like.federated.masking.keys import labelled, labelled_sha256
 from sedna_like.federated.results import MAX_SAMPLES
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import LARGEST_GROUP
@@ -75,7 +75,7 @@ class Membership:
             if member.name != own.name and (problem := self._problem(member, own, holders)):
                 raise GroupRefusedError(f"The member '{printable(member.name, 80)}' {problem}.")
         # Without the signatures, which differ each time that a statement is signed.
-        return digest_of("members", [_signed(member) for member in members])
+        return labelled_sha256("members", [_signed(member) for member in members])
 
     def _credentials(self) -> Credentials | None:
         self._own = self._own and self._own.renewed()
