@@ -79,7 +79,7 @@ def test_an_audit_judges_the_frames_as_they_were_given(serve, opened, tmp_path):
     model, reused = SimpleNamespace(schema=schema, predict=lit), threading.Event()
     cloud = serve(SimpleNamespace(schema=schema, predict=lambda x: reused.wait(60) and lit(x)))
     edge = opened(JointInference(model, cloud=cloud, audit=1, metrics_listen=address, timeout=60))
-    buffer, image = np.zeros((4, 4), np.uint8), Image.new("L", (4, 4))
+    buffer, image = np.zeros((6, 6), np.uint8), Image.new("L", (4, 4))
     latest, gone = tmp_path / "latest.png", tmp_path / "gone.png"
     image.save(latest), image.save(gone)
     edge.predict([buffer])  # The next audit waits behind this one.
