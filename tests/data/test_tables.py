@@ -237,6 +237,13 @@ def test_missing_says_what_becomes_of_empty_cells(read, caplog, missing, x, text
     assert said in caplog.text
 
 
+def test_dropping_rows_names_the_columns_that_cost_the_most(read, caplog):
+    read("a,b,c,y\n1,2,3,0\n?,2,?,1\n1,2,?,0\n", missing="drop")
+    assert "The emptiest columns are 'c' (2), 'a' (1), and `ignore`" in caplog.text
+    with pytest.raises(InputError, match=r"none would be left.* 'c' \(2\)"):
+        read("a,c,y\n1,,0\n2,,1\n", missing="drop")
+
+
 def test_a_label_is_never_invented(read):
     with pytest.raises(InputError, match="column 'y': the cell is empty"):
         read("a,y\n1,0\n2,\n", missing="mean")

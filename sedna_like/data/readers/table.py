@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -74,7 +75,7 @@ def to_source(table: Table, settings: ReadingSettings, means: Means | None = Non
                 warn_of_input(file, name, values[index])
         warn_of_spelling(file, name, values[index], table.first_cells(index))
     if settings.missing == "drop":
-        values = _without_gaps(file, values)
+        values = _without_gaps(file, values, layout.names)
     else:
         for index, column in columns.items():
             filling = "refuse" if index in layout.labels else settings.missing
@@ -138,16 +139,19 @@ def _check_categories(file: str, name: str, column: Values) -> None:
         )
 
 
-def _without_gaps(file: str, values: dict[int, Values]) -> dict[int, Values]:
-    gaps = np.logical_or.reduce([np.isnan(column.numbers) for column in values.values()])
-    if gaps.all():
-        raise InputError(
-            f"{file}: every row has an empty cell, so none would be left. "
-            "Leave the empty columns out with `ignore`."
-        )
+def _without_gaps(file: str, values: dict[int, Values], names: Sequence[str]) -> dict[int, Values]:
+    empty = {names[index]: np.isnan(column.numbers) for index, column in values.items()}
+    gaps = np.logical_or.reduce(list(empty.values()))
     if not gaps.any():
         return values
-    logger.warning("%s: dropped %d of %d rows for empty cells.", file, gaps.sum(), len(gaps))
+    counts = +Counter({name: int(cells.sum()) for name, cells in empty.items()})
+    most = ", ".join(f"{listed([name])} ({count})" for name, count in counts.most_common(5))
+    remedy = f"The emptiest columns are {most}, and `ignore` leaves a column out."
+    if gaps.all():
+        raise InputError(f"{file}: every row has an empty cell, so none would be left. {remedy}")
+    logger.warning(
+        "%s: dropped %d of %d rows for empty cells. %s", file, gaps.sum(), len(gaps), remedy
+    )
     kept = {}
     for index, column in values.items():
         numbers, texts = column.numbers[~gaps], column.texts
