@@ -1,11 +1,12 @@
 """A command's flags, read from a TOML file."""
 
 import tomllib
+from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from cyclopts import App, ArgumentCollection
+from cyclopts import App, ArgumentCollection, UnknownOptionError
 from cyclopts.config import Dict
 
 from sedna_like.errors import InputError, printable
@@ -36,7 +37,16 @@ class ConfigFile:
     def __call__(self, app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
         # Under the command's name. At the top, cyclopts would skip `aggregator`, as a command.
         nested = reduce(lambda inner, name: {name: inner}, reversed(commands), self._flags)
-        Dict(nested, source=str(self._path))(app, commands, arguments)
+        try:
+            Dict(nested, source=str(self._path))(app, commands, arguments)
+        except UnknownOptionError as error:
+            # cyclopts names the key by its place in `nested`, as in "[worker][min-cuont]".
+            key = printable((error.token.keyword or "").rpartition("[")[2].removesuffix("]"))
+            near = get_close_matches(f"--{key}", [each.name for each in arguments], 1, 0.8)
+            raise InputError(
+                f"{self._path} sets --{key}, but `sedna-like {' '.join(commands)}` has no such "
+                + (f"flag. Did you mean {near[0]}?" if near else "flag. Remove that key.")
+            ) from error
 
 
 def _as_flag(value: Any) -> Any:

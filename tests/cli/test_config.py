@@ -67,7 +67,8 @@ def test_a_file_serves_a_command_within_a_command(worker):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("min_cuont = 5", "min-cuont"),
+        ("min_cuont = 5", "sets --min-cuont, but `sedna-like worker` has no such flag"),
+        ("min_cuont = 5", "Did you mean --min-count?"),
         ("[policy]\nmin_count = 5", "policy"),
         ("[worker]\nmin_count = 5", "worker"),
         ("min_count = 'many'", "min-count"),
