@@ -63,6 +63,7 @@ class _Training:
         self._seed, self._rounds, self._backend = job.seed, last.round, backend
         self._factories: dict[int, EstimatorFactory] = {}
         self._starts: dict[int, list[Array]] = {}
+        self.has_local_tensors = False
 
     def trained(self, worker: SimulatedWorker, data: Any, valid_data: Any) -> BackendBase:
         key = id(worker.estimator)
@@ -73,8 +74,9 @@ class _Training:
             factory.share(backend)
             # Estimators may share one model, which the last baseline has trained.
             start = self._starts.setdefault(key, [w.copy() for w in backend.get_weights()])
+            tensors = LocalTensors(backend.weight_roles())
+            self.has_local_tensors |= bool(tensors.names)
             if initial := self._code.initial_weights:
-                tensors = LocalTensors(backend.weight_roles())
                 start = tensors.joined(initial, tensors.local(start))
             backend.set_weights([w.copy() for w in start])
             for round in range(1, self._rounds + 1):
@@ -104,6 +106,14 @@ def _compare(
         rows = valid[judges[worker.name]]
         with training.trained(worker, train[worker.name], valid.get(worker.name)) as backend:
             models["alone"][worker.name] = _evaluate(backend, rows)
+    if is_shared and training.has_local_tensors and len(judges) > 1:
+        # Each site has a model of its own, and only one of those has been evaluated.
+        models["federated"] = {site: last.site_eval_metrics[site] for site in valid}
+        logger.warning(
+            "With local tensors, only '%s' has a federated score. To compare every site, give "
+            "valid_data for each; it may be the same rows.",
+            *valid,
+        )
     logger.info("Training on all sites' rows together, for comparison.")
     try:
         all_rows = _joined(list(filter(_has_rows, train.values())))

@@ -51,21 +51,28 @@ def test_one_validation_set_judges_every_site_from_the_initial_model(tmp_path):
     assert errors(last) == {"alone": [4, 16], "federated": [13, 13], "pooled": [13, 13]}
 
 
+class Personal(Approaching):
+    def get_weights(self):
+        return [np.ones(2), self.weights[0]]
+
+    def set_weights(self, weights):
+        own, self.weights[0] = weights
+        assert own.tolist() == [1, 1]
+
+    def weight_roles(self):
+        return ["local", "trainable"]
+
+
 def test_an_initial_model_leaves_the_local_tensors_as_they_are_built(tmp_path):
-    class Personal(Approaching):
-        def get_weights(self):
-            return [np.ones(2), self.weights[0]]
-
-        def set_weights(self, weights):
-            own, self.weights[0] = weights
-            assert own.tolist() == [1, 1]
-
-        def weight_roles(self):
-            return ["local", "trainable"]
-
     start = [np.full(3, 16, np.float32)]
     last = simulate(Personal, TRAIN, rows(1), store=tmp_path, initial_model=start, **SETTINGS)
     assert errors(last)["alone"] == [4, 16]
+
+
+def test_a_site_is_not_given_the_score_of_another_sites_local_tensors(tmp_path, caplog):
+    last = simulate(Personal, TRAIN, rows(1), store=tmp_path, **SETTINGS)
+    assert list(last.baselines["federated"]) == ["a"]
+    assert "only 'a' has a federated score" in caplog.text
 
 
 def test_rows_that_cannot_be_joined_still_train_alone(tmp_path, caplog):
