@@ -34,16 +34,21 @@ def load_parts(
     seed: int,
 ) -> tuple[Parts, Any]:
     """Return `train_data` and `valid_data` for `simulate()`."""
-    if len(valid_files) not in (0, 1, len(train_files)):
+    kind, _, column = (partition or "").partition(":")
+    is_divided = len(train_files) == 1 and (kind != "column" or not column)
+    parts = DEFAULT_WORKERS if workers is None else workers
+    if len(valid_files) not in (0, 1, parts if is_divided else len(train_files)):
+        holders = f"{parts} workers" if is_divided else f"{len(train_files)} of --train-data"
         raise InputError(
-            f"There are {len(valid_files)} files of --valid-data for {len(train_files)} of "
-            "--train-data. Give one for each, or one in all."
+            f"There are {len(valid_files)} files of --valid-data for {holders}. "
+            "Give one for each, or one in all."
         )
     if len(train_files) > 1 and partition is not None:
         raise InputError("Several files of --train-data are a partition. Leave out --partition.")
     training = [load(file, **vars(reading)) for file in train_files]
+    are_paired = len(valid_files) == len(training)
     validation = [
-        load_validation(file, [training[index]] if len(valid_files) > 1 else training, reading)
+        load_validation(file, [training[index]] if are_paired else training, reading)
         for index, file in enumerate(valid_files)
     ]
     if training[0].columns and training[0].y is None:
@@ -54,10 +59,9 @@ def load_parts(
         names = stems if len(set(stems)) == len(stems) else _numbered(stems)
         own = dict(zip(names, validation, strict=True)) if len(validation) > 1 else shared
         return dict(zip(names, training, strict=True)), own
-    kind, _, column = (partition or "").partition(":")
-    if kind != "column" or not column:
-        parts = DEFAULT_WORKERS if workers is None else workers
-        return _divided(training[0], partition or "even", parts, seed), shared
+    if is_divided:
+        divided = _divided(training[0], partition or "even", parts, seed)
+        return divided, validation if len(validation) > 1 else shared
     sites = _by_column(train_files[0], training[0], column)
     if shared is None:
         return sites, None

@@ -60,6 +60,11 @@ def test_k_labels_each(last_round):
     assert last["train_metrics"] == {"labels": 1}
 
 
+def test_the_workers_of_a_divided_file_may_each_have_validation_data(last_round):
+    last = last_round("--train-data all.npz --workers 2 --valid-data one.npz one.npz")
+    assert list(last["site_eval_metrics"]) == ["worker-1", "worker-2"]
+
+
 def test_dirichlet(last_round):
     sizes = last_round("--train-data all.npz --partition dirichlet:0.5")["workers"].values()
     assert sum(sizes) == 100
