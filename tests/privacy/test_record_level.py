@@ -89,6 +89,13 @@ def test_nothing_else_tells_of_the_rows(job, tmp_path):
     assert not any(word in sent for word in ("MARKER", "common", "evaluat", "metrics"))
 
 
+def test_a_site_is_told_how_to_evaluate_and_to_scale(job, tmp_path, caplog):
+    data = DataSource(np.full((9, 1), 500.0), np.zeros(9), columns=("cholesterol",))
+    finish(job.aggregator(workers=1), job.worker("a", Mean, data, data, settings=site(tmp_path)))
+    assert "this site does not evaluate" in caplog.text
+    assert "declare the scaling in its --schema" in caplog.text
+
+
 def test_a_site_may_disclose_its_evaluation(job, tmp_path):
     settings = site(tmp_path, disclose=["metrics"])
     last = finish(job.aggregator(workers=1), job.worker("a", Mean, rows(9), rows(2, 7), settings))

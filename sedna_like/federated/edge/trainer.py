@@ -77,6 +77,11 @@ class LocalTrainer:
         needs = {MASKING: demands_masking(settings), RECORD_PRIVACY: settings.epsilon}
         self.required_features = frozenset(name for name, is_needed in needs.items() if is_needed)
         self.evaluates = valid_data is not None and self.policy.allows_evaluation
+        if valid_data is not None and not self.evaluates:
+            logger.warning(
+                "With epsilon, this site does not evaluate, since no noise protects its validation "
+                "rows. If their metrics may be seen, name metrics in `disclose`."
+            )
         self.schema: Schema | None = None
         self.backend: BackendBase
         self.packings: Packings
@@ -310,7 +315,8 @@ def _warn_if_unscaled(data: Any, schema: Schema) -> None:
         if largest > _LARGEST_SCALED_VALUE:
             logger.warning(
                 "The columns hold values up to %.4g. Unless the model scales them itself, start "
-                "the job with --standardize.",
+                "the job with --standardize. Where sites withhold their statistics, as with "
+                "epsilon, declare the scaling in its --schema instead.",
                 largest,
             )
 
