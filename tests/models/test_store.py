@@ -198,6 +198,13 @@ def test_a_record_that_cannot_be_trusted(store, tmp_path, change, kind, message)
         store.get("m", estimator=Softmax)
 
 
+def test_the_list_shows_a_metric_without_its_values_by_class(store, tmp_path, capsys):
+    store.put("m", Constant(1), metrics={"recall": 0.5, "recall/0": 1.0, "recall/1": 0.0})
+    assert run(["models", "list", f"--models={tmp_path}/models"]) == 0
+    shown = capsys.readouterr().out
+    assert "recall 0.5" in shown and "recall/" not in shown
+
+
 def test_the_commands(store, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert run(["models", "list"]) == 0

@@ -49,7 +49,7 @@ def list_versions(
                 printable(row["format"]),
                 f"{row['size']:,}",
                 f"{row['created_at']:%Y-%m-%d %H:%M:%S}",
-                printable(", ".join(f"{key} {value:.4g}" for key, value in row["metrics"].items())),
+                _averages(row["metrics"]),
                 _brief(row["origin"]),
             )
             for row in rows
@@ -131,11 +131,20 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
     print(f"{name}@{alias} is now version {version.number}.")
 
 
+def _averages(metrics: dict[str, float]) -> str:
+    """Leave out the values by class, which --json has."""
+    from sedna_like.metrics.statistics import without_class_values
+
+    shown = (f"{key} {value:.4g}" for key, value in without_class_values(metrics).items())
+    return printable(", ".join(shown))
+
+
 def _brief(origin: dict[str, Any]) -> str:
     """Leave out digests, ids and nested values, which --json has."""
     shown = (
         f"{key} {value}"
         for key, value in origin.items()
-        if key not in ("job_id", "rows") and not isinstance(value, dict | list)
+        if key not in ("format_version", "job_id", "move", "rows")
+        and not isinstance(value, dict | list)
     )
     return printable(", ".join(shown), 80)
