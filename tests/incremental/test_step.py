@@ -303,7 +303,9 @@ def test_the_command_watches_a_folder(loop, tmp_path, capsys):
     step = ["incremental", *flags.split(), "--estimator", f"{linear_models.__file__}:Softmax"]
     for seed in range(2):
         assert run(step) == 0
-        assert f"there are {60 * seed} new samples, of the 100" in capsys.readouterr().out
+        said = capsys.readouterr().out
+        assert f"there are {60 * seed} new samples, of the 100" in said
+        assert "--min-samples 0" in said
         x, y = drifted(60, seed)
         np.savez(folder / f"{seed}.npz", x=x, y=y)
     assert run([*step, "--json"]) == 0

@@ -15,7 +15,10 @@ from sedna_like.settings.reading import ReadingSettings
 incremental = App(name="incremental")
 
 _VERDICTS = {
-    "waiting": "Waiting: there are {new_samples} new samples, of the {needed} needed.",
+    "waiting": (
+        "Waiting: there are {new_samples} new samples, of the {needed} needed. "
+        "To train on the data as it is, give --min-samples 0."
+    ),
     "promoted": "Promoted: {model} is now version {candidate}.",
     "rejected": "Not promoted: version {candidate} does not beat version {base}.",
     "overtaken": "Not promoted: {model} was moved while version {candidate} was trained.",
