@@ -63,6 +63,13 @@ def test_the_encoding_by_hand():
     assert data[:16].view("i8").tolist() == [3 * 2**23, 2**29 - 2**26 + 3 * 2**23]
 
 
+@pytest.mark.parametrize(("clip_norm", "factor"), [(0, 1), (2, 0.4), (5, 1), (6, 1)])
+def test_only_a_trainable_change_longer_than_clip_norm_is_shortened(clip_norm, factor):
+    packing, base = packed(np.ones(2), np.zeros(1), roles=["trainable", "statistic"])
+    update = packing.pack([np.array([4, -3]), np.array([100])]).data  # a change of length 5
+    assert Ring(packing, 8).shortening(update, base, clip_norm) == factor
+
+
 def test_a_mask_is_the_aes_256_stream_from_a_zero_counter():
     packing, _ = packed(np.zeros(2, "f4"), roles=["trainable"])
     data = np.zeros(16, np.uint8)
