@@ -13,10 +13,22 @@ from sedna_like.weights.codec import codec_for
 from sedna_like.weights.packing import PackedModel, Packings
 from tests.support.chaos import Cluster
 from tests.support.chaos_site import Noisy
+from tests.support.waiting import wait_until
 
 
 class BufferedCluster(Cluster):
     """Its estimator must be `Noisy`, whose update follows from its base and its seed."""
+
+    def wait_for_progress(self, rounds=1):
+        """Rounds close without a worker that is away, so wait until each has counted again."""
+        away, store = set(self.names), self.round_store()
+
+        def all_have_counted():
+            Cluster.wait_for_progress(self, rounds)
+            away.difference_update(store.manifest(*store.generations().popitem()).participants)
+            return not away
+
+        wait_until(all_have_counted, "an update from each worker")
 
     def finish_and_compare(self):
         self.aggregator.kill()
