@@ -69,10 +69,10 @@ $(BIN)/python:
 	$< $(@D)
 	touch $@
 
-# Each lower bound of pyproject.toml, as an exact version.
+# Each required package at its lower bound. The extras are left free, since they raise each other's.
 .tools/oldest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
-	grep -oE '[A-Za-z0-9-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/bounds.txt
+	sed -nE '/^dependencies/,/^]/s/ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/bounds.txt
 	$(@D)/bin/pip install --quiet -c $(@D)/bounds.txt -e ".[dev]"
 	$(@D)/bin/pip install --quiet $(PROTOC)
 	touch $@
