@@ -35,6 +35,7 @@ class SiteCharges:
         self.charges = 0
         self._exposure: dict[str, float] = defaultdict(float)
         self._noise_of: dict[str, float] = {}
+        self._sites_of: dict[str, str] = {}
 
     @property
     def spent(self) -> Spent:
@@ -44,11 +45,15 @@ class SiteCharges:
     def count(self, charge: SiteCharge) -> None:
         self.charges += 1
         self._noise_of[charge.tag] = charge.noise_multiplier
+        self._sites_of[charge.tag] = sha256_of(charge.sites)
         for site in charge.sites:
             self._exposure[site] += charge.noise_multiplier**-2
 
     def has_paid_for(self, charge: SiteCharge) -> bool:
         return charge.tag in self._noise_of
+
+    def has_charged_others(self, tag: str, sites: Iterable[str]) -> bool:
+        return tag in self._sites_of and self._sites_of[tag] != sha256_of(sorted(sites))
 
 
 class SiteLevelBudget(SiteCharges):
@@ -103,11 +108,10 @@ class ClippedSum:
                     total += change * (clip_norm / max(norm, clip_norm))
         return cls(packing, base, clip_norm, totals)
 
-    def tag(self, secret: bytes, round: int, sites: Iterable[str]) -> str:
+    def tag(self, secret: bytes, round: int, sites: Iterable[str] = ()) -> str:
         """Return a name for this very sum, which says nothing about it without the secret."""
-        # With the sites, or a free repeat without one of them would show that its change is zero.
-        digest = sha256_of([round, sorted(sites), self.clip_norm, self.base, *self.totals.values()])
-        return derive_key(secret, f"site-tag/{digest}").hex()
+        parts = round, *sorted(sites), self.clip_norm, self.base, *self.totals.values()
+        return derive_key(secret, f"site-tag/{sha256_of(parts)}").hex()
 
     def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> Summand:
         """Return the base, moved by the noised sum over a fixed number of sites."""

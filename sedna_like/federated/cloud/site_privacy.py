@@ -63,7 +63,10 @@ class SitePrivacy:
     ) -> Summand:
         packing, data = base.packings.changing, base.changing.data
         total = await in_background(ClippedSum.of, packing, data, updates, self._clip_norm)
-        tag = await in_background(total.tag, self._secret, round, updates)
+        tag = await in_background(total.tag, self._secret, round)
+        if self.budget.has_charged_others(tag, updates):
+            # The same noise without one of the sites would show that its change was zero.
+            tag = await in_background(total.tag, self._secret, round, updates)
         charge = self.budget.charge_for(round, tag, updates)
         # First, since a model that a kill has left without a manifest can be read all the same.
         if not self.budget.has_paid_for(charge):
