@@ -97,8 +97,9 @@ def test_what_was_written_is_read(tmp_path_factory, numbers, style, text, encodi
         rows = [(repr(number).replace(".", style[1]), text) for number in [0.5, *numbers]]
         csv.writer(file, delimiter=style[0]).writerows([("a", "y"), *rows])
     source = load(path, label="y")
-    # Float32 numbers were written. In float64, pandas 2 can parse their last digit differently.
-    assert (source.x[1:, 0].astype("float32").tolist(), set(source.y)) == (numbers, {text})
+    # pandas 2 can miss a float64's last digit, so there the float32 that was written must match.
+    x = source.x.astype("float32") if pd.__version__.startswith("2.") else source.x
+    assert (x[1:, 0].tolist(), set(source.y)) == (numbers, {text})
 
 
 @pytest.mark.parametrize(
