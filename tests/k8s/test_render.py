@@ -45,11 +45,12 @@ def test_a_value_means_what_it_means_to_kubectl(render):
         (b"\xff\x00\xfe", "as YAML"),
         ("kind: FederatedLearningJob", "apiVersion"),
         (yaml.safe_dump(resource(worker={"stateClaim": "data"})), "another stateClaim"),
+        (yaml.safe_dump(resource("abc", aggregator={"secureAggregation": True})), "a stateClaim"),
         (yaml.safe_dump(resource(worker={"missing": "skip"})), "Site 'a' is not valid: missing"),
         (yaml.safe_dump(resource(aggregator={"configMap": "code-{site}"})), "is no site"),
         (yaml.safe_dump(resource(map(str, range(1001)))), "length <= 1000"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_file_is_explained(render, text, message):
     assert message in render(text, expected=2)

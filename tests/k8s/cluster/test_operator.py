@@ -36,6 +36,15 @@ def test_an_evicted_aggregator_resumes_and_the_eviction_does_not_count(namespace
     assert "has failed" not in events
 
 
+def test_a_masked_job_trains(namespace):
+    masked = {"secureAggregation": True}
+    namespace.apply(resource("abc", aggregator=masked, worker={"stateClaim": "state"}))
+    namespace.wait_for(phase="Succeeded", round=3)
+    assert Checkpoints(namespace.store, "job").load().weights[0] == pytest.approx([3, 3])
+    manifest = max((namespace.store / "job/rounds").iterdir())
+    assert json.loads(manifest.read_text())["format_version"] == 2
+
+
 def test_an_edit_replaces_what_it_concerns_and_keeps_the_keys(namespace):
     namespace.apply(resource(["a", {"name": "b", **held_from(1)}, "c"]))
     namespace.wait_for(workers="3/3")
