@@ -22,8 +22,8 @@ from sedna_like.settings.address import Address
 from sedna_like.simulation.group import WorkerGroup
 from sedna_like.simulation.workers import workers_of
 from sedna_like.storage.history import read_history
+from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import run_blocking
-from sedna_like.transport.open_files import allow_connections
 from tests.support.jobs import Adder, rows
 from tests.support.processes import COMMAND, ROOT, Process
 from tests.support.waiting import free_address, wait_until

@@ -18,7 +18,7 @@ from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.summary import Summary
 from sedna_like.federated.status import JobStatus
-from sedna_like.monitoring.outcome import Outcome
+from sedna_like.monitoring import Outcome
 from sedna_like.storage.history import RoundHistory
 from sedna_like.transport.v1 import federation_pb2, inference_pb2
 

@@ -85,3 +85,14 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import a module that the pip extra of this name installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the extra '{extra}', which is not installed ({error}). "
+            f"Run: pip install 'sedna-like[{extra}]'"
+        ) from None

@@ -64,7 +64,7 @@ def test_bad_usage_a_stop_and_a_crash_are_json_too(command, start):
     aggregator.wait_for_line("is listening")
     aggregator.popen.send_signal(signal.SIGTERM)
     assert records(aggregator.wait(1))[-1]["message"].startswith("Stopped.")
-    code = "from sedna_like.monitoring.logs import log_as_json; log_as_json(); 1 / 0"
+    code = "from sedna_like.monitoring import log_as_json; log_as_json(); 1 / 0"
     [crash] = records(start(sys.executable, "-c", code).wait(1))
     assert "ZeroDivisionError" in crash["traceback"]
 

@@ -64,8 +64,7 @@ def _launch(
         Path | None, Parameter(help="Where to write, as JSON, how the command ended.")
     ] = None,
 ) -> int:
-    from sedna_like.monitoring.logs import TEXT_FORMAT, log_as_json
-    from sedna_like.monitoring.outcome import Outcome
+    from sedna_like.monitoring import TEXT_FORMAT, Outcome, log_as_json
 
     if log_format == "json":
         log_as_json()

@@ -13,7 +13,7 @@ import numpy as np
 from sedna_like.data.images import ImageFormat, at_size, decoded, in_pixel_range, upright
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.weights.layout import Array
 
 _OVERSHOOT = 0.5

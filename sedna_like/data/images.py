@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sedna_like.errors import InputError, printable
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.settings.reading import check_image_format
 from sedna_like.weights.layout import Array
 

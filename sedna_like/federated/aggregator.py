@@ -17,8 +17,7 @@ from sedna_like.federated.cloud.coordinator import Coordinator
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.models.schemas import given_schema
-from sedna_like.monitoring.endpoint import serving_metrics
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.features import Feature, check_compatible
 from sedna_like.settings.peers import AggregatorSettings

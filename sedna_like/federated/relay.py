@@ -28,7 +28,7 @@ from sedna_like.federated.logic.rounds import ClosedRound, Evaluation, Release, 
 from sedna_like.federated.logic.training import TrainingRound
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.federated.worker import worker_name
-from sedna_like.monitoring.endpoint import serving_metrics
+from sedna_like.monitoring import serving_metrics
 from sedna_like.settings.features import RELAY, Feature
 from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings, RelaySettings, WorkerSettings
 from sedna_like.storage.records import Spent

@@ -8,7 +8,7 @@ from typing import Any
 from sedna_like.backend.selection import Configured
 from sedna_like.federated.edge.session import WorkerSession
 from sedna_like.federated.edge.trainer import LocalTrainer
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import show_progress
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.paths import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings

@@ -11,7 +11,7 @@ import numpy as np
 
 from sedna_like.data import ImageFormat
 from sedna_like.data.frames import picture_of
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.weights.layout import Array
 
 UNSORTED = "unsorted"

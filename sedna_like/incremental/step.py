@@ -33,7 +33,7 @@ from sedna_like.models.labelled import gather, joined
 from sedna_like.models.profiles import profile_of
 from sedna_like.models.records import Move, Reference
 from sedna_like.models.scoring import score
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count, check_goal
 from sedna_like.settings.peers import DEFAULT_MODELS
 from sedna_like.storage.locations import open_store

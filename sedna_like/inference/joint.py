@@ -33,8 +33,7 @@ from sedna_like.inference.miners import ConfidenceMiner, check_fraction
 from sedna_like.inference.tables import are_frames, as_array
 from sedna_like.models import Model
 from sedna_like.models.classes import Classes
-from sedna_like.monitoring.endpoint import serving_metrics
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.retry import REMINDER_SECONDS
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_seconds

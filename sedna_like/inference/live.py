@@ -21,7 +21,7 @@ from sedna_like.models import Model, ModelVersion
 from sedna_like.models.formats import load_model
 from sedna_like.models.model import as_model
 from sedna_like.models.records import Reference
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_name, check_seconds
 from sedna_like.settings.peers import DEFAULT_POLL_SECONDS
 from sedna_like.transport.endpoints import Dialer

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.errors import InputError
-from sedna_like.extras import import_extra
 from sedna_like.inference.live import LiveModel, Served, as_served, version_number
 from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.predictor import Predictor
 from sedna_like.inference.service import InferenceService
+from sedna_like.loading import import_extra
 from sedna_like.models import ModelStore
-from sedna_like.monitoring.endpoint import serving_metrics
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import ServerSettings
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Listener

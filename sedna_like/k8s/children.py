@@ -8,7 +8,6 @@ from functools import cache
 
 from sedna_like.errors import InputError
 from sedna_like.k8s.api import Api
-from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, issue_keys
 from sedna_like.k8s.manifests import manifests
 from sedna_like.k8s.names import JOB_LABEL, aggregator_name, authority_name, tls_name, worker_name
@@ -19,9 +18,10 @@ from sedna_like.k8s.objects import (
     has_ended,
     is_going,
     is_owned,
+    overlay,
 )
+from sedna_like.k8s.pods import Images
 from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
-from sedna_like.k8s.templates import overlay
 
 _DIGEST = f"{GROUP}/digest"
 _GENERATION = f"{GROUP}/generation"

@@ -9,7 +9,7 @@ import msgspec
 from sedna_like.k8s.manifests import DISRUPTED_STATUSES
 from sedna_like.k8s.names import SITE_LABEL
 from sedna_like.k8s.objects import Object, condition_of, is_going, own_containers
-from sedna_like.monitoring.outcome import Outcome
+from sedna_like.monitoring import Outcome
 
 # Longer than an aggregator waits for its store, so that a crash loop does not look like health.
 RECOVERY = timedelta(seconds=30)

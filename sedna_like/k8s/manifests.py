@@ -4,13 +4,18 @@ import base64
 import hashlib
 
 from sedna_like.errors import InputError
-from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, Keys
 from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
-from sedna_like.k8s.objects import Object, own_containers
-from sedna_like.k8s.pods import GRPC_PORT, METRICS_PORT, STOPPED_STATUS, aggregator_pod, worker_pod
+from sedna_like.k8s.objects import Object, overlay, own_containers
+from sedna_like.k8s.pods import (
+    GRPC_PORT,
+    METRICS_PORT,
+    STOPPED_STATUS,
+    Images,
+    aggregator_pod,
+    worker_pod,
+)
 from sedna_like.k8s.resource import GROUP, FederatedJob
-from sedna_like.k8s.templates import overlay
 from sedna_like.settings.address import Address
 
 # Killed, told to stop, and what containerd reports after a power cut. The operator counts the kills

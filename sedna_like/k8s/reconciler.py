@@ -9,9 +9,9 @@ from sedna_like.errors import InputError
 from sedna_like.k8s.api import MANAGER, Api, RefusedError
 from sedna_like.k8s.children import NameTakenError, apply_children, batch_jobs_of
 from sedna_like.k8s.diagnosis import Diagnosis, Problem, Workload
-from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import JOB_LABEL
 from sedna_like.k8s.objects import Object, condition_of, has_ended, is_going, timestamp
+from sedna_like.k8s.pods import Images
 from sedna_like.k8s.progress import read_progress
 from sedna_like.k8s.resource import API_VERSION, KIND, FederatedJob
 from sedna_like.k8s.status import StatusReport, assess, status_of

@@ -12,8 +12,7 @@ import msgspec
 from msgspec import Meta, field
 
 from sedna_like.errors import InputError, printable
-from sedna_like.k8s.objects import Object
-from sedna_like.k8s.templates import overlay
+from sedna_like.k8s.objects import Object, overlay
 from sedna_like.settings.address import Address
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.peers import AggregatorSettings, WorkerSettings

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from sedna_like.errors import InputError
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 
 MAX_STEPS = 10_000_000
 LEAST_NOISE, MOST_NOISE = 0.1, 100_000.0

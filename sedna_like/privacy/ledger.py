@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, JobError
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.privacy.dpsgd import Plan
 from sedna_like.privacy.randomness import SecretRandom, derive_key
 from sedna_like.storage import versioned

@@ -8,7 +8,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.weights.layout import Array
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
 from sedna_like.federated.logic.state import JobState
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.baselines import check_comparable, with_baselines
@@ -21,8 +21,8 @@ from sedna_like.simulation.group import WorkerGroup, quiet_workers
 from sedna_like.simulation.processes import run_in_process
 from sedna_like.simulation.workers import workers_of
 from sedna_like.storage.checkpoints import Checkpoint
+from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import first_of, run_blocking
-from sedna_like.transport.open_files import allow_connections
 
 MAX_PROCESSES = 256
 WATCH_SECONDS = 0.25

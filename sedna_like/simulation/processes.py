@@ -18,7 +18,7 @@ from typing import NoReturn
 import cloudpickle  # type: ignore[import-untyped]
 
 from sedna_like.errors import InputError, JobError, SednaLikeError
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import show_progress
 from sedna_like.settings.address import Address
 from sedna_like.simulation.group import WorkerGroup, quiet_workers
 from sedna_like.transport.loop import in_background, run_blocking

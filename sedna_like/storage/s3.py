@@ -17,8 +17,7 @@ from minio import Minio
 from minio.error import MinioException, S3Error, ServerError
 
 from sedna_like.errors import InputError, UnavailableError, printable
-from sedna_like.settings.address import Address
-from sedna_like.settings.proxies import proxy_for
+from sedna_like.settings.address import Address, proxy_for
 from sedna_like.weights.packing import Bytes, allocate
 
 # minio's defaults would wait half an hour for a hung server.

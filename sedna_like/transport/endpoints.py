@@ -4,9 +4,10 @@ import asyncio
 import logging
 import socket
 import ssl
+import sys
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,15 +15,17 @@ import grpc
 from cryptography import x509
 
 from sedna_like.errors import InputError, SednaLikeError
-from sedna_like.settings.address import Address
-from sedna_like.settings.proxies import proxy_for
+from sedna_like.settings.address import Address, proxy_for
 from sedna_like.transport.credentials import Credentials, Revocations
 from sedna_like.transport.diagnosis import diagnose, is_rejection
 from sedna_like.transport.loop import first_of
 
 logger = logging.getLogger(__name__)
+
+
 Channel = TypeVar("Channel")
 
+SPARE_FILES = 200
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_PREDICTION_BYTES = 128 * 2**20
 """Of a message to or from an inference server. A 4K frame of float32 has 95 MiB."""
@@ -287,3 +290,20 @@ class Dialer(_Endpoint):
             )
         proxy = self._proxy.address if self._proxy else None
         return diagnose(error, self.address, proxy, self._credentials, has_met=has_met)
+
+
+def allow_connections(count: int) -> int:
+    """Raise the limit towards `count` connections, and return how many it then allows."""
+    if sys.platform == "win32":
+        return count
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + SPARE_FILES
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        with suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            soft = allowed
+        return max(soft - SPARE_FILES, 0)
+    return count

@@ -59,4 +59,4 @@ def test_a_bad_file_is_explained(render, text, message):
 def test_without_the_extra_the_commands_say_how_to_install_it(start):
     code = "import sys; sys.modules.update(yaml=None, kopf=None); import sedna_like.__main__"
     for arguments in (["operator"], ["render", EXAMPLE]):
-        assert '".[k8s]"' in start(sys.executable, "-c", code, *arguments).wait(2)
+        assert "sedna-like[k8s]" in start(sys.executable, "-c", code, *arguments).wait(2)

@@ -13,8 +13,7 @@ import grpc
 import pytest
 
 from sedna_like.errors import InputError, UnavailableError
-from sedna_like.settings.address import Address
-from sedna_like.settings.proxies import proxy_for
+from sedna_like.settings.address import Address, proxy_for
 from sedna_like.transport import credentials, endpoints
 from sedna_like.transport.endpoints import Dialer, Listener
 from sedna_like.transport.loop import run_blocking

@@ -3,8 +3,8 @@
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags
-from sedna_like.k8s.extra import needing_extra
-from sedna_like.k8s.images import Images
+from sedna_like.k8s.pods import Images
+from sedna_like.loading import import_extra
 
 
 def operator(
@@ -19,7 +19,5 @@ def operator(
         namespace: The one namespace to serve. By default, all.
         metrics_listen: HOST:PORT on which to serve the process's Prometheus metrics, for probes.
     """
-    with needing_extra():
-        from sedna_like.k8s.operator import run_operator
-
-    run_operator(namespace or None, images, metrics_listen)
+    module = import_extra("sedna_like.k8s.operator", "k8s")
+    module.run_operator(namespace or None, images, metrics_listen)

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags
-from sedna_like.k8s.extra import needing_extra
-from sedna_like.k8s.images import Images
+from sedna_like.k8s.pods import Images
+from sedna_like.loading import import_extra
 
 
 def render(file: Path, /, *, images: Annotated[Images, Flags] = Images()) -> None:  # noqa: B008
@@ -14,7 +14,5 @@ def render(file: Path, /, *, images: Annotated[Images, Flags] = Images()) -> Non
     Args:
         file: YAML with a FederatedLearningJob. Its other documents are printed too.
     """
-    with needing_extra():
-        from sedna_like.k8s.rendering import render_file
-
-    print(render_file(file, images), end="")
+    rendering = import_extra("sedna_like.k8s.rendering", "k8s")
+    print(rendering.render_file(file, images), end="")

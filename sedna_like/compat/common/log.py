@@ -4,7 +4,7 @@ import logging
 
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.config import Context
-from sedna_like.monitoring.logs import show_progress
+from sedna_like.monitoring import show_progress
 
 __all__ = ["LOGGER"]
 explain_absent_names(__name__)

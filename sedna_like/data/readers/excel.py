@@ -15,7 +15,7 @@ from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, name
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.settings.reading import ReadingSettings
 
 MAX_CELLS = 50_000_000

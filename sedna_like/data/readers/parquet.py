@@ -8,7 +8,7 @@ from sedna_like.data.readers.header import Columns
 from sedna_like.data.readers.numbers import Notation
 from sedna_like.data.readers.table import Table
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.extras import import_extra
+from sedna_like.loading import import_extra
 from sedna_like.settings.reading import ReadingSettings
 
 

@@ -24,11 +24,13 @@ from sedna_like.transport.chunks import (
     INLINE_BYTES,
     BrokenTransferError,
     Chunk,
+    Meter,
     describe,
+    in_words,
+    report_period,
     serialize,
 )
 from sedna_like.transport.loop import first_of
-from sedna_like.transport.progress import Meter, in_words, report_period
 from sedna_like.transport.v1 import federation_pb2 as pb
 
 logger = logging.getLogger(__name__)

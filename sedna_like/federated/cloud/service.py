@@ -37,9 +37,8 @@ from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, parse, serialize
 from sedna_like.transport.credentials import REVOCATION_CHECK_SECONDS
-from sedna_like.transport.endpoints import Listener
+from sedna_like.transport.endpoints import Listener, allow_connections
 from sedna_like.transport.loop import first_of
-from sedna_like.transport.open_files import allow_connections
 from sedna_like.transport.v1 import federation_pb2 as pb
 
 logger = logging.getLogger(__name__)

@@ -20,13 +20,15 @@ from sedna_like.transport.chunks import (
     BrokenTransferError,
     Chunk,
     Download,
+    Meter,
     checked_data,
     describe,
     frames,
+    in_words,
     parse,
+    report_period,
     serialize,
 )
-from sedna_like.transport.progress import Meter, in_words, report_period
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Payload
 

@@ -26,7 +26,7 @@ from sedna_like.federated.edge.requests import Trainer
 from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.messages import from_json, layout_message
 from sedna_like.federated.status import ask_status
-from sedna_like.monitoring.endpoint import serving_metrics
+from sedna_like.monitoring import serving_metrics
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
 from sedna_like.settings.features import (

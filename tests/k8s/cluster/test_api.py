@@ -6,9 +6,9 @@ from kubernetes.config import new_client_from_config
 
 from sedna_like.errors import UnavailableError
 from sedna_like.k8s.api import Api
-from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import JOB_LABEL
 from sedna_like.k8s.objects import is_going
+from sedna_like.k8s.pods import Images
 from sedna_like.k8s.reconciler import Reconciler
 from tests.support.resources import resource
 from tests.support.waiting import free_address, wait_until

@@ -1,0 +1,93 @@
+"""How a process is watched: its log, its Prometheus endpoint, and a record of how it ended."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from sedna_like.errors import InputError
+from sedna_like.settings.address import Address
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+TEXT_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+
+def show_progress() -> None:
+    """Log to stderr, unless the program has set logging up itself: a wait must not be silent."""
+    logger = logging.getLogger("sedna_like")
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(TEXT_FORMAT))
+        logger.addHandler(handler)
+        # TensorFlow gives the root logger a handler later, which would print each line again.
+        logger.propagate = False
+
+
+def log_as_json() -> None:
+    """Write each record, warning and uncaught exception of the process as one line of JSON."""
+    from pythonjsonlogger.json import JsonFormatter
+
+    names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
+    )
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    sys.excepthook = lambda *raised: logging.critical("%r", raised[1], exc_info=raised)
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """How a command ended. On Kubernetes it is the pod's termination message."""
+
+    format_version: int = 1
+    error: str | None = None
+    round: int | None = None
+    """The last round, from an aggregator that has finished."""
+
+    def write(self, path: Path) -> None:
+        try:
+            path.write_bytes(msgspec.json.encode(self))
+        except OSError as error:
+            # The exit status must go on saying how the job went.
+            logging.getLogger(__name__).warning("Cannot write %s: %s.", path, error.strerror)
+
+
+@contextmanager
+def serving_metrics(
+    registry: "CollectorRegistry",
+    listen: str | None,
+    certificate_expires_at: Callable[[], float | None] | None,
+) -> Iterator[None]:
+    """Serve `registry`, with the process's own memory and CPU use, if there is an address."""
+    if listen is None:
+        yield
+        return
+    from prometheus_client import Gauge, ProcessCollector, start_http_server
+
+    address = Address.parse(listen, "metrics_listen")
+    ProcessCollector(registry=registry)
+    if certificate_expires_at and certificate_expires_at() is not None:
+        name = "sedna_like_certificate_expiry_timestamp_seconds"
+        gauge = Gauge(name, "When TLS stops working.", registry=registry)
+        gauge.set_function(lambda: certificate_expires_at() or 0)
+    try:
+        server, thread = start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        raise InputError(
+            f"Cannot serve metrics on {address}: {error.strerror}. Give another --metrics-listen."
+        ) from error
+    try:
+        yield
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
