@@ -7,7 +7,6 @@ from hypothesis import settings
 from tests.support.jobs import Job
 from tests.support.minio_server import MinioServer
 from tests.support.processes import COMMAND, Process
-from tests.support.released import export_release
 
 # Run in the background, pytest inherits an ignored SIGINT, and would pass that to its children.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -32,12 +31,6 @@ def minio(tmp_path_factory):
     server = MinioServer(tmp_path_factory.mktemp("minio"))
     yield server
     server.process.kill()
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The `env` with which `command` runs the released code."""
-    return export_release(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture

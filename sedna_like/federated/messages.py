@@ -13,7 +13,7 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Layout, Role, TensorSpec, check_tensor_count
 
 TASK_KINDS = {
-    TaskKind.INITIALIZE: pb.Task.DONATE,
+    TaskKind.INITIALIZE: pb.Task.INITIALIZE,
     TaskKind.EVALUATE: pb.Task.EVALUATE,
     TaskKind.TRAIN: pb.Task.TRAIN,
     TaskKind.FINISH: pb.Task.FINISH,

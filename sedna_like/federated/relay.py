@@ -29,7 +29,7 @@ from sedna_like.federated.logic.training import TrainingRound
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.federated.worker import worker_name
 from sedna_like.monitoring import serving_metrics
-from sedna_like.settings.features import RELAY, Feature
+from sedna_like.settings.features import Feature
 from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings, RelaySettings, WorkerSettings
 from sedna_like.storage.records import Spent
 from sedna_like.strategies import FedAvg
@@ -80,7 +80,7 @@ class _Relay(Tier):
 
     state: RelayState
     private: PrivateRounds | None = None
-    required_features = frozenset({RELAY})
+    is_relay = True
 
     def __init__(self, settings: AggregatorSettings, policy: SitePolicy) -> None:
         state = RelayState(settings, time.monotonic(), None)

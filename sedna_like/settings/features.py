@@ -1,33 +1,17 @@
-"""Optional features: which ones peers state when they meet, and which ones go together."""
+"""Which optional features one job may combine."""
 
 from collections.abc import Iterable
 from enum import StrEnum
 from itertools import combinations
 
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError
 
 CODECS = {
     "float16": "sedna_like.weights.compression:Float16Codec",
     "int8": "sedna_like.weights.compression:Int8Codec",
     "strong": "sedna_like.weights.strong:StrongCodec",
 }
-"""The values of `compression`. Each is a feature too."""
-
-# The first release states no features, but has these.
-_FIRST_RELEASE_FEATURES = frozenset({"float16", "int8"})
-
-MASKING = "secure_aggregation"
-RECORD_PRIVACY = "record_privacy"
-"""The aggregator tells a worker the job's last round, and stores what the worker has spent."""
-
-RELAY = "relay"
-"""A worker that requires this is a relay, whose update is a `RelayedMean`."""
-
-PYTORCH = "pytorch"
-"""The `framework` of a PyTorch module's layout, and the feature of peers that can tell it apart."""
-
-SUPPORTED_FEATURES = frozenset({MASKING, RECORD_PRIVACY, RELAY, PYTORCH, *CODECS})
-"""What this release states to its peers."""
+"""The values of `compression`."""
 
 
 class Feature(StrEnum):
@@ -65,16 +49,3 @@ def check_compatible(features: Iterable[Feature]) -> None:
                 f"A job cannot have both {one} and {other}: each needs the updates in a form "
                 "that the other does not give. Leave one of them out."
             )
-
-
-def check_peer_features(stated: Iterable[str], demanded: Iterable[str], required: set[str]) -> None:
-    """Refuse a peer that lacks a feature which we require, or demands one which we lack."""
-    if lacking := required - _FIRST_RELEASE_FEATURES - set(stated):
-        raise InputError(
-            f"it lacks the feature {', '.join(sorted(lacking))}. Upgrade its sedna_like."
-        )
-    if unknown := set(demanded) - SUPPORTED_FEATURES:
-        raise InputError(
-            f"it requires the feature {printable(', '.join(sorted(unknown)), 200)}, which this "
-            "release lacks. Install the same release of sedna_like on both."
-        )

@@ -14,7 +14,7 @@ from sedna_like.settings.checks import (
     check_name,
     check_seconds,
 )
-from sedna_like.settings.features import CODECS, MASKING
+from sedna_like.settings.features import CODECS
 from sedna_like.settings.policy import SMALLEST_GROUP, PolicySettings, demands_masking
 
 DEFAULT_STORE = "checkpoints"
@@ -185,11 +185,6 @@ def _check_masking(settings: AggregatorSettings) -> None:
             f"secure_aggregation needs {SMALLEST_GROUP} workers or more in each round, since of "
             "two each could work out the other's update. Raise workers, sample_size or quorum."
         )
-
-
-def required_features(settings: AggregatorSettings) -> set[str]:
-    """Return what a job's workers must state."""
-    return set(filter(None, (settings.compression, MASKING if settings.secure_aggregation else "")))
 
 
 def protects_sites(settings: AggregatorSettings) -> bool:

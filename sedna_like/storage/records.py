@@ -78,7 +78,7 @@ class Manifest:
     """A round exists exactly when its manifest does. It is also the round's audit trail."""
 
     format_version: int = 2
-    """1 unless the first release would resume the job wrongly, such as one with masks."""
+    """Version 1 had no masks, site-level noise, `roster_base` or framework."""
     job_id: str
     """Random, and the same in all of a job's rounds. It tells the job from another of its name."""
     round: int

@@ -21,7 +21,7 @@ class RosterWriter:
     def shortened(self, manifest: Manifest) -> Manifest:
         """Return the manifest as it is to be stored."""
         whole, enrolled = self._whole, manifest.enrolled
-        # So many entries cost little beside the rest, and the first release can read them.
+        # So many entries cost little beside the rest of a manifest.
         cheap = len(manifest.participants) + _CHEAP_ENTRIES
         if whole and len(enrolled) > cheap:
             changed = {n: each for n, each in enrolled.items() if whole.enrolled.get(n) is not each}
@@ -29,7 +29,7 @@ class RosterWriter:
             removed = tuple(sorted(whole.enrolled.keys() - enrolled.keys()))
             if len(changed) + len(removed) <= cheap:
                 base = RosterBase(whole.round, whole.generation, removed)
-                return replace(manifest, format_version=2, enrolled=changed, roster_base=base)
+                return replace(manifest, enrolled=changed, roster_base=base)
         self._whole = manifest
         return manifest
 

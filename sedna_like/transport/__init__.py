@@ -7,4 +7,5 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # With this on, each child that an estimator forks restarts gRPC's threads, and can abort in them.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
+"""The version of the messages. Raise it with any change that a peer must not ignore."""

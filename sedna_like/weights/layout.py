@@ -12,9 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sedna_like.errors import InputError, printable
-from sedna_like.settings.features import PYTORCH
 
 Array = NDArray[Any]
+
+PYTORCH = "pytorch"
+"""The `framework` of a PyTorch module's layout."""
 
 MAX_TENSORS = 20_000
 MAX_DIMENSIONS = 16

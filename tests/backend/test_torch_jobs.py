@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sedna_like.backend import TorchBackend
 from sedna_like.errors import InputError
-from tests.support.jobs import Adder, Job, finish
+from tests.support.jobs import Job, finish
 from tests.support.processes import ROOT
 from tests.support.torch_models import Classifier, Line, OwnLoop, blobs, network, same
 
@@ -69,7 +69,7 @@ def test_keras_and_pytorch_never_share_a_job_though_their_shapes_agree(job, firs
     founder, stranger = (dense, Line) if first == "keras" else (Line, dense)
     finish(job.aggregator(workers=1, rounds=1), job.worker("a", founder))
     manifest = json.loads(next(job.store.glob("job/rounds/*")).read_text())
-    assert manifest["format_version"] == (1 if first == "keras" else 2)
+    assert manifest["layout"]["framework"] == ("" if first == "keras" else "pytorch")
     aggregator = job.aggregator(workers=1, rounds=2)
     with pytest.raises(InputError, match="never share weights, because PyTorch's kernels are"):
         job.worker("b", stranger).result()
@@ -77,15 +77,6 @@ def test_keras_and_pytorch_never_share_a_job_though_their_shapes_agree(job, firs
     if first == "keras":
         with pytest.raises(InputError, match="never share weights"):
             Line().load(job.store / job.name)
-
-
-def test_an_aggregator_that_cannot_tell_them_apart_is_refused(job, command, released):
-    flags = ["--job", "job", "--store", job.store, "--listen", job.address]
-    aggregator = command("aggregator", *flags, "--workers", 1, "--rounds", 1, env=released)
-    with pytest.raises(InputError, match="aggregator lacks the feature pytorch"):
-        job.worker("a", Line).result()
-    job.worker("a", Adder).result()
-    aggregator.wait()
 
 
 class Noisy(TensorDataset):

@@ -1,4 +1,4 @@
-"""Peers state their features, and the user's code stays off the network's thread."""
+"""Only some features go together, and the user's code stays off the network's thread."""
 
 import threading
 from itertools import combinations
@@ -6,22 +6,9 @@ from itertools import combinations
 import pytest
 
 from sedna_like.errors import InputError
-from sedna_like.federated.edge import session
-from sedna_like.settings import features
-from sedna_like.settings.features import CODECS, Feature, are_compatible, check_compatible
+from sedna_like.settings.features import Feature, are_compatible, check_compatible
 from sedna_like.strategies import FedAdam
 from tests.support.jobs import finish
-
-
-def test_a_worker_that_lacks_a_feature_is_refused_by_name_before_any_task(job, monkeypatch):
-    monkeypatch.setitem(CODECS, "newer", CODECS["int8"])
-    aggregator = job.aggregator(workers=1, compression="newer")
-    with pytest.raises(InputError, match="'a' cannot join job 'job': it lacks the feature newer"):
-        job.worker("a").result()
-    assert job.checkpoints.rounds() == []
-    for module in (session, features):
-        monkeypatch.setattr(module, "SUPPORTED_FEATURES", {"newer"})
-    assert finish(aggregator, job.worker("a")).round == 2
 
 
 def test_only_the_listed_pairs_of_features_go_together():

@@ -102,7 +102,6 @@ def described(**description):
         ({"name": "x" * 64}, "1 to 63 ASCII"),
         ({"name": "x" * 2**21}, "1 to 63 ASCII"),
         ({"job": "x" * 2**21}, "it asks for job 'xxx"),
-        ({"required_features": ["time travel"]}, "requires the feature time travel"),
         ({"instance": "x" * 65}, "longer than 64"),
         ({"data_description": described(labels=["x" * 2**20])}, "the limit is 1,048,576"),
         ({"data_description": b'{"x":' + b"[" * 10**5}, "malformed"),

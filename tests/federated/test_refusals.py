@@ -52,10 +52,14 @@ def test_an_initial_model_that_does_not_fit_ends_both_sides(job):
 
 def test_another_protocol_version_or_job_is_told_so(job, monkeypatch):
     aggregator = job.aggregator(workers=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(connection, "PROTOCOL_VERSION", 2)
-        with pytest.raises(InputError, match="protocol version 2, but the aggregator speaks 1"):
-            job.worker("a").result()
+    ours = connection.PROTOCOL_VERSION
+    for theirs, older in (ours - 1, "this worker"), (ours + 1, "the aggregator"):
+        refusal = f"version {theirs}, but the aggregator speaks {ours}. Upgrade .* on {older}"
+        with monkeypatch.context() as patch:
+            patch.setattr(connection, "PROTOCOL_VERSION", theirs)
+            with pytest.raises(InputError, match=refusal):
+                job.worker("a").result()
+    assert job.checkpoints.rounds() == []
     with pytest.raises(InputError, match="it asks for job 'other'"):
         job.worker("a", settings={"job": "other"}).result()
     finish(aggregator, job.worker("a"))

@@ -1,4 +1,3 @@
-import sys
 import time
 from types import SimpleNamespace
 
@@ -13,7 +12,7 @@ from sedna_like.models import ModelStore
 from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support.linear_models import Constant, Echo
 from tests.support.relay import UP, Relay
-from tests.support.waiting import free_address, wait_until
+from tests.support.waiting import wait_until
 
 
 def all_hard(outputs):
@@ -101,41 +100,3 @@ def test_a_poll_reuses_its_connection_and_carries_no_record(serve, opened, tmp_p
         live.refresh()
     assert relay.connections == connections
     assert 36 * 50 < sum(relay.carried.values()) - before < 25_000
-
-
-RELEASED_CLIENT = """
-import sys, numpy as np
-from sedna_like.inference import InferenceClient, LiveModel
-from model import Sum
-with InferenceClient(sys.argv[1]) as client:
-    assert client.predict(np.ones((600, 2, 2, 3))).tolist() == [12] * 600
-assert LiveModel("m@production", cloud=sys.argv[1], estimator=Sum).version.number == 1
-"""
-MODEL = """
-import numpy as np
-class Sum:
-    def get_weights(self): return [np.zeros(1)]
-    def set_weights(self, weights): pass
-    def predict(self, x): return x.sum(axis=(1, 2, 3))
-"""
-
-
-@pytest.mark.slow
-def test_edges_and_servers_of_both_releases_work_together(
-    command, start, released, opened, tmp_path
-):
-    (tmp_path / "model.py").write_text(MODEL)
-    exec(MODEL, names := {})
-    model = of_images(names["Sum"](), 2, 1)
-    data = np.random.default_rng(0).random((9, 2, 2, 3))
-    ModelStore(tmp_path / "models").put("m", model, alias="production", data=data)
-    old, new = free_address(), free_address()
-    flags = "serve", "--estimator=model.py:Sum", "--model=m", "--share=m", "--listen"
-    for server in (command(*flags, old, env=released), command(*flags, new)):
-        server.wait_for_line("Serving on")
-    start(sys.executable, "-c", RELEASED_CLIENT, new, env=released).wait()
-    frames = np.full((600, 9, 9, 3), 255, np.uint8)
-    assert opened(InferenceClient(old)).predict(frames).tolist() == [12] * 600
-    live = opened(LiveModel("m@production", cloud=old, estimator=names["Sum"]))
-    live.refresh()
-    assert live.version.number == 1

@@ -217,23 +217,16 @@ def test_a_demanding_site_gives_no_plain_update_statistics_or_trained_weights(ho
     assert json.loads(described)["statistics"]["count"] == 0
     hostile.welcome("a")
     assert not hostile.ask("a", STATE).HasField("payload")
-    assert hostile.ask("a", pb.Task.DONATE).payload.data == bytes(4 * SIZE)
+    assert hostile.ask("a", pb.Task.INITIALIZE).payload.data == bytes(4 * SIZE)
     assert "asks for a plain update" in hostile.ask("a", pb.Task.TRAIN).reason
     with pytest.raises(InputError, match="asks for a plain update"):
         hostile.workers["a"].result()
 
 
-@pytest.mark.parametrize(
-    ("features", "required", "message"),
-    [
-        ([], [], "lacks the feature secure_aggregation"),
-        (["secure_aggregation"], [], "does not use secure aggregation"),
-        (["secure_aggregation"], ["secure_aggregation", "later"], "requires the feature later"),
-    ],
-)
-def test_a_worker_checks_the_aggregators_features(hostile, features, required, message):
+def test_a_site_that_requires_masks_leaves_an_unmasked_job(hostile):
+    message = "does not use secure aggregation"
     hostile.start("a")
-    assert message in hostile.welcome("a", features, required).reason
+    assert message in hostile.welcome("a", is_masked=False).reason
     with pytest.raises(InputError, match=message):
         hostile.workers["a"].result()
 

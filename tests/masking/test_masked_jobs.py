@@ -1,7 +1,6 @@
 """Whole jobs with secure aggregation."""
 
 import hashlib
-import json
 import logging
 import re
 
@@ -151,8 +150,6 @@ def test_a_masked_job_cannot_be_resumed_without_masks(tmp_path):
     options = {"job": "job", "store": tmp_path}
     simulate(Adder, PARTS, rounds=1, **options)
     assert simulate(Adder, PARTS, rounds=2, secure_aggregation=True, **options).round == 2
-    manifests = sorted(tmp_path.glob("job/rounds/*"))
-    assert [json.loads(each.read_text())["format_version"] for each in manifests] == [1, 1, 2]
     with pytest.raises(InputError, match="was run with secure_aggregation"):
         simulate(Adder, PARTS, rounds=3, **options)
 
@@ -235,27 +232,3 @@ def test_the_docs_print_which_features_go_together():
     assert printed == {
         one: ", ".join(other for other in Feature if are_compatible(one, other)) for one in Feature
     }
-
-
-@pytest.mark.slow
-def test_the_release_is_refused_as_a_worker_and_refuses_the_stored_job(
-    job, site, command, released, tmp_path
-):
-    np.savez(tmp_path / "data", x=np.ones((1, 1)), y=np.ones(1))
-    (tmp_path / "model.py").write_text("class Model: pass")
-    aggregator = job.aggregator(workers=3, secure_aggregation=True)
-    flags = "--job=job", f"--aggregator={job.address}", "--estimator=model.py:Model", "--name=old"
-    refusal = command("worker", *flags, "--train-data=data.npz", env=released).wait(expected=2)
-    assert "'old' cannot join job 'job': it lacks the feature secure_aggregation" in refusal
-    finish(aggregator, *map(site, "abc"))
-    old = command(
-        "aggregator", "--job=job", f"--store={job.store}", f"--listen={job.address}", env=released
-    )
-    assert "format version 2" in old.wait(expected=2)
-
-
-@pytest.mark.slow
-def test_a_demanding_site_leaves_a_released_aggregator(job, site, command, released):
-    command("aggregator", "--job=job", "--workers=1", f"--listen={job.address}", env=released)
-    with pytest.raises(InputError, match="lacks the feature secure_aggregation"):
-        site("a", settings={"require_secure_aggregation": True}).result()

@@ -247,10 +247,3 @@ def test_a_job_whose_processes_are_killed_ends_with_the_same_bytes_and_charges(t
 
 def charges_in(path):
     return sum(len(account.charges) for account in read_ledger(path).accounts)
-
-
-@pytest.mark.slow
-def test_a_released_aggregator_is_refused(job, tmp_path, command, released):
-    command("aggregator", "--job", "job", "--listen", job.address, "--workers", 1, env=released)
-    with pytest.raises(InputError, match="lacks the feature record_privacy"):
-        job.worker("a", Mean, rows(9), settings=site(tmp_path)).result()

@@ -194,10 +194,3 @@ def test_what_would_leak_is_refused(run, tmp_path):
         with pytest.raises(InputError, match=message):
             run(**settings)
     assert run(labelled, classes=["no", "yes"]).round == 3
-
-
-@pytest.mark.slow
-def test_a_released_aggregator_does_not_resume_the_job(run, tmp_path, job, command, released):
-    run()
-    flags = "--job", "job", "--store", tmp_path / "store", "--listen", job.address
-    assert "format version 2" in command("aggregator", *flags, env=released).wait(expected=2)

@@ -26,9 +26,9 @@ def test_a_large_roster_is_stored_once_and_resumes_to_the_same_samples(tmp_path)
     assert calm == resumed
 
 
-def test_a_small_roster_stays_readable_by_the_first_release(tmp_path):
+def test_a_small_roster_is_stored_whole(tmp_path):
     later = run(tmp_path, "job", 2, workers=9).manifest(2, 0)
-    assert (later.format_version, len(later.enrolled)) == (1, 9)
+    assert (later.roster_base, len(later.enrolled)) == (None, 9)
 
 
 def test_comings_and_goings_are_stored_until_they_are_many(tmp_path):

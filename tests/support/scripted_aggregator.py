@@ -15,8 +15,6 @@ from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import PackedModel, Packings
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
-MASKED = ["secure_aggregation"]
-
 
 class ScriptedAggregator:
     """Its model is one float32 tensor, small enough to travel inside each message."""
@@ -54,9 +52,9 @@ class ScriptedAggregator:
             outbox.put(pb.AggregatorMessage(verdict=pb.Verdict()))
         return getattr(answer, answer.WhichOneof("kind"))
 
-    def welcome(self, name, features=MASKED, required=MASKED):
+    def welcome(self, name, is_masked=True):
         schema = msgspec.json.encode(Schema())
-        welcome = pb.Welcome(schema=schema, features=features, required_features=required)
+        welcome = pb.Welcome(schema=schema, is_masked=is_masked)
         return self.exchange(name, welcome=welcome)
 
     def ask(self, name, kind, members=(), *, base=0.0, limit=8, clip_norm=0, **fields):

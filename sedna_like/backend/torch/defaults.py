@@ -17,8 +17,7 @@ from sedna_like.backend.torch.tensors import as_array, as_tensor, flattened, nes
 from sedna_like.data import DataSource
 from sedna_like.data.names import listed
 from sedna_like.errors import InputError
-from sedna_like.settings.features import PYTORCH
-from sedna_like.weights.layout import DTYPES, LOCAL, Array, Role
+from sedna_like.weights.layout import DTYPES, LOCAL, PYTORCH, Array, Role
 
 _STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
 

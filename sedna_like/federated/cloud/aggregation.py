@@ -19,7 +19,7 @@ from sedna_like.federated.cloud.writer import ModelStream
 from sedna_like.federated.logic.rounds import ClosedRound
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.federated.results import metrics_to_store
-from sedna_like.settings.peers import AggregatorSettings, protects_sites
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import (
     Enrolment,
     EvaluationRecord,
@@ -147,9 +147,7 @@ class Aggregation:
     ) -> Manifest:
         closed, now = self.closed, datetime.now(UTC)
         participants, metrics, statistics = metrics_to_store(closed.answers)
-        is_protected = protects_sites(self.settings)
         return Manifest(
-            format_version=2 if is_protected or self.packings.layout.framework else 1,
             job_id=job_id,
             round=closed.number,
             generation=self.stream.generation,

@@ -9,8 +9,6 @@ from sedna_like.federated.cloud.unmasking import add_masking
 from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.messages import TASK_KINDS
-from sedna_like.settings.features import SUPPORTED_FEATURES
-from sedna_like.settings.peers import required_features
 from sedna_like.strategies.sampling import seed_for
 from sedna_like.transport.chunks import Broadcast
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -110,8 +108,7 @@ class Publisher:
             message.welcome.schema = msgspec.json.encode(self._state.schema)
             message.welcome.seed = self.seed
             message.welcome.required_hyperparameters.extend(self.required)
-            message.welcome.features.extend(sorted(SUPPORTED_FEATURES))
-            message.welcome.required_features.extend(sorted(required_features(settings)))
+            message.welcome.is_masked = settings.secure_aggregation
             return message
         sent = message.task
         sent.kind = TASK_KINDS[task.kind]

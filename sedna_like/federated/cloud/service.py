@@ -25,14 +25,8 @@ from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.messages import from_json
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
-from sedna_like.settings.features import (
-    MASKING,
-    RELAY,
-    Feature,
-    check_compatible,
-    check_peer_features,
-)
-from sedna_like.settings.peers import MAX_WORKERS, protects_sites, required_features
+from sedna_like.settings.features import Feature, check_compatible
+from sedna_like.settings.peers import MAX_WORKERS, protects_sites
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, parse, serialize
@@ -146,7 +140,7 @@ class FederationService:
         self._check_hello(hello, certificate)
         applicant = Applicant(hello.instance, hello.evaluates, self._description_in(hello))
         identity = fingerprint_of(certificate) if certificate else None
-        sender = Sender(hello.name, identity, RELAY in hello.required_features)
+        sender = Sender(hello.name, identity, hello.is_relay)
         connection = await self._connections.open(stream, sender, applicant)
         try:
             await first_of(connection.converse(), self._until_revoked(connection, certificate))
@@ -176,9 +170,10 @@ class FederationService:
 
     def _check_hello(self, hello: pb.Hello, certificate: x509.Certificate | None) -> None:
         if hello.protocol_version != PROTOCOL_VERSION:
+            older = "this worker" if hello.protocol_version < PROTOCOL_VERSION else "the aggregator"
             raise InputError(
                 f"it speaks protocol version {hello.protocol_version}, but the aggregator speaks "
-                f"{PROTOCOL_VERSION}. Install the same release of sedna_like on both."
+                f"{PROTOCOL_VERSION}. Upgrade sedna_like on {older}, so that both run one release."
             )
         check_name(hello.name, "worker")
         if hello.job != self._settings.job:
@@ -192,13 +187,11 @@ class FederationService:
             )
         if len(hello.instance) > MAX_INSTANCE_LENGTH:
             raise InputError(f"its instance is longer than {MAX_INSTANCE_LENGTH} characters.")
-        if RELAY in hello.required_features:
+        if hello.is_relay:
             if Feature.RELAY in self._features:
                 raise InputError("it is a relay, as this is. Connect it to the job's aggregator.")
             check_compatible(self._features | {Feature.RELAY})
-        required = required_features(self._settings)
-        check_peer_features(hello.features, hello.required_features, required)
-        if MASKING in hello.required_features and MASKING not in required:
+        if hello.requires_masking and not self._settings.secure_aggregation:
             raise InputError(
                 "it requires secure aggregation, which the job does not use. Give the aggregator "
                 "--secure-aggregation."

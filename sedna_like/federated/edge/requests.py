@@ -45,7 +45,7 @@ class Trainer(Protocol):
     policy: SitePolicy
     description: Description
     private: PrivateRounds | None
-    required_features: frozenset[str]
+    is_relay: bool
     evaluates: bool
     roles_assumed: bool
 

@@ -29,12 +29,8 @@ from sedna_like.federated.status import ask_status
 from sedna_like.monitoring import serving_metrics
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
-from sedna_like.settings.features import (
-    MASKING,
-    SUPPORTED_FEATURES,
-    check_peer_features,
-)
 from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import demands_masking
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -61,7 +57,7 @@ class WorkerSession:
         self._instance = secrets.token_hex(8)
         self._backoff = Backoff(settings.give_up_after)
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
-        self._required = set(trainer.required_features)
+        self._requires_masking = demands_masking(settings)
         self._terms: tuple[Schema, list[str]] | None = None
 
     async def run(self) -> None:
@@ -132,17 +128,13 @@ class WorkerSession:
             if status.is_protected:
                 policy.check_identities(in_protected_job=True)
 
-    def _check_features(self, welcome: pb.Welcome) -> None:
-        try:
-            check_peer_features(welcome.features, welcome.required_features, self._required)
-        except InputError as error:
-            raise InputError(f"This worker cannot use the aggregator: {error}") from None
-        if MASKING in welcome.required_features:
+    def _check_masking(self, welcome: pb.Welcome) -> None:
+        if welcome.is_masked:
             self._trainer.policy.enter_masked_job()
             self._tasks.masker = self._tasks.masker or Masker(self._settings, self._trainer)
             # An update that was masked must not be asked for again in the clear.
-            self._required.add(MASKING)
-        elif MASKING in self._required:
+            self._requires_masking = True
+        elif self._requires_masking:
             raise InputError("The job does not use secure aggregation, which this site requires.")
 
     async def _work(self, connection: AggregatorConnection) -> None:
@@ -169,27 +161,21 @@ class WorkerSession:
                 job=settings.job,
                 name=settings.name,
                 instance=self._instance,
-                features=sorted(SUPPORTED_FEATURES),
-                required_features=sorted(self._required),
+                requires_masking=self._requires_masking,
+                is_relay=trainer.is_relay,
                 evaluates=trainer.evaluates,
                 data_description=msgspec.json.encode(trainer.description),
             ),
             lambda: self._tasks.on_trainer_thread(trainer.statistics),
         )
-        self._check_features(welcome)
+        self._check_masking(welcome)
         schema = from_json(welcome.schema, Schema)
         required = list(welcome.required_hyperparameters)
         # Not otherwise: the trainer may be busy for an hour with training that began before.
         if (schema, required) != self._terms:
             await self._tasks.on_trainer_thread(trainer.prepare, schema, welcome.seed, required)
             self._terms = schema, required
-        layout = trainer.packings.layout
-        if layout.framework and layout.framework not in welcome.features:
-            raise InputError(
-                f"The aggregator lacks the feature {layout.framework}, so it could average this "
-                "model with one of another framework. Upgrade its sedna_like."
-            )
-        ready = layout_message(layout)
+        ready = layout_message(trainer.packings.layout)
         ready.roles_assumed = trainer.roles_assumed
         await connection.send(pb.WorkerMessage(ready=ready))
         logger.info("Worker '%s' has joined job '%s'.", settings.name, settings.job)

@@ -54,7 +54,7 @@ class _Record:
     """The JSON in the file's metadata."""
 
     format_version: int = 2
-    """2 if the file has the state before the round, which 1 would take for carried state."""
+    """Version 1 did not hold the estimator's state from before the round."""
     assignment: UpdateKey
     report: Result
 
@@ -80,10 +80,7 @@ class StateFile:
         tensors |= {_BEFORE + name: array for name, array in trained.before.items()}
         if trained.update is not None:
             tensors[_UPDATE] = trained.update.data
-        version = 2 if trained.before else 1
-        record = versioned.encode(
-            _Record(format_version=version, assignment=trained.key, report=trained.result)
-        )
+        record = versioned.encode(_Record(assignment=trained.key, report=trained.result))
         metadata = {"record": record.decode(), "digest": _digest(record, tensors)}
         try:
             with drafted(self.path) as draft:

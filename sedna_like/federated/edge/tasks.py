@@ -67,7 +67,7 @@ class TaskRunner:
         self._failures = 0
 
     async def perform(self, task: pb.Task, connection: AggregatorConnection) -> None:
-        if task.kind == pb.Task.DONATE:
+        if task.kind == pb.Task.INITIALIZE:
             await self._attempt(task, connection, self._initial_weights)
             return
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)

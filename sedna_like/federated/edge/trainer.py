@@ -37,9 +37,7 @@ from sedna_like.federated.edge.state_file import StateFile, TrainedRound, Update
 from sedna_like.federated.results import Result, result_problem
 from sedna_like.models.files import write_record
 from sedna_like.models.schemas import check_fine_tunes
-from sedna_like.settings.features import MASKING, RECORD_PRIVACY
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.settings.policy import demands_masking
 from sedna_like.storage.locations import split_location
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
@@ -74,8 +72,7 @@ class LocalTrainer:
         self.policy = SitePolicy(settings, *self._given)
         self.policy.check_identities()
         self.private = PrivateRounds(settings, self.policy.rows) if settings.epsilon else None
-        needs = {MASKING: demands_masking(settings), RECORD_PRIVACY: settings.epsilon}
-        self.required_features = frozenset(name for name, is_needed in needs.items() if is_needed)
+        self.is_relay = False
         self.evaluates = valid_data is not None and self.policy.allows_evaluation
         if valid_data is not None and not self.evaluates:
             logger.warning(

@@ -60,24 +60,24 @@ class AggregatorMessage(_message.Message):
     def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "features", "required_features")
+    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     EVALUATES_FIELD_NUMBER: _ClassVar[int]
     DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
-    REQUIRED_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    REQUIRES_MASKING_FIELD_NUMBER: _ClassVar[int]
+    IS_RELAY_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     name: str
     instance: str
     evaluates: bool
     data_description: bytes
-    features: _containers.RepeatedScalarFieldContainer[str]
-    required_features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., features: _Optional[_Iterable[str]] = ..., required_features: _Optional[_Iterable[str]] = ...) -> None: ...
+    requires_masking: bool
+    is_relay: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ...) -> None: ...
 
 class Inquiry(_message.Message):
     __slots__ = ()
@@ -90,18 +90,16 @@ class Statistics(_message.Message):
     def __init__(self, data_description: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed", "required_hyperparameters", "features", "required_features")
+    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
-    FEATURES_FIELD_NUMBER: _ClassVar[int]
-    REQUIRED_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    IS_MASKED_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
     required_hyperparameters: _containers.RepeatedScalarFieldContainer[str]
-    features: _containers.RepeatedScalarFieldContainer[str]
-    required_features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., features: _Optional[_Iterable[str]] = ..., required_features: _Optional[_Iterable[str]] = ...) -> None: ...
+    is_masked: bool
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ("layout", "roles_assumed", "framework")
@@ -216,7 +214,7 @@ class Task(_message.Message):
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Task.Kind]
-        DONATE: _ClassVar[Task.Kind]
+        INITIALIZE: _ClassVar[Task.Kind]
         EVALUATE: _ClassVar[Task.Kind]
         TRAIN: _ClassVar[Task.Kind]
         FINISH: _ClassVar[Task.Kind]
@@ -225,7 +223,7 @@ class Task(_message.Message):
         CONFIRM: _ClassVar[Task.Kind]
         UNMASK: _ClassVar[Task.Kind]
     KIND_UNSPECIFIED: Task.Kind
-    DONATE: Task.Kind
+    INITIALIZE: Task.Kind
     EVALUATE: Task.Kind
     TRAIN: Task.Kind
     FINISH: Task.Kind
