@@ -11,9 +11,9 @@ import yaml
 from prometheus_client import generate_latest
 
 from sedna_like.cli.app import run
-from sedna_like.federated.cloud.metrics import AggregatorMetrics
-from sedna_like.federated.edge.metrics import WorkerMetrics
-from sedna_like.inference.metrics import EdgeMetrics, ServerMetrics
+from sedna_like.federated.cloud.prometheus import AggregatorMetrics
+from sedna_like.federated.edge.prometheus import WorkerMetrics
+from sedna_like.inference.prometheus import EdgeMetrics, ServerMetrics
 from tests.support.cluster import CHART, tool
 from tests.support.processes import ROOT
 from tests.support.waiting import free_address

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from sedna_like.inference.metrics import EdgeMetrics
+from sedna_like.inference.prometheus import EdgeMetrics
 from sedna_like.weights.layout import Array
 
 MAX_WAITING = 8

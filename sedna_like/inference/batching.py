@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sedna_like.errors import EstimatorError, SednaLikeError, UnavailableError
-from sedna_like.inference.metrics import ServerMetrics
+from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.models import Model
 from sedna_like.weights.layout import Array
 

@@ -6,7 +6,7 @@ from collections import Counter, deque
 import numpy as np
 
 from sedna_like.data.images import in_pixel_range
-from sedna_like.inference.metrics import EdgeMetrics
+from sedna_like.inference.prometheus import EdgeMetrics
 from sedna_like.models import Model
 from sedna_like.models.classes import Classes
 from sedna_like.models.profiles import input_drift, prediction_drift, sample_positions

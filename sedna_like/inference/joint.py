@@ -28,8 +28,8 @@ from sedna_like.inference.live import (
     predict_with,
     version_number,
 )
-from sedna_like.inference.metrics import EdgeMetrics
 from sedna_like.inference.miners import ConfidenceMiner, check_fraction
+from sedna_like.inference.prometheus import EdgeMetrics
 from sedna_like.inference.tables import are_frames, as_array
 from sedna_like.models import Model
 from sedna_like.models.classes import Classes

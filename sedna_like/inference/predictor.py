@@ -10,7 +10,7 @@ from sedna_like.errors import InputError, SednaLikeError, blamed_on, printable
 from sedna_like.inference.batching import MAX_CALL_ROWS, Answered, Batcher, OverloadError
 from sedna_like.inference.live import Served, current, predict_with
 from sedna_like.inference.messages import can_travel
-from sedna_like.inference.metrics import ServerMetrics
+from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.models import Model
 from sedna_like.settings.peers import ServerSettings
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES

@@ -9,8 +9,8 @@ from typing import Any
 
 from sedna_like.errors import InputError
 from sedna_like.inference.live import LiveModel, Served, as_served, version_number
-from sedna_like.inference.metrics import ServerMetrics
 from sedna_like.inference.predictor import Predictor
+from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.inference.service import InferenceService
 from sedna_like.loading import import_extra
 from sedna_like.models import ModelStore

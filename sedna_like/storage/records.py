@@ -108,6 +108,8 @@ class Manifest:
     """As in `EvaluationRecord`."""
     site_privacy: Spent | None = None
     """For the site that has taken part most."""
+    simulation_inputs: dict[str, str] = field(default_factory=dict)
+    """A digest of each input of the `simulate()` call that trained this round, by its name."""
 
     @property
     def samples(self) -> dict[str, int]:

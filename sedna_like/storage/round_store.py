@@ -131,6 +131,13 @@ class RoundStore:
             if round <= last and ((round, generation) in decided or not keeps(round)):
                 self.delete(match[0])
 
+    def discard(self, manifest: Manifest) -> None:
+        """Delete a round with its evaluation and tensors. No later round may be stored."""
+        for folder in ("evaluations", "rounds"):
+            self._store.delete(self._key(folder, manifest.round, manifest.generation))
+        for stored in manifest.objects:
+            self.delete(stored.key)
+
     def clear_drafts(self) -> None:
         """Remove what a kill has left of `check_writable`, or of a write by the first release."""
         for folder in ("rounds", "evaluations", "objects"):

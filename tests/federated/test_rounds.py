@@ -221,7 +221,7 @@ def test_metrics_follow_the_job(job):
     assert values["updates_rejected_total", "not_finite"] == 0
     assert values["checkpoint_duration_seconds_count",] == 2
     assert values["phase_seconds_total", "storing"] > 0
-    assert values["model_metric", "loss", "train"] == pytest.approx(0.5)
+    assert values["model_metric", "mean_of_sites", "loss", "train"] == pytest.approx(0.5)
 
 
 def test_output_can_be_in_any_store(job, location):

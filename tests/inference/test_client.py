@@ -13,7 +13,7 @@ from sedna_like.data.images import ImageFormat
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.inference import InferenceClient, InferenceServer, link
 from sedna_like.inference.batching import Batcher, OverloadError
-from sedna_like.inference.metrics import ServerMetrics
+from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.models import ModelStore
 from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support import linear_models

@@ -12,7 +12,7 @@ import grpc
 
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
-from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.cloud.prometheus import AggregatorMetrics
 from sedna_like.federated.cloud.publisher import Publisher
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.admission import Applicant

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -48,6 +49,10 @@ class Coordinator(Tier):
         is_inexact = code.has_slots or settings.compression == "strong" or settings.buffer_size
         super().__init__(state, publisher, needs_roles=bool(is_inexact))
         self.metrics.rounds.set(settings.rounds)
+        self.simulation_inputs: dict[str, str] = {}
+        """The digests of a simulation's inputs, which are stored in each round's manifest."""
+        self.check_round: Callable[[ClosedRound], None] = lambda _: None
+        """Called with each closed round before it is stored. A simulation raises from it."""
         self._states: dict[int, ServerState] = {}
         """The last stored round, and the earlier ones that open tasks need."""
         self._settings = settings
@@ -101,7 +106,8 @@ class Coordinator(Tier):
     async def run(self) -> Checkpoint:
         while True:
             now = time.monotonic()
-            closed = self._advance(now)
+            if closed := self._advance(now):
+                self.check_round(closed)
             if closed and closed.kind == TaskKind.EVALUATE:
                 await self._store_evaluation(closed)
                 continue
@@ -135,7 +141,8 @@ class Coordinator(Tier):
         if self._privacy:
             manifest = replace(latest.manifest, site_privacy=self._privacy.budget.spent)
             latest = replace(latest, manifest=without_sites_data(manifest))
-        latest = replace(latest, manifest=self._rosters.shortened(latest.manifest))
+        manifest = replace(latest.manifest, simulation_inputs=self.simulation_inputs)
+        latest = replace(latest, manifest=self._rosters.shortened(manifest))
         del aggregation, previous  # their memory is not needed through an outage of the store
         self.receiver.free_uploads()
         state.begin_storing()
@@ -182,7 +189,7 @@ class Coordinator(Tier):
 
     def _take_evaluation(self, record: EvaluationRecord) -> None:
         self._evaluation = record if record.round == self.state.stored_round else None
-        self.metrics.show_model("evaluation", record.metrics)
+        self.metrics.show_model("evaluation", record)
         best = self._best
         if best.goal and (obstacle := best.consider(record)):
             logger.warning(

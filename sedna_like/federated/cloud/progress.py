@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from sedna_like.federated.cloud.connection import Connections
-from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.cloud.prometheus import AggregatorMetrics
 from sedna_like.federated.logic.rounds import Phase
 from sedna_like.federated.logic.state import JobState, JobStatus
 from sedna_like.metrics.statistics import without_class_values
@@ -50,7 +50,7 @@ class ProgressReporter:
 
     def round_stored(self, manifest: Manifest, url: str, now: float) -> None:
         self._notice, self._noticed_at = "", now
-        self._metrics.show_model("train", manifest.metrics)
+        self._metrics.show_model("train", manifest)
         self._show_privacy(manifest)
         if manifest.round == 0:
             source = ", ".join(manifest.participants) or "initial_model"

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from sedna_like.durable import is_full
 from sedna_like.errors import InputError, JobError, UnavailableError
-from sedna_like.federated.cloud.metrics import AggregatorMetrics
+from sedna_like.federated.cloud.prometheus import AggregatorMetrics
 from sedna_like.retry import retry
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.locations import open_store

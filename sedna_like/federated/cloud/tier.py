@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 
 from sedna_like.federated.cloud.connection import Connections
-from sedna_like.federated.cloud.metrics import AggregatorMetrics
 from sedna_like.federated.cloud.progress import TICK_SECONDS, ProgressReporter
+from sedna_like.federated.cloud.prometheus import AggregatorMetrics
 from sedna_like.federated.cloud.publisher import Publisher
 from sedna_like.federated.cloud.receiver import UpdateReceiver
 from sedna_like.federated.logic.rounds import ClosedRound

@@ -12,7 +12,7 @@ import grpc
 
 from sedna_like.errors import InputError, JobError, UnavailableError, printable
 from sedna_like.federated.edge.door import Door
-from sedna_like.federated.edge.metrics import WorkerMetrics
+from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,

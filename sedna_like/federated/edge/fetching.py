@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.edge.connection import AggregatorConnection
-from sedna_like.federated.edge.metrics import WorkerMetrics
+from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.transport.chunks import Download
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb

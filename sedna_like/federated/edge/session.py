@@ -21,7 +21,7 @@ from sedna_like.federated.edge.connection import AggregatorConnection
 from sedna_like.federated.edge.disclosure import disclosure_summary
 from sedna_like.federated.edge.door import STOPPED, Door
 from sedna_like.federated.edge.masker import Masker
-from sedna_like.federated.edge.metrics import WorkerMetrics
+from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.federated.edge.requests import Trainer
 from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.messages import from_json, layout_message

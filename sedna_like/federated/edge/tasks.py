@@ -14,7 +14,7 @@ from sedna_like.errors import EstimatorError, InputError, SednaLikeError, printa
 from sedna_like.federated.edge.connection import AggregatorConnection, model_round
 from sedna_like.federated.edge.fetching import ModelFetcher
 from sedna_like.federated.edge.masker import MaskedAnswer, Masker
-from sedna_like.federated.edge.metrics import WorkerMetrics
+from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.federated.edge.requests import Trainer, TrainRequest, Update
 from sedna_like.federated.edge.trainer_thread import StalledError, TrainerThread
 from sedna_like.federated.masking.seals import SealError

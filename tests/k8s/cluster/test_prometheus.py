@@ -8,7 +8,7 @@ import urllib3
 import yaml
 from prometheus_client import generate_latest
 
-from sedna_like.inference.metrics import EdgeMetrics
+from sedna_like.inference.prometheus import EdgeMetrics
 from tests.support.cluster import CHART, tool
 from tests.support.resources import held_from, resource
 from tests.support.waiting import free_address, wait_until

@@ -8,6 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from sedna_like.federated.logic.rounds import Phase
 from sedna_like.metrics.statistics import MAX_METRICS, class_of
+from sedna_like.storage.records import EvaluationRecord, Manifest
+from sedna_like.storage.sites import means_of_sites
 
 
 class Rejection(StrEnum):
@@ -48,11 +50,13 @@ class AggregatorMetrics:
             buckets=(0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300),
             registry=self.registry,
         )
-        self._model = self._gauge("model_metric", "The model's latest metrics.", "stage", "name")
+        self._model = self._gauge(
+            "model_metric", "The model's latest metrics.", "stage", "name", "aggregation"
+        )
         self.epsilon = self._gauge("epsilon", "The most privacy that a site has spent.", "level")
         self._phase_seconds = self._counter("phase_seconds", "Time spent in each phase.", "phase")
         self._workers_shown: set[str] = set()
-        self._shown: dict[str, set[str]] = {}
+        self._shown: dict[str, set[tuple[str, str]]] = {}
         self._phase, self._phase_began = Phase.JOINING, time.monotonic()
         # A series that appears only with its first event is invisible to rate() and increase().
         for reason in Rejection:
@@ -73,15 +77,21 @@ class AggregatorMetrics:
         for name, is_awaited in awaited.items():
             self._worker_awaited.labels(name).set(is_awaited)
 
-    def show_model(self, stage: str, metrics: Mapping[str, float]) -> None:
+    def show_model(self, stage: str, record: Manifest | EvaluationRecord) -> None:
+        """Publish a round's training or evaluation metrics in place of the previous round's.
+
+        The `aggregation` label says whether a value was computed from all rows pooled, or is only
+        the weighted mean of the sites' own values.
+        """
+        metrics, means = record.metrics, means_of_sites(record)
         # Workers choose these names, so only a bounded number of the latest are kept as labels.
         ranked = sorted(metrics, key=lambda name: (bool(class_of(name, metrics)), name))
-        names = set(ranked[:MAX_METRICS])
-        for name in self._shown.get(stage, set()) - names:
-            self._model.remove(stage, name)
-        for name in names:
-            self._model.labels(stage, name).set(metrics[name])
-        self._shown[stage] = names
+        series = {(n, "mean_of_sites" if n in means else "pooled") for n in ranked[:MAX_METRICS]}
+        for labels in self._shown.get(stage, set()) - series:
+            self._model.remove(stage, *labels)
+        for name, aggregation in series:
+            self._model.labels(stage, name, aggregation).set(metrics[name])
+        self._shown[stage] = series
 
     def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
         return Gauge(f"sedna_like_{name}", text, labels, registry=self.registry)
