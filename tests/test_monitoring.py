@@ -11,7 +11,7 @@ import yaml
 from prometheus_client import generate_latest
 
 from sedna_like.cli.app import run
-from sedna_like.federated.cloud.prometheus import AggregatorMetrics
+from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.inference.prometheus import EdgeMetrics, ServerMetrics
 from tests.support.cluster import CHART, tool

@@ -14,18 +14,23 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import merged
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import EstimatorError, JobError
-from sedna_like.federated.cloud.publisher import PublishedModel, Publisher
+from sedna_like.federated.cloud.connection import PublishedModel, Publisher
+from sedna_like.federated.cloud.coordinator import RoundServer
 from sedna_like.federated.cloud.service import FederationService
-from sedna_like.federated.cloud.tier import Tier
 from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.private_rounds import PrivateRounds
 from sedna_like.federated.edge.requests import TrainRequest, Update
 from sedna_like.federated.edge.session import WorkerSession
 from sedna_like.federated.edge.trainer_thread import StalledError
 from sedna_like.federated.logic.relayed import RelayState
-from sedna_like.federated.logic.responses import format_reasons
-from sedna_like.federated.logic.rounds import ClosedRound, Evaluation, Release, Round
-from sedna_like.federated.logic.training import TrainingRound
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    Evaluation,
+    Release,
+    Round,
+    TrainingRound,
+    format_reasons,
+)
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.federated.worker import worker_name
 from sedna_like.monitoring import serving_metrics
@@ -75,7 +80,7 @@ def run_relay(settings: RelaySettings) -> None:
     run_blocking(run)
 
 
-class _Relay(Tier):
+class _Relay(RoundServer):
     """The `Trainer` of a relay. Each method blocks while the event loop has the sites do it."""
 
     state: RelayState

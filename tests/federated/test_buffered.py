@@ -13,7 +13,7 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud import staging
-from sedna_like.federated.logic.admission import Applicant
+from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.logic.rounds import TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.report.summary import JobSummary

@@ -4,8 +4,8 @@ import pytest
 
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
-from sedna_like.federated.logic.admission import Applicant
 from sedna_like.federated.logic.bootstrap import InitialModel
+from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.logic.rounds import TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
-from sedna_like.federated.logic.admission import Applicant
+from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.logic.rounds import TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings

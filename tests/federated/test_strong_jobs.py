@@ -8,7 +8,7 @@ import zstandard
 
 from sedna_like import Aggregator
 from sedna_like.errors import InputError
-from sedna_like.federated.cloud.publisher import Publisher
+from sedna_like.federated.cloud.connection import Publisher
 from sedna_like.weights import strong
 from sedna_like.weights.packing import Payload
 from tests.support.jobs import Adder, Job, finish

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from prometheus_client import generate_latest
 
-from sedna_like.federated.cloud.prometheus import AggregatorMetrics
+from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.k8s.diagnosis import Diagnosis, Workload
 from sedna_like.k8s.objects import timestamp
 from sedna_like.k8s.progress import Progress

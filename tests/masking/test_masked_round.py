@@ -4,9 +4,8 @@ import random
 
 import pytest
 
-from sedna_like.federated.logic.admission import Arrival
 from sedna_like.federated.logic.masked import MaskedRound
-from sedna_like.federated.logic.roster import Member, Roster
+from sedna_like.federated.logic.roster import Arrival, Member, Roster
 from sedna_like.federated.logic.rounds import Stage
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution

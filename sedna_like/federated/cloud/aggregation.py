@@ -11,11 +11,10 @@ import msgspec
 
 from sedna_like.data import Schema
 from sedna_like.federated.cloud.initial_model import padded
-from sedna_like.federated.cloud.server_state import STRATEGY, ServerState, bytes_of
 from sedna_like.federated.cloud.staging import Upload
+from sedna_like.federated.cloud.store import STRATEGY, ModelStream, ServerState, bytes_of
 from sedna_like.federated.cloud.unmasking import group_means
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.federated.cloud.writer import ModelStream
 from sedna_like.federated.logic.rounds import ClosedRound
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.federated.results import metrics_to_store

@@ -4,24 +4,27 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
+import msgspec
 
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
-from sedna_like.federated.cloud.prometheus import AggregatorMetrics
-from sedna_like.federated.cloud.publisher import Publisher
+from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
-from sedna_like.federated.logic.admission import Applicant
-from sedna_like.federated.logic.rounds import Task
+from sedna_like.federated.cloud.unmasking import add_masking
+from sedna_like.federated.logic.roster import Applicant
+from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.messages import from_json, layout_from
+from sedna_like.federated.messages import TASK_KINDS, from_json, layout_from
+from sedna_like.strategies.sampling import seed_for
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
     INLINE_BYTES,
+    Broadcast,
     BrokenTransferError,
     Chunk,
     Meter,
@@ -32,8 +35,122 @@ from sedna_like.transport.chunks import (
 )
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import PackedModel, Payload
 
 logger = logging.getLogger(__name__)
+
+
+MAX_CHANGES = 256
+
+
+class Change(NamedTuple):
+    """What turns one round's model into the next one's."""
+
+    base_digest: str
+    payload: Payload
+
+
+class PublishedModel(NamedTuple):
+    """One round's global model."""
+
+    job_id: str
+    round: int
+    model: PackedModel
+    change: Payload | None = None
+    """What leads to it from the model before."""
+    holders: tuple[str, ...] = ()
+    """The workers that have it without being sent it."""
+
+
+class Publisher:
+    """Holds the last round that is durable, and the earlier ones that open tasks need.
+
+    Connections read it, and their tier sets it.
+    """
+
+    def __init__(
+        self, state: JobState, seed: int = 0, required: Sequence[str] = (), clip_norm: float = 0
+    ) -> None:
+        self.seed = seed
+        """For building. It is the same for all, so that it matters not who gives round 0."""
+        self.required = required
+        """The hyperparameters that the job's strategy depends on."""
+        self.latest: PublishedModel | None = None
+        self.rounds: dict[int, PublishedModel] = {}
+        self.hyperparameters: dict[str, Any] = {}
+        """Those of the round in progress."""
+        self._state = state
+        self._clip_norm = clip_norm
+        self._packed: dict[int, bytes] = {}
+        """The hyperparameters for training from each of `rounds`."""
+        self._changes: dict[int, Change] = {}
+        """By the round that each leads to. They end at the latest, and have no gap."""
+        self._broadcasts: dict[str, Broadcast] = {}
+
+    def publish(self, latest: PublishedModel, hyperparameters: dict[str, Any]) -> None:
+        self._add_change(latest)
+        self.latest, self.hyperparameters = latest, hyperparameters
+        needed = self._state.model_rounds() & self.rounds.keys()
+        self.rounds = {round: self.rounds[round] for round in needed}
+        self.rounds[latest.round] = latest
+        self._packed = {round: self._packed[round] for round in needed}
+        self._packed[latest.round] = msgspec.msgpack.encode(hyperparameters)
+        payloads = [latest.model.frozen, *(each.model.changing for each in self.rounds.values())]
+        payloads += [change.payload for change in self._changes.values()]
+        self._broadcasts = {payload.digest: Broadcast(payload) for payload in payloads}
+
+    def broadcast(self, digest: str) -> Broadcast | None:
+        """Return a payload, or None if the job has moved on from it."""
+        return self._broadcasts.get(digest)
+
+    def changes(self, after: int, up_to: int) -> dict[int, Change]:
+        """Return the changes that are still kept, between the models of two rounds."""
+        return {round: each for round, each in self._changes.items() if after < round <= up_to}
+
+    def _add_change(self, latest: PublishedModel) -> None:
+        """Keep as many as are fewer bytes than the model itself."""
+        changes = self._changes
+        if self.latest is None or latest.change is None:
+            changes.clear()
+            return
+        changes[latest.round] = Change(self.latest.model.changing.digest, latest.change)
+        size = sum(len(change.payload.data) for change in changes.values())
+        while size > len(latest.model.changing.data) or len(changes) > MAX_CHANGES:
+            size -= len(changes.pop(min(changes)).payload.data)
+
+    def greeting(self) -> pb.AggregatorMessage:
+        settings = self._state.settings
+        text = f"Waiting for {settings.workers} workers to join."
+        if self.latest:
+            text = f"Round {self.latest.round} of {settings.rounds} is stored."
+        return pb.AggregatorMessage(notice=pb.Notice(text=text))
+
+    def message_for(self, name: str, task: Task) -> pb.AggregatorMessage:
+        """Return a worker's task as a message. The connection attaches the model."""
+        settings, message = self._state.settings, pb.AggregatorMessage()
+        if task.kind == TaskKind.DESCRIBE:
+            return pb.AggregatorMessage(inquiry=pb.Inquiry())
+        if task.kind == TaskKind.BUILD:
+            message.welcome.schema = msgspec.json.encode(self._state.schema)
+            message.welcome.seed = self.seed
+            message.welcome.required_hyperparameters.extend(self.required)
+            message.welcome.is_masked = settings.secure_aggregation
+            return message
+        sent = message.task
+        sent.kind = TASK_KINDS[task.kind]
+        sent.round, sent.seed = task.round, seed_for(settings.seed, task.round, name)
+        if task.kind == TaskKind.TRAIN:
+            sent.hyperparameters = self._packed[task.model_round]
+            sent.last_round, sent.job_seed = settings.rounds, settings.seed
+            sent.compression = settings.compression or ""
+            sent.compression_step = settings.compression_step if settings.compression else 0
+        if task.masking:
+            add_masking(sent, task.masking, settings.secure_range, self._clip_norm)
+        if self.latest is not None:
+            sent.job_id = self.latest.job_id
+            sent.final = task.model_round >= self._state.last_round
+        return message
+
 
 PROBE_SECONDS = 10.0
 MAX_UNREAD_MESSAGES = 1000
@@ -318,6 +435,9 @@ class Connections:
     def send_to_all(self, message: pb.AggregatorMessage) -> None:
         for connection in self._by_name.values():
             connection.send(message)
+
+    def notify_all(self, text: str) -> None:
+        self.send_to_all(pb.AggregatorMessage(notice=pb.Notice(text=text)))
 
     async def until_none_left(self) -> None:
         await self._none_left.wait()

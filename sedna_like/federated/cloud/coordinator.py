@@ -5,19 +5,25 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 
 from sedna_like.data import Schema
 from sedna_like.errors import blamed_on
 from sedna_like.federated.cloud.aggregation import Aggregation, evaluation_record
-from sedna_like.federated.cloud.publisher import PublishedModel, Publisher
-from sedna_like.federated.cloud.resume import check_declared, read_evaluation, read_last_state
-from sedna_like.federated.cloud.retrying import RetryingStore
-from sedna_like.federated.cloud.server_state import ServerState
+from sedna_like.federated.cloud.connection import Connections, PublishedModel, Publisher
+from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
+from sedna_like.federated.cloud.receiver import UpdateReceiver
 from sedna_like.federated.cloud.site_privacy import SitePrivacy, without_sites_data
-from sedna_like.federated.cloud.tier import Tier
+from sedna_like.federated.cloud.store import (
+    RetryingStore,
+    RoundWriter,
+    ServerState,
+    check_declared,
+    read_evaluation,
+    read_last_state,
+)
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.federated.cloud.writer import RoundWriter
 from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
 from sedna_like.federated.logic.state import JobState
@@ -34,7 +40,38 @@ from sedna_like.weights.layout import Layout
 logger = logging.getLogger(__name__)
 
 
-class Coordinator(Tier):
+class RoundServer:
+    """A job's state with its workers' connections, which it keeps told of their tasks."""
+
+    def __init__(self, state: JobState, publisher: Publisher, *, needs_roles: bool = False) -> None:
+        self.state = state
+        self.metrics = AggregatorMetrics()
+        self.receiver = UpdateReceiver(state, self.metrics, needs_roles=needs_roles)
+        self.connections = Connections(state, publisher, self.receiver, self.metrics)
+        self._publisher = publisher
+        self._progress = ProgressReporter(
+            state, self.metrics, self.connections.notify_all, time.monotonic()
+        )
+        self._changed = asyncio.Event()
+        state.on_change = self._changed.set
+
+    def _advance(self, now: float) -> ClosedRound | None:
+        self._changed.clear()
+        closed = self.state.advance(now)
+        self.metrics.enter(self.state.phase)
+        self.connections.wake(self.state.take_newly_tasked())
+        return closed
+
+    async def _wait(self, now: float, until: float = 0) -> None:
+        """Wait for an event from a worker, or a deadline."""
+        self._progress.waiting(now)
+        times = (self.state.next_deadline(now), until, now + TICK_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(due - now for due in times if due and due > now)):
+                await self._changed.wait()
+
+
+class Coordinator(RoundServer):
     """Runs one job's rounds. Call `resume`, and then `run`. The hook runs on `caller`."""
 
     def __init__(

@@ -1,18 +1,108 @@
 """Progress reports for the log, the gauges and the workers."""
 
 import logging
-from collections import Counter
+import time
+from collections.abc import Callable, Mapping
+from enum import StrEnum, auto
 
-from sedna_like.federated.cloud.connection import Connections
-from sedna_like.federated.cloud.prometheus import AggregatorMetrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
 from sedna_like.federated.logic.rounds import Phase
 from sedna_like.federated.logic.state import JobState, JobStatus
-from sedna_like.metrics.statistics import without_class_values
+from sedna_like.metrics.statistics import MAX_METRICS, class_of, without_class_values
 from sedna_like.storage.records import EvaluationRecord, Manifest
 from sedna_like.storage.sites import means_of_sites
-from sedna_like.transport.v1 import federation_pb2 as pb
 
 logger = logging.getLogger(__name__)
+
+
+class Rejection(StrEnum):
+    """Why an update does not count. It is the `reason` label of the rejected updates."""
+
+    CHECKSUM = auto()
+    ESTIMATOR = auto()
+    INVALID = auto()
+    NOT_FINITE = auto()
+    STAGING = auto()
+    STALE = auto()
+
+
+class AggregatorMetrics:
+    """The aggregator's series, in a registry of their own."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self.round = self._gauge("round", "The last round that is stored.")
+        self.rounds = self._gauge("rounds", "The rounds that the job is to train.")
+        self.connected = self._gauge("workers_connected", "Workers that hold a connection.")
+        self.awaited = self._gauge("workers_awaited", "Workers whose answer is outstanding.")
+        self.below_quorum = self._gauge("below_quorum", "1 while too few workers are left.")
+        self.round_started = self._gauge(
+            "round_started_timestamp_seconds", "When the wait for the next round began."
+        )
+        self.round_started.set_to_current_time()
+        self._worker_awaited = self._gauge("worker_awaited", "1 while it owes an answer.", "worker")
+        self.accepted = self._counter("updates_accepted", "Updates that counted.")
+        self.rejected = self._counter("updates_rejected", "Updates that did not count.", "reason")
+        self.received = self._counter("received_bytes", "Bytes of weights from workers.")
+        self.sent = self._counter("sent_bytes", "Bytes of weights to workers.")
+        self.store_failures = self._counter("store_failures", "Failed attempts to use the store.")
+        self.store_failing = self._gauge("store_failing", "1 while the store is being retried.")
+        self.checkpoint_seconds = Histogram(
+            "sedna_like_checkpoint_duration_seconds",
+            "Time to make a round durable.",
+            buckets=(0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300),
+            registry=self.registry,
+        )
+        self._model = self._gauge(
+            "model_metric", "The model's latest metrics.", "stage", "name", "aggregation"
+        )
+        self.epsilon = self._gauge("epsilon", "The most privacy that a site has spent.", "level")
+        self._phase_seconds = self._counter("phase_seconds", "Time spent in each phase.", "phase")
+        self._workers_shown: set[str] = set()
+        self._shown: dict[str, set[tuple[str, str]]] = {}
+        self._phase, self._phase_began = Phase.JOINING, time.monotonic()
+        # A series that appears only with its first event is invisible to rate() and increase().
+        for reason in Rejection:
+            self.rejected.labels(reason)
+        for phase in Phase:
+            self._phase_seconds.labels(phase)
+
+    def enter(self, phase: Phase) -> None:
+        """Charge the time since the last call to the phase that the job was in."""
+        now = time.monotonic()
+        self._phase_seconds.labels(self._phase).inc(now - self._phase_began)
+        self._phase, self._phase_began = phase, now
+
+    def show_awaited(self, awaited: Mapping[str, bool]) -> None:
+        for name in self._workers_shown - awaited.keys():
+            self._worker_awaited.remove(name)
+        self._workers_shown = set(awaited)
+        for name, is_awaited in awaited.items():
+            self._worker_awaited.labels(name).set(is_awaited)
+
+    def show_model(self, stage: str, record: Manifest | EvaluationRecord) -> None:
+        """Publish a round's training or evaluation metrics in place of the previous round's.
+
+        The `aggregation` label says whether a value was computed from all rows pooled, or is only
+        the weighted mean of the sites' own values.
+        """
+        metrics, means = record.metrics, means_of_sites(record)
+        # Workers choose these names, so only a bounded number of the latest are kept as labels.
+        ranked = sorted(metrics, key=lambda name: (bool(class_of(name, metrics)), name))
+        series = {(n, "mean_of_sites" if n in means else "pooled") for n in ranked[:MAX_METRICS]}
+        for labels in self._shown.get(stage, set()) - series:
+            self._model.remove(stage, *labels)
+        for name, aggregation in series:
+            self._model.labels(stage, name, aggregation).set(metrics[name])
+        self._shown[stage] = series
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"sedna_like_{name}", text, labels, registry=self.registry)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"sedna_like_{name}", text, labels, registry=self.registry)
+
 
 TICK_SECONDS = 1.0
 REMINDER_SECONDS = 60.0
@@ -24,14 +114,19 @@ class ProgressReporter:
     """Shows the job's status while it waits, and each round and evaluation once it is stored."""
 
     def __init__(
-        self, state: JobState, metrics: AggregatorMetrics, connections: Connections, now: float
+        self,
+        state: JobState,
+        metrics: AggregatorMetrics,
+        tell_workers: Callable[[str], None],
+        now: float,
     ) -> None:
         self._state = state
         self._metrics = metrics
-        self._connections = connections
+        self._tell_workers = tell_workers
         self._notice = ""
         self._noticed_at = self._ticked_at = now
-        self._misses: Counter[str] = Counter()
+        self._misses: dict[str, int] = {}
+        """How many rounds in a row each worker has missed."""
         self._epsilon: dict[str, float] = {}
 
     def waiting(self, now: float) -> None:
@@ -64,10 +159,8 @@ class ProgressReporter:
             sum(given.samples for given in manifest.participants.values()),
             _listed(manifest),
         )
-        for name in manifest.participants:
-            del self._misses[name]
         for name, reason in (manifest.absent | manifest.rejected).items():
-            self._misses[name] += 1
+            self._misses[name] = self._misses.get(name, 0) + 1
             if self._misses[name] % MISSES_BEFORE_WARNING == 0:
                 logger.warning(
                     "Worker '%s' has missed %d rounds in a row (%s), so the model is ignoring its "
@@ -77,10 +170,11 @@ class ProgressReporter:
                     reason,
                     "--max-staleness" if self._state.settings.buffer_size else "--round-timeout",
                 )
-
-        for name in list(self._misses):
-            if name not in self._state.enrolments():
-                del self._misses[name]
+        self._misses = {
+            name: count
+            for name, count in self._misses.items()
+            if name in self._state.enrolments() and name not in manifest.participants
+        }
 
     def evaluated(self, record: EvaluationRecord) -> None:
         workers, metrics = len(record.participants), _listed(record)
@@ -104,7 +198,7 @@ class ProgressReporter:
             self._notice, self._noticed_at = summary, now
             logger.log(logging.WARNING if below_quorum else logging.INFO, "%s", summary)
             if held_up:
-                self._connections.send_to_all(pb.AggregatorMessage(notice=pb.Notice(text=summary)))
+                self._tell_workers(summary)
 
 
 def _listed(record: Manifest | EvaluationRecord, most: int = 6) -> str:

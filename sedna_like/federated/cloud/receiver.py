@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sedna_like.durable import is_full
 from sedna_like.errors import UnavailableError, printable
-from sedna_like.federated.cloud.prometheus import AggregatorMetrics, Rejection
+from sedna_like.federated.cloud.progress import AggregatorMetrics, Rejection
 from sedna_like.federated.cloud.staging import Staging, Upload
 from sedna_like.federated.cloud.unmasking import masking_problem
 from sedna_like.federated.logic.rounds import Stage, Task, TaskKind

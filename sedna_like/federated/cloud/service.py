@@ -19,9 +19,9 @@ from sedna_like.data.schema.agreement import agree, mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.connection import Stream, WorkerConnection
+from sedna_like.federated.cloud.coordinator import RoundServer
 from sedna_like.federated.cloud.receiver import Sender
-from sedna_like.federated.cloud.tier import Tier
-from sedna_like.federated.logic.admission import Applicant
+from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.messages import from_json
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
@@ -51,10 +51,10 @@ class FederationService:
     A relay is let in only if it goes with the job's `features`.
     """
 
-    def __init__(self, tier: Tier, listener: Listener, features: set[Feature]) -> None:
-        self._state = tier.state
-        self._settings = tier.state.settings
-        self._connections = tier.connections
+    def __init__(self, server: RoundServer, listener: Listener, features: set[Feature]) -> None:
+        self._state = server.state
+        self._settings = server.state.settings
+        self._connections = server.connections
         self._listener = listener
         self._features = features
         self._draft: Schema | None = None

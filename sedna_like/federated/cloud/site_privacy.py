@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, InputError
-from sedna_like.federated.cloud.retrying import RetryingStore
+from sedna_like.federated.cloud.store import RetryingStore
 from sedna_like.federated.logic.state import WITHHELD
 from sedna_like.privacy.site_level import ClippedSum, SiteLevelBudget
 from sedna_like.settings.peers import AggregatorSettings

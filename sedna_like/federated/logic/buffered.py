@@ -3,10 +3,8 @@ AISTATS 2022."""
 
 from dataclasses import replace
 
-from sedna_like.federated.logic.admission import Arrival
-from sedna_like.federated.logic.roster import Roster
-from sedna_like.federated.logic.rounds import ClosedRound, Task
-from sedna_like.federated.logic.training import TrainingRound
+from sedna_like.federated.logic.roster import Arrival, Roster
+from sedna_like.federated.logic.rounds import ClosedRound, Task, TrainingRound
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.strategies.sampling import sample
 

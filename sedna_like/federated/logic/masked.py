@@ -3,10 +3,15 @@
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
-from sedna_like.federated.logic.responses import format_reasons
 from sedna_like.federated.logic.roster import Roster
-from sedna_like.federated.logic.rounds import ClosedRound, MaskingStep, Stage, Task
-from sedna_like.federated.logic.training import TrainingRound
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    MaskingStep,
+    Stage,
+    Task,
+    TrainingRound,
+    format_reasons,
+)
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from sedna_like.data import Schema
-from sedna_like.federated.logic.admission import Admission
 from sedna_like.federated.logic.bootstrap import Bootstrap
+from sedna_like.federated.logic.roster import Admission
 from sedna_like.federated.logic.rounds import Release, Round
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings

@@ -1,15 +1,104 @@
 """What every kind of round does, and the two simplest kinds: the evaluation and the release."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, StrEnum, auto
 from typing import ClassVar, NamedTuple
 
-from sedna_like.federated.logic.admission import Arrival
-from sedna_like.federated.logic.responses import Responses, format_reasons
-from sedna_like.federated.logic.roster import Roster
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.federated.logic.roster import Arrival, Roster
+from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.storage.records import Contribution
+from sedna_like.strategies.sampling import sample
+
+MAX_ATTEMPTS = 3
+
+
+class Responses:
+    """Tracks who was asked, who has answered or was rejected, and who is still awaited."""
+
+    def __init__(self, roster: Roster, now: float, timeout: float) -> None:
+        self.asked: set[str] = set()
+        self.opened_at = now
+        self.asked_earlier: dict[str, float] = {}
+        """When each worker was asked, if an earlier round did that."""
+        self.deadline = now + timeout
+        self.answers: dict[str, Contribution] = {}
+        self.rejected: dict[str, str] = {}
+        self.retries: Counter[str] = Counter()
+        """How often each worker has been asked again."""
+        self.retryable: set[str] = set()
+        """The rejected workers whose failure might not repeat."""
+        self._roster = roster
+
+    def expects(self, name: str) -> bool:
+        return name in self.asked and name not in self.answers and name not in self.rejected
+
+    def unanswered(self) -> set[str]:
+        return self.asked - self.answers.keys() - self.rejected.keys()
+
+    def awaited(self, now: float) -> list[str]:
+        """List those who have not answered and are not lost."""
+        return [name for name in self.unanswered() if not self._roster.absence(name, now)]
+
+    def is_settled(self, now: float) -> bool:
+        """Say whether waiting longer is pointless, or no longer allowed."""
+        return now >= self.deadline or all(self._roster.absence(n, now) for n in self.unanswered())
+
+    def is_settled_and_quiet(self, now: float) -> bool:
+        """Like `is_settled`, but a transfer that is under way outlasts the deadline."""
+        return self.is_settled(now) and not any(
+            self._roster.is_transferring(name, now) for name in self.awaited(now)
+        )
+
+    def absent(self, now: float) -> dict[str, str]:
+        """Say why each worker that has not answered has not."""
+        return {name: self._why_silent(name, now) for name in sorted(self.unanswered())}
+
+    def asked_at(self, name: str) -> float:
+        return self.asked_earlier.get(name, self.opened_at)
+
+    def take_over(self, name: str, earlier: "Responses") -> None:
+        """Go on waiting for a worker that an earlier round has asked."""
+        self.asked.add(name)
+        self.asked_earlier[name], self.retries[name] = earlier.asked_at(name), earlier.retries[name]
+
+    def accept(self, name: str, answer: Contribution, now: float) -> None:
+        self.answers[name] = replace(answer, seconds=round(now - self.asked_at(name), 3))
+
+    def reject(self, name: str, reason: str, *, retryable: bool) -> None:
+        self.rejected[name] = reason
+        if retryable and self.retries[name] + 1 < MAX_ATTEMPTS:
+            self.retryable.add(name)
+
+    def retry(self) -> set[str]:
+        """Take back the retryable rejections, and return whose they were."""
+        names, self.retryable = self.retryable, set()
+        for name in names:
+            del self.rejected[name]
+            self.retries[name] += 1
+        return names
+
+    def forgive(self, name: str) -> None:
+        """Give a new process all its attempts: whoever restarted the worker may have fixed it."""
+        self.rejected.pop(name, None)
+        self.retryable.discard(name)
+        del self.retries[name]
+
+    def _why_silent(self, name: str, now: float) -> str:
+        if absence := self._roster.absence(name, now):
+            return absence
+        if not self._roster.is_connected(name):
+            return "disconnected"
+        return "no answer by round_timeout" if now >= self.deadline else "working"
+
+
+def format_reasons(reasons: Mapping[str, str], most: int = 8) -> str:
+    """Return ': a (why), b (why)' for the end of a sentence, or nothing."""
+    shown = [f"{name} ({reasons[name]})" for name in sorted(reasons)[:most]]
+    if len(reasons) > most:
+        shown.append(f"{len(reasons) - most} more")
+    return f": {', '.join(shown)}" if shown else ""
 
 
 class TaskKind(Enum):
@@ -215,3 +304,100 @@ class Release(Round):
 
     def advance(self, now: float) -> bool:
         return self.responses.is_settled_and_quiet(now)
+
+
+class TrainingRound(Round):
+    """Has a sample of the workers train, and closes once it is settled and has its quorum."""
+
+    kind, phase = TaskKind.TRAIN, Phase.TRAINING
+
+    def __init__(
+        self, number: int, roster: Roster, settings: AggregatorSettings, now: float
+    ) -> None:
+        super().__init__(number, roster, settings, now)
+        self._reserves: deque[str] = deque()
+        """Those whom the round asks next, if it needs more. Newcomers join at the end."""
+        self._ask_at_first()
+
+    def _ask_at_first(self) -> None:
+        roster, settings = self._roster, self._settings
+        if settings.sample_size is None:
+            self._ask(roster.members)
+            return
+        # From the stored roster, so that a restarted aggregator draws the same.
+        stored = {name for name, known in roster.recorded.items() if known.farewell is None}
+        for names in (stored, roster.members.keys() - stored):
+            self._reserves += sample(names, len(names), settings.seed, self.number)
+        self._ask_reserves(settings.sample_size)
+
+    def admit(self, name: str, arrival: Arrival) -> None:
+        if arrival == Arrival.RECONNECTED:
+            return
+        if name in self.responses.asked:
+            self.responses.forgive(name)
+        else:
+            self._reserves.append(name)
+
+    def dismiss(self, name: str) -> None:
+        if self._settings.sample_size and self.responses.expects(name):
+            self._ask_reserves(1)
+
+    def advance(self, now: float) -> bool:
+        """If the round cannot reach its quorum, this asks more workers."""
+        responses, shortfall = self.responses, self._quorum() - self._counted()
+        if shortfall > 0 and (self._reserves or responses.retryable):
+            self._ask_more(shortfall, now)
+        settled = responses.is_settled(now)
+        self.is_stuck = settled and shortfall > 0
+        return settled and shortfall <= 0
+
+    def is_hopeless(self, now: float) -> bool:
+        is_short = self.is_stuck and self._counted() < self._quorum()
+        return is_short and not self.responses.awaited(now)
+
+    def summary(self, missing: dict[str, str]) -> str:
+        given = self.responses
+        gone = self._roster.departures.items() if self.is_stuck else ()
+        missing = {
+            n: f"left: {each.reason}" for n, each in gone if n not in given.answers
+        } | missing
+        missing |= {name: f"rejected: {why}" for name, why in given.rejected.items()}
+        missing |= {name: "no samples" for name, each in given.answers.items() if not each.samples}
+        return (
+            f"Round {self.number} has {self._counted()} updates and needs {self._quorum()}. "
+            f"Missing{format_reasons(missing) or ': workers that have yet to join'}."
+        )
+
+    def _counted(self) -> int:
+        return sum(answer.samples > 0 for answer in self.responses.answers.values())
+
+    def _quorum(self) -> int:
+        return quorum_of(self._settings, len(self.responses.answers) - self._counted())
+
+    def _ask_more(self, shortfall: int, now: float) -> None:
+        responses = self.responses
+        is_late = now >= responses.deadline
+        if not is_late and len(responses.awaited(now)) >= shortfall:
+            return
+        self.newly_tasked |= responses.retry()
+        if self._settings.sample_size is None:
+            self._ask_reserves(len(self._reserves))
+        elif is_late:
+            self._ask(filter(self._roster.is_connected, self._reserves))
+        else:
+            # A restart would draw the same sample, so it must not be final.
+            while self._reserves and (needed := shortfall - self._hoped_for(now)) > 0:
+                self._ask_reserves(needed)
+
+    def _hoped_for(self, now: float) -> int:
+        """An explicit quorum asks for the same workers each time, so it waits for lost ones too."""
+        if self._settings.quorum is None:
+            return len(self.responses.awaited(now))
+        return sum(name in self._roster.members for name in self.responses.unanswered())
+
+    def _ask_reserves(self, count: int) -> None:
+        asked = self.responses.asked
+        wanted = len(asked) + count
+        while self._reserves and len(asked) < wanted:
+            if (name := self._reserves.popleft()) in self._roster.members:
+                self._ask([name])

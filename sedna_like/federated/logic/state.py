@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
-from sedna_like.federated.logic.admission import Admission, Applicant
 from sedna_like.federated.logic.bootstrap import Bootstrap, InitialModel, owes_statistics
 from sedna_like.federated.logic.buffered import BufferedRound
 from sedna_like.federated.logic.masked import MaskedRound
-from sedna_like.federated.logic.roster import Roster
+from sedna_like.federated.logic.roster import Admission, Applicant, Roster
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
     Evaluation,
@@ -19,8 +18,8 @@ from sedna_like.federated.logic.rounds import (
     Round,
     Task,
     TaskKind,
+    TrainingRound,
 )
-from sedna_like.federated.logic.training import TrainingRound
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
