@@ -31,12 +31,30 @@ class SednaLikeError(Exception):
     """The base of them all. `exit_code` is the status that the command ends with."""
 
     exit_code = 1
+    shareable: str | None = None
+    """The text that a worker may tell its aggregator. None if it could quote the site's data."""
 
 
 class InputError(SednaLikeError, ValueError):
     """A setting, file or model is wrong. Trying again unchanged would not help."""
 
     exit_code = 2
+
+
+class ShareableError(SednaLikeError):
+    """An error whose message quotes none of a site's data, so a worker may tell its aggregator.
+
+    The text of any other error stays in the worker's own log. The message must hold no cell, no
+    label and no text of another exception. Those go in `private`, which only the site sees.
+    """
+
+    def __init__(self, message: str, *, private: str = "") -> None:
+        super().__init__(f"{message} {private}".rstrip())
+        self.shareable = message
+
+
+class SetupError(ShareableError, InputError):
+    """An `InputError` about a model, a setting or the job, whose message quotes no data."""
 
 
 class EstimatorError(SednaLikeError):
