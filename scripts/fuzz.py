@@ -59,7 +59,7 @@ def _use(part: object) -> None:
         case chunks.Chunk():
             assert 0 < len(chunks.checked_data(part, 0, LAYOUT.nbytes)) <= LAYOUT.nbytes
         case pb.Ready():
-            layout = messages.layout_from(part.layout)
+            layout = messages.layout_from(part)
             layout.difference(LAYOUT, "the job's model")
             tensor_files.header_of(Packings(layout).whole)
         case pb.Hello():

@@ -1,6 +1,5 @@
 """Conversions between the protocol's messages and the job's own types."""
 
-from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
@@ -10,7 +9,7 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.logic.rounds import TaskKind
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.layout import Layout, Role, TensorSpec, check_tensor_count
+from sedna_like.weights.layout import AdaptedLayer, Layout, Role, TensorSpec, check_tensor_count
 
 TASK_KINDS = {
     TaskKind.INITIALIZE: pb.Task.INITIALIZE,
@@ -30,16 +29,20 @@ def from_json(content: bytes, kind: type[Json]) -> Json:
 
 
 def layout_message(layout: Layout) -> pb.Ready:
+    """Return the `Ready` message with which a worker tells the aggregator its model's layout."""
     return pb.Ready(
-        layout=[pb.Tensor(shape=t.shape, dtype=t.dtype, role=t.role) for t in layout.tensors],
+        layout=[pb.Tensor(**vars(tensor)) for tensor in layout.tensors],
         framework=layout.framework,
+        adapted=[pb.AdaptedLayer(**vars(layer)) for layer in layout.adapted or ()],
     )
 
 
-def layout_from(tensors: Sequence[pb.Tensor], framework: str = "") -> Layout:
-    check_tensor_count(len(tensors))
+def layout_from(ready: pb.Ready) -> Layout:
+    """Return the layout in a worker's `Ready` message. Raise `InputError` if it is malformed."""
+    check_tensor_count(len(ready.layout))
     try:
-        specs = tuple(TensorSpec(tuple(t.shape), t.dtype, Role(t.role)) for t in tensors)
+        specs = [TensorSpec(tuple(t.shape), t.dtype, Role(t.role), t.name) for t in ready.layout]
     except ValueError as error:
         raise InputError(f"The layout is malformed: {printable(str(error))}.") from error
-    return Layout(specs, framework)
+    adapted = tuple(AdaptedLayer(layer.name, layer.digest) for layer in ready.adapted)
+    return Layout(tuple(specs), ready.framework, adapted)

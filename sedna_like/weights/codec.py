@@ -52,7 +52,7 @@ class Codec:
                 if not (finite := np.isfinite(read(block))).all():
                     offset = block.offset + int(finite.argmin()) * block.dtype.itemsize
                     is_plain = self.encoded is self.packing
-                    holder = f"tensor {self.packing.position_at(offset)}" if is_plain else "it"
+                    holder = self.packing.label_at(offset) if is_plain else "it"
                     return f"{holder} holds NaN or infinity"
         return None
 

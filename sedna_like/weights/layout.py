@@ -1,11 +1,12 @@
-"""What two models must share for their weights to be averaged."""
+"""A model's layout: its tensors' names, shapes, dtypes and roles, and how two layouts compare."""
 
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,7 @@ PYTORCH = "pytorch"
 
 MAX_TENSORS = 20_000
 MAX_DIMENSIONS = 16
+MAX_NAME_LENGTH = 1_000
 MAX_MODEL_BYTES = 64 * 2**30
 LARGEST_VALUE = {
     "float16": 65504.0,
@@ -30,7 +32,7 @@ LARGEST_VALUE = {
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
-    """The dtypes that can travel, by name."""
+    """The dtypes that a model's tensors may have, by name. bfloat16 is imported on first use."""
 
     _NAMES = (
         *("float16", "bfloat16", "float32", "float64", "bool"),
@@ -41,7 +43,7 @@ class _Dtypes(Mapping[str, np.dtype[Any]]):
         if name not in self._NAMES:
             raise KeyError(name)
         if name == "bfloat16":
-            # Teaches NumPy the name, and takes longer to import than the whole aggregator.
+            # This registers the name with NumPy. It takes longer than the aggregator's own imports.
             import ml_dtypes  # noqa: F401
         return np.dtype(name)
 
@@ -56,21 +58,24 @@ DTYPES = _Dtypes()
 
 
 class Role(StrEnum):
-    """What a job does with a tensor."""
+    """How a job treats a tensor when it combines the workers' updates."""
 
     TRAINABLE = "trainable"
+    """Averaged, and then stepped by the server optimiser if the job has one."""
     STATISTIC = "statistic"
     """Averaged but never stepped by a server optimiser, like BatchNorm's moving variance."""
     INTEGER = "integer"
+    """Combined by taking the largest value, like a counter of batches."""
     FROZEN = "frozen"
+    """Never changed by training, so it is sent and stored only once."""
 
 
 LOCAL = "local"
-"""The role of a tensor that stays at its site. It is no `Role`, since no layout may hold it."""
+"""The role of a tensor that stays at its site. It is not a `Role`, since layouts leave it out."""
 
 
 def is_float(dtype_name: str) -> bool:
-    # By name, because bfloat16 is no np.floating.
+    """Return whether a dtype is a float. It goes by the name, as bfloat16 is no `np.floating`."""
     return "float" in dtype_name
 
 
@@ -80,11 +85,14 @@ def is_finite(tensor: Array) -> bool:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One tensor's shape, dtype and role."""
+    """One tensor's shape, dtype, role and name."""
 
     shape: tuple[int, ...]
     dtype: str
     role: Role
+    name: str = field(default="", compare=False)
+    """The estimator's name for the tensor, such as "head.bias", or empty if it gave none. Equality
+    ignores it, because Keras numbers unnamed layers differently in each build."""
 
     @property
     def nbytes(self) -> int:
@@ -92,12 +100,29 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class AdaptedLayer:
+    """A layer that has learnt values from data before training, as with Keras's `adapt()`.
+
+    Training never averages such values, so all sites must already have the same ones.
+    """
+
+    name: str = field(compare=False)
+    digest: str
+    """A hash of what the layer has learnt, such as its vocabulary or its mean and variance."""
+
+
+@dataclass(frozen=True)
 class Layout:
-    """Each tensor's shape, dtype and role, by position. Names differ between builds."""
+    """All that two models must have in common for their weights to be averaged.
+
+    Tensors are matched by their position. Their names are for people to read.
+    """
 
     tensors: tuple[TensorSpec, ...]
     framework: str = ""
     """`PYTORCH`, or empty for every other model."""
+    adapted: tuple[AdaptedLayer, ...] | None = None
+    """The model's adapted layers, in order. None in a stored job that did not record them."""
 
     def __post_init__(self) -> None:
         check_tensor_count(len(self.tensors))
@@ -108,7 +133,7 @@ class Layout:
             )
         for position, tensor in enumerate(self.tensors):
             if problem := _problem_of(tensor):
-                raise InputError(f"Tensor {position} {problem}.")
+                raise InputError(f"The model's {self.label(position)} {problem}.")
         if self.nbytes > MAX_MODEL_BYTES:
             raise InputError(
                 f"The model has {self.nbytes:,} bytes, but the limit is {MAX_MODEL_BYTES:,}."
@@ -116,38 +141,73 @@ class Layout:
 
     @classmethod
     def of(
-        cls, weights: Sequence[Array], roles: Sequence[str] | None = None, framework: str = ""
+        cls,
+        weights: Sequence[Array],
+        roles: Sequence[str] | None = None,
+        framework: str = "",
+        *,
+        names: Sequence[str] | None = None,
+        adapted: Mapping[str, str] | None = None,
     ) -> "Layout":
-        """Describe `weights`. Without `roles`, floats are trainable."""
+        """Return the layout of a list of arrays.
+
+        Args:
+            weights: The model's shared tensors.
+            roles: Each tensor's role. By default, all floats are trainable.
+            framework: `PYTORCH`, or empty.
+            names: Each tensor's name. By default, tensors are known by their positions.
+            adapted: The digest of each adapted layer, by the layer's name, in the model's order.
+        """
         if roles is None:
             roles = [Role.TRAINABLE] * len(weights)
         check_roles(roles, len(weights))
         specs = []
-        for array, role in zip(weights, roles, strict=True):
-            averaged = is_float(array.dtype.name) or role == Role.FROZEN
-            specs.append(
-                TensorSpec(array.shape, array.dtype.name, Role(role) if averaged else Role.INTEGER)
-            )
-        return cls(tuple(specs), framework)
+        for array, role, name in zip(weights, roles, names or [""] * len(weights), strict=True):
+            is_counter = not is_float(array.dtype.name) and role != Role.FROZEN
+            role = Role.INTEGER if is_counter else Role(role)
+            specs.append(TensorSpec(array.shape, array.dtype.name, role, name))
+        layers = tuple(AdaptedLayer(*layer) for layer in (adapted or {}).items())
+        return cls(tuple(specs), framework, layers)
 
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
+    @property
+    def names(self) -> list[str]:
+        """Each tensor's name. A tensor without one is named by its position, as "0", "1", ..."""
+        return [tensor.name or str(position) for position, tensor in enumerate(self.tensors)]
+
+    def label(self, position: int) -> str:
+        """Return how a message refers to one of the tensors, such as "tensor 'head.bias'"."""
+        return tensor_label(position, self.tensors[position].name)
+
     def difference(self, expected: "Layout", owner: str, *, roles: bool = True) -> str | None:
-        """Say how this departs from the layout of `owner`. Bare weights have no `roles`."""
+        """Describe the first way in which this layout differs from `expected`, or return None.
+
+        The text calls the expected model `owner`. With `roles=False`, only shapes and dtypes are
+        compared, which is all that a bare list of weights has.
+        """
         if not roles:
             return difference(self.tensors, expected.tensors, owner)
-        return framework_difference(self.framework, expected.framework, owner) or difference(
-            self.tensors, expected.tensors, owner, ("shape", "dtype", "role")
+        return (
+            framework_difference(self.framework, expected.framework, owner)
+            or _adapted_difference(self, expected, owner)
+            or _order_difference(self, expected, owner)
+            or difference(self.tensors, expected.tensors, owner, ("shape", "dtype", "role"))
         )
 
 
 class Shaped(Protocol):
-    """An array, or a description of one."""
+    """Anything with a shape: an array, or a description of one such as a `TensorSpec`."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
+
+
+def tensor_label(position: int, name: str = "") -> str:
+    """Return "tensor 'head.bias'" for use in a message, or "tensor 7" if it has no name."""
+    return f"tensor '{printable(name, 120)}'" if name else f"tensor {position}"
 
 
 def difference(
@@ -156,19 +216,25 @@ def difference(
     owner: str,
     aspects: Sequence[str] = ("shape", "dtype"),
 ) -> str | None:
-    """Say how `tensors` depart from those of `owner`. Every check of a model's shapes is this."""
+    """Describe the first of `tensors` that differs from `expected` in `aspects`, or return None.
+
+    The text calls the expected model `owner`, and uses a tensor's `name` if either side has one.
+    """
     if len(tensors) != len(expected):
         return f"it has {len(tensors)} tensors, but {owner} has {len(expected)}"
     for position, pair in enumerate(zip(tensors, expected, strict=True)):
         for aspect in aspects:
             ours, theirs = getattr(pair[0], aspect), getattr(pair[1], aspect)
-            # By name too, so that a dtype's byte order is no difference.
+            # Dtypes are also compared by name, so that their byte order makes no difference.
             if ours != theirs and getattr(ours, "name", ours) != getattr(theirs, "name", theirs):
-                return f"tensor {position} has {aspect} {ours}, but {owner} has {theirs}"
+                name = getattr(pair[0], "name", "") or getattr(pair[1], "name", "")
+                label = tensor_label(position, name)
+                return f"{label} has {aspect} {ours}, but {owner} has {theirs}"
     return None
 
 
 def framework_difference(framework: str, expected: str, owner: str) -> str | None:
+    """Explain why models of two frameworks cannot share weights. Return None if they agree."""
     if framework == expected:
         return None
     which = f"it is a PyTorch model, but {owner} is not"
@@ -180,7 +246,37 @@ def framework_difference(framework: str, expected: str, owner: str) -> str | Non
     )
 
 
+def _adapted_difference(layout: Layout, expected: Layout, owner: str) -> str | None:
+    if layout.adapted is None or expected.adapted is None:
+        return None
+    for ours, theirs in zip_longest(layout.adapted, expected.adapted):
+        if ours != theirs:
+            return (
+                f"the layer '{printable((ours or theirs).name, 120)}' has been adapted to other "
+                f"values than in {owner}, so their weights cannot be averaged. In place of "
+                "adapt(), pass the layer the same vocabulary, mean and variance, or boundaries at "
+                "every site, or scale the inputs with --standardize"
+            )
+    return None
+
+
+def _order_difference(layout: Layout, expected: Layout, owner: str) -> str | None:
+    """Describe a PyTorch module that lists the expected tensors in another order, or return None.
+
+    That happens if a module builds its layers from a set. Keras's automatic names prove nothing.
+    """
+    ours, theirs = layout.names, expected.names
+    if layout.framework != PYTORCH or ours == theirs or sorted(ours) != sorted(theirs):
+        return None
+    position = next(at for at, name in enumerate(ours) if name != theirs[at])
+    return (
+        f"its tensors are in another order: it has {layout.label(position)} where {owner} has "
+        f"{expected.label(position)}"
+    )
+
+
 def check_roles(roles: Sequence[str], count: int) -> None:
+    """Raise `InputError` unless `roles` holds one known role for each of `count` tensors."""
     if len(roles) != count or not set(roles) <= {*Role, LOCAL}:
         raise InputError(
             f"weight_roles() gave {printable(repr(roles), 200)} for {count} tensors. "
@@ -197,6 +293,8 @@ def check_tensor_count(count: int) -> None:
 
 
 def _problem_of(tensor: TensorSpec) -> str | None:
+    if len(tensor.name) > MAX_NAME_LENGTH:
+        return f"has a name of more than {MAX_NAME_LENGTH:,} characters"
     if tensor.dtype not in DTYPES:
         return f"has dtype {printable(tensor.dtype, 40)}. Use one of {', '.join(DTYPES)}"
     if len(tensor.shape) > MAX_DIMENSIONS:

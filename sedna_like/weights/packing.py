@@ -103,13 +103,10 @@ class Packing:
             view[...] = weights[position]
         return Payload.of(data)
 
-    def position_at(self, offset: int) -> int:
-        """Return the position of the tensor that holds the byte at `offset`."""
-        return next(
-            position
-            for position, place in self.places.items()
-            if offset < place.offset + place.nbytes
-        )
+    def label_at(self, offset: int) -> str:
+        """Return how a message refers to the tensor that holds the payload's byte at `offset`."""
+        holders = (at for at, place in self.places.items() if offset < place.offset + place.nbytes)
+        return self.layout.label(next(holders))
 
 
 class Packings:

@@ -296,7 +296,7 @@ class WorkerConnection:
                 self.send(pb.AggregatorMessage(progress=self.progress))
 
     def _take_layout(self, ready: pb.Ready) -> None:
-        layout = layout_from(ready.layout, ready.framework)
+        layout = layout_from(ready)
         self._receiver.layout(self._sender, layout, roles_assumed=ready.roles_assumed)
         self.wake()
 

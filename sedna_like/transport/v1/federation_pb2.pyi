@@ -102,24 +102,36 @@ class Welcome(_message.Message):
     def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("layout", "roles_assumed", "framework")
+    __slots__ = ("layout", "roles_assumed", "framework", "adapted")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     ROLES_ASSUMED_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
+    ADAPTED_FIELD_NUMBER: _ClassVar[int]
     layout: _containers.RepeatedCompositeFieldContainer[Tensor]
     roles_assumed: bool
     framework: str
-    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ...) -> None: ...
+    adapted: _containers.RepeatedCompositeFieldContainer[AdaptedLayer]
+    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ...) -> None: ...
+
+class AdaptedLayer(_message.Message):
+    __slots__ = ("name", "digest")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("shape", "dtype", "role")
+    __slots__ = ("shape", "dtype", "role", "name")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
     role: str
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
+    name: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., role: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("reason", "job_failed")
