@@ -1,4 +1,4 @@
-"""Durable local writes: a file is whole and on disk, or else is as it was.
+"""Write local files so that a crash leaves either the whole new file or the old one.
 
 Each write goes to a draft beside its target, which is synced and then moved into place. A writer
 holds a lock on its draft, so a draft without one is what a kill has left, and is removed.
@@ -28,18 +28,24 @@ _FULL = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "XMinioSt
 
 
 class DiskFullError(UnavailableError):
-    """A write is worth repeating once there is room."""
+    """A write failed because the disk is full. It is worth repeating once there is room."""
 
 
 def is_full(error: BaseException | None) -> bool:
-    """Say whether a full disk is the cause. Libraries keep the system's words, not its number."""
+    """Return whether `error`, or one of its causes, reports a full disk.
+
+    It reads the message, because libraries keep the system's words and drop its error number.
+    """
     return error is not None and (any(s in str(error) for s in _FULL) or is_full(error.__cause__))
 
 
 def write_file(
     path: Path, parts: Iterable[bytes | memoryview], *, overwrite: bool = True, mode: int = 0o666
 ) -> None:
-    """Write `parts` as one file. Without `overwrite`, raise `FileExistsError` if there is one."""
+    """Write `parts` to `path` as one file, atomically, and flush it to disk.
+
+    Without `overwrite`, raise `FileExistsError` if the file exists.
+    """
     with _draft_in(path.parent, mode) as (draft, file):
         unsynced = 0
         for part in parts:
@@ -61,7 +67,7 @@ def write_file(
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
-    """Yield a path for a library to write a file or a folder at, and then move that to `path`.
+    """Yield a temporary path for a library to save to, and then move the result to `path`.
 
     What the library writes beside it, such as a checkpoint's NAME.index, is moved too.
     """
@@ -78,7 +84,10 @@ def drafted(path: Path) -> Iterator[Path]:
 
 
 def _link(draft: Path, path: Path) -> None:
-    """Unlike a rename, a link never replaces what is there."""
+    """Give the finished draft its final name with a hard link, or raise if that name exists.
+
+    Unlike a rename, a link never replaces what is there.
+    """
     try:
         os.link(draft, path)
     except OSError as error:
@@ -107,7 +116,7 @@ def _move_into(target: Path, source: Path) -> None:
 
 @contextmanager
 def _draft_in(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
-    """Yield a new file, open and locked. It is removed afterwards."""
+    """Yield the path and handle of a new, locked draft file in `folder`, and then remove it."""
     _make_folder(folder)
     _remove_abandoned_drafts(folder)
     while True:
@@ -135,7 +144,10 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 
 
 def _lock(file: BinaryIO, *, wait: bool) -> bool:
-    """Say whether the lock is held. Where there are no locks, no draft counts as abandoned."""
+    """Lock `file` exclusively, and return whether that succeeded.
+
+    On a system without file locks this is always False, so no draft is removed as abandoned.
+    """
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
@@ -152,7 +164,10 @@ def _flush(descriptor: int) -> None:
 
 
 def _sync(path: Path) -> None:
-    """Flush a file or a folder. A new file survives a power cut only once its entry does."""
+    """Flush a file or a folder to disk.
+
+    A new file survives a power cut only once the folder that lists it has been flushed too.
+    """
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)

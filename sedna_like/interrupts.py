@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, in a process that runs a user's code on its main thread.
+"""Make Ctrl-C and SIGTERM stop a process that runs the user's code on its main thread.
 
 That code may catch `KeyboardInterrupt`, install handlers of its own, fork, or never return.
 """
@@ -13,16 +13,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 GRACE_SECONDS = 5.0
-"""How long code that should end is given, before each harsher measure."""
+"""The seconds that the user's code gets to end before it is interrupted, and again before exit."""
 
 last_resort: Callable[[BaseException], None] | None = None
-"""Called if the main thread cannot be got back. A command sets it, to end its own process."""
+"""The function that ends the process if the user's code ignores every interrupt.
+
+Only the command line sets it, since a library must not end its caller's process.
+"""
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 
 
 class StopSignals:
-    """Notices the signals that raised `KeyboardInterrupt` when it was made.
+    """A detector of Ctrl-C and SIGTERM that works even if the user's code swallows them.
 
     Python writes each signal's number to a socket, whichever handler is installed by then, and even
     while the main thread is in native code. So no code can hide one.
@@ -57,7 +60,10 @@ _watched: StopSignals | None = None
 
 @contextmanager
 def watching() -> Iterator[StopSignals | None]:
-    """Watch for a stop, unless this is not the main thread or its signals are watched already."""
+    """Yield a `StopSignals` that detects Ctrl-C and SIGTERM for the length of the block.
+
+    It yields None on any thread but the main one, and if something else already watches signals.
+    """
     global _watched
     if not _is_main_thread():
         yield None
@@ -77,7 +83,9 @@ def watching() -> Iterator[StopSignals | None]:
 
 
 def raise_if_stopped() -> None:
-    """Raise the `KeyboardInterrupt` that the user's code has swallowed, if it has."""
+    """Raise `KeyboardInterrupt` if a stop signal has arrived and the user's code has swallowed
+    it.
+    """
     if _watched and _is_main_thread():
         # An event loop of the user's may have taken the socket's place.
         signal.set_wakeup_fd(_watched.writer.fileno())

@@ -1,4 +1,4 @@
-"""Find the object that `file.py:Name` or `package.module:Name` names."""
+"""Import by name: the user's `file.py:Name` or `package.module:Name`, and optional packages."""
 
 import importlib
 import importlib.util
@@ -15,7 +15,10 @@ _IMPORTING = threading.RLock()
 
 
 def load_object(reference: str) -> Any:
-    """Import and return it. If the user's module raises, that exception is the `__cause__`."""
+    """Import and return the object that `file.py:Name` or `package.module:Name` refers to.
+
+    If the user's module raises while it is imported, that exception is the error's `__cause__`.
+    """
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
         raise InputError(
@@ -88,7 +91,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """Import a module that the pip extra of this name installs."""
+    """Import a module that needs an optional dependency, or say which pip extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

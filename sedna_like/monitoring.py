@@ -1,4 +1,4 @@
-"""How a process is watched: its log, its Prometheus endpoint, and a record of how it ended."""
+"""The ways to monitor a process: its log, its Prometheus endpoint and its `--outcome-file`."""
 
 import logging
 import sys
@@ -19,7 +19,10 @@ TEXT_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 
 
 def show_progress() -> None:
-    """Log to stderr, unless the program has set logging up itself: a wait must not be silent."""
+    """Send the package's log to stderr at INFO level, unless the program has configured logging.
+
+    Otherwise a job that waits for its peers would look as if it had hung.
+    """
     logger = logging.getLogger("sedna_like")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
@@ -46,12 +49,15 @@ def log_as_json() -> None:
 
 
 class Outcome(msgspec.Struct, kw_only=True):
-    """How a command ended. On Kubernetes it is the pod's termination message."""
+    """The record of how a command ended, which `--outcome-file` writes as JSON.
+
+    On Kubernetes it is the pod's termination message.
+    """
 
     format_version: int = 1
     error: str | None = None
     round: int | None = None
-    """The last round, from an aggregator that has finished."""
+    """The number of the job's last round. Only an aggregator that has finished sets it."""
 
     def write(self, path: Path) -> None:
         try:
@@ -67,7 +73,10 @@ def serving_metrics(
     listen: str | None,
     certificate_expires_at: Callable[[], float | None] | None,
 ) -> Iterator[None]:
-    """Serve `registry`, with the process's own memory and CPU use, if there is an address."""
+    """Serve Prometheus metrics at `listen` during the block. Do nothing if `listen` is None.
+
+    The process's memory and CPU use, and the expiry of its certificate, are added to `registry`.
+    """
     if listen is None:
         yield
         return

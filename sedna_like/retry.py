@@ -1,4 +1,4 @@
-"""Jittered exponential back-off, for everything that is tried again."""
+"""Retry failed operations with exponential back-off and jitter."""
 
 import asyncio
 import logging
@@ -18,7 +18,10 @@ REMINDER_SECONDS = 30.0
 
 
 class Backoff:
-    """Paces the attempts of one outage, reports its cause, and ends it at `give_up_after`."""
+    """The delays between retries during one outage, which ends in an error after `give_up_after`.
+
+    It also logs the cause of the outage, when that changes and at intervals.
+    """
 
     def __init__(self, give_up_after: float) -> None:
         self.give_up_after = give_up_after
@@ -27,7 +30,7 @@ class Backoff:
         self.reset()
 
     def reset(self) -> None:
-        """Note a success, so that the next failure starts a new outage."""
+        """Record a success, so that the next failure starts a new outage with a short delay."""
         self._began: float | None = None
         self._delay = FIRST_DELAY_SECONDS
         self._reported = ""
@@ -49,7 +52,7 @@ class Backoff:
 
 
 async def retry(attempt: Callable[[], Awaitable[T]], give_up_after: float) -> T:
-    """Repeat `attempt` while it raises `UnavailableError`."""
+    """Call `attempt` until it stops raising `UnavailableError`, for at most `give_up_after` s."""
     backoff = Backoff(give_up_after)
     while True:
         try:

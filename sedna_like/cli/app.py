@@ -1,4 +1,4 @@
-"""The list of commands, and how the process ends."""
+"""The entry point of `sedna-like`: it registers the commands, and turns errors into exit codes."""
 
 import io
 import logging

@@ -15,7 +15,9 @@ _ONLY_AS_FLAGS = {"config", "debug", "log-format", "outcome-file"}
 
 
 class ConfigFile:
-    """A source of flags for cyclopts. A key that the command lacks is an error."""
+    """The TOML file of `--config`, as a source of flags. A key that the command lacks is an
+    error.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path

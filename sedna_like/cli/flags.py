@@ -1,4 +1,4 @@
-"""Kinds of flags that several commands have."""
+"""The types of command-line flags that several commands share, such as KEY=VALUE pairs."""
 
 import ast
 from collections.abc import Iterable
@@ -16,7 +16,10 @@ Pairs = Annotated[
 
 
 def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, object]:
-    """Read KEY=VALUE. A value is a Python literal or true or false, and otherwise text."""
+    """Parse KEY=VALUE arguments into a dict.
+
+    A value is read as a Python literal, or as true or false, and otherwise stays text.
+    """
     parsed: dict[str, object] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")

@@ -1,4 +1,4 @@
-"""How --help lists flags: the few that a first run needs, and then the rest by subject."""
+"""Format --help, with the flags that a first run needs first, and the rest grouped by subject."""
 
 from collections import defaultdict
 from dataclasses import fields
@@ -42,7 +42,7 @@ _SUBJECT_OF = {
 
 
 class TidyFormatter(DefaultFormatter):
-    """The formatter of --help."""
+    """The formatter of --help, which groups a long list of flags by subject."""
 
     def __call__(self, console: "Console", options: "ConsoleOptions", panel: HelpPanel) -> None:
         if panel.format != "parameter":

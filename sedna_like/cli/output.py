@@ -1,4 +1,4 @@
-"""Tables and JSON for the commands that report."""
+"""Print a command's result as a table or as JSON."""
 
 import sys
 from collections.abc import Iterable, Sequence

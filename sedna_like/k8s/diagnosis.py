@@ -1,4 +1,4 @@
-"""Why an aggregator or a worker does not run, by what the cluster knows of it."""
+"""Find out why the pod of an aggregator or a worker does not run, from its status and events."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -69,12 +69,12 @@ class Workload:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Finds the problem of the aggregator or of a worker."""
+    """The search for the reason why an aggregator's or a worker's pod does not run."""
 
     exists: Callable[[str, str], bool]
-    """Says whether there is an object of this kind and name."""
+    """A function that returns whether the cluster has an object of this kind and name."""
     events: Callable[[Object], list[Object]]
-    """Returns the events about an object."""
+    """A function that returns the Kubernetes events about an object."""
     now: datetime
 
     def problem_of(self, member: Workload) -> Problem | None:
@@ -108,7 +108,10 @@ class Diagnosis:
         return None
 
     def _warning(self, about: Object) -> Object | None:
-        """Return the latest event if it is a warning. Any later one shows that this has passed."""
+        """Return the latest event about an object if it is a warning, or else None.
+
+        A warning that an ordinary event has followed is over.
+        """
         latest = max(self.events(about), key=_order_of, default=None)
         return latest if latest and latest["type"] == "Warning" else None
 
@@ -140,7 +143,10 @@ class Diagnosis:
 
 
 def _order_of(event: Object) -> tuple[str, bool]:
-    """By the second. A warning that still holds is repeated, so it loses a tie."""
+    """Return a key that sorts Kubernetes events by time, to the second.
+
+    Within one second a warning sorts first, because one that still holds will be repeated.
+    """
     repeated = event.get("series", {}).get("lastObservedTime")
     moment = repeated or event.get("lastTimestamp") or event.get("eventTime") or ""
     return moment[:19], event["type"] != "Warning"
@@ -166,7 +172,10 @@ def _failure(member: Workload) -> Problem | None:
 
 
 def _deletion(member: Workload) -> Problem | None:
-    """A pod that was deleted leaves no trace but a Job that has started, and has no pod."""
+    """Return a problem if the Job's pod was evicted or deleted, or else None.
+
+    The only trace of such a pod is a Job that has started and has no pod.
+    """
     has_started = "startTime" in member.job["status"] and not member.job["spec"].get("suspend")
     if has_started and all(map(is_going, member.pods)):
         causes = (_message(condition_of(pod, "DisruptionTarget")) for pod in member.pods)
@@ -193,7 +202,7 @@ def _containers(pod: Object) -> list[Object]:
 
 
 def _ends(pod: Object) -> list[Object]:
-    """Return how the pod's containers ended, but for sidecars, which are always cut short."""
+    """Return the termination states of the pod's containers, leaving out its sidecars."""
     own = (each for each in _containers(pod) if each["name"] in own_containers(pod["spec"]))
     return [end for each in own if (end := each["state"].get("terminated"))]
 

@@ -1,4 +1,4 @@
-"""A job's keys. Each is made once, and kept for as long as it fits the job."""
+"""Issue the TLS keys and certificates of a job on Kubernetes, and keep those that still fit."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -74,7 +74,7 @@ def _revoked_by(authority: Files) -> set[int]:
 
 
 def _hosts(job: FederatedJob) -> list[str]:
-    """Return the hosts that workers dial, spelt as a certificate spells them."""
+    """Return the host names that the aggregator's certificate must cover, in normalised form."""
     hosts = [aggregator_name(job.name), aggregator_host(job)]
     if job.spec.outside:
         host = Address.parse(job.spec.outside.address).host.lower()

@@ -1,4 +1,4 @@
-"""What a job's objects are called, and how they are labelled."""
+"""The names and labels of a job's Kubernetes objects."""
 
 import hashlib
 
@@ -16,7 +16,10 @@ def aggregator_name(job: str) -> str:
 
 
 def aggregator_host(job: FederatedJob) -> str:
-    """Return the Service's name. With .svc, it is on a cluster's usual NO_PROXY list."""
+    """Return the DNS name of the aggregator's Service.
+
+    It ends in .svc, which clusters usually list in NO_PROXY.
+    """
     name = aggregator_name(job.name)
     return f"{name}.{job.namespace}.svc" if job.namespace else name
 
@@ -33,7 +36,7 @@ def authority_name(job: str) -> str:
 
 
 def tls_name(holder: str) -> str:
-    """Return the name of the Secret of the aggregator or worker that is called `holder`."""
+    """Return the name of the TLS Secret of the aggregator or worker that is called `holder`."""
     return f"{holder}-tls"
 
 

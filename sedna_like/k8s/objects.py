@@ -1,4 +1,4 @@
-"""Read Kubernetes objects, which this package handles as plain JSON."""
+"""Read and merge Kubernetes objects, which this package handles as plain JSON."""
 
 from datetime import datetime
 from typing import Any
@@ -32,7 +32,10 @@ def has_ended(batch_job: Object) -> bool:
 
 
 def own_containers(pod_spec: Object) -> list[str]:
-    """Return the names of the containers that must succeed, the main one last. No sidecar must."""
+    """Return the names of a pod's init containers and, last, its main one, without sidecars.
+
+    These are the containers that must succeed for the pod to succeed.
+    """
     steps = [each for each in pod_spec.get("initContainers", []) if "restartPolicy" not in each]
     return [each["name"] for each in (*steps, *pod_spec["containers"][:1])]
 
@@ -50,7 +53,11 @@ _MAPS = ("annotations", "labels", "nodeSelector")
 
 
 def overlay(base: Object, top: Object) -> Object:
-    """Merge objects key by key. A list that is not named above replaces the base's."""
+    """Return the Kubernetes object `base` with `top` merged over it, key by key.
+
+    Containers, variables and volumes are matched by name, and lists such as ports and tolerations
+    are joined. Any other list in `top` replaces the one in `base`.
+    """
     return base | {key: _merged(key, base.get(key), value) for key, value in top.items()}
 
 

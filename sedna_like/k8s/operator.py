@@ -1,4 +1,4 @@
-"""Watch the resources, and keep a reconciler going for each."""
+"""The Kubernetes operator, which watches FederatedLearningJobs and runs a reconciler for each."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ IDLE_SECONDS = 10
 
 
 def run_operator(namespace: str | None, images: Images, metrics_listen: str | None) -> None:
-    """Block until the process is told to stop. Without a `namespace`, serve them all."""
+    """Run the operator until the process is stopped. Without a `namespace`, it serves them all."""
     # kopf would take a list or a wildcard as a pattern, and then watch nothing.
     if namespace is not None and not re.fullmatch("[-a-z0-9]+", namespace):
         raise InputError(f"namespace is {namespace!r}. Give one namespace, or none to serve all.")
@@ -107,7 +107,10 @@ class _Followers:
 
 
 def _check_access(api: Api) -> None:
-    """Without the resource, or the right to it, kopf would wait for ever."""
+    """Raise unless the custom resource is installed and the operator may list it.
+
+    Otherwise kopf, the operator framework, would wait for ever.
+    """
     try:
         api.find(KIND, limit="1")
     except RefusedError as error:
@@ -120,7 +123,10 @@ def _check_access(api: Api) -> None:
 
 
 def _login(**_: Any) -> kopf.ConnectionInfo:
-    """Called again when a token expires. kopf's own login prefers a pod's token to KUBECONFIG."""
+    """Return the cluster's address and credentials for kopf, which asks again when they expire.
+
+    kopf's own login would prefer a pod's token to KUBECONFIG.
+    """
     configuration = load_configuration()
     authorization = configuration.get_api_key_with_prefix("BearerToken") or ""
     scheme, _space, token = authorization.partition(" ")

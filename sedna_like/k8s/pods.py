@@ -11,7 +11,7 @@ GRPC_PORT = 7363
 METRICS_PORT = 7364
 
 STOPPED_STATUS = 143
-"""What a pod exits with when it is told to stop, so that its Job can tell this from a failure."""
+"""The exit status of a pod that was told to stop, which its Job does not count as a failure."""
 
 _USER = {
     "runAsUser": 65532,
@@ -109,7 +109,10 @@ def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
 def _pod(
     name: str, section: Pod, container: Object, volumes: dict[str, Object], images: Images
 ) -> Object:
-    """Return what both kinds of pod have. Each volume is mounted at its name."""
+    """Return the part of a pod template that aggregators and workers share.
+
+    Each volume is mounted at /NAME.
+    """
     volumes = volumes | {
         "tls": {"secret": {"secretName": tls_name(name), "defaultMode": 0o440}},
         "tmp": {"emptyDir": {}},
@@ -148,7 +151,7 @@ def _pod(
 
 
 def _finished(ours: Object, template: Object, image: str) -> Object:
-    """Lay the user's template over ours, and give their containers the defaults too."""
+    """Merge the user's pod template over ours, and give their containers our defaults too."""
     pod = overlay(overlay(ours, template), {"metadata": ours["metadata"]})
     spec = pod["spec"]
     main, *others = spec["containers"]
@@ -185,7 +188,7 @@ def _claim(name: str | None, **options: bool) -> Object:
 
 
 class _Expanded(str):
-    """An argument in which the kubelet is meant to fill in variables."""
+    """A command-line argument in which the kubelet is meant to expand $(VARIABLE)."""
 
 
 def _on_own_address(port: int) -> _Expanded:
@@ -194,7 +197,7 @@ def _on_own_address(port: int) -> _Expanded:
 
 
 def _text(value: object) -> str:
-    """Keep the kubelet from reading $(NAME) in the user's text as a variable."""
+    """Return `value` as a pod's argument, escaped so that the kubelet expands no $(NAME) in it."""
     return str(value) if isinstance(value, _Expanded) else str(value).replace("$", "$$")
 
 

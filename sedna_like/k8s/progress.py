@@ -1,4 +1,4 @@
-"""How far a job is, by its aggregator's metrics."""
+"""Read a running job's progress from its aggregator's Prometheus metrics."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Progress:
     round_started: datetime
     connected: int
     awaited: dict[str, bool]
-    """Whether an answer is outstanding, for each worker that has joined."""
+    """For each worker that has joined, whether the aggregator is waiting for its answer."""
     below_quorum: bool
     store_failing: bool
 
@@ -45,7 +45,7 @@ class Progress:
 
 
 def read_progress(api: Api, pod: Object) -> Progress | None:
-    """Return None if the aggregator in `pod` does not answer."""
+    """Fetch the job's progress from the aggregator in `pod`, or None if that does not answer."""
     try:
         return Progress.parse(_scrape(api, pod).decode())
     except (urllib3.exceptions.HTTPError, ValueError, KeyError):

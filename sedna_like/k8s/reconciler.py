@@ -1,4 +1,4 @@
-"""One look at one resource: apply its objects, see how they do, and say so."""
+"""Reconcile one FederatedLearningJob: apply its objects, observe them, and write its status."""
 
 import logging
 from collections import defaultdict
@@ -40,7 +40,7 @@ class Reconciler:
         self._resync_at = datetime.now(UTC)
 
     def reconcile(self) -> bool:
-        """Return whether the job is in motion, and so worth another look soon."""
+        """Update the resource's objects and status once. Return whether to check again soon."""
         resource = self._api.get(KIND, self._name)
         # A successor of the same name has its own reconciler, and two would both make keys.
         if resource is None or resource["metadata"]["uid"] != self._uid or is_going(resource):
@@ -162,7 +162,7 @@ class Reconciler:
 
 
 def _current(resource: Object, kind: str) -> Object | None:
-    """Return the condition if it holds, and speaks of the spec as it is now."""
+    """Return the resource's condition of this type if it is true and about the current spec."""
     condition = condition_of(resource, kind)
     generation = resource["metadata"]["generation"]
     return condition if condition and condition["observedGeneration"] == generation else None

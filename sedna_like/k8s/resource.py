@@ -80,7 +80,7 @@ class Outside(Section, kw_only=True):
 
 
 class Pod(Section, kw_only=True):
-    """What the aggregator and the workers both have."""
+    """The fields of the resource that the aggregator's section and a worker's both have."""
 
     image: _Text | None = None
     """The image. By default, the one that the operator was installed with."""
@@ -139,7 +139,10 @@ def _offered_settings(section: type) -> list[dataclasses.Field[Any]]:
 
 
 def _with_settings(base: type[Pod]) -> Any:
-    """Add a field for each setting, so that a setting is defined once."""
+    """Return a subclass of the resource's section `base` with a field for each command setting.
+
+    A setting is thus defined once, for the command line and for Kubernetes.
+    """
     fields = [(each.name, _type_of(each) | None, None) for each in _offered_settings(base)]
     return msgspec.defstruct(base.__name__.lstrip("_"), fields, bases=(base,), kw_only=True)
 
@@ -170,7 +173,9 @@ else:
 
 
 class Site(Worker, kw_only=True):
-    """One worker, with what it does differently from the others."""
+    """One site in the resource: its name, and the worker's fields that differ from the shared
+    ones.
+    """
 
     name: _SiteName
     """The worker's name, in the store, the metrics and its certificate."""
@@ -199,7 +204,7 @@ class Spec(Section, kw_only=True):
 
 @dataclass(frozen=True)
 class FederatedJob:
-    """A resource that has been checked, with what the sites share filled into each."""
+    """A validated FederatedLearningJob, with the shared worker settings merged into each site."""
 
     name: str
     namespace: str | None
@@ -207,7 +212,10 @@ class FederatedJob:
 
     @classmethod
     def parse(cls, resource: Object) -> "FederatedJob":
-        """Check all that the API server does, since `render` has none, and what it cannot."""
+        """Validate a FederatedLearningJob that is given as JSON, and return it.
+
+        This repeats the API server's checks, since `render` runs without one, and adds its own.
+        """
         try:
             given = msgspec.convert(resource, _Resource)
         except msgspec.ValidationError as error:
@@ -252,7 +260,7 @@ class FederatedJob:
 
 
 def settings_in(section: Pod) -> Object:
-    """Return the settings that `section` gives, by their Python names."""
+    """Return the command settings that are set in a section of the resource, by Python name."""
     values = {each.name: getattr(section, each.name) for each in _offered_settings(type(section))}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -306,7 +314,10 @@ def _check_site(site: Site, outside: Outside | None) -> None:
 
 
 def _check_state(site: Site, *, is_masked: bool) -> None:
-    """A site's seals and its ledger must outlive its pod, or a restart would undo its privacy."""
+    """Raise if a site with secure aggregation or a privacy ledger has no persistent volume.
+
+    Without one, a restarted pod would forget what it has revealed or spent.
+    """
     ledger = settings_in(site).get("ledger")
     if site.external or not (is_masked or ledger):
         return

@@ -1,4 +1,4 @@
-"""A resource's status, as a function of what has been observed."""
+"""Compute a FederatedLearningJob's status from what has been observed in the cluster."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -15,7 +15,7 @@ Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 
 MAX_MESSAGE_CHARACTERS = 1_000
 GATHERING = timedelta(minutes=1)
-"""Every job lacks its quorum while its workers start, which is no cause for a warning."""
+"""How long a round may lack its quorum without a warning, since workers need time to start."""
 _NAMES_SHOWN = 10
 
 
@@ -27,7 +27,7 @@ class StatusReport:
     summary: str
     problem: Problem | None = None
     round: int | None = None
-    """None if it cannot be known now."""
+    """The job's current round, or None if it cannot be known now."""
     connected: int = 0
 
 
@@ -39,7 +39,10 @@ def assess(
     *,
     has_run: bool = False,
 ) -> StatusReport:
-    """With `has_run`, this spec has been Running, and so is never Pending again."""
+    """Decide a job's phase, summary and problem from its pods and its aggregator's progress.
+
+    `has_run` means that this spec has been Running before, so it does not go back to Pending.
+    """
     members = sorted(members, key=lambda member: (member.site is not None, member.site))
     staying = [member for member in members if not is_going(member.job)]
     aggregator = next((member for member in staying if member.site is None), None)
@@ -105,7 +108,10 @@ def status_of(resource: Object, report: StatusReport, now: datetime) -> Object:
 
 
 def _first_problem(members: list[Workload], diagnosis: Diagnosis) -> Problem | None:
-    """The first is enough: a cause is often shared, and the next shows once this one is fixed."""
+    """Return the problem of the first aggregator or worker that has one, or None.
+
+    One is enough: a cause is often shared, and the next shows once this one is fixed.
+    """
     return next(filter(None, map(diagnosis.problem_of, members)), None)
 
 

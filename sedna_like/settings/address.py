@@ -1,4 +1,4 @@
-"""HOST:PORT."""
+"""Network addresses written as HOST:PORT, and the HTTP proxy through which to reach them."""
 
 import ipaddress
 import re
@@ -49,10 +49,14 @@ class Proxy:
 
     address: Address
     url: str = field(repr=False)
-    """With the password, so it is never shown."""
+    """The proxy's full URL. It may hold a password, so it is never shown."""
 
 
 def proxy_for(target: Address) -> Proxy | None:
+    """Return the proxy that HTTPS_PROXY and NO_PROXY select for `target`, or None.
+
+    gRPC could find it too, but it misses HTTPS_PROXY when that is written in capitals.
+    """
     variables = getproxies_environment()
     if target.is_loopback or "https" not in variables or _is_exempt(target, variables):
         return None

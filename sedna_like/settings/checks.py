@@ -1,4 +1,4 @@
-"""The checks of a single value, with the same words wherever it is given."""
+"""Validate single values of settings, so that a fault has the same message everywhere."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 
 def check_name(name: str, what: str) -> None:
-    """Names become keys, paths and labels, so they are kept to what is safe in all of them."""
+    """Raise unless `name` is safe as a storage key, a file name and a Kubernetes label."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise InputError(
             f"'{printable(str(name), 80)}' cannot be the name of a {what}. Use 1 to 63 ASCII "
@@ -43,7 +43,10 @@ def check_delta(value: object, setting: str) -> None:
 
 
 def check_budget(settings: object, epsilon: str, delta: str, file: str) -> None:
-    """Check the three settings of one kind of differential privacy. They come all or none."""
+    """Validate the epsilon, delta and secret file of one kind of differential privacy.
+
+    The last three arguments are the names of those settings. All must be given, or none.
+    """
     values = {name: getattr(settings, name) for name in (epsilon, delta, file)}
     missing = [name for name, value in values.items() if value in (None, "")]
     if len(missing) == len(values):

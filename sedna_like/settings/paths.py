@@ -1,4 +1,4 @@
-"""Settings that are paths."""
+"""Make the paths among the settings absolute."""
 
 import re
 from dataclasses import fields
@@ -9,7 +9,9 @@ _URL = re.compile(r"\w{2,}:[/\\]|s3:", re.IGNORECASE)
 
 
 def with_absolute_paths(settings: Any, kind: Any = None) -> dict[str, Any]:
-    """Return settings as keywords whose paths stay right after the user's code calls `os.chdir`.
+    """Return the settings as keyword arguments, with each local path made absolute.
+
+    The paths then stay right if the user's code calls `os.chdir`.
 
     With `kind`, a class of settings, only its fields are returned.
     """

@@ -1,4 +1,4 @@
-"""A job's authority on disk, with a `tls_dir` for each party.
+"""The folder in which `sedna-like certs` keeps a job's certificate authority and certificates.
 
 authority/     ca.crt, ca.key, ca.crl, issued/ with every certificate, and the sites' requests/
 aggregator/    ca.crt, tls.crt, tls.key, ca.crl
@@ -34,7 +34,10 @@ logger = logging.getLogger(__name__)
 
 
 class SignedRequest(NamedTuple):
-    """The folder to send back to a site, and its key's hash, to be compared with the site's own."""
+    """The result of signing a site's certificate request.
+
+    `folder` is to be sent back to the site, and `key_hash` compared with the hash that it printed.
+    """
 
     folder: Path
     key_hash: str
@@ -60,7 +63,10 @@ class CertificateFolder:
         workers: Sequence[str] = (),
         days: int = CERTIFICATE_DAYS,
     ) -> list[Path]:
-        """Make what is missing, and return the new folders. Only the first call needs `job`."""
+        """Create the authority and any certificates that are missing, and return the new folders.
+
+        Only the first call needs `job`.
+        """
         folders: dict[Path, Mapping[str, bytes]] = {}
         if job is not None and not self._home.exists():
             authority = Authority.create(job)
@@ -114,7 +120,10 @@ class CertificateFolder:
 
     @staticmethod
     def request(tls_dir: str | Path, *, job: str, name: str) -> str:
-        """At a site, write tls.csr, and tls.key if it is missing. Return the key's hash."""
+        """Write a site's certificate signing request to `tls_dir`, and return its key's hash.
+
+        The site runs this itself. It writes tls.csr, and also a new tls.key if there is none.
+        """
         folder = Path(tls_dir).expanduser()
         path = folder / "tls.key"
         if path.exists():
@@ -132,7 +141,7 @@ class CertificateFolder:
         return key_hash_of(request)
 
     def sign(self, request: str | Path, *, days: int = CERTIFICATE_DAYS) -> SignedRequest:
-        """Certify the key in a site's tls.csr. Signing it again renews the certificate."""
+        """Issue a certificate for the key in a site's tls.csr. Signing it again renews it."""
         path = Path(request).expanduser()
         files, asked = self._certify(path, days), _read_request(path)
         folder, key_hash = self._worker(name_of(asked)), key_hash_of(asked)
@@ -145,7 +154,7 @@ class CertificateFolder:
         return SignedRequest(folder, key_hash)
 
     def revoke(self, workers: Sequence[str]) -> Path:
-        """Revoke every certificate that these workers were given. Return the aggregator's list."""
+        """Revoke all certificates of these workers, and return the path of the revocation list."""
         authority = self._authority()
         numbers = [certificate.serial_number for certificate in self._certificates_of(workers)]
         files = {"ca.crl": authority.revoke(self._revoked(authority) + numbers)}
@@ -159,7 +168,10 @@ class CertificateFolder:
         return self._home / "requests" / f"{name}.csr"
 
     def _certify(self, path: Path, days: int) -> dict[str, bytes]:
-        """Return the files for a site's request, if its key is that site's alone."""
+        """Sign the certificate request at `path`, and return the files to send to the site.
+
+        It refuses a key that is revoked, belongs to another worker, or was not made by the site.
+        """
         authority, request = self._authority(), _read_request(path)
         files, name = authority.sign_request(request, days), name_of(request)
         revoked = self._revoked(authority)
@@ -255,6 +267,6 @@ def _read_request(path: Path) -> x509.CertificateSigningRequest:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Replace `path` in one step, with a file that is never readable by others."""
+    """Write `path` atomically, as a file that only its owner can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_file(path, [content], mode=0o600)

@@ -1,4 +1,4 @@
-"""A job's certificate authority, in memory.
+"""Create a job's certificate authority, and issue and revoke its TLS certificates, in memory.
 
 A certificate names its job as the organisation (O), and its worker as the common name (CN).
 """
@@ -41,7 +41,7 @@ _Named = x509.Certificate | x509.CertificateSigningRequest
 
 @dataclass(frozen=True)
 class Authority:
-    """Signs the certificates of one job.
+    """The certificate authority of one job.
 
     `issue_aggregator` and `issue_worker` return ca.crt, tls.crt and tls.key by name, which are
     the files of a `tls_dir` and the keys of a Kubernetes TLS Secret.
@@ -90,7 +90,10 @@ class Authority:
     def issue_aggregator(
         self, hosts: Sequence[str] = (), days: int = CERTIFICATE_DAYS
     ) -> dict[str, bytes]:
-        """`hosts` are the DNS names and addresses that workers dial. Loopback is always added."""
+        """Return a new key and certificate for the aggregator, as files by name.
+
+        `hosts` are the DNS names and addresses that workers dial. Loopback is always added.
+        """
         names = dict.fromkeys(host_name(host) for host in (*hosts, *_LOOPBACK))
         # A client too, so that the aggregator's folder serves for `sedna-like status`.
         usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
@@ -103,7 +106,10 @@ class Authority:
         return self._issue(name, days, _CLIENT)
 
     def sign_request(self, request: x509.CertificateSigningRequest, days: int) -> dict[str, bytes]:
-        """Return ca.crt and tls.crt for a worker's own key. Only its name and key are used."""
+        """Sign a worker's certificate request, and return its ca.crt and tls.crt.
+
+        Only the name and the public key are taken from the request.
+        """
         name = name_of(request)
         check_name(name, "worker")
         if not request.is_signature_valid or jobs_of(request) != [self.job]:
@@ -114,7 +120,9 @@ class Authority:
         return self._certify(name, request.public_key(), days, _CLIENT)
 
     def revoke(self, serial_numbers: Iterable[int]) -> bytes:
-        """Return a ca.crl that shuts out exactly these certificates."""
+        """Return a revocation list (ca.crl) of exactly the certificates with these serial
+        numbers.
+        """
         now = datetime.now(UTC)
         builder = x509.CertificateRevocationListBuilder(
             issuer_name=self.certificate.subject,
@@ -155,7 +163,7 @@ def request_for(job: str, name: str, key: Any) -> x509.CertificateSigningRequest
 
 
 def key_hash_of(certificate: _Named) -> str:
-    """Return the SHA-256 of the public key, by which sites pin their peers."""
+    """Return the SHA-256 of a certificate's public key. Sites pin their peers by this hash."""
     form = serialization.PublicFormat.SubjectPublicKeyInfo
     return hashlib.sha256(certificate.public_key().public_bytes(Encoding.DER, form)).hexdigest()
 
@@ -178,7 +186,7 @@ def hosts_of(certificate: x509.Certificate) -> list[str]:
 
 
 def host_name(host: str) -> x509.IPAddress | x509.DNSName:
-    """Return `host` as a certificate spells it."""
+    """Convert a DNS name or an IP address to an entry of a certificate's alternative names."""
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:

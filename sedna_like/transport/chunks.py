@@ -1,4 +1,7 @@
-"""Payloads in checksummed chunks, so that size is no limit and a transfer can resume."""
+"""Send and receive large payloads, such as weights, as checksummed chunks, and report progress.
+
+Chunks keep each gRPC message small, and let a broken transfer resume where it stopped.
+"""
 
 import struct
 import time
@@ -18,9 +21,9 @@ from sedna_like.weights.packing import Bytes, Payload, allocate
 
 CHUNK_BYTES = 2**20
 FIRST_CHUNK_BYTES = 2**16
-"""A transfer starts with small chunks, so that a link that never lasts for 1 MiB still gets on."""
+"""The size of a transfer's first chunks. It is small, so that a link that breaks often advances."""
 INLINE_BYTES = 2**20
-"""Payloads up to this size ride inside the task or the offer, which saves a round trip."""
+"""The largest payload that is sent inside its task or offer message, which saves a round trip."""
 
 _SHARED_FRAMES = 64
 _ACTIVITIES = {
@@ -39,7 +42,9 @@ _HEAD = struct.Struct("<B4s BQ BQ B4s")
 
 
 class BrokenTransferError(UnavailableError):
-    """A message is not the one that was due. The transfer resumes from the last good byte."""
+    """A received message is damaged or out of order. The transfer resumes from the last good
+    byte.
+    """
 
 
 class Chunk(NamedTuple):
@@ -51,12 +56,12 @@ class Chunk(NamedTuple):
 
 
 def serialize(message: Message | bytes) -> bytes:
-    """Serialise what is written to a stream. Chunks arrive here as bytes already."""
+    """Serialise a message for a gRPC stream. A chunk is bytes already, and passes unchanged."""
     return message if isinstance(message, bytes) else message.SerializeToString()
 
 
 def parse(envelope: type[Envelope], raw: bytes) -> Envelope | Chunk:
-    """Parse what is read from a stream. A chunk comes without its envelope, and without a copy."""
+    """Parse a message from a gRPC stream. A chunk is returned as a `Chunk`, without a copy."""
     if len(raw) > _HEAD.size:
         _, _, _, offset, _, checksum, _, _ = _HEAD.unpack_from(raw)
         if raw.startswith(_head(offset, checksum, len(raw) - _HEAD.size)):
@@ -72,7 +77,11 @@ def parse(envelope: type[Envelope], raw: bytes) -> Envelope | Chunk:
 
 
 def describe(payload: Payload, reference: pb.Payload, inline_up_to: int) -> int:
-    """Fill in `reference`, with the bytes themselves if they are few. Return how many those are."""
+    """Write the payload's size and digest into the message `reference`.
+
+    A payload of at most `inline_up_to` bytes is included whole. Return the number of bytes
+    included.
+    """
     reference.size, reference.digest = len(payload.data), payload.digest
     if len(payload.data) > inline_up_to:
         return 0
@@ -86,7 +95,7 @@ def frames(data: Bytes, offset: int) -> Iterator[bytes]:
 
 
 class Broadcast:
-    """Frames a payload once for all the workers that fetch it at about the same time."""
+    """A payload that many workers download, with a cache of its recently serialised chunks."""
 
     def __init__(self, payload: Payload) -> None:
         self.payload = payload
@@ -104,7 +113,9 @@ class Broadcast:
 
 
 class Download:
-    """A payload that is being received. It outlives a connection, so that it can resume."""
+    """The buffer of a payload that is being received. It is kept across reconnections, to
+    resume.
+    """
 
     def __init__(self, digest: str, size: int) -> None:
         self.digest = digest
@@ -128,7 +139,10 @@ class Download:
 
 
 def checked_data(chunk: Chunk | pb.Chunk, received: int, size: int) -> bytes | memoryview:
-    """Return a chunk's bytes, if they follow the `received` bytes of a payload of `size`."""
+    """Return a chunk's bytes, or raise if it fails its checksum or is not the next one due.
+
+    `received` is the number of bytes that have arrived of a payload of `size` bytes.
+    """
     data = chunk.data
     if chunk.offset != received or not 0 < len(data) <= size - received:
         raise BrokenTransferError(
@@ -163,12 +177,15 @@ def _varint(n: int) -> bytes:
 
 
 def report_period() -> float:
-    """Return the seconds between reports. Hearing them, the sender has no cause to ping."""
+    """Return the seconds between the progress reports that the receiver of a transfer sends.
+
+    It is shorter than the keep-alive time, so the sender never needs to ping during a transfer.
+    """
     return endpoints.KEEPALIVE_SECONDS / 2
 
 
 class Meter:
-    """Keeps a `Progress` up to date as bytes arrive."""
+    """A tracker of a transfer's received bytes and rate, which it keeps in a `Progress` message."""
 
     def __init__(self, activity: pb.Progress.Activity, size: int, done: int) -> None:
         self.progress = pb.Progress(activity=activity, size=size, done=done)
@@ -182,7 +199,7 @@ class Meter:
 
 
 def in_words(progress: pb.Progress) -> str:
-    """Return such as 'training', or 'uploading: 1.20 of 4.00 MB at 0.39 Mbit/s'."""
+    """Describe a `Progress` message, as in 'uploading: 1.20 of 4.00 MB at 0.39 Mbit/s'."""
     text = _ACTIVITIES.get(progress.activity, "")
     if progress.size:
         text += f": {progress.done / 1e6:.2f} of {progress.size / 1e6:.2f} MB"

@@ -1,4 +1,4 @@
-"""Read a `tls_dir`, and find its faults before any peer does.
+"""Load and validate the TLS certificates and key in a `tls_dir`.
 
 gRPC closes a connection without a word when it rejects a client's certificate, which looks just
 like a cut link. So each side checks its own certificate here.
@@ -33,7 +33,7 @@ _REMEDY = "Give --tls-dir one party's folder, such as certs/aggregator or certs/
 
 
 class Credentials:
-    """The ca.crt, tls.crt and tls.key of one side."""
+    """The validated ca.crt, tls.crt and tls.key of one server or client."""
 
     def __init__(self, tls_dir: str | Path, *, serving: bool) -> None:
         self.folder = folder = Path(tls_dir).expanduser().absolute()
@@ -68,7 +68,10 @@ class Credentials:
             logger.warning("The certificate in %s expires on %s.", folder, self.expires_at.date())
 
     def renewed(self) -> "Credentials":
-        """Return what the folder holds now. While that is faulty or half copied, return these."""
+        """Return new credentials if the folder's files have changed, and otherwise these.
+
+        While the new files are faulty or only half copied, the present ones stay in use.
+        """
         if (fingerprint := _fingerprint_of(self.folder)) == self._fingerprint:
             return self
         self._fingerprint = fingerprint
@@ -101,7 +104,7 @@ class Credentials:
 
 
 class Revocations:
-    """The certificates that a server's ca.crl shuts out. The file may change at any time.
+    """The revoked certificates in a server's ca.crl, which is read again every few seconds.
 
     gRPC could apply the list itself, but would not tell a worker why it is turned away.
     """
@@ -182,7 +185,10 @@ def _fingerprint_of(folder: Path) -> int | None:
 
 
 def _check_kind(key: PrivateKeyTypes, path: Path) -> None:
-    """With any other kind, gRPC breaks off each handshake and gives no reason."""
+    """Raise unless the key is RSA, P-256 or P-384.
+
+    With any other kind, gRPC breaks off each handshake and gives no reason.
+    """
     is_curve = isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in _CURVES
     if not (is_curve or isinstance(key, rsa.RSAPrivateKey)):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Turn gRPC's account of a failed call into a cause and a remedy.
+"""Turn the error of a failed gRPC call into a message with its cause and a remedy.
 
 gRPC gives all of these one status code, so only its words tell them apart. Each has a test against
 real sockets, which fails if a release of gRPC words it differently.
@@ -33,7 +33,11 @@ def diagnose(
     *,
     has_met: bool = False,
 ) -> SednaLikeError:
-    """With `has_met`, the address has proved right, so a foreign certificate there will pass."""
+    """Return the error to show for a failed call: `UnavailableError` if a retry may help.
+
+    `has_met` means that this client has reached the right server at this address before. A wrong
+    certificate there is then taken to be temporary.
+    """
     details = error.details() or error.code().name
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return InputError(

@@ -1,4 +1,4 @@
-"""Open gRPC servers and channels that suit poor links."""
+"""Open gRPC servers and channels, with mutual TLS and with keep-alives that suit poor links."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ Channel = TypeVar("Channel")
 SPARE_FILES = 200
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_PREDICTION_BYTES = 128 * 2**20
-"""Of a message to or from an inference server. A 4K frame of float32 has 95 MiB."""
+"""The largest message to or from an inference server. A 4K frame of float32 has 95 MiB."""
 KEEPALIVE_SECONDS = 20.0
 """A client that has heard no byte for this long pings, and hangs up after as long again.
 
@@ -37,10 +37,10 @@ arrive. So a live link must give a client no cause to ping: the server pings soo
 receives a long transfer keeps reporting its progress.
 """
 SLOW_LINK_PATIENCE = 5
-"""Keep-alive periods that a dial may take, and the answer to a server's ping."""
+"""How many keep-alive periods a connection attempt, or the reply to a server's ping, may take."""
 
 REJECTIONS_BELIEVED = 12
-"""So many hang-ups in a row, each right after the handshake, are no accident of the link."""
+"""How many disconnections in a row, each right after the handshake, mean a refused certificate."""
 
 _ALL_WINDOWS_BYTES = 2**25
 _SMALLEST_WINDOW_BYTES = 2**20
@@ -54,7 +54,11 @@ def _milliseconds(periods: float) -> int:
 
 
 def _shared_options(ping_after: float, patience: int, window: int) -> list[tuple[str, int]]:
-    """The times are in keep-alive periods. A peer can send about `window` bytes a round trip."""
+    """Return the gRPC options that servers and clients both use.
+
+    `ping_after` and `patience` are in keep-alive periods. A peer can send about `window` bytes in
+    each round trip.
+    """
     return [
         # No compression, so that a message's limit holds before it takes up memory.
         ("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression),
@@ -78,7 +82,7 @@ def _window_of_each(clients: int) -> int:
 
 
 class _Endpoint:
-    """An address and its credentials, checked: the base of `Listener` and `Dialer`."""
+    """The base of `Listener` and `Dialer`: a validated address, and TLS credentials if any."""
 
     def __init__(
         self, address: str, tls_dir: str | Path | None, insecure: bool, *, serving: bool
@@ -94,19 +98,22 @@ class _Endpoint:
         self.certificate = self._credentials.certificate if self._credentials else None
 
     def certificate_expires_at(self) -> float | None:
-        """Return it as Unix time, or None without TLS."""
+        """Return when this side's certificate expires, as Unix time, or None without TLS."""
         own = self._current_credentials()
         return own.expires_at.timestamp() if own else None
 
     def _current_credentials(self) -> Credentials | None:
-        """Each new connection asks for them, so a renewal needs no restart."""
+        """Return the TLS credentials, reloaded if their files have changed, or None without TLS.
+
+        Each new connection calls this, so a renewed certificate needs no restart.
+        """
         with self._renewing:
             self._credentials = self._credentials and self._credentials.renewed()
             return self._credentials
 
 
 class Listener(_Endpoint):
-    """Where a server will listen. Constructing it checks the settings, and opens nothing."""
+    """A factory of gRPC servers for one address. Constructing it only validates the settings."""
 
     def __init__(self, address: str, tls_dir: str | Path | None, insecure: bool) -> None:
         super().__init__(address, tls_dir, insecure, serving=True)
@@ -116,7 +123,10 @@ class Listener(_Endpoint):
     def open(
         self, clients: int = 64, max_message_bytes: int = MAX_MESSAGE_BYTES
     ) -> tuple[grpc.aio.Server, Address]:
-        """Bind a server for about so many clients. In the address, a port of 0 is filled in."""
+        """Create a gRPC server, with buffers for about `clients` connections, and bind its port.
+
+        Return the server and its address, in which a port of 0 is replaced by the one chosen.
+        """
         address = self.address
         options = [
             *_shared_options(0.75, SLOW_LINK_PATIENCE, _window_of_each(clients)),
@@ -147,7 +157,9 @@ class Listener(_Endpoint):
         return x509.load_pem_x509_certificate(pem)
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        """Return the same mutual TLS for a server that is not gRPC's, or None without TLS."""
+        """Return an SSL context with the same mutual TLS, for the HTTP server, or None without
+        TLS.
+        """
         if self._served is None:
             return None
         first = latest = _context_of(self._served)
@@ -175,7 +187,10 @@ class Listener(_Endpoint):
         return server.add_secure_port(str(self.address), credentials)
 
     def _renewal(self) -> grpc.ServerCertificateConfiguration | None:
-        """gRPC calls this before each handshake, on a thread of its own. None changes nothing."""
+        """Return gRPC's certificate configuration if the certificate was renewed, or else None.
+
+        gRPC calls this before each handshake, on a thread of its own.
+        """
         own = self._current_credentials()
         if own is None or own is self._served:
             return None
@@ -202,7 +217,7 @@ def _configuration_of(own: Credentials) -> grpc.ServerCertificateConfiguration:
 
 
 class Dialer(_Endpoint):
-    """Where a client will connect. Constructing it checks the settings, and opens nothing."""
+    """A factory of gRPC channels to one address. Constructing it only validates the settings."""
 
     def __init__(self, address: str, tls_dir: str | Path | None, insecure: bool) -> None:
         super().__init__(address, tls_dir, insecure, serving=False)
@@ -214,10 +229,10 @@ class Dialer(_Endpoint):
 
     @asynccontextmanager
     async def dial(self, patience: float) -> AsyncIterator[grpc.aio.Channel]:
-        """Give a channel that has connected or failed, within about `patience` seconds.
+        """Yield a gRPC channel once it has connected or failed, within about `patience` seconds.
 
-        gRPC does not tell a slow dial from a dead one. So a dial that takes long is not ended, but
-        joined by a fresh one, and the first to get anywhere wins.
+        gRPC cannot tell a slow attempt from a dead one. So a slow attempt is kept while a fresh one
+        starts beside it, and the first to finish is used.
         """
         periods = max(1, min(int(patience // KEEPALIVE_SECONDS), SLOW_LINK_PATIENCE))
         channels: list[grpc.aio.Channel] = []
@@ -245,7 +260,7 @@ class Dialer(_Endpoint):
     def open_blocking(
         self, max_message_bytes: int = MAX_MESSAGE_BYTES, patience: float = 0
     ) -> grpc.Channel:
-        """For calls from a user's thread, which then pay for no hop to the event loop.
+        """Open a synchronous gRPC channel, which the user's thread can call without the event loop.
 
         A dial, or the answer to a ping, may take at least `patience` seconds.
         """
@@ -278,7 +293,10 @@ class Dialer(_Endpoint):
         return secure(target, credentials, options)
 
     def explain(self, error: grpc.aio.AioRpcError, *, has_met: bool = False) -> SednaLikeError:
-        """Say why a call failed. Only an `UnavailableError` is worth another attempt."""
+        """Turn a failed call's error into one with a cause and a remedy.
+
+        Only an `UnavailableError` is worth another attempt.
+        """
         self._rejections = self._rejections + 1 if is_rejection(error) else 0
         own = self._credentials
         # With one authority, a server that this side accepts is known to accept it in turn.
@@ -293,7 +311,10 @@ class Dialer(_Endpoint):
 
 
 def allow_connections(count: int) -> int:
-    """Raise the limit towards `count` connections, and return how many it then allows."""
+    """Raise the process's limit of open files to fit `count` connections, as far as allowed.
+
+    Return how many connections fit. Each needs one file, and a shell allows only 256 or 1,024.
+    """
     if sys.platform == "win32":
         return count
     import resource

@@ -1,4 +1,7 @@
-"""Run asynchronous code from blocking code: from any thread, and inside a running event loop."""
+"""Run asynchronous code from blocking code, on one event loop that the whole process shares.
+
+This works from any thread, and also from inside another event loop, such as a notebook's.
+"""
 
 import asyncio
 import os
@@ -24,7 +27,10 @@ _starting = threading.Lock()
 
 
 def _shared_loop() -> asyncio.AbstractEventLoop:
-    """grpc.aio has one poller for the process, and several loops would race for its events."""
+    """Return the process's one event loop, starting its background thread on first use.
+
+    grpc.aio has one poller for the process, and several loops would race for its events.
+    """
     global _loop, _owner
     if _loop is not None and _owner != os.getpid():
         raise InputError(
@@ -49,7 +55,7 @@ def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
 
 
 class _CallingThread(Executor):
-    """Runs calls on the thread that waits in `run_blocking`, one at a time."""
+    """An executor that runs its calls, one at a time, on the thread that called `run_blocking`."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Future[Any] | None] = queue.SimpleQueue()
@@ -85,7 +91,7 @@ class _CallingThread(Executor):
 
 
 class _BlockingRun(Generic[T]):
-    """The event loop's side of one `run_blocking`."""
+    """The asyncio task of one `run_blocking` call, with the watcher that cancels it on a signal."""
 
     def __init__(self, caller: _CallingThread, signals: interrupts.StopSignals | None) -> None:
         self.task: asyncio.Task[T]
@@ -113,7 +119,9 @@ class _BlockingRun(Generic[T]):
         self.is_stopped = self.is_stopped or self.task.cancel()
 
     async def _watch_caller(self, signals: interrupts.StopSignals) -> None:
-        """Stop at a signal. Once the task has ended, get the caller out of the user's code."""
+        """Cancel the task on Ctrl-C or SIGTERM, and then interrupt the user's code if it runs
+        on.
+        """
         while not self.task.done():
             if signals.have_arrived():
                 self._stop()
@@ -129,11 +137,11 @@ class _BlockingRun(Generic[T]):
 
 
 def run_blocking(start: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
-    """Run `start(executor)` to its end. Ctrl-C cancels it, and lets it clean up.
+    """Run the coroutine `start(executor)` on the shared event loop, and return its result.
 
-    The executor is the calling thread. A user's code belongs there, where Ctrl-C reaches it and
-    where its thread-local state is. On the main thread, a call that outlasts the run is
-    interrupted.
+    Ctrl-C cancels the coroutine, and lets it clean up. The executor runs calls on the calling
+    thread. The user's code belongs there, where Ctrl-C reaches it and where its thread-local state
+    is. On the main thread, a call that outlasts the coroutine is interrupted.
     """
     loop, caller = _shared_loop(), _CallingThread()
     with interrupts.watching() as signals:
@@ -154,7 +162,10 @@ def run_blocking(start: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
 
 
 async def in_background(function: Callable[..., T], *args: Any) -> T:
-    """Like `asyncio.to_thread`, except that a call that hangs cannot keep the process alive."""
+    """Run `function` on a daemon thread, and return its result.
+
+    Unlike with `asyncio.to_thread`, a call that hangs cannot keep the process alive.
+    """
 
     def call() -> T:
         try:
@@ -171,7 +182,7 @@ async def in_background(function: Callable[..., T], *args: Any) -> T:
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
-    """Run them together until one ends, cancel the rest, and return or raise as that one did."""
+    """Run the coroutines together until one ends, cancel the rest, and return its result."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""The cloud side of a job."""
+"""The command `aggregator`, which runs the cloud side of a job."""
 
 import gc
 from dataclasses import replace

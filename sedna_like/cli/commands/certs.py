@@ -1,4 +1,4 @@
-"""A job's certificates."""
+"""The command `certs`, which issues, renews and revokes a job's TLS certificates."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The first run."""
+"""The command `demo`, which trains a model across four simulated clinics."""
 
 import logging
 import statistics

@@ -1,4 +1,4 @@
-"""Jobs on Kubernetes, kept by an operator."""
+"""The command `operator`, which runs jobs on a Kubernetes cluster."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""A model's answers to a file."""
+"""The command `predict`, which prints a model's predictions for the rows of a file."""
 
 from typing import Annotated
 

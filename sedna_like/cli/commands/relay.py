@@ -1,4 +1,4 @@
-"""One plant's or region's side of a job."""
+"""The command `relay`, which joins a job on behalf of the sites of one plant or region."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Jobs on Kubernetes, without an operator."""
+"""The command `render`, which prints a job's Kubernetes manifests for use without the operator."""
 
 from pathlib import Path
 from typing import Annotated

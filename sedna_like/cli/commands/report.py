@@ -1,4 +1,4 @@
-"""A job as a page."""
+"""The command `report`, which writes an HTML page about one or more jobs."""
 
 from pathlib import Path
 

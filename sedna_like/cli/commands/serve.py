@@ -1,4 +1,4 @@
-"""The cloud side of joint inference."""
+"""The command `serve`, which runs an inference server."""
 
 from contextlib import suppress
 from typing import Annotated

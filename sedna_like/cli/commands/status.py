@@ -1,4 +1,4 @@
-"""How a running job stands, or which device runs which model."""
+"""The command `status`, which shows a running job's progress or a server's devices."""
 
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable

@@ -1,4 +1,4 @@
-"""The edge side of a job."""
+"""The command `worker`, which trains on one site's data."""
 
 import logging
 from typing import Annotated
