@@ -9,7 +9,6 @@ import numpy as np
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common import transfers
 from sedna_like.compat.common.file_ops import FileOps
-from sedna_like.compat.common.log import LOGGER
 from sedna_like.data.names import listed
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
@@ -57,7 +56,7 @@ class TxtDataParse(BaseDataSource):
         split = self.process_func or str.split
         rows = [
             split(line.strip())
-            for path in _present(paths)
+            for path in _existing(paths)
             for line in files.read_text(str(path)).split("\n")
             if line.strip()
         ]
@@ -78,7 +77,7 @@ class CSVDataParse(BaseDataSource):
         if wanted and label and label not in wanted and isinstance(wanted[0], str):
             wanted.append(label)
         tables = []
-        for source in _present(paths):
+        for source in _existing(paths):
             if isinstance(source, Mapping):
                 table = pd.DataFrame([source]).filter(wanted or list(source))
             elif "encoding" in options:
@@ -98,12 +97,14 @@ class CSVDataParse(BaseDataSource):
         self.x = whole
 
 
-def _present(paths: Iterable[Any]) -> Iterator[Any]:
+def _existing(paths: Iterable[Any]) -> Iterator[Any]:
+    """Yield the given files, and raise for one that is missing. An unset path is passed over."""
     for path in filter(None, paths):
-        if isinstance(path, Mapping) or transfers.is_file(str(path)):
-            yield path
-        else:
-            LOGGER.warning("There is no data file %s, so it is skipped.", path)
+        if not (isinstance(path, Mapping) or transfers.is_file(str(path))):
+            raise transfers.NoSuchFileError(
+                f"There is no data file {path}. Correct the path, or leave it out of parse()."
+            )
+        yield path
 
 
 def _array(items: list[Any]) -> Any:

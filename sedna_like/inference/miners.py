@@ -18,13 +18,14 @@ _SLACK = 0.01
 
 @dataclass(frozen=True)
 class _Miner(ABC):
-    """The base of the miners that compare a score with a threshold."""
+    """The base of the miners that give each row a score, and compare that with a threshold."""
 
-    threshold: float = 0.5
+    threshold: float | None = 0.5
     """A number from 0 to 1."""
 
     def __post_init__(self) -> None:
-        check_fraction(self.threshold, "threshold")
+        if self.threshold is not None or type(self).threshold is not None:
+            check_fraction(self.threshold, "threshold")
 
     @classmethod
     def for_budget(cls, outputs: Any, *, share: float) -> Self:
@@ -52,12 +53,20 @@ class _Miner(ABC):
     def _hardest_first(scores: Array) -> Array: ...
 
 
+@dataclass(frozen=True)
 class ConfidenceMiner(_Miner):
-    """A row is hard if its highest probability is below `threshold`, or is NaN."""
+    """Finds a row hard if its highest class probability is below `threshold`, or is NaN."""
+
+    threshold: float | None = None
+    """A number from 0 to 1. By default, halfway between a blind guess and certainty: 0.75 for two
+    classes, 0.55 for ten."""
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
-        """Return one boolean for each row of class probabilities, or of a sigmoid's one."""
-        return ~(self._scores(_probabilities(outputs)) >= self.threshold)
+        """Return whether each row is hard, given class probabilities or a sigmoid's output."""
+        probabilities = _probabilities(outputs)
+        halfway = (1 + 1 / probabilities.shape[1]) / 2
+        threshold = halfway if self.threshold is None else self.threshold
+        return ~(self._scores(probabilities) >= threshold)
 
     @staticmethod
     def _scores(probabilities: Array) -> Array:
@@ -69,10 +78,15 @@ class ConfidenceMiner(_Miner):
 
 
 class EntropyMiner(_Miner):
-    """A row is hard if -sum(p ln p) / ln(classes), from 0 to 1, is above `threshold`, or is NaN."""
+    """Finds a row hard if the entropy of its class probabilities is above `threshold`, or is NaN.
+
+    The entropy is -sum(p ln p) / ln(classes), which runs from 0 (certain) to 1 (a blind guess).
+    """
+
+    threshold: float
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
-        """Return one boolean for each row of class probabilities, or of a sigmoid's one."""
+        """Return whether each row is hard, given class probabilities or a sigmoid's output."""
         return ~(self._scores(_probabilities(outputs)) <= self.threshold)
 
     @staticmethod

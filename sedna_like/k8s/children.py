@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 from collections.abc import Container
 from functools import cache
 
@@ -60,7 +61,8 @@ def apply_children(
         return {name: base64.b64decode(content) for name, content in data.items()}
 
     removed = _removed_sites(api, resource, job, current("Secret", authority_name(job.name)))
-    wanted = manifests(job, issue_keys(job, files_of, removed), images)
+    keys = issue_keys(job, files_of, removed)
+    wanted = manifests(job, keys, images, os.environ.get("POD_NAMESPACE"))  # The chart sets it.
     # Every name is checked before anything is written.
     found = [current(each["kind"], each["metadata"]["name"]) for each in wanted]
     generation = str(metadata["generation"])

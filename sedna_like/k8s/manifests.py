@@ -21,17 +21,29 @@ from sedna_like.settings.address import Address
 # Killed, told to stop, and what containerd reports after a power cut. The operator counts the kills
 # that were for lack of memory, which a Job cannot tell from the others.
 DISRUPTED_STATUSES = [137, STOPPED_STATUS, 255]
+METRICS_LABEL = {f"{GROUP}/metrics": "allowed"}
+"""The label of a namespace, such as that of Prometheus, whose pods may read jobs' metrics."""
+_OPERATOR_LABELS = {
+    "app.kubernetes.io/name": "sedna-like",
+    "app.kubernetes.io/component": "operator",
+}
 
 
-def manifests(job: FederatedJob, keys: Keys, images: Images) -> list[Object]:
-    """Return the objects in the order to apply them. The same arguments give the same objects."""
+def manifests(
+    job: FederatedJob, keys: Keys, images: Images, operator_namespace: str | None = None
+) -> list[Object]:
+    """Return the Kubernetes objects that run a job, in the order in which to apply them.
+
+    The same arguments give the same objects. An operator that runs in `operator_namespace` is
+    allowed to read the job's metrics, from which it writes the job's status.
+    """
     pods = {aggregator_name(job.name): aggregator_pod(job, images)}
     for site in job.spec.sites:
         if not site.external:
             pods[worker_name(job.name, site.name)] = worker_pod(job, site, images)
     return [
         *(_secret(job, name, files) for name, files in keys.items()),
-        _network_policy(job),
+        _network_policy(job, operator_namespace),
         _service(job),
         *(_job(job, name, pod, keys[tls_name(name)]) for name, pod in pods.items()),
     ]
@@ -48,15 +60,24 @@ def _secret(job: FederatedJob, name: str, files: Files) -> Object:
     return _object(job, "v1", "Secret", name) | {"type": "kubernetes.io/tls", "data": data}
 
 
-def _network_policy(job: FederatedJob) -> Object:
+def _network_policy(job: FederatedJob, operator_namespace: str | None) -> Object:
+    """Return the NetworkPolicy that says who may reach the training port and the metrics port.
+
+    The metrics show the sites' names and the model's scores without TLS, so only the operator and
+    the namespaces that carry `METRICS_LABEL` are admitted to them.
+    """
+    scrapers: list[Object] = [{"namespaceSelector": {"matchLabels": METRICS_LABEL}}]
+    if operator_namespace:
+        namespace = {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}}
+        pods = {"matchLabels": _OPERATOR_LABELS}
+        scrapers.append({"namespaceSelector": namespace, "podSelector": pods})
     training: Object = {"ports": [{"port": GRPC_PORT}]}
     if job.spec.outside is None:
         training["from"] = [{"podSelector": {"matchLabels": labels_of(job.name, "worker")}}]
     spec = {
         "podSelector": {"matchLabels": labels_of(job.name)},
         "policyTypes": ["Ingress"],
-        # The operator and Prometheus may be in any namespace.
-        "ingress": [training, {"ports": [{"port": METRICS_PORT}]}],
+        "ingress": [training, {"ports": [{"port": METRICS_PORT}], "from": scrapers}],
     }
     return _object(job, "networking.k8s.io/v1", "NetworkPolicy", job.name) | {"spec": spec}
 

@@ -12,11 +12,13 @@ from typing import Any
 
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
+from sedna_like.federated.logic.rounds import ClosedRound, TaskKind, format_reasons
 from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.baselines import check_comparable, with_baselines
+from sedna_like.simulation.fingerprint import check_stored_job, fingerprint
 from sedna_like.simulation.group import WorkerGroup, quiet_workers
 from sedna_like.simulation.processes import run_in_process
 from sedna_like.simulation.workers import workers_of
@@ -30,6 +32,7 @@ NETWORK_SETTINGS = ("listen", "tls_dir", "insecure")
 _DECIDED = {*NETWORK_SETTINGS, "metrics_listen", "job", "aggregator", "name"}
 # Workers take turns on a process, so a deadline would make the result depend on its speed.
 NO_DEADLINE_SECONDS = 365 * 86_400
+_AFTER_A_FAILURE = "Fix the cause, and run it again."
 
 
 def simulate(
@@ -47,7 +50,9 @@ def simulate(
 ) -> Checkpoint:
     """Run a job with one worker for each part of `train_data`, and return its last round.
 
-    Called again with the same store and job, it goes on from the last stored round.
+    Called again with the same store, job and inputs, it goes on from the last stored round. If the
+    data, the estimator or the settings differ, it raises `InputError`. If a site fails in a round,
+    it raises `JobError`, unless `quorum` says how many sites are enough.
 
     Args:
         estimator: As for `EdgeWorker`, or "file.py:Name". A list or a dict gives each worker its
@@ -79,6 +84,8 @@ def simulate(
         )
     shared = _checked(worker_settings or {})
     show_progress()
+    inputs = fingerprint(aggregator, workers, {"backend": backend} | shared)
+    check_stored_job(aggregator, inputs)
     with quiet_workers(), ExitStack() as stack:
         if aggregator.secure_aggregation and not state_dir:
             state_dir = stack.enter_context(TemporaryDirectory())  # for the workers' seals
@@ -86,7 +93,7 @@ def simulate(
             WorkerGroup(aggregator.job, backend, state_dir, shared, workers[first::processes])
             for first in range(min(processes, len(workers)))
         ]
-        last = run_blocking(lambda caller: _run(aggregator, groups, caller))
+        last = run_blocking(lambda caller: _run(aggregator, inputs, groups, caller))
     return with_baselines(last, aggregator, workers, backend) if baselines else last
 
 
@@ -116,9 +123,15 @@ def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     return dict(settings)
 
 
-async def _run(aggregator: Aggregator, groups: list[WorkerGroup], caller: Executor) -> Checkpoint:
+async def _run(
+    aggregator: Aggregator, inputs: dict[str, str], groups: list[WorkerGroup], caller: Executor
+) -> Checkpoint:
+    """Run the aggregator and all workers until the job ends or one of them raises."""
     # A job that was finished already need not wait for stragglers: there are none.
     async with listening(aggregator, caller, lingers=False) as (address, coordinator):
+        coordinator.simulation_inputs = inputs
+        if aggregator.quorum is None:
+            coordinator.check_round = _check_no_site_failed
         if len(groups) == 1:
             work = await groups[0].work(address, caller)
         else:
@@ -138,12 +151,22 @@ async def _run(aggregator: Aggregator, groups: list[WorkerGroup], caller: Execut
                 await asyncio.gather(*batch, return_exceptions=True)
 
 
+def _check_no_site_failed(closed: ClosedRound) -> None:
+    """Raise `JobError` if a site failed to train or evaluate, so that the round is not stored."""
+    # A site that gives no starting weights yields to the next, and the job loses none of its rows.
+    if closed.rejected and closed.kind != TaskKind.INITIALIZE:
+        work = "The evaluation of round" if closed.kind == TaskKind.EVALUATE else "Round"
+        raise JobError(
+            f"The simulation cannot go on. {work} {closed.number} would leave out sites that "
+            f"failed{format_reasons(closed.rejected)}. {_AFTER_A_FAILURE} To study a job that goes "
+            "on without some sites, give quorum."
+        )
+
+
 async def _watch(state: JobState) -> Checkpoint:
     """End a job that is short of workers. Unlike deployed ones, nobody can fix these."""
     while True:
         await asyncio.sleep(WATCH_SECONDS)
         if state.is_hopeless(now := time.monotonic()):
-            raise JobError(
-                f"The simulation cannot go on. {state.status(now).summary} "
-                "Fix the cause, and run it again to resume."
-            )
+            summary = state.status(now).summary
+            raise JobError(f"The simulation cannot go on. {summary} {_AFTER_A_FAILURE}")

@@ -152,13 +152,20 @@ def test_an_object_is_dumped_and_loaded(env):
 def test_text_data(env):
     write({"a.txt": "a.jpg 1\n\nb.jpg\n"})
     data = TxtDataParse("train")
-    data.parse("a.txt", None, "absent.txt")
+    data.parse("a.txt", None)
     assert (data.x.tolist(), data.y.tolist(), len(data)) == (["a.jpg", "b.jpg"], ["1", "0"], 2)
     data.parse("a.txt", use_raw=True)
     assert (data.x.tolist(), data.y.size) == ([["a.jpg", "1"], ["b.jpg"]], 0)
     data = TxtDataParse("test", func=lambda line: ([len(line)], 1))
     data.parse("a.txt")
     assert (data.x.tolist(), data.y.size) == ([[7], [5]], 0)
+
+
+@pytest.mark.parametrize("parser", [TxtDataParse, CSVDataParse])
+def test_a_missing_data_file_is_an_error(env, parser):
+    write({"may.csv": "a\n1\n"})
+    with pytest.raises(ValueError, match=r"no data file june\.csv"):
+        parser("train").parse("may.csv", "june.csv")
 
 
 def test_csv_data(env):

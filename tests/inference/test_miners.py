@@ -12,6 +12,17 @@ def test_confidence():
     assert ConfidenceMiner(0.6)(outputs).tolist() == [False, False, True, True]
 
 
+@pytest.mark.parametrize(("classes", "threshold"), [(2, 0.75), (4, 0.625), (10, 0.55)])
+def test_the_default_threshold_is_halfway_between_a_guess_and_certainty(classes, threshold):
+    tops = threshold + np.array([[-0.01], [0.01]])
+    outputs = np.hstack([tops, np.tile((1 - tops) / (classes - 1), classes - 1)])
+    assert ConfidenceMiner()(outputs).tolist() == [True, False]
+
+
+def test_the_default_finds_a_sigmoids_coin_toss_hard():
+    assert ConfidenceMiner()([0.1, 0.499, 0.501, 0.9]).tolist() == [False, True, True, False]
+
+
 def test_entropy():
     # Two equal classes of four have ln 2 / ln 4 = 0.5.
     outputs = [[1, 0, 0, 0], [0.5, 0.5, 0, 0], [0.25] * 4, [np.nan] * 4]

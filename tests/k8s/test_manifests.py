@@ -21,6 +21,7 @@ from sedna_like.k8s.resource import (
 from sedna_like.settings.address import Address
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.transport.certificates import hosts_of, name_of
+from tests.support.processes import ROOT
 from tests.support.resources import resource
 
 BUCKET = {"url": "s3://models/fl", "credentialsSecret": "keys", "endpoint": "https://s3.test"}
@@ -207,13 +208,27 @@ def test_the_resource_has_a_field_for_every_flag(command, section):
     }
 
 
+@pytest.mark.parametrize("operator_namespace", [None, "system"])
+def test_the_metrics_port_admits_only_the_operator_and_labelled_namespaces(operator_namespace):
+    job = FederatedJob.parse(resource(outside={"address": "192.0.2.7:30363"}))
+    found = manifests(job, issue_keys(job), Images(), operator_namespace)
+    [policy] = (each["spec"] for each in found if each["kind"] == "NetworkPolicy")
+    [rule] = (each for each in policy["ingress"] if {"port": 7364} in each["ports"])
+    labelled, *operators = rule["from"]
+    assert labelled == {"namespaceSelector": {"matchLabels": {"sedna-like.io/metrics": "allowed"}}}
+    assert len(operators) == bool(operator_namespace)
+    chart = (ROOT / "deploy/helm/sedna-like/templates/operator.yaml").read_text()
+    for peer in operators:
+        assert peer["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "system"}
+        assert all(f"{k}: {v}\n" in chart for k, v in peer["podSelector"]["matchLabels"].items())
+
+
 def test_the_training_port_is_open_to_strangers_only_with_an_outside_address():
     inside = objects_of(resource())
-    training, metrics = inside["NetworkPolicy/job"]["spec"]["ingress"]
+    training, _ = inside["NetworkPolicy/job"]["spec"]["ingress"]
     [peer] = training["from"]
     labels = inside["Job/job-worker-a"]["spec"]["template"]["metadata"]["labels"]
     assert peer["podSelector"]["matchLabels"].items() <= labels.items()
-    assert metrics == {"ports": [{"port": 7364}]}
     outside = objects_of(
         resource(outside={"address": "192.0.2.7:30363", "serviceType": "NodePort"})
     )

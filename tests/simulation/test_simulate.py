@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import os
 import sys
 import threading
 import time
@@ -85,8 +86,30 @@ def test_it_runs_inside_an_event_loop_as_in_a_notebook(settings):
     assert asyncio.run(cell()).round == 2
 
 
-def test_a_job_outlives_a_failing_worker(settings):
-    last = simulate([Adder, Adder, Raising], [rows(1)] * 3, **settings | {"rounds": 5})
+@pytest.mark.parametrize("failure", ["train", "evaluate", "diverge"])
+def test_no_round_is_stored_without_a_site_that_failed(settings, monkeypatch, failure):
+    class Unlucky(Adder):
+        def train(self, data, round_number):
+            if round_number == 2 and os.environ.get("FAILURE") == "train":
+                raise MemoryError
+            self.weights[0] += np.nan if os.environ.get("FAILURE") == "diverge" else 1
+
+        def evaluate(self, data):
+            return {"level": 1 / (os.environ.get("FAILURE") != "evaluate")}
+
+    parts = {"a": rows(1), "b": rows(1), "unlucky": rows(9)}
+    monkeypatch.setenv("FAILURE", failure)
+    for _ in range(2):
+        with pytest.raises(JobError, match=r"sites that failed.*unlucky"):
+            simulate([Adder, Adder, Unlucky], parts, parts, **settings)
+    monkeypatch.delenv("FAILURE")
+    last = simulate([Adder, Adder, Unlucky], parts, parts, **settings)
+    assert last.weights[0].tolist() == [2] * 3
+    assert list(last.workers) == list(last.site_eval_metrics) == list(parts)
+
+
+def test_with_a_quorum_a_job_outlives_a_failing_worker(settings):
+    last = simulate([Adder, Adder, Raising], [rows(1)] * 3, quorum=2, **settings | {"rounds": 5})
     assert list(last.workers) == ["worker-1", "worker-2"]
     first = Checkpoints(settings["store"], settings["job"]).load(1)
     assert "no luck" in first.rejected["worker-3"]

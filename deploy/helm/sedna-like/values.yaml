@@ -20,6 +20,7 @@ resources:
 nodeSelector: {}
 tolerations: []
 
+# Jobs admit Prometheus only from a namespace with the label sedna-like.io/metrics=allowed.
 monitoring:
   # A PodMonitor and a PrometheusRule. They need the Prometheus Operator.
   prometheusOperator: false

@@ -1,4 +1,5 @@
-# For a Prometheus in the cluster that is configured by hand. It must be allowed to watch pods.
+# For a Prometheus in the cluster that is configured by hand. It must be allowed to watch pods,
+# and its namespace needs the label sedna-like.io/metrics=allowed.
 scrape_configs:
   - job_name: sedna-like
     kubernetes_sd_configs:

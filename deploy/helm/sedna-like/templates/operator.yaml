@@ -55,6 +55,9 @@ spec:
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # Each job's NetworkPolicy admits the operator from this namespace to its metrics.
+            - name: POD_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
           ports:
             - {name: metrics, containerPort: 7364}
           readinessProbe:
