@@ -21,7 +21,7 @@ from sedna_like.cli.output import print_table
 from sedna_like.settings.address import Address
 from sedna_like.simulation.group import WorkerGroup
 from sedna_like.simulation.workers import workers_of
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import run_blocking
 from tests.support.jobs import Adder, rows

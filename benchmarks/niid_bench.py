@@ -17,7 +17,7 @@ import numpy as np
 
 from sedna_like import KerasEstimator, simulate
 from sedna_like.data import partition_by_dirichlet
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 
 PUBLISHED = 0.8809  # the best of 50 rounds, in Flower's replication
 TOLERANCE = 0.01

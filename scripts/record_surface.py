@@ -14,12 +14,13 @@ import yaml
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 from scripts import surface
+from sedna_like.cli.commands import history
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.summary import Summary
 from sedna_like.federated.status import JobStatus
 from sedna_like.monitoring import Outcome
-from sedna_like.storage.history import RoundHistory
+from sedna_like.storage.records import Contribution
 from sedna_like.transport.v1 import federation_pb2, inference_pb2
 
 RECORDS = surface.ROOT / "tests/compatibility/surface"
@@ -52,7 +53,8 @@ def command_facts() -> Iterator[str]:
             yield f"{path} {flag.name}{place}: {_type_name(flag.hint)}{default}"
             yield from (f"{path} {flag.name} takes {each}" for each in flag.get_choices() or ())
     yield from _json_facts("sedna-like --outcome-file writes ", Outcome)
-    yield from _json_facts("sedna-like history --json prints ", RoundHistory)
+    yield from (f"sedna-like history --json prints {name}" for name in history.JSON_FIELDS)
+    yield from _json_facts("sedna-like history --json prints ", Contribution)
     yield from _json_facts("sedna-like inspect --json prints ", Summary)
     yield from _json_facts("sedna-like status --json prints ", JobStatus)
 

@@ -20,7 +20,7 @@ from matplotlib.figure import Figure
 from sedna_like import Checkpoints
 from sedna_like.cli.output import print_table
 from sedna_like.data import DataSource, partition_by_dirichlet, partition_evenly
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from tests.support.processes import COMMAND, ROOT, Process
 from tests.support.relay import Relay
 from tests.support.waiting import free_address, is_listening, wait_until

@@ -11,9 +11,9 @@ from sedna_like.errors import InputError, blamed_on
 from sedna_like.models.formats import fit_weights
 from sedna_like.models.model import built
 from sedna_like.settings.checks import check_name
+from sedna_like.storage.checkpoints import find_round
 from sedna_like.storage.locations import open_store
-from sedna_like.storage.round_store import RoundStore
-from sedna_like.storage.rounds import read_round, readable_evaluation
+from sedna_like.storage.round_store import RoundStore, unless_damaged
 from sedna_like.weights.layout import LOCAL, framework_difference
 
 
@@ -24,9 +24,10 @@ class StoredRound:
         check_name(job, "job")
         round_store = RoundStore(open_store(store), job)
         self._job = job
-        self.manifest, self._weights = read_round(round_store, round)
+        self.manifest = find_round(round_store, round)
+        self._weights = round_store.model(self.manifest)
         self.schema = stored_schema(self.manifest.schema, self.manifest.round)
-        evaluation = readable_evaluation(round_store, self.manifest)
+        evaluation = unless_damaged(round_store.evaluation, self.manifest)
         self.metrics = evaluation.metrics if evaluation else {}
 
     def build(self, estimator: Any) -> BackendBase:

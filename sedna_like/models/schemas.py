@@ -16,7 +16,6 @@ from sedna_like.models.store import ModelStore
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.locations import split_location
 from sedna_like.storage.round_store import RoundStore
-from sedna_like.storage.rounds import readable_manifests
 from sedna_like.storage.versioned import decode
 
 
@@ -41,7 +40,7 @@ def schema_of(model: object) -> Schema:
         return Schema()
     store, name = split_location(model)
     if is_round(str(model)):
-        for manifest in readable_manifests(RoundStore(store, name.partition("@")[0])):
+        for manifest in RoundStore(store, name.partition("@")[0]).manifests():
             return stored_schema(manifest.schema, manifest.round)
     if stored := stored_model(model):
         return stored[1].schema

@@ -16,7 +16,7 @@ from sedna_like.report import charts
 from sedna_like.report.markup import Content, document, element, figure, key, number, omitted, table
 from sedna_like.report.quality import last_models
 from sedna_like.report.summary import JobSummary, Metric, Participation, metrics_of
-from sedna_like.storage.history import privacy_spent, read_history
+from sedna_like.storage.checkpoints import privacy_spent, read_history
 
 MAX_JOBS = len(charts.JOB_COLOURS)
 MAX_METRICS = 16

@@ -12,7 +12,7 @@ from sedna_like.metrics.worst import direction
 from sedna_like.report import charts
 from sedna_like.report.markup import element, figure, key, number, table
 from sedna_like.report.summary import JobSummary
-from sedna_like.storage.history import RoundHistory
+from sedna_like.storage.checkpoints import Checkpoint
 
 
 def last_models(jobs: Sequence[JobSummary]) -> Iterator[Element]:
@@ -29,7 +29,7 @@ def last_models(jobs: Sequence[JobSummary]) -> Iterator[Element]:
                 yield from _worth_it(job.label, entry)
 
 
-def _beside_the_worst_site(entry: RoundHistory) -> Element:
+def _beside_the_worst_site(entry: Checkpoint) -> Element:
     rows = []
     for name, value in without_class_values(entry.eval_metrics).items():
         own = {site: a.metrics[name] for site, a in entry.evaluations.items() if name in a.metrics}
@@ -46,7 +46,7 @@ def _beside_the_worst_site(entry: RoundHistory) -> Element:
     return table(("Metric", "Value", "From", "Worst site", "All sites"), rows)
 
 
-def _figures(entry: RoundHistory) -> Iterator[Element]:
+def _figures(entry: Checkpoint) -> Iterator[Element]:
     statistics = {name: each for name, each in entry.statistics.items() if each.is_valid()}
     if (matrix := _confusion_matrix(statistics)) is not None:
         names = class_names(len(matrix), entry.classes)
@@ -77,7 +77,7 @@ def _confusion_matrix(statistics: Mapping[str, Statistics]) -> Floats | None:
     return None
 
 
-def _worth_it(label: str, entry: RoundHistory) -> Iterator[Element]:
+def _worth_it(label: str, entry: Checkpoint) -> Iterator[Element]:
     alone, federated, pooled = (
         entry.baselines.get(m, {}) for m in ("alone", "federated", "pooled")
     )

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from sedna_like.metrics.statistics import without_class_values
-from sedna_like.storage.history import RoundHistory
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.records import Contribution, Metrics
 
 
@@ -54,10 +54,10 @@ class JobSummary:
     """One job's history, in the form that the report shows."""
 
     label: str
-    history: Sequence[RoundHistory]
+    history: Sequence[Checkpoint]
 
     @cached_property
-    def trained(self) -> list[RoundHistory]:
+    def trained(self) -> list[Checkpoint]:
         """Round 0 is only the starting model."""
         return [entry for entry in self.history if entry.round]
 
@@ -139,7 +139,7 @@ def _staged(evaluation: Metrics, training: Metrics) -> Iterator[tuple[Metric, fl
     yield from ((Metric("Training", name), value) for name, value in training.items())
 
 
-def _left_out(entry: RoundHistory) -> Iterator[tuple[str, Participation, str]]:
+def _left_out(entry: Checkpoint) -> Iterator[tuple[str, Participation, str]]:
     cases: Mapping[Participation, dict[str, str]] = {
         Participation.REJECTED: entry.rejected,
         Participation.ABSENT: entry.absent,

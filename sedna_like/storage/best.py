@@ -1,8 +1,10 @@
 """Which round is the best, when not every site evaluates every round."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from sedna_like.storage.records import EvaluationRecord
+from sedna_like.storage.round_store import RoundStore, unless_damaged
 
 ROUNDS_AWAITED = 2
 """How many rounds in a row are passed over for a missing site, before the others decide."""
@@ -101,6 +103,26 @@ class BestRound:
         self, record: EvaluationRecord, sites: dict[str, float | None]
     ) -> tuple[bool, set[str]]:
         return self.metric in (record.statistics or {}), set(sites)
+
+
+def find_best(round_store: RoundStore, goal: str, last: int) -> BestRound:
+    """Replay a job's stored evaluations up to round `last`, and return the best round by `goal`.
+
+    If that round's model has been pruned, return the best of the rounds that can still be loaded.
+    """
+    stored = {manifest.round for manifest in round_store.manifests(only_loadable=True)}
+    best = _best_of(round_store, goal, range(last + 1))
+    if best.round is not None and best.round not in stored:
+        best = _best_of(round_store, goal, {round for round in stored if round <= last})
+    return best
+
+
+def _best_of(round_store: RoundStore, goal: str, rounds: Container[int]) -> BestRound:
+    best = BestRound(goal)
+    for manifest in round_store.manifests():
+        if manifest.round in rounds and (found := unless_damaged(round_store.evaluation, manifest)):
+            best.consider(found)
+    return best
 
 
 def _answered(record: EvaluationRecord) -> list[str]:

@@ -1,56 +1,118 @@
-"""Read the models that a job has stored."""
+"""Read what a job has stored: each round's model, metrics and audit trail."""
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from sedna_like.errors import DamagedError, InputError, SednaLikeError, printable
+from sedna_like.metrics.statistics import Statistics
+from sedna_like.metrics.worst import worst_sites
 from sedna_like.settings.checks import check_name
+from sedna_like.storage.best import find_best
 from sedna_like.storage.locations import open_store
-from sedna_like.storage.records import EvaluationRecord, Manifest
-from sedna_like.storage.round_store import RoundStore
-from sedna_like.storage.rounds import (
-    loadable_manifests,
-    read_round,
-    readable_baselines,
-    readable_evaluation,
+from sedna_like.storage.records import (
+    Contribution,
+    EvaluationRecord,
+    Manifest,
+    Spent,
+    means_of_sites,
 )
-from sedna_like.storage.sites import means_of_sites, site_metrics, worst_sites_in
-from sedna_like.weights.layout import Array
+from sedna_like.storage.round_store import RoundStore, unless_damaged
+from sedna_like.weights.layout import Array, Layout
 from sedna_like.weights.packing import PackedModel
 
+EACH_SITE = "each site"
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+
+class _LazyWeights:
+    """The `weights` field: it takes a list of arrays, or a function to call on first access."""
+
+    def __set__(self, checkpoint: object, weights: list[Array] | Callable[[], list[Array]]) -> None:
+        vars(checkpoint)["weights"] = weights
+
+    def __get__(self, checkpoint: object, _: object = None) -> list[Array]:
+        if checkpoint is None:
+            raise AttributeError("weights")  # This tells `dataclass` that there is no default.
+        if callable(weights := vars(checkpoint)["weights"]):
+            weights = vars(checkpoint)["weights"] = weights()
+        return weights  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Checkpoint:
-    """The global model after one round, and who made it."""
+    """One round of a job: the global model after it, its metrics, and the workers who made it."""
 
     round: int
     """The round's number. Round 0 is the starting model."""
-    weights: list[Array] = field(repr=False)
-    """NumPy arrays, in the order of the estimator's `get_weights()`."""
+    weights: _LazyWeights = _LazyWeights()
+    """A list of NumPy arrays, in the order of the estimator's `get_weights()`."""
     workers: dict[str, int]
-    """The samples of each worker whose update counted."""
+    """The number of samples of each worker whose update counted."""
     rejected: dict[str, str]
-    """The reason for each worker whose update did not."""
+    """The reason for each worker whose update was refused."""
     train_metrics: dict[str, float]
     """What the workers' `train` reported, over all their rows. `recall/0` is one class's value."""
     eval_metrics: dict[str, float]
     """The same for `evaluate` on this model. Empty if no worker has evaluated it."""
-    site_train_metrics: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    site_train_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     """Each worker's own `train_metrics`."""
-    site_eval_metrics: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    site_eval_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     """Each worker's own `eval_metrics`, less those that its rows leave undefined."""
     worst_sites: dict[str, str] = field(default_factory=dict)
     """The worker with the worst value of each of `eval_metrics`, where that is known."""
+    train_means_of_sites: tuple[str, ...] = ()
+    """Those of `train_metrics` that are weighted means of the workers' values, and not pooled."""
     eval_means_of_sites: tuple[str, ...] = ()
-    """Those of `eval_metrics` that are not pooled, but means of the workers' bare numbers."""
-    baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict, repr=False)
+    """Those of `eval_metrics` that are weighted means of the workers' values, and not pooled."""
+    baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
     """From `simulate(baselines=True)`, each site's metrics: `baselines["alone"][site]`, and the
     same for "federated" and "pooled"."""
-    _schema: dict[str, Any] = field(default_factory=dict, repr=False)
+    absent: dict[str, str] = field(default_factory=dict)
+    """The reason for each worker that was asked to train, and gave no answer."""
+    updates: dict[str, Contribution] = field(default_factory=dict)
+    """The stored record of each counted update: its samples, metrics, digest, bytes and time."""
+    evaluations: dict[str, Contribution] = field(default_factory=dict)
+    """The same for each worker's evaluation of this model."""
+    statistics: dict[str, Statistics] = field(default_factory=dict)
+    """The sums over all sites from which the pooled `eval_metrics` were computed."""
+    started_at: datetime = field(default_factory=partial(datetime.now, UTC))
+    """When the round began, in UTC."""
+    closed_at: datetime = field(default_factory=partial(datetime.now, UTC))
+    """When the round stopped taking updates, in UTC."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The aggregator's settings during the round."""
+    strategy: str = ""
+    """The name of the strategy that combined the updates."""
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    """The hyperparameters that the aggregator sent to the workers for this round."""
+    site_privacy: Spent | None = None
+    """The epsilon and delta of site-level privacy that the job has spent so far, if it uses it."""
+    _job_id: str = ""
+    _schema: dict[str, Any] = field(default_factory=dict)
+    _layout: Layout | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The name of each tensor in `weights`. A tensor that has no name gets its position."""
+        return list((self._layout or Layout.of(self.weights)).names)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the job's classes, in the order of the model's outputs."""
+        return tuple(self._schema.get("classes", ()))
+
+    def __repr__(self) -> str:
+        shown = ["round", "workers", "rejected", "train_metrics", "eval_metrics", "worst_sites"]
+        shown += ["train_means_of_sites", "eval_means_of_sites"]
+        return f"Checkpoint({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
 class Checkpoints:
-    """The stored rounds of a job, which may still be running. This only reads.
+    """Read-only access to the stored rounds of a job, which may still be running.
 
     Args:
         store: The aggregator's `store`: a folder, file:// or s3://bucket/prefix.
@@ -63,10 +125,10 @@ class Checkpoints:
 
     def rounds(self) -> list[int]:
         """List the rounds whose model is still stored, ascending."""
-        return [manifest.round for manifest in loadable_manifests(self._round_store)]
+        return [manifest.round for manifest in self._round_store.manifests(only_loadable=True)]
 
     def load(self, round: int | Literal["best"] | None = None) -> Checkpoint:
-        """Return a round, having checked its bytes against their digest.
+        """Return a round with its weights, having checked their bytes against the stored digest.
 
         Args:
             round: Its number, or "best" by the job's `best_metric`. By default, the last.
@@ -75,24 +137,142 @@ class Checkpoints:
             InputError: There is no such round.
             DamagedError: Its model was pruned, or is not as it was written.
         """
-        manifest, model = read_round(self._round_store, round)
-        stored = checkpoint_of(manifest, model, readable_evaluation(self._round_store, manifest))
-        return replace(stored, baselines=readable_baselines(self._round_store, manifest))
+        while True:
+            manifest = find_round(self._round_store, round)
+            try:
+                model = self._round_store.model(manifest)
+            except DamagedError:
+                # A running job may have pruned it since, in favour of a newer last or best.
+                if find_round(self._round_store, round) == manifest:
+                    raise
+            else:
+                return read_checkpoint(self._round_store, manifest, model)
+
+
+def read_history(store: str | Path, job: str) -> list[Checkpoint]:
+    """Return every round of a job, oldest first. A round's weights are read only when used.
+
+    Only the last evaluated round has `statistics` and `baselines`, because they can be large.
+    """
+    check_name(job, "job")
+    round_store = RoundStore(open_store(store), job)
+    rounds: list[Checkpoint] = []
+    last_evaluated = None
+    for manifest in round_store.manifests():
+        if rounds and rounds[0]._layout:  # Both are equal in all rounds, so one copy serves.
+            manifest = replace(manifest, layout=rounds[0]._layout, schema=rounds[0]._schema)
+        evaluation = unless_damaged(round_store.evaluation, manifest)
+        if evaluation and evaluation.metrics:
+            last_evaluated = len(rounds), manifest
+        rounds.append(checkpoint_of(manifest, round_store, evaluation, is_brief=True))
+    if not rounds:
+        raise _no_rounds_error(round_store)
+    if last_evaluated:
+        rounds[last_evaluated[0]] = read_checkpoint(round_store, last_evaluated[1])
+    return rounds
+
+
+def privacy_spent(history: Iterable[Checkpoint]) -> dict[str, Spent]:
+    """Return the differential privacy that a job has spent, keyed by what is protected.
+
+    The keys are "each site" for site-level privacy, and "each row of WORKER" for record-level.
+    """
+    spent: dict[str, Spent] = {}
+    for entry in history:
+        figures = {f"each row of {name}": each.privacy for name, each in entry.updates.items()}
+        figures[EACH_SITE] = entry.site_privacy
+        spent |= {subject: figure for subject, figure in figures.items() if figure}
+    return dict(sorted(spent.items()))
+
+
+def find_round(round_store: RoundStore, round: int | Literal["best"] | None) -> Manifest:
+    """Return the manifest of a numbered round, of the best round, or for None of the last."""
+    generations = round_store.generations()
+    if not generations:
+        raise _no_rounds_error(round_store)
+    last = max(generations)
+    wanted = last if round is None else round
+    if wanted == "best":
+        goal = round_store.manifest(last, generations[last]).settings.get("best_metric")
+        best = find_best(round_store, str(goal), last).round if goal else None
+        if best is None:
+            raise InputError(
+                f"{round_store.url()} has no best round. Give the aggregator a best_metric that "
+                "the workers' evaluations report."
+            )
+        wanted = best
+    if wanted not in generations:
+        raise InputError(f"There is no round {round!r} in {round_store.url()}. The last is {last}.")
+    return round_store.manifest(wanted, generations[wanted])
+
+
+def read_checkpoint(
+    round_store: RoundStore, manifest: Manifest, model: PackedModel | None = None
+) -> Checkpoint:
+    """Read a round's evaluation and baselines from the store, and return its `Checkpoint`."""
+    evaluation = unless_damaged(round_store.evaluation, manifest)
+    checkpoint = checkpoint_of(manifest, model or round_store, evaluation)
+    if baselines := unless_damaged(round_store.baselines, manifest):
+        checkpoint.baselines.update(baselines.models)
+    return checkpoint
 
 
 def checkpoint_of(
-    manifest: Manifest, model: PackedModel, evaluation: EvaluationRecord | None
+    manifest: Manifest,
+    model: PackedModel | RoundStore,
+    evaluation: EvaluationRecord | None,
+    *,
+    is_brief: bool = False,
 ) -> Checkpoint:
+    """Build a round's `Checkpoint` from its stored records.
+
+    `model` is the round's model, or the store to read it from when the weights are first used.
+    `is_brief` leaves out the pooled statistics.
+    """
+    place = manifest.round, manifest.generation
+    site_values = _metrics_by_site(evaluation)
+    pooled = (evaluation.statistics if evaluation else None) or {}
     return Checkpoint(
         round=manifest.round,
-        weights=model.weights(),
+        weights=model.weights()
+        if isinstance(model, PackedModel)
+        else lambda: model.model(model.manifest(*place)).weights(),
         workers=manifest.samples,
         rejected=manifest.rejected,
-        _schema=manifest.schema,
         train_metrics=manifest.metrics,
         eval_metrics=evaluation.metrics if evaluation else {},
-        site_train_metrics=site_metrics(manifest),
-        site_eval_metrics=site_metrics(evaluation),
-        worst_sites=worst_sites_in(manifest, evaluation),
-        eval_means_of_sites=means_of_sites(evaluation),
+        site_train_metrics=_metrics_by_site(manifest),
+        site_eval_metrics=site_values,
+        worst_sites=worst_sites(site_values, pooled, manifest.settings.get("best_metric") or ""),
+        train_means_of_sites=means_of_sites(manifest),
+        eval_means_of_sites=means_of_sites(evaluation) if evaluation else (),
+        absent=manifest.absent,
+        updates=manifest.participants,
+        evaluations=evaluation.participants if evaluation else {},
+        statistics={} if is_brief else pooled,
+        started_at=manifest.started_at,
+        closed_at=manifest.closed_at,
+        settings=manifest.settings,
+        strategy=manifest.strategy,
+        hyperparameters=manifest.hyperparameters,
+        site_privacy=manifest.site_privacy,
+        _job_id=manifest.job_id,
+        _schema=manifest.schema,
+        _layout=manifest.layout,
     )
+
+
+def _metrics_by_site(record: Manifest | EvaluationRecord | None) -> dict[str, dict[str, float]]:
+    answers = sorted(record.participants.items()) if record else []
+    return {name: answer.metrics for name, answer in answers if answer.samples}
+
+
+def _no_rounds_error(round_store: RoundStore) -> InputError:
+    jobs = ""
+    # Credentials that are limited to one job may not be allowed to list the store.
+    with suppress(SednaLikeError):
+        jobs = printable(", ".join(round_store.jobs_in_store()), 200)
+    remedy = (
+        f"The jobs in that store are: {jobs}." if jobs else "Check the store and the job's name."
+    )
+    return InputError(f"There are no rounds in {round_store.url()}. {remedy}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from sedna_like.metrics.statistics import Statistics
+from sedna_like.metrics.statistics import Statistics, class_of
 from sedna_like.weights.layout import Layout
 
 Metrics = dict[str, float]
@@ -159,3 +159,9 @@ class BaselinesRecord:
     format_version: int = 1
     round: int
     models: Baselines
+
+
+def means_of_sites(record: Manifest | EvaluationRecord) -> tuple[str, ...]:
+    """Name a record's metrics that are weighted means of the sites' values, and were not pooled."""
+    metrics, pooled = record.metrics, record.statistics or {}
+    return tuple(name for name in metrics if (class_of(name, metrics) or [name])[0] not in pooled)

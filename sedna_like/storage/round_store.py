@@ -8,17 +8,22 @@ JOB/objects/ROUND-GENERATION-RANDOM.safetensors
                                            tensors, under keys that are never reused
 """
 
+import logging
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, count, takewhile
+from typing import Any, TypeVar
 
 from sedna_like.errors import DamagedError, JobError
 from sedna_like.storage import versioned
 from sedna_like.storage.records import (
     BaselinesRecord,
+    Enrolment,
     EvaluationRecord,
     Manifest,
+    RosterBase,
     SiteCharge,
     StoredObject,
 )
@@ -26,6 +31,10 @@ from sedna_like.storage.store import Store, folders_with, probe_writes
 from sedna_like.storage.tensor_files import header_of, payload_of
 from sedna_like.weights.packing import PackedModel, Packing, Packings, Payload, allocate
 
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_CHEAP_ROSTER_ENTRIES = 100
 _MANIFEST_KEY = re.compile(r"/(\d{8})-(\d{3,})\.json$")
 _OBJECT_KEY = re.compile(r"objects/(\d{8})-(\d{3,})-[0-9a-f]+\.safetensors")
 
@@ -36,6 +45,18 @@ def new_key(round: int, generation: int) -> str:
 
 def new_object(round: int, generation: int, payload: Payload) -> StoredObject:
     return StoredObject(new_key(round, generation), payload.digest)
+
+
+def unless_damaged(read: Callable[..., T], *arguments: Any) -> T | None:
+    """Return `read(*arguments)`, or log a warning and return None if the stored record is damaged.
+
+    Records are never replaced, so one damaged record must not hide the intact ones for good.
+    """
+    try:
+        return read(*arguments)
+    except DamagedError as error:
+        logger.warning("%s", error)
+        return None
 
 
 class RoundStore:
@@ -75,6 +96,19 @@ class RoundStore:
         if (manifest.round, manifest.generation) != (round, generation):
             raise DamagedError(f"{url} is damaged: it describes round {manifest.round}.")
         return manifest
+
+    def manifests(self, *, only_loadable: bool = False) -> Iterator[Manifest]:
+        """Yield each round's manifest in order, one at a time, and skip those that are damaged.
+
+        `only_loadable` also skips the rounds whose tensors have been pruned.
+        """
+        generations = self.generations()
+        # The objects are listed second, so that those of a round committed meanwhile are included.
+        present = self.object_keys() if only_loadable else None
+        for place in generations.items():
+            manifest = unless_damaged(self.manifest, *place)
+            if manifest and (present is None or {o.key for o in manifest.objects} <= present):
+                yield manifest
 
     def evaluation(self, manifest: Manifest) -> EvaluationRecord | None:
         return self._read("evaluations", manifest, EvaluationRecord)
@@ -179,3 +213,36 @@ class RoundStore:
 
     def _key(self, folder: str, round: int, generation: int) -> str:
         return f"{self._job}/{folder}/{round:08d}-{generation:03d}.json"
+
+
+class RosterWriter:
+    """Remembers the last manifest that has the whole roster."""
+
+    def __init__(self) -> None:
+        self._whole: Manifest | None = None
+
+    def shortened(self, manifest: Manifest) -> Manifest:
+        """Return the manifest as it is to be stored."""
+        whole, enrolled = self._whole, manifest.enrolled
+        # So many entries cost little beside the rest of a manifest.
+        cheap = len(manifest.participants) + _CHEAP_ROSTER_ENTRIES
+        if whole and len(enrolled) > cheap:
+            changed = {n: each for n, each in enrolled.items() if whole.enrolled.get(n) is not each}
+            changed = {n: each for n, each in changed.items() if whole.enrolled.get(n) != each}
+            removed = tuple(sorted(whole.enrolled.keys() - enrolled.keys()))
+            if len(changed) + len(removed) <= cheap:
+                base = RosterBase(whole.round, whole.generation, removed)
+                return replace(manifest, enrolled=changed, roster_base=base)
+        self._whole = manifest
+        return manifest
+
+
+def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
+    if (base := manifest.roster_base) is None:
+        return manifest.enrolled
+    try:
+        earlier = store.manifest(base.round, base.generation).enrolled
+    except DamagedError as error:
+        logger.warning("%s Workers rejoin as new, so the next sample may differ.", error)
+        return manifest.enrolled
+    return {name: earlier[name] for name in earlier.keys() - set(base.removed)} | manifest.enrolled

@@ -6,9 +6,9 @@ from pathlib import Path
 import safetensors
 
 from sedna_like.errors import InputError, printable
+from sedna_like.storage.checkpoints import find_round
 from sedna_like.storage.locations import split_location
 from sedna_like.storage.round_store import RoundStore
-from sedna_like.storage.rounds import read_round
 from sedna_like.storage.tensor_files import parse_tensors
 from sedna_like.weights.layout import Array
 from sedna_like.weights.packing import PackedModel
@@ -39,8 +39,10 @@ def read_model(location: str | Path) -> PackedModel:
     assert match
     round_store = RoundStore(store, match["job"])
     if match["round"] == "best":
-        return read_round(round_store, "best")[1]
-    return read_round(round_store, int(match["round"]) if match["round"] else None)[1]
+        return round_store.model(find_round(round_store, "best"))
+    return round_store.model(
+        find_round(round_store, int(match["round"]) if match["round"] else None)
+    )
 
 
 def parse_weights(content: bytes, url: str) -> list[Array]:

@@ -9,7 +9,7 @@ from sedna_like import Checkpoints
 from sedna_like.incremental import HardExamples, retrain
 from sedna_like.inference import LiveModel
 from sedna_like.models import ModelStore
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from tests.compatibility.write_stores import DRIFTED, STORED, EveryRole, run_job
 from tests.support.linear_models import Softmax
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError
 from sedna_like.federated.status import read_status
 from sedna_like.storage import records, versioned
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.round_store import RoundStore
 from tests.support.jobs import Adder, Job, finish, rows

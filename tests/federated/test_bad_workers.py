@@ -9,7 +9,7 @@ import pytest
 from sedna_like.errors import DamagedError, EstimatorError, InputError, JobError, UnavailableError
 from sedna_like.federated.cloud import staging
 from sedna_like.federated.edge.trainer import LocalTrainer
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.weights.codec import Codec
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packing, Payload

@@ -18,7 +18,7 @@ from sedna_like.federated.logic.rounds import TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.report.summary import JobSummary
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.strategies.reduction import Reduction
 from sedna_like.weights.layout import Layout

@@ -7,7 +7,7 @@ import pytest
 
 from sedna_like import DataSource
 from sedna_like.errors import EstimatorError, InputError
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.strategies import FedAdam, FedProx
 from sedna_like.strategies.registry import create_strategy

@@ -10,7 +10,7 @@ from sedna_like.errors import InputError
 from sedna_like.federated.relay import run_relay
 from sedna_like.models.schemas import schema_of
 from sedna_like.settings.peers import RelaySettings
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, Running, finish, rows
 from tests.support.private_models import BACKEND, Mean
 from tests.support.relay import DOWN, UP, Relay

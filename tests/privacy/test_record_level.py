@@ -14,7 +14,7 @@ from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.privacy.accounting import noise_for
 from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, read_ledger
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.private_models import BACKEND, Mean
 from tests.support.waiting import free_address, wait_until

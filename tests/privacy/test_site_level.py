@@ -11,7 +11,7 @@ from sedna_like.cli.app import run as cli
 from sedna_like.data import DataSource
 from sedna_like.errors import DamagedError, EstimatorError, InputError, JobError
 from sedna_like.privacy.accounting import noise_for
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.round_store import RoundStore
 from sedna_like.strategies import Clipped, FedAvg, FedAvgM, Median
 from tests.support.jobs import finish, rows

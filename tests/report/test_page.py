@@ -9,7 +9,7 @@ from sedna_like import simulate
 from sedna_like.cli.app import run
 from sedna_like.report.page import render
 from sedna_like.report.summary import JobSummary, Metric, Participation
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, rows
 
 MARKUP = '<script>alert("$\\frac$")</script>&amp;'

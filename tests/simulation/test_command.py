@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sedna_like.cli.app import run
-from sedna_like.storage.history import read_history
+from sedna_like.storage.checkpoints import read_history
 
 MODEL = """
 import numpy as np

@@ -9,9 +9,9 @@ import safetensors.numpy
 
 from sedna_like import Checkpoints
 from sedna_like.errors import DamagedError, InputError
+from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.round_store import RoundStore, new_key
-from sedna_like.storage.rounds import read_round
 from sedna_like.storage.stored_weights import read_weights
 from sedna_like.weights.layout import DTYPES, Layout
 from sedna_like.weights.packing import Packing
@@ -41,15 +41,19 @@ def test_a_manifest_under_another_round_s_name_is_damage(job, round_store):
         job.checkpoints.load(2)
 
 
-def test_the_last_round_is_found_anew_if_it_is_pruned_while_it_is_read(round_store, monkeypatch):
+def test_the_last_round_is_found_anew_if_pruned_while_it_is_read(
+    job, round_store, monkeypatch
+):
     def as_it_was():
         monkeypatch.undo()
         round_store.prune([round_store.manifest(2, 0)], keeps=lambda round: round == 2)
         return {0: 0, 1: 0}
 
     monkeypatch.setattr(round_store, "generations", as_it_was)
-    manifest, model = read_round(round_store, None)
-    assert (manifest.round, model.weights()[0].tolist()) == (2, [2, 2, 2])
+    checkpoints = job.checkpoints
+    checkpoints._round_store = round_store
+    last = checkpoints.load()
+    assert (last.round, last.weights[0].tolist()) == (2, [2, 2, 2])
 
 
 def test_the_safetensors_library_opens_an_object_with_every_dtype(tmp_path):
@@ -68,3 +72,12 @@ def test_a_job_that_is_not_there_names_those_that_are(job, round_store):
     (job.store / "notes/rounds").touch()
     with pytest.raises(InputError, match=r"jobs in that store are: job\.$"):
         Checkpoints(job.store, "jop").load()
+
+
+def test_the_history_reads_a_round_s_weights_only_when_they_are_used(job):
+    finish(job.aggregator(workers=1, rounds=3, keep_last=1), job.worker("a"))
+    _, pruned, _, last = read_history(job.store, job.name)
+    assert (pruned.round, pruned.names) == (1, last.names)
+    assert len(last.names) == len(last.weights) and last.weights[0].tolist() == [3, 3, 3]
+    with pytest.raises(DamagedError, match="pruned"):
+        _ = pruned.weights

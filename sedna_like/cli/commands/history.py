@@ -8,7 +8,15 @@ from sedna_like.errors import printable
 from sedna_like.settings.peers import DEFAULT_STORE
 
 if TYPE_CHECKING:
-    from sedna_like.storage.history import RoundHistory
+    from sedna_like.storage.checkpoints import Checkpoint
+
+JSON_FIELDS = (
+    *("round", "started_at", "closed_at", "workers", "rejected", "absent", "train_metrics"),
+    *("eval_metrics", "updates", "evaluations", "settings", "strategy", "hyperparameters"),
+    *("worst_sites", "train_means_of_sites", "eval_means_of_sites", "site_privacy"),
+    *("baselines", "classes", "statistics"),
+)
+"""The attributes of each round's `Checkpoint` that `--json` prints."""
 
 
 def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None:
@@ -19,11 +27,11 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
         store: A folder, file:// or s3://bucket/prefix.
         json: Print JSON, with the whole audit trail.
     """
-    from sedna_like.storage.history import read_history
+    from sedna_like.storage.checkpoints import read_history
 
     rounds = read_history(store, job)
     if json:
-        print_json(rounds)
+        print_json([{name: getattr(entry, name) for name in JSON_FIELDS} for entry in rounds])
         return
     print_table(
         ("Round", "Closed (UTC)", "Training", "Evaluation", "Samples", "Left out"),
@@ -54,7 +62,7 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
         )
 
 
-def _worst(entry: "RoundHistory") -> dict[str, str]:
+def _worst(entry: "Checkpoint") -> dict[str, str]:
     return {
         name: f" (worst: {site} {entry.evaluations[site].metrics[name]:.4g})"
         for name, site in entry.worst_sites.items()

@@ -15,6 +15,12 @@ from sedna_like.settings.reading import ReadingSettings
 
 _NO_FLAG = Parameter(parse=False)
 
+_JSON_FIELDS = (
+    *("round", "workers", "rejected", "train_metrics", "eval_metrics", "site_train_metrics"),
+    *("site_eval_metrics", "worst_sites", "train_means_of_sites", "eval_means_of_sites"),
+    "baselines",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Settings(AggregatorSettings):
@@ -67,7 +73,6 @@ def simulate(
     from sedna_like import simulate
     from sedna_like.metrics.statistics import without_class_values
     from sedna_like.simulation.files import load_parts
-    from sedna_like.storage.history import read_history
 
     training, validation = load_parts(
         train_data,
@@ -92,12 +97,11 @@ def simulate(
         **keywords,
     )
     if json:
-        print_json({k: v for k, v in vars(last).items() if k not in ("weights", "_schema")})
+        print_json({name: getattr(last, name) for name in _JSON_FIELDS})
         return
-    entry = read_history(settings.store, settings.job)[-1]
     stages = {
-        "Training": (last.train_metrics, entry.train_means_of_sites),
-        "Evaluation": (last.eval_metrics, entry.eval_means_of_sites),
+        "Training": (last.train_metrics, last.train_means_of_sites),
+        "Evaluation": (last.eval_metrics, last.eval_means_of_sites),
     }
     print_table(
         (f"Round {last.round}", "Value"),

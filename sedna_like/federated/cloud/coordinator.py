@@ -28,11 +28,10 @@ from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.storage.best import BestRound
+from sedna_like.storage.best import BestRound, find_best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.records import EvaluationRecord
-from sedna_like.storage.rosters import RosterWriter, read_roster
-from sedna_like.storage.rounds import find_best
+from sedna_like.storage.round_store import RosterWriter, read_roster
 from sedna_like.strategies.sampling import seed_for
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Layout

@@ -10,8 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from sedna_like.federated.logic.rounds import Phase
 from sedna_like.federated.logic.state import JobState, JobStatus
 from sedna_like.metrics.statistics import MAX_METRICS, class_of, without_class_values
-from sedna_like.storage.records import EvaluationRecord, Manifest
-from sedna_like.storage.sites import means_of_sites
+from sedna_like.storage.records import EvaluationRecord, Manifest, means_of_sites
 
 logger = logging.getLogger(__name__)
 
