@@ -27,6 +27,10 @@ class DataSource:
     """The names of a table's columns, by which sites match them. A DataFrame brings its own."""
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The texts of each text column. There, `x` holds the index of each row's text."""
+    label_columns: tuple[str, ...] = ()
+    """The names of the table's columns from which `y` was read."""
+    fill_values: Mapping[str, float] = field(default_factory=dict)
+    """For each column of numbers that had empty cells, the number that `load` filled them with."""
 
     def __post_init__(self) -> None:
         if _is_list_of_parts(self.x, self.y):

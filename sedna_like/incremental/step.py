@@ -19,6 +19,7 @@ from sedna_like.incremental.samples import (
     Digests,
     check_same_columns,
     count_new,
+    data_sets,
     digests_of,
     rows_of,
     split,
@@ -29,13 +30,14 @@ from sedna_like.models.aliases import Alias
 from sedna_like.models.comparison import sample_rows
 from sedna_like.models.formats import PREDICTION_FORMATS, Artifact, load_backend, save_as
 from sedna_like.models.gate import Gate
-from sedna_like.models.labelled import gather, joined
+from sedna_like.models.labelled import joined
 from sedna_like.models.profiles import profile_of
 from sedna_like.models.records import Move, Reference
 from sedna_like.models.scoring import score
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count, check_goal
 from sedna_like.settings.peers import DEFAULT_MODELS
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.locations import open_store
 from sedna_like.weights.layout import is_finite
 
@@ -117,8 +119,8 @@ def retrain(
             f"{base} is in the format {base.format}, which cannot be trained. Retrain the model "
             "that it was exported from, and then convert that with `sedna-like export --model`."
         )
-    schema, reading = base.schema, reading or {}
-    sources = gather(new_data, schema, reading)
+    schema, settings = base.schema, ReadingSettings.of(reading)
+    sources = data_sets(new_data, settings, schema)
     if not sources:
         return Outcome(status="waiting", new_samples=0, base=base.number)
     new = joined(sources)
@@ -127,10 +129,10 @@ def retrain(
     if count < min_samples:
         return Outcome(status="waiting", new_samples=count, base=base.number)
 
-    old = gather(old_data, schema, reading)
+    old = data_sets(old_data, settings, schema)
     if old_data is not None and not old:
         logger.warning("The old data has no rows, so the model may forget.")
-    valid = gather(valid_data, schema, reading)
+    valid = data_sets(valid_data, settings, schema)
     check_same_columns([*sources, *old, *valid])
     if valid_data is None:
         new, held_out = split(new, digests)
@@ -159,7 +161,7 @@ def retrain(
     scores = _scores(reloaded, held_out, gate) if is_sound else {}
     unmet = tuple(gate.unmet(bounds, scores, schema.classes))
     if is_sound:
-        typical = sample_rows(training, {}, Schema())
+        typical = sample_rows(training, Schema())
         artifact = replace(artifact, profile=profile_of(reloaded.backend.predict, schema, typical))
     attempt = Attempt(
         retrained_for=label,

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
+from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.live import version_number
@@ -16,7 +16,6 @@ from sedna_like.inference.tables import as_array
 from sedna_like.models import Model
 from sedna_like.models.batches import BATCH_ROWS, in_batches
 from sedna_like.models.classes import Classes
-from sedna_like.models.model import read_rows
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
@@ -35,8 +34,14 @@ class Answer(msgspec.Struct):
 def answers_for(
     file: str, model: Model | InferenceClient, reading: ReadingSettings, threshold: float | None
 ) -> list[Answer]:
+    if reading.missing == "drop":
+        raise InputError(
+            "With --missing drop, the answers would not line up with the file's rows. "
+            "Give mean or a number, or fill the cells in."
+        )
     schema = model.schema
-    source = _read(file, schema, reading)
+    # No row's answer may depend on the others, so a gap never takes this file's own mean.
+    source = read(file, reading, schema, training=[])
     if isinstance(source.x, Images):
         # They are read a batch at a time.
         rows: Images | Array = schema.transform(source.x)
@@ -68,15 +73,6 @@ def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array
     if isinstance(model, Model):
         return model.predict(rows), np.full(len(rows), version_number(model))
     return model._ask(rows)
-
-
-def _read(file: str, schema: Schema, reading: ReadingSettings) -> DataSource:
-    if reading.missing == "drop":
-        raise InputError(
-            "With --missing drop, the answers would not line up with the file's rows. "
-            "Give mean or a number, or fill the cells in."
-        )
-    return read_rows(file, schema, vars(reading), is_request=True)
 
 
 def _classes_above(threshold: float, outputs: Array, classes: Sequence[str]) -> list[str | None]:

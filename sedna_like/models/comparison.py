@@ -1,8 +1,6 @@
 """Whether an export predicts what the estimator does."""
 
-from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, blamed_on, cause_of
 from sedna_like.models.batches import in_batches
 from sedna_like.models.classes import classified
-from sedna_like.models.model import Model, as_outputs, declared_inputs, read_rows
+from sedna_like.models.model import Model, as_outputs, declared_inputs
 from sedna_like.weights.layout import Array, is_float
 
 CHECKED_ROWS = 1000
@@ -25,16 +23,12 @@ _ROWS_TO_JUDGE = 5
 _REFUSED = "The export is not published"
 
 
-def sample_rows(
-    data: Any, reading: Mapping[str, Any], schema: Schema, inputs: int = 1, *, whole: bool = False
-) -> Any:
+def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = False) -> Any:
     """Take rows from all over the data, which is often sorted by class, or the `whole` of it.
 
     For a model with several `inputs`, that many arrays are those, and not an (x, y) pair.
     """
-    if isinstance(data, str | Path):
-        data = read_rows(data, schema, reading)
-    elif inputs > 1 and isinstance(data, list | tuple) and len(data) == len(leaves(data)) == inputs:
+    if inputs > 1 and isinstance(data, list | tuple) and len(data) == len(leaves(data)) == inputs:
         data = DataSource(tuple(data))
     elif isinstance(data, tuple) and len(data) == 3:
         data = data[:2]
@@ -132,16 +126,14 @@ def check_agreement(
     return difference
 
 
-def check_keeps_classes(
-    original: Model, exported: Model, data: Any, reading: Mapping[str, Any]
-) -> None:
+def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
     """Refuse an export that has lost a class. A mean, or a sample, would hide a rare one."""
-    rows = sample_rows(data, reading, original.schema, whole=True)
+    rows = sample_rows(data, original.schema, whole=True)
     classes, before = classified(original.backend.predict, original.schema, rows)
     if not classes.names:
         return
     if exported.schema != original.schema:
-        rows = sample_rows(data, reading, exported.schema, whole=True)
+        rows = sample_rows(data, exported.schema, whole=True)
     after = classes.numbers(np.concatenate(in_batches(exported.backend.predict, rows)))
     for number, name in enumerate(classes.names):
         given = before == number

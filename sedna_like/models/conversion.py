@@ -37,6 +37,8 @@ class ExportSource:
     model: Model
     estimator: Any
     """As it was given."""
+    data: Any
+    """The user's typical rows as they were measured, or None."""
     rows: Any
     """Of the user's data or made up, as the estimator takes them."""
     metrics: dict[str, float]

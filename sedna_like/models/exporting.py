@@ -12,6 +12,7 @@ import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.data import Schema
+from sedna_like.data.readers.loading import read
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import files
 from sedna_like.models.aliases import Alias
@@ -25,7 +26,7 @@ from sedna_like.models.formats import (
     load_backend,
 )
 from sedna_like.models.gate import Gate
-from sedna_like.models.labelled import gather, joined
+from sedna_like.models.labelled import joined, labelled
 from sedna_like.models.model import Model
 from sedna_like.models.profiles import Profile, profile_of
 from sedna_like.models.records import ModelVersion, Reference, check_alias
@@ -34,10 +35,11 @@ from sedna_like.models.scoring import score
 from sedna_like.models.store import ModelStore
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
+from sedna_like.settings.reading import ReadingSettings
 
 FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors")
 
-_Sampler = Callable[[BackendBase, Schema], Any]
+_Sampler = Callable[[BackendBase, Schema], tuple[Any, Any]]
 
 
 def export(
@@ -109,7 +111,7 @@ def export(
     if path:
         files.check_destination(path, chosen)
     model_store = ModelStore(models)
-    sample = partial(_sample, data, reading or {})
+    sample = partial(_sample, data, ReadingSettings.of(reading))
     if model is not None and job is None and round is None:
         source = _stored(estimator, model_store, model, sample)
     elif job is not None and model is None:
@@ -127,7 +129,7 @@ def export(
     if data is None and not raw_rows and source.model.version:
         artifact = replace(artifact, profile=source.model.version.profile)
     if data is not None:
-        judged = _Judged(source, artifact, data, reading or {})
+        judged = _Judged(source, artifact)
         artifact = replace(artifact, profile=judged.profile())
         if gate or quantize:
             metrics = judged.metrics_past(gate)
@@ -144,24 +146,21 @@ def export(
 class _Judged:
     """An export as it comes back from its bytes, with the user's data."""
 
-    def __init__(
-        self, source: ExportSource, artifact: Artifact, data: Any, reading: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, source: ExportSource, artifact: Artifact) -> None:
         estimator = source.estimator if artifact.estimator else None
         self._export = Model(load_backend(artifact, estimator, TITLE), artifact.schema)
         self._base = source.model
         self._has_one_input = isinstance(source.rows, np.ndarray)
-        self._data = data
-        self._reading = reading
+        self._data = source.data
         is_raw = artifact.schema != source.model.schema
-        self._rows = sample_rows(data, reading, artifact.schema) if is_raw else source.rows
+        self._rows = sample_rows(source.data, artifact.schema) if is_raw else source.rows
 
     def profile(self) -> Profile | None:
         return profile_of(self._export.backend.predict, self._export.schema, self._rows)
 
     def check_keeps_classes(self) -> None:
         if self._has_one_input:
-            check_keeps_classes(self._base, self._export, self._data, self._reading)
+            check_keeps_classes(self._base, self._export, self._data)
 
     def metrics_past(self, gate: Gate) -> dict[str, float]:
         """Return the export's own metrics, if the data has labels. Raise unless it passes."""
@@ -177,8 +176,8 @@ class _Judged:
         return own
 
     def _score(self, model: Model) -> dict[str, float]:
-        labelled = joined(gather(self._data, model.schema, self._reading))
-        return score(model.backend, labelled, len(model.schema.classes), None)
+        data = joined([labelled(self._data, model.schema)])
+        return score(model.backend, data, len(model.schema.classes), None)
 
 
 def _is_withdrawn(store: ModelStore, source: str | None, name: str, number: int) -> bool:
@@ -206,18 +205,23 @@ def _check_request(format: str, quantize: str | None, data: Any, tolerance: obje
         raise InputError(f"tolerance is {tolerance!r}. Give a share from 0 to below 1.")
 
 
-def _sample(data: Any, reading: Mapping[str, Any], backend: BackendBase, schema: Schema) -> Any:
+def _sample(
+    data: Any, settings: ReadingSettings, backend: BackendBase, schema: Schema
+) -> tuple[Any, Any]:
+    """Return the user's data, read if it is a file, and the rows on which to check an export."""
     if formats := formats_in_use():
         formats.check_exportable(backend.estimator)
+    if isinstance(data, str | Path):
+        data = read(data, settings, schema)
     if data is not None:
         inputs = getattr(getattr(backend.estimator, "model", None), "inputs", None)
-        return sample_rows(data, reading, schema, len(inputs) if isinstance(inputs, list) else 1)
+        return data, sample_rows(data, schema, len(inputs) if isinstance(inputs, list) else 1)
     if (rows := trial_rows(backend, schema)) is None:
         raise InputError(
             "The export cannot be checked, because the model does not declare inputs that are "
             "numbers of a fixed shape. Give typical rows as --data."
         )
-    return rows
+    return None, rows
 
 
 def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler) -> ExportSource:
@@ -228,8 +232,9 @@ def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler)
             "Give the job or the model that it was exported from."
         )
     model = store.get(version, estimator=estimator)
-    rows, origin = sample(model.backend, model.schema), {"model": str(version)}
-    return ExportSource(model, estimator or model.estimator, rows, version.metrics, origin)
+    data, rows = sample(model.backend, model.schema)
+    origin = {"model": str(version)}
+    return ExportSource(model, estimator or model.estimator, data, rows, version.metrics, origin)
 
 
 def _round_of(
@@ -241,7 +246,7 @@ def _round_of(
 ) -> ExportSource:
     stored = StoredRound(store, job, round)
     backend, manifest = stored.build(estimator), stored.manifest
-    rows = sample(backend, stored.schema)
+    data, rows = sample(backend, stored.schema)
     model = Model(stored.backend(backend, rows), stored.schema)
     origin = {"job": job, "round": manifest.round, "job_id": manifest.job_id}
-    return ExportSource(model, estimator, rows, stored.metrics, origin)
+    return ExportSource(model, estimator, data, rows, stored.metrics, origin)

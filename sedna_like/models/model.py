@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ import numpy as np
 from sedna_like.backend import BackendBase
 from sedna_like.backend.selection import build_backend
 from sedna_like.backend.structures import mapped
-from sedna_like.data import DataSource, Schema
-from sedna_like.data.names import key_of
-from sedna_like.data.readers.loading import read_source
+from sedna_like.data import Schema
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.models.records import ModelVersion
 from sedna_like.weights.layout import DTYPES
@@ -85,24 +82,6 @@ def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
     """Return that of the model's only input."""
     forms = declared_inputs(model.backend)
     return forms[0] if len(forms) == 1 else None
-
-
-def read_rows(
-    file: str | Path, schema: Schema, reading: Mapping[str, Any], *, is_request: bool = False
-) -> DataSource:
-    """Read a file for a model that has this schema.
-
-    With missing=mean, a gap takes the schema's mean. A request never falls back on its own.
-    """
-    if schema.columns and not str(file).lower().endswith(".npz"):
-        # So that an id is no obstacle, and a category or class such as 007 stays as it is written.
-        text = [*schema.categories]
-        if label := reading.get("label"):
-            is_named = schema.classes and not schema.takes_class_numbers
-            text += [label] if is_named or label in (reading.get("categories") or ()) else []
-        reading = {**reading, "features": schema.columns, "categories": text}
-    means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
-    return read_source(file, reading, means if means or is_request else None)
 
 
 def built(estimator: Any, schema: Schema) -> BackendBase:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sedna_like.data import Schema
+from sedna_like.data.readers.loading import read
 from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.models import files
 from sedna_like.models.aliases import Alias, last_moves
@@ -31,6 +32,7 @@ from sedna_like.models.records import (
     digest_of,
 )
 from sedna_like.settings.checks import check_name
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.store import folders_with, probe_writes
 from sedna_like.storage.versioned import decode, encode
@@ -89,7 +91,8 @@ class ModelStore:
         if data is not None:
             backend = load_backend(artifact, None, model) if is_file else as_model(model).backend
             known = schema or artifact.schema
-            profile = profile_of(backend.predict, known, sample_rows(data, {}, known))
+            data = read(data, ReadingSettings(), known) if isinstance(data, str | Path) else data
+            profile = profile_of(backend.predict, known, sample_rows(data, known))
             artifact = replace(artifact, profile=profile)
         version = self._add(name, artifact, metrics or {}, origin or {}, schema)
         if alias:

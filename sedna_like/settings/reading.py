@@ -1,9 +1,9 @@
 """How a site's files are read. Each field is a keyword of `data.load` and a flag."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
 from sedna_like.errors import InputError
 
@@ -37,6 +37,14 @@ class ReadingSettings:
     """3 reads images in colour, and 1 in grey."""
     pixel_range: tuple[float, float] = (0.0, 1.0)
     """The values of black and of white."""
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any] | None) -> "ReadingSettings":
+        """Return the settings for a user's keywords, refusing any keyword that is not one."""
+        known = [field.name for field in fields(cls)]
+        for name in sorted((options or {}).keys() - known):
+            raise InputError(f"load() has no option {name!r}. It has {', '.join(known)}.")
+        return cls(**(options or {}))
 
     def __post_init__(self) -> None:
         if isinstance(label := self.label, list | tuple):

@@ -14,7 +14,7 @@ from sedna_like.data import (
     partition_evenly,
 )
 from sedna_like.data.partitioners import without_column
-from sedna_like.data.readers.loading import load_validation
+from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.simulation.workers import Parts
@@ -45,10 +45,10 @@ def load_parts(
         )
     if len(train_files) > 1 and partition is not None:
         raise InputError("Several files of --train-data are a partition. Leave out --partition.")
-    training = [load(file, **vars(reading)) for file in train_files]
+    training = [read(file, reading) for file in train_files]
     are_paired = len(valid_files) == len(training)
     validation = [
-        load_validation(file, [training[index]] if are_paired else training, reading)
+        read(file, reading, training=[training[index]] if are_paired else training)
         for index, file in enumerate(valid_files)
     ]
     if training[0].columns and training[0].y is None:

@@ -7,6 +7,7 @@ import pytest
 from sedna_like import simulate
 from sedna_like.backend import BackendBase
 from sedna_like.data import DataSource, Schema
+from sedna_like.data.readers.loading import read
 from sedna_like.data.schema import description
 from sedna_like.data.schema.agreement import agree, mismatch
 from sedna_like.data.schema.declaration import read_declaration
@@ -14,7 +15,7 @@ from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.inference.tables import as_array
-from sedna_like.models.model import read_rows
+from sedna_like.settings.reading import ReadingSettings
 
 DECLARED = """
 columns = ["age", "ward", "pain"]
@@ -161,10 +162,13 @@ def test_large_numbers_are_scaled_before_they_are_rounded():
 
 def test_a_gap_in_a_request_takes_the_training_mean_or_none(tmp_path):
     (file := tmp_path / "new.csv").write_text("p,q\n1,\n1,100\n")
-    scaled, reading = Schema(columns=("p", "q"), mean=(0, 7), deviation=(1, 1)), {"missing": "mean"}
-    assert read_rows(file, scaled, reading, is_request=True).x[0].tolist() == [1, 7]
+    scaled, reading = (
+        Schema(columns=("p", "q"), mean=(0, 7), deviation=(1, 1)),
+        ReadingSettings(missing="mean"),
+    )
+    assert read(file, reading, scaled, training=[]).x[0].tolist() == [1, 7]
     with pytest.raises(InputError, match="mean is not known here"):
-        read_rows(file, Schema(columns=("p", "q")), reading, is_request=True)
+        read(file, reading, Schema(columns=("p", "q")), training=[])
 
 
 def test_scaling_that_would_not_fit_in_a_message_is_refused(monkeypatch):

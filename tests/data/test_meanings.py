@@ -6,7 +6,7 @@ import pytest
 
 from sedna_like.data import load
 from sedna_like.data.readers import header
-from sedna_like.data.readers.loading import load_validation
+from sedna_like.data.readers.loading import read as read_location
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
 
@@ -138,7 +138,7 @@ def test_a_gap_in_validation_data_takes_the_training_mean(read, tmp_path):
     training = [read(column_of(cells)) for cells in ([1, 2], [6])]
     (tmp_path / "valid.csv").write_text(column_of([100, ""]))
     settings = ReadingSettings(label="y", missing="mean")
-    valid = load_validation(str(tmp_path / "valid.csv"), training, settings)
+    valid = read_location(tmp_path / "valid.csv", settings, training=training)
     assert valid.x.tolist() == [[100], [3]]
 
 

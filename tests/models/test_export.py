@@ -79,12 +79,12 @@ def test_a_table_is_read_by_the_model_s_columns_and_the_scaling_is_pointed_out(
     ],
 )
 def test_typical_rows_are_matched_by_name_in_any_form(data):
-    assert sample_rows(data, {}, Schema(columns=("a", "b"))).tolist() == [[1, 2]]
+    assert sample_rows(data, Schema(columns=("a", "b"))).tolist() == [[1, 2]]
 
 
 @pytest.mark.parametrize("data", [[[1, 2]], ([[1, 2]], [0]), pd.DataFrame({"b": [1], "a": [2]})])
 def test_typical_rows_stay_as_they_are_without_a_schema(data):
-    assert sample_rows(data, {}, Schema()).tolist() == [[1, 2]]
+    assert sample_rows(data, Schema()).tolist() == [[1, 2]]
 
 
 def test_a_model_that_only_predicts_is_not_converted(tmp_path):

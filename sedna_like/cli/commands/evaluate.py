@@ -39,10 +39,11 @@ def evaluate(
             default the highest score wins, and a single probability must be above 0.5.
         json: Print JSON.
     """
+    from sedna_like.data.readers.loading import read
     from sedna_like.metrics.statistics import without_class_values
     from sedna_like.metrics.tables import by_class
     from sedna_like.models import ModelStore
-    from sedna_like.models.labelled import gather
+    from sedna_like.models.labelled import labelled
     from sedna_like.models.rounds import StoredRound
     from sedna_like.models.scoring import score
 
@@ -56,20 +57,20 @@ def evaluate(
         title, schema = f"Round {stored.manifest.round} of {job}", stored.schema
     else:
         raise InputError("Give either --job, with a --round if you like, or --model.")
-    data = gather(file, schema, vars(reading))
-    if len(data) != 1:
-        raise InputError(f"{file} holds {len(data)} data sets with rows. Give one file of rows.")
+    data = labelled(read(file, reading, schema), schema, file)
+    if not len(data):
+        raise InputError(f"{file} has no rows. Give a file of labelled rows.")
     if job is not None:
-        backend = stored.backend(recipe, data[0].x)
+        backend = stored.backend(recipe, data.x)
     classes = schema.classes
-    values = score(backend, data[0], len(classes), threshold)
+    values = score(backend, data, len(classes), threshold)
     if json:
-        print_json({"model": title, "samples": len(data[0]), "metrics": values, "classes": classes})
+        print_json({"model": title, "samples": len(data), "metrics": values, "classes": classes})
         return
     rows = [
         (printable(name), f"{value:.4g}") for name, value in without_class_values(values).items()
     ]
-    print_table((title, f"On {len(data[0]):,} rows"), rows)
+    print_table((title, f"On {len(data):,} rows"), rows)
     header, *cells = by_class(values, classes)
     if cells:
         print_table(header, cells)

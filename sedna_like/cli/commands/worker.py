@@ -33,16 +33,15 @@ def worker(
         param: A hyperparameter for the estimator's train(). May be repeated.
         dry_run: Connect to nothing, and print all that this site would send.
     """
-    from sedna_like.data import load
-    from sedna_like.data.readers.loading import load_validation
+    from sedna_like.data.readers.loading import read
     from sedna_like.federated.edge.disclosure import dry_run_lines
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
-    training = load(train_data, **vars(reading))
+    training = read(train_data, reading)
     if training.columns and training.y is None:
         logger.warning("No --label was given, so every column is an input.")
-    validation = load_validation(valid_data, [training], reading) if valid_data else None
+    validation = read(valid_data, reading, training=[training]) if valid_data else None
     if dry_run:
         print(*dry_run_lines(settings, training, validation), sep="\n")
         return

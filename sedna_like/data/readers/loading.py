@@ -1,16 +1,17 @@
 """Read a site's data from the files that its staff saved."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-from sedna_like.data.names import key_of, listed
+from sedna_like.data.names import key_of
 from sedna_like.data.readers import files
 from sedna_like.data.readers.arrays import read_npz
 from sedna_like.data.readers.image_sets import read_image_folder, read_image_index
+from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
@@ -36,37 +37,55 @@ def load(
             `ignore`, `categories`, `missing`, `decimal`, `sheet`, `image_size`, `channels`,
             `pixel_range`.
     """
-    return read_source(source, {"label": label, **options})
+    return read(source, ReadingSettings.of({"label": label, **options}))
 
 
-def load_validation(
-    source: str, training: Sequence[DataSource], settings: ReadingSettings
+def read(
+    location: str | Path,
+    settings: ReadingSettings,
+    schema: Schema | None = None,
+    *,
+    training: Sequence[DataSource] | None = None,
 ) -> DataSource:
-    """Read validation data, whose gaps take the means of the training data."""
-    if settings.missing != "mean":
-        return read_source(source, vars(settings))
-    sums: dict[str, Array] = {}
-    for part in (part for part in training if part.columns):
-        for name, total in zip(part.columns or (), part.x.sum(0, np.float64), strict=True):
-            sums[key_of(name)] = sums.get(key_of(name), 0) + np.array([total, len(part)])
-    means = {key: float(total / rows) for key, (total, rows) in sums.items()}
-    return read_source(source, vars(settings), means)
+    """Read a data file or a folder of images. Every command reads its data through this function.
 
-
-def read_source(
-    source: str | Path, options: Mapping[str, Any], means: Mapping[str, float] | None = None
-) -> DataSource:
-    """Like `load`. With missing=mean, gaps take the `means`, by the keys of the columns' names."""
-    known = [field.name for field in fields(ReadingSettings)]
-    if unknown := options.keys() - known:
-        raise InputError(f"load() has no option {listed(unknown)}. It has {listed(known)}.")
+    Args:
+        location: A path or s3://.
+        settings: The user's reading flags.
+        schema: That of the model which is to take the rows. Only its columns are read, and with
+            missing=mean, empty cells take its means.
+        training: The training data that goes with these rows. With missing=mean, and no means in
+            the schema, empty cells take its means, and not those of the file itself. An empty
+            list therefore makes such cells an error.
+    """
+    location, means = str(location), None
+    if schema and schema.columns and not location.lower().endswith(".npz"):
+        # A category or class such as 007 must stay as it is written.
+        text = [*schema.categories]
+        has_class_names = schema.classes and not schema.takes_class_numbers
+        if settings.label and (has_class_names or settings.label in settings.categories):
+            text.append(settings.label)
+        settings = replace(settings, features=schema.columns, categories=tuple(text))
+    if schema and schema.mean:
+        means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
+    elif training is not None and settings.missing == "mean":
+        means = _column_means(training)
     try:
-        return _read(str(source), ReadingSettings(**options), means)
+        return _read(location, settings, means)
     except MemoryError:
         raise InputError(
-            f"{source} does not fit in the memory that this process may use. Give it more, or a "
+            f"{location} does not fit in the memory that this process may use. Give it more, or a "
             "file with fewer rows or columns."
         ) from None
+
+
+def _column_means(tables: Sequence[DataSource]) -> dict[str, float]:
+    """Return each column's mean over the rows of all `tables`, by the key of its name."""
+    sums: dict[str, Array] = {}
+    for table in (table for table in tables if table.columns):
+        for name, total in zip(table.columns or (), table.x.sum(0, np.float64), strict=True):
+            sums[key_of(name)] = sums.get(key_of(name), 0) + np.array([total, len(table)])
+    return {key: float(total / rows) for key, (total, rows) in sums.items()}
 
 
 def _read(

@@ -74,10 +74,13 @@ def to_source(table: Table, settings: ReadingSettings, means: Means | None = Non
             if not settings.features:
                 warn_of_input(file, name, values[index])
         warn_of_spelling(file, name, values[index], table.first_cells(index))
+    first_gaps = {}
     if settings.missing == "drop":
         values = _without_gaps(file, values, layout.names)
     else:
         for index, column in columns.items():
+            if values[index].texts is None and (gaps := np.isnan(values[index].numbers)).any():
+                first_gaps[index] = gaps.argmax()
             filling = "refuse" if index in layout.labels else settings.missing
             values[index] = _filled(file, column, values[index], filling, means)
     features = {layout.names[index]: values[index] for index in layout.features}
@@ -86,6 +89,11 @@ def to_source(table: Table, settings: ReadingSettings, means: Means | None = Non
         _side_by_side([column.numbers for column in features.values()]),
         _targets(file, {layout.names[index]: values[index] for index in layout.labels}),
         columns=tuple(features),
+        label_columns=tuple(layout.names[index] for index in layout.labels),
+        fill_values={
+            layout.names[index]: float(values[index].numbers[row])
+            for index, row in first_gaps.items()
+        },
         categories={
             layout.names[index]: texts if index in layout.as_text else InferredTexts(texts)
             for index in layout.features
