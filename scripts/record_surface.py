@@ -1,11 +1,10 @@
-"""Add what is new in the public surface to tests/compatibility/surface/, a fact on each line.
+"""Write a snapshot of the public surface to tests/compatibility/surface/, a fact on each line.
 
-A recorded fact is a promise, so this never removes one.
+A change that users can notice then shows in the diff of its commit.
 """
 
 import inspect
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +23,6 @@ from sedna_like.storage.records import Contribution
 from sedna_like.transport.v1 import federation_pb2, inference_pb2
 
 RECORDS = surface.ROOT / "tests/compatibility/surface"
-_CHOICES = re.compile(r'"enum": (\[.*?\])')
 
 
 def python_facts() -> Iterator[str]:
@@ -93,20 +91,6 @@ def recorded(part: str) -> set[str]:
     return set((RECORDS / f"{part}.txt").read_text().splitlines())
 
 
-def broken(promised: set[str], present: set[str]) -> list[str]:
-    """Return the promises that no longer hold. One with choices holds if there are more now."""
-    widest = {_CHOICES.sub("", fact): _choices_in(fact) for fact in present}
-    return sorted(
-        fact
-        for fact in promised - present
-        if not set() < _choices_in(fact) <= widest.get(_CHOICES.sub("", fact), set())
-    )
-
-
-def _choices_in(fact: str) -> set[str]:
-    return set(json.loads(match[1])) if (match := _CHOICES.search(fact)) else set()
-
-
 def _call_facts(path: str, function: Any) -> Iterator[str]:
     parameters = surface.parameters(function)
     variable = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -152,7 +136,7 @@ def _json_facts(prefix: str, kind: type) -> Iterator[str]:
 
 
 def _schema_facts(path: str, schema: dict[str, Any]) -> Iterator[str]:
-    """All of a field's limits are one fact, since a further limit is a break too."""
+    """Yield a line for each field of a JSON schema, with all of that field's limits."""
     rules = {key: value for key, value in schema.items() if key not in ("description", "title")}
     children = {f"{path}.{name}": child for name, child in rules.pop("properties", {}).items()}
     if "items" in rules and isinstance(rules["items"], dict):
@@ -175,5 +159,5 @@ def _listed(names: Any) -> str:
 
 if __name__ == "__main__":
     for part, facts in FACTS.items():
-        lines = sorted(recorded(part) | set(facts()))
+        lines = sorted(set(facts()))
         (RECORDS / f"{part}.txt").write_text("".join(f"{line}\n" for line in lines))

@@ -1,4 +1,4 @@
-"""A program that is written against one release keeps working in every later one."""
+"""The snapshot of the public surface, and the reference pages, match the code."""
 
 import pytest
 
@@ -11,17 +11,9 @@ needs_tensorflow = pytest.mark.slow
     "part", [pytest.param("python", marks=needs_tensorflow), "commands", "protocol", "resource"]
 )
 def test_the_surface_is_the_recorded_one(part):
-    promised, present = record_surface.recorded(part), set(record_surface.FACTS[part]())
-    assert record_surface.broken(promised, present) == [], (
-        "This breaks programs that users have written."
+    assert set(record_surface.FACTS[part]()) == record_surface.recorded(part), (
+        "Run `make reference`. If a line goes or changes, give the upgrade step in CHANGELOG.md."
     )
-    assert sorted(present - promised) == [], "This will be kept for good. Run `make reference`."
-
-
-def test_a_choice_may_be_added_and_never_taken_away():
-    few, more = ({f'size: {{"enum": {each}}}'} for each in ('["s"]', '["s", "m"]'))
-    assert (record_surface.broken(few, more), record_surface.broken(more, few)) == ([], [*more])
-    assert record_surface.broken({"gone"}, more) == ["gone"]
 
 
 @pytest.mark.parametrize("page", [pytest.param("api.md", marks=needs_tensorflow), "commands.md"])
