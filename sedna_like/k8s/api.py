@@ -1,4 +1,4 @@
-"""The API server, in plain JSON."""
+"""A small client of the Kubernetes API server that sends and returns plain JSON."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 class RefusedError(SednaLikeError):
-    """The API server has understood a request, and said no."""
+    """The Kubernetes API server refused a request, so repeating it would not help."""
 
 
 class NotFoundError(RefusedError):
@@ -61,7 +61,7 @@ class Api:
 
     connection: client.ApiClient
     namespace: str | None
-    """None stands for all namespaces, which serves only for `find`."""
+    """The namespace of all requests. None means all namespaces, which only `find` supports."""
 
     def get(self, kind: str, name: str, *, metadata_only: bool = False) -> Object | None:
         accept = _METADATA_ONLY if metadata_only else "application/json"
@@ -87,7 +87,10 @@ class Api:
         )
 
     def delete(self, kind: str, name: str) -> None:
-        """An object stays until its dependents have gone, so no successor runs beside them."""
+        """Delete an object, if it exists, after its dependents.
+
+        The object stays until they have gone, so a replacement Job never runs beside the old pods.
+        """
         with suppress(NotFoundError):
             self._call("DELETE", kind, name, query={"propagationPolicy": "Foreground"})
 
@@ -131,7 +134,7 @@ class Api:
 
 
 def _message_in(content: bytes) -> str:
-    """A proxy in front of the API server does not answer with a Status object."""
+    """Return the error message in an API response, which is plain text if a proxy answered."""
     try:
         return str(json.loads(content)["message"])
     except (ValueError, KeyError, TypeError):

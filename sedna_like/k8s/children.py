@@ -1,4 +1,4 @@
-"""Bring a resource's objects into line with its manifests."""
+"""Create, update and delete the Kubernetes objects that a FederatedLearningJob owns."""
 
 import base64
 import hashlib
@@ -42,7 +42,10 @@ def batch_jobs_of(api: Api, resource: Object) -> dict[str, Object]:
 def apply_children(
     api: Api, resource: Object, job: FederatedJob, images: Images, *, suspended: Container[str]
 ) -> set[str]:
-    """Return the names of the Jobs that are being replaced. Call it again once one has gone."""
+    """Apply the Secrets, Service and Jobs of a resource, and delete those that are out of date.
+
+    Return the names of the Jobs that were deleted to be replaced. Call it again once one has gone.
+    """
     metadata = resource["metadata"]
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": metadata["uid"]}
     ownership = {"metadata": {"ownerReferences": [owner | {"controller": True}]}}
@@ -91,7 +94,10 @@ def apply_children(
 
 
 def _is_rerun(aggregator: Object | None, generation: str) -> bool:
-    """A finished job has been edited. Workers that still run are about to exit, so none stays."""
+    """Return whether the resource was edited after its aggregator had finished.
+
+    All of its Jobs are then replaced, since any worker that still runs is about to exit.
+    """
     if aggregator is None or is_going(aggregator):
         return False
     is_edited = annotation_of(aggregator, _GENERATION) != generation
@@ -106,7 +112,10 @@ def _stamped(batch_job: Object, generation: str, suspend: bool) -> Object:
 
 
 def _can_stay(old: Object, new: Object) -> bool:
-    """A Job's template cannot be changed, and one that has ended runs again for a new spec."""
+    """Return whether the existing Kubernetes Job can be kept, or must be replaced by `new`.
+
+    A Job's pod template cannot be changed, and a Job that has ended runs again for a new spec.
+    """
     if is_going(old):
         return False
     decisive = _GENERATION if has_ended(old) else _DIGEST
@@ -116,7 +125,7 @@ def _can_stay(old: Object, new: Object) -> bool:
 def _removed_sites(
     api: Api, resource: Object, job: FederatedJob, authority: Object | None
 ) -> list[str]:
-    """Return the sites that have left the spec, and still have a key."""
+    """Return the sites that were removed from the spec but whose TLS Secret still exists."""
 
     def has_key(site: str) -> bool:
         secret = api.get("Secret", tls_name(worker_name(job.name, site)), metadata_only=True)

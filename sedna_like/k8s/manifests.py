@@ -1,4 +1,4 @@
-"""From a resource to the objects that run it."""
+"""Build the Secrets, NetworkPolicy, Service and Jobs that run a FederatedLearningJob."""
 
 import base64
 import hashlib
@@ -32,10 +32,9 @@ _OPERATOR_LABELS = {
 def manifests(
     job: FederatedJob, keys: Keys, images: Images, operator_namespace: str | None = None
 ) -> list[Object]:
-    """Return the Kubernetes objects that run a job, in the order in which to apply them.
+    """Return the Kubernetes objects that run `job`, in the order in which to apply them.
 
-    The same arguments give the same objects. An operator that runs in `operator_namespace` is
-    allowed to read the job's metrics, from which it writes the job's status.
+    The same arguments always give the same objects.
     """
     pods = {aggregator_name(job.name): aggregator_pod(job, images)}
     for site in job.spec.sites:
@@ -109,7 +108,11 @@ def _job(job: FederatedJob, name: str, pod: Object, keys: Files) -> Object:
 
 
 def _failure_rules(containers: list[str]) -> list[Object]:
-    """Count only the program's own failures. The first rule that matches a pod decides."""
+    """Return the rules of a Job's podFailurePolicy, which ignore evictions and kills.
+
+    Only the program's own failures count towards the backoff limit. The first matching rule
+    decides.
+    """
 
     def on_exit(action: str, container: str, operator: str, statuses: list[int]) -> Object:
         match = {"containerName": container, "operator": operator, "values": statuses}

@@ -1,4 +1,4 @@
-"""Differential privacy's budget."""
+"""The command `privacy`, which plans a differential privacy budget or shows what is spent."""
 
 from pathlib import Path
 from typing import Any

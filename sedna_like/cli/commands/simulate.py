@@ -1,4 +1,4 @@
-"""A whole job on this machine."""
+"""The command `simulate`, which runs a whole job on this machine."""
 
 from dataclasses import dataclass
 from pathlib import Path
