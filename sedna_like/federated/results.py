@@ -92,7 +92,10 @@ def metrics_to_store(
     """Return what is stored of a round: each site's numbers, the job's, and pooled statistics."""
     whole = pool_results(answers[name] for name in sorted(answers))
     sites = {name: _without_statistics(answer) for name, answer in answers.items()}
-    return sites, with_class_values(whole.metrics, whole.statistics), whole.statistics
+    hidden = {name for name, sums in whole.statistics.items() if sums.is_below_floor}
+    metrics = {name: value for name, value in whole.metrics.items() if name not in hidden}
+    sums = {n: each.without_row_counts() for n, each in whole.statistics.items() if n in metrics}
+    return sites, with_class_values(metrics, whole.statistics), sums
 
 
 def _without_statistics(answer: Contribution) -> Contribution:
@@ -107,6 +110,11 @@ def _without_statistics(answer: Contribution) -> Contribution:
 
 
 def _own(site: Result | Contribution, name: str) -> float:
-    """A site without positive rows has no recall, rather than the 0 that Keras gives it."""
+    """Return a site's own value of a metric, or NaN where it has none that may be shown.
+
+    A site without positive rows has no recall, rather than the 0 that Keras gives it.
+    """
     statistics = site.statistics.get(name)
+    if statistics and statistics.is_below_floor:
+        return math.nan
     return statistics.value(undefined=math.nan) if statistics else site.metrics[name]

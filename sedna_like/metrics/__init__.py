@@ -4,16 +4,19 @@ Each function returns a float that also carries the sums behind it. Return it fr
 `evaluate` as it is, and the aggregator adds up the sites' sums. Arithmetic gives a bare float.
 """
 
-from sedna_like.metrics.classification import (
+from sedna_like.metrics.functions import (
     accuracy,
     f_score,
     iou,
+    mean,
     pr_auc,
     precision,
+    r2,
     recall,
+    rmse,
     roc_auc,
+    total,
 )
-from sedna_like.metrics.regression import mean, r2, rmse, total
 from sedna_like.metrics.statistics import pool
 
 __all__ = [

@@ -9,10 +9,11 @@ The last axis of a table is the class. There are three kinds:
 A histogram with two bins holds the four counts at one threshold.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,6 +130,14 @@ class Formula:
     direction: int = 1
     """1 if higher is better, -1 if lower is, and 0 if the formula does not tell."""
 
+
+RATIOS: dict[str, Callable[[Any, Any], Any]] = {
+    "precision": lambda is_true, is_predicted: is_predicted,
+    "recall": lambda is_true, is_predicted: is_true,
+    "f_score": operator.or_,
+    "iou": operator.or_,
+}
+"""The formulas whose value for a class rests on only some rows, each with the test for those."""
 
 FORMULAS = {
     "total": Formula(lambda sums, _: sums[0], moments=1, direction=0),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sedna_like.errors import InputError
-from sedna_like.metrics.formulas import FORMULAS, Counts, Floats, variation
+from sedna_like.metrics.formulas import FORMULAS, RATIOS, Counts, Floats, variation
 
 MAX_METRICS = 100
 MAX_SUMS = 2**16
@@ -29,7 +29,13 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     average: Literal["macro", "weighted"] = "macro"
     """Each class that occurs counts once, or by its true rows. For R², by its variance."""
     class_weights: tuple[float, ...] = ()
-    """These replace the weights of `average`."""
+    """The weight of each class in the average. If given, they replace those of `average`."""
+    rows: int | None = None
+    """How many rows were summed, if they were counted. It never leaves the site."""
+    class_rows: tuple[float, ...] = ()
+    """For a ratio such as recall, how many rows each class's value rests on. It is not stored."""
+    floor: int = 0
+    """A class's value is not shown if its `class_rows` are fewer than this. It is not stored."""
 
     @classmethod
     def of(cls, formula: str, table: ArrayLike, **options: Any) -> Self:
@@ -53,6 +59,42 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     def is_matrix(self) -> bool:
         return len(self.shape) == 2 and not FORMULAS[self.formula].moments
 
+    def row_count(self) -> float:
+        """Return how many rows were summed, or infinity if the sums do not tell.
+
+        Keras counts no rows, so the total sample weight of its means stands for them.
+        """
+        if self.rows is not None:
+            return self.rows
+        return self.table[-1].min() if FORMULAS[self.formula].moments > 1 else math.inf
+
+    def with_floor(self, floor: int) -> Self:
+        """Return the statistics as a site sends them, marked with its `min_count`."""
+        class_rows = self.class_rows
+        if self.formula in RATIOS and not class_rows:
+            hits, false_alarms, misses, _ = (cells[0] for cells in Counts.of(self.table))
+            is_behind = RATIOS[self.formula]
+            behind = hits + is_behind(False, True) * false_alarms + is_behind(True, False) * misses
+            class_rows = tuple(behind.tolist())
+        floor = max(floor, self.floor) if class_rows and floor > 1 else self.floor
+        return msgspec.structs.replace(self, rows=None, class_rows=class_rows, floor=floor)
+
+    def without_row_counts(self) -> Self:
+        """Return only the sums and their formula, which is what a job stores."""
+        return msgspec.structs.replace(self, rows=None, class_rows=(), floor=0)
+
+    @property
+    def is_below_floor(self) -> bool:
+        """Whether the metric's value rests on too few rows to be shown, as a recall of one row."""
+        return 0 < sum(self.class_rows) < self.floor
+
+    def has_class_below(self, floor: int) -> bool:
+        """Say whether the counts show a class that has some rows, but fewer than `floor`."""
+        if FORMULAS[self.formula].moments:
+            return False
+        hits, _, misses, _ = (cells[0] for cells in Counts.of(self.table))
+        return any(0 < rows < floor for rows in (*self.class_rows, *(hits + misses)))
+
     def is_valid(self) -> bool:
         """Say whether the sums are finite and fit a known formula. Check a peer's before use."""
         formula, shape = FORMULAS.get(self.formula), self.shape
@@ -69,6 +111,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
             fits
             and len(self.sums) == math.prod(shape)
             and len(self.class_weights) in (0, classes)
+            and len(self.class_rows) in (0, classes)
             and all(map(math.isfinite, self.sums))
             and (bool(formula.moments) or min(self.sums) >= 0)
         )
@@ -138,11 +181,18 @@ def pool(parts: Iterable[float]) -> float:
 
 def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
     """Add statistics in order, unless they are of different metrics."""
-    if len({msgspec.structs.replace(part, sums=()) for part in parts}) != 1:
+    if len({msgspec.structs.replace(part.without_row_counts(), sums=()) for part in parts}) != 1:
         return None
     with np.errstate(all="ignore"):
         sums = sum((np.array(part.sums) for part in parts[1:]), np.array(parts[0].sums))
-    return msgspec.structs.replace(parts[0], sums=tuple(sums.tolist()))
+    rows = [part.rows for part in parts if part.rows is not None]
+    return msgspec.structs.replace(
+        parts[0],
+        sums=tuple(sums.tolist()),
+        rows=sum(rows) if len(rows) == len(parts) else None,
+        class_rows=tuple(map(sum, zip(*(part.class_rows for part in parts), strict=False))),
+        floor=max(part.floor for part in parts),
+    )
 
 
 def named_classes(name: str, values: Floats) -> dict[str, float]:
@@ -159,8 +209,9 @@ def with_class_values(
     values = {}
     for name, value in metrics.items():
         values[name] = value
-        if name in statistics:
-            values |= named_classes(name, statistics[name].by_class())
+        if sums := statistics.get(name):
+            is_hidden = np.array(sums.class_rows or math.inf) < sums.floor
+            values |= named_classes(name, np.where(is_hidden, np.nan, sums.by_class()))
     return values
 
 
