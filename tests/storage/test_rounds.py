@@ -41,9 +41,7 @@ def test_a_manifest_under_another_round_s_name_is_damage(job, round_store):
         job.checkpoints.load(2)
 
 
-def test_the_last_round_is_found_anew_if_pruned_while_it_is_read(
-    job, round_store, monkeypatch
-):
+def test_the_last_round_is_found_anew_if_pruned_while_it_is_read(job, round_store, monkeypatch):
     def as_it_was():
         monkeypatch.undo()
         round_store.prune([round_store.manifest(2, 0)], keeps=lambda round: round == 2)
