@@ -9,6 +9,7 @@ from functools import cache
 
 from sedna_like.errors import InputError
 from sedna_like.k8s.api import Api
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, issue_keys
 from sedna_like.k8s.manifests import manifests
 from sedna_like.k8s.names import JOB_LABEL, aggregator_name, authority_name, tls_name, worker_name
@@ -17,11 +18,10 @@ from sedna_like.k8s.objects import (
     annotation_of,
     condition_of,
     has_ended,
-    is_going,
     is_owned,
+    is_terminating,
     overlay,
 )
-from sedna_like.k8s.pods import Images
 from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
 
 _DIGEST = f"{GROUP}/digest"
@@ -98,7 +98,7 @@ def _is_rerun(aggregator: Object | None, generation: str) -> bool:
 
     All of its Jobs are then replaced, since any worker that still runs is about to exit.
     """
-    if aggregator is None or is_going(aggregator):
+    if aggregator is None or is_terminating(aggregator):
         return False
     is_edited = annotation_of(aggregator, _GENERATION) != generation
     return is_edited and condition_of(aggregator, "Complete") is not None
@@ -116,7 +116,7 @@ def _can_stay(old: Object, new: Object) -> bool:
 
     A Job's pod template cannot be changed, and a Job that has ended runs again for a new spec.
     """
-    if is_going(old):
+    if is_terminating(old):
         return False
     decisive = _GENERATION if has_ended(old) else _DIGEST
     return annotation_of(old, decisive) == annotation_of(new, decisive)

@@ -8,7 +8,7 @@ import msgspec
 
 from sedna_like.k8s.manifests import DISRUPTED_STATUSES
 from sedna_like.k8s.names import SITE_LABEL
-from sedna_like.k8s.objects import Object, condition_of, is_going, own_containers
+from sedna_like.k8s.objects import Object, condition_of, is_terminating, own_containers
 from sedna_like.monitoring import Outcome
 
 # Longer than an aggregator waits for its store, so that a crash loop does not look like health.
@@ -78,13 +78,13 @@ class Diagnosis:
     now: datetime
 
     def problem_of(self, member: Workload) -> Problem | None:
-        if is_going(member.job):
+        if is_terminating(member.job):
             return self._stuck(member)
         if member.has_succeeded or member.newest("Succeeded"):
             return None
         if member.has_failed:
             return _failure(member) or _failed(member, _message(condition_of(member.job, "Failed")))
-        if (running := member.newest("Running")) and not is_going(running):
+        if (running := member.newest("Running")) and not is_terminating(running):
             is_new = self.now - datetime.fromisoformat(running["status"]["startTime"]) < RECOVERY
             return _failure(member) if is_new else None
         return (
@@ -96,7 +96,7 @@ class Diagnosis:
         )
 
     def _stuck(self, member: Workload) -> Problem | None:
-        for pod in filter(is_going, member.pods):
+        for pod in filter(is_terminating, member.pods):
             metadata, node = pod["metadata"], pod["spec"].get("nodeName")
             if self.now - datetime.fromisoformat(metadata["deletionTimestamp"]) > TERMINATION:
                 return Problem(
@@ -177,7 +177,7 @@ def _deletion(member: Workload) -> Problem | None:
     The only trace of such a pod is a Job that has started and has no pod.
     """
     has_started = "startTime" in member.job["status"] and not member.job["spec"].get("suspend")
-    if has_started and all(map(is_going, member.pods)):
+    if has_started and all(map(is_terminating, member.pods)):
         causes = (_message(condition_of(pod, "DisruptionTarget")) for pod in member.pods)
         return _disrupted(member, next(filter(None, causes), "It was evicted or deleted."))
     return None

@@ -4,6 +4,7 @@ import base64
 import hashlib
 
 from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import Files, Keys
 from sedna_like.k8s.names import aggregator_name, labels_of, tls_name, worker_name
 from sedna_like.k8s.objects import Object, overlay, own_containers
@@ -11,7 +12,6 @@ from sedna_like.k8s.pods import (
     GRPC_PORT,
     METRICS_PORT,
     STOPPED_STATUS,
-    Images,
     aggregator_pod,
     worker_pod,
 )

@@ -14,7 +14,7 @@ def is_owned(child: Object, owner: Object) -> bool:
     return any(reference["uid"] == owner["metadata"]["uid"] for reference in references)
 
 
-def is_going(item: Object) -> bool:
+def is_terminating(item: Object) -> bool:
     return "deletionTimestamp" in item["metadata"]
 
 

@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry
 
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
 from sedna_like.k8s.api import MANAGER, Api, NotFoundError, RefusedError, load_configuration
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.objects import Object
-from sedna_like.k8s.pods import Images
 from sedna_like.k8s.reconciler import Reconciler
 from sedna_like.k8s.resource import API_VERSION, KIND, PLURAL
 from sedna_like.monitoring import serving_metrics

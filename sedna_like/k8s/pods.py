@@ -1,8 +1,7 @@
 """The pod templates of the aggregator and of a worker."""
 
-from dataclasses import dataclass
-
 from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import aggregator_host, aggregator_name, labels_of, tls_name, worker_name
 from sedna_like.k8s.objects import Object, overlay
 from sedna_like.k8s.resource import FederatedJob, Pod, Site, settings_in
@@ -28,18 +27,6 @@ _REQUESTS = {"aggregator": ("250m", "512Mi"), "worker": ("500m", "1Gi")}
 _OTHER_REQUESTS = ("100m", "128Mi")
 # On the metrics port, because the kubelet's gRPC probe cannot speak TLS.
 _PROBE = {"httpGet": {"path": "/metrics", "port": "metrics"}, "timeoutSeconds": 5}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Images:
-    """The default images of an aggregator and of a worker."""
-
-    aggregator_image: str = "sedna-like-aggregator:0.1.0"
-    """The aggregator's image, where a job names none."""
-    worker_image: str = "sedna-like-worker:0.1.0"
-    """The workers' image, where a job names none."""
-    any_user: bool = False
-    """Leave the pods' user and group to the cluster, as OpenShift demands."""
 
 
 def aggregator_pod(job: FederatedJob, images: Images) -> Object:

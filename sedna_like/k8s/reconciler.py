@@ -9,9 +9,9 @@ from sedna_like.errors import InputError
 from sedna_like.k8s.api import MANAGER, Api, RefusedError
 from sedna_like.k8s.children import NameTakenError, apply_children, batch_jobs_of
 from sedna_like.k8s.diagnosis import Diagnosis, Problem, Workload
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import JOB_LABEL
-from sedna_like.k8s.objects import Object, condition_of, has_ended, is_going, timestamp
-from sedna_like.k8s.pods import Images
+from sedna_like.k8s.objects import Object, condition_of, has_ended, is_terminating, timestamp
 from sedna_like.k8s.progress import read_progress
 from sedna_like.k8s.resource import API_VERSION, KIND, FederatedJob
 from sedna_like.k8s.status import StatusReport, assess, status_of
@@ -43,7 +43,7 @@ class Reconciler:
         """Update the resource's objects and status once. Return whether to check again soon."""
         resource = self._api.get(KIND, self._name)
         # A successor of the same name has its own reconciler, and two would both make keys.
-        if resource is None or resource["metadata"]["uid"] != self._uid or is_going(resource):
+        if resource is None or resource["metadata"]["uid"] != self._uid or is_terminating(resource):
             self.is_deleted = True
             return False
         now = datetime.now(UTC)
@@ -80,7 +80,9 @@ class Reconciler:
             members = self._members(resource)
             if outdated <= {member.name for member in members}:
                 self._applied, self._resync_at = situation(), now + RESYNC
-        aggregators = (each for each in members if each.site is None and not is_going(each.job))
+        aggregators = (
+            each for each in members if each.site is None and not is_terminating(each.job)
+        )
         pod = next((member.newest("Running") for member in aggregators), None)
         progress = read_progress(self._api, pod) if pod else None
         diagnosis = Diagnosis(cache(self._exists), self._events, now)
@@ -121,7 +123,7 @@ class Reconciler:
     def _dismiss_stragglers(self, resource: Object) -> None:
         """Stop the workers that were cut off at the end, for which no aggregator will return."""
         for name, batch_job in batch_jobs_of(self._api, resource).items():
-            if not (has_ended(batch_job) or is_going(batch_job)):
+            if not (has_ended(batch_job) or is_terminating(batch_job)):
                 self._api.delete("Job", name)
 
     def _publish(self, resource: Object, report: StatusReport, now: datetime) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import yaml
 
 from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import issue_keys
 from sedna_like.k8s.manifests import manifests
-from sedna_like.k8s.pods import Images
 from sedna_like.k8s.resource import KIND, FederatedJob
 
 

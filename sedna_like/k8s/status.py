@@ -6,7 +6,7 @@ from typing import Literal
 
 from sedna_like.errors import printable
 from sedna_like.k8s.diagnosis import Diagnosis, Problem, Workload
-from sedna_like.k8s.objects import Object, condition_of, is_going, timestamp
+from sedna_like.k8s.objects import Object, condition_of, is_terminating, timestamp
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
 from sedna_like.settings.peers import quorum_of
@@ -44,7 +44,7 @@ def assess(
     `has_run` means that this spec has been Running before, so it does not go back to Pending.
     """
     members = sorted(members, key=lambda member: (member.site is not None, member.site))
-    staying = [member for member in members if not is_going(member.job)]
+    staying = [member for member in members if not is_terminating(member.job)]
     aggregator = next((member for member in staying if member.site is None), None)
     if aggregator and aggregator.has_succeeded:
         summary = f"The model is in {_store(job)}."

@@ -12,7 +12,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from sedna_like.k8s.pods import Images
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.resource import FederatedJob
 from sedna_like.models import ModelStore
 from tests.support import linear_models

@@ -8,9 +8,9 @@ from cryptography import x509
 from sedna_like.cli.app import app
 from sedna_like.cli.flags import parse_pairs
 from sedna_like.errors import InputError
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import issue_keys
 from sedna_like.k8s.manifests import manifests
-from sedna_like.k8s.pods import Images
 from sedna_like.k8s.resource import (
     LEFT_TO_VARIABLES,
     SET_BY_MANIFESTS,

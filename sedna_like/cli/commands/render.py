@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags
-from sedna_like.k8s.pods import Images
+from sedna_like.k8s.images import Images
 from sedna_like.loading import import_extra
 
 

@@ -6,9 +6,9 @@ from kubernetes.config import new_client_from_config
 
 from sedna_like.errors import UnavailableError
 from sedna_like.k8s.api import Api
+from sedna_like.k8s.images import Images
 from sedna_like.k8s.names import JOB_LABEL
-from sedna_like.k8s.objects import is_going
-from sedna_like.k8s.pods import Images
+from sedna_like.k8s.objects import is_terminating
 from sedna_like.k8s.reconciler import Reconciler
 from tests.support.resources import resource
 from tests.support.waiting import free_address, wait_until
@@ -34,7 +34,9 @@ def test_deleting_a_job_waits_for_its_pod(api, unserved):
     reconciler_of(api, unserved, template=lingering).reconcile()
     wait_until(lambda: unserved.get("jobs", "job-worker-a")["status"].get("active"), "its pod")
     api.delete("Job", "job-worker-a")
-    wait_until(lambda: any(map(is_going, unserved.find("pods").values())), "the pod to be told")
+    wait_until(
+        lambda: any(map(is_terminating, unserved.find("pods").values())), "the pod to be told"
+    )
     assert "job-worker-a" in unserved.find("jobs")
 
 
@@ -44,7 +46,7 @@ def test_a_strangers_job_with_our_label_is_left_alone(api, unserved):
     spec = {"suspend": True, "template": {"spec": pod}}
     api.create({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec})
     reconciler_of(api, unserved).reconcile()
-    staying = [name for name, each in unserved.find("jobs").items() if not is_going(each)]
+    staying = [name for name, each in unserved.find("jobs").items() if not is_terminating(each)]
     assert staying == ["job-aggregator", "job-worker-a", "theirs"]
 
 
