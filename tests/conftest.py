@@ -1,4 +1,5 @@
 import os
+import secrets
 import signal
 
 import pytest
@@ -16,14 +17,23 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_environment():
+def _own_environment(tmp_path_factory):
     """No test may reach a store, a proxy or a job that the developer's shell points at."""
     prefixes = ("AWS_", "SEDNA_LIKE_", "S3_ENDPOINT_URL", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(prefixes):
                 patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def default_state_dir(tmp_path_factory, monkeypatch):
+    """The default state folder of each test's workers, which keeps them out of the real home."""
+    home = tmp_path_factory.getbasetemp() / "state-homes" / secrets.token_hex(8)
+    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    return home / "sedna-like"
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ _SUBJECTS = {
     "Privacy": f"{_names_in(PolicySettings)} dry_run secure_aggregation secure_range site_epsilon "
     "site_delta privacy_key",
     "Slow links and absent workers": "compression compression_step buffer_size max_staleness "
-    "quorum round_timeout lost_after forget_after give_up_after state_dir",
+    "quorum round_timeout lost_after forget_after give_up_after state_dir start_afresh",
     "TLS and monitoring": "tls_dir insecure metrics_listen",
     "Backends, devices and fine-tuning": f"backend {_names_in(BackendSettings)}",
 }

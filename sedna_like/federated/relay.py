@@ -19,8 +19,9 @@ from sedna_like.federated.cloud.coordinator import RoundServer
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.private_rounds import PrivateRounds
-from sedna_like.federated.edge.requests import TrainRequest, Update
+from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.session import WorkerSession
+from sedna_like.federated.edge.state import SiteState
 from sedna_like.federated.edge.trainer_thread import StalledError
 from sedna_like.federated.logic.relayed import RelayState
 from sedna_like.federated.logic.rounds import (
@@ -85,6 +86,8 @@ class _Relay(RoundServer):
 
     state: RelayState
     private: PrivateRounds | None = None
+    site_state: SiteState | None = None
+    has_loaded_model = False
     is_relay = True
 
     def __init__(self, settings: AggregatorSettings, policy: SitePolicy) -> None:
@@ -120,6 +123,9 @@ class _Relay(RoundServer):
             self._run(partial(self.state.admit, schema))
         elif (schema, required) != (self.schema, self._publisher.required):
             raise JobError("The job's schema or strategy has changed. Start the relay again.")
+
+    def enter(self, job: JobRecord) -> None:
+        """Do nothing, since a relay keeps no state of its own."""
 
     def initial_weights(self) -> Update:
         (name,) = self._run(self.state.ask_for_weights).answers

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, SetupError
 from sedna_like.loading import import_extra
 
 MAX_STEPS = 10_000_000
@@ -73,6 +73,18 @@ def noise_for(epsilon: float, sampling_rate: float, steps: int, delta: float) ->
     while epsilon_of(noise, sampling_rate, steps, delta) > epsilon:
         noise = round(noise + 10**-digits, digits)
     return noise
+
+
+def check_delta_below(delta: float, setting: str, count: int, unit: str) -> None:
+    """Refuse a delta of 1 / `count` or more, where `count` is the number of rows or of sites.
+
+    With such a delta, publishing one row or site outright would still meet the guarantee.
+    """
+    if delta * count >= 1:
+        raise SetupError(
+            f"{setting} is {delta:g}, which with {count:,} {unit} would allow giving one of them "
+            f"away. Give a {setting} well below 1 / {unit}, such as {0.1 / count:.0e}."
+        )
 
 
 def rounded_up(epsilon: float) -> str:

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 ClippedSum = Callable[[Array, Array], Sequence[Array]]
 
+_ROWS_TRIED_AT_ONCE = 256
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -98,6 +100,30 @@ class DpSgd:
                 "The model raised for %d rows, so it has not learnt from them. For row %d: %s.",
                 *(len(failures), *min(failures.items())),
             )
+
+
+class DryRun(DpSgd):
+    """A stand-in for a round of DP-SGD that computes every row's gradient and changes nothing.
+
+    It raises `InputError` if the model fails on a row, as for a label that it has no output for.
+    """
+
+    def __init__(self, rows: int, clip: float) -> None:
+        plan = Plan(sampling_rate=1, steps_per_round=0, rounds=0, noise_multiplier=0, delta=0)
+        super().__init__(plan, rows, rows, clip, SecretRandom(bytes(32)))
+
+    def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
+        for start in range(0, self.rows, _ROWS_TRIED_AT_ONCE):
+            rows = np.arange(start, min(start + _ROWS_TRIED_AT_ONCE, self.rows))
+            failures: dict[int, str] = {}
+            _without_failing_rows(clipped_sum, rows, self.random.seeds(len(rows)), failures)
+            if failures:
+                row, cause = min(failures.items())
+                raise InputError(
+                    f"the model fails on row {row} (counting from 0), and would learn nothing from "
+                    f"such rows: {cause}. Check that the labels match the model's outputs. "
+                    "Classes are numbered from 0."
+                )
 
 
 def _without_failing_rows(

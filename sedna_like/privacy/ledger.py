@@ -151,6 +151,14 @@ class Ledger:
         charged = replace(account, charges=charges, epsilon=epsilon)
         self._write(replace(self.record, accounts=(*others, charged)))
 
+    def add_lost_spending(self, job: str, spent: Spent) -> None:
+        """Record what a job spent under a ledger that was lost, so that it still counts."""
+        plan = Plan(
+            sampling_rate=0, steps_per_round=0, rounds=0, noise_multiplier=0, delta=spent.delta
+        )
+        account = Account(job, plan, epsilon=spent.epsilon)
+        self._write(replace(self.record, accounts=(account, *self.record.accounts)))
+
     def _write(self, record: LedgerRecord) -> None:
         record = record.with_checksum()
         try:

@@ -123,8 +123,7 @@ class AggregatorSettings(_PeerSettings):
     max_staleness: int = DEFAULT_MAX_STALENESS
     """With buffer_size, drop an update whose base has fallen more than this many rounds behind."""
     secure_aggregation: bool = False
-    """Have workers mask their updates, so that the aggregator can read only sums of three or more.
-    Each worker needs a state_dir."""
+    """Have workers mask their updates, so the aggregator reads only sums of three or more."""
     secure_range: float = DEFAULT_SECURE_RANGE
     """With secure_aggregation, the most that a weight may change in one round at one site."""
     site_epsilon: float | None = None
@@ -217,7 +216,11 @@ class WorkerSettings(PolicySettings, _PeerSettings):
     """Where to save the final model: a path or s3://. Its columns, classes and scaling are written
     beside it, as OUTPUT.json."""
     state_dir: str | Path | None = None
-    """A folder in which the last update, and what the estimator carries, outlive a restart."""
+    """The folder in which the site's local layers, optimiser state and last update survive a
+    restart. By default the user's state folder, such as ~/.local/state/sedna-like."""
+    start_afresh: tuple[Literal["state", "ledger"], ...] = ()
+    """Go on even if the state, or the ledger, that the job has relied on is lost. Otherwise the
+    worker stops. Nothing that is intact is discarded."""
 
     def __post_init__(self) -> None:
         _PeerSettings.__post_init__(self)
@@ -225,10 +228,9 @@ class WorkerSettings(PolicySettings, _PeerSettings):
         Address.parse(self.aggregator, "aggregator")
         if self.name is not None:
             check_name(self.name, "worker")
-        if demands_masking(self) and not self.state_dir:
-            raise InputError(
-                "A site that requires secure aggregation keeps seals. Give --state-dir."
-            )
+        afresh = self.start_afresh
+        if not (isinstance(afresh, list | tuple) and {*map(str, afresh)} <= {"state", "ledger"}):
+            raise InputError(f"start_afresh is {afresh!r}. Give a list of 'state' or 'ledger'.")
         if (self.peers or (demands_masking(self) and self.insecure)) and not self.tls_dir:
             raise InputError(
                 "Without certificates, this site cannot tell its peers from members that the "

@@ -35,7 +35,7 @@ _UNCHECKED_SETTINGS = {
     # These say where things are kept and how long to wait, or extend a job.
     *("job", "store", "listen", "metrics_listen", "keep_last", "after_round", "rounds", "patience"),
     *("give_up_after", "lost_after", "forget_after", "privacy_key"),
-    *("output", "state_dir", "audit_log", "ledger"),
+    *("output", "state_dir", "start_afresh", "audit_log", "ledger"),
     # The aggregator compares these itself, or the training data already shows them.
     *("strategy", "initial_model", "workers"),
 }

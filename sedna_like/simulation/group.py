@@ -13,7 +13,7 @@ from sedna_like.data.schema import encoding
 from sedna_like.errors import EstimatorError
 from sedna_like.federated.cloud import connection as cloud_connection
 from sedna_like.federated.cloud import service
-from sedna_like.federated.edge import connection, local_state, policy, session, tasks, trainer
+from sedna_like.federated.edge import connection, policy, session, tasks, trainer
 from sedna_like.federated.masking import members
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import WorkerSettings
@@ -30,6 +30,8 @@ class WorkerGroup:
     job: str
     backend: str | None
     state_dir: str | Path | None
+    default_state_dir: Path | None
+    """Where workers that carry state or use masks keep it, unless `state_dir` is set."""
     settings: Mapping[str, Any]
     """More keywords for each worker, in which {site} stands for its name."""
     workers: list[SimulatedWorker]
@@ -56,7 +58,7 @@ class WorkerGroup:
                 job=self.job, aggregator=str(aggregator), name=worker.name, **own | given
             )
             factory = factories[id(worker.estimator)]
-            data = worker.train_data, worker.valid_data
+            data = worker.train_data, worker.valid_data, self.default_state_dir
             workers.append((settings, SimulatedTrainer(factory, settings, *data)))
         return workers
 
@@ -92,7 +94,6 @@ def quiet_workers() -> Iterator[None]:
         encoding,
         cloud_connection,
         connection,
-        local_state,
         members,
         policy,
         service,

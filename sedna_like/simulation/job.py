@@ -4,10 +4,8 @@ import asyncio
 import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from sedna_like.errors import InputError, JobError
@@ -23,6 +21,8 @@ from sedna_like.simulation.group import WorkerGroup, quiet_workers
 from sedna_like.simulation.processes import run_in_process
 from sedna_like.simulation.workers import workers_of
 from sedna_like.storage.checkpoints import Checkpoint
+from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.locations import open_store
 from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import first_of, run_blocking
 
@@ -62,7 +62,8 @@ def simulate(
         processes: How many processes share the workers. With 1, they run in this one.
         backend: As for `EdgeWorker`.
         output: Where to save the final model.
-        state_dir: Where the workers keep what they carry between rounds, for a resumed job.
+        state_dir: Where the workers keep their local layers and optimiser state, for a resumed
+            job. By default it is the folder STORE-state, beside the store.
         worker_settings: Keywords of `EdgeWorker` for every worker, such as `min_count`. In their
             texts, {site} stands for the worker's name.
         baselines: Also train each site alone, and all rows pooled, for as many rounds. Their
@@ -86,15 +87,23 @@ def simulate(
     show_progress()
     inputs = fingerprint(aggregator, workers, {"backend": backend} | shared)
     check_stored_job(aggregator, inputs)
-    with quiet_workers(), ExitStack() as stack:
-        if aggregator.secure_aggregation and not state_dir:
-            state_dir = stack.enter_context(TemporaryDirectory())  # for the workers' seals
+    state = state_dir, _state_dir_beside(aggregator.store)
+    with quiet_workers():
         groups = [
-            WorkerGroup(aggregator.job, backend, state_dir, shared, workers[first::processes])
+            WorkerGroup(aggregator.job, backend, *state, shared, workers[first::processes])
             for first in range(min(processes, len(workers)))
         ]
         last = run_blocking(lambda caller: _run(aggregator, inputs, groups, caller))
     return with_baselines(last, aggregator, workers, backend) if baselines else last
+
+
+def _state_dir_beside(store: str | Path) -> Path | None:
+    """Return the folder STORE-state for simulated workers' state, or None if the store is in S3.
+
+    It is not inside the store, which may be shared, and must not hold what stays at a site.
+    """
+    opened = open_store(store)
+    return Path(f"{opened.root.resolve()}-state") if isinstance(opened, FolderStore) else None
 
 
 def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:

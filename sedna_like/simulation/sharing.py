@@ -3,6 +3,7 @@
 import copy
 import sys
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from sedna_like import backend
@@ -65,9 +66,14 @@ class SimulatedTrainer(LocalTrainer):
     """A local trainer that gets its estimator from the process's factory."""
 
     def __init__(
-        self, factory: EstimatorFactory, settings: WorkerSettings, train_data: Any, valid_data: Any
+        self,
+        factory: EstimatorFactory,
+        settings: WorkerSettings,
+        train_data: Any,
+        valid_data: Any,
+        default_state_dir: Path | None,
     ) -> None:
-        super().__init__(None, settings, train_data, valid_data, {})
+        super().__init__(None, settings, train_data, valid_data, {}, default_state_dir)
         self._factory = factory
 
     def recipe(self) -> Any:
@@ -76,12 +82,6 @@ class SimulatedTrainer(LocalTrainer):
     def build(self, schema: Schema, seed: int) -> None:
         super().build(schema, seed)
         self._factory.share(self.backend)
-
-    def _warn_of_restarts(self) -> None:
-        """Say nothing: a simulation is rarely resumed, and there are many workers."""
-
-    def _keep_first_weights(self) -> None:
-        """Keep no copy: a simulation's aggregator never asks again, and there are many workers."""
 
 
 def _compiled_parts(estimator: Any) -> list[Any]:

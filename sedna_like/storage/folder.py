@@ -28,14 +28,14 @@ class FolderStore:
     """A `Store` whose keys are paths below a folder."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root.absolute()
+        self.root = root.absolute()
 
     def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
         with self._explained():
-            write_file(self._root / key, parts)
+            write_file(self.root / key, parts)
 
     def create(self, key: str, content: bytes) -> bool:
-        path = self._root / key
+        path = self.root / key
         with self._explained():
             try:
                 write_file(path, [content], overwrite=False)
@@ -48,7 +48,7 @@ class FolderStore:
     def read(self, key: str) -> Bytes | None:
         with self._explained():
             try:
-                return np.fromfile(self._root / key, np.uint8)
+                return np.fromfile(self.root / key, np.uint8)
             except (FileNotFoundError, IsADirectoryError):
                 return None
 
@@ -61,25 +61,25 @@ class FolderStore:
 
     def walk(self, folder: str) -> list[str]:
         with self._explained():
-            found = os.walk(self._root / folder, onerror=_raise_unless_absent, followlinks=True)
+            found = os.walk(self.root / folder, onerror=_raise_unless_absent, followlinks=True)
             paths = []
             for parent, folders, names in found:
                 folders[:] = [name for name in folders if not _leads_back(Path(parent, name))]
                 paths += [Path(parent, name) for name in names]
-        keys = (path.relative_to(self._root).as_posix() for path in paths)
+        keys = (path.relative_to(self.root).as_posix() for path in paths)
         return sorted(key for key in keys if DRAFT_PREFIX not in key)
 
     def delete(self, key: str) -> None:
         with self._explained():
-            (self._root / key).unlink(missing_ok=True)
+            (self.root / key).unlink(missing_ok=True)
 
     def url(self, key: str = "") -> str:
-        return str(self._root / key)
+        return str(self.root / key)
 
     def _names_in(self, folder: str, wanted: Callable[[os.DirEntry[str]], bool]) -> list[str]:
         with self._explained():
             try:
-                with os.scandir(self._root / folder) as entries:
+                with os.scandir(self.root / folder) as entries:
                     names = (entry.name for entry in entries if wanted(entry))
                     return sorted(name for name in names if not name.startswith(DRAFT_PREFIX))
             except FileNotFoundError:
@@ -90,7 +90,7 @@ class FolderStore:
         try:
             yield
         except OSError as error:
-            problem = f"Cannot use the folder {self._root}: {error.strerror or error}."
+            problem = f"Cannot use the folder {self.root}: {error.strerror or error}."
             if error.errno in _LASTING:
                 raise InputError(
                     f"{problem} Give a folder that this user can write, on a file system with "

@@ -62,6 +62,10 @@ class Enrolment:
     evaluates: bool
     farewell: str | None = None
     """Why it has left, if it has. It is then not waited for."""
+    state_round: int = 0
+    """The last round in which the worker saved state that it cannot go on without, or 0."""
+    epsilon: float = 0.0
+    """How much of its record-level privacy budget the worker has spent on this job."""
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ class Publisher:
         self.required = required
         """The hyperparameters that the job's strategy depends on."""
         self.latest: PublishedModel | None = None
+        self.start_digest = ""
+        """The digest of round 0's weights, by which a worker checks its `fine_tune_from`."""
         self.rounds: dict[int, PublishedModel] = {}
         self.hyperparameters: dict[str, Any] = {}
         """Those of the round in progress."""
@@ -89,6 +91,8 @@ class Publisher:
 
     def publish(self, latest: PublishedModel, hyperparameters: dict[str, Any]) -> None:
         self._add_change(latest)
+        if latest.round == 0:
+            self.start_digest = latest.model.changing.digest
         self.latest, self.hyperparameters = latest, hyperparameters
         needed = self._state.model_rounds() & self.rounds.keys()
         self.rounds = {round: self.rounds[round] for round in needed}
@@ -147,7 +151,8 @@ class Publisher:
         if task.masking:
             add_masking(sent, task.masking, settings.secure_range, self._clip_norm)
         if self.latest is not None:
-            sent.job_id = self.latest.job_id
+            sent.job_id, sent.start_digest = self.latest.job_id, self.start_digest
+            sent.state_round, sent.spent_epsilon = self._state.saved_by(name)
             sent.final = task.model_round >= self._state.last_round
         return message
 
@@ -297,7 +302,7 @@ class WorkerConnection:
 
     def _take_layout(self, ready: pb.Ready) -> None:
         layout = layout_from(ready)
-        self._receiver.layout(self._sender, layout, roles_assumed=ready.roles_assumed)
+        self._receiver.layout(self._sender, layout, ready)
         self.wake()
 
     def _say_goodbye(self, goodbye: pb.Goodbye) -> None:

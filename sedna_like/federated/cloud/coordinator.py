@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sedna_like.data import Schema
-from sedna_like.errors import blamed_on
+from sedna_like.errors import DamagedError, blamed_on
 from sedna_like.federated.cloud.aggregation import Aggregation, evaluation_record
 from sedna_like.federated.cloud.connection import Connections, PublishedModel, Publisher
 from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
@@ -53,6 +53,11 @@ class RoundServer:
         )
         self._changed = asyncio.Event()
         state.on_change = self._changed.set
+
+    @property
+    def job_id(self) -> str:
+        """The job's random id, which is empty until its first model has been published."""
+        return self._publisher.latest.job_id if self._publisher.latest else ""
 
     def _advance(self, now: float) -> ClosedRound | None:
         self._changed.clear()
@@ -125,6 +130,9 @@ class Coordinator(RoundServer):
             self._best = await store.read(find_best, rounds, self._best.goal, round)
         enrolled, now = await store.read(read_roster, rounds, last.manifest), time.monotonic()
         self.state.resume(last.schema, last.model.packings, enrolled, now)
+        with suppress(DamagedError):
+            start = await store.read(rounds.manifest, 0, generations.get(0, 0))
+            self._publisher.start_digest = start.changing.digest
         await self._announce(last, evaluated=evaluated)
         if evaluation:
             self._take_evaluation(evaluation)

@@ -75,14 +75,14 @@ class UpdateReceiver:
     def close(self) -> None:
         self._staging.close()
 
-    def layout(self, sender: Sender, layout: Layout, *, roles_assumed: bool) -> None:
-        if roles_assumed and self._needs_roles:
+    def layout(self, sender: Sender, layout: Layout, ready: pb.Ready) -> None:
+        if ready.roles_assumed and self._needs_roles:
             logger.warning(
                 "The estimator of '%s' has no weight_roles(), so all its float tensors count as "
                 "trainable. If any are statistics, such as a moving variance, define it.",
                 sender.name,
             )
-        self._state.offer_layout(sender.name, layout)
+        self._state.offer_layout(sender.name, layout, ready.has_loaded_model)
 
     async def offer(self, sender: Sender, offer: pb.Offer) -> pb.AggregatorMessage | None:
         sender.pending = None
@@ -228,6 +228,8 @@ class UpdateReceiver:
         )
         self._state.accept(sender.name, task, answer, time.monotonic())
         if task.kind == TaskKind.TRAIN:
+            epsilon = answer.privacy.epsilon if answer.privacy else 0
+            self._state.note_saved(sender.name, offer.state_round, epsilon)
             self._metrics.accepted.inc()
         return _verdict(sender, "")
 

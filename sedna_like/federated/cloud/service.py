@@ -52,6 +52,7 @@ class FederationService:
     """
 
     def __init__(self, server: RoundServer, listener: Listener, features: set[Feature]) -> None:
+        self._server = server
         self._state = server.state
         self._settings = server.state.settings
         self._connections = server.connections
@@ -138,7 +139,9 @@ class FederationService:
         certificate = self._listener.certificate_of(stream)
         self._check_certificate(certificate)
         self._check_hello(hello, certificate)
-        applicant = Applicant(hello.instance, hello.evaluates, self._description_in(hello))
+        applicant = Applicant(
+            hello.instance, self._may_evaluate(hello), self._description_in(hello)
+        )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)
         connection = await self._connections.open(stream, sender, applicant)
@@ -180,6 +183,13 @@ class FederationService:
             raise InputError(
                 f"it asks for job '{printable(hello.job, 80)}'. Check its --job and --aggregator."
             )
+        # A relay that has just started does not know the id, and leaves this check to its sites.
+        knows_id = self._server.job_id or Feature.RELAY not in self._features
+        if knows_id and hello.job_id not in ("", self._server.job_id):
+            raise InputError(
+                "it has worked for another job of this name. To take part in this one, start the "
+                "worker again. To resume the other, give the aggregator that job's --store."
+            )
         if certificate and name_of(certificate) != hello.name:
             raise InputError(
                 f"its certificate is that of '{printable(name_of(certificate), 80)}'. "
@@ -198,6 +208,19 @@ class FederationService:
             )
         if not self._state.has_room_for(hello.name, MAX_WORKERS):
             raise InputError(f"the job has reached its limit of {MAX_WORKERS:,} workers.")
+
+    def _may_evaluate(self, hello: pb.Hello) -> bool:
+        """Say whether to ask a worker for evaluations. Site-level noise does not protect them."""
+        if not (hello.evaluates and self._settings.site_epsilon) or hello.discloses_metrics:
+            return hello.evaluates
+        reason = (
+            "site_epsilon adds no noise to metrics. If the site's validation rows may be seen, "
+            "give its worker --disclose metrics"
+        )
+        if self._settings.best_metric:
+            raise InputError(f"best_metric needs its evaluations, but {reason}.")
+        logger.warning("'%s' is not asked to evaluate, since %s.", hello.name, reason)
+        return False
 
     def _description_in(self, hello: pb.Hello) -> Description:
         _check_description_size(len(hello.data_description), "its columns and labels take")

@@ -12,6 +12,7 @@ from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.cloud.store import RetryingStore
 from sedna_like.federated.logic.state import WITHHELD
+from sedna_like.privacy.accounting import check_delta_below
 from sedna_like.privacy.site_level import ClippedSum, SiteLevelBudget
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
@@ -37,6 +38,7 @@ class SitePrivacy:
             )
         self.budget = SiteLevelBudget(settings.site_epsilon, settings.site_delta, settings.rounds)
         self._clip_norm = clip_norm
+        self._workers = settings.workers
         self._sites = settings.sample_size or settings.workers
         self._secret = _secret_of(settings)
         noise = self.budget.planned_noise
@@ -46,6 +48,8 @@ class SitePrivacy:
         )
 
     async def resume(self, store: RetryingStore, last: Manifest | None) -> None:
+        if last is None:  # A job that is under way cannot change its delta.
+            check_delta_below(self.budget.spent.delta, "site_delta", self._workers, "sites")
         for charge in await store.read(store.rounds.charges):
             self.budget.count(charge)
         if (

@@ -3,13 +3,12 @@
 import hashlib
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, SetupError
 from sedna_like.federated.edge.requests import Trainer, TrainRequest
 from sedna_like.federated.masking.keys import UpdateKeys, labelled_sha256
 from sedna_like.federated.masking.members import GroupRefusedError, Membership
@@ -56,16 +55,13 @@ class Masker:
     """
 
     def __init__(self, settings: WorkerSettings, trainer: Trainer) -> None:
-        if not settings.state_dir:
-            raise InputError(
-                "A job with secure aggregation needs a folder that outlives a restart, in which "
-                "this site notes with whom its updates were summed. Give --state-dir."
-            )
+        if (state := trainer.site_state) is None:
+            raise SetupError("A relay cannot take part in a job with secure aggregation.")
+        state.is_masked = True
         self._settings = settings
         self._trainer = trainer
         self._membership = Membership(settings)
-        folder = Path(settings.state_dir).expanduser() / settings.job
-        self._seals = Seals(folder / f"{settings.name}.seals")
+        self._seals = Seals(state.folder / f"{settings.name}.seals")
         self._last: tuple[object, _Trained | Result] | None = None
 
     def answer(self, task: pb.Task, request: TrainRequest) -> MaskedAnswer:

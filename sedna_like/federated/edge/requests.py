@@ -8,8 +8,22 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.private_rounds import PrivateRounds
+from sedna_like.federated.edge.state import SiteState
 from sedna_like.federated.results import Result
 from sedna_like.weights.packing import PackedModel, Packings, Payload
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    """What the aggregator has on record about a job, and about this site's earlier part in it."""
+
+    job_id: str
+    start_digests: tuple[str, str]
+    """The digests of round 0's changing and frozen tensors. The first is empty if unknown."""
+    state_round: int
+    """The last round in which the site saved state that it cannot go on without, or 0."""
+    spent_epsilon: float
+    """How much of its privacy budget the site has reported spending on this job."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +60,12 @@ class Trainer(Protocol):
     description: Description
     private: PrivateRounds | None
     is_relay: bool
+    has_loaded_model: bool
     evaluates: bool
     roles_assumed: bool
+
+    @property
+    def site_state(self) -> SiteState | None: ...
 
     @property
     def schema(self) -> Schema | None: ...
@@ -60,6 +78,9 @@ class Trainer(Protocol):
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         """Build the model, and check that it honours the `required` hyperparameters."""
+
+    def enter(self, job: JobRecord) -> None:
+        """Load what this site has kept for the job, and raise if any of it has been lost."""
 
     def initial_weights(self) -> Update: ...
 

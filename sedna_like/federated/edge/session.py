@@ -58,7 +58,7 @@ class WorkerSession:
         self._backoff = Backoff(settings.give_up_after)
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
-        self._terms: tuple[Schema, list[str]] | None = None
+        self._terms: tuple[Schema, list[str], bool] | None = None
 
     async def run(self) -> None:
         sent = disclosure_summary(self._trainer.policy, self._trainer.description)
@@ -66,7 +66,7 @@ class WorkerSession:
         expiry = self._dialer.certificate_expires_at
         with ExitStack() as stack:
             if private := self._trainer.private:
-                stack.enter_context(private.ledger.held())
+                stack.enter_context(private.holding_ledger())
                 self._metrics.epsilon.set_function(lambda: private.ledger.record.epsilon)
             listen = self._settings.metrics_listen
             stack.enter_context(serving_metrics(self._metrics.registry, listen, expiry))
@@ -163,7 +163,9 @@ class WorkerSession:
                 instance=self._instance,
                 requires_masking=self._requires_masking,
                 is_relay=trainer.is_relay,
+                job_id=self._tasks.job_id,
                 evaluates=trainer.evaluates,
+                discloses_metrics="metrics" in settings.disclose,
                 data_description=msgspec.json.encode(trainer.description),
             ),
             lambda: self._tasks.on_trainer_thread(trainer.statistics),
@@ -172,10 +174,11 @@ class WorkerSession:
         schema = from_json(welcome.schema, Schema)
         required = list(welcome.required_hyperparameters)
         # Not otherwise: the trainer may be busy for an hour with training that began before.
-        if (schema, required) != self._terms:
+        if (terms := (schema, required, welcome.is_masked)) != self._terms:
             await self._tasks.on_trainer_thread(trainer.prepare, schema, welcome.seed, required)
-            self._terms = schema, required
+            self._terms = terms
         ready = layout_message(trainer.packings.layout)
         ready.roles_assumed = trainer.roles_assumed
+        ready.has_loaded_model = trainer.has_loaded_model
         await connection.send(pb.WorkerMessage(ready=ready))
         logger.info("Worker '%s' has joined job '%s'.", settings.name, settings.job)

@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 import msgspec
 
 from sedna_like.durable import DiskFullError
-from sedna_like.errors import EstimatorError, InputError, SednaLikeError, printable
+from sedna_like.errors import EstimatorError, SednaLikeError, SetupError, printable
 from sedna_like.federated.edge.connection import AggregatorConnection, model_round
 from sedna_like.federated.edge.fetching import ModelFetcher
 from sedna_like.federated.edge.masker import MaskedAnswer, Masker
 from sedna_like.federated.edge.prometheus import WorkerMetrics
-from sedna_like.federated.edge.requests import Trainer, TrainRequest, Update
+from sedna_like.federated.edge.requests import JobRecord, Trainer, TrainRequest, Update
+from sedna_like.federated.edge.state import StateError
 from sedna_like.federated.edge.trainer_thread import StalledError, TrainerThread
-from sedna_like.federated.masking.seals import SealError
 from sedna_like.federated.results import encode_statistics
 from sedna_like.privacy.ledger import LedgerError
+from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -57,8 +58,9 @@ class TaskRunner:
         """Whether the aggregator is needed no longer."""
         self.masker: Masker | None = None
         """Set for good once the job is known to be masked."""
+        self.job_id = ""
+        """The id of the job that this worker has entered. It works for no other."""
         self._name = settings.name
-        self._job_id = ""
         self._trainer = trainer
         self._thread = TrainerThread(executor, settings)
         self._metrics = metrics
@@ -67,14 +69,24 @@ class TaskRunner:
         self._failures = 0
 
     async def perform(self, task: pb.Task, connection: AggregatorConnection) -> None:
-        if task.kind == pb.Task.INITIALIZE:
+        is_start = task.kind == pb.Task.INITIALIZE
+        # Once the estimator has trained, its weights must not leave as another job's start.
+        if self.job_id and (is_start or task.job_id != self.job_id):
+            raise SetupError(
+                "The aggregator now runs another job than the one that this worker joined, under "
+                "the same name. To take part in the new job, start the worker again."
+            )
+        if is_start:
             await self._attempt(task, connection, self._initial_weights)
             return
+        if not self.job_id:
+            check_name(task.job_id, "job's id")
+            await self._thread.call(self._trainer.enter, _record_in(task))
+            self.job_id = task.job_id
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)
         if model is None:
             return
         self.held_round, self.final = model_round(task), model if task.final else None
-        self._job_id = task.job_id
         self._metrics.round.set(self.held_round)
         match task.kind:
             case pb.Task.EVALUATE:
@@ -87,7 +99,7 @@ class TaskRunner:
             case pb.Task.CONFIRM:
                 await self._upload(task, connection, MaskedAnswer(pb.MaskingAnswer()))
             case pb.Task.TRAIN if self.masker:
-                raise InputError(
+                raise SetupError(
                     "The aggregator asks for a plain update, in a job with secure aggregation. "
                     "Tell the job's owner."
                 )
@@ -107,7 +119,7 @@ class TaskRunner:
         if self.final is not None and not self._has_final:
             await first_of(self._thread.until_idle(), self._thread.give_up_in_time(has_ended=True))
             call = self._thread.call_patiently if patiently else self._thread.call
-            await call(self._trainer.finish, self.final, self._job_id, self.held_round)
+            await call(self._trainer.finish, self.final, self.job_id, self.held_round)
             self.finished = self._has_final = True
             logger.info("Worker '%s' has the final model, round %d.", self._name, self.held_round)
 
@@ -134,7 +146,7 @@ class TaskRunner:
         try:
             with connection.busy_with(pb.Progress(activity=_ACTIVITIES.get(task.kind))):
                 result = await self._unless_job_ends(task, connection, function, *args)
-        except (StalledError, SealError, LedgerError):
+        except (StalledError, StateError, LedgerError):
             raise
         except SednaLikeError as error:
             await self._report_failure(task, connection, error)
@@ -156,6 +168,8 @@ class TaskRunner:
         result = update.result
         offer = pb.Offer(round=task.round, samples=result.samples, metrics=result.metrics)
         offer.statistics, offer.step = encode_statistics(result), task.masking.step
+        if state := self._trainer.site_state:
+            offer.state_round = state.saved_round
         if result.privacy:
             offer.epsilon, offer.delta = result.privacy.epsilon, result.privacy.delta
         if isinstance(update, MaskedAnswer):
@@ -201,6 +215,15 @@ class TaskRunner:
             await self._thread.give_up_in_time()
 
         return await first_of(self._thread.call_patiently(function, *args), job_ended(), hung())
+
+
+def _record_in(task: pb.Task) -> JobRecord:
+    return JobRecord(
+        job_id=task.job_id,
+        start_digests=(task.start_digest, task.frozen.digest),
+        state_round=task.state_round,
+        spent_epsilon=task.spent_epsilon,
+    )
 
 
 def _request_of(task: pb.Task, model: PackedModel) -> TrainRequest:

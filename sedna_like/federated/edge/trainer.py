@@ -3,9 +3,12 @@
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 import numpy as np
@@ -26,14 +29,12 @@ from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.forms import numbers_in
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.durable import DRAFT_PREFIX, DiskFullError, is_full
-from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.errors import InputError, SednaLikeError, SetupError, printable
 from sedna_like.federated.edge.containment import contained
-from sedna_like.federated.edge.first_weights import FirstWeights
-from sedna_like.federated.edge.local_state import LocalState
 from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.private_rounds import PrivateRounds
-from sedna_like.federated.edge.requests import TrainRequest, Update
-from sedna_like.federated.edge.state_file import StateFile, TrainedRound, UpdateKey
+from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
+from sedna_like.federated.edge.state import SiteState, TrainedRound, UpdateKey
 from sedna_like.federated.results import Result, result_problem
 from sedna_like.models.files import write_record
 from sedna_like.models.schemas import check_fine_tunes
@@ -46,6 +47,8 @@ from sedna_like.weights.packing import PackedModel, Packings
 logger = logging.getLogger(__name__)
 
 _LARGEST_SCALED_VALUE = 100
+_trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The estimators that this process has trained, by `id`. A second `run()` may be given one."""
 
 
 class LocalTrainer:
@@ -61,6 +64,7 @@ class LocalTrainer:
         train_data: Any,
         valid_data: Any,
         hyperparameters: Mapping[str, Any],
+        default_state_dir: Path | None = None,
     ) -> None:
         self._estimator = estimator
         self._settings = settings
@@ -82,14 +86,15 @@ class LocalTrainer:
         self.schema: Schema | None = None
         self.backend: BackendBase
         self.packings: Packings
-        self.roles_assumed = False
+        self.roles_assumed = self.has_loaded_model = False
         self._unused: set[str] = set()
-        self._first_weights: FirstWeights | None = None
         if settings.backend is not None:
             backend_named(settings.backend)
         if self._output:
             _check_writable(self._output, "--output")
-        self._local_state = LocalState(_state_file(settings), is_private=bool(self.private))
+        self.site_state = SiteState(settings, default_state_dir)
+        if settings.state_dir:
+            _check_writable(self.site_state.folder / str(settings.name), "--state-dir")
 
     def statistics(self) -> bytes:
         verb = "sending" if self.policy.allows("statistics", self.policy.rows) else "withholding"
@@ -121,20 +126,27 @@ class LocalTrainer:
             self._local = local = LocalTensors(roles)
             shared = local.shared(backend.get_weights())
             layout = Layout.of(shared, roles and local.shared(roles), layout_framework(backend))
-            self._local_state.start_from(self._carried())
+            self.has_loaded_model = backend.has_load
+            self.site_state.start_from(self._carried())
             self._warn_of_unused(self._hyperparameters)
             if self.private:
                 self.private.prepare(backend, self._train_data, schema)
         if hint and any(0 in tensor.shape for tensor in layout.tensors):
             logger.warning("The model has an empty tensor. It was built%s.", hint)
-        if local.names and not self._settings.state_dir:
-            self._warn_of_restarts()
         if self._output:
             check_save_path(self.backend, self._output)
         self.packings, self.schema, self.roles_assumed = Packings(layout), schema, roles is None
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         self.build(schema, seed)
+        adapted = self.packings.layout.adapted
+        if adapted and self._is_protected and "statistics" not in self._settings.disclose:
+            raise SetupError(
+                f"The layer '{printable(adapted[0].name)}' was adapted to data, and neither masks "
+                "nor epsilon would hide what it has learnt. Pass it constants that all sites have "
+                "agreed on, or declare the scaling in the job's --schema. If the data may be "
+                "seen, as with a public model, name statistics in `disclose`."
+            )
         for name in required:
             if not takes_hyperparameter(self.backend, name):
                 raise InputError(
@@ -143,19 +155,43 @@ class LocalTrainer:
                     "honour it, or give the aggregator another --strategy."
                 )
 
+    def enter(self, job: JobRecord) -> None:
+        """Load this site's state for the job, and check that nothing the job relies on is lost.
+
+        It also refuses a `fine_tune_from` that would have no effect on this job.
+        """
+        self.site_state.load(job.job_id, job.state_round)
+        if self.private:
+            self.private.check_spent(job.spent_epsilon)
+        # Local tensors are taken from that model, whatever the job has started from.
+        if self.backend.settings.fine_tune_from and job.start_digests[0] and not self._local.names:
+            with contained("in get_weights"):
+                own = PackedModel.of(self.packings, self._weights())
+            if (own.changing.digest, own.frozen.digest) != job.start_digests:
+                raise SetupError(
+                    "The job has started from other weights than this site's fine_tune_from, which "
+                    "would be ignored. Leave it out, or start a new job with that model as the "
+                    "aggregator's initial_model."
+                )
+
     def initial_weights(self) -> Update:
-        """Return the weights that the estimator held before it was given any of the job's."""
+        """Return the untrained estimator's weights, which the aggregator wants as round 0."""
         assert self.schema is not None
+        estimator = self.backend.estimator
+        if self._is_protected and (self.has_loaded_model or id(estimator) in _trained_here):
+            raise SetupError(
+                "This site's model was loaded or trained before the job, so it may have learnt "
+                "from the site's rows, and a starting model leaves without masks or noise. Give "
+                "the aggregator initial_model, or give this worker an untrained estimator."
+            )
         if start := self.backend.settings.fine_tune_from:
             check_fine_tunes(start, self.schema)
-        if self._first_weights:
-            return Update(Result(0, {}), self._first_weights.read(self.packings.layout))
         with contained("in get_weights"):
             return Update(Result(0, {}), self.packings.whole.pack(self._weights()))
 
     def evaluate(self, model: PackedModel, job_id: str, round: int) -> Result:
         with contained("in evaluate"):
-            self._restore(model, self._local_state.state_at(job_id, round))
+            self._restore(model, self.site_state.carried_at(round))
             returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
             return _result_of(self.backend, returned, self._valid_data, "evaluate")
 
@@ -171,8 +207,8 @@ class LocalTrainer:
         if request.context:
             inputs["context"] = request.context.hex()
         key = UpdateKey(request.job_id, request.round, base.digest, _digest_of(inputs))
-        trained = self._local_state.recall(key) or self._train(key, request)
-        self._local_state.save()
+        trained = self.site_state.recall(key) or self._train(key, request)
+        self.site_state.save()
         if trained.update is None:
             return Update(trained.result, None)
         codec = codec_for(request.compression, self.packings.changing, request.compression_step)
@@ -180,7 +216,7 @@ class LocalTrainer:
 
     def finish(self, model: PackedModel, job_id: str, round: int) -> None:
         with contained("while it took the final model"):
-            self._restore(model, self._local_state.state_at(job_id, round))
+            self._restore(model, self.site_state.carried_at(round))
             if self._output:
                 self._save(self._output)
 
@@ -199,30 +235,44 @@ class LocalTrainer:
     def _train(self, key: UpdateKey, request: TrainRequest) -> TrainedRound:
         sent = request.hyperparameters
         offered = {"seed": request.seed, **self._hyperparameters, **sent, "round_number": key.round}
-        before = self._local_state.state_at(key.job_id, key.round - 1)
+        before = self.site_state.carried_at(key.round - 1)
 
-        def attempt(train: Callable[[], Result]) -> TrainedRound:
-            # The state too, in every round: an attempt that failed half-way may have changed it.
-            self._restore(request.model, before)
-            result = train()
-            update = self.packings.changing.pack(self._weights()) if result.samples else None
-            return TrainedRound(key, result, update, self._carried(), before)
-
-        def train_plainly() -> Result:
-            # What train() reports of the validation rows would pass under the training rows' count.
-            valid_data = None if self.policy.is_too_small(self._valid_data) else self._valid_data
-            returned = self.backend.train(self._train_data, valid_data, **offered)
-            return _result_of(self.backend, returned, self._train_data, "train")
-
+        attempt = partial(self._attempt, key, request.model, before)
+        with suppress(TypeError):  # An object with __slots__ cannot be referred to weakly.
+            _trained_here[id(self.backend.estimator)] = self.backend.estimator
         with contained("in train"):
             self._warn_of_unused(sent)
             if self.private:
                 rounds_left = max(1, request.last_round - key.round + 1)
                 trained = self.private.train(request.model, before, offered, rounds_left, attempt)
             else:
-                trained = attempt(train_plainly)
-        self._local_state.keep(trained, self.packings.changing)
+                trained = attempt(partial(self._fit, offered))
+        self.site_state.keep(trained, self.packings.changing)
         return trained
+
+    def _attempt(
+        self,
+        key: UpdateKey,
+        model: PackedModel,
+        before: dict[str, Array],
+        fit: Callable[[], Result],
+    ) -> TrainedRound:
+        """Reset the estimator to `model` and the state `before`, call `fit`, return the outcome."""
+        # The state is restored in every round, since an attempt that failed may have changed it.
+        self._restore(model, before)
+        result = fit()
+        update = self.packings.changing.pack(self._weights()) if result.samples else None
+        return TrainedRound(key, result, update, self._carried(), before)
+
+    def _fit(self, hyperparameters: Mapping[str, Any]) -> Result:
+        # What train() reports of the validation rows would pass under the training rows' count.
+        valid_data = None if self.policy.is_too_small(self._valid_data) else self._valid_data
+        returned = self.backend.train(self._train_data, valid_data, **hyperparameters)
+        return _result_of(self.backend, returned, self._train_data, "train")
+
+    @property
+    def _is_protected(self) -> bool:
+        return self.site_state.is_masked or self.private is not None
 
     def _warn_of_unused(self, hyperparameters: Mapping[str, Any]) -> None:
         if not hyperparameters:
@@ -232,16 +282,7 @@ class LocalTrainer:
             names = printable(", ".join(sorted(unused)))
             logger.warning("The estimator takes no %s, so it has no effect.", names)
 
-    def _warn_of_restarts(self) -> None:
-        logger.warning("Without --state-dir, a restart would lose this site's local tensors.")
-
-    def _keep_first_weights(self) -> None:
-        if self._first_weights is None:
-            weights = self.packings.whole.pack(self._weights())
-            self._first_weights = FirstWeights(self.packings.layout, weights)
-
     def _restore(self, model: PackedModel, carried: Mapping[str, Array]) -> None:
-        self._keep_first_weights()
         # Copies: an estimator may keep these arrays and train them in place.
         self.backend.set_weights(self._local.joined(model.copy().weights(), carried))
         self.backend.set_state(self._local.without(carried))
@@ -279,14 +320,6 @@ def _digest_of(hyperparameters: Mapping[str, Any]) -> str:
     """A value whose `repr` differs between runs only has its round trained again."""
     with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
         return xxhash.xxh3_128_hexdigest(ascii(sorted(hyperparameters.items())).encode())
-
-
-def _state_file(settings: WorkerSettings) -> StateFile | None:
-    if not settings.state_dir:
-        return None
-    path = Path(settings.state_dir).expanduser() / settings.job / f"{settings.name}.safetensors"
-    _check_writable(path, "--state-dir")
-    return StateFile(path)
 
 
 def _hint_for(data: Any, schema: Schema) -> str:

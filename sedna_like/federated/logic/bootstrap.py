@@ -162,11 +162,21 @@ class Bootstrap(Round):
         return False
 
     def _ask_next(self, now: float) -> None:
-        """Ask the first worker by name that has not failed. Nobody, if all those are lost."""
+        """Ask the first worker by name that has not failed for its weights, unless it is lost.
+
+        If some workers have loaded a stored model, only they are asked.
+        """
         roster, absent = self._roster, self.responses.absent(now)
         self._failed |= self.responses.rejected
         self._failed |= {name: why for name, why in absent.items() if not roster.absence(name, now)}
         candidates = {*roster.members, *roster.departures} - self._failed.keys()
+        loaded = {name for name, member in roster.members.items() if member.has_loaded_model}
+        if loaded and not (candidates := candidates & loaded):
+            raise InputError(
+                f"No worker that has loaded a stored model could give it as the starting model"
+                f"{format_reasons(self._failed)}. A site with masks or epsilon never does. Give "
+                "that model to the aggregator, as initial_model."
+            )
         if not candidates:
             raise JobError(
                 f"No worker could give a starting model{format_reasons(self._failed)}. "

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from sedna_like.data import Schema
@@ -22,6 +22,7 @@ class Member:
 
     evaluates: bool
     instance: str = ""
+    has_loaded_model: bool = False
 
 
 @dataclass
@@ -46,6 +47,10 @@ class Roster:
         """Those who have left in this round or the one before."""
         self.recorded: dict[str, Enrolment] = {}
         """The roster as of the last closed round, with those who left in it."""
+        self.state_rounds: dict[str, int] = {}
+        """The round of each worker's saved state. This outlasts the worker's membership."""
+        self.epsilons: dict[str, float] = {}
+        """The privacy budget that each worker has spent. This too outlasts its membership."""
         self._away_since: OrderedDict[str, float] = OrderedDict()
         """The members without a connection, the longest away first."""
         self._transferring_until: dict[str, float] = {}
@@ -89,12 +94,27 @@ class Roster:
         self.recorded = {name: _PRESENT[each.evaluates] for name, each in self.members.items()}
         for name, gone in self.departures.items():
             self.recorded[name], gone.is_recorded = Enrolment(gone.evaluates, gone.reason), True
+        # A worker that has left may come back without its state or ledger, and must then be told.
+        for name in self.state_rounds.keys() | self.epsilons.keys():
+            self.recorded[name] = replace(
+                self.recorded.get(name, Enrolment(False, "in an earlier round")),
+                state_round=self.state_rounds.get(name, 0),
+                epsilon=self.epsilons.get(name, 0.0),
+            )
+
+    def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
+        """Note the round of a worker's saved state, and what its ledger has spent on the job."""
+        if state_round or name in self.state_rounds:
+            self.state_rounds[name] = state_round
+        if epsilon > self.epsilons.get(name, 0):
+            self.epsilons[name] = epsilon
 
     def restore(self, recorded: Mapping[str, Enrolment], now: float) -> None:
         """Start from a stored round's roster, with nobody connected yet."""
         self.recorded, self.departures = dict(recorded), {}
         self.members.clear()
         for name, known in recorded.items():
+            self.note_saved(name, known.state_round, known.epsilon)
             if known.farewell is None:
                 self.members[name] = Member(known.evaluates)
             else:
@@ -132,6 +152,8 @@ class Applicant:
     evaluates: bool
     description: Description
     layout: Layout | None = None
+    has_loaded_model: bool = False
+    """Whether its weights come from a stored model, as with `fine_tune_from`."""
 
 
 class Arrival(Enum):
@@ -183,7 +205,9 @@ class Admission:
 
     def _admit(self, name: str) -> Arrival:
         applicant, known = self.applicants.pop(name), self.roster.members.get(name)
-        self.roster.members[name] = Member(applicant.evaluates, applicant.instance)
+        self.roster.members[name] = Member(
+            applicant.evaluates, applicant.instance, applicant.has_loaded_model
+        )
         if known is None:
             return Arrival.NEW
         return Arrival.RECONNECTED if known.instance == applicant.instance else Arrival.RESTARTED

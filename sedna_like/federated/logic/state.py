@@ -94,9 +94,9 @@ class JobState:
             applicant.description = replace(applicant.description, statistics=described.statistics)
             self.on_change()
 
-    def offer_layout(self, name: str, layout: Layout) -> None:
+    def offer_layout(self, name: str, layout: Layout, has_loaded_model: bool = False) -> None:
         if applicant := self._admission.applicants.get(name):
-            applicant.layout = layout
+            applicant.layout, applicant.has_loaded_model = layout, has_loaded_model
             self._review(name)
 
     def accept(self, name: str, task: Task, answer: Contribution, now: float) -> None:
@@ -115,6 +115,10 @@ class JobState:
     def reject(self, name: str, task: Task, reason: str, *, retryable: bool = False) -> None:
         self._round_of(task).responses.reject(name, self._public(reason), retryable=retryable)
         self.on_change()
+
+    def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
+        """Note what a worker has saved at its site, so that it can be told if it loses that."""
+        self._roster.note_saved(name, state_round, epsilon)
 
     def note_transfer(self, name: str, until: float) -> None:
         """Note that weights are on their way to or from a worker, and will be until then."""
@@ -219,6 +223,10 @@ class JobState:
         """Return the task that an answer is for, or None if the answer is stale or a repeat."""
         tasks = self.tasks_for(name)
         return next((task for task in tasks if task.round == round and task.kind in kinds), None)
+
+    def saved_by(self, name: str) -> tuple[int, float]:
+        """Return the round of a worker's saved state and its spent epsilon, as it last reported."""
+        return self._roster.state_rounds.get(name, 0), self._roster.epsilons.get(name, 0.0)
 
     def refusal_of(self, name: str) -> str | None:
         return self._admission.refusals.get(name)

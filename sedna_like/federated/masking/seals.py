@@ -7,12 +7,9 @@ from pathlib import Path
 
 from sedna_like.durable import DiskFullError, is_full, write_file
 from sedna_like.errors import DamagedError, InputError
+from sedna_like.federated.edge.state import StateError
 from sedna_like.federated.masking.keys import KEY_BYTES
 from sedna_like.storage import versioned
-
-
-class SealError(InputError):
-    """The seals cannot be read or written, so the worker leaves."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,8 +93,8 @@ class Seals:
         except (DamagedError, InputError) as error:
             raise self._error(str(error).removesuffix(".")) from error
 
-    def _error(self, cause: str | None) -> SealError:
-        return SealError(
+    def _error(self, cause: str | None) -> StateError:
+        return StateError(
             f"Cannot use the seals in {self._folder}: {cause}. Without them, this site's update "
             "could be unmasked. Repair the folder, or delete it once the job is past this round."
         )

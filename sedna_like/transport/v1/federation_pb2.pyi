@@ -60,7 +60,7 @@ class AggregatorMessage(_message.Message):
     def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay")
+    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "discloses_metrics")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,8 @@ class Hello(_message.Message):
     DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     REQUIRES_MASKING_FIELD_NUMBER: _ClassVar[int]
     IS_RELAY_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    DISCLOSES_METRICS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     name: str
@@ -77,7 +79,9 @@ class Hello(_message.Message):
     data_description: bytes
     requires_masking: bool
     is_relay: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ...) -> None: ...
+    job_id: str
+    discloses_metrics: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., discloses_metrics: bool = ...) -> None: ...
 
 class Inquiry(_message.Message):
     __slots__ = ()
@@ -102,16 +106,18 @@ class Welcome(_message.Message):
     def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("layout", "roles_assumed", "framework", "adapted")
+    __slots__ = ("layout", "roles_assumed", "framework", "adapted", "has_loaded_model")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     ROLES_ASSUMED_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
     ADAPTED_FIELD_NUMBER: _ClassVar[int]
+    HAS_LOADED_MODEL_FIELD_NUMBER: _ClassVar[int]
     layout: _containers.RepeatedCompositeFieldContainer[Tensor]
     roles_assumed: bool
     framework: str
     adapted: _containers.RepeatedCompositeFieldContainer[AdaptedLayer]
-    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ...) -> None: ...
+    has_loaded_model: bool
+    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ..., has_loaded_model: bool = ...) -> None: ...
 
 class AdaptedLayer(_message.Message):
     __slots__ = ("name", "digest")
@@ -222,7 +228,7 @@ class Progress(_message.Message):
     def __init__(self, activity: _Optional[_Union[Progress.Activity, str]] = ..., size: _Optional[int] = ..., done: _Optional[int] = ..., bytes_per_second: _Optional[int] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("kind", "round", "changing", "frozen", "seed", "final", "job_id", "hyperparameters", "compression", "compression_step", "changes", "last_round", "job_seed", "masking")
+    __slots__ = ("kind", "round", "changing", "frozen", "seed", "final", "job_id", "hyperparameters", "compression", "compression_step", "changes", "last_round", "job_seed", "masking", "start_digest", "state_round", "spent_epsilon")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Task.Kind]
@@ -257,6 +263,9 @@ class Task(_message.Message):
     LAST_ROUND_FIELD_NUMBER: _ClassVar[int]
     JOB_SEED_FIELD_NUMBER: _ClassVar[int]
     MASKING_FIELD_NUMBER: _ClassVar[int]
+    START_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
+    SPENT_EPSILON_FIELD_NUMBER: _ClassVar[int]
     kind: Task.Kind
     round: int
     changing: Payload
@@ -271,7 +280,10 @@ class Task(_message.Message):
     last_round: int
     job_seed: int
     masking: Masking
-    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: bool = ..., job_id: _Optional[str] = ..., hyperparameters: _Optional[bytes] = ..., compression: _Optional[str] = ..., compression_step: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., last_round: _Optional[int] = ..., job_seed: _Optional[int] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ...) -> None: ...
+    start_digest: str
+    state_round: int
+    spent_epsilon: float
+    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: bool = ..., job_id: _Optional[str] = ..., hyperparameters: _Optional[bytes] = ..., compression: _Optional[str] = ..., compression_step: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., last_round: _Optional[int] = ..., job_seed: _Optional[int] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., start_digest: _Optional[str] = ..., state_round: _Optional[int] = ..., spent_epsilon: _Optional[float] = ...) -> None: ...
 
 class Masking(_message.Message):
     __slots__ = ("range", "clip_norm", "step", "members")
@@ -312,7 +324,7 @@ class MaskingAnswer(_message.Message):
     def __init__(self, statement: _Optional[_Union[Statement, _Mapping]] = ..., sealed_to: _Optional[_Iterable[str]] = ..., self_key: _Optional[bytes] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("round", "samples", "metrics", "payload", "statistics", "epsilon", "delta", "step", "masking")
+    __slots__ = ("round", "samples", "metrics", "payload", "statistics", "epsilon", "delta", "step", "masking", "state_round")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +341,7 @@ class Offer(_message.Message):
     DELTA_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MASKING_FIELD_NUMBER: _ClassVar[int]
+    STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
     round: int
     samples: int
     metrics: _containers.ScalarMap[str, float]
@@ -338,7 +351,8 @@ class Offer(_message.Message):
     delta: float
     step: int
     masking: MaskingAnswer
-    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., statistics: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., step: _Optional[int] = ..., masking: _Optional[_Union[MaskingAnswer, _Mapping]] = ...) -> None: ...
+    state_round: int
+    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., statistics: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., step: _Optional[int] = ..., masking: _Optional[_Union[MaskingAnswer, _Mapping]] = ..., state_round: _Optional[int] = ...) -> None: ...
 
 class Proceed(_message.Message):
     __slots__ = ("offset",)

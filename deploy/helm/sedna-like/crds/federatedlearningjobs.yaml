@@ -243,8 +243,8 @@ spec:
                     minimum: 1
                     default: 100
                   secureAggregation:
-                    description: Have workers mask their updates, so that the aggregator can read only
-                      sums of three or more. Each worker needs a state_dir.
+                    description: Have workers mask their updates, so the aggregator reads only sums of
+                      three or more.
                     type: boolean
                     default: false
                   secureRange:
@@ -422,6 +422,15 @@ spec:
                     type: string
                     maxLength: 4096
                     minLength: 1
+                  startAfresh:
+                    description: Go on even if the state, or the ledger, that the job has relied on is
+                      lost. Otherwise the worker stops. Nothing that is intact is discarded.
+                    type: array
+                    items:
+                      enum:
+                      - ledger
+                      - state
+                      type: string
                   label:
                     description: The column, or the array of an .npz, that holds the targets. Separate
                       several columns with commas.
@@ -496,7 +505,10 @@ spec:
                 description: Each has a name, and whatever differs from worker.
                 type: array
                 items:
-                  description: One worker, with what it does differently from the others.
+                  description: 'One site in the resource: its name, and the worker''s fields that differ
+                    from the shared
+
+                    ones.'
                   type: object
                   properties:
                     image:
@@ -645,6 +657,15 @@ spec:
                       type: string
                       maxLength: 4096
                       minLength: 1
+                    startAfresh:
+                      description: Go on even if the state, or the ledger, that the job has relied on
+                        is lost. Otherwise the worker stops. Nothing that is intact is discarded.
+                      type: array
+                      items:
+                        enum:
+                        - ledger
+                        - state
+                        type: string
                     label:
                       description: The column, or the array of an .npz, that holds the targets. Separate
                         several columns with commas.

@@ -1,0 +1,251 @@
+"""What a worker keeps between rounds and across restarts: its last update and its carried state.
+
+Carried state is whatever a site needs in the next round besides the global model, such as an
+optimiser's moments or the layers that stay local.
+"""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import platformdirs
+import safetensors.numpy
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from sedna_like.durable import DiskFullError, drafted, is_full
+from sedna_like.errors import DamagedError, InputError, SetupError
+from sedna_like.federated.results import Result
+from sedna_like.settings.peers import WorkerSettings
+from sedna_like.storage import versioned
+from sedna_like.storage.tensor_files import parse_tensors
+from sedna_like.weights.layout import DTYPES, Array, is_finite
+from sedna_like.weights.packing import Packing, Payload
+
+logger = logging.getLogger(__name__)
+
+_UPDATE, _CARRIED, _BEFORE = "update", "carried/", "before/"
+
+
+class StateError(InputError):
+    """The error that stops a worker whose state folder is lost, damaged or cannot be written."""
+
+    shareable = "The site's state folder is lost, damaged or cannot be written."
+
+
+@dataclass(frozen=True)
+class UpdateKey:
+    """The inputs that an update was trained from. With the same inputs, the update is reused."""
+
+    job_id: str
+    round: int
+    base_digest: str
+    hyperparameters_digest: str | None = None
+    """The digest of the seed and hyperparameters. Old files lack it, and then match any."""
+
+    def matches(self, wanted: "UpdateKey") -> bool:
+        return self in (wanted, replace(wanted, hyperparameters_digest=None))
+
+
+@dataclass(frozen=True)
+class TrainedRound:
+    """The outcome of one round of local training: its metrics, new weights and carried state."""
+
+    key: UpdateKey
+    result: Result
+    update: Payload | None = None
+    carried: dict[str, Array] = field(default_factory=dict)
+    """The estimator's carried state after this round."""
+    before: dict[str, Array] = field(default_factory=dict)
+    """The carried state before this round, which is needed if the aggregator repeats the round."""
+
+
+class SiteState:
+    """A worker's last trained round in one job, held in memory and saved to its state folder.
+
+    The round is always saved if the site carries state or the job is masked. Otherwise the file
+    would only save a restarted worker some training, and is written only if `state_dir` is set.
+
+    Args:
+        default_folder: The state folder if `state_dir` is not set. By default it is the operating
+            system's folder for the state of a user's programs.
+    """
+
+    def __init__(self, settings: WorkerSettings, default_folder: Path | None = None) -> None:
+        root = settings.state_dir or default_folder or platformdirs.user_state_dir("sedna-like")
+        self.folder = Path(root).expanduser().absolute() / settings.job
+        self.is_masked = False
+        """Whether the job uses secure aggregation."""
+        self.saved_round = 0
+        """The saved round that this site cannot go on without, or 0. The aggregator records it."""
+        self._settings = settings
+        self._path: Path
+        self._last: TrainedRound | None = None
+        self._first_state: dict[str, Array] = {}
+        self._is_saved = True
+
+    def start_from(self, state: dict[str, Array]) -> None:
+        """Remember the carried state of the newly built estimator, for its first round."""
+        _check_storable(state)
+        self._first_state = state
+
+    def load(self, job_id: str, expected_round: int) -> None:
+        """Read this job's state file, and raise `StateError` if state that is needed was lost.
+
+        Args:
+            expected_round: The last round that, by the aggregator's record, this site has saved.
+        """
+        self._path = self.folder / f"{self._settings.name}@{job_id}.safetensors"
+        # Older state folders have no job id in the file's name, and only in its content.
+        unmarked = self.folder / f"{self._settings.name}.safetensors"
+        path = next((each for each in (self._path, unmarked) if each.exists()), None)
+        try:
+            last = _read(path) if path else None
+        except (OSError, SafetensorError, KeyError, DamagedError) as error:
+            if expected_round or self._first_state:
+                self._refuse(f"{path} is damaged ({error})")
+            return
+        if path and last and last.key.job_id == job_id:
+            self._path, self._last = path, last
+        if (saved := self._last.key.round if self._last else 0) < expected_round:
+            self._refuse(
+                f"This site saved its state in round {expected_round} of the job, but {self._path} "
+                + (f"is from round {saved}" if saved else "is missing")
+            )
+        if self._settings.epsilon and self._last and not self._last.result.privacy:
+            if self._last.carried and self._last.result.samples:
+                self._refuse(f"The state in {path} was trained without epsilon")
+            self._last = None
+        if self._last and self._is_needed(self._last):
+            self.saved_round = self._last.key.round
+
+    def recall(self, key: UpdateKey) -> TrainedRound | None:
+        """Return the last trained round if it had exactly these inputs, and otherwise None."""
+        last = self._last
+        if last is None or last.key.matches(key):
+            return last
+        if last.key.round < key.round:
+            # Free the earlier round's update, which is as large as the model.
+            self._last = replace(last, key=replace(last.key, base_digest=""), update=None)
+        return None
+
+    def carried_at(self, round: int) -> dict[str, Array]:
+        """Return the carried state that belongs with the global model of `round`."""
+        if (last := self._last) is None:
+            return self._first_state
+        return last.carried if last.key.round <= round else last.before or self._first_state
+
+    def keep(self, trained: TrainedRound, packing: Packing) -> None:
+        """Take a newly trained round as the last one. `save` then writes it to disk."""
+        _check_storable(trained.carried)
+        last = self._last
+        # A second aggregator that lags behind the real one must not roll this site's state back.
+        if last and last.carried and last.key.round > trained.key.round:
+            logger.warning(
+                "Round %d is redone, but the oldest carried state is from before round %d. The "
+                "result may differ from the first.",
+                trained.key.round,
+                last.key.round,
+            )
+        elif self._is_written(trained) and not _is_finite(trained.update, packing):
+            # NaN must neither live on in the carried state, nor be sent again after a restart.
+            self._last, self._is_saved = replace(trained, carried=trained.before), True
+        else:
+            self._last, self._is_saved = trained, not self._is_written(trained)
+
+    def save(self) -> None:
+        """Write the last round to disk, unless it is there. A full disk raises `DiskFullError`."""
+        if self._is_saved or (last := self._last) is None:
+            return
+        try:
+            _write(self._path, last)
+        except (OSError, SafetensorError) as error:
+            if not self._is_needed(last):
+                logger.warning("Cannot write %s (%s). A restart would retrain.", self._path, error)
+            elif is_full(error):
+                raise DiskFullError(
+                    f"Cannot write {self._path}: its disk is full. Make room for --state-dir."
+                ) from error
+            else:
+                raise StateError(
+                    f"--state-dir cannot be written. Saving {self._path} failed ({error}), and a "
+                    "restart would lose this site's state. Give --state-dir a writable folder."
+                ) from error
+        self._is_saved = True
+        self.saved_round = last.key.round if self._is_needed(last) else 0
+
+    def _is_needed(self, trained: TrainedRound) -> bool:
+        return bool(trained.carried) or self.is_masked
+
+    def _is_written(self, trained: TrainedRound) -> bool:
+        return self._is_needed(trained) or bool(self._settings.state_dir)
+
+    def _refuse(self, problem: str) -> None:
+        """Raise `StateError` for lost state, unless the site has chosen to go on without it."""
+        if "state" not in self._settings.start_afresh:
+            raise StateError(
+                f"{problem}. Without it, this site would lose what it has trained locally. Give "
+                "the --state-dir that it used before (on Kubernetes, a stateClaim), or restore "
+                "the file. To go on without it, give --start-afresh state."
+            )
+        logger.warning("%s. Going on without it, as start_afresh allows.", problem)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    """The JSON record in a state file's safetensors metadata: the round's inputs and metrics."""
+
+    format_version: int = 2
+    """Version 1 did not hold the estimator's state from before the round."""
+    assignment: UpdateKey
+    report: Result
+
+
+def _write(path: Path, trained: TrainedRound) -> None:
+    """Replace the state file atomically, so that its update and carried state always match."""
+    tensors = {_CARRIED + name: array for name, array in trained.carried.items()}
+    tensors |= {_BEFORE + name: array for name, array in trained.before.items()}
+    if trained.update is not None:
+        tensors[_UPDATE] = trained.update.data
+    record = versioned.encode(_Record(assignment=trained.key, report=trained.result))
+    metadata = {"record": record.decode(), "digest": _digest(record, tensors)}
+    with drafted(path) as draft:
+        safetensors.numpy.save_file(tensors, draft, metadata)
+
+
+def _read(path: Path) -> TrainedRound:
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+    content = metadata["record"].encode()
+    record = versioned.decode(content, _Record, str(path))
+    tensors = parse_tensors(path.read_bytes())
+    if _digest(content, tensors) != metadata["digest"]:
+        raise DamagedError("it does not match its digest")
+    update = Payload.of(tensors.pop(_UPDATE)) if _UPDATE in tensors else None
+    carried, before = (
+        {name.removeprefix(prefix): v for name, v in tensors.items() if name.startswith(prefix)}
+        for prefix in (_CARRIED, _BEFORE)
+    )
+    return TrainedRound(record.assignment, record.report, update, carried, before)
+
+
+def _digest(record: bytes, tensors: dict[str, Array]) -> str:
+    digest = xxhash.xxh3_128(record)
+    for name, array in sorted(tensors.items()):
+        digest.update(f"{name} {array.dtype.name} {array.shape}".encode())
+        digest.update(array.reshape(-1).view("uint8").data)
+    return digest.hexdigest()
+
+
+def _check_storable(state: Mapping[str, Array]) -> None:
+    for name, value in state.items():
+        if not isinstance(name, str) or value.dtype.name not in DTYPES:
+            raise SetupError(
+                f"get_state() gives {name!r} as {value.dtype}, which a state file cannot hold. "
+                "Give arrays of numbers, with text as their names."
+            )
+
+
+def _is_finite(update: Payload | None, packing: Packing) -> bool:
+    return update is None or all(is_finite(each.view(update.data)) for each in packing.segments)
