@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from sedna_like.backend import model_files, saving
-from sedna_like.backend.adapter import Adapter
-from sedna_like.backend.estimator import Estimator
+from sedna_like.backend.estimator import Estimator, ReadyMadeEstimator
+from sedna_like.backend.protocol import EstimatorMethods
 from sedna_like.backend.signatures import accepted, instantiate, named, takes_validation_data
 from sedna_like.data import Schema
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.privacy.dpsgd import PrivateTraining
 from sedna_like.settings.backend import BackendSettings, chosen_settings
 from sedna_like.weights.layout import Array
@@ -62,7 +62,7 @@ class BackendBase:
         """Whether the weights have been loaded, set or trained."""
         self._recipe = estimator
         self._schema = Schema()
-        self._built: Adapter | None = None
+        self._methods: EstimatorMethods | None = None
         for_devices = chosen_settings(self.settings).keys() - {"fine_tune_from"}
         if for_devices and not self.framework:
             logger.warning("Without a framework, %s has no effect.", ", ".join(sorted(for_devices)))
@@ -86,7 +86,7 @@ class BackendBase:
         One with `save(path)` and `load(path)` lists its file endings as `suffixes`, the default
         first. Its `load` must change all or nothing.
         """
-        return None
+        return estimator._wrapper if isinstance(estimator, ReadyMadeEstimator) else None
 
     def scope(self) -> AbstractContextManager[Any]:
         """Return the context in which every call to the estimator runs, such as a graph's."""
@@ -104,7 +104,7 @@ class BackendBase:
     @property
     def estimator(self) -> Any:
         """The estimator, built on first use."""
-        return self._adapter.estimator
+        return self.methods.estimator
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
         """Build the estimator for `schema`, unless that has been done. Loaded weights are kept.
@@ -113,10 +113,11 @@ class BackendBase:
         of a model that declares none.
         """
         schema, kept = schema or self._schema, None
-        if self._built is None or schema != self._schema:
+        if self._methods is None or schema != self._schema:
             kept = self.get_weights() if self.has_load else None
             estimator = self.construct(self._recipe, schema, seed)
-            self._built, self._schema = Adapter(estimator, self.defaults_for(estimator)), schema
+            self._methods = EstimatorMethods(estimator, self.defaults_for(estimator))
+            self._schema = schema
         if data is not None:
             self._prepare_for(data, seed)
         if kept is not None:
@@ -124,7 +125,7 @@ class BackendBase:
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
         """Call the estimator's `train` with what its signature takes, and return its result."""
-        train = self._adapter.require("train")
+        train = self.methods.train
         self._prepare_for(train_data)
         if self.fine_tune:
             self.finetune()
@@ -137,7 +138,7 @@ class BackendBase:
 
     def evaluate(self, data: Any, **options: Any) -> Any:
         """Call the estimator's `evaluate` with the options that it names, after `finetune`."""
-        evaluate = self._adapter.require("evaluate")
+        evaluate = self.methods.evaluate
         self._prepare_for(data)
         self.finetune()
         with self.scope():
@@ -145,7 +146,7 @@ class BackendBase:
 
     def predict(self, data: Any, **options: Any) -> Any:
         """Call the estimator's `predict` with the options that it takes, after `finetune`."""
-        predict = self._adapter.require("predict")
+        predict = self.methods.predict
         self.finetune()
         with self.scope():
             return predict(data, **(options and accepted(predict, options)))
@@ -154,27 +155,27 @@ class BackendBase:
         """Return the weights that training would start from."""
         if self.fine_tune:
             self.finetune()
-        return self._in_scope(Adapter.get_weights)
+        return self._in_scope(EstimatorMethods.read_weights)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Take arrays or nested lists. Unless every tensor fits, none is changed."""
-        self._in_scope(Adapter.set_weights, weights)
+        self._in_scope(EstimatorMethods.write_weights, weights)
         self.has_load = True
 
     def weight_roles(self) -> list[str] | None:
         """Return each tensor's role, or None if they are not known."""
-        return self._in_scope(Adapter.weight_roles)
+        return self._in_scope(EstimatorMethods.roles)
 
     def get_state(self) -> dict[str, Array]:
         """Return a copy of what the estimator carries between rounds, beyond its weights."""
-        get_state = self._adapter.find("get_state") or dict
+        get_state = self.methods.get_state or dict
         with self.scope():
             return {name: np.array(value, order="C") for name, value in get_state().items()}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
         """Give the estimator a copy of what `get_state` returned."""
         if state:
-            set_state = self._adapter.require("set_state")
+            set_state = self.methods.set_state
             with self.scope():
                 set_state({name: value.copy() for name, value in state.items()})
 
@@ -199,11 +200,11 @@ class BackendBase:
         The arguments are those of `save`, and the default is the stored model. `model_url` may also
         be a job's round, STORE/JOB[@ROUND]. The estimator's `load` gets the `options` it takes.
         """
-        self._load(self._source(model_url, model_name), ("load", "load_weights"), options)
+        self._load(self._source(model_url, model_name), options, weights_only=False)
 
     def load_weights(self, model_url: str | Path = "", model_name: str | None = None) -> None:
         """Like `load`, but leave the optimiser and the seeds as they are."""
-        self._load(self._source(model_url, model_name), ("load_weights", "load"), {})
+        self._load(self._source(model_url, model_name), {}, weights_only=True)
 
     def finetune(self) -> None:
         """Load the stored model's weights, unless weights have been loaded, set or trained."""
@@ -225,31 +226,39 @@ class BackendBase:
         return accepted(func, keywords)
 
     @property
-    def _adapter(self) -> Adapter:
-        if self._built is None:
+    def methods(self) -> EstimatorMethods:
+        if self._methods is None:
             self.build()
-        assert self._built is not None
-        return self._built
+        assert self._methods is not None
+        return self._methods
 
     def _in_scope(self, action: Callable[..., _Result], *arguments: Any) -> _Result:
         # Building comes first, since it may decide what the scope is.
-        adapter = self._adapter
+        methods = self.methods
         with self.scope():
-            return action(adapter, *arguments)
+            return action(methods, *arguments)
 
     def _prepare_for(self, data: Any, seed: int = 0) -> None:
-        """Give weights to a model that needs to see data first."""
+        """Create the weights of a model that takes its shapes from the first batch of `data`."""
+        # Only a ready-made estimator is known to pass the data to its model as it is.
+        if isinstance(estimator := self.estimator, ReadyMadeEstimator):
+            with self.scope():
+                estimator._build_for(data, seed)
 
     def _private_training(self, data: Any) -> PrivateTraining:
         """Return what trains on `data` by DP-SGD, or raise `InputError` with what forbids it."""
-        raise InputError(
+        if isinstance(self.estimator, ReadyMadeEstimator) and not self.methods.train.is_own:
+            return self.estimator._private_training(data)
+        raise SetupError(
             f"{type(self.estimator).__name__} has a train() of its own, whose gradients cannot be "
             "clipped. Derive it from KerasEstimator or TorchEstimator, and leave train() to that."
         )
 
     @property
     def _file_name(self) -> str:
-        return self.model_name or self._adapter.file_name
+        suffix = self.methods.suffixes[0]
+        has_own_format = suffix == ".safetensors" and self.methods.save.is_own
+        return self.model_name or ("model" if has_own_format else f"model{suffix}")
 
     def _target(self, model_url: str | Path, model_name: str | None) -> str:
         if model_url and not model_name:
@@ -269,6 +278,11 @@ class BackendBase:
         is_needed = must_exist or self.settings.fine_tune_from
         return location if is_needed or model_files.exists(location) else None
 
-    def _load(self, location: str, names: tuple[str, str], options: Mapping[str, Any]) -> None:
-        self._in_scope(saving.load, location, names, options)
+    def _load(self, location: str, options: Mapping[str, Any], *, weights_only: bool) -> None:
+        self._in_scope(saving.load, location, options, weights_only)
         self.has_load = True
+
+
+def check_save_path(backend: BackendBase, path: str | Path) -> None:
+    """Raise `InputError` if `backend.save(path)` would refuse the name, before any training."""
+    saving.check_name(backend.methods, model_files.target(path, backend._file_name))

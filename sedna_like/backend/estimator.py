@@ -1,10 +1,25 @@
-"""What a user implements."""
+"""The classes from which users derive an estimator, and the part that the ready-made ones share."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any, Self
 
+from sedna_like.backend import saving
+from sedna_like.backend.protocol import EstimatorMethods
+from sedna_like.backend.tensor_checks import fitted
 from sedna_like.data import Schema
+from sedna_like.errors import InputError, SetupError
+from sedna_like.privacy.dpsgd import PrivateTraining
+from sedna_like.settings.checks import check_count
 from sedna_like.weights.layout import Array
+
+MAX_EPOCHS = 1_000_000
+MAX_BATCH_SIZE = 2**31 - 1
+PREDICTION_BATCH_SIZE = 128
 
 
 class Estimator:
@@ -50,3 +65,185 @@ class Estimator:
 
     def _missing(self, method: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} has no {method}(). Define it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hyperparameters:
+    """The checked hyperparameters of one round. `ReadyMadeEstimator.train` explains each."""
+
+    epochs: int = 1
+    batch_size: int = 32
+    learning_rate: float | None = None
+    proximal_mu: float = 0.0
+    shuffle: bool = True
+    class_weight: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    round_number: int = 1
+
+    def __post_init__(self) -> None:
+        check_count(self.epochs, "epochs", 1, MAX_EPOCHS)
+        check_batch_size(self.batch_size)
+        _check_factor(self.proximal_mu, "proximal_mu")
+        if self.learning_rate is not None:
+            _check_factor(self.learning_rate, "learning_rate")
+
+    @classmethod
+    def of(cls, offered: Mapping[str, Any], classes: Sequence[str]) -> Self:
+        """Pick the hyperparameters out of `offered`, and number the classes of `class_weight`."""
+        given = {each.name: offered[each.name] for each in fields(cls) if each.name in offered}
+        given["class_weight"] = _by_class_number(offered.get("class_weight"), classes)
+        return cls(**given)
+
+
+class ReadyMadeEstimator(Estimator):
+    """The base of `KerasEstimator` and `TorchEstimator`, which train the model of `build()`.
+
+    Each round starts from a fresh optimiser and from seeds that follow from the round's, so its
+    result depends only on the base model, the data and the seed.
+    """
+
+    keep_optimizer = False
+    """Whether the optimiser's state, such as Adam's moments, carries over to the next round."""
+
+    local_layers: tuple[str, ...] = ()
+    """The parts of the model that stay at the site: a layer by its name or by its class's name, or
+    one tensor, such as "head/bias" in Keras and "head.bias" in PyTorch."""
+
+    _given: Any
+    """The bare model that the user gave in place of an estimator. Other instances lack this."""
+
+    def build(self) -> Any:
+        """Return a compiled Keras model, or an `nn.Module` for a `TorchEstimator`.
+
+        `self.schema` holds the job's columns and classes.
+        """
+        if not hasattr(self, "_given"):
+            raise self._missing("build")
+        return self._given
+
+    def train(
+        self,
+        train_data: Any,
+        valid_data: Any = None,
+        *,
+        epochs: int = 1,
+        batch_size: int = 32,
+        learning_rate: float | None = None,
+        proximal_mu: float = 0.0,
+        shuffle: bool = True,
+        class_weight: Mapping[int | str, float] | None = None,
+        seed: int | None = None,
+        round_number: int = 1,
+    ) -> dict[str, Any]:
+        """Train for one round, and return the last epoch's metrics and its rows as `num_samples`.
+
+        Args:
+            train_data: A `DataSource`, `(x, y)`, `(x, y, sample_weight)` or a PyTorch `Dataset`.
+                Or batches: a list of such tuples, a `tf.data.Dataset`, a `PyDataset` or a
+                `DataLoader`.
+            valid_data: Not used here. A worker passes it to `evaluate`.
+            epochs: Passes over the data.
+            batch_size: Rows in a step. Data that is in batches already keeps them.
+            learning_rate: Replaces the optimiser's, for this call only.
+            proximal_mu: Adds FedProx's term, (mu / 2) * ||w - w at the start of this call||^2, to
+                what is minimised, but not to the loss that is reported.
+            shuffle: Take the rows in a new order in every epoch. Batches keep their own order.
+            class_weight: A factor for the rows, or a mask's pixels, of each class that it has as a
+                key, by number or by name.
+            seed: Decides the order of the rows and the noise of random layers. Without it, the
+                random generators go on from where they are.
+            round_number: A Keras learning-rate schedule goes on as if each earlier round had taken
+                as many steps as this one.
+        """
+        return self._train(train_data, Hyperparameters.of(locals(), self.schema.classes))
+
+    def evaluate(self, data: Any, *, batch_size: int = 32) -> dict[str, Any]:
+        """Return the loss and the metrics on `data`, and its number of rows as `num_samples`."""
+        check_batch_size(batch_size)
+        return self._evaluate(data, batch_size)
+
+    def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
+        """Return the model's outputs as arrays, for its inputs or for those of a `DataSource`."""
+        return self._wrapper.predict(data, batch_size=batch_size)
+
+    def get_weights(self) -> list[Array]:
+        """Return the model's tensors, without those of its optimiser. Tied ones come once."""
+        return list(self._wrapper.get_weights())
+
+    def set_weights(self, weights: Sequence[Array]) -> None:
+        """Replace the model's weights. Unless every tensor fits, none is changed."""
+        self._wrapper.set_weights(fitted(weights, self._wrapper.forms()))
+
+    def weight_roles(self) -> list[str]:
+        """Return each tensor's role. All tensors of a frozen layer are frozen, statistics too."""
+        return self._methods().with_local_layers(self._wrapper.weight_roles()) or []
+
+    def save(self, path: str | Path) -> None:
+        """Save the model in the format that the name's ending says. The path may be s3://.
+
+        Keras writes .keras, .weights.h5, .h5 or .ckpt, with its optimiser and seeds, and PyTorch
+        writes its `state_dict` as .pt. A name that ends in .safetensors gets the weights alone.
+        """
+        saving.save(self._methods(), str(path))
+
+    def load(self, path: str | Path) -> None:
+        """Restore what `save` wrote, or take a job's round. On an error, nothing changes."""
+        saving.load(self._methods(), str(path), {})
+
+    @classmethod
+    def _around(cls, model: Any) -> Self:
+        """Return an estimator for a bare model, which the user has built already."""
+        estimator = cls()
+        estimator._given = model
+        return estimator
+
+    @cached_property
+    def _wrapper(self) -> Any:
+        """The `ModelWrapper` that supplies the model's weights, predictions and files."""
+        raise NotImplementedError
+
+    def _methods(self) -> EstimatorMethods:
+        # A subclass's own save or load may be what has called ours.
+        return EstimatorMethods(self, self._wrapper, own_files=False)
+
+    def _build_for(self, data: Any, seed: int = 0) -> None:
+        """Create the weights of a model that takes its shapes from the first batch of `data`."""
+        raise NotImplementedError
+
+    def _train(self, data: Any, hyperparameters: Hyperparameters) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _evaluate(self, data: Any, batch_size: int) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _private_training(self, data: Any) -> PrivateTraining:
+        """Return the object that trains the model on `data` by DP-SGD."""
+        raise NotImplementedError
+
+
+def check_batch_size(batch_size: object) -> None:
+    check_count(batch_size, "batch_size", 1, MAX_BATCH_SIZE)
+
+
+def _by_class_number(class_weight: object, classes: Sequence[str]) -> dict[int, float]:
+    """Check `class_weight`, whose keys are class names or numbers, and key it by number."""
+    if class_weight is None:
+        return {}
+    if not isinstance(class_weight, Mapping):
+        raise InputError(f"class_weight is {class_weight!r}. Give a dict such as {{0: 1, 1: 9}}.")
+    by_number = {}
+    for key, weight in class_weight.items():
+        # A number may arrive as text, since JSON has no other keys.
+        number = str(classes.index(key) if key in classes else key)
+        if not number.isdecimal() or (classes and int(number) >= len(classes)):
+            names = f", or one of {', '.join(classes)}" if classes else ""
+            raise InputError(f"class_weight has the key {key!r}. Give a class's number{names}.")
+        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise InputError(f"class_weight has {weight!r} for {key!r}. Give a number, 0 or more.")
+        by_number[int(number)] = float(weight)
+    return by_number
+
+
+def _check_factor(value: object, name: str) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise SetupError(f"{name} is {value!r}. Give a number that is 0 or more.")

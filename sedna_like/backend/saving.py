@@ -1,7 +1,9 @@
 """Save an estimator and load it, so that a failure changes neither the file nor the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,98 +11,134 @@ import numpy as np
 import safetensors.numpy
 
 from sedna_like.backend import model_files
-from sedna_like.backend.adapter import Adapter
 from sedna_like.backend.local_tensors import LocalTensors
+from sedna_like.backend.protocol import EstimatorMethods
 from sedna_like.backend.signatures import accepted
-from sedna_like.backend.tensor_checks import MisfitError, fitted, forms_of
+from sedna_like.backend.tensor_checks import MisfitError, fitted
+from sedna_like.durable import drafted
 from sedna_like.errors import InputError, SednaLikeError, cause_of
 from sedna_like.storage.stored_weights import read_model, read_weights
 from sedna_like.weights.layout import Array, framework_difference
 
 
-def check_name(adapter: Adapter, location: str) -> None:
-    if not adapter.own("save") and not location.endswith(adapter.suffixes):
+def check_name(methods: EstimatorMethods, location: str) -> None:
+    """Raise `InputError` unless the estimator can be saved in the format that `location` names."""
+    if not methods.save.is_own and not location.endswith(methods.suffixes):
         raise InputError(
             f"Cannot save to {location}: the estimator has no save(path) of its own. "
-            f"Define it, or give a name that ends in {' or '.join(adapter.suffixes)}."
+            f"Define it, or give a name that ends in {' or '.join(methods.suffixes)}."
         )
 
 
-def save(adapter: Adapter, location: str) -> None:
-    check_name(adapter, location)
+def save(methods: EstimatorMethods, location: str) -> None:
+    """Save an estimator at a path or in S3. If that fails, the earlier file is kept."""
+    check_name(methods, location)
+    write: Callable[[str], object] = methods.save
     if location.endswith(".safetensors"):
-        with model_files.published(location) as draft:
-            if by_name := adapter.for_safetensors("save"):
-                by_name(str(draft))
-            else:
-                _write_safetensors(adapter, draft)
-    elif (own := adapter.own("save")) and (path := model_files.local_path(location)):
+        by_name = methods.without_own_files().save
+        write = by_name if methods.names_safetensors else partial(_write_safetensors, methods)
+    elif methods.save.is_own and (path := model_files.local_path(location)):
         # No draft: the user's format may record its own path, as TensorFlow's Saver does.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        own(str(path))
-    else:
-        with model_files.published(location) as draft:
-            adapter.require("save")(str(draft))
+        with _restored_on_error(path):
+            write(str(path))
+        return
+    with model_files.published(location) as draft:
+        write(str(draft))
 
 
 def load(
-    adapter: Adapter, location: str, methods: Sequence[str], options: Mapping[str, Any]
+    methods: EstimatorMethods, location: str, options: Mapping[str, Any], weights_only: bool = False
 ) -> None:
-    """Load with the first of `methods` that exists, unless the format needs none."""
+    """Load a model file or a job's round into an estimator. If that fails, nothing changes.
+
+    Args:
+        options: Keywords for the estimator's `load`, which gets those that it takes.
+        weights_only: Prefer `load_weights` to `load`, and so leave the optimiser as it is.
+    """
     if not model_files.exists(location):
         raise InputError(
             f"There is no model at {location}. Check the location. "
             "To train from fresh weights, name no model."
         )
     is_safetensors = location.endswith(".safetensors")
-    build = adapter.find("_build_for_file")
-    if build and (is_safetensors or not adapter.own(*methods)):
-        with _explained(location):
-            build(location)
-    by_name = adapter.for_safetensors(methods[0]) if is_safetensors else None
-    if not by_name and (is_safetensors or model_files.is_round(location)):
-        with _explained(location):
-            adapter.set_weights(
-                read_weights(location) if is_safetensors else _round_for(adapter, location)
-            )
-        return
-    method = by_name or adapter.require(*methods)
-    guard = _undone_on_error(adapter) if adapter.own(*methods) else nullcontext()
-    with model_files.fetched(location) as path, _explained(location), guard:
-        method(str(path), **accepted(method, options))
+    reader = methods.without_own_files() if is_safetensors else methods
+    read = reader.load_weights if weights_only else reader.load
+    with _explained(location):
+        if not read.is_own:
+            methods.wrapper.build_for_file(location)
+        if is_safetensors and not methods.names_safetensors:
+            methods.write_weights(read_weights(location))
+        elif not is_safetensors and model_files.is_round(location):
+            methods.write_weights(_round_for(methods, location))
+        else:
+            guard = _undone_on_error(methods) if read.is_own else nullcontext()
+            with model_files.fetched(location) as path, guard:
+                read(str(path), **accepted(read, options))
 
 
-def _round_for(adapter: Adapter, location: str) -> list[Array]:
+def _round_for(methods: EstimatorMethods, location: str) -> list[Array]:
     """Return a round's weights, and between them the local tensors that the estimator has."""
     model = read_model(location)
     stored = model.packings.layout.framework
-    if problem := framework_difference(stored, adapter.layout_framework, "the estimator's model"):
+    if problem := framework_difference(stored, methods.framework, "the estimator's model"):
         raise MisfitError(problem)
-    local = LocalTensors(adapter.weight_roles())
-    return local.joined(model.weights(), local.local(adapter.get_weights()) if local.names else {})
+    local = LocalTensors(methods.roles())
+    return local.joined(model.weights(), local.local(methods.read_weights()) if local.names else {})
 
 
-def _write_safetensors(adapter: Adapter, path: Path) -> None:
-    weights, metadata = adapter.get_weights(), adapter.find("_safetensors_metadata")
+def _write_safetensors(methods: EstimatorMethods, path: str) -> None:
+    """Write the estimator's weights as a .safetensors file whose keys are their positions."""
+    weights = methods.read_weights()
     # safetensors would scramble an array that is not in C order.
     tensors = {f"{i:05d}": np.asarray(tensor, order="C") for i, tensor in enumerate(weights)}
-    safetensors.numpy.save_file(tensors, path, metadata() if metadata else None)
+    safetensors.numpy.save_file(tensors, path, methods.wrapper.safetensors_metadata())
 
 
 @contextmanager
-def _undone_on_error(adapter: Adapter) -> Iterator[None]:
-    """An estimator's own `load` may fail half-way, or take in another model's tensors."""
+def _restored_on_error(path: Path) -> Iterator[None]:
+    """Copy the model at `path` aside while it is overwritten, and put it back if that fails.
+
+    The model is the file or folder `path`, and the files that add an ending to its name. The copy
+    is in the folder `.NAME.earlier`, where it outlasts a kill until a later save has ended.
+    """
+
+    def parts() -> list[Path]:
+        entries = path.parent.iterdir()
+        return [each for each in entries if f"{each.name}.".startswith(f"{path.name}.")]
+
+    earlier = path.with_name(f".{path.name}.earlier")
+    if not earlier.exists():
+        with drafted(earlier) as draft:
+            draft.mkdir()
+            for part in parts():
+                (shutil.copytree if part.is_dir() else shutil.copy2)(part, draft / part.name)
+    try:
+        yield
+    except BaseException:
+        for part in parts():
+            shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()
+        for part in earlier.iterdir():
+            part.rename(path.with_name(part.name))
+        earlier.rmdir()
+        raise
+    shutil.rmtree(earlier)
+
+
+@contextmanager
+def _undone_on_error(methods: EstimatorMethods) -> Iterator[None]:
+    """Put the weights back if the user's `load` fails half-way, or loads tensors that differ."""
     before: list[Array] = []
     # An estimator may have no weights to give until it has loaded some.
     with suppress(Exception):
-        before = [tensor.copy() for tensor in adapter.get_weights()]
+        forms = methods.forms()
+        before = [tensor.copy() for tensor in methods.read_weights()]
     try:
         yield
         if before:
-            fitted(adapter.get_weights(), forms_of(before))
+            fitted(methods.read_weights(), forms)
     except BaseException:
         if before:
-            adapter.require("set_weights")(before)
+            methods.set_weights(before)
         raise
 
 

@@ -7,7 +7,7 @@ from sedna_like.backend.base import BackendBase
 from sedna_like.backend.signatures import instantiate, is_unbuilt
 from sedna_like.backend.table import BACKENDS, BackendEntry, needs_torch_backend
 from sedna_like.data import Schema
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.loading import load_object
 from sedna_like.settings.backend import BackendSettings, chosen_settings
 
@@ -24,13 +24,13 @@ def backend_named(name: str) -> type[BackendBase]:
     if name.lower() in BACKENDS:
         name = BACKENDS[name.lower()].location
     elif ":" not in name:
-        raise InputError(
+        raise SetupError(
             f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}, "
             "or give your own as file.py:Name."
         )
     kind = load_object(name)
     if not (isinstance(kind, type) and issubclass(kind, BackendBase)):
-        raise InputError(f"{name} is not a backend. Derive it from BackendBase.")
+        raise SetupError(f"{name} is not a backend. Derive it from BackendBase.")
     return kind
 
 
@@ -40,7 +40,7 @@ def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendB
         estimator, settings = estimator.estimator, chosen_settings(estimator.settings)
     if isinstance(estimator, BackendBase):
         if settings:
-            raise InputError(
+            raise SetupError(
                 f"{', '.join(settings)} cannot be applied to a backend that exists already. "
                 f"Pass it to {type(estimator).__name__}(...) instead."
             )

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from sedna_like.backend.protocol import has_own
 from sedna_like.backend.signatures import is_unbuilt, takes_session
 
 
@@ -26,13 +27,6 @@ class BackendEntry(NamedTuple):
 
 def is_torch_module(model: Any) -> bool:
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
-
-
-def has_own(estimator: Any, method: str) -> bool:
-    """Say whether the user wrote this method, as opposed to inherited it from this package."""
-    found = getattr(estimator, method, None)
-    home = getattr(found, "__module__", None) or ""
-    return callable(found) and not home.startswith(f"{__package__}.")
 
 
 def needs_torch_backend(estimator: Any) -> bool:

@@ -1,22 +1,23 @@
 """Check that tensors fit a model, before any of them is put in."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sedna_like.errors import InputError
-from sedna_like.weights.layout import DTYPES, Array, difference, is_float
+from sedna_like.errors import SetupError
+from sedna_like.weights.layout import DTYPES, Array, difference, is_float, tensor_label
 
 
 class Form(NamedTuple):
-    """A tensor's shape and dtype."""
+    """A tensor's shape and dtype, and its name if the framework gives one."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    name: str = ""
 
 
-class MisfitError(InputError):
+class MisfitError(SetupError):
     """Weights that are not those of the model that they were given to."""
 
     def __init__(self, problem: str) -> None:
@@ -26,17 +27,13 @@ class MisfitError(InputError):
         self.problem = problem
 
 
-def forms_of(weights: Iterable[Array]) -> list[Form]:
-    return [Form(tensor.shape, tensor.dtype) for tensor in weights]
-
-
 def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
     """Return arrays or nested lists as arrays of these forms. One that has its form is no copy."""
     arrays = [_as_array(tensor, position) for position, tensor in enumerate(weights)]
     if problem := difference(arrays, forms, "the model", ["shape"]):
         raise MisfitError(problem)
     return [
-        _cast(array, form.dtype, f"tensor {position}")
+        _cast(array, form.dtype, tensor_label(position, form.name))
         for position, (array, form) in enumerate(zip(arrays, forms, strict=True))
     ]
 

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sedna_like.data.images import Images
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.precision import EXACT_IN_FLOAT32
+from sedna_like.data.rows import take_rows
 from sedna_like.data.source import DataSource, as_source
 from sedna_like.errors import InputError
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS
 
-Rows = NDArray[np.intp]
+RowNumbers = NDArray[np.intp]
 
 MAX_DRAWS = 200
 MAX_CLASSES = 100_000
@@ -140,7 +140,7 @@ def _generator(seed: int) -> np.random.Generator:
     return np.random.default_rng(seed)
 
 
-def _rows_by_class(source: DataSource) -> list[Rows]:
+def _rows_by_class(source: DataSource) -> list[RowNumbers]:
     y = np.asarray(() if isinstance(source.y, Mapping | tuple) else source.y)
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
@@ -185,7 +185,7 @@ def without_column(source: DataSource, column: str) -> tuple[DataSource, Any]:
     return replace(source, x=rest, columns=columns, categories=categories), values
 
 
-def _grouped(values: NDArray[Any]) -> tuple[NDArray[Any], list[Rows]]:
+def _grouped(values: NDArray[Any]) -> tuple[NDArray[Any], list[RowNumbers]]:
     """Return the distinct values, ascending, and the rows that have each."""
     keys, numbers = np.unique(
         values.astype(str) if values.dtype == object else values, return_inverse=True
@@ -193,27 +193,13 @@ def _grouped(values: NDArray[Any]) -> tuple[NDArray[Any], list[Rows]]:
     return keys, _rows_by_number(numbers, len(keys))
 
 
-def _rows_by_number(numbers: Rows, count: int) -> list[Rows]:
+def _rows_by_number(numbers: RowNumbers, count: int) -> list[RowNumbers]:
     ends = np.cumsum(np.bincount(numbers, minlength=count))
     return np.split(np.argsort(numbers, kind="stable"), ends[:-1])
 
 
-def select_rows(source: DataSource, parts: Iterable[Rows]) -> list[DataSource]:
+def select_rows(source: DataSource, parts: Iterable[RowNumbers]) -> list[DataSource]:
     return [
-        replace(source, x=_take(source.x, rows), y=_take(source.y, rows))
+        replace(source, x=take_rows(source.x, rows), y=take_rows(source.y, rows))
         for rows in map(np.sort, parts)
     ]
-
-
-def _take(part: Any, rows: Rows) -> Any:
-    if part is None:
-        return None
-    if isinstance(part, Mapping):
-        return {name: _take(item, rows) for name, item in part.items()}
-    if isinstance(part, tuple):
-        return tuple(_take(item, rows) for item in part)
-    if isinstance(part, Images):
-        return part.subset(rows)
-    if isinstance(part, list):
-        return [part[row] for row in rows]
-    return part.iloc[rows] if hasattr(part, "iloc") else np.asarray(part)[rows]

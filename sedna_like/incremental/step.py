@@ -10,8 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sedna_like.backend.metrics import metrics_of
-from sedna_like.backend.preflight import takes_hyperparameter, unused_hyperparameters
+from sedna_like.backend.metrics import read_result
 from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError, blamed_on, printable
 from sedna_like.incremental.attempts import Attempt, last_attempt, read_seen, write_seen
@@ -25,6 +24,7 @@ from sedna_like.incremental.samples import (
     split,
     without,
 )
+from sedna_like.metrics.statistics import with_class_values
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.aliases import Alias
 from sedna_like.models.comparison import sample_rows
@@ -209,13 +209,13 @@ def _held_out(sources: list[DataSource], new: Digests, trained_on: Digests) -> D
 def _fine_tuned(
     model: Model, base: ModelVersion, data: DataSource, hyperparameters: Mapping[str, Any]
 ) -> Artifact:
-    if unused := unused_hyperparameters(model.backend, hyperparameters):
+    if unused := model.backend.methods.unused(hyperparameters):
         raise InputError(f"train() does not take {', '.join(unused)}. Check the spelling.")
     logger.info("Fine-tuning %s on %d rows.", base, len(data))
     # Mixed here, because an estimator that does not shuffle would end on the old rows alone.
     order = np.random.default_rng(base.number).permutation(len(data))
     mixed = rows_of(data, order)
-    seed = {"seed": base.number} if takes_hyperparameter(model.backend, "seed") else {}
+    seed = {"seed": base.number} if model.backend.methods.train.takes("seed") else {}
     with blamed_on("The estimator", "in train"):
         model.backend.train(mixed, **{**seed, **hyperparameters})
     return save_as(model, base.format, needs_estimator=base.estimator is not None)
@@ -223,7 +223,8 @@ def _fine_tuned(
 
 def _evaluate(model: Model, data: DataSource) -> dict[str, float]:
     with blamed_on("The estimator", "in evaluate"):
-        metrics = metrics_of(model.backend.evaluate(data), "evaluate")
+        returned = model.backend.evaluate(data)
+        metrics = with_class_values(*read_result(returned, "evaluate", model.backend))
     metrics.pop("num_samples", None)
     return metrics
 

@@ -124,7 +124,7 @@ def _from_keras(
 
 
 def _check_is_all_in(network: Any, source: ExportSource, tolerance: float) -> None:
-    if not source.model.backend._adapter.own("predict"):
+    if not source.model.backend.methods.predict.is_own:
         return
     bare = built(network, source.model.schema)
     for rows in (source.rows, *extreme_rows(bare, source.rows)):

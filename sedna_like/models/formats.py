@@ -12,8 +12,8 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.litert import LiteRTModel
 from sedna_like.backend.onnx import OnnxModel
+from sedna_like.backend.protocol import has_own
 from sedna_like.backend.signatures import is_unbuilt
-from sedna_like.backend.table import has_own
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, EstimatorError, InputError, blamed_on, printable
 from sedna_like.models.model import Model, as_model, built
@@ -57,7 +57,7 @@ def save_model(estimator: Any) -> Artifact:
         if formats.keeps_weights_outside_model(estimator):
             return save_as(model, "safetensors")
         return save_as(model, "keras", needs_estimator=not is_whole_as_keras(estimator))
-    if model.backend._adapter.for_safetensors("save") and not has_own(estimator, "save"):
+    if model.backend.methods.names_safetensors and not has_own(estimator, "save"):
         return save_as(model, "safetensors")
     if hasattr(estimator, "save") and hasattr(estimator, "load"):
         return save_as(model, "custom")
@@ -137,9 +137,8 @@ def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:
 
 
 def _fill(backend: BackendBase, path: Path) -> None:
-    if path.suffix == ".safetensors" and not backend._adapter.for_safetensors("load"):
-        if build := backend._adapter.find("_build_for_file"):
-            build(str(path))
+    if path.suffix == ".safetensors" and not backend.methods.names_safetensors:
+        backend.methods.wrapper.build_for_file(str(path))
         fit_weights(backend, read_weights(path))
         return
     if path.suffix in (".keras", ".safetensors"):

@@ -27,7 +27,7 @@ class Model:
     """The record of the version that it was loaded from."""
 
     def __post_init__(self) -> None:
-        if not self.backend._adapter.find("predict"):
+        if not self.backend.methods.predict:
             raise InputError(f"{type(self.estimator).__name__} has no predict(). Define it.")
 
     @property
@@ -56,7 +56,7 @@ def as_outputs(result: Any, backend: BackendBase) -> Any:
     if isinstance(result, list | tuple):
         # From an estimator's own predict, it may be a list of rows, which all have one shape.
         shapes = {getattr(part, "shape", None) for part in result}
-        if len(shapes) > 1 or not backend._adapter.own("predict"):
+        if len(shapes) > 1 or not backend.methods.predict.is_own:
             return mapped(np.asarray, result)
     return np.asarray(result)
 

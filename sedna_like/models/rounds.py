@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.preflight import layout_framework
 from sedna_like.backend.structures import mapped
 from sedna_like.data.schema.encoding import stored_schema
 from sedna_like.errors import InputError, blamed_on
@@ -39,7 +38,7 @@ class StoredRound:
     def backend(self, estimator: Any, rows: Any = None) -> BackendBase:
         """Build the estimator, and give it the weights. `rows` are inputs as it takes them."""
         backend = self.build(estimator)
-        if rows is not None and backend._adapter.find("predict"):
+        if rows is not None and backend.methods.predict:
             # A model that declares no input gets its weights from the first rows that it sees.
             with blamed_on("The estimator", "in predict"):
                 backend.predict(mapped(lambda part: part[:1], rows))
@@ -50,7 +49,7 @@ class StoredRound:
                 "--model."
             )
         try:
-            stored, own = self.manifest.layout.framework, layout_framework(backend)
+            stored, own = self.manifest.layout.framework, backend.methods.framework
             if problem := framework_difference(stored, own, "the estimator's model"):
                 raise InputError(f"{problem[0].upper()}{problem[1:]}.")
             fit_weights(backend, self._weights.weights())

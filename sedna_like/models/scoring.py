@@ -24,7 +24,7 @@ def score(
     if threshold is None and _has_evaluate(backend):
         with blamed_on("The estimator", "in evaluate"):
             returned = backend.evaluate(data)
-        own, behind = read_result(returned, "evaluate", backend, len(data))
+        own, behind = read_result(returned, "evaluate", backend)
         own.pop("num_samples", None)
         values |= own
         statistics = {name: each for name, each in statistics.items() if name not in own} | behind
@@ -39,8 +39,8 @@ def score(
 def _has_evaluate(backend: BackendBase) -> bool:
     network = getattr(backend.estimator, "model", None)
     is_uncompiled = hasattr(network, "compiled") and getattr(network, "loss", None) is None
-    adapter = backend._adapter
-    return bool(adapter.own("evaluate") or (adapter.find("evaluate") and not is_uncompiled))
+    evaluate = backend.methods.evaluate
+    return bool(evaluate.is_own or (evaluate and not is_uncompiled))
 
 
 def _from_outputs(
@@ -67,7 +67,7 @@ def _from_outputs(
 
 def _outputs(backend: BackendBase, data: DataSource) -> Array | None:
     """Return the outputs, if they are one array of numbers with a row for each label."""
-    if not backend._adapter.find("predict"):
+    if not backend.methods.predict:
         return None
     batches = in_batches(backend.predict, data.x)
     try:

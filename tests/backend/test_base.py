@@ -9,7 +9,6 @@ import pytest
 
 from sedna_like import EdgeWorker
 from sedna_like.backend import BackendBase, model_files
-from sedna_like.backend.preflight import takes_hyperparameter
 from sedna_like.backend.selection import Configured, select_backend
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
@@ -55,7 +54,7 @@ def test_a_transposed_tensor_is_saved_unscrambled(tmp_path):
 
 def test_takes_counts_only_parameters_that_are_named():
     backend = BackendBase(type("Custom", (), {"train": lambda _, data, epochs=1, **rest: None}))
-    assert [takes_hyperparameter(backend, name) for name in ("epochs", "proximal_mu", "rest")] == [
+    assert [backend.methods.train.takes(name) for name in ("epochs", "proximal_mu", "rest")] == [
         1,
         0,
         0,
@@ -323,3 +322,37 @@ def test_the_models_roles_hold_only_for_the_models_tensors(size, roles):
             )
 
     assert WithRoles(Adder([np.ones(size)])).weight_roles() == roles
+
+
+@pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("kind", ["file", "folder", "several files"])
+def test_a_failure_in_the_estimators_own_save_keeps_the_earlier_model(tmp_path, kind, failure):
+    names = {"file": ["m"], "folder": ["m/a", "m/b"], "several files": ["m.data", "m.index"]}[kind]
+
+    def write(text, *more):
+        for name in (*names, *more):
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    def files():
+        found = (path for path in tmp_path.rglob("*") if path.is_file())
+        return {str(path.relative_to(tmp_path)): path.read_text() for path in found}
+
+    def save(_, path):
+        write("half", "m.part")
+        raise failure
+
+    write("earlier")
+    with pytest.raises(failure):
+        BackendBase(type("Failing", (Adder,), {"save": save}), model_name="m").save(tmp_path)
+    assert files() == dict.fromkeys(names, "earlier")
+    working = type("Working", (Adder,), {"save": lambda *_: write("later")})
+    BackendBase(working, model_name="m").save(tmp_path)
+    assert files() == dict.fromkeys(names, "later")
+
+
+def test_local_layers_that_cannot_be_applied_are_refused():
+    with pytest.raises(InputError, match="local_layers cannot be applied"):
+        BackendBase(type("Own", (Adder,), {"local_layers": ("head",)})).weight_roles()
+    applied = {"local_layers": ("head",), "weight_roles": lambda _: ["local"]}
+    assert BackendBase(type("Own", (Adder,), applied)).weight_roles() == ["local"]

@@ -271,7 +271,7 @@ def test_what_a_layer_stores_beside_its_weights_is_no_misfit(keras, tmp_path):
 def test_the_estimator_that_a_worker_returns_is_as_careful_as_its_backend(trained, tmp_path):
     estimator = estimator_class(noisy)()
     before = estimator.get_weights()
-    with pytest.raises(InputError, match="tensor 7 has shape"):
+    with pytest.raises(InputError, match="tensor 'dense_1/bias' has shape"):
         estimator.set_weights([*trained.get_weights()[:-1], np.ones(9)])
     with pytest.raises(InputError, match="no model at"):
         estimator.load(tmp_path / "m.keras")

@@ -34,7 +34,7 @@ def weight_after(estimator, start=1.0, **hyperparameters):
     return estimator.get_weights()[0].item()
 
 
-@pytest.mark.parametrize("options", [{}, {"use_ema": True}])
+@pytest.mark.parametrize("options", [{}, {"use_ema": True, "ema_momentum": 0.5}])
 def test_the_result_is_that_of_fit(keras, options):
     def build():
         layers = keras.layers
@@ -187,11 +187,6 @@ def test_sample_weights_may_be_a_list_or_none():
         assert estimator.evaluate(data, batch_size=50)["loss"] == pytest.approx(factor * loss)
 
 
-def test_sample_weights_are_not_taken_for_the_targets():
-    with pytest.raises(InputError, match="no targets"):
-        estimator_for(noisy()).train((X, None, Y))
-
-
 def test_a_pydataset_may_give_its_length_as_num_batches(keras):
     class Batches(keras.utils.PyDataset):
         num_batches = 3
@@ -295,21 +290,27 @@ def test_a_round_of_one_batch_takes_its_step_in_float16(keras):
 
 
 @pytest.mark.parametrize(
-    ("options", "keep_optimizer", "remedy"),
+    ("options", "keep_optimizer", "weight"),
     [
-        ({"gradient_accumulation_steps": 3}, False, "keep_optimizer = True"),
-        ({"gradient_accumulation_steps": 3}, True, None),
-        ({"gradient_accumulation_steps": 2}, False, None),
-        ({"use_ema": True}, False, "Lower it"),
-        ({"use_ema": True, "ema_momentum": 0.2}, False, None),
+        # One step with the mean gradient of both batches, which is 2.
+        ({"gradient_accumulation_steps": 2}, False, 0.5),
+        ({"gradient_accumulation_steps": 3}, False, 0.5),
+        ({"gradient_accumulation_steps": 3}, True, 1),
+        # The steps give 0.5 and then 0.25. An average that lags far behind is not used.
+        ({"use_ema": True}, False, 0.25),
+        ({"use_ema": True, "ema_momentum": 0.25}, False, 0.3125),
     ],
 )
-def test_steps_that_a_round_loses_draw_one_warning(keras, caplog, options, keep_optimizer, remedy):
+def test_a_short_round_loses_no_step(keras, options, keep_optimizer, weight):
     estimator = one_weight(keras, keras.optimizers.SGD(0.25, **options))
     estimator.keep_optimizer = keep_optimizer
-    weight_after(estimator)
-    assert weight_after(estimator) < 1 or remedy
-    assert [remedy in text for text in warnings_in(caplog)] == ([True] if remedy else [])
+    assert weight_after(estimator) == weight
+
+
+def test_leftover_gradients_are_applied_with_the_rounds_rate_and_a_loss_scale(keras):
+    inner = keras.optimizers.SGD(1.0, gradient_accumulation_steps=4)
+    estimator = one_weight(keras, keras.optimizers.LossScaleOptimizer(inner))
+    assert weight_after(estimator, learning_rate=0.25) == 0.5
 
 
 def test_class_weights_are_those_of_fit(keras):
@@ -375,17 +376,42 @@ def test_a_loss_may_compare_every_row_with_every_other(keras):
     assert estimator_for(model).train((X, Y[:, 0]))["num_samples"] == 50
 
 
-@pytest.mark.parametrize("cause", ["vocabulary", "bin_boundaries", "tf.random", "shuffles itself"])
-def test_what_a_job_cannot_share_or_repeat_draws_one_warning(keras, tf, caplog, cause):
+@pytest.mark.parametrize(
+    ("kind", "options", "rows", "others"),
+    [
+        ("IntegerLookup", {"output_mode": "count"}, [[1], [1], [2]], [[2], [2], [1]]),
+        ("TextVectorization", {"output_mode": "tf_idf"}, ["b a a", "b a"], ["b a a", "a"]),
+        ("Discretization", {"num_bins": 2}, [[1.0], [2.0], [3.0]], [[5.0], [6.0], [7.0]]),
+        ("Normalization", {}, [[1.0], [2.0]], [[1.0], [3.0]]),
+    ],
+)
+def test_an_adapted_layer_has_a_digest_of_what_it_learnt(keras, kind, options, rows, others):
+    def methods(rows, **attributes):
+        layer = getattr(keras.layers, kind)(**options)
+        layer.adapt(np.array(rows))
+        inputs = keras.Input((1,), dtype="string" if kind == "TextVectorization" else None)
+        model = keras.Sequential([inputs, layer, keras.layers.Dense(1)])
+        return backends.KerasBackend(estimator_for(model, **attributes)).methods
+
+    first = methods(rows)
+    assert first.adapted_layers() == list(first.layer_digests()) != []
+    assert first.layer_digests() == methods(rows).layer_digests() != methods(others).layer_digests()
+    if kind == "Normalization":
+        assert methods(rows, local_layers=(kind,)).layer_digests() == {}
+
+
+def test_a_vocabulary_that_was_given_is_compared_but_does_not_count_as_adapted(keras):
+    layers = [keras.layers.IntegerLookup(vocabulary=[1]), keras.layers.Normalization()]
+    methods = backends.KerasBackend(keras.Sequential([keras.Input((1,)), *layers])).methods
+    assert (list(methods.layer_digests()), methods.adapted_layers()) == (["integer_lookup"], [])
+
+
+@pytest.mark.parametrize("cause", ["tf.random", "shuffles itself"])
+def test_what_a_job_cannot_repeat_draws_one_warning(keras, tf, caplog, cause):
     layers, data = keras.layers, (X, Y)
-    layer = {
-        "vocabulary": layers.IntegerLookup(output_mode="count"),
-        "bin_boundaries": layers.Discretization(num_bins=2, output_mode="count"),
-        "tf.random": layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (4,)),
-    }.get(cause, layers.IntegerLookup(vocabulary=[1], output_mode="count"))
-    if cause in ("vocabulary", "bin_boundaries"):
-        layer.adapt(X.astype(int))
-    elif cause == "shuffles itself":
+    layer = layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x)), (4,))
+    if cause == "shuffles itself":
+        layer = layers.Identity()
         data = tf.data.Dataset.from_tensor_slices(data).shuffle(9, seed=1).batch(25)
     model = keras.Sequential([keras.Input((4,)), layer, layers.Dense(1)])
     model.compile("sgd", "mse")

@@ -128,15 +128,14 @@ def test_seeds_differ_by_round_and_worker_and_repeat_with_the_jobs_seed(tmp_path
     assert seeds("other", 2).isdisjoint(first)
 
 
-def test_only_scalar_metrics_count_and_of_a_list_the_last(job, caplog):
+def test_only_scalar_metrics_count_and_of_a_list_the_last(job):
     class Chatty(Adder):
         def train(self, data):
             odd = {"text": "7", "matrix": np.eye(2), "nan": np.nan, "none": None}
             return {"loss": [9, np.float32(2)], "num_samples": 5, **odd}
 
-    last = finish(job.aggregator(workers=1), job.worker("a", Chatty, iter([]), epocs=3))
+    last = finish(job.aggregator(workers=1), job.worker("a", Chatty, iter([])))
     assert (last.train_metrics, last.workers) == ({"loss": 2}, {"a": 5})
-    assert "takes no epocs" in caplog.text
 
 
 def test_sites_adopt_one_column_order_and_one_numbering_of_labels(job):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sedna_like import Checkpoints, metrics, simulate
-from sedna_like.backend.metrics import metrics_of, read_result
+from sedna_like.backend.metrics import read_result
 from sedna_like.federated.results import decode_statistics
 from sedna_like.metrics.statistics import MAX_SUMS, Statistics
 from tests.support.jobs import Adder
@@ -72,19 +72,16 @@ def test_one_bare_number_makes_a_mean_of_the_sites_that_have_a_value(tmp_path):
     assert last.eval_means_of_sites == ("accuracy", "auc", "f1", "recall", "rows")
 
 
-def test_a_list_is_a_history_from_train_and_by_class_from_evaluate():
-    by_class = {"f1": 0.5, "f1/0": 0.25, "f1/1": 0.75}
-    assert metrics_of({"f1": [0.25, 0.75]}, "train") == {"f1": 0.75}
-    assert metrics_of({"f1": [0.25, 0.75]}, "evaluate") == by_class
-    assert metrics_of({"f1": np.array([0.25, 0.75]), "names": ["1", "2"]}, "train") == by_class
+def test_a_list_from_train_is_by_epoch_unless_it_has_a_value_for_each_row():
+    assert read_result({"loss": [0.25, 0.75]}, "train", None, 5, 4)[0] == {"loss": 0.75}
+    for rows in ((2, 4), (5, 2)):
+        assert read_result({"errors": [0.25, 0.75]}, "train", None, *rows)[0] == {"errors": 0.5}
 
 
-def test_an_array_gives_only_its_mean_if_it_is_by_row_or_too_long():
-    assert read_result({"errors": np.arange(5)}, "evaluate", rows=5)[0] == {
-        "errors": pytest.approx(2)
-    }
-    values, _ = read_result({"a": np.ones(60), "b": np.ones(60), "c": np.ones(999)}, "evaluate")
-    assert len(values) == 63
+@pytest.mark.parametrize("method", ["train", "evaluate"])
+def test_of_a_bare_array_only_the_mean_counts(method):
+    result = {"errors": np.array([0.25, np.nan, 0.75]), "names": np.array(["1", "2"])}
+    assert read_result(result, method, None, 50) == ({"errors": 0.5}, {})
 
 
 def test_statistics_past_the_limit_leave_a_bare_number_and_a_warning(caplog):

@@ -68,12 +68,12 @@ def test_pooled_over_skewed_sites_each_metric_is_that_of_keras_on_all_rows():
         results = []
         for rows in filter(len, sites):
             returned = backend.evaluate(tuple(part[rows] for part in columns), batch_size=600)
-            results.append(Result(len(rows), *read_result(returned, "evaluate", backend)))
+            results.append(Result(len(rows), *read_result(returned, "evaluate")))
         # In two steps, as through a relay.
         whole = pool_results([pool_results(results[:2]), pool_results(results[2:])])
         got = with_class_values(whole.metrics, whole.statistics)
-        expected = backend.evaluate(tuple(columns), batch_size=600)
-        del expected["num_samples"]
+        x, y, weights = columns
+        expected = model.evaluate(x, y, 600, 0, weights, return_dict=True)
         assert whole.statistics.keys() == expected.keys()
         for name, value in expected.items():
             assert got[name] == pytest.approx(np.mean(value), rel=1e-4), name

@@ -16,6 +16,7 @@ from sedna_like.backend.export import converter
 from sedna_like.backend.keras import files
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.keras.variables import replaced, stateful_layers
+from sedna_like.backend.protocol import has_own
 from sedna_like.backend.structures import (
     as_inputs,
     from_outputs,
@@ -24,7 +25,6 @@ from sedna_like.backend.structures import (
     numbered,
     signature_name,
 )
-from sedna_like.backend.table import has_own
 from sedna_like.errors import InputError, cause_of
 
 CALIBRATION_ROWS = 500

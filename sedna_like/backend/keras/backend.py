@@ -7,20 +7,16 @@ import keras
 import tensorflow as tf
 
 from sedna_like.backend.keras import legacy
-from sedna_like.backend.keras.adapting import warn_of_adapted
-from sedna_like.backend.keras.batches import check_batches, warn_of_reshuffling
-from sedna_like.backend.keras.building import build_for, is_ready
-from sedna_like.backend.keras.defaults import KerasDefaults
+from sedna_like.backend.keras.batches import KerasRows, warn_of_reshuffling
 from sedna_like.backend.keras.estimator import KerasEstimator
-from sedna_like.backend.keras.private import PrivateKerasTraining
-from sedna_like.backend.keras.variables import overrides
+from sedna_like.backend.keras.variables import overrides, seeded
+from sedna_like.backend.keras.wrapper import KerasWrapper
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.backend.tensorflow import devices
-from sedna_like.backend.tensorflow.backend import TensorFlowBase, seeded
-from sedna_like.backend.tensorflow.modules import ModuleDefaults
+from sedna_like.backend.tensorflow.backend import TensorFlowBase
+from sedna_like.backend.tensorflow.modules import ModuleWrapper
 from sedna_like.data import DataSource, Schema
-from sedna_like.errors import InputError
-from sedna_like.privacy.dpsgd import PrivateTraining
+from sedna_like.errors import SetupError
 
 
 class KerasBackend(TensorFlowBase):
@@ -71,30 +67,31 @@ class KerasBackend(TensorFlowBase):
                 return self._construct_in_graph(recipe, estimator, schema, seed)
         if isinstance(model, keras.Model):
             self._check_scope_of(model)
-        return _BareModel(model) if isinstance(estimator, keras.Model) else estimator
+        return KerasEstimator._around(model) if isinstance(estimator, keras.Model) else estimator
 
     def defaults_for(self, estimator: Any) -> Any:
         model = _model_of(estimator)
         if self._session:
-            return legacy.LegacyDefaults(self._session, model)
+            return legacy.LegacyWrapper(self._session, model)
         if isinstance(estimator, KerasEstimator):
-            return estimator._defaults
+            return super().defaults_for(estimator)
         if isinstance(model, keras.Model):
-            return KerasDefaults(model)
-        return ModuleDefaults(model) if isinstance(model, tf.Module) else None
+            return KerasWrapper(model)
+        return ModuleWrapper(model) if isinstance(model, tf.Module) else None
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
         if getattr(self._recipe, "train", None) is KerasEstimator.train:
-            # First, since build() would stumble over the schema that such data leaves empty.
-            check_batches(data)
+            # First, since build() would stumble over the schema that unusable data leaves empty.
+            KerasRows.of(data)
         super().build(schema, seed=seed, data=data)
-        if data is not None and isinstance(model := _model_of(self.estimator), keras.Model):
-            warn_of_adapted(model)
+        if data is not None and isinstance(_model_of(self.estimator), keras.Model):
+            # Noted now, since loading weights overwrites an adapted Normalization.
+            self.methods.wrapper.preprocessing_layers()
             warn_of_reshuffling(data)
         is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
-        if is_for_training and not self._adapter.own("train"):
+        if is_for_training and not self.methods.train.is_own:
             self.estimator._check_compiled()
-            check_batches(data)
+            KerasRows.of(data)
             _check_has_targets(self.estimator.model, data)
 
     def predict(self, data: Any, **options: Any) -> Any:
@@ -102,20 +99,8 @@ class KerasBackend(TensorFlowBase):
         if isinstance(model, keras.Model) and not model.built:
             # The stored weights need variables to go into, which the first prediction makes.
             with seeded(0), self.scope():
-                self._adapter.require("predict")(data)
+                self.methods.predict(data)
         return super().predict(data, **options)
-
-    def _prepare_for(self, data: Any, seed: int = 0) -> None:
-        model = _model_of(self.estimator)
-        # Only KerasEstimator's own methods are known to pass the data to the model as it is.
-        if isinstance(self.estimator, KerasEstimator) and not is_ready(model):
-            with seeded(seed), self.scope():
-                build_for(model, data)
-
-    def _private_training(self, data: Any) -> PrivateTraining:
-        if self._adapter.own("train") or not isinstance(self.estimator, KerasEstimator):
-            return super()._private_training(data)
-        return PrivateKerasTraining(self.estimator, data)
 
     def _construct_in_graph(self, recipe: Any, eager: Any, schema: Schema, seed: int) -> Any:
         """Only building it could tell that it is tf_keras, so it is built a second time."""
@@ -135,27 +120,17 @@ class KerasBackend(TensorFlowBase):
 
     def _check_scope_of(self, model: Any) -> None:
         if self.strategy is not None and model.distribute_strategy is not self.strategy:
-            raise InputError(
+            raise SetupError(
                 f"The model {model.name!r} was built outside the strategy's scope. "
                 "Pass a class or a function that builds it."
             )
-
-
-class _BareModel(KerasEstimator):
-    """The estimator for a bare Keras model."""
-
-    def __init__(self, model: Any) -> None:
-        self._given = model
-
-    def build(self) -> Any:
-        return self._given
 
 
 def _check_has_targets(model: Any, data: Any) -> None:
     # A step or a loss of the model's own may need none, as an autoencoder's does.
     is_usual = not (overrides(model, "train_step") or overrides(model, "compute_loss"))
     if isinstance(data, DataSource) and data.y is None and is_usual and model.loss is not None:
-        raise InputError(
+        raise SetupError(
             f"The data has no labels, but the model {model.name!r} is compiled with a loss that "
             "needs them. Name their column with `label` (--label), or give an (x, y) pair."
         )

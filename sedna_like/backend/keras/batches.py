@@ -2,39 +2,54 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from sedna_like.backend.hyperparameters import check_batch_size
-from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import InputError
+from sedna_like.backend.estimator import check_batch_size
+from sedna_like.data.rows import Rows
+from sedna_like.data.source import DataSource
+from sedna_like.errors import SetupError
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
-PREDICTION_BATCH_SIZE = 128
 
+class KerasRows(Rows):
+    """Rows for a Keras model. They may be sparse or ragged tensors, and floats come as `floatx`."""
 
-class Rows:
-    """Inputs, targets and sample weights, from which any rows can be taken as one batch."""
+    @cached_property
+    def are_dense(self) -> bool:
+        """Whether every batch is made of plain arrays, with no sparse or ragged tensor."""
+        return not any(map(_is_composite, keras.tree.flatten(self.parts)))
 
-    def __init__(self, *parts: Any) -> None:
-        given = tuple(part for part in parts if part is not None)
-        self._count = len(DataSource(given))
-        self.parts = _indexable(given)
-        self.are_dense = not any(map(_is_composite, keras.tree.flatten(self.parts)))
+    @classmethod
+    def check_batches(cls, data: Any) -> None:
+        super().check_batches(data)
+        if isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY:
+            raise SetupError(
+                "The dataset repeats for ever, so an epoch would not end. "
+                "Leave out repeat(), or end it with take(STEPS)."
+            )
+        if isinstance(data, keras.utils.PyDataset) and data.num_batches is None:
+            raise SetupError(
+                "The PyDataset goes on for ever, so an epoch would not end. Give it num_batches."
+            )
 
-    def __len__(self) -> int:
-        return self._count
+    def indexable(self, part: Any) -> Any:
+        return part if _is_composite(part) else super().indexable(part)
 
-    def take(self, rows: Array) -> Any:
-        return keras.tree.map_structure(lambda part: _rows_of(part, rows), self.parts)
+    def rows_of(self, part: Any, rows: Array) -> Any:
+        if isinstance(part, tf.SparseTensor):
+            sizes = [1, *part.shape[1:]]
+            zeros = [0] * (len(sizes) - 1)
+            return tf.sparse.concat(0, [tf.sparse.slice(part, [at, *zeros], sizes) for at in rows])
+        return tf.gather(part, rows) if isinstance(part, tf.RaggedTensor) else _as_input(part[rows])
 
 
 @dataclass(frozen=True)
@@ -51,50 +66,6 @@ class MappedBatches:
         return len(self.batches)
 
 
-def as_rows(data: Any) -> Any:
-    """Return `Rows`, unless the data is in batches already."""
-    data = as_source(data)
-    if isinstance(data, DataSource):
-        return Rows(*data)
-    if isinstance(data, np.ndarray | dict) or tf.is_tensor(data):
-        return Rows(data)
-    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tf.SparseTensor):
-        return Rows(*data)
-    if isinstance(data, tuple) and len(data) == 3:
-        if data[1] is None and data[2] is not None:
-            raise InputError("The data has sample weights but no targets. Give (x, y, weights).")
-        return Rows(*data)
-    check_batches(data)
-    return data
-
-
-def check_batches(data: Any) -> None:
-    """Refuse what would be taken for an epoch's batches, but is not."""
-    if isinstance(data, str | Path):
-        raise InputError(
-            f"The data is the path {data}. Read it with sedna_like.data.load(path, label=...)."
-        )
-    if isinstance(data, list) and not all(map(_is_batch, data)):
-        raise InputError(
-            "The data is a list, which stands for batches, but its items are not (x, y) pairs of "
-            "arrays. Give inputs and targets as a tuple: (x, y), not [x, y]."
-        )
-    if isinstance(data, Iterator):
-        raise InputError(
-            f"The data is a {type(data).__name__}, which would be empty after one epoch. "
-            "Give arrays, a list of batches, a tf.data.Dataset or a keras.utils.PyDataset."
-        )
-    if isinstance(data, tf.data.Dataset) and data.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise InputError(
-            "The dataset repeats for ever, so an epoch would not end. "
-            "Leave out repeat(), or end it with take(STEPS)."
-        )
-    if isinstance(data, keras.utils.PyDataset) and data.num_batches is None:
-        raise InputError(
-            "The PyDataset goes on for ever, so an epoch would not end. Give it num_batches."
-        )
-
-
 def given_batches(data: Any) -> Iterator[Any]:
     """Yield one epoch of data that is in batches already."""
     if isinstance(data, keras.utils.PyDataset):
@@ -106,7 +77,7 @@ def given_batches(data: Any) -> Iterator[Any]:
 
 
 def first_batch(data: Any, rows: int = 1) -> Any:
-    """Return the first batch of what `as_rows` gave, or None."""
+    """Return the first batch of rows or batches, or None."""
     if isinstance(data, Rows):
         return data.take(np.arange(min(rows, len(data))))
     return next(given_batches(data), None)
@@ -119,6 +90,40 @@ def count_batches(data: Any, batch_size: int) -> int:
         return len(data)
     except TypeError:
         return sum(1 for _ in given_batches(data))
+
+
+def weighted(model: Any, data: Any, class_weight: Mapping[int, float]) -> Any:
+    """Return rows or batches with each row's, or pixel's, weight multiplied by its class's."""
+    if not class_weight or (batch := first_batch(data)) is None:
+        return data
+    x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
+    if y is None or keras.tree.is_nested(y):
+        raise SetupError(
+            "class_weight needs data with one target. Give (x, y, sample_weight) instead."
+        )
+    # Class numbers have one axis fewer than the scores for them. One-hot targets have as many.
+    outputs = keras.tree.flatten(model(x))[0].shape
+
+    def with_weights(batch: Any) -> Any:
+        x, y, given = keras.utils.unpack_x_y_sample_weight(batch)
+        labels = np.asarray(y)
+        if labels.ndim == len(outputs) - 1 and outputs[-1] == 1:
+            # Otherwise Keras would drop the outputs' last axis, and average over the pixels'.
+            y = labels[..., np.newaxis]
+        elif labels.ndim >= max(2, len(outputs)):
+            labels = labels[..., 0].round() if labels.shape[-1] == 1 else labels.argmax(axis=-1)
+        weights = np.ones(labels.shape, keras.config.floatx())
+        for number, weight in class_weight.items():
+            weights[labels == number] = weight
+        if given is not None:
+            weights *= np.reshape(given, (np.shape(given) + (1,) * labels.ndim)[: labels.ndim])
+        return x, y, weights
+
+    return (
+        KerasRows(*with_weights(data.parts))
+        if isinstance(data, Rows)
+        else MappedBatches(data, with_weights)
+    )
 
 
 def warn_of_reshuffling(data: Any) -> None:
@@ -139,7 +144,7 @@ def predictions(model: Any, data: Any, batch_size: int) -> Any:
     check_batch_size(batch_size)
     inputs = data.x if isinstance(data, DataSource) else data
     if isinstance(data, DataSource) or hasattr(data, "iloc") or hasattr(data, "tocsr"):
-        inputs = _indexable(inputs)
+        inputs = KerasRows(inputs).parts[0]
     if isinstance(inputs, list) and all(map(np.isscalar, keras.tree.flatten(inputs))):
         inputs = np.asarray(inputs)
     parts = keras.tree.flatten(inputs)
@@ -168,40 +173,8 @@ def as_tensor(part: Any) -> Any:
     return tf.convert_to_tensor(_as_input(part))
 
 
-def _is_batch(item: Any) -> bool:
-    is_structure = isinstance(item, dict) or (isinstance(item, tuple | list) and len(item) <= 3)
-    return is_structure and all(
-        part is None or hasattr(part, "shape") for part in keras.tree.flatten(item)
-    )
-
-
-def _indexable(part: Any) -> Any:
-    if isinstance(part, dict):
-        return {name: _indexable(item) for name, item in part.items()}
-    if isinstance(part, tuple):
-        return tuple(_indexable(item) for item in part)
-    if _is_composite(part):
-        return part
-    if hasattr(part, "tocsr"):
-        return part.tocsr()
-    if hasattr(part, "iloc") and part.ndim == 2 and all(t.kind in "biuf" for t in part.dtypes):
-        # A DataFrame with booleans beside numbers would give an array of objects.
-        array = part.to_numpy()
-        return array.astype(keras.config.floatx()) if array.dtype == object else array
-    # What has a shape but is no array, such as images that are read on demand, stays as it is.
-    return np.asarray(part) if hasattr(part, "__array__") or not hasattr(part, "shape") else part
-
-
 def _is_composite(part: Any) -> bool:
     return isinstance(part, tf.RaggedTensor | tf.SparseTensor)
-
-
-def _rows_of(part: Any, rows: Array) -> Any:
-    if isinstance(part, tf.SparseTensor):
-        sizes = [1, *part.shape[1:]]
-        zeros = [0] * (len(sizes) - 1)
-        return tf.sparse.concat(0, [tf.sparse.slice(part, [row, *zeros], sizes) for row in rows])
-    return tf.gather(part, rows) if isinstance(part, tf.RaggedTensor) else _as_input(part[rows])
 
 
 def _as_input(part: Any) -> Array:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from sedna_like.backend.keras.batches import as_rows, as_tensor, first_batch
+from sedna_like.backend.keras.batches import KerasRows, as_tensor, first_batch
 from sedna_like.backend.keras.variables import optimizers_of, overrides
 
 _rehearsed: WeakSet[Any] = WeakSet()
@@ -21,7 +21,7 @@ def is_ready(model: Any) -> bool:
 
 def build_for(model: Any, data: Any) -> None:
     """Make the weights, and the slots of any optimisers that a custom step has of its own."""
-    if is_ready(model) or (batch := first_batch(as_rows(data))) is None:
+    if is_ready(model) or (batch := first_batch(KerasRows.of(data))) is None:
         return
     batch = tf.nest.map_structure(as_tensor, batch)
     with model.distribute_strategy.scope():

@@ -13,9 +13,9 @@ import tensorflow as tf
 from sedna_like.backend.keras.files import check_h5_order
 from sedna_like.backend.keras.variables import roles_of
 from sedna_like.backend.tensorflow.checkpoints import is_checkpoint
-from sedna_like.backend.tensorflow.graphs import GraphDefaults, GraphSession
+from sedna_like.backend.tensorflow.graphs import GraphSession, GraphWrapper
 from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 
 def is_model(model: Any) -> bool:
@@ -35,7 +35,7 @@ def entered(session: GraphSession, model: Any) -> Iterator[None]:
 
 @dataclass
 class BareModel:
-    """The estimator for a bare model. `LegacyDefaults` does all its work."""
+    """The estimator for a bare model. `LegacyWrapper` does all its work."""
 
     model: Any
 
@@ -45,7 +45,7 @@ def mover(model: Any) -> Callable[[], Any]:
     import tf_keras
 
     if not model._is_graph_network:
-        raise InputError(
+        raise SetupError(
             f"The tf_keras model {model.name!r} exists already and cannot be copied into the "
             "backend's graph. Pass a class or a function that builds it."
         )
@@ -82,7 +82,7 @@ def graph_optimizer(eager_model: Any) -> Callable[[], Any] | None:
     if not isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
         # The conversion would drop them without a word.
         if lost := [name for name in ("weight_decay", "use_ema") if getattr(optimizer, name, None)]:
-            raise InputError(
+            raise SetupError(
                 f"The tf_keras optimiser sets {' and '.join(lost)}, which those that run in a "
                 "graph lack. Leave that out, or build the model with Keras 3."
             )
@@ -97,14 +97,14 @@ def prepare_training(model: Any, make_optimizer: Callable[[], Any] | None) -> No
         model._make_train_function()
 
 
-class LegacyDefaults(GraphDefaults):
+class LegacyWrapper(GraphWrapper):
     """The training, evaluation and files of an estimator that holds a Keras 2 model."""
 
     suffixes = (".h5", ".ckpt", ".pb")
 
     def __init__(self, session: GraphSession, model: Any) -> None:
         if not model.built:
-            raise InputError(
+            raise SetupError(
                 f"The tf_keras model {model.name!r} has no weights yet. Give it an input shape."
             )
         super().__init__(session, model, model.weights)
@@ -154,7 +154,7 @@ class LegacyDefaults(GraphDefaults):
 def _source(data: Any) -> DataSource:
     source = as_source(data)
     if not isinstance(source, DataSource):
-        raise InputError(
+        raise SetupError(
             f"A tf_keras model is trained on an (x, y) pair, not on a {type(data).__name__}. "
             "For other data, write an estimator that holds the model and defines train()."
         )

@@ -1,14 +1,15 @@
 """The statistics that a Keras model's metrics have gathered, read from their variables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from keras import metrics
 
+from sedna_like.backend.keras.variables import overrides
 from sedna_like.metrics.formulas import Counts, Floats
-from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, Statistics
+from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, Metric, Statistics
 
 _COUNTS = {
     metrics.TruePositives: "true_positives",
@@ -22,14 +23,48 @@ _CONSTRAINED = {
     metrics.SensitivityAtSpecificity: "recall_at_specificity",
     metrics.SpecificityAtSensitivity: "specificity_at_recall",
 }
+_LOGGING_METHODS = ("train_step", "test_step", "compute_metrics", "get_metrics_result")
 _SIDES = {"minoring": -1.0, "interpolation": 0.0, "majoring": 1.0}
 _RESULT_NAMES: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
-def statistics_of(model: Any) -> dict[str, Statistics]:
-    """Return those of the last epoch or evaluation, by the names in its logs."""
-    found = {name: _statistics(metric) for name, metric in _named_metrics(model)}
-    return {name: statistics for name, statistics in found.items() if statistics is not None}
+def logged_metrics(model: Any, logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert the logs of an epoch's last step to numbers, and the model's metrics to `Metric`s."""
+    values = {name: np.asarray(value) for name, value in logs.items()}
+    plain = {name: value if value.ndim else value.item() for name, value in values.items()}
+    # A step of the user's may log some other number under the name of one of the model's metrics.
+    is_custom = any(overrides(model, name) for name in _LOGGING_METHODS)
+    return with_statistics(model, plain, verify=is_custom)
+
+
+def with_statistics(model: Any, logs: Mapping[str, Any], *, verify: bool) -> dict[str, Any]:
+    """Return `logs` with a `Metric`, which holds poolable sums, for each of the model's metrics.
+
+    With `verify`, a value is replaced only if it is exactly the metric's present result.
+    """
+    result = dict(logs)
+    for name, metric in _named_metrics(model):
+        if name not in logs or isinstance(value := logs[name], Metric):
+            continue
+        if (statistics := _statistics(metric)) is None:
+            continue
+        if verify and not _is_result_of(metric, value):
+            # A history of `fit` has a value for each epoch, and the metric holds the last.
+            if not (isinstance(value, list) and value and _is_result_of(metric, value[-1])):
+                continue
+            value = value[-1]
+        # A site's rows count in the pool even where Keras can make no number of them alone.
+        is_number = np.size(value) == 1 and np.isfinite(value).all()
+        result[name] = Metric(np.asarray(value).item() if is_number else statistics.value())
+        result[name].statistics = statistics
+    return result
+
+
+def _is_result_of(metric: Any, value: Any) -> bool:
+    try:
+        return np.array_equal(value, metric.result(), equal_nan=True)
+    except TypeError:
+        return False
 
 
 def _named_metrics(model: Any) -> Iterator[tuple[str, Any]]:

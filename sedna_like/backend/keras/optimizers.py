@@ -1,6 +1,5 @@
 """What a model's optimisers count and collect across steps, from one round to the next."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.keras.variables import assign, optimizers_of, replaced
+from sedna_like.errors import SetupError
 from sedna_like.weights.layout import Array
-
-logger = logging.getLogger(__name__)
 
 _MOST_HALVINGS = 40
 _NEGLIGIBLE_SHARE = 0.1
@@ -38,24 +37,39 @@ class Optimizers:
         ]
         with model.distribute_strategy.scope():
             self._earlier_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self._warned: set[str] = set()
-
-    def reset(self) -> None:
-        assign(self.variables, [self._fresh[id(variable)] for variable in self.variables])
 
     @contextmanager
-    def schedules_after(self, count_steps: Callable[[], int]) -> Iterator[None]:
-        """Have schedules go on from earlier rounds' steps.
+    def round(
+        self, hyperparameters: Hyperparameters, is_kept: bool, count_steps: Callable[[], int]
+    ) -> Iterator[None]:
+        """Prepare the optimisers for one round of training, and finish their work after it.
 
-        The optimiser's own count stays at 0, since Adam corrects its fresh moments by it.
+        Args:
+            is_kept: Whether their state carries over from the last round. Otherwise it is reset.
+            count_steps: Returns the number of batches in a round, for learning-rate schedules.
         """
+        if not is_kept:
+            assign(self.variables, [self._fresh[id(variable)] for variable in self.variables])
+        if self._scheduled:
+            earlier_rounds = 0 if is_kept else max(0, hyperparameters.round_number - 1)
+            self._earlier_steps.assign(earlier_rounds * count_steps())
+        averaging = [each for each in self._inner[:1] if each.use_ema]
+        first_steps = [int(each._iterations.numpy()) for each in averaging]
         with ExitStack() as stack:
-            if self._scheduled:
-                self._earlier_steps.assign(count_steps())
+            if hyperparameters.learning_rate is not None:
+                stack.enter_context(self._learning_rate(hyperparameters.learning_rate))
+            # The optimiser's own count stays at 0, since Adam corrects its fresh moments by it.
             for each in self._scheduled:
                 shifted = _Shifted(each._learning_rate, self._earlier_steps)
                 stack.enter_context(replaced([each], "_learning_rate", shifted))
             yield
+            for each in () if is_kept else self._inner:
+                self._apply_leftover_gradients(each)
+        for each, first in zip(averaging, first_steps, strict=True):
+            # As in `fit`, the moving average replaces the weights. After a short round it would
+            # still be mostly the round's starting point, and the job would hardly learn.
+            if each.ema_momentum ** (int(each._iterations.numpy()) - first) < _NEGLIGIBLE_SHARE:
+                self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
 
     def settle_loss_scale(self, try_step: Callable[[], object]) -> None:
         """Lower a fresh loss scale until a step is taken, and undo all else that the tries do.
@@ -76,30 +90,38 @@ class Optimizers:
         # No scale helps a batch that holds NaN, and the others must not pay for it.
         assign(scales, first)
 
-    def warn_of_lost_steps(self, is_kept: bool) -> None:
-        """Say once, after a round, what the optimiser has collected in vain."""
-        for each in self._inner:
-            batches, period = int(each._iterations.numpy()), each.gradient_accumulation_steps or 1
-            if batches % period and not is_kept:
-                self._warn(
-                    "The optimiser steps once in %d batches, so the last %d of each round are "
-                    "lost. Set keep_optimizer = True in the estimator, or make the batches of a "
-                    "round a multiple of gradient_accumulation_steps.",
-                    period,
-                    batches % period,
-                )
-            if each.use_ema and batches and each.ema_momentum**batches > _NEGLIGIBLE_SHARE:
-                self._warn(
-                    "With use_ema, a round ends on the average of its weights, which at an "
-                    "ema_momentum of %g hardly moves in %d steps. Lower it, or leave out use_ema.",
-                    each.ema_momentum,
-                    batches,
-                )
+    @contextmanager
+    def _learning_rate(self, rate: float) -> Iterator[None]:
+        """Replace the compiled optimiser's learning rate within the block."""
+        variable = self._model.optimizer.learning_rate
+        if not isinstance(variable, keras.Variable):
+            raise SetupError(
+                f"learning_rate is {rate}, but the model's optimiser follows a schedule. "
+                "Leave out one of the two."
+            )
+        compiled = variable.numpy()
+        variable.assign(rate)
+        try:
+            yield
+        finally:
+            variable.assign(compiled)
 
-    def _warn(self, message: str, *figures: object) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            logger.warning(message, *figures)
+    def _apply_leftover_gradients(self, optimizer: Any) -> None:
+        """Step with the mean of the gradients that have accumulated since the last step.
+
+        With `gradient_accumulation_steps`, the next round's reset would otherwise discard them.
+        """
+        if not (period := optimizer.gradient_accumulation_steps):
+            return
+        batches = int(optimizer._iterations.numpy())
+        if not (leftover := batches % period):
+            return
+        # Keras steps on a period's last batch, by (accumulated + gradient) / period.
+        sums = optimizer._accumulated_gradients
+        assign(sums, [each.numpy() * (period / leftover) for each in sums])
+        optimizer._iterations.assign(batches - leftover + period - 1)
+        zeros = [tf.zeros(each.shape, each.dtype) for each in sums]
+        self._model.distribute_strategy.run(optimizer.apply, args=(zeros,))
 
 
 class _Shifted(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]

@@ -11,14 +11,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from sedna_like.backend.keras.batches import Rows, as_rows, as_tensor
-from sedna_like.backend.keras.class_weights import weighted
-from sedna_like.backend.keras.estimator import KerasEstimator
+from sedna_like.backend.estimator import Hyperparameters
+from sedna_like.backend.keras.batches import KerasRows, as_tensor, weighted
 from sedna_like.backend.keras.proximal import ProximalTerm
 from sedna_like.backend.keras.tracing import STATEFUL_RANDOM, operations_in
 from sedna_like.backend.keras.training import Training
 from sedna_like.backend.keras.variables import overrides, seed_variables, stateful_layers
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.privacy.dpsgd import DpSgd
 from sedna_like.weights.layout import Array
 
@@ -33,19 +32,19 @@ _traces: "WeakKeyDictionary[Training, _Traces]" = WeakKeyDictionary()
 class PrivateKerasTraining:
     """Trains an estimator's model by DP-SGD. Making one refuses what could not honour that."""
 
-    def __init__(self, estimator: KerasEstimator, data: Any) -> None:
-        model, self._data = estimator.model, as_rows(data)
-        if not (isinstance(self._data, Rows) and self._data.are_dense):
-            raise InputError(
+    def __init__(self, estimator: Any, data: Any) -> None:
+        model, self._data = estimator.model, KerasRows.of(data)
+        if not (isinstance(self._data, KerasRows) and self._data.are_dense):
+            raise SetupError(
                 "the data is in batches, or ragged, so its rows cannot be sampled one by one. Give "
                 "a DataSource, or arrays as (x, y)."
             )
         if overrides(model, "train_step"):
-            raise InputError("the model has a train_step of its own. Use compute_loss instead.")
+            raise SetupError("the model has a train_step of its own. Use compute_loss instead.")
         if stateful := stateful_layers(model):
             raise _keeps_state(stateful[0].name)
         if model.distribute_strategy.num_replicas_in_sync > 1:
-            raise InputError("the model is spread over several devices. Train on one.")
+            raise SetupError("the model is spread over several devices. Train on one.")
         self._estimator = estimator
         self.rows = len(self._data)
         self._traces_for(self._data)
@@ -56,26 +55,17 @@ class PrivateKerasTraining:
             yield from keras.tree.flatten(self._data.take(rows))
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
-        estimator, data = self._estimator, self._data
-        model, training = estimator.model, estimator._training
-        if (class_weight := hyperparameters.get("class_weight")) is not None:
-            data = weighted(model, data, class_weight, estimator.schema.classes)
-        earlier_rounds = 0
-        if not estimator.keep_optimizer:
-            training.optimizers.reset()
-            earlier_rounds = hyperparameters["round_number"] - 1
-        traces = self._traces_for(data)
-        traces.proximal.anchor(hyperparameters.get("proximal_mu", 0.0))
-        with (
-            training.learning_rate(hyperparameters.get("learning_rate")),
-            training.optimizers.schedules_after(
-                lambda: earlier_rounds * steps.plan.steps_per_round
-            ),
+        estimator = self._estimator
+        checked = Hyperparameters.of(hyperparameters, estimator.schema.classes)
+        data = weighted(estimator.model, self._data, checked.class_weight)
+        traces, optimizers = self._traces_for(data), estimator._training.optimizers
+        traces.proximal.anchor(checked.proximal_mu)
+        with optimizers.round(
+            checked, estimator.keep_optimizer, lambda: steps.plan.steps_per_round
         ):
             steps.run(partial(traces.clipped_sum, data, steps.clip), traces.apply)
-        model.optimizer.finalize_variable_values(model.trainable_weights)
 
-    def _traces_for(self, data: Rows) -> "_Traces":
+    def _traces_for(self, data: KerasRows) -> "_Traces":
         training = self._estimator._training
         if training not in _traces:
             _traces[training] = _Traces(self._estimator.model, training._spare_generator)
@@ -116,7 +106,7 @@ class _Traces:
         )
         self._sums[form] = function, min(_ROWS_AT_ONCE, 1 + _GRADIENT_VALUES_AT_ONCE // values)
 
-    def clipped_sum(self, data: Rows, clip: float, rows: Array, seeds: Array) -> list[Array]:
+    def clipped_sum(self, data: KerasRows, clip: float, rows: Array, seeds: Array) -> list[Array]:
         function, at_once = self._sums[_form_of(data.take(rows[:0]))]
         totals = [np.zeros(weight.shape, weight.dtype) for weight in self._weights]
         pieces = math.ceil(len(rows) / at_once)
@@ -239,11 +229,11 @@ def _check_operations(kinds: set[str]) -> None:
     if any(kind.startswith(_WRITING) for kind in kinds):
         raise _keeps_state("a tf.Variable")
     if any(kind.startswith(STATEFUL_RANDOM) for kind in kinds):
-        raise InputError("the model draws from tf.random, which is no secret. Use keras.random.")
+        raise SetupError("the model draws from tf.random, which is no secret. Use keras.random.")
 
 
-def _keeps_state(name: str) -> InputError:
-    return InputError(
+def _keeps_state(name: str) -> SetupError:
+    return SetupError(
         f"the model changes {name} as it reads rows, and no noise would hide that. Freeze a "
         "BatchNormalization or use LayerNormalization, and give no layer stateful=True."
     )

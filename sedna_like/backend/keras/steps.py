@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from sedna_like.backend.keras.batches import Rows, as_tensor, given_batches, rows_in
+from sedna_like.backend.keras.batches import KerasRows, as_tensor, given_batches, rows_in
+from sedna_like.backend.keras.metrics import logged_metrics
 from sedna_like.backend.keras.tracing import check_broadcasting, warn_of_unseeded_noise
 from sedna_like.errors import SednaLikeError
 from sedna_like.weights.layout import Array
@@ -46,9 +47,9 @@ class Steps:
     def epoch(
         self, data: Any, batch_size: int, shuffler: np.random.Generator | None = None
     ) -> dict[str, Any]:
-        """Return the metrics, with the rows as `num_samples`. `data` comes from `as_rows`."""
+        """Return the metrics, with the rows as `num_samples`. `data` comes from `KerasRows.of`."""
         self._model.reset_metrics()
-        if isinstance(data, Rows):
+        if isinstance(data, KerasRows):
             # fit(shuffle=True) would repeat one order in every epoch of every round.
             order = shuffler.permutation(len(data)) if shuffler else np.arange(len(data))
             calls = self._over_rows(data, order, batch_size)
@@ -57,9 +58,7 @@ class Steps:
         samples, logs = 0, {}
         for rows, latest in calls:
             samples, logs = samples + rows, latest
-        return {name: np.asarray(value).tolist() for name, value in logs.items()} | {
-            "num_samples": samples
-        }
+        return logged_metrics(self._model, logs) | {"num_samples": samples}
 
     def _over_batches(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
         for batch in batches:
@@ -68,7 +67,9 @@ class Steps:
             else:
                 yield rows_in(batch), self._one(batch)
 
-    def _over_rows(self, data: Rows, order: Array, batch_size: int) -> Iterator[tuple[int, Any]]:
+    def _over_rows(
+        self, data: KerasRows, order: Array, batch_size: int
+    ) -> Iterator[tuple[int, Any]]:
         can_loop = self._can_loop and data.are_dense and len(order)
         if not (can_loop and self._one.takes_any_rows(lambda: (data.take(order[:1]),))):
             starts = range(0, len(order), batch_size)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def check_broadcasting(graph: Any, batch: Any) -> None:
             continue
         shapes = sorted((tuple(each.shape) for each in op.inputs if each.shape.rank), key=len)
         if len(shapes) == 2 and (*shapes[0], 1) == shapes[1] and set(shapes[0]) != {1}:
-            raise InputError(
+            raise SetupError(
                 f"A custom loss, metric or step combines targets and outputs of the shapes "
                 f"{shapes[0]} and {shapes[1]}, which pairs every row with every other. Give both "
                 "one shape, as with y[:, None] or keras.ops.reshape(y, keras.ops.shape(outputs))."

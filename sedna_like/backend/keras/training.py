@@ -22,7 +22,6 @@ from sedna_like.backend.keras.variables import (
     seed_variables,
     stateful_layers,
 )
-from sedna_like.errors import InputError
 
 _GLOBAL_GENERATOR = "global_seed_generator"
 
@@ -32,7 +31,6 @@ class Training:
 
     def __init__(self, model: Any, earlier: "Training | None") -> None:
         self._model = model
-        self._optimizer = model.optimizer
         self._normalizations = normalizations(model)
         optimizer_variables(model)
         self._traced_with = self._ingredients()
@@ -81,24 +79,6 @@ class Training:
         spare.assign(np.array([randomness.spawn(1)[0].integers(2**31), 0], spare.dtype))
         seeds = [np.array([randomness.integers(2**31), 0], v.dtype) for v in self._seeds]
         assign(self._seeds, seeds)
-
-    @contextmanager
-    def learning_rate(self, rate: float | None) -> Iterator[None]:
-        if rate is None:
-            yield
-            return
-        variable = self._optimizer.learning_rate
-        if not isinstance(variable, keras.Variable):
-            raise InputError(
-                f"learning_rate is {rate}, but the model's optimiser follows a schedule. "
-                "Leave out one of the two."
-            )
-        compiled = variable.numpy()
-        variable.assign(rate)
-        try:
-            yield
-        finally:
-            variable.assign(compiled)
 
     def _reset_states(self) -> None:
         for layer in self._stateful:

@@ -1,5 +1,7 @@
 """The variables of a Keras 3 model, by what they are for."""
 
+import random
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +12,7 @@ import numpy as np
 from sedna_like.weights.layout import Array, Role, is_float
 
 _ABSENT = object()
+_building = threading.RLock()
 
 
 def assign(variables: Iterable[Any], values: Iterable[Array]) -> None:
@@ -62,6 +65,16 @@ def normalizations(model: Any) -> list[Any]:
     ]
 
 
+def is_adapted_lookup(layer: Any) -> bool:
+    """Say whether this is a lookup table with a vocabulary that its constructor was not given."""
+    is_lookup = isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup)
+    return (
+        is_lookup
+        and layer.input_vocabulary is None
+        and bool(layer.get_vocabulary(include_special_tokens=False))
+    )
+
+
 def refresh_constants(model: Any) -> None:
     """Keras's `set_weights` leaves those copies stale, in the layer and in every trace."""
     for layer in normalizations(model):
@@ -111,3 +124,16 @@ def _changing_role(variable: Any) -> Role:
     if not is_float(str(variable.dtype)):
         return Role.INTEGER
     return Role.TRAINABLE if variable.trainable else Role.STATISTIC
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python's `random`, from which Keras's initialisers draw, and restore it afterwards."""
+    # The whole process shares that generator, so threads take turns to build.
+    with _building:
+        before = random.getstate()
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(before)

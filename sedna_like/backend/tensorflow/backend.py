@@ -1,27 +1,23 @@
 """The backend for TensorFlow in graph mode."""
 
-import random
-import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from sedna_like.backend.adapter import Adapter
 from sedna_like.backend.base import BackendBase
 from sedna_like.backend.estimator import Estimator
 from sedna_like.backend.keras.estimator import KerasEstimator
+from sedna_like.backend.keras.variables import seeded
+from sedna_like.backend.protocol import has_own
 from sedna_like.backend.signatures import instantiate, named, takes_session
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.frozen import FrozenGraph
-from sedna_like.backend.tensorflow.graphs import GraphDefaults, GraphSession
+from sedna_like.backend.tensorflow.graphs import GraphSession, GraphWrapper
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
-
-_building = threading.RLock()
 
 
 class TensorFlowBase(BackendBase):
@@ -127,8 +123,8 @@ class TFBackend(TensorFlowBase):
         has_own_session = any(session is not self.sess for session in sessions_of(estimator))
         weights = self._session.model_variables()
         if weights and not has_own_session:
-            return GraphDefaults(self._session, estimator, weights)
-        if Adapter(estimator).own("get_weights", "load"):
+            return GraphWrapper(self._session, estimator, weights)
+        if has_own(estimator, "get_weights") or has_own(estimator, "load"):
             return None
         problem = (
             "runs a session of its own" if has_own_session else "made no variables in its graph"
@@ -143,15 +139,3 @@ class TFBackend(TensorFlowBase):
 def sessions_of(estimator: Any) -> list[Any]:
     held = getattr(estimator, "__dict__", {}).values()
     return [value for value in held if isinstance(value, tf.compat.v1.Session)]
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Keras's initialisers draw their seeds from `random`, which the whole process shares."""
-    with _building:
-        before = random.getstate()
-        random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(before)

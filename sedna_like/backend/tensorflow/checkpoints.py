@@ -20,7 +20,14 @@ _LISTS_OF_LAYERS = ("_layers", "_operations", "layers")
 
 
 def forms_of_variables(variables: Iterable[Any]) -> list[Form]:
-    return [Form(tuple(v.shape), np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype)) for v in variables]
+    return [
+        Form(
+            tuple(v.shape),
+            np.dtype(tf.as_dtype(v.dtype).as_numpy_dtype),
+            getattr(v, "path", v.name),
+        )
+        for v in variables
+    ]
 
 
 def is_checkpoint(path: str) -> bool:

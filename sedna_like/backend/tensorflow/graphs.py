@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from sedna_like.backend.protocol import ModelWrapper
 from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow import frozen
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint
@@ -106,7 +107,7 @@ class GraphSession:
         return variable
 
 
-class GraphDefaults:
+class GraphWrapper(ModelWrapper):
     """The weights, state and files of an estimator that was built in a graph."""
 
     suffixes: tuple[str, ...] = (".ckpt", ".pb")
@@ -130,6 +131,9 @@ class GraphDefaults:
 
     def weight_roles(self) -> list[str]:
         return list(self._roles)
+
+    def weight_names(self) -> list[str]:
+        return [_key(variable) for variable in self._weights]
 
     def get_state(self) -> dict[str, Array]:
         return dict(zip(map(_key, self._state), self._session.read(self._state), strict=True))

@@ -7,12 +7,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from sedna_like.backend.protocol import ModelWrapper
 from sedna_like.backend.tensorflow.checkpoints import restore_objects
 from sedna_like.data import DataSource
 from sedna_like.weights.layout import Array, Role
 
 
-class ModuleDefaults:
+class ModuleWrapper(ModelWrapper):
     """The predictions, weights and files of an estimator that is or holds a `tf.Module`."""
 
     suffixes = (".ckpt",)

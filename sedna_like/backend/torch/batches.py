@@ -1,7 +1,6 @@
 """Hand data to a PyTorch module, in batches of tensors."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,57 +9,35 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from sedna_like.backend.structures import leaves, mapped
 from sedna_like.backend.torch.tensors import as_tensor
-from sedna_like.data.source import DataSource, as_source
-from sedna_like.errors import InputError
+from sedna_like.data.rows import Rows
+from sedna_like.errors import SetupError
 
 
-class Rows:
-    """Arrays or a `Dataset`, from which any rows can be taken as one batch."""
+class TorchRows(Rows):
+    """Rows for a PyTorch module. They may also be tensors, or the items of a `Dataset`."""
 
-    def __init__(self, data: Any) -> None:
-        self.dataset = data if isinstance(data, Dataset) else None
-        if self.dataset is None:
-            data = tuple(part for part in data if part is not None)
-            self._parts = _indexable(data)
-            data = DataSource(data)
-        self._count = len(data)
+    @classmethod
+    def of(cls, data: Any) -> Any:
+        if isinstance(data, Dataset):
+            return data if isinstance(data, IterableDataset) else DatasetRows(data)
+        return super().of(data)
 
-    def __len__(self) -> int:
-        return self._count
+    def indexable(self, part: Any) -> Any:
+        return part if torch.is_tensor(part) else super().indexable(part)
+
+
+class DatasetRows(Rows):
+    """The items of a map-style `Dataset`, which are collated into a batch as they are taken."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._count = dataset, len(dataset)
 
     def take(self, rows: Any) -> Any:
-        if self.dataset is not None:
-            return default_collate([self.dataset[row] for row in rows.tolist()])
-        return mapped(lambda part: part[rows], self._parts)
-
-
-def as_rows(data: Any) -> Any:
-    """Return `Rows`, unless the data can only be read in order."""
-    data = as_source(data)
-    if isinstance(data, str | Path):
-        raise InputError(
-            f"The data is the path {data}. Read it with sedna_like.data.load(path, label=...)."
-        )
-    if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
-        raise InputError(
-            f"The data is a {type(data).__name__}, which would be empty after one epoch. "
-            "Give arrays, a list of batches, a Dataset or a DataLoader."
-        )
-    if isinstance(data, list) and not all(isinstance(b, tuple | list | Mapping) for b in data):
-        raise InputError(
-            "The data is a list, which stands for batches, but its items are not (x, y) pairs. "
-            "Give inputs and targets as a tuple: (x, y), not [x, y]."
-        )
-    if isinstance(data, DataSource | tuple):
-        return Rows(data)
-    if isinstance(data, Mapping) or hasattr(data, "shape"):
-        return Rows((data,))
-    is_indexed = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
-    return Rows(data) if is_indexed else data
+        return default_collate([self._dataset[row] for row in rows.tolist()])
 
 
 def batches_of(data: Any, size: int, *, shuffle: bool = False, pairs: bool = False) -> Any:
-    """Return one epoch of what `as_rows` gave. With `pairs`, no row is left over by itself."""
+    """Return one epoch of rows or batches. With `pairs`, no row is left over by itself."""
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)
     if not isinstance(data, Rows):
@@ -89,7 +66,7 @@ class Feeder:
         """Return the inputs, the targets and the sample weights. The last two may be None."""
         parts = mapped(self._placed, batch if isinstance(batch, tuple | list) else (batch,))
         if not 1 <= len(parts) <= 3:
-            raise InputError(
+            raise SetupError(
                 f"A batch has {len(parts)} parts. Give (x, y) or (x, y, sample_weight), with "
                 "several inputs as a tuple or a dict in x."
             )
@@ -106,7 +83,7 @@ class Feeder:
                 return part
             array = np.asarray(part.toarray() if hasattr(part, "toarray") else part)
             if array.dtype.kind in "OSU":
-                raise InputError(
+                raise SetupError(
                     "The data holds text or objects, which are no tensors. Give numbers. A worker "
                     "numbers the text labels of a DataSource or an (x, y) pair."
                 )
@@ -139,18 +116,3 @@ def joined(batches: Sequence[Any]) -> Any:
 def count_rows(inputs: Any) -> int:
     first = inputs if isinstance(inputs, torch.Tensor) else leaves(inputs)[0]
     return int(first.shape[0] if hasattr(first, "shape") else len(inputs))
-
-
-def _indexable(part: Any) -> Any:
-    # Not `mapped`: here a list holds rows, and not several arrays.
-    if isinstance(part, tuple):
-        return tuple(map(_indexable, part))
-    if isinstance(part, Mapping):
-        return {name: _indexable(each) for name, each in part.items()}
-    if hasattr(part, "iloc") and part.ndim == 2 and all(t.kind in "biuf" for t in part.dtypes):
-        # Booleans beside numbers would give an array of objects.
-        array = part.to_numpy()
-        return array.astype(np.float32) if array.dtype == object else array
-    # A tensor stays as it is, and so do images that are read on demand.
-    is_lazy = hasattr(part, "shape") and not hasattr(part, "__array__")
-    return part if is_lazy or torch.is_tensor(part) else np.asarray(part)

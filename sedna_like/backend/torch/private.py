@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from sedna_like.backend.hyperparameters import check_training, class_weights_by_number
+from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.structures import leaves, mapped
-from sedna_like.backend.torch.batches import Rows, as_rows, joined
+from sedna_like.backend.torch.batches import DatasetRows, TorchRows, joined
 from sedna_like.backend.torch.devices import seeded
 from sedna_like.backend.torch.row_gradients import OpacusRows, SingleRows
 from sedna_like.backend.torch.tensors import as_array, as_tensor
 from sedna_like.backend.torch.training import mixes_rows
-from sedna_like.errors import InputError, cause_of
+from sedna_like.data.rows import Rows
+from sedna_like.errors import SetupError, cause_of
 from sedna_like.privacy.dpsgd import DpSgd
 from sedna_like.weights.layout import Array
 
@@ -30,16 +31,16 @@ class PrivateTorchTraining:
     """Trains an estimator's module by DP-SGD. Making one refuses what could not honour that."""
 
     def __init__(self, estimator: Any, data: Any) -> None:
-        self._data = as_rows(data)
+        self._data = TorchRows.of(data)
         if not isinstance(self._data, Rows):
-            raise InputError(
+            raise SetupError(
                 "the data is in batches, or a stream, so its rows cannot be sampled one by one. "
                 "Give a DataSource, arrays as (x, y), or a Dataset without its DataLoader."
             )
         self._estimator, self._training = estimator, estimator._training
-        self._model = estimator._defaults.module
+        self._model = estimator._wrapper.module
         self.rows = len(self._data)
-        with self._training.steps(None, 0, seed=0):
+        with self._training.steps(Hyperparameters(seed=0)):
             if mixing := [name for name, each in self._model.named_modules() if mixes_rows(each)]:
                 raise _keeps_state(f"the layer {mixing[0]!r}")
             self._kind = self._fastest_that_is_right() if self.rows else SingleRows
@@ -51,19 +52,16 @@ class PrivateTorchTraining:
             yield from (as_array(p) if torch.is_tensor(p) else np.asarray(p) for p in parts)
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
-        rate, mu = hyperparameters.get("learning_rate"), hyperparameters.get("proximal_mu", 0.0)
-        check_training(1, 1, rate, mu)
-        given = hyperparameters.get("class_weight")
-        class_weight = class_weights_by_number(given, self._estimator.schema.classes)
+        checked = Hyperparameters.of({**hyperparameters, "seed": 0}, self._estimator.schema.classes)
         weights = self._training.trainable()
-        with self._training.steps(rate, mu, seed=0) as step:
+        with self._training.steps(checked) as step:
 
             def apply(gradients: list[Array]) -> None:
                 for weight, gradient in zip(weights, gradients, strict=True):
                     weight.grad = as_tensor(gradient).to(weight)
                 step()
 
-            loss = partial(self._training.mean_loss, class_weight=class_weight)
+            loss = partial(self._training.mean_loss, class_weight=checked.class_weight)
             source = self._kind(self._model, loss)
 
             def clipped_sum(rows: Array, seeds: Array) -> list[Array]:
@@ -100,7 +98,7 @@ class PrivateTorchTraining:
         return [as_array(total) for total in totals]
 
     def _take(self, rows: Array, seeds: Sequence[int]) -> Any:
-        if self._data.dataset is None:
+        if not isinstance(self._data, DatasetRows):
             return self._data.take(rows)
         taken = []
         for index, seed in enumerate(seeds):
@@ -179,8 +177,8 @@ def _writes_to(model: Any) -> dict[str, tuple[int, int]]:
     return {name: (id(tensor), tensor._version) for name, tensor in tensors}
 
 
-def _keeps_state(name: str) -> InputError:
-    return InputError(
+def _keeps_state(name: str) -> SetupError:
+    return SetupError(
         f"the model changes {name} as it reads rows, and no noise would hide that. Freeze a "
         "BatchNorm, or use GroupNorm or LayerNorm."
     )

@@ -71,7 +71,7 @@ class Scores:
         if not self._held:
             return
         losses, output, target, weights = joined(self._held)
-        loss = metrics.mean(losses.numpy(), sample_weight=self._held_rows)
+        loss = metrics.mean(np.repeat(losses.numpy(), self._held_rows))
         offered = named(self._measure, {"sample_weight": weights})
         self._results.append({"loss": loss, **self._measure(output, target, **offered)})
         self._rows.append(sum(self._held_rows))

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import torch
 
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.weights.layout import DTYPES, Array
 
 _OUTLINE = "outline"
@@ -39,7 +39,7 @@ def flattened(state: Any) -> dict[str, Array]:
         if isinstance(value, np.generic):
             return value.item()
         if not torch.is_tensor(value):
-            raise InputError(
+            raise SetupError(
                 f"The state of an optimiser or a scheduler holds a {type(value).__name__}, which "
                 "cannot be carried between rounds. Define get_state() and set_state(state)."
             )

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from sedna_like.backend.torch.batches import Feeder, as_rows, batches_of, count_rows
+from sedna_like.backend.estimator import Hyperparameters
+from sedna_like.backend.torch.batches import Feeder, TorchRows, batches_of, count_rows
 from sedna_like.backend.torch.devices import seeded
 from sedna_like.backend.torch.scores import Scores
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 
 class Training:
@@ -25,7 +26,7 @@ class Training:
     def new_optimizer(self) -> Any:
         optimizer = self._estimator.build_optimizer(self.trainable())
         if not isinstance(optimizer, torch.optim.Optimizer):
-            raise InputError(
+            raise SetupError(
                 f"build_optimizer() returned a {type(optimizer).__name__}. Return one optimiser."
             )
         return optimizer
@@ -34,18 +35,17 @@ class Training:
         """Give lazy layers their shapes."""
         if any(map(torch.nn.parameter.is_lazy, self._model.parameters())):
             with self._seeded(seed):
-                first = next(iter(batches_of(as_rows(data), 1)), None)
-                self._estimator._defaults.predict_batches([] if first is None else [first])
+                first = next(iter(batches_of(TorchRows.of(data), 1)), None)
+                self._estimator._wrapper.predict_batches([] if first is None else [first])
 
     @contextmanager
-    def steps(
-        self, learning_rate: float | None, proximal_mu: float, seed: int | None
-    ) -> Iterator[Callable[[], None]]:
+    def steps(self, hyperparameters: Hyperparameters) -> Iterator[Callable[[], None]]:
         """Set up a round. Yield a function that takes one step with the present gradients."""
-        estimator, defaults = self._estimator, self._estimator._defaults
+        estimator, wrapper = self._estimator, self._estimator._wrapper
+        learning_rate, proximal_mu = hyperparameters.learning_rate, hyperparameters.proximal_mu
         optimizer = estimator._kept_optimizer if estimator.keep_optimizer else self.new_optimizer()
         # A local tensor has no global value to be pulled towards.
-        local = defaults.local_ids() if proximal_mu else ()
+        local = wrapper.local_ids() if proximal_mu else ()
         pulled = [each for each in self.trainable() if proximal_mu and id(each) not in local]
         anchors = [(weight, weight.detach().clone()) for weight in pulled]
 
@@ -64,35 +64,30 @@ class Training:
                 group["lr"] = learning_rate * (group["lr"] / max(rates) if max(rates) else 1)
         self._model.zero_grad()
         self._model.train()
-        for layer in defaults.frozen_layers():
+        for layer in wrapper.frozen_layers():
             layer.training = False
         try:
-            with self._seeded(seed), torch.enable_grad():
+            with self._seeded(hyperparameters.seed), torch.enable_grad():
                 yield step
         finally:
             self._model.eval()
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
-    def train(
-        self,
-        data: Any,
-        step: Callable[[], None],
-        epochs: int,
-        batch_size: int,
-        shuffle: bool,
-        class_weight: Mapping[int, float],
-    ) -> dict[str, Any]:
-        rows, feeder, scores = as_rows(data), Feeder(self._model), Scores(self._estimator.metrics)
-        # BatchNorm cannot train on a single row.
-        pairs = any(map(mixes_rows, self._model.modules()))
-        for epoch in range(1, epochs + 1):
-            for batch in batches_of(rows, batch_size, shuffle=shuffle, pairs=pairs):
-                self._loss(
-                    feeder, batch, scores if epoch == epochs else None, class_weight
-                ).backward()
-                step()
-        return scores.result()
+    def train(self, data: Any, hyperparameters: Hyperparameters) -> dict[str, Any]:
+        self.build_for(data)
+        rows, feeder = TorchRows.of(data), Feeder(self._model)
+        scores, epochs = Scores(self._estimator.metrics), hyperparameters.epochs
+        size, shuffle = hyperparameters.batch_size, hyperparameters.shuffle
+        with self.steps(hyperparameters) as step:
+            # BatchNorm cannot train on a single row.
+            pairs = any(map(mixes_rows, self._model.modules()))
+            for epoch in range(1, epochs + 1):
+                last = scores if epoch == epochs else None
+                for batch in batches_of(rows, size, shuffle=shuffle, pairs=pairs):
+                    self._loss(feeder, batch, last, hyperparameters.class_weight).backward()
+                    step()
+            return scores.result()
 
     def evaluate(self, data: Any, batch_size: int) -> dict[str, Any]:
         self.build_for(data)
@@ -100,7 +95,7 @@ class Training:
         self._model.eval()
         # A layer that samples at test time too must not depend on what was trained before.
         with self._seeded(0), torch.no_grad():
-            for batch in batches_of(as_rows(data), batch_size):
+            for batch in batches_of(TorchRows.of(data), batch_size):
                 self._loss(feeder, batch, scores, {})
         return scores.result()
 
@@ -112,18 +107,18 @@ class Training:
         class_weight: Mapping[int, float] | None = None,
     ) -> Any:
         if target is None:
-            raise InputError(
+            raise SetupError(
                 "The data has no labels, which loss() needs. Name their column with `label` "
                 "(--label), or give an (x, y) pair. For an autoencoder, that is (x, x)."
             )
         loss = self._estimator.loss(output, target)
         if not isinstance(loss, torch.Tensor):
-            raise InputError(f"loss() returned a {type(loss).__name__}. Return a tensor.")
+            raise SetupError(f"loss() returned a {type(loss).__name__}. Return a tensor.")
         if class_weight:
             weights = _weighted(class_weight, target, weights)
         if weights is not None:
             if loss.shape[:1] != weights.shape[:1]:
-                raise InputError(
+                raise SetupError(
                     "The rows or classes have weights, but loss() gives no value for each row. "
                     'Call the loss function with reduction="none".'
                 )
@@ -147,7 +142,7 @@ class Training:
 def _weighted(class_weight: Mapping[int, float], target: Any, given: Any) -> Any:
     """Return a weight for each row, or each pixel of a mask, times the `given` ones."""
     if not torch.is_tensor(target):
-        raise InputError(
+        raise SetupError(
             "class_weight needs data with one target. Give (x, y, sample_weight) instead."
         )
     if target.is_floating_point():

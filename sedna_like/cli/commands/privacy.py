@@ -37,7 +37,7 @@ def plan(
         epochs: The passes over the rows in each round.
         json: Print JSON.
     """
-    from sedna_like.backend.hyperparameters import check_training
+    from sedna_like.backend.estimator import Hyperparameters
     from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
     from sedna_like.privacy.dpsgd import sampling_for
 
@@ -47,7 +47,7 @@ def plan(
     check_above_zero(*((noise, "noise_multiplier") if epsilon is None else (epsilon, "epsilon")))
     check_delta(delta, "delta")
     check_count(rounds, "rounds", 1, MAX_ROUNDS)
-    check_training(epochs, batch_size, None, 0)
+    Hyperparameters(epochs=epochs, batch_size=batch_size)  # Checks their ranges.
     rate, steps = 1.0, 1
     if rows is not None:
         check_count(rows, "rows", 1, 10**12)

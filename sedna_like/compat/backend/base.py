@@ -8,6 +8,7 @@ from typing import Any
 
 from sedna_like import backend
 from sedna_like.backend import model_files
+from sedna_like.backend.protocol import Method
 from sedna_like.backend.signatures import accepted, named, takes_validation_data
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.log import LOGGER
@@ -53,9 +54,9 @@ class BackendBase(backend.BackendBase):
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
         """Call the estimator's `fit` or `train`. One that has only `fit(x, y)` is given those."""
-        fit = self._adapter.own("fit")
-        if fit is None or (self.framework and self._adapter.find("train")):
-            data = (self._as_taken_by("train", part) for part in (train_data, valid_data))
+        fit = self.methods.resolve("fit")
+        if not fit.is_own or (self.framework and self.methods.train):
+            data = (_as_taken_by(self.methods.train, part) for part in (train_data, valid_data))
             return super().train(*data, **hyperparameters)
         if self.fine_tune:
             self.finetune()
@@ -103,33 +104,27 @@ class BackendBase(backend.BackendBase):
         return False
 
     def _forward(self, name: str, *arguments: Any, **options: Any) -> Any:
-        method = self._adapter.require(name)
+        method = self.methods.resolve(name)
         if not arguments and "data" in options and not named(method, {"data": None}):
             arguments = (options.pop("data"),)
         if not self.has_load and self.model_save_path:
             self.load()
-        given = [self._as_taken_by(name, argument) for argument in arguments]
+        given = [_as_taken_by(method, argument) for argument in arguments]
         with self.scope():
             return method(*given, **accepted(method, options))
-
-    def _as_taken_by(self, method: str, data: Any) -> Any:
-        """The user's methods get Sedna's data source, and ours, for a bare model, get ours."""
-        if isinstance(data, BaseDataSource) and not self._adapter.own(method):
-            return DataSource(data.x, data.y if data.y is not None and len(data.y) else None)
-        return data
 
     def _stored_model(self, must_exist: bool) -> str | None:
         # To Sedna, MODEL_URL and MODEL_NAME are also where a first model will be saved.
         return super()._stored_model(must_exist=False) if self.model_save_path else None
 
-    def _load(self, location: str, names: tuple[str, str], options: Mapping[str, Any]) -> None:
+    def _load(self, location: str, options: Mapping[str, Any], *, weights_only: bool) -> None:
         require_model(location)
-        own = self._adapter.own(*names)
-        if own is not None and not _takes_a_path(own):
+        load = self.methods.load_weights if weights_only else self.methods.load
+        if load.is_own and not _takes_a_path(load):
             with model_files.fetched(location) as path, self.scope():
-                own(**accepted(own, {"model_url": str(path), **options}))
-        elif self._adapter.find(*names) or location.endswith(".safetensors"):
-            super()._load(location, names, options)
+                load(**accepted(load, {"model_url": str(path), **options}))
+        elif load or location.endswith(".safetensors"):
+            super()._load(location, options, weights_only=weights_only)
         else:
             LOGGER.warning("The estimator has no load(), so %s is left for it to read.", location)
         self.has_load = True
@@ -138,6 +133,13 @@ class BackendBase(backend.BackendBase):
 def require_model(location: str) -> None:
     if not model_files.exists(location):
         raise MissingModelError(f"There is no model at {location}. Check MODEL_URL and MODEL_NAME.")
+
+
+def _as_taken_by(method: Method, data: Any) -> Any:
+    """Convert Sedna's data source to a `DataSource`, unless the method is the user's own."""
+    if isinstance(data, BaseDataSource) and not method.is_own:
+        return DataSource(data.x, data.y if data.y is not None and len(data.y) else None)
+    return data
 
 
 def _takes_a_path(load: Any) -> bool:

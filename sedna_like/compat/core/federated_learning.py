@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.preflight import check_save_path
+from sedna_like.backend.base import check_save_path
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.core.base import JobBase, PostProcess, callback
 from sedna_like.compat.environment import address, own_settings, variable

@@ -9,7 +9,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from sedna_like.backend.preflight import check_save_path
+from sedna_like.backend.base import check_save_path
 from sedna_like.backend.signatures import named
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model

@@ -5,7 +5,6 @@ from typing import Any
 
 import keras
 
-from sedna_like.backend.keras.adapting import is_adapted_lookup
 from sedna_like.backend.keras.cloning.comparison import (
     difference,
     is_custom,
@@ -16,6 +15,7 @@ from sedna_like.backend.keras.cloning.optimizers import clone_optimizer, copy_de
 from sedna_like.backend.keras.cloning.resetting import reset_in_place
 from sedna_like.backend.keras.variables import (
     assign,
+    is_adapted_lookup,
     normalizations,
     refresh_constants,
     replaced,

@@ -1,23 +1,30 @@
 """What a Keras 3 model does for the estimator that holds it: weights, roles and files."""
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.utils.naming import to_snake_case
 
 from sedna_like.backend import model_files
+from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE
 from sedna_like.backend.keras import files
-from sedna_like.backend.keras.batches import PREDICTION_BATCH_SIZE, predictions
+from sedna_like.backend.keras.batches import predictions
 from sedna_like.backend.keras.building import build_as_recorded, build_on_arrays, input_record
 from sedna_like.backend.keras.cloning.optimizers import clone_optimizer
-from sedna_like.backend.keras.metrics import statistics_of
+from sedna_like.backend.keras.metrics import with_statistics
 from sedna_like.backend.keras.variables import (
     assign,
     forget_traces,
     frozen_ids,
+    is_adapted_lookup,
     normalizations,
     optimizer_variables,
     refresh_constants,
@@ -25,13 +32,18 @@ from sedna_like.backend.keras.variables import (
     roles_of,
     seed_variables,
 )
-from sedna_like.backend.tensorflow.checkpoints import is_checkpoint, restore_objects
-from sedna_like.errors import InputError
-from sedna_like.metrics.statistics import Statistics
+from sedna_like.backend.protocol import ModelWrapper, PreprocessingLayer
+from sedna_like.backend.tensor_checks import Form
+from sedna_like.backend.tensorflow.checkpoints import (
+    forms_of_variables,
+    is_checkpoint,
+    restore_objects,
+)
+from sedna_like.errors import InputError, SetupError
 from sedna_like.weights.layout import Array
 
 
-class KerasDefaults:
+class KerasWrapper(ModelWrapper):
     """The weights, roles and files of an estimator that holds a Keras 3 model.
 
     Files are only ever read for their numbers. No model or code is rebuilt from them.
@@ -60,8 +72,24 @@ class KerasDefaults:
     def weight_roles(self) -> list[str]:
         return roles_of(self._model, frozen_ids(self._model))
 
-    def tensor_names(self) -> list[set[str]]:
-        """Return the names by which `local_layers` may call each tensor."""
+    def forms(self) -> list[Form]:
+        """Return the shape, the dtype and the name of each tensor, without reading its values."""
+        pairs = zip(forms_of_variables(self._model.weights), self.weight_names(), strict=True)
+        return [form._replace(name=name) for form, name in pairs]
+
+    def weight_names(self) -> list[str]:
+        names: dict[int, str] = {}
+        for path, layer in _layer_paths(self._model):
+            variables = layer._trainable_variables + layer._non_trainable_variables
+            own = _stable_names([(variable.name, "variable") for variable in variables])
+            for variable, name in zip(variables, own, strict=True):
+                names.setdefault(id(variable), path + name)
+        return [names.get(id(weight), weight.path) for weight in self._model.weights]
+
+    def preprocessing_layers(self) -> list[PreprocessingLayer]:
+        return self._preprocessing_layers
+
+    def selectors(self) -> list[set[str]]:
         names: dict[int, set[str]] = {id(weight): set() for weight in self._model.weights}
         for layer in self._model._flatten_layers(include_self=False):
             for weight in layer.weights:
@@ -105,18 +133,31 @@ class KerasDefaults:
             else:
                 files.load_variables(self._model, path)
 
-    def _metric_statistics(self) -> dict[str, Statistics]:
-        return statistics_of(self._model)
+    def with_statistics(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
+        # After a fit with validation data, the model's metrics hold those of the validation.
+        return logs if "val_loss" in logs else with_statistics(self._model, logs, verify=True)
 
-    def _safetensors_metadata(self) -> dict[str, str] | None:
+    def safetensors_metadata(self) -> dict[str, str] | None:
         extras = input_record(self._model) and files.encode_extras(self._model, 0)
         return {files.SEEDS_NAME: extras.decode()} if extras else None
 
-    def _build_for_file(self, location: str) -> None:
-        """Give a model that declares no input the variables into which the file will go."""
+    def build_for_file(self, location: str) -> None:
         if not self._model.built and not model_files.is_round(location):
             with model_files.fetched(location) as path:
                 build_as_recorded(self._model, files.read_input_record(str(path)))
+
+    @cached_property
+    def _preprocessing_layers(self) -> list[PreprocessingLayer]:
+        """The preprocessing layers as `build()` left them, before other weights were loaded."""
+        positions = {id(weight): at for at, weight in enumerate(self._model.weights)}
+        found = []
+        for path, layer in _layer_paths(self._model):
+            content, is_adapted = _content_of(layer)
+            if content:
+                digest = hashlib.sha256(ascii(content).encode()).hexdigest()
+                own = tuple(positions[id(weight)] for weight in layer.weights)
+                found.append(PreprocessingLayer(path.rstrip("/"), digest, is_adapted, own))
+        return found
 
     def _with_built_optimizer(self) -> AbstractContextManager[None]:
         """A file holds an unused optimiser's slots too, so that loading it resets a used one.
@@ -148,7 +189,51 @@ class KerasDefaults:
 
     def _check_built(self) -> None:
         if not self._model.built:
-            raise InputError(
+            raise SetupError(
                 f"The model {self._model.name!r} has no weights yet, so it cannot be saved or "
                 "loaded. Start it with keras.Input, or call it once in build()."
             )
+
+
+def _content_of(layer: Any) -> tuple[list[Any], bool]:
+    """Return a preprocessing layer's vocabulary, bins or statistics, and whether they are adapted.
+
+    The list is empty for any other layer, and for a `Normalization` that has not been adapted.
+    """
+    layer = getattr(layer, "_lookup_layer", layer)  # A TextVectorization keeps its words there.
+    if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
+        words = layer.get_vocabulary(include_special_tokens=False)
+        idf = np.asarray(getattr(layer, "idf_weights_const", ())).tolist()
+        return [*map(str, words), *idf], is_adapted_lookup(layer)
+    if isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries is not None:
+        return np.float32(layer.bin_boundaries).ravel().tolist(), bool(layer.num_bins)
+    if isinstance(layer, keras.layers.Normalization) and layer.weights:
+        mean, variance = layer.adapt_mean.numpy(), layer.adapt_variance.numpy()
+        if mean.any() or (variance != 1).any():
+            return [mean.tolist(), variance.tolist()], True
+    return [], False
+
+
+def _layer_paths(layer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield a layer and all layers within it, each with a path such as "base/dense_1/"."""
+    yield path, layer
+    if not isinstance(layer, keras.layers.TextVectorization):
+        inner = layer._flatten_layers(include_self=False, recursive=False)
+        names = _stable_names([(each.name, to_snake_case(type(each).__name__)) for each in inner])
+        for each, name in zip(inner, names, strict=True):
+            yield from _layer_paths(each, f"{path}{name}/")
+
+
+def _stable_names(siblings: Sequence[tuple[str, str]]) -> list[str]:
+    """Make the names of sibling layers or variables unique, and the same in every build.
+
+    Each is given as its name and the stem of Keras's automatic names for its kind. Keras counts
+    those through the whole process ("dense_7"), so they are counted again from the first sibling.
+    """
+    counts: Counter[str] = Counter()
+    names = []
+    for name, automatic in siblings:
+        stem = automatic if re.fullmatch(rf"{automatic}(_\d+)?", name) else name
+        names.append(f"{stem}_{counts[stem]}" if counts[stem] else stem)
+        counts[stem] += 1
+    return names

@@ -8,11 +8,11 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from sedna_like.backend.adapter import Adapter
-from sedna_like.backend.hyperparameters import check_batch_size
+from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
+from sedna_like.backend.protocol import EstimatorMethods, ModelWrapper
 from sedna_like.backend.structures import mapped
 from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
-from sedna_like.backend.torch.batches import Feeder, as_rows, batches_of, joined
+from sedna_like.backend.torch.batches import Feeder, TorchRows, batches_of, joined
 from sedna_like.backend.torch.tensors import as_array, as_tensor, flattened, nested
 from sedna_like.data import DataSource
 from sedna_like.data.names import listed
@@ -22,7 +22,7 @@ from sedna_like.weights.layout import DTYPES, LOCAL, PYTORCH, Array, Role
 _STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
 
 
-class TorchDefaults:
+class TorchWrapper(ModelWrapper):
     """The weights, roles, carried state and files of an estimator whose `model` is a module.
 
     The weights are the tensors of the `state_dict`, in its order. Tied ones count once.
@@ -34,7 +34,7 @@ class TorchDefaults:
     """
 
     suffixes = (".safetensors", ".pt", ".pth")
-    layout_framework = PYTORCH
+    framework = PYTORCH
 
     def __init__(
         self, estimator: Any, carried: Sequence[str] = (), *, holds_statistics: bool = False
@@ -46,11 +46,11 @@ class TorchDefaults:
         self._carried = {*carried, *(n for n, a in attributes.items() if isinstance(a, _STATEFUL))}
         self._holds_statistics = holds_statistics
 
-    def predict(self, data: Any, *, batch_size: int = 128) -> Any:
+    def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
         check_batch_size(batch_size)
         if isinstance(data, DataSource | tuple | list):
             data = DataSource(data.x if isinstance(data, DataSource) else data)
-        rows = as_rows(data)
+        rows = TorchRows.of(data)
         outputs = self.predict_batches(batches_of(rows, batch_size))
         whole = joined(outputs or self.predict_batches([rows.take([])]))
         return mapped(lambda part: part.numpy() if torch.is_tensor(part) else part, whole)
@@ -70,8 +70,7 @@ class TorchDefaults:
         return [as_array(tensor) for tensor, _ in self._weights()]
 
     def set_weights(self, weights: Sequence[Array]) -> None:
-        tensors = [tensor for tensor, _ in self._weights()]
-        for tensor, array in zip(tensors, fitted(weights, list(map(_form, tensors))), strict=True):
+        for (tensor, _), array in zip(self._weights(), weights, strict=True):
             tensor.detach().copy_(as_tensor(array))
 
     def weight_roles(self) -> list[str]:
@@ -79,8 +78,14 @@ class TorchDefaults:
         frozen = {id(buffer) for layer in layers for buffer in layer.buffers(recurse=False)}
         return [_role_of(tensor, frozen) for tensor, _ in self._weights()]
 
-    def tensor_names(self) -> list[set[str]]:
-        """Return the names by which `local_layers` may call each tensor."""
+    def forms(self) -> list[Form]:
+        """Return the shape, the dtype and the name of each tensor, without reading its values."""
+        return [_form(tensor, keys[0]) for tensor, keys in self._weights()]
+
+    def weight_names(self) -> list[str]:
+        return [keys[0] for _, keys in self._weights()]
+
+    def selectors(self) -> list[set[str]]:
         layers = dict(self.module.named_modules(remove_duplicate=False))
 
         def names_of(key: str) -> Iterator[str]:
@@ -104,7 +109,7 @@ class TorchDefaults:
         ]
 
     def local_ids(self) -> set[int]:
-        roles = Adapter(self._estimator, self).weight_roles() or ()
+        roles = EstimatorMethods(self._estimator, self).roles() or ()
         pairs = zip(self._weights(), roles, strict=False)
         return {id(tensor) for (tensor, _), role in pairs if role == LOCAL}
 
@@ -149,7 +154,7 @@ class TorchDefaults:
                 )
         if unknown := sorted(stored.keys() - expected):
             raise MisfitError(f"the model has no {listed(unknown)}")
-        self.set_weights(arrays)
+        self.set_weights(fitted(arrays, self.forms()))
 
     def _state_dict(self) -> dict[str, Any]:
         state = self.module.state_dict(keep_vars=True)
@@ -170,11 +175,11 @@ class TorchDefaults:
         return list(found.values())
 
 
-def _form(tensor: Any) -> Form:
+def _form(tensor: Any, key: str) -> Form:
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in DTYPES:
-        raise InputError(f"The model has a {name} tensor. Use one of {', '.join(DTYPES)}.")
-    return Form(tuple(tensor.shape), DTYPES[name])
+        raise InputError(f"The model's {key!r} is {name}. Use one of {', '.join(DTYPES)}.")
+    return Form(tuple(tensor.shape), DTYPES[name], key)
 
 
 def _role_of(tensor: Any, frozen_buffers: set[int]) -> str:

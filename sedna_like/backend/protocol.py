@@ -1,0 +1,254 @@
+"""The estimator protocol: the methods that a backend calls, and who supplies each of them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sedna_like.backend.signatures import accepted, named
+from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
+from sedna_like.data.names import listed
+from sedna_like.errors import SetupError
+from sedna_like.weights.layout import LOCAL, Array
+
+
+class ModelWrapper:
+    """The base of the classes that give a framework's model the methods of an estimator.
+
+    A subclass defines `get_weights`, `save` and whichever other methods of `Estimator` its
+    framework can supply. A backend calls them where the user's estimator has none of its own. The
+    members here describe the model, and their defaults say that nothing is known.
+    """
+
+    suffixes: tuple[str, ...] = ()
+    """The file endings that `save` can write, with the default first."""
+    framework = ""
+    """The value of `Layout.framework` for this model's weights."""
+
+    def weight_names(self) -> list[str] | None:
+        """Return a unique name for each tensor, in the order of `get_weights`."""
+        return None
+
+    def selectors(self) -> list[set[str]] | None:
+        """Return, for each tensor, all the names by which `local_layers` can select it."""
+        return None
+
+    def preprocessing_layers(self) -> list["PreprocessingLayer"]:
+        """Describe the layers that must hold the same vocabulary or statistics at every site."""
+        return []
+
+    def with_statistics(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Replace each value in `logs` that one of the model's metrics computed by a `Metric`."""
+        return logs
+
+    def build_for_file(self, location: str) -> None:
+        """Create the weights of a model that has none yet, for the inputs that a file records."""
+
+    def safetensors_metadata(self) -> dict[str, str] | None:
+        """Return what a .safetensors file must record so that `build_for_file` can use it."""
+        return None
+
+
+@dataclass(frozen=True)
+class PreprocessingLayer:
+    """A layer that holds a vocabulary, bin boundaries or statistics that training never changes."""
+
+    name: str
+    digest: str
+    """A hash of what the layer holds, by which sites compare it."""
+    is_adapted: bool
+    """Whether the layer learnt it from rows with `adapt`, and was not given it as an argument."""
+    positions: tuple[int, ...]
+    """The positions of the layer's own tensors in `get_weights`. A vocabulary is no tensor."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """One method of the estimator protocol. It is false if nothing supplies it."""
+
+    title: str
+    """The estimator's class and the method's name, for the error if it is missing."""
+    function: Callable[..., Any] | None = None
+    is_own: bool = False
+    """Whether the user wrote it, as opposed to this package supplying it."""
+
+    def __bool__(self) -> bool:
+        return self.function is not None
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._required()(*arguments, **keywords)
+
+    @cached_property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._required())
+
+    def takes(self, parameter: str) -> bool:
+        """Return whether the method has a parameter of this name. `**kwargs` does not count."""
+        return bool(named(self, {parameter: None}))
+
+    def _required(self) -> Callable[..., Any]:
+        if self.function is None:
+            raise SetupError(f"{self.title}. Define it.")
+        return self.function
+
+
+class EstimatorMethods:
+    """The methods of a built estimator, looked up once, and what is known of its weights.
+
+    Each method is the user's own if there is one. Otherwise it comes from `defaults`, which is what
+    the backend's `defaults_for` returned, or is inherited from a ready-made estimator. Call them
+    within the backend's `scope()`.
+
+    Args:
+        own_files: If false, `save` and `load` come from `defaults` even if the estimator has them.
+    """
+
+    def __init__(self, estimator: Any, defaults: Any = None, *, own_files: bool = True) -> None:
+        self.estimator, self._defaults = estimator, defaults
+        self.wrapper = defaults if isinstance(defaults, ModelWrapper) else ModelWrapper()
+        self.framework = self.wrapper.framework
+        self.train = self.resolve("train")
+        self.evaluate = self.resolve("evaluate")
+        self.predict = self.resolve("predict")
+        self.get_weights = self.resolve("get_weights")
+        self.set_weights = self.resolve("set_weights")
+        self.weight_roles = self.resolve("weight_roles")
+        self.get_state = self.resolve("get_state")
+        self.set_state = self.resolve("set_state")
+        self.save = self.resolve("save", own=own_files)
+        self.load = self.resolve("load", "load_weights", own=own_files)
+        self.load_weights = self.resolve("load_weights", "load", own=own_files)
+        suffixes = getattr(defaults, "suffixes", ())
+        self.suffixes: tuple[str, ...] = tuple(dict.fromkeys((*suffixes, ".safetensors")))
+        """The file endings that can be saved without a `save` of the user's, the default first."""
+        self.names_safetensors = ".safetensors" in suffixes
+        """Whether `defaults` reads and writes .safetensors files itself, by its tensors' names."""
+        self._forms: list[Form] = []
+
+    def resolve(self, *names: str, own: bool = True) -> Method:
+        """Look up a method under the first of `names` that exists. The user's own come first."""
+        title = f"{type(self.estimator).__name__} has no {names[0]}()"
+        for name in names if own else ():
+            if has_own(self.estimator, name):
+                return Method(title, getattr(self.estimator, name), is_own=True)
+        for owner in (self._defaults, self.estimator):
+            for name in names:
+                found = getattr(owner, name, None)
+                # The methods of `Estimator` itself only say that they are missing.
+                if callable(found) and getattr(found, "__qualname__", "") != f"Estimator.{name}":
+                    return Method(title, found)
+        return Method(title)
+
+    def without_own_files(self) -> "EstimatorMethods":
+        """Return the same methods, but with the framework's `save` and `load`, not the user's."""
+        return EstimatorMethods(self.estimator, self._defaults, own_files=False)
+
+    def unused(self, hyperparameters: Mapping[str, Any]) -> list[str]:
+        """Return the names of the hyperparameters that neither `train` nor `evaluate` takes."""
+        taken = accepted(self.train, hyperparameters)
+        if self.evaluate:
+            taken |= named(self.evaluate, hyperparameters)
+        return sorted(hyperparameters.keys() - taken.keys())
+
+    def read_weights(self) -> list[Array]:
+        """Call `get_weights`, and return its result as a list of NumPy arrays."""
+        weights = self.get_weights()
+        if not isinstance(weights, list | tuple):
+            raise SetupError(
+                f"get_weights() returned a {type(weights).__name__}. Return a list of NumPy arrays."
+            )
+        return [np.asarray(tensor) for tensor in weights]
+
+    def write_weights(self, weights: Sequence[Any]) -> None:
+        """Call `set_weights`, after checking every tensor's shape and casting it to its dtype."""
+        if isinstance(weights, Mapping | str) or not hasattr(weights, "__len__"):
+            raise SetupError(f"The weights are a {type(weights).__name__}. Give a list of arrays.")
+        arrays = None
+        with suppress(MisfitError):
+            arrays = fitted(weights, self._forms)
+        if not arrays:
+            # Reading the shapes copies the model, so it is done only at first or after a misfit.
+            self._forms = forms = self.forms() if self.get_weights else []
+            arrays = fitted(weights, forms) if forms else [np.asarray(each) for each in weights]
+        self.set_weights(arrays)
+
+    def forms(self) -> list[Form]:
+        """Return the shape, the dtype and the name of each of the estimator's tensors."""
+        weights = self.read_weights()
+        names = self.weight_names() or [""] * len(weights)
+        return [Form(w.shape, w.dtype, name) for w, name in zip(weights, names, strict=True)]
+
+    def weight_names(self) -> list[str] | None:
+        """Return a name for each tensor of `get_weights`, or None if the framework gives none."""
+        names = self.wrapper.weight_names()
+        return names if names and self._gives_the_models_weights() else None
+
+    def roles(self) -> list[str] | None:
+        """Return each tensor's role, with `local_layers` applied, or None if they are unknown."""
+        are_known = self.weight_roles.is_own or (
+            self.weight_roles and self._gives_the_models_weights()
+        )
+        return self.with_local_layers(list(self.weight_roles()) if are_known else None)
+
+    def with_local_layers(self, roles: list[str] | None) -> list[str] | None:
+        """Give the role "local" to each tensor that the estimator's `local_layers` names.
+
+        Raises `InputError` if that cannot be done, since those tensors would otherwise be sent.
+        """
+        if not (local_layers := getattr(self.estimator, "local_layers", None)):
+            return roles
+        selectors = self.wrapper.selectors()
+        if selectors is None and LOCAL in (roles or ()):
+            return roles  # The estimator has applied the attribute itself.
+        if selectors is None or roles is None or len(roles) != len(selectors):
+            raise SetupError(
+                "local_layers cannot be applied, because get_weights() does not return the tensors "
+                "of a Keras 3 or PyTorch model. Give those tensors the role 'local' in "
+                "weight_roles() instead."
+            )
+        is_sequence = isinstance(local_layers, tuple | list)
+        if not is_sequence or not all(isinstance(name, str) for name in local_layers):
+            raise SetupError(
+                f"local_layers is {local_layers!r}. Give a tuple of names, such as ('head',)."
+            )
+        known = {name for each in selectors for name in each}
+        if unknown := [name for name in local_layers if name not in known]:
+            raise SetupError(
+                f"local_layers names {listed(unknown)}, but the model has no such layer with "
+                f"weights. Choose from {listed(sorted(known, key=lambda name: (len(name), name)))}."
+            )
+        pairs = zip(roles, selectors, strict=True)
+        return [LOCAL if each & set(local_layers) else role for role, each in pairs]
+
+    def layer_digests(self) -> dict[str, str]:
+        """Return a hash of each shared preprocessing layer's vocabulary or statistics, by name."""
+        return {layer.name: layer.digest for layer in self._shared_preprocessing()}
+
+    def adapted_layers(self) -> list[str]:
+        """Return the names of the shared preprocessing layers that `adapt` has fitted to rows."""
+        return [layer.name for layer in self._shared_preprocessing() if layer.is_adapted]
+
+    def _shared_preprocessing(self) -> list[PreprocessingLayer]:
+        """Return the preprocessing layers, without those whose tensors all stay at the site."""
+        layers = self.wrapper.preprocessing_layers()
+        roles = self.roles() if layers and self._gives_the_models_weights() else None
+        local = {position for position, role in enumerate(roles or ()) if role == LOCAL}
+        return [each for each in layers if not (each.positions and local >= set(each.positions))]
+
+    def _gives_the_models_weights(self) -> bool:
+        """Return false if the user's `get_weights` returns other tensors than the model has."""
+        if not (self.get_weights.is_own and hasattr(self._defaults, "get_weights")):
+            return True
+        of_model = self._defaults.get_weights()
+        return [w.shape for w in of_model] == [w.shape for w in self.read_weights()]
+
+
+def has_own(estimator: Any, method: str) -> bool:
+    """Return whether the user wrote this method, as opposed to inheriting it from this package."""
+    found = getattr(estimator, method, None)
+    home = getattr(found, "__module__", None) or ""
+    return callable(found) and not home.startswith(f"{__package__}.")
