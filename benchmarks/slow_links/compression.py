@@ -41,7 +41,10 @@ def codec_speed() -> None:
     for step in (1, 4):
         codec = StrongCodec(packing, step)
         stream = codec.encode(trained, base, 0).data
-        speeds = speed(codec.encode, trained, base, 0), speed(codec.apply, stream, base, out)
+        speeds = (
+            speed(codec.encode, trained, base, 0),
+            speed(codec.decode_download, stream, base, out),
+        )
         rows.append((str(step), *speeds))
     print_table(("Step", "Encoding, MB/s of CPU", "Decoding"), rows)
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ from sedna_like.settings.features import Feature, check_compatible
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Strategy
-from sedna_like.strategies.robust import warn_if_nothing_is_trimmed
 from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import in_background, run_blocking
@@ -90,7 +89,8 @@ async def listening(
         UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
     )
     check_compatible(features := _features_of(job, code))
-    warn_if_nothing_is_trimmed(code.strategy, job.sample_size or job.workers)
+    # The settings check the size of a round against the strategy, once they hold the object.
+    job = replace(job, strategy=code.strategy)
     coordinator = Coordinator(job, code, caller, await in_background(_declared_schema, job, code))
     state, connections = coordinator.state, coordinator.connections
     async with AsyncExitStack() as stack:

@@ -41,16 +41,13 @@ from sedna_like.storage.records import Spent
 from sedna_like.strategies import FedAvg
 from sedna_like.strategies.reduction import (
     Reduction,
-    Summand,
-    block_length,
+    WeightedUpdate,
     fresh_state,
-    weighted_sum,
 )
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import run_blocking
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.packing import PackedModel, Packings, Payload, allocate
-from sedna_like.weights.relayed import RelayedMean
 
 
 def run_relay(settings: RelaySettings) -> None:
@@ -150,14 +147,11 @@ class _Relay(RoundServer):
             weakest = Spent(max(s.epsilon for s in spent), max(s.delta for s in spent))
             result = replace(result, privacy=weakest if len(spent) == len(answers) else None)
         updates = {
-            n: Summand(each.samples, uploads[n].weights(base)) for n, each in answers.items()
+            n: WeightedUpdate(each.samples, uploads[n].weights(base)) for n, each in answers.items()
         }
-        if not request.compression:
-            mean, length = weighted_sum([*updates.values()]), block_length(len(updates))
-            return Update(result, RelayedMean(packing).encode_mean(mean.read, base, length))
-        weights = Reduction(packing, base, updates, fresh_state(FedAvg(), packing)).apply(FedAvg())
-        codec = codec_for(request.compression, packing, request.compression_step)
-        return Update(result, codec.encode(weights, base, request.seed))
+        mean = Reduction(packing, base, updates, fresh_state(FedAvg(), packing)).combined(FedAvg())
+        codec = codec_for(request.compression, packing, request.compression_step, from_relay=True)
+        return Update(result, codec.encode_blocks(mean, base, request.seed))
 
     def finish(self, model: PackedModel, job_id: str, round: int) -> None:
         self._round(Release, round, PublishedModel(job_id, round, model))

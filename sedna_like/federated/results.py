@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import msgspec
+import numpy as np
 
 from sedna_like.errors import printable
 from sedna_like.metrics.statistics import (
@@ -16,7 +17,7 @@ from sedna_like.metrics.statistics import (
     with_class_values,
 )
 from sedna_like.storage.records import Contribution, Spent
-from sedna_like.strategies.reduction import mean_metrics
+from sedna_like.strategies.strategy import weighted_mean
 
 MAX_SAMPLES = 10**12
 MAX_METRIC_NAME = 100
@@ -84,6 +85,17 @@ def pool_results(results: Iterable[Result | Contribution]) -> Result:
         else:
             metrics |= mean_metrics((site.samples, {name: _own(site, name)}) for site in sites)
     return Result(sum(result.samples for result in given), metrics, statistics)
+
+
+def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
+    """Average each metric over the (samples, metrics) reports that hold a finite value for it."""
+    columns: dict[str, list[tuple[float, float]]] = {}
+    for samples, metrics in reports:
+        for name, value in metrics.items():
+            if samples > 0 and math.isfinite(value):
+                columns.setdefault(name, []).append((samples, value))
+    tables = {name: np.array(pairs, np.float64) for name, pairs in sorted(columns.items())}
+    return {name: float(weighted_mean(t[:, 1:], t[:, 0])[0]) for name, t in tables.items()}
 
 
 def metrics_to_store(

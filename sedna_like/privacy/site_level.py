@@ -13,7 +13,7 @@ from sedna_like.errors import JobError
 from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
 from sedna_like.privacy.randomness import SecretRandom, derive_key, sha256_of
 from sedna_like.storage.records import SiteCharge, Spent
-from sedna_like.strategies.reduction import Summand, block_length
+from sedna_like.strategies.reduction import WeightedUpdate, block_length
 from sedna_like.strategies.strategy import Floats
 from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
@@ -94,7 +94,7 @@ class ClippedSum:
 
     @classmethod
     def of(
-        cls, packing: Packing, base: Bytes, updates: Mapping[str, Summand], clip_norm: float
+        cls, packing: Packing, base: Bytes, updates: Mapping[str, WeightedUpdate], clip_norm: float
     ) -> "ClippedSum":
         floats = [segment for segment in packing.segments if segment.role != Role.INTEGER]
         totals = {segment: np.zeros(segment.count) for segment in floats}
@@ -113,7 +113,7 @@ class ClippedSum:
         parts = round, *sorted(sites), self.clip_norm, self.base, *self.totals.values()
         return derive_key(secret, f"site-tag/{sha256_of(parts)}").hex()
 
-    def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> Summand:
+    def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> WeightedUpdate:
         """Return the base, moved by the noised sum over a fixed number of sites."""
         random = SecretRandom(
             derive_key(secret, f"site-noise/{charge.tag}/{charge.noise_multiplier}")
@@ -135,10 +135,10 @@ class ClippedSum:
             # Noise must not make a variance negative.
             if place.role == Role.STATISTIC and ((before := place.view(self.base)) > 0).all():
                 np.maximum(read(place), before / 2, out=read(place))
-        return Summand(1, read)
+        return WeightedUpdate(1, read)
 
 
-def _change_of(update: Summand, segment: Segment, base: Bytes) -> Floats:
+def _change_of(update: WeightedUpdate, segment: Segment, base: Bytes) -> Floats:
     blocks = [update.read(place).astype(np.float64) for place in segment.blocks(block_length(1))]
     change: Floats = np.concatenate([np.empty(0), *blocks]) - segment.view(base)
     return change

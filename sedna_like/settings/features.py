@@ -7,8 +7,8 @@ from itertools import combinations
 from sedna_like.errors import InputError
 
 CODECS = {
-    "float16": "sedna_like.weights.compression:Float16Codec",
-    "int8": "sedna_like.weights.compression:Int8Codec",
+    "float16": "sedna_like.weights.codec:Float16Codec",
+    "int8": "sedna_like.weights.codec:Int8Codec",
     "strong": "sedna_like.weights.strong:StrongCodec",
 }
 """The values of `compression`."""

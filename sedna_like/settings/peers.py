@@ -169,6 +169,12 @@ class AggregatorSettings(_PeerSettings):
         if self.best_metric is not None or self.patience is not None:
             check_goal(self.best_metric, "best_metric")
         _check_masking(self)
+        if (size := self.quorum or _round_size(self)) < (least := _min_updates(self)):
+            raise InputError(
+                f"trimmed_mean needs {least} updates or more in each round, to trim the lowest and "
+                f"the highest value, but a round of this job may have {size}. Raise workers, "
+                "sample_size or quorum, or use fedavg with clip_norm."
+            )
         check_budget(self, "site_epsilon", "site_delta", "privacy_key")
 
 
@@ -194,7 +200,13 @@ def protects_sites(settings: AggregatorSettings) -> bool:
 def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
     """Return how many updates a round needs. It does not shrink as workers vanish."""
     majority = max(0, _round_size(settings) - without_samples) // 2 + 1
-    return settings.quorum or max(majority, SMALLEST_GROUP if settings.secure_aggregation else 0)
+    return settings.quorum or max(majority, _min_updates(settings))
+
+
+def _min_updates(settings: AggregatorSettings) -> int:
+    """Return the fewest updates with which the job's masks and its strategy can do their work."""
+    of_strategy: int = getattr(settings.strategy, "_min_updates", 1)
+    return max(of_strategy, SMALLEST_GROUP if settings.secure_aggregation else 1)
 
 
 def _round_size(settings: AggregatorSettings) -> int:

@@ -1,11 +1,8 @@
 """How the workers' updates become the next global model."""
 
-from sedna_like.strategies.clipping import Clipped
-from sedna_like.strategies.fedavg import FedAvg
-from sedna_like.strategies.fedprox import FedProx
-from sedna_like.strategies.robust import Median, TrimmedMean
+from sedna_like.strategies.robust import Clipped, Median, TrimmedMean
 from sedna_like.strategies.server_optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi
-from sedna_like.strategies.strategy import Block, Strategy
+from sedna_like.strategies.strategy import Block, FedAvg, FedProx, Strategy
 
 __all__ = [
     "Block",

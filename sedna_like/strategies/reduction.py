@@ -1,8 +1,7 @@
 """Reduce a round's updates to the next global model, block by block: sum, and then step."""
 
 import logging
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import xxhash
 
 from sedna_like.errors import JobError, blamed_on
 from sedna_like.strategies.strategy import Block, Floats, Strategy, needs_each_update, weighted_mean
+from sedna_like.weights.codec import Reader
 from sedna_like.weights.layout import LARGEST_VALUE, Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate
 
@@ -24,15 +24,18 @@ _OUTSIZED = 2.0**63
 """The square of a larger weight is about to overflow float32, so no site could train on."""
 
 
-class Summand(NamedTuple):
+class WeightedUpdate(NamedTuple):
     """One term of a round's weighted sum: a worker's update, or the sum of several."""
 
     samples: int
-    read: Callable[[Segment], Array]
+    read: Reader
     """Gives any block of its weights."""
 
 
-def weighted_sum(updates: Sequence[Summand]) -> Summand:
+Summand = WeightedUpdate
+
+
+def weighted_sum(updates: Sequence[WeightedUpdate]) -> WeightedUpdate:
     """Add `updates` in order, as they are read: floats to a float64 mean, integers to a maximum."""
     samples = np.array([update.samples for update in updates], np.float64)
     scratch = np.empty((len(updates), block_length(len(updates))))
@@ -42,7 +45,7 @@ def weighted_sum(updates: Sequence[Summand]) -> Summand:
             return reduce(np.maximum, (update.read(place) for update in updates))
         return weighted_mean(_fill(scratch, updates, place), samples)
 
-    return Summand(sum(update.samples for update in updates), read)
+    return WeightedUpdate(sum(update.samples for update in updates), read)
 
 
 def block_length(updates: int) -> int:
@@ -58,6 +61,28 @@ class _SummedBlock(Block):
         return row
 
 
+def rebased(update: WeightedUpdate, base: Bytes, newest: Bytes, staleness: int) -> WeightedUpdate:
+    """Move an update that was trained from `base` to the model that is `staleness` rounds newer.
+
+    A trainable weight w becomes newest + (w - base) / sqrt(1 + staleness). Statistics stay as they
+    are, since a stale change could make a variance negative. Integers never fall.
+    """
+    if not staleness:
+        return update
+
+    def read(place: Segment) -> Array:
+        values = update.read(place)
+        if place.role == Role.INTEGER:
+            values = np.maximum(values, place.view(newest))
+        elif place.role == Role.TRAINABLE:
+            values = np.subtract(values, place.view(base), dtype=np.float64)
+            values /= np.sqrt(1 + staleness)
+            values += place.view(newest)
+        return values
+
+    return update._replace(read=read)
+
+
 def fresh_state(strategy: Strategy, packing: Packing) -> Floats:
     """Return a row for each of the strategy's slots, with a column for each float weight."""
     floats = sum(segment.count for segment in packing.segments if segment.role != Role.INTEGER)
@@ -68,7 +93,7 @@ class Reduction:
     """One round's updates. Iterating gives the blocks of float weights, as often as needed."""
 
     def __init__(
-        self, packing: Packing, base: Bytes, updates: Mapping[str, Summand], state: Floats
+        self, packing: Packing, base: Bytes, updates: Mapping[str, WeightedUpdate], state: Floats
     ) -> None:
         self.packing = packing
         self._base = base
@@ -92,7 +117,7 @@ class Reduction:
         """
         data, emitted, digest = allocate(self.packing.size), 0, xxhash.xxh3_128()
         has_overflowed = False
-        for place, combined in self._combined(strategy):
+        for place, combined in self.combined(strategy):
             result = place.view(data)
             with np.errstate(over="ignore"):
                 result[:] = combined
@@ -110,7 +135,8 @@ class Reduction:
             )
         return Payload(data, digest.hexdigest())
 
-    def _combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Array]]:
+    def combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Array]]:
+        """Yield the place and the new values of each block, before floats are rounded."""
         with blamed_on(f"The strategy {type(strategy).__name__}"):
             surveyed = strategy.survey(self)
             for place, block in self._blocks(summed=not needs_each_update(strategy)):
@@ -171,23 +197,8 @@ def _saturated(combined: Array, result: Array, strategy: Strategy) -> Array:
     return combined.clip(-largest, largest)
 
 
-def _fill(scratch: Floats, updates: Sequence[Summand], place: Segment) -> Floats:
+def _fill(scratch: Floats, updates: Sequence[WeightedUpdate], place: Segment) -> Floats:
     values = scratch[:, : place.count]
     for row, update in zip(values, updates, strict=True):
         row[:] = update.read(place)
     return values
-
-
-def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
-    """Average each metric over the (samples, metrics) reports that hold a finite value for it."""
-    columns: dict[str, list[tuple[float, float]]] = {}
-    for samples, metrics in reports:
-        for name, value in metrics.items():
-            if samples > 0 and math.isfinite(value):
-                columns.setdefault(name, []).append((samples, value))
-    return {name: _mean_of(pairs) for name, pairs in sorted(columns.items())}
-
-
-def _mean_of(pairs: Sequence[tuple[float, float]]) -> float:
-    table = np.array(pairs, np.float64)
-    return float(weighted_mean(table[:, 1:], table[:, 0])[0])

@@ -2,18 +2,21 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
-from numbers import Real
+from collections.abc import Callable, Mapping, Set
+from enum import Enum
+from functools import partial
+from numbers import Integral, Real
+from pathlib import PurePath
 from typing import Any
+
+import numpy as np
+import xxhash
 
 from sedna_like.errors import InputError
 from sedna_like.loading import load_object
-from sedna_like.strategies.clipping import Clipped
-from sedna_like.strategies.fedavg import FedAvg
-from sedna_like.strategies.fedprox import FedProx
-from sedna_like.strategies.robust import Median, TrimmedMean
+from sedna_like.strategies.robust import Clipped, Median, TrimmedMean
 from sedna_like.strategies.server_optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi
-from sedna_like.strategies.strategy import Strategy
+from sedna_like.strategies.strategy import FedAvg, FedProx, Strategy
 
 BY_NAME: dict[str, Callable[..., Strategy]] = {
     "fedavg": FedAvg,
@@ -25,6 +28,9 @@ BY_NAME: dict[str, Callable[..., Strategy]] = {
     "median": Median,
     "trimmed_mean": TrimmedMean,
 }
+
+_DEEPEST = 16
+"""How deep into nested settings a digest looks, since they may refer to each other in a circle."""
 
 
 def create_strategy(name: str, parameters: Mapping[str, Any]) -> Strategy:
@@ -67,3 +73,57 @@ def describe_strategy(strategy: Strategy) -> str:
     values += [("slots", strategy.slots)] if strategy.slots else []
     listed = (f"{name}={float(value):g}" for name, value in values if isinstance(value, Real))
     return f"{kind.__name__}({', '.join(listed)})"
+
+
+def setting_digests(strategy: Strategy) -> dict[str, str]:
+    """Return a digest of each setting, the same in every process. A setting may be a secret."""
+    return {
+        name: xxhash.xxh3_64_hexdigest(ascii(_plain(value, _DEEPEST)).encode())
+        for name, value in _settings_of(strategy).items()
+    }
+
+
+def _settings_of(holder: object) -> dict[str, object]:
+    """Return a dataclass's fields, or the attributes in which a constructor keeps its arguments.
+
+    Others, such as a counter, may change as the job runs. But where an argument is kept under
+    another name, any attribute could be a setting.
+    """
+    kind = type(holder)
+    if dataclasses.is_dataclass(holder) and "__dataclass_fields__" in vars(kind):
+        return {f.name: getattr(holder, f.name) for f in dataclasses.fields(holder) if f.init}
+    if kind.__init__ is object.__init__:
+        return {}
+    names = list(inspect.signature(kind.__init__).parameters)[1:]
+    if all(hasattr(holder, name) for name in names):
+        return {name: getattr(holder, name) for name in names}
+    return dict(getattr(holder, "__dict__", {}))
+
+
+def _plain(value: object, depth: int) -> object:
+    """Return built-in values whose text holds no address, and no order that could vary."""
+    inner = partial(_plain, depth=depth - 1)
+    match value:
+        case _ if value is None or depth == 0:
+            return None
+        case str() | bytes() | Enum() | PurePath() | np.dtype():
+            return str(value)
+        case Integral() | np.bool_():
+            return int(value)
+        case Real():
+            return int(float(value)) if float(value).is_integer() else float(value)
+        case np.ndarray() if value.dtype != object:
+            return value.shape, xxhash.xxh3_64_hexdigest(value.tobytes())
+        case list() | tuple() | range() | np.ndarray():
+            return [inner(item) for item in value]
+        case Set():
+            return sorted(map(inner, value), key=ascii)
+        case Mapping():
+            return sorted(map(inner, value.items()), key=ascii)
+        case partial():
+            return inner([value.func, value.args, value.keywords])
+        case _ if callable(value) and hasattr(value, "__name__"):
+            return value.__name__
+    # Settings that are None are left out, so that a later release can add one.
+    given = {name: each for name, each in _settings_of(value).items() if each is not None}
+    return type(value).__name__, inner(given)

@@ -1,19 +1,18 @@
-"""Rules that a minority of bad workers cannot steer: Yin et al., "Byzantine-Robust Distributed
-Learning: Towards Optimal Statistical Rates", ICML 2018.
+"""Strategies that limit what a faulty or hostile worker can do to the model.
 
-Both ignore sample counts, which a bad worker could inflate.
+The median and the trimmed mean follow Yin et al., "Byzantine-Robust Distributed Learning: Towards
+Optimal Statistical Rates", ICML 2018. Both ignore sample counts, which a bad worker could inflate.
+Norm clipping follows Sun et al., "Can You Really Backdoor Federated Learning?", 2019.
 """
 
-import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sedna_like.strategies.clipping import Clipped
+from sedna_like.errors import InputError
 from sedna_like.strategies.strategy import Block, Floats, Strategy, check_parameter, weighted_mean
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,11 @@ class Median(Strategy):
 
 @dataclass(frozen=True, kw_only=True)
 class TrimmedMean(Strategy):
-    """The mean of each weight, without its floor(fraction * workers) lowest and highest values."""
+    """The mean of each weight over the workers, without its lowest and its highest values.
+
+    It cuts floor(fraction * workers) values from each end, and at least one unless `fraction` is 0.
+    A round therefore needs three updates or more.
+    """
 
     fraction: float = 0.2
     """The share of the workers that is cut from each end, below 0.5."""
@@ -34,31 +37,91 @@ class TrimmedMean(Strategy):
     def __post_init__(self) -> None:
         check_parameter(self, "fraction", below=0.5)
 
+    @property
+    def _min_updates(self) -> int:
+        return 3 if self.fraction else 1
+
     def combine(self, block: Block) -> Floats:
-        return _mean_without_extremes(block.values, _extremes(self.fraction, len(block.values)))
-
-
-def warn_if_nothing_is_trimmed(strategy: Strategy, workers: int) -> None:
-    while isinstance(strategy, Clipped):
-        strategy = strategy.inner
-    if not isinstance(strategy, TrimmedMean) or _extremes(strategy.fraction, workers):
-        return
-    scale = 10 ** (len(str(workers)) + 1)
-    remedy = f"Give a fraction of {math.ceil(scale / workers) / scale:g} or more."
-    logger.warning(
-        "trimmed_mean with a fraction of %g trims nothing from %d updates, so one bad update "
-        "steers the model. %s",
-        strategy.fraction,
-        workers,
-        remedy if workers > 2 else "No fraction can, with fewer than 3: use clip_norm.",
-    )
-
-
-def _extremes(fraction: float, workers: int) -> int:
-    # Rounded first, or 0.29 * 100 would give 28.
-    return math.floor(round(fraction * workers, 9))
+        workers = len(block.values)
+        # The product is rounded first, or 0.29 * 100 would give 28.
+        extremes = max(math.floor(round(self.fraction * workers, 9)), 1 if self.fraction else 0)
+        return _mean_without_extremes(block.values, min(extremes, (workers - 1) // 2))
 
 
 def _mean_without_extremes(values: Floats, extremes: int) -> Floats:
     middle = np.sort(values, axis=0)[extremes : len(values) - extremes]
     return weighted_mean(middle, np.ones(len(middle)))
+
+
+@dataclass(frozen=True)
+class Clipped(Strategy):
+    """Shortens each worker's change to its trainable weights to `clip_norm`, and applies `inner`.
+
+    change *= min(1, clip_norm / |change|), with the Euclidean norm over the whole model.
+    """
+
+    inner: Strategy
+    clip_norm: float
+
+    def __post_init__(self) -> None:
+        check_parameter(self, "clip_norm", zero=False)
+        if not isinstance(self.inner, Strategy):
+            raise InputError(
+                f"Clipped's inner is {self.inner!r}. Give a strategy object, such as FedAvg()."
+            )
+
+    @property
+    def slots(self) -> int:
+        return self.inner.slots
+
+    @property
+    def _min_updates(self) -> int:
+        return self.inner._min_updates
+
+    def hyperparameters(self) -> dict[str, object]:
+        return self.inner.hyperparameters()
+
+    def survey(self, blocks: Iterable[Block]) -> Strategy:
+        trainable = (block for block in blocks if block.trainable)
+        with np.errstate(over="ignore"):
+            squares = sum(np.square(block.values - block.base).sum(axis=1) for block in trainable)
+        factors = self.clip_norm / np.maximum(np.sqrt(squares), self.clip_norm)
+        return _Shortened(self.inner.survey(_ShortenedBlocks(blocks, factors)), factors)
+
+    def combine(self, block: Block) -> Floats:
+        raise InputError(
+            "Clipped cannot find the norm of a whole update from one block. "
+            "Call combine() on what its survey(blocks) returns."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Shortened(Strategy):
+    """One round of `Clipped`, with each worker's factor known."""
+
+    inner: Strategy
+    factors: Floats
+
+    def combine(self, block: Block) -> Floats:
+        return self.inner.combine(_shortened(block, self.factors))
+
+
+@dataclass(frozen=True, eq=False)
+class _ShortenedBlocks:
+    """The clipped blocks. Unlike a generator, they can be walked as often as `blocks`."""
+
+    blocks: Iterable[Block]
+    factors: Floats
+
+    def __iter__(self) -> Iterator[Block]:
+        return (_shortened(block, self.factors) for block in self.blocks)
+
+
+def _shortened(block: Block, factors: Floats) -> Block:
+    if not block.trainable:
+        return block
+    values = block.values.copy()
+    for row, factor in zip(values, factors, strict=True):
+        if factor < 1:
+            row[:] = block.base + factor * (row - block.base)
+    return replace(block, values=values)

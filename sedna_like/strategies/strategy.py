@@ -1,4 +1,8 @@
-"""What a strategy is given, and what it returns."""
+"""The interface of a strategy, and the two strategies that take the plain weighted mean.
+
+FedAvg: McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data",
+AISTATS 2017. FedProx: Li et al., "Federated Optimization in Heterogeneous Networks", MLSys 2020.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,10 +22,14 @@ _Combine = TypeVar("_Combine", bound=Callable[..., Floats])
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """The same short run of float weights from every worker. Its arrays are reused afterwards."""
+    """One short slice of the model's float weights, as every worker of a round has trained it.
+
+    A strategy is given the model one block at a time. The arrays are reused for the next block, so
+    copy whatever you keep.
+    """
 
     values: Floats
-    """One row for each worker, in the order of their names."""
+    """The trained weights, with one row for each worker, in the order of the workers' names."""
     samples: Floats
     """Each worker's sample count, above 0."""
     base: Floats
@@ -29,18 +37,20 @@ class Block:
     trainable: bool
     """False for statistics such as BatchNorm's, which may be averaged but never stepped."""
     state: Floats
-    """The strategy's `slots` rows for these weights, zero at first. Change them in place."""
+    """What the strategy remembers about these weights between rounds: `slots` rows, which start at
+    zero. Change them in place."""
 
     def mean(self) -> Floats:
-        """Return the mean of the rows, each counted by its samples."""
+        """Return the mean of the workers' weights, with each worker weighted by its samples."""
         return weighted_mean(self.values, self.samples)
 
 
 class Strategy(ABC):
-    """Combines a round's updates block by block, so memory does not grow with the workers.
+    """The base class of the rules that combine a round's updates into the next global model.
 
-    Derive from it, and define `combine`. What must last belongs in `Block.state`, which is stored
-    with each round, and not in the strategy's attributes.
+    Derive from it, and define `combine`. It works on one block of weights at a time, so its memory
+    does not grow with the number of workers. Keep what must last between rounds in `Block.state`,
+    which is stored with each round, and not in the strategy's attributes.
     """
 
     @abstractmethod
@@ -49,33 +59,70 @@ class Strategy(ABC):
 
     @property
     def slots(self) -> int:
-        """How many numbers the strategy remembers for each weight."""
+        """How many numbers the strategy remembers for each weight, such as 2 for Adam's moments."""
         return 0
 
+    @property
+    def _min_updates(self) -> int:
+        """The fewest updates in a round from which the strategy can compute what it promises."""
+        return 1
+
     def survey(self, blocks: Iterable[Block]) -> "Strategy":
-        """Return the strategy for this round, after any look at the whole of its updates."""
+        """Look at all blocks of a round first, and return the strategy that then combines them.
+
+        Override this for a rule that needs whole updates, as clipping needs their norms.
+        """
         return self
 
     def hyperparameters(self) -> dict[str, object]:
-        """Return what the workers' `train` must be given, and must name in its signature."""
+        """Return the hyperparameters that this strategy sends to each worker's `train`.
+
+        A worker whose `train` does not name them in its signature is refused.
+        """
         return {}
 
 
 def takes_only_the_mean(combine: _Combine) -> _Combine:
-    """Mark a `combine` that can be given the updates' weighted sum, as a block of one row.
+    """Mark a strategy's `combine` method as needing only the weighted mean of the updates.
 
-    The mark is on the method, so a subclass that overrides it goes on getting every row.
+    Such a method is given a block with that mean as its only row, and so also works with secure
+    aggregation and relays. A subclass that overrides the method loses the mark.
     """
     vars(combine)["takes_only_the_mean"] = True
     return combine
 
 
 def needs_each_update(strategy: Strategy) -> bool:
+    """Return whether a strategy must see every worker's own update, and not only their mean."""
     surveys = getattr(strategy.survey, "__func__", None) is not Strategy.survey
     return surveys or not getattr(strategy.combine, "takes_only_the_mean", False)
 
 
+@dataclass(frozen=True)
+class FedAvg(Strategy):
+    """The mean of the workers' weights, each weighted by its samples: sum(n * w) / sum(n)."""
+
+    @takes_only_the_mean
+    def combine(self, block: Block) -> Floats:
+        return block.mean()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedProx(FedAvg):
+    """FedAvg, with each worker adding (mu / 2) * |w - w_global|^2 to its loss."""
+
+    mu: float = 0.01
+    """How strongly a worker is held near the global model. Its `train` gets it as `proximal_mu`."""
+
+    def __post_init__(self) -> None:
+        check_parameter(self, "mu")
+
+    def hyperparameters(self) -> dict[str, object]:
+        return {"proximal_mu": float(self.mu)}
+
+
 def weighted_mean(rows: Floats, samples: Floats) -> Floats:
+    """Return the mean of `rows` weighted by `samples`, with the same rounding on every machine."""
     # Scaling by a power of two rounds nothing, and keeps n * w from overflowing.
     total, exponent = math.frexp(samples.sum())
     # einsum adds the rows in order. BLAS would not, and a resumed job must match bit for bit.
@@ -87,6 +134,10 @@ def weighted_mean(rows: Floats, samples: Floats) -> Floats:
 def check_parameter(
     strategy: object, name: str, *, below: float = math.inf, zero: bool = True
 ) -> None:
+    """Raise `InputError` unless the strategy's attribute `name` is a number from 0 to `below`.
+
+    `below` itself is never allowed, and 0 only with `zero`.
+    """
     value = getattr(strategy, name)
     if not isinstance(value, Real) or not 0 <= float(value) < below or not (zero or value):
         bounds = "from 0" if zero else "above 0"

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 
 from sedna_like import interrupts
 from sedna_like.errors import InputError, JobError
-from sedna_like.weights.buffers import keep_heap_warm
+from sedna_like.weights.packing import keep_heap_warm
 
 T = TypeVar("T")
 

@@ -1,41 +1,61 @@
-"""Update codecs: how a worker encodes its weights, and the aggregator checks and reads them."""
+"""Codecs: the forms in which weights travel between a worker and the aggregator.
+
+`codec_for` chooses a job's codec. The one for `compression="strong"` is in `strong.py`.
+"""
 
 import pkgutil
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.settings.features import CODECS
-from sedna_like.weights.layout import Array, is_float
-from sedna_like.weights.packing import Bytes, Packing, Payload, Segment
+from sedna_like.weights.layout import (
+    DTYPES,
+    LARGEST_VALUE,
+    Array,
+    Layout,
+    Role,
+    TensorSpec,
+    is_float,
+)
+from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate, counterpart
 
 Reader = Callable[[Segment], Array]
-"""Gives any block of an upload, which may be on disk."""
-Decoder = Callable[[Bytes, Segment], Array]
-"""Gives any block of the weights that one upload stands for, given their base."""
+"""A function that returns any block of a payload, which may be on disk or still encoded."""
+
+GROUP = 256
+"""How many neighbouring weights share one scale under float16 and int8 compression."""
 
 _CHECKED_ELEMENTS = 2**18
+_QUANTISED_ELEMENTS = 256 * GROUP
+_LARGEST_CODE = {"int8": 127, "float16": 2**15}
 
 
 class Codec:
-    """The plain codec, which sends the weights as they are, and the base of the others.
+    """The plain codec, which sends weights as they are, and the base class of all other codecs.
 
-    To add one, derive from this, and name it in `settings.features.CODECS`.
+    An upload is made by `encode` at the worker, and read by `check` and `decode` at the aggregator.
+    A codec that also compresses downloads defines `encode_download` and `decode_download`. To add a
+    codec, derive from this class and list it in `settings.features.CODECS`.
     """
+
+    encodes_downloads: ClassVar[bool] = False
+    """Whether `encode_download` rounds the global model, which then cannot be stored before."""
 
     def __init__(self, packing: Packing, step: float = 1.0) -> None:
         self.packing = packing
-        """That of the weights."""
+        """Where each tensor lies in the plain weights."""
         self.step = step
-        """The job's `compression_step`."""
+        """How coarsely to round: the job's `compression_step`."""
         self.encoded = packing
-        """That of an upload."""
+        """Where each array lies in an encoded upload."""
 
     @property
     def size(self) -> int:
-        """The most bytes that an upload has."""
+        """The largest size that an upload can have, in bytes."""
         return self.encoded.size
 
     def allows_size(self, size: int) -> bool:
@@ -44,6 +64,15 @@ class Codec:
     def encode(self, weights: Payload, base: Bytes, seed: int) -> Payload:
         """Encode `weights`, which were trained from `base`. The same seed gives the same bytes."""
         return weights
+
+    def encode_blocks(
+        self, blocks: Iterable[tuple[Segment, Array]], base: Bytes, seed: int
+    ) -> Payload:
+        """Encode weights that are computed one block at a time, such as a relay's float64 mean."""
+        data = allocate(self.packing.size)
+        for block, values in blocks:
+            block.view(data)[:] = values
+        return self.encode(Payload.of(data), base, seed)
 
     def check(self, read: Reader, size: int) -> str | None:
         """Say why a whole upload cannot be decoded to finite weights, or None if it can."""
@@ -56,22 +85,187 @@ class Codec:
                     return f"{holder} holds NaN or infinity"
         return None
 
-    def decode(self, read: Reader, base: Bytes, block: Segment) -> Array:
-        """Return a block of the weights, from an upload that has passed `check`."""
-        return read(block)
+    def decode(self, read: Reader, base: Bytes) -> Reader:
+        """Return a reader of the weights in an upload that has passed `check`.
 
-    def decoder(self, read: Reader) -> Decoder:
-        """Return `decode` for one upload. It may keep what one block shares with the next."""
-        return partial(self.decode, read)
+        `read` reads the upload, and `base` is the global model from which it was trained.
+        """
+        return read
+
+    def encode_download(
+        self, model: Payload, base: Bytes, seed: int
+    ) -> tuple[Payload, Payload | None]:
+        """Encode a new global model for the workers that hold the previous one, `base`.
+
+        Returns:
+            The model exactly as they will decode it, which is the one to store, and the encoded
+            change. The change is None if they must download the whole model. The memory of `model`
+            may be reused for the result.
+        """
+        return model, None
+
+    def decode_download(self, change: Bytes, base: Bytes, out: Bytes) -> Payload:
+        """Apply a downloaded change to the model `base`, and write the new model into `out`.
+
+        Raises:
+            DamagedError: If the change is malformed.
+        """
+        raise DamagedError("the job's compression has no changes to download")
 
 
-def codec_for(compression: str | None, packing: Packing, step: float = 1.0) -> Codec:
+def codec_for(
+    compression: str | None, packing: Packing, step: float = 1.0, *, from_relay: bool = False
+) -> Codec:
+    """Return the codec for a job's `compression` setting, as a worker or a relay uses it."""
     if not compression:
-        return Codec(packing)
+        return _RelayCodec(packing) if from_relay else Codec(packing)
     if compression not in CODECS:
-        raise InputError(
-            f"The job's compression is {printable(compression, 40)}, which this release lacks. "
-            "Upgrade sedna_like."
-        )
+        raise InputError(f"The job's compression, {printable(compression, 40)}, is unknown.")
     kind: type[Codec] = pkgutil.resolve_name(CODECS[compression])
     return kind(packing, step)
+
+
+class _RelayCodec(Codec):
+    """The codec for a relay's mean of its sites, precise enough to add almost no rounding.
+
+    Trainable weights travel as their change in float32. A change is far smaller than its weight,
+    and so is its rounding error. Other floats travel whole in float64, because a statistic such as
+    a variance can shrink to far less than its change.
+    """
+
+    def __init__(self, packing: Packing) -> None:
+        super().__init__(packing)
+        specs = [TensorSpec((each.count,), _sent_as(each), each.role) for each in packing.segments]
+        self.encoded = Packing(Layout(tuple(specs)))
+        self._places = {each: self.encoded.places[i] for i, each in enumerate(packing.segments)}
+
+    def encode_blocks(
+        self, blocks: Iterable[tuple[Segment, Array]], base: Bytes, seed: int
+    ) -> Payload:
+        data = allocate(self.size)
+        for block, values in blocks:
+            sent = values - block.view(base) if _is_change(block) else values
+            with np.errstate(over="ignore"):  # The aggregator rejects what is not finite.
+                counterpart(block, self._places).view(data)[:] = sent
+        return Payload.of(data)
+
+    def decode(self, read: Reader, base: Bytes) -> Reader:
+        def weights(block: Segment) -> Array:
+            sent = read(counterpart(block, self._places))
+            return sent + block.view(base).astype(np.float64) if _is_change(block) else sent
+
+        return weights
+
+
+def _is_change(segment: Segment) -> bool:
+    return segment.role == Role.TRAINABLE and segment.dtype.itemsize <= 4
+
+
+def _sent_as(segment: Segment) -> str:
+    if segment.role == Role.INTEGER:
+        return segment.dtype.name
+    return "float32" if _is_change(segment) else "float64"
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A segment of the model, and where it lies in an upload. Without scales it is exact."""
+
+    plain: Segment
+    codes: Segment
+    scales: Segment | None
+
+
+class _QuantisingCodec(Codec):
+    """A codec that uploads the change of each trainable weight as a small number of `dtype`.
+
+    Each group of 256 changes is divided by a float32 scale of its own, and rounded up or down at
+    random so that the expected error is zero (Alistarh et al., "QSGD", NeurIPS 2017). The errors
+    then average out over workers and rounds, so a worker need not remember them.
+    """
+
+    dtype: ClassVar[str]
+
+    def __init__(self, packing: Packing, step: float = 1.0) -> None:
+        super().__init__(packing, step)
+        dtype = self.dtype
+        specs: list[TensorSpec] = []
+        positions: list[tuple[int, int | None]] = []
+        for segment in packing.segments:
+            shrinks = segment.dtype.itemsize > DTYPES[dtype].itemsize
+            if segment.role == Role.TRAINABLE and shrinks:
+                positions.append((len(specs), len(specs) + 1))
+                specs.append(_spec(segment.count, dtype))
+                specs.append(_spec(-(-segment.count // GROUP), "float32"))
+            else:
+                positions.append((len(specs), None))
+                specs.append(_spec(segment.count, segment.dtype.name))
+        self.encoded = Packing(Layout(tuple(specs))) if specs else packing
+        places = self.encoded.places
+        self._parts = [
+            _Part(segment, places[codes], None if scales is None else places[scales])
+            for segment, (codes, scales) in zip(packing.segments, positions, strict=True)
+        ]
+
+    def encode(self, weights: Payload, base: Bytes, seed: int) -> Payload:
+        update, data, randomness = weights.data, allocate(self.size), np.random.default_rng(seed)
+        for part in self._parts:
+            new, old, codes = part.plain.view(update), part.plain.view(base), part.codes.view(data)
+            if part.scales is None:
+                codes[:] = new
+                continue
+            for start in range(0, len(new), _QUANTISED_ELEMENTS):
+                span = slice(start, start + _QUANTISED_ELEMENTS)
+                # NaN and infinity end up in a scale, where the aggregator's check finds them.
+                with np.errstate(all="ignore"):
+                    change = new[span].astype(np.float64) - old[span]
+                    scales = _quantise(change, codes[span], randomness)
+                part.scales.view(data)[start // GROUP :][: len(scales)] = scales
+        return Payload.of(data)
+
+    def decode(self, read: Reader, base: Bytes) -> Reader:
+        return lambda block: self._decode_block(read, base, block)
+
+    def _decode_block(self, read: Reader, base: Bytes, block: Segment) -> Array:
+        part = next(p for p in self._parts if block.offset < p.plain.offset + p.plain.nbytes)
+        start = (block.offset - part.plain.offset) // block.dtype.itemsize
+        codes = read(part.codes.part(start, block.count))
+        if part.scales is None:
+            return codes
+        first, skipped = divmod(start, GROUP)
+        groups = -(-(skipped + block.count) // GROUP)
+        scales = read(part.scales.part(first, groups)).astype(np.float64)
+        values: Array = np.repeat(scales, GROUP)[skipped : skipped + block.count] * codes
+        values += block.view(base).astype(np.float64)
+        # An absurd scale must not make the mean overflow, which would stop the whole job.
+        largest = LARGEST_VALUE[block.dtype.name]
+        return values.clip(-largest, largest, out=values)
+
+
+class Float16Codec(_QuantisingCodec):
+    """Half the bytes of float32."""
+
+    dtype = "float16"
+
+
+class Int8Codec(_QuantisingCodec):
+    """About a quarter of the bytes of float32."""
+
+    dtype = "int8"
+
+
+def _quantise(change: Array, codes: Array, randomness: np.random.Generator) -> Array:
+    """Fill in `codes`, and return their groups' scales."""
+    largest = _LARGEST_CODE[codes.dtype.name]
+    peaks = np.maximum.reduceat(np.abs(change), np.arange(0, len(change), GROUP))
+    # Rounded up, so that no code exceeds the largest and no scale is zero.
+    scales: Array = np.nextafter((peaks / largest).astype(np.float32), np.float32(np.inf))
+    exact = change / np.repeat(scales, GROUP)[: len(change)]
+    # The gap between neighbouring codes: float16 has 11 significant bits, down to 2^-24.
+    gap = 1 if codes.dtype == np.int8 else np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 11, -24))
+    codes[:] = np.floor(exact / gap + randomness.random(len(exact))) * gap
+    return scales
+
+
+def _spec(count: int, dtype: str) -> TensorSpec:
+    return TensorSpec((count,), dtype, Role.STATISTIC if "float" in dtype else Role.INTEGER)

@@ -1,15 +1,28 @@
-"""Tensors as one run of raw bytes: the same on the wire, in staging and in the store."""
+"""Pack a model's tensors into one run of raw bytes, as they are sent, staged and stored."""
 
+import ctypes
+import platform
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from sedna_like.weights.buffers import Bytes as Bytes
-from sedna_like.weights.buffers import allocate as allocate
 from sedna_like.weights.layout import DTYPES, Array, Layout, Role
+
+Bytes = NDArray[np.uint8]
+
+_SMALLEST_REUSED_BYTES = 2**17
+_MOST_IDLE_BYTES = 2**29
+_M_ARENA_MAX = -8
+
+# No lock: a finaliser can run on any thread at any moment, and a deque's ends are atomic.
+_idle: deque[Bytes] = deque(maxlen=256)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,17 +58,20 @@ class Segment:
     def view(self, data: Bytes) -> Array:
         return data[self.offset : self.offset + self.nbytes].view(self.dtype)
 
+    def part(self, start: int, count: int) -> "Segment":
+        """Return `count` of this segment's elements, beginning with the one at index `start`."""
+        return Segment(self.offset + start * self.dtype.itemsize, count, self.dtype, self.role)
+
     def blocks(self, length: int) -> Iterator["Segment"]:
         for start in range(0, self.count, length):
-            offset = self.offset + start * self.dtype.itemsize
-            yield Segment(offset, min(length, self.count - start), self.dtype, self.role)
+            yield self.part(start, min(length, self.count - start))
 
 
 def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
     """Return where a block lies in another payload. `places` has each segment's place, in order."""
     segment = next(each for each in places if block.offset < each.offset + each.nbytes)
-    place, start = places[segment], (block.offset - segment.offset) // block.dtype.itemsize
-    return replace(place, offset=place.offset + start * place.dtype.itemsize, count=block.count)
+    start = (block.offset - segment.offset) // block.dtype.itemsize
+    return places[segment].part(start, block.count)
 
 
 class Packing:
@@ -109,7 +125,7 @@ class Packing:
         return self.layout.label(next(holders))
 
 
-class Packings:
+class ModelPacking:
     """The three ways in which a model travels."""
 
     def __init__(self, layout: Layout) -> None:
@@ -119,16 +135,19 @@ class Packings:
         self.frozen = Packing(layout, {Role.FROZEN})
 
 
+Packings = ModelPacking
+
+
 @dataclass(frozen=True, eq=False)
 class PackedModel:
     """A model in two payloads, so that its frozen tensors travel and are stored once."""
 
-    packings: Packings
+    packings: ModelPacking
     changing: Payload
     frozen: Payload
 
     @classmethod
-    def of(cls, packings: Packings, weights: Sequence[Array]) -> "PackedModel":
+    def of(cls, packings: ModelPacking, weights: Sequence[Array]) -> "PackedModel":
         return cls(packings, packings.changing.pack(weights), packings.frozen.pack(weights))
 
     def copy(self) -> "PackedModel":
@@ -139,3 +158,56 @@ class PackedModel:
         views = self.packings.changing.views(self.changing.data)
         views |= self.packings.frozen.views(self.frozen.data)
         return [views[position] for position in range(len(views))]
+
+
+def allocate(size: int) -> Bytes:
+    """Return uninitialised bytes. They are reused only once no view of them is left."""
+    if not _SMALLEST_REUSED_BYTES <= size <= _MOST_IDLE_BYTES:
+        return np.empty(size, np.uint8)
+    memory = _take_idle(size)
+    if memory is None:
+        memory = np.empty(size, np.uint8)
+    # Made from a memoryview, this array is the base of every view, and so outlives them all.
+    data = np.frombuffer(memory.data, np.uint8)
+    weakref.finalize(data, _give_back, memory).atexit = False
+    return data
+
+
+def _take_idle(size: int) -> Bytes | None:
+    for _ in range(len(_idle)):
+        try:
+            memory = _idle.pop()
+        except IndexError:
+            break
+        if len(memory) == size:
+            return memory
+        _idle.appendleft(memory)
+    return None
+
+
+def _give_back(memory: Bytes) -> None:
+    """Keep a buffer for reuse, and free the oldest of those that exceed the limit."""
+    _idle.append(memory)
+    excess = sum(map(len, _idle.copy())) - _MOST_IDLE_BYTES
+    with suppress(IndexError):
+        while excess > 0:
+            excess -= len(_idle.popleft())
+
+
+def keep_heap_warm() -> None:
+    """Have glibc keep the memory of freed chunks, rather than return it and fault it in again.
+
+    It raises its thresholds for that to the size of the largest block freed so far, up to 32 MiB
+    (see M_MMAP_THRESHOLD in mallopt(3)). Other allocators are unaffected.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+def use_one_heap() -> None:
+    """Have glibc serve all threads from one heap. Only for a process that is wholly ours.
+
+    gRPC frees on one thread what it allocated on another, and with a heap for each thread, each
+    grows to the busiest moment of all.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -11,16 +11,17 @@ does not grow with the model.
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import zstandard
 
 from sedna_like.errors import DamagedError
-from sedna_like.weights.codec import Codec, Decoder, Reader
+from sedna_like.weights.codec import Codec, Reader
 from sedna_like.weights.layout import LARGEST_VALUE, Array, Layout, Role, TensorSpec
-from sedna_like.weights.packing import Bytes, Packing, Payload, Segment
+from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, counterpart
 
 PAGE = 2**15
 _LARGEST_CODE = 2**14
@@ -60,6 +61,8 @@ class _Page:
 class StrongCodec(Codec):
     """About two bits for each trainable weight, and fewer with a larger `step`."""
 
+    encodes_downloads = True
+
     def __init__(self, packing: Packing, step: float = 1.0) -> None:
         super().__init__(packing, step)
         tensors = [p for p in packing.places.values() if p.role == Role.TRAINABLE and p.count]
@@ -74,7 +77,7 @@ class StrongCodec(Codec):
         )
         self.encoded = Packing(Layout(head))
         self._steps, self._sizes, *copies = (self.encoded.places[i] for i in range(len(head)))
-        self._exact = list(zip(exact, copies, strict=True))
+        self._exact = dict(zip(exact, copies, strict=True))
 
     @property
     def size(self) -> int:
@@ -85,7 +88,7 @@ class StrongCodec(Codec):
 
     def encode(self, weights: Payload, base: Bytes, seed: int) -> Payload:
         head, frames = np.empty(self.encoded.size, np.uint8), []
-        for plain, copy in self._exact:
+        for plain, copy in self._exact.items():
             copy.view(head)[:] = plain.view(weights.data)
         randomness = np.random.PCG64(seed)
         compressor = zstandard.ZstdCompressor(compression_params=_ZSTD)
@@ -114,17 +117,23 @@ class StrongCodec(Codec):
             return str(error)
         return None
 
-    def decoder(self, read: Reader) -> Decoder:
-        return _StrongDecoder(self, read)
+    def decode(self, read: Reader, base: Bytes) -> Reader:
+        return partial(_StrongDecoder(self, read), base)
 
-    def decode(self, read: Reader, base: Bytes, block: Segment) -> Array:
-        return self.decoder(read)(base, block)
+    def encode_download(
+        self, model: Payload, base: Bytes, seed: int
+    ) -> tuple[Payload, Payload | None]:
+        change = self.encode(model, base, seed)
+        if self.check(lambda block: block.view(change.data), len(change.data)):
+            return model, None  # The job has diverged so far that a step overflows.
+        return self.decode_download(change.data, base, out=model.data), change
 
-    def apply(self, stream: Bytes, base: Bytes, out: Bytes) -> Payload:
-        """Decode a whole stream into `out`. Raises `DamagedError` if a page is malformed."""
-        decode = self.decoder(lambda block: block.view(stream))
-        for block in (*(page.place for page in self._pages), *(plain for plain, _ in self._exact)):
-            block.view(out)[:] = decode(base, block)
+    def decode_download(self, change: Bytes, base: Bytes, out: Bytes) -> Payload:
+        if not self.allows_size(len(change)):
+            raise DamagedError("its size does not fit the model")
+        read = self.decode(lambda block: block.view(change), base)
+        for block in (*(page.place for page in self._pages), *self._exact):
+            block.view(out)[:] = read(block)
         return Payload.of(out)
 
     def _choose_steps(self, weights: Bytes, base: Bytes) -> Array:
@@ -155,12 +164,7 @@ class _StrongDecoder:
         if block.role == Role.TRAINABLE:
             parts = list(self._weights(base, block))
             return parts[0] if len(parts) == 1 else np.concatenate([block.view(base)[:0], *parts])
-        plain, copy = next(
-            (plain, copy)
-            for plain, copy in self._codec._exact
-            if (plain.dtype, plain.role) == (block.dtype, block.role)
-        )
-        return self._read(replace(block, offset=copy.offset + block.offset - plain.offset))
+        return self._read(counterpart(block, self._codec._exact))
 
     def codes(self, number: int) -> Array:
         if self._last is None or self._last[0] != number:

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from sedna_like import Aggregator
+from sedna_like.errors import InputError
+from sedna_like.settings.peers import quorum_of
 from sedna_like.strategies import Clipped, TrimmedMean
-from sedna_like.strategies.robust import warn_if_nothing_is_trimmed
 from tests.support.jobs import Adder, finish
 
 
@@ -35,14 +37,21 @@ def test_a_step_past_the_largest_number_stops_there(job, caplog, dtype):
     assert "held at its limit" in caplog.text
 
 
-@pytest.mark.parametrize(("workers", "fraction"), [(3, 0.34), (4, 0.25), (7, 0.15), (300, 0.0034)])
-def test_the_warning_of_trimmed_mean_names_a_fraction_that_trims(caplog, workers, fraction):
-    warn_if_nothing_is_trimmed(TrimmedMean(fraction=fraction), workers)
-    assert not caplog.text
-    warn_if_nothing_is_trimmed(Clipped(TrimmedMean(fraction=0.001), 1), workers)
-    assert f"Give a fraction of {fraction} or more" in caplog.text
+@pytest.mark.parametrize("strategy", ["trimmed_mean", Clipped(TrimmedMean(), 1e6)])
+def test_trimmed_mean_withstands_one_bad_site_of_three(job, strategy):
+    steps = {"a": 1, "b": 1, "c": 1_000}
+    workers = [job.worker(name, step=step) for name, step in steps.items()]
+    last = finish(job.aggregator(workers=3, rounds=1, strategy=strategy), *workers)
+    assert last.weights[0].tolist() == [1, 1, 1]
 
 
-def test_it_comes_at_the_start_of_a_job(job, caplog):
-    finish(job.aggregator(workers=1, strategy="trimmed_mean"), job.worker("a"))
-    assert caplog.text.count("No fraction can, with fewer than 3") == 1
+def test_its_default_quorum_leaves_something_to_trim():
+    assert quorum_of(Aggregator(job="j", workers=3, strategy=TrimmedMean())) == 3
+    assert quorum_of(Aggregator(job="j", workers=3, strategy=TrimmedMean(fraction=0))) == 2
+
+
+@pytest.mark.parametrize("size", [{"workers": 2}, {"quorum": 2}, {"sample_size": 2}])
+def test_it_is_refused_if_a_round_may_have_too_few_updates(tmp_path, size):
+    settings = {"workers": 5, "store": tmp_path, "listen": "127.0.0.1:0"} | size
+    with pytest.raises(InputError, match="trimmed_mean needs 3 updates or more"):
+        Aggregator(job="j", strategy="trimmed_mean", **settings).run()

@@ -8,7 +8,7 @@ import pytest
 
 from sedna_like.errors import InputError
 from sedna_like.strategies import Clipped, FedAvg, FedAvgM, Median, Strategy
-from sedna_like.strategies.identity import setting_digests
+from sedna_like.strategies.registry import setting_digests
 from tests.federated.test_bad_workers import Counting
 from tests.support.jobs import finish, rows
 

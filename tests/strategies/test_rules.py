@@ -39,7 +39,8 @@ def test_robust_rules_ignore_sample_counts_and_extremes():
     assert Median().combine(block_of([1, 1e308, 3], [1, 10**9, 1])) == 3
     assert Median().combine(block_of([1, 100, 3, 2])) == 2.5
     assert TrimmedMean(fraction=0.2).combine(block_of([-50, 1, 2, 6, 99])) == 3
-    assert TrimmedMean(fraction=0.2).combine(block_of([1, 2, 6])) == 3
+    assert TrimmedMean(fraction=0.2).combine(block_of([1, 2, 6])) == 2
+    assert TrimmedMean(fraction=0).combine(block_of([1, 2, 6])) == 3
 
 
 def test_clipping_takes_the_norm_over_all_trainable_blocks():

@@ -3,12 +3,9 @@
 Instead, each round is computed again in this process, from the updates that its manifest lists.
 """
 
-from functools import partial
-
 from sedna_like.strategies import FedAdam
-from sedna_like.strategies.reduction import Reduction, Summand, fresh_state
+from sedna_like.strategies.reduction import Reduction, WeightedUpdate, fresh_state, rebased
 from sedna_like.strategies.sampling import seed_for
-from sedna_like.strategies.staleness import rebased
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.packing import PackedModel, Packings
 from tests.support.chaos import Cluster
@@ -66,7 +63,7 @@ class _Replay:
         model = Reduction(self.packing, newest, updates, self.slots).apply(FedAdam())
         if self.settings["compression"] == "strong":
             change = self.codec.encode(model, newest, seed_for(0, round, ""))
-            model = self.codec.apply(change.data, newest, model.data)
+            model = self.codec.decode_download(change.data, newest, model.data)
         self.rounds[round] = model
         self.rounds.pop(round - self.settings["max_staleness"] - 1, None)
         return model
@@ -76,6 +73,8 @@ class _Replay:
         site.weights = PackedModel(self.model.packings, base, self.model.frozen).copy().weights()
         site.train(None, seed)
         sent = self.codec.encode(self.packing.pack(site.weights), base.data, seed).data
-        read = partial(self.codec.decoder(lambda block: block.view(sent)), base.data)
+        read = self.codec.decode(lambda block: block.view(sent), base.data)
         newest = self.rounds[round - 1].data
-        return rebased(Summand(given.samples, read), base.data, newest, round - 1 - given.base)
+        return rebased(
+            WeightedUpdate(given.samples, read), base.data, newest, round - 1 - given.base
+        )

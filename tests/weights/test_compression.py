@@ -3,10 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sedna_like.weights.buffers import allocate
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import DTYPES, Layout
-from sedna_like.weights.packing import Packing
+from sedna_like.weights.packing import Packing, allocate
 
 KINDS = ["int8", "float16"]
 
@@ -16,7 +15,7 @@ def round_trip(new, old, kind, seed=0, roles=None, length=100):
     codec, base = codec_for(kind, packing), packing.pack(old).data
     upload = codec.encode(packing.pack(new), base, seed).data
     blocks = (block for segment in packing.segments for block in segment.blocks(length))
-    return [codec.decode(lambda place: place.view(upload), base, b) for b in blocks], upload
+    return [codec.decode(lambda place: place.view(upload), base)(b) for b in blocks], upload
 
 
 @given(

@@ -24,7 +24,7 @@ class Coded:
         return self.codec.check(lambda block: block.view(self.stream), len(self.stream))
 
     def weights(self):
-        whole = self.codec.apply(self.stream, self.base, np.empty_like(self.base))
+        whole = self.codec.decode_download(self.stream, self.base, np.empty_like(self.base))
         return [view for _, view in sorted(self.packing.views(whole.data).items())]
 
     def replace_only_page(self, frame):
@@ -50,8 +50,8 @@ def test_the_error_is_under_each_tensor_s_step_however_blocks_are_cut(counts, dt
     for exact, rounded in zip(new, coded.weights(), strict=True):
         if exact.size:
             assert np.abs(rounded - exact).max() <= 1.001 * step * np.sqrt(np.mean(exact**2))
-    decode = coded.codec.decoder(lambda block: block.view(coded.stream))
-    blocks = [decode(coded.base, b) for each in coded.packing.segments for b in each.blocks(length)]
+    decode = coded.codec.decode(lambda block: block.view(coded.stream), coded.base)
+    blocks = [decode(b) for each in coded.packing.segments for b in each.blocks(length)]
     assert b"".join(map(bytes, blocks)) == b"".join(map(bytes, coded.weights()))
 
 

@@ -21,7 +21,7 @@ def aggregator(
         strategy_param: A parameter of the strategy. May be repeated.
         param: A hyperparameter for every worker's train(). May be repeated.
     """
-    from sedna_like.weights.buffers import use_one_heap
+    from sedna_like.weights.packing import use_one_heap
 
     use_one_heap()
     # Each connection holds hundreds of objects, which the collector would keep walking.

@@ -27,11 +27,10 @@ from sedna_like.storage.records import (
 )
 from sedna_like.storage.round_store import new_object
 from sedna_like.strategies import Strategy
-from sedna_like.strategies.reduction import Reduction, Summand, fresh_state
+from sedna_like.strategies.reduction import Reduction, WeightedUpdate, fresh_state, rebased
 from sedna_like.strategies.sampling import seed_for
-from sedna_like.strategies.staleness import rebased
-from sedna_like.weights.packing import Bytes, PackedModel, Packings, Payload
-from sedna_like.weights.strong import StrongCodec
+from sedna_like.weights.codec import codec_for
+from sedna_like.weights.packing import PackedModel, Packings, Payload
 
 _AUDITED_SETTINGS = (
     "rounds",
@@ -94,7 +93,7 @@ class Aggregation:
             return replace(self, closed=closed).stepped(previous, means, self.code.unclipped)
         return self.stepped(previous, self.updates(previous), self.code.strategy)
 
-    def updates(self, previous: ServerState) -> dict[str, Summand]:
+    def updates(self, previous: ServerState) -> dict[str, WeightedUpdate]:
         """Return each site's plain update, as weights near those of `previous`."""
         return {
             name: self._summand(name, previous)
@@ -103,14 +102,17 @@ class Aggregation:
         }
 
     def stepped(
-        self, previous: ServerState, updates: Mapping[str, Summand], strategy: Strategy
+        self, previous: ServerState, updates: Mapping[str, WeightedUpdate], strategy: Strategy
     ) -> ServerState:
         base, slots = previous.model.changing.data, previous.tensors[STRATEGY]
         changing, change = previous.model.changing, None
         if updates:
             reduction = Reduction(self.packings.changing, base, updates, slots)
-            if self.settings.compression == "strong":
-                changing, change = self._rounded(reduction.apply(strategy), base)
+            settings = self.settings
+            codec = codec_for(settings.compression, reduction.packing, settings.compression_step)
+            if codec.encodes_downloads:
+                seed = seed_for(settings.seed, self.closed.number, "")
+                changing, change = codec.encode_download(reduction.apply(strategy), base, seed)
             else:
                 changing = reduction.apply(strategy, self.stream.append)
         model = replace(previous.model, changing=changing)
@@ -119,20 +121,12 @@ class Aggregation:
         manifest = self._manifest(last.job_id, model, last.frozen, stored_slots)
         return replace(previous, manifest=manifest, model=model, change=change)
 
-    def _summand(self, name: str, previous: ServerState) -> Summand:
+    def _summand(self, name: str, previous: ServerState) -> WeightedUpdate:
         answer, newest = self.closed.answers[name], previous.model.changing.data
         assert answer.base is not None
         base = self.bases[answer.base].model.changing.data
-        update = Summand(answer.samples, self.uploads[name].weights(base))
+        update = WeightedUpdate(answer.samples, self.uploads[name].weights(base))
         return rebased(update, base, newest, previous.manifest.round - answer.base)
-
-    def _rounded(self, exact: Payload, base: Bytes) -> tuple[Payload, Payload | None]:
-        """Code the model's change, and return what that decodes to: the model that sites hold."""
-        codec = StrongCodec(self.packings.changing, self.settings.compression_step)
-        change = codec.encode(exact, base, seed_for(self.settings.seed, self.closed.number, ""))
-        if codec.check(lambda block: block.view(change.data), len(change.data)):
-            return exact, None  # the job has diverged so far that a step overflows
-        return codec.apply(change.data, base, out=exact.data), change
 
     def _new_object(self, payload: Payload) -> StoredObject:
         return new_object(self.closed.number, self.stream.generation, payload)

@@ -23,7 +23,6 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.codec import Codec, codec_for
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packings
-from sedna_like.weights.relayed import RelayedMean
 
 logger = logging.getLogger(__name__)
 
@@ -192,7 +191,7 @@ class UpdateReceiver:
             plain = codec_for(settings.compression, packings.changing)
             if settings.secure_aggregation:
                 plain = Ring(packings.changing, settings.secure_range)
-            relayed = plain if settings.compression else RelayedMean(packings.changing)
+            relayed = codec_for(settings.compression, packings.changing, from_relay=True)
             self._codecs = packings, _Codecs(Codec(packings.whole), plain, relayed)
         codecs = self._codecs[1]
         if task.kind == TaskKind.INITIALIZE:

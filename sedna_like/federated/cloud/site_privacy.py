@@ -16,7 +16,7 @@ from sedna_like.privacy.accounting import check_delta_below
 from sedna_like.privacy.site_level import ClippedSum, SiteLevelBudget
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
-from sedna_like.strategies.reduction import Summand
+from sedna_like.strategies.reduction import WeightedUpdate
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.packing import PackedModel
 
@@ -63,8 +63,12 @@ class SitePrivacy:
             )
 
     async def mean_of(
-        self, round: int, base: PackedModel, updates: Mapping[str, Summand], store: RetryingStore
-    ) -> Summand:
+        self,
+        round: int,
+        base: PackedModel,
+        updates: Mapping[str, WeightedUpdate],
+        store: RetryingStore,
+    ) -> WeightedUpdate:
         packing, data = base.packings.changing, base.changing.data
         total = await in_background(ClippedSum.of, packing, data, updates, self._clip_norm)
         tag = await in_background(total.tag, self._secret, round)

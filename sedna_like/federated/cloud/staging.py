@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -118,7 +117,7 @@ class Upload:
 
     def weights(self, base: Bytes) -> Reader:
         """Return a reader of the weights that the worker has trained from `base`."""
-        return partial(self.codec.decoder(self.read), base)
+        return self.codec.decode(self.read, base)
 
 
 class Staging:

@@ -11,8 +11,12 @@ from sedna_like.loading import load_object
 from sedna_like.models.schemas import schema_of
 from sedna_like.settings.features import Feature
 from sedna_like.strategies import Clipped, Strategy
-from sedna_like.strategies.identity import setting_digests
-from sedna_like.strategies.registry import checked, create_strategy, describe_strategy
+from sedna_like.strategies.registry import (
+    checked,
+    create_strategy,
+    describe_strategy,
+    setting_digests,
+)
 from sedna_like.strategies.strategy import needs_each_update
 from sedna_like.transport.loop import in_background
 

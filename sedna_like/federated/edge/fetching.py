@@ -9,8 +9,8 @@ from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.transport.chunks import Download
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.codec import Codec, codec_for
 from sedna_like.weights.packing import PackedModel, Packings, Payload, allocate
-from sedna_like.weights.strong import StrongCodec
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,8 @@ class ModelFetcher:
             return False
         base = self._held[changes[0].base_digest]
         try:
-            model = await in_background(_applied, packings, base, streams, task.changing.digest)
+            codec = codec_for(task.compression or "strong", packings.changing)
+            model = await in_background(_applied, codec, base, streams, task.changing.digest)
         except DamagedError as error:
             logger.warning("Fetching the whole model, as its change is of no use: %s.", error)
             return False
@@ -103,12 +104,10 @@ class ModelFetcher:
         return [each.payload() for each in downloads] if await connection.fetch(downloads) else None
 
 
-def _applied(packings: Packings, base: Payload, changes: list[Payload], digest: str) -> Payload:
-    codec, model, out = StrongCodec(packings.changing), base, allocate(len(base.data))
+def _applied(codec: Codec, base: Payload, changes: list[Payload], digest: str) -> Payload:
+    model, out = base, allocate(len(base.data))
     for change in changes:
-        if not codec.allows_size(len(change.data)):
-            raise DamagedError("its size does not fit the model")
-        model = codec.apply(change.data, model.data, out)
+        model = codec.decode_download(change.data, model.data, out)
     if model.digest != digest:
         raise DamagedError("it does not lead to the stored model")
     return model
