@@ -1,4 +1,4 @@
-"""The settings of an aggregator, a worker and an inference server."""
+"""The settings of an aggregator, a worker, a relay and an inference server."""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -35,7 +35,7 @@ else:
 
 @dataclass(frozen=True, kw_only=True)
 class _NetworkSettings:
-    """The settings of anything that listens or dials."""
+    """The TLS and monitoring settings that every server and client has."""
 
     tls_dir: str | Path | None = None
     """A folder with ca.crt, tls.crt and tls.key, for mutual TLS."""
@@ -198,7 +198,7 @@ def protects_sites(settings: AggregatorSettings) -> bool:
 
 
 def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
-    """Return how many updates a round needs. It does not shrink as workers vanish."""
+    """Return how many updates a round needs, given how many of its workers have no samples."""
     majority = max(0, _round_size(settings) - without_samples) // 2 + 1
     return settings.quorum or max(majority, _min_updates(settings))
 

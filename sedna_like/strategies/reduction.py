@@ -1,4 +1,4 @@
-"""Reduce a round's updates to the next global model, block by block: sum, and then step."""
+"""Combine a round's updates into the next global model, one block of weights at a time."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,22 +21,25 @@ _ELEMENTS_PER_BLOCK = 2**17
 _SHORTEST_BLOCK = 2**10
 _EMITTED_BYTES = 2**21
 _OUTSIZED = 2.0**63
-"""The square of a larger weight is about to overflow float32, so no site could train on."""
+"""The size from which a weight is absurd: its square nearly overflows float32, so training fails."""
 
 
 class WeightedUpdate(NamedTuple):
-    """One term of a round's weighted sum: a worker's update, or the sum of several."""
+    """A worker's trained weights, or the mean of several workers', with its number of samples."""
 
     samples: int
     read: Reader
-    """Gives any block of its weights."""
+    """A function that returns any block of its weights."""
 
 
 Summand = WeightedUpdate
 
 
 def weighted_sum(updates: Sequence[WeightedUpdate]) -> WeightedUpdate:
-    """Add `updates` in order, as they are read: floats to a float64 mean, integers to a maximum."""
+    """Return the updates combined as one: floats by their weighted mean, integers by their maximum.
+
+    Nothing is computed until a block is read. Floats are added in float64, in the order given.
+    """
     samples = np.array([update.samples for update in updates], np.float64)
     scratch = np.empty((len(updates), block_length(len(updates))))
 
@@ -49,12 +52,12 @@ def weighted_sum(updates: Sequence[WeightedUpdate]) -> WeightedUpdate:
 
 
 def block_length(updates: int) -> int:
-    """Return the most weights that may be read at once from a `weighted_sum` of so many."""
+    """Return how many weights are combined at a time in a round with this many updates."""
     return max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // updates)
 
 
 class _SummedBlock(Block):
-    """A block whose one row is the mean already. Weighting it again would round it again."""
+    """A block whose only row is already the weighted mean, so `mean` need not round it again."""
 
     def mean(self) -> Floats:
         row: Floats = self.values[0]
@@ -62,10 +65,11 @@ class _SummedBlock(Block):
 
 
 def rebased(update: WeightedUpdate, base: Bytes, newest: Bytes, staleness: int) -> WeightedUpdate:
-    """Move an update that was trained from `base` to the model that is `staleness` rounds newer.
+    """Adjust a stale update, trained from `base`, to the model `newest`, `staleness` rounds later.
 
-    A trainable weight w becomes newest + (w - base) / sqrt(1 + staleness). Statistics stay as they
-    are, since a stale change could make a variance negative. Integers never fall.
+    A trainable weight w becomes newest + (w - base) / sqrt(1 + staleness), as in Nguyen et al.,
+    "Federated Learning with Buffered Asynchronous Aggregation", AISTATS 2022. Statistics stay as
+    they are, since a stale change could make a variance negative. Integers never decrease.
     """
     if not staleness:
         return update
@@ -84,13 +88,16 @@ def rebased(update: WeightedUpdate, base: Bytes, newest: Bytes, staleness: int) 
 
 
 def fresh_state(strategy: Strategy, packing: Packing) -> Floats:
-    """Return a row for each of the strategy's slots, with a column for each float weight."""
+    """Return a strategy's initial state: zeros, with a row per slot and a column per float weight."""
     floats = sum(segment.count for segment in packing.segments if segment.role != Role.INTEGER)
     return np.zeros((strategy.slots, floats))
 
 
 class Reduction:
-    """One round's updates. Iterating gives the blocks of float weights, as often as needed."""
+    """The computation of the next global model from one round's updates and the model before.
+
+    Iterating over it yields the blocks of float weights, and can be repeated.
+    """
 
     def __init__(
         self, packing: Packing, base: Bytes, updates: Mapping[str, WeightedUpdate], state: Floats
@@ -111,9 +118,11 @@ class Reduction:
     def apply(
         self, strategy: Strategy, emit: Callable[[memoryview], object] = lambda _: None
     ) -> Payload:
-        """Combine floats by `strategy`, which advances the state. Integers take the maximum.
+        """Return the next global model: floats combined by `strategy`, and integers by their
+        maximum.
 
-        `emit` is given the result piece by piece, as soon as each is final.
+        The strategy's state is updated in place. `emit` is called with each piece of the result as
+        soon as it is final, so that storing can begin early.
         """
         data, emitted, digest = allocate(self.packing.size), 0, xxhash.xxh3_128()
         has_overflowed = False
@@ -146,7 +155,9 @@ class Reduction:
                     yield place, np.reshape(surveyed.combine(block), place.count)
 
     def _blocks(self, *, summed: bool) -> Iterator[tuple[Segment, Block | None]]:
-        """Walk the payload in order. Integers have no `Block`."""
+        """Yield each block of the payload with its place, in order. For integers, the block is
+        None.
+        """
         rows = [self._sum] if summed else self.updates
         samples = np.array([row.samples for row in rows], np.float64)
         scratch = np.empty((len(rows) + 1, self._length))
@@ -165,7 +176,7 @@ class Reduction:
                 yield place, kind(values, samples, base, place.role == Role.TRAINABLE, state)
 
     def _mean(self, place: Segment) -> Array:
-        """Return the weighted mean, less any outsized values where other workers gave sane ones."""
+        """Return a block's weighted mean, leaving out absurdly large values if others are sane."""
         mean = self._sum.read(place)
         if place.role != Role.TRAINABLE or -_OUTSIZED < mean.min() <= mean.max() < _OUTSIZED:
             return mean
@@ -187,7 +198,10 @@ class Reduction:
 
 
 def _saturated(combined: Array, result: Array, strategy: Strategy) -> Array:
-    """Hold a step at the largest value of its type: every restart would overflow alike."""
+    """Clip new weights to the largest value of their dtype, or raise if they are not finite.
+
+    To stop the job instead would not help, since every restart would overflow in the same way.
+    """
     if not np.isfinite(combined).all():
         raise JobError(
             f"{type(strategy).__name__} gave NaN or infinity from finite updates, so the "

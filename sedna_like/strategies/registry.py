@@ -1,4 +1,4 @@
-"""Strategies by name, and the name of a strategy."""
+"""Create a strategy from its name, and describe it so that a resumed job can check it is the same."""
 
 import dataclasses
 import inspect
@@ -34,7 +34,10 @@ _DEEPEST = 16
 
 
 def create_strategy(name: str, parameters: Mapping[str, Any]) -> Strategy:
-    """Make a built-in strategy or a file.py:Name. Any of them takes `clip_norm`."""
+    """Create a strategy from a built-in name or from file.py:Name, with these parameters.
+
+    The parameter `clip_norm` works with any strategy, and wraps it in `Clipped`.
+    """
     kind = load_object(name) if ":" in name else BY_NAME.get(name.lower())
     if not callable(kind):
         raise InputError(
@@ -55,6 +58,7 @@ def create_strategy(name: str, parameters: Mapping[str, Any]) -> Strategy:
 
 
 def checked(strategy: object) -> Strategy:
+    """Return `strategy`, or raise `InputError` if it is not a `Strategy`."""
     if not isinstance(strategy, Strategy):
         raise InputError(
             f"{strategy!r} is not a strategy. Give a name, or an instance of a class that derives "
@@ -64,7 +68,10 @@ def checked(strategy: object) -> Strategy:
 
 
 def describe_strategy(strategy: Strategy) -> str:
-    """Name a strategy and its numeric parameters, the same in every process and release."""
+    """Return a strategy's name with its numeric parameters, such as "FedProx(mu=0.01)".
+
+    Manifests store this text, so it must stay the same in every process and release.
+    """
     if isinstance(strategy, Clipped):
         return f"Clipped({describe_strategy(strategy.inner)}, clip_norm={strategy.clip_norm:g})"
     kind: type = type(strategy)
@@ -76,7 +83,10 @@ def describe_strategy(strategy: Strategy) -> str:
 
 
 def setting_digests(strategy: Strategy) -> dict[str, str]:
-    """Return a digest of each setting, the same in every process. A setting may be a secret."""
+    """Return a hash of each of a strategy's settings, by name, which is the same in every process.
+
+    Manifests store these in place of the values, since a setting may be a secret.
+    """
     return {
         name: xxhash.xxh3_64_hexdigest(ascii(_plain(value, _DEEPEST)).encode())
         for name, value in _settings_of(strategy).items()
@@ -84,10 +94,10 @@ def setting_digests(strategy: Strategy) -> dict[str, str]:
 
 
 def _settings_of(holder: object) -> dict[str, object]:
-    """Return a dataclass's fields, or the attributes in which a constructor keeps its arguments.
+    """Return an object's settings: its dataclass fields, or else its constructor's arguments.
 
-    Others, such as a counter, may change as the job runs. But where an argument is kept under
-    another name, any attribute could be a setting.
+    Other attributes, such as a counter, may change as the job runs, and are left out. But if an
+    argument is not kept under its own name, any attribute could be a setting, and all are returned.
     """
     kind = type(holder)
     if dataclasses.is_dataclass(holder) and "__dataclass_fields__" in vars(kind):
@@ -101,7 +111,7 @@ def _settings_of(holder: object) -> dict[str, object]:
 
 
 def _plain(value: object, depth: int) -> object:
-    """Return built-in values whose text holds no address, and no order that could vary."""
+    """Convert a setting to built-in values whose `repr` is the same in every process."""
     inner = partial(_plain, depth=depth - 1)
     match value:
         case _ if value is None or depth == 0:

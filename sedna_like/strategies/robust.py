@@ -17,7 +17,7 @@ from sedna_like.strategies.strategy import Block, Floats, Strategy, check_parame
 
 @dataclass(frozen=True)
 class Median(Strategy):
-    """The median of each weight over the workers."""
+    """The median of each weight over the workers, which a minority of them cannot steer."""
 
     def combine(self, block: Block) -> Floats:
         return _mean_without_extremes(block.values, (len(block.values) - 1) // 2)
@@ -55,9 +55,9 @@ def _mean_without_extremes(values: Floats, extremes: int) -> Floats:
 
 @dataclass(frozen=True)
 class Clipped(Strategy):
-    """Shortens each worker's change to its trainable weights to `clip_norm`, and applies `inner`.
+    """A strategy that limits the norm of each worker's change to `clip_norm`, then applies `inner`.
 
-    change *= min(1, clip_norm / |change|), with the Euclidean norm over the whole model.
+    change *= min(1, clip_norm / |change|), with the Euclidean norm over all trainable weights.
     """
 
     inner: Strategy
@@ -86,7 +86,7 @@ class Clipped(Strategy):
         with np.errstate(over="ignore"):
             squares = sum(np.square(block.values - block.base).sum(axis=1) for block in trainable)
         factors = self.clip_norm / np.maximum(np.sqrt(squares), self.clip_norm)
-        return _Shortened(self.inner.survey(_ShortenedBlocks(blocks, factors)), factors)
+        return _Scaled(self.inner.survey(_ScaledBlocks(blocks, factors)), factors)
 
     def combine(self, block: Block) -> Floats:
         raise InputError(
@@ -96,28 +96,28 @@ class Clipped(Strategy):
 
 
 @dataclass(frozen=True, eq=False)
-class _Shortened(Strategy):
-    """One round of `Clipped`, with each worker's factor known."""
+class _Scaled(Strategy):
+    """The strategy that `Clipped` uses for one round: it scales each worker's change by its factor."""
 
     inner: Strategy
     factors: Floats
 
     def combine(self, block: Block) -> Floats:
-        return self.inner.combine(_shortened(block, self.factors))
+        return self.inner.combine(_scaled(block, self.factors))
 
 
 @dataclass(frozen=True, eq=False)
-class _ShortenedBlocks:
-    """The clipped blocks. Unlike a generator, they can be walked as often as `blocks`."""
+class _ScaledBlocks:
+    """An iterable of the clipped blocks. Unlike a generator, it can be iterated more than once."""
 
     blocks: Iterable[Block]
     factors: Floats
 
     def __iter__(self) -> Iterator[Block]:
-        return (_shortened(block, self.factors) for block in self.blocks)
+        return (_scaled(block, self.factors) for block in self.blocks)
 
 
-def _shortened(block: Block, factors: Floats) -> Block:
+def _scaled(block: Block, factors: Floats) -> Block:
     if not block.trainable:
         return block
     values = block.values.copy()

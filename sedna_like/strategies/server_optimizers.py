@@ -1,4 +1,4 @@
-"""Optimisers that take the mean change of a round, `change`, as a step downhill.
+"""Server optimisers: strategies that treat a round's mean change of the weights as a gradient.
 
 FedAvgM: Hsu et al., "Measuring the Effects of Non-Identical Data Distribution for Federated Visual
 Classification", 2019. The others: Reddi et al., "Adaptive Federated Optimization", ICLR 2021; here
@@ -21,10 +21,10 @@ from sedna_like.strategies.strategy import (
 
 @dataclass(frozen=True, kw_only=True)
 class _ServerOptimizer(Strategy):
-    """The base of the strategies that step along the mean change."""
+    """The base of the strategies that apply an optimiser to the mean change of trainable weights."""
 
     learning_rate: float
-    """The size of the aggregator's step. The workers' own is a hyperparameter."""
+    """The size of the aggregator's step. It is separate from the workers' learning rate."""
     momentum: float = 0.9
     """How much of the earlier rounds' direction is kept, from 0 to below 1."""
 
@@ -45,7 +45,7 @@ class _ServerOptimizer(Strategy):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvgM(_ServerOptimizer):
-    """Momentum on each round's mean change.
+    """A strategy that applies SGD with momentum to each round's mean change of the weights.
 
     m = momentum * m + change; w += learning_rate * m.
     """
@@ -61,11 +61,11 @@ class FedAvgM(_ServerOptimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class _Adaptive(_ServerOptimizer):
-    """The base of the optimisers that divide a step by v, the running size of the change."""
+    """The base of the optimisers that scale each weight's step by the size of its past changes."""
 
     learning_rate: float = 0.01
     epsilon: float = 1e-3
-    """Bounds the step of a weight that has hardly changed."""
+    """A small number added to sqrt(v), which limits the step of a weight that hardly changes."""
     slots = 2
 
     def __post_init__(self) -> None:
@@ -85,7 +85,7 @@ class _Adaptive(_ServerOptimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdagrad(_Adaptive):
-    """Adagrad on each round's mean change: as `FedAdam`, but v += change^2."""
+    """A strategy that applies Adagrad to each round's mean change: `FedAdam` with v += change^2."""
 
     momentum: float = 0.0
 
@@ -95,7 +95,7 @@ class FedAdagrad(_Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdam(_Adaptive):
-    """Adam on each round's mean change, without bias correction.
+    """A strategy that applies Adam, without bias correction, to each round's mean change.
 
     m = momentum * m + (1 - momentum) * change;
     v = variance_decay * v + (1 - variance_decay) * change^2;
@@ -103,7 +103,7 @@ class FedAdam(_Adaptive):
     """
 
     variance_decay: float = 0.99
-    """How slowly v forgets, from 0 to below 1."""
+    """The decay rate of v, the running mean of squared changes (Adam's beta2), below 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,7 +115,10 @@ class FedAdam(_Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class FedYogi(FedAdam):
-    """As `FedAdam`, but v -= (1 - variance_decay) * change^2 * sign(v - change^2)."""
+    """A strategy that applies Yogi, a variant of Adam, to each round's mean change of the weights.
+
+    It is `FedAdam` with v -= (1 - variance_decay) * change^2 * sign(v - change^2).
+    """
 
     def _next_variance(self, variance: Floats, square: Floats) -> Floats:
         step: Floats = (1 - self.variance_decay) * square * np.sign(variance - square)

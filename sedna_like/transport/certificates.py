@@ -120,9 +120,7 @@ class Authority:
         return self._certify(name, request.public_key(), days, _CLIENT)
 
     def revoke(self, serial_numbers: Iterable[int]) -> bytes:
-        """Return a revocation list (ca.crl) of exactly the certificates with these serial
-        numbers.
-        """
+        """Return a revocation list (ca.crl) of the certificates with these serial numbers."""
         now = datetime.now(UTC)
         builder = x509.CertificateRevocationListBuilder(
             issuer_name=self.certificate.subject,

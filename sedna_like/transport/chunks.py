@@ -42,9 +42,7 @@ _HEAD = struct.Struct("<B4s BQ BQ B4s")
 
 
 class BrokenTransferError(UnavailableError):
-    """A received message is damaged or out of order. The transfer resumes from the last good
-    byte.
-    """
+    """A received message is damaged or out of order, so the transfer must reconnect and resume."""
 
 
 class Chunk(NamedTuple):
@@ -113,9 +111,7 @@ class Broadcast:
 
 
 class Download:
-    """The buffer of a payload that is being received. It is kept across reconnections, to
-    resume.
-    """
+    """The buffer of a payload that is being received. It outlives a connection, so it can resume."""
 
     def __init__(self, digest: str, size: int) -> None:
         self.digest = digest

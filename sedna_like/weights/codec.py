@@ -75,7 +75,7 @@ class Codec:
         return self.encode(Payload.of(data), base, seed)
 
     def check(self, read: Reader, size: int) -> str | None:
-        """Say why a whole upload cannot be decoded to finite weights, or None if it can."""
+        """Return why a complete upload cannot be decoded to finite weights, or None if it can."""
         for segment in self.encoded.segments:
             for block in segment.blocks(_CHECKED_ELEMENTS) if is_float(segment.dtype.name) else ():
                 if not (finite := np.isfinite(read(block))).all():
@@ -169,7 +169,10 @@ def _sent_as(segment: Segment) -> str:
 
 @dataclass(frozen=True)
 class _Part:
-    """A segment of the model, and where it lies in an upload. Without scales it is exact."""
+    """A segment of the plain weights, and where its codes and scales lie in a compressed upload.
+
+    `scales` is None for a segment that is sent as it is.
+    """
 
     plain: Segment
     codes: Segment
@@ -243,19 +246,19 @@ class _QuantisingCodec(Codec):
 
 
 class Float16Codec(_QuantisingCodec):
-    """Half the bytes of float32."""
+    """The codec of `compression="float16"`, whose uploads are half the size of float32 weights."""
 
     dtype = "float16"
 
 
 class Int8Codec(_QuantisingCodec):
-    """About a quarter of the bytes of float32."""
+    """The codec of `compression="int8"`, whose uploads are about a quarter the size of float32."""
 
     dtype = "int8"
 
 
 def _quantise(change: Array, codes: Array, randomness: np.random.Generator) -> Array:
-    """Fill in `codes`, and return their groups' scales."""
+    """Round `change` at random into the array `codes`, and return the scale of each group."""
     largest = _LARGEST_CODE[codes.dtype.name]
     peaks = np.maximum.reduceat(np.abs(change), np.arange(0, len(change), GROUP))
     # Rounded up, so that no code exceeds the largest and no scale is zero.

@@ -27,7 +27,7 @@ _idle: deque[Bytes] = deque(maxlen=256)
 
 @dataclass(frozen=True, eq=False)
 class Payload:
-    """Packed tensors, and their digest."""
+    """Tensors packed as one run of bytes, with the XXH3-128 digest of those bytes."""
 
     data: Bytes
     digest: str
@@ -44,7 +44,10 @@ class Payload:
 
 @dataclass(frozen=True)
 class Segment:
-    """Neighbouring elements of one dtype and role, whichever tensors they belong to."""
+    """A run of elements of one dtype and role in a payload, which starts at the byte `offset`.
+
+    It may hold a part of one tensor, or several neighbouring tensors.
+    """
 
     offset: int
     count: int
@@ -56,6 +59,7 @@ class Segment:
         return self.count * self.dtype.itemsize
 
     def view(self, data: Bytes) -> Array:
+        """Return this segment of the payload `data` as a flat array that shares its memory."""
         return data[self.offset : self.offset + self.nbytes].view(self.dtype)
 
     def part(self, start: int, count: int) -> "Segment":
@@ -63,19 +67,25 @@ class Segment:
         return Segment(self.offset + start * self.dtype.itemsize, count, self.dtype, self.role)
 
     def blocks(self, length: int) -> Iterator["Segment"]:
+        """Split this segment into blocks of at most `length` elements."""
         for start in range(0, self.count, length):
             yield self.part(start, min(length, self.count - start))
 
 
 def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
-    """Return where a block lies in another payload. `places` has each segment's place, in order."""
+    """Return where a block of the plain weights lies in an encoded payload.
+
+    `places` maps each segment of the plain weights, in order, to its segment in the encoded
+    payload.
+    """
     segment = next(each for each in places if block.offset < each.offset + each.nbytes)
     start = (block.offset - segment.offset) // block.dtype.itemsize
     return places[segment].part(start, block.count)
 
 
 class Packing:
-    """Where each tensor with one of `roles` lies in a payload.
+    """The byte offsets at which a model's tensors lie in a payload. It covers only the given
+    `roles`.
 
     Wide dtypes come first, which aligns every tensor without padding. Tensors of one dtype and role
     are neighbours, so a thousand small ones are checked and averaged as one segment.
@@ -113,7 +123,7 @@ class Packing:
         }
 
     def pack(self, weights: Sequence[Array]) -> Payload:
-        """Copy this packing's tensors out of a whole model's, whatever their memory order."""
+        """Copy this packing's tensors from a whole model's list of arrays into a new payload."""
         data = allocate(self.size)
         for position, view in self.views(data).items():
             view[...] = weights[position]
@@ -126,7 +136,7 @@ class Packing:
 
 
 class ModelPacking:
-    """The three ways in which a model travels."""
+    """How a model is packed: as one payload (`whole`), or as two (`changing` and `frozen`)."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -140,7 +150,7 @@ Packings = ModelPacking
 
 @dataclass(frozen=True, eq=False)
 class PackedModel:
-    """A model in two payloads, so that its frozen tensors travel and are stored once."""
+    """A model's weights as two payloads, so that its frozen tensors are sent and stored only once."""
 
     packings: ModelPacking
     changing: Payload
@@ -161,7 +171,11 @@ class PackedModel:
 
 
 def allocate(size: int) -> Bytes:
-    """Return uninitialised bytes. They are reused only once no view of them is left."""
+    """Return an uninitialised buffer of `size` bytes, reusing a large one that is no longer in use.
+
+    Memory that is fresh from the kernel must be faulted in and zeroed, which costs more than
+    sending it over a fast link. A buffer is reused only once no view of it is left.
+    """
     if not _SMALLEST_REUSED_BYTES <= size <= _MOST_IDLE_BYTES:
         return np.empty(size, np.uint8)
     memory = _take_idle(size)
@@ -195,19 +209,19 @@ def _give_back(memory: Bytes) -> None:
 
 
 def keep_heap_warm() -> None:
-    """Have glibc keep the memory of freed chunks, rather than return it and fault it in again.
+    """Make glibc's allocator keep freed memory for reuse, rather than return it to the kernel.
 
-    It raises its thresholds for that to the size of the largest block freed so far, up to 32 MiB
-    (see M_MMAP_THRESHOLD in mallopt(3)). Other allocators are unaffected.
+    glibc raises its threshold for returning memory to the size of the largest block freed so far,
+    up to 32 MiB (see M_MMAP_THRESHOLD in mallopt(3)). Other allocators are unaffected.
     """
     np.empty(31 * 2**20, np.uint8)
 
 
 def use_one_heap() -> None:
-    """Have glibc serve all threads from one heap. Only for a process that is wholly ours.
+    """Make glibc serve all threads from one heap, to save memory. It affects the whole process.
 
-    gRPC frees on one thread what it allocated on another, and with a heap for each thread, each
-    grows to the busiest moment of all.
+    gRPC frees on one thread what it allocated on another. With a heap for each thread, every heap
+    would grow to the size of the busiest moment.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)

@@ -38,11 +38,11 @@ _FOUR_CODES = ((np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3) - 1).astype(n
 
 @dataclass
 class _Page:
-    """A run of trainable weights that is coded as one."""
+    """A run of up to `PAGE` trainable weights that is compressed as one zstd frame."""
 
     place: Segment
     tensors: list[tuple[int, slice]] = field(default_factory=list)
-    """The index of each tensor's step, and where it lies in the page."""
+    """For each tensor in the page: its index in the array of steps, and its slice of the page."""
 
     @property
     def working_dtype(self) -> np.dtype[Any]:
@@ -59,7 +59,10 @@ class _Page:
 
 
 class StrongCodec(Codec):
-    """About two bits for each trainable weight, and fewer with a larger `step`."""
+    """The codec that compresses both uploads and downloads to about two bits a trainable weight.
+
+    A larger `step` rounds more coarsely, and takes fewer bits.
+    """
 
     encodes_downloads = True
 
@@ -150,7 +153,7 @@ class StrongCodec(Codec):
 
 
 class _StrongDecoder:
-    """Reads blocks of weights from one stream, and keeps the page that it read last."""
+    """A reader of the weights in one `strong` stream, which caches the page that it decoded last."""
 
     def __init__(self, codec: StrongCodec, read: Reader) -> None:
         self._codec = codec
@@ -179,7 +182,9 @@ class _StrongDecoder:
         return self._last[1]
 
     def _weights(self, base: Bytes, block: Segment) -> Iterator[Array]:
-        """Yield base + step * code. One product and one sum round alike on every CPU."""
+        """Yield a block's weights page by page, as base + step * code, which rounds alike on any
+        CPU.
+        """
         offset, end, width = block.offset, block.offset + block.nbytes, block.dtype.itemsize
         largest = LARGEST_VALUE[block.dtype.name]
         while offset < end:
