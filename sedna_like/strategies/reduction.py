@@ -21,7 +21,7 @@ _ELEMENTS_PER_BLOCK = 2**17
 _SHORTEST_BLOCK = 2**10
 _EMITTED_BYTES = 2**21
 _OUTSIZED = 2.0**63
-"""The size from which a weight is absurd: its square nearly overflows float32, so training fails."""
+"""The size from which a weight counts as absurd, because its square nearly overflows float32."""
 
 
 class WeightedUpdate(NamedTuple):
@@ -88,7 +88,7 @@ def rebased(update: WeightedUpdate, base: Bytes, newest: Bytes, staleness: int) 
 
 
 def fresh_state(strategy: Strategy, packing: Packing) -> Floats:
-    """Return a strategy's initial state: zeros, with a row per slot and a column per float weight."""
+    """Return a strategy's initial state: zeros, with a row per slot and a column per weight."""
     floats = sum(segment.count for segment in packing.segments if segment.role != Role.INTEGER)
     return np.zeros((strategy.slots, floats))
 

@@ -1,4 +1,4 @@
-"""Create a strategy from its name, and describe it so that a resumed job can check it is the same."""
+"""Create a strategy from its name, and describe it so that a resumed job can notice a change."""
 
 import dataclasses
 import inspect

@@ -97,7 +97,7 @@ class Clipped(Strategy):
 
 @dataclass(frozen=True, eq=False)
 class _Scaled(Strategy):
-    """The strategy that `Clipped` uses for one round: it scales each worker's change by its factor."""
+    """The strategy of `Clipped` for one round, which scales each worker's change by its factor."""
 
     inner: Strategy
     factors: Floats

@@ -21,7 +21,7 @@ from sedna_like.strategies.strategy import (
 
 @dataclass(frozen=True, kw_only=True)
 class _ServerOptimizer(Strategy):
-    """The base of the strategies that apply an optimiser to the mean change of trainable weights."""
+    """The base of the strategies that apply an optimiser to the trainable weights' mean change."""
 
     learning_rate: float
     """The size of the aggregator's step. It is separate from the workers' learning rate."""

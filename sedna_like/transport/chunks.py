@@ -111,7 +111,7 @@ class Broadcast:
 
 
 class Download:
-    """The buffer of a payload that is being received. It outlives a connection, so it can resume."""
+    """The buffer of a payload that is being received. It is kept across reconnections."""
 
     def __init__(self, digest: str, size: int) -> None:
         self.digest = digest

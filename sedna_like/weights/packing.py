@@ -150,7 +150,7 @@ Packings = ModelPacking
 
 @dataclass(frozen=True, eq=False)
 class PackedModel:
-    """A model's weights as two payloads, so that its frozen tensors are sent and stored only once."""
+    """A model's weights as two payloads, so that its frozen tensors are sent and stored once."""
 
     packings: ModelPacking
     changing: Payload

@@ -153,7 +153,7 @@ class StrongCodec(Codec):
 
 
 class _StrongDecoder:
-    """A reader of the weights in one `strong` stream, which caches the page that it decoded last."""
+    """A reader of the weights in one `strong` stream, which caches the last page it decoded."""
 
     def __init__(self, codec: StrongCodec, read: Reader) -> None:
         self._codec = codec
