@@ -6,7 +6,7 @@ import xxhash
 
 
 def seed_for(seed: int, round: int, name: str) -> int:
-    """Return the seed of the worker `name` in a round, in the 31 bits that every framework takes."""
+    """Return the seed of the worker `name` in a round, in 31 bits, as every framework takes."""
     return xxhash.xxh3_64_intdigest(f"{seed}/{round}/{name}".encode()) >> 33
 
 
