@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 
 from sedna_like.cli.app import run
 from sedna_like.federated.cloud.progress import AggregatorMetrics
-from sedna_like.federated.edge.prometheus import WorkerMetrics
+from sedna_like.federated.edge.connection import WorkerMetrics
 from sedna_like.inference.prometheus import EdgeMetrics, ServerMetrics
 from tests.support.cluster import CHART, tool
 from tests.support.processes import ROOT

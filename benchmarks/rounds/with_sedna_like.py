@@ -8,8 +8,8 @@ from workload import Workload, main, peak_bytes
 
 from sedna_like import Checkpoints
 from sedna_like.cli.app import run
-from sedna_like.federated.edge.session import WorkerSession
 from sedna_like.federated.edge.trainer import LocalTrainer
+from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.transport.loop import run_blocking

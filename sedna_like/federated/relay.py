@@ -18,11 +18,8 @@ from sedna_like.federated.cloud.connection import PublishedModel, Publisher
 from sedna_like.federated.cloud.coordinator import RoundServer
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.edge.policy import SitePolicy
-from sedna_like.federated.edge.private_rounds import PrivateRounds
 from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
-from sedna_like.federated.edge.session import WorkerSession
-from sedna_like.federated.edge.state import SiteState
-from sedna_like.federated.edge.trainer_thread import StalledError
+from sedna_like.federated.edge.tasks import StalledError
 from sedna_like.federated.logic.relayed import RelayState
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
@@ -33,7 +30,7 @@ from sedna_like.federated.logic.rounds import (
     format_reasons,
 )
 from sedna_like.federated.results import Result, pool_results
-from sedna_like.federated.worker import worker_name
+from sedna_like.federated.worker import WorkerSession, worker_name
 from sedna_like.monitoring import serving_metrics
 from sedna_like.settings.features import Feature
 from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings, RelaySettings, WorkerSettings
@@ -82,8 +79,6 @@ class _Relay(RoundServer):
     """The `Trainer` of a relay. Each method blocks while the event loop has the sites do it."""
 
     state: RelayState
-    private: PrivateRounds | None = None
-    site_state: SiteState | None = None
     has_loaded_model = False
     is_relay = True
 

@@ -1,19 +1,54 @@
-"""The edge side of a job."""
+"""The worker, which runs at a site: it joins a job, and stays connected until the job has ended."""
 
+import asyncio
+import logging
+import secrets
 import socket
+from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import grpc
+import msgspec
+
 from sedna_like.backend.selection import Configured
-from sedna_like.federated.edge.session import WorkerSession
+from sedna_like.data import Schema
+from sedna_like.errors import (
+    EstimatorError,
+    InputError,
+    JobError,
+    SetupError,
+    UnavailableError,
+    printable,
+)
+from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMetrics
+from sedna_like.federated.edge.disclosure import disclosure_summary
+from sedna_like.federated.edge.door import STOPPED, Door
+from sedna_like.federated.edge.requests import Trainer
+from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.trainer import LocalTrainer
-from sedna_like.monitoring import show_progress
+from sedna_like.federated.masking.worker import Masker
+from sedna_like.federated.messages import from_json, layout_message
+from sedna_like.federated.status import ask_status
+from sedna_like.monitoring import serving_metrics, show_progress
+from sedna_like.privacy.ledger import LedgerError
+from sedna_like.retry import Backoff
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.paths import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import demands_masking
 from sedna_like.transport.credentials import worker_name_in
-from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.endpoints import Dialer
+from sedna_like.transport.loop import first_of, run_blocking
+from sedna_like.transport.v1 import federation_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+GOODBYE_SECONDS = 2.0
+# A worker that has the final model waits less long, since only its last evaluation can be lost.
+FINAL_PATIENCE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -38,7 +73,7 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         those `hyperparameters` that it names.
         """
         show_progress()
-        # Not dataclasses.replace, which would call a subclass's constructor.
+        # dataclasses.replace is not used, because it would call a subclass's constructor.
         given = with_absolute_paths(self, WorkerSettings)
         given["name"] = worker_name(self.name, self.tls_dir)
         named = WorkerSettings(**given)
@@ -49,6 +84,158 @@ class EdgeWorker(BackendSettings, WorkerSettings):
 
 
 def worker_name(name: str | None, tls_dir: str | Path | None) -> str:
-    """The certificate is read even beside a `name`, so that the aggregator's is refused here."""
+    """Return the worker's name: the given one, or its certificate's, or the host's."""
+    # The certificate is read even if there is a name, so that an aggregator's is refused here.
     default = worker_name_in(tls_dir) if tls_dir else socket.gethostname()[:63]
     return name or default
+
+
+class WorkerSession:
+    """Connects to the aggregator, joins the job and runs its tasks, and reconnects as needed.
+
+    `run` is a coroutine, so that one process can hold many workers.
+    """
+
+    def __init__(self, settings: WorkerSettings, trainer: Trainer, executor: Executor) -> None:
+        self._settings = settings
+        self._trainer = trainer
+        self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
+        self._door = Door(trainer.policy)
+        self._metrics = WorkerMetrics()
+        self._instance = secrets.token_hex(8)
+        self._backoff = Backoff(settings.give_up_after)
+        self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
+        self._requires_masking = demands_masking(settings)
+        self._terms: tuple[Schema, list[str], bool] | None = None
+
+    async def run(self) -> None:
+        """Take part in the job until the trainer has its final model."""
+        trainer = self._trainer
+        sent = disclosure_summary(trainer.policy, trainer.description)
+        logger.info("Besides weights, worker '%s' sends: %s.", self._settings.name, sent)
+        expiry = self._dialer.certificate_expires_at
+        with ExitStack() as stack:
+            if isinstance(trainer, LocalTrainer) and (budget := trainer.budget):
+                stack.enter_context(budget.held(trainer.policy.rows))
+                self._metrics.epsilon.set_function(lambda: budget.ledger.record.epsilon)
+            listen = self._settings.metrics_listen
+            stack.enter_context(serving_metrics(self._metrics.registry, listen, expiry))
+            while not self._tasks.finished:
+                try:
+                    await self._connect()
+                except UnavailableError as error:
+                    if not self._tasks.finished:
+                        await self._back_off(error)
+                except JobError as error:
+                    # If the job failed for lack of this site's weights, the remedy is the site's.
+                    if self._tasks.start_refusal:
+                        raise self._tasks.start_refusal from error
+                    raise
+            # If the estimator was still training when the job ended, wait for it now.
+            await self._tasks.finish()
+
+    async def _back_off(self, error: UnavailableError) -> None:
+        tasks, patience = self._tasks, self._settings.give_up_after
+        if tasks.final:
+            patience = min(patience, FINAL_PATIENCE_SECONDS)
+        self._backoff.give_up_after = patience
+        try:
+            await self._backoff.wait(error)
+        except UnavailableError as last:
+            if tasks.final is None:
+                held = "no round" if tasks.held_round is None else f"round {tasks.held_round}"
+                raise JobError(
+                    f"{last} Worker '{self._settings.name}' has {held} of the model. "
+                    "Start it again once the aggregator is back."
+                ) from error
+            await tasks.finish()
+
+    async def _connect(self) -> None:
+        async with self._dialer.dial(self._backoff.give_up_after) as channel:
+            await self._check_identities(channel)
+            label = f"Job '{self._settings.job}'"
+            connection = AggregatorConnection(channel, self._door, label, self._metrics)
+            work = asyncio.create_task(
+                first_of(self._work(connection), connection.listen(), connection.report())
+            )
+            try:
+                # Shielded, because cancelling a read would end the stream before the goodbye.
+                await asyncio.shield(work)
+            except grpc.aio.AioRpcError as error:
+                raise self._dialer.explain(error, has_met=self._terms is not None) from error
+            except asyncio.CancelledError:
+                await self._leave(connection, STOPPED)
+                raise
+            finally:
+                work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
+                self._metrics.connected.set(0)
+                if connection.was_useful():
+                    self._backoff.reset()
+
+    async def _check_identities(self, channel: grpc.aio.Channel) -> None:
+        """Refuse columns of names or ids in a protected job, before the greeting sends them."""
+        if (policy := self._trainer.policy).identities:
+            try:
+                status = await ask_status(channel)
+            except grpc.aio.AioRpcError as error:
+                raise self._dialer.explain(error, has_met=self._terms is not None) from error
+            if status.is_protected:
+                policy.check_identities(in_protected_job=True)
+
+    def _check_masking(self, welcome: pb.Welcome) -> None:
+        if welcome.is_masked:
+            if not isinstance(self._trainer, LocalTrainer):
+                raise SetupError("A relay cannot take part in a job with secure aggregation.")
+            self._trainer.policy.enter_masked_job()
+            self._tasks.masker = self._tasks.masker or Masker(self._settings, self._trainer)
+            # An update that was masked must not be asked for again in the clear.
+            self._requires_masking = True
+        elif self._requires_masking:
+            raise SetupError("The job does not use secure aggregation, which this site requires.")
+
+    async def _work(self, connection: AggregatorConnection) -> None:
+        try:
+            await self._join(connection)
+            while not self._tasks.finished:
+                await self._tasks.perform(await connection.next_task(), connection)
+        except (EstimatorError, InputError, LedgerError) as error:
+            await self._leave(connection, str(error), error)
+            raise
+        await self._leave(connection, "")
+
+    async def _leave(
+        self, connection: AggregatorConnection, reason: str, cause: Exception | None = None
+    ) -> None:
+        with suppress(TimeoutError, grpc.aio.AioRpcError):
+            async with asyncio.timeout(GOODBYE_SECONDS):
+                await connection.leave(printable(reason), cause)
+
+    async def _join(self, connection: AggregatorConnection) -> None:
+        settings, trainer = self._settings, self._trainer
+        welcome = await connection.greet(
+            pb.Hello(
+                job=settings.job,
+                name=settings.name,
+                instance=self._instance,
+                requires_masking=self._requires_masking,
+                is_relay=trainer.is_relay,
+                job_id=self._tasks.job_id,
+                evaluates=trainer.evaluates,
+                discloses_metrics="metrics" in settings.disclose,
+                data_description=msgspec.json.encode(trainer.description),
+            ),
+            lambda: self._tasks.call(trainer.statistics),
+        )
+        self._check_masking(welcome)
+        schema = from_json(welcome.schema, Schema)
+        required = list(welcome.required_hyperparameters)
+        # Skip this after a mere reconnection, when the trainer may still be busy with a round.
+        if (terms := (schema, required, welcome.is_masked)) != self._terms:
+            await self._tasks.call(trainer.prepare, schema, welcome.seed, required)
+            self._terms = terms
+        ready = layout_message(trainer.packings.layout)
+        ready.roles_assumed = trainer.roles_assumed
+        ready.has_loaded_model = trainer.has_loaded_model
+        await connection.send(pb.WorkerMessage(ready=ready))
+        logger.info("Worker '%s' has joined job '%s'.", settings.name, settings.job)

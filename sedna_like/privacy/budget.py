@@ -1,85 +1,147 @@
-"""A site's privacy budget: it plans a job, and charges each round before the update may leave."""
+"""A site's record-level privacy budget: plan a job's noise, and charge each round to the ledger."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import chain
 
-from sedna_like.privacy.accounting import rounded_up
-from sedna_like.privacy.dpsgd import Plan
+from sedna_like.privacy.accounting import check_delta_below, rounded_up
+from sedna_like.privacy.dpsgd import DpSgd, Plan
 from sedna_like.privacy.ledger import Account, BudgetExhaustedError, Charge, Ledger, LedgerError
-from sedna_like.privacy.randomness import SecretRandom, sha256_of
+from sedna_like.privacy.randomness import sha256_of
+from sedna_like.settings.peers import WorkerSettings
+from sedna_like.storage.records import Spent
+from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
-# A finished job leaves a crumb, since its noise is rounded up. A plan for that would be all noise.
+# A finished job leaves a little epsilon, since its noise is rounded up. It is too little to use.
 _LEAST_USEFUL_SHARE = 0.01
 
 
+@dataclass(frozen=True, kw_only=True)
+class RoundSize:
+    """How much training a round has, and how many rounds the remaining budget must cover."""
+
+    rows: int
+    batch_size: int
+    epochs: int
+    rounds: int
+
+
 @dataclass(frozen=True)
+class Attempt:
+    """One try at training a round with DP-SGD: its steps, and what it will be charged to."""
+
+    steps: DpSgd
+    account: Account
+    inputs: str
+    """The digest of all that the round is trained from, including its plan."""
+    paid_outputs: str | None = None
+    """If these inputs and this noise were charged before, the digest of what they gave then."""
+
+
 class RecordLevelBudget:
-    """Lets one job spend what is left of `epsilon` in a ledger that is held."""
+    """Lets one job spend what the site's ledger has left of `epsilon`.
 
-    ledger: Ledger
-    job: str
-    epsilon: float
-    delta: float
+    To train a round, run each of its `attempts` until `settle` returns true.
+    """
 
-    def spend(
-        self,
-        inputs: str,
-        plan_within: Callable[[float], Plan],
-        train: Callable[[Plan, SecretRandom], T],
-        outputs_of: Callable[[T], str],
-    ) -> T:
-        """Train a round, and return the result once the ledger on disk covers it.
+    def __init__(self, settings: WorkerSettings) -> None:
+        assert settings.ledger and settings.epsilon and settings.delta
+        self.ledger = Ledger(settings.ledger)
+        self._job, self._epsilon, self._delta = settings.job, settings.epsilon, settings.delta
+        self.clip = float(settings.gradient_clip)
+        self._may_lose_ledger = "ledger" in settings.start_afresh
+
+    @property
+    def spent(self) -> Spent:
+        """What this job has spent so far."""
+        return self.ledger.record.spent_by(self._job)
+
+    @contextmanager
+    def held(self, rows: int | None) -> Iterator[None]:
+        """Lock and read the ledger while the worker runs. Refuse a delta too large for `rows`."""
+        with self.ledger.held():
+            # A job that is under way keeps the delta of its plan.
+            if rows and not self.ledger.account_of(self._job):
+                check_delta_below(self._delta, "delta", rows, "rows")
+            yield
+
+    def check_spent(self, recorded: float) -> None:
+        """Stop the worker if its ledger shows less than the job has `recorded` for this site.
+
+        The ledger has then been lost or replaced, and the budget would be spent a second time.
+        """
+        missing = recorded - self.spent.epsilon
+        if missing <= 1e-9 * recorded:
+            return
+        if not self._may_lose_ledger:
+            raise LedgerError(
+                f"This site has spent epsilon {rounded_up(recorded)} on the job, but the ledger "
+                f"{self.ledger.path} shows {rounded_up(self.spent.epsilon)}, so it is new or out "
+                "of date. Give the --ledger that the site used before, or restore it. If it is "
+                "lost for good, give --start-afresh ledger, which forgets what other jobs spent."
+            )
+        self.ledger.add_lost_spending(self._job, Spent(missing, self._delta))
+
+    def attempts(self, inputs: str, size: RoundSize, usable_rows: int) -> Iterator[Attempt]:
+        """Yield a free repeat if this round was charged before, and then an attempt with new noise.
 
         Args:
             inputs: A digest of all that the round is trained from.
-            plan_within: Makes a plan for the rest of the job, given the epsilon that is left.
-            train: Trains the round afresh each time that it is called.
-            outputs_of: Gives a digest of all that `train` has produced.
+            usable_rows: How many of the site's rows the estimator can train on.
         """
-        ledger, account = self.ledger, self.ledger.account_of(self.job)
-        if account:
-            planned, earlier = self._attempts(account.plan, inputs)
+        if account := self.ledger.account_of(self._job):
+            planned, earlier = self._charges_for(account.plan, inputs)
             if earlier:
-                # To repeat an update tells nothing new. Any other result has the same noise on
-                # other gradients, which could be subtracted away, so it is dropped.
-                result = train(account.plan, ledger.random(planned, len(earlier) - 1))
-                if outputs_of(result) == earlier[-1].outputs:
-                    return result
+                random = self.ledger.random(planned, len(earlier) - 1)
+                steps = DpSgd(account.plan, size.rows, usable_rows, self.clip, random)
+                yield Attempt(steps, account, planned, earlier[-1].outputs)
                 logger.warning("A round came out differently this time, so it is charged again.")
-        account = self._with_room(account, plan_within)
-        planned, earlier = self._attempts(account.plan, inputs)
-        result = train(account.plan, ledger.random(planned, len(earlier)))
-        ledger.charge(account, Charge(planned, outputs_of(result)))
-        return result
+        account = self._account_with_room(account, size)
+        planned, earlier = self._charges_for(account.plan, inputs)
+        random = self.ledger.random(planned, len(earlier))
+        steps = DpSgd(account.plan, size.rows, usable_rows, self.clip, random)
+        yield Attempt(steps, account, planned)
 
-    def _attempts(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:
-        """Return the digest that keys a round's noise, and every job's charges with that digest."""
+    def settle(self, attempt: Attempt, update: Array, carried: Mapping[str, Array]) -> bool:
+        """Charge an attempt to the ledger on disk, and return whether its update may leave.
+
+        A repeat is free, because the same update tells nothing new. If it came out differently it
+        must be dropped: it has the same noise on other gradients, so the noise could be subtracted.
+        """
+        outputs = sha256_of([update, *chain.from_iterable(sorted(carried.items()))])
+        if attempt.paid_outputs is not None:
+            return outputs == attempt.paid_outputs
+        self.ledger.charge(attempt.account, Charge(attempt.inputs, outputs))
+        return True
+
+    def _charges_for(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:
+        """Return the digest from which a round's noise is derived, and all charges that have it."""
         planned = sha256_of(
             [inputs, plan.sampling_rate, plan.steps_per_round, plan.noise_multiplier]
         )
         return planned, [charge for charge in self.ledger.charges() if charge.inputs == planned]
 
-    def _with_room(self, account: Account | None, plan_within: Callable[[float], Plan]) -> Account:
-        """Return an account that can pay for one more round."""
+    def _account_with_room(self, account: Account | None, size: RoundSize) -> Account:
+        """Return the job's account if it can pay for one more round, or else a new account."""
         if account and len(account.charges) < account.plan.rounds:
-            if account.plan.delta > self.delta:
+            if account.plan.delta > self._delta:
                 raise LedgerError(
-                    f"Job '{self.job}' was planned with delta {account.plan.delta:g}, so it cannot "
-                    f"keep to {self.delta:g}. Give that delta again, or use a new job."
+                    f"Job '{self._job}' was planned with delta {account.plan.delta:g}, so it "
+                    f"cannot keep to {self._delta:g}. Give that delta again, or use a new job."
                 )
-            left = self.epsilon - self.ledger.epsilon_beside(account)
+            left = self._epsilon - self.ledger.epsilon_beside(account)
             if account.plan.epsilon_after(len(account.charges) + 1) > left:
                 raise self._exhausted()
             return account
-        left = self.epsilon - self.ledger.record.epsilon
-        if left < _LEAST_USEFUL_SHARE * self.epsilon:
+        left = self._epsilon - self.ledger.record.epsilon
+        if left < _LEAST_USEFUL_SHARE * self._epsilon:
             raise self._exhausted()
-        plan = plan_within(left)
+        check_delta_below(self._delta, "delta", size.rows, "rows")
+        plan = Plan.within(left, self._delta, **vars(size))
         logger.info(
             "Privacy plan: %d rounds of %d steps, each taking %.3g%% of the rows, with noise "
             "multiplier %g. They will spend epsilon %s at delta %g.",
@@ -90,11 +152,11 @@ class RecordLevelBudget:
             rounded_up(plan.epsilon_after(plan.rounds)),
             plan.delta,
         )
-        return Account(self.job, plan)
+        return Account(self._job, plan)
 
     def _exhausted(self) -> BudgetExhaustedError:
         return BudgetExhaustedError(
             f"The privacy budget does not cover another round: the ledger {self.ledger.path} has "
-            f"spent epsilon {rounded_up(self.ledger.record.epsilon)} of {self.epsilon:g}. "
+            f"spent epsilon {rounded_up(self.ledger.record.epsilon)} of {self._epsilon:g}. "
             "Only this site can allow more, with a larger epsilon."
         )

@@ -11,10 +11,12 @@ from typing import Any
 
 from sedna_like.data.schema import encoding
 from sedna_like.errors import EstimatorError
+from sedna_like.federated import worker as worker_module
 from sedna_like.federated.cloud import connection as cloud_connection
 from sedna_like.federated.cloud import service
-from sedna_like.federated.edge import connection, policy, session, tasks, trainer
-from sedna_like.federated.masking import members
+from sedna_like.federated.edge import connection, policy, tasks, trainer
+from sedna_like.federated.masking import keys
+from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.sharing import EstimatorFactory, SimulatedTrainer
@@ -71,7 +73,7 @@ async def _take_part(
     settings: WorkerSettings, worker: SimulatedTrainer, executor: Executor
 ) -> None:
     try:
-        await session.WorkerSession(settings, worker, executor).run()
+        await WorkerSession(settings, worker, executor).run()
     except EstimatorError as error:
         # A job outlives a worker that leaves, but not one that it needs to start or to save.
         if worker.schema is None or settings.output:
@@ -94,10 +96,10 @@ def quiet_workers() -> Iterator[None]:
         encoding,
         cloud_connection,
         connection,
-        members,
+        keys,
         policy,
         service,
-        session,
+        worker_module,
         tasks,
         trainer,
     )

@@ -1,13 +1,17 @@
 """From a path or a URL to the store that it names."""
 
+import logging
 import re
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from sedna_like.errors import InputError
+from sedna_like.durable import DRAFT_PREFIX, is_full
+from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.storage.folder import FolderStore
 from sedna_like.storage.store import Store
+
+logger = logging.getLogger(__name__)
 
 _BROKEN_URL = re.compile(r"s3:|[a-z]{2,}:[/\\]", re.IGNORECASE)
 
@@ -38,6 +42,19 @@ def split_location(location: str | Path) -> tuple[Store, str]:
     scheme, _, rest = str(location).partition("://")
     parent, _, name = rest.rstrip("/").rpartition("/")
     return open_store(f"{scheme}://{parent}/"), name
+
+
+def check_writable(location: str | Path, flag: str) -> None:
+    """Refuse a `flag` whose file could not be written later. A full disk may still be cleared."""
+    store, _ = split_location(location)
+    probe = f"{DRAFT_PREFIX}probe"
+    try:
+        store.put(probe, [b""])
+        store.delete(probe)
+    except SednaLikeError as error:
+        if not is_full(error):
+            raise InputError(f"{flag} cannot be written. {error}") from error
+        logger.warning("The disk of %s is full. %s", flag, error)
 
 
 def _as_path(location: str | Path) -> Path:

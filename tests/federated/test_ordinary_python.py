@@ -13,9 +13,9 @@ SCRIPT = """
 import multiprocessing, os, signal, sys, threading, time
 import numpy as np
 from sedna_like import interrupts
-from sedna_like.federated.edge import trainer_thread
+from sedna_like.federated.edge import tasks
 
-interrupts.GRACE_SECONDS, trainer_thread.SHORTEST_HANG_SECONDS = 0.5, 3
+interrupts.GRACE_SECONDS, tasks.SHORTEST_HANG_SECONDS = 0.5, 3
 if os.path.isdir("elsewhere"):
     os.chdir("elsewhere")
 

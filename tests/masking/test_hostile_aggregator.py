@@ -9,9 +9,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from msgspec import msgpack
 
 from sedna_like.errors import InputError
-from sedna_like.federated.masking import members as members_module
-from sedna_like.federated.masking.keys import UpdateKeys
-from sedna_like.federated.masking.members import Membership
+from sedna_like.federated.masking.keys import Membership, UpdateKeys
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport import credentials
@@ -78,7 +76,7 @@ class Hostile(ScriptedAggregator):
         keys = UpdateKeys(bytes(32), context, memoryview(name.encode()))
         statement = pb.Statement(name=name, samples=1, public_key=keys.public_key, context=context)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(members_module, "_is_only_a_client", lambda _: True)
+            patch.setattr(keys, "_is_only_a_client", lambda _: True)
             Membership(WorkerSettings(job="job", tls_dir=tls_dir)).sign(statement)
         return statement
 

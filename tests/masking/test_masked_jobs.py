@@ -11,7 +11,7 @@ import xxhash
 from sedna_like import Checkpoints, EdgeWorker, metrics, simulate
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud import service
-from sedna_like.federated.edge import masker
+from sedna_like.federated.masking.worker import Masker
 from sedna_like.settings.features import Feature, are_compatible
 from sedna_like.strategies import Clipped, FedAdam, FedAvg
 from sedna_like.transport.v1 import federation_pb2 as pb
@@ -112,8 +112,8 @@ def test_a_site_that_drops_out_or_is_started_again_makes_nobody_train_twice(
             raise KeyboardInterrupt
         return honest(self, task, request)
 
-    stopped, honest = [], masker.Masker.answer
-    monkeypatch.setattr(masker.Masker, "answer", answer)
+    stopped, honest = [], Masker.answer
+    monkeypatch.setattr(Masker, "answer", answer)
     aggregator = job.aggregator(workers=4, rounds=1, secure_aggregation=True)
     sites = [site(name, step=step) for name, step in {"a": 1, "b": 2, "c": 3}.items()]
     with pytest.raises(KeyboardInterrupt):
@@ -138,8 +138,8 @@ def test_a_corrupted_sum_is_dropped_and_the_job_goes_on(tmp_path, monkeypatch):
             given.masking.self_key = bytes(32)
         return given
 
-    honest = masker.Masker.answer
-    monkeypatch.setattr(masker.Masker, "answer", answer)
+    honest = Masker.answer
+    monkeypatch.setattr(Masker, "answer", answer)
     simulate(Adder, PARTS, job="job", store=tmp_path, rounds=2, secure_aggregation=True)
     first, second = (Checkpoints(tmp_path, "job").load(round) for round in (1, 2))
     assert first.weights[0][0] == 0 and "corrupted" in first.rejected["a"]

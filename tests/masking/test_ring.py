@@ -67,7 +67,7 @@ def test_the_encoding_by_hand():
 def test_only_a_trainable_change_longer_than_clip_norm_is_shortened(clip_norm, factor):
     packing, base = packed(np.ones(2), np.zeros(1), roles=["trainable", "statistic"])
     update = packing.pack([np.array([4, -3]), np.array([100])]).data  # a change of length 5
-    assert Ring(packing, 8).shortening(update, base, clip_norm) == factor
+    assert Ring(packing, 8).clip_factor(update, base, clip_norm) == factor
 
 
 def test_a_mask_is_the_aes_256_stream_from_a_zero_counter():

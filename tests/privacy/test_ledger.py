@@ -6,12 +6,13 @@ import shutil
 import stat
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
 from sedna_like.errors import InputError
-from sedna_like.privacy.budget import RecordLevelBudget
-from sedna_like.privacy.dpsgd import Plan
-from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, LedgerError, read_ledger
+from sedna_like.privacy.budget import RecordLevelBudget, RoundSize
+from sedna_like.privacy.ledger import BudgetExhaustedError, LedgerError, read_ledger
+from sedna_like.settings.peers import WorkerSettings
 
 
 @pytest.fixture
@@ -21,19 +22,19 @@ def path(tmp_path):
 
 @contextmanager
 def budget_in(path, job="a", epsilon=3, delta=1e-5):
-    ledger = Ledger(path)
-    with ledger.held():
-        yield RecordLevelBudget(ledger, job, epsilon, delta)
+    budget = RecordLevelBudget(WorkerSettings(job=job, epsilon=epsilon, delta=delta, ledger=path))
+    with budget.held(rows=9):
+        yield budget
 
 
 def spend(budget, inputs, gradient=0.0, rounds=3):
     """Return an update as its gradient and its noise."""
-    return budget.spend(
-        str(inputs),
-        lambda left: Plan.within(left, 1e-5, rows=9, batch_size=9, epochs=1, rounds=rounds),
-        lambda _, random: (gradient, float(random.normal(1)[0])),
-        repr,
-    )
+    size = RoundSize(rows=9, batch_size=9, epochs=1, rounds=rounds)
+    for attempt in budget.attempts(str(inputs), size, usable_rows=9):
+        update = gradient, float(attempt.steps.random.normal(1)[0])
+        if budget.settle(attempt, np.array(update), {}):
+            return update
+    raise AssertionError("No attempt was charged.")
 
 
 def charges_in(path):

@@ -27,6 +27,8 @@ from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
+_LARGEST_SCALED_VALUE = 100
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
@@ -251,6 +253,35 @@ def conform(data: Any, schema: Schema) -> Any:
                 f"Count {listed(schema.classes)} from 0, or write their names."
             )
     return data
+
+
+def missing_classes_hint(data: Any, schema: Schema) -> str:
+    """Return a clause that says why the schema has no classes, for a model that needs them."""
+    if not isinstance(data, DataSource) or schema.classes:
+        return ""
+    if data.y is None:
+        return " for data without labels (see --label)"
+    are_whole = isinstance(data.y, np.ndarray) and data.y.dtype.kind in "biu" and data.y.ndim == 1
+    if are_whole and (schema.columns or schema.images):
+        return (
+            " with no classes in the schema, as the labels are numbers (if they stand for "
+            "classes, name the label in `categories`)"
+        )
+    return ""
+
+
+def warn_if_unscaled(data: Any, schema: Schema) -> None:
+    """Warn of large, unscaled columns, the commonest reason why a network learns nothing."""
+    is_raw_table = isinstance(data, DataSource) and schema.columns and not schema.mean
+    if is_raw_table and (numbers := numbers_in(data.x)) is not None:
+        largest = max(float(numbers.max(initial=0)), -float(numbers.min(initial=0)))
+        if largest > _LARGEST_SCALED_VALUE:
+            logger.warning(
+                "The columns hold values up to %.4g. Unless the model scales them itself, start "
+                "the job with --standardize. Where sites withhold their statistics, as with "
+                "epsilon, declare the scaling in its --schema instead.",
+                largest,
+            )
 
 
 def _check_text_is_known(data: Any, schema: Schema) -> None:

@@ -1,18 +1,18 @@
-"""The worker's end of one stream to the aggregator."""
+"""The worker's end of the gRPC stream to the aggregator: tasks, model downloads and uploads."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
+from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from sedna_like.errors import InputError, JobError, UnavailableError, printable
+from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError, printable
 from sedna_like.federated.edge.door import Door
-from sedna_like.federated.edge.prometheus import WorkerMetrics
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
@@ -29,8 +29,10 @@ from sedna_like.transport.chunks import (
     report_period,
     serialize,
 )
+from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.packing import Payload
+from sedna_like.weights.codec import Codec, codec_for
+from sedna_like.weights.packing import PackedModel, Packings, Payload, allocate
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +40,31 @@ _JOIN = "/sedna_like.v1.Federation/Join"
 _LOOKS_PER_REPORT = 10
 
 
-class AggregatorConnection:
-    """One stream to the aggregator.
+class WorkerMetrics:
+    """A worker's Prometheus metrics, in a registry of their own."""
 
-    `listen` and `report` must run beside the other methods, which make one request at a time.
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        prefix = "sedna_like_worker_"
+        self.connected = Gauge(f"{prefix}connected", "1 while connected.", registry=registry)
+        self.round = Gauge(f"{prefix}round", "The round of the model held.", registry=registry)
+        self.task_seconds = Counter(
+            f"{prefix}task_seconds", "Time spent in the estimator.", ["task"], registry=registry
+        )
+        self.failures = Counter(
+            f"{prefix}failures", "Tasks that raised, and rejected updates.", registry=registry
+        )
+        self.received = Counter(f"{prefix}received_bytes", "Bytes of weights.", registry=registry)
+        self.sent = Counter(f"{prefix}sent_bytes", "Bytes of weights.", registry=registry)
+        self.epsilon = Gauge(f"{prefix}epsilon", "What its ledger has spent.", registry=registry)
+        for task in ("train", "evaluate"):
+            self.task_seconds.labels(task)
+
+
+class AggregatorConnection:
+    """One gRPC stream to the aggregator, over which a worker gets tasks and sends results.
+
+    `listen` and `report` must run concurrently with the other methods, which take turns.
     """
 
     def __init__(
@@ -65,12 +88,12 @@ class AggregatorConnection:
         self._has_news = asyncio.Event()
 
     def was_useful(self) -> bool:
-        """Say whether this stream ended an outage. One that breaks at once does not."""
+        """Return whether this stream moved weights or lasted a second, which resets the backoff."""
         lasted = self._answered_at is not None and time.monotonic() > self._answered_at + 1
         return lasted or self._moved_weights
 
     async def listen(self) -> None:
-        """Read until the stream ends, and raise the reason, unless the worker has ended it."""
+        """Read messages until the stream ends, and then raise why, unless the worker is leaving."""
         try:
             await self._read()
         except (UnavailableError, grpc.aio.AioRpcError):
@@ -104,7 +127,7 @@ class AggregatorConnection:
         raise UnavailableError("The aggregator has closed the connection.")
 
     def _queue(self, task: pb.Task) -> None:
-        # Each task may hold a model, and they keep coming while the estimator hangs.
+        # Drop outdated tasks. Each may hold a model, and they pile up while the estimator hangs.
         while self._tasks and model_round(self._tasks[0]) < model_round(task):
             self._tasks.popleft()
         self._tasks.append(task)
@@ -113,7 +136,7 @@ class AggregatorConnection:
             self.job_ended.set()
 
     async def report(self) -> None:
-        """Tell the aggregator what the worker is busy with. What is over at once goes unsaid."""
+        """Keep telling the aggregator what the worker is busy with, except for brief activities."""
         while await self._has_news.wait():
             await asyncio.sleep(report_period() / _LOOKS_PER_REPORT)
             activity = self._activity
@@ -145,10 +168,10 @@ class AggregatorConnection:
         await self.send(pb.WorkerMessage(progress=self._activity))
 
     async def send(self, message: pb.WorkerMessage | bytes, cause: Exception | None = None) -> None:
-        """Send a message, through the door. `cause` is the error that it tells of."""
+        """Send a message as the site's policy allows. `cause` is the error that it reports."""
         try:
             async with self._writing:
-                # So that the audit log has no greeting for each dial that fails.
+                # Wait first, so that a dial that fails leaves no entry in the audit log.
                 await self._call.wait_for_connection()
                 await self._door.let_out(message, cause)
                 await self._call.write(message)
@@ -170,7 +193,7 @@ class AggregatorConnection:
         return self._tasks.popleft()
 
     def is_overtaken(self, task: pb.Task) -> bool:
-        """Say whether a later task shows that the job has moved on from this one's model."""
+        """Return whether a task with a newer model than this one's has already arrived."""
         return bool(self._tasks) and model_round(self._tasks[-1]) > model_round(task)
 
     async def until_overtaken(self, task: pb.Task) -> None:
@@ -189,7 +212,7 @@ class AggregatorConnection:
         return reply.welcome
 
     async def fetch(self, downloads: Sequence[Download]) -> bool:
-        """Complete the downloads, unless the job moves on from them."""
+        """Complete the downloads. Return false if the aggregator no longer has one of them."""
         size, done = sum(d.size for d in downloads), sum(d.received for d in downloads)
         meter = Meter(pb.Progress.DOWNLOADING, size, done)
         with self.busy_with(meter.progress):
@@ -217,16 +240,16 @@ class AggregatorConnection:
         """Send an offer and its payload. Return why it was rejected, or '' if it counts."""
         size = 0 if payload is None else len(payload.data)
         with self.busy_with(pb.Progress(activity=pb.Progress.UPLOADING, size=size)):
-            # Now, since later it would queue behind the weights.
+            # Report progress first, since later the report would queue behind the weights.
             if size > FIRST_CHUNK_BYTES:
                 await self._send_progress()
             rejection = await self._upload(message, payload)
-        self._reported = pb.Progress()  # as the aggregator takes it after a verdict
+        self._reported = pb.Progress()  # After a verdict, the aggregator takes us to be idle.
         return rejection
 
     async def _upload(self, message: pb.WorkerMessage, payload: Payload | None) -> str:
         if payload is not None:
-            # What rides inline cannot resume, so a link must first have carried one update.
+            # A payload inside the offer cannot be resumed, so keep it small on an untried link.
             most = INLINE_BYTES if self._has_uploaded else FIRST_CHUNK_BYTES
             self._metrics.sent.inc(describe(payload, message.offer.payload, most))
         await self.send(message)
@@ -252,3 +275,101 @@ class AggregatorConnection:
 def model_round(task: pb.Task) -> int:
     """Return the round of the global model that comes with `task`."""
     return task.round if task.kind in (pb.Task.EVALUATE, pb.Task.FINISH) else task.round - 1
+
+
+class ModelFetcher:
+    """Gets each task's global model with the fewest bytes: from its cache, as changes, or whole.
+
+    It is kept across reconnections, so that a download resumes from its last good byte.
+    """
+
+    def __init__(self, metrics: WorkerMetrics) -> None:
+        self._metrics = metrics
+        self._held: dict[str, Payload] = {}
+        self._downloads: dict[str, Download] = {}
+
+    def hold(self, model: PackedModel) -> None:
+        self._held = {part.digest: part for part in (model.changing, model.frozen)}
+        self._downloads = {}
+
+    async def fetch(
+        self, task: pb.Task, packings: Packings, connection: AggregatorConnection
+    ) -> PackedModel | None:
+        """Return the task's model, or None if the job has moved on to a newer one."""
+        for part, packing in ((task.changing, packings.changing), (task.frozen, packings.frozen)):
+            if part.size != packing.size:
+                raise InputError(
+                    f"The aggregator offers a model of {part.size} bytes, but this worker's has "
+                    f"{packing.size}. Check --aggregator."
+                )
+        changes = self._changes_to_apply(task)
+        self._keep_for(task, changes)
+        if changes and not await self._catch_up(task, changes, packings, connection):
+            self._keep_for(task, ())
+        if connection.is_overtaken(task):
+            return None
+        lacking = [part for part in (task.changing, task.frozen) if part.digest not in self._held]
+        if (fetched := await self._download(lacking, connection)) is None:
+            return None
+        parts = self._held | {part.digest: part for part in fetched}
+        model = PackedModel(packings, parts[task.changing.digest], parts[task.frozen.digest])
+        self.hold(model)
+        return model
+
+    def _changes_to_apply(self, task: pb.Task) -> Sequence[pb.Change]:
+        usable = [i for i, change in enumerate(task.changes) if change.base_digest in self._held]
+        if task.changing.digest in self._held or not usable:
+            return ()
+        return task.changes[usable[-1] :]
+
+    def _keep_for(self, task: pb.Task, changes: Iterable[pb.Change]) -> None:
+        """Free the cached models and downloads that this task does not need."""
+        wanted = {task.changing.digest, task.frozen.digest}
+        for change in changes:
+            wanted |= {change.base_digest, change.payload.digest}
+        self._held = {digest: each for digest, each in self._held.items() if digest in wanted}
+        self._downloads = {d: each for d, each in self._downloads.items() if d in wanted}
+
+    async def _catch_up(
+        self,
+        task: pb.Task,
+        changes: Sequence[pb.Change],
+        packings: Packings,
+        connection: AggregatorConnection,
+    ) -> bool:
+        """Download the changes since the cached model and apply them. Return whether it worked."""
+        references = [change.payload for change in changes]
+        if sum(reference.size for reference in references) > task.changing.size:
+            return False
+        if (streams := await self._download(references, connection)) is None:
+            return False
+        base = self._held[changes[0].base_digest]
+        try:
+            codec = codec_for(task.compression or "strong", packings.changing)
+            model = await in_background(_applied, codec, base, streams, task.changing.digest)
+        except DamagedError as error:
+            logger.warning("Fetching the whole model, as its change is of no use: %s.", error)
+            return False
+        self._held[model.digest] = model
+        return True
+
+    async def _download(
+        self, references: Sequence[pb.Payload], connection: AggregatorConnection
+    ) -> list[Payload] | None:
+        for each in references:
+            download = self._downloads.get(each.digest) or Download(each.digest, each.size)
+            if download.received == 0 and len(data := each.data) == each.size:
+                download.append(data)
+                self._metrics.received.inc(len(data))
+            self._downloads[each.digest] = download
+        downloads = [self._downloads[each.digest] for each in references]
+        return [each.payload() for each in downloads] if await connection.fetch(downloads) else None
+
+
+def _applied(codec: Codec, base: Payload, changes: list[Payload], digest: str) -> Payload:
+    model, out = base, allocate(len(base.data))
+    for change in changes:
+        model = codec.decode_download(change.data, model.data, out)
+    if model.digest != digest:
+        raise DamagedError("it does not lead to the stored model")
+    return model

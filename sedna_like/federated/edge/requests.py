@@ -1,4 +1,4 @@
-"""What a worker's session asks of its trainer, in plain types."""
+"""The interface between a worker's session and whatever trains for it: an estimator or a relay."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Protocol
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.edge.policy import SitePolicy
-from sedna_like.federated.edge.private_rounds import PrivateRounds
-from sedna_like.federated.edge.state import SiteState
 from sedna_like.federated.results import Result
 from sedna_like.weights.packing import PackedModel, Packings, Payload
 
@@ -38,34 +36,30 @@ class TrainRequest:
     """These override the worker's own hyperparameters."""
     compression: str
     context: bytes = b""
-    """In a masked round, the worker's own digest of all that it was given. The others are not
-    cryptographic, so an aggregator could make it recall an update from another model."""
+    """In a masked round, the worker's own SHA-256 of all its inputs. The model's digest is not
+    cryptographic, so an aggregator could otherwise make it reuse an update from another model."""
     compression_step: float = 1.0
     last_round: int = 0
-    """The job's, up to which a privacy budget is planned."""
+    """The job's last round. A privacy budget is spread over the rounds up to it."""
     job_seed: int = 0
 
 
 class Update(NamedTuple):
-    """What a worker uploads. A worker without samples has no payload."""
+    """A round's metrics and new weights, ready to upload. Without samples there is no payload."""
 
     result: Result
     payload: Payload | None
 
 
 class Trainer(Protocol):
-    """A site's own estimator and data, or a relay's sites. Its methods may block."""
+    """Does a worker's tasks, with a site's own estimator or a relay's sites. It may block."""
 
     policy: SitePolicy
     description: Description
-    private: PrivateRounds | None
     is_relay: bool
     has_loaded_model: bool
     evaluates: bool
     roles_assumed: bool
-
-    @property
-    def site_state(self) -> SiteState | None: ...
 
     @property
     def schema(self) -> Schema | None: ...
@@ -74,7 +68,7 @@ class Trainer(Protocol):
     def packings(self) -> Packings: ...
 
     def statistics(self) -> bytes:
-        """Return the description with each column's statistics, as JSON."""
+        """Return the description of the site's data as JSON, with each column's statistics."""
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         """Build the model, and check that it honours the `required` hyperparameters."""

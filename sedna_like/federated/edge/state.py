@@ -5,6 +5,7 @@ optimiser's moments or the layers that stay local.
 """
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from sedna_like.durable import DiskFullError, drafted, is_full
 from sedna_like.errors import DamagedError, InputError, SetupError
 from sedna_like.federated.results import Result
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.storage import versioned
+from sedna_like.storage import locations, versioned
 from sedna_like.storage.tensor_files import parse_tensors
 from sedna_like.weights.layout import DTYPES, Array, is_finite
 from sedna_like.weights.packing import Packing, Payload
@@ -68,13 +69,16 @@ class SiteState:
     would only save a restarted worker some training, and is written only if `state_dir` is set.
 
     Args:
-        default_folder: The state folder if `state_dir` is not set. By default it is the operating
-            system's folder for the state of a user's programs.
+        simulation_folder: The state folder of a simulated site, unless `state_dir` is set. Any
+            other site uses the operating system's folder for the state of a user's programs.
     """
 
-    def __init__(self, settings: WorkerSettings, default_folder: Path | None = None) -> None:
-        root = settings.state_dir or default_folder or platformdirs.user_state_dir("sedna-like")
-        self.folder = Path(root).expanduser().absolute() / settings.job
+    def __init__(self, settings: WorkerSettings, simulation_folder: Path | None = None) -> None:
+        root = settings.state_dir or simulation_folder or platformdirs.user_state_dir("sedna-like")
+        self._folder = Path(os.path.expanduser(root)).absolute() / settings.job  # noqa: PTH111
+        self.seals_folder = self._folder / f"{settings.name}.seals"
+        """Where secure aggregation keeps this site's secret, and with whom it was summed."""
+        self._is_simulated = root is simulation_folder
         self.is_masked = False
         """Whether the job uses secure aggregation."""
         self.saved_round = 0
@@ -84,6 +88,12 @@ class SiteState:
         self._last: TrainedRound | None = None
         self._first_state: dict[str, Array] = {}
         self._is_saved = True
+        self.check_writable()
+
+    def check_writable(self) -> None:
+        """Refuse a state folder that this site needs, or was given, and cannot write."""
+        if self._settings.state_dir or self._first_state or self.is_masked:
+            locations.check_writable(self._folder / str(self._settings.name), "--state-dir")
 
     def start_from(self, state: dict[str, Array]) -> None:
         """Remember the carried state of the newly built estimator, for its first round."""
@@ -96,10 +106,15 @@ class SiteState:
         Args:
             expected_round: The last round that, by the aggregator's record, this site has saved.
         """
-        self._path = self.folder / f"{self._settings.name}@{job_id}.safetensors"
+        self._path = self._folder / f"{self._settings.name}@{job_id}.safetensors"
+        # Real sites share seals between jobs of one name, as an aggregator can choose any id.
+        if self._is_simulated:
+            self.seals_folder = self._path.with_suffix(".seals")
+        if self.is_masked and expected_round and not self.seals_folder.is_dir():
+            self._refuse(f"This site has masked updates, but {self.seals_folder} is missing")
         # Older state folders have no job id in the file's name, and only in its content.
-        unmarked = self.folder / f"{self._settings.name}.safetensors"
-        path = next((each for each in (self._path, unmarked) if each.exists()), None)
+        unmarked = self._folder / f"{self._settings.name}.safetensors"
+        path = next((each for each in (self._path, unmarked) if os.path.exists(each)), None)  # noqa: PTH110
         try:
             last = _read(path) if path else None
         except (OSError, SafetensorError, KeyError, DamagedError) as error:
@@ -185,7 +200,7 @@ class SiteState:
         """Raise `StateError` for lost state, unless the site has chosen to go on without it."""
         if "state" not in self._settings.start_afresh:
             raise StateError(
-                f"{problem}. Without it, this site would lose what it has trained locally. Give "
+                f"{problem}. Without it, this site cannot go on as the job expects. Give "
                 "the --state-dir that it used before (on Kubernetes, a stateClaim), or restore "
                 "the file. To go on without it, give --start-afresh state."
             )

@@ -1,5 +1,6 @@
 """Run the aggregator's tasks: fetch the model, have the trainer work on it, and answer."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -10,16 +11,27 @@ from typing import Any, TypeVar
 import msgspec
 
 from sedna_like.durable import DiskFullError
-from sedna_like.errors import EstimatorError, SednaLikeError, SetupError, printable
-from sedna_like.federated.edge.connection import AggregatorConnection, model_round
-from sedna_like.federated.edge.fetching import ModelFetcher
-from sedna_like.federated.edge.masker import MaskedAnswer, Masker
-from sedna_like.federated.edge.prometheus import WorkerMetrics
+from sedna_like.errors import (
+    EstimatorError,
+    SednaLikeError,
+    SetupError,
+    ShareableError,
+    UnavailableError,
+    printable,
+)
+from sedna_like.federated.edge.connection import (
+    AggregatorConnection,
+    ModelFetcher,
+    WorkerMetrics,
+    model_round,
+)
 from sedna_like.federated.edge.requests import JobRecord, Trainer, TrainRequest, Update
 from sedna_like.federated.edge.state import StateError
-from sedna_like.federated.edge.trainer_thread import StalledError, TrainerThread
+from sedna_like.federated.edge.trainer import LocalTrainer
+from sedna_like.federated.masking.worker import MaskedAnswer, Masker
 from sedna_like.federated.results import encode_statistics
 from sedna_like.privacy.ledger import LedgerError
+from sedna_like.retry import Backoff
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport.loop import first_of
@@ -30,6 +42,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FAILURES_BEFORE_LEAVING = 3
+SHORTEST_HANG_SECONDS = 300.0
+"""While the job goes on, a slow estimator gets this long even if `give_up_after` is shorter."""
 
 _TRAINING = (pb.Task.TRAIN, pb.Task.TRAIN_MASKED)
 _ACTIVITIES = {
@@ -38,10 +52,14 @@ _ACTIVITIES = {
 }
 
 
-class TaskRunner:
-    """Runs a worker's tasks, one at a time.
+class StalledError(ShareableError, EstimatorError):
+    """The trainer has made no progress for `give_up_after`, so the worker leaves the job."""
 
-    It outlives each connection, so that a cut costs no work.
+
+class TaskRunner:
+    """Runs a worker's tasks one at a time, calling the trainer on the estimator's own thread.
+
+    It is kept across reconnections, so that a broken connection loses no work.
     """
 
     def __init__(
@@ -55,14 +73,19 @@ class TaskRunner:
         self.final: PackedModel | None = None
         """The job's last model, once it has been fetched."""
         self.finished = False
-        """Whether the aggregator is needed no longer."""
+        """Whether the worker has got all that it needs from the aggregator."""
         self.masker: Masker | None = None
-        """Set for good once the job is known to be masked."""
+        """Answers masked rounds. Once it is set, this worker never sends an unmasked update."""
         self.job_id = ""
         """The id of the job that this worker has entered. It works for no other."""
+        self.start_refusal: SetupError | None = None
+        """Why this site would not give its weights as the job's start, if it was asked to."""
         self._name = settings.name
         self._trainer = trainer
-        self._thread = TrainerThread(executor, settings)
+        self._executor = executor
+        self._give_up_after = settings.give_up_after
+        self._unwanted_since: float | None = None
+        """When the job went on without the trainer's call that is still running."""
         self._metrics = metrics
         self._fetcher = ModelFetcher(metrics)
         self._has_final = self._is_straggling = False
@@ -81,8 +104,8 @@ class TaskRunner:
             return
         if not self.job_id:
             check_name(task.job_id, "job's id")
-            await self._thread.call(self._trainer.enter, _record_in(task))
-            self.job_id = task.job_id
+            await self.call(self._trainer.enter, _record_in(task))
+            self.job_id, self.start_refusal = task.job_id, None
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)
         if model is None:
             return
@@ -109,25 +132,57 @@ class TaskRunner:
                 # The aggregator need not wait for training that nobody wants any more.
                 self.finished = True
             case pb.Task.FINISH:
-                # Nor need it wait for room on this disk: the session calls `finish` again.
+                # If the disk is full, the session says goodbye first and then tries again.
                 with suppress(DiskFullError):
                     await self.finish(patiently=False)
                 self.finished = True
 
     async def finish(self, *, patiently: bool = True) -> None:
-        """Give the estimator the final model, unless it has it."""
+        """Load the final model into the estimator and save it, unless that has been done."""
         if self.final is not None and not self._has_final:
-            await first_of(self._thread.until_idle(), self._thread.give_up_in_time(has_ended=True))
-            call = self._thread.call_patiently if patiently else self._thread.call
+            idle = self.call(lambda: None)
+            await first_of(idle, self._give_up_on_trainer(self._give_up_after))
+            call = self._call_until_disk_has_room if patiently else self.call
             await call(self._trainer.finish, self.final, self.job_id, self.held_round)
             self.finished = self._has_final = True
             logger.info("Worker '%s' has the final model, round %d.", self._name, self.held_round)
 
-    async def on_trainer_thread(self, function: Callable[..., T], *args: Any) -> T:
-        return await self._thread.call(function, *args)
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Call one of the trainer's methods on the estimator's thread."""
+
+        def run() -> T:
+            try:
+                return function(*args)
+            finally:
+                self._unwanted_since = None
+
+        return await asyncio.wrap_future(self._executor.submit(run))
+
+    async def _call_until_disk_has_room(self, function: Callable[..., T], *args: Any) -> T:
+        backoff = Backoff(self._give_up_after)
+        while True:
+            try:
+                return await self.call(function, *args)
+            except DiskFullError as full:
+                try:
+                    await backoff.wait(full)
+                except UnavailableError as last:
+                    raise StalledError(str(last)) from None
+
+    async def _give_up_on_trainer(self, patience: float) -> None:
+        """Raise once the trainer has run on for `patience` seconds after the job moved on."""
+        while True:
+            since = self._unwanted_since = self._unwanted_since or time.monotonic()
+            if (remaining := since + patience - time.monotonic()) <= 0:
+                raise StalledError(
+                    f"The estimator of '{self._name}' has not returned {patience:g} s after the "
+                    "job went on without it. Find out where it hangs, or raise --give-up-after if "
+                    "it is only slow."
+                )
+            await asyncio.sleep(remaining)
 
     def _initial_weights(self) -> Update:
-        """They are held too: as round 0, they then need not come back."""
+        """Return the initial weights, and cache them so that round 0 need not be downloaded."""
         update, packings = self._trainer.initial_weights(), self._trainer.packings
         assert update.payload is not None
         views = packings.whole.views(update.payload.data)
@@ -141,7 +196,7 @@ class TaskRunner:
         function: Callable[..., Any],
         *args: Any,
     ) -> None:
-        """Have the trainer do a task, and send its result or why there is none."""
+        """Have the trainer do a task, and send the aggregator its result or its failure."""
         began = time.monotonic()
         try:
             with connection.busy_with(pb.Progress(activity=_ACTIVITIES.get(task.kind))):
@@ -168,8 +223,8 @@ class TaskRunner:
         result = update.result
         offer = pb.Offer(round=task.round, samples=result.samples, metrics=result.metrics)
         offer.statistics, offer.step = encode_statistics(result), task.masking.step
-        if state := self._trainer.site_state:
-            offer.state_round = state.saved_round
+        if isinstance(self._trainer, LocalTrainer):
+            offer.state_round = self._trainer.site_state.saved_round
         if result.privacy:
             offer.epsilon, offer.delta = result.privacy.epsilon, result.privacy.delta
         if isinstance(update, MaskedAnswer):
@@ -189,6 +244,8 @@ class TaskRunner:
     ) -> None:
         failure = pb.Failure(kind=task.kind, round=task.round, reason=printable(str(error)))
         failure.step = task.masking.step
+        if task.kind == pb.Task.INITIALIZE and isinstance(error, SetupError):
+            self.start_refusal = error
         await connection.send(pb.WorkerMessage(failure=failure), error)
         self._metrics.failures.inc()
         self._failures += task.kind in _TRAINING
@@ -206,15 +263,17 @@ class TaskRunner:
         function: Callable[..., T],
         *args: Any,
     ) -> T | None:
+        """Call the trainer, but return None at once if the job ends meanwhile."""
+
         async def job_ended() -> None:
             await connection.job_ended.wait()
             self._is_straggling = True
 
         async def hung() -> None:
             await connection.until_overtaken(task)
-            await self._thread.give_up_in_time()
+            await self._give_up_on_trainer(max(self._give_up_after, SHORTEST_HANG_SECONDS))
 
-        return await first_of(self._thread.call_patiently(function, *args), job_ended(), hung())
+        return await first_of(self._call_until_disk_has_room(function, *args), job_ended(), hung())
 
 
 def _record_in(task: pb.Task) -> JobRecord:

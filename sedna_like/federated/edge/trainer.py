@@ -1,11 +1,12 @@
-"""The local trainer: a worker's estimator and data, behind plain requests."""
+"""Build, train and evaluate a site's estimator on the site's own data."""
 
 import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ import numpy as np
 import xxhash
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.hyperparameters import check_training
 from sedna_like.backend.local_tensors import LocalTensors
 from sedna_like.backend.metrics import read_result
 from sedna_like.backend.preflight import (
@@ -26,27 +28,28 @@ from sedna_like.backend.preflight import (
 from sedna_like.backend.selection import backend_named, build_backend
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import describe
-from sedna_like.data.schema.forms import numbers_in
+from sedna_like.data.schema.encoding import missing_classes_hint, warn_if_unscaled
 from sedna_like.data.source import DataSource, as_source
-from sedna_like.durable import DRAFT_PREFIX, DiskFullError, is_full
-from sedna_like.errors import InputError, SednaLikeError, SetupError, printable
+from sedna_like.durable import DiskFullError, is_full
+from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.federated.edge.containment import contained
 from sedna_like.federated.edge.policy import SitePolicy
-from sedna_like.federated.edge.private_rounds import PrivateRounds
 from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.state import SiteState, TrainedRound, UpdateKey
 from sedna_like.federated.results import Result, result_problem
 from sedna_like.models.files import write_record
 from sedna_like.models.schemas import check_fine_tunes
+from sedna_like.privacy.budget import RecordLevelBudget, RoundSize
+from sedna_like.privacy.dpsgd import DryRun
+from sedna_like.privacy.randomness import sha256_of
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.storage.locations import split_location
+from sedna_like.storage.locations import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
 from sedna_like.weights.packing import PackedModel, Packings
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_SCALED_VALUE = 100
 _trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """The estimators that this process has trained, by `id`. A second `run()` may be given one."""
 
@@ -54,7 +57,7 @@ _trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
 class LocalTrainer:
     """The `Trainer` that builds, trains and evaluates a site's estimator.
 
-    It knows nothing of the protocol. All of it runs on one thread, away from the connection.
+    It knows nothing of the protocol, and all its methods run on the estimator's own thread.
     """
 
     def __init__(
@@ -75,7 +78,7 @@ class LocalTrainer:
         self.description = describe(*self._given)
         self.policy = SitePolicy(settings, *self._given)
         self.policy.check_identities()
-        self.private = PrivateRounds(settings, self.policy.rows) if settings.epsilon else None
+        self.budget = RecordLevelBudget(settings) if settings.epsilon else None
         self.is_relay = False
         self.evaluates = valid_data is not None and self.policy.allows_evaluation
         if valid_data is not None and not self.evaluates:
@@ -91,10 +94,8 @@ class LocalTrainer:
         if settings.backend is not None:
             backend_named(settings.backend)
         if self._output:
-            _check_writable(self._output, "--output")
+            check_writable(self._output, "--output")
         self.site_state = SiteState(settings, default_state_dir)
-        if settings.state_dir:
-            _check_writable(self.site_state.folder / str(settings.name), "--state-dir")
 
     def statistics(self) -> bytes:
         verb = "sending" if self.policy.allows("statistics", self.policy.rows) else "withholding"
@@ -102,22 +103,22 @@ class LocalTrainer:
         return msgspec.json.encode(describe(*self._given, statistics=True))
 
     def recipe(self) -> Any:
-        """Return what the backend is to build. A simulation makes a new one for each build."""
+        """Return the estimator, or the class or function that makes it. A simulation copies it."""
         return self._estimator
 
     def build(self, schema: Schema, seed: int) -> None:
         """Build the estimator, unless it is built for this schema."""
         if schema == self.schema:
             return
-        if self.private and self.schema is not None:
-            raise InputError(
+        if self.budget and self.schema is not None:
+            raise SetupError(
                 "The aggregator has changed the job's schema. Which schemas fit would tell of "
                 "single rows, so a worker with epsilon takes only one. If this site agrees to the "
                 "change, start the worker again."
             )
         self._train_data, self._valid_data = (self.policy.conform(d, schema) for d in self._given)
-        _warn_if_unscaled(self._train_data, schema)
-        hint = _hint_for(self._train_data, schema)
+        warn_if_unscaled(self._train_data, schema)
+        hint = missing_classes_hint(self._train_data, schema)
         with contained(f"while it was built{hint}"):
             self.backend = backend = build_backend(
                 self.recipe(), self._settings.backend, schema, seed=seed, data=self._train_data
@@ -129,8 +130,8 @@ class LocalTrainer:
             self.has_loaded_model = backend.has_load
             self.site_state.start_from(self._carried())
             self._warn_of_unused(self._hyperparameters)
-            if self.private:
-                self.private.prepare(backend, self._train_data, schema)
+            if self.budget:
+                self._prepare_dpsgd(self.budget, schema)
         if hint and any(0 in tensor.shape for tensor in layout.tensors):
             logger.warning("The model has an empty tensor. It was built%s.", hint)
         if self._output:
@@ -139,6 +140,7 @@ class LocalTrainer:
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         self.build(schema, seed)
+        self.site_state.check_writable()
         adapted = self.packings.layout.adapted
         if adapted and self._is_protected and "statistics" not in self._settings.disclose:
             raise SetupError(
@@ -149,7 +151,7 @@ class LocalTrainer:
             )
         for name in required:
             if not takes_hyperparameter(self.backend, name):
-                raise InputError(
+                raise SetupError(
                     f"The job's strategy depends on the hyperparameter {printable(name)}, which "
                     f"{type(self.backend.estimator).__name__}.train() does not name. Add it and "
                     "honour it, or give the aggregator another --strategy."
@@ -161,8 +163,8 @@ class LocalTrainer:
         It also refuses a `fine_tune_from` that would have no effect on this job.
         """
         self.site_state.load(job.job_id, job.state_round)
-        if self.private:
-            self.private.check_spent(job.spent_epsilon)
+        if self.budget:
+            self.budget.check_spent(job.spent_epsilon)
         # Local tensors are taken from that model, whatever the job has started from.
         if self.backend.settings.fine_tune_from and job.start_digests[0] and not self._local.names:
             with contained("in get_weights"):
@@ -196,7 +198,7 @@ class LocalTrainer:
             return _result_of(self.backend, returned, self._valid_data, "evaluate")
 
     def train(self, request: TrainRequest) -> Update:
-        """Train a round, unless that very round has been trained, with all the same inputs."""
+        """Train a round and return its encoded update. A repeat with the same inputs is reused."""
         accepted = self.policy.overriding(
             self._hyperparameters, request.hyperparameters, is_masked=bool(request.context)
         )
@@ -236,43 +238,73 @@ class LocalTrainer:
         sent = request.hyperparameters
         offered = {"seed": request.seed, **self._hyperparameters, **sent, "round_number": key.round}
         before = self.site_state.carried_at(key.round - 1)
-
-        attempt = partial(self._attempt, key, request.model, before)
         with suppress(TypeError):  # An object with __slots__ cannot be referred to weakly.
             _trained_here[id(self.backend.estimator)] = self.backend.estimator
         with contained("in train"):
             self._warn_of_unused(sent)
-            if self.private:
-                rounds_left = max(1, request.last_round - key.round + 1)
-                trained = self.private.train(request.model, before, offered, rounds_left, attempt)
+            # The state is restored in every round, since one that failed may have changed it.
+            self._restore(request.model, before)
+            if self.budget:
+                result = self._fit_privately(self.budget, request, before, offered)
             else:
-                trained = attempt(partial(self._fit, offered))
+                result = self._fit(offered)
+            update = self.packings.changing.pack(self._weights()) if result.samples else None
+            trained = TrainedRound(key, result, update, self._carried(), before)
         self.site_state.keep(trained, self.packings.changing)
         return trained
 
-    def _attempt(
-        self,
-        key: UpdateKey,
-        model: PackedModel,
-        before: dict[str, Array],
-        fit: Callable[[], Result],
-    ) -> TrainedRound:
-        """Reset the estimator to `model` and the state `before`, call `fit`, return the outcome."""
-        # The state is restored in every round, since an attempt that failed may have changed it.
-        self._restore(model, before)
-        result = fit()
-        update = self.packings.changing.pack(self._weights()) if result.samples else None
-        return TrainedRound(key, result, update, self._carried(), before)
-
     def _fit(self, hyperparameters: Mapping[str, Any]) -> Result:
-        # What train() reports of the validation rows would pass under the training rows' count.
+        # Metrics of too few validation rows must not leave among those of the training rows.
         valid_data = None if self.policy.is_too_small(self._valid_data) else self._valid_data
         returned = self.backend.train(self._train_data, valid_data, **hyperparameters)
         return _result_of(self.backend, returned, self._train_data, "train")
 
+    def _prepare_dpsgd(self, budget: RecordLevelBudget, schema: Schema) -> None:
+        """Set the estimator up for DP-SGD, and refuse a model or labels that it cannot train on.
+
+        Every row is tried once now, because a row that raises during the job is skipped silently.
+        """
+        try:
+            self._dpsgd = dpsgd = self.backend._private_training(self._train_data)
+            weights, state = deepcopy((self.backend.get_weights(), self.backend.get_state()))
+            dpsgd.train(DryRun(dpsgd.rows, budget.clip), {"round_number": 1})
+        except InputError as error:
+            raise InputError(f"Cannot train with epsilon: {error}") from error
+        self.backend.set_weights(weights)
+        self.backend.set_state(state)
+        # Without the schema, a free repeat would show that no row has a class that was swapped.
+        self._data_digest = sha256_of(chain([schema], dpsgd.content()))
+
+    def _fit_privately(
+        self,
+        budget: RecordLevelBudget,
+        request: TrainRequest,
+        before: dict[str, Array],
+        hyperparameters: Mapping[str, Any],
+    ) -> Result:
+        """Train a round with DP-SGD, and return only once the ledger on disk has paid for it."""
+        # The rows as given: those that fit the job's classes would tell how many have each class.
+        if not (rows := self.policy.rows or self._dpsgd.rows):
+            return Result(0, {})
+        rest = {name: value for name, value in hyperparameters.items() if name != "seed"}
+        batch_size, epochs = rest.pop("batch_size", 32), rest.pop("epochs", 1)
+        check_training(epochs, batch_size, rest.get("learning_rate"), rest.get("proximal_mu", 0))
+        model, rounds = request.model, max(1, request.last_round - request.round + 1)
+        size = RoundSize(rows=rows, batch_size=batch_size, epochs=epochs, rounds=rounds)
+        # The job's id and seed are left out, so a job that is started again repeats for free.
+        start = model.changing.data, model.frozen.data, *chain.from_iterable(sorted(before.items()))
+        inputs = sha256_of([self._data_digest, budget.clip, sorted(rest.items()), *start])
+        for attempt in budget.attempts(inputs, size, self._dpsgd.rows):
+            self._dpsgd.train(attempt.steps, rest)
+            update = self.packings.changing.pack(self._weights())
+            if budget.settle(attempt, update.data, self._carried()):
+                return Result(rows, {}, privacy=budget.spent)
+            self._restore(model, before)
+        raise AssertionError("The last attempt is always charged.")
+
     @property
     def _is_protected(self) -> bool:
-        return self.site_state.is_masked or self.private is not None
+        return self.site_state.is_masked or self.budget is not None
 
     def _warn_of_unused(self, hyperparameters: Mapping[str, Any]) -> None:
         if not hyperparameters:
@@ -283,7 +315,7 @@ class LocalTrainer:
             logger.warning("The estimator takes no %s, so it has no effect.", names)
 
     def _restore(self, model: PackedModel, carried: Mapping[str, Array]) -> None:
-        # Copies: an estimator may keep these arrays and train them in place.
+        # The arrays are copied, since an estimator may keep them and train them in place.
         self.backend.set_weights(self._local.joined(model.copy().weights(), carried))
         self.backend.set_state(self._local.without(carried))
 
@@ -296,7 +328,7 @@ class LocalTrainer:
         """Return the tensors that are shared with the job."""
         weights = self._local.shared(self.backend.get_weights())
         if changed := difference(weights, self.packings.layout.tensors, "the job's model"):
-            raise InputError(f"get_weights() has changed: {changed}. Keep shapes and dtypes.")
+            raise SetupError(f"get_weights() has changed: {changed}. Keep shapes and dtypes.")
         return weights
 
 
@@ -317,47 +349,6 @@ def _result_of(backend: BackendBase, returned: Any, data: Any, method: str) -> R
 
 
 def _digest_of(hyperparameters: Mapping[str, Any]) -> str:
-    """A value whose `repr` differs between runs only has its round trained again."""
+    """Hash hyperparameters by their `repr`. If that varies, a round is only trained again."""
     with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
         return xxhash.xxh3_128_hexdigest(ascii(sorted(hyperparameters.items())).encode())
-
-
-def _hint_for(data: Any, schema: Schema) -> str:
-    """Say what a model that cannot be built may have missed in the schema."""
-    if not isinstance(data, DataSource) or schema.classes:
-        return ""
-    if data.y is None:
-        return " for data without labels (see --label)"
-    are_whole = isinstance(data.y, np.ndarray) and data.y.dtype.kind in "biu" and data.y.ndim == 1
-    if are_whole and (schema.columns or schema.images):
-        return (
-            " with no classes in the schema, as the labels are numbers (if they stand for "
-            "classes, name the label in `categories`)"
-        )
-    return ""
-
-
-def _warn_if_unscaled(data: Any, schema: Schema) -> None:
-    """A table's raw columns are the commonest reason for a network that learns nothing."""
-    is_raw_table = isinstance(data, DataSource) and schema.columns and not schema.mean
-    if is_raw_table and (numbers := numbers_in(data.x)) is not None:
-        largest = max(float(numbers.max(initial=0)), -float(numbers.min(initial=0)))
-        if largest > _LARGEST_SCALED_VALUE:
-            logger.warning(
-                "The columns hold values up to %.4g. Unless the model scales them itself, start "
-                "the job with --standardize. Where sites withhold their statistics, as with "
-                "epsilon, declare the scaling in its --schema instead.",
-                largest,
-            )
-
-
-def _check_writable(location: str | Path, flag: str) -> None:
-    store, _ = split_location(location)
-    probe = f"{DRAFT_PREFIX}probe"
-    try:
-        store.put(probe, [b""])
-        store.delete(probe)
-    except SednaLikeError as error:
-        if not is_full(error):
-            raise InputError(f"{flag} cannot be written. {error}") from error
-        logger.warning("The disk of %s is full. %s", flag, error)

@@ -1,19 +1,40 @@
-"""The keys that mask one update, all of which follow from its secret."""
+"""The keys of secure aggregation: derive an update's mask keys, and sign and check public keys."""
 
 import hashlib
+import logging
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import msgspec
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.x509 import verification
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from sedna_like.errors import InputError, SetupError, printable
+from sedna_like.federated.results import MAX_SAMPLES
+from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import LARGEST_GROUP
+from sedna_like.transport.certificates import jobs_of, key_hash_of, name_of
+from sedna_like.transport.credentials import Credentials
+from sedna_like.transport.v1 import federation_pb2 as pb
+
+logger = logging.getLogger(__name__)
 
 KEY_BYTES = 32
 
 _PROTOCOL = "sedna-like secure aggregation 1"
+_UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 
 def labelled(purpose: str, *parts: object) -> bytes:
-    """Encode values so that no other values, and no other purpose, give the same bytes."""
+    """Serialise values for hashing or signing, with a `purpose` that separates their uses."""
     return msgspec.msgpack.encode((_PROTOCOL, purpose, parts))
 
 
@@ -22,10 +43,10 @@ def labelled_sha256(purpose: str, *parts: object) -> bytes:
 
 
 class UpdateKeys:
-    """A site's keys for one update.
+    """The keys with which a site masks one update.
 
-    The update's secret follows from the site's own and from the update. So a restarted worker masks
-    the same update alike, and a different update never gets the same masks.
+    They are derived from the site's secret and from the update. So a restarted worker masks the
+    same update in the same way, and a different update never gets the same masks.
     """
 
     def __init__(self, site_secret: bytes, context: bytes, update: memoryview) -> None:
@@ -38,10 +59,127 @@ class UpdateKeys:
         return _derive(self._secret, "self mask", members)
 
     def pair_key(self, members: bytes, names: tuple[str, str], public_key: bytes) -> bytes:
-        """Return the key that two members share. Raises `ValueError` for an unusable key."""
+        """Return the mask key of two members, by X25519. A bad key raises `ValueError`."""
         agreed = self._private.exchange(X25519PublicKey.from_public_bytes(public_key))
         return _derive(agreed, "pair mask", members, sorted(names))
 
 
 def _derive(secret: bytes, purpose: str, *parts: object) -> bytes:
     return HKDF(hashes.SHA256(), KEY_BYTES, None, labelled(purpose, *parts)).derive(secret)
+
+
+class GroupRefusedError(SetupError):
+    """A site refuses to have its update summed with this group. It may accept another group."""
+
+
+class Membership:
+    """Signs a site's public key with its TLS key, and verifies those of the rest of its group."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._own = Credentials(settings.tls_dir, serving=False) if settings.tls_dir else None
+        if self._own is None:
+            logger.warning(
+                "Without certificates, the keys of the masks are not signed. They hide an update "
+                "from an aggregator that follows the protocol, but not from one that cheats."
+            )
+        elif not _is_only_a_client(self._own.certificate):
+            raise InputError(
+                f"{self._own.folder / 'tls.crt'} could also be a server's, so the other sites "
+                "would take it for the aggregator's. Have it issued for clientAuth alone."
+            )
+
+    def sign(self, statement: pb.Statement) -> None:
+        if own := self._credentials():
+            # Otherwise the others would refuse the group, and be left out in this site's place.
+            if expired := own.expiry_error():
+                raise expired
+            key: Any = load_pem_private_key(own.key_pem, None, unsafe_skip_rsa_key_validation=True)
+            statement.signature = key.sign(_signed(statement), *_scheme_of(key.public_key()))
+            statement.certificates = own.chain_pem
+
+    def check(self, members: Sequence[pb.Statement], own: pb.Statement) -> bytes:
+        """Verify a group's signed statements and return their digest, or refuse the group."""
+        least = self._settings.min_peers + 1
+        if not least <= len(members) <= LARGEST_GROUP:
+            raise GroupRefusedError(
+                f"The group has {len(members)} members, and this site needs from {least} to "
+                f"{LARGEST_GROUP}."
+            )
+        if any(first.name >= second.name for first, second in pairwise(members)):
+            raise GroupRefusedError("The group's names are repeated, or out of order.")
+        if _signed(own) not in map(_signed, members):
+            raise GroupRefusedError("The group lacks this site's own statement.")
+        credentials = self._credentials()
+        holders = {key_hash_of(credentials.certificate)} if credentials else set()
+        for member in members:
+            if member.name != own.name and (problem := self._problem(member, own, holders)):
+                raise GroupRefusedError(f"The member '{printable(member.name, 80)}' {problem}.")
+        # The signatures are left out, as they differ each time that a statement is signed.
+        return labelled_sha256("members", [_signed(member) for member in members])
+
+    def _credentials(self) -> Credentials | None:
+        self._own = self._own and self._own.renewed()
+        return self._own
+
+    def _problem(self, member: pb.Statement, own: pb.Statement, holders: set[str]) -> str | None:
+        """Say what is wrong with another member. Its key's hash is added to `holders`."""
+        if member.context != own.context:
+            return "was given another job, round, model, schema or setting"
+        if not 0 < member.samples <= MAX_SAMPLES:
+            return f"has {member.samples} samples"
+        if self._own is None:
+            return None
+        try:
+            certificate, *intermediates = x509.load_pem_x509_certificates(member.certificates)
+            _verifier(self._own).verify(certificate, intermediates)
+            key: Any = certificate.public_key()
+            key.verify(member.signature, _signed(member), *_scheme_of(key))
+        except (*_UNREADABLE, verification.VerificationError, InvalidSignature):
+            return "has no valid signature under this site's ca.crt"
+        if not _is_only_a_client(certificate):
+            return "has a server's certificate, as the aggregator has"
+        if name_of(certificate) != member.name or self._settings.job not in jobs_of(certificate):
+            return "has the certificate of another worker or job"
+        if (holder := key_hash_of(certificate)) in holders:
+            return "has the key of another member"
+        holders.add(holder)
+        if self._settings.peers and holder not in self._settings.peers:
+            return f"is not among this site's peers: its key is {holder}"
+        return None
+
+
+def _signed(statement: pb.Statement) -> bytes:
+    parts = statement.name, statement.samples, statement.public_key, statement.context
+    return labelled("statement", *parts)
+
+
+def _scheme_of(key: object) -> tuple[object, ...]:
+    if isinstance(key, rsa.RSAPublicKey):
+        pss = padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH)
+        return pss, hashes.SHA256()
+    return (ec.ECDSA(hashes.SHA256()),)
+
+
+def _verifier(own: Credentials) -> verification.ClientVerifier:
+    # The default policies are the public web's, which wants a host name in each certificate.
+    anything = verification.ExtensionPolicy.permit_all()
+    authority = anything.require_present(
+        x509.BasicConstraints, verification.Criticality.AGNOSTIC, _check_is_authority
+    )
+    return (
+        verification.PolicyBuilder()
+        .store(verification.Store(x509.load_pem_x509_certificates(own.ca_pem)))
+        .extension_policies(ca_policy=authority, ee_policy=anything)
+        .build_client_verifier()
+    )
+
+
+def _check_is_authority(policy: object, issuer: object, constraints: x509.BasicConstraints) -> None:
+    if not constraints.ca:
+        raise ValueError("A site's certificate cannot vouch for another.")
+
+
+def _is_only_a_client(certificate: x509.Certificate) -> bool:
+    usages = (e.value for e in certificate.extensions if isinstance(e.value, x509.ExtendedKeyUsage))
+    return [list(each) for each in usages] == [[ExtendedKeyUsageOID.CLIENT_AUTH]]

@@ -1,4 +1,4 @@
-"""A change to the weights as integers that wrap around, so that masks cancel exactly in a sum."""
+"""Encode an update as fixed-point integers that wrap around, so that masks cancel in a sum."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,16 +14,16 @@ from sedna_like.weights.packing import Bytes, Packing, Segment, allocate, counte
 STATISTIC_RANGE = 2.0**38
 """The largest change to a statistic. It travels in 64 bits, of which 24 are the fraction."""
 
-# With its masks, a block fits the CPU's cache.
+# The values that are processed at a time. A block and its masks fit in the CPU's cache.
 _BLOCK = 2**15
 
 
 class Ring(Codec):
-    """Where each float of a model lies in a masked upload, and the integer that stands for it.
+    """Converts a model's change to integers modulo 2^32 or 2^64, masks them, and sums them.
 
     A site sends round(share * change * scale), where the shares of a group add up to 1. The scale
     turns the largest change into a quarter of the ring, so the signed sum cannot overflow. Integer
-    tensors do not travel. One more number, the total of all the others, shows a corrupted sum.
+    tensors do not travel. A checksum, the total of all the values, reveals a corrupted sum.
     """
 
     def __init__(self, packing: Packing, trainable_range: float) -> None:
@@ -38,7 +38,7 @@ class Ring(Codec):
         self._total = self.encoded.places[len(floats)]
         self._range = trainable_range
 
-    def shortening(self, weights: Bytes, base: Bytes, clip_norm: float) -> float:
+    def clip_factor(self, weights: Bytes, base: Bytes, clip_norm: float) -> float:
         """Return the factor that brings the trainable change within `clip_norm`, if that is set."""
         if not clip_norm:
             return 1.0
@@ -46,20 +46,20 @@ class Ring(Codec):
         squares = sum(np.square(change).sum() for at, change in changes if _is_trainable(at))
         return clip_norm / max(math.sqrt(squares), clip_norm)
 
-    def fits(self, weights: Bytes, base: Bytes, shortening: float) -> bool:
-        """Say whether every change is finite, and within its range."""
+    def fits(self, weights: Bytes, base: Bytes, clip_factor: float) -> bool:
+        """Return whether every change is finite, and within its range."""
         return all(
-            np.abs(change, out=change).max() * shortening <= self._range
+            np.abs(change, out=change).max() * clip_factor <= self._range
             if _is_trainable(block)
             else np.abs(change).max() <= STATISTIC_RANGE
             for block, change in self._changes(weights, base)
         )
 
-    def integers(self, weights: Bytes, base: Bytes, shortening: float, share: float) -> Bytes:
-        """Encode a site's share of a change that `fits`."""
+    def integers(self, weights: Bytes, base: Bytes, clip_factor: float, share: float) -> Bytes:
+        """Return a change that `fits` as integers, weighted by the site's `share` of samples."""
         data = allocate(self.size)
         for block, change in self._changes(weights, base):
-            change *= share * self._scale(block) * (shortening if _is_trainable(block) else 1)
+            change *= share * self._scale(block) * (clip_factor if _is_trainable(block) else 1)
             counterpart(block, self._places).view(data)[:] = np.rint(change, out=change)
         self._total.view(data)[:] = self._total_of(data)
         return data

@@ -1,0 +1,259 @@
+"""The worker's part of secure aggregation.
+
+In each round it signs a statement with its public key, uploads its masked update, and then reveals
+the key of its own mask. Before it reveals that, it records the group's members on disk, in a seal.
+"""
+
+import hashlib
+import math
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from sedna_like.durable import DiskFullError, is_full, write_file
+from sedna_like.errors import DamagedError, InputError, SetupError
+from sedna_like.federated.edge.requests import TrainRequest
+from sedna_like.federated.edge.state import StateError
+from sedna_like.federated.edge.trainer import LocalTrainer
+from sedna_like.federated.masking.keys import (
+    KEY_BYTES,
+    GroupRefusedError,
+    Membership,
+    UpdateKeys,
+    labelled_sha256,
+)
+from sedna_like.federated.masking.ring import Ring
+from sedna_like.federated.results import Result
+from sedna_like.settings.peers import WorkerSettings
+from sedna_like.storage import versioned
+from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import Bytes, Payload
+
+
+class MaskedAnswer(NamedTuple):
+    """A worker's reply to one step of a masked round. It never holds an unmasked update."""
+
+    masking: pb.MaskingAnswer
+    result: Result = Result(0, {})
+    payload: Payload | None = None
+
+
+@dataclass(frozen=True)
+class _Trained:
+    """A trained update that is within `secure_range`, with the keys that will mask it."""
+
+    result: Result
+    weights: Bytes
+    base: Bytes
+    ring: Ring
+    clip_factor: float
+    keys: UpdateKeys
+    statement: pb.Statement
+    round: bytes
+    """The digest of the job's id, the round and its base model. It names the round's seal."""
+
+
+class Masker:
+    """Answers each step of a masked round, on the estimator's thread.
+
+    Every task carries all its inputs, and the trainer saves its update in the state folder, so a
+    restarted worker can go on at any step.
+    """
+
+    def __init__(self, settings: WorkerSettings, trainer: LocalTrainer) -> None:
+        trainer.site_state.is_masked = True
+        self._settings = settings
+        self._trainer = trainer
+        self._membership = Membership(settings)
+        self._last: tuple[object, _Trained | Result] | None = None
+
+    @property
+    def _seals(self) -> "Seals":
+        return Seals(self._trainer.site_state.seals_folder)
+
+    def answer(self, task: pb.Task, request: TrainRequest) -> MaskedAnswer:
+        trained = self._trained(task, request)
+        if task.kind == pb.Task.TRAIN_MASKED:
+            return self._statement(trained)
+        if isinstance(trained, Result):
+            raise GroupRefusedError("This site has no samples, so it is in no group.")
+        members = task.masking.members
+        digest = self._membership.check(members, trained.statement)
+        names = tuple(member.name for member in members)
+        if task.kind == pb.Task.MASK and self._seals.names(trained.round) in (None, names):
+            return MaskedAnswer(pb.MaskingAnswer(), payload=_masked(trained, task.masking, digest))
+        if task.kind == pb.Task.UNMASK and self._seals.seal(trained.round, names):
+            return MaskedAnswer(pb.MaskingAnswer(self_key=trained.keys.self_key(digest)))
+        raise GroupRefusedError(
+            f"Round {task.round} is sealed to other members. The difference between two sums "
+            "would give an update away."
+        )
+
+    def _statement(self, trained: _Trained | Result) -> MaskedAnswer:
+        if isinstance(trained, Result):
+            return MaskedAnswer(pb.MaskingAnswer(), trained)
+        sealed = self._seals.names(trained.round)
+        answer = pb.MaskingAnswer(statement=trained.statement, sealed_to=sealed)
+        self._membership.sign(answer.statement)
+        return MaskedAnswer(answer, trained.result)
+
+    def _trained(self, task: pb.Task, request: TrainRequest) -> _Trained | Result:
+        """Train the round, or reuse the last one. Without samples, return only a `Result`."""
+        terms, model = task.masking, request.model
+        if not (0 < terms.range < math.inf and 0 <= terms.clip_norm < math.inf):
+            raise SetupError("The aggregator's secure_range or clip_norm is not a positive number.")
+        if not self._seals.pin(terms.range, terms.clip_norm):
+            raise GroupRefusedError(
+                "The aggregator has changed secure_range or clip_norm, which could give an update "
+                "away. If this site agrees, delete terms.json from the seals in its state folder.",
+                private=f"They are in {self._trainer.site_state.seals_folder}.",
+            )
+        job = self._settings.job, task.job_id, task.round
+        schema = msgspec.json.encode((self._trainer.schema, model.packings.layout))
+        settings = schema, task.hyperparameters, terms.range, terms.clip_norm
+        # Payloads compare by identity, since their digests are not cryptographic.
+        inputs = job, settings, task.seed, model.changing, model.frozen
+        if self._last is None or self._last[0] != inputs:
+            self._last = None
+            base = [hashlib.sha256(part.data.data).digest() for part in inputs[-2:]]
+            round = labelled_sha256("round", job, base)
+            context = labelled_sha256("context", round, settings)
+            self._last = inputs, self._train(request, terms, round, context)
+        return self._last[1]
+
+    def _train(
+        self, request: TrainRequest, terms: pb.Masking, round: bytes, context: bytes
+    ) -> _Trained | Result:
+        result, update = self._trainer.train(replace(request, compression="", context=context))
+        if update is None:
+            return result
+        ring = Ring(request.model.packings.changing, terms.range)
+        weights, base = update.data, request.model.changing.data
+        with np.errstate(all="ignore"):
+            clip_factor = ring.clip_factor(weights, base, terms.clip_norm)
+            if not ring.fits(weights, base, clip_factor):
+                # This text leaves the site, so it must not give the size of the change.
+                raise SetupError(
+                    f"A weight is not finite, or has changed by more than {terms.range:g}. Lower "
+                    "the learning rate, or give the aggregator clip_norm or a larger secure_range. "
+                    "Each site agrees to such a change by deleting terms.json from its state_dir."
+                )
+        keys = UpdateKeys(self._seals.site_secret(), context, weights.data)
+        statement = pb.Statement(
+            name=self._settings.name,
+            samples=result.samples,
+            public_key=keys.public_key,
+            context=context,
+        )
+        return _Trained(result, weights, base, ring, clip_factor, keys, statement, round)
+
+
+def _masked(trained: _Trained, group: pb.Masking, digest: bytes) -> Payload:
+    """Mask an update. Of each pair of sites, the first by name adds and the second subtracts."""
+    own, keys = trained.statement, trained.keys
+    added, subtracted = [keys.self_key(digest)], list[bytes]()
+    for other in group.members:
+        if other.name != own.name:
+            try:
+                key = keys.pair_key(digest, (own.name, other.name), other.public_key)
+            except ValueError:
+                raise GroupRefusedError("A member's public key cannot be used.") from None
+            (added if own.name < other.name else subtracted).append(key)
+    share = own.samples / sum(member.samples for member in group.members)
+    data = trained.ring.integers(trained.weights, trained.base, trained.clip_factor, share)
+    trained.ring.mask(data, added, subtracted)
+    return Payload.of(data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Secret:
+    """The file with the site's secret, from which all its mask keys are derived."""
+
+    format_version: int = 1
+    secret: bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Seal:
+    """The file that names the only group with which the site's update of a round may be summed."""
+
+    format_version: int = 1
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Terms:
+    """The file that pins the `secure_range` and `clip_norm` that the site accepts in a job."""
+
+    format_version: int = 1
+    range: float
+    clip_norm: float
+
+
+class Seals:
+    """The write-once files that keep a site from being unmasked: its secret and its past groups."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def site_secret(self) -> bytes:
+        fresh = _Secret(secret=secrets.token_bytes(KEY_BYTES))
+        secret = (self._read("secret", _Secret) or self._create("secret", fresh)).secret
+        if len(secret) != KEY_BYTES:
+            raise self._error("its secret is damaged")
+        return secret
+
+    def pin(self, range: float, clip_norm: float) -> bool:
+        """Record the job's first range and clipping norm, and return whether these equal them.
+
+        Two sums with different clipping would differ by the largest update alone. And a range
+        that could be varied would measure an update, by whether it fits.
+        """
+        terms = _Terms(range=range, clip_norm=clip_norm)
+        return (self._read("terms", _Terms) or self._create("terms", terms)) == terms
+
+    def names(self, round: bytes) -> tuple[str, ...] | None:
+        """Return the group's names that are recorded for the round with this digest, if any."""
+        seal = self._read(round.hex(), _Seal)
+        return seal.names if seal else None
+
+    def seal(self, round: bytes, names: tuple[str, ...]) -> bool:
+        """Record a round's group on disk, unless one is there. Return whether it is this group."""
+        return self._create(round.hex(), _Seal(names=names)).names == names
+
+    def _create(self, name: str, record: versioned.Record) -> versioned.Record:
+        """Write a record unless there is one, and return whichever is there."""
+        path = self._folder / f"{name}.json"
+        try:
+            with suppress(FileExistsError):
+                write_file(path, [versioned.encode(record)], overwrite=False, mode=0o600)
+        except OSError as error:
+            if is_full(error):
+                raise DiskFullError(f"Cannot write {path}: its disk is full.") from error
+            raise self._error(error.strerror) from error
+        if (stored := self._read(name, type(record))) is None:
+            raise self._error(f"{path.name} has vanished")
+        return stored
+
+    def _read(self, name: str, kind: type[versioned.Record]) -> versioned.Record | None:
+        path = self._folder / f"{name}.json"
+        try:
+            return versioned.decode(path.read_bytes(), kind, path.name)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self._error(error.strerror) from error
+        except (DamagedError, InputError) as error:
+            raise self._error(str(error).removesuffix(".")) from error
+
+    def _error(self, cause: str | None) -> StateError:
+        return StateError(
+            f"Cannot use the seals in {self._folder}: {cause}. Without them, this site's update "
+            "could be unmasked. Repair the folder. Or, once the job is past this round, delete it "
+            "and give --start-afresh state."
+        )
