@@ -198,7 +198,7 @@ def test_a_reset_in_place_can_be_undone(keras):
 
 
 def test_a_reset_keeps_all_that_compile_replaces(keras):
-    from sedna_like.backend.keras.cloning.resetting import _SET_BY_COMPILE
+    from sedna_like.backend.keras.cloning import _SET_BY_COMPILE
 
     model = make(keras, "sequential")
     before = dict(vars(model))

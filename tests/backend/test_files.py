@@ -141,6 +141,7 @@ def test_the_keras_layers_of_a_module_are_among_its_weights(keras, tf, tmp_path)
             return self.parts[0](x) * self.scale
 
     first, second = backends.KerasBackend(Module), backends.KerasBackend(Module)
+    assert first.methods.weight_names() == ["scale", "parts.0.weights.0", "parts.0.weights.1"]
     first.set_weights([3, [[1]] * 4, [0]])
     second.load(first.save(tmp_path / "m.ckpt"))
     np.testing.assert_allclose(second.predict(X), 3 * Y, atol=1e-5)

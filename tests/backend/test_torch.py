@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from sedna_like import DataSource, metrics
 from sedna_like.backend import BackendBase, TorchBackend
 from sedna_like.backend.selection import build_backend
-from sedna_like.backend.torch import scores
+from sedna_like.backend.torch import training
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from tests.support.torch_models import Classifier, Line, OwnLoop, blobs, network, same
@@ -136,7 +136,7 @@ def test_metrics_are_those_of_all_rows_however_they_are_batched(monkeypatch):
     def measure(self, output, target):
         return {"auc": metrics.roc_auc(target, output.softmax(1))}
 
-    monkeypatch.setattr(scores, "_MOST_HELD_NUMBERS", 20)
+    monkeypatch.setattr(training, "_MOST_HELD_NUMBERS", 20)
     x, y = blobs()
     estimator = estimator_of(network, metrics=measure)()
     whole = measure(None, torch.tensor(estimator.predict(x)), y)["auc"]

@@ -1,9 +1,11 @@
-"""The backend for Keras."""
+"""The backend for Keras 3 models, tf_keras models and eager `tf.Module`s."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from sedna_like.backend.keras import legacy
@@ -11,12 +13,14 @@ from sedna_like.backend.keras.batches import KerasRows, warn_of_reshuffling
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.keras.variables import overrides, seeded
 from sedna_like.backend.keras.wrapper import KerasWrapper
+from sedna_like.backend.protocol import ModelWrapper
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.backend import TensorFlowBase
-from sedna_like.backend.tensorflow.modules import ModuleWrapper
+from sedna_like.backend.tensorflow.checkpoints import restore_objects
 from sedna_like.data import DataSource, Schema
 from sedna_like.errors import SetupError
+from sedna_like.weights.layout import Array, Role
 
 
 class KerasBackend(TensorFlowBase):
@@ -40,7 +44,7 @@ class KerasBackend(TensorFlowBase):
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Take any class or function, and an instance that is or holds a model."""
+        """Return true for any class or function, and for an instance that is or holds a model."""
         # Whatever a class or a function will make, devices and seeds must be set up before.
         return is_unbuilt(estimator) or _holds_model(estimator)
 
@@ -81,11 +85,11 @@ class KerasBackend(TensorFlowBase):
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
         if getattr(self._recipe, "train", None) is KerasEstimator.train:
-            # First, since build() would stumble over the schema that unusable data leaves empty.
+            # Check the data first: unusable data gives an empty schema, on which build() fails.
             KerasRows.of(data)
         super().build(schema, seed=seed, data=data)
         if data is not None and isinstance(_model_of(self.estimator), keras.Model):
-            # Noted now, since loading weights overwrites an adapted Normalization.
+            # Record them now, since loading weights overwrites an adapted Normalization.
             self.methods.wrapper.preprocessing_layers()
             warn_of_reshuffling(data)
         is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
@@ -103,14 +107,14 @@ class KerasBackend(TensorFlowBase):
         return super().predict(data, **options)
 
     def _construct_in_graph(self, recipe: Any, eager: Any, schema: Schema, seed: int) -> Any:
-        """Only building it could tell that it is tf_keras, so it is built a second time."""
+        """Build an estimator again in a graph, once its eager build has shown a tf_keras model."""
         session = self._open_session()
         optimizer = legacy.graph_optimizer(_model_of(eager))
-        put_in = None if is_unbuilt(recipe) else legacy.mover(_model_of(eager))
+        copy_into_graph = None if is_unbuilt(recipe) else legacy.graph_copier(_model_of(eager))
         self._adopt(session)
         with session.building(seed):
-            estimator = eager if put_in else super().construct(recipe, schema, seed)
-            model = put_in() if put_in else _model_of(estimator)
+            estimator = eager if copy_into_graph else super().construct(recipe, schema, seed)
+            model = copy_into_graph() if copy_into_graph else _model_of(estimator)
             legacy.prepare_training(model, optimizer)
         self._legacy_model = model
         if legacy.is_model(estimator):
@@ -146,3 +150,55 @@ def _model_of(estimator: Any) -> Any:
     if isinstance(estimator, keras.Model | tf.Module):
         return estimator
     return getattr(estimator, "model", None)
+
+
+class ModuleWrapper(ModelWrapper):
+    """Supplies predictions, weights and files for an estimator that is or holds a `tf.Module`."""
+
+    suffixes = (".ckpt",)
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def predict(self, data: Any) -> Any:
+        outputs = self._module(data.x if isinstance(data, DataSource) else data)
+        return tf.nest.map_structure(np.asarray, outputs)
+
+    def get_weights(self) -> list[Array]:
+        return [variable.numpy() for variable in self._weights]
+
+    def set_weights(self, weights: Sequence[Array]) -> None:
+        for variable, value in zip(self._weights, weights, strict=True):
+            variable.assign(value)
+
+    def weight_roles(self) -> list[str]:
+        return [Role.TRAINABLE if v.trainable else Role.STATISTIC for v in self._weights]
+
+    def weight_names(self) -> list[str]:
+        # A variable's own name is "Variable:0" unless it was given one, so attributes are used.
+        names: dict[int, str] = {}
+        parts = self._module._flatten(
+            predicate=lambda part: isinstance(part, tf.Variable | keras.Layer), with_path=True
+        )
+        for path, part in parts:
+            prefix = ".".join(map(str, path))
+            for at, weight in enumerate(getattr(part, "weights", ())):
+                names.setdefault(id(weight), f"{prefix}.weights.{at}")
+            names.setdefault(id(part), prefix)
+        return [names.get(id(weight), weight.name) for weight in self._weights]
+
+    def save(self, path: str) -> None:
+        tf.train.Checkpoint(model=self._module).write(path)
+
+    def load(self, path: str) -> None:
+        restore_objects(self._module, self._weights, path, whole=True)
+
+    def load_weights(self, path: str) -> None:
+        restore_objects(self._module, self._weights, path, whole=False)
+
+    @property
+    def _weights(self) -> list[Any]:
+        # A Keras 3 layer is no tf.Module, so `variables` passes over its weights.
+        layers = self._module._flatten(predicate=lambda part: isinstance(part, keras.Layer))
+        weights = [*self._module.variables, *(each for layer in layers for each in layer.weights)]
+        return list({id(weight): weight for weight in weights}.values())

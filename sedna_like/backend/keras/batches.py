@@ -1,4 +1,4 @@
-"""Hand data to a Keras step in the form that it takes."""
+"""Turn training data into the batches that a Keras model takes, and predict in batches."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class KerasRows(Rows):
-    """Rows for a Keras model. They may be sparse or ragged tensors, and floats come as `floatx`."""
+    """Training rows for a Keras model, which may hold sparse or ragged tensors."""
 
     @cached_property
     def are_dense(self) -> bool:
@@ -54,7 +54,7 @@ class KerasRows(Rows):
 
 @dataclass(frozen=True)
 class MappedBatches:
-    """Batches that each pass through a function as they are taken."""
+    """An iterable that applies a function to each batch, and can be run through in every epoch."""
 
     batches: Any
     function: Callable[[Any], Any]
@@ -67,7 +67,7 @@ class MappedBatches:
 
 
 def given_batches(data: Any) -> Iterator[Any]:
-    """Yield one epoch of data that is in batches already."""
+    """Yield one epoch of a list of batches, a `tf.data.Dataset` or a `PyDataset`."""
     if isinstance(data, keras.utils.PyDataset):
         data.on_epoch_begin()
         yield from (data[index] for index in range(data.num_batches))
@@ -77,7 +77,7 @@ def given_batches(data: Any) -> Iterator[Any]:
 
 
 def first_batch(data: Any, rows: int = 1) -> Any:
-    """Return the first batch of rows or batches, or None."""
+    """Return the first `rows` rows, or the first batch of batched data, or else None."""
     if isinstance(data, Rows):
         return data.take(np.arange(min(rows, len(data))))
     return next(given_batches(data), None)
@@ -93,7 +93,7 @@ def count_batches(data: Any, batch_size: int) -> int:
 
 
 def weighted(model: Any, data: Any, class_weight: Mapping[int, float]) -> Any:
-    """Return rows or batches with each row's, or pixel's, weight multiplied by its class's."""
+    """Return the data with sample weights that apply `class_weight` to each row or pixel."""
     if not class_weight or (batch := first_batch(data)) is None:
         return data
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
@@ -140,7 +140,7 @@ def warn_of_reshuffling(data: Any) -> None:
 
 
 def predictions(model: Any, data: Any, batch_size: int) -> Any:
-    """Give what `model.predict` gives, without the 100 ms that it takes to start."""
+    """Return what `model.predict` would, without the 100 ms that it takes to start."""
     check_batch_size(batch_size)
     inputs = data.x if isinstance(data, DataSource) else data
     if isinstance(data, DataSource) or hasattr(data, "iloc") or hasattr(data, "tocsr"):
@@ -167,7 +167,7 @@ def rows_in(batch: Any) -> int:
 
 
 def as_tensor(part: Any) -> Any:
-    """Convert any kind of array, such as PyTorch's or SciPy's, as `fit` does."""
+    """Convert any kind of array, such as PyTorch's or SciPy's, to a TensorFlow tensor."""
     if part is None or isinstance(part, tf.Tensor) or _is_composite(part):
         return part
     return tf.convert_to_tensor(_as_input(part))

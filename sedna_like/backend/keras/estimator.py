@@ -1,22 +1,42 @@
-"""An estimator for which the user writes only `build()`."""
+"""`KerasEstimator`, for which the user writes only `build()`, and its state between rounds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common import global_state
 
 from sedna_like.backend.estimator import Hyperparameters, ReadyMadeEstimator
-from sedna_like.backend.keras.batches import KerasRows, count_batches, first_batch, weighted
-from sedna_like.backend.keras.building import build_for, is_ready
+from sedna_like.backend.keras.batches import (
+    KerasRows,
+    count_batches,
+    first_batch,
+    rows_in,
+    weighted,
+)
+from sedna_like.backend.keras.optimizers import Optimizers, ProximalTerm
 from sedna_like.backend.keras.private import PrivateKerasTraining
-from sedna_like.backend.keras.training import Training
-from sedna_like.backend.keras.variables import assign, seeded
+from sedna_like.backend.keras.steps import ReplicatedSteps, Steps
+from sedna_like.backend.keras.variables import (
+    assign,
+    build_for,
+    is_ready,
+    normalizations,
+    optimizer_variables,
+    optimizers_of,
+    seed_variables,
+    seeded,
+    stateful_layers,
+)
 from sedna_like.backend.keras.wrapper import KerasWrapper
 from sedna_like.errors import SetupError
 from sedna_like.privacy.dpsgd import PrivateTraining
 from sedna_like.weights.layout import Array
+
+_GLOBAL_GENERATOR = "global_seed_generator"
 
 
 class KerasEstimator(ReadyMadeEstimator):
@@ -27,7 +47,7 @@ class KerasEstimator(ReadyMadeEstimator):
     steps are traced once.
     """
 
-    _kept_training: Training | None = None
+    _kept_training: "TrainingState | None" = None
 
     @cached_property
     def model(self) -> Any:
@@ -50,10 +70,10 @@ class KerasEstimator(ReadyMadeEstimator):
         return {f"optimizer/{index}": v.numpy() for index, v in enumerate(variables)}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Take back what `get_state` returned."""
+        """Restore the optimiser's variables from what `get_state` returned."""
         if not state:
             return
-        # An earlier release carried only those of the compiled optimiser, which come first.
+        # State stored by the first release has only the compiled optimiser's, which come first.
         variables = self._training.optimizers.variables[: len(state)]
         assign(variables, [state[f"optimizer/{index}"] for index in range(len(variables))])
 
@@ -103,13 +123,14 @@ class KerasEstimator(ReadyMadeEstimator):
         return KerasWrapper(self.model, before_load=self._note_fresh_optimizer)
 
     @property
-    def _training(self) -> Training:
+    def _training(self) -> "TrainingState":
         if self._kept_training is None or not self._kept_training.is_current():
             self._check_compiled()
-            self._kept_training = Training(self.model, self._kept_training)
+            self._kept_training = TrainingState(self.model, self._kept_training)
         return self._kept_training
 
     def _note_fresh_optimizer(self) -> None:
+        """Record the optimiser's initial state before a load replaces it. Rounds reset to it."""
         if self.model.compiled:
             _ = self._training
 
@@ -119,3 +140,77 @@ class KerasEstimator(ReadyMadeEstimator):
                 f"The model {self.model.name!r} cannot be trained or evaluated, since it is not "
                 "compiled. Call model.compile(...) where it is built."
             )
+
+
+class TrainingState:
+    """A compiled Keras model's traced steps, optimisers and seeds, reused in every round."""
+
+    def __init__(self, model: Any, earlier: "TrainingState | None") -> None:
+        self._model = model
+        self._normalizations = normalizations(model)
+        optimizer_variables(model)
+        self._traced_with = self._trace_inputs()
+        self._seeds = seed_variables(model)
+        self._stateful = stateful_layers(model)
+        is_replicated = model.distribute_strategy.num_replicas_in_sync > 1
+        self._kind: type[Steps] = ReplicatedSteps if is_replicated else Steps
+        self._plain_steps = self._kind(model, model.train_step)
+        self.test_steps = self._kind(model, model.test_step)
+        self.optimizers: Optimizers = Optimizers(model, earlier.optimizers if earlier else None)
+        self.private_traces: Any = None
+        with model.distribute_strategy.scope():
+            self.spare_generator = keras.random.SeedGenerator(0)
+
+    def is_current(self) -> bool:
+        """Return false if the traces are stale, as after recompiling or freezing a layer."""
+        return list(map(id, self._trace_inputs())) == list(map(id, self._traced_with))
+
+    def train_steps(self, proximal_mu: float) -> Steps:
+        # FedProx is traced separately, so that plain training pays nothing for its term.
+        if proximal_mu == 0:
+            return self._plain_steps
+        self._proximal_term.anchor(proximal_mu)
+        return self._proximal_steps
+
+    def settle_loss_scale(self, steps: Steps, take_batch: Callable[[], Any]) -> None:
+        if self.optimizers.scales and (batch := take_batch()) is not None and rows_in(batch):
+            # The trial steps must not depend on the random state that an earlier round has left.
+            self.reseed(np.random.default_rng(0))
+            self.optimizers.settle_loss_scale(lambda: steps.epoch([batch], 1))
+            self._reset_states()
+
+    @contextmanager
+    def from_scratch(self) -> Iterator[None]:
+        """Make a block independent of earlier calls: reset RNN states and Keras's global seed."""
+        self._reset_states()
+        # What draws from keras.random without a seed uses the thread's generator.
+        before = global_state.get_global_attribute(_GLOBAL_GENERATOR)
+        global_state.set_global_attribute(_GLOBAL_GENERATOR, self.spare_generator)
+        try:
+            yield
+        finally:
+            global_state.set_global_attribute(_GLOBAL_GENERATOR, before)
+
+    def reseed(self, randomness: np.random.Generator) -> None:
+        spare = self.spare_generator.state
+        spare.assign(np.array([randomness.spawn(1)[0].integers(2**31), 0], spare.dtype))
+        seeds = [np.array([randomness.integers(2**31), 0], v.dtype) for v in self._seeds]
+        assign(self._seeds, seeds)
+
+    def _reset_states(self) -> None:
+        for layer in self._stateful:
+            layer.reset_state()
+
+    def _trace_inputs(self) -> list[Any]:
+        constants = [layer.mean for layer in self._normalizations]
+        model = self._model
+        slots = [variable for each in optimizers_of(model) for variable in each.variables]
+        return [*slots, model._compile_config, *model.trainable_variables, *constants]
+
+    @cached_property
+    def _proximal_term(self) -> ProximalTerm:
+        return ProximalTerm(self._model)
+
+    @cached_property
+    def _proximal_steps(self) -> Steps:
+        return self._kind(self._model, self._model.train_step, self._proximal_term.applied)

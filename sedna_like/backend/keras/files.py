@@ -1,4 +1,4 @@
-"""Keras's own files, with what they lack for an exact restore: seeds, and the inputs' dtypes."""
+"""Read Keras model files safely, and add the seeds and dtypes that an exact restore needs."""
 
 import re
 import zipfile
@@ -13,8 +13,7 @@ import msgspec
 import numpy as np
 import safetensors
 
-from sedna_like.backend.keras.building import input_record
-from sedna_like.backend.keras.variables import assign, seed_variables
+from sedna_like.backend.keras.variables import assign, input_record, seed_variables
 from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint, is_checkpoint
 from sedna_like.errors import InputError
@@ -26,14 +25,14 @@ _MAX_SEEDS_BYTES = 2**20
 
 
 class Extras(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The record that is stored with a model, under `SEEDS_NAME`."""
+    """The seeds and input shapes that this package adds to a Keras model file."""
 
     format_version: int
     next_seed: int
     layers: list[list[int]]
     """The state of each random layer."""
     inputs: dict[str, Any] | None = None
-    """What the model was built on, for one that declares no input."""
+    """The shapes and dtypes of the inputs, for a model that declares none."""
 
 
 def encode_extras(model: Any, next_seed: int) -> bytes:
@@ -42,7 +41,7 @@ def encode_extras(model: Any, next_seed: int) -> bytes:
 
 
 def add_extras(path: str, extras: bytes) -> None:
-    """Put them where Keras does not look, so that it still reads the file."""
+    """Add an encoded `Extras` record to a saved .keras or .h5 file, where Keras ignores it."""
     if path.endswith(".keras"):
         with zipfile.ZipFile(path, "a") as archive:
             archive.writestr(SEEDS_NAME, extras)
@@ -52,7 +51,7 @@ def add_extras(path: str, extras: bytes) -> None:
 
 
 def restore_seeds(model: Any, path: str) -> int | None:
-    """Give the random layers their stored states, and return the next epoch's seed."""
+    """Restore the random layers' states from a model file, and return the next epoch's seed."""
     if not (content := _read_extras(path)):
         return None
     if (version := msgspec.json.decode(content)["format_version"]) > FORMAT_VERSION:
@@ -66,7 +65,7 @@ def restore_seeds(model: Any, path: str) -> int | None:
 
 
 def read_input_record(path: str) -> Any:
-    """Return what the stored model was built on, or None. Keras's own record has no dtypes."""
+    """Return the input shapes that a model file records, with any dtypes, or None."""
     if (content := _read_extras(path)) and (record := msgspec.json.decode(content).get("inputs")):
         return record
     if not path.endswith(".keras"):
@@ -94,7 +93,7 @@ def _read_extras(path: str) -> bytes | None:
 
 
 def load_variables(model: Any, path: str) -> None:
-    """Load as Keras does. After an error, some of the variables may have changed."""
+    """Load a .keras or .h5 file into the model. After an error, some variables may have changed."""
     if not path.endswith((".keras", ".h5", ".hdf5")):
         raise ValueError("it is no .keras file, .h5 file, checkpoint or job")
     if not path.endswith(".keras"):
@@ -130,7 +129,7 @@ def check_h5_order(model: Any, path: str) -> None:
 
 
 def _spellings(paths: list[str]) -> tuple[list[str], list[str]]:
-    """Name tensors as two builds would: without their layers, and with them numbered from 0."""
+    """Return tensor names in two forms that every build shares: "kernel" and "dense_0/kernel"."""
     pairs = [f"/{path}".removesuffix(":0").split("/")[-2:] for path in paths]
     numbers: dict[str, str] = {}
     counts: Counter[str] = Counter()

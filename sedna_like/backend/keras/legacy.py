@@ -1,4 +1,4 @@
-"""Models of tf_keras (Keras 2), which run in a graph and a session of their own."""
+"""Support for tf_keras (Keras 2) models, which run in a graph and a session of their own."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -25,8 +25,8 @@ def is_model(model: Any) -> bool:
 @contextmanager
 def entered(session: GraphSession, model: Any) -> Iterator[None]:
     with session.entered():
-        # Whenever tf_keras makes an object, it gives the class the base for the present mode,
-        # process-wide. So any eager model since the last call has taken that of graph mode away.
+        # Creating a tf_keras layer switches its class to the eager or the graph base class, for
+        # the whole process. Calling __new__ here switches back after any eager model.
         kinds: set[Any] = {type(layer) for layer in model._flatten_layers()} if model else set()
         for kind in kinds:
             kind.__new__(kind)
@@ -35,12 +35,12 @@ def entered(session: GraphSession, model: Any) -> Iterator[None]:
 
 @dataclass
 class BareModel:
-    """The estimator for a bare model. `LegacyWrapper` does all its work."""
+    """The estimator for a tf_keras model given by itself. `LegacyWrapper` supplies its methods."""
 
     model: Any
 
 
-def mover(model: Any) -> Callable[[], Any]:
+def graph_copier(model: Any) -> Callable[[], Any]:
     """Return a function that copies an eager model, compiled and with its weights, into a graph."""
     import tf_keras
 
@@ -52,7 +52,7 @@ def mover(model: Any) -> Callable[[], Any]:
     weights = model.get_weights()
     arguments = model._get_compile_args() if model.optimizer else {}
     if arguments:
-        # `prepare_training` puts in the right one.
+        # `prepare_training` sets the real optimiser.
         arguments["optimizer"] = "sgd"
     # Metrics hold eager variables, so only their settings can move.
     settings = [
@@ -60,7 +60,7 @@ def mover(model: Any) -> Callable[[], Any]:
         for part in tf.nest.flatten(arguments)
     ]
 
-    def put_in() -> Any:
+    def copy_into_graph() -> Any:
         copy = tf_keras.models.clone_model(model)
         if arguments:
             parts = zip(tf.nest.flatten(arguments), settings, strict=True)
@@ -69,18 +69,18 @@ def mover(model: Any) -> Callable[[], Any]:
         copy.set_weights(weights)
         return copy
 
-    return put_in
+    return copy_into_graph
 
 
 def graph_optimizer(eager_model: Any) -> Callable[[], Any] | None:
-    """Return a function that makes the model's optimiser as the kind that runs in a graph."""
+    """Return a function that creates the graph-mode equivalent of the model's optimiser."""
     import tf_keras
 
     optimizer = eager_model.optimizer
     if optimizer is None:
         return None
     if not isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer):
-        # The conversion would drop them without a word.
+        # Converting to a legacy optimiser would drop these settings silently.
         if lost := [name for name in ("weight_decay", "use_ema") if getattr(optimizer, name, None)]:
             raise SetupError(
                 f"The tf_keras optimiser sets {' and '.join(lost)}, which those that run in a "
@@ -98,7 +98,7 @@ def prepare_training(model: Any, make_optimizer: Callable[[], Any] | None) -> No
 
 
 class LegacyWrapper(GraphWrapper):
-    """The training, evaluation and files of an estimator that holds a Keras 2 model."""
+    """Supplies training, evaluation and files for an estimator that holds a tf_keras model."""
 
     suffixes = (".h5", ".ckpt", ".pb")
 

@@ -1,4 +1,4 @@
-"""The statistics that a Keras model's metrics have gathered, read from their variables."""
+"""Read the sums in a Keras model's metrics, so that a job can pool them across sites."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -80,8 +80,10 @@ def _named_metrics(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _statistics(metric: Any) -> Statistics | None:
+    """Return the sums behind a built-in Keras metric, or None if its formula is unknown."""
+
     def is_a(kind: Any) -> bool:
-        """A subclass with a result of its own computes something else."""
+        """Return whether the metric is a `kind` whose `result` has not been overridden."""
         return isinstance(metric, kind) and type(metric).result is kind.result
 
     if not getattr(metric, "_built", True):
@@ -117,7 +119,7 @@ def _statistics(metric: Any) -> Statistics | None:
 
 
 def _by_class(formula: str, table: Floats, weights: Any = None, **options: Any) -> Statistics:
-    """Keras averages over all classes, whether they occur or not."""
+    """Return statistics that average over all classes, as Keras does, even those without rows."""
     weights = np.ones(table.shape[-1]) if weights is None else np.asarray(weights, np.float64)
     return Statistics.of(formula, table, class_weights=tuple(weights.tolist()), **options)
 
@@ -145,7 +147,7 @@ def _at_one_threshold(*counts: Floats) -> Floats:
 
 
 def _histogram(metric: Any) -> Floats:
-    """Turn Keras's counts above each threshold into counts between them."""
+    """Convert a Keras metric's counts above each threshold to a histogram of scores."""
     counts = Counts(*(part.reshape(len(part), -1) for part in _read(metric, *Counts._fields)))
     above = np.array([counts.false_positives, counts.true_positives])
     lowest = np.array([counts.true_negatives[:1], counts.false_negatives[:1]])
@@ -154,6 +156,6 @@ def _histogram(metric: Any) -> Floats:
 
 
 def _read(metric: Any, *names: str) -> list[Floats]:
-    """Return variables in one shape. One that the metric does not keep is 0."""
+    """Return a metric's named variables, broadcast to one shape. A missing one counts as 0."""
     values = (getattr(metric, name).numpy() if hasattr(metric, name) else 0 for name in names)
     return list(np.broadcast_arrays(*(np.atleast_1d(v).astype(np.float64) for v in values)))

@@ -1,4 +1,4 @@
-"""What a model's optimisers count and collect across steps, from one round to the next."""
+"""Run a Keras model's optimisers in rounds: resets, schedules, loss scales and FedProx's term."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ _NEGLIGIBLE_SHARE = 0.1
 
 
 class Optimizers:
-    """A model's optimisers: the compiled one, and those that a custom step uses beside it."""
+    """A Keras model's optimisers: the compiled one, and any that a custom `train_step` uses."""
 
     def __init__(self, model: Any, earlier: "Optimizers | None") -> None:
         self._model = model
@@ -72,9 +72,9 @@ class Optimizers:
                 self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
 
     def settle_loss_scale(self, try_step: Callable[[], object]) -> None:
-        """Lower a fresh loss scale until a step is taken, and undo all else that the tries do.
+        """Lower the mixed-precision loss scale until a trial step succeeds, and undo the trials.
 
-        Keras skips a batch for each halving, and a small site may have no more batches than that.
+        Keras skips a batch each time it halves the scale, which could use up a small site's round.
         """
         scales = self.scales
         kept = {id(scale) for scale in scales}
@@ -87,7 +87,7 @@ class Optimizers:
             if all(scale.numpy() >= value for scale, value in zip(scales, tried, strict=True)):
                 assign(scales, tried)
                 return
-        # No scale helps a batch that holds NaN, and the others must not pay for it.
+        # No scale worked, as for a batch with NaN. A tiny scale would only harm later batches.
         assign(scales, first)
 
     @contextmanager
@@ -125,7 +125,7 @@ class Optimizers:
 
 
 class _Shifted(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
-    """A schedule that has run for some steps already."""
+    """A learning-rate schedule that starts `steps` steps into another schedule."""
 
     def __init__(self, schedule: Any, steps: Any) -> None:
         self._schedule = schedule
@@ -136,7 +136,48 @@ class _Shifted(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
 
 
 def _compact(value: Array) -> Array:
-    """Keep one number for a slot that is all the same: Adam's are twice the model's size."""
+    """Return a constant array as a view of one number, so that it takes no memory."""
     if value.size and (value == value.flat[0]).all():
         return np.broadcast_to(value.flat[0], value.shape)
     return value
+
+
+class ProximalTerm:
+    """FedProx's penalty, (mu / 2) * ||w - anchor||^2, added as mu * (w - anchor) to each gradient.
+
+    It wraps the optimiser's `apply`, which every `train_step` calls, custom or not. See Li et al.,
+    "Federated Optimization in Heterogeneous Networks" (2020).
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._optimizer = model.optimizer
+        self._weights = model.trainable_weights
+        # The replicas' gradients are summed.
+        self._replicas = model.distribute_strategy.num_replicas_in_sync
+        with model.distribute_strategy.scope():
+            self._mu = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+            self._anchors = {id(w): tf.Variable(w.numpy(), trainable=False) for w in self._weights}
+
+    def anchor(self, mu: float) -> None:
+        """Set FedProx's strength `mu`, and pull towards the present weights from here on."""
+        self._mu.assign(mu / self._replicas)
+        for weight in self._weights:
+            self._anchors[id(weight)].assign(tf.convert_to_tensor(weight))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        apply = self._optimizer.apply
+
+        def apply_pulled(grads: Any, trainable_variables: Any = None) -> None:
+            pairs = zip(grads, trainable_variables or self._weights, strict=True)
+            apply([self._pulled(*pair) for pair in pairs], trainable_variables)
+
+        with replaced([self._optimizer], "apply", apply_pulled):
+            yield
+
+    def _pulled(self, gradient: Any, weight: Any) -> Any:
+        if gradient is None:
+            return None
+        distance = tf.convert_to_tensor(weight) - self._anchors[id(weight)]
+        pull = self._optimizer.scale_loss(tf.cast(self._mu, distance.dtype) * distance)
+        return tf.convert_to_tensor(gradient) + pull

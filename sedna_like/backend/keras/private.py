@@ -1,11 +1,10 @@
-"""DP-SGD for a `KerasEstimator`: each row's gradient is found alone, and clipped."""
+"""DP-SGD for a `KerasEstimator`: compute each row's gradient separately, clip it, and sum them."""
 
 import logging
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import keras
 import numpy as np
@@ -13,9 +12,8 @@ import tensorflow as tf
 
 from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.keras.batches import KerasRows, as_tensor, weighted
-from sedna_like.backend.keras.proximal import ProximalTerm
-from sedna_like.backend.keras.tracing import STATEFUL_RANDOM, operations_in
-from sedna_like.backend.keras.training import Training
+from sedna_like.backend.keras.optimizers import ProximalTerm
+from sedna_like.backend.keras.steps import STATEFUL_RANDOM, operations_in
 from sedna_like.backend.keras.variables import overrides, seed_variables, stateful_layers
 from sedna_like.errors import SetupError
 from sedna_like.privacy.dpsgd import DpSgd
@@ -25,12 +23,9 @@ _ROWS_AT_ONCE = 1024
 _GRADIENT_VALUES_AT_ONCE = 2**20
 _WRITING = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 
-# By `Training`, which is renewed when the model changes, and which simulated workers share.
-_traces: "WeakKeyDictionary[Training, _Traces]" = WeakKeyDictionary()
-
 
 class PrivateKerasTraining:
-    """Trains an estimator's model by DP-SGD. Making one refuses what could not honour that."""
+    """Trains a `KerasEstimator` by DP-SGD, or refuses a model or data that does not allow it."""
 
     def __init__(self, estimator: Any, data: Any) -> None:
         model, self._data = estimator.model, KerasRows.of(data)
@@ -42,7 +37,7 @@ class PrivateKerasTraining:
         if overrides(model, "train_step"):
             raise SetupError("the model has a train_step of its own. Use compute_loss instead.")
         if stateful := stateful_layers(model):
-            raise _keeps_state(stateful[0].name)
+            raise _stateful_model_error(stateful[0].name)
         if model.distribute_strategy.num_replicas_in_sync > 1:
             raise SetupError("the model is spread over several devices. Train on one.")
         self._estimator = estimator
@@ -67,23 +62,25 @@ class PrivateKerasTraining:
 
     def _traces_for(self, data: KerasRows) -> "_Traces":
         training = self._estimator._training
-        if training not in _traces:
-            _traces[training] = _Traces(self._estimator.model, training._spare_generator)
-        # Traced now, and on no row, so that what is refused does not depend on the rows.
+        # They are kept there, since simulated workers share it until the model changes.
+        if training.private_traces is None:
+            training.private_traces = _Traces(self._estimator.model, training.spare_generator)
+        traces: _Traces = training.private_traces
+        # Trace on an empty batch, so that a refusal reveals nothing about the rows.
         with training.from_scratch():
-            _traces[training].prepare(data.take(np.arange(0)))
-        return _traces[training]
+            traces.prepare(data.take(np.arange(0)))
+        return traces
 
 
 class _Traces:
-    """One model's traced functions: the sum of clipped gradients, and the optimiser's step."""
+    """A model's traced functions for DP-SGD: the sum of clipped gradients, and the step."""
 
     def __init__(self, model: Any, spare_generator: Any) -> None:
         self._model = model
         self._weights = model.trainable_weights
         self._seeds = [*seed_variables(model), spare_generator.state]
         self._sums: dict[str, tuple[Any, int]] = {}
-        """For each form of rows, the function, and how many rows to give it at once."""
+        """For each shape and dtype of a batch, the traced function and its rows per call."""
         self.proximal = ProximalTerm(model)
         specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
         self.apply = tf.function(self._apply, input_signature=[specs], autograph=False)
@@ -118,7 +115,7 @@ class _Traces:
         return totals
 
     def _gradients(self, row: Any, seed: Any) -> list[tuple[Any, ...]]:
-        """Return one row's gradient for each weight, whole or as the two vectors of a product."""
+        """Return one row's gradient for each weight, whole or as an outer product's factors."""
         model = self._model
         batch = tf.nest.map_structure(lambda part: part[None], row)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
@@ -127,14 +124,14 @@ class _Traces:
         state = [(each, values[id(each)]) for each in model.weights]
         for index, each in enumerate(self._seeds):
             state.append((each, tf.cast(tf.stack([seed, index << 16]), each.dtype)))
-        # In this scope, whatever the model assigns to a variable is noted instead.
+        # This scope records assignments to variables and does not carry them out.
         with keras.StatelessScope(state, collect_losses=True) as scope, tf.GradientTape() as tape:
             tape.watch(weights)
             outputs = model(x, training=True) if model._call_has_training_arg else model(x)
             loss = model._compute_loss(x, y, outputs, sample_weight, training=True)
         for each in model.weights:
             if scope.get_current_value(each) is not values[id(each)]:
-                raise _keeps_state(each.path)
+                raise _stateful_model_error(each.path)
         gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
         return [_factored(_vectorisable(tf.convert_to_tensor(gradient))) for gradient in gradients]
 
@@ -177,9 +174,9 @@ def _for_each_row(function: Any, rows: Any) -> Any:
 
 
 def _vectorisable(gradient: Any) -> Any:
-    """Restate a convolution's gradient as a product with its input's patches.
+    """Rewrite a convolution's gradient as an einsum, which TensorFlow can vectorise over rows.
 
-    TensorFlow would run its own operation once for each row, which takes ten times as long.
+    Its own operation would run once for each row, and take ten times as long.
     """
     op = gradient.op
     if op.type == "AddN":  # with a regulariser's
@@ -203,10 +200,10 @@ def _vectorisable(gradient: Any) -> Any:
 
 
 def _factored(gradient: Any) -> tuple[Any, ...]:
-    """Leave an outer product, such as a dense layer's, unmultiplied: its norm is that of the two
-    vectors, multiplied (Goodfellow, "Efficient Per-Example Gradient Computations", 2015).
+    """Return a dense layer's gradient as the two vectors whose outer product it is.
 
-    The graph itself shows that it is one. A weight that is used twice has a sum here instead.
+    Its norm is then the product of theirs (Goodfellow, "Efficient Per-Example Gradient
+    Computations", 2015). Any other gradient, as of a weight that is used twice, is kept whole.
     """
     op = gradient.op
     if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
@@ -227,12 +224,12 @@ def _form_of(no_rows: Any) -> str:
 
 def _check_operations(kinds: set[str]) -> None:
     if any(kind.startswith(_WRITING) for kind in kinds):
-        raise _keeps_state("a tf.Variable")
+        raise _stateful_model_error("a tf.Variable")
     if any(kind.startswith(STATEFUL_RANDOM) for kind in kinds):
         raise SetupError("the model draws from tf.random, which is no secret. Use keras.random.")
 
 
-def _keeps_state(name: str) -> SetupError:
+def _stateful_model_error(name: str) -> SetupError:
     return SetupError(
         f"the model changes {name} as it reads rows, and no noise would hide that. Freeze a "
         "BatchNormalization or use LayerNormalization, and give no layer stateful=True."

@@ -1,30 +1,36 @@
 """Run a model's own `train_step` or `test_step` over an epoch, without the overhead of `fit`."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from sedna_like.backend.keras.batches import KerasRows, as_tensor, given_batches, rows_in
 from sedna_like.backend.keras.metrics import logged_metrics
-from sedna_like.backend.keras.tracing import check_broadcasting, warn_of_unseeded_noise
-from sedna_like.errors import SednaLikeError
+from sedna_like.backend.keras.variables import assign
+from sedna_like.errors import SednaLikeError, SetupError
 from sedna_like.weights.layout import Array
+
+logger = logging.getLogger(__name__)
 
 # Python handles Ctrl-C only between calls into TensorFlow, and each call's rows are a copy.
 SECONDS_PER_CALL = 0.2
 BYTES_PER_CALL = 16 * 2**20
+_BROADCASTING = {"AddV2", "Equal", "Mul", "NotEqual", "RealDiv", "SquaredDifference", "Sub"}
+STATEFUL_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
 
 
 class Steps:
-    """One kind of step, traced once for every batch size and length of data.
+    """Runs a Keras `train_step` or `test_step` over epochs of data, tracing it only once.
 
-    Rows in memory go to TensorFlow many batches at a time. How many has no effect on the result.
-    `around` is entered whenever the step's Python code runs.
+    Rows in memory go to TensorFlow many batches at a time, which does not affect the result. The
+    context manager `around` is entered whenever the step's Python code runs.
     """
 
     def __init__(
@@ -47,7 +53,7 @@ class Steps:
     def epoch(
         self, data: Any, batch_size: int, shuffler: np.random.Generator | None = None
     ) -> dict[str, Any]:
-        """Return the metrics, with the rows as `num_samples`. `data` comes from `KerasRows.of`."""
+        """Run the step on every batch. Return the metrics, and the row count as `num_samples`."""
         self._model.reset_metrics()
         if isinstance(data, KerasRows):
             # fit(shuffle=True) would repeat one order in every epoch of every round.
@@ -116,7 +122,7 @@ class Steps:
 
 
 class _Traced:
-    """A `tf.function` whose first trace already serves any number of rows, if the step allows."""
+    """A `tf.function` that is traced once for all batch sizes, unless it needs a fixed size."""
 
     def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
         self._trace = partial(tf.function, function, autograph=False, jit_compile=jit_compile)
@@ -124,7 +130,7 @@ class _Traced:
         self._takes_any_rows: bool | None = None
 
     def takes_any_rows(self, example: Callable[[], tuple[Any, ...]]) -> bool:
-        """False for a step that needs the batch size as a number, which `fit` gives it too."""
+        """Return whether the function can be traced with an unknown batch size."""
         if self._takes_any_rows is None:
             arguments = tf.nest.map_structure(as_tensor, example())
             try:
@@ -147,3 +153,97 @@ def _any_rows(part: Any) -> Any:
     if isinstance(part, tf.Tensor) and part.shape.rank:
         return tf.TensorSpec((None, *part.shape[1:]), part.dtype)
     return part
+
+
+class ReplicatedSteps(Steps):
+    """Runs a step with each batch split among the replicas of a `tf.distribute.Strategy`."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._can_loop = False
+        self._replicas = self._strategy.num_replicas_in_sync
+        # BatchNormalization learns NaN on a replica without rows, so a small batch repeats rows.
+        self._least_rows = self._replicas if self._step == self._model.train_step else 0
+
+    def _over_batches(self, batches: Iterator[Any]) -> Iterator[tuple[int, Any]]:
+        # Under central storage each replica adds a metric's old total again, unless that is zero.
+        is_central = isinstance(self._strategy, tf.distribute.experimental.CentralStorageStrategy)
+        totals: list[Array] = []
+        logs = None
+        for batch in batches:
+            with self._strategy.scope():
+                # As in fit: metrics cannot make their variables once the replicas run.
+                self._model._symbolic_build(data_batch=batch)
+            ((_, logs),) = super()._over_batches(iter([batch]))
+            if is_central:
+                added = [variable.numpy() for variable in self._model.metrics_variables]
+                totals = list(map(np.add, totals, added)) if totals else added
+                self._model.reset_metrics()
+            yield rows_in(batch), logs
+        if totals:
+            assign(self._model.metrics_variables, totals)
+        if logs:
+            # A step's logs are those of one replica.
+            yield 0, logs | self._model.get_metrics_result()
+
+    def _one_batch(self, batch: Any) -> Any:
+        count = tf.shape(tf.nest.flatten(batch)[0])[0]
+        rows = tf.range(tf.maximum(count, self._least_rows)) % count
+
+        def share(context: Any) -> Any:
+            own = rows[context.replica_id_in_sync_group :: self._replicas]
+            return tf.nest.map_structure(lambda part: tf.gather(part, own), batch)
+
+        return super()._one_batch(
+            self._strategy.experimental_distribute_values_from_function(share)
+        )
+
+
+def check_broadcasting(graph: Any, batch: Any) -> None:
+    """Refuse a step that pairs each row's target with every row's output.
+
+    Keras lines up shapes of (n,) and (n, 1) for its own losses, but not for a user's.
+    """
+    labels = keras.tree.flatten(batch[1:]) if isinstance(batch, tuple | list) else []
+    of_labels = _computed_from(part.op for part in labels if isinstance(part, tf.Tensor))
+    of_weights = _computed_from(op for op in graph.get_operations() if op.type == "ReadVariableOp")
+    for op in of_labels & of_weights:
+        is_where_they_meet = any(
+            each.op in of_labels and each.op not in of_weights for each in op.inputs
+        )
+        if op.type not in _BROADCASTING or not is_where_they_meet:
+            continue
+        shapes = sorted((tuple(each.shape) for each in op.inputs if each.shape.rank), key=len)
+        if len(shapes) == 2 and (*shapes[0], 1) == shapes[1] and set(shapes[0]) != {1}:
+            raise SetupError(
+                f"A custom loss, metric or step combines targets and outputs of the shapes "
+                f"{shapes[0]} and {shapes[1]}, which pairs every row with every other. Give both "
+                "one shape, as with y[:, None] or keras.ops.reshape(y, keras.ops.shape(outputs))."
+            )
+
+
+def warn_of_unseeded_noise(graph: Any) -> bool:
+    """Warn and return true if the graph draws from `tf.random`, which a round cannot seed."""
+    if found := any(kind.startswith(STATEFUL_RANDOM) for kind in operations_in(graph)):
+        logger.warning(
+            "The model draws from tf.random, whose state cannot be set, so a resumed job will not "
+            "end with the same bytes. Draw from keras.random instead."
+        )
+    return found
+
+
+def operations_in(graph: Any) -> set[str]:
+    """Return the operation types in a TensorFlow graph and in the functions that it calls."""
+    inner = (node for each in graph._functions.values() for node in each.cached_definition.node_def)
+    return {op.type for op in graph.get_operations()} | {node.op for node in inner}
+
+
+def _computed_from(sources: Iterable[Any]) -> set[Any]:
+    found = set(sources)
+    pending = list(found)
+    while pending:
+        users = {user for output in pending.pop().outputs for user in output.consumers()}
+        # Gradients are reshaped to the shapes of everything, but take no values from them.
+        pending += (new := {user for user in users - found if user.type != "Shape"})
+        found |= new
+    return found

@@ -1,18 +1,23 @@
-"""The variables of a Keras 3 model, by what they are for."""
+"""Create a Keras 3 model's variables, and find its weights, optimiser state and seeds."""
 
 import random
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from sedna_like.backend.keras.batches import KerasRows, as_tensor, first_batch
 from sedna_like.weights.layout import Array, Role, is_float
 
 _ABSENT = object()
 _building = threading.RLock()
+_step_traced: WeakSet[Any] = WeakSet()
+_dtypes_seen: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 def assign(variables: Iterable[Any], values: Iterable[Array]) -> None:
@@ -21,7 +26,7 @@ def assign(variables: Iterable[Any], values: Iterable[Array]) -> None:
 
 
 def optimizer_variables(model: Any) -> list[Any]:
-    """Return the slots, iterations, learning rate and loss scale, building them if need be."""
+    """Return the variables of the model's optimiser, building it if necessary."""
     optimizer = getattr(model, "optimizer", None)
     if optimizer is None:
         return []
@@ -36,7 +41,7 @@ def overrides(model: Any, method: str) -> bool:
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """Return the compiled optimiser, and then any that a custom step may use, as a GAN's does."""
+    """Return the model's compiled optimiser, and then any others that it holds, as a GAN does."""
     found = [getattr(model, "optimizer", None)]
     if overrides(model, "train_step"):
         for value in (value for layer in model._flatten_layers() for value in vars(layer).values()):
@@ -58,7 +63,7 @@ def stateful_layers(model: Any) -> list[Any]:
 
 
 def normalizations(model: Any) -> list[Any]:
-    """Return the layers that compute with constant copies of their weights."""
+    """Return the adaptable `Normalization` layers, which cache their weights as constants."""
     layers = model._flatten_layers()
     return [
         each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights
@@ -66,7 +71,7 @@ def normalizations(model: Any) -> list[Any]:
 
 
 def is_adapted_lookup(layer: Any) -> bool:
-    """Say whether this is a lookup table with a vocabulary that its constructor was not given."""
+    """Return whether this is a lookup layer that has got its vocabulary from `adapt`."""
     is_lookup = isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup)
     return (
         is_lookup
@@ -76,7 +81,7 @@ def is_adapted_lookup(layer: Any) -> bool:
 
 
 def refresh_constants(model: Any) -> None:
-    """Keras's `set_weights` leaves those copies stale, in the layer and in every trace."""
+    """Update the constants that `Normalization` layers cache, which `set_weights` leaves stale."""
     for layer in normalizations(model):
         copies = np.ravel([layer.mean, layer.variance])
         weights = np.ravel([layer.adapt_mean.numpy(), layer.adapt_variance.numpy()])
@@ -91,7 +96,7 @@ def forget_traces(model: Any) -> None:
 
 @contextmanager
 def replaced(owners: Sequence[Any], attribute: str, value: Any) -> Iterator[None]:
-    """Replace an attribute or a method for a moment, where Keras offers no way to change it."""
+    """Set an attribute of each owner to `value` within the block, bypassing Keras's tracking."""
     before = [(vars(owner), vars(owner).get(attribute, _ABSENT)) for owner in owners]
     try:
         for attributes, _ in before:
@@ -116,7 +121,7 @@ def frozen_ids(model: Any) -> set[int]:
 
 
 def roles_of(model: Any, frozen: set[int]) -> list[str]:
-    """Give the role of each of `model.weights`."""
+    """Return the `Role` of each of `model.weights`. `frozen` holds the `id`s of the frozen ones."""
     return [Role.FROZEN if id(v) in frozen else _changing_role(v) for v in model.weights]
 
 
@@ -137,3 +142,72 @@ def seeded(seed: int) -> Iterator[None]:
             yield
         finally:
             random.setstate(before)
+
+
+def is_ready(model: Any) -> bool:
+    """Return whether the model has all its variables, even those that a custom step creates."""
+    return bool(model.built) and (model in _step_traced or not overrides(model, "train_step"))
+
+
+def build_for(model: Any, data: Any) -> None:
+    """Create the weights of a model that has none yet, by running it on the first row of `data`.
+
+    A custom `train_step` is traced too, which creates the slots of its own optimisers.
+    """
+    if is_ready(model) or (batch := first_batch(KerasRows.of(data))) is None:
+        return
+    batch = tf.nest.map_structure(as_tensor, batch)
+    with model.distribute_strategy.scope():
+        if not model.built and overrides(model, "call"):
+            build_on(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
+        if overrides(model, "train_step") and model.compiled:
+            _trace_train_step(model, batch)
+
+
+def build_on(model: Any, inputs: Any) -> None:
+    model(inputs)
+    _dtypes_seen[model] = [
+        keras.backend.standardize_dtype(x.dtype) for x in keras.tree.flatten(inputs)
+    ]
+
+
+def build_on_arrays(model: Any, inputs: Any) -> None:
+    """Create the model's weights from the first row of NumPy inputs, and record their dtypes."""
+    parts = keras.tree.flatten(inputs)
+    if overrides(model, "call") and all(isinstance(x, np.ndarray) and x.ndim for x in parts):
+        with model.distribute_strategy.scope():
+            build_on(model, keras.tree.map_structure(lambda x: as_tensor(x[:1]), inputs))
+
+
+def input_record(model: Any) -> dict[str, Any] | None:
+    """Return the shapes and dtypes of the inputs that the model was built for, or None."""
+    shapes = (model.get_build_config() or {}).get("input_shape")
+    return {"input_shape": shapes, "dtypes": _dtypes_seen.get(model, [])} if shapes else None
+
+
+def build_as_recorded(model: Any, record: dict[str, Any] | None) -> None:
+    """Create the model's weights for the input shapes and dtypes that `input_record` returned."""
+    if record is None:
+        # A model with a step but no call(), such as a GAN, is built once its parts are.
+        parts = model._flatten_layers(include_self=False)
+        model.built = bool(model.weights) and all(part.built for part in parts)
+        return
+    dtypes = iter(record.get("dtypes", []))
+    inputs = keras.tree.map_shape_structure(
+        lambda shape: keras.KerasTensor((None, *shape[1:]), next(dtypes, keras.config.floatx())),
+        record["input_shape"],
+    )
+    with model.distribute_strategy.scope():
+        build_on(model, inputs)
+
+
+def _trace_train_step(model: Any, batch: Any) -> None:
+    """Trace a custom `train_step` without running it, to build layers that only it calls."""
+    parts = [*model._flatten_layers(), *optimizers_of(model)[1:]]
+    if not all(part.built for part in parts):
+        # A step that cannot be traced runs eagerly, or else says why when it is trained.
+        with suppress(Exception):
+            step = tf.function(model.distribute_strategy.run, autograph=False)
+            step.get_concrete_function(model.train_step, (batch,))
+        model.built = model.built or bool(model.weights)
+    _step_traced.add(model)

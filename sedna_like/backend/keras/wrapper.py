@@ -1,4 +1,4 @@
-"""What a Keras 3 model does for the estimator that holds it: weights, roles and files."""
+"""The methods that a Keras 3 model supplies to its estimator: weights, names, roles and files."""
 
 import hashlib
 import re
@@ -17,13 +17,15 @@ from sedna_like.backend import model_files
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE
 from sedna_like.backend.keras import files
 from sedna_like.backend.keras.batches import predictions
-from sedna_like.backend.keras.building import build_as_recorded, build_on_arrays, input_record
-from sedna_like.backend.keras.cloning.optimizers import clone_optimizer
 from sedna_like.backend.keras.metrics import with_statistics
+from sedna_like.backend.keras.rebuilding import clone_optimizer
 from sedna_like.backend.keras.variables import (
     assign,
+    build_as_recorded,
+    build_on_arrays,
     forget_traces,
     frozen_ids,
+    input_record,
     is_adapted_lookup,
     normalizations,
     optimizer_variables,
@@ -44,7 +46,7 @@ from sedna_like.weights.layout import Array
 
 
 class KerasWrapper(ModelWrapper):
-    """The weights, roles and files of an estimator that holds a Keras 3 model.
+    """Supplies weights, names, roles and files for an estimator that holds a Keras 3 model.
 
     Files are only ever read for their numbers. No model or code is rebuilt from them.
     """
@@ -55,7 +57,7 @@ class KerasWrapper(ModelWrapper):
         self._model = model
         self._before_load = before_load
         self.next_seed = 0
-        """From which `KerasEstimator` draws the next epoch's order and noise."""
+        """The seed for the next epoch's row order and random layers. Files record it."""
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
         if not self._model.built:
@@ -160,9 +162,11 @@ class KerasWrapper(ModelWrapper):
         return found
 
     def _with_built_optimizer(self) -> AbstractContextManager[None]:
-        """A file holds an unused optimiser's slots too, so that loading it resets a used one.
+        """Return a context in which the optimiser has its slots, so that a saved file holds them.
 
-        They come from a copy: once built, the model's own could not train a layer that is unfrozen.
+        Loading that file then resets a used optimiser. An unbuilt optimiser is swapped for a built
+        copy, since building the original would keep it from training layers that are unfrozen
+        later.
         """
         optimizer = getattr(self._model, "optimizer", None)
         if optimizer is not None and not optimizer.built:
@@ -174,6 +178,7 @@ class KerasWrapper(ModelWrapper):
 
     @contextmanager
     def _loading(self, besides_weights: Sequence[Any]) -> Iterator[None]:
+        """Run a load, and restore the weights and `besides_weights` if it fails."""
         variables = [*self._model.weights, *besides_weights]
         before = [variable.numpy() for variable in variables]
         try:

@@ -17,20 +17,20 @@ from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.frozen import FrozenGraph
 from sedna_like.backend.tensorflow.graphs import GraphSession, GraphWrapper
 from sedna_like.data import Schema
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 
 class TensorFlowBase(BackendBase):
-    """What the backends for graphs and for Keras share: devices, and a session if needed."""
+    """The base of `TFBackend` and `KerasBackend`, with the device settings and any session."""
 
     def __init__(
         self, estimator: Any, fine_tune: bool = True, *, strategy: Any = None, **options: Any
     ) -> None:
         super().__init__(estimator, fine_tune, **options)
         if strategy is not None and self.settings.tpu:
-            raise InputError("Both strategy and tpu are given. Leave out one of the two.")
+            raise SetupError("Both strategy and tpu are given. Leave out one of the two.")
         if strategy is not None and not hasattr(strategy, "scope"):
-            raise InputError(f"strategy is {strategy!r}. Give a tf.distribute.Strategy.")
+            raise SetupError(f"strategy is {strategy!r}. Give a tf.distribute.Strategy.")
         self.strategy = strategy
         """The `tf.distribute.Strategy` in whose scope the estimator runs, or None."""
         self.session_config = devices.session_config(self.settings)
@@ -93,7 +93,7 @@ class TFBackend(TensorFlowBase):
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Take a class or a function that names `sess`, in a constructor or in `build()`."""
+        """Return whether the estimator's constructor or `build()` has a `sess` parameter."""
         return takes_session(estimator)
 
     def scope(self) -> AbstractContextManager[Any]:
@@ -107,7 +107,7 @@ class TFBackend(TensorFlowBase):
         with seeded(seed), self._session.building(seed):
             estimator = instantiate(recipe, **offered)
             if isinstance(estimator, KerasEstimator | keras.Model):
-                raise InputError(
+                raise SetupError(
                     f"{type(estimator).__name__} is Keras 3, which cannot be trained in a graph. "
                     "Use KerasBackend."
                 )
@@ -129,7 +129,7 @@ class TFBackend(TensorFlowBase):
         problem = (
             "runs a session of its own" if has_own_session else "made no variables in its graph"
         )
-        raise InputError(
+        raise SetupError(
             f"The backend cannot reach the weights of {type(estimator).__name__}, which {problem}. "
             "Pass its class, take `sess` in its constructor, and make no Graph or Session. "
             "Or define get_weights() and set_weights()."

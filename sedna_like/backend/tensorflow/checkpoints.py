@@ -35,7 +35,7 @@ def is_checkpoint(path: str) -> bool:
 
 
 class StoredCheckpoint:
-    """A TensorFlow checkpoint: at a prefix, at its .index file, or the latest in a folder."""
+    """A reader of one TensorFlow checkpoint, given by its prefix, its .index file or its folder."""
 
     def __init__(self, path: str) -> None:
         self._reader = tf.train.load_checkpoint(path.removesuffix(".index"))
@@ -45,7 +45,7 @@ class StoredCheckpoint:
 
     @property
     def holds_objects(self) -> bool:
-        """True of `tf.train.Checkpoint`'s files. Those of `Saver` hold variables by name."""
+        """Whether `tf.train.Checkpoint` wrote the file, as opposed to TensorFlow 1's `Saver`."""
         return bool(self._nodes)
 
     def has(self, key: str) -> bool:
@@ -56,14 +56,15 @@ class StoredCheckpoint:
         return np.asarray(value, object if isinstance(value, bytes) else None)
 
     def values(self, pairs: Sequence[tuple[Any, str]]) -> list[Array]:
-        """Return the value for each (variable, key), once all are known to fit."""
+        """Read the stored value for each (variable, key) pair, and check that it fits."""
         forms = forms_of_variables(variable for variable, _ in pairs)
         return fitted([self.read(key) for _, key in pairs], forms)
 
     def match(self, model: Any, weights: Sequence[Any]) -> dict[int, tuple[Any, str]]:
-        """Pair the model's variables with their keys, by `id`. All of `weights` must be there.
+        """Map the `id` of each of the model's variables to the variable and its stored key.
 
-        The model may have been saved as the root, or under any name.
+        The model may have been saved as the root, or under any name. Raises `MisfitError` if one of
+        `weights` is missing, or if the checkpoint has more layers.
         """
         if not self._nodes:
             raise MisfitError("it was written by a Saver, which names a graph's variables")
@@ -79,7 +80,10 @@ class StoredCheckpoint:
         return found
 
     def _walk(self, model: Any, root: int) -> tuple[dict[int, tuple[Any, str]], list[int]]:
-        """Return the pairs, and the nodes of stored layers beyond the end of the model's."""
+        """Follow the model and the checkpoint's object graph together, from the node `root`.
+
+        Return the variables that were matched, and the stored layers that the model lacks.
+        """
         found, passed_over = {}, []
         seen, pending = {root}, deque([(model, root, "")])
         while pending:
@@ -113,7 +117,7 @@ def _variable_keys(node: Any) -> list[str]:
 
 
 def restore_objects(model: Any, weights: Sequence[Any], path: str, *, whole: bool) -> None:
-    """Restore an eager model's `weights`, and with `whole` its other variables too."""
+    """Load a checkpoint into an eager model's `weights`, or with `whole` into all variables."""
     checkpoint = StoredCheckpoint(path)
     found = checkpoint.match(model, weights)
     pairs = list(found.values()) if whole else [found[id(weight)] for weight in weights]

@@ -1,4 +1,4 @@
-"""Turn the device settings into a session's configuration, or into that of eager TensorFlow."""
+"""Apply the device settings to TensorFlow: as a session's `ConfigProto`, or through `tf.config`."""
 
 import logging
 import subprocess
@@ -18,7 +18,7 @@ SESSION_MEMORY_FRACTION = 0.7
 
 
 def session_config(settings: BackendSettings) -> Any:
-    """Return the `ConfigProto`. Asking for a GPU that is absent gives the same one."""
+    """Return the `ConfigProto` for the device settings, and warn if a wanted GPU is absent."""
     config = tf.compat.v1.ConfigProto(
         allow_soft_placement=True,
         log_device_placement=settings.log_device_placement,
@@ -58,7 +58,7 @@ def configure_eager(settings: BackendSettings) -> None:
 
 
 def tpu_strategy(tpu: str) -> Any:
-    """Return a `TPUStrategy`, or None after a warning. Neither form of `tpu` is looked up."""
+    """Connect to a TPU and return its `TPUStrategy`, or warn and return None."""
     try:
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu)
         tf.config.experimental_connect_to_cluster(resolver)
@@ -75,7 +75,7 @@ def warn_of_no_tpu(tpu: str, cause: str) -> None:
 
 @cache
 def _log_device(is_gpu: bool) -> None:
-    """The command hides TensorFlow's own log, in which a GPU that it cannot use would show."""
+    """Log once whether TensorFlow uses a GPU, since the commands hide TensorFlow's own log."""
     logger.info("TensorFlow runs on the %s.", "GPU" if is_gpu else "CPU")
 
 
@@ -96,7 +96,7 @@ def _configure_gpus(gpus: list[Any], settings: BackendSettings) -> None:
 
 
 def _gpu_megabytes() -> int:
-    """Of the smallest GPU, since nvidia-smi need not number them as TensorFlow does."""
+    """Return the memory of the smallest GPU, since nvidia-smi may number them unlike TensorFlow."""
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
         return min(map(int, subprocess.check_output(query, text=True, timeout=30).split()))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 v1 = tf.compat.v1
 
-# An operation that is not marked as stateful only computes, but for the first of these.
+# An operation is safe to run if TensorFlow marks it as stateless. These are the exceptions.
 _STATELESS_BUT_UNSAFE = re.compile(
     "Abort|Dataset|Debug|FromTextFile|ImmutableConst|MatchingFiles|PyFunc|ReadFile|VocabRemapping"
 )
@@ -27,7 +27,7 @@ _STATEFUL_BUT_SAFE = ("Assert", "If", "Random", "StatefulPartitionedCall", "Tens
 
 
 def write(sess: Any, model: Any, weights: Sequence[Any], path: str) -> None:
-    """Freeze what `model.outputs` needs, and every weight, so that the file can be loaded back."""
+    """Write a frozen .pb graph with what `model.outputs` needs, and all weights as constants."""
     if getattr(model, "outputs", None) is None:
         raise InputError(
             f"{type(model).__name__} cannot be saved as .pb, since its outputs are unknown. "
@@ -46,7 +46,7 @@ def write(sess: Any, model: Any, weights: Sequence[Any], path: str) -> None:
 
 
 def read_weights(path: str, weights: Sequence[Any]) -> list[Array]:
-    """Return the constants that were these variables. Nothing in the file is run."""
+    """Read the values of `weights` from the constants of a frozen .pb graph, without running it."""
     constants = {node.name: node for node in _parse(path).node if node.op == "Const"}
     names = [weight.op.name for weight in weights]
     if missing := [name for name in names if name not in constants]:
@@ -58,7 +58,7 @@ def read_weights(path: str, weights: Sequence[Any]) -> list[Array]:
 
 
 class FrozenGraph:
-    """Predicts with a .pb file alone. It stands in where a backend is given no estimator."""
+    """Loads a frozen .pb graph and predicts with it. `TFBackend(None)` uses it as its estimator."""
 
     suffixes = (".pb",)
 
@@ -78,7 +78,7 @@ class FrozenGraph:
                 f"{Path(path).name} has operations that keep state or reach outside the graph: "
                 f"{printable(', '.join(unsafe), 200)}. If you trust it, pass safe_mode=False."
             )
-        # In the old graph, the old model would keep the names.
+        # Use a new graph, since an earlier model's operations would keep their names in the old.
         session = self._open_session()
         try:
             with session.graph.as_default():
@@ -94,7 +94,7 @@ class FrozenGraph:
         self._adopt(session)
 
     def predict(self, data: Any) -> Any:
-        """Take an array, or for several inputs a tuple in the graph's order or a dict by name."""
+        """Run the graph on an array, or on several inputs as a tuple in order or a dict by name."""
         if self._sess is None:
             raise InputError("There is nothing to predict with. Load a .pb file first.")
         data = data.x if isinstance(data, DataSource) else data

@@ -1,4 +1,4 @@
-"""A graph with its session, and what they do for the estimator that was built in them."""
+"""A TensorFlow graph with its session, and the weights and files of an estimator built in it."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,12 +12,13 @@ from sedna_like.backend.protocol import ModelWrapper
 from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow import frozen
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.weights.layout import Array, Role
 
 v1 = tf.compat.v1
 
-# By name, because v1, Keras 3 and tf_keras each have base classes of their own.
+# The classes whose variables are training state and not weights. They are listed by name,
+# because v1, Keras 3 and tf_keras each have base classes of their own.
 _OWNERS_OF_STATE = {
     "BaseOptimizer",
     "Generator",
@@ -47,22 +48,26 @@ class GraphSession:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Make both the default. That holds for one thread, so every call enters again."""
+        """Make the graph and the session the calling thread's defaults within the block."""
         if self._closed:
-            raise InputError("The backend has been closed. Make a new one.")
+            raise SetupError("The backend has been closed. Make a new one.")
         distributed = self._strategy.scope if self._strategy else nullcontext
         with self.graph.as_default(), self.sess.as_default(), distributed():
             yield
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
-        """Note which new variables are no part of the model, and initialise all afterwards."""
+        """Build a model within the block, and initialise its variables afterwards.
+
+        Variables that optimisers, metrics and random generators create are recorded as not being
+        weights.
+        """
         self.graph.seed = seed
         with self.entered(), tf.variable_creator_scope(self._create_variable):
             yield
         with self.graph.as_default():
             tables = v1.tables_initializer()
-            # Not all: the estimator may have restored a pretrained part.
+            # Skip those that have a value, since the estimator may have restored a part.
             variables = v1.global_variables() + v1.local_variables()
             ready = self.sess.run([variable.is_initialized() for variable in variables])
             self.sess.run([v.initializer for v, ok in zip(variables, ready, strict=True) if not ok])
@@ -92,8 +97,8 @@ class GraphSession:
         self.sess.run([operation for _, operation in assignments], feed)
 
     def assignment(self, variable: Any) -> tuple[Any, Any]:
-        """Return a placeholder and the operation that assigns it, made once for a variable."""
-        # Not the initialiser's input, which two variables may share.
+        """Return a cached placeholder, and the operation that assigns it to `variable`."""
+        # Feeding the initialiser's input would be wrong, since two variables may share it.
         if variable.name not in self._assignments:
             given = v1.placeholder(variable.dtype.base_dtype, variable.shape)
             self._assignments[variable.name] = given, variable.assign(given, read_value=False)
@@ -108,7 +113,7 @@ class GraphSession:
 
 
 class GraphWrapper(ModelWrapper):
-    """The weights, state and files of an estimator that was built in a graph."""
+    """Supplies weights, carried state and files for an estimator that was built in a graph."""
 
     suffixes: tuple[str, ...] = (".ckpt", ".pb")
 

@@ -28,7 +28,7 @@ class TorchBackend(BackendBase):
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Take a `TorchEstimator`, and a module or its holder unless that has `get_weights`."""
+        """Return true for a `TorchEstimator`, a module, or its holder without `get_weights`."""
         return needs_torch_backend(estimator)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""Hand data to a PyTorch module, in batches of tensors."""
+"""Turn training data into batches of tensors, on a PyTorch module's device and in its dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from sedna_like.backend.structures import leaves, mapped
-from sedna_like.backend.torch.tensors import as_tensor
 from sedna_like.data.rows import Rows
 from sedna_like.errors import SetupError
+from sedna_like.weights.layout import DTYPES, Array
+
+_WIDENED = (torch.int8, torch.int16, torch.int32)
 
 
 class TorchRows(Rows):
-    """Rows for a PyTorch module. They may also be tensors, or the items of a `Dataset`."""
+    """The `Rows` for a PyTorch module, which may hold tensors or come from a `Dataset`."""
 
     @classmethod
     def of(cls, data: Any) -> Any:
@@ -37,7 +39,7 @@ class DatasetRows(Rows):
 
 
 def batches_of(data: Any, size: int, *, shuffle: bool = False, pairs: bool = False) -> Any:
-    """Return one epoch of rows or batches. With `pairs`, no row is left over by itself."""
+    """Return one epoch's batches. With `pairs`, a single last row joins the batch before it."""
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)
     if not isinstance(data, Rows):
@@ -53,7 +55,7 @@ def batches_of(data: Any, size: int, *, shuffle: bool = False, pairs: bool = Fal
 
 
 class Feeder:
-    """Puts batches on a module's device, with floats in its dtype, and calls it."""
+    """Moves batches to a module's device, casts their floats to its dtype, and calls it on them."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -98,9 +100,6 @@ class Feeder:
         )
 
 
-_WIDENED = (torch.int8, torch.int16, torch.int32)
-
-
 def joined(batches: Sequence[Any]) -> Any:
     """Concatenate batches of one structure on the CPU, in a dtype that NumPy has."""
 
@@ -116,3 +115,21 @@ def joined(batches: Sequence[Any]) -> Any:
 def count_rows(inputs: Any) -> int:
     first = inputs if isinstance(inputs, torch.Tensor) else leaves(inputs)[0]
     return int(first.shape[0] if hasattr(first, "shape") else len(inputs))
+
+
+def as_array(tensor: Any) -> Array:
+    """Copy a PyTorch tensor from any device into a NumPy array in C order."""
+    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    # PyTorch and NumPy each have a bfloat16, but know nothing of the other's.
+    if copy.dtype == torch.bfloat16:
+        return np.asarray(copy.view(torch.int16).numpy()).view(DTYPES["bfloat16"])
+    return np.asarray(copy.numpy())
+
+
+def as_tensor(array: Array) -> Any:
+    """Convert a NumPy array to a PyTorch tensor, which shares its memory if possible."""
+    if not (array.flags.carray and array.dtype.isnative):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+    if array.dtype.kind == "V" and array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,4 +1,4 @@
-"""The device on which PyTorch runs, and its random generators."""
+"""Choose the device on which PyTorch runs, and seed its random generators."""
 
 import logging
 import random

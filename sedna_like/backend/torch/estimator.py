@@ -1,4 +1,4 @@
-"""An estimator for which the user writes only `build()` and `loss()`."""
+"""`TorchEstimator`, for which the user writes only `build()` and `loss()`."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -23,7 +23,7 @@ class TorchEstimator(ReadyMadeEstimator):
     """
 
     def loss(self, output: Any, target: Any) -> Any:
-        """Return a batch's mean loss, or one for each row, which weights need."""
+        """Return a batch's mean loss, or one loss per row, which sample and class weights need."""
         raise SetupError(f"{type(self).__name__} has no loss(output, target). Define it.")
 
     def build_optimizer(self, parameters: Iterable[Any]) -> Any:
@@ -38,7 +38,7 @@ class TorchEstimator(ReadyMadeEstimator):
         By default that is `accuracy`, if each row has a class number and a score for each class.
         Add the parameter `sample_weight` to get the rows' weights.
         """
-        from sedna_like.backend.torch.scores import default_metrics
+        from sedna_like.backend.torch.training import default_metrics
 
         return default_metrics(output, target)
 
@@ -57,7 +57,7 @@ class TorchEstimator(ReadyMadeEstimator):
         return self._wrapper.get_state()
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Take back what `get_state` returned."""
+        """Restore the optimiser's state from what `get_state` returned."""
         self._wrapper.set_state(state)
 
     def _build_for(self, data: Any, seed: int = 0) -> None:

@@ -1,7 +1,10 @@
-"""DP-SGD for a `TorchEstimator`: the sum of clipped gradients, and the optimiser's step."""
+"""DP-SGD for a `TorchEstimator`: compute each row's gradient separately, clip it, and sum them."""
 
+import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,11 +13,16 @@ import torch
 
 from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.structures import leaves, mapped
-from sedna_like.backend.torch.batches import DatasetRows, TorchRows, joined
+from sedna_like.backend.torch.batches import (
+    DatasetRows,
+    Feeder,
+    TorchRows,
+    as_array,
+    as_tensor,
+    joined,
+)
 from sedna_like.backend.torch.devices import seeded
-from sedna_like.backend.torch.row_gradients import OpacusRows, SingleRows
-from sedna_like.backend.torch.tensors import as_array, as_tensor
-from sedna_like.backend.torch.training import mixes_rows
+from sedna_like.backend.torch.training import is_training_batch_norm
 from sedna_like.data.rows import Rows
 from sedna_like.errors import SetupError, cause_of
 from sedna_like.privacy.dpsgd import DpSgd
@@ -22,13 +30,91 @@ from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
+Loss = Callable[[Any, Any, Any], Any]
+"""Takes an output, a target and sample weights or None, and returns their mean loss."""
 _ROWS_AT_ONCE = 256
 _GRADIENT_VALUES_AT_ONCE = 2**24
 _TRIAL_SEEDS = range(5)
 
 
+class RowGradients:
+    """Computes per-row gradients by running a module on one row at a time, which is slow."""
+
+    def __init__(self, model: Any, loss: Loss) -> None:
+        self.model, self._loss = model, loss
+        self._feeder = Feeder(model)
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradients(self, batch: Any, seeds: Sequence[int]) -> list[Any]:
+        """Return each trainable parameter's per-row gradients, stacked on a new first axis."""
+        found = []
+        for row, seed in zip(_each_row(self._feeder.unpack(batch), seeds), seeds, strict=True):
+            with seeded(seed, self._feeder.device.type), _dropout_by_row(self.model, [seed]):
+                loss = self._loss(self._feeder.call(row[0]), *row[1:])
+            found.append(torch.autograd.grad(loss, self._weights, materialize_grads=True))
+        return [torch.stack([row.to_dense() for row in rows]) for rows in zip(*found, strict=True)]
+
+
+class OpacusGradients(RowGradients):
+    """Computes a whole batch's per-row gradients with Opacus. The module must not mix rows."""
+
+    def __init__(self, model: Any, loss: Loss) -> None:
+        from opacus import GradSampleModule
+
+        # Opacus leaves hooks and attributes all over a model, so it gets a twin that shares memory.
+        shared = {id(buffer): buffer for buffer in model.buffers()}
+        shared |= {
+            id(p): torch.nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()
+        }
+        super().__init__(copy.deepcopy(model, shared), loss)
+        self._hooks = GradSampleModule(self.model, loss_reduction="sum", strict=False)
+
+    def gradients(self, batch: Any, seeds: Sequence[int]) -> list[Any]:
+        inputs, *rest = self._feeder.unpack(batch)
+        self._hooks.zero_grad(set_to_none=True)
+        with _dropout_by_row(self.model, seeds), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook is firing")
+            rows = _each_row((self._feeder.call(inputs), *rest), seeds)
+            # Each row's loss is taken alone, since a batch's mean may depend on the other rows.
+            torch.stack([self._loss(*row) for row in rows]).sum().backward()
+        return [
+            weight.new_zeros(len(seeds), *weight.shape)
+            if weight.grad is None
+            else weight.grad_sample
+            for weight in self._weights
+        ]
+
+
+def _each_row(batch: Any, seeds: Sequence[int]) -> Iterator[Any]:
+    """Split a batch into batches of one row each. There are as many rows as `seeds`."""
+
+    def split(part: Any) -> Iterator[Any]:
+        return iter(part.split([1] * len(seeds)) if torch.is_tensor(part) else [None] * len(seeds))
+
+    parts = mapped(split, batch)
+    return (mapped(next, parts) for _ in seeds)
+
+
+@contextmanager
+def _dropout_by_row(model: Any, seeds: Sequence[int]) -> Iterator[None]:
+    """Make `nn.Dropout` draw each row's mask from the row's own seed, whatever the batch holds."""
+    layers = [m for m in model.modules() if type(m) is torch.nn.Dropout and m.training and m.p < 1]
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds] if layers else []
+
+    def drop(layer: Any, _: Any, output: Any) -> Any:
+        shape = output.shape[1:] if len(seeds) > 1 else output.shape
+        draws = torch.stack([torch.rand(shape, generator=each) for each in generators])
+        return output * (draws >= layer.p).view(output.shape).to(output.device) / (1 - layer.p)
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.callback(layer.train)
+            stack.enter_context(layer.eval().register_forward_hook(drop))
+        yield
+
+
 class PrivateTorchTraining:
-    """Trains an estimator's module by DP-SGD. Making one refuses what could not honour that."""
+    """Trains a `TorchEstimator` by DP-SGD, or refuses a model or data that does not allow it."""
 
     def __init__(self, estimator: Any, data: Any) -> None:
         self._data = TorchRows.of(data)
@@ -41,9 +127,11 @@ class PrivateTorchTraining:
         self._model = estimator._wrapper.module
         self.rows = len(self._data)
         with self._training.steps(Hyperparameters(seed=0)):
-            if mixing := [name for name, each in self._model.named_modules() if mixes_rows(each)]:
-                raise _keeps_state(f"the layer {mixing[0]!r}")
-            self._kind = self._fastest_that_is_right() if self.rows else SingleRows
+            if mixing := [
+                name for name, each in self._model.named_modules() if is_training_batch_norm(each)
+            ]:
+                raise _stateful_model_error(f"the layer {mixing[0]!r}")
+            self._kind = self._choose_gradients() if self.rows else RowGradients
 
     def content(self) -> Iterator[Array]:
         for start in range(0, self.rows, _ROWS_AT_ONCE):
@@ -66,20 +154,20 @@ class PrivateTorchTraining:
 
             def clipped_sum(rows: Array, seeds: Array) -> list[Array]:
                 nonlocal source
-                model, writes = source.model, _writes_to(source.model)
+                model, writes = source.model, _tensor_versions(source.model)
                 try:
                     return self._clipped_sum(source, steps.clip, rows, seeds)
                 except Exception:
                     source = self._kind(self._model, loss)  # Opacus's hooks still hold these rows.
                     raise
                 finally:
-                    if changed := writes.items() ^ _writes_to(model).items():
-                        raise _keeps_state(min(changed)[0])
+                    if changed := writes.items() ^ _tensor_versions(model).items():
+                        raise _stateful_model_error(min(changed)[0])
 
             steps.run(clipped_sum, apply)
 
     def _clipped_sum(
-        self, source: SingleRows, clip: float, rows: Array, seeds: Array
+        self, source: RowGradients, clip: float, rows: Array, seeds: Array
     ) -> list[Array]:
         weights = self._training.trainable()
         totals = [
@@ -106,36 +194,44 @@ class PrivateTorchTraining:
                 taken.append(self._data.take(rows[index : index + 1]))
         return joined(taken)
 
-    def _fastest_that_is_right(self) -> type[SingleRows]:
-        """Try the model on made-up rows and weights, so that the outcome tells of no real row."""
-        batch = mapped(_made_up, self._take(np.arange(1), [0]))
+    def _choose_gradients(self) -> type[RowGradients]:
+        """Return `OpacusGradients` if it is right for this model, and otherwise `RowGradients`.
+
+        The trial uses synthetic rows, so that its outcome reveals nothing about a real one.
+        """
+        batch = mapped(_synthetic_rows, self._take(np.arange(1), [0]))
         original = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
         try:
             # A layer that starts at zero would hide all that comes before it.
             for weight in self._training.trainable():
                 weight.detach().add_(torch.randn_like(weight), alpha=0.01)
             expected = self._single_gradients(batch)
-            return OpacusRows if self._opacus_agrees(batch, expected) else SingleRows
+            return OpacusGradients if self._opacus_agrees(batch, expected) else RowGradients
         finally:
             self._model.load_state_dict(original)
 
     def _single_gradients(self, batch: Any) -> list[Any]:
-        """Return the rows' gradients, unless the model remembers the rows."""
-        single = SingleRows(self._model, self._training.mean_loss)
+        """Compute gradients one row at a time. Raise if running the model changes its state."""
+        single = RowGradients(self._model, self._training.mean_loss)
         before = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
         first, second = (single.gradients(batch, _TRIAL_SEEDS) for _ in range(2))
         for name, tensor in self._model.state_dict().items():
             if not torch.equal(tensor, before[name]):
-                raise _keeps_state(name)
+                raise _stateful_model_error(name)
         if not _agree(first, second):
-            raise _keeps_state("an attribute")
+            raise _stateful_model_error("an attribute")
         return first
 
     def _opacus_agrees(self, batch: Any, expected: list[Any]) -> bool:
-        reason, drawn = "the model mixes rows, or has a random layer besides nn.Dropout", _draws()
+        reason, drawn = (
+            "the model mixes rows, or has a random layer besides nn.Dropout",
+            _random_state(),
+        )
         try:
-            found = OpacusRows(self._model, self._training.mean_loss).gradients(batch, _TRIAL_SEEDS)
-            if _agree(found, expected) and drawn == _draws():
+            found = OpacusGradients(self._model, self._training.mean_loss).gradients(
+                batch, _TRIAL_SEEDS
+            )
+            if _agree(found, expected) and drawn == _random_state():
                 return True
         except Exception as error:
             reason = cause_of(error)
@@ -148,15 +244,15 @@ def _norms(rows: Any) -> Any:
     return torch.linalg.vector_norm(rows.cpu() if rows.is_mps else rows, dim=1, dtype=torch.float64)
 
 
-def _made_up(row: Any) -> Any:
-    """Return rows of this one's form, with numbers that any layer or loss takes."""
+def _synthetic_rows(row: Any) -> Any:
+    """Return random rows in the shape and dtype of `row`, with values from 0 to 1."""
     row = row if torch.is_tensor(row) else as_tensor(np.asarray(row))
     values = torch.rand(len(_TRIAL_SEEDS), *row.shape[1:])
     return (values if row.is_floating_point() else values.round()).to(row.dtype)
 
 
 def _agree(found: Sequence[Any], expected: Sequence[Any]) -> bool:
-    """Compare gradients up to rounding, as shares of the largest one."""
+    """Return whether two lists of gradients are equal up to rounding errors."""
     scale = max(float(each.nan_to_num(0, 0, 0).abs().max()) for each in expected)
     return all(
         ours.shape == theirs.shape
@@ -165,19 +261,19 @@ def _agree(found: Sequence[Any], expected: Sequence[Any]) -> bool:
     )
 
 
-def _draws() -> bytes:
-    """Return what changes when PyTorch draws a random number."""
+def _random_state() -> bytes:
+    """Return the state of PyTorch's random generators, to detect a model's draws."""
     states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *states))
 
 
-def _writes_to(model: Any) -> dict[str, tuple[int, int]]:
-    """Return, for each tensor, what changes when it is replaced or written to."""
+def _tensor_versions(model: Any) -> dict[str, tuple[int, int]]:
+    """Return each tensor's identity and version counter, to detect a model's writes to it."""
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {name: (id(tensor), tensor._version) for name, tensor in tensors}
 
 
-def _keeps_state(name: str) -> SetupError:
+def _stateful_model_error(name: str) -> SetupError:
     return SetupError(
         f"the model changes {name} as it reads rows, and no noise would hide that. Freeze a "
         "BatchNorm, or use GroupNorm or LayerNorm."

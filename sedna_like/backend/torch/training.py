@@ -4,17 +4,23 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
+from sedna_like import metrics
 from sedna_like.backend.estimator import Hyperparameters
-from sedna_like.backend.torch.batches import Feeder, TorchRows, batches_of, count_rows
+from sedna_like.backend.signatures import named
+from sedna_like.backend.structures import mapped
+from sedna_like.backend.torch.batches import Feeder, TorchRows, batches_of, count_rows, joined
 from sedna_like.backend.torch.devices import seeded
-from sedna_like.backend.torch.scores import Scores
 from sedna_like.errors import SetupError
+from sedna_like.metrics.statistics import Metric
+
+_MOST_HELD_NUMBERS = 2**20
 
 
 class Training:
-    """Runs a `TorchEstimator`'s module, loss and optimiser over data."""
+    """The training and evaluation loops for one `TorchEstimator`'s module, loss and optimiser."""
 
     def __init__(self, estimator: Any) -> None:
         self._estimator = estimator
@@ -32,7 +38,7 @@ class Training:
         return optimizer
 
     def build_for(self, data: Any, seed: int = 0) -> None:
-        """Give lazy layers their shapes."""
+        """Create the parameters of lazy layers, by running the module on one row of `data`."""
         if any(map(torch.nn.parameter.is_lazy, self._model.parameters())):
             with self._seeded(seed):
                 first = next(iter(batches_of(TorchRows.of(data), 1)), None)
@@ -40,7 +46,7 @@ class Training:
 
     @contextmanager
     def steps(self, hyperparameters: Hyperparameters) -> Iterator[Callable[[], None]]:
-        """Set up a round. Yield a function that takes one step with the present gradients."""
+        """Prepare the module and optimiser for a round, and yield a function that takes a step."""
         estimator, wrapper = self._estimator, self._estimator._wrapper
         learning_rate, proximal_mu = hyperparameters.learning_rate, hyperparameters.proximal_mu
         optimizer = estimator._kept_optimizer if estimator.keep_optimizer else self.new_optimizer()
@@ -77,11 +83,11 @@ class Training:
     def train(self, data: Any, hyperparameters: Hyperparameters) -> dict[str, Any]:
         self.build_for(data)
         rows, feeder = TorchRows.of(data), Feeder(self._model)
-        scores, epochs = Scores(self._estimator.metrics), hyperparameters.epochs
+        scores, epochs = EpochMetrics(self._estimator.metrics), hyperparameters.epochs
         size, shuffle = hyperparameters.batch_size, hyperparameters.shuffle
         with self.steps(hyperparameters) as step:
             # BatchNorm cannot train on a single row.
-            pairs = any(map(mixes_rows, self._model.modules()))
+            pairs = any(map(is_training_batch_norm, self._model.modules()))
             for epoch in range(1, epochs + 1):
                 last = scores if epoch == epochs else None
                 for batch in batches_of(rows, size, shuffle=shuffle, pairs=pairs):
@@ -91,7 +97,7 @@ class Training:
 
     def evaluate(self, data: Any, batch_size: int) -> dict[str, Any]:
         self.build_for(data)
-        feeder, scores = Feeder(self._model), Scores(self._estimator.metrics)
+        feeder, scores = Feeder(self._model), EpochMetrics(self._estimator.metrics)
         self._model.eval()
         # A layer that samples at test time too must not depend on what was trained before.
         with self._seeded(0), torch.no_grad():
@@ -126,7 +132,11 @@ class Training:
         return loss.mean() if loss.ndim else loss
 
     def _loss(
-        self, feeder: Feeder, batch: Any, scores: Scores | None, class_weight: Mapping[int, float]
+        self,
+        feeder: Feeder,
+        batch: Any,
+        scores: "EpochMetrics | None",
+        class_weight: Mapping[int, float],
     ) -> Any:
         inputs, target, weights = feeder.unpack(batch)
         output = feeder.call(inputs)
@@ -140,7 +150,7 @@ class Training:
 
 
 def _weighted(class_weight: Mapping[int, float], target: Any, given: Any) -> Any:
-    """Return a weight for each row, or each pixel of a mask, times the `given` ones."""
+    """Return the class weight of each row or pixel, multiplied by the `given` sample weights."""
     if not torch.is_tensor(target):
         raise SetupError(
             "class_weight needs data with one target. Give (x, y, sample_weight) instead."
@@ -156,6 +166,69 @@ def _weighted(class_weight: Mapping[int, float], target: Any, given: Any) -> Any
     return weights
 
 
-def mixes_rows(layer: Any) -> bool:
-    """Say whether this is a BatchNorm that is learning its statistics."""
+def is_training_batch_norm(layer: Any) -> bool:
+    """Return whether this is a BatchNorm layer in training mode, where rows affect each other."""
     return isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and bool(layer.training)
+
+
+def default_metrics(output: Any, target: Any) -> dict[str, float]:
+    are_tensors = torch.is_tensor(output) and torch.is_tensor(target)
+    if not are_tensors or (output.ndim, target.ndim) != (2, 1) or target.is_floating_point():
+        return {}
+    scores, labels = output.numpy(), target.numpy()
+    are_classes = scores.shape[1] > 1 and 0 <= labels.min() <= labels.max() < scores.shape[1]
+    return {"accuracy": metrics.accuracy(labels, scores)} if are_classes else {}
+
+
+class EpochMetrics:
+    """Collects an epoch's losses, outputs and targets, and computes its pooled loss and metrics.
+
+    Many batches are measured at once, since a metric takes as long as a small model's step.
+    """
+
+    def __init__(self, measure: Callable[..., Mapping[str, float]]) -> None:
+        self._measure = measure
+        self._held: list[tuple[Any, ...]] = []
+        self._held_rows: list[int] = []
+        self._held_numbers = 0
+        self._held_shapes: object = None
+        self._results: list[dict[str, float]] = []
+        self._rows: list[int] = []
+
+    def add(self, rows: int, loss: Any, output: Any, target: Any, weights: Any) -> None:
+        if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
+            output, shapes = output.detach(), (output.shape[1:], target.shape[1:])
+            numbers = output.numel()
+        else:
+            output = mapped(lambda part: part.detach() if torch.is_tensor(part) else part, output)
+            shapes, numbers = None, _MOST_HELD_NUMBERS
+        if shapes != self._held_shapes or self._held_numbers >= _MOST_HELD_NUMBERS:
+            self._measure_held()
+        self._held.append((loss.detach(), output, target, weights))
+        self._held_rows.append(rows)
+        self._held_shapes, self._held_numbers = shapes, self._held_numbers + numbers
+
+    def result(self) -> dict[str, Any]:
+        self._measure_held()
+        if len(self._results) == 1:
+            return self._results[0] | {"num_samples": self._rows[0]}
+        pooled = {}
+        for name in self._results[0] if self._results else ():
+            parts = [result[name] for result in self._results if name in result]
+            if len(parts) < len(self._results):
+                continue
+            if all(isinstance(part, Metric) for part in parts):
+                pooled[name] = metrics.pool(parts)
+            else:
+                pooled[name] = float(np.average(parts, weights=self._rows))
+        return pooled | {"num_samples": sum(self._rows)}
+
+    def _measure_held(self) -> None:
+        if not self._held:
+            return
+        losses, output, target, weights = joined(self._held)
+        loss = metrics.mean(np.repeat(losses.numpy(), self._held_rows))
+        offered = named(self._measure, {"sample_weight": weights})
+        self._results.append({"loss": loss, **self._measure(output, target, **offered)})
+        self._rows.append(sum(self._held_rows))
+        self._held, self._held_rows, self._held_numbers = [], [], 0

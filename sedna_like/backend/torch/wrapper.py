@@ -1,10 +1,12 @@
-"""What an `nn.Module` does for the estimator that holds it: weights, roles, state and files."""
+"""The methods that an `nn.Module` supplies to its estimator: weights, roles, state and files."""
 
 import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -12,25 +14,32 @@ from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
 from sedna_like.backend.protocol import EstimatorMethods, ModelWrapper
 from sedna_like.backend.structures import mapped
 from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
-from sedna_like.backend.torch.batches import Feeder, TorchRows, batches_of, joined
-from sedna_like.backend.torch.tensors import as_array, as_tensor, flattened, nested
+from sedna_like.backend.torch.batches import (
+    Feeder,
+    TorchRows,
+    as_array,
+    as_tensor,
+    batches_of,
+    joined,
+)
 from sedna_like.data import DataSource
 from sedna_like.data.names import listed
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.weights.layout import DTYPES, LOCAL, PYTORCH, Array, Role
 
+_OUTLINE = "outline"
 _STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
 
 
 class TorchWrapper(ModelWrapper):
-    """The weights, roles, carried state and files of an estimator whose `model` is a module.
+    """Supplies weights, roles, carried state and files for an estimator that holds a module.
 
     The weights are the tensors of the `state_dict`, in its order. Tied ones count once.
 
     Args:
         carried: Attributes whose `state_dict` is carried between rounds, besides the optimisers and
             schedulers that the estimator has by now.
-        holds_statistics: The training loop leaves `frozen_layers` in evaluation mode.
+        holds_statistics: Whether training leaves the buffers of `frozen_layers` unchanged.
     """
 
     suffixes = (".safetensors", ".pt", ".pth")
@@ -99,7 +108,7 @@ class TorchWrapper(ModelWrapper):
         return [{name for key in keys for name in names_of(key)} for _, keys in self._weights()]
 
     def frozen_layers(self) -> list[Any]:
-        """Return the layers with buffers that lie in a part whose parameters are all frozen."""
+        """Return the layers with buffers, such as BatchNorm, that lie in a frozen submodule."""
         return [
             layer
             for part in self.module.modules()
@@ -115,10 +124,12 @@ class TorchWrapper(ModelWrapper):
 
     def get_state(self) -> dict[str, Array]:
         parts = {name: getattr(self._estimator, name) for name in sorted(self._carried)}
-        return flattened({name: part.state_dict() for name, part in parts.items()}) if parts else {}
+        return (
+            _flattened({name: part.state_dict() for name, part in parts.items()}) if parts else {}
+        )
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        stored = nested(state) if state else {}
+        stored = _nested(state) if state else {}
         for name in sorted(self._carried & stored.keys()):
             getattr(self._estimator, name).load_state_dict(stored[name])
 
@@ -134,7 +145,7 @@ class TorchWrapper(ModelWrapper):
         self._load(path, optional=())
 
     def load_weights(self, path: str) -> None:
-        """Like `load`, but a local tensor stays as it is where the file has none of its shape."""
+        """Load a file, but keep any local tensor that it lacks or has in another shape."""
         self._load(path, optional=self.local_ids())
 
     def _load(self, path: str, optional: Collection[int]) -> None:
@@ -159,15 +170,15 @@ class TorchWrapper(ModelWrapper):
     def _state_dict(self) -> dict[str, Any]:
         state = self.module.state_dict(keep_vars=True)
         if odd := [key for key, value in state.items() if not torch.is_tensor(value)]:
-            raise InputError(f"{listed(odd)} in the state_dict is no tensor. Make it a buffer.")
+            raise SetupError(f"{listed(odd)} in the state_dict is no tensor. Make it a buffer.")
         return dict(state)
 
     def _weights(self) -> list[tuple[Any, list[str]]]:
-        """Return each tensor with its keys, of which a tied one has several."""
+        """Return each distinct tensor of the `state_dict` with its keys. A tied one has several."""
         found: dict[int, tuple[Any, list[str]]] = {}
         for key, tensor in self._state_dict().items():
             if torch.nn.parameter.is_lazy(tensor):
-                raise InputError(
+                raise SetupError(
                     f"{key!r} has no shape until its lazy layer has run. Call the model once where "
                     "it is built."
                 )
@@ -178,7 +189,7 @@ class TorchWrapper(ModelWrapper):
 def _form(tensor: Any, key: str) -> Form:
     name = str(tensor.dtype).removeprefix("torch.")
     if name not in DTYPES:
-        raise InputError(f"The model's {key!r} is {name}. Use one of {', '.join(DTYPES)}.")
+        raise SetupError(f"The model's {key!r} is {name}. Use one of {', '.join(DTYPES)}.")
     return Form(tuple(tensor.shape), DTYPES[name], key)
 
 
@@ -199,9 +210,37 @@ def _read(path: str) -> Mapping[str, Any]:
         # PyTorch's own message advises turning weights_only off.
         stored = None
     if not (isinstance(stored, Mapping) and all(map(torch.is_tensor, stored.values()))):
-        raise InputError(
+        raise SetupError(
             f"{Path(path).name} is not a state_dict: it is damaged, or holds more than tensors, "
             "such as a whole model or a checkpoint. Write it with "
             "torch.save(model.state_dict(), path)."
         )
     return stored
+
+
+def _flattened(state: Any) -> dict[str, Array]:
+    """Convert nested `state_dict`s to named arrays: one for each tensor, and one of MessagePack."""
+    arrays: dict[str, Array] = {}
+
+    def set_aside(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if not torch.is_tensor(value):
+            raise SetupError(
+                f"The state of an optimiser or a scheduler holds a {type(value).__name__}, which "
+                "cannot be carried between rounds. Define get_state() and set_state(state)."
+            )
+        name = str(len(arrays))
+        arrays[name] = as_array(value)
+        return msgspec.msgpack.Ext(0, name.encode())
+
+    outline = msgspec.msgpack.encode(state, enc_hook=set_aside)
+    return arrays | {_OUTLINE: np.frombuffer(outline, np.uint8)}
+
+
+def _nested(arrays: Mapping[str, Array]) -> Any:
+    """Rebuild the nested `state_dict`s that `_flattened` converted to arrays."""
+    return msgspec.msgpack.decode(
+        arrays[_OUTLINE].tobytes(),
+        ext_hook=lambda _, name: as_tensor(arrays[bytes(name).decode()].copy()),
+    )

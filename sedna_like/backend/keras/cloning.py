@@ -1,18 +1,19 @@
-"""Make a model like another, with fresh weights and an optimiser and metrics of its own."""
+"""Clone a Keras 3 model with fresh weights, or reset in place a model that cannot be cloned."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
-from sedna_like.backend.keras.cloning.comparison import (
+from sedna_like.backend.keras.rebuilding import (
+    clone_optimizer,
+    copy_decay_exclusions,
     difference,
     is_custom,
     layers_of,
     lost_setting,
 )
-from sedna_like.backend.keras.cloning.optimizers import clone_optimizer, copy_decay_exclusions
-from sedna_like.backend.keras.cloning.resetting import reset_in_place
 from sedna_like.backend.keras.variables import (
     assign,
     is_adapted_lookup,
@@ -21,10 +22,29 @@ from sedna_like.backend.keras.variables import (
     replaced,
 )
 from sedna_like.errors import InputError, cause_of
+from sedna_like.weights.layout import Array
+
+_KEPT_AS = "_state_before_reset"
+_SET_BY_COMPILE = (
+    "_compile_config",
+    "_compile_loss",
+    "_compile_metrics",
+    "_compiled_trainable_state",
+    "_jit_compile",
+    "_loss_tracker",
+    "_run_eagerly",
+    "compiled",
+    "loss",
+    "optimizer",
+    "predict_function",
+    "steps_per_execution",
+    "test_function",
+    "train_function",
+)
 
 
 class _CloneMismatchError(InputError):
-    """A clone that is not like its original."""
+    """A model or a layer could not be rebuilt, or its clone differs from the original."""
 
     def __init__(self, layer: Any, problem: str) -> None:
         super().__init__(
@@ -71,7 +91,7 @@ def clone_and_build_model(
     known = {type(layer).__name__: type(layer) for layer in layers_of(model) if is_custom(layer)}
     with keras.saving.custom_object_scope(known | dict(custom_objects or {})):
         original = getattr(model, "optimizer", None)
-        # First, so that a fault here leaves a model that would be reset in place as it is.
+        # This comes before any reset in place, so that an error here leaves the model unchanged.
         arguments = _compile_arguments(model) if compile_clone else {}
         if compile_clone and original is not None:
             arguments["optimizer"] = clone_optimizer(
@@ -93,7 +113,7 @@ def clone_and_build_model(
 
 
 def _clone(model: Any, input_tensors: Any) -> Any:
-    # One for all nested models, so that a layer which they share stays shared.
+    # Nested models use this one table of clones, so that a layer which they share stays shared.
     clones: dict[int, Any] = {}
 
     def clone_part(part: Any, inputs: Any = None) -> Any:
@@ -133,7 +153,7 @@ def _clone(model: Any, input_tensors: Any) -> Any:
 
 
 def _as_called_with(model: Any, tensors: Any) -> Any:
-    """As in Keras, a list of one tensor stands for that tensor, unless the model takes a list."""
+    """Unwrap a list of one input tensor, as Keras does, unless the model takes a list."""
     shape = (model.get_build_config() or {}).get("input_shape", ())
     takes_a_list = any(map(keras.tree.is_nested, shape))
     is_one = isinstance(tensors, list | tuple) and len(tensors) == 1
@@ -141,7 +161,7 @@ def _as_called_with(model: Any, tensors: Any) -> Any:
 
 
 def _copy_vocabularies(original: Any, clone: Any) -> None:
-    """One that `adapt` has made is in no config, and the shapes of later layers depend on it."""
+    """Copy the vocabularies that `adapt` has learnt to the clone, since no config holds them."""
     for ours, theirs in zip(layers_of(original), layers_of(clone), strict=False):
         if type(ours) is type(theirs) and is_adapted_lookup(ours):
             weights = ours.idf_weights.numpy() if ours.output_mode == "tf_idf" else None
@@ -161,7 +181,7 @@ def _like_inputs(model: Any, tensors: Any) -> Any:
 
 def _rebuilt(layer: Any, clone_part: Callable[[Any], Any]) -> Any:
     if type(layer) is keras.layers.Lambda:
-        # The function itself: its config would be bytecode, which has lost its globals.
+        # Reuse the function, since its config would be bytecode without the function's globals.
         return keras.layers.Lambda(
             layer.function,
             layer._output_shape,
@@ -170,7 +190,7 @@ def _rebuilt(layer: Any, clone_part: Callable[[Any], Any]) -> Any:
             name=layer.name,
             dtype=layer.dtype_policy,
         )
-    # The layers inside these two may be such a Lambda, or shared.
+    # A Pipeline's or a Wrapper's layers are cloned one by one, as they may be Lambdas or shared.
     if type(layer) is keras.layers.Pipeline:
         return keras.layers.Pipeline([clone_part(each) for each in layer.layers], layer.name)
     is_wrapper = layer.from_config.__qualname__ == "Wrapper.from_config"
@@ -218,3 +238,71 @@ def _compile(clone: Any, arguments: dict[str, Any]) -> None:
             f"{type(clone).__name__}.compile() does not take Keras's arguments ({error}). "
             "Pass compile_clone=False, and compile the clone yourself."
         ) from error
+
+
+@dataclass(frozen=True)
+class _SavedState:
+    """A model's variable values and compile settings, saved so that a reset can be undone."""
+
+    variables: list[Any]
+    values: list[Array]
+    compilation: dict[str, Any]
+
+
+def reset_in_place(model: Any, input_tensors: Any) -> Any:
+    """Give the model new random weights and leave it uncompiled. Save its state for an undo."""
+    if input_tensors is not None:
+        model(input_tensors)
+    layers = [layer for layer in layers_of(model) if _own_weights(layer)]
+    fresh = [value for layer in layers for value in _drawn_again(layer)]
+    attributes = vars(model)
+    # After two resets, it is the state before the first that the user wants back.
+    attributes.setdefault(
+        _KEPT_AS,
+        _SavedState(
+            list(model.variables),
+            [variable.numpy() for variable in model.variables],
+            {name: attributes[name] for name in _SET_BY_COMPILE if name in attributes},
+        ),
+    )
+    assign([weight for layer in layers for weight in _own_weights(layer)], fresh)
+    refresh_constants(model)
+    attributes["compiled"] = False
+    return model
+
+
+def in_place_subclassed_model_state_restoration(model: Any) -> None:
+    """Undo `clone_and_build_model(in_place_reset=True)`: restore weights, optimiser and metrics.
+
+    A model that was not reset stays as it is.
+    """
+    earlier = vars(model).pop(_KEPT_AS, None)
+    if earlier is not None:
+        vars(model).pop("optimizer", None)
+        vars(model).update(earlier.compilation)
+        assign(earlier.variables, earlier.values)
+        refresh_constants(model)
+
+
+def _own_weights(layer: Any) -> list[Any]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def _drawn_again(layer: Any) -> list[Array]:
+    """Return new initial values for a layer's own weights, taken from a rebuilt copy of the layer.
+
+    A Keras variable does not keep its initialiser, so there is no other source.
+    """
+    problem = (
+        f"The weights that {type(layer).__name__} adds itself cannot be reset, since it cannot be "
+        "rebuilt. Give it a get_config() that returns its constructor's arguments."
+    )
+    try:
+        twin = type(layer).from_config(layer.get_config())
+        if not twin.built:
+            twin.build_from_config(layer.get_build_config())
+    except Exception as error:
+        raise InputError(problem) from error
+    if [w.shape for w in _own_weights(twin)] != [w.shape for w in _own_weights(layer)]:
+        raise InputError(problem)
+    return [weight.numpy() for weight in _own_weights(twin)]
