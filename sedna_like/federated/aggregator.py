@@ -1,18 +1,16 @@
 """The cloud side of a job."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.encoding import with_classes
-from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.federated.cloud.connection import Connections
+from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.coordinator import Coordinator
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.cloud.user_code import UserCode
@@ -26,12 +24,9 @@ from sedna_like.strategies import Strategy
 from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import in_background, run_blocking
-from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
-
-FAREWELL_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +87,6 @@ async def listening(
     # The settings check the size of a round against the strategy, once they hold the object.
     job = replace(job, strategy=code.strategy)
     coordinator = Coordinator(job, code, caller, await in_background(_declared_schema, job, code))
-    state, connections = coordinator.state, coordinator.connections
     async with AsyncExitStack() as stack:
         stack.callback(coordinator.receiver.close)
         expiry = listener.certificate_expires_at
@@ -106,8 +100,8 @@ async def listening(
             yield address, coordinator
         except InputError as error:
             # Workers wait out any other end, because the job can be resumed.
-            if state.stored_round is None:
-                await _dismiss_workers(connections, error)
+            if coordinator.state.stored_round is None:
+                await coordinator.dismiss_workers(f"The aggregator has stopped: {error}")
             raise
 
 
@@ -127,11 +121,3 @@ def _features_of(job: AggregatorSettings, code: UserCode) -> set[Feature]:
         Feature.COMPRESSION: job.compression,
     }
     return code.features | {feature for feature, setting in in_use.items() if setting}
-
-
-async def _dismiss_workers(connections: Connections, error: SednaLikeError) -> None:
-    refusal = pb.Refusal(reason=f"The aggregator has stopped: {error}", job_failed=True)
-    connections.send_to_all(pb.AggregatorMessage(refusal=refusal))
-    with suppress(TimeoutError):
-        async with asyncio.timeout(FAREWELL_SECONDS):
-            await connections.until_none_left()

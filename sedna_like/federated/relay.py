@@ -14,9 +14,9 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import merged
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import EstimatorError, JobError
-from sedna_like.federated.cloud.connection import PublishedModel, Publisher
-from sedna_like.federated.cloud.coordinator import RoundServer
-from sedna_like.federated.cloud.service import FederationService
+from sedna_like.federated.cloud.combiner import Combiner
+from sedna_like.federated.cloud.connection import PublishedModel
+from sedna_like.federated.cloud.service import FederationService, RoundServer
 from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.tasks import StalledError
@@ -84,7 +84,7 @@ class _Relay(RoundServer):
 
     def __init__(self, settings: AggregatorSettings, policy: SitePolicy) -> None:
         state = RelayState(settings, time.monotonic(), None)
-        super().__init__(state, Publisher(state))
+        super().__init__(state, Combiner(settings, FedAvg()))
         self.policy = policy
         self.description = Description()
         self.evaluates = self.roles_assumed = False

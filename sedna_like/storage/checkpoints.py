@@ -91,6 +91,8 @@ class Checkpoint:
     """The hyperparameters that the aggregator sent to the workers for this round."""
     site_privacy: Spent | None = None
     """The epsilon and delta of site-level privacy that the job has spent so far, if it uses it."""
+    is_unchanged: bool = False
+    """Whether no site changed any weight in this round. Site-level privacy keeps this False."""
     _job_id: str = ""
     _schema: dict[str, Any] = field(default_factory=dict)
     _layout: Layout | None = None
@@ -256,6 +258,7 @@ def checkpoint_of(
         strategy=manifest.strategy,
         hyperparameters=manifest.hyperparameters,
         site_privacy=manifest.site_privacy,
+        is_unchanged=manifest.is_unchanged,
         _job_id=manifest.job_id,
         _schema=manifest.schema,
         _layout=manifest.layout,

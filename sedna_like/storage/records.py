@@ -112,6 +112,8 @@ class Manifest:
     """As in `EvaluationRecord`."""
     site_privacy: Spent | None = None
     """For the site that has taken part most."""
+    is_unchanged: bool = False
+    """Whether every site sent back exactly the weights that it was given."""
     simulation_inputs: dict[str, str] = field(default_factory=dict)
     """A digest of each input of the `simulate()` call that trained this round, by its name."""
 

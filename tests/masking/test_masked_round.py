@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from sedna_like.federated.logic.masked import MaskedRound
 from sedna_like.federated.logic.roster import Arrival, Member, Roster
-from sedna_like.federated.logic.rounds import Stage
+from sedna_like.federated.logic.rounds import StepReply
+from sedna_like.federated.masking.aggregator import MaskedRound, Stage
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
 
@@ -50,18 +50,17 @@ class Job:
 
     def answer(self, name, up_to=Stage.UNMASK):
         task = None if name in self.away else self.round.task_for(name)
-        if task is None or task.masking.stage > up_to:
+        if task is None or task.step.stage > up_to:
             return False
-        stage, members = task.masking.stage, tuple(m.decode() for m in task.masking.members)
+        stage, members = task.step.stage, tuple(m.decode() for m in task.step.members)
         assert not members or self.seals.get(name, members) == members, "the worker would refuse"
         if stage == Stage.MASK:
             self.uploads[name] = members
         if stage == Stage.UNMASK:
             assert all(self.uploads[member] == members for member in members)
             self.seals[name] = members
-        self.round.take(name, name.encode(), self.seals.get(name, ()), 0)
-        if stage == Stage.STATE:
-            self.round.responses.accept(name, Contribution(1), self.now)
+        reply = StepReply(name.encode(), self.seals.get(name, ()))
+        self.round.accept(name, Contribution(1), self.now, reply)
         self.wait(0)
         return True
 

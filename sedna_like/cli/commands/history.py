@@ -14,7 +14,7 @@ JSON_FIELDS = (
     *("round", "started_at", "closed_at", "workers", "rejected", "absent", "train_metrics"),
     *("eval_metrics", "updates", "evaluations", "settings", "strategy", "hyperparameters"),
     *("worst_sites", "train_means_of_sites", "eval_means_of_sites", "site_privacy"),
-    *("baselines", "classes", "statistics"),
+    *("baselines", "classes", "statistics", "is_unchanged"),
 )
 """The attributes of each round's `Checkpoint` that `--json` prints."""
 
@@ -49,6 +49,8 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
     )
     if any(entry.train_means_of_sites or entry.eval_means_of_sites for entry in rounds):
         print("* A mean of the sites' values, weighted by their samples. The rest are of all rows.")
+    if unchanged := [str(entry.round) for entry in rounds if entry.is_unchanged]:
+        print(f"No site changed any weight in these rounds: {', '.join(unchanged)}.")
     last = ([entry for entry in rounds if entry.round and entry.evaluations] or rounds)[-1]
     stages = last.updates, last.evaluations
     if last.round:

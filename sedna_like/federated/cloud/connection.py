@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,10 +13,9 @@ import msgspec
 
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
+from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
-from sedna_like.federated.cloud.unmasking import add_masking
-from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.messages import TASK_KINDS, from_json, layout_from
@@ -29,7 +28,6 @@ from sedna_like.transport.chunks import (
     Chunk,
     Meter,
     describe,
-    in_words,
     report_period,
     serialize,
 )
@@ -68,12 +66,10 @@ class Publisher:
     Connections read it, and their tier sets it.
     """
 
-    def __init__(
-        self, state: JobState, seed: int = 0, required: Sequence[str] = (), clip_norm: float = 0
-    ) -> None:
-        self.seed = seed
-        """For building. It is the same for all, so that it matters not who gives round 0."""
-        self.required = required
+    def __init__(self, state: JobState, combiner: Combiner) -> None:
+        self.seed = seed_for(state.settings.seed, 0, "")
+        """The seed with which every worker builds its model, so that any can give round 0."""
+        self.required: Sequence[str] = ()
         """The hyperparameters that the job's strategy depends on."""
         self.latest: PublishedModel | None = None
         self.start_digest = ""
@@ -82,7 +78,7 @@ class Publisher:
         self.hyperparameters: dict[str, Any] = {}
         """Those of the round in progress."""
         self._state = state
-        self._clip_norm = clip_norm
+        self._combiner = combiner
         self._packed: dict[int, bytes] = {}
         """The hyperparameters for training from each of `rounds`."""
         self._changes: dict[int, Change] = {}
@@ -143,13 +139,12 @@ class Publisher:
         sent = message.task
         sent.kind = TASK_KINDS[task.kind]
         sent.round, sent.seed = task.round, seed_for(settings.seed, task.round, name)
+        sent.compression = settings.compression or ""
+        sent.compression_step = settings.compression_step if settings.compression else 0
         if task.kind == TaskKind.TRAIN:
             sent.hyperparameters = self._packed[task.model_round]
             sent.last_round, sent.job_seed = settings.rounds, settings.seed
-            sent.compression = settings.compression or ""
-            sent.compression_step = settings.compression_step if settings.compression else 0
-        if task.masking:
-            add_masking(sent, task.masking, settings.secure_range, self._clip_norm)
+        self._combiner.add_step(sent, task)
         if self.latest is not None:
             sent.job_id, sent.start_digest = self.latest.job_id, self.start_digest
             sent.state_round, sent.spent_epsilon = self._state.saved_by(name)
@@ -374,75 +369,3 @@ class WorkerConnection:
             self._metrics.sent.inc(describe(payload, reference, most))
         self._digests_sent = {model.changing.digest, model.frozen.digest}
         self._digests_sent |= {change.payload.digest for change in changes.values()}
-
-
-class Connections:
-    """The open connection of each worker. It tells the job's state as they come and go."""
-
-    def __init__(
-        self,
-        state: JobState,
-        publisher: Publisher,
-        receiver: UpdateReceiver,
-        metrics: AggregatorMetrics,
-    ) -> None:
-        self._state = state
-        self._publisher = publisher
-        self._receiver = receiver
-        self._metrics = metrics
-        self._by_name: dict[str, WorkerConnection] = {}
-        self._none_left = asyncio.Event()
-        self._none_left.set()
-
-    async def open(self, stream: Stream, sender: Sender, applicant: Applicant) -> WorkerConnection:
-        """Add a worker's connection in place of its earlier one. It must be given to `close`."""
-        name = sender.name
-        while earlier := self._by_name.get(name):
-            # After a power cut, the old connection looks open until its keep-alive runs out.
-            if earlier.instance != applicant.instance and await earlier.is_alive():
-                raise InputError(
-                    "another worker with this name is connected. Give each site its own --name."
-                )
-            self.close(earlier, None)
-        parts = self._state, self._publisher, self._receiver, self._metrics
-        connection = self._by_name[name] = WorkerConnection(
-            stream, sender, applicant.instance, *parts
-        )
-        self._none_left.clear()
-        self._metrics.connected.set(len(self._by_name))
-        logger.info("Worker '%s' has connected.", name)
-        self._state.connect(name, applicant)
-        # Even if nothing is due for hours, the worker should know that it has got through.
-        connection.send(self._publisher.greeting())
-        return connection
-
-    def close(self, connection: WorkerConnection, farewell: str | None) -> None:
-        connection.drop()
-        name = connection.name
-        if self._by_name.get(name) is not connection:
-            return
-        del self._by_name[name]
-        if not self._by_name:
-            self._none_left.set()
-        self._metrics.connected.set(len(self._by_name))
-        self._state.disconnect(name, time.monotonic(), farewell)
-        logger.info("Worker '%s' has disconnected%s.", name, f": {farewell}" if farewell else "")
-
-    def wake(self, names: Iterable[str]) -> None:
-        for name in names:
-            if connection := self._by_name.get(name):
-                connection.wake()
-
-    def activities(self) -> dict[str, str]:
-        described = {name: in_words(each.progress) for name, each in self._by_name.items()}
-        return {name: text for name, text in described.items() if text}
-
-    def send_to_all(self, message: pb.AggregatorMessage) -> None:
-        for connection in self._by_name.values():
-            connection.send(message)
-
-    def notify_all(self, text: str) -> None:
-        self.send_to_all(pb.AggregatorMessage(notice=pb.Notice(text=text)))
-
-    async def until_none_left(self) -> None:
-        await self._none_left.wait()

@@ -2,23 +2,30 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import msgspec
 
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, blamed_on
-from sedna_like.federated.cloud.aggregation import Aggregation, evaluation_record
-from sedna_like.federated.cloud.connection import Connections, PublishedModel, Publisher
-from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
-from sedna_like.federated.cloud.receiver import UpdateReceiver
-from sedna_like.federated.cloud.site_privacy import SitePrivacy, without_sites_data
+from sedna_like.federated.cloud.combiner import Combined, Combiner
+from sedna_like.federated.cloud.connection import PublishedModel
+from sedna_like.federated.cloud.initial_model import padded
+from sedna_like.federated.cloud.service import RoundServer
+from sedna_like.federated.cloud.site_privacy import NoisedCombiner
 from sedna_like.federated.cloud.store import (
+    STRATEGY,
+    ModelStream,
     RetryingStore,
     RoundWriter,
     ServerState,
+    bytes_of,
     check_declared,
     read_evaluation,
     read_last_state,
@@ -27,56 +34,41 @@ from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
 from sedna_like.federated.logic.state import JobState
+from sedna_like.federated.masking.aggregator import MaskedCombiner
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.best import BestRound, find_best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
-from sedna_like.storage.records import EvaluationRecord
-from sedna_like.storage.round_store import RosterWriter, read_roster
-from sedna_like.strategies.sampling import seed_for
+from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
+from sedna_like.storage.round_store import RosterWriter, new_object, read_roster
+from sedna_like.strategies.reduction import fresh_state
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Layout
+from sedna_like.weights.packing import PackedModel, Payload
 
 logger = logging.getLogger(__name__)
 
+_AUDITED_SETTINGS = (
+    *("rounds", "workers", "quorum", "round_timeout", "lost_after", "forget_after", "seed"),
+    *("sample_size", "best_metric", "patience", "keep_last", "compression", "compression_step"),
+    *("buffer_size", "max_staleness", "secure_aggregation", "secure_range"),
+    *("site_epsilon", "site_delta"),
+)
+"""The settings that each manifest records."""
 
-class RoundServer:
-    """A job's state with its workers' connections, which it keeps told of their tasks."""
 
-    def __init__(self, state: JobState, publisher: Publisher, *, needs_roles: bool = False) -> None:
-        self.state = state
-        self.metrics = AggregatorMetrics()
-        self.receiver = UpdateReceiver(state, self.metrics, needs_roles=needs_roles)
-        self.connections = Connections(state, publisher, self.receiver, self.metrics)
-        self._publisher = publisher
-        self._progress = ProgressReporter(
-            state, self.metrics, self.connections.notify_all, time.monotonic()
-        )
-        self._changed = asyncio.Event()
-        state.on_change = self._changed.set
-
-    @property
-    def job_id(self) -> str:
-        """The job's random id, which is empty until its first model has been published."""
-        return self._publisher.latest.job_id if self._publisher.latest else ""
-
-    def _advance(self, now: float) -> ClosedRound | None:
-        self._changed.clear()
-        closed = self.state.advance(now)
-        self.metrics.enter(self.state.phase)
-        self.connections.wake(self.state.take_newly_tasked())
-        return closed
-
-    async def _wait(self, now: float, until: float = 0) -> None:
-        """Wait for an event from a worker, or a deadline."""
-        self._progress.waiting(now)
-        times = (self.state.next_deadline(now), until, now + TICK_SECONDS)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(due - now for due in times if due and due > now)):
-                await self._changed.wait()
+def _combiner_for(settings: AggregatorSettings, code: UserCode) -> Combiner:
+    if settings.secure_aggregation:
+        return MaskedCombiner(settings, code.unclipped, code.clip_norm)
+    if settings.site_epsilon:
+        return NoisedCombiner(settings, code.unclipped, code.clip_norm)
+    return Combiner(settings, code.strategy)
 
 
 class Coordinator(RoundServer):
-    """Runs one job's rounds. Call `resume`, and then `run`. The hook runs on `caller`."""
+    """Runs one job's rounds, and stores each. Call `resume`, and then `run`.
+
+    The user's `after_round` function is called on the executor `caller`.
+    """
 
     def __init__(
         self, settings: AggregatorSettings, code: UserCode, caller: Executor, declared: Schema
@@ -84,11 +76,11 @@ class Coordinator(RoundServer):
         now, initial = time.monotonic(), None
         if code.initial_weights:
             initial = InitialModel(Layout.of(code.initial_weights), code.initial_schema.classes)
-        state = JobState(settings, now, initial, declared)
-        seed = seed_for(settings.seed, 0, "")
-        publisher = Publisher(state, seed, code.required_hyperparameters, code.clip_norm)
+        combiner = _combiner_for(settings, code)
+        state = JobState(settings, now, initial, declared, combiner.round_kind)
         is_inexact = code.has_slots or settings.compression == "strong" or settings.buffer_size
-        super().__init__(state, publisher, needs_roles=bool(is_inexact))
+        super().__init__(state, combiner, needs_roles=bool(is_inexact))
+        self._publisher.required = code.required_hyperparameters
         self.metrics.rounds.set(settings.rounds)
         self.simulation_inputs: dict[str, str] = {}
         """The digests of a simulation's inputs, which are stored in each round's manifest."""
@@ -103,7 +95,6 @@ class Coordinator(RoundServer):
         self._store = RetryingStore(settings, self.metrics)
         self._writer: RoundWriter
         self._rosters = RosterWriter()
-        self._privacy: SitePrivacy | None = None
         self._best = BestRound(settings.best_metric or "")
         self._evaluation: EvaluationRecord | None = None
         self._hooked_round: int | None = None
@@ -116,9 +107,7 @@ class Coordinator(RoundServer):
         generations = await store.read(rounds.generations)
         last = await store.read(read_last_state, rounds, generations, settings, self._code)
         resumed = last.manifest if last else None
-        if settings.site_epsilon:
-            self._privacy = await in_background(SitePrivacy, settings, self._code.clip_norm)
-            await self._privacy.resume(store, resumed)
+        await self._combiner.resume(store, resumed)
         self._writer = RoundWriter(store, settings.keep_last, generations, resumed)
         if last is None:
             return
@@ -166,28 +155,9 @@ class Coordinator(RoundServer):
                 await self._wait(now, self._serve_until)
 
     async def _store_round(self, closed: ClosedRound) -> None:
-        state, previous = self.state, self._states.get(closed.number - 1)
-        assert state.schema is not None
+        state = self.state
         with self._writer.stream(closed.number, state.packings.changing) as stream:
-            aggregation = Aggregation(
-                closed=closed,
-                uploads=self.receiver.uploads(),
-                bases=self._states,
-                stream=stream,
-                code=self._code,
-                settings=self._settings,
-                schema=state.schema,
-                packings=state.packings,
-                enrolled=state.enrolments(),
-                hyperparameters=self._publisher.hyperparameters,
-            )
-            latest = await self._reduce(aggregation, previous)
-        if self._privacy:
-            manifest = replace(latest.manifest, site_privacy=self._privacy.budget.spent)
-            latest = replace(latest, manifest=without_sites_data(manifest))
-        manifest = replace(latest.manifest, simulation_inputs=self.simulation_inputs)
-        latest = replace(latest, manifest=self._rosters.shortened(manifest))
-        del aggregation, previous  # their memory is not needed through an outage of the store
+            latest = await self._reduce(closed, stream)
         self.receiver.free_uploads()
         state.begin_storing()
         self.metrics.enter(state.phase)
@@ -197,14 +167,72 @@ class Coordinator(RoundServer):
         await self._writer.start_pruning(latest.manifest, self._candidates())
         await self._announce(latest, evaluated=False)
 
-    async def _reduce(self, aggregation: Aggregation, previous: ServerState | None) -> ServerState:
-        if previous is None:
-            return await in_background(aggregation.first_state)
-        if self._privacy is None:
-            return await in_background(aggregation.next_state, previous)
-        round, updates = aggregation.closed.number, aggregation.updates(previous)
-        mean = await self._privacy.mean_of(round, previous.model, updates, self._store)
-        return await in_background(aggregation.stepped, previous, {"": mean}, self._code.unclipped)
+    async def _reduce(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
+        """Turn a closed round into the state that is to be stored."""
+        if closed.kind == TaskKind.INITIALIZE:
+            return await in_background(self._first_state, closed, stream)
+        models = {round: each.model for round, each in self._states.items()}
+        combined = await self._combiner.combine(closed, self.receiver.uploads(), models)
+        return await in_background(self._next_state, combined, stream)
+
+    def _first_state(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
+        """Make round 0, from `initial_model` or else from the one upload. This is slow."""
+        packings, weights = self.state.packings, self._code.initial_weights
+        if weights is None:
+            (upload,) = (self.receiver.uploads()[name] for name in closed.answers)
+            places, tensors = packings.whole.places, enumerate(packings.layout.tensors)
+            weights = [upload.read(places[index]).reshape(spec.shape) for index, spec in tensors]
+        model = PackedModel.of(packings, padded(weights, packings.layout))
+        frozen = new_object(0, stream.generation, model.frozen) if model.frozen.data.size else None
+        manifest = self._manifest(Combined(closed, {}), stream, model.changing, frozen, None)
+        slots = fresh_state(self._code.strategy, packings.changing)
+        assert self.state.schema is not None
+        return ServerState(manifest, self.state.schema, model, {STRATEGY: slots})
+
+    def _next_state(self, combined: Combined, stream: ModelStream) -> ServerState:
+        """Make a training round's state from the previous one and the updates. This is slow."""
+        round = combined.closed.number
+        last = self._states[round - 1]
+        slots, stored_slots = last.tensors[STRATEGY], None
+        changing, change = self._combiner.next_model(combined, last.model, slots, stream.append)
+        if slots.size:
+            stored_slots = new_object(round, stream.generation, Payload.of(bytes_of(slots)))
+        manifest = self._manifest(combined, stream, changing, last.manifest.frozen, stored_slots)
+        model = replace(last.model, changing=changing)
+        return replace(last, manifest=manifest, model=model, change=change)
+
+    def _manifest(
+        self,
+        combined: Combined,
+        stream: ModelStream,
+        changing: Payload,
+        frozen: StoredObject | None,
+        strategy_state: StoredObject | None,
+    ) -> Manifest:
+        closed, now = combined.closed, datetime.now(UTC)
+        settings = {name: getattr(self._settings, name) for name in _AUDITED_SETTINGS}
+        manifest = Manifest(
+            job_id=self.job_id or secrets.token_hex(8),
+            round=closed.number,
+            generation=stream.generation,
+            started_at=now - timedelta(seconds=time.monotonic() - closed.opened_at),
+            closed_at=now,
+            settings=msgspec.to_builtins(settings, enc_hook=lambda number: number.item()),
+            schema=msgspec.to_builtins(self.state.schema),
+            layout=self.state.packings.layout,
+            changing=StoredObject(stream.key, changing.digest),
+            frozen=frozen,
+            strategy=self._code.strategy_name,
+            strategy_settings=self._code.strategy_settings,
+            strategy_state=strategy_state,
+            hyperparameters=msgspec.to_builtins(self._publisher.hyperparameters, str_keys=True),
+            enrolled=self.state.enrolments(),
+            site_privacy=self._combiner.site_privacy,
+            simulation_inputs=self.simulation_inputs,
+            is_unchanged=combined.is_unchanged,
+            **self._combiner.record_fields(closed),
+        )
+        return self._rosters.shortened(manifest)
 
     async def _announce(self, latest: ServerState, *, evaluated: bool) -> None:
         round, hyperparameters = latest.manifest.round, {}
@@ -224,9 +252,8 @@ class Coordinator(RoundServer):
         self.state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
 
     async def _store_evaluation(self, closed: ClosedRound) -> None:
-        record = evaluation_record(closed)
-        if self._privacy:
-            record = without_sites_data(record)
+        fields = self._combiner.record_fields(closed)
+        record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
         await self._writer.record(self._states[closed.number].manifest, record)
         self._progress.evaluated(record)
         self._take_evaluation(record)

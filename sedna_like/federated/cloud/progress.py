@@ -158,6 +158,13 @@ class ProgressReporter:
             sum(given.samples for given in manifest.participants.values()),
             _listed(manifest),
         )
+        if manifest.is_unchanged:
+            logger.warning(
+                "In round %d, no site changed any weight: each sent back exactly what it was "
+                "given. Check that train() trains on every call, with a learning rate above 0, "
+                "and that get_weights() returns the model that it has trained.",
+                manifest.round,
+            )
         for name, reason in (manifest.absent | manifest.rejected).items():
             self._misses[name] = self._misses.get(name, 0) + 1
             if self._misses[name] % MISSES_BEFORE_WARNING == 0:

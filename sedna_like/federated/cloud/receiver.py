@@ -4,25 +4,23 @@ import logging
 import math
 import time
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from sedna_like.durable import is_full
-from sedna_like.errors import UnavailableError, printable
+from sedna_like.errors import InputError, UnavailableError, printable
+from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.progress import AggregatorMetrics, Rejection
 from sedna_like.federated.cloud.staging import Staging, Upload
-from sedna_like.federated.cloud.unmasking import masking_problem
-from sedna_like.federated.logic.rounds import Stage, Task, TaskKind
+from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.masking.ring import Ring
 from sedna_like.federated.results import decode_statistics, finite_metrics, result_problem
 from sedna_like.retry import Backoff
 from sedna_like.storage.records import Contribution, Spent
 from sedna_like.transport.chunks import INLINE_BYTES, Chunk, checked_data
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.codec import Codec, codec_for
+from sedna_like.weights.codec import Codec
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import Packing
 
 logger = logging.getLogger(__name__)
 
@@ -42,26 +40,21 @@ class Sender:
     """The upload whose chunks are due."""
 
 
-class _Codecs(NamedTuple):
-    """How each kind of upload is encoded."""
-
-    first_model: Codec
-    worker: Codec
-    relay: Codec
-
-
 class UpdateReceiver:
     """Takes every worker's uploads and evaluations, and owns the staged uploads.
 
     Each method that takes part in an upload returns the reply that is due, if any.
     """
 
-    def __init__(self, state: JobState, metrics: AggregatorMetrics, *, needs_roles: bool) -> None:
+    def __init__(
+        self, state: JobState, combiner: Combiner, metrics: AggregatorMetrics, *, needs_roles: bool
+    ) -> None:
         self._state = state
+        self._combiner = combiner
         self._metrics = metrics
         self._needs_roles = needs_roles
         self._staging = Staging()
-        self._codecs: tuple[Packings, _Codecs] | None = None
+        self._codecs: dict[tuple[Packing, bool], Codec] = {}
 
     def uploads(self) -> dict[str, Upload]:
         """Return the staged uploads. Those of a closed round can be read until `free_uploads`."""
@@ -85,20 +78,12 @@ class UpdateReceiver:
 
     async def offer(self, sender: Sender, offer: pb.Offer) -> pb.AggregatorMessage | None:
         sender.pending = None
-        task, size, data = (
-            self._task_of(sender, offer),
-            offer.payload.size,
-            offer.payload.data,
-        )
+        task, size, data = self._task_of(sender, offer), offer.payload.size, offer.payload.data
         if task is None:
             return self._stale(sender, offer.round)
         if problem := result_problem(offer.samples, offer.metrics):
             return self._reject(sender, task, Rejection.INVALID, problem)
-        if task.masking and task.masking.stage != Stage.MASK:
-            if problem := masking_problem(sender.name, offer, task.masking.stage):
-                return self._reject(sender, task, Rejection.INVALID, problem)
-            return self._accept(sender, task, offer, None)
-        if task.kind == TaskKind.TRAIN and not (offer.samples or task.masking):
+        if not self._combiner.expects_weights(task, offer):
             return self._accept(sender, task, offer, None)
         codec = self._codec_of(task, sender)
         if not codec.allows_size(size) or len(data) not in (0, size):
@@ -182,21 +167,19 @@ class UpdateReceiver:
 
     def _task_of(self, sender: Sender, answer: pb.Offer | pb.Failure) -> Task | None:
         task = self._state.open_task(sender.name, answer.round, TaskKind.INITIALIZE, TaskKind.TRAIN)
-        return None if task and task.masking and task.masking.number != answer.step else task
+        return None if task and task.step and task.step.number != answer.step else task
 
     def _codec_of(self, task: Task, sender: Sender) -> Codec:
-        """The same object each time, by which staging knows an upload that is resumed."""
-        packings, settings = self._state.packings, self._state.settings
-        if self._codecs is None or self._codecs[0] is not packings:
-            plain = codec_for(settings.compression, packings.changing)
-            if settings.secure_aggregation:
-                plain = Ring(packings.changing, settings.secure_range)
-            relayed = codec_for(settings.compression, packings.changing, from_relay=True)
-            self._codecs = packings, _Codecs(Codec(packings.whole), plain, relayed)
-        codecs = self._codecs[1]
-        if task.kind == TaskKind.INITIALIZE:
-            return codecs.first_model
-        return codecs.relay if sender.is_relay else codecs.worker
+        """Return the codec of an upload. Staging knows a resumed upload by this very object."""
+        is_start, packings = task.kind == TaskKind.INITIALIZE, self._state.packings
+        packing = packings.whole if is_start else packings.changing
+        if (key := (packing, sender.is_relay)) not in self._codecs:
+            self._codecs[key] = (
+                Codec(packing)
+                if is_start
+                else self._combiner.codec(packing, from_relay=sender.is_relay)
+            )
+        return self._codecs[key]
 
     def _stale(self, sender: Sender, round: int) -> pb.AggregatorMessage:
         self._metrics.rejected.labels(Rejection.STALE).inc()
@@ -206,15 +189,10 @@ class UpdateReceiver:
     def _accept(
         self, sender: Sender, task: Task, offer: pb.Offer, upload: Upload | None
     ) -> pb.AggregatorMessage:
-        if task.masking:
-            given, is_statement = offer.masking, task.masking.stage == Stage.STATE
-            content = given.statement.SerializeToString() if is_statement else given.self_key
-            sealed_to = tuple(given.sealed_to) if offer.samples else ()
-            self._state.accept_masking(
-                sender.name, content, sealed_to, upload.size if upload else 0
-            )
-            if not is_statement:
-                return _verdict(sender, "")
+        try:
+            reply = self._combiner.step_reply(sender.name, task, offer)
+        except InputError as error:
+            return self._reject(sender, task, Rejection.INVALID, str(error))
         answer = Contribution(
             samples=offer.samples,
             metrics=finite_metrics(offer.metrics),
@@ -225,8 +203,8 @@ class UpdateReceiver:
             base=task.model_round if task.kind == TaskKind.TRAIN else None,
             privacy=_privacy_in(offer),
         )
-        self._state.accept(sender.name, task, answer, time.monotonic())
-        if task.kind == TaskKind.TRAIN:
+        self._state.accept(sender.name, task, answer, time.monotonic(), reply)
+        if task.kind == TaskKind.TRAIN and not (task.step and task.step.number):
             epsilon = answer.privacy.epsilon if answer.privacy else 0
             self._state.note_saved(sender.name, offer.state_round, epsilon)
             self._metrics.accepted.inc()

@@ -1,10 +1,10 @@
-"""The aggregator's gRPC service, which decides who gets in."""
+"""The server that workers connect to in an aggregator or a relay, with its checks of callers."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -18,10 +18,13 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import agree, mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
-from sedna_like.federated.cloud.connection import Stream, WorkerConnection
-from sedna_like.federated.cloud.coordinator import RoundServer
-from sedna_like.federated.cloud.receiver import Sender
+from sedna_like.federated.cloud.combiner import Combiner
+from sedna_like.federated.cloud.connection import Publisher, Stream, WorkerConnection
+from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
+from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.roster import Applicant
+from sedna_like.federated.logic.rounds import ClosedRound
+from sedna_like.federated.logic.state import JobState, JobStatus
 from sedna_like.federated.messages import from_json
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
@@ -29,7 +32,7 @@ from sedna_like.settings.features import Feature, check_compatible
 from sedna_like.settings.peers import MAX_WORKERS, protects_sites
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
-from sedna_like.transport.chunks import BrokenTransferError, Chunk, parse, serialize
+from sedna_like.transport.chunks import BrokenTransferError, Chunk, in_words, parse, serialize
 from sedna_like.transport.credentials import REVOCATION_CHECK_SECONDS
 from sedna_like.transport.endpoints import Listener, allow_connections
 from sedna_like.transport.loop import first_of
@@ -38,6 +41,7 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 logger = logging.getLogger(__name__)
 
 HELLO_SECONDS = 60.0
+FAREWELL_SECONDS = 1.0
 MAX_INSTANCE_LENGTH = 64
 MAX_DESCRIPTION_BYTES = 2**20
 """Of one site's columns and labels as JSON, and of the schema that all sites make together."""
@@ -45,8 +49,102 @@ MAX_DESCRIPTION_BYTES = 2**20
 _REVOKED = "its certificate has been revoked"
 
 
+class RoundServer:
+    """The part that an aggregator and a relay share: a job's state, and its workers' connections.
+
+    A subclass calls `_advance` and `_wait` in a loop, and stores or forwards each closed round.
+    """
+
+    def __init__(self, state: JobState, combiner: Combiner, *, needs_roles: bool = False) -> None:
+        self.state = state
+        self.metrics = AggregatorMetrics()
+        self.receiver = UpdateReceiver(state, combiner, self.metrics, needs_roles=needs_roles)
+        self._combiner = combiner
+        self._publisher = Publisher(state, combiner)
+        self._progress = ProgressReporter(state, self.metrics, self._notify, time.monotonic())
+        self._connections: dict[str, WorkerConnection] = {}
+        self._changed = asyncio.Event()
+        state.on_change = self._changed.set
+
+    @property
+    def job_id(self) -> str:
+        """The job's random id, which is empty until its first model has been published."""
+        return self._publisher.latest.job_id if self._publisher.latest else ""
+
+    def status(self) -> JobStatus:
+        """Return how the job stands, with what each worker says that it is busy with."""
+        activities = {name: in_words(each.progress) for name, each in self._connections.items()}
+        busy = {name: text for name, text in activities.items() if text}
+        return replace(self.state.status(time.monotonic()), activities=busy)
+
+    async def connect(
+        self, stream: Stream, sender: Sender, applicant: Applicant
+    ) -> WorkerConnection:
+        """Add a worker's connection in place of any earlier one. Pass it to `disconnect` later."""
+        name = sender.name
+        while earlier := self._connections.get(name):
+            # After a power cut, the old connection looks open until its keep-alive runs out.
+            if earlier.instance != applicant.instance and await earlier.is_alive():
+                raise InputError(
+                    "another worker with this name is connected. Give each site its own --name."
+                )
+            self.disconnect(earlier, None)
+        parts = self.state, self._publisher, self.receiver, self.metrics
+        connection = WorkerConnection(stream, sender, applicant.instance, *parts)
+        self._connections[name] = connection
+        self.metrics.connected.set(len(self._connections))
+        logger.info("Worker '%s' has connected.", name)
+        self.state.connect(name, applicant)
+        # Even if nothing is due for hours, the worker should know that it has got through.
+        connection.send(self._publisher.greeting())
+        return connection
+
+    def disconnect(self, connection: WorkerConnection, farewell: str | None) -> None:
+        """Close a worker's connection. With a `farewell`, the worker also leaves the job."""
+        connection.drop()
+        name = connection.name
+        if self._connections.get(name) is not connection:
+            return
+        del self._connections[name]
+        self.metrics.connected.set(len(self._connections))
+        self.state.disconnect(name, time.monotonic(), farewell)
+        logger.info("Worker '%s' has disconnected%s.", name, f": {farewell}" if farewell else "")
+
+    async def dismiss_workers(self, reason: str) -> None:
+        """Tell every worker that the job has failed, and wait briefly for them to leave."""
+        refusal = pb.Refusal(reason=reason, job_failed=True)
+        for connection in self._connections.values():
+            connection.send(pb.AggregatorMessage(refusal=refusal))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FAREWELL_SECONDS):
+                while self._connections:
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def _notify(self, text: str) -> None:
+        for connection in self._connections.values():
+            connection.send(pb.AggregatorMessage(notice=pb.Notice(text=text)))
+
+    def _advance(self, now: float) -> ClosedRound | None:
+        """Apply the round rules, send out any new tasks, and return a round that has closed."""
+        self._changed.clear()
+        closed = self.state.advance(now)
+        self.metrics.enter(self.state.phase)
+        for name in filter(self._connections.__contains__, self.state.take_newly_tasked()):
+            self._connections[name].wake()
+        return closed
+
+    async def _wait(self, now: float, until: float = 0) -> None:
+        """Wait for an event from a worker, or for the next deadline."""
+        self._progress.waiting(now)
+        times = (self.state.next_deadline(now), until, now + TICK_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(due - now for due in times if due and due > now)):
+                await self._changed.wait()
+
+
 class FederationService:
-    """Checks each caller's certificate and greeting, and then gives its stream to the tier.
+    """Checks each caller's certificate and greeting, and then connects it to a `RoundServer`.
 
     A relay is let in only if it goes with the job's `features`.
     """
@@ -55,7 +153,6 @@ class FederationService:
         self._server = server
         self._state = server.state
         self._settings = server.state.settings
-        self._connections = server.connections
         self._listener = listener
         self._features = features
         self._draft: Schema | None = None
@@ -103,9 +200,9 @@ class FederationService:
         except InputError as error:
             reason = f"The aggregator refuses this caller: {error}"
             await call.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
-        status = self._state.status(time.monotonic())
-        status = replace(status, activities=self._connections.activities())
-        return pb.Status(**asdict(status), is_protected=protects_sites(self._settings))
+        return pb.Status(
+            **asdict(self._server.status()), is_protected=protects_sites(self._settings)
+        )
 
     async def _join(self, requests: object, stream: Stream) -> None:
         try:
@@ -144,11 +241,11 @@ class FederationService:
         )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)
-        connection = await self._connections.open(stream, sender, applicant)
+        connection = await self._server.connect(stream, sender, applicant)
         try:
             await first_of(connection.converse(), self._until_revoked(connection, certificate))
         finally:
-            self._connections.close(connection, connection.farewell)
+            self._server.disconnect(connection, connection.farewell)
 
     async def _until_revoked(
         self, connection: WorkerConnection, certificate: x509.Certificate | None

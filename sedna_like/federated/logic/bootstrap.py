@@ -8,8 +8,8 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import agree, inherited
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, JobError
-from sedna_like.federated.logic.roster import Admission, Applicant
-from sedna_like.federated.logic.rounds import Phase, Responses, Round, TaskKind, format_reasons
+from sedna_like.federated.logic.roster import Admission, Applicant, Responses
+from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packings

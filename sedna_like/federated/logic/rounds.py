@@ -1,96 +1,15 @@
-"""What every kind of round does, and the two simplest kinds: the evaluation and the release."""
+"""The kinds of round: whom each asks to do a task, and when it closes. They do no I/O."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from enum import Enum, IntEnum, StrEnum, auto
+from dataclasses import dataclass
+from enum import Enum, StrEnum, auto
 from typing import ClassVar, NamedTuple
 
-from sedna_like.federated.logic.roster import Arrival, Roster
+from sedna_like.federated.logic.roster import Arrival, Responses, Roster
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.storage.records import Contribution
 from sedna_like.strategies.sampling import sample
-
-MAX_ATTEMPTS = 3
-
-
-class Responses:
-    """Tracks who was asked, who has answered or was rejected, and who is still awaited."""
-
-    def __init__(self, roster: Roster, now: float, timeout: float) -> None:
-        self.asked: set[str] = set()
-        self.opened_at = now
-        self.asked_earlier: dict[str, float] = {}
-        """When each worker was asked, if an earlier round did that."""
-        self.deadline = now + timeout
-        self.answers: dict[str, Contribution] = {}
-        self.rejected: dict[str, str] = {}
-        self.retries: Counter[str] = Counter()
-        """How often each worker has been asked again."""
-        self.retryable: set[str] = set()
-        """The rejected workers whose failure might not repeat."""
-        self._roster = roster
-
-    def expects(self, name: str) -> bool:
-        return name in self.asked and name not in self.answers and name not in self.rejected
-
-    def unanswered(self) -> set[str]:
-        return self.asked - self.answers.keys() - self.rejected.keys()
-
-    def awaited(self, now: float) -> list[str]:
-        """List those who have not answered and are not lost."""
-        return [name for name in self.unanswered() if not self._roster.absence(name, now)]
-
-    def is_settled(self, now: float) -> bool:
-        """Say whether waiting longer is pointless, or no longer allowed."""
-        return now >= self.deadline or all(self._roster.absence(n, now) for n in self.unanswered())
-
-    def is_settled_and_quiet(self, now: float) -> bool:
-        """Like `is_settled`, but a transfer that is under way outlasts the deadline."""
-        return self.is_settled(now) and not any(
-            self._roster.is_transferring(name, now) for name in self.awaited(now)
-        )
-
-    def absent(self, now: float) -> dict[str, str]:
-        """Say why each worker that has not answered has not."""
-        return {name: self._why_silent(name, now) for name in sorted(self.unanswered())}
-
-    def asked_at(self, name: str) -> float:
-        return self.asked_earlier.get(name, self.opened_at)
-
-    def take_over(self, name: str, earlier: "Responses") -> None:
-        """Go on waiting for a worker that an earlier round has asked."""
-        self.asked.add(name)
-        self.asked_earlier[name], self.retries[name] = earlier.asked_at(name), earlier.retries[name]
-
-    def accept(self, name: str, answer: Contribution, now: float) -> None:
-        self.answers[name] = replace(answer, seconds=round(now - self.asked_at(name), 3))
-
-    def reject(self, name: str, reason: str, *, retryable: bool) -> None:
-        self.rejected[name] = reason
-        if retryable and self.retries[name] + 1 < MAX_ATTEMPTS:
-            self.retryable.add(name)
-
-    def retry(self) -> set[str]:
-        """Take back the retryable rejections, and return whose they were."""
-        names, self.retryable = self.retryable, set()
-        for name in names:
-            del self.rejected[name]
-            self.retries[name] += 1
-        return names
-
-    def forgive(self, name: str) -> None:
-        """Give a new process all its attempts: whoever restarted the worker may have fixed it."""
-        self.rejected.pop(name, None)
-        self.retryable.discard(name)
-        del self.retries[name]
-
-    def _why_silent(self, name: str, now: float) -> str:
-        if absence := self._roster.absence(name, now):
-            return absence
-        if not self._roster.is_connected(name):
-            return "disconnected"
-        return "no answer by round_timeout" if now >= self.deadline else "working"
 
 
 def format_reasons(reasons: Mapping[str, str], most: int = 8) -> str:
@@ -116,23 +35,22 @@ class TaskKind(Enum):
     """Take the final model, and leave."""
 
 
-class Stage(IntEnum):
-    """What a masked round wants of a worker, in order."""
+class Step(NamedTuple):
+    """One exchange with a worker, in a round that takes several, as secure aggregation does."""
 
-    STATE = auto()
-    """Train, and send a signed statement in place of the update."""
-    MASK = auto()
-    CONFIRM = auto()
-    UNMASK = auto()
-
-
-class MaskingStep(NamedTuple):
-    """One stage for one group. An answer repeats its `number`."""
-
-    stage: Stage
+    stage: int
     number: int = 0
+    """The worker repeats this in its reply. It is 0 for the step in which the worker trains."""
     members: tuple[bytes, ...] = ()
-    """The group's statements, which only the workers read."""
+    """The signed statement of each worker in the group. Only the workers read these."""
+
+
+class StepReply(NamedTuple):
+    """What a worker has sent in reply to a `Step`, besides any weights."""
+
+    content: bytes = b""
+    sealed_to: tuple[str, ...] = ()
+    """The only group that the worker may join in this round, if it is bound to one."""
 
 
 class Task(NamedTuple):
@@ -142,7 +60,7 @@ class Task(NamedTuple):
     round: int = 0
     attempt: int = 0
     """Tells a task that is asked again from the one before, so that the worker answers anew."""
-    masking: MaskingStep | None = None
+    step: Step | None = None
 
     @property
     def model_round(self) -> int:
@@ -171,8 +89,6 @@ class ClosedRound:
     answers: dict[str, Contribution]
     rejected: dict[str, str]
     absent: dict[str, str]
-    self_keys: tuple[dict[str, bytes], ...] = ()
-    """Of a masked round: for each group, the key of each member's own mask."""
 
 
 class Round:
@@ -202,6 +118,10 @@ class Round:
     def model_rounds(self) -> set[int]:
         """Return the rounds whose models its tasks need."""
         return {Task(self.kind, self.number).model_round}
+
+    def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
+        """Count a worker's answer to its task."""
+        self.responses.accept(name, answer, now)
 
     def admit(self, name: str, arrival: Arrival) -> None:
         """Take note of a worker that was admitted while this round is open."""

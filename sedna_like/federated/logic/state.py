@@ -8,7 +8,6 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.bootstrap import Bootstrap, InitialModel, owes_statistics
 from sedna_like.federated.logic.buffered import BufferedRound
-from sedna_like.federated.logic.masked import MaskedRound
 from sedna_like.federated.logic.roster import Admission, Applicant, Roster
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
@@ -16,6 +15,7 @@ from sedna_like.federated.logic.rounds import (
     Phase,
     Release,
     Round,
+    StepReply,
     Task,
     TaskKind,
     TrainingRound,
@@ -54,6 +54,7 @@ class JobState:
     Args:
         initial: The job's `initial_model`, if it has one.
         declared: The parts of the schema that are not the sites' to decide.
+        round_kind: The rules of a synchronous training round.
     """
 
     def __init__(
@@ -62,7 +63,9 @@ class JobState:
         now: float,
         initial: InitialModel | None,
         declared: Schema | None = None,
+        round_kind: type[TrainingRound] = TrainingRound,
     ) -> None:
+        self._round_kind = BufferedRound if settings.buffer_size else round_kind
         self.settings = settings
         self.on_change: Callable[[], None] = lambda: None
         """Called after each event from a worker. `advance` is then due."""
@@ -99,17 +102,16 @@ class JobState:
             applicant.layout, applicant.has_loaded_model = layout, has_loaded_model
             self._review(name)
 
-    def accept(self, name: str, task: Task, answer: Contribution, now: float) -> None:
-        """Count the answer to a task that `open_task` has just returned."""
-        self._round_of(task).responses.accept(name, answer, now)
-        self.on_change()
-
-    def accept_masking(
-        self, name: str, content: bytes, sealed_to: tuple[str, ...], uploaded_bytes: int
+    def accept(
+        self,
+        name: str,
+        task: Task,
+        answer: Contribution,
+        now: float,
+        reply: StepReply | None = None,
     ) -> None:
-        """Pass the answer to a task that has `masking`. A statement goes to `accept` as well."""
-        assert isinstance(self._next, MaskedRound)
-        self._next.take(name, content, sealed_to, uploaded_bytes)
+        """Count the answer to a task that `open_task` has just returned."""
+        self._round_of(task).accept(name, answer, now, reply or StepReply())
         self.on_change()
 
     def reject(self, name: str, task: Task, reason: str, *, retryable: bool = False) -> None:
@@ -133,7 +135,7 @@ class JobState:
         farewell = self._admission.refusals.pop(name, farewell)
         self._roster.disconnect(name, now)
         if farewell is not None and name in self._roster.members:
-            self._remove(name, self._public(farewell))
+            self._remove(name, farewell)
         self.on_change()
 
     # Events from the aggregator.
@@ -334,7 +336,7 @@ class JobState:
         self.on_change()
 
     def _remove(self, name: str, reason: str) -> None:
-        self._roster.remove(name, reason)
+        self._roster.remove(name, self._public(reason))
         for round in self._open_rounds():
             round.dismiss(name)
 
@@ -360,9 +362,7 @@ class JobState:
         if finished:
             self._release = Release(self._stored_round, self._roster, self.settings, now)
         else:
-            synchronous = MaskedRound if self.settings.secure_aggregation else TrainingRound
-            kind = BufferedRound if is_buffered else synchronous
-            self._next = kind(self._stored_round + 1, self._roster, self.settings, now)
+            self._next = self._round_kind(self._stored_round + 1, self._roster, self.settings, now)
 
     def _check_patience(self, stuck: bool, now: float) -> None:
         if not stuck:

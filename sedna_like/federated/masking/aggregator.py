@@ -1,0 +1,352 @@
+"""The aggregator's part of secure aggregation: the rules of a masked round, and unmasking sums."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+from functools import partial
+from itertools import count, pairwise
+
+from sedna_like.errors import InputError
+from sedna_like.federated.cloud.combiner import Combined, Combiner, are_unchanged
+from sedna_like.federated.cloud.staging import Upload
+from sedna_like.federated.logic.roster import Roster
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    Step,
+    StepReply,
+    Task,
+    TrainingRound,
+    format_reasons,
+)
+from sedna_like.federated.masking.keys import KEY_BYTES
+from sedna_like.federated.masking.ring import Ring
+from sedna_like.settings.peers import AggregatorSettings, quorum_of
+from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
+from sedna_like.storage.records import Contribution
+from sedna_like.strategies import Strategy
+from sedna_like.strategies.reduction import WeightedUpdate
+from sedna_like.transport.loop import in_background
+from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.packing import PackedModel, Packing
+
+logger = logging.getLogger(__name__)
+
+MAX_STATEMENT_BYTES = 2**15
+
+Names = tuple[str, ...]
+
+
+class Stage(IntEnum):
+    """The steps that a worker goes through in a masked round, in order."""
+
+    STATE = auto()
+    """Train, and send a signed statement of the sample count and a public key, but no weights."""
+    MASK = auto()
+    """Upload the update, masked for the group that the aggregator has formed."""
+    CONFIRM = auto()
+    """Reply with nothing, to show that the worker is still there before any key is revealed."""
+    UNMASK = auto()
+    """Reveal the key of the worker's own mask, which lets the aggregator read the group's sum."""
+
+
+@dataclass(frozen=True)
+class ClosedMaskedRound(ClosedRound):
+    """The outcome of a masked round, with the keys that unmask each group's sum."""
+
+    self_keys: tuple[dict[str, bytes], ...]
+    """For each group, the key of each member's own mask, by the member's name."""
+
+
+@dataclass
+class _Group:
+    """A set of workers whose masks cancel in their sum, with their replies to its current step."""
+
+    names: Names
+    step: Step
+    deadline: float
+    answers: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def is_answered(self) -> bool:
+        return len(self.answers) == len(self.names)
+
+
+class MaskedRound(TrainingRound):
+    """A training round in which the aggregator learns only the sums of groups of updates.
+
+    Workers first train and send a statement. The round then splits them into groups, and takes each
+    group through the other stages. If a member drops out, its group masks again without it. A
+    worker that may have revealed its key is sealed to its group: it can join no other in this
+    round, since two sums that differ by one member would reveal that member's update. If the groups
+    fall below the quorum, the round collects statements again. Nobody has to train again.
+    """
+
+    def __init__(
+        self, number: int, roster: Roster, settings: AggregatorSettings, now: float
+    ) -> None:
+        super().__init__(number, roster, settings, now)
+        self._statements: dict[str, bytes] = {}
+        self._seals: dict[str, Names] = {}
+        self._groups: list[_Group] = []
+        self._group_of: dict[str, _Group] = {}
+        self._stranded: set[str] = set()
+        """The workers that have sent a statement, but for whom the seals leave no group."""
+        self._refused: dict[str, set[str]] = {}
+        """For each worker that has refused a group, all the peers that it has been offered."""
+        self._steps = count(1)
+
+    def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
+        """Record a worker's reply to the current masking step."""
+        answers = self.responses.answers
+        if group := self._group_of.get(name):
+            group.answers[name] = reply.content
+            if answer.uploaded_bytes:
+                answers[name] = replace(answers[name], uploaded_bytes=answer.uploaded_bytes)
+            return
+        self._statements[name] = reply.content
+        # A site with min_peers refuses a group that is too small, but may take one with a newcomer.
+        for refuser, offered in self._refused.items():
+            if name not in offered:
+                offered.add(name)
+                self.responses.forgive(refuser)
+                self.newly_tasked.add(refuser)
+        if reply.sealed_to:
+            self._seals[name] = reply.sealed_to
+        super().accept(name, answer, now, reply)
+
+    def task_for(self, name: str) -> Task | None:
+        if not self._groups:
+            task = super().task_for(name)
+            return task and task._replace(step=Step(Stage.STATE))
+        group = self._group_of.get(name)
+        if group is None or name in group.answers or name in self.responses.rejected:
+            return None
+        return Task(self.kind, self.number, step=group.step)
+
+    def advance(self, now: float) -> bool:
+        self._withdraw_dropouts(now)
+        if len(self._group_of) < self._quorum():
+            if self._groups:
+                self._set_groups([])
+                self.newly_tasked |= self.responses.unanswered()
+            if not self._has_statements(now):
+                return self._is_forfeit(now)
+            self._set_groups([self._group(names, Stage.MASK, now) for names in self._plan()])
+        if not all(group.is_answered for group in self._groups):
+            return False
+        stage = min(group.step.stage for group in self._groups)
+        if stage == Stage.UNMASK:
+            return True
+        # Whoever gives a key is bound to its group, so nobody is asked while a member is away.
+        if all(map(self._roster.is_connected, self._group_of)):
+            self._begin(Stage(stage + 1), now)
+        return False
+
+    def deadlines(self) -> list[float]:
+        return super().deadlines() + [group.deadline for group in self._groups]
+
+    def missing(self, now: float) -> dict[str, str]:
+        if not self._groups:
+            return super().missing(now)
+        return {
+            name: "masking" if self._roster.is_connected(name) else "disconnected"
+            for name, group in self._group_of.items()
+            if name not in group.answers or not self._roster.is_connected(name)
+        }
+
+    def summary(self, missing: dict[str, str]) -> str:
+        if self._groups:
+            return f"Round {self.number} is trained. Waiting for workers{format_reasons(missing)}."
+        return super().summary(missing | dict.fromkeys(self._stranded, "its group is incomplete"))
+
+    def close(self, now: float) -> ClosedRound:
+        closed = super().close(now)
+        unused = {n for n, each in closed.answers.items() if each.samples} - self._group_of.keys()
+        return ClosedMaskedRound(
+            closed.kind,
+            closed.number,
+            closed.opened_at,
+            answers={name: each for name, each in closed.answers.items() if name not in unused},
+            rejected=closed.rejected,
+            absent=closed.absent | dict.fromkeys(sorted(unused), "its group was incomplete"),
+            self_keys=tuple(group.answers for group in self._groups),
+        )
+
+    def _counted(self) -> int:
+        return super()._counted() - len(self._stranded)
+
+    def _quorum(self) -> int:
+        return quorum_of(self._settings, len(self.responses.answers) - super()._counted())
+
+    def _has_statements(self, now: float) -> bool:
+        # A restarted aggregator may not have drawn all whom the seals name.
+        self._ask(self._roster.members.keys() & set().union(*set(self._seals.values())))
+        self._stranded = set()
+        if self._seals and self.responses.is_settled(now):
+            self._stranded = set(self._stated()).difference(*self._plan())
+        return super().advance(now)
+
+    def _is_forfeit(self, now: float) -> bool:
+        """Return whether to give this round up, and store the model unchanged.
+
+        That happens at the deadline if workers are sealed to a group that cannot be completed,
+        unless the job's quorum requires every worker.
+        """
+        settings = self._settings
+        needs_all = settings.quorum == (settings.sample_size or settings.workers)
+        return bool(self._stranded) and now >= self.responses.deadline and not needs_all
+
+    def _stated(self) -> list[str]:
+        return sorted(name for name, answer in self.responses.answers.items() if answer.samples)
+
+    def _plan(self) -> list[Names]:
+        """Return the groups to form: each sealed one that is complete, then the other workers."""
+        free, groups = set(self._stated()), []
+        for names in sorted(set(self._seals.values())):
+            if free.issuperset(names) and all(self._seals.get(n, names) == names for n in names):
+                groups.append(names)
+                free.difference_update(names)
+        return groups + _split(sorted(free - self._seals.keys()))
+
+    def _withdraw_dropouts(self, now: float) -> None:
+        responses, dropouts = self.responses, set()
+        for name, group in self._group_of.items():
+            has_answered = name in group.answers
+            if has_answered and group.step.stage == Stage.UNMASK:
+                continue
+            is_late = now >= group.deadline and not has_answered
+            if is_late or name in responses.rejected or self._roster.absence(name, now):
+                dropouts.add(name)
+            if name in responses.rejected:
+                self._refused.setdefault(name, set()).update(group.names)
+        if not dropouts:
+            return
+        groups = [group for group in self._groups if dropouts.isdisjoint(group.names)]
+        for group in self._groups:
+            rest = tuple(name for name in group.names if name not in dropouts)
+            if SMALLEST_GROUP <= len(rest) < len(group.names) and self._seals.keys().isdisjoint(
+                rest
+            ):
+                groups.append(self._group(rest, Stage.MASK, now))
+        for name in dropouts:
+            del responses.answers[name]
+        self.newly_tasked |= responses.unanswered()
+        self._set_groups(groups)
+
+    def _begin(self, stage: Stage, now: float) -> None:
+        behind = [group.names for group in self._groups if group.step.stage < stage]
+        ahead = [group for group in self._groups if group.step.stage >= stage]
+        self._set_groups(ahead + [self._group(names, stage, now) for names in behind])
+        if stage == Stage.UNMASK:
+            self._seals |= {name: group.names for name, group in self._group_of.items()}
+
+    def _group(self, names: Names, stage: Stage, now: float) -> _Group:
+        members = () if stage == Stage.CONFIRM else tuple(map(self._statements.__getitem__, names))
+        self.newly_tasked.update(names)
+        step = Step(stage, next(self._steps), members)
+        return _Group(names, step, now + self._settings.round_timeout)
+
+    def _set_groups(self, groups: list[_Group]) -> None:
+        self._groups = groups
+        self._group_of = {name: group for group in groups for name in group.names}
+
+
+def _split(names: list[str]) -> list[Names]:
+    """Split workers into the fewest groups of permitted size, as evenly as possible.
+
+    The larger groups come first. If some groups are then taken out, splitting the remaining
+    workers again gives the same groups as before.
+    """
+    if len(names) < SMALLEST_GROUP:
+        return []
+    groups = -(-len(names) // LARGEST_GROUP)
+    size, larger = divmod(len(names), groups)
+    bounds = [index * size + min(index, larger) for index in range(groups + 1)]
+    return [tuple(names[start:end]) for start, end in pairwise(bounds)]
+
+
+_KINDS = {
+    Stage.STATE: pb.Task.TRAIN_MASKED,
+    Stage.MASK: pb.Task.MASK,
+    Stage.CONFIRM: pb.Task.CONFIRM,
+    Stage.UNMASK: pb.Task.UNMASK,
+}
+_CORRUPTED = "its group's sum was corrupted, or too few other sums were intact"
+
+
+class MaskedCombiner(Combiner):
+    """The combiner for secure aggregation: the strategy gets only the mean of each masked group.
+
+    The aggregator cannot clip updates that it cannot read, so it has the workers apply `clip_norm`
+    themselves, and `strategy` must not clip again.
+    """
+
+    round_kind = MaskedRound
+
+    def __init__(self, settings: AggregatorSettings, strategy: Strategy, clip_norm: float) -> None:
+        super().__init__(settings, strategy)
+        self._clip_norm = clip_norm
+
+    def codec(self, packing: Packing, *, from_relay: bool = False) -> Ring:
+        return Ring(packing, self.settings.secure_range)
+
+    def add_step(self, message: pb.Task, task: Task) -> None:
+        if step := task.step:
+            message.kind, masking = _KINDS[Stage(step.stage)], message.masking
+            masking.range, masking.clip_norm = self.settings.secure_range, self._clip_norm
+            masking.step = step.number
+            masking.members.extend(map(pb.Statement.FromString, step.members))
+
+    def step_reply(self, name: str, task: Task, offer: pb.Offer) -> StepReply:
+        answer, stage = offer.masking, task.step and task.step.stage
+        if stage == Stage.UNMASK and len(answer.self_key) != KEY_BYTES:
+            raise InputError(f"its key has {len(answer.self_key)} bytes, not {KEY_BYTES}")
+        if stage != Stage.STATE or not offer.samples:
+            return StepReply(answer.self_key)
+        # Only the form is checked here. The group's other members check the signature.
+        stated, sealed = answer.statement, list(answer.sealed_to)
+        is_own = (stated.name, stated.samples, len(stated.public_key)) == (name, offer.samples, 32)
+        if not is_own or answer.ByteSize() > MAX_STATEMENT_BYTES:
+            raise InputError("its statement is malformed")
+        is_group = SMALLEST_GROUP <= len(sealed) <= LARGEST_GROUP and sealed == sorted(set(sealed))
+        if sealed and not (is_group and name in sealed):
+            raise InputError("its seal is malformed")
+        return StepReply(stated.SerializeToString(), tuple(sealed))
+
+    def expects_weights(self, task: Task, offer: pb.Offer) -> bool:
+        return task.step is None or task.step.stage == Stage.MASK
+
+    async def combine(
+        self, closed: ClosedRound, uploads: Mapping[str, Upload], models: Mapping[int, PackedModel]
+    ) -> Combined:
+        assert isinstance(closed, ClosedMaskedRound)
+        base = models[closed.number - 1]
+        recorded, means = await in_background(self._unmask, closed, uploads, base)
+        return Combined(recorded, means, await are_unchanged([(m, base) for m in means.values()]))
+
+    def _unmask(
+        self, closed: ClosedMaskedRound, uploads: Mapping[str, Upload], base: PackedModel
+    ) -> tuple[ClosedRound, dict[str, WeightedUpdate]]:
+        """Return the round with corrupted groups rejected, and the mean of each other group."""
+        ring, means, counted = self.codec(base.packings.changing), {}, set[str]()
+        for keys in closed.self_keys:
+            total = ring.unmasked_sum([uploads[name].read for name in keys], keys.values())
+            if total is None:
+                # Nobody looks for the culprit: the sums of subsets would give updates away.
+                logger.warning("Round %d: the sum of %s is corrupted.", closed.number, sorted(keys))
+                continue
+            samples = sum(closed.answers[name].samples for name in keys)
+            means[min(keys)] = WeightedUpdate(
+                samples, partial(ring.mean, total, base.changing.data)
+            )
+            counted.update(keys)
+        trained = {name for name, answer in closed.answers.items() if answer.samples}
+        if len(counted) < quorum_of(self.settings, len(closed.answers) - len(trained)):
+            logger.warning(
+                "Round %d has too few sums, and leaves the model as it is.", closed.number
+            )
+            means, counted = {}, set()
+        dropped = dict.fromkeys(sorted(trained - counted), _CORRUPTED)
+        answers = {name: each for name, each in closed.answers.items() if name not in dropped}
+        return replace(closed, answers=answers, rejected=closed.rejected | dropped), means
