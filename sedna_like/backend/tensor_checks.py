@@ -29,7 +29,7 @@ class MisfitError(SetupError):
 
 def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
     """Return arrays or nested lists as arrays of these forms. One that has its form is no copy."""
-    arrays = [_as_array(tensor, position) for position, tensor in enumerate(weights)]
+    arrays = [_as_array(tensor, position, forms) for position, tensor in enumerate(weights)]
     if problem := difference(arrays, forms, "the model", ["shape"]):
         raise MisfitError(problem)
     return [
@@ -38,11 +38,12 @@ def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
     ]
 
 
-def _as_array(tensor: Any, position: int) -> Array:
+def _as_array(tensor: Any, position: int, forms: Sequence[Form]) -> Array:
     try:
         return np.asarray(tensor)
     except ValueError:
-        raise MisfitError(f"tensor {position} has rows of different lengths") from None
+        label = tensor_label(position, forms[position].name if position < len(forms) else "")
+        raise MisfitError(f"{label} has rows of different lengths") from None
 
 
 def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:

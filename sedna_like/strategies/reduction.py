@@ -1,7 +1,7 @@
 """Combine a round's updates into the next global model, one block of weights at a time."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -33,22 +33,6 @@ class WeightedUpdate(NamedTuple):
 
 
 Summand = WeightedUpdate
-
-
-def weighted_sum(updates: Sequence[WeightedUpdate]) -> WeightedUpdate:
-    """Return the updates combined as one: floats by their weighted mean, integers by their maximum.
-
-    Nothing is computed until a block is read. Floats are added in float64, in the order given.
-    """
-    samples = np.array([update.samples for update in updates], np.float64)
-    scratch = np.empty((len(updates), block_length(len(updates))))
-
-    def read(place: Segment) -> Array:
-        if place.role == Role.INTEGER:
-            return reduce(np.maximum, (update.read(place) for update in updates))
-        return weighted_mean(_fill(scratch, updates, place), samples)
-
-    return WeightedUpdate(sum(update.samples for update in updates), read)
 
 
 def block_length(updates: int) -> int:
@@ -110,7 +94,8 @@ class Reduction:
         self._outsized: set[str] = set()
         self._state = state
         self._length = block_length(len(updates))
-        self._sum = weighted_sum(self.updates)
+        self._samples = np.array([update.samples for update in self.updates], np.float64)
+        self._scratch = np.empty((len(updates), self._length))
 
     def __iter__(self) -> Iterator[Block]:
         return (block for _, block in self._blocks(summed=False) if block)
@@ -150,7 +135,7 @@ class Reduction:
             surveyed = strategy.survey(self)
             for place, block in self._blocks(summed=not needs_each_update(strategy)):
                 if block is None:
-                    yield place, self._sum.read(place)
+                    yield place, reduce(np.maximum, (each.read(place) for each in self.updates))
                 else:
                     yield place, np.reshape(surveyed.combine(block), place.count)
 
@@ -158,32 +143,38 @@ class Reduction:
         """Yield each block of the payload with its place, in order. For integers, the block is
         None.
         """
-        rows = [self._sum] if summed else self.updates
-        samples = np.array([row.samples for row in rows], np.float64)
-        scratch = np.empty((len(rows) + 1, self._length))
-        kind = _SummedBlock if summed else Block
+        total = np.array([sum(update.samples for update in self.updates)], np.float64)
+        kind, samples = (_SummedBlock, total) if summed else (Block, self._samples.copy())
+        scratch = np.empty(self._length)
         column = 0
         for segment in self.packing.segments:
             for place in segment.blocks(self._length):
                 if place.role == Role.INTEGER:
                     yield place, None
                     continue
-                values = self._mean(place)[None] if summed else _fill(scratch[1:], rows, place)
-                base = scratch[0, : place.count]
+                values = self._mean(place)[None] if summed else self._values(place)
+                base = scratch[: place.count]
                 base[:] = place.view(self._base)
                 state = self._state[:, column : column + place.count]
                 column += place.count
                 yield place, kind(values, samples, base, place.role == Role.TRAINABLE, state)
 
+    def _values(self, place: Segment) -> Floats:
+        """Return a block of every update, one row each, in a buffer that the next call reuses."""
+        values = self._scratch[:, : place.count]
+        for row, update in zip(values, self.updates, strict=True):
+            row[:] = update.read(place)
+        return values
+
     def _mean(self, place: Segment) -> Array:
         """Return a block's weighted mean, leaving out absurdly large values if others are sane."""
-        mean = self._sum.read(place)
+        values = self._values(place)
+        mean = weighted_mean(values, self._samples)
         if place.role != Role.TRAINABLE or -_OUTSIZED < mean.min() <= mean.max() < _OUTSIZED:
             return mean
-        values = _fill(np.empty((len(self.updates), place.count)), self.updates, place)
         is_sane = np.abs(values) < _OUTSIZED
         mended = (np.abs(mean) >= _OUTSIZED) & is_sane.any(axis=0)
-        shares = is_sane[:, mended] * np.array([[float(each.samples)] for each in self.updates])
+        shares = is_sane[:, mended] * self._samples[:, None]
         mean[mended] = (shares * values[:, mended]).sum(axis=0) / shares.sum(axis=0)
         for name, row in zip(self._names, is_sane, strict=True):
             if not row[mended].all() and name not in self._outsized:
@@ -209,10 +200,3 @@ def _saturated(combined: Array, result: Array, strategy: Strategy) -> Array:
         )
     largest = LARGEST_VALUE[result.dtype.name]
     return combined.clip(-largest, largest)
-
-
-def _fill(scratch: Floats, updates: Sequence[WeightedUpdate], place: Segment) -> Floats:
-    values = scratch[:, : place.count]
-    for row, update in zip(values, updates, strict=True):
-        row[:] = update.read(place)
-    return values
