@@ -12,7 +12,7 @@ from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.live import version_number
-from sedna_like.inference.tables import as_array
+from sedna_like.inference.messages import as_array
 from sedna_like.models import Model
 from sedna_like.models.batches import BATCH_ROWS, in_batches
 from sedna_like.models.classes import Classes

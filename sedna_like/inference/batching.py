@@ -1,30 +1,37 @@
-"""Run the requests that wait for the model together, on one thread."""
+"""The served model's queue, which runs waiting gRPC and HTTP requests together on one thread."""
 
 import asyncio
+import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sedna_like.errors import EstimatorError, SednaLikeError, UnavailableError
+from sedna_like.errors import (
+    EstimatorError,
+    InputError,
+    SednaLikeError,
+    blamed_on,
+    printable,
+)
+from sedna_like.inference.live import Served, current, predict_with
+from sedna_like.inference.messages import MAX_CALL_ROWS, OverloadError, can_travel
 from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.models import Model
+from sedna_like.settings.peers import ServerSettings
+from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
 from sedna_like.weights.layout import Array
 
+logger = logging.getLogger(__name__)
+
 QUEUE_BYTES_PER_PLACE = 4 * 2**20
-"""A larger request takes up several of the queue's places."""
+"""The size of one place in the queue. A larger request takes up several."""
 MAX_BATCH_BYTES = 64 * 2**20
 """Requests are joined only up to this size, since joining copies them."""
-MAX_CALL_ROWS = 256
-"""A larger request goes through the model in parts."""
-
-
-class OverloadError(UnavailableError):
-    """The queue is full."""
 
 
 class Answered(NamedTuple):
@@ -48,16 +55,13 @@ class Batcher:
     It never waits for more: a batch is whatever arrived while the last one ran.
     """
 
-    def __init__(
-        self,
-        predict: Callable[[Array], Answered],
-        max_batch: int,
-        max_queue: int,
-        metrics: ServerMetrics,
-    ) -> None:
-        self._predict = predict
-        self._max_batch = max_batch
-        self._max_queue = max_queue
+    def __init__(self, served: Served, settings: ServerSettings, metrics: ServerMetrics) -> None:
+        self._served = served
+        self._max_batch = settings.max_batch
+        self._max_queue = settings.max_queue
+        self._call_rows = max(settings.max_batch, MAX_CALL_ROWS)
+        self._metrics = metrics
+        self._logged_failures: set[type] = set()
         self._arriving = 0
         """The places that are kept for requests on their way."""
         self._loop = asyncio.get_running_loop()
@@ -68,9 +72,31 @@ class Batcher:
         # A daemon, so that a model that hangs cannot keep the process alive.
         threading.Thread(target=self._work, name="sedna-like model", daemon=True).start()
 
+    @property
+    def model(self) -> Model:
+        """The version that serves now."""
+        return current(self._served)
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        """Count in the metrics how a request ends, and log the first failure of each kind."""
+        try:
+            yield
+        except OverloadError:
+            self._metrics.refused.inc()
+            raise
+        except SednaLikeError as error:
+            self._metrics.failed.inc()
+            if type(error) not in self._logged_failures:
+                self._logged_failures.add(type(error))
+                shown = printable(str(error))
+                logger.warning("A request failed: %s", shown, exc_info=error.__cause__)
+            raise
+        self._metrics.answered.inc()
+
     @contextmanager
     def room_for(self, size: int) -> Iterator[None]:
-        """Keep places in the queue while so many bytes arrive, or refuse them before they do."""
+        """Reserve places in the queue while `size` bytes arrive, or raise `OverloadError`."""
         self._check_room(size)
         self._arriving += _places(size)
         try:
@@ -79,7 +105,7 @@ class Batcher:
             self._arriving -= _places(size)
 
     async def submit(self, rows: Array) -> Answered:
-        """Return the model's outputs. No rows wait their turn too, and come back as they are."""
+        """Queue rows and return the model's outputs. An empty array only waits for its turn."""
         request = _Request(rows, self._loop.create_future())
         self._check_room(rows.nbytes)
         with self._changed:
@@ -114,7 +140,7 @@ class Batcher:
             del batch  # Its rows must not stay in memory until the next one comes.
 
     def _next_batch(self) -> list[_Request]:
-        """Take the oldest request, and the next of its kind while they fit."""
+        """Take the oldest request, and as many more of the same shape and dtype as fit."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._closed)
             if self._closed:
@@ -134,12 +160,12 @@ class Batcher:
     def _answers(self, batch: list[_Request]) -> list[Answered | SednaLikeError]:
         try:
             # This copies even one request, so the model may write into what it is given.
-            output, model = self._predict(np.concatenate([request.rows for request in batch]))
+            output, model = self._run(np.concatenate([request.rows for request in batch]))
         except BaseException as error:  # even sys.exit(), or all later requests would hang
             if len(batch) == 1:
                 other = EstimatorError(f"The estimator raised {error!r}.")
                 return [error if isinstance(error, SednaLikeError) else other]
-            # In halves, until whoever is at fault stands alone.
+            # Retry in halves, so that only the request at fault fails.
             half = len(batch) // 2
             return self._answers(batch[:half]) + self._answers(batch[half:])
         answers: list[Answered | SednaLikeError] = []
@@ -147,6 +173,37 @@ class Batcher:
             answers.append(Answered(output[: len(request.rows)], model))
             output = output[len(request.rows) :]
         return answers
+
+    def _run(self, rows: Array) -> Answered:
+        model = self.model
+        if not len(rows):
+            return Answered(rows, model)
+        if model.schema.images and rows.dtype.kind == "U":
+            # They would be opened as paths on this machine.
+            raise InputError("The rows are text, but the model takes images. Send their pixels.")
+        outputs: list[Array] = []
+        for start in range(0, len(rows), self._call_rows):
+            outputs.append(self._output(model, rows[start : start + self._call_rows]))
+            if outputs[-1].shape[1:] != outputs[0].shape[1:]:
+                raise InputError("The outputs' shape varies. Serve a model with one shape.")
+            if start and len(rows) * outputs[0][:1].nbytes > MAX_PREDICTION_BYTES:
+                raise InputError(
+                    f"The outputs would have more than {MAX_PREDICTION_BYTES:,} bytes. "
+                    "Send fewer rows at once."
+                )
+        return Answered(np.concatenate(outputs) if outputs[1:] else outputs[0], model)
+
+    def _output(self, model: Model, rows: Array) -> Array:
+        self._metrics.batch_rows.observe(len(rows))
+        with self._metrics.model_seconds.time(), blamed_on("The estimator", "in predict"):
+            # A copy, because a model may reuse its buffer while this one waits to be sent.
+            output = np.array(predict_with(self._served, model, rows))
+        if output.shape[:1] != rows.shape[:1] or not can_travel(output):
+            raise InputError(
+                f"predict() returned {output.dtype} of shape {output.shape} for {len(rows)} rows. "
+                "Return an array of numbers or text, with one row for each."
+            )
+        return output
 
 
 def _places(size: int) -> int:

@@ -1,16 +1,63 @@
-"""Ask the cloud's model, with no model of one's own."""
+"""The client of an inference server: predictions, shared models and the list of devices."""
 
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
+import grpc
+import msgspec
 import numpy as np
+from google.protobuf.message import Message
+from numpy.typing import NDArray
 
 from sedna_like.data import Schema
-from sedna_like.inference.link import Answers, CloudLink
-from sedna_like.inference.tables import as_array
+from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.inference.messages import (
+    MAX_CALL_ROWS,
+    OWN_VERSION,
+    PIECE_BYTES,
+    SERVICE,
+    STATUSES,
+    IncomingRows,
+    RefusedError,
+    as_array,
+    check_version,
+    decode_rows,
+    encode_rows,
+    in_pieces,
+    prepare_request,
+)
+from sedna_like.models.records import ModelVersion, digest_of
 from sedna_like.settings.checks import check_seconds
-from sedna_like.transport.endpoints import Dialer
+from sedna_like.storage.versioned import decode
+from sedna_like.transport.chunks import (
+    CHUNK_BYTES,
+    BrokenTransferError,
+    Download,
+    checked_data,
+    serialize,
+)
+from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Dialer
+from sedna_like.transport.loop import result_of
+from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
+
+T = TypeVar("T")
+Reply = TypeVar("Reply", bound=Message)
+Code = grpc.StatusCode
+
+
+class LateError(UnavailableError):
+    """The server has not answered within the timeout."""
+
+
+class Answers(NamedTuple):
+    """The server's output for each row, and the version of the model that gave it."""
+
+    output: Array
+    version: NDArray[np.int64]
 
 
 class InferenceClient:
@@ -25,6 +72,9 @@ class InferenceClient:
         insecure: Allow plaintext beyond this machine.
     """
 
+    # The coroutines run on the process's shared event loop, and `_wait` blocks for one. Only that
+    # loop touches the channel, so it needs no lock.
+
     def __init__(
         self,
         server: str,
@@ -34,8 +84,17 @@ class InferenceClient:
         insecure: bool = False,
     ) -> None:
         check_seconds(timeout, "timeout")
-        self._link = CloudLink(Dialer(server, tls_dir, insecure), timeout)
+        self._dialer = Dialer(server, tls_dir, insecure)
+        self._name = f"The cloud at {self._dialer.address}"
         self._timeout = timeout
+        self._channel: grpc.aio.Channel | None = None
+        self._is_closed = False
+        self._schema: Schema | None = None
+        self._output_bytes = CHUNK_BYTES
+        """The size of one row's output. Until a reply shows it, it is taken to be large."""
+        self._record = b""
+        """The last model record that the server has sent, which it need not send again."""
+        self._partial: Download | None = None
 
     @property
     def schema(self) -> Schema:
@@ -43,7 +102,7 @@ class InferenceClient:
 
         It is fetched once. If the server later has other columns or classes, `predict` raises.
         """
-        return self._link.schema(self._timeout)
+        return self._schema or self._wait(self._describe())
 
     def predict(self, batch: Any) -> Array:
         """Return the model's output for each row of `batch`, which is as for `JointInference`.
@@ -53,19 +112,216 @@ class InferenceClient:
         """
         return self._ask(batch).output
 
-    def _ask(self, batch: Any) -> Answers:
-        rows = as_array(batch, self.schema)
-        if not len(rows):
-            return Answers(np.empty(0), np.empty(0, np.int64))
-        rows, head = self._link.prepared(rows, self.schema, self._timeout)
-        return self._link.predict(rows, head, lambda: self._timeout)
-
     def close(self) -> None:
-        """Hang up. Calls that are under way fail."""
-        self._link.connection.close()
+        """Close the connection. Calls that are under way fail."""
+        self._is_closed = True
+        self._wait(self._hang_up())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _ask(self, batch: Any) -> Answers:
+        schema = self.schema
+        rows = as_array(batch, schema)
+        if not len(rows):
+            return Answers(np.empty(0), np.empty(0, np.int64))
+        return self._wait(self._predict(*prepare_request(rows, schema, schema)))
+
+    def _wait(self, call: Coroutine[Any, Any, T], seconds: float | None = None) -> T:
+        """Run a coroutine to its end, or raise `LateError` after `seconds`."""
+
+        async def within_time() -> T:
+            async with asyncio.timeout(seconds):
+                return await call
+
+        try:
+            return result_of(within_time())
+        except TimeoutError:
+            raise self._late() from None
+
+    async def _describe(self) -> Schema:
+        reply = await self._call("Describe", pb.DescribeRequest(), pb.DescribeReply)
+        try:
+            self._schema = msgspec.json.decode(reply.schema, type=Schema)
+        except msgspec.MsgspecError as error:
+            raise RefusedError(
+                f"{self._name} has sent a schema that cannot be read: "
+                f"{printable(str(error))}. Install the same release on both sides."
+            ) from error
+        return self._schema
+
+    async def _probe(self, request: pb.PredictRequest) -> None:
+        """Wait for a turn at the model without sending rows, and forget the cached schema."""
+        self._schema = None
+        await self._call("Predict", request, pb.PredictReply)
+
+    async def _predict(self, rows: Array, head: pb.PredictRequest) -> Answers:
+        """Send a batch of any size in one round trip. `head` has the request's other fields."""
+        size = len(rows) * max(rows[:1].nbytes, self._output_bytes)
+        if len(rows) <= MAX_CALL_ROWS and size <= PIECE_BYTES:
+            # A plain call is quicker than a stream, but shows no progress.
+            reply = await self._call("Predict", _request(head, encode_rows(rows)), pb.PredictReply)
+            parts = [(decode_rows(reply.output), reply.version)]
+        else:
+            parts = await self._predict_stream(rows, head)
+        outputs, versions = zip(*parts, strict=True) if parts else ((), ())
+        counts = [len(output) for output in outputs]
+        forms = {(output.shape[1:], output.dtype.kind == "U") for output in outputs}
+        if sum(counts) != len(rows) or len(forms) != 1:
+            raise RefusedError(
+                f"{self._name} gives outputs whose shape varies. Serve a model with one shape."
+            )
+        self._output_bytes = outputs[-1][:1].nbytes
+        return Answers(np.concatenate(outputs), np.repeat(versions, counts))
+
+    async def _predict_stream(
+        self, rows: Array, head: pb.PredictRequest
+    ) -> list[tuple[Array, int]]:
+        """Return the outputs in parts, each with the version of the model that gave it."""
+        count = min(max(1, CHUNK_BYTES // rows[:1].nbytes), MAX_CALL_ROWS)
+        requests = (
+            _request(head, piece) if piece.shape else pb.PredictRequest(rows=piece)
+            for start in range(0, len(rows), count)
+            for piece in in_pieces(rows[start : start + count])
+        )
+        parts, incoming, awaited = [], None, len(rows)
+        async with self._calling(
+            "stream_stream", "PredictStream", requests, pb.PredictReply
+        ) as call:
+            replies = aiter(call)
+            while reply := await asyncio.wait_for(anext(replies, None), self._timeout):
+                if reply.status:
+                    code = next((c for c in Code if c.value[0] == reply.status), Code.UNKNOWN)
+                    raise grpc.aio.AioRpcError(code, OWN_VERSION, OWN_VERSION, reply.details)
+                if reply.HasField("output"):
+                    incoming = incoming or IncomingRows(reply.output)
+                    if (output := incoming.add(reply.output)) is not None:
+                        parts.append((output, reply.version))
+                        incoming, awaited = None, awaited - len(output)
+                if awaited < 0:
+                    raise RefusedError(f"{self._name} gives more outputs than it was sent rows.")
+        return parts
+
+    async def _resolve(self, reference: str, device: pb.Device) -> tuple[ModelVersion, bool]:
+        """Return the version that `reference` names, and whether the device's was rolled back."""
+        known = digest_of(self._record) if self._record else ""
+        request = pb.ResolveRequest(reference=reference, device=device, known_record=known)
+        try:
+            reply = await self._call("ResolveModel", request, pb.ResolveReply)
+        except LateError:
+            await self._hang_up()  # The link may be dead, so the next poll dials again.
+            raise
+        self._record = reply.record or self._record
+        version = decode(self._record, ModelVersion, f"The cloud's record of {reference}")
+        return version, reply.rolled_back
+
+    async def _download(self, version: ModelVersion) -> bytes:
+        """Return a shared model's file. A download that was cut goes on where it stopped.
+
+        It has no deadline: keep-alives end it if the link falls silent.
+        """
+        if self._partial is None or self._partial.digest != version.digest:
+            self._partial = Download(version.digest, version.size)
+        file = self._partial
+        while (before := file.received) < file.size:
+            request = pb.FetchModelRequest(reference=str(version), offset=before)
+            fetching = self._calling("unary_stream", "FetchModel", request, pb.FetchModelReply)
+            try:
+                async with fetching as call:
+                    async for reply in call:
+                        file.append(checked_data(reply.chunk, file.received, file.size))
+                if file.received < file.size:
+                    raise BrokenTransferError(f"The download of {version} ended early.")
+            except UnavailableError:
+                if file.received == before:
+                    raise
+        self._partial = None
+        return file.payload().data.tobytes()
+
+    async def _call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        async with (
+            self._calling("unary_unary", method, request, reply) as call,
+            asyncio.timeout(self._timeout),
+        ):
+            result: Reply = await call
+        return result
+
+    @asynccontextmanager
+    async def _calling(
+        self, kind: str, method: str, request: object, reply: type[Message]
+    ) -> AsyncIterator[Any]:
+        """Start a gRPC call, dialling first if need be, and turn its failures into our errors."""
+        if self._is_closed:
+            raise InputError(f"{self._name} cannot be asked after close(). Make a new client.")
+        channel = self._channel or self._dialer.open(MAX_PREDICTION_BYTES, self._timeout)
+        self._channel = channel
+        start = getattr(channel, kind)(f"/{SERVICE}/{method}", serialize, reply.FromString)
+        call = start(request, metadata=OWN_VERSION)
+        try:
+            yield call
+            check_version(server=await call.trailing_metadata())
+        except TimeoutError:
+            raise self._late() from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # Closing a channel cancels the other calls on it.
+            raise UnavailableError(f"{self._name} was hung up on during a call.") from None
+        except grpc.aio.AioRpcError as error:
+            if error.code() == Code.UNAVAILABLE and channel is self._channel:
+                # The channel would fail every call for a back-off of up to two minutes.
+                await self._hang_up()
+            raise self._explained(error) from error
+        finally:
+            call.cancel()
+
+    async def _hang_up(self) -> None:
+        """Close the connection, so that the next call dials again."""
+        channel, self._channel = self._channel, None
+        if channel:
+            await channel.close()
+
+    def _explained(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
+        code, said = error.code(), printable(error.details() or "")
+        if code == Code.RESOURCE_EXHAUSTED and "larger than max" in said:
+            code = Code.INVALID_ARGUMENT
+        if code not in STATUSES:
+            return self._dialer.explain(error)
+        verb = "is overloaded" if code == Code.RESOURCE_EXHAUSTED else "refused"
+        return STATUSES[code](f"{self._name} {verb}: {said}")
+
+    def _late(self) -> LateError:
+        return LateError(f"{self._name} has not answered in time.")
+
+
+class Device(msgspec.Struct):
+    """One model on one device, as a server last heard of it."""
+
+    name: str
+    model: str
+    version: int
+    seconds_ago: float
+    """How long ago it was last seen."""
+    refusal: str
+    """Why it does not run the version that its alias names."""
+
+
+def read_devices(server: str, tls_dir: str | Path | None, insecure: bool) -> list[Device]:
+    """Ask a server which devices it has heard from."""
+    with InferenceClient(server, tls_dir=tls_dir, insecure=insecure) as client:
+        reply = client._wait(
+            client._call("ListDevices", pb.ListDevicesRequest(), pb.ListDevicesReply)
+        )
+    return [
+        Device(each.name, each.model, each.version, round(each.seconds_ago, 1), each.refusal)
+        for each in reply.devices
+    ]
+
+
+def _request(head: pb.PredictRequest, rows: pb.Rows) -> pb.PredictRequest:
+    request = pb.PredictRequest(rows=rows)
+    request.MergeFrom(head)
+    return request

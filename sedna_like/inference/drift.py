@@ -1,9 +1,13 @@
-"""Watch what one version of the edge's model is given, and what it answers."""
+"""Notice when the edge's model gets worse, from data drift and from audits by the cloud."""
 
 import math
+import queue
+import threading
 from collections import Counter, deque
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sedna_like.data.images import in_pixel_range
 from sedna_like.inference.prometheus import EdgeMetrics
@@ -14,11 +18,16 @@ from sedna_like.weights.layout import Array
 
 RECENT_ROWS = 200
 FEWEST_ROWS = 100
-"""Fewer rows could seem to have drifted by chance."""
+"""The rows that are needed before drift is reported. Fewer could seem to drift by chance."""
+MAX_WAITING = 8
+"""The most batches that wait for an audit. Others are skipped, so a slow link delays nothing."""
+
+Check = Callable[[], NDArray[np.bool_]]
+"""A function that sends rows to the cloud, and returns whether it agrees with the edge on each."""
 
 
 class DriftMonitor:
-    """Keeps a little of each recent row. The statistics are computed only when they are read."""
+    """Measures how far a model's recent inputs and predicted classes are from its profile."""
 
     def __init__(self, model: Model, classes: Classes, metrics: EdgeMetrics) -> None:
         self.model = model
@@ -55,3 +64,34 @@ class DriftMonitor:
         if not self._profile or len(numbers) < FEWEST_ROWS:
             return math.nan
         return prediction_drift(self._profile, np.array(numbers))
+
+
+class Audit:
+    """Has the cloud check a random share of the easy rows, on a thread that delays no answer."""
+
+    def __init__(self, share: float, metrics: EdgeMetrics) -> None:
+        self._share = share
+        self._metrics = metrics
+        # Its own generator, which neither follows nor disturbs a user's seed.
+        self._random = np.random.default_rng()
+        self._waiting: queue.SimpleQueue[Check | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="sedna-like audit", daemon=True).start()
+
+    def choose(self, hard: NDArray[np.bool_]) -> Array:
+        """Return the positions of the easy rows to check."""
+        chosen = (self._random.random(len(hard)) < self._share).nonzero()[0]
+        if len(chosen) and self._waiting.qsize() < MAX_WAITING:
+            return chosen[~hard[chosen]]
+        return chosen[:0]
+
+    def submit(self, check: Check) -> None:
+        self._waiting.put(check)
+
+    def close(self) -> None:
+        self._waiting.put(None)
+
+    def _work(self) -> None:
+        while check := self._waiting.get():
+            agrees = check()
+            self._metrics.agreed.inc(int(agrees.sum()))
+            self._metrics.disagreed.inc(int((~agrees).sum()))

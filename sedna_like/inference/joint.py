@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 
 from sedna_like.data.frames import detached, resized
 from sedna_like.errors import InputError, SednaLikeError
-from sedna_like.inference.audit import Audit
-from sedna_like.inference.cloud import CloudModel
-from sedna_like.inference.drift import DriftMonitor
-from sedna_like.inference.link import Answers
+from sedna_like.inference.breaker import CircuitBreaker
+from sedna_like.inference.client import Answers
+from sedna_like.inference.drift import Audit, DriftMonitor
 from sedna_like.inference.live import (
     as_served,
     current,
@@ -28,16 +27,15 @@ from sedna_like.inference.live import (
     predict_with,
     version_number,
 )
+from sedna_like.inference.messages import are_frames, as_array
 from sedna_like.inference.miners import ConfidenceMiner, check_fraction
 from sedna_like.inference.prometheus import EdgeMetrics
-from sedna_like.inference.tables import are_frames, as_array
 from sedna_like.models import Model
 from sedna_like.models.classes import Classes
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.retry import REMINDER_SECONDS
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_seconds
-from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
 
@@ -105,8 +103,10 @@ class JointInference:
                 raise InputError(f"{name} is {function!r}. Give a function, or an instance.")
         if metrics_listen is not None:
             Address.parse(metrics_listen, "metrics_listen")
-        dialer = None if cloud is None else Dialer(cloud, tls_dir, insecure)
-        self._cloud = remote = CloudModel(dialer, timeout) if dialer else None
+        connect = (
+            None if cloud is None else partial(CircuitBreaker, cloud, timeout, tls_dir, insecure)
+        )
+        self._cloud = remote = connect() if connect else None
         self._edge = as_served(edge_estimator)
         self._miner = ConfidenceMiner() if miner is None else miner
         self._on_hard = on_hard
@@ -124,11 +124,11 @@ class JointInference:
             lambda: self._monitor.prediction_drift() if self._monitor else math.nan
         )
         self._open = ExitStack()
-        expiry = dialer.certificate_expires_at if dialer else None
+        expiry = remote.certificate_expires_at if remote else None
         self._open.enter_context(serving_metrics(metrics.registry, metrics_listen, expiry))
         self._audit = Audit(audit, metrics) if audit else None
         # With a connection and a breaker of its own, a slow audit costs the hard rows nothing.
-        self._auditor = CloudModel(dialer, timeout, "Audits pause.") if dialer and audit else None
+        self._auditor = connect("Audits pause.") if connect and audit else None
         for each in (remote, self._auditor, self._audit):
             if each:
                 self._open.callback(each.close)
@@ -172,7 +172,7 @@ class JointInference:
         result = Prediction(output, _SOURCES[:1].repeat(len(rows)), hard, version)
         if count := int(np.count_nonzero(hard)):
             self._metrics.hard_rows.inc(count)
-            result = self._with_the_clouds(result, model, rows[hard])
+            result = self._with_cloud_answers(result, model, rows[hard])
             self._report(rows[hard], result, model, classes, ids)
         else:
             self._metrics.edge_rows.inc(len(rows))
@@ -214,7 +214,7 @@ class JointInference:
         monitor.observe(rows, output)
         return monitor.classes
 
-    def _with_the_clouds(self, own: Prediction, model: Model, hard_rows: Array) -> Prediction:
+    def _with_cloud_answers(self, own: Prediction, model: Model, hard_rows: Array) -> Prediction:
         output, places = own.output, own.hard.nonzero()[0]
         usable, answers = self._ask(self._cloud, model, hard_rows, output[places])
         places = places[usable]
@@ -233,9 +233,9 @@ class JointInference:
         return np.array(classes.numbers(own[usable]) == classes.numbers(answers.output), bool)
 
     def _ask(
-        self, cloud: CloudModel | None, model: Model, rows: Array, own: Array
+        self, cloud: CircuitBreaker | None, model: Model, rows: Array, own: Array
     ) -> tuple[Array, Answers]:
-        """Return the positions of the rows for which the cloud has a usable answer, and those."""
+        """Ask the cloud, and return the positions of the usable answers, and those answers."""
         stored = model.version.name if model.version else ""
         device = pb.Device(name=self._name, model=stored, version=version_number(model))
         try:
@@ -253,7 +253,7 @@ class JointInference:
     def _report(
         self, rows: Array, result: Prediction, model: Model, classes: Classes, ids: Any
     ) -> None:
-        """A full disk is no reason to withhold an answer."""
+        """Pass the hard rows to `on_hard`. What it raises is logged, so the answer still goes."""
         if self._on_hard is None:
             return
         details = {
@@ -276,7 +276,7 @@ class JointInference:
 
 
 def _details_taken_by(on_hard: Callable[..., object]) -> set[str]:
-    """Return the names of its parameters after the first two."""
+    """Return the names of the callback's parameters after the first two."""
     try:
         return set(list(inspect.signature(on_hard).parameters)[2:])
     except ValueError:  # some built-in functions have no signature
@@ -284,7 +284,7 @@ def _details_taken_by(on_hard: Callable[..., object]) -> set[str]:
 
 
 def _finite_rows(output: Array) -> NDArray[np.bool_]:
-    """Minus infinity passes, being the logarithm of a probability of 0."""
+    """Return which rows are finite. Minus infinity counts, being the log of a probability of 0."""
     if output.dtype.kind in "biuU":
         return np.ones(len(output), bool)
     return np.array((output.reshape(len(output), -1) < math.inf).all(axis=1), bool)

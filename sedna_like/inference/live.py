@@ -7,26 +7,33 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.data import Schema
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError, blamed_on, printable
-from sedna_like.inference.cache import ModelCache
-from sedna_like.inference.smoke_test import Trial, check_fit, check_schema, check_sound, first_trial
-from sedna_like.inference.sources import ResolvedVersion, SharedModels, StoredModels
-from sedna_like.models import Model, ModelVersion
+from sedna_like.errors import (
+    DamagedError,
+    InputError,
+    SednaLikeError,
+    UnavailableError,
+    blamed_on,
+    printable,
+)
+from sedna_like.inference.client import InferenceClient
+from sedna_like.models import Model, ModelStore
+from sedna_like.models.aliases import Alias
 from sedna_like.models.formats import load_model
-from sedna_like.models.model import as_model
-from sedna_like.models.records import Reference
+from sedna_like.models.model import as_model, declared_input
+from sedna_like.models.records import ModelVersion, Reference, check_content
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_name, check_seconds
 from sedna_like.settings.peers import DEFAULT_POLL_SECONDS
-from sedna_like.transport.endpoints import Dialer
+from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.versioned import decode, encode
 from sedna_like.transport.v1 import inference_pb2 as pb
-from sedna_like.weights.layout import Array
+from sedna_like.weights.layout import Array, is_finite
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +42,16 @@ START_SECONDS = 3.0
 REFUSAL_SECONDS = 600.0
 """How long a refused version is left alone. It must not be loaded at every poll, but the cause
 may pass: a file is restored, a key renewed, memory freed."""
+
+_REMEDY = "Roll the alias back, and publish a model for another task under another name."
+
+
+class Trial(NamedTuple):
+    """One input row and the current model's output for it, with which a new version is tested."""
+
+    row: Array
+    output: Array
+
 
 _Check = Callable[[Model, Trial], None]
 
@@ -87,21 +104,24 @@ class LiveModel:
                 "A new version cannot be loaded into an estimator while it serves. "
                 "Give its class, or a function that makes one."
             )
-        self._source: StoredModels | SharedModels
+        self._source: ModelStore | InferenceClient
         if cloud is not None and models is None:
-            self._source = SharedModels(Dialer(cloud, tls_dir, insecure), timeout)
+            self._source = InferenceClient(
+                cloud, timeout=timeout, tls_dir=tls_dir, insecure=insecure
+            )
         elif models is not None and cloud is None:
-            self._source = StoredModels(models)
+            self._source = ModelStore(models)
         else:
             raise InputError(f"Where is {reference}? Give either models or cloud.")
         self._reference = Reference.parse(reference)
         self._recipe = estimator
-        self._cache = None if cache_dir is None else ModelCache(cache_dir, self._reference)
+        self._cache = None if cache_dir is None else FolderStore(Path(cache_dir).expanduser())
+        self._cache_key = f"{self._reference}.model"
         self._trial: Trial | None = None
-        self._refused: tuple[ResolvedVersion, float, str] | None = None
-        """What was refused, when, and why."""
+        self._refused: tuple[tuple[ModelVersion, bool], float, str] | None = None
+        """The result of the look-up whose version was refused, when that was, and why."""
         self._fetched: tuple[ModelVersion, bytes] | None = None
-        """What does not serve yet. It is kept, so that a thin link carries it only once."""
+        """A version that was downloaded but does not serve yet, kept to download it only once."""
         self._uncached: tuple[ModelVersion, bytes] | None = None
         self._complaint = ""
         self._refreshing = threading.Lock()
@@ -110,10 +130,10 @@ class LiveModel:
             self._model = cached
         else:
             try:
-                self._adopt(self._look_up(0).version, None)
+                self._adopt(self._look_up(0)[0], None)
                 self._fill_cache()
             except BaseException:
-                self._source.hang_up()
+                self._hang_up()
                 raise
             self._report()
             looked.set()
@@ -129,11 +149,11 @@ class LiveModel:
 
     @property
     def schema(self) -> Schema:
-        """That version's columns, classes and scaling."""
+        """The current version's columns, classes and scaling."""
         return self._model.schema
 
     def predict(self, rows: Any) -> Array:
-        """Return one version's outputs for `rows` as they were measured: its scaling is applied."""
+        """Return the current version's outputs for raw `rows`, to which it applies its scaling."""
         # Read once: a swap replaces the attribute, and never touches the model that is in use.
         return self._predict_with(self._model, rows)
 
@@ -172,54 +192,65 @@ class LiveModel:
         while not self._closed.wait(poll_every if looked.is_set() else 0):
             self.refresh()
             looked.set()
-        self._source.hang_up()
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        if isinstance(client := self._source, InferenceClient):
+            client._wait(client._hang_up())
 
     def _from_cache(self) -> Model | None:
+        """Load the cache's file, which has a line with a version's record and then its bytes."""
         try:
-            if self._cache and (cached := self._cache.read()):
-                return self._tried(*cached, None)
+            if self._cache and (stored := self._cache.read(self._cache_key)) is not None:
+                record, _, content = stored.tobytes().partition(b"\n")
+                version = decode(record, ModelVersion, self._cache.url(self._cache_key))
+                check_content(version, content)
+                return self._tried(version, content, None)
         except SednaLikeError as error:
             logger.warning("The cached model is of no use: %s", error)
         return None
 
     def _fill_cache(self) -> None:
-        """A write that fails is repeated at each poll, or a restart would go back a version."""
+        """Write the version in use to the cache. If that fails, each poll tries again."""
         if self._cache and self._uncached:
-            self._cache.write(*self._uncached)
+            version, content = self._uncached
+            self._cache.put(self._cache_key, [encode(version), content])
         self._uncached = None
 
-    def _look_up(self, serving: int) -> ResolvedVersion:
+    def _look_up(self, serving: int) -> tuple[ModelVersion, bool]:
+        if isinstance(self._source, ModelStore):
+            return look_up(self._source, str(self._reference), serving)
         refusal = self._refused[2] if self._refused else ""
         device = pb.Device(
             name=self._own_name, model=self._reference.name, version=serving, refusal=refusal
         )
-        return self._source.look_up(str(self._reference), device)
+        return self._source._wait(self._source._resolve(str(self._reference), device))
 
     def _report(self) -> None:
-        """Tell the cloud what has changed. If that fails, the next poll does it."""
-        if isinstance(self._source, SharedModels):
+        """Tell the cloud which version serves or is refused. If that fails, the next poll does it."""
+        if isinstance(self._source, InferenceClient):
             with suppress(SednaLikeError):
                 self._look_up(self.version.number)
 
     def _update(self) -> None:
-        resolved = self._look_up(self.version.number)
+        version, rolled_back = resolved = self._look_up(self.version.number)
         if self._refused:
             refused, refused_at, _ = self._refused
             if resolved == refused and time.monotonic() < refused_at + REFUSAL_SECONDS:
                 return
-        elif resolved.version == self.version:
+        elif version == self.version:
             return
         self._refused = None
         try:
-            if resolved.version == self.version:
+            if version == self.version:
                 self._fetched = None
-            elif not resolved.is_rollback:
-                check_schema(resolved.version, self.schema)
-                self._adopt(resolved.version, check_fit)
+            elif not rolled_back:
+                _check_schema(version, self.schema)
+                self._adopt(version, _check_fit)
             else:
-                # The callers of a version that was rolled back are no standard to judge by.
-                is_later = resolved.version.number > self.version.number
-                self._adopt(resolved.version, check_sound if is_later else None)
+                # The version in use was rolled back, so the new one need not match its form.
+                is_later = version.number > self.version.number
+                self._adopt(version, _check_sound if is_later else None)
         except SednaLikeError as error:
             if not isinstance(error, UnavailableError):
                 self._refused = resolved, time.monotonic(), printable(str(error), 300)
@@ -229,7 +260,10 @@ class LiveModel:
 
     def _adopt(self, version: ModelVersion, check: _Check | None) -> None:
         if self._fetched is None or self._fetched[0] != version:
-            self._fetched = version, self._source.read(version)
+            if isinstance(source := self._source, ModelStore):
+                self._fetched = version, source.read(version)
+            else:
+                self._fetched = version, source._wait(source._download(version))
         self._model = self._tried(*self._fetched, check)
         self._uncached, self._fetched = self._fetched, None
 
@@ -238,17 +272,80 @@ class LiveModel:
             model = load_model(version, content, self._recipe)
             if check and self._trial:
                 check(model, self._trial)
-            if check is not check_fit or self._trial is None:
-                self._trial = first_trial(model)
+            if check is not _check_fit or self._trial is None:
+                self._trial = _first_trial(model)
         logger.info("%s is now version %d.", self._reference, version.number)
         return model
+
+
+def look_up(store: ModelStore, reference: str, serving: int) -> tuple[ModelVersion, bool]:
+    """Return the version that `reference` names, and whether version `serving` was rolled back."""
+    version, parsed = store.resolve(reference), Reference.parse(reference)
+    if parsed.is_alias and serving not in (0, version.number):
+        with suppress(DamagedError):
+            return version, Alias(store._store, *parsed).has_rolled_back(serving)
+    return version, False
+
+
+def _first_trial(model: Model) -> Trial | None:
+    """Run a model on a row of ones, if it declares its input shape. This warms it up too."""
+    if (declared := declared_input(model)) is None:
+        return None
+    row = np.ones((1, *declared[0]), declared[1])
+    return Trial(row, np.asarray(model.backend.predict(row.copy())))
+
+
+def _check_schema(version: ModelVersion, schema: Schema) -> None:
+    """Raise `InputError` unless `version` has the inputs, classes and images of `schema`."""
+    for kind in ("inputs", "classes", "images"):
+        ours, theirs = getattr(schema, kind), getattr(version.schema, kind)
+        if ours and ours != theirs:
+            shown = printable(f"{theirs}, not {ours}", 300)
+            raise InputError(f"{version} is refused: its {kind} are {shown}. {_REMEDY}")
+
+
+def _check_fit(model: Model, trial: Trial) -> None:
+    """Raise `InputError` unless `model` gives finite outputs of the trial's shape for its row."""
+    refused = f"{model.version} is refused"
+    try:
+        output = np.asarray(model.backend.predict(trial.row.copy()))
+    except Exception as error:
+        raise InputError(
+            f"{refused}: it raised {type(error).__name__} for a row of the shape "
+            f"{trial.row.shape[1:]} ({printable(str(error), 300)}). {_REMEDY}"
+        ) from error
+    if output.shape != trial.output.shape:
+        raise InputError(
+            f"{refused}: its outputs have the shape {output.shape[1:]}, not "
+            f"{trial.output.shape[1:]}. {_REMEDY}"
+        )
+    _check_finite(model, output, trial)
+
+
+def _check_sound(model: Model, trial: Trial) -> None:
+    """Raise `InputError` if a model's outputs are not finite. Its shapes may be any."""
+    if own := _first_trial(model):
+        output = own.output
+    else:
+        try:
+            output = np.asarray(model.backend.predict(trial.row.copy()))
+        except Exception:
+            return
+    _check_finite(model, output, trial)
+
+
+def _check_finite(model: Model, output: Array, trial: Trial) -> None:
+    if is_finite(trial.output) and not is_finite(output):
+        raise InputError(
+            f"{model.version} is refused: its outputs are not finite. Roll the alias back."
+        )
 
 
 Served = Model | LiveModel
 
 
 def as_served(estimator: Any) -> Served:
-    """A `LiveModel` scales its rows itself, so a `Model` around it would scale them twice."""
+    """Wrap an estimator in a `Model`. A `LiveModel` stays as it is, or it would scale twice."""
     return estimator if isinstance(estimator, LiveModel) else as_model(estimator)
 
 
@@ -258,7 +355,7 @@ def current(served: Served) -> Model:
 
 
 def predict_with(served: Served, model: Model, rows: Array) -> Array:
-    """Predict with what `current` has returned."""
+    """Return the outputs of `model`, which `current(served)` has returned earlier."""
     if isinstance(served, LiveModel):
         return served._predict_with(model, rows)
     return _output_of(model, rows)

@@ -1,17 +1,22 @@
-"""Arrays and schemas, as the protocol carries them."""
+"""What client and server share: a batch as one array, its encoding, and the protocol's errors."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import grpc
 import msgspec
 import numpy as np
 import xxhash
 
-from sedna_like.data import Schema
-from sedna_like.errors import InputError, printable
+from sedna_like.data import DataSource, Schema
+from sedna_like.data.frames import as_frames, converted, resized
+from sedna_like.data.schema.encoding import in_order
+from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
@@ -20,23 +25,114 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_ROW_BYTES = MAX_PREDICTION_BYTES - 1024
 PIECE_BYTES = 2**16
 """Rows travel in pieces of this size, so that even a slow link shows its progress in seconds."""
+MAX_CALL_ROWS = 256
+"""The most rows in one request of a stream, and by default in one call of the served model."""
+
+_VERSION_KEY = "sedna-like-protocol"
+OWN_VERSION = grpc.aio.Metadata((_VERSION_KEY, str(PROTOCOL_VERSION)))
+"""The gRPC metadata with which each call and each answer states its protocol version."""
 
 _TEXT = re.compile("U[1-9][0-9]{0,6}")
 
 
 class RefusedError(InputError):
-    """The cloud has no answer for these rows, but may have one for others."""
+    """The server cannot answer this request, but may answer others."""
 
 
 class MismatchError(InputError):
     """The cloud's model is not for the caller's columns, classes or pixels."""
 
 
+class OverloadError(UnavailableError):
+    """The server's queue of requests is full."""
+
+
+class AdmissionError(InputError):
+    """A peer is turned away for its certificate or protocol version, or a model is not shared."""
+
+
+STATUSES: dict[grpc.StatusCode, type[SednaLikeError]] = {
+    grpc.StatusCode.RESOURCE_EXHAUSTED: OverloadError,
+    grpc.StatusCode.FAILED_PRECONDITION: MismatchError,
+    grpc.StatusCode.DATA_LOSS: DamagedError,
+    grpc.StatusCode.ABORTED: UnavailableError,
+    grpc.StatusCode.INVALID_ARGUMENT: RefusedError,
+}
+"""The error that each gRPC status stands for, with subclasses before their bases."""
+
+Metadata = Iterable[tuple[str, Any]]
+
+
+def check_version(*, client: Metadata = OWN_VERSION, server: Metadata = OWN_VERSION) -> None:
+    """Raise `AdmissionError` unless the peer's metadata states this side's protocol version."""
+    # Version 1 stated none.
+    stated = [str(dict(tuple(each)).get(_VERSION_KEY, "1"))[:9] for each in (client, server)]
+    clients, servers = (int(text) if text.isdecimal() else 1 for text in stated)
+    if clients != servers:
+        older = "the client" if clients < servers else "the server"
+        raise AdmissionError(
+            f"The inference client speaks protocol version {clients}, and the server {servers}. "
+            f"Upgrade sedna_like on {older}, so that both run one release."
+        )
+
+
+def as_array(batch: Any, schema: Schema) -> Array:
+    """Return a batch as one array that means the same to the edge's model and to the cloud's.
+
+    Named columns are put in the schema's order, unscaled, since each model has its own scaling. A
+    table with text columns becomes an array of text. Images stay as they were given.
+    """
+    if schema.categories or (schema.columns and not isinstance(batch, np.ndarray)):
+        return in_order(batch, schema)
+    if isinstance(batch, DataSource):
+        batch = unscaled(schema).transform(batch)
+    if schema.images and not schema.columns and (frames := as_frames(batch)) is not None:
+        return frames
+    try:
+        rows = np.asarray(batch)
+    except ValueError as error:
+        raise InputError(f"The batch is not an array: {error} Give rows of one shape.") from error
+    if not rows.ndim:
+        raise InputError(f"The batch is a {type(batch).__name__}. Give an array of rows.")
+    return rows
+
+
+def are_frames(rows: Array, schema: Schema) -> bool:
+    """Say whether the model will convert these rows as images."""
+    takes_images = schema.images and not (schema.columns or schema.mean)
+    return bool(takes_images) and (rows.ndim > 2 or (rows.ndim == 1 and rows.dtype == object))
+
+
+def unscaled(schema: Schema) -> Schema:
+    return replace(schema, mean=(), deviation=())
+
+
+def prepare_request(
+    rows: Array, schema: Schema, served: Schema, device: pb.Device | None = None
+) -> tuple[Array, pb.PredictRequest]:
+    """Return the rows as they will travel, and a request without rows that says what they mean.
+
+    Images travel at the size of the `served` model, so a camera's size costs the link nothing.
+    """
+    head = pb.PredictRequest(device=device, **fingerprints(schema))
+    if schema.images and are_frames(rows, schema):
+        format = served.images or schema.images
+        try:
+            rows = resized(rows, replace(schema.images, shape=format.shape))
+        except InputError as error:  # Such as a file that is gone. The cloud is not at fault.
+            raise RefusedError(str(error)) from error
+        if rows.dtype == np.uint8:
+            head.pixel_range = 0
+            rows = rows if served.images else converted(rows, format)
+    _check_sendable(rows)
+    return rows, head
+
+
 def can_travel(rows: Array) -> bool:
     return rows.dtype.kind == "U" or rows.dtype.name in DTYPES
 
 
-def check_sendable(rows: Array) -> None:
+def _check_sendable(rows: Array) -> None:
     if not can_travel(rows):
         raise RefusedError(
             f"Rows of {rows.dtype} cannot travel between edge and cloud. "
@@ -57,7 +153,7 @@ def encode_rows(rows: Array) -> pb.Rows:
 
 
 def decode_rows(message: pb.Rows) -> Array:
-    """Return a read-only array."""
+    """Return the rows of a message as a read-only array."""
     data = message.data
     dtype, shape, size = _form_of(message)
     if len(data) != size:
@@ -66,6 +162,7 @@ def decode_rows(message: pb.Rows) -> Array:
 
 
 def in_pieces(rows: Array) -> Iterator[pb.Rows]:
+    """Encode rows as several small messages, of which the first has the shape and the dtype."""
     name = _name_of(rows)
     data = np.ascontiguousarray(rows, _dtype(name)).reshape(-1).view(np.uint8)
     yield pb.Rows(shape=rows.shape, dtype=name, data=data[:PIECE_BYTES].tobytes())
@@ -74,7 +171,7 @@ def in_pieces(rows: Array) -> Iterator[pb.Rows]:
 
 
 class IncomingRows:
-    """Rows that arrive in pieces, of which the first tells their `size` in bytes."""
+    """A buffer that joins the messages of `in_pieces` into an array of `size` bytes."""
 
     def __init__(self, first: pb.Rows) -> None:
         self._dtype, self._shape, self.size = _form_of(first)
@@ -116,7 +213,7 @@ def _form_of(message: pb.Rows) -> tuple[np.dtype[Any], tuple[int, ...], int]:
 
 
 def fingerprints(schema: Schema) -> dict[str, Any]:
-    """Return what edge and cloud must agree on, as the fields of a request."""
+    """Return hashes of the columns, classes and pixel range, on which both sides must agree."""
     pixel_range = tuple(map(float, schema.images.pixel_range)) if schema.images else ()
     return {
         "columns": _fingerprint(schema.columns),

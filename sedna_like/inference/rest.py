@@ -15,10 +15,8 @@ from aiohttp.typedefs import Handler
 from cryptography import x509
 
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.inference.admission import refusal_of
-from sedna_like.inference.batching import OverloadError
-from sedna_like.inference.messages import PIECE_BYTES
-from sedna_like.inference.predictor import Predictor
+from sedna_like.inference.batching import Batcher
+from sedna_like.inference.messages import PIECE_BYTES, OverloadError
 from sedna_like.inference.tensors import (
     MAX_JSON_BYTES,
     OUTPUT,
@@ -37,7 +35,7 @@ from sedna_like.weights.layout import Array
 T = TypeVar("T")
 
 SILENCE_SECONDS = 100.0
-"""A body that stalls for this long gives up its places in the queue."""
+"""How long an upload may stall before its request fails and frees its places in the queue."""
 
 _JSON_SIZE = "Inference-Header-Content-Length"
 
@@ -46,11 +44,15 @@ class RestService:
     """Health, metadata and inference over HTTP, for the one model that the server has."""
 
     def __init__(
-        self, predictor: Predictor, listener: Listener, job: str | None, farewell_seconds: float
+        self,
+        batcher: Batcher,
+        listener: Listener,
+        refusal_of: Callable[[x509.Certificate | None], str | None],
+        farewell_seconds: float,
     ) -> None:
-        self._predictor = predictor
+        self._batcher = batcher
         self._listener = listener
-        self._job = job
+        self._refusal_of = refusal_of
         self._converting = asyncio.Lock()
         app = web.Application(middlewares=[self._admit_and_explain])
         app.router.add_get("/v2", self._describe_server)
@@ -84,12 +86,12 @@ class RestService:
     async def _admit_and_explain(
         self, request: web.Request, handler: Handler
     ) -> web.StreamResponse:
-        """Give every failure the protocol's form."""
+        """Check the caller's certificate, and return any failure as the protocol's JSON error."""
         tls = request.get_extra_info("ssl_object")
         if tls is None and self._listener.certificate:  # The caller has hung up already.
             raise web.HTTPForbidden
         certificate = x509.load_der_x509_certificate(tls.getpeercert(True)) if tls else None
-        if reason := refusal_of(certificate, self._listener, self._job):
+        if reason := self._refusal_of(certificate):
             return web.json_response({"error": reason}, status=403)
         try:
             return await handler(request)
@@ -109,17 +111,17 @@ class RestService:
         return web.json_response({request.match_info["state"]: True})
 
     async def _model_ready(self, request: web.Request) -> web.Response:
-        head = _named(self._predictor.model, request)
+        head = _named(self._batcher.model, request)
         return web.json_response({"name": head["model_name"], "ready": True})
 
     async def _describe_model(self, request: web.Request) -> web.Response:
-        model = self._predictor.model
+        model = self._batcher.model
         name, *versions = _named(model, request).values()
         inputs, row = _typical_row(model)
         outputs = {}
         if row is not None:
             with suppress(SednaLikeError):  # The outputs' form is only known from an answer.
-                outputs[OUTPUT] = (await self._predictor.batcher.submit(row)).output
+                outputs[OUTPUT] = (await self._batcher.submit(row)).output
         return web.json_response(
             {
                 "name": name,
@@ -132,10 +134,10 @@ class RestService:
         )
 
     async def _infer(self, request: web.Request) -> web.Response:
-        _named(self._predictor.model, request)
-        with self._predictor.counted():
+        _named(self._batcher.model, request)
+        with self._batcher.counted():
             parsed = await self._receive(request)
-            output, model = await self._predictor.batcher.submit(parsed.rows)
+            output, model = await self._batcher.submit(parsed.rows)
             head = _named(model, request) | ({} if parsed.id is None else {"id": parsed.id})
             json, binary = await self._converted(
                 output.nbytes > PIECE_BYTES, write_response, head, output, parsed.wants_binary
@@ -152,7 +154,7 @@ class RestService:
         declared = None if "Content-Encoding" in request.headers else request.content_length
         _check_size(int(given or 0), MAX_JSON_BYTES)
         _check_size(declared or 0, limit)
-        with self._predictor.batcher.room_for(limit if declared is None else declared):
+        with self._batcher.room_for(limit if declared is None else declared):
             body = bytearray()
             try:
                 while data := await asyncio.wait_for(request.content.readany(), SILENCE_SECONDS):
@@ -160,13 +162,13 @@ class RestService:
                     _check_size(len(body), limit)
             except (TimeoutError, web.RequestPayloadError) as error:
                 raise InputError("The body has stalled or is damaged. Send it again.") from error
-            schema = self._predictor.model.schema
+            schema = self._batcher.model.schema
             is_slow = len(body) > PIECE_BYTES or schema.images is not None
             json_size = int(given or len(body))
             return await self._converted(is_slow, read_request, memoryview(body), json_size, schema)
 
     async def _converted(self, is_slow: bool, convert: Callable[..., T], *arguments: Any) -> T:
-        """Slow work leaves the event loop. It goes one at a time, since it takes much memory."""
+        """Call `convert`, on a thread if it is slow. Those run one at a time, to bound memory."""
         if not is_slow:
             return convert(*arguments)
         await self._converting.acquire()
@@ -177,7 +179,7 @@ class RestService:
 
 
 class _TooLargeError(InputError):
-    """A body is past its limit."""
+    """A request's body is larger than the server accepts."""
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -190,7 +192,7 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _named(model: Model, request: web.Request) -> dict[str, str]:
-    """Return the model's name and any version, if they are what the path asks for."""
+    """Return the model's name and version, or raise 404 if the URL asks for another model."""
     stored, path = model.version, request.match_info
     name = stored.name if stored else type(model.estimator).__name__
     version = str(stored.number) if stored else None
@@ -202,7 +204,7 @@ def _named(model: Model, request: web.Request) -> dict[str, str]:
 
 
 def _typical_row(model: Model) -> tuple[dict[str, Array], Array | None]:
-    """Make up a row, as the inputs of a request and as one array, if the model says its form."""
+    """Make up an example row, both as named inputs and as one array, if its shape is known."""
     schema, declared = model.schema, declared_input(model)
     if schema.images:
         row = np.zeros((1, *schema.images.shape), np.uint8)

@@ -1,28 +1,62 @@
-"""The cloud's side of joint inference."""
+"""The inference server, which is the cloud's side of joint inference, and its gRPC service."""
 
+import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from sedna_like.errors import InputError
-from sedna_like.inference.live import LiveModel, Served, as_served, version_number
-from sedna_like.inference.predictor import Predictor
+import grpc
+import msgspec
+import numpy as np
+from cryptography import x509
+from google.protobuf.message import Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.inference.batching import QUEUE_BYTES_PER_PLACE, Answered, Batcher
+from sedna_like.inference.live import LiveModel, Served, as_served, look_up, version_number
+from sedna_like.inference.messages import (
+    OWN_VERSION,
+    SERVICE,
+    STATUSES,
+    AdmissionError,
+    IncomingRows,
+    MismatchError,
+    check_version,
+    decode_rows,
+    encode_rows,
+    fingerprints,
+    in_pieces,
+    unscaled,
+)
 from sedna_like.inference.prometheus import ServerMetrics
-from sedna_like.inference.service import InferenceService
 from sedna_like.loading import import_extra
-from sedna_like.models import ModelStore
+from sedna_like.models import Model, ModelStore, ModelVersion
+from sedna_like.models.records import Reference, digest_of
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import ServerSettings
+from sedna_like.storage.versioned import encode
+from sedna_like.transport.certificates import jobs_of, name_of
+from sedna_like.transport.chunks import frames, serialize
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Listener
-from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.loop import in_background, run_blocking
+from sedna_like.transport.v1 import inference_pb2 as pb
+from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 3.0
+"""How long a server that is stopping lets its open requests finish."""
+MAX_DEVICES = 10_000
+
+Call = grpc.aio.ServicerContext[Any, Any]
+Code = grpc.StatusCode
 
 
 @dataclass(frozen=True)
@@ -61,12 +95,12 @@ class InferenceServer(ServerSettings):
 
             async def start() -> Address:
                 server, address = listener.open(max_message_bytes=MAX_PREDICTION_BYTES)
-                predictor = Predictor(model, self, metrics) if model else None
-                if predictor:
-                    stack.callback(predictor.batcher.close)
-                if predictor and http:
-                    await self._start_http(predictor, http, stack)
-                await InferenceService(self, predictor, listener).add_to(server)
+                batcher = Batcher(model, self, metrics) if model else None
+                if batcher:
+                    stack.callback(batcher.close)
+                if batcher and http:
+                    await self._start_http(batcher, http, stack)
+                await InferenceService(self, batcher, listener).add_to(server)
                 await server.start()
                 stack.callback(run_blocking, lambda _: server.stop(FAREWELL_SECONDS))
                 return address
@@ -75,11 +109,13 @@ class InferenceServer(ServerSettings):
             logger.info("Serving on %s.", address)
             yield str(address)
 
-    async def _start_http(self, predictor: Predictor, listener: Listener, stack: ExitStack) -> None:
+    async def _start_http(self, batcher: Batcher, listener: Listener, stack: ExitStack) -> None:
         import_extra("sedna_like.inference.rest", "http")
         from sedna_like.inference.rest import RestService
 
-        service = RestService(predictor, listener, self.job, FAREWELL_SECONDS)
+        service = RestService(
+            batcher, listener, partial(_refusal_of, listener, self.job), FAREWELL_SECONDS
+        )
         address = await service.start()
         stack.callback(run_blocking, lambda _: service.stop())
         logger.info("Answering at http%s://%s/v2.", "s" if self.tls_dir else "", address)
@@ -95,3 +131,231 @@ class InferenceServer(ServerSettings):
         if not self.share:
             raise InputError("There is nothing to serve. Give --estimator, --model or --share.")
         return None
+
+
+class InferenceService:
+    """The inference server's gRPC service: predictions, and stored models for the edges."""
+
+    def __init__(
+        self, settings: ServerSettings, batcher: Batcher | None, listener: Listener
+    ) -> None:
+        self._settings = settings
+        self._batcher = batcher
+        self._listener = listener
+        self._store = ModelStore(settings.models) if settings.share else None
+        self._devices = Devices()
+        self._last_read: dict[str, tuple[ModelVersion, bytes]] = {}
+        self._reading = asyncio.Lock()
+        self._output_bytes = QUEUE_BYTES_PER_PLACE
+        """The size of one row's output. Until an output shows it, it is taken to be large."""
+
+    async def add_to(self, server: grpc.aio.Server) -> None:
+        # Not through the generated stub, whose serialiser would refuse chunks that are framed.
+        unary = grpc.unary_unary_rpc_method_handler
+        methods = (
+            # The same on the wire as a plain call, for which gRPC would keep two more copies.
+            ("Predict", grpc.stream_unary_rpc_method_handler, self._predict, pb.PredictRequest),
+            (
+                "PredictStream",
+                grpc.stream_stream_rpc_method_handler,
+                self._stream,
+                pb.PredictRequest,
+            ),
+            ("Describe", unary, self._describe, pb.DescribeRequest),
+            ("ResolveModel", unary, self._resolve, pb.ResolveRequest),
+            ("FetchModel", grpc.unary_stream_rpc_method_handler, self._fetch, pb.FetchModelRequest),
+            ("ListDevices", unary, self._list_devices, pb.ListDevicesRequest),
+        )
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            name: kind(partial(self._handle, method), request.FromString, serialize)
+            for name, kind, method, request in methods
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+        health_service = health.aio.HealthServicer()
+        await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+        services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(services, server)
+
+    async def _handle(
+        self, method: Callable[[Any, Call], Awaitable[Message | None]], request: Any, call: Call
+    ) -> Message | None:
+        """Admit the caller, run one of the service's methods, and turn its error into a status."""
+        call.set_trailing_metadata(tuple(OWN_VERSION))
+        try:
+            certificate = self._listener.certificate_of(call)
+            if reason := _refusal_of(self._listener, self._settings.job, certificate):
+                raise AdmissionError(reason)
+            check_version(client=call.invocation_metadata() or ())
+            return await method(request, call)
+        except SednaLikeError as error:
+            code, details = _status_of(error), printable(str(error))
+        if method == self._stream:
+            # A grpc.aio client that is still sending would lose the status, so it gets a reply.
+            await call.write(pb.PredictReply(status=code.value[0], details=details))
+            while await _next_request(call):
+                pass
+        return await call.abort(code, details)
+
+    async def _describe(self, request: pb.DescribeRequest, call: Call) -> pb.DescribeReply:
+        # The scaling is the sites' pooled statistics, and a client has no use for it.
+        return pb.DescribeReply(schema=msgspec.json.encode(unscaled(self._serving().model.schema)))
+
+    async def _predict(self, _: Any, call: Call) -> pb.PredictReply:
+        batcher = self._serving()
+        with batcher.counted():
+            request = await _next_request(call) or pb.PredictRequest()
+            expected = self._checked(request, call)
+            rows = decode_rows(request.rows) if request.HasField("rows") else np.empty(0)
+            del request  # It holds a copy of the rows.
+            output, model = await _answer(batcher, rows, expected)
+        encoded = encode_rows(output) if len(rows) else None
+        return pb.PredictReply(output=encoded, version=version_number(model))
+
+    async def _stream(self, _: Any, call: Call) -> None:
+        batcher = self._serving()
+        with batcher.counted():
+            while request := await _next_request(call):
+                expected = self._checked(request, call)
+                rows = await _receive(request.rows, batcher, call)
+                while len(rows):
+                    # Outputs may be far larger than their rows, and wait here for a slow link.
+                    count = max(1, QUEUE_BYTES_PER_PLACE // self._output_bytes)
+                    output, model = await _answer(batcher, rows[:count], expected)
+                    self._output_bytes, rows = output[:1].nbytes or 1, rows[count:].copy()
+                    version = version_number(model)
+                    for piece in in_pieces(output):
+                        await call.write(pb.PredictReply(output=piece, version=version))
+
+    def _checked(self, request: pb.PredictRequest, call: Call) -> dict[str, int]:
+        """Return the fingerprints of the caller's schema, or raise unless they fit the model."""
+        self._note_device(request, call)
+        model = self._serving().model
+        expected = {field: getattr(request, field) for field in fingerprints(model.schema)}
+        _check_fits(model, expected)
+        return expected
+
+    def _serving(self) -> Batcher:
+        if self._batcher is None:
+            raise MismatchError("It serves no model. Give it --model.")
+        return self._batcher
+
+    async def _resolve(self, request: pb.ResolveRequest, call: Call) -> pb.ResolveReply:
+        store = self._store_sharing(request.reference)
+        self._note_device(request, call)
+        version, rolled_back = await in_background(
+            look_up, store, request.reference, request.device.version
+        )
+        record = encode(version)
+        record = b"" if digest_of(record) == request.known_record else record
+        return pb.ResolveReply(record=record, rolled_back=rolled_back)
+
+    async def _fetch(self, request: pb.FetchModelRequest, call: Call) -> None:
+        store = self._store_sharing(request.reference)
+        version = await in_background(store.resolve, request.reference)
+        # When an alias moves, all edges come for the same file. It is read and held once.
+        async with self._reading:
+            held, content = self._last_read.get(version.name, (None, b""))
+            if held != version:
+                content = await in_background(store.read, version)
+                self._last_read[version.name] = version, content
+        for frame in frames(np.frombuffer(content, np.uint8), request.offset):
+            await call.write(frame)
+
+    async def _list_devices(self, _: pb.ListDevicesRequest, call: Call) -> pb.ListDevicesReply:
+        return self._devices.listed()
+
+    def _note_device(self, request: pb.PredictRequest | pb.ResolveRequest, call: Call) -> None:
+        if request.HasField("device"):
+            certificate = self._listener.certificate_of(call)
+            self._devices.note(request.device, name_of(certificate) if certificate else None)
+
+    def _store_sharing(self, reference: str) -> ModelStore:
+        """Return the model store, or raise unless the server shares this model."""
+        name = Reference.parse(reference).name
+        if self._store is None or name not in self._settings.share:
+            raise AdmissionError(
+                f"The cloud does not share '{name}'. Start it with --share {name}."
+            )
+        return self._store
+
+
+class Devices:
+    """The devices that a server has heard from. A full list drops the one silent for longest."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], tuple[int, float, str]] = {}
+
+    def note(self, device: pb.Device, certified_name: str | None) -> None:
+        """List a device under its certificate's name, so that it cannot pass for another site's."""
+        own = printable(device.name, 100)
+        name = "/".join(dict.fromkeys(filter(None, (certified_name, own))))
+        key = name, printable(device.model, 100)
+        _, _, refusal = self._seen.pop(key, (0, 0, ""))
+        if device.HasField("refusal"):
+            refusal = printable(device.refusal)
+        self._seen[key] = device.version, time.monotonic(), refusal
+        if len(self._seen) > MAX_DEVICES:
+            del self._seen[next(iter(self._seen))]
+
+    def listed(self) -> pb.ListDevicesReply:
+        reply, now = pb.ListDevicesReply(), time.monotonic()
+        for (name, model), (version, seen_at, refusal) in sorted(self._seen.items()):
+            reply.devices.add(
+                name=name, model=model, version=version, seconds_ago=now - seen_at, refusal=refusal
+            )
+        return reply
+
+
+def _refusal_of(
+    listener: Listener, job: str | None, certificate: x509.Certificate | None
+) -> str | None:
+    """Return why a client's certificate is refused although TLS has verified it, or None."""
+    if certificate is None:
+        return None
+    if listener.is_revoked(certificate):
+        fault = "has been revoked"
+    elif job is not None and job not in jobs_of(certificate):
+        fault = "is for another job"
+    else:
+        return None
+    return f"The cloud refuses this edge: its certificate {fault}. Ask for a new one."
+
+
+def _status_of(error: SednaLikeError) -> Code:
+    if isinstance(error, AdmissionError):
+        return Code.PERMISSION_DENIED
+    matches = (code for code, kind in STATUSES.items() if isinstance(error, kind))
+    return next(matches, Code.INVALID_ARGUMENT)
+
+
+async def _next_request(call: Call) -> pb.PredictRequest | None:
+    request = await call.read()
+    return request if isinstance(request, pb.PredictRequest) else None
+
+
+async def _receive(piece: pb.Rows, batcher: Batcher, call: Call) -> Array:
+    """Read the rows that `piece` begins, if the queue has room for them."""
+    incoming = IncomingRows(piece)
+    with batcher.room_for(incoming.size):
+        while (rows := incoming.add(piece)) is None:
+            await call.write(pb.PredictReply())
+            if (request := await _next_request(call)) is None:
+                # The caller has given up, which is no failure of the server's.
+                await call.abort(Code.CANCELLED, "The stream has ended within a row.")
+            piece = request.rows
+    return rows
+
+
+async def _answer(batcher: Batcher, rows: Array, expected: dict[str, int]) -> Answered:
+    answered = await batcher.submit(rows)
+    _check_fits(answered.model, expected)  # It may have been swapped while the rows waited.
+    return answered
+
+
+def _check_fits(model: Model, expected: dict[str, int]) -> None:
+    for field, ours in fingerprints(model.schema).items():
+        if ours and expected[field] not in (0, ours):
+            raise MismatchError(
+                f"Its model and the caller's differ in {field}. Train both with the same."
+            )

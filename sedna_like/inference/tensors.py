@@ -12,14 +12,14 @@ from sedna_like.data import Schema
 from sedna_like.data.frames import resized
 from sedna_like.data.names import key_of, listed
 from sedna_like.errors import InputError, printable
-from sedna_like.inference.tables import as_array
+from sedna_like.inference.messages import as_array
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
 from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
 
 OUTPUT = "output"
 MAX_JSON_BYTES = 16 * 2**20
 MAX_JSON_VALUES = 2**22
-"""Of an output. As Python's objects, JSON takes up many times its size."""
+"""The most values in an output that is sent as JSON, which takes much memory to build."""
 
 _DTYPES = {
     "BOOL": "bool",
@@ -29,14 +29,14 @@ _DTYPES = {
 }
 _DATATYPES = {name: datatype for datatype, name in _DTYPES.items()}
 _TEXT_CELL_BYTES = 128
-"""What a number takes up in an array of text."""
+"""The bytes that one number takes up in a NumPy array of text."""
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclass(frozen=True)
 class _Parameters:
-    """Those of the binary extension. Any others are ignored."""
+    """The parameters of the protocol's extension for binary tensors. Any others are ignored."""
 
     binary_data_size: Size | None = None
     binary_data: bool | None = None
@@ -74,7 +74,7 @@ class _Request:
 
 @dataclass(frozen=True)
 class InferRequest:
-    """A request as the model takes it."""
+    """A decoded request: its rows, its id, and whether the output is wanted as binary data."""
 
     rows: Array
     id: str | None
@@ -173,7 +173,7 @@ def _json_values(given: _Input, kinds: set[type]) -> Array:
 
 
 def _split(binary: memoryview, count: int) -> list[bytes]:
-    """Each element is its length in 4 bytes, and then its bytes."""
+    """Split a binary BYTES tensor into its elements, each of which follows its 4-byte length."""
     _check_size(count * _TEXT_CELL_BYTES)
     items: list[bytes] = []
     while len(binary) and len(items) <= count:
@@ -191,7 +191,7 @@ def _texts(items: list[str] | list[bytes]) -> Array:
 
 
 def _images(items: list[str] | list[bytes], schema: Schema) -> Array:
-    """Each is an image file, which JSON carries in Base64. None is ever taken for a path."""
+    """Decode image files, which JSON carries in Base64. Text is never opened as a path."""
     assert schema.images
     _check_size(4 * len(items) * math.prod(schema.images.shape))
     files = [base64.b64decode(item) if isinstance(item, str) else item for item in items]

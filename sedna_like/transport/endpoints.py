@@ -6,10 +6,10 @@ import socket
 import ssl
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from cryptography import x509
@@ -22,8 +22,6 @@ from sedna_like.transport.loop import first_of
 
 logger = logging.getLogger(__name__)
 
-
-Channel = TypeVar("Channel")
 
 SPARE_FILES = 200
 MAX_MESSAGE_BYTES = 4 * 2**20
@@ -224,8 +222,12 @@ class Dialer(_Endpoint):
         self._proxy = proxy_for(self.address)
         self._rejections = 0
 
-    def open(self) -> grpc.aio.Channel:
-        return self._open(grpc.aio.insecure_channel, grpc.aio.secure_channel)
+    def open(
+        self, max_message_bytes: int = MAX_MESSAGE_BYTES, patience: float = 0
+    ) -> grpc.aio.Channel:
+        """Open a gRPC channel, on which a dial or a ping may take at least `patience` seconds."""
+        periods = min(int(patience // KEEPALIVE_SECONDS) + 1, _MOST_PERIODS)
+        return self._open(periods, max_message_bytes, ping_periods=periods)
 
     @asynccontextmanager
     async def dial(self, patience: float) -> AsyncIterator[grpc.aio.Channel]:
@@ -241,7 +243,7 @@ class Dialer(_Endpoint):
             await asyncio.sleep(number * KEEPALIVE_SECONDS)
             if number == 1:
                 logger.warning("%s has not answered yet: the link is slow or silent.", self.address)
-            channel = self._open(grpc.aio.insecure_channel, grpc.aio.secure_channel, periods)
+            channel = self._open(periods)
             channels.append(channel)
             while (state := channel.get_state(try_to_connect=True)) in _DIALLING:
                 await channel.wait_for_state_change(state)
@@ -257,25 +259,9 @@ class Dialer(_Endpoint):
             for channel in channels:
                 await channel.close()
 
-    def open_blocking(
-        self, max_message_bytes: int = MAX_MESSAGE_BYTES, patience: float = 0
-    ) -> grpc.Channel:
-        """Open a synchronous gRPC channel, which the user's thread can call without the event loop.
-
-        A dial, or the answer to a ping, may take at least `patience` seconds.
-        """
-        periods = min(int(patience // KEEPALIVE_SECONDS) + 1, _MOST_PERIODS)
-        kinds = grpc.insecure_channel, grpc.secure_channel
-        return self._open(*kinds, periods, max_message_bytes, ping_periods=periods)
-
     def _open(
-        self,
-        insecure: Callable[..., Channel],
-        secure: Callable[..., Channel],
-        periods: int = 1,
-        limit: int = MAX_MESSAGE_BYTES,
-        ping_periods: int = 1,
-    ) -> Channel:
+        self, periods: int, limit: int = MAX_MESSAGE_BYTES, ping_periods: int = 1
+    ) -> grpc.aio.Channel:
         options: list[tuple[str, int | str]] = [
             *_shared_options(1, ping_periods, _ALL_WINDOWS_BYTES),
             ("grpc.max_receive_message_length", limit),
@@ -288,9 +274,9 @@ class Dialer(_Endpoint):
         ]
         target = f"dns:///{self.address}"
         if (own := self._current_credentials()) is None:
-            return insecure(target, options)
+            return grpc.aio.insecure_channel(target, options)
         credentials = grpc.ssl_channel_credentials(own.ca_pem, own.key_pem, own.chain_pem)
-        return secure(target, credentials, options)
+        return grpc.aio.secure_channel(target, credentials, options)
 
     def explain(self, error: grpc.aio.AioRpcError, *, has_met: bool = False) -> SednaLikeError:
         """Turn a failed call's error into one with a cause and a remedy.

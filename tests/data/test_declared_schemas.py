@@ -14,7 +14,7 @@ from sedna_like.data.schema.declaration import read_declaration
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import EstimatorError, InputError, JobError
-from sedna_like.inference.tables import as_array
+from sedna_like.inference.messages import as_array
 from sedna_like.settings.reading import ReadingSettings
 
 DECLARED = """

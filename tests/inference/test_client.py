@@ -3,6 +3,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import grpc
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,11 +12,14 @@ from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.data.images import ImageFormat
 from sedna_like.errors import InputError, UnavailableError
-from sedna_like.inference import InferenceClient, InferenceServer, link
-from sedna_like.inference.batching import Batcher, OverloadError
+from sedna_like.inference import InferenceClient, InferenceServer
+from sedna_like.inference.batching import Batcher
+from sedna_like.inference.live import as_served
+from sedna_like.inference.messages import OverloadError
 from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.models import ModelStore
 from sedna_like.transport.certificate_folder import CertificateFolder
+from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support import linear_models
 from tests.support.linear_models import Constant, Echo, Held, Softmax
 from tests.support.waiting import free_address, wait_until
@@ -89,14 +93,14 @@ def test_a_row_and_its_output_may_be_a_1080p_frame(serve, opened):
 
 
 def test_an_output_larger_than_a_message_is_an_error_of_the_input(serve, opened, monkeypatch):
-    monkeypatch.setattr(link, "MAX_PREDICTION_BYTES", 1000)
+    monkeypatch.setattr("sedna_like.inference.client.MAX_PREDICTION_BYTES", 1000)
     with pytest.raises(InputError, match="larger than max"):
         opened(InferenceClient(serve(Constant(*[1] * 1000)))).predict([[1]])
 
 
 def test_a_large_request_takes_several_places_in_the_queue():
     async def overfill():
-        batcher = Batcher(np.negative, 1, 3, ServerMetrics())
+        batcher = Batcher(as_served(Echo()), InferenceServer(max_queue=3), ServerMetrics())
         batcher.close()
         waiting = asyncio.create_task(batcher.submit(np.zeros((1, 2**23 + 1), np.uint8)))
         await asyncio.sleep(0)
@@ -105,6 +109,45 @@ def test_a_large_request_takes_several_places_in_the_queue():
         waiting.cancel()
 
     asyncio.run(overfill())
+
+
+def test_a_refusal_reaches_a_client_that_is_still_sending(serve, opened):
+    client = opened(InferenceClient(serve(Echo())))
+    rows = np.full((64, 2**18), -1, np.float32)
+    for _ in range(20):
+        with pytest.raises(InputError, match="a negative reading"):
+            client.predict(rows)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "remedy"),
+    [
+        ((), "version 1, and the server 2. Upgrade sedna_like on the client"),
+        ([("sedna-like-protocol", "3")], "Upgrade sedna_like on the server"),
+    ],
+)
+def test_a_client_of_another_protocol_version_is_refused(serve, opened, metadata, remedy):
+    model = Echo()
+    channel = opened(grpc.insecure_channel(serve(model)))
+    request = pb.PredictRequest(rows=pb.Rows(shape=[1, 1], dtype="uint8", data=b"1"))
+    for method in pb.DESCRIPTOR.services_by_name["Inference"].methods_by_name:
+        call = channel.stream_stream(f"/sedna_like.v1.Inference/{method}")
+        data = request.SerializeToString() if "Predict" in method else b""
+        with pytest.raises(grpc.RpcError, match=remedy):
+            list(call(iter([data]), metadata=metadata))
+    assert model.calls == []
+
+
+def test_a_server_that_states_no_protocol_version_is_refused(opened):
+    reply = pb.DescribeReply(schema=b"{}").SerializeToString()
+    methods = {"Describe": grpc.unary_unary_rpc_method_handler(lambda *_: reply)}
+    service = grpc.method_handlers_generic_handler("sedna_like.v1.Inference", methods)
+    server = grpc.server(opened(ThreadPoolExecutor(1)), [service])
+    client = opened(InferenceClient(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"))
+    server.start()
+    with pytest.raises(InputError, match="Upgrade sedna_like on the server"):
+        client.predict([[1]])
+    server.stop(None)
 
 
 def test_the_schema_is_only_for_those_who_are_admitted(serve, opened, tmp_path):

@@ -174,7 +174,7 @@ def test_a_hung_model_is_asked_nothing_more_until_it_wakes(serve, joint):
 
 
 def test_a_link_that_dies_silently_is_replaced(serve, joint, opened, monkeypatch):
-    monkeypatch.setattr("sedna_like.inference.cloud.PROBE_SECONDS", 0.5)
+    monkeypatch.setattr("sedna_like.inference.breaker.PROBE_SECONDS", 0.5)
     relay = opened(Relay(serve(Echo())))
     edge = joint(relay.address, timeout=0.5)
     wait_until(lambda: source_of_hard_row(edge) == "cloud")

@@ -6,8 +6,7 @@ import pytest
 
 from sedna_like.data import ImageFormat, Schema
 from sedna_like.inference import InferenceClient, JointInference, LiveModel
-from sedna_like.inference.cloud import UploadBudget
-from sedna_like.inference.connection import Connection
+from sedna_like.inference.breaker import UploadBudget
 from sedna_like.models import ModelStore
 from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support.linear_models import Constant, Echo
@@ -28,7 +27,7 @@ def test_a_batch_is_sent_without_waiting_for_any_answer(serve, opened, monkeypat
     cloud = Echo()
     client = opened(InferenceClient(serve(cloud)))
     assert client.schema == Schema()
-    monkeypatch.delattr(Connection, "call")
+    monkeypatch.delattr(InferenceClient, "_call")
     rows = np.arange(6000.0).reshape(-1, 2)
     assert np.array_equal(client.predict(rows), rows)
     assert max(map(len, cloud.calls)) == 256
@@ -61,7 +60,7 @@ def test_a_clients_timeout_does_not_end_a_transfer_that_moves(serve, opened):
 
 def test_the_pause_begins_at_the_second_miss_and_ends_with_a_success(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 100)
-    monkeypatch.setattr("sedna_like.inference.cloud.time", clock)
+    monkeypatch.setattr("sedna_like.inference.breaker.time", clock)
     budget = UploadBudget(timeout=1)
     budget.note_late(1000)
     assert budget.allowed_bytes() is None

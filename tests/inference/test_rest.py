@@ -112,7 +112,7 @@ def test_images_are_pixels_or_files_and_never_paths(serve, tmp_path):
     )
     with InferenceClient(server.grpc) as client:
         assert client.predict([tmp_path / "a.png"]).tolist() == [[[[1]]]]
-        client._link._description = Schema(), True  # as a client that sends the path itself
+        client._schema = Schema()  # as a client that sends the path itself
         with pytest.raises(InputError, match="rows are text"):
             client.predict([str(tmp_path / "a.png")])
 

@@ -5,7 +5,7 @@ import re
 import socket
 import threading
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from sedna_like.errors import InputError, UnavailableError
 from sedna_like.settings.address import Address, proxy_for
 from sedna_like.transport import credentials, endpoints
 from sedna_like.transport.endpoints import Dialer, Listener
-from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.loop import result_of, run_blocking
 from tests.support.proxy import Proxy
 from tests.support.relay import DOWN, UP, Relay
 from tests.support.tls import Folders, clock_moved, write_folder
@@ -116,11 +116,28 @@ def test_a_server_bears_any_number_of_keepalives(serve):
         assert channel.unary_unary("/Test/Echo")(b"5") == b"5"  # gRPC pings once a second at most
 
 
+@contextmanager
+def echoing(dialer):
+    """Yield a function that calls the test server, always over the same channel."""
+
+    async def dial():
+        return dialer.open()
+
+    async def echo(data):
+        return await channel.unary_unary("/Test/Echo")(data)
+
+    channel = result_of(dial())
+    try:
+        yield lambda data: result_of(echo(data))
+    finally:
+        result_of(channel.close())
+
+
 @pytest.mark.slow
 def test_a_connection_without_a_call_is_kept_alive(serve, monkeypatch):
     monkeypatch.setattr(endpoints, "KEEPALIVE_SECONDS", 1)
-    with Relay(serve()) as relay, Dialer(relay.address, None, False).open_blocking() as channel:
-        channel.unary_unary("/Test/Echo")(b"0")
+    with Relay(serve()) as relay, echoing(Dialer(relay.address, None, False)) as echo:
+        echo(b"0")
         # More than what may follow the call itself: a ping and its answer have 17 bytes each.
         enough = sum(relay.carried.values()) + 10 * 17
         wait_until(lambda: sum(relay.carried.values()) > enough, "keep-alives")
@@ -136,10 +153,10 @@ def test_grpc_knows_every_option_since_it_would_ignore_one_in_silence():
 def test_a_message_is_limited_and_cannot_come_compressed(serve):
     padded = b"0".ljust(endpoints.MAX_MESSAGE_BYTES)
     dialer = Dialer(address := serve(), None, False)
-    with dialer.open_blocking() as channel:
-        assert channel.unary_unary("/Test/Echo")(padded) == padded
+    with echoing(dialer) as echo:
+        assert echo(padded) == padded
         with pytest.raises(grpc.RpcError) as raised:
-            channel.unary_unary("/Test/Echo")(padded + b" ")
+            echo(padded + b" ")
     assert "too large" in str(dialer.explain(raised.value))
     with (
         grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,

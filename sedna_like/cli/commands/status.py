@@ -50,7 +50,7 @@ def status(
 
 
 def _print_devices(server: str, tls_dir: str | None, insecure: bool, json: bool) -> None:
-    from sedna_like.inference.devices import read_devices
+    from sedna_like.inference.client import read_devices
 
     devices = read_devices(server, tls_dir, insecure)
     if json:

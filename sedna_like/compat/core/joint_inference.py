@@ -10,10 +10,9 @@ from sedna_like.compat.environment import address, own_settings, security, varia
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference import InferenceServer
-from sedna_like.inference.cloud import CloudModel
+from sedna_like.inference.breaker import CircuitBreaker
 from sedna_like.settings.checks import check_seconds
 from sedna_like.settings.peers import ServerSettings
-from sedna_like.transport.endpoints import Dialer
 from sedna_like.weights.layout import Array
 
 __all__ = ["BigModelService", "JointInference"]
@@ -61,7 +60,7 @@ class JointInference(MiningJob):
         super().__init__(estimator, hard_example_mining)
         timeout = variable("SEDNA_LIKE_TIMEOUT", float, TIMEOUT_SECONDS)
         check_seconds(timeout, "SEDNA_LIKE_TIMEOUT")
-        self._cloud = CloudModel(Dialer(address("BIG_MODEL", 5000), **security()), timeout)
+        self._cloud = CircuitBreaker(address("BIG_MODEL", 5000), timeout, **security())
         self._load_once()
 
     def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> list[Any]:

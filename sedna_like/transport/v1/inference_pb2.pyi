@@ -46,24 +46,26 @@ class Device(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., refusal: _Optional[str] = ..., seconds_ago: _Optional[float] = ...) -> None: ...
 
 class PredictReply(_message.Message):
-    __slots__ = ("output", "version")
+    __slots__ = ("output", "version", "status", "details")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
     output: Rows
     version: int
-    def __init__(self, output: _Optional[_Union[Rows, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
+    status: int
+    details: str
+    def __init__(self, output: _Optional[_Union[Rows, _Mapping]] = ..., version: _Optional[int] = ..., status: _Optional[int] = ..., details: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("schema", "converts_images")
+    __slots__ = ("schema",)
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
-    CONVERTS_IMAGES_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
-    converts_images: bool
-    def __init__(self, schema: _Optional[bytes] = ..., converts_images: bool = ...) -> None: ...
+    def __init__(self, schema: _Optional[bytes] = ...) -> None: ...
 
 class ResolveRequest(_message.Message):
     __slots__ = ("reference", "device", "known_record")

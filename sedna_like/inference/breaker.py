@@ -1,31 +1,33 @@
-"""Ask the cloud's model, and stop asking while that is of no use."""
+"""A circuit breaker that keeps an edge from waiting for a cloud that is down or too slow."""
 
 import asyncio
 import logging
 import math
 import time
+from pathlib import Path
 
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
-from sedna_like.inference.batching import OverloadError
-from sedna_like.inference.connection import LateError
-from sedna_like.inference.link import Answers, CloudLink
-from sedna_like.inference.messages import RefusedError, fingerprints
-from sedna_like.inference.tables import are_frames
+from sedna_like.inference.client import Answers, InferenceClient, LateError
+from sedna_like.inference.messages import (
+    OverloadError,
+    RefusedError,
+    are_frames,
+    fingerprints,
+    prepare_request,
+)
 from sedna_like.retry import Backoff
-from sedna_like.transport.endpoints import Dialer
-from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 15.0
-"""The least that a probe may take. With the longest back-off, it stays under 30 s."""
+"""The shortest timeout of a probe. With the longest back-off, probes are under 30 s apart."""
 PROBE_ROUND_TRIPS = 5
-"""A probe may have to dial, and each round trip of that may take up the timeout."""
+"""A probe's timeout in calls' timeouts, since it may need several round trips to connect."""
 REFUSED_PROBE_SECONDS = 10.0
-"""A cloud that turns this edge away needs a person, so it is asked less often."""
+"""The extra pause between probes of a cloud that refuses this edge, which a person must fix."""
 LONGEST_PAUSE_SECONDS = 600.0
 
 
@@ -54,69 +56,72 @@ class UploadBudget:
             self._pause = self._until = 0.0
 
 
-class CloudModel:
-    """The cloud's model, behind a circuit breaker.
+class CircuitBreaker:
+    """Asks the cloud's model through an `InferenceClient`, and stops asking when a call fails.
 
-    After one call has failed, none is made until a probe in the background has got through.
+    After that, no call is made until a probe in the background has got through.
     """
 
     def __init__(
-        self, dialer: Dialer, timeout: float, while_down: str = "The edge answers alone."
+        self,
+        server: str,
+        timeout: float,
+        tls_dir: str | Path | None,
+        insecure: bool,
+        while_down: str = "The edge answers alone.",
     ) -> None:
+        patience = max(PROBE_SECONDS, PROBE_ROUND_TRIPS * timeout)
+        self._client = InferenceClient(server, timeout=patience, tls_dir=tls_dir, insecure=insecure)
+        self.certificate_expires_at = self._client._dialer.certificate_expires_at
         self._while_down = while_down
-        self._patience = max(PROBE_SECONDS, PROBE_ROUND_TRIPS * timeout)
-        self._link = CloudLink(dialer, self._patience)
-        self._connection = self._link.connection
         self._timeout = timeout
         self._budget = UploadBudget(timeout)
         self._recovery: asyncio.Task[None] | None = None
         self._backoff = Backoff(math.inf)
         self._latest: tuple[Schema, pb.Device | None] = Schema(), None
-        """Of the latest call. A probe speaks for it, as the edge's model may have been swapped."""
+        """The schema and device of the latest call. Probes send these, as models get swapped."""
 
     @property
     def is_up(self) -> bool:
-        return self._recovery is None and not self._connection.is_closed
+        return self._recovery is None and not self._client._is_closed
 
     def predict(
         self, rows: Array, schema: Schema, device: pb.Device | None = None
     ) -> Answers | None:
-        """Return the answers within the timeout, or None while the cloud is away.
+        """Return the cloud's answers within the timeout, or None while the cloud is away.
 
         On a link that is too slow for all the rows, they are the answers to the first ones.
         """
         self._latest = schema, device
         if not self.is_up:
             return None
-        deadline, size = time.monotonic() + self._timeout, 0
+        client, began, size = self._client, time.monotonic(), 0
         try:
-            if are_frames(rows, schema):
-                self._link.schema(self._timeout)
             # Asking for the cloud's image size counts against the timeout. Resizing does not.
-            began = time.monotonic()
-            rows, head = self._link.prepared(rows, schema, self._timeout)
-            deadline += time.monotonic() - began
-            head.MergeFrom(pb.PredictRequest(device=device))
+            served = schema
+            if are_frames(rows, schema):
+                served = client._schema or client._wait(client._describe(), self._timeout)
+            remaining = self._timeout - (time.monotonic() - began)
+            rows, head = prepare_request(rows, schema, served, device)
             rows = self._within_budget(rows)
             size = rows.nbytes
-            answers = self._link.predict(rows, head, lambda: deadline - time.monotonic())
+            answers = client._wait(client._predict(rows, head), remaining)
         except (RefusedError, OverloadError):
             # Only these rows are turned down, and at once. The next may fare better.
             raise
         except SednaLikeError as error:
-            cause = error
-            run_blocking(lambda _: self._start_recovery(cause, size))
+            client._wait(self._start_recovery(error, size))
             if isinstance(error, InputError):
                 raise
             return None
         self._budget.note_answered(size)
-        # Not after a mere probe: a model that is always too slow would be waited for at once again.
+        # Not after a probe, or a model that is always too slow would be asked again at once.
         self._backoff.reset()
         return answers
 
     def close(self) -> None:
-        self._connection.close()
-        run_blocking(lambda _: self._stop_recovery())
+        self._client.close()
+        self._client._wait(self._stop_recovery())
 
     def _within_budget(self, rows: Array) -> Array:
         if (allowed := self._budget.allowed_bytes()) is None:
@@ -147,15 +152,15 @@ class CloudModel:
                 await asyncio.sleep(REFUSED_PROBE_SECONDS)
             else:
                 # The connection may sit on a dead link, or be full of rows that nobody awaits.
-                await in_background(self._connection.hang_up)
+                await self._client._hang_up()
             schema, device = self._latest
             head = pb.PredictRequest(device=device, **fingerprints(schema))
-            head.pixel_range = 0  # Frames of uint8 suit any.
+            head.pixel_range = 0  # Frames of uint8 suit any pixel range.
             try:
-                await in_background(self._link.probe, head, self._patience)
+                await self._client._probe(head)
             except SednaLikeError as next_error:
                 error = next_error
             else:
-                logger.info("%s answers again.", self._connection.name)
+                logger.info("%s answers again.", self._client._name)
                 self._recovery = None
                 return
