@@ -227,7 +227,7 @@ class LiveModel:
         return self._source._wait(self._source._resolve(str(self._reference), device))
 
     def _report(self) -> None:
-        """Tell the cloud which version serves or is refused. If that fails, the next poll does it."""
+        """Tell the cloud which version serves or is refused. If that fails, a later poll does."""
         if isinstance(self._source, InferenceClient):
             with suppress(SednaLikeError):
                 self._look_up(self.version.number)

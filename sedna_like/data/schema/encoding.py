@@ -104,29 +104,36 @@ class Schema:
             rows = data.astype(np.float32, copy=False)
             _check_finite(rows, self.columns)
             return ((rows - self.mean) / self.deviation).astype(np.float32) if self.mean else rows
-        return self._encoded(data, np.float32)
+        return self._encoded(data)
 
-    def _encoded(self, data: Any, dtype: type[np.floating[Any]]) -> Array:
+    def _read_columns(self, data: Any) -> dict[str, Array]:
+        """Return each column in the schema's order: numbers, or indices into its categories."""
         source = as_table(data if isinstance(data, DataSource) else DataSource(by_column(data)))
-        cells = self._cells_of(source)
         own = {key_of(name): values for name, values in source.categories.items()}
-        width = len(self.inputs) or len(cells)
-        try:
-            result, start = np.zeros((*cells[0].shape, width), dtype), 0
-        except MemoryError:
-            raise InputError(
-                f"{cells[0].size:,} rows of {width:,} inputs do not fit in memory. Leave out the "
-                "text columns that have many categories, with `ignore`."
-            ) from None
-        for index, column in enumerate(cells):
+        columns = {}
+        for index, cells in enumerate(self._cells_of(source)):
             name = self.columns[index] if self.columns else str(index)
             if name in self.categories:
-                known = self.categories[name]
-                codes = _codes(name, column, own.get(key_of(name)), known)
-                np.put_along_axis(result, start + codes[..., None], 1, axis=-1)
-                start += len(known)
+                columns[name] = _codes(name, cells, own.get(key_of(name)), self.categories[name])
+            else:
+                columns[name] = _numbers(name, cells, own.get(key_of(name)))
+        return columns
+
+    def _encoded(self, data: Any) -> Array:
+        columns = self._read_columns(data)
+        shape, width = next(iter(columns.values())).shape, len(self.inputs) or len(columns)
+        try:
+            result, start = np.zeros((*shape, width), np.float32), 0
+        except MemoryError:
+            raise InputError(
+                f"{np.prod(shape):,} rows of {width:,} inputs do not fit in memory. Leave out the "
+                "text columns that have many categories, with `ignore`."
+            ) from None
+        for index, (name, numbers) in enumerate(columns.items()):
+            if name in self.categories:
+                np.put_along_axis(result, start + numbers[..., None], 1, axis=-1)
+                start += len(self.categories[name])
                 continue
-            numbers = _numbers(name, column, own.get(key_of(name)))
             if self.mean:
                 mean, deviation = self.mean[index], self.deviation[index]
                 if not is_scaled_in_float64(mean, deviation):
@@ -175,10 +182,24 @@ def stored_schema(content: Mapping[str, Any], round: int) -> Schema:
 
 
 def in_order(data: Any, schema: Schema) -> Array:
-    """Like `schema.transform`, but unscaled, and in float64 unless float32 loses nothing."""
-    rows = replace(schema, mean=(), deviation=())._encoded(data, np.float64)
-    narrow = rows.astype(np.float32)
-    return narrow if (narrow == rows).all() else rows
+    """Return a table's columns in the schema's order, checked but neither scaled nor one-hot.
+
+    Numbers are float32 if that loses nothing. With any text column, every cell is text.
+    """
+    columns = schema._read_columns(data)
+    rows: Array = np.stack(list(columns.values()), axis=-1, dtype=np.float64)
+    _check_finite(rows, schema.columns)
+    if ((narrow := rows.astype(np.float32)) == rows).all():
+        rows = narrow
+    if not schema.categories:
+        return rows
+    texts = [
+        np.array(values)[cells]
+        if (values := schema.categories.get(name))
+        else rows[..., index].astype(str)
+        for index, (name, cells) in enumerate(columns.items())
+    ]
+    return np.stack(texts, axis=-1)
 
 
 def with_classes(schema: Schema, classes: tuple[str, ...]) -> Schema:
