@@ -17,8 +17,7 @@ from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.models.schemas import given_schema
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
-from sedna_like.settings.features import Feature, check_compatible
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings, Feature, check_compatible
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Strategy
 from sedna_like.transport.certificates import jobs_of

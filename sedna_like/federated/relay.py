@@ -32,8 +32,13 @@ from sedna_like.federated.logic.rounds import (
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.federated.worker import WorkerSession, worker_name
 from sedna_like.monitoring import serving_metrics
-from sedna_like.settings.features import Feature
-from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings, RelaySettings, WorkerSettings
+from sedna_like.settings.peers import (
+    MAX_ROUNDS,
+    AggregatorSettings,
+    Feature,
+    RelaySettings,
+    WorkerSettings,
+)
 from sedna_like.storage.records import Spent
 from sedna_like.strategies import FedAvg
 from sedna_like.strategies.reduction import (
@@ -44,7 +49,7 @@ from sedna_like.strategies.reduction import (
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import run_blocking
 from sedna_like.weights.codec import codec_for
-from sedna_like.weights.packing import PackedModel, Packings, Payload, allocate
+from sedna_like.weights.packing import ModelPacking, PackedModel, Payload, allocate
 
 
 def run_relay(settings: RelaySettings) -> None:
@@ -95,7 +100,7 @@ class _Relay(RoundServer):
         return self.state.schema
 
     @property
-    def packings(self) -> Packings:
+    def packings(self) -> ModelPacking:
         return self.state.packings
 
     async def gather(self) -> None:
@@ -113,6 +118,7 @@ class _Relay(RoundServer):
         if self.schema is None:
             self._publisher.seed, self._publisher.required = seed, required
             self._run(partial(self.state.admit, schema))
+            self.roles_assumed = self.receiver.roles_assumed
         elif (schema, required) != (self.schema, self._publisher.required):
             raise JobError("The job's schema or strategy has changed. Start the relay again.")
 

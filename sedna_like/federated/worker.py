@@ -36,7 +36,7 @@ from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
 from sedna_like.settings.backend import BackendSettings
-from sedna_like.settings.paths import with_absolute_paths
+from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import demands_masking
 from sedna_like.transport.credentials import worker_name_in

@@ -1,12 +1,16 @@
-"""Validate single values of settings, so that a fault has the same message everywhere."""
+"""Check the values of settings, with one message for each fault, and make their paths absolute."""
 
 import math
 import re
+from dataclasses import fields
 from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, get_args
 
 from sedna_like.errors import InputError, printable
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+_URL = re.compile(r"\w{2,}:[/\\]|s3:", re.IGNORECASE)
 
 
 def check_name(name: str, what: str) -> None:
@@ -73,3 +77,20 @@ def check_goal(value: object, setting: str) -> None:
             f"{setting} is {value!r}, so no model can be called the better. "
             "Give a metric and its direction, such as max:accuracy or min:loss."
         )
+
+
+def with_absolute_paths(settings: Any, kind: Any = None) -> dict[str, Any]:
+    """Return the settings as keyword arguments, with each local path made absolute.
+
+    The paths then stay right if the user's code calls `os.chdir`.
+
+    With `kind`, a class of settings, only its fields are returned.
+    """
+    keywords = {}
+    for field in fields(kind or settings):
+        value = keywords[field.name] = getattr(settings, field.name)
+        is_path = Path in get_args(field.type) and isinstance(value, str | Path)
+        if is_path and value and not _URL.match(str(value)):
+            slash = "/" if str(value).endswith("/") else ""  # it marks a folder
+            keywords[field.name] = f"{Path(value).expanduser().absolute()}{slash}"
+    return keywords

@@ -1,6 +1,9 @@
 """The settings of an aggregator, a worker, a relay and an inference server."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
+from itertools import combinations
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -14,7 +17,6 @@ from sedna_like.settings.checks import (
     check_name,
     check_seconds,
 )
-from sedna_like.settings.features import CODECS
 from sedna_like.settings.policy import SMALLEST_GROUP, PolicySettings, demands_masking
 
 DEFAULT_STORE = "checkpoints"
@@ -25,6 +27,12 @@ DEFAULT_SECURE_RANGE = 8.0
 CERTIFICATE_DAYS = 730
 MAX_WORKERS = 10_000
 MAX_ROUNDS = 10_000_000
+CODECS = {
+    "float16": "sedna_like.weights.codec:Float16Codec",
+    "int8": "sedna_like.weights.codec:Int8Codec",
+    "strong": "sedna_like.weights.strong:StrongCodec",
+}
+"""The values of `compression`, each with its codec's class, which is imported when first used."""
 
 if TYPE_CHECKING:
     Compression = str
@@ -190,6 +198,44 @@ def _check_masking(settings: AggregatorSettings) -> None:
             f"secure_aggregation needs {SMALLEST_GROUP} workers or more in each round, since of "
             "two each could work out the other's update. Raise workers, sample_size or quorum."
         )
+
+
+class Feature(StrEnum):
+    """A feature that changes how updates travel or are combined, as messages name it."""
+
+    SECURE_AGGREGATION = "secure aggregation"
+    SITE_PRIVACY = "site-level privacy"
+    COMPRESSION = "compression"
+    ASYNCHRONOUS = "asynchronous rounds"
+    RELAY = "a relay"
+    EACH_UPDATE = "a strategy that needs each update"
+    CLIPPING = "clip_norm"
+
+
+COMPATIBLE = {
+    Feature.COMPRESSION: (Feature.ASYNCHRONOUS, Feature.RELAY, Feature.EACH_UPDATE),
+    Feature.CLIPPING: (
+        Feature.SECURE_AGGREGATION,
+        Feature.SITE_PRIVACY,
+        Feature.COMPRESSION,
+        Feature.EACH_UPDATE,
+    ),
+}
+"""The pairs of features that one job may combine. Every other pair is refused."""
+
+
+def are_compatible(one: Feature, other: Feature) -> bool:
+    return other in COMPATIBLE.get(one, ()) or one in COMPATIBLE.get(other, ())
+
+
+def check_compatible(features: Iterable[Feature]) -> None:
+    """Raise `InputError` if one job cannot have all of these features together."""
+    for one, other in combinations(sorted(set(features), key=list(Feature).index), 2):
+        if not are_compatible(one, other):
+            raise InputError(
+                f"A job cannot have both {one} and {other}: each needs the updates in a form "
+                "that the other does not give. Leave one of them out."
+            )
 
 
 def protects_sites(settings: AggregatorSettings) -> bool:

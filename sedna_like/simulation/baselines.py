@@ -20,6 +20,7 @@ from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.federated.edge.containment import contained
+from sedna_like.federated.logic.rounds import seed_for
 from sedna_like.federated.results import metrics_to_store
 from sedna_like.simulation.sharing import EstimatorFactory
 from sedna_like.simulation.workers import SimulatedWorker
@@ -27,7 +28,6 @@ from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import Baselines, BaselinesRecord, Contribution, Manifest, Metrics
 from sedna_like.storage.round_store import RoundStore
-from sedna_like.strategies.sampling import seed_for
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)

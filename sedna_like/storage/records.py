@@ -81,8 +81,9 @@ class RosterBase:
 class Manifest:
     """A round exists exactly when its manifest does. It is also the round's audit trail."""
 
-    format_version: int = 2
-    """Version 1 had no masks, site-level noise, `roster_base` or framework."""
+    format_version: int = 3
+    """Version 2 added masks, site-level noise, `roster_base` and the framework. Version 3 added the
+    tensors' names, the adapted layers, and the state and budget that each site must still have."""
     job_id: str
     """Random, and the same in all of a job's rounds. It tells the job from another of its name."""
     round: int

@@ -32,9 +32,6 @@ class WeightedUpdate(NamedTuple):
     """A function that returns any block of its weights."""
 
 
-Summand = WeightedUpdate
-
-
 def block_length(updates: int) -> int:
     """Return how many weights are combined at a time in a round with this many updates."""
     return max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // updates)

@@ -11,7 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from sedna_like.errors import DamagedError, InputError, printable
-from sedna_like.settings.features import CODECS
+from sedna_like.settings.peers import CODECS
 from sedna_like.weights.layout import (
     DTYPES,
     LARGEST_VALUE,
@@ -39,7 +39,7 @@ class Codec:
 
     An upload is made by `encode` at the worker, and read by `check` and `decode` at the aggregator.
     A codec that also compresses downloads defines `encode_download` and `decode_download`. To add a
-    codec, derive from this class and list it in `settings.features.CODECS`.
+    codec, derive from this class and list it in `settings.peers.CODECS`.
     """
 
     encodes_downloads: ClassVar[bool] = False

@@ -22,7 +22,7 @@ from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.strategies.reduction import Reduction
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import ModelPacking
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.relay import UP, Relay
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
@@ -197,7 +197,7 @@ class Rounds(RuleBasedStateMachine):
     @rule()
     def restart(self):
         self.state, self.closed = JobState(self.settings, 0, None), None
-        self.state.resume(Schema(), Packings(LAYOUT), dict.fromkeys(NAMES, Enrolment(True)), 0)
+        self.state.resume(Schema(), ModelPacking(LAYOUT), dict.fromkeys(NAMES, Enrolment(True)), 0)
         self.state.announce(self.stored, 0)
         self.published = {self.stored}
         for name in NAMES:
@@ -260,7 +260,7 @@ TestRounds.settings = settings(max_examples=40, stateful_step_count=40)
 
 def test_workers_are_told_of_a_task_whose_round_closes_at_once():
     state = JobState(AggregatorSettings(job="job", workers=4, buffer_size=1), 0, None)
-    state.resume(Schema(), Packings(LAYOUT), dict.fromkeys(NAMES, Enrolment(False)), 0)
+    state.resume(Schema(), ModelPacking(LAYOUT), dict.fromkeys(NAMES, Enrolment(False)), 0)
     state.announce(0, 0)
     for name in NAMES:
         state.connect(name, Applicant(name, False, Description()))

@@ -9,7 +9,7 @@ from sedna_like import DataSource
 from sedna_like.errors import EstimatorError, InputError
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.stored_weights import read_weights
-from sedna_like.strategies import FedAdam, FedProx
+from sedna_like.strategies import Clipped, FedAdam, FedProx
 from sedna_like.strategies.registry import create_strategy
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.processes import ROOT
@@ -37,9 +37,23 @@ def test_statistics_are_averaged_and_never_stepped(job, caplog):
     assert "weight_roles" not in caplog.text
 
 
-def test_a_server_optimiser_warns_of_unknown_roles(job, caplog):
-    finish(job.aggregator(workers=1, strategy="fedyogi"), job.worker("a"))
-    assert "'a' has no weight_roles()" in caplog.text
+class WithoutRoles(Adder):
+    weight_roles = None
+
+
+@pytest.mark.parametrize("strategy", ["fedyogi", Clipped(FedAdam(), 1)])
+def test_a_server_optimiser_refuses_a_worker_whose_roles_are_unknown(job, strategy):
+    aggregator = job.aggregator(workers=1, strategy=strategy)
+    with pytest.raises(InputError, match=r"'a' cannot join.*has no weight_roles\(\)"):
+        job.worker("a", WithoutRoles).result()
+    assert job.checkpoints.rounds() == []
+    finish(aggregator, job.worker("a"))
+
+
+def test_a_stored_job_resumes_with_the_roles_that_it_recorded(job):
+    finish(job.aggregator(workers=1, rounds=1, strategy="fedyogi"), job.worker("a"))
+    resumed = job.aggregator(workers=1, rounds=2, strategy="fedyogi")
+    assert finish(resumed, job.worker("a", WithoutRoles)).round == 2
 
 
 def test_a_users_strategy_resumes_with_its_state_and_no_other_may(job):

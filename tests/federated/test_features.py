@@ -6,7 +6,7 @@ from itertools import combinations
 import pytest
 
 from sedna_like.errors import InputError
-from sedna_like.settings.features import Feature, are_compatible, check_compatible
+from sedna_like.settings.peers import Feature, are_compatible, check_compatible
 from sedna_like.strategies import FedAdam
 from tests.support.jobs import finish
 

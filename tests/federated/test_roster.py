@@ -6,11 +6,10 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
 from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.federated.logic.roster import Applicant
-from sedna_like.federated.logic.rounds import TaskKind
+from sedna_like.federated.logic.rounds import TaskKind, sample
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
-from sedna_like.strategies.sampling import sample
 from tests.federated.test_round_logic import LAYOUT
 
 TRAIN, EVALUATE = TaskKind.TRAIN, TaskKind.EVALUATE

@@ -15,7 +15,7 @@ from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import ModelPacking
 
 NAMES = "abcd"
 LAYOUT, OTHER_LAYOUT = (Layout.of([np.zeros(size)]) for size in (1, 2))
@@ -49,7 +49,7 @@ class Job(RuleBasedStateMachine):
         self.connected, self.lost_at = set(), dict.fromkeys(NAMES, self.now + LOST_AFTER)
         if self.manifests:
             round = len(self.manifests) - 1
-            self.state.resume(self.schema, Packings(LAYOUT), self.manifests[-1], self.now)
+            self.state.resume(self.schema, ModelPacking(LAYOUT), self.manifests[-1], self.now)
             self.lost_at |= {
                 n: self.now for n, known in self.manifests[-1].items() if known.farewell
             }

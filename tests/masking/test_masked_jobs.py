@@ -12,7 +12,7 @@ from sedna_like import Checkpoints, EdgeWorker, metrics, simulate
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud import service
 from sedna_like.federated.masking.worker import Masker
-from sedna_like.settings.features import Feature, are_compatible
+from sedna_like.settings.peers import Feature, are_compatible
 from sedna_like.strategies import Clipped, FedAdam, FedAvg
 from sedna_like.transport.v1 import federation_pb2 as pb
 from tests.federated.test_policy import visits

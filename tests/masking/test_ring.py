@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from sedna_like.federated.masking.keys import UpdateKeys
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.weights.layout import DTYPES, Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import ModelPacking
 
 
 def packed(*weights, roles):
-    packing = Packings(Layout.of(weights, roles)).changing
+    packing = ModelPacking(Layout.of(weights, roles)).changing
     return packing, packing.pack(weights).data
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sedna_like.errors import InputError
+from sedna_like.federated.logic.rounds import sample
 from sedna_like.strategies import Block, Clipped, FedAvg, Median, TrimmedMean
 from sedna_like.strategies.registry import create_strategy, describe_strategy
-from sedna_like.strategies.sampling import sample
 
 
 def block_of(values, samples=None, base=0.0, state=None, trainable=True):

@@ -3,11 +3,11 @@
 Instead, each round is computed again in this process, from the updates that its manifest lists.
 """
 
+from sedna_like.federated.logic.rounds import seed_for
 from sedna_like.strategies import FedAdam
 from sedna_like.strategies.reduction import Reduction, WeightedUpdate, fresh_state, rebased
-from sedna_like.strategies.sampling import seed_for
 from sedna_like.weights.codec import codec_for
-from sedna_like.weights.packing import PackedModel, Packings
+from sedna_like.weights.packing import ModelPacking, PackedModel
 from tests.support.chaos import Cluster
 from tests.support.chaos_site import Noisy
 from tests.support.waiting import wait_until
@@ -47,7 +47,7 @@ class BufferedCluster(Cluster):
 
 class _Replay:
     def __init__(self, first):
-        self.model = PackedModel.of(Packings(first.layout), Noisy().weights)
+        self.model = PackedModel.of(ModelPacking(first.layout), Noisy().weights)
         self.packing, self.settings = self.model.packings.changing, first.settings
         self.codec = codec_for(self.settings["compression"], self.packing)
         self.slots = fresh_state(FedAdam(), self.packing)

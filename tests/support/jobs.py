@@ -22,6 +22,9 @@ class Adder:
     def set_weights(self, weights):
         self.weights = weights
 
+    def weight_roles(self):
+        return ["trainable"] * len(self.weights)
+
     def train(self, data, valid_data=None, step=1, round_number=None):
         self.rounds_trained.append(round_number)
         for tensor in self.weights:

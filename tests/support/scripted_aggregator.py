@@ -12,7 +12,7 @@ from sedna_like.data import Schema
 from sedna_like.transport.chunks import describe
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import PackedModel, Packings
+from sedna_like.weights.packing import ModelPacking, PackedModel
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
 
@@ -21,7 +21,7 @@ class ScriptedAggregator:
 
     def __init__(self, tls_dir, size):
         self.size, self._streams = size, {}
-        self.packings = Packings(Layout.of([np.zeros(size, "f4")]))
+        self.packings = ModelPacking(Layout.of([np.zeros(size, "f4")]))
         join = grpc.stream_stream_rpc_method_handler(
             self._join, pb.WorkerMessage.FromString, pb.AggregatorMessage.SerializeToString
         )

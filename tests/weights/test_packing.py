@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sedna_like.errors import InputError
 from sedna_like.storage.tensor_files import header_of
 from sedna_like.weights.layout import DTYPES, Layout, Role, TensorSpec
-from sedna_like.weights.packing import PackedModel, Packing, Packings
+from sedna_like.weights.packing import ModelPacking, PackedModel, Packing
 
 
 @st.composite
@@ -26,7 +26,7 @@ def models(draw):
 @given(models())
 def test_a_model_survives_packing_with_every_tensor_aligned(model):
     weights, layout = model
-    unpacked = PackedModel.of(Packings(layout), weights).weights()
+    unpacked = PackedModel.of(ModelPacking(layout), weights).weights()
     for before, after in zip(weights, unpacked, strict=True):
         np.testing.assert_array_equal(after, before, strict=True)
         assert after.flags.aligned

@@ -6,7 +6,7 @@ from typing import Annotated
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
 from sedna_like.loading import load_object
 from sedna_like.settings.backend import BackendSettings
-from sedna_like.settings.paths import with_absolute_paths
+from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.reading import ReadingSettings
 

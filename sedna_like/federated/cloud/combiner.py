@@ -11,14 +11,20 @@ import numpy as np
 
 from sedna_like.federated.cloud.staging import Upload
 from sedna_like.federated.cloud.store import RetryingStore
-from sedna_like.federated.logic.rounds import ClosedRound, StepReply, Task, TaskKind, TrainingRound
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    StepReply,
+    Task,
+    TaskKind,
+    TrainingRound,
+    seed_for,
+)
 from sedna_like.federated.results import metrics_to_store
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, Manifest, Spent
 from sedna_like.strategies import Strategy
 from sedna_like.strategies.reduction import Reduction, WeightedUpdate, block_length, rebased
-from sedna_like.strategies.sampling import seed_for
 from sedna_like.strategies.strategy import Floats
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb

@@ -78,8 +78,7 @@ class Coordinator(RoundServer):
             initial = InitialModel(Layout.of(code.initial_weights), code.initial_schema.classes)
         combiner = _combiner_for(settings, code)
         state = JobState(settings, now, initial, declared, combiner.round_kind)
-        is_inexact = code.has_slots or settings.compression == "strong" or settings.buffer_size
-        super().__init__(state, combiner, needs_roles=bool(is_inexact))
+        super().__init__(state, combiner, needs_roles=code.has_slots)
         self._publisher.required = code.required_hyperparameters
         self.metrics.rounds.set(settings.rounds)
         self.simulation_inputs: dict[str, str] = {}

@@ -53,6 +53,8 @@ class UpdateReceiver:
         self._combiner = combiner
         self._metrics = metrics
         self._needs_roles = needs_roles
+        self.roles_assumed = False
+        """Whether any worker has joined without giving its tensors' roles."""
         self._staging = Staging()
         self._codecs: dict[tuple[Packing, bool], Codec] = {}
 
@@ -68,12 +70,10 @@ class UpdateReceiver:
         self._staging.close()
 
     def layout(self, sender: Sender, layout: Layout, ready: pb.Ready) -> None:
-        if ready.roles_assumed and self._needs_roles:
-            logger.warning(
-                "The estimator of '%s' has no weight_roles(), so all its float tensors count as "
-                "trainable. If any are statistics, such as a moving variance, define it.",
-                sender.name,
-            )
+        """Pass a worker's layout to the job's state, or raise `InputError` if it needs roles."""
+        if ready.roles_assumed:
+            self._check_assumed_roles(sender)
+            self.roles_assumed = True
         self._state.offer_layout(sender.name, layout, ready.has_loaded_model)
 
     async def offer(self, sender: Sender, offer: pb.Offer) -> pb.AggregatorMessage | None:
@@ -126,6 +126,24 @@ class UpdateReceiver:
             self._reject_evaluation(sender, failure.round, printable(failure.reason))
         elif task := self._task_of(sender, failure):
             self._reject(sender, task, Rejection.ESTIMATOR, printable(failure.reason))
+
+    def _check_assumed_roles(self, sender: Sender) -> None:
+        """Refuse a worker that gives no roles if a server optimiser would step its statistics."""
+        # A stored job has recorded its roles, and a worker that gave others would not fit it.
+        if self._needs_roles and self._state.stored_round is None:
+            raise InputError(
+                "its estimator has no weight_roles(). The job's strategy is a server optimiser, "
+                "which must know which tensors to step: it can make a statistic, such as a moving "
+                "variance, negative. Define weight_roles() to return 'trainable' or 'statistic' "
+                "for each tensor of get_weights(), or use fedavg."
+            )
+        settings = self._state.settings
+        if self._needs_roles or settings.compression == "strong" or settings.buffer_size:
+            logger.warning(
+                "The estimator of '%s' has no weight_roles(), so all its float tensors count as "
+                "trainable. If any are statistics, such as a moving variance, define it.",
+                sender.name,
+            )
 
     async def _stage(
         self, sender: Sender, offer: pb.Offer, upload: Upload, data: bytes | memoryview

@@ -28,8 +28,7 @@ from sedna_like.federated.logic.state import JobState, JobStatus
 from sedna_like.federated.messages import from_json
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
-from sedna_like.settings.features import Feature, check_compatible
-from sedna_like.settings.peers import MAX_WORKERS, protects_sites
+from sedna_like.settings.peers import MAX_WORKERS, Feature, check_compatible, protects_sites
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, in_words, parse, serialize

@@ -26,7 +26,7 @@ from sedna_like.strategies.reduction import fresh_state
 from sedna_like.strategies.strategy import Floats
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array, Layout
-from sedna_like.weights.packing import Bytes, PackedModel, Packing, Packings, Payload
+from sedna_like.weights.packing import Bytes, ModelPacking, PackedModel, Packing, Payload
 
 logger = logging.getLogger(__name__)
 
@@ -345,7 +345,7 @@ def _schema_of(manifest: Manifest, settings: AggregatorSettings, url: str) -> Sc
 def _check_started_from(start: Manifest, initial: list[Array], url: str) -> None:
     difference = Layout.of(initial).difference(start.layout, "the job's model", roles=False)
     if difference is None:
-        model = PackedModel.of(Packings(start.layout), initial)
+        model = PackedModel.of(ModelPacking(start.layout), initial)
         digests = [model.changing.digest, model.frozen.digest]
         if all(stored.digest in digests for stored in start.objects):
             return

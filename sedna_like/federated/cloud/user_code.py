@@ -9,7 +9,7 @@ from sedna_like.errors import InputError, blamed_on
 from sedna_like.federated.cloud.initial_model import weights_of
 from sedna_like.loading import load_object
 from sedna_like.models.schemas import schema_of
-from sedna_like.settings.features import Feature
+from sedna_like.settings.peers import Feature
 from sedna_like.strategies import Clipped, Strategy
 from sedna_like.strategies.registry import (
     checked,

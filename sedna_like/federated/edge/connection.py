@@ -32,7 +32,7 @@ from sedna_like.transport.chunks import (
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.codec import Codec, codec_for
-from sedna_like.weights.packing import PackedModel, Packings, Payload, allocate
+from sedna_like.weights.packing import ModelPacking, PackedModel, Payload, allocate
 
 logger = logging.getLogger(__name__)
 
@@ -293,7 +293,7 @@ class ModelFetcher:
         self._downloads = {}
 
     async def fetch(
-        self, task: pb.Task, packings: Packings, connection: AggregatorConnection
+        self, task: pb.Task, packings: ModelPacking, connection: AggregatorConnection
     ) -> PackedModel | None:
         """Return the task's model, or None if the job has moved on to a newer one."""
         for part, packing in ((task.changing, packings.changing), (task.frozen, packings.frozen)):
@@ -334,7 +334,7 @@ class ModelFetcher:
         self,
         task: pb.Task,
         changes: Sequence[pb.Change],
-        packings: Packings,
+        packings: ModelPacking,
         connection: AggregatorConnection,
     ) -> bool:
         """Download the changes since the cached model and apply them. Return whether it worked."""
@@ -345,7 +345,7 @@ class ModelFetcher:
             return False
         base = self._held[changes[0].base_digest]
         try:
-            codec = codec_for(task.compression or "strong", packings.changing)
+            codec = codec_for(task.compression, packings.changing)
             model = await in_background(_applied, codec, base, streams, task.changing.digest)
         except DamagedError as error:
             logger.warning("Fetching the whole model, as its change is of no use: %s.", error)

@@ -8,7 +8,7 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.results import Result
-from sedna_like.weights.packing import PackedModel, Packings, Payload
+from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +65,7 @@ class Trainer(Protocol):
     def schema(self) -> Schema | None: ...
 
     @property
-    def packings(self) -> Packings: ...
+    def packings(self) -> ModelPacking: ...
 
     def statistics(self) -> bytes:
         """Return the description of the site's data as JSON, with each column's statistics."""

@@ -12,7 +12,7 @@ from sedna_like.federated.logic.roster import Admission, Applicant, Responses
 from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import ModelPacking
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ class Bootstrap(Round):
             return False
         offers = {name: a.layout for name, a in applicants if a.layout is not None}
         if len(offers) >= needed:
-            admission.packings = Packings(self._choose_layout(offers))
+            admission.packings = ModelPacking(self._choose_layout(offers))
             return True
         return False
 

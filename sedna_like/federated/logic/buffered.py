@@ -4,9 +4,8 @@ AISTATS 2022."""
 from dataclasses import replace
 
 from sedna_like.federated.logic.roster import Arrival, Roster
-from sedna_like.federated.logic.rounds import ClosedRound, Task, TrainingRound
+from sedna_like.federated.logic.rounds import ClosedRound, Task, TrainingRound, sample
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.strategies.sampling import sample
 
 
 class BufferedRound(TrainingRound):

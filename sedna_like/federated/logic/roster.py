@@ -10,7 +10,7 @@ from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import ModelPacking
 
 MAX_ATTEMPTS = 3
 # Shared, since a large roster is recorded in every round.
@@ -254,7 +254,7 @@ class Admission:
         self.applicants: dict[str, Applicant] = {}
         self.refusals: dict[str, str] = {}
         self.schema: Schema | None = None
-        self.packings: Packings | None = None
+        self.packings: ModelPacking | None = None
 
     def review(self, name: str) -> Arrival | None:
         """Admit an applicant if it fits. Otherwise it is refused, or left to wait."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import ClassVar, NamedTuple
 
+import xxhash
+
 from sedna_like.federated.logic.roster import Arrival, Responses, Roster
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.storage.records import Contribution
-from sedna_like.strategies.sampling import sample
 
 
 def format_reasons(reasons: Mapping[str, str], most: int = 8) -> str:
@@ -321,3 +322,19 @@ class TrainingRound(Round):
         while self._reserves and len(asked) < wanted:
             if (name := self._reserves.popleft()) in self._roster.members:
                 self._ask([name])
+
+
+def seed_for(seed: int, round: int, name: str) -> int:
+    """Return the seed of the worker `name` in a round, in 31 bits, as every framework takes."""
+    return xxhash.xxh3_64_intdigest(f"{seed}/{round}/{name}".encode()) >> 33
+
+
+def sample(names: Iterable[str], size: int | None, seed: int, round: int) -> list[str]:
+    """Choose `size` of the workers at random for a round, or all of them if `size` is None.
+
+    Each name gets its own random rank, so a worker that joins displaces at most one of the others.
+    """
+    if size is None:
+        return list(names)
+    # Under another prefix than a worker's own seed, or the chosen would all have low seeds.
+    return sorted(names, key=lambda name: (seed_for(seed, round, f"sample/{name}"), name))[:size]

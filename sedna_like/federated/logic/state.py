@@ -23,7 +23,7 @@ from sedna_like.federated.logic.rounds import (
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
-from sedna_like.weights.packing import Packings
+from sedna_like.weights.packing import ModelPacking
 
 WITHHELD = "withheld for site-level privacy"
 
@@ -141,7 +141,7 @@ class JobState:
     # Events from the aggregator.
 
     def resume(
-        self, schema: Schema, packings: Packings, enrolled: Mapping[str, Enrolment], now: float
+        self, schema: Schema, packings: ModelPacking, enrolled: Mapping[str, Enrolment], now: float
     ) -> None:
         """Take the place of round 0. The stored round is to be announced next."""
         self._admission.schema, self._admission.packings, self._next = schema, packings, None
@@ -246,7 +246,7 @@ class JobState:
         return self._admission.schema
 
     @property
-    def packings(self) -> Packings:
+    def packings(self) -> ModelPacking:
         """Those of the job's layout, which can change until round 0 is stored."""
         assert self._admission.packings is not None
         return self._admission.packings
