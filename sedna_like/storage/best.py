@@ -1,7 +1,7 @@
 """Which round is the best, when not every site evaluates every round."""
 
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sedna_like.storage.records import EvaluationRecord
 from sedna_like.storage.round_store import RoundStore, unless_damaged
@@ -45,6 +45,7 @@ class BestRound:
         """Take rounds in order, and say why if one is passed over. Of equals, the first wins."""
         if record.round <= self._considered:
             return None
+        record = self._with_relayed_sites(record)
         self.passed_over += record.round - self._considered - 1  # These were never evaluated.
         self._considered, sites = record.round, self._values_in(record)
         if obstacle := self._obstacle(record, sites):
@@ -59,6 +60,16 @@ class BestRound:
         else:
             self._by_site = sites | self._by_site
         return None
+
+    def _with_relayed_sites(self, record: EvaluationRecord) -> EvaluationRecord:
+        """Return the record with each relay's answer replaced by those of its sites."""
+        answers = {}
+        for name, answer in record.participants.items():
+            # A relay that was stored without its sites has to be compared as one site throughout.
+            is_split = answer.sites and name not in self._by_site
+            sites = {f"{name}/{site}": each for site, each in answer.sites.items()}
+            answers |= sites if is_split else {name: answer}
+        return replace(record, participants=answers)
 
     def _values_in(self, record: EvaluationRecord) -> dict[str, float | None]:
         answers = {name: record.participants[name] for name in _answered(record)}
@@ -89,7 +100,8 @@ class BestRound:
         # The first release compared the values as they were, and has pruned its models by that.
         if record.statistics is None or self._basis == self._basis_of(record, sites):
             return sign * record.metrics[self.metric] > sign * self.value
-        if self._unheard & sites.keys() and self._by_site.keys() <= sites.keys():
+        heard = {*sites, *(name.partition("/")[0] for name in sites)}
+        if self._unheard & heard and self._by_site.keys() <= sites.keys():
             return True
         gains = [
             sign * record.participants[name].samples * (value - before)

@@ -53,6 +53,8 @@ class Contribution:
     """Emptied before the round is stored: only the pooled statistics are kept."""
     privacy: Spent | None = None
     """For each of the worker's rows, as the worker reports it."""
+    sites: dict[str, "Contribution"] = field(default_factory=dict)
+    """In a relay's evaluation, each of its sites' value of the job's `best_metric`."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tests.support.jobs import Adder, rows
 AWAY, NAN, NEW = "is absent", "answers without the metric", "has not joined"
 
 
-def judged(easy, hard, every=1, **fields):
+def judged(easy, hard, every=1, relayed=False, **fields):
     """Return the best round, and the patience that is used up at the end."""
     best = BestRound("max:score")
     for index, values in enumerate(zip(easy, hard, strict=True)):
@@ -19,12 +19,19 @@ def judged(easy, hard, every=1, **fields):
         sites = dict(zip(("easy", "hard"), values, strict=True))
         scores = {name: value for name, value in sites.items() if not isinstance(value, str)}
         answers = {name: Contribution(1, {"score": value}) for name, value in scores.items()}
+        answers |= {"hard": Contribution(1)} if sites["hard"] == NAN else {}
+        absent = {name: value for name, value in sites.items() if value == AWAY}
+        if relayed and answers:
+            answers = {"plant": Contribution(len(answers), sites=answers)}
+            absent = {f"plant/{name}": why for name, why in absent.items()}
+        elif relayed:
+            absent = {"plant": AWAY}
         record = EvaluationRecord(
             round=round,
             closed_at=datetime.now(UTC),
-            participants=answers | ({"hard": Contribution(1)} if sites["hard"] == NAN else {}),
+            participants=answers,
             rejected={},
-            absent={name: value for name, value in sites.items() if value == AWAY},
+            absent=absent,
             metrics={"score": sum(scores.values()) / len(scores)} if scores else {},
             **{"statistics": {}} | fields,
         )
@@ -48,8 +55,9 @@ def judged(easy, hard, every=1, **fields):
         pytest.param([8, 7], [NEW, 20], (0, 1), id="or make one"),
     ],
 )
-def test_rounds_are_compared_on_the_same_sites(easy, hard, expected):
-    assert judged(easy, hard) == expected
+@pytest.mark.parametrize("relayed", [False, True])
+def test_rounds_are_compared_on_the_same_sites(easy, hard, expected, relayed):
+    assert judged(easy, hard, relayed=relayed) == expected
 
 
 def test_records_of_the_first_release_keep_their_best_round():
