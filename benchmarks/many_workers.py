@@ -19,8 +19,7 @@ import numpy as np
 
 from sedna_like.cli.output import print_table
 from sedna_like.settings.address import Address
-from sedna_like.simulation.group import WorkerGroup
-from sedna_like.simulation.workers import workers_of
+from sedna_like.simulation.workers import WorkerGroup, workers_of
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import run_blocking
@@ -40,7 +39,9 @@ def fleet(address: str, count: int) -> None:
     logging.disable(logging.WARNING)
     allow_connections(count)
     gc.disable()  # Real workers do not share a heap.
-    group = WorkerGroup("many", None, None, {}, workers_of(Adder, [rows(1)] * count, None, None))
+    group = WorkerGroup(
+        "many", None, None, None, {}, workers_of(Adder, [rows(1)] * count, None, None)
+    )
     run_blocking(take_part)
 
 

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. Titles and legends are the page's, which holds the users' text."""
+"""Draw the report's charts as SVG. Their titles and legends are in the HTML page."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ LARGEST_DRAWN = 1e100
 
 
 def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
-    """Draw a line by round for each job. With a `unit`, the axis starts at 0."""
+    """Draw each job's values by round as a line. With a `unit`, the axis starts at 0."""
     with _chart(3.1, 2.0) as axes:
         drawn = [_drawable(list(points.values())) for points in series]
         for points, values, colour in zip(series, drawn, JOB_COLOURS, strict=False):
@@ -94,7 +94,7 @@ def attendance(job: JobSummary) -> bytes:
 
 
 def confusion(matrix: NDArray[np.float64], names: Sequence[str]) -> bytes:
-    """Draw a cell for each true and predicted class, shaded by its share of the true class."""
+    """Draw a confusion matrix, with each cell shaded by its share of the true class."""
     with _chart(4.6, 3.4) as axes, np.errstate(all="ignore"):
         shares = np.nan_to_num(matrix / matrix.sum(axis=1, keepdims=True))
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
@@ -113,7 +113,7 @@ def confusion(matrix: NDArray[np.float64], names: Sequence[str]) -> bytes:
 
 
 def roc(false_alarms: NDArray[np.float64], recall: NDArray[np.float64]) -> bytes:
-    """Draw a curve for each of the first classes, from the rates by threshold and class."""
+    """Draw a ROC curve for each of the first 8 classes, from rates by threshold and class."""
     with _chart(4.6, 3.4) as axes:
         axes.plot((0, 1), (0, 1), color="#8b949e", linestyle=":")
         for x, y, colour in zip(false_alarms.T, recall.T, JOB_COLOURS, strict=False):

@@ -1,4 +1,4 @@
-"""The page's parts. It is built as a tree, so a name or a message can only ever be text."""
+"""HTML building blocks for the report. It is built as a tree, so users' text is always escaped."""
 
 import base64
 from collections.abc import Sequence
@@ -51,6 +51,7 @@ def element(tag: str, *contents: Content, **attributes: str) -> Element:
 
 
 def key(label: str, colour: str) -> Element:
+    """Return an entry of a legend: a coloured square and its label."""
     return element("span", element("span", style=f"background: {colour}"), label, class_="key")
 
 

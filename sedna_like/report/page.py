@@ -1,4 +1,4 @@
-"""The report, section by section."""
+"""Write the HTML report of one or more jobs, section by section."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -55,6 +55,7 @@ def render(jobs: Jobs) -> str:
     shown = sorted(metrics[:MAX_METRICS])
     body = [
         _overview(jobs, shown[:MAX_METRIC_COLUMNS]),
+        *_unchanged(jobs),
         *_metrics(jobs, shown, len(metrics) - len(shown)),
         *last_models(jobs),
         *_spread(jobs, shown),
@@ -83,6 +84,13 @@ def _overview(jobs: Jobs, metrics: Sequence[Metric]) -> Element:
         )
     titles = [_title(jobs, metric) for metric in metrics]
     return table(["Job", "Strategy", "Round", "Workers", *titles, "Time", "Uploaded"], rows)
+
+
+def _unchanged(jobs: Jobs) -> Iterator[Element]:
+    for job in jobs:
+        if rounds := [entry.round for entry in job.history if entry.is_unchanged]:
+            text = f"In these rounds of {job.label}, no site changed any weight: {_spans(rounds)}."
+            yield element("p", element("strong", text))
 
 
 def _title(jobs: Jobs, metric: Metric) -> str:

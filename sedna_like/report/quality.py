@@ -1,4 +1,4 @@
-"""The sections on the last model: by site, by class, and against its baselines."""
+"""The report's sections on the last model: by site, by class, and against its baselines."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element
@@ -66,7 +66,7 @@ def _figures(entry: Checkpoint) -> Iterator[Element]:
 
 
 def _confusion_matrix(statistics: Mapping[str, Statistics]) -> Floats | None:
-    """Find a whole matrix, or put one together from Keras's four counts."""
+    """Return a metric's confusion matrix, or else build one from Keras's four binary counts."""
     for each in statistics.values():
         if each.is_matrix:
             return each.table

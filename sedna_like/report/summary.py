@@ -40,12 +40,12 @@ class Participation(IntEnum):
 
 @dataclass
 class SiteSummary:
-    """One site's part in every round."""
+    """One site's outcome in each round, its updates, and its latest metrics."""
 
     outcomes: dict[int, Participation] = field(default_factory=dict)
     updates: list[Contribution] = field(default_factory=list)
     staleness: list[int] = field(default_factory=list)
-    """By how many rounds the base of each update was behind, if the rounds were buffered."""
+    """In a buffered job, how many rounds old the model was from which each update trained."""
     latest: dict[Metric, float] = field(default_factory=dict)
 
 
@@ -58,12 +58,12 @@ class JobSummary:
 
     @cached_property
     def trained(self) -> list[Checkpoint]:
-        """Round 0 is only the starting model."""
+        """The rounds that trained, which leaves out round 0, the starting model."""
         return [entry for entry in self.history if entry.round]
 
     @cached_property
     def values(self) -> dict[Metric, dict[int, float]]:
-        """The job's value of each metric, by round. Those by class are left out."""
+        """The job's value of each metric, by round. Per-class values are left out."""
         values: dict[Metric, dict[int, float]] = defaultdict(dict)
         for entry in self.history:
             stages = map(without_class_values, (entry.eval_metrics, entry.train_metrics))
@@ -73,14 +73,14 @@ class JobSummary:
 
     @cached_property
     def means_of_sites(self) -> set[Metric]:
-        """The metrics that were not pooled in some round."""
+        """The metrics that in some round were only a mean of the sites' values."""
         means = {Metric("Training", name) for e in self.history for name in e.train_means_of_sites}
         return means | {
             Metric("Evaluation", n) for e in self.history for n in e.eval_means_of_sites
         }
 
     def spread(self, metric: Metric) -> dict[int, list[float]]:
-        """The sites' own values, for the rounds in which at least two gave one."""
+        """Return the sites' own values of a metric, in each round in which two or more gave one."""
         spread = {}
         for entry in self.history:
             answers = entry.evaluations if metric.stage == "Evaluation" else entry.updates

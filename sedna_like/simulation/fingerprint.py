@@ -9,6 +9,7 @@ import dataclasses
 import importlib.util
 import logging
 import sys
+import uuid
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
@@ -69,8 +70,8 @@ def fingerprint(
         if name not in _UNCHECKED_SETTINGS and value is not None
     }
     return {
-        "the training data": data.digest({w.name: _located(w.train_data) for w in workers}),
-        "the validation data": data.digest([_located(w.valid_data) for w in workers]),
+        "the training data": data.digest({w.name: _readable(w.train_data) for w in workers}),
+        "the validation data": data.digest([_readable(w.valid_data) for w in workers]),
         "the estimator": code.digest([located[id(each)] for each in estimators]),
         _STARTING_WEIGHTS: code.weights.hexdigest(),
         "the strategy": code.digest(_located(_own_code_of(job.strategy))),
@@ -98,6 +99,11 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> None:
             f"Read that round with Checkpoints, or run it anew. {remedy}"
         )
     if not (stored := last.simulation_inputs):
+        if last.round == job.rounds:
+            raise InputError(
+                f"{store.url()} is finished, and has no record of its data and estimator, so its "
+                f"result may not be this simulation's. Read it with Checkpoints. {remedy}"
+            )
         logger.warning(
             "%s has no record of its inputs, so it goes on from its stored round %d unchecked. "
             "Have the data, the estimator or the settings changed? %s",
@@ -273,8 +279,19 @@ def _without_generated_names(config: Any) -> Any:
     return list(map(_without_generated_names, config)) if isinstance(config, list) else config
 
 
+def _readable(data: object) -> object:
+    """Return what stands for a site's data in its digest.
+
+    A folder stands for its files. An iterator cannot be read without using it up, so it counts as
+    different each time.
+    """
+    if isinstance(data, str | PurePath) and data and Path(data).is_dir():
+        return [_located(file) for file in sorted(Path(data).rglob("*"))]
+    return uuid.uuid4().hex if isinstance(data, Iterator) else _located(data)
+
+
 def _located(value: object) -> object:
-    """Return a digest of the file or the code that a text names. Return other values unchanged."""
+    """Add a digest of its content to a text that names a file or code. Leave other values."""
     if not isinstance(value, str | PurePath):
         return value
     hashed = xxhash.xxh3_64()

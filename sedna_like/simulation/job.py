@@ -1,10 +1,11 @@
-"""Run an aggregator beside its workers, and end the job when waiting cannot help."""
+"""`simulate()`, which runs an aggregator and all of its workers on this machine."""
 
 import asyncio
 import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,8 @@ from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.baselines import check_comparable, with_baselines
 from sedna_like.simulation.fingerprint import check_stored_job, fingerprint
-from sedna_like.simulation.group import WorkerGroup, quiet_workers
 from sedna_like.simulation.processes import run_in_process
-from sedna_like.simulation.workers import workers_of
+from sedna_like.simulation.workers import WorkerGroup, quiet_workers, workers_of
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.folder import FolderStore
 from sedna_like.storage.locations import open_store
@@ -140,7 +140,7 @@ async def _run(
     async with listening(aggregator, caller, lingers=False) as (address, coordinator):
         coordinator.simulation_inputs = inputs
         if aggregator.quorum is None:
-            coordinator.check_round = _check_no_site_failed
+            coordinator.check_round = partial(_check_no_site_failed, aggregator)
         if len(groups) == 1:
             work = await groups[0].work(address, caller)
         else:
@@ -160,20 +160,22 @@ async def _run(
                 await asyncio.gather(*batch, return_exceptions=True)
 
 
-def _check_no_site_failed(closed: ClosedRound) -> None:
-    """Raise `JobError` if a site failed to train or evaluate, so that the round is not stored."""
+def _check_no_site_failed(job: Aggregator, closed: ClosedRound) -> None:
+    """Raise `JobError` if a site failed or missed the deadline, so that the round is not stored."""
+    # Buffered rounds leave out stale updates by design.
+    failed = closed.rejected | ({} if job.buffer_size else closed.absent)
     # A site that gives no starting weights yields to the next, and the job loses none of its rows.
-    if closed.rejected and closed.kind != TaskKind.INITIALIZE:
+    if failed and closed.kind != TaskKind.INITIALIZE:
         work = "The evaluation of round" if closed.kind == TaskKind.EVALUATE else "Round"
         raise JobError(
             f"The simulation cannot go on. {work} {closed.number} would leave out sites that "
-            f"failed{format_reasons(closed.rejected)}. {_AFTER_A_FAILURE} To study a job that goes "
+            f"failed{format_reasons(failed)}. {_AFTER_A_FAILURE} To study a job that goes "
             "on without some sites, give quorum."
         )
 
 
 async def _watch(state: JobState) -> Checkpoint:
-    """End a job that is short of workers. Unlike deployed ones, nobody can fix these."""
+    """Raise `JobError` once the job cannot reach its quorum, where a deployed job would wait."""
     while True:
         await asyncio.sleep(WATCH_SECONDS)
         if state.is_hopeless(now := time.monotonic()):

@@ -20,7 +20,7 @@ import cloudpickle  # type: ignore[import-untyped]
 from sedna_like.errors import InputError, JobError, SednaLikeError
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.address import Address
-from sedna_like.simulation.group import WorkerGroup, quiet_workers
+from sedna_like.simulation.workers import WorkerGroup, quiet_workers
 from sedna_like.transport.loop import in_background, run_blocking
 
 _THREAD_SETTINGS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
@@ -28,7 +28,7 @@ _REMEDY = "Give a class or a function, with data in arrays, or use processes=1."
 
 
 class ChildTraceback(Exception):
-    """Stands in for an exception of another process, whose class may not exist in this one."""
+    """The traceback of an error in a child process, whose class may not exist in this one."""
 
 
 async def run_in_process(group: WorkerGroup, aggregator: Address, processes: int) -> None:
@@ -76,7 +76,7 @@ def _environment(processes: int) -> dict[str, str]:
 
 
 def serve() -> NoReturn:
-    """The child: read a group from stdin, run it, and write its error, if any, to stdout."""
+    """Be the child process: read a group from stdin, run it, and write any error to stdout."""
     outcome = os.fdopen(os.dup(1), "wb")
     # What an estimator prints must not mix with the outcome.
     os.dup2(2, 1)
@@ -111,6 +111,6 @@ def _run_group() -> None:
 
 
 def _end_with_parent() -> None:
-    """The pipe closes however the parent ends, even by SIGKILL."""
+    """Exit when the parent's pipe closes, which it does even if the parent is killed."""
     os.read(0, 1)
     os._exit(1)

@@ -1,16 +1,33 @@
-"""From the arguments of `simulate()` to its workers."""
+"""The workers of a simulation: making them from `simulate()`'s arguments, and running them."""
 
+import asyncio
+import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import EstimatorError, InputError, printable
+from sedna_like.federated.worker import WorkerSession
+from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_count
-from sedna_like.settings.peers import MAX_WORKERS
+from sedna_like.settings.peers import MAX_WORKERS, WorkerSettings
+from sedna_like.simulation.sharing import EstimatorFactory, SimulatedTrainer
+
+logger = logging.getLogger(__name__)
 
 Parts = list[Any] | Mapping[Any, Any]
+
+_LOGGERS_OF_EACH_WORKER = tuple(
+    f"sedna_like.{name}"
+    for name in (
+        *("data.schema", "federated.edge", "federated.worker", "federated.masking.keys"),
+        *("federated.cloud.connection", "federated.cloud.service"),
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,7 @@ class SimulatedWorker:
 def workers_of(
     estimator: Any, train_data: Parts, valid_data: Any, output: str | Path | None
 ) -> list[SimulatedWorker]:
+    """Return one worker for each part of `train_data`. The first of them saves `output`."""
     if not isinstance(train_data, list | Mapping):
         raise InputError(
             f"train_data is a {type(train_data).__name__}. Give a list or a dict with one part for "
@@ -49,7 +67,7 @@ def workers_of(
 
 
 def _names_from(keys: Sequence[Any], numbered: list[str]) -> list[str]:
-    """A key such as "St Mary's" comes from the data, so it is made a name rather than refused."""
+    """Turn dict keys such as "St Mary's" into valid worker names, numbered if they would clash."""
     names = [re.sub(r"[^A-Za-z0-9._-]+", "-", str(key)).lstrip("._-")[:63] for key in keys]
     if all(names) and len(set(names)) == len(names):
         return names
@@ -59,7 +77,7 @@ def _names_from(keys: Sequence[Any], numbered: list[str]) -> list[str]:
 
 
 def _for_each(keys: Sequence[Any], given: Any, argument: str) -> list[Any] | None:
-    """Line a list or a dict up with the workers. Return None for anything else."""
+    """Return a list's or a dict's values in the workers' order, or None for any other type."""
     if isinstance(given, Mapping):
         if strangers := sorted(map(repr, given.keys() - set(keys))):
             raise InputError(
@@ -79,3 +97,81 @@ def _for_each(keys: Sequence[Any], given: Any, argument: str) -> list[Any] | Non
 
 def _for_first(keys: Sequence[Any], value: Any) -> list[Any]:
     return [value] + [None] * (len(keys) - 1)
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """The simulated workers of one process, which take turns on its one training thread."""
+
+    job: str
+    backend: str | None
+    state_dir: str | Path | None
+    default_state_dir: Path | None
+    """Where workers that carry state or use masks keep it, unless `state_dir` is set."""
+    settings: Mapping[str, Any]
+    """More keywords for each worker, in which {site} stands for its name."""
+    workers: list[SimulatedWorker]
+
+    async def work(
+        self, aggregator: Address, executor: Executor
+    ) -> list[Coroutine[Any, Any, None]]:
+        """Return a coroutine for each worker, which takes part in the job until it ends."""
+        # Not on the event loop, since making a trainer reads the user's data and backend.
+        workers = await asyncio.wrap_future(executor.submit(self._trainers, aggregator))
+        return [_take_part(*worker, executor) for worker in workers]
+
+    def _trainers(self, aggregator: Address) -> list[tuple[WorkerSettings, SimulatedTrainer]]:
+        factories = {id(each.estimator): EstimatorFactory(each.estimator) for each in self.workers}
+        workers = []
+        for worker in self.workers:
+            own: dict[str, Any] = {
+                "backend": self.backend,
+                "output": worker.output,
+                "state_dir": self.state_dir,
+            }
+            given = {key: _for_site(value, worker.name) for key, value in self.settings.items()}
+            settings = WorkerSettings(
+                job=self.job, aggregator=str(aggregator), name=worker.name, **own | given
+            )
+            factory = factories[id(worker.estimator)]
+            data = worker.train_data, worker.valid_data, self.default_state_dir
+            workers.append((settings, SimulatedTrainer(factory, settings, *data)))
+        return workers
+
+
+def _for_site(value: Any, name: str) -> Any:
+    return str(value).replace("{site}", name) if isinstance(value, str | Path) else value
+
+
+async def _take_part(
+    settings: WorkerSettings, worker: SimulatedTrainer, executor: Executor
+) -> None:
+    try:
+        await WorkerSession(settings, worker, executor).run()
+    except EstimatorError as error:
+        # With a quorum, a job outlives a worker that leaves, unless it needs it to start or save.
+        if worker.schema is None or settings.output:
+            raise
+        logger.warning("%s", error)
+
+
+@contextmanager
+def quiet_workers() -> Iterator[None]:
+    """Hide the workers' progress messages, and log a warning that many share only once."""
+    seen: set[str] = set()
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING or record.getMessage() in seen:
+            return False
+        seen.add(record.getMessage())
+        return True
+
+    names = list(logging.root.manager.loggerDict)
+    loggers = [logging.getLogger(n) for n in names if n.startswith(_LOGGERS_OF_EACH_WORKER)]
+    for each in loggers:
+        each.addFilter(is_news)
+    try:
+        yield
+    finally:
+        for each in loggers:
+            each.removeFilter(is_news)

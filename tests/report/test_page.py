@@ -7,7 +7,7 @@ import pytest
 
 from sedna_like import simulate
 from sedna_like.cli.app import run
-from sedna_like.report.page import render
+from sedna_like.report.page import render, write_report
 from sedna_like.report.summary import JobSummary, Metric, Participation
 from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, rows
@@ -52,7 +52,15 @@ class Unruly(Adder):
 def store(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     parts = {"a": rows(1), "b": rows(2), "c": rows(3), "d": rows(0)}
-    simulate(Unruly, parts, {"a": rows(1), "b": rows(1, 4)}, job="unruly", store=store, rounds=4)
+    simulate(
+        Unruly,
+        parts,
+        {"a": rows(1), "b": rows(1, 4)},
+        job="unruly",
+        store=store,
+        rounds=4,
+        quorum=2,
+    )
     simulate(Adder, [rows(1)], job="plain", store=store / "other", rounds=1)
     return store
 
@@ -130,3 +138,13 @@ def test_bad_input_exits_2(store, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(store)
     assert run(["report", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_rounds_that_changed_no_weight_are_named(tmp_path):
+    class Idle(Adder):
+        def train(self, data):
+            pass
+
+    simulate(Idle, [rows(1)], job="idle", store=tmp_path, rounds=2)
+    write_report(tmp_path, "idle", output=tmp_path / "report.html")
+    assert "no site changed any weight: 1-2." in (tmp_path / "report.html").read_text()

@@ -74,12 +74,14 @@ def test_a_job_that_trained_nothing_starts_afresh(run, tmp_path):
     assert run(estimator=partial(Adder, [np.full(2, 5.0)])).weights[0].tolist() == [7, 7]
 
 
-def test_a_job_without_a_fingerprint_resumes(run, tmp_path, caplog):
+def test_a_job_without_a_fingerprint_resumes_but_never_passes_for_new(run, tmp_path, caplog):
     run()
     for file in (tmp_path / "store/job/rounds").iterdir():
         manifest = json.loads(file.read_text())
         del manifest["simulation_inputs"]
         file.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="is finished, and has no record of its data"):
+        run()
     assert run(rounds=3).weights[0].tolist() == [3] * 3
     assert "no record of its inputs" in caplog.text
 
@@ -124,12 +126,34 @@ def test_data_counts_by_its_content(data):
     assert digests(data=data(1)) == digests(data=data(1)) != digests(data=data(2))
 
 
+def test_data_that_cannot_be_read_twice_never_counts_as_the_same():
+    assert digests(data=iter([1])) != digests(data=iter([2]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"strategy": "fedavg"}, {"strategy": "median"}),
+        ({"initial_model": [np.zeros(3, "f4")]}, {"initial_model": [np.ones(3, "f4")]}),
+    ],
+)
+def test_a_finished_job_is_not_returned_for_another_strategy_or_start(run, first, second):
+    run(**first)
+    with pytest.raises(InputError, match=r"not Median|another model than initial_model"):
+        run(**second)
+
+
 def test_files_count_by_their_content(tmp_path):
     (tmp_path / "cats").mkdir()
     found = []
     for shade in (1, 1, 2):
         Image.new("L", (2, 2), shade).save(file := tmp_path / "cats/a.png")
-        found.append((digests(data=load(tmp_path, image_size=(2, 2))), digests(data=file)))
+        found.append(
+            (
+                digests(data=load(tmp_path, image_size=(2, 2))),
+                *(digests(data=x) for x in (file, tmp_path)),
+            )
+        )
     for first, same, other in zip(*found, strict=True):
         assert first == same != other
 

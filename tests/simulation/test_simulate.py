@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from sedna_like import Checkpoints, simulate
+from sedna_like import Aggregator, Checkpoints, simulate
 from sedna_like.errors import EstimatorError, InputError, JobError
+from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
+from sedna_like.simulation.job import _check_no_site_failed
 from tests.support.jobs import Adder, finish, rows
 from tests.support.processes import ROOT
 
@@ -106,6 +108,13 @@ def test_no_round_is_stored_without_a_site_that_failed(settings, monkeypatch, fa
     last = simulate([Adder, Adder, Unlucky], parts, parts, **settings)
     assert last.weights[0].tolist() == [2] * 3
     assert list(last.workers) == list(last.site_eval_metrics) == list(parts)
+
+
+def test_a_site_that_misses_the_deadline_has_failed():
+    closed = ClosedRound(TaskKind.TRAIN, 2, 0, {}, {}, {"slow": "it missed the deadline"})
+    with pytest.raises(JobError, match=r"Round 2 would leave out sites that failed: slow"):
+        _check_no_site_failed(Aggregator(job="job", workers=3), closed)
+    _check_no_site_failed(Aggregator(job="job", workers=3, buffer_size=2), closed)
 
 
 def test_with_a_quorum_a_job_outlives_a_failing_worker(settings):
