@@ -43,8 +43,8 @@ class LocalTensors:
             if name not in state or state[name].shape != self._shapes[name]:
                 raise SetupError(
                     f"The site's stored state has no {name} of the shape {self._shapes[name]}. Run "
-                    "the estimator as it was, or remove this worker's file from --state-dir to "
-                    "start its local tensors afresh."
+                    "the estimator as it was. Or, to start its local tensors anew, delete this "
+                    "worker's file from --state-dir and give --start-afresh state."
                 )
             weights.insert(position, state[name].copy())
         return weights

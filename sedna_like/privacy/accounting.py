@@ -1,6 +1,6 @@
-"""From noise to epsilon and back, by the privacy loss distributions of `dp-accounting`.
+"""Compute epsilon from the noise, and the noise from epsilon, with Google's `dp-accounting`.
 
-Two data sets are neighbours if one holds a row, or a site, where the other holds a blank.
+The guarantee compares two data sets that differ in one row, or one site, being replaced by a blank.
 """
 
 import math
@@ -20,9 +20,9 @@ _MEANINGLESS_EPSILON = 1_000
 
 @lru_cache(maxsize=1024)
 def epsilon_of(noise: float, sampling_rate: float, steps: int, delta: float) -> float:
-    """Return an upper bound on the epsilon of so many Gaussian steps on Poisson samples.
+    """Return an upper bound on the epsilon that `steps` steps of DP-SGD spend.
 
-    `noise` is the noise multiplier: the noise's deviation, over the clipping norm.
+    `noise` is the noise multiplier: the noise's standard deviation divided by the clipping norm.
     """
     if steps > MAX_STEPS:
         raise InputError(
@@ -54,7 +54,7 @@ def noise_for(epsilon: float, sampling_rate: float, steps: int, delta: float) ->
         spent = epsilon_of(math.exp(log_noise), sampling_rate, steps, delta)
         return math.log(max(spent, 1e-9) / epsilon)
 
-    # From above, since the less noise there is, the longer the accountant takes.
+    # Search downwards from the most noise, since the accountant is slow for little noise.
     high = math.log(MOST_NOISE)
     if excess(high) > 0:
         raise InputError(
@@ -88,5 +88,5 @@ def check_delta_below(delta: float, setting: str, count: int, unit: str) -> None
 
 
 def rounded_up(epsilon: float) -> str:
-    """Show an epsilon with three decimals, and never as less than it is."""
+    """Format an epsilon with three decimals, rounded up so that it is never understated."""
     return f"{math.ceil(round(epsilon * 1000, 6)) / 1000:.10g}"

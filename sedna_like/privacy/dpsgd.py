@@ -25,7 +25,7 @@ _ROWS_TRIED_AT_ONCE = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """All that decides a job's epsilon at one site. It is fixed before the first private step."""
+    """The DP-SGD settings that decide a job's epsilon at one site, fixed before its first step."""
 
     sampling_rate: float
     steps_per_round: int
@@ -60,15 +60,15 @@ def sampling_for(rows: int, batch_size: int, epochs: int) -> tuple[float, int]:
 
 @dataclass(frozen=True)
 class DpSgd:
-    """One round of private steps."""
+    """One round of DP-SGD: it samples rows, adds noise to their clipped gradients, and steps."""
 
     plan: Plan
     rows: int
     """How many rows the site has. This is public."""
     usable_rows: int
-    """How many of them the backend has. This is not: the job's classes decide it."""
+    """How many rows fit the job's classes, and so can be trained on. This is secret."""
     clip: float
-    """The most that one row's gradient may measure, as the Euclidean norm over all its tensors."""
+    """The clipping norm: the largest Euclidean norm of one row's gradient, over all tensors."""
     random: SecretRandom
 
     def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
@@ -83,7 +83,7 @@ class DpSgd:
         """
         plan = self.plan
         deviation = plan.noise_multiplier * self.clip
-        # Not the sample's own size, which depends on whether a row was taken.
+        # Divide by the expected batch size, since the actual one shows whether a row was taken.
         expected_rows = plan.sampling_rate * self.rows
         failures: dict[int, str] = {}
         for _ in range(plan.steps_per_round):
@@ -129,7 +129,7 @@ class DryRun(DpSgd):
 def _without_failing_rows(
     clipped_sum: ClippedSum, rows: Array, seeds: Array, failures: dict[int, str]
 ) -> Sequence[Array]:
-    """Give a row that raises no gradient, and note why in `failures`.
+    """Call `clipped_sum`, but leave out the rows for which it raises, noting them in `failures`.
 
     The aggregator can choose weights for which one row raises, and a failed round would show it.
     """
@@ -147,13 +147,13 @@ def _without_failing_rows(
 
 
 class PrivateTraining(Protocol):
-    """A built estimator with its site's rows, as a backend's `_private_training` returns it."""
+    """What a backend supplies for DP-SGD: a built estimator together with its site's rows."""
 
     @property
     def rows(self) -> int: ...
 
     def content(self) -> Iterable[Array]:
-        """Yield all the rows' inputs, targets and weights, in any pieces. They key the noise."""
+        """Yield all the rows' inputs, targets and weights. Their hash goes into the noise's key."""
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
         """Train a round by `steps.run`, and let the rows reach the model in no other way.

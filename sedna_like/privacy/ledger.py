@@ -1,4 +1,4 @@
-"""The ledger: one data set's record of every private update that may have left its site."""
+"""The privacy ledger: a file that records the budget which all jobs have spent on one data set."""
 
 import hashlib
 import logging
@@ -20,30 +20,34 @@ logger = logging.getLogger(__name__)
 
 
 class LedgerError(JobError):
-    """The ledger allows no more training, or cannot be kept. The worker must stop at once."""
+    """The privacy ledger is lost, unusable or allows no more training, so the worker must stop."""
+
+    shareable = "The site's privacy ledger is lost, unusable or does not allow this job."
 
 
 class BudgetExhaustedError(LedgerError):
-    """Its name is all that the aggregator is told."""
+    """The site has too little of its privacy budget left to train another round."""
+
+    shareable = "The site's privacy budget is spent."
 
 
 @dataclass(frozen=True)
 class Charge:
-    """One round's update, as two SHA-256 digests."""
+    """The ledger's entry for one round that was paid for, by which a free repeat is recognised."""
 
     inputs: str
-    """Of all that it was trained from."""
+    """The SHA-256 of all that the round was trained from."""
     outputs: str
-    """Of the update, and of the state that is carried to the next round."""
+    """The SHA-256 of the update, and of the state that is carried to the next round."""
 
 
 @dataclass(frozen=True)
 class Account:
-    """A plan for a job, and what has been spent under it."""
+    """One job's part of a ledger: its DP-SGD plan, and the rounds and epsilon charged to it."""
 
     job: str
-    """The name, which the site gives. With ids, an aggregator could open accounts at will, each
-    with a delta of its own."""
+    """The job's name, which the site gives. If this were the job's id, an aggregator could open
+    any number of accounts, each with a delta of its own."""
     plan: Plan
     charges: tuple[Charge, ...] = ()
     epsilon: float = 0.0
@@ -51,7 +55,7 @@ class Account:
 
 @dataclass(frozen=True, kw_only=True)
 class LedgerRecord:
-    """A ledger's file."""
+    """The content of a ledger file: the secret behind the noise, and each job's account."""
 
     format_version: int = 1
     secret: bytes = field(repr=False)
@@ -91,10 +95,10 @@ def read_ledger(path: Path) -> LedgerRecord:
 
 
 class Ledger:
-    """A ledger's file, which one worker at a time holds. A change is on disk before it counts."""
+    """Locks, reads and writes a privacy ledger. Each charge is on disk before its update leaves."""
 
     def __init__(self, path: str | Path) -> None:
-        # Resolved, or a link would be replaced by a second ledger with a lock of its own.
+        # Follow links, or a write would replace one by a second ledger with a lock of its own.
         self.path = Path(path).expanduser().resolve()
         self.record: LedgerRecord
         self._is_held = False
@@ -115,8 +119,7 @@ class Ledger:
             raise self._unwritable(error) from error
         try:
             if self.path.exists():
-                # Written again, to find out now whether a charge could be, and to sync one that
-                # a kill has left in the page cache alone.
+                # Write it back, to test that it is writable and to flush what a kill left behind.
                 self._write(read_ledger(self.path))
             else:
                 self._write(LedgerRecord(secret=secrets.token_bytes(32)))
@@ -135,7 +138,7 @@ class Ledger:
         return [charge for account in self.record.accounts for charge in account.charges]
 
     def epsilon_beside(self, account: Account | None) -> float:
-        """Return what all other accounts have spent."""
+        """Return the epsilon that all accounts but this one have spent."""
         return sum(each.epsilon for each in self.record.accounts if each is not account)
 
     def random(self, inputs: str, attempt: int) -> SecretRandom:

@@ -1,4 +1,4 @@
-"""Randomness that nobody can predict without a secret, and that its holder can repeat."""
+"""Cryptographic random numbers for privacy noise, which only the holder of a secret can repeat."""
 
 import hashlib
 import hmac
@@ -13,7 +13,7 @@ from sedna_like.weights.layout import Array
 
 
 def sha256_of(parts: Iterable[object]) -> str:
-    """Return the SHA-256 of arrays and of values whose `repr` says all about them."""
+    """Return one SHA-256 of several values: arrays by their bytes, and others by their `repr`."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray) and not part.dtype.hasobject:
@@ -25,7 +25,7 @@ def sha256_of(parts: Iterable[object]) -> str:
 
 
 def derive_key(secret: bytes, purpose: str) -> bytes:
-    """Return 32 bytes for one purpose, which tell nothing of those for any other."""
+    """Derive an independent 32-byte key for `purpose` from a secret, by HMAC-SHA256."""
     return hmac.digest(secret, purpose.encode(), "sha256")
 
 
@@ -48,7 +48,7 @@ class SecretRandom:
         return gaussians
 
     def seeds(self, count: int) -> NDArray[np.int32]:
-        """Return numbers of 31 bits, which every framework takes as a seed."""
+        """Return random seeds of 31 bits, which every framework accepts."""
         return (self._integers(count, "<u4") >> 1).astype(np.int32)
 
     def _integers(self, count: int, dtype: str) -> Array:

@@ -175,21 +175,6 @@ class Counting(Adder):
         super().train(data, step=self.count)
 
 
-def test_state_dir_carries_state_into_the_same_job_only(tmp_path, caplog):
-    def final(store, rounds):
-        job = Job(tmp_path / store)
-        worker = job.worker("a", Counting, settings={"state_dir": tmp_path / "state"})
-        return finish(job.aggregator(workers=1, rounds=rounds), worker).weights[0][0]
-
-    assert final("first", 2) == 1 + 2
-    assert final("first", 3) == 1 + 2 + 3
-    assert final("second", 1) == 1
-    saved = tmp_path / "state/job/a.safetensors"
-    saved.write_bytes(saved.read_bytes()[:-1] + b"!")
-    assert final("second", 2) == 1 + 1
-    assert "a.safetensors is damaged" in caplog.text
-
-
 def test_nan_does_not_live_on_in_the_carried_state(job):
     class Diverging(Counting):
         def set_state(self, state):

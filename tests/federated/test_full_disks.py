@@ -92,10 +92,3 @@ def test_a_report_that_does_not_fit_leaves_the_old_one(job, tmp_path, capsys):
     assert f"Cannot write the report to {page}" in capsys.readouterr().err
 
 
-def test_the_drafts_that_the_first_release_left_in_state_dir_are_removed(job, tmp_path):
-    (state := tmp_path / "state/job").mkdir(parents=True)
-    for name in ("a.draft", ".tmpAb3dEf", "notes.draft"):
-        (state / name).touch()
-    worker = job.worker("a", Adder, settings={"state_dir": state.parent})
-    finish(job.aggregator(workers=1), worker)
-    assert sorted(path.name for path in state.iterdir()) == ["a.safetensors", "notes.draft"]

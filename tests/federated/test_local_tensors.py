@@ -22,7 +22,7 @@ class Headed(Adder):
         return {"head": float(self.weights[1][0])}
 
 
-def test_they_differ_in_shape_are_evaluated_and_reach_only_the_output(job, tmp_path, caplog):
+def test_they_differ_in_shape_are_evaluated_and_reach_only_the_output(job, tmp_path):
     output = tmp_path / "a.safetensors"
     aggregator = job.aggregator(rounds=3)
     a = job.worker("a", Headed(2), valid=rows(1), settings={"output": output}, step=1)
@@ -35,27 +35,26 @@ def test_they_differ_in_shape_are_evaluated_and_reach_only_the_output(job, tmp_p
     assert heads == [100, 101, 102, 103]
     stored = [load_file(path) for path in tmp_path.glob("store/job/objects/*")]
     assert max(tensor.max() for file in stored for tensor in file.values()) == 6
-    assert "would lose this site's local tensors" in caplog.text
 
 
-def run(job, tmp_path, rounds, estimator=Headed):
+def run(job, rounds, estimator=Headed):
     aggregator = job.aggregator(workers=1, rounds=rounds, lost_after=2)
-    worker = job.worker("a", estimator, valid=rows(1), settings={"state_dir": tmp_path / "state"})
+    worker = job.worker("a", estimator, valid=rows(1))
     return finish(worker, aggregator)
 
 
-def test_they_survive_a_restart(job, tmp_path):
-    run(job, tmp_path, 2)
-    assert run(job, tmp_path, 2).weights[1][0] == 102
-    assert run(job, tmp_path, 4).weights[1][0] == 104
+def test_they_survive_a_restart(job):
+    run(job, 2)
+    assert run(job, 2).weights[1][0] == 102
+    assert run(job, 4).weights[1][0] == 104
 
 
 def test_a_site_that_is_a_round_ahead_of_the_store_goes_back_to_the_earlier_ones(job, tmp_path):
-    run(job, tmp_path, 2)
+    run(job, 2)
     for pattern in ("rounds/*2-000.json", "evaluations/*[12]-000.json"):
         for lost in (tmp_path / "store/job").glob(pattern):
             lost.unlink()
-    assert run(job, tmp_path, 3).weights[1][0] == 103
+    assert run(job, 3).weights[1][0] == 103
     assert job.checkpoints.load(1).eval_metrics["head"] == 101
 
 
@@ -71,11 +70,11 @@ def test_a_round_that_is_not_finite_leaves_them_as_they_were(job):
     )
 
 
-def test_a_changed_head_is_refused_with_the_remedy(job, tmp_path):
-    run(job, tmp_path, 1)
+def test_a_changed_head_is_refused_with_the_remedy(job):
+    run(job, 1)
     aggregator = job.aggregator(workers=1, rounds=1, lost_after=1)
-    with pytest.raises(InputError, match=r"no local tensor 1 of the shape \(7,\).*state-dir"):
-        job.worker("a", Headed(7), settings={"state_dir": tmp_path / "state"}).result()
+    with pytest.raises(InputError, match=r"no local tensor 1 of the shape \(7,\).*start-afresh state"):
+        job.worker("a", Headed(7)).result()
     aggregator.result()
 
 

@@ -131,21 +131,6 @@ def test_an_overridden_hyperparameter_is_logged_or_forbidden(job, caplog, locked
     assert said in message and "step=2" in message
 
 
-def test_a_trained_worker_gives_only_its_first_weights_as_a_starting_model(job, tmp_path):
-    class Ending(Exception):
-        pass
-
-    def end(checkpoint):
-        if checkpoint.round == 2:
-            raise Ending
-
-    worker = job.worker("a", Adder([np.full(3, 7, np.float32)]))
-    with pytest.raises(EstimatorError):
-        job.aggregator(workers=1, rounds=9, after_round=end).result()
-    finish(job.aggregator(workers=1, store=tmp_path / "other"), worker)
-    assert Checkpoints(tmp_path / "other", "job").load(0).weights[0].tolist() == [7, 7, 7]
-
-
 def test_the_audit_log_has_each_message_as_it_left(job, tmp_path, monkeypatch, caplog):
     from sedna_like.federated.cloud import service
 

@@ -50,10 +50,12 @@ class Hostile(ScriptedAggregator):
         return self.ask(name, STATE, **fields).masking.statement
 
     def restart(self, name):
+        """Start a worker again. It then takes the job's id from its first task."""
         self.dismiss(name)
         with pytest.raises(InputError, match="dismissed"):
             self.workers[name].result()
-        self.gather(name)
+        self.start(name)
+        self.welcome(name)
 
     def upload(self, name, members, **fields):
         return np.frombuffer(self.ask(name, MASK, members, **fields).payload.data, np.uint8)
@@ -76,7 +78,7 @@ class Hostile(ScriptedAggregator):
         keys = UpdateKeys(bytes(32), context, memoryview(name.encode()))
         statement = pb.Statement(name=name, samples=1, public_key=keys.public_key, context=context)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(keys, "_is_only_a_client", lambda _: True)
+            patch.setattr("sedna_like.federated.masking.keys._is_only_a_client", lambda _: True)
             Membership(WorkerSettings(job="job", tls_dir=tls_dir)).sign(statement)
         return statement
 
@@ -121,7 +123,9 @@ def test_the_clipping_and_the_range_cannot_be_varied_not_even_after_a_restart(ho
     three = hostile.gather("abc")
     hostile.restart("a")
     assert "changed secure_range or clip_norm" in hostile.refusal("a", three, **terms)
+    hostile.restart("b")
     assert "changed secure_range" in hostile.ask("b", STATE, job_id="other", **terms).reason
+    hostile.restart("b")
     uploads = [hostile.upload(name, three) for name in "abc"]
     assert hostile.read(uploads, [hostile.key(name, three) for name in "abc"]) == pytest.approx(2)
 
@@ -159,9 +163,12 @@ def test_a_list_that_is_short_altered_or_replayed_is_refused(hostile):
         ("no valid signature", [a, b, altered(b, name="c")]),
         ("has 0 samples", [a, altered(b, samples=0), c]),
     ]
-    others = [{"round": 2}, {"job_id": "other"}, {"base": 1.0}]
+    others = [{"round": 2}, {"base": 1.0}]
     for fields in [*others, {"hyperparameters": b"\x81\xa1x\x01"}]:
         lists.append(("was given another job, round", [a, hostile.statement("b", **fields), c]))
+    hostile.restart("b")
+    of_other_job = hostile.statement("b", job_id="other")
+    lists.append(("was given another job, round", [a, of_other_job, c]))
     hostile.start("d")
     hostile.welcome("d")
     lists.append(("was given another job, round", [a, b, hostile.statement("d", limit=9)]))
@@ -209,15 +216,23 @@ def test_pinned_peers_resist_the_authority_and_a_round_that_is_repeated_without_
     assert len(hostile.upload("a", [a, b, c, d])) == 4 * SIZE + 8
 
 
-def test_a_demanding_site_gives_no_plain_update_statistics_or_trained_weights(hostile):
+def test_a_demanding_site_gives_no_plain_update_or_statistics(hostile):
     hostile.start("a")
     described = hostile.exchange("a", inquiry=pb.Inquiry()).data_description
     assert json.loads(described)["statistics"]["count"] == 0
     hostile.welcome("a")
-    assert not hostile.ask("a", STATE).HasField("payload")
     assert hostile.ask("a", pb.Task.INITIALIZE).payload.data == bytes(4 * SIZE)
+    assert not hostile.ask("a", STATE).HasField("payload")
     assert "asks for a plain update" in hostile.ask("a", pb.Task.TRAIN).reason
     with pytest.raises(InputError, match="asks for a plain update"):
+        hostile.workers["a"].result()
+
+
+@pytest.mark.parametrize(("kind", "job_id"), [(pb.Task.INITIALIZE, "id"), (STATE, "other")])
+def test_a_site_that_has_trained_gives_no_start_and_works_for_no_other_job(hostile, kind, job_id):
+    hostile.gather("a")
+    assert isinstance(hostile.ask("a", kind, job_id=job_id), pb.Goodbye)
+    with pytest.raises(InputError, match="another job than the one that this worker joined"):
         hostile.workers["a"].result()
 
 

@@ -1,5 +1,6 @@
 """Whole jobs with secure aggregation."""
 
+import shutil
 import hashlib
 import logging
 import re
@@ -146,12 +147,12 @@ def test_a_corrupted_sum_is_dropped_and_the_job_goes_on(tmp_path, monkeypatch):
     assert second.weights[0][0] == pytest.approx(1)
 
 
-def test_a_masked_job_cannot_be_resumed_without_masks(tmp_path):
-    options = {"job": "job", "store": tmp_path}
-    simulate(Adder, PARTS, rounds=1, **options)
-    assert simulate(Adder, PARTS, rounds=2, secure_aggregation=True, **options).round == 2
+def test_a_masked_job_cannot_be_resumed_without_masks(job):
+    finish(job.aggregator(workers=3, rounds=1), *map(job.worker, "abc"))
+    masked = job.aggregator(workers=3, secure_aggregation=True)
+    assert finish(masked, *map(job.worker, "abc")).round == 2
     with pytest.raises(InputError, match="was run with secure_aggregation"):
-        simulate(Adder, PARTS, rounds=3, **options)
+        job.aggregator(workers=3, rounds=3).result()
 
 
 @pytest.mark.parametrize("disclose", [(), ("histograms",)])
@@ -182,11 +183,21 @@ def test_a_column_of_names_stays_even_from_the_greeting_of_a_masked_job(
     finish(aggregator, *map(site, "abc"))
 
 
-def test_a_site_without_a_state_dir_leaves_a_masked_job(job, site):
-    aggregator, others = job.aggregator(workers=3, secure_aggregation=True), [site("a"), site("b")]
-    with pytest.raises(InputError, match="Give --state-dir"):
+def test_a_site_that_has_lost_its_seals_stops_until_it_starts_afresh(job, default_state_dir):
+    masked = {"workers": 3, "secure_aggregation": True}
+    finish(job.aggregator(**masked), *map(job.worker, "abc"))
+    shutil.rmtree(default_state_dir / "job/c.seals")
+    running = job.aggregator(rounds=3, **masked), job.worker("a"), job.worker("b")
+    with pytest.raises(InputError, match=r"c\.seals is missing"):
         job.worker("c").result()
-    finish(aggregator, site("c"), *others)
+    assert finish(*running, job.worker("c", settings={"start_afresh": ["state"]})).round == 3
+
+
+def test_a_simulation_that_is_started_anew_may_have_another_range(tmp_path):
+    for limit in (8, 16):
+        options = {"job": "job", "store": tmp_path / "store", "secure_range": limit}
+        assert simulate(Adder, PARTS, rounds=1, secure_aggregation=True, **options).round == 1
+        shutil.rmtree(options["store"])
 
 
 def test_a_demanding_site_is_refused_by_a_plain_job(job, site):
@@ -217,13 +228,12 @@ def test_what_masking_cannot_do_is_refused_at_the_start(tmp_path, settings, mess
         ({"peers": ["clinic-2"], "tls_dir": "tls"}, "64 hexadecimal digits"),
         ({"peers": ["a" * 64]}, "Give --tls-dir"),
         ({"require_secure_aggregation": True, "insecure": True}, "Give --tls-dir"),
-        ({"require_secure_aggregation": True, "state_dir": None}, "Give --state-dir"),
         ({"min_peers": 1}, "min_peers is 1"),
     ],
 )
 def test_a_demand_that_could_not_be_kept_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        EdgeWorker(Adder, job="job", **{"state_dir": "state"} | settings)
+        EdgeWorker(Adder, job="job", **settings)
 
 
 def test_the_docs_print_which_features_go_together():

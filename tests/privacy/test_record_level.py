@@ -12,12 +12,14 @@ from sedna_like.data import DataSource, Schema, load
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.privacy.accounting import noise_for
-from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, read_ledger
+from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, LedgerError, read_ledger
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.private_models import BACKEND, Mean
 from tests.support.waiting import free_address, wait_until
+
+AFRESH = {"start_afresh": ["state"]}
 
 
 def private(folder, epsilon=3, **more):
@@ -120,7 +122,7 @@ def test_an_update_that_was_trained_without_noise_is_never_sent_with_epsilon(job
     (job.store / "job/rounds/00000001-000.json").unlink()
     for evaluation in job.store.glob("job/evaluations/00000001-*"):
         evaluation.unlink()
-    worker = job.worker("a", Mean, rows(9), settings=site(tmp_path, **state))
+    worker = job.worker("a", Mean, rows(9), settings=site(tmp_path, **state, **AFRESH))
     assert abs(finish(job.aggregator(workers=1, rounds=1), worker).weights[0]).max() < 10
 
 
@@ -132,8 +134,51 @@ def test_state_that_was_trained_without_noise_is_not_carried_into_a_private_roun
     state = {"state_dir": tmp_path / "state"}
     worker = job.worker("a", Remembering, rows(9), settings=state)
     finish(job.aggregator(workers=1, rounds=1), worker)
-    worker = job.worker("a", Remembering, rows(9), settings=site(tmp_path, **state), momentum=1)
-    assert abs(finish(job.aggregator(workers=1, rounds=2), worker).weights[0]).max() < 10
+    aggregator, settings = job.aggregator(workers=1, rounds=2), site(tmp_path, **state)
+    with pytest.raises(InputError, match="was trained without epsilon"):
+        job.worker("a", Remembering, rows(9), settings=settings).result()
+    worker = job.worker("a", Remembering, rows(9), settings=settings | AFRESH, momentum=1)
+    assert abs(finish(aggregator, worker).weights[0]).max() < 10
+
+
+def test_a_lost_ledger_stops_the_worker_and_what_the_job_spent_still_counts(job, tmp_path):
+    def worker(**more):
+        return job.worker("a", Mean, rows(9), settings=site(tmp_path, **more))
+
+    finish(job.aggregator(workers=1), worker())
+    (tmp_path / "a.ledger").unlink()
+    aggregator = job.aggregator(workers=1, rounds=3)
+    with pytest.raises(LedgerError, match=r"has spent epsilon 3 on the job, but the ledger .* 0,"):
+        worker().result()
+    with pytest.raises(BudgetExhaustedError):
+        worker(start_afresh=["ledger"]).result()
+    finish(aggregator, worker(epsilon=4))
+    assert read_ledger(tmp_path / "a.ledger").epsilon == pytest.approx(4, abs=0.01)
+
+
+def test_a_delta_that_would_allow_giving_a_row_away_is_refused(job, tmp_path):
+    with pytest.raises(InputError, match=r"delta is 0\.1, which with 10 rows"):
+        job.worker("a", Mean, rows(10), settings=site(tmp_path, delta=0.1)).result()
+
+
+@pytest.mark.slow
+def test_labels_that_the_model_has_no_output_for_are_refused_before_any_charge(tmp_path):
+    from torch import nn
+
+    from sedna_like import TorchEstimator
+
+    class TwoClasses(TorchEstimator):
+        def build(self):
+            return nn.Linear(1, 2)
+
+        def loss(self, output, target):
+            return nn.functional.cross_entropy(output, target)
+
+    data = np.ones((6, 1), "f4"), np.array([1, 1, 1, 1, 2, 1])
+    settings = private(tmp_path, backend=None)
+    with pytest.raises(InputError, match="fails on row 4"):
+        simulate(TwoClasses, [data], job="job", store=tmp_path, worker_settings=settings)
+    assert read_ledger(tmp_path / "worker-1.ledger").epsilon == 0
 
 
 def test_swapping_a_class_that_no_row_has_gives_new_noise_and_is_charged(tmp_path):

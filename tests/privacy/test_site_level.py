@@ -45,7 +45,10 @@ class Pushing:
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, monkeypatch):
+    # A deployed aggregator cannot know that a site's rows have changed, and must be safe anyway.
+    monkeypatch.setattr("sedna_like.simulation.job.check_stored_job", lambda *_: None)
+
     def run(parts=None, valid=None, **settings):
         defaults = {
             "job": "job",
@@ -85,8 +88,22 @@ def test_the_noise_has_its_closed_form_and_leaves_a_variance_positive(run, tmp_p
     assert spent == sorted(set(spent)) and spent[0] == 0 and 7.99 < spent[-1] <= 8
 
 
+def test_no_site_is_evaluated_unless_it_discloses_metrics(run, tmp_path):
+    valid = [rows(9, 41.375)] * 2
+    assert run(valid=valid).eval_metrics == {}
+    assert not any("41.375" in each.read_text() for each in tmp_path.glob("store/**/*.json"))
+    with pytest.raises(InputError, match="best_metric needs its evaluations"):
+        run(valid=valid, job="best", best_metric="max:level")
+
+
+def test_a_delta_that_would_allow_giving_a_site_away_is_refused(run):
+    with pytest.raises(InputError, match=r"site_delta is 0\.09, which with 20 sites"):
+        run([rows(1)] * 20, site_delta=0.09)
+
+
 def test_the_store_has_no_sites_counts_metrics_or_digests(run, tmp_path):
-    last = run(valid=[rows(1, 1), rows(777, 779)], best_metric="max:level")
+    disclosed = {"worker_settings": {"disclose": ["metrics"], "min_count": 1}}
+    last = run(valid=[rows(1, 1), rows(777, 779)], best_metric="max:level", **disclosed)
     assert (last.train_metrics, last.eval_metrics) == ({}, {"level": 778})
     for entry in read_history(tmp_path / "store", "job"):
         for each in (*entry.updates.values(), *entry.evaluations.values()):

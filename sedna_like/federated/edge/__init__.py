@@ -1,1 +1,1 @@
-"""The inside of a worker."""
+"""The parts of a worker: its connection, tasks, local training, saved state and privacy policy."""
