@@ -65,6 +65,8 @@ class EstimatorFactory:
 class SimulatedTrainer(LocalTrainer):
     """A local trainer that gets its estimator from the process's factory."""
 
+    is_simulated = True
+
     def __init__(
         self,
         factory: EstimatorFactory,

@@ -1,4 +1,4 @@
-"""What a Keras model's kind means for a job: frozen bases and mixed precision."""
+"""What an estimator means for a job: frozen bases, mixed precision, adapted layers and more."""
 
 import json
 from urllib.request import urlopen
@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from sedna_like import backend as backends
+from sedna_like import simulate
 from sedna_like.backend.selection import select_backend
 from sedna_like.data import Schema
-from tests.support.jobs import Adder, finish
+from sedna_like.errors import InputError, SednaLikeError
+from tests.support.jobs import Adder, finish, rows
 from tests.support.keras_models import X, Y, estimator_class, loss_of, noisy, same
 from tests.support.waiting import free_address
 
@@ -104,3 +106,49 @@ def test_a_plain_class_that_holds_a_model_gets_its_weights_roles_and_seed(keras)
     first, second = (select_backend(Holder, None, Schema()) for _ in range(2))
     assert first.weight_roles()[4:6] == ["statistic"] * 2
     assert same(first.get_weights(), second.get_weights())
+
+
+def adapted_to(keras, values):
+    def build():
+        scaling = keras.layers.Normalization(name="scaling")
+        scaling.adapt(values)
+        model = keras.Sequential([keras.Input((4,)), scaling, keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    return estimator_class(build)
+
+
+def test_sites_whose_layers_are_adapted_differently_are_refused_by_name(keras, tmp_path):
+    estimators = [adapted_to(keras, X), adapted_to(keras, X + 9)]
+    with pytest.raises(SednaLikeError, match="'scaling' has been adapted to other values"):
+        simulate(estimators, [(X, Y)] * 2, store=tmp_path, job="differ", rounds=1)
+    last = simulate(estimators[0], [(X, Y)] * 2, store=tmp_path, job="agree", rounds=1)
+    assert list(last.names)[-2:] == ["dense/kernel", "dense/bias"]
+
+
+def test_a_site_with_epsilon_does_not_give_away_an_adapted_layer(keras, job, tmp_path):
+    aggregator = job.aggregator(workers=1, rounds=1)
+    private = {"epsilon": 1, "delta": 1e-5, "ledger": tmp_path / "ledger"}
+    with pytest.raises(InputError, match="'scaling' was adapted to data"):
+        job.worker("a", adapted_to(keras, X), (X, Y), settings=private).result()
+    finish(aggregator, job.worker("b"))
+
+
+def test_a_misspelt_hyperparameter_is_refused(job, tmp_path):
+    aggregator = job.aggregator(workers=1)
+    with pytest.raises(InputError, match="does not take steps"):
+        job.worker("a", steps=2).result()
+    finish(aggregator, job.worker("a", step=2))
+    with pytest.raises(SednaLikeError, match="does not take steps"):
+        simulate(Adder, [rows(5)], store=tmp_path, job="typo", hyperparameters={"steps": 2})
+
+
+def test_values_for_each_validation_row_stay_at_the_site(tmp_path):
+    class ByRow(Adder):
+        def train(self, data, valid_data):
+            return {"array": valid_data.y, "list": valid_data.y.tolist()}
+
+    valid = np.ones((4, 1)), np.array([1.0, 2.0, 3.0, 10.0])
+    last = simulate(ByRow, [rows(9)], [valid], store=tmp_path, job="j", rounds=1)
+    assert last.train_metrics == {"array": 4, "list": 4}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import chain
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,15 +17,10 @@ import numpy as np
 import xxhash
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.hyperparameters import check_training
+from sedna_like.backend.base import check_save_path
+from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.local_tensors import LocalTensors
 from sedna_like.backend.metrics import read_result
-from sedna_like.backend.preflight import (
-    check_save_path,
-    layout_framework,
-    takes_hyperparameter,
-    unused_hyperparameters,
-)
 from sedna_like.backend.selection import backend_named, build_backend
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import describe
@@ -59,6 +55,8 @@ class LocalTrainer:
 
     It knows nothing of the protocol, and all its methods run on the estimator's own thread.
     """
+
+    is_simulated = False
 
     def __init__(
         self,
@@ -126,10 +124,20 @@ class LocalTrainer:
             roles = backend.weight_roles()
             self._local = local = LocalTensors(roles)
             shared = local.shared(backend.get_weights())
-            layout = Layout.of(shared, roles and local.shared(roles), layout_framework(backend))
+            with backend.scope():
+                methods = backend.methods
+                names, digests = methods.weight_names(), methods.layer_digests()
+                self._adapted_layers = methods.adapted_layers()
+            layout = Layout.of(
+                shared,
+                roles and local.shared(roles),
+                methods.framework,
+                names=names and local.shared(names),
+                adapted=digests,
+            )
             self.has_loaded_model = backend.has_load
             self.site_state.start_from(self._carried())
-            self._warn_of_unused(self._hyperparameters)
+            self._check_taken(self._hyperparameters, refuse=True)
             if self.budget:
                 self._prepare_dpsgd(self.budget, schema)
         if hint and any(0 in tensor.shape for tensor in layout.tensors):
@@ -141,16 +149,16 @@ class LocalTrainer:
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         self.build(schema, seed)
         self.site_state.check_writable()
-        adapted = self.packings.layout.adapted
+        adapted = self._adapted_layers
         if adapted and self._is_protected and "statistics" not in self._settings.disclose:
             raise SetupError(
-                f"The layer '{printable(adapted[0].name)}' was adapted to data, and neither masks "
+                f"The layer '{printable(adapted[0])}' was adapted to data, and neither masks "
                 "nor epsilon would hide what it has learnt. Pass it constants that all sites have "
                 "agreed on, or declare the scaling in the job's --schema. If the data may be "
                 "seen, as with a public model, name statistics in `disclose`."
             )
         for name in required:
-            if not takes_hyperparameter(self.backend, name):
+            if not self.backend.methods.train.takes(name):
                 raise SetupError(
                     f"The job's strategy depends on the hyperparameter {printable(name)}, which "
                     f"{type(self.backend.estimator).__name__}.train() does not name. Add it and "
@@ -241,7 +249,7 @@ class LocalTrainer:
         with suppress(TypeError):  # An object with __slots__ cannot be referred to weakly.
             _trained_here[id(self.backend.estimator)] = self.backend.estimator
         with contained("in train"):
-            self._warn_of_unused(sent)
+            self._check_taken(sent, refuse=self.is_simulated)
             # The state is restored in every round, since one that failed may have changed it.
             self._restore(request.model, before)
             if self.budget:
@@ -257,7 +265,7 @@ class LocalTrainer:
         # Metrics of too few validation rows must not leave among those of the training rows.
         valid_data = None if self.policy.is_too_small(self._valid_data) else self._valid_data
         returned = self.backend.train(self._train_data, valid_data, **hyperparameters)
-        return _result_of(self.backend, returned, self._train_data, "train")
+        return _result_of(self.backend, returned, self._train_data, "train", valid_data)
 
     def _prepare_dpsgd(self, budget: RecordLevelBudget, schema: Schema) -> None:
         """Set the estimator up for DP-SGD, and refuse a model or labels that it cannot train on.
@@ -286,11 +294,14 @@ class LocalTrainer:
         # The rows as given: those that fit the job's classes would tell how many have each class.
         if not (rows := self.policy.rows or self._dpsgd.rows):
             return Result(0, {})
-        rest = {name: value for name, value in hyperparameters.items() if name != "seed"}
-        batch_size, epochs = rest.pop("batch_size", 32), rest.pop("epochs", 1)
-        check_training(epochs, batch_size, rest.get("learning_rate"), rest.get("proximal_mu", 0))
+        assert self.schema is not None
+        checked = Hyperparameters.of(hyperparameters, self.schema.classes)
+        planned = ("seed", "batch_size", "epochs")
+        rest = {name: value for name, value in hyperparameters.items() if name not in planned}
         model, rounds = request.model, max(1, request.last_round - request.round + 1)
-        size = RoundSize(rows=rows, batch_size=batch_size, epochs=epochs, rounds=rounds)
+        size = RoundSize(
+            rows=rows, batch_size=checked.batch_size, epochs=checked.epochs, rounds=rounds
+        )
         # The job's id and seed are left out, so a job that is started again repeats for free.
         start = model.changing.data, model.frozen.data, *chain.from_iterable(sorted(before.items()))
         inputs = sha256_of([self._data_digest, budget.clip, sorted(rest.items()), *start])
@@ -306,12 +317,20 @@ class LocalTrainer:
     def _is_protected(self) -> bool:
         return self.site_state.is_masked or self.budget is not None
 
-    def _warn_of_unused(self, hyperparameters: Mapping[str, Any]) -> None:
-        if not hyperparameters:
-            return
-        if unused := set(unused_hyperparameters(self.backend, hyperparameters)) - self._unused:
+    def _check_taken(self, hyperparameters: Mapping[str, Any], *, refuse: bool) -> None:
+        """Refuse hyperparameters that the estimator does not take, or else warn of them once.
+
+        An aggregator's only draw a warning, since they may be meant for other sites' estimators.
+        """
+        unused = set(hyperparameters and self.backend.methods.unused(hyperparameters))
+        names = printable(", ".join(sorted(unused)))
+        if unused and refuse:
+            raise SetupError(
+                f"{type(self.backend.estimator).__name__}.train() does not take {names}. Check the "
+                "spelling, leave it out, or add the parameter."
+            )
+        if unused - self._unused:
             self._unused |= unused
-            names = printable(", ".join(sorted(unused)))
             logger.warning("The estimator takes no %s, so it has no effect.", names)
 
     def _restore(self, model: PackedModel, carried: Mapping[str, Array]) -> None:
@@ -332,9 +351,13 @@ class LocalTrainer:
         return weights
 
 
-def _result_of(backend: BackendBase, returned: Any, data: Any, method: str) -> Result:
+def _result_of(
+    backend: BackendBase, returned: Any, data: Any, method: str, valid_data: Any = None
+) -> Result:
     rows = len(data) if isinstance(data, DataSource) else None
-    metrics, statistics = read_result(returned, method, backend, rows)
+    metrics, statistics = read_result(
+        returned, method, backend, *map(length_hint, (data, valid_data))
+    )
     samples = metrics.pop("num_samples", rows)
     if samples is None:
         raise InputError(
