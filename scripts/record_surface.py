@@ -14,9 +14,9 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 
 from scripts import surface
 from sedna_like.cli.commands import history
+from sedna_like.cli.commands.inspect import Summary
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema
-from sedna_like.data.summary import Summary
 from sedna_like.federated.status import JobStatus
 from sedna_like.monitoring import Outcome
 from sedna_like.storage.records import Contribution

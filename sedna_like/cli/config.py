@@ -20,14 +20,15 @@ class ConfigFile:
     """
 
     def __init__(self, path: Path) -> None:
+        from sedna_like.data.readers.files import read_text  # Late, to keep --help quick.
+
         self._path = path
+        text = read_text(str(path))
         try:
-            keys = tomllib.loads(path.expanduser().read_text("utf-8-sig"))
-        except OSError as error:
-            raise InputError(f"Cannot read --config {path}: {error.strerror}.") from error
+            keys = tomllib.loads(text)
         except (ValueError, RecursionError) as error:
             raise InputError(
-                f"{path} is not TOML in UTF-8: {printable(str(error))}. Write a line for each "
+                f"{path} is not TOML: {printable(str(error))}. Write a line for each "
                 'flag, such as min_count = 10 or label = "diagnosis".'
             ) from error
         self._flags = {key.replace("_", "-"): _as_flag(value) for key, value in keys.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from sedna_like.data.readers.files import read_text
 from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.keys import issue_keys
@@ -14,7 +15,17 @@ from sedna_like.k8s.resource import KIND, FederatedJob
 
 
 class _Loader(yaml.SafeLoader):
-    """The YAML reader for a file of resources."""
+    """A YAML reader that refuses a key given twice, where PyYAML would keep only the last."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                line = key.start_mark.line + 1
+                raise ValueError(f"line {line} repeats the key {key.value!r}. Merge the two.")
+            seen.add(key.value)
+        return node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -35,11 +46,9 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 def render_file(path: Path, images: Images) -> str:
     """Replace each resource by its manifests, with new keys. Other documents pass through."""
+    text = read_text(str(path))
     try:
-        with path.open("rb") as file:
-            documents = [each for each in yaml.load_all(file, _Loader) if each is not None]
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {path} as YAML: {error}") from error
     if not any(map(_is_job, documents)):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 MAX_IMAGE_SIDE = 8192
 
@@ -18,17 +18,20 @@ class ReadingSettings:
     """The column, or the array of an .npz, that holds the targets. Separate several columns with
     commas."""
     column_names: tuple[str, ...] = ()
-    """The names of all columns, in order, for a file without a header."""
+    """The names of all columns, in order, for a file without a header or an .npz's x."""
     features: tuple[str, ...] = ()
     """The columns to learn from. By default, all but the label."""
     ignore: tuple[str, ...] = ()
     """Columns to leave out, such as an id."""
     categories: tuple[str, ...] = ()
-    """Columns, or the label, to read as text whatever they look like, such as postcodes."""
+    """Columns, or the label, to read as text whatever they look like, such as postcodes. All sites
+    may see their values."""
     missing: str = "refuse"
     """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for a file that leaves it open."""
+    encoding: str = "utf-8"
+    """The encoding of a text file that has no byte-order mark, such as windows-1252 or gbk."""
     sheet: str | None = None
     """The sheet of an Excel file. By default, the only visible one with the label column."""
     image_size: tuple[int, int] = (224, 224)
@@ -43,7 +46,7 @@ class ReadingSettings:
         """Return the settings for a user's keywords, refusing any keyword that is not one."""
         known = [field.name for field in fields(cls)]
         for name in sorted((options or {}).keys() - known):
-            raise InputError(f"load() has no option {name!r}. It has {', '.join(known)}.")
+            raise SetupError(f"load() has no option {name!r}. It has {', '.join(known)}.")
         return cls(**(options or {}))
 
     def __post_init__(self) -> None:
@@ -52,27 +55,36 @@ class ReadingSettings:
             one = str(label[0]) if len(label) == 1 else ",".join(quoted)
             object.__setattr__(self, "label", one or None)
         elif not isinstance(label, str | None):
-            raise InputError(f"label is {label!r}. Give a column's name, or a list of names.")
+            raise SetupError(f"label is {label!r}. Give a column's name, or a list of names.")
         for setting in ("column_names", "features", "ignore", "categories"):
             names = getattr(self, setting)
             names = [names] if isinstance(names, str) else () if names is None else names
             object.__setattr__(self, setting, tuple(map(str, names)))
+        if len(self.column_names) == 1:
+            object.__setattr__(self, "column_names", tuple(self.column_names[0].split(",")))
         if self.missing not in ("refuse", "drop", "mean") and not _is_number(self.missing):
-            raise InputError(f"missing is {self.missing!r}. Give refuse, drop, mean or a number.")
+            raise SetupError(f"missing is {self.missing!r}. Give refuse, drop, mean or a number.")
         if self.decimal not in (None, ".", ","):
-            raise InputError(f"decimal is {self.decimal!r}. Give '.' or ','.")
+            raise SetupError(f"decimal is {self.decimal!r}. Give '.' or ','.")
+        try:
+            "a".encode(self.encoding)
+        except (LookupError, TypeError, ValueError):
+            raise SetupError(
+                f"encoding is {self.encoding!r}. Give one that Python knows, such as utf-8, "
+                "windows-1252, gbk or cp932."
+            ) from None
         check_image_format(self.image_size, self.channels, self.pixel_range)
 
 
 def check_image_format(size: Sequence[int], channels: int, pixel_range: Sequence[float]) -> None:
     if not _is_pair(size) or not all(isinstance(n, int) and 0 < n <= MAX_IMAGE_SIDE for n in size):
-        raise InputError(
+        raise SetupError(
             f"image_size is {size!r}. Give a height and a width, each from 1 to {MAX_IMAGE_SIDE}."
         )
     if channels not in (1, 3):
-        raise InputError(f"channels is {channels!r}. Give 3 for colour, or 1 for grey.")
+        raise SetupError(f"channels is {channels!r}. Give 3 for colour, or 1 for grey.")
     if not _is_pair(pixel_range) or not float(pixel_range[0]) < float(pixel_range[1]):
-        raise InputError(f"pixel_range is {pixel_range!r}. Give black and white, such as 0 and 1.")
+        raise SetupError(f"pixel_range is {pixel_range!r}. Give black and white, such as 0 and 1.")
 
 
 def _is_pair(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,11 @@ def load_parts(
         )
     if len(train_files) > 1 and partition is not None:
         raise InputError("Several files of --train-data are a partition. Leave out --partition.")
-    training = [read(file, reading) for file in train_files]
+    reader = partial(read, settings=reading, site_column="" if is_divided else column)
+    training = [reader(file) for file in train_files]
     are_paired = len(valid_files) == len(training)
     validation = [
-        read(file, reading, training=[training[index]] if are_paired else training)
+        reader(file, training=[training[index]] if are_paired else training)
         for index, file in enumerate(valid_files)
     ]
     if training[0].columns and training[0].y is None:

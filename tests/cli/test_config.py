@@ -73,7 +73,7 @@ def test_a_file_serves_a_command_within_a_command(worker):
         ("[worker]\nmin_count = 5", "worker"),
         ("min_count = 'many'", "min-count"),
         ("min_count = 5\nmin-count = 1", "one key twice"),
-        ("withhold = errors", "is not TOML in UTF-8: Invalid value (at line 6"),
+        ("withhold = errors", "is not TOML: Invalid value (at line 6"),
         ("log_format = 'json'", "cannot hold --log-format"),
     ],
 )

@@ -1,4 +1,5 @@
 import datetime
+import gzip
 import io
 import json
 import sys
@@ -72,6 +73,15 @@ def test_a_bad_cell_is_named_by_sheet_row_and_column(tmp_path, cell, problem):
         load(path, label="y")
 
 
+def test_a_hidden_column_is_read_only_when_it_is_named(tmp_path):
+    book = openpyxl.load_workbook(path := workbook(tmp_path / "a.xlsx", data=ROWS))
+    book["data"].column_dimensions.group("A", "B", hidden=True)
+    book.save(path)
+    with pytest.raises(InputError, match=r"hidden in Excel(?s:.*)--ignore b --ignore city$"):
+        load(path, label="y")
+    assert_is_rows(load(path, label="y", features=["a", "b", "city"]))
+
+
 def test_a_cell_in_the_far_corner_is_refused(tmp_path):
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD1000000"] = "y", 1
@@ -96,6 +106,7 @@ def test_an_npz_gives_x_and_y(tmp_path):
     x, y = load(tmp_path / "a.npz")
     assert (x.tolist(), y.tolist()) == ([[1, 0], [0, 1]], [3, 4])
     assert load(tmp_path / "a.npz", label="kind").y.tolist() == ["a", "b"]
+    assert load(tmp_path / "a.npz", column_names="age,pulse").columns == ("age", "pulse")
 
 
 def test_an_npz_is_never_unpickled(tmp_path):
@@ -104,11 +115,13 @@ def test_an_npz_is_never_unpickled(tmp_path):
         load(tmp_path / "a.npz")
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.xlsx", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.npz", "a.xlsx", "a.parquet", "a.zip", "a.csv.gz"])
 def test_a_file_that_expands_enormously_is_refused(tmp_path, monkeypatch, name):
     monkeypatch.setattr(files, "EXPANSION_ALLOWED_BYTES", 2**20)
     if name == "a.parquet":
         pd.DataFrame({"a": np.zeros(10**6, np.int8)}).to_parquet(tmp_path / name)
+    elif name == "a.csv.gz":
+        (tmp_path / name).write_bytes(gzip.compress(bytes(2**21)))
     else:
         with zipfile.ZipFile(tmp_path / name, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("x.npy", bytes(2**21))
@@ -122,7 +135,7 @@ def test_an_array_that_claims_to_be_enormous_is_refused(tmp_path):
     np.lib.format.write_array_header_1_0(header, claim)
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", header.getvalue())
-    with pytest.raises(InputError, match="Cannot read"):
+    with pytest.raises(InputError, match="does not fit in the memory"):
         load(tmp_path / "a.npz")
 
 
@@ -138,10 +151,11 @@ def test_a_damaged_or_absent_file_is_explained(tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "module", "extra"), [("a.xlsx", "openpyxl", "excel"), ("a.pq", "pyarrow", "parquet")]
 )
-def test_a_missing_reader_names_its_install_command(monkeypatch, name, module, extra):
+def test_a_missing_reader_names_its_install_command(tmp_path, monkeypatch, name, module, extra):
+    (tmp_path / name).touch()
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"pip install 'sedna-like\[{extra}\]'"):
-        load(name)
+        load(tmp_path / name)
 
 
 def test_a_table_comes_from_any_store(location):
@@ -175,6 +189,16 @@ def test_inspect_shows_rows_columns_types_and_label_counts(tmp_path, capsys):
     assert run(["inspect", path, "--label", "b", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["label_counts"] == {"1": 1, "3": 2}
     assert run(["inspect", path, "--label", "z"]) == 2
+
+
+def test_inspect_describes_each_of_several_labels(tmp_path, capsys):
+    path = str(workbook(tmp_path / "a.xlsx", data=ROWS))
+    assert run(["inspect", path, "--label", "a,b", "--json"]) == 0
+    labels = json.loads(capsys.readouterr().out)["label"]
+    assert [(each["name"], each["values"]) for each in labels] == [
+        ("a", "2.5 to 1234, mean 618.25"),
+        ("b", "1 to 3, mean 2"),
+    ]
 
 
 @pytest.mark.slow

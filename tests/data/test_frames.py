@@ -66,7 +66,7 @@ def test_arrays_are_trained_on_as_they_will_be_served():
         (np.zeros((4, 6), "u1"), "a single image"),
         (np.zeros((1, 3, 9, 9), "u1"), "1, 3 or 4 channels"),
         ([Image.new("F", (2, 2))], "32-bit"),
-        (["absent.png"], "no data file"),
+        (["absent.png"], "No such file"),
         ([b"text"], "not an image"),
     ],
 )

@@ -97,6 +97,9 @@ def test_an_enormous_image_is_refused_by_its_header(tmp_path, side):
     [
         ({"a.csv": b""}, "", "holds no images"),
         (PETS | {"1.png": b""}, "", "outside any class"),
+        (PETS | {"cat/2.HEIC": b""}, "", "not read: 'cat/2.HEIC'"),
+        (PETS | {"bird/1.xyz": b""}, "", "not read: 'bird/1.xyz'"),
+        (PETS | {"i.txt": b"cat/old/1.bmp 1.1\ncat/old/1.bmp 1.10"}, "i.txt", "in two ways"),
         ({"i.txt": b"\nno.png cat"}, "i.txt", "line 2: there is no file"),
         ({"i.txt": b"a\tb\n1\t2"}, "i.txt", "If the file is a table"),
     ],
@@ -168,10 +171,11 @@ def test_an_image_that_a_link_shows_again_is_read_once(tmp_path):
     assert load(tmp_path).y.tolist() == ["cat", "dog"]
 
 
-def test_folders_that_hold_the_classes_are_not_taken_for_them(tmp_path, caplog):
+def test_folders_that_hold_the_classes_are_not_taken_for_them(tmp_path):
     fill(tmp_path / "pets", PETS)
-    load(tmp_path)
-    assert "the classes are 'pets'" in caplog.text
+    with pytest.raises(InputError, match="may be 'pets', or the folders 'cat', 'dog' within"):
+        load(tmp_path)
+    assert load(tmp_path, categories="label").y.tolist() == ["pets", "pets"]
     with pytest.raises(InputError, match="'pets' would be read as classes"):
         load(fill(tmp_path, PETS))
 

@@ -1,9 +1,12 @@
 """A table is read as its author meant it, or a message gives the cause and the remedy."""
 
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from sedna_like.cli.app import run
 from sedna_like.data import load
 from sedna_like.data.readers import header
 from sedna_like.data.readers.loading import read as read_location
@@ -65,14 +68,17 @@ def test_a_doubt_is_an_error_with_a_remedy(read, content, options, message):
         read(content, **options)
 
 
-def test_numbers_may_still_be_names(read, caplog):
+def test_numbers_may_still_be_names(read):
     assert read("0,1,2\n0,1,2\n5,1,2\n", label="2").columns == ("0", "1")
-    assert not caplog.text
-    assert len(read("400,450,500\n1,2,3\n", label="500")) == 1
-    assert "seems to have no header" in caplog.text
+    content = "400,450,500\n1,2,3\n"
+    with pytest.raises(InputError, match="seems to have no header"):
+        read(content, label="500")
+    assert len(read(content, label="500", column_names="400,450,500")) == 1
 
 
-@pytest.mark.parametrize("texts", ["<=50K >50K", "3A 4B", "2WD 4WD", "1.2.3 1.2.4", "18-25 65+"])
+@pytest.mark.parametrize(
+    "texts", ["<=50K >50K", "3A 4B", "2WD 4WD", "1.2.3 1.2.4", "18-25 65+", "1_Good 2_Fair", "+ -"]
+)
 def test_digits_and_signs_do_not_make_a_number(read, texts):
     assert read(column_of(texts.split())).categories == {"a": tuple(texts.split())}
 
@@ -81,29 +87,62 @@ def test_digits_and_signs_do_not_make_a_number(read, texts):
     ("name", "cells", "said", "setting"),
     [
         ("a", range(5, 25), "row numbers", "features"),
-        ("PassengerId", [7, 3], "row numbers", "features"),
+        ("PassengerId", [7, 3], "ids", "features"),
+        ("MRN", [7, 3], "ids", "features"),
+        ("Serial No.", [7, 3], "ids", "features"),
         ("a", [20240501, 20231231], "dates", "features"),
-        ("a", ["2024-05", "2024-06"], "dates", "features"),
-        ("a", ["May-24", "Jun-24"], "dates", "features"),
-        ("a", ["Wed, 01 May 2024"], "dates", "features"),
-        ("a", ["2024Q1"], "dates", "features"),
-        ("a", ["01067", "10115"], "'01067' as a number", "categories"),
-        ("a", ["red", "NA"], "'NA' as text", "categories"),
-        ("a", ["12V", "24V"], "'12V', '24V' as text", "categories"),
+        ("a", ["2024-05", "2024-06"], "dates", "categories"),
+        ("a", ["May-24", "Jun-24"], "dates", "categories"),
+        ("a", ["Wed, 01 May 2024"], "dates", "categories"),
+        ("a", ["2024Q1"], "dates", "categories"),
+        ("a", ["01067", "10115"], "'01067' may be a code", "categories"),
+        ("a", ["01067", "10115"], "'01067' may be a code", "features"),
+        ("a", ["red", "NA"], "'NA' is empty", "categories"),
     ],
 )
-def test_a_column_that_may_be_misread_draws_a_warning(read, caplog, name, cells, said, setting):
-    read(column_of(cells, name), **{setting: name})
-    assert not caplog.text
-    read(column_of(cells, name))
-    assert said in caplog.text
-    assert f"`{setting}`" in caplog.text
+def test_a_column_with_two_readings_is_refused_until_it_is_named(read, name, cells, said, setting):
+    assert read(column_of(cells, name), **{setting: name}).columns == (name,)
+    with pytest.raises(InputError, match=f"{said}.*`{setting}`"):
+        read(column_of(cells, name))
 
 
-def test_ordinary_columns_draw_none(read, caplog):
-    rows = "".join(f"{i % 7},{i / 2},{i % 2},May,0\n" for i in range(50))
-    read("valid,humid,paid,month,y\n" + rows)
+def test_ordinary_columns_need_no_flag(read, caplog):
+    rows = "".join(
+        f"{i % 7},{i / 2},{i % 2},May,{1000 + 37 * i},{20 + i % 9},{grade},{kind},0\n"
+        for i, (grade, kind) in enumerate([("average", "total"), ("good", "partial")] * 25)
+    )
+    assert len(read("valid,humid,case,month,price,mass index,grade,knee,y\n" + rows)) == 50
     assert not caplog.text
+
+
+def test_a_cell_may_span_lines(read):
+    content = 'a,note,y\n1,"fell, twice\nat home",0\n2,,1\n'
+    assert read(content, ignore="note").x.tolist() == [[1], [2]]
+
+
+def test_one_refusal_lists_every_doubt_and_its_flags_settle_them(tmp_path, capsys):
+    header = "id;Patient's name;born;zip;pieces;ward;note;lab;x;y\n"
+    rows = [
+        f"{i};Ann {i};1.2.19{50 + i};0106{i % 3};{'980' if i % 2 else '1.250'};icu;;7;1;ill\n"
+        for i in range(30)
+    ]
+    rows[3] = rows[3].replace("icu", "?")
+    (path := tmp_path / "a.csv").write_text(header + "".join(rows))
+    command = ["inspect", str(path), "--label", "y", "--ignore", "x"]
+    assert run(command) == 2
+    first, *_, flags = capsys.readouterr().err.splitlines()
+    assert first.endswith("has 7 problems:")
+    assert shlex.split(flags) == [
+        *("--ignore", "x", "--ignore", "id", "--ignore", "Patient's name", "--ignore", "born"),
+        *("--ignore", "note", "--categories", "zip", "--decimal", ",", "--missing", "drop"),
+    ]
+    assert run(command + shlex.split(flags)) == 0
+    assert "980 to 1250" in capsys.readouterr().out
+
+
+def test_a_column_that_was_never_measured_has_no_mean(read):
+    with pytest.raises(InputError, match=r"Leave the column out(?s:.*)--ignore b$"):
+        read("a,b,y\n1,,0\n2,,1\n", missing="mean")
 
 
 def test_na_among_texts_is_a_gap_where_gaps_are_dropped(read):

@@ -201,7 +201,7 @@ def test_a_stored_schema_prepares_new_data_in_any_form(tmp_path):
     schema = msgspec.json.decode(msgspec.json.encode(schema), type=Schema)
     (tmp_path / "new.csv").write_text("id,Arm,age\n7,right,40\n")
     for data in (
-        load(tmp_path / "new.csv"),
+        load(tmp_path / "new.csv", features=schema.columns),
         pd.DataFrame({"arm": ["right"], "id": [7], "age": [40]}),
         {"arm": ["right"], "Age": [40]},
         [[40, "right"]],

@@ -1,5 +1,7 @@
 import csv
+import gzip
 import io
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 from sedna_like.data import load
 from sedna_like.errors import InputError
 
-CLEAN = "heart rate,weight,city,kind\n61,1234.5,Köln,cat\n72,0.25,Zürich,NA\n-3,80,Köln,größer\n"
+CLEAN = "heart rate,weight,city,kind\n61,1234.5,Köln,cat\n72,0.25,Zürich,dog\n-3,80,Köln,größer\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
@@ -27,7 +29,7 @@ def assert_is_clean(source):
     assert source.x.tolist() == [[61, 1234.5, 0], [72, 0.25, 1], [-3, 80, 0]]
     assert source.x.dtype == np.float32
     assert list(source.categories.values()) == [("Köln", "Zürich")]
-    assert source.y.tolist() == ["cat", "NA", "größer"]
+    assert source.y.tolist() == ["cat", "dog", "größer"]
 
 
 def quoted(text, separator=","):
@@ -47,7 +49,6 @@ SAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
-    "windows-1252": GERMAN.encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "cr cr lf": CLEAN.replace("\n", "\r\r\n"),
@@ -96,7 +97,7 @@ def test_what_was_written_is_read(tmp_path_factory, numbers, style, text, encodi
     with path.open("w", encoding=encoding, newline="") as file:
         rows = [(repr(number).replace(".", style[1]), text) for number in [0.5, *numbers]]
         csv.writer(file, delimiter=style[0]).writerows([("a", "y"), *rows])
-    source = load(path, label="y")
+    source = load(path, label="y", encoding="cp1252" if encoding == "cp1252" else "utf-8")
     # pandas 2 can miss a float64's last digit, so there the float32 that was written must match.
     x = source.x.astype("float32") if pd.__version__.startswith("2.") else source.x
     assert (x[1:, 0].tolist(), set(source.y)) == (numbers, {text})
@@ -117,7 +118,7 @@ def test_what_was_written_is_read(tmp_path_factory, numbers, style, text, encodi
         ("a,y\n1,0\n2,1\na,y\n3,1\n", "row 4, column 'a': 'a' is not a number"),
         ("a,y\n2024-05-01,0\n", "is a date"),
         ("a,y\n1 May 2024,0\n", "is a date"),
-        ("a,y\n1,0\ninf,0\n", "row 3, column 'a': 'inf' is infinite"),
+        ("a,y\n1.5,0\ninf,0\n", "row 3, column 'a': 'inf' is infinite"),
         ("a,y\n1e39,0\n", "too large"),
         ("a;y\n987;0\n1.234;1\n", "row 3, column 'a': '1.234' could be 1.234 or 1234"),
         ('a,y\n"1,234",0\n', "could be 1.234 or 1234. .* `decimal`"),
@@ -134,8 +135,23 @@ def test_what_was_written_is_read(tmp_path_factory, numbers, style, text, encodi
         ("y\n1\n", "no column to learn from"),
         ("a,y\n", "no rows"),
         ("", "is empty"),
-        (b"PK\x03\x04\x00\x00\x81", "is not text"),
-        ("a,y\n" + "".join(f"Ms {i},0\n" for i in range(30)), "look like ids"),
+        (b"PK\x03\x04\x00\x00", "is not text"),
+        (
+            "a,y\n1,Köln\n".encode() + "2,38 °C\n".encode("cp1252"),
+            "line 3 is not utf-8.*--encoding",
+        ),
+        ("a\ty\n35.000\t0\n42.500\t1\n", "could be 35 or 35000"),
+        ("a,y\n980,0\n1.250,1\n", "could be 1.25 or 1250"),
+        ("a;y\n" + "7;0\n" * 300 + "2.000;1\n", "row 302, .* could be 2 or 2000"),
+        ("a,y\n" + "None,0\n" * 50 + "0.5,0\n0.7,1\n", "row 2, column 'a': 'None' is not a number"),
+        ("a,y\n1,well\n2,ill\n3,-\n", "row 4, column 'y': '-' is empty"),
+        ("a,y\n" + "80331,0\n" * 300 + "01067,1\n", "row 302, column 'a': '01067' may be a code"),
+        ('a,b,y\n1,",0\n2,ok,1\n3,",0\n', "row 2, column 2: a quote is opened, and the next 2"),
+        ('a,b,y\n1,ok,0\n2,",1\n3,",0\n', "row 3, column 2: a quote is opened"),
+        ("w,a,y\nx,1,2\nx,2,4\nx total,3,6\nz,1,1\nz total,1,1\n", "row 4: 'x total' looks like"),
+        ("w,a,y\nTotal,9,9\nx,1,2\nx,2,4\n", "row 2: 'Total' looks like"),
+        ("w,a,y\nx,1,2\nx,2,4\nMean,1.5,3\n", "row 4: 'Mean' looks like"),
+        ("a,y\n" + "".join(f"Ms {i},0\n" for i in range(30)), "30 different texts in 30 rows"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -147,6 +163,7 @@ def test_what_cannot_be_read_for_certain_is_refused(read, content, message):
 def test_the_decimal_mark_comes_from_other_cells_or_from_the_user(read):
     assert read("a;b;y\n1.234;0,5;0\n").x.tolist() == [[1234, 0.5]]
     assert read("a;b;y\n1.125;0.5;0\n").x.tolist() == [[1.125, 0.5]]
+    assert read("a,y\n1.125,0\n70.250,0\n").x.tolist() == [[1.125], [70.25]]
     assert read("a;y\n1.234;0\n", decimal=",").x.tolist() == [[1234]]
     assert read("a;y\n" + "1;0\n" * 300 + "2.5;0\n").x[-1] == 2.5
     with pytest.raises(InputError, match="another decimal mark"):
@@ -202,13 +219,12 @@ def test_classes_that_only_look_alike_stay_apart(read, labels):
 
 
 @pytest.mark.parametrize("start", [0, 300])
-def test_labels_that_merge_as_numbers_draw_a_warning(read, caplog, start):
+def test_labels_that_would_merge_as_numbers_are_refused(read, start):
     content = "a,y\n" + "1,1.1\n" * start + "1,1.1\n1,1.2\n"
-    read(content)
-    assert not caplog.text
+    assert read(content).y[-2:].tolist() == pytest.approx([1.1, 1.2])
     content += "1,1.10\n"
-    assert read(content).y[-3:].tolist() == pytest.approx([1.1, 1.2, 1.1])
-    assert "read '1.1', '1.10' as one number" in caplog.text
+    with pytest.raises(InputError, match=r"'1\.10' may be another class than '1\.1'"):
+        read(content)
     assert set(read(content, categories="y").y) == {"1.1", "1.2", "1.10"}
 
 
@@ -243,7 +259,7 @@ def test_dropping_rows_names_the_columns_that_cost_the_most(read, caplog):
     read("a,b,c,y\n1,2,3,0\n?,2,?,1\n1,2,?,0\n", missing="drop")
     assert "The emptiest columns are 'c' (2), 'a' (1), and `ignore`" in caplog.text
     with pytest.raises(InputError, match=r"none would be left.* 'c' \(2\)"):
-        read("a,c,y\n1,,0\n2,,1\n", missing="drop")
+        read("a,c,y\n1,,0\n2,,1\n,3,1\n", missing="drop")
 
 
 def test_a_label_is_never_invented(read):
@@ -251,9 +267,44 @@ def test_a_label_is_never_invented(read):
         read("a,y\n1,0\n2,\n", missing="mean")
 
 
-@pytest.mark.parametrize("symbol", "½→±€")
-def test_a_lone_symbol_in_utf_8_is_not_taken_for_windows_1252(read, symbol):
-    assert read(f"a,y\n0.27,{symbol}\n").y.tolist() == [symbol]
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("windows-1251", "болен"), ("gbk", "合格"), ("cp850", "größer")]
+)
+def test_another_encoding_is_read_only_when_it_is_named(read, encoding, word):
+    content = f"a,y\n1,{word}\n"
+    with pytest.raises(InputError, match="line 2 is not utf-8"):
+        read(content.encode(encoding))
+    assert read(content.encode(encoding), encoding=encoding).y.tolist() == [word]
+    for marked in ("utf-8-sig", "utf-16"):
+        assert read(content.encode(marked), encoding=encoding).y.tolist() == [word]
+
+
+def zipped(members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def test_a_table_may_be_compressed(read):
+    assert_is_clean(read(gzip.compress(GERMAN.encode("utf-16")), "a.CSV.GZ", label="kind"))
+    members = {"may/": "", "may/a.csv": CLEAN, "__MACOSX/may/._a.csv": "x"}
+    assert_is_clean(read(zipped(members), "a.zip", label="kind"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.zip", zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "holds 'a.csv', 'b.csv', but"),
+        ("a.zip", zipped({"a.xlsx": ""}), "one CSV or TSV file"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "Cannot read .* Unpack it"),
+        ("a.tar.gz", b"", "Cannot tell from its name"),
+    ],
+    ids=["two files", "no table", "cut short", "tar"],
+)
+def test_an_archive_that_is_not_one_whole_table_is_refused(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content, name)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
@@ -261,18 +312,12 @@ def test_a_lone_symbol_in_utf_8_is_not_taken_for_windows_1252(read, symbol):
 def test_an_accent_may_come_late_in_a_large_file(read, encoding, padding):
     start = "a,y\n" + "1,cat\n" * ((2**20 - 4) // 6 - 1)
     content = start.ljust(2**20 - 3 - padding) + "1,éé\n" + "1,Köln\n" * 9
-    assert set(read(content.encode(encoding)).y) == {"cat", "éé", "Köln"}
+    assert set(read(content.encode(encoding), encoding=encoding).y) == {"cat", "éé", "Köln"}
 
 
 def test_a_large_file_that_ends_in_zeros_is_refused(read):
-    with pytest.raises(InputError, match="is not text in one of"):
+    with pytest.raises(InputError, match="is not text"):
         read("a,y\n1,é\n".encode() + b"1,cat\n" * 200_000 + b"1,\0\0")
-
-
-def test_the_whole_file_decides_its_encoding(read):
-    # In Windows-1252, the first label's bytes are valid UTF-8 too.
-    content = "a,y\n1,Fuß“\n" + "1,cat\n" * 200_000 + "1,Köln\n"
-    assert set(read(content.encode("cp1252")).y) == {"Fuß“", "cat", "Köln"}
 
 
 @pytest.mark.parametrize("fault", ["oops;1", ";1", "1;2;3"])
@@ -286,6 +331,8 @@ def test_a_fault_is_found_far_down_a_file_that_pandas_reads_in_pieces(read, faul
     ("options", "message"),
     [
         ({"missing": "nan"}, "Give refuse, drop, mean or a number"),
+        ({"encoding": "ansi-ish"}, "Give one that Python knows"),
+        ({"encoding": "zlib"}, "Give one that Python knows"),
         ({"decimal": ";"}, "Give '.' or ','"),
         ({"image_size": 32}, "a height and a width"),
         ({"pixel_range": (1, 0)}, "black and white"),

@@ -42,7 +42,8 @@ def test_a_value_means_what_it_means_to_kubectl(render):
         ("", "no document whose kind"),
         ("- 1", "no document whose kind"),
         ("a: [", "as YAML"),
-        (b"\xff\x00\xfe", "as YAML"),
+        (b"\xff\x00\xfe", "line 1 is not utf-8"),
+        ("a:\n  withhold: [categories]\n  withhold: []", "line 3 repeats the key 'withhold'"),
         ("kind: FederatedLearningJob", "apiVersion"),
         (yaml.safe_dump(resource(worker={"stateClaim": "data"})), "another stateClaim"),
         (yaml.safe_dump(resource("abc", aggregator={"secureAggregation": True})), "a stateClaim"),
@@ -50,7 +51,7 @@ def test_a_value_means_what_it_means_to_kubectl(render):
         (yaml.safe_dump(resource(aggregator={"configMap": "code-{site}"})), "is no site"),
         (yaml.safe_dump(resource(map(str, range(1001)))), "length <= 1000"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_is_explained(render, text, message):
     assert message in render(text, expected=2)

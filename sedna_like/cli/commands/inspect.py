@@ -1,11 +1,35 @@
-"""A look at a site's data."""
+"""The command `inspect`, which shows how a data file will be read."""
 
-from typing import Annotated
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
 from sedna_like.cli.flags import Flags
 from sedna_like.cli.output import print_json, print_table
 from sedna_like.errors import printable
 from sedna_like.settings.reading import ReadingSettings
+
+MAX_COUNTED_NUMBERS = 100
+"""With more different numbers than these, the labels are given only as a range."""
+
+
+@dataclass(frozen=True)
+class ColumnSummary:
+    """One input or label column, as it was read."""
+
+    name: str
+    type: Literal["number", "text", "image"]
+    values: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `inspect --json` prints. `label` is a list if there are several label columns."""
+
+    rows: int
+    columns: list[ColumnSummary]
+    label: ColumnSummary | list[ColumnSummary] | None
+    label_counts: dict[str, int]
 
 
 def inspect(
@@ -21,20 +45,48 @@ def inspect(
         file: A table, an .npz, a folder of images or an index of them, as a path or s3://.
         json: Print JSON.
     """
-    from sedna_like.data import load
-    from sedna_like.data.summary import summarize
+    from sedna_like.data.images import Images
+    from sedna_like.data.readers.loading import read
 
-    summary = summarize(load(file, **vars(reading)), reading.label)
+    x, y = source = read(file, reading)
+    if isinstance(x, Images):
+        # Every image is read, so that a damaged one shows before a job starts.
+        inputs = [ColumnSummary("image", "image", f"{x.format}, in {sum(1 for _ in x):,} files")]
+    elif source.columns:
+        named = zip(source.columns, x.T, strict=True)
+        inputs = [_summary(name, source.categories.get(name, cells)) for name, cells in named]
+    else:
+        inputs = [_summary(f"x {x.shape[1:]}", x)]
+    if len(source.label_columns) > 1:
+        labels = list(map(_summary, source.label_columns, y.T))
+    else:
+        labels = [] if y is None else [_summary(reading.label or "label", y)]
+    counts = Counter(y.tolist() if labels and y.ndim == 1 and y.dtype.kind in "biuUO" else ())
+    if len(counts) > MAX_COUNTED_NUMBERS and labels[0].type == "number":
+        counts.clear()
+    rows = {str(value): counts[value] for value in sorted(counts)}
     if json:
-        print_json(summary)
+        label = labels[0] if len(labels) == 1 else labels or None
+        print_json(Summary(len(source), inputs, label, rows))
         return
-    print(f"{summary.rows:,} rows")
-    parts = [(part, "input") for part in summary.columns]
-    parts += [(summary.label, "label")] if summary.label else []
+    print(f"{len(source):,} rows")
+    roles = [*((each, "input") for each in inputs), *((each, "label") for each in labels)]
     print_table(
         ("Column", "Role", "Type", "Values"),
-        ((printable(part.name), role, part.type, part.values) for part, role in parts),
+        ((printable(each.name), role, each.type, each.values) for each, role in roles),
     )
-    if summary.label_counts:
-        counts = summary.label_counts.items()
-        print_table(("Label", "Rows"), ((printable(name), f"{n:,}") for name, n in counts))
+    if rows:
+        print_table(("Label", "Rows"), ((printable(name), f"{n:,}") for name, n in rows.items()))
+
+
+def _summary(name: str, cells: Any) -> ColumnSummary:
+    """Describe an array, or a text column's tuple of categories."""
+    from sedna_like.data.names import listed
+
+    if isinstance(cells, tuple) or cells.dtype.kind not in "biuf":
+        texts = cells if isinstance(cells, tuple) else sorted(set(cells.ravel().tolist()))
+        return ColumnSummary(name, "text", f"{len(texts):,}: {listed(texts)}")
+    if not cells.size:
+        return ColumnSummary(name, "number", "none")
+    values = f"{cells.min():.6g} to {cells.max():.6g}, mean {cells.mean(dtype=float):.6g}"
+    return ColumnSummary(name, "number", values)

@@ -3,46 +3,61 @@
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from sedna_like.data.identifiers import DATE
 from sedna_like.data.names import listed, tidy
-from sedna_like.data.readers.numbers import Notation, marks_shown, readings
 from sedna_like.data.spellings import slips_among
-from sedna_like.errors import InputError
-from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
 MAX_TEXT = 256
-MAX_CATEGORIES = 1000
+LEADING_ZERO = re.compile(r"0[0-9]+")
 
+# By decimal mark: 1234.5, 1,234.5, 1.234,5 and 1 234,5.
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?[0-9])([1-9][0-9]{{0,2}}([{other} '\u2019][0-9]{{3}})+|[0-9]*)"
+        rf"([{mark}][0-9]*)?([eE][+-]?[0-9]+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_TO_PYTHON = {mark: str.maketrans(mark, ".", f"{other} '\u2019") for mark, other in (".,", ",.")}
+_TRUTH = {"true": 1.0, "false": 0.0}
 _SHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
-_NO_NUMBER = {"na", "n/a", "n.a.", "nan", "null", "-", "--", "\u2013", "\u2014", "?", "."}
-NO_TEXT = frozenset({"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "?"})
-"""Marks of a gap among texts, which may also be texts: NA is Namibia's code."""
-_DATE = re.compile(
-    r"(?!\d\d?\.\d\d?\.\d$)\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"
-    r"|(\d{1,2}\.?[ -][^\W\d]{3,9}\.?[ -]|[^\W\d]{3,9}\.? \d{1,2}, )\d{2,4}( .*)?"
-)
+# Among texts the case counts, because Na is sodium and Nan a name.
+_GAP = re.compile(r"NA|N/A|n/a|n\.a\.|<NA>|NaN|nan|NULL|null|\\N|--?|[\u2013\u2014?.]|")
+_GAP_AMONG_NUMBERS = re.compile(_GAP.pattern, re.IGNORECASE)
 # Such as 12 kg, $5, 30%, (7) and <0.1, which as categories would lose their order and size.
 _QUANTITY = re.compile(
-    r"""[-+(<>~'="$€£¥ ]*\d[\d.,' ]*(?!st$|nd$|rd$|th$)([-)"%$€£¥°]|[^\W\d]|/){0,5}"""
+    r"""[-+(<>~'="$€£¥ ]*\d[\d.,' ]*(?!st$|nd$|rd$|th$)([%$€£¥°/]|[^\W\d_]){0,5}[-)"]?"""
 )
-# Such as 3A, 4WD, 65+, <=50K, 7.jpg and 1.2.3.
-_CODE = re.compile(r"[<>]=?\d+[A-Za-z]*|\d+([A-Za-z]{1,5}|[-+]|\.[A-Za-z]{3,4})|\d+(\.\d{1,2}){2,}")
-_WITH_UNIT = re.compile(r".*\d([kmcn]?[gmls]|lbs?|oz|ft|in|h|min|y|yrs?|bpm|mmHg|k?Hz|[kMG]B)")
+# Such as 3A, 4WD, 65+, <=50K, 7.jpg and 1.2.3, but not 12kg.
+_CODE = re.compile(
+    r"(?!.*\d([kmcn]?[gmls]|lbs?|oz|ft|in|h|min|y|yrs?|bpm|mmHg|k?Hz|[kMG]B)$)"
+    r"([<>]=?\d+[A-Za-z]*|\d+([A-Za-z]{1,5}|[-+]|\.[A-Za-z]{3,4})|\d+(\.\d\d?){2,})"
+)
 
 
-def is_code(text: str) -> bool:
-    """Say whether digits and signs make a name here, rather than an amount with its unit."""
-    return bool(_CODE.fullmatch(text)) and not (_WITH_UNIT.fullmatch(text) or _DATE.fullmatch(text))
+def readings(text: str) -> dict[str, float]:
+    """Return the value of `text` under each decimal mark that makes it a number."""
+    if text.lower() in _TRUTH:
+        return dict.fromkeys(_NUMBER, _TRUTH[text.lower()])
+    text = text.replace("\u2212", "-")
+    marks = (mark for mark, number in _NUMBER.items() if number.fullmatch(text))
+    return {mark: float(text.translate(_TO_PYTHON[mark])) for mark in marks}
+
+
+def decimal_marks(cells: Iterable[dict[str, float]]) -> set[str]:
+    """Return the decimal marks that these `readings` prove, as 0,5 does and 1,234 does not."""
+    return {mark for cell in cells if len(cell) == 1 for mark in cell}
 
 
 def text_of(value: Any) -> str:
@@ -50,78 +65,120 @@ def text_of(value: Any) -> str:
     return tidy(str(value).removesuffix(".0") if isinstance(value, float) else str(value))
 
 
-def may_be_numbered_classes(numbers: Array) -> bool:
-    """Say whether labels are few and have fractions, as the sections 1.1 to 1.10 of a list do."""
+def may_be_numbered_classes(numbers: "Array | pd.Series[Any]") -> bool:
+    """Say whether labels are few and have fractions, as the diagnoses 250.1 and 250.10 do."""
     distinct = pd.unique(numbers)
-    return len(distinct) <= MAX_CATEGORIES and bool((np.abs(np.modf(distinct)[0]) > 0).any())
+    return len(distinct) <= 1000 and bool((np.abs(np.modf(distinct)[0]) > 0).any())
 
 
-@dataclass(frozen=True)
-class Values:
-    """A column's cells, as numbers or as texts."""
+class Doubt(NamedTuple):
+    """A reason to refuse a table. All of a table's doubts are reported in one error."""
 
-    numbers: Array
-    """NaN where a cell is empty. In a text column, indices into `texts`."""
-    texts: tuple[str, ...] | None = None
+    problem: str
+    remedy: str
+    setting: tuple[str, str] | None = None
+    """The name and the value of a setting that settles it. None if the file must be corrected."""
+
+
+class DecimalMark(NamedTuple):
+    """What is known of a file's decimal mark, before a column is read."""
+
+    mark: str | None = None
+    is_given: bool = False
+    """The user has set it, so no cell may use the other."""
+    is_likely_point: bool = False
+    """The file is of a kind that is not written where commas are decimal marks."""
 
 
 class Column:
     """One column of a table. `cells` is indexed by the row numbers that the user sees."""
 
-    def __init__(self, file: str, name: str, cells: "pd.Series[Any]") -> None:
-        self.name = name
-        self._file = file
-        self._cells = cells
+    numbers: Array
+    """After `read`, each cell's value, or its index in `texts`. An empty cell is NaN."""
+    texts: tuple[str, ...] | None = None
 
-    def read(self, notation: Notation, settings: ReadingSettings, *, as_text: bool) -> Values:
-        # If the user gave the decimal mark, no cell may use another.
-        marked = settings.decimal is not None
-        if self._cells.dtype.kind in "biuf" and not as_text:
-            return self._finite(self._cells.to_numpy(np.float64))
-        # Each distinct cell is examined once. An empty one has the code -1.
-        codes, distinct = pd.factorize(self._cells)
-        values = distinct.tolist()
-        texts = ["" if _SHEET_ERROR.fullmatch(t := text_of(value)) else t for value in values]
-        if not as_text:
-            cells = [_readings_of(value, text) for value, text in zip(values, texts, strict=True)]
+    def __init__(self, file: str, name: str, cells: "pd.Series[Any]", *, is_label: bool) -> None:
+        self.file, self.name, self.cells, self.is_label = file, name, cells, is_label
+        self.doubts: dict[str, Doubt] = {}
+
+    def read(self, decimal: DecimalMark, *, as_text: bool, keep_gap_marks: bool) -> None:
+        """Set `numbers` and `texts`, and note the doubts.
+
+        Args:
+            decimal: What the rest of the file shows.
+            as_text: The user has named the column in `categories`, so it stays as it is written.
+            keep_gap_marks: Among texts, take NA and the like for texts, and not for empty cells.
+        """
+        if self.cells.dtype.kind in "biuf" and not as_text:
+            self.numbers = self.cells.to_numpy(np.float64)
+        else:
+            # Each distinct cell is examined once. An empty one has the code -1.
+            codes, distinct = pd.factorize(self.cells)
+            values = distinct.tolist()
+            texts = ["" if _SHEET_ERROR.fullmatch(t := text_of(value)) else t for value in values]
             counts = np.bincount(codes[codes >= 0], minlength=len(texts)).tolist()
-            if _are_numbers(texts, cells, counts):
-                numbers = self._numbers(codes, texts, cells, notation, marked)
-                return self._finite(np.array([*numbers, np.nan])[codes])
-            if settings.missing == "drop":
-                texts = ["" if text in NO_TEXT else text for text in texts]
-            texts = self._in_one_spelling(texts, counts)
-        for code, text in enumerate(texts):
-            if len(text) > MAX_TEXT:
-                self.refuse(codes == code, f"is over {MAX_TEXT} characters long", _LEAVE_OUT)
-        ordered = sorted(set(texts) - {""})
-        place = {text: index for index, text in enumerate(ordered)}
-        return Values(
-            np.array([*(place.get(t, np.nan) for t in texts), np.nan])[codes], (*ordered,)
-        )
+            cells = [] if as_text else list(map(_readings_of, values, texts))
+            if as_text:
+                numbers = self._text_indices(codes, texts)
+            elif _are_numbers(texts, cells, counts):
+                numbers = self._numbers(codes, texts, cells, decimal)
+            else:
+                if not keep_gap_marks:
+                    kept = "-" if "+" in texts else ""  # Beside +, a dash is a test's result.
+                    texts = ["" if t != kept and _GAP.fullmatch(t) else t for t in texts]
+                numbers = self._text_indices(codes, self._in_one_spelling(texts, counts))
+            self.numbers = np.array([*numbers, np.nan])[codes]
+        largest = np.finfo(np.float32).max
+        if np.fmax.reduce(self.numbers) > largest or np.fmin.reduce(self.numbers) < -largest:
+            huge = np.abs(self.numbers) > largest
+            self.doubt(huge, "is infinite, or too large for float32", "Correct the cell.")
+            self.numbers = np.where(huge, 0, self.numbers)
 
-    def warn_of_merged_labels(self, numbers: Array) -> None:
-        """`numbers` are what `read` made of the cells."""
-        if self._cells.dtype.kind in "biuf" or not may_be_numbered_classes(numbers):
+    def check_codes(self) -> None:
+        """Doubt numbers that may be codes: 01067, or the two labels 1.1 and 1.10."""
+        if self.texts is not None or self.cells.dtype.kind in "biuf":
             return
-        spellings: dict[float, set[str]] = {}
-        for row in np.flatnonzero(~self._cells.duplicated() & (numbers % 1 > 0)):
-            spellings.setdefault(numbers[row], set()).add(text_of(self._cells.iloc[row]))
-        if merged := next((texts for texts in spellings.values() if len(texts) > 1), None):
-            logger.warning(
-                "%s, column %s: read %s as one number. If they are classes, name it in "
-                "`categories`.",
-                *(self._file, listed([self.name]), listed(sorted(merged))),
-            )
+        may_merge = self.is_label and may_be_numbered_classes(self.numbers)
+        spellings: dict[float, str] = {}
+        first_rows = np.flatnonzero(~self.cells.duplicated() & self.cells.notna())
+        for row, text in zip(first_rows, map(text_of, self.cells.iloc[first_rows]), strict=True):
+            number = self.numbers[row]
+            if LEADING_ZERO.fullmatch(text):
+                problem = "may be a code, which as a number loses its first 0"
+            elif may_merge and number % 1 > 0 and spellings.setdefault(number, text) != text:
+                problem = f"may be another class than {listed([spellings[number]])}"
+            else:
+                continue
+            otherwise = "write each as a plain number" if self.is_label else "name it in `features`"
+            remedy = f"If the column holds codes, name it in `categories`. If not, {otherwise}."
+            self.doubt(np.arange(len(self.cells)) == row, problem, remedy, "categories")
+            break
 
-    def refuse(self, where: Array, problem: str, remedy: str) -> NoReturn:
-        first = int(where.argmax())
-        cell = self._cells.iloc[first]
-        shown = "the cell" if pd.isna(cell) or not text_of(cell) else listed([text_of(cell)[:60]])
-        raise InputError(
-            f"{self._file}, row {self._cells.index[first]}, column {listed([self.name])}: "
-            f"{shown} {problem}. {remedy}"
-        )
+    def doubt(
+        self, rows: Array | None, problem: str, remedy: str, setting: str = "", value: str = ""
+    ) -> None:
+        """Note a problem of the first of `rows`, or of the whole column.
+
+        `setting` settles it, with `value`, which is by default the column's name.
+        """
+        subject = f"column {listed([self.name])}"
+        if rows is not None:
+            cell = self.cells.iloc[first := int(rows.argmax())]
+            text = "" if pd.isna(cell) else text_of(cell)[:60]
+            shown = listed([text]) if text else "the cell"
+            subject = f"row {self.cells.index[first]}, {subject}: {shown}"
+        if setting == "ignore" and self.is_label:
+            setting = ""
+        settling = (setting, value or self.name) if setting else None
+        self.doubts.setdefault(remedy, Doubt(f"{subject} {problem}", remedy, settling))
+
+    def _text_indices(self, codes: Array, texts: list[str]) -> list[float]:
+        if long := [code for code, text in enumerate(texts) if len(text) > MAX_TEXT]:
+            remedy = "Leave the column out with `ignore`, or shorten the cell."
+            self.doubt(codes == long[0], f"is over {MAX_TEXT} characters long", remedy, "ignore")
+        self.texts = tuple(sorted(set(texts) - {""}))
+        place = {text: index for index, text in enumerate(self.texts)}
+        return [place.get(text, np.nan) for text in texts]
 
     def _in_one_spelling(self, texts: list[str], counts: list[int]) -> list[str]:
         """Read 'Cat' and 'cat.' as the commoner 'cat', so that a slip does not become a class."""
@@ -131,42 +188,52 @@ class Column:
         if slips := slips_among(rows):
             logger.warning(
                 "%s, column %s: read %s as %s. To keep them apart, name it in `categories`.",
-                *(self._file, listed([self.name]), listed(slips), listed(slips.values())),
+                *(self.file, listed([self.name]), listed(slips), listed(slips.values())),
             )
         return [slips.get(text, text) for text in texts]
 
     def _numbers(
-        self,
-        codes: Array,
-        texts: list[str],
-        cells: list[dict[str, float]],
-        notation: Notation,
-        marked: bool,
+        self, codes: Array, texts: list[str], cells: list[dict[str, float]], decimal: DecimalMark
     ) -> list[float]:
-        shown = marks_shown(cells)
-        if len(shown) == 1 and not marked:
-            notation = Notation(next(iter(shown)), certain=True)
-        elif shown and not marked:
-            notation = Notation()
+        """Choose among each cell's `readings`. A cell that has no certain one is a doubt."""
+        mark, proven = decimal.mark, decimal_marks(cells)
+        if proven and not decimal.is_given:
+            mark = min(proven) if len(proven) == 1 else None
+        # Beside 980, the cell 1.250 is more likely a thousand than a fraction.
+        has_small_integers = any(text.isdecimal() and len(text) < 4 for text in texts)
+        is_point = decimal.is_likely_point and not (proven or has_small_integers)
         numbers = []
+        faults: dict[int, int] = {}  # The first doubtful cell with 0, with 1 and with 2 readings
         for code, (text, cell) in enumerate(zip(texts, cells, strict=True)):
-            number = notation.value(text, cell) if cell else None
-            if number is None and len(cell) == 1 and not marked:
-                number = next(iter(cell.values()))
-            if number is None and not _is_blank(text):
-                self.refuse(codes == code, *_fault_of(text, cell))
-            numbers.append(np.nan if number is None else number)
+            if mark in cell:
+                numbers.append(cell[mark])
+            elif len(set(cell.values())) == 1 and not decimal.is_given:
+                numbers.append(min(cell.values()))
+            elif len(cell) == 2 and is_point and "." in text:
+                numbers.append(cell["."])
+            elif _GAP_AMONG_NUMBERS.fullmatch(text):
+                numbers.append(np.nan)
+            else:
+                numbers.append(max(cell.values(), default=0))
+                faults.setdefault(len(cell), code)
+        for count, code in faults.items():
+            rows, cell = codes == code, cells[code]
+            if count == 2:
+                either = " or ".join(f"{value:.15g}" for value in sorted(cell.values()))
+                likelier = (max if has_small_integers else min)(cell, key=lambda m: abs(cell[m]))
+                remedy = "Give the file's decimal mark, '.' or ',', with `decimal`."
+                self.doubt(rows, f"could be {either}", remedy, "decimal", likelier)
+            elif count == 1:
+                self.doubt(rows, "has another decimal mark than `decimal`", "Correct one of them.")
+            else:
+                is_date = DATE.fullmatch(texts[code][:MAX_TEXT])
+                remedy = (
+                    "Leave the column out with `ignore`, or write bare numbers, such as an age. "
+                    "If the column is text that all sites may see, name it in `categories`."
+                )
+                problem = "is a date or a time" if is_date else "is not a number"
+                self.doubt(rows, problem, remedy, "ignore")
         return numbers
-
-    def _finite(self, numbers: Array) -> Values:
-        largest = np.finfo(np.float32).max
-        if np.fmax.reduce(numbers) > largest or np.fmin.reduce(numbers) < -largest:
-            huge = np.abs(numbers) > largest
-            self.refuse(huge, "is infinite, or too large for float32", "Correct the cell.")
-        return Values(numbers)
-
-
-_LEAVE_OUT = "Leave the column out with `ignore` or `features`."
 
 
 def _readings_of(value: Any, text: str) -> dict[str, float]:
@@ -175,31 +242,16 @@ def _readings_of(value: Any, text: str) -> dict[str, float]:
     return readings(text)
 
 
-def _is_blank(text: str) -> bool:
-    return not text or text.lower() in _NO_NUMBER
-
-
 def _are_numbers(texts: list[str], cells: list[dict[str, float]], counts: list[int]) -> bool:
-    """A column is meant as numbers if at least half of its filled cells look like numbers."""
-    # Beside plain numbers, 3O is more likely a slip than a code.
-    balance, has_numbers = 0, any(cells)
+    """Say whether half of the filled cells, or most of the different ones, look like numbers.
+
+    The second finds a measurement that most rows lack, written 'None' or 'not done'.
+    """
+    by_rows, by_values, has_numbers = 0, 0, any(cells)
     for text, cell, count in zip(texts, cells, counts, strict=True):
-        if not _is_blank(text):
-            short = text[:MAX_TEXT]
-            numeric = cell or _QUANTITY.fullmatch(short) or _DATE.fullmatch(short)
-            balance += count if numeric and (has_numbers or not is_code(short)) else -count
-    return balance >= 0
-
-
-def _fault_of(text: str, cell: dict[str, float]) -> tuple[str, str]:
-    if len(cell) == 2:
-        either = " or ".join(f"{value:.15g}" for value in sorted(cell.values()))
-        return f"could be {either}", "Give the file's decimal mark, '.' or ',', with `decimal`."
-    if cell:
-        return "has another decimal mark than `decimal`", "Correct the one or the other."
-    if _DATE.fullmatch(text[:MAX_TEXT]):
-        return "is a date or a time", f"{_LEAVE_OUT[:-1]}, or write a number, such as an age."
-    return "is not a number", (
-        "Correct the cell, without any unit. If the column is text, name it in `categories`; "
-        "to leave it out, in `ignore`."
-    )
+        if not _GAP_AMONG_NUMBERS.fullmatch(short := text[:MAX_TEXT]):
+            # Beside plain numbers, 3O is more likely a slip than a code.
+            is_amount = _QUANTITY.fullmatch(short) and (has_numbers or not _CODE.fullmatch(short))
+            by_rows += count if cell or is_amount or DATE.fullmatch(short) else -count
+            by_values += 1 if cell else -1
+    return by_rows >= 0 or by_values > 0

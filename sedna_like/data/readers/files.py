@@ -1,34 +1,36 @@
-"""Bytes and text from a path or s3://, and the limit on what they may expand to."""
+"""Read bytes and text from a path or s3://, and limit what a compressed file may expand to."""
 
+import codecs
+import gzip
 import io
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
+from pathlib import Path, PurePath
+from typing import IO
 
-from sedna_like.errors import InputError, printable
-from sedna_like.storage.locations import open_store, split_location
+import webencodings
+
+from sedna_like.data.names import listed
+from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.storage.locations import split_location
 from sedna_like.storage.store import Store
 
+TEXT_TABLES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".train", ".test", "")
 MAX_EXPANSION = 100
 EXPANSION_ALLOWED_BYTES = 256 * 2**20
 """Up to this size, a file may expand by any factor."""
+LITTER = re.compile(r"(^|/)(\.|__MACOSX/|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+"""Finds the files that macOS, Windows and notebooks leave in a folder."""
 
 
 def read(location: str) -> bytes:
-    with _open(location) as file:
-        return file.read()
-
-
-def _open(location: str) -> BinaryIO:
     if "://" in location:
-        return io.BytesIO(read_key(*split_location(location)))
+        return read_key(*split_location(location))
     path = Path(location).expanduser()
     try:
-        return path.open("rb")
-    except FileNotFoundError:
-        raise InputError(f"There is no data file {path.absolute()}. Check the path.") from None
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
@@ -40,56 +42,78 @@ def read_key(store: Store, key: str) -> bytes:
     return content.tobytes()
 
 
-def is_folder(location: str) -> bool:
-    if "://" in location:
-        return bool(open_store(location).walk(""))
-    return Path(location).expanduser().is_dir()
+def read_text(location: str, encoding: str | None = None) -> str:
+    return decode(read(location), location, encoding)
 
 
-def read_text(location: str) -> str:
-    with open_text(location) as text:
-        return text.read()
+def decode(content: bytes, location: str, encoding: str | None = None) -> str:
+    """Return a file's text, with every line ending in \\n.
+
+    A byte-order mark names the encoding, and otherwise `encoding` does. That is None for a kind
+    of file that has no such setting, and must be UTF-8.
+    """
+    remedy = "Save it as UTF-8."
+    if encoding:
+        remedy += " If all of it is in another encoding, name that, as in --encoding windows-1252."
+    name = encoding or "utf-8"
+    try:
+        codec = webencodings.Encoding(name, codecs.lookup(name))
+        text: str = webencodings.decode(content, codec, errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{location}, line {line} is not {error.encoding}. {remedy}") from None
+    if "\0" in text:  # pandas would silently end a cell there.
+        raise InputError(f"{location} is not text: it holds zero bytes. {remedy}")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 @contextmanager
-def open_text(location: str) -> Iterator[io.TextIOWrapper]:
-    """Give a file's text, with every line ending in \\n."""
-    from charset_normalizer import from_fp
-
-    with _open(location) as file:
-        # Among all encodings, it takes short Western files for Asian ones. With chunk_size=0 it
-        # goes by validity alone: judging by looks, it rates 'Â½' above '½'.
-        match = from_fp(
-            file,
-            cp_isolation=["utf_8", "utf_16", "cp1252"],
-            steps=1,
-            chunk_size=0,
-            preemptive_behaviour=False,
-        ).best()
-        # pandas would silently end a cell at a NUL.
-        if match is None or "\0" in str(match):
-            raise InputError(
-                f"{location} is not text in one of UTF-8, UTF-16 and Windows-1252. Save it as "
-                "'CSV UTF-8', or, if it is a workbook, end its name in .xlsx."
-            )
-        encoding = match.encoding.replace("utf_8", "utf_8_sig")
-        del match  # It holds the whole file twice.
-        file.seek(0)
-        yield io.TextIOWrapper(file, encoding)
+def parsing(location: str, remedy: str) -> Iterator[None]:
+    """Turn whatever a library's parser raises for a damaged file into an `InputError`."""
+    try:
+        yield
+    except (SednaLikeError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot read {location}: {printable(str(error))}. {remedy}") from error
 
 
-def read_archive(location: str) -> io.BytesIO:
-    """Return a zip file that is safe to unpack. Raises `zipfile.BadZipFile`."""
-    content = read(location)
+def read_compressed(location: str) -> bytes:
+    """Return the content of a .gz file, or of the one file in a .zip."""
+    content, unpacked = read(location), io.BytesIO()
+    with parsing(location, "Unpack it, or compress it again without a password."):
+        is_zip = location.lower().endswith(".zip")
+        with _only_table(content, location) if is_zip else gzip.open(io.BytesIO(content)) as file:
+            # A .gz does not say truly how large it is, so the limit is checked piece by piece.
+            while piece := file.read(2**20):
+                unpacked.write(piece)
+                check_expansion(location, len(content), unpacked.tell())
+    return unpacked.getvalue()
+
+
+def _only_table(content: bytes, location: str) -> IO[bytes]:
+    archive = open_zip(content, location)
+    names = [name for name in archive.namelist() if not (name.endswith("/") or LITTER.search(name))]
+    if len(names) != 1 or PurePath(names[0]).suffix.lower() not in TEXT_TABLES:
+        raise InputError(
+            f"{location} holds {listed(names) or 'nothing'}, but a .zip is read only if it holds "
+            "one CSV or TSV file. Unpack it."
+        )
+    return archive.open(names[0])
+
+
+def open_zip(content: bytes, location: str) -> zipfile.ZipFile:
+    """Open a zip file, if it stays within the limit. Raises `zipfile.BadZipFile`."""
+    archive = zipfile.ZipFile(io.BytesIO(content))
     # zipfile never yields more than a member's declared size.
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        check_expansion(location, len(content), sum(m.file_size for m in archive.infolist()))
-    return io.BytesIO(content)
+    check_expansion(location, len(content), sum(m.file_size for m in archive.infolist()))
+    return archive
 
 
 def check_expansion(location: str, packed_bytes: int, unpacked_bytes: int) -> None:
     if unpacked_bytes > max(EXPANSION_ALLOWED_BYTES, MAX_EXPANSION * packed_bytes):
         raise InputError(
-            f"{location} would expand from {packed_bytes:,} to {unpacked_bytes:,} bytes, but the "
-            f"limit is {MAX_EXPANSION} times its size. If it is genuine, save it uncompressed."
+            f"{location} would expand from {packed_bytes:,} to {unpacked_bytes:,} bytes or more, "
+            f"but the limit is {MAX_EXPANSION} times its size. If it is genuine, save it "
+            "uncompressed."
         )

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 
 from sedna_like.data.names import key_of, listed, repeated, tidy
-from sedna_like.data.readers.numbers import readings
+from sedna_like.data.readers.cells import readings
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
 
@@ -19,6 +19,7 @@ HEAD_ROWS = 200
 
 
 def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
+    """Say whether a row holds the name of every label column."""
     keys = set(map(key_of, row))
     return settings.label is not None and keys.issuperset(map(key_of, _split(settings.label, keys)))
 
@@ -61,9 +62,8 @@ def find_header(
 
 
 def _without_header(
-    file: str, rows: Sequence[Sequence[str]], given: Sequence[str]
+    file: str, rows: Sequence[Sequence[str]], names: Sequence[str]
 ) -> tuple[Sequence[str], int]:
-    names = given[0].split(",") if len(given) == 1 else given
     keys = [key_of(name) for name in names]
     # One setting serves all of a site's files, and some of them may have their header.
     for index, row in enumerate(rows):
@@ -78,7 +78,7 @@ def _without_header(
 
 
 def _check_is_header(file: str, rows: Sequence[Sequence[str]], index: int, is_named: bool) -> None:
-    """A row of data, taken for the header, would be lost. `is_named`: the user names its cells."""
+    """Refuse a header that looks like data. `is_named` says that the user's flags use its cells."""
     row = rows[index]
     cells = {place: text for place, cell in enumerate(row) if (text := tidy(cell))}
     # pandas numbers its columns, and a table by year counts too.
@@ -86,20 +86,15 @@ def _check_is_header(file: str, rows: Sequence[Sequence[str]], index: int, is_na
     if is_named and counted and counted == list(range(counted[0], counted[0] + len(cells))):
         return
     below = [each for each in rows[index + 1 :] if each != row]
-    recurs = [
-        place
+    is_like_data = all(
+        readings(text) or any(each[place].strip() == text for each in below if place < len(each))
         for place, text in cells.items()
-        if any(each[place].strip() == text for each in below if place < len(each))
-    ]
-    like_data = {*recurs, *(place for place, text in cells.items() if readings(text))}
-    found = f"{file} seems to have no header: row {index + 1} holds {listed(row)}."
-    if (recurs and len(like_data) == len(cells)) or (_holds_numbers(row) and not is_named):
+    )
+    if is_like_data or (_holds_numbers(row) and not is_named):
         raise InputError(
-            f"{found} Name the columns with `column_names`. If these are their names, give them "
-            "there."
+            f"{file} seems to have no header: row {index + 1} holds {listed(row)}. Name the "
+            "columns with `column_names`. If these are their names, give them there."
         )
-    if len(like_data) == len(cells):
-        logger.warning("%s If that is data, name the columns with `column_names`.", found)
 
 
 def _holds_numbers(row: Sequence[str]) -> bool:
@@ -108,12 +103,13 @@ def _holds_numbers(row: Sequence[str]) -> bool:
 
 
 def _only_notes(rows: Sequence[Sequence[str]], usual: int) -> bool:
+    """Say whether rows are too few, and hold too few numbers, to be data."""
     full = [row for row in rows if sum(bool(tidy(cell)) for cell in row) >= usual]
     return len(full) <= 5 and sum(map(_holds_numbers, full)) <= 1
 
 
 class Columns:
-    """The positions of the columns that are read."""
+    """A table's column names, and the positions of its labels, inputs and named text columns."""
 
     def __init__(self, file: str, header: Sequence[str], settings: ReadingSettings) -> None:
         if len(header) > MAX_COLUMNS:

@@ -1,8 +1,9 @@
-"""A folder of images by class, and a text index of images."""
+"""Read a folder of images by class, or a text file that lists images and their labels."""
 
 import logging
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -20,8 +21,10 @@ from sedna_like.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
-# What macOS, Windows and notebooks leave in a folder.
-LITTER = re.compile(r"(^|/)(\.|__MACOSX/|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
+_OTHER_IMAGE = re.compile(
+    r"\.(hei[cf]|avif|jxl|jp[2e]|jfif|dcm|nii(\.gz)?|dng|raw|cr[23]|nef|arw|psd|svg|exr|p[bn]m)$",
+    re.IGNORECASE,
+)
 _SPLIT = re.compile(r"(train(ing)?|test(ing)?|val(id(ation)?)?)", re.IGNORECASE)
 _IMAGE = rf".*?(?i:{'|'.join(map(re.escape, SUFFIXES))})"
 _INDEX_HEADER = re.compile(r'"?(file|image|img|path)\w*"?\s*[,;\s]\s*"?\w+"?', re.IGNORECASE)
@@ -34,10 +37,22 @@ _INDEX_LINES = (
 
 
 def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
-    """Each image's class is the name of the top folder that it lies in."""
+    """Read a folder of images. Each image's class is the name of the top folder that it lies in."""
     store = open_store(location)
-    keys = [key for key in store.walk("") if not LITTER.search(key)]
+    keys = [key for key in store.walk("") if not files.LITTER.search(key)]
     images = [key for key in keys if _is_image(key)]
+    others = sorted(key for key in keys if not _is_image(key))
+    classes = {key.partition("/")[0] for key in images}
+    # A picture in another format, or a folder that has no other, is no stray note.
+    if lost := [
+        key
+        for key in others
+        if _OTHER_IMAGE.search(key) or ("/" in key and key.partition("/")[0] not in classes)
+    ]:
+        raise InputError(
+            f"In the folder {location}, {len(lost):,} pictures or files of a class are in a format "
+            f"that is not read: {listed(lost)}. Convert them to PNG or JPEG, or move them away."
+        )
     loose = [key for key in images if "/" not in key]
     if not images or (loose and loose != images):
         problem = f"has images outside any class, such as {listed(loose[:3])}"
@@ -46,8 +61,8 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
             "Lay it out as CLASS/NAME.png, or give the path of a data file."
         )
     images = _each_once(store, images)
-    _check_classes(location, images)
-    if others := sorted(key for key in keys if not _is_image(key)):
+    _check_classes(location, images, is_confirmed=bool(settings.categories))
+    if others:
         logger.warning(
             "%s: left out %d files that are not images: %s.", location, len(others), listed(others)
         )
@@ -60,8 +75,8 @@ def _is_image(path: str) -> bool:
     return PurePosixPath(path).suffix.lower() in SUFFIXES
 
 
-def _check_classes(location: str, images: Sequence[str]) -> None:
-    """Folders within a class's folder may be the classes that were meant."""
+def _check_classes(location: str, images: Sequence[str], *, is_confirmed: bool) -> None:
+    """Refuse a layout in which the folders one level further down may be the classes."""
     paths = [key.split("/") for key in images]
     tops = {path[0] for path in paths}
     inner = {(path[0], path[1]) for path in paths if len(path) > 2}
@@ -80,16 +95,17 @@ def _check_classes(location: str, images: Sequence[str]) -> None:
             "classes, but seem to hold the folders of the classes. Give the path of one of them, "
             "or list the images in an index."
         )
-    if len(inner) > len({top for top, _ in inner}):
-        logger.warning(
-            "%s: the classes are %s. If the folders within them, such as %s, are meant to be, "
-            "give the path of the folder that holds those.",
-            *(location, listed(sorted(tops)), listed(["/".join(min(inner))])),
+    shared = [name for name, count in Counter(n for _, n in inner).items() if count == len(tops)]
+    if len(shared) > 1 and not is_confirmed:
+        raise InputError(
+            f"In the folder {location}, the classes may be {listed(sorted(tops))}, or the folders "
+            f"{listed(sorted(shared))} within. For the first, give --categories label. For the "
+            "second, give the path of a folder that holds them, or list the images in an index."
         )
 
 
 def _each_once(store: Store, images: list[str]) -> list[str]:
-    """Leave out what a link to a folder shows a second time. A link to a file may be meant."""
+    """Leave out the images that a symbolic link to a folder shows a second time."""
     if "://" in store.url():
         return images
     folders = {key.rpartition("/")[0] for key in images}
@@ -108,11 +124,11 @@ def _each_once(store: Store, images: list[str]) -> list[str]:
 
 
 def read_image_index(location: str, settings: ReadingSettings) -> DataSource:
-    """Each line holds an image's path, from the index's folder, and then its label."""
+    """Read an index, whose lines hold an image's path from the index's folder, and its label."""
     remote = "://" in location
     folder = location.rpartition("/")[0] if remote else Path(location).expanduser().parent
     locations, labels = [], []
-    for number, line in enumerate(files.read_text(location).split("\n"), 1):
+    for number, line in enumerate(files.read_text(location, settings.encoding).split("\n"), 1):
         if not line.strip() or line.startswith("#"):
             continue
         match = next(filter(None, (form.fullmatch(line.strip()) for form in _INDEX_LINES)), None)
@@ -140,6 +156,11 @@ def read_image_index(location: str, settings: ReadingSettings) -> DataSource:
         raise InputError(f"{location} is empty. Give a line of 'path label' for each image.")
     read = partial(_read_within, open_store(folder))
     targets = np.array(labels) if settings.categories else _as_targets(labels)
+    if len(np.unique(targets)) < len(set(labels)) <= 1000:
+        raise InputError(
+            f"{location} has labels that are one number, but are written in two ways, as 1 and 01 "
+            "are. Write them alike, or, if they are different classes, give --categories label."
+        )
     return DataSource(_opened(locations, read, settings), targets)
 
 
@@ -154,7 +175,7 @@ def _opened(
 
 
 def _read_within(store: Store, location: str) -> bytes:
-    """Read through `store` where it can, which keeps its connections open."""
+    """Read a file, through `store` if it lies there, so that S3 connections are reused."""
     root = f"{store.url()}/"
     if "://" in root and location.startswith(root):
         return files.read_key(store, location.removeprefix(root))

@@ -1,5 +1,6 @@
 """Read a site's data from the files that its staff saved."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -7,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.data.names import key_of
+from sedna_like.data.names import key_of, listed
 from sedna_like.data.readers import files
-from sedna_like.data.readers.arrays import read_npz
 from sedna_like.data.readers.image_sets import read_image_folder, read_image_index
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.source import DataSource
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, SetupError
 from sedna_like.settings.reading import ReadingSettings
+from sedna_like.storage.locations import open_store
 from sedna_like.weights.layout import Array
 
-_DELIMITED = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".train", ".test", "")
-_KINDS = "CSV, TSV, .xlsx, .parquet, .npz, a folder of images by class, or a .txt index of images"
+_TAKEN = {"x", "output", "time", "version", "id"}
+"""The arrays that `incremental take` writes. None of them is a target."""
 
 
 def load(
@@ -26,16 +27,17 @@ def load(
 ) -> DataSource:
     """Read a table, an .npz, a folder of images or an index of them, from a path or s3://.
 
-    What cannot be read for certain raises `InputError`, with the file, row, column and remedy.
+    What cannot be read for certain raises `InputError`, which lists every doubt about a table,
+    with its row, its column and the flags that settle it.
 
     Args:
-        source: A CSV, TSV, Excel, Parquet or .npz file, a folder of images by class, or a .txt
-            file of `path label` lines.
+        source: A CSV or TSV file, which may be in a .gz or .zip; an Excel, Parquet or .npz file; a
+            folder of images by class; or a .txt file of `path label` lines.
         label: The column, or the array of an .npz, that holds the targets. With a list of
             columns, the targets have one column for each.
         options: The flags of `sedna-like inspect`, as keywords: `column_names`, `features`,
-            `ignore`, `categories`, `missing`, `decimal`, `sheet`, `image_size`, `channels`,
-            `pixel_range`.
+            `ignore`, `categories`, `missing`, `decimal`, `encoding`, `sheet`, `image_size`,
+            `channels`, `pixel_range`.
     """
     return read(source, ReadingSettings.of({"label": label, **options}))
 
@@ -46,17 +48,20 @@ def read(
     schema: Schema | None = None,
     *,
     training: Sequence[DataSource] | None = None,
+    site_column: str = "",
 ) -> DataSource:
     """Read a data file or a folder of images. Every command reads its data through this function.
 
     Args:
         location: A path or s3://.
         settings: The user's reading flags.
-        schema: That of the model which is to take the rows. Only its columns are read, and with
+        schema: The schema of the model that gets the rows. Only its columns are read, and with
             missing=mean, empty cells take its means.
         training: The training data that goes with these rows. With missing=mean, and no means in
             the schema, empty cells take its means, and not those of the file itself. An empty
             list therefore makes such cells an error.
+        site_column: The column by which a simulation divides the rows. It may hold ids or names,
+            because it is taken out before training.
     """
     location, means = str(location), None
     if schema and schema.columns and not location.lower().endswith(".npz"):
@@ -70,8 +75,19 @@ def read(
         means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
     elif training is not None and settings.missing == "mean":
         means = _column_means(training)
+    path, is_remote = Path(location).expanduser(), "://" in location
+    if not (is_remote or os.path.lexists(path)):
+        raise SetupError(f"There is no data file {path.absolute()}. Check the path.")
+    # Excel saves "Unicode Text" as .txt too, but only a table has columns to name.
+    names_columns = settings.label or settings.features or settings.column_names
     try:
-        return _read(location, settings, means)
+        if open_store(location).walk("") if is_remote else path.is_dir():
+            return read_image_folder(location, settings)
+        if path.suffix.lower() == ".npz":
+            return _read_npz(location, settings)
+        if path.suffix.lower() == ".txt" and not names_columns:
+            return read_image_index(location, settings)
+        return _read_table(location, settings, means, site_column)
     except MemoryError:
         raise InputError(
             f"{location} does not fit in the memory that this process may use. Give it more, or a "
@@ -88,31 +104,52 @@ def _column_means(tables: Sequence[DataSource]) -> dict[str, float]:
     return {key: float(total / rows) for key, (total, rows) in sums.items()}
 
 
-def _read(
-    location: str, settings: ReadingSettings, means: Mapping[str, float] | None
+def _read_table(
+    location: str, settings: ReadingSettings, means: Mapping[str, float] | None, site_column: str
 ) -> DataSource:
-    suffix = PurePath(location).suffix.lower()
-    if files.is_folder(location):
-        return read_image_folder(location, settings)
-    if suffix == ".npz":
-        return read_npz(location, settings)
-    # Excel saves "Unicode Text" as .txt too, but only a table has columns to name.
-    if suffix == ".txt" and not (settings.label or settings.features or settings.column_names):
-        return read_image_index(location, settings)
     # Late, because pandas is slow to import and an aggregator reads no tables.
-    from sedna_like.data.readers.delimited import read_delimited
-    from sedna_like.data.readers.excel import read_excel
-    from sedna_like.data.readers.parquet import read_parquet
     from sedna_like.data.readers.table import to_source
+    from sedna_like.data.readers.table_formats import read_delimited, read_excel, read_parquet
 
-    if suffix in _DELIMITED:
-        return to_source(read_delimited(location, settings), settings, means)
-    if suffix in (".xlsx", ".xlsm"):
-        return to_source(read_excel(location, settings), settings, means)
-    if suffix in (".parquet", ".pq"):
-        return to_source(read_parquet(location, settings), settings, means)
-    files.read(location)
-    raise InputError(
-        f"Cannot tell from its name how to read {location}. Give {_KINDS}. If it is a table in "
-        "plain text, end its name in .csv."
-    )
+    path = PurePath(location.lower().removesuffix(".gz"))
+    if path.suffix in (*files.TEXT_TABLES, ".zip"):
+        table = read_delimited(location, settings)
+    elif location.lower().endswith((".xlsx", ".xlsm")):
+        table = read_excel(location, settings)
+    elif location.lower().endswith((".parquet", ".pq")):
+        table = read_parquet(location, settings)
+    else:
+        raise SetupError(
+            f"Cannot tell from its name how to read {location}. Give CSV, TSV, .csv.gz, .zip, "
+            ".xlsx, .parquet, .npz, a folder of images by class, or a .txt index of images. If it "
+            "is a table in plain text, end its name in .csv."
+        )
+    return to_source(table, settings, means, site_column)
+
+
+def _read_npz(location: str, settings: ReadingSettings) -> DataSource:
+    if settings.features or settings.ignore or settings.categories:
+        raise SetupError(
+            f"{location} has no columns to pick. Give only `label` and `column_names`."
+        )
+    label, arrays = settings.label or "y", {}
+    remedy = "Save it with numpy.savez(path, x=..., y=...)."
+    with files.parsing(location, remedy), files.open_zip(files.read(location), location) as archive:
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        for name in members.keys() & {"x", label}:
+            with archive.open(members[name]) as file:
+                arrays[name] = np.lib.format.read_array(file, allow_pickle=False)
+                # A checksum is compared only at a member's end, and a damaged shape stops short.
+                if file.read(1):
+                    raise ValueError(f"{name} holds more than its shape says")
+    for name in ("x", settings.label or "x"):
+        if name not in arrays:
+            raise InputError(f"{location} has no array {name!r}, only {listed(members)}. {remedy}")
+    if label not in arrays and not _TAKEN.issuperset(members):
+        raise InputError(
+            f"{location} has no array 'y', only {listed(members)}. Name the targets with `label`."
+        )
+    try:
+        return DataSource(arrays["x"], arrays.get(label), columns=settings.column_names or None)
+    except InputError as error:
+        raise InputError(f"{location}: {error}") from None

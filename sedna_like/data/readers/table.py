@@ -1,24 +1,25 @@
-"""From the cells of any table to a `DataSource`."""
+"""Turn the cells of any table into a `DataSource`, or refuse it once with all its doubts."""
 
 import logging
 import re
+import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sedna_like.data.identifiers import why_id, why_private
 from sedna_like.data.images import SUFFIXES
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.precision import needs_float64
-from sedna_like.data.readers.cells import MAX_CATEGORIES, Column, Values, text_of
-from sedna_like.data.readers.doubts import warn_of_input, warn_of_spelling
+from sedna_like.data.readers.cells import Column, DecimalMark, Doubt, text_of
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
-from sedna_like.data.readers.header import HEAD_ROWS, Columns
-from sedna_like.data.readers.numbers import Notation
-from sedna_like.data.source import DataSource, InferredTexts, MeanFilledSource
-from sedna_like.errors import InputError
+from sedna_like.data.readers.header import Columns
+from sedna_like.data.source import DataSource, MeanFilledSource
+from sedna_like.errors import InputError, printable
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
@@ -27,10 +28,10 @@ logger = logging.getLogger(__name__)
 Means = Mapping[str, float]
 """The training data's mean of each column, by the key of its name."""
 
-FEW_CATEGORIES = 20
-"""With more than these, a column in which most cells differ is taken for an id."""
-
-_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|totale?|totaal|average|mean):?", re.I)
+_TOTAL = r"((grand |sub-? ?)?total[es]?|sum|(zwischen|gesamt)?summe|gesamt|totaal)"
+_TOTAL_ALONE = re.compile(rf"{_TOTAL}:?", re.IGNORECASE)
+_TOTAL_WITHIN = re.compile(rf"\b{_TOTAL}\b", re.IGNORECASE)
+_AVERAGE = re.compile(r"(average|mean):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -41,117 +42,200 @@ class Table:
     columns: Columns
     cells: pd.DataFrame
     """By column position, and by the row number that the user sees. An empty cell is NaN."""
-    notation: Notation
-    head: Sequence[Sequence[str]] = ()
-    """The first rows as they are written, where `cells` has lost that."""
-
-    def first_cells(self, index: int) -> list[str]:
-        if self.head:
-            return [row[index] for row in self.head if index < len(row)]
-        return [str(cell) for cell in self.cells[index].iloc[:HEAD_ROWS]]
+    decimal: DecimalMark
+    separator: str | None = None
+    hidden: Collection[int] = ()
+    """The positions of the columns that are hidden in Excel."""
 
 
-def to_source(table: Table, settings: ReadingSettings, means: Means | None = None) -> DataSource:
-    """With missing=mean, gaps take the `means`, or else those of the table's own columns."""
+def to_source(
+    table: Table, settings: ReadingSettings, means: Means | None, site_column: str
+) -> DataSource:
+    """Read the table's columns. The last two arguments are explained at `loading.read`."""
     file, cells, layout = table.file, table.cells, table.columns
     if all(cells[i].hasnans for i in cells) and (empty := cells.isna().all(axis=1)).any():
         cells = cells[~empty]
     if cells.empty:
         raise InputError(f"{file} has a header but no rows. Give a file with data.")
-    _check_unnamed_columns(table, cells)
-    _check_last_row(table, cells)
-    columns = {i: Column(file, layout.names[i], cells[i]) for i in layout.used}
-    values = {
-        index: column.read(table.notation, settings, as_text=index in layout.as_text)
-        for index, column in columns.items()
-    }
-    for index in layout.labels:
-        columns[index].warn_of_merged_labels(values[index].numbers)
-    for index in sorted(columns.keys() - layout.as_text):
-        name = layout.names[index]
-        if index not in layout.labels:
-            _check_categories(file, name, values[index])
-            if not settings.features:
-                warn_of_input(file, name, values[index])
-        warn_of_spelling(file, name, values[index], table.first_cells(index))
-    first_gaps = {}
+    columns = []
+    for index in layout.used:
+        column = Column(file, layout.names[index], cells[index], is_label=index in layout.labels)
+        is_named = index in layout.as_text
+        # Where gaps are filled, a gap among texts becomes a category, just as NA would.
+        fills = not column.is_label and settings.missing not in ("refuse", "drop")
+        column.read(table.decimal, as_text=is_named, keep_gap_marks=fills)
+        if not is_named and key_of(column.name) != key_of(site_column):
+            _check_meaning(column, bool(settings.features), index in table.hidden)
+        _check_gaps(column, settings.missing, means)
+        columns.append(column)
+    doubts = [*_row_doubts(table, cells, columns), *(d for c in columns for d in c.doubts.values())]
+    if doubts:
+        raise InputError(_refusal(file, doubts, settings))
     if settings.missing == "drop":
-        values = _without_gaps(file, values, layout.names)
-    else:
-        for index, column in columns.items():
-            if values[index].texts is None and (gaps := np.isnan(values[index].numbers)).any():
-                first_gaps[index] = gaps.argmax()
-            filling = "refuse" if index in layout.labels else settings.missing
-            values[index] = _filled(file, column, values[index], filling, means)
-    features = {layout.names[index]: values[index] for index in layout.features}
+        _drop_gaps(file, columns)
+    fill_values = {column.name: _fill_gaps(column, settings.missing, means) for column in columns}
+    inputs = [column for column in columns if not column.is_label]
+    labels = columns[len(inputs) :]
     kind = MeanFilledSource if settings.missing == "mean" and means is None else DataSource
     return kind(
-        _side_by_side([column.numbers for column in features.values()]),
-        _targets(file, {layout.names[index]: values[index] for index in layout.labels}),
-        columns=tuple(features),
-        label_columns=tuple(layout.names[index] for index in layout.labels),
-        fill_values={
-            layout.names[index]: float(values[index].numbers[row])
-            for index, row in first_gaps.items()
-        },
-        categories={
-            layout.names[index]: texts if index in layout.as_text else InferredTexts(texts)
-            for index in layout.features
-            if (texts := values[index].texts) is not None
-        },
+        _side_by_side([column.numbers for column in inputs]),
+        _targets(file, labels) if labels else None,
+        columns=tuple(column.name for column in inputs),
+        label_columns=tuple(column.name for column in labels),
+        fill_values={name: value for name, value in fill_values.items() if value is not None},
+        categories={column.name: column.texts for column in inputs if column.texts is not None},
     )
 
 
-def _check_unnamed_columns(table: Table, cells: pd.DataFrame) -> None:
+def _refusal(file: str, doubts: Sequence[Doubt], settings: ReadingSettings) -> str:
+    """Write one message with every problem, each remedy once, and the flags to paste."""
+    problems: dict[str, list[str]] = {}
+    flags: dict[str, list[str]] = {}
+    for problem, remedy, setting in doubts:
+        problems.setdefault(remedy, []).append(problem)
+        if setting and isinstance(given := getattr(settings, setting[0]), tuple):
+            flags.setdefault(setting[0], list(given)).append(setting[1])
+        elif setting:
+            flags.setdefault(setting[0], [setting[1]])
+    lines = [f"{file} has {len(doubts):,} problems:"]
+    for remedy, alike in problems.items():
+        lines += [*(f"  {problem}." for problem in alike), f"    {remedy}"]
+    if len(doubts) == 1:
+        lines = [f"{file}, {doubts[0].problem}. {doubts[0].remedy}"]
+    if flags:
+        words = (
+            f"--{name}{'=' if value.startswith('-') else ' '}{printable(shlex.quote(value))}"
+            for name, values in flags.items()
+            for value in dict.fromkeys(values)
+        )
+        opening = (
+            "One way" if all(d.setting for d in doubts) else "With the file corrected, one way"
+        )
+        lines += [f"{opening} to read it is with these flags:", "  " + " ".join(words)]
+    return "\n".join(lines)
+
+
+def _check_meaning(column: Column, has_features: bool, is_hidden: bool) -> None:
+    """Doubt a column that may not be what it is read as. `features` confirms inputs of numbers."""
+    if column.is_label or not has_features:
+        column.check_codes()
+    if column.is_label:
+        return
+    if column.texts:
+        rows = np.bincount(column.numbers[~np.isnan(column.numbers)].astype(np.intp)).tolist()
+        if reason := why_private(column.name, dict(zip(column.texts, rows, strict=True))):
+            remedy = (
+                "A text column's values leave this site. Leave it out with `ignore`, or, if all "
+                "sites may see them, name it in `categories`."
+            )
+            if column.texts[0].lower().endswith(SUFFIXES):
+                reason = "names images"
+                remedy = (
+                    "To learn from them, give a .txt index of 'path,label' lines, and no label."
+                )
+            column.doubt(None, reason, remedy, "ignore")
+    if not has_features:
+        reason = None if column.texts else why_id(column.name, column.numbers)
+        if reason := "is hidden in Excel" if is_hidden else reason:
+            remedy = "Leave it out with `ignore`, or, if it is an input, name it in `features`."
+            column.doubt(None, reason, remedy, "ignore")
+
+
+def _row_doubts(table: Table, cells: pd.DataFrame, columns: Sequence[Column]) -> Iterator[Doubt]:
+    """Find cells outside the named columns, rows that a quote has swallowed, and rows of totals."""
     names = table.columns.names
     for index in map(int, cells.columns):
-        if (index < len(names) and names[index]) or not (filled := cells[index].notna()).any():
+        column = cells[index]
+        if not (index < len(names) and names[index]) and (filled := column.notna()).any():
+            if index == 0 and column.is_unique:  # pandas and R write row names in this way.
+                logger.warning("%s: left out the first column, which has no name.", table.file)
+            else:
+                row = cells.index[filled.argmax()]
+                yield Doubt(
+                    f"row {row}, column {index + 1}: {listed([text_of(column[row])])} has no "
+                    "column name above it",
+                    "Name the column, or, if the cell before it holds the separator, put that in "
+                    "quotes.",
+                )
+        if column.dtype.kind != "O" or index in table.columns.as_text:
             continue
-        if index == 0 and cells[index].is_unique:
-            # pandas and R write row names in this way.
-            logger.warning("%s: left out the first column, which has no name.", table.file)
-            continue
-        row = cells.index[filled][0]
-        raise InputError(
-            f"{table.file}, row {row}, column {index + 1}: {listed([text_of(cells[index][row])])} "
-            "has no column name above it. Name the column, or, if the cell before it holds the "
-            "separator, put that in quotes."
-        )
-
-
-def _check_last_row(table: Table, cells: pd.DataFrame) -> None:
-    for index in map(int, cells.columns):
-        cell = cells[index].iloc[-1]
-        is_total = isinstance(cell, str) and _TOTAL.fullmatch(cell.strip())
-        declared = index in table.columns.as_text
-        if is_total and not declared and len(cells) > 2 and (cells[index] == cell).sum() == 1:
-            raise InputError(
-                f"{table.file}, row {cells.index[-1]}: {listed([cell])} looks like a row of "
-                "totals. Remove it. If it is data, name its column in `categories`."
+        texts = [cell for cell in column.unique() if isinstance(cell, str)]
+        if table.separator and (spanning := [text for text in texts if "\n" in text]):
+            for text in [t for t in spanning if _holds_rows(t, table.separator, len(names))][:1]:
+                yield Doubt(
+                    f"row {(column == text).idxmax()}, column {index + 1}: a quote is opened, and "
+                    f"the next {text.count(chr(10)):,} lines would become part of that cell",
+                    "Remove the quote, or, if the cell is meant so, its line breaks.",
+                )
+        for row in _total_rows(column, texts, columns)[:1]:
+            yield Doubt(
+                f"row {row}: {listed([text_of(column[row])])} looks like a row of totals",
+                "Remove all such rows. If it is data, name its column in `categories`.",
             )
 
 
-def _check_categories(file: str, name: str, column: Values) -> None:
-    # Categories are sent to the aggregator, so names and notes must not become some by accident.
-    count, rows = len(column.texts or ()), len(column.numbers)
-    if count > min(MAX_CATEGORIES, max(FEW_CATEGORIES, rows / 2)):
-        if column.texts and column.texts[0].lower().endswith(SUFFIXES):
-            raise InputError(
-                f"{file}, column {listed([name])} names images. To learn from them, give a .txt "
-                "index of 'path,label' lines, and no `label`. Or leave it out with `ignore`."
+def _holds_rows(cell: str, separator: str, width: int) -> bool:
+    """Say whether most of a cell's lines are whole rows, as between two ditto marks."""
+    first, *middle, last = cell.split("\n")
+    lines = [line for line in (first + last, *middle) if line.strip()]
+    return 2 * sum(line.count(separator) == width - 1 for line in lines) > len(lines)
+
+
+def _total_rows(cells: "pd.Series[Any]", texts: list[str], columns: Sequence[Column]) -> list[int]:
+    """Return the rows that are called a total, if only one is, or if the first one adds up.
+
+    The word alone is no proof, since a knee replacement may be total, and a grade average.
+    """
+    last = cells.iloc[-1]
+    words = [text for text in texts if _TOTAL_WITHIN.search(text)]
+    words = words or [last] * bool(_AVERAGE.fullmatch(str(last).strip()))
+    places = np.flatnonzero(cells.isin(words) if words else [])
+    if not len(places) or len(cells) <= 2:
+        return []
+    first = places[0]
+    sums = [
+        np.count_nonzero(above := np.nan_to_num(column.numbers[:first])) > 1
+        and np.isclose(above.sum(), column.numbers[first], rtol=1e-3)
+        for column in columns
+        if column.texts is None and not np.isnan(column.numbers[first])
+    ]
+    is_alone = len(places) == 1 and (words == [last] or _TOTAL_ALONE.fullmatch(words[0].strip()))
+    return cells.index[places].tolist() if is_alone or 2 * sum(sums) >= max(len(sums), 1) else []
+
+
+def _check_gaps(column: Column, missing: str, means: Means | None) -> None:
+    """Doubt the empty cells that `missing` does not settle."""
+    gaps = np.isnan(column.numbers)
+    if not gaps.any():
+        return
+    problem = f"is empty ({gaps.sum():,} of {len(gaps):,} in this column are)"
+    needs_mean = missing == "mean" and column.texts is None and not column.is_label
+    if needs_mean and means is not None:
+        if key_of(column.name) not in means:
+            column.doubt(
+                gaps,
+                "is empty, and the training data's mean is not known here",
+                "Fill it in, or give `missing` a number. A model that was trained with "
+                "`standardize` knows the means, but a server does not hand them out.",
             )
-        raise InputError(
-            f"{file}, column {listed([name])}: {count:,} different texts in {rows:,} rows look "
-            "like ids or notes. Leave it out with `ignore` or `features`. If they are categories, "
-            "which all sites may see, name it in `categories`."
-        )
+    elif gaps.all() and missing in ("refuse", "drop", "mean"):
+        remedy = "Leave the column out with `ignore`, or give `missing` a number to fill it with."
+        column.doubt(gaps, problem, "Fill it in." if column.is_label else remedy, "ignore")
+    elif missing == "refuse" or (column.is_label and missing != "drop"):
+        remedy = "Fill it in, or set `missing` to drop such rows."
+        if not column.is_label:
+            remedy += " `missing` may also be mean or a number, and `ignore` leaves a column out."
+        if column.texts and column.cells[gaps].notna().any():
+            remedy += " If what the cell holds is a value, name the column in `categories`."
+        is_sparse = gaps.mean() > 0.5 and not column.is_label
+        column.doubt(gaps, problem, remedy, *(["ignore"] if is_sparse else ["missing", "drop"]))
 
 
-def _without_gaps(file: str, values: dict[int, Values], names: Sequence[str]) -> dict[int, Values]:
-    empty = {names[index]: np.isnan(column.numbers) for index, column in values.items()}
+def _drop_gaps(file: str, columns: Sequence[Column]) -> None:
+    empty = {column.name: np.isnan(column.numbers) for column in columns}
     gaps = np.logical_or.reduce(list(empty.values()))
     if not gaps.any():
-        return values
+        return
     counts = +Counter({name: int(cells.sum()) for name, cells in empty.items()})
     most = ", ".join(f"{listed([name])} ({count})" for name, count in counts.most_common(5))
     remedy = f"The emptiest columns are {most}, and `ignore` leaves a column out."
@@ -160,41 +244,30 @@ def _without_gaps(file: str, values: dict[int, Values], names: Sequence[str]) ->
     logger.warning(
         "%s: dropped %d of %d rows for empty cells. %s", file, gaps.sum(), len(gaps), remedy
     )
-    kept = {}
-    for index, column in values.items():
-        numbers, texts = column.numbers[~gaps], column.texts
-        if texts is not None:
-            present, numbers = np.unique(numbers, return_inverse=True)
-            texts = tuple(texts[int(code)] for code in present)
-        kept[index] = Values(numbers, texts)
-    return kept
+    for column in columns:
+        column.numbers = column.numbers[~gaps]
+        if column.texts is not None:
+            present, column.numbers = np.unique(column.numbers, return_inverse=True)
+            column.texts = tuple(column.texts[int(code)] for code in present)
 
 
-def _filled(file: str, column: Column, values: Values, filling: str, means: Means | None) -> Values:
-    gaps = np.isnan(values.numbers)
+def _fill_gaps(column: Column, missing: str, means: Means | None) -> float | None:
+    """Fill a column's empty cells, and return the number that they took, if any."""
+    gaps = np.isnan(column.numbers)
     if not gaps.any():
-        return values
-    if filling == "mean" and means is not None and values.texts is None:
-        if (mean := means.get(key_of(column.name))) is None:
-            column.refuse(
-                gaps,
-                "is empty, and the training data's mean is not known here",
-                "Fill it in, or give `missing` a number. A model that was trained with "
-                "`standardize` knows the means, but a server does not hand them out.",
-            )
-        filling = str(mean)
-    if filling == "refuse" or (filling == "mean" and gaps.all()):
-        column.refuse(
-            gaps,
-            f"is empty ({gaps.sum():,} of {len(gaps):,} in this column are)",
-            "Fill it in, or set `missing` to drop such rows. In a column other than the label, "
-            "`missing` may also be mean or a number.",
-        )
-    logger.warning("%s: filled %d empty cells of %s.", file, gaps.sum(), listed([column.name]))
-    if values.texts is not None:
-        return Values(np.where(gaps, 0, values.numbers + 1), ("", *values.texts))
-    value = np.nanmean(values.numbers) if filling == "mean" else float(filling)
-    return Values(np.where(gaps, value, values.numbers))
+        return None
+    logger.warning(
+        "%s: filled %d empty cells of %s.", column.file, gaps.sum(), listed([column.name])
+    )
+    if column.texts is not None:
+        column.numbers, column.texts = np.where(gaps, 0, column.numbers + 1), ("", *column.texts)
+        return None
+    if missing != "mean":
+        value = float(missing)
+    else:
+        value = float(np.nanmean(column.numbers)) if means is None else means[key_of(column.name)]
+    column.numbers = np.where(gaps, value, column.numbers)
+    return value
 
 
 def _side_by_side(columns: list[Array]) -> Array:
@@ -207,22 +280,20 @@ def _side_by_side(columns: list[Array]) -> Array:
     return result
 
 
-def _targets(file: str, labels: Mapping[str, Values]) -> Array | None:
-    if not labels:
-        return None
-    for name, column in labels.items():
+def _targets(file: str, labels: Sequence[Column]) -> Array:
+    for column in labels:
         if column.texts is None:
             continue
         if len(labels) > 1:
             raise InputError(
-                f"{file}: the label {listed([name])} holds text, but a job has classes for only a "
-                "single label. Write numbers there, or make it the only label."
+                f"{file}: the label {listed([column.name])} holds text, but a job has classes for "
+                "only a single label. Write numbers there, or make it the only label."
             )
         # An array of text gives each row the room of the longest, and one of objects 8 bytes.
         longest = max(map(len, column.texts))
         is_large = longest > 16 and 4 * longest * len(column.numbers) > EXPANSION_ALLOWED_BYTES
         return np.array(column.texts, object if is_large else str)[column.numbers.astype(np.intp)]
-    columns = [column.numbers for column in labels.values()]
+    columns = [column.numbers for column in labels]
     if all(((each == np.rint(each)) & (np.abs(each) <= 2**53)).all() for each in columns):
         targets = np.stack(columns, axis=1).astype(np.int64)
     else:

@@ -438,7 +438,8 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   columnNames:
-                    description: The names of all columns, in order, for a file without a header.
+                    description: The names of all columns, in order, for a file without a header or an
+                      .npz's x.
                     type: array
                     items:
                       type: string
@@ -454,7 +455,7 @@ spec:
                       type: string
                   categories:
                     description: Columns, or the label, to read as text whatever they look like, such
-                      as postcodes.
+                      as postcodes. All sites may see their values.
                     type: array
                     items:
                       type: string
@@ -470,6 +471,12 @@ spec:
                     - ','
                     - .
                     type: string
+                  encoding:
+                    description: The encoding of a text file that has no byte-order mark, such as windows-1252
+                      or gbk.
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
                   sheet:
                     description: The sheet of an Excel file. By default, the only visible one with the
                       label column.
@@ -673,7 +680,8 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     columnNames:
-                      description: The names of all columns, in order, for a file without a header.
+                      description: The names of all columns, in order, for a file without a header or
+                        an .npz's x.
                       type: array
                       items:
                         type: string
@@ -689,7 +697,7 @@ spec:
                         type: string
                     categories:
                       description: Columns, or the label, to read as text whatever they look like, such
-                        as postcodes.
+                        as postcodes. All sites may see their values.
                       type: array
                       items:
                         type: string
@@ -705,6 +713,12 @@ spec:
                       - ','
                       - .
                       type: string
+                    encoding:
+                      description: The encoding of a text file that has no byte-order mark, such as windows-1252
+                        or gbk.
+                      type: string
+                      maxLength: 4096
+                      minLength: 1
                     sheet:
                       description: The sheet of an Excel file. By default, the only visible one with the
                         label column.

@@ -1,0 +1,101 @@
+"""Recognise columns that identify a row, such as names, ids and dates, and do not describe it.
+
+A text column's values leave the site as the job's categories, so such a column would leak them.
+As numbers they stay at the site, but a model would learn the rows by heart.
+"""
+
+import re
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+
+from sedna_like.data.names import listed
+from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+MANY_VALUES = 20
+_FEW_VALUES = 5
+"""Fewer texts than this may all differ just because the table is short."""
+
+DATE = re.compile(
+    r"(?!\d\d?\.\d\d?\.\d$)\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"
+    r"|(\d{1,2}\.?[ -][^\W\d]{3,9}\.?[ -]|[^\W\d]{3,9}\.? \d{1,2}, )\d{2,4}( .*)?"
+)
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+# Such as 2024-05, Q1 2024, May-24 and Wed, 01 May 2024.
+_PERIOD = re.compile(
+    r"(19|20)\d\d([-/]\d\d?|[- ]?[QW]\d\d?|年.*)|(\d\d?/|Q\d[-/ ])(19|20)\d\d"
+    rf"|(\w+,? )?(\d\d?[-/ ]?)?{_MONTH}[-/ .]*\d[\d,:/ TZ+-]*(GMT|UTC)?",
+    re.IGNORECASE,
+)
+_DATE_AS_NUMBER = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])([0-2]\d|3[01])(\d{4}|\d{6})?")
+
+# These two match a column's name as `_is_called` writes it.
+_PERSON = re.compile(
+    r"(.+ )?(\w*names?|nom|prénom|nombre|apellidos?|e ?mail|mrn|ssn)( \d+| of .+)?"
+    r"|(patient|participant|person|customer|employee|doctor|physician|surgeon|nurse)"
+    r"( ?id| code| number| no)?|subject ?id|(home |street |e ?mail )?address"
+)
+_ID = re.compile(
+    r"(.+ )?(id|nr|mrn|ssn|\w*nummer)|id .+|index|row|no|serial|subject|unnamed 0|#"
+    r"|(patient|participant)(id)?|(subject|case|record|sample|user|customer)id"
+    r"|(patient|participant|subject|case|record|serial|sample|order|account|row) (number|num|no)"
+)
+
+
+def why_private(name: str, counts: Mapping[str, int]) -> str | None:
+    """Return why a text column may hold names, dates or free text, or None if it is ordinary.
+
+    Args:
+        name: The column's name.
+        counts: The number of rows that have each text. Empty cells are left out.
+    """
+    rows = sum(counts.values())
+    if len(counts) >= MANY_VALUES or (
+        len(counts) >= _FEW_VALUES and 2 * sum(count == 1 for count in counts.values()) > rows
+    ):
+        return f"has {len(counts):,} different texts in {rows:,} rows, as names, ids or notes do"
+    if 2 * sum(bool(DATE.fullmatch(t) or _PERIOD.fullmatch(t)) for t in counts) > len(counts):
+        return "holds dates or times"
+    return "may hold names, to judge by what it is called" if _is_called(_PERSON, name) else None
+
+
+def why_id(name: str, numbers: Array) -> str | None:
+    """Return why a column of numbers may hold ids or dates, or None if it is ordinary.
+
+    That whole numbers all differ is no sign, since prices and counts often do.
+    """
+    numbers = numbers[~np.isnan(numbers)][:1000]
+    if (numbers % 1).any() or np.isin(numbers, (0, 1)).all():
+        return None
+    if all(_DATE_AS_NUMBER.fullmatch(f"{number:.0f}") for number in numbers):
+        return "may hold dates"
+    steps = np.diff(numbers)
+    if len(numbers) >= MANY_VALUES and steps.min() > 0 and np.median(steps) == 1:
+        return "counts up by one, as row numbers do"
+    return "may hold ids, to judge by what it is called" if _is_called(_ID, name) else None
+
+
+def check_frame(frame: Any, named: Container[str]) -> None:
+    """Refuse a DataFrame's text columns that `why_private` finds, except those that are `named`."""
+    reasons = {
+        name: "holds dates or times"
+        if cells.dtype.kind in "Mm"
+        else why_private(name, cells.dropna().astype(str).value_counts().to_dict())
+        for name, cells in frame.items()
+        if cells.dtype.kind not in "biuf" and name not in named
+    }
+    if found := {name: reason for name, reason in reasons.items() if reason}:
+        problems = " ".join(f"The column {listed([name])} {why}." for name, why in found.items())
+        raise InputError(
+            f"{problems} A text column's values leave this site, as the job's categories. Drop "
+            f"them with frame.drop(columns={list(found)}), or, if all sites may see them, give "
+            f"DataSource(frame, y, categories={dict.fromkeys(found, ())})."
+        )
+
+
+def _is_called(pattern: re.Pattern[str], name: str) -> bool:
+    """Match a name in lower-case words, so that PatientID and patient_id are 'patient id'."""
+    words = re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z0-9])", " ", name))
+    return bool(pattern.fullmatch(" ".join(words).lower()))

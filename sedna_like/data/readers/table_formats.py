@@ -1,0 +1,245 @@
+"""Read the cells of a table from delimited text, an Excel workbook or a Parquet file."""
+
+import codecs
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import iterparse
+
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from sedna_like.data.names import key_of, listed, tidy
+from sedna_like.data.readers import files
+from sedna_like.data.readers.cells import (
+    LEADING_ZERO,
+    DecimalMark,
+    decimal_marks,
+    may_be_numbered_classes,
+    readings,
+    text_of,
+)
+from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, names_label
+from sedna_like.data.readers.table import Table
+from sedna_like.errors import InputError, printable
+from sedna_like.loading import import_extra
+from sedna_like.settings.reading import ReadingSettings
+
+MAX_CELLS = 50_000_000
+"""The most cells in the rectangle around a sheet's contents, which a tiny file can make huge."""
+_EXCEL_ROWS = 2**20
+# The comma is last, and so loses a tie: it occurs in numbers and in titles too.
+_SEPARATORS = "\t;|,"
+_SEP_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
+
+
+def read_delimited(location: str, settings: ReadingSettings) -> Table:
+    """Read CSV or TSV. The first rows show how the file is laid out, and pandas then parses it."""
+    is_compressed = location.lower().endswith((".gz", ".zip"))
+    content = files.read_compressed(location) if is_compressed else files.read(location)
+    text = files.decode(content, location, settings.encoding)
+    declared = _SEP_LINE.match(text)
+    separator, head = _best_separator(text, declared[1] if declared else _SEPARATORS, settings)
+    if declared:
+        head[:1] = [[]]
+    names, start = find_header(location, head, settings)
+    start = max(start, 1) if declared else start
+    columns = Columns(location, names, settings)
+    written = {i: [tidy(row[i]) for row in head[start:] if i < len(row)] for i in columns.used}
+    proven = decimal_marks(readings(cell) for cells in written.values() for cell in cells)
+    mark = settings.decimal or (proven.pop() if len(proven) == 1 else None)
+    # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
+    is_plain = (
+        not is_compressed
+        and Path(location).is_file()
+        and settings.encoding == "utf-8"
+        and not content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        and not re.search(b"\r[^\n]", content)
+        and not any("\n" in cell for row in head[:start] for cell in row)
+    )
+    content = b"" if is_plain else text.encode()
+    del text
+
+    def parse(as_text: Iterable[int]) -> pd.DataFrame:
+        try:
+            with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+                return pd.read_csv(
+                    Path(location) if is_plain else io.BytesIO(content),
+                    sep=r"\s+" if separator == " " else separator,
+                    header=None,
+                    skiprows=start,
+                    names=list(range(max(map(len, [names, *head[start:]])))),
+                    dtype=dict.fromkeys(as_text, object),
+                    decimal=mark or ".",
+                    keep_default_na=False,
+                    na_values=["", "\x1a"],  # DOS programs end a file with Ctrl-Z
+                    skip_blank_lines=False,
+                    skipinitialspace=True,
+                )
+        except (ValueError, OverflowError) as error:
+            raise _explained(location, error) from error
+
+    cells = parse(columns.as_text)
+    if lost := [i for i in written if _needs_text(cells[i], written[i], mark, i in columns.labels)]:
+        del cells  # The second reading needs its memory.
+        cells = parse([*columns.as_text, *lost])
+    cells.index = pd.RangeIndex(start + 1, start + 1 + len(cells))
+    decimal = DecimalMark(mark, bool(settings.decimal), is_likely_point=separator in ", ")
+    return Table(location, columns, cells, decimal, separator)
+
+
+def _needs_text(cells: "pd.Series[Any]", head: list[str], mark: str | None, is_label: bool) -> bool:
+    """Say whether pandas may have lost how cells are written, as in 01, 1.10 or 1.250."""
+    if cells.dtype.kind not in "iuf":
+        # It decides the type anew for each piece of a large file.
+        return cells.dtype == object and infer_dtype(cells).startswith("mixed")
+    if cells.dtype.kind == "f" and (not mark or (is_label and may_be_numbered_classes(cells))):
+        return True
+    # Where the first cells all have as many digits, a smaller number below may start with 0.
+    digits = {len(cell) if cell.isdecimal() else 0 for cell in head if cell}
+    is_padded = len(digits) == 1 and min(digits) > 2 and cells.min() < 10 ** (min(digits) - 1)
+    return is_padded or any(map(LEADING_ZERO.fullmatch, head))
+
+
+def _best_separator(
+    text: str, separators: str, settings: ReadingSettings
+) -> tuple[str, list[list[str]]]:
+    """Return the separator that splits the label off and gives most rows one length, with them."""
+
+    def fit(separator: str) -> tuple[bool, int]:
+        split = [row for row in _first_rows(text, separator) if len(row) > 1]
+        lengths = Counter(map(len, split))
+        return any(names_label(row, settings) for row in split), max(lengths.values(), default=0)
+
+    fits = {separator: fit(separator) for separator in separators}
+    # Spaces are the last resort, and only where one column alone cannot be what was meant.
+    needs_several = settings.label or settings.column_names or len(settings.features) > 1
+    if needs_several and not any(rows for _, rows in fits.values()):
+        fits[" "] = fit(" ")
+    best = max(fits, key=fits.__getitem__)
+    return best, _first_rows(text, best)
+
+
+def _first_rows(text: str, separator: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    lines = (line[0] for line in re.finditer(r".+\n?|\n", text))
+    # Under the wrong separator, a whole line is one cell, which may be too long for csv.
+    with suppress(csv.Error):
+        rows += islice(csv.reader(lines, delimiter=separator, skipinitialspace=True), HEAD_ROWS)
+    return rows
+
+
+def _explained(location: str, error: Exception) -> InputError:
+    if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
+        return InputError(
+            f"{location}, row {long[2]}: there are {long[3]} cells, but "
+            f"{long[1]} columns. Put quotes around a cell that holds the separator."
+        )
+    if quote := re.search(r"EOF inside string starting at row (\d+)", str(error)):
+        return InputError(
+            f"{location}, row {int(quote[1]) + 1}: a quote is opened and never "
+            "closed. Close it, or remove it."
+        )
+    return InputError(f"Cannot read {location}: {printable(str(error))}. Save it again as CSV.")
+
+
+def read_excel(location: str, settings: ReadingSettings) -> Table:
+    """Read one sheet. A formula counts as the value that Excel last saved for it."""
+    openpyxl = import_extra("openpyxl", "excel")
+    with (
+        files.parsing(location, "Save it again as an Excel workbook (.xlsx), without a password."),
+        # Its warnings are about styles and other parts that hold no data.
+        warnings.catch_warnings(action="ignore", category=UserWarning),
+        files.open_zip(content := files.read(location), location),
+        closing(openpyxl.load_workbook(io.BytesIO(content), True, data_only=True)) as book,
+    ):
+        sheet = _choose_sheet(location, book.worksheets, settings)
+        file = f"{location}, sheet {listed([sheet.title])}"
+        rows, hidden = list(_rows_of(file, sheet)), _hidden_columns(sheet)
+    names, start = find_header(file, _head_of(rows), settings)
+    width = max(map(len, [names, *rows[start:]]))
+    body = [row + [None] * (width - len(row)) for row in rows[start:]]
+    cells = pd.DataFrame(body, dtype=object).infer_objects()
+    cells.index = pd.RangeIndex(start + 1, len(rows) + 1)
+    decimal = DecimalMark(settings.decimal, bool(settings.decimal))
+    return Table(file, Columns(file, names, settings), cells, decimal, hidden=hidden)
+
+
+def _choose_sheet(location: str, sheets: Sequence[Any], settings: ReadingSettings) -> Any:
+    if settings.sheet is not None:
+        found = [sheet for sheet in sheets if key_of(sheet.title) == key_of(settings.sheet)]
+    else:
+        visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+        heads = {sheet: _head_of(_rows_of(location, sheet)) for sheet in visible}
+        filled = [sheet for sheet in visible if any(heads[sheet])] or visible[:1]
+        found = [s for s in filled if any(names_label(row, settings) for row in heads[s])] or filled
+    if len(found) != 1:
+        raise InputError(
+            f"{location} has the sheets {listed(sheet.title for sheet in found or sheets)}. "
+            "Choose one with `sheet`."
+        )
+    return found[0]
+
+
+def _rows_of(file: str, sheet: Any) -> Iterator[list[Any]]:
+    sheet.reset_dimensions()  # The size that a sheet declares is often wrong.
+    width = 0
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        width = max(width, len(values))
+        if number > _EXCEL_ROWS or number * width > MAX_CELLS:
+            raise InputError(
+                f"{file} spans more than {MAX_CELLS:,} cells or {_EXCEL_ROWS:,} rows. "
+                "Delete stray cells outside the table, or save it as CSV."
+            )
+        row = [None if isinstance(v, str) and not v.strip() else v for v in values]
+        while row and row[-1] is None:
+            row.pop()
+        yield row
+
+
+def _hidden_columns(sheet: Any) -> set[int]:
+    """Return the hidden columns' positions, which openpyxl omits when it reads row by row."""
+    hidden: set[int] = set()
+    with sheet._get_source() as xml:
+        for _, element in iterparse(xml, ["start"]):
+            if element.tag.endswith("}sheetData"):
+                break
+            if element.tag.endswith("}col") and element.get("hidden") in ("1", "true"):
+                first, last = (min(abs(int(element.attrib[end])), 2**14) for end in ("min", "max"))
+                hidden.update(range(first - 1, last))
+    return hidden
+
+
+def _head_of(rows: Iterable[Sequence[Any]]) -> list[list[str]]:
+    return [["" if v is None else text_of(v) for v in row] for row in islice(rows, HEAD_ROWS)]
+
+
+def read_parquet(location: str, settings: ReadingSettings) -> Table:
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    content = files.read(location)
+    with files.parsing(location, "Save it again as Parquet."):
+        file = parquet.ParquetFile(arrow.BufferReader(content))
+        fields, layout = file.schema_arrow, file.metadata
+        # pandas stores a frame's unnamed index as a column.
+        names = ["" if name.startswith("__index_level_") else name for name in fields.names]
+        columns = Columns(location, names, settings)
+        used = [names[index] for index in columns.used]
+        if nested := [name for name in used if arrow.types.is_nested(fields.field(name).type)]:
+            raise InputError(
+                f"{location}: the columns {listed(nested)} hold lists or records. "
+                "Give each value a column of its own, or leave them out with `ignore`."
+            )
+        stored = sum(layout.row_group(i).total_byte_size for i in range(layout.num_row_groups))
+        files.check_expansion(location, len(content), max(stored, 4 * layout.num_rows * len(used)))
+        # As a dictionary, a long text that every row repeats is held once.
+        file = parquet.ParquetFile(arrow.BufferReader(content), read_dictionary=used)
+        cells = file.read(used).replace_schema_metadata().to_pandas()[used]
+    cells.columns, cells.index = columns.used, pd.RangeIndex(1, len(cells) + 1)
+    return Table(location, columns, cells, DecimalMark(settings.decimal, bool(settings.decimal)))
