@@ -71,8 +71,9 @@ def why_id(name: str, numbers: Array) -> str | None:
         return None
     if all(_DATE_AS_NUMBER.fullmatch(f"{number:.0f}") for number in numbers):
         return "may hold dates"
-    steps = np.diff(numbers)
-    if len(numbers) >= MANY_VALUES and steps.min() > 0 and np.median(steps) == 1:
+    # A short table that is sorted by age counts up too, but not from 0 or 1.
+    steps, enough = np.diff(numbers), 20 if numbers[0] in (0, 1) else 100
+    if len(numbers) >= enough and steps.min() > 0 and np.median(steps) == 1:
         return "counts up by one, as row numbers do"
     return "may hold ids, to judge by what it is called" if _is_called(_ID, name) else None
 

@@ -86,7 +86,8 @@ def test_digits_and_signs_do_not_make_a_number(read, texts):
 @pytest.mark.parametrize(
     ("name", "cells", "said", "setting"),
     [
-        ("a", range(5, 25), "row numbers", "features"),
+        ("a", range(1, 21), "row numbers", "features"),
+        ("a", range(5000, 5100), "row numbers", "features"),
         ("PassengerId", [7, 3], "ids", "features"),
         ("MRN", [7, 3], "ids", "features"),
         ("Serial No.", [7, 3], "ids", "features"),

@@ -150,7 +150,7 @@ def _row_doubts(table: Table, cells: pd.DataFrame, columns: Sequence[Column]) ->
             if index == 0 and column.is_unique:  # pandas and R write row names in this way.
                 logger.warning("%s: left out the first column, which has no name.", table.file)
             else:
-                row = cells.index[filled.argmax()]
+                row = cells.index[filled][0]
                 yield Doubt(
                     f"row {row}, column {index + 1}: {listed([text_of(column[row])])} has no "
                     "column name above it",
