@@ -2,6 +2,5 @@
 
 import lazy_loader
 
-# The names in __init__.pyi are imported on first use.
-# A NumPy estimator never loads TensorFlow.
+# The names in __init__.pyi are imported on first use, so a NumPy estimator loads no framework.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

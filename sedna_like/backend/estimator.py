@@ -1,4 +1,4 @@
-"""The classes from which users derive an estimator, and the part that the ready-made ones share."""
+"""`Estimator`, from which users may derive their own, and the base of the ready-made ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -60,7 +60,7 @@ class Estimator:
         raise self._missing("get_weights")
 
     def set_weights(self, weights: Sequence[Array]) -> None:
-        """Take tensors like those of `get_weights`. A worker gives copies, which may be kept."""
+        """Replace the model's tensors. A worker passes copies, which the estimator may keep."""
         raise self._missing("set_weights")
 
     def _missing(self, method: str) -> NotImplementedError:
@@ -203,7 +203,7 @@ class ReadyMadeEstimator(Estimator):
         raise NotImplementedError
 
     def _methods(self) -> EstimatorMethods:
-        # A subclass's own save or load may be what has called ours.
+        # Skip a subclass's own save and load, which may be calling these through super().
         return EstimatorMethods(self, self._wrapper, own_files=False)
 
     def _build_for(self, data: Any, seed: int = 0) -> None:

@@ -28,7 +28,7 @@ class LocalTensors:
         return [tensor for position, tensor in enumerate(tensors) if position not in self.names]
 
     def local(self, weights: Sequence[Array]) -> dict[str, Array]:
-        """Return copies of the local tensors, and note their shapes for `joined`."""
+        """Return copies of a model's local tensors, by name, and record their shapes."""
         local = {name: weights[position].copy() for position, name in self.names.items()}
         self._shapes = {name: tensor.shape for name, tensor in local.items()}
         # The aggregator never sees them, so it cannot reject them.
@@ -37,7 +37,7 @@ class LocalTensors:
         return local
 
     def joined(self, shared: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:
-        """Return the whole model's tensors, with copies of the local ones in `state`."""
+        """Return all the model's tensors: the `shared` ones, and copies of the local in `state`."""
         weights = list(shared)
         for position, name in self.names.items():
             if name not in state or state[name].shape != self._shapes[name]:
@@ -50,6 +50,6 @@ class LocalTensors:
         return weights
 
     def without(self, state: Mapping[str, Array]) -> dict[str, Array]:
-        """Return the estimator's own part of a carried state."""
+        """Return a site's carried state without the local tensors, as `set_state` takes it."""
         local = set(self.names.values())
         return {name: array for name, array in state.items() if name not in local}

@@ -68,10 +68,11 @@ class PreprocessingLayer:
 
 @dataclass(frozen=True)
 class Method:
-    """One method of the estimator protocol. It is false if nothing supplies it."""
+    """One callable method of an estimator, with its origin. It is false if the method is missing.
+    """
 
-    title: str
-    """The estimator's class and the method's name, for the error if it is missing."""
+    missing: str
+    """The start of the error for a missing method, such as "Net has no train()"."""
     function: Callable[..., Any] | None = None
     is_own: bool = False
     """Whether the user wrote it, as opposed to this package supplying it."""
@@ -92,7 +93,7 @@ class Method:
 
     def _required(self) -> Callable[..., Any]:
         if self.function is None:
-            raise SetupError(f"{self.title}. Define it.")
+            raise SetupError(f"{self.missing}. Define it.")
         return self.function
 
 
@@ -131,17 +132,17 @@ class EstimatorMethods:
 
     def resolve(self, *names: str, own: bool = True) -> Method:
         """Look up a method under the first of `names` that exists. The user's own come first."""
-        title = f"{type(self.estimator).__name__} has no {names[0]}()"
+        missing = f"{type(self.estimator).__name__} has no {names[0]}()"
         for name in names if own else ():
             if has_own(self.estimator, name):
-                return Method(title, getattr(self.estimator, name), is_own=True)
+                return Method(missing, getattr(self.estimator, name), is_own=True)
         for owner in (self._defaults, self.estimator):
             for name in names:
                 found = getattr(owner, name, None)
                 # The methods of `Estimator` itself only say that they are missing.
                 if callable(found) and getattr(found, "__qualname__", "") != f"Estimator.{name}":
-                    return Method(title, found)
-        return Method(title)
+                    return Method(missing, found)
+        return Method(missing)
 
     def without_own_files(self) -> "EstimatorMethods":
         """Return the same methods, but with the framework's `save` and `load`, not the user's."""

@@ -1,4 +1,4 @@
-"""A model's several inputs or outputs: arrays in a list, a tuple or a dict."""
+"""Work with a model's several inputs or outputs, which are arrays in lists, tuples or dicts."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -9,7 +9,8 @@ from sedna_like.errors import InputError
 
 
 def leaves(parts: Any) -> list[Any]:
-    """Return the arrays, with those of a dict in the order of their keys, as Keras does."""
+    """Return all arrays of a nested structure. A dict's come in the order of its keys, as in Keras.
+    """
     if isinstance(parts, Mapping):
         parts = [parts[key] for key in sorted(parts)]
     if isinstance(parts, list | tuple):
@@ -18,7 +19,7 @@ def leaves(parts: Any) -> list[Any]:
 
 
 def mapped(function: Callable[..., Any], parts: Any, *others: Any) -> Any:
-    """Apply `function` to each array, and to those in its place in `others`."""
+    """Apply `function` to each array of a nested structure, with the matching ones of `others`."""
     if isinstance(parts, Mapping):
         return {
             key: mapped(function, part, *(other[key] for other in others))
@@ -31,7 +32,7 @@ def mapped(function: Callable[..., Any], parts: Any, *others: Any) -> Any:
 
 
 def as_inputs(data: Any, names: Collection[str]) -> dict[str, Any]:
-    """Give each input of an exported model its part of `data`."""
+    """Arrange `data` as a dict by the input names of an exported model."""
     keys = {signature_name(str(key)): key for key in getattr(data, "keys", tuple)()}
     if all(signature_name(name) in keys for name in names):
         return {name: data[keys[signature_name(name)]] for name in names}
@@ -43,7 +44,7 @@ def as_inputs(data: Any, names: Collection[str]) -> dict[str, Any]:
 
 
 def from_outputs(outputs: Mapping[str, Any]) -> Any:
-    """Return an exported model's outputs in the form that the original gave them."""
+    """Convert an exported model's named outputs to the original's array, list or dict."""
     if len(outputs) == 1:
         return next(iter(outputs.values()))
     in_order = numbered("output", len(outputs))
@@ -51,11 +52,11 @@ def from_outputs(outputs: Mapping[str, Any]) -> Any:
 
 
 def signature_name(key: str) -> str:
-    """Return an input's name as an identifier in ASCII, which is all that a signature can have."""
+    """Return an input's name as an ASCII identifier, which an exported model's signature needs."""
     name = re.sub(r"\W", "_", key.encode("ascii", "backslashreplace").decode())
     return name if name[:1].isalpha() else f"x{name}"
 
 
 def numbered(prefix: str, count: int) -> list[str]:
-    """The names that a signature has for what was a list."""
+    """Return the names of a list's items in an exported model, such as "input_0", "input_1"."""
     return [f"{prefix}_{index}" for index in range(count)]

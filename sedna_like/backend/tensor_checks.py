@@ -18,7 +18,7 @@ class Form(NamedTuple):
 
 
 class MisfitError(SetupError):
-    """Weights that are not those of the model that they were given to."""
+    """The given weights differ from the model's in number, shape or dtype."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(
@@ -28,7 +28,7 @@ class MisfitError(SetupError):
 
 
 def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
-    """Return arrays or nested lists as arrays of these forms. One that has its form is no copy."""
+    """Return `weights` as arrays with the shapes and dtypes of `forms`, or raise `MisfitError`."""
     arrays = [_as_array(tensor, position, forms) for position, tensor in enumerate(weights)]
     if problem := difference(arrays, forms, "the model", ["shape"]):
         raise MisfitError(problem)

@@ -157,7 +157,7 @@ def _rows_by_class(source: DataSource) -> list[RowNumbers]:
 
 
 def without_column(source: DataSource, column: str) -> tuple[DataSource, Any]:
-    """Return the rest of the data, and the column's values."""
+    """Remove a column from the data. Return the remaining data, and the column's values."""
     x = source.x
     is_frame = hasattr(x, "iloc")
     names = list(x if is_frame or isinstance(x, Mapping) else source.columns or ())
