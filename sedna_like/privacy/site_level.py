@@ -1,5 +1,6 @@
-"""Site-level privacy: McMahan et al., "Learning Differentially Private Recurrent Language Models",
-2018. Each site's whole change is clipped, and the aggregator adds noise to their sum.
+"""Site-level differential privacy: the aggregator clips each site's change and noises their sum.
+
+After McMahan et al., "Learning Differentially Private Recurrent Language Models", 2018.
 """
 
 import math
@@ -19,11 +20,11 @@ from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
 
 _LARGEST_NOISE_FACTOR = 10
-"""A round whose noise would exceed the plan's by more than this is not worth storing."""
+"""The job ends if its remaining budget would need this many times the planned noise."""
 
 
 class SiteCharges:
-    """What a job has spent. Who took part is public, so it is counted for the busiest site.
+    """Adds up a job's site-level privacy charges. Its epsilon is that of the most active site.
 
     Gaussian releases with noise multipliers z compose to one whose 1 / z^2 is the sum of theirs,
     even if each z depends on earlier releases (Smith and Thakurta, "Fully Adaptive Composition for
@@ -66,7 +67,7 @@ class SiteLevelBudget(SiteCharges):
         self.planned_noise = noise_for(epsilon, 1, rounds, delta)
 
     def charge_for(self, round: int, tag: str, sites: Iterable[str]) -> SiteCharge:
-        """Return what a sum costs. After a round was charged twice, the rest get more noise."""
+        """Choose the noise for a round's sum. If a round was charged twice, later ones get more."""
         names, planned = tuple(sorted(sites)), self.planned_noise
         if tag not in self._noise_of:
             left = self._rounds / planned**2 - max(self._exposure.get(name, 0) for name in names)
@@ -85,7 +86,7 @@ class SiteLevelBudget(SiteCharges):
 
 @dataclass(frozen=True)
 class ClippedSum:
-    """The sum of a round's changes, each shortened to `clip_norm` over all its float tensors."""
+    """The sum of a round's changes, each clipped to `clip_norm` over all its float tensors."""
 
     packing: Packing
     base: Bytes
@@ -109,12 +110,12 @@ class ClippedSum:
         return cls(packing, base, clip_norm, totals)
 
     def tag(self, secret: bytes, round: int, sites: Iterable[str] = ()) -> str:
-        """Return a name for this very sum, which says nothing about it without the secret."""
+        """Return a keyed hash of this sum, by which a repeated round is recognised as paid for."""
         parts = round, *sorted(sites), self.clip_norm, self.base, *self.totals.values()
         return derive_key(secret, f"site-tag/{sha256_of(parts)}").hex()
 
     def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> WeightedUpdate:
-        """Return the base, moved by the noised sum over a fixed number of sites."""
+        """Return the new weights: the base, plus the noised sum divided by `sites`."""
         random = SecretRandom(
             derive_key(secret, f"site-noise/{charge.tag}/{charge.noise_multiplier}")
         )

@@ -66,7 +66,7 @@ def simulate(
         param: A hyperparameter for every worker's train(). May be repeated.
         backend: The backend's name, or file.py:Name.
         output: Where to save the final model.
-        state_dir: Where the workers keep what they carry between rounds, for a resumed job.
+        state_dir: Where workers keep local layers and optimiser state. By default STORE-state.
         baselines: Also train each site alone, and all rows pooled, and compare the models.
         json: Print the last round as JSON.
     """
