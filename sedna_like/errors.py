@@ -28,7 +28,7 @@ _TRACES = re.compile(
 
 
 class SednaLikeError(Exception):
-    """The base of them all. `exit_code` is the status that the command ends with."""
+    """The base class of sedna_like's errors. A command that it ends exits with `exit_code`."""
 
     exit_code = 1
     shareable: str | None = None
@@ -88,16 +88,19 @@ def blamed_on(culprit: str, when: str = "") -> Iterator[None]:
 
 
 def blame(culprit: str, when: str, error: BaseException) -> EstimatorError:
+    """Return the `EstimatorError` which says that the user's code, `culprit`, raised `error`."""
     raised = f"{culprit} raised {type(error).__name__} {when}".rstrip()
     try:
         said = _without_traces(str(error))
     except Exception:  # its __str__ is the user's code too
         said = ""
-    return EstimatorError(f"{raised}: {said}" if said else f"{raised}.")
+    blamed = EstimatorError(f"{raised}: {said}" if said else f"{raised}.")
+    blamed.shareable = f"{raised}. Its text is only in the site's own log."
+    return blamed
 
 
 def cause_of(error: BaseException, limit: int = 400) -> str:
-    """Return a library's message as a clause of one of ours."""
+    """Return a library's error message on one line, for quoting inside a message of ours."""
     return printable(" ".join(_without_traces(str(error)).split()), limit).removesuffix(".")
 
 

@@ -9,8 +9,12 @@ import signal
 import socket
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from sedna_like.errors import SednaLikeError, blame
 
 GRACE_SECONDS = 5.0
 """The seconds that the user's code gets to end before it is interrupted, and again before exit."""
@@ -120,3 +124,37 @@ if sys.platform != "win32":
     os.register_at_fork(
         before=_hold_signals, after_in_parent=_release_signals, after_in_child=_reset_signals
     )
+
+
+@contextmanager
+def contained(when: str) -> Iterator[None]:
+    """Run the estimator's code so that it can only return, raise one of our errors, or be stopped.
+
+    Whatever it raises, `SystemExit` included, becomes an `EstimatorError`. After Ctrl-C or SIGTERM
+    this raises `KeyboardInterrupt`, even if the code has caught that and returned half its work.
+    """
+    process = os.getpid()
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() != process:
+            _end_child(error)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        raise_if_stopped()
+        if isinstance(error, SednaLikeError):
+            raise
+        raise blame("The estimator", when, error) from error
+    if os.getpid() != process:
+        _end_child(SystemExit())
+    raise_if_stopped()
+
+
+def _end_child(error: BaseException) -> NoReturn:
+    """End a process that the estimator has forked. It must not go on as a second worker."""
+    status = (error.code or 0) if isinstance(error, SystemExit) else None
+    with suppress(Exception):
+        if not isinstance(status, int):
+            traceback.print_exception(error)
+        sys.stdout.flush()
+    os._exit(status if isinstance(status, int) else 1)

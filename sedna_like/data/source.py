@@ -7,10 +7,6 @@ from typing import Any
 from sedna_like.errors import InputError
 
 
-class InferredTexts(tuple[str, ...]):
-    """The texts of a column that a reader has found to be text, and that the user has not named."""
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class DataSource:
     """Inputs `x` and targets `y`, row by row. It unpacks like a pair: `x, y = source`.

@@ -5,9 +5,18 @@ from typing import TypeVar
 import msgspec
 
 from sedna_like.data import Schema
-from sedna_like.data.schema.description import Description
-from sedna_like.errors import InputError, printable
+from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, Description, too_large
+from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.federated.logic.rounds import TaskKind
+from sedna_like.federated.queries import (
+    SUM_BYTES,
+    Answer,
+    ColumnQuery,
+    MaskedQuery,
+    Query,
+    pack_sums,
+    unpack_sums,
+)
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import AdaptedLayer, Layout, Role, TensorSpec, check_tensor_count
 
@@ -18,6 +27,8 @@ TASK_KINDS = {
     TaskKind.FINISH: pb.Task.FINISH,
 }
 
+_STATEMENT_BYTES = 2**16
+
 Json = TypeVar("Json", Description, Schema)
 
 
@@ -26,6 +37,41 @@ def from_json(content: bytes, kind: type[Json]) -> Json:
         return msgspec.json.decode(content or b"{}", type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"The {kind.__name__} is malformed: {printable(str(error))}.") from error
+
+
+def query_from(message: pb.Query) -> Query:
+    try:
+        query: Query = msgspec.json.decode(message.request, type=Query)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise SetupError("The aggregator's query is malformed. Tell the job's owner.") from error
+    return query
+
+
+def answer_message(number: int, answer: Answer) -> pb.Answer:
+    if isinstance(answer, Description):
+        return pb.Answer(number=number, data_description=msgspec.json.encode(answer))
+    if isinstance(answer, bytes):
+        return pb.Answer(number=number, masked=answer)
+    return pb.Answer(number=number, sums=pack_sums(answer))
+
+
+def answer_from(message: pb.Answer, query: Query) -> Answer:
+    """Return a worker's answer. Raise `InputError` if it does not fit the query."""
+    if isinstance(query, MaskedQuery):
+        size = len(message.masked)
+        if size == query.query.length * SUM_BYTES if query.members else size <= _STATEMENT_BYTES:
+            return message.masked
+    elif not isinstance(query, ColumnQuery):
+        return description_from(message.data_description)
+    elif query.is_possible(sums := unpack_sums(message.sums)):
+        return sums
+    raise InputError("its answer to a query is malformed.")
+
+
+def description_from(content: bytes) -> Description:
+    if len(content) > MAX_DESCRIPTION_BYTES:
+        raise InputError(too_large("its columns and labels take", len(content)))
+    return from_json(content, Description)
 
 
 def layout_message(layout: Layout) -> pb.Ready:

@@ -8,8 +8,6 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-import msgspec
-
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import merged
 from sedna_like.data.schema.description import Description
@@ -17,7 +15,6 @@ from sedna_like.errors import EstimatorError, JobError
 from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.connection import PublishedModel
 from sedna_like.federated.cloud.service import FederationService, RoundServer
-from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.tasks import StalledError
 from sedna_like.federated.logic.relayed import RelayState
@@ -29,6 +26,7 @@ from sedna_like.federated.logic.rounds import (
     TrainingRound,
     format_reasons,
 )
+from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.federated.worker import WorkerSession, worker_name
 from sedna_like.monitoring import serving_metrics
@@ -39,6 +37,7 @@ from sedna_like.settings.peers import (
     RelaySettings,
     WorkerSettings,
 )
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.records import Spent
 from sedna_like.strategies import FedAvg
 from sedna_like.strategies.reduction import (
@@ -60,13 +59,15 @@ def run_relay(settings: RelaySettings) -> None:
         rounds=MAX_ROUNDS, **shared, **{n: getattr(settings, n) for n in own}
     )
     name = worker_name(settings.name, settings.tls_dir)
+    # What a relay passes on has been filtered by its sites already.
+    shared |= {"min_count": 1, "disclose": ("errors",)}
     above = WorkerSettings(
         aggregator=settings.aggregator, name=name, tls_dir=settings.tls_dir, **shared
     )
     listener = Listener(settings.listen, settings.listen_tls_dir, settings.insecure)
 
     async def run(caller: Executor) -> None:
-        relay = _Relay(below, SitePolicy(above, None, None))
+        relay = _Relay(below, SitePolicy(above))
         session = WorkerSession(above, relay, caller)
         expiry = listener.certificate_expires_at
         with (
@@ -92,6 +93,7 @@ class _Relay(RoundServer):
         super().__init__(state, Combiner(settings, FedAvg()))
         self.policy = policy
         self.description = Description()
+        self._answers: dict[object, Description | Sums] = {}
         self.evaluates = self.roles_assumed = False
         self._loop = asyncio.get_running_loop()
 
@@ -108,11 +110,14 @@ class _Relay(RoundServer):
         self.description = merged(self.state.applicants())
         self.evaluates = self.state.has_evaluating_applicant()
 
-    def statistics(self) -> bytes:
-        if self.description.statistics is None and self.schema is None:
-            self._run(partial(self.state.gather, standardize=True))
-            self.description = merged(self.state.applicants())
-        return msgspec.json.encode(self.description)
+    def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
+        """Put the aggregator's query to the sites, and combine their answers."""
+        if self.schema is None:
+            self._run(partial(self.state.gather, query=query))
+            self._answers[query] = self.state.gathering.answer
+        elif query not in self._answers:
+            raise JobError("The job has started again with other sites. Start the relay again.")
+        return self._answers[query]
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         if self.schema is None:

@@ -16,6 +16,7 @@ from sedna_like.metrics.statistics import (
     add_statistics,
     with_class_values,
 )
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.records import Contribution, Spent
 from sedna_like.strategies.strategy import weighted_mean
 
@@ -33,6 +34,23 @@ class Result:
     """The sums behind some of `metrics`. A metric without them becomes a mean of sites."""
     privacy: Spent | None = None
     """What the job has spent, if the training was by DP-SGD."""
+
+    def permitted_by(self, policy: SitePolicy) -> "Result":
+        """Return the result without the metrics and the statistics that must stay at the site."""
+        if not policy.allows("metrics", self.samples):
+            return replace(self, metrics={}, statistics={})
+        metrics, statistics = dict(self.metrics), {}
+        for name, own in self.statistics.items():
+            sums = own.with_floor(policy.floor)
+            # The counts of a small class are cells of a confusion matrix, and stay with those.
+            shows_few = policy.has_own_floor and sums.has_class_below(policy.floor)
+            stays = (sums.is_histogram or shows_few) and "histograms" in policy.withheld
+            is_too_small = own.row_count() > 0 and not policy.allows("metrics", own.row_count())
+            if is_too_small or (stays and sums.is_below_floor):
+                del metrics[name]
+            elif not stays:
+                statistics[name] = sums
+        return replace(self, metrics=metrics, statistics=statistics)
 
 
 def result_problem(samples: int, metrics: Mapping[str, float]) -> str | None:
@@ -55,7 +73,7 @@ def encode_statistics(result: Result) -> bytes:
 
 
 def decode_statistics(content: bytes, metrics: Mapping[str, float]) -> dict[str, Statistics]:
-    """Keep a peer's statistics that can be used. One of a later release leaves its bare number."""
+    """Decode a peer's statistics. A metric whose statistics are unusable keeps only its value."""
     kept, room = {}, MAX_SUMS
     unreadable = suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
     with unreadable:

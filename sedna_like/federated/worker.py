@@ -7,6 +7,7 @@ import socket
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,13 @@ from sedna_like.errors import (
     printable,
 )
 from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMetrics
-from sedna_like.federated.edge.disclosure import disclosure_summary
-from sedna_like.federated.edge.door import STOPPED, Door
+from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter, outbound_summary
 from sedna_like.federated.edge.requests import Trainer
 from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.trainer import LocalTrainer
-from sedna_like.federated.masking.worker import Masker
-from sedna_like.federated.messages import from_json, layout_message
-from sedna_like.federated.status import ask_status
+from sedna_like.federated.masking.worker import Masker, QueryMasker
+from sedna_like.federated.messages import answer_message, from_json, layout_message, query_from
+from sedna_like.federated.queries import MaskedQuery
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
@@ -100,7 +100,7 @@ class WorkerSession:
         self._settings = settings
         self._trainer = trainer
         self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
-        self._door = Door(trainer.policy)
+        self._outbound = OutboundFilter(trainer.policy)
         self._metrics = WorkerMetrics()
         self._instance = secrets.token_hex(8)
         self._backoff = Backoff(settings.give_up_after)
@@ -111,12 +111,12 @@ class WorkerSession:
     async def run(self) -> None:
         """Take part in the job until the trainer has its final model."""
         trainer = self._trainer
-        sent = disclosure_summary(trainer.policy, trainer.description)
+        sent = outbound_summary(trainer.policy, trainer.description)
         logger.info("Besides weights, worker '%s' sends: %s.", self._settings.name, sent)
         expiry = self._dialer.certificate_expires_at
         with ExitStack() as stack:
             if isinstance(trainer, LocalTrainer) and (budget := trainer.budget):
-                stack.enter_context(budget.held(trainer.policy.rows))
+                stack.enter_context(budget.held(trainer.data.rows))
                 self._metrics.epsilon.set_function(lambda: budget.ledger.record.epsilon)
             listen = self._settings.metrics_listen
             stack.enter_context(serving_metrics(self._metrics.registry, listen, expiry))
@@ -152,9 +152,8 @@ class WorkerSession:
 
     async def _connect(self) -> None:
         async with self._dialer.dial(self._backoff.give_up_after) as channel:
-            await self._check_identities(channel)
             label = f"Job '{self._settings.job}'"
-            connection = AggregatorConnection(channel, self._door, label, self._metrics)
+            connection = AggregatorConnection(channel, self._outbound, label, self._metrics)
             work = asyncio.create_task(
                 first_of(self._work(connection), connection.listen(), connection.report())
             )
@@ -173,15 +172,14 @@ class WorkerSession:
                 if connection.was_useful():
                     self._backoff.reset()
 
-    async def _check_identities(self, channel: grpc.aio.Channel) -> None:
-        """Refuse columns of names or ids in a protected job, before the greeting sends them."""
-        if (policy := self._trainer.policy).identities:
-            try:
-                status = await ask_status(channel)
-            except grpc.aio.AioRpcError as error:
-                raise self._dialer.explain(error, has_met=self._terms is not None) from error
-            if status.is_protected:
-                policy.check_identities(in_protected_job=True)
+    @cached_property
+    def _query_masker(self) -> QueryMasker:
+        return QueryMasker(self._settings, self._trainer.answer)
+
+    async def _answer(self, asked: pb.Query) -> pb.Answer:
+        query = query_from(asked)
+        answerer = self._query_masker if isinstance(query, MaskedQuery) else self._trainer
+        return answer_message(asked.number, await self._tasks.call(answerer.answer, query))
 
     def _check_masking(self, welcome: pb.Welcome) -> None:
         if welcome.is_masked:
@@ -225,7 +223,7 @@ class WorkerSession:
                 discloses_metrics="metrics" in settings.disclose,
                 data_description=msgspec.json.encode(trainer.description),
             ),
-            lambda: self._tasks.call(trainer.statistics),
+            self._answer,
         )
         self._check_masking(welcome)
         schema = from_json(welcome.schema, Schema)

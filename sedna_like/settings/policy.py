@@ -1,12 +1,16 @@
 """A site's policy: the settings by which it decides what leaves it."""
 
+import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
-from sedna_like.errors import InputError
+from sedna_like.errors import EstimatorError, InputError, SednaLikeError, SetupError, printable
 from sedna_like.settings.checks import check_above_zero, check_budget, check_count
+
+logger = logging.getLogger(__name__)
 
 Kind = Literal["categories", "statistics", "metrics", "histograms", "errors"]
 """What a site may tell of its data, besides weights. Classes count as categories."""
@@ -14,17 +18,21 @@ Kind = Literal["categories", "statistics", "metrics", "histograms", "errors"]
 SMALLEST_GROUP, LARGEST_GROUP = 3, 32
 """How many sites are in one masked sum."""
 
+DEFAULT_MIN_COUNT = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySettings:
     """The settings that protect a site. Nothing that the aggregator sends can loosen them."""
 
     min_count: int | None = None
-    """Hold back categories, classes, statistics and metrics that rest on fewer rows than this."""
+    """Hold back categories, classes, statistics and metrics that rest on fewer rows than this. It
+    is 3 unless given, and 1 turns it off. Giving more than 1 also withholds histograms, and leaves
+    out the rows of rare classes that the job lacks."""
     withhold: tuple[Kind, ...] = ()
     """What must not leave this site. Of withheld errors, only the exception's type leaves."""
     disclose: tuple[Kind, ...] = ()
-    """What may leave although another setting, or a masked job, would withhold it."""
+    """What may leave although it would otherwise stay, such as the texts of errors."""
     lock_params: bool = False
     """Keep this worker's own hyperparameters where the aggregator sends others."""
     audit_log: str | Path | None = None
@@ -76,21 +84,78 @@ def demands_masking(settings: PolicySettings) -> bool:
     return settings.require_secure_aggregation or is_choosy
 
 
-def is_protected(settings: PolicySettings) -> bool:
-    """Say whether the site has asked for any protection of its data."""
-    return demands_masking(settings) or any(
-        (settings.min_count, settings.withhold, settings.epsilon)
-    )
+class SitePolicy:
+    """The rules that follow from a site's settings: what may leave, and what the job may change."""
+
+    def __init__(self, settings: PolicySettings) -> None:
+        self.settings = settings
+        self.floor = settings.min_count or DEFAULT_MIN_COUNT
+        """The fewest rows on which a category, class, statistic or metric may rest and leave."""
+        self.has_own_floor = (settings.min_count or 0) > 1
+        self.withheld = _withheld_kinds(settings)
+        self.is_strict = self.has_own_floor or "categories" in self.withheld
+        """Whether the site would rather leave rows out than show that it holds back their class."""
+        self._overridden: set[str] = set()
+
+    def enter_masked_job(self) -> None:
+        """Withhold histograms from now on, unless the site discloses them."""
+        if "histograms" not in self.settings.disclose:
+            self.withheld.add("histograms")
+
+    def allows(self, kind: Kind, rows: float) -> bool:
+        """Say whether something of this kind, which rests on so many rows, may leave."""
+        return kind not in self.withheld and (rows >= self.floor or self.floor == 1)
+
+    @property
+    def allows_evaluation(self) -> bool:
+        """Whether the site evaluates. With epsilon, even a failure to do so could tell of a row."""
+        return not (self.settings.epsilon and "metrics" in self.withheld)
+
+    @property
+    def shares_own_errors(self) -> bool:
+        """Whether the messages of `ShareableError`, which quote no data, may leave."""
+        return not self.settings.epsilon and "errors" not in self.settings.withhold
+
+    def text_of(self, error: BaseException | None) -> str:
+        """Return as much of an error's message as may leave the site."""
+        if "errors" in self.settings.disclose:
+            return str(error)
+        if self.shares_own_errors and isinstance(error, SednaLikeError) and error.shareable:
+            return error.shareable
+        raised = error.__cause__ if isinstance(error, EstimatorError) else None
+        return f"{type(raised or error).__name__} (its text is only in the site's own log)"
+
+    def overriding(
+        self, own: Mapping[str, Any], sent: Mapping[str, Any], is_masked: bool
+    ) -> dict[str, Any]:
+        """Return those of the aggregator's hyperparameters that the site accepts."""
+        planned = {"batch_size", "epochs"} if self.settings.epsilon else set()
+        locked = own.keys() if self.settings.lock_params else own.keys() & planned
+        disputed = [name for name in sent if name in own and repr(own[name]) != repr(sent[name])]
+        for name in sorted(set(disputed) - self._overridden):
+            self._overridden.add(name)
+            logger.warning(
+                "This site keeps its %s, and ignores the aggregator's %s."
+                if name in locked
+                else "This site has set %s, but the aggregator overrides it with %s. To "
+                "forbid that, set lock_params.",
+                *(printable(f"{name}={values[name]!r}", 100) for values in (own, sent)),
+            )
+        # A site that alone ignored a learning rate of 0 would be all that is in its group's sum.
+        if disputed and is_masked and self.settings.lock_params:
+            raise SetupError(
+                f"The aggregator sets {printable(disputed[0], 80)}, which this site has locked to "
+                "another value. In a masked job that could single out its update. Agree on one."
+            )
+        return {name: value for name, value in sent.items() if name not in locked}
 
 
-def withheld_kinds(settings: PolicySettings, *, is_masked: bool = False) -> set[Kind]:
+def _withheld_kinds(settings: PolicySettings) -> set[Kind]:
     """Return what `withhold` names, and what would otherwise leak around a protection."""
-    implied: set[Kind] = {"histograms"} if is_masked else set()
-    if settings.epsilon:
-        implied |= set(get_args(Kind))
+    implied: set[Kind] = set(get_args(Kind)) if settings.epsilon else set()
     if demands_masking(settings):
         implied |= {"histograms", "statistics"}
-    if settings.min_count:
+    if (settings.min_count or 0) > 1:
         # An exception can quote one row, and a histogram's bin can hold just one.
         implied |= {"errors", "histograms"}
     if "categories" in settings.withhold:

@@ -13,15 +13,16 @@ from sedna_like.backend.metrics import read_result
 from sedna_like.backend.selection import build_backend
 from sedna_like.data import DataSource
 from sedna_like.data.images import Images
-from sedna_like.data.schema.encoding import conform, stored_schema
+from sedna_like.data.schema.encoding import stored_schema
 from sedna_like.data.schema.forms import is_frame
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.federated.edge.containment import contained
+from sedna_like.federated.edge.site_data import conform_known
 from sedna_like.federated.logic.rounds import seed_for
 from sedna_like.federated.results import metrics_to_store
+from sedna_like.interrupts import contained
 from sedna_like.simulation.sharing import EstimatorFactory
 from sedna_like.simulation.workers import SimulatedWorker
 from sedna_like.storage.checkpoints import Checkpoint
@@ -90,7 +91,7 @@ def _compare(
     last: Checkpoint, workers: Sequence[SimulatedWorker], training: _Training
 ) -> BaselinesRecord:
     def conformed(data: Any) -> Any:
-        return conform(as_source(data), training.schema)
+        return conform_known(as_source(data), training.schema)
 
     train = {worker.name: conformed(worker.train_data) for worker in workers}
     valid = {w.name: conformed(w.valid_data) for w in workers if last.site_eval_metrics.get(w.name)}

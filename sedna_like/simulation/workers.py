@@ -6,7 +6,7 @@ import re
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS, WorkerSettings
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.simulation.sharing import EstimatorFactory, SimulatedTrainer
 
 logger = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ _LOGGERS_OF_EACH_WORKER = tuple(
     f"sedna_like.{name}"
     for name in (
         *("data.schema", "federated.edge", "federated.worker", "federated.masking.keys"),
-        *("federated.cloud.connection", "federated.cloud.service"),
+        *("federated.cloud.connection", "federated.cloud.service", "settings.policy"),
     )
 )
 
@@ -133,6 +134,9 @@ class WorkerGroup:
             settings = WorkerSettings(
                 job=self.job, aggregator=str(aggregator), name=worker.name, **own | given
             )
+            if "errors" not in SitePolicy(settings).withheld:
+                # All sites' data is here already, so their errors may be shown in full.
+                settings = replace(settings, disclose=(*settings.disclose, "errors"))
             factory = factories[id(worker.estimator)]
             data = worker.train_data, worker.valid_data, self.default_state_dir
             workers.append((settings, SimulatedTrainer(factory, settings, *data)))

@@ -67,6 +67,7 @@ class Job:
 
     def worker(self, name, estimator=Adder, data=None, valid=None, settings=None, **parameters):
         defaults = {"job": self.name, "aggregator": self.address, "give_up_after": 60}
+        defaults["min_count"] = 1  # Most tests have sites of a row or two.
         worker = EdgeWorker(estimator, name=name, **defaults | (settings or {}))
         return Running(worker.run, rows(1) if data is None else data, valid, **parameters)
 

@@ -34,7 +34,7 @@ def worker(
         dry_run: Connect to nothing, and print all that this site would send.
     """
     from sedna_like.data.readers.loading import read
-    from sedna_like.federated.edge.disclosure import dry_run_lines
+    from sedna_like.federated.edge.outbound import dry_run_lines
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")

@@ -1,18 +1,20 @@
-"""The agreement on a job's schema, from the first sites' descriptions, and who fits it."""
+"""Make a job's schema from its first sites' descriptions, and tell which sites fit it."""
 
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from sedna_like.data.names import key_of, listed
-from sedna_like.data.schema.description import Description, Statistics, check_scaling_size
+from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.spellings import places_in, union_of
 from sedna_like.errors import InputError
 
-_Moments = tuple[int, float, float]
-"""A count, a mean and a variance."""
+MAX_SCALING_BYTES = 4 * 2**20 - 2**14
+"""The largest size of a schema that scales, as JSON. It travels in one message."""
 
 
 def agree(
@@ -24,33 +26,37 @@ def agree(
     """Make the job's schema. Sites that will be refused for their form have no part in it.
 
     What is `declared` stands. Otherwise the columns are those that most sites have, in the order
-    of the first of them by name, and classes and categories are the sorted union.
+    of the first of them by name, and classes and categories are the sorted union. With
+    `standardize`, an undeclared scaling is 0 and 1 for each column, until `with_scaling` sets it.
     """
     schema = declared or Schema()
     pools = standardize and not schema.mean
-    # In name order: float addition is not associative, and the schema must not depend on arrival.
+    # In name order, so that the schema does not depend on who arrives first.
     sites = [descriptions[name] for name in sorted(descriptions)]
-    if pools:
-        sites = [site for site in sites if site.statistics]
-        if not any(site.statistics and site.statistics.count for site in sites):
-            raise InputError(
-                "standardize is set, but no site has sent its columns' statistics. Give the sites "
-                "tables or arrays of numbers. If they withhold statistics, declare the scaling in "
-                "the job's schema, or leave standardize out."
-            )
-    leader = _typical(sites, pools)
+    if pools and not (sites := [site for site in sites if site.width]):
+        raise InputError(
+            "The job standardises its inputs, but no site's are a table or one array of numbers. "
+            "Give the sites such data, or run the job without standardize."
+        )
+    leader = _typical(sites, by_width=pools)
     # The scaling of an array leaves its columns' names open, but not their number or kind.
-    has_form = schema.columns or (schema.mean and _form_mismatch(leader, schema))
+    has_form = schema.columns or (
+        schema.mean and (leader.categories or _width_mismatch(leader, schema))
+    )
     if not has_form:
         categories: dict[str, tuple[str, ...]] = dict.fromkeys(leader.categories, ())
         schema = replace(schema, columns=leader.columns, categories=categories)
-    if pools and leader.statistics:
-        width = len(schema.columns or leader.statistics.mean)
+    if pools:
+        width = len(schema.columns) or leader.width or 0
         schema = replace(schema, mean=(0.0,) * width, deviation=(1.0,) * width)
     if leader.images:
         # Weights may go on at another size, but not with other values for the same pixel.
         pixel_range = (schema.images or leader.images).pixel_range
         schema = replace(schema, images=replace(leader.images, pixel_range=pixel_range))
+    sites = [site for site in sites if not _form_mismatch(site, schema)]
+    named = [site.label_columns for site in sites if site.label_columns]
+    votes = Counter(map(_keys, named))
+    schema = replace(schema, label_columns=max(named, key=lambda n: votes[_keys(n)], default=()))
     sites = [site for site in sites if not _form_mismatch(site, schema)]
     are_text = sum(bool(s.labels) for s in sites) >= sum(s.numeric_labels for s in sites)
     if are_text and not schema.classes:
@@ -59,12 +65,24 @@ def agree(
     if not has_form:
         values = [_categories_by_key(site) for site in sites]
         names = [name for name in schema.columns if name in schema.categories]
-        united = {name: union_of(site[key_of(name)] for site in values) for name in names}
+        united = {name: union_of(site.get(key_of(name), ()) for site in values) for name in names}
         schema = replace(schema, categories=united)
-    if pools:
-        schema = _with_scaling(schema, sites)
-    if schema.mean:
-        check_scaling_size(schema, len(schema.mean))
+    _check_scaling_size(schema)
+    return schema
+
+
+def with_scaling(
+    schema: Schema, means: Mapping[int, float], variances: Mapping[int, float]
+) -> Schema:
+    """Give `schema` the pooled mean and deviation of the columns at these positions."""
+    mean, deviation = list(schema.mean), list(schema.deviation)
+    for index, own in means.items():
+        spread = math.sqrt(variances[index])
+        # A constant column has no spread but rounding's, which must not be magnified.
+        deviation[index] = spread if spread > max(abs(own) * 1e-12, 1e-30) else 1.0
+        mean[index] = own
+    schema = replace(schema, mean=tuple(mean), deviation=tuple(deviation))
+    _check_scaling_size(schema)
     return schema
 
 
@@ -72,20 +90,15 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
     """Describe some sites' data as that of one site, leaving out those that do not fit the rest."""
     schema = agree(descriptions)
     sites = [site for _, site in sorted(descriptions.items()) if not mismatch(site, schema)]
-    leader, statistics = _typical(sites, standardize=True), None
-    if leader.statistics:
-        width = len(leader.statistics.mean)
-        given = [s for s in sites if s.statistics and len(s.statistics.mean) == width]
-        counts, means, variances = zip(*_moments(schema.columns, width, given), strict=True)
-        statistics = Statistics(counts[0], means, variances)
     return Description(
         columns=schema.columns,
         labels=schema.classes,
+        text_labels=any(site.text_labels for site in sites),
         numeric_labels=any(site.numeric_labels for site in sites),
+        label_columns=schema.label_columns,
         categories=schema.categories,
-        width=leader.width,
+        width=_typical(sites, by_width=True).width,
         images=schema.images,
-        statistics=statistics,
     )
 
 
@@ -104,8 +117,9 @@ def inherited(
     if not keeps_inputs:
         schema = replace(schema, columns=(), categories={}, mean=(), deviation=())
     labels = [label for site in sites for label in site.labels]
-    is_numbered = schema.takes_class_numbers and not labels
-    if keeps_classes or is_numbered:
+    # Sites that name no class, as those with numbered or withheld ones, cannot have new ones.
+    names_none = not labels and (schema.takes_class_numbers or any(s.text_labels for s in sites))
+    if keeps_classes or names_none:
         return schema
     if len(new := _unknown(labels, schema.classes)) < len(set(labels)):
         # At the end, so that the old classes keep their numbers.
@@ -127,20 +141,21 @@ def mismatch(description: Description, schema: Schema) -> str | None:
     return None
 
 
-def _typical(sites: Sequence[Description], standardize: bool) -> Description:
-    def form(site: Description) -> Hashable:
-        width = len(site.statistics.mean) if standardize and site.statistics else None
-        columns, texts = (frozenset(map(key_of, n)) for n in (site.columns, site.categories))
-        return columns, texts, site.images, width
+def _typical(sites: Sequence[Description], *, by_width: bool) -> Description:
+    """Return the first site whose form most sites have. In a tie, named columns win."""
 
-    votes = Counter(map(form, sites))
-    leader = max(sites, key=lambda site: votes[form(site)], default=Description())
-    # Where names ask nothing of the sites that have none, those that have them still match by them.
-    named = [s for s in sites if s.columns and not s.categories and s.width == leader.width]
-    return _typical(named, standardize) if named and not leader.columns else leader
+    def form(site: Description) -> Hashable:
+        columns, texts = (frozenset(map(key_of, n)) for n in (site.columns, site.categories))
+        return columns, texts, site.images, site.width if by_width else None
+
+    # Data that only an estimator can read fits any form, so it has no vote.
+    known = [site for site in sites if site.columns or site.width or site.images]
+    votes = Counter(map(form, known))
+    return max(known, key=lambda s: (votes[form(s)], bool(s.columns)), default=Description())
 
 
 def _form_mismatch(site: Description, schema: Schema) -> str | None:
+    """Say how a site's columns, label columns or images differ from the job's."""
     if site.columns and schema.columns:
         ours, theirs = set(map(key_of, site.columns)), set(map(key_of, schema.columns))
         differences = []
@@ -150,6 +165,9 @@ def _form_mismatch(site: Description, schema: Schema) -> str | None:
             differences.append(f"has the columns {listed(extra)}, which the job has not")
         if differences:
             return f"its data {', and '.join(differences)}"
+    label, job_label = site.label_columns, schema.label_columns
+    if label and job_label and _keys(label) != _keys(job_label):
+        return f"its label is the column {listed(label)}, but the job's is {listed(job_label)}"
     ours, theirs = set(map(key_of, site.categories)), set(map(key_of, schema.categories))
     if names := [name for name in site.categories if key_of(name) not in theirs]:
         return f"its columns {listed(names)} hold text, but the job's do not"
@@ -158,8 +176,20 @@ def _form_mismatch(site: Description, schema: Schema) -> str | None:
         return f"the job's columns {listed(names)} hold text, but its data has no text there"
     if site.images and schema.images and site.images != schema.images:
         return f"its images are {site.images}, but the job's are {schema.images}"
-    width = len(schema.columns) or len(schema.mean)
-    own = len(site.statistics.mean) if site.statistics else len(site.columns) or site.width
+    if difference := _width_mismatch(site, schema):
+        return difference
+    if schema.columns and site.width and not site.columns:
+        return (
+            f"its columns have no names, so they cannot be matched to the job's, "
+            f"{listed(schema.columns)}. Name them, as in DataSource(x, y, columns=...)"
+        )
+    if site.columns and not schema.columns:
+        return "its columns have names, but the job's have none, so they cannot be matched"
+    return None
+
+
+def _width_mismatch(site: Description, schema: Schema) -> str | None:
+    width, own = len(schema.columns) or len(schema.mean), len(site.columns) or site.width
     if schema.mean and not own:
         return "the job standardises its inputs, but its data is not a table or an array"
     if width and own and own != width:
@@ -183,35 +213,16 @@ def _label_mismatch(site: Description, schema: Schema) -> str | None:
     return None
 
 
-def _with_scaling(schema: Schema, sites: Sequence[Description]) -> Schema:
-    _, means, variances = zip(*_moments(schema.columns, len(schema.mean), sites), strict=True)
-    # A constant column has no spread but rounding's, which must not be magnified.
-    deviations = tuple(
-        deviation if deviation > max(abs(mean) * 1e-12, 1e-30) else 1.0
-        for mean, deviation in zip(means, map(math.sqrt, variances), strict=True)
-    )
-    return replace(schema, mean=means, deviation=deviations)
+def _check_scaling_size(schema: Schema) -> None:
+    if schema.mean and (size := len(msgspec.json.encode(schema))) > MAX_SCALING_BYTES:
+        raise InputError(
+            f"The scaling of {len(schema.mean):,} columns takes {size:,} bytes, but the limit is "
+            f"{MAX_SCALING_BYTES:,}. Leave out standardize, and scale the inputs in the model."
+        )
 
 
-def _moments(columns: Sequence[str], width: int, sites: Sequence[Description]) -> list[_Moments]:
-    """Pool each column's statistics, as if all rows were in one place."""
-    parts: list[list[_Moments]] = [[] for _ in range(width)]
-    place = {key_of(name): index for index, name in enumerate(columns)}
-    for site in sites:
-        assert site.statistics
-        count, means, variances = vars(site.statistics).values()
-        order = [place[key_of(name)] for name in site.columns] if place else []
-        for index, mean, variance in zip(order or range(len(means)), means, variances, strict=True):
-            parts[index].append((count, mean, variance))
-    return [_pooled(part) for part in parts]
-
-
-def _pooled(parts: Sequence[_Moments]) -> _Moments:
-    """The variance is that within sites plus that between them."""
-    total = sum(count for count, _, _ in parts)
-    mean = math.fsum(count * own for count, own, _ in parts) / (total or 1)
-    squares = math.fsum(count * (variance + (own - mean) ** 2) for count, own, variance in parts)
-    return total, mean, squares / (total or 1)
+def _keys(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(key_of, names))
 
 
 def _categories_by_key(site: Description) -> dict[str, tuple[str, ...]]:

@@ -22,7 +22,7 @@ from sedna_like.data.schema.forms import (
 )
 from sedna_like.data.source import DataSource
 from sedna_like.data.spellings import places_in
-from sedna_like.errors import DamagedError, InputError
+from sedna_like.errors import DamagedError, InputError, SetupError
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ class Schema:
     """The size and pixel range at which images are read."""
     takes_class_numbers: bool = False
     """The aggregator gave the classes, so a site's labels may be indices into them."""
+    label_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """The columns that the sites take as the label. They do not change the model's form."""
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) != len(self.classes):
@@ -235,17 +237,9 @@ def conform(data: Any, schema: Schema) -> Any:
     _check_text_is_known(data, schema)
     columns = tuple(data.x.columns if is_frame(data.x) else data.columns or ())
     if schema.columns and not columns:
-        logger.warning(
-            "This site's columns have no names, so they are taken to be %s, in that order.",
-            listed(schema.columns),
-        )
-    if is_frame(data.x) and (
-        dates := [n for n, kind in data.x.dtypes.items() if kind.kind in "Mm"]
-    ):
-        logger.warning(
-            "The columns %s hold dates or times, and each value becomes a category. Drop them, or "
-            "give numbers, such as an age.",
-            listed(dates),
+        raise SetupError(
+            "This site's columns have no names, so they cannot be matched to the job's, "
+            f"{listed(schema.columns)}. Name them, as in DataSource(x, y, columns=...)."
         )
     for values in (schema.classes, *schema.categories.values()):
         if twins := repeated(values):

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import grpc
 import msgspec
 
-from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.rounds import Task, TaskKind, seed_for
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.messages import TASK_KINDS, from_json, layout_from
+from sedna_like.federated.messages import TASK_KINDS, answer_from, layout_from
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
     INLINE_BYTES,
@@ -127,8 +126,9 @@ class Publisher:
     def message_for(self, name: str, task: Task) -> pb.AggregatorMessage:
         """Return a worker's task as a message. The connection attaches the model."""
         settings, message = self._state.settings, pb.AggregatorMessage()
-        if task.kind == TaskKind.DESCRIBE:
-            return pb.AggregatorMessage(inquiry=pb.Inquiry())
+        if task.kind == TaskKind.QUERY:
+            request = msgspec.json.encode(self._state.open_query(name, task.round))
+            return pb.AggregatorMessage(query=pb.Query(number=task.round, request=request))
         if task.kind == TaskKind.BUILD:
             message.welcome.schema = msgspec.json.encode(self._state.schema)
             message.welcome.seed = self.seed
@@ -258,9 +258,9 @@ class WorkerConnection:
                 self.wake()
             case "fetch":
                 self._start_download(message.fetch)
-            case "statistics":
-                described = from_json(message.statistics.data_description, Description)
-                self._state.give_statistics(self.name, described)
+            case "answer":
+                if query := self._state.open_query(self.name, message.answer.number):
+                    self._state.take_answer(self.name, answer_from(message.answer, query))
             case "ready":
                 self._take_layout(message.ready)
             case "goodbye":

@@ -10,13 +10,9 @@ from functools import partial
 from typing import Any
 
 import grpc
-import msgspec
 from cryptography import x509
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from sedna_like.data import Schema
-from sedna_like.data.schema.agreement import agree, mismatch
-from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.connection import Publisher, Stream, WorkerConnection
@@ -25,10 +21,10 @@ from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.logic.rounds import ClosedRound
 from sedna_like.federated.logic.state import JobState, JobStatus
-from sedna_like.federated.messages import from_json
+from sedna_like.federated.messages import description_from
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
-from sedna_like.settings.peers import MAX_WORKERS, Feature, check_compatible, protects_sites
+from sedna_like.settings.peers import MAX_WORKERS, Feature, check_compatible
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, in_words, parse, serialize
@@ -42,8 +38,6 @@ logger = logging.getLogger(__name__)
 HELLO_SECONDS = 60.0
 FAREWELL_SECONDS = 1.0
 MAX_INSTANCE_LENGTH = 64
-MAX_DESCRIPTION_BYTES = 2**20
-"""Of one site's columns and labels as JSON, and of the schema that all sites make together."""
 
 _REVOKED = "its certificate has been revoked"
 
@@ -154,8 +148,6 @@ class FederationService:
         self._settings = server.state.settings
         self._listener = listener
         self._features = features
-        self._draft: Schema | None = None
-        """What the schema would be, if it were agreed now."""
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Address]:
@@ -199,9 +191,7 @@ class FederationService:
         except InputError as error:
             reason = f"The aggregator refuses this caller: {error}"
             await call.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
-        return pb.Status(
-            **asdict(self._server.status()), is_protected=protects_sites(self._settings)
-        )
+        return pb.Status(**asdict(self._server.status()))
 
     async def _join(self, requests: object, stream: Stream) -> None:
         try:
@@ -236,7 +226,7 @@ class FederationService:
         self._check_certificate(certificate)
         self._check_hello(hello, certificate)
         applicant = Applicant(
-            hello.instance, self._may_evaluate(hello), self._description_in(hello)
+            hello.instance, self._may_evaluate(hello), description_from(hello.data_description)
         )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)
@@ -317,23 +307,3 @@ class FederationService:
             raise InputError(f"best_metric needs its evaluations, but {reason}.")
         logger.warning("'%s' is not asked to evaluate, since %s.", hello.name, reason)
         return False
-
-    def _description_in(self, hello: pb.Hello) -> Description:
-        _check_description_size(len(hello.data_description), "its columns and labels take")
-        description = from_json(hello.data_description, Description)
-        # Most sites bring nothing new, and then cannot make the schema grow.
-        if self._state.schema is None and (not self._draft or mismatch(description, self._draft)):
-            # A schema that outgrew a message would shut out every worker, not just this one.
-            draft = agree(self._state.applicants() | {hello.name: description})
-            size = len(msgspec.json.encode(draft))
-            _check_description_size(size, "with its labels, the job's schema would take")
-            self._draft = draft
-        return description
-
-
-def _check_description_size(size: int, subject: str) -> None:
-    if size > MAX_DESCRIPTION_BYTES:
-        raise InputError(
-            f"{subject} {size:,} bytes, but the limit is {MAX_DESCRIPTION_BYTES:,}. "
-            "Check --label, or give the data as arrays, with classes as numbers."
-        )

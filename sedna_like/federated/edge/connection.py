@@ -12,7 +12,7 @@ import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError, printable
-from sedna_like.federated.edge.door import Door
+from sedna_like.federated.edge.outbound import OutboundFilter
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
@@ -68,11 +68,15 @@ class AggregatorConnection:
     """
 
     def __init__(
-        self, channel: grpc.aio.Channel, door: Door, label: str, metrics: WorkerMetrics
+        self,
+        channel: grpc.aio.Channel,
+        outbound: OutboundFilter,
+        label: str,
+        metrics: WorkerMetrics,
     ) -> None:
         join: Any = channel.stream_stream(_JOIN, serialize)
         self._call = join()
-        self._door = door
+        self._outbound = outbound
         self._label = label
         self._writing = asyncio.Lock()
         self._tasks: deque[pb.Task] = deque()
@@ -122,7 +126,7 @@ class AggregatorConnection:
                 case "refusal":
                     kind = JobError if message.refusal.job_failed else InputError
                     raise kind(printable(message.refusal.reason, 2000))
-                case "inquiry" | "welcome" | "expired" | "proceed" | "verdict":
+                case "query" | "welcome" | "expired" | "proceed" | "verdict":
                     self._replies.put_nowait(message)
         raise UnavailableError("The aggregator has closed the connection.")
 
@@ -173,7 +177,7 @@ class AggregatorConnection:
             async with self._writing:
                 # Wait first, so that a dial that fails leaves no entry in the audit log.
                 await self._call.wait_for_connection()
-                await self._door.let_out(message, cause)
+                await self._outbound.let_out(message, cause)
                 await self._call.write(message)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             # The stream is over, and `listen` is about to raise the true reason.
@@ -202,13 +206,13 @@ class AggregatorConnection:
             await self._task_arrived.wait()
 
     async def greet(
-        self, hello: pb.Hello, statistics: Callable[[], Awaitable[bytes]]
+        self, hello: pb.Hello, answer: Callable[[pb.Query], Awaitable[pb.Answer]]
     ) -> pb.Welcome:
+        """Say hello, and answer the aggregator's queries until it welcomes the worker."""
         hello.protocol_version = PROTOCOL_VERSION
         await self.send(pb.WorkerMessage(hello=hello))
-        while (reply := await self._reply("inquiry", "welcome")).HasField("inquiry"):
-            described = pb.Statistics(data_description=await statistics())
-            await self.send(pb.WorkerMessage(statistics=described))
+        while (reply := await self._reply("query", "welcome")).HasField("query"):
+            await self.send(pb.WorkerMessage(answer=await answer(reply.query)))
         return reply.welcome
 
     async def fetch(self, downloads: Sequence[Download]) -> bool:

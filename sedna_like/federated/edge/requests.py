@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
-from sedna_like.federated.edge.policy import SitePolicy
+from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 
 
@@ -67,8 +68,8 @@ class Trainer(Protocol):
     @property
     def packings(self) -> ModelPacking: ...
 
-    def statistics(self) -> bytes:
-        """Return the description of the site's data as JSON, with each column's statistics."""
+    def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
+        """Answer the aggregator's query about the data."""
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         """Build the model, and check that it honours the `required` hyperparameters."""

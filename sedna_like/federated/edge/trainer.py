@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-import msgspec
 import numpy as np
 import xxhash
 
@@ -23,22 +22,24 @@ from sedna_like.backend.local_tensors import LocalTensors
 from sedna_like.backend.metrics import read_result
 from sedna_like.backend.selection import backend_named, build_backend
 from sedna_like.data import Schema
-from sedna_like.data.schema.description import describe
+from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import missing_classes_hint, warn_if_unscaled
-from sedna_like.data.source import DataSource, as_source
+from sedna_like.data.source import DataSource
 from sedna_like.durable import DiskFullError, is_full
 from sedna_like.errors import InputError, SetupError, printable
-from sedna_like.federated.edge.containment import contained
-from sedna_like.federated.edge.policy import SitePolicy
 from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
+from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.federated.edge.state import SiteState, TrainedRound, UpdateKey
+from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result, result_problem
+from sedna_like.interrupts import contained
 from sedna_like.models.files import write_record
 from sedna_like.models.schemas import check_fine_tunes
 from sedna_like.privacy.budget import RecordLevelBudget, RoundSize
 from sedna_like.privacy.dpsgd import DryRun
 from sedna_like.privacy.randomness import sha256_of
 from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.locations import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
@@ -69,13 +70,12 @@ class LocalTrainer:
     ) -> None:
         self._estimator = estimator
         self._settings = settings
-        self._given = as_source(train_data), as_source(valid_data)
         self._hyperparameters = hyperparameters
         self._own_digest = _digest_of(hyperparameters)
         self._output = settings.output
-        self.description = describe(*self._given)
-        self.policy = SitePolicy(settings, *self._given)
-        self.policy.check_identities()
+        self.policy = SitePolicy(settings)
+        self.data = SiteData(self.policy, train_data, valid_data)
+        self.description = self.data.description
         self.budget = RecordLevelBudget(settings) if settings.epsilon else None
         self.is_relay = False
         self.evaluates = valid_data is not None and self.policy.allows_evaluation
@@ -95,10 +95,8 @@ class LocalTrainer:
             check_writable(self._output, "--output")
         self.site_state = SiteState(settings, default_state_dir)
 
-    def statistics(self) -> bytes:
-        verb = "sending" if self.policy.allows("statistics", self.policy.rows) else "withholding"
-        logger.info("The job standardises its inputs: %s each column's mean and variance.", verb)
-        return msgspec.json.encode(describe(*self._given, statistics=True))
+    def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
+        return self.data.answer(query)
 
     def recipe(self) -> Any:
         """Return the estimator, or the class or function that makes it. A simulation copies it."""
@@ -114,7 +112,7 @@ class LocalTrainer:
                 "single rows, so a worker with epsilon takes only one. If this site agrees to the "
                 "change, start the worker again."
             )
-        self._train_data, self._valid_data = (self.policy.conform(d, schema) for d in self._given)
+        self._train_data, self._valid_data = self.data.conformed(schema)
         warn_if_unscaled(self._train_data, schema)
         hint = missing_classes_hint(self._train_data, schema)
         with contained(f"while it was built{hint}"):
@@ -203,7 +201,8 @@ class LocalTrainer:
         with contained("in evaluate"):
             self._restore(model, self.site_state.carried_at(round))
             returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
-            return _result_of(self.backend, returned, self._valid_data, "evaluate")
+            result = _result_of(self.backend, returned, self._valid_data, "evaluate")
+        return self.data.reported(result, is_evaluation=True)
 
     def train(self, request: TrainRequest) -> Update:
         """Train a round and return its encoded update. A repeat with the same inputs is reused."""
@@ -263,9 +262,10 @@ class LocalTrainer:
 
     def _fit(self, hyperparameters: Mapping[str, Any]) -> Result:
         # Metrics of too few validation rows must not leave among those of the training rows.
-        valid_data = None if self.policy.is_too_small(self._valid_data) else self._valid_data
+        valid_data = self._valid_data if self.data.may_show_to_train(self._valid_data) else None
         returned = self.backend.train(self._train_data, valid_data, **hyperparameters)
-        return _result_of(self.backend, returned, self._train_data, "train", valid_data)
+        result = _result_of(self.backend, returned, self._train_data, "train", valid_data)
+        return self.data.reported(result)
 
     def _prepare_dpsgd(self, budget: RecordLevelBudget, schema: Schema) -> None:
         """Set the estimator up for DP-SGD, and refuse a model or labels that it cannot train on.
@@ -292,7 +292,7 @@ class LocalTrainer:
     ) -> Result:
         """Train a round with DP-SGD, and return only once the ledger on disk has paid for it."""
         # The rows as given: those that fit the job's classes would tell how many have each class.
-        if not (rows := self.policy.rows or self._dpsgd.rows):
+        if not (rows := self.data.rows or self._dpsgd.rows):
             return Result(0, {})
         assert self.schema is not None
         checked = Hyperparameters.of(hyperparameters, self.schema.classes)
@@ -360,14 +360,14 @@ def _result_of(
     )
     samples = metrics.pop("num_samples", rows)
     if samples is None:
-        raise InputError(
+        raise SetupError(
             f"The sample count of a {type(data).__name__} is unknown. Return it from {method}() "
             "as num_samples, or pass the data as an (x, y) pair."
         )
     if samples != int(samples):
-        raise InputError(f"{method}() returned {samples} as num_samples. Return a whole number.")
+        raise SetupError(f"{method}() returned a fraction as num_samples. Return a whole number.")
     if problem := result_problem(int(samples), metrics):
-        raise InputError(f"The result of {method}() cannot be used: {problem}.")
+        raise SetupError(f"The result of {method}() cannot be used: {problem}.")
     return Result(int(samples), metrics, statistics)
 
 

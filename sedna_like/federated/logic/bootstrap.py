@@ -1,18 +1,36 @@
 """Round 0, in which the first workers settle the job's schema, layout and initial weights."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
 
 from sedna_like.data import Schema
-from sedna_like.data.schema.agreement import agree, inherited
-from sedna_like.data.schema.description import Description
+from sedna_like.data.names import listed
+from sedna_like.data.schema.agreement import agree, inherited, mismatch, with_scaling
+from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, too_large
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.roster import Admission, Applicant, Responses
 from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons
+from sedna_like.federated.queries import (
+    COLUMNS_PER_QUERY,
+    ColumnQuery,
+    DescriptionQuery,
+    MaskedQuery,
+    Poll,
+    Query,
+    add_sums,
+)
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
+from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
+
+Polls = Generator[dict[str, Query], dict[str, Any], Any]
+"""A procedure that yields a query for each of some sites, and is sent their answers."""
 
 
 @dataclass(frozen=True)
@@ -32,22 +50,6 @@ class InitialModel:
                 if len(own.shape) == len(other.shape) and grown == {(old, len(classes))}:
                     tensors[index] = replace(own, shape=other.shape)
         return replace(self.layout, tensors=tuple(tensors))
-
-
-def owes_statistics(applicant: Applicant, declared: Schema, settings: AggregatorSettings) -> bool:
-    """Say whether the schema needs statistics that this applicant has yet to give."""
-    # Whether the scaling of initial_model applies is known only once the sites are.
-    is_declared = settings.schema is not None and declared.mean
-    return settings.standardize and not is_declared and applicant.description.statistics is None
-
-
-def _check_all_declared(schema: Schema, declared: Schema) -> None:
-    for part, name in {"classes": "classes", "categories": "categories", "mean": "scaling"}.items():
-        if getattr(schema, part) and getattr(schema, part) != getattr(declared, part):
-            raise InputError(
-                f"With site_epsilon, the job's {name} cannot be taken from the sites, since no "
-                "noise would hide them. Declare them in --schema."
-            )
 
 
 class Bootstrap(Round):
@@ -72,6 +74,9 @@ class Bootstrap(Round):
         self._quorum_suffices_at = now + settings.round_timeout
         self._failed: dict[str, str] = {}
         """The workers that could not give initial weights, and why."""
+        self._polled: dict[str, Applicant] = {}
+        """The applicants whose answers make the schema."""
+        self._polls: Polls | None = None
 
     def advance(self, now: float) -> bool:
         admission, quorum = self._admission, quorum_of(self._settings)
@@ -80,7 +85,7 @@ class Bootstrap(Round):
             admission.applicants or self._roster.remaining(now)
         ):
             self._start_again(now)
-        while self._agree(needed):
+        while self._agree(needed, now):
             self.newly_tasked |= admission.applicants.keys()
             for name in list(admission.applicants):
                 admission.review(name)
@@ -103,11 +108,15 @@ class Bootstrap(Round):
         return False
 
     def deadlines(self) -> list[float]:
-        return [self._quorum_suffices_at, self.responses.deadline]
+        poll = self._admission.poll
+        return [self._quorum_suffices_at, poll.deadline if poll else self.responses.deadline]
 
     def summary(self, missing: dict[str, str]) -> str:
         if self.responses.asked:
             return f"Waiting for the starting model{format_reasons(missing)}."
+        if poll := self._admission.poll:
+            silent = {name: "no answer yet" for name in poll.queries if poll.query_for(name)}
+            return f"Waiting for the first workers to describe their data{format_reasons(silent)}."
         joined = dict.fromkeys(self._admission.connected(), "connected")
         return (
             f"Waiting for {self._settings.workers} workers to join: "
@@ -118,13 +127,37 @@ class Bootstrap(Round):
         is_late = now >= self._quorum_suffices_at
         return quorum_of(self._settings) if is_late else self._settings.workers
 
-    def _described(self) -> dict[str, Description]:
-        admission = self._admission
-        return {
-            name: applicant.description
-            for name, applicant in admission.applicants.items()
-            if not owes_statistics(applicant, admission.declared, self._settings)
-        }
+    def _questions(self, sites: dict[str, Applicant]) -> Polls:
+        """Return the procedure whose queries these applicants are to answer."""
+        return _settle_schema(self._admission, sites, self._settings)
+
+    def _poll(self, needed: int, now: float) -> bool:
+        """Go on with the queries, and return whether they have ended.
+
+        They begin again if a site leaves, or does not answer in time while enough others can.
+        """
+        admission, sites = self._admission, dict(self._admission.applicants)
+        if (poll := admission.poll) and now >= poll.deadline:
+            prompt = {name: each for name, each in sites.items() if not poll.query_for(name)}
+            sites = prompt if len(prompt) >= needed else sites
+        if any(sites.get(name) is not each for name, each in self._polled.items()):
+            self._polled, self._polls = {}, None
+        if self._polls is None:
+            admission.poll = None
+            if len(sites) < needed:
+                return False
+            self._polled, self._polls = sites, self._questions(sites)
+        while not (poll := admission.poll) or len(poll.answers) == len(poll.queries):
+            try:
+                queries = self._polls.send(poll.answers) if poll else next(self._polls)
+            except StopIteration:
+                self.newly_tasked |= self._polled.keys()
+                self._polled, self._polls, admission.poll = {}, None, None
+                return True
+            deadline = now + self._settings.round_timeout
+            admission.poll = Poll(next(admission.poll_numbers), queries, deadline)
+            self.newly_tasked |= queries.keys()
+        return False
 
     def _start_again(self, now: float) -> None:
         """Forget the lost workers. Nothing is stored yet, so the next need not match them."""
@@ -133,26 +166,12 @@ class Bootstrap(Round):
         self._failed.clear()
         self._ask_only(None, now)
 
-    def _agree(self, needed: int) -> bool:
+    def _agree(self, needed: int, now: float) -> bool:
         """Fix the schema, or else the layout, if `needed` workers have given theirs."""
-        admission, settings = self._admission, self._settings
+        admission = self._admission
         applicants = admission.applicants.items()
         if admission.schema is None:
-            if len(applicants) < needed or len(described := self._described()) < needed:
-                return False
-            declared, standardize = admission.declared, settings.standardize
-            if settings.schema is None:
-                declared = inherited(
-                    declared,
-                    described.values(),
-                    standardize=standardize,
-                    keeps_classes=bool(settings.classes),
-                )
-            schema = agree(described, declared, standardize=standardize)
-            if settings.site_epsilon:
-                _check_all_declared(schema, admission.declared)
-            admission.schema = schema
-            return True
+            return (bool(self._polls) or len(applicants) >= needed) and self._poll(needed, now)
         if admission.packings is not None:
             return False
         offers = {name: a.layout for name, a in applicants if a.layout is not None}
@@ -205,3 +224,100 @@ class Bootstrap(Round):
         assert self._admission.schema is not None
         wanted = self._initial.grown_to(layout, self._admission.schema.classes)
         return layout.difference(wanted, "initial_model", roles=False)
+
+
+def _settle_schema(
+    admission: Admission, sites: dict[str, Applicant], settings: AggregatorSettings
+) -> Polls:
+    """Set the job's schema, and ask the sites only for what the job does not declare.
+
+    It may instead refuse some sites and leave the schema open, to be run again without them.
+    """
+    declared, standardize = admission.declared, settings.standardize
+    is_inherited, may_ask = settings.schema is None, not settings.site_epsilon
+    classes = may_ask and (not declared.classes or (is_inherited and not settings.classes))
+    yield _describe(sites, DescriptionQuery(may_ask and not declared.columns, classes))
+    if is_inherited:
+        told, keeps = [each.description for each in sites.values()], bool(settings.classes)
+        declared = inherited(declared, told, standardize=standardize, keeps_classes=keeps)
+        if admission.declared.columns and not declared.columns:
+            yield _describe(sites, DescriptionQuery(may_ask, classes))
+    described = {name: each.description for name, each in sites.items()}
+    schema = agree(described, declared, standardize=standardize)
+    if settings.site_epsilon:
+        has_classes = any(each.text_labels for each in described.values())
+        _check_all_declared(schema, admission.declared, has_classes=has_classes)
+    # A schema that outgrew a message would shut out every site, and not only the largest.
+    size = len(msgspec.json.encode(replace(schema, mean=(), deviation=())))
+    if size > MAX_DESCRIPTION_BYTES >= len(msgspec.json.encode(declared)):
+        largest = max(sorted(sites), key=lambda name: len(msgspec.json.encode(described[name])))
+        admission.refuse(largest, too_large("with its labels, the job's schema would take", size))
+        return
+    if standardize and not declared.mean:
+        fitting = sorted(name for name in sites if not mismatch(described[name], schema))
+        if settings.secure_aggregation and len(fitting) < min(SMALLEST_GROUP, len(sites)):
+            for name in sites.keys() - set(fitting):
+                admission.refuse(name, f"{mismatch(described[name], schema)}.")
+            return
+        schema = yield from _scaled(schema, fitting, is_masked=settings.secure_aggregation)
+    admission.schema = schema
+
+
+def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[str, Query]:
+    """Put the query to those sites that have any of the texts which it asks for."""
+    return {
+        name: query
+        for name, site in sites.items()
+        if (query.categories and site.description.categories)
+        or (query.classes and site.description.text_labels)
+    }
+
+
+def _scaled(schema: Schema, sites: list[str], *, is_masked: bool) -> Polls:
+    """Return `schema` with each column's mean and deviation over the rows of all these sites."""
+    names: Iterable[str | int] = schema.columns or range(len(schema.mean))
+    numeric = [(index, name) for index, name in enumerate(names) if name not in schema.categories]
+    means: dict[int, float] = {}
+    variances: dict[int, float] = {}
+    for start in range(0, len(numeric), COLUMNS_PER_QUERY):
+        places, columns = zip(*numeric[start : start + COLUMNS_PER_QUERY], strict=True)
+        found = yield from _averages(ColumnQuery(columns), sites, is_masked)
+        if held := [str(name) for name, x in zip(columns, found, strict=True) if math.isnan(x)]:
+            raise InputError(
+                f"standardize is set, but no site has sent its columns' statistics for "
+                f"{listed(held)}. Sites hold back those that rest on fewer rows than their "
+                "min_count, or may withhold them all. Declare the scaling in the job's schema, "
+                "`ignore` the columns, or leave standardize out."
+            )
+        spread = yield from _averages(ColumnQuery(columns, tuple(found)), sites, is_masked)
+        means |= zip(places, found, strict=True)
+        variances |= zip(places, spread, strict=True)
+    return with_scaling(schema, means, variances)
+
+
+def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
+    """Return the query's average for each column, from the exact total of the sites' sums."""
+    asked: dict[str, Query] = dict.fromkeys(sites, MaskedQuery(query) if is_masked else query)
+    answers = yield asked
+    if is_masked:
+        count = -(-len(sites) // LARGEST_GROUP)
+        for group in (sites[first::count] for first in range(count)):
+            members = tuple(answers[name] for name in group)
+            asked = asked | dict.fromkeys(group, MaskedQuery(query, members))
+        answers = yield asked
+    total = add_sums(answers.values())
+    if is_masked and not query.is_possible(total):
+        raise JobError("The sites' masked statistics do not add up. Start the job again.")
+    return query.averages(total)
+
+
+def _check_all_declared(schema: Schema, declared: Schema, *, has_classes: bool) -> None:
+    """Refuse a job with `site_epsilon` that would take a part of its schema from the sites."""
+    for part, name in {"classes": "classes", "categories": "categories", "mean": "scaling"}.items():
+        is_needed = getattr(schema, part) or (part == "classes" and has_classes)
+        given = getattr(declared, part)
+        if is_needed and not (given and given == getattr(schema, part)):
+            raise InputError(
+                f"With site_epsilon, the job's {name} cannot be taken from the sites, since no "
+                "noise would hide them. Declare them in --schema."
+            )

@@ -3,10 +3,13 @@
 from dataclasses import replace
 
 from sedna_like.data import Schema
-from sedna_like.federated.logic.bootstrap import Bootstrap
-from sedna_like.federated.logic.roster import Admission
+from sedna_like.data.schema.agreement import agree, merged, mismatch
+from sedna_like.data.schema.description import Description
+from sedna_like.federated.logic.bootstrap import Bootstrap, Polls
+from sedna_like.federated.logic.roster import Admission, Applicant
 from sedna_like.federated.logic.rounds import Release, Round
 from sedna_like.federated.logic.state import JobState
+from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums, add_sums
 from sedna_like.settings.peers import AggregatorSettings
 
 
@@ -18,12 +21,23 @@ class _Gathering(Bootstrap):
     ) -> None:
         super().__init__(admission, None, settings, now)
         self._asks_for_weights = for_weights
+        self.query: DescriptionQuery | ColumnQuery | None = None
+        """A query from the aggregator, to be put to the sites."""
+        self.answer: Description | Sums = ()
 
     def advance(self, now: float) -> bool:
         if self._admission.schema is not None:
             return super().advance(now)
-        self.is_stuck = len(self._described()) < self._needed(now)
+        self.is_stuck = not self._poll(self._needed(now), now)
         return not self.is_stuck
+
+    def _questions(self, sites: dict[str, Applicant]) -> Polls:
+        if isinstance(self.query, DescriptionQuery):
+            self.answer = merged((yield dict.fromkeys(sites, self.query)))
+        elif self.query:
+            schema = agree({name: each.description for name, each in sites.items()})
+            fitting = [n for n, each in sites.items() if not mismatch(each.description, schema)]
+            self.answer = add_sums((yield dict.fromkeys(fitting, self.query)).values())
 
     def _start_again(self, now: float) -> None:
         """The schema stays, since it is the job's."""
@@ -32,10 +46,10 @@ class _Gathering(Bootstrap):
 class RelayState(JobState):
     """Has one open round at most, and opens none by itself."""
 
-    def gather(self, now: float, *, standardize: bool = False) -> None:
-        """Wait for the sites' descriptions, and with `standardize` for their statistics."""
-        self.settings = replace(self.settings, standardize=standardize)
-        self._next = _Gathering(self._admission, self.settings, now, for_weights=False)
+    def gather(self, now: float, query: DescriptionQuery | ColumnQuery | None = None) -> None:
+        """Wait for enough sites, and for their answers to `query`."""
+        self._next = self.gathering = _Gathering(self._admission, self.settings, now, False)
+        self.gathering.query = query
         self._newly_tasked |= self._admission.applicants.keys()
 
     def has_evaluating_applicant(self) -> bool:

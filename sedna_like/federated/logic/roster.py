@@ -4,10 +4,12 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import count
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description
+from sedna_like.federated.queries import Poll
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
@@ -255,6 +257,9 @@ class Admission:
         self.refusals: dict[str, str] = {}
         self.schema: Schema | None = None
         self.packings: ModelPacking | None = None
+        self.poll: Poll | None = None
+        """The queries that the applicants are being asked, while there is no schema."""
+        self.poll_numbers = count(1)
 
     def review(self, name: str) -> Arrival | None:
         """Admit an applicant if it fits. Otherwise it is refused, or left to wait."""
@@ -263,12 +268,12 @@ class Admission:
             remedy = "Give every site the same columns and labels"
             if self.declared != Schema():
                 remedy += " as the job's schema or initial_model has, or give another --schema"
-            self._refuse(name, f"{difference}. {remedy}.")
+            self.refuse(name, f"{difference}. {remedy}.")
         elif self.packings is not None and applicant.layout is not None:
             difference = applicant.layout.difference(self.packings.layout, "the job's model")
             if difference is None:
                 return self._admit(name)
-            self._refuse(
+            self.refuse(
                 name,
                 f"{difference}. Run the same estimator on every site, or start a new job with "
                 "another --job or --store.",
@@ -292,6 +297,6 @@ class Admission:
             return Arrival.NEW
         return Arrival.RECONNECTED if known.instance == applicant.instance else Arrival.RESTARTED
 
-    def _refuse(self, name: str, reason: str) -> None:
+    def refuse(self, name: str, reason: str) -> None:
         del self.applicants[name]
         self.refusals[name] = reason

@@ -24,8 +24,8 @@ def format_reasons(reasons: Mapping[str, str], most: int = 8) -> str:
 class TaskKind(Enum):
     """What a worker can be asked to do."""
 
-    DESCRIBE = auto()
-    """Send the statistics of its columns."""
+    QUERY = auto()
+    """Answer a query about its data. The task's `round` is the number of the poll."""
     BUILD = auto()
     """Build its model for the job's schema, and send the layout."""
     INITIALIZE = auto()

@@ -1,12 +1,12 @@
 """The state of a job, and the order of its rounds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
-from sedna_like.federated.logic.bootstrap import Bootstrap, InitialModel, owes_statistics
+from sedna_like.federated.logic.bootstrap import Bootstrap, InitialModel
 from sedna_like.federated.logic.buffered import BufferedRound
 from sedna_like.federated.logic.roster import Admission, Applicant, Roster
 from sedna_like.federated.logic.rounds import (
@@ -20,6 +20,7 @@ from sedna_like.federated.logic.rounds import (
     TaskKind,
     TrainingRound,
 )
+from sedna_like.federated.queries import Answer, Query
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
@@ -92,10 +93,13 @@ class JobState:
         self._roster.connect(name)
         self._review(name)
 
-    def give_statistics(self, name: str, described: Description) -> None:
-        if (applicant := self._admission.applicants.get(name)) and self.schema is None:
-            applicant.description = replace(applicant.description, statistics=described.statistics)
-            self.on_change()
+    def take_answer(self, name: str, answer: Answer) -> None:
+        """Record the answer to the query that `open_query` has just returned."""
+        assert self._admission.poll
+        self._admission.poll.answers[name] = answer
+        if isinstance(answer, Description):
+            self._admission.applicants[name].description = answer
+        self.on_change()
 
     def offer_layout(self, name: str, layout: Layout, has_loaded_model: bool = False) -> None:
         if applicant := self._admission.applicants.get(name):
@@ -206,10 +210,9 @@ class JobState:
             return []
         applicant = self._admission.applicants.get(name)
         if self.schema is None:
-            owes = applicant is not None and owes_statistics(
-                applicant, self._admission.declared, self.settings
-            )
-            return [Task(TaskKind.DESCRIBE)] if owes else []
+            poll = self._admission.poll
+            is_asked = applicant and poll and poll.query_for(name)
+            return [Task(TaskKind.QUERY, poll.number)] if poll and is_asked else []
         rounds = [] if applicant else self._open_rounds()
         tasks = [task for round in rounds if (task := round.task_for(name))]
         # A worker would drop a task on seeing one with a later model.
@@ -229,6 +232,13 @@ class JobState:
     def saved_by(self, name: str) -> tuple[int, float]:
         """Return the round of a worker's saved state and its spent epsilon, as it last reported."""
         return self._roster.state_rounds.get(name, 0), self._roster.epsilons.get(name, 0.0)
+
+    def open_query(self, name: str, number: int) -> Query | None:
+        """Return the query that a worker has yet to answer in the poll with this number."""
+        poll = self._admission.poll
+        return (
+            poll.query_for(name) if poll and self.open_task(name, number, TaskKind.QUERY) else None
+        )
 
     def refusal_of(self, name: str) -> str | None:
         return self._admission.refusals.get(name)

@@ -5,8 +5,10 @@ the key of its own mask. Before it reveals that, it records the group's members 
 """
 
 import hashlib
+import logging
 import math
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from sedna_like.durable import DiskFullError, is_full, write_file
 from sedna_like.errors import DamagedError, InputError, SetupError
@@ -28,11 +31,21 @@ from sedna_like.federated.masking.keys import (
     labelled_sha256,
 )
 from sedna_like.federated.masking.ring import Ring
+from sedna_like.federated.queries import (
+    SUM_BYTES,
+    ColumnQuery,
+    MaskedQuery,
+    add_sums,
+    pack_sums,
+    unpack_sums,
+)
 from sedna_like.federated.results import Result
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage import versioned
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Bytes, Payload
+
+logger = logging.getLogger(__name__)
 
 
 class MaskedAnswer(NamedTuple):
@@ -168,6 +181,48 @@ def _masked(trained: _Trained, group: pb.Masking, digest: bytes) -> Payload:
     data = trained.ring.integers(trained.weights, trained.base, trained.clip_factor, share)
     trained.ring.mask(data, added, subtracted)
     return Payload.of(data)
+
+
+class QueryMasker:
+    """Answers a `MaskedQuery`, with a new key each time. `answer` gives the site's plain sums."""
+
+    def __init__(self, settings: WorkerSettings, answer: Callable[[ColumnQuery], object]) -> None:
+        self._settings = settings
+        self._plain_answer = answer
+        self._membership = Membership(settings)
+        self._stated: tuple[ColumnQuery, UpdateKeys, pb.Statement] | None = None
+
+    def answer(self, masked: MaskedQuery) -> bytes:
+        """Return a signed statement or, once the group's statements are given, the masked sums."""
+        query, stated, self._stated = masked.query, self._stated, None
+        if not masked.members:
+            context = labelled_sha256("query", self._settings.job, query)
+            keys = UpdateKeys(secrets.token_bytes(KEY_BYTES), context, memoryview(b""))
+            own = pb.Statement(
+                name=self._settings.name, samples=1, public_key=keys.public_key, context=context
+            )
+            self._membership.sign(own)
+            self._stated = query, keys, own
+            return own.SerializeToString()
+        if stated is None or stated[0] != query:
+            raise GroupRefusedError("The aggregator asks for masked sums without a new key.")
+        (_, keys, own), digest = stated, labelled_sha256("query members", masked.members)
+        masks = []
+        try:
+            members = [pb.Statement.FromString(member) for member in masked.members]
+            for other in (member for member in members if member.name != own.name):
+                key = keys.pair_key(digest, (own.name, other.name), other.public_key)
+                mask = unpack_sums(hashlib.shake_256(key).digest(query.length * SUM_BYTES))
+                masks.append(mask if own.name < other.name else tuple(-each for each in mask))
+        except (DecodeError, ValueError):
+            raise GroupRefusedError("A member's public key cannot be used.") from None
+        try:
+            self._membership.check(members, own)
+        except GroupRefusedError as error:
+            # The masks alone, so that the others' total can still be read.
+            logger.warning("This site adds nothing to the job's scaling. %s", error)
+            return pack_sums(add_sums([(0,) * query.length, *masks]))
+        return pack_sums(add_sums([self._plain_answer(query), *masks]))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("chunk", "hello", "ready", "fetch", "offer", "evaluation", "failure", "goodbye", "probe", "statistics", "progress")
+    __slots__ = ("chunk", "hello", "ready", "fetch", "offer", "evaluation", "failure", "goodbye", "probe", "answer", "progress")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -18,7 +18,7 @@ class WorkerMessage(_message.Message):
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
-    STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     chunk: Chunk
     hello: Hello
@@ -29,12 +29,12 @@ class WorkerMessage(_message.Message):
     failure: Failure
     goodbye: Goodbye
     probe: Probe
-    statistics: Statistics
+    answer: Answer
     progress: Progress
-    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class AggregatorMessage(_message.Message):
-    __slots__ = ("chunk", "welcome", "task", "expired", "proceed", "verdict", "refusal", "notice", "probe", "inquiry", "progress")
+    __slots__ = ("chunk", "welcome", "task", "expired", "proceed", "verdict", "refusal", "notice", "probe", "query", "progress")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -44,7 +44,7 @@ class AggregatorMessage(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
-    INQUIRY_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     chunk: Chunk
     welcome: Welcome
@@ -55,9 +55,9 @@ class AggregatorMessage(_message.Message):
     refusal: Refusal
     notice: Notice
     probe: Probe
-    inquiry: Inquiry
+    query: Query
     progress: Progress
-    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., inquiry: _Optional[_Union[Inquiry, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "discloses_metrics")
@@ -83,15 +83,25 @@ class Hello(_message.Message):
     discloses_metrics: bool
     def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., discloses_metrics: bool = ...) -> None: ...
 
-class Inquiry(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+class Query(_message.Message):
+    __slots__ = ("number", "request")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    request: bytes
+    def __init__(self, number: _Optional[int] = ..., request: _Optional[bytes] = ...) -> None: ...
 
-class Statistics(_message.Message):
-    __slots__ = ("data_description",)
+class Answer(_message.Message):
+    __slots__ = ("number", "data_description", "sums", "masked")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
     DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    MASKED_FIELD_NUMBER: _ClassVar[int]
+    number: int
     data_description: bytes
-    def __init__(self, data_description: _Optional[bytes] = ...) -> None: ...
+    sums: bytes
+    masked: bytes
+    def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked")
@@ -402,7 +412,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("job", "phase", "round", "rounds", "connected", "waiting_for", "summary", "activities", "is_protected")
+    __slots__ = ("job", "phase", "round", "rounds", "connected", "waiting_for", "summary", "activities")
     class WaitingForEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -425,7 +435,6 @@ class Status(_message.Message):
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     ACTIVITIES_FIELD_NUMBER: _ClassVar[int]
-    IS_PROTECTED_FIELD_NUMBER: _ClassVar[int]
     job: str
     phase: str
     round: int
@@ -434,5 +443,4 @@ class Status(_message.Message):
     waiting_for: _containers.ScalarMap[str, str]
     summary: str
     activities: _containers.ScalarMap[str, str]
-    is_protected: bool
-    def __init__(self, job: _Optional[str] = ..., phase: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., connected: _Optional[_Iterable[str]] = ..., waiting_for: _Optional[_Mapping[str, str]] = ..., summary: _Optional[str] = ..., activities: _Optional[_Mapping[str, str]] = ..., is_protected: bool = ...) -> None: ...
+    def __init__(self, job: _Optional[str] = ..., phase: _Optional[str] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., connected: _Optional[_Iterable[str]] = ..., waiting_for: _Optional[_Mapping[str, str]] = ..., summary: _Optional[str] = ..., activities: _Optional[_Mapping[str, str]] = ...) -> None: ...

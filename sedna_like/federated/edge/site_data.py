@@ -1,0 +1,224 @@
+"""A site's data in a job: what the site says about it, and how it is fitted to the job's schema."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sedna_like.data import Schema
+from sedna_like.data.names import key_of, listed
+from sedna_like.data.partitioners import select_rows
+from sedna_like.data.schema.agreement import mismatch
+from sedna_like.data.schema.description import Description, describe
+from sedna_like.data.schema.encoding import conform
+from sedna_like.data.schema.forms import as_table, numbers_in, text_labels, without_weights
+from sedna_like.data.source import DataSource, MeanFilledSource, as_source
+from sedna_like.data.spellings import places_in
+from sedna_like.errors import SetupError
+from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
+from sedna_like.federated.results import Result
+from sedna_like.settings.policy import SitePolicy
+
+logger = logging.getLogger(__name__)
+
+_LABEL = None
+"""Stands for the label where a column's name is expected."""
+
+
+class SiteData:
+    """A site's training and validation data. It knows how many rows each fact rests on."""
+
+    def __init__(self, policy: SitePolicy, train_data: Any, valid_data: Any) -> None:
+        self._policy = policy
+        self._given = as_source(train_data), as_source(valid_data)
+        self._train, self._valid = (_table_in(data) for data in self._given)
+        if policy.settings.epsilon and isinstance(self._train, MeanFilledSource):
+            raise SetupError(
+                "With missing=mean, one row changes every row that has a gap, and epsilon would "
+                "not hold. Set `missing` to a number, or to drop."
+            )
+        self.rows = None if self._train is None else len(self._train)
+        """The number of training rows, unless only the estimator can count them."""
+        self.whole = describe(*self._given)
+        """The description with all its texts. It must not leave the site."""
+        self._counts = _count_texts(t for t in (self._train, self._valid) if t is not None)
+        self.description = replace(
+            self.whole,
+            labels=self._permitted(_LABEL, self.whole.labels),
+            categories={n: self._permitted(n, each) for n, each in self.whole.categories.items()},
+        )
+        """The description with only the texts that may leave."""
+        self._hides_rows = False
+
+    def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
+        """Answer the aggregator's query, leaving out what the policy holds back."""
+        if isinstance(query, DescriptionQuery):
+            return self.description.with_texts(categories=query.categories, classes=query.classes)
+        return query.answer(self.moments(query.columns))
+
+    def moments(self, columns: Iterable[str | int]) -> list[tuple[int, float, float]]:
+        """Return each column's count, mean and variance, or zeros if they may not leave."""
+        table = self._train
+        if table is None or (numbers := numbers_in(table.x)) is None:
+            raise SetupError(
+                "The job standardises its inputs, but this site's are not a table or one array of "
+                "numbers. Give it such data, or run the job without standardize."
+            )
+        places: dict[str | int, int] = {i: i for i in range(numbers.shape[-1])}
+        if table.columns:
+            places = {
+                key_of(n): i for i, n in enumerate(table.columns) if n not in table.categories
+            }
+        fill_values = {key_of(name): value for name, value in table.fill_values.items()}
+        moments = []
+        for column in columns:
+            key = key_of(column) if isinstance(column, str) else column
+            cells = numbers[..., places[key]].ravel() if key in places else numbers[:0]
+            rows = len(table) if len(cells) else 0
+            if isinstance(key, str) and key in fill_values:
+                # A mean rests only on the cells that were not empty.
+                rows = int(np.count_nonzero(cells != cells.dtype.type(fill_values[key])))
+            if len(cells) and self._policy.allows("statistics", rows):
+                cells = cells.astype(np.float64)
+                with np.errstate(invalid="ignore", over="ignore"):
+                    moments.append((len(cells), float(cells.mean()), float(cells.var())))
+            else:
+                moments.append((0, 0.0, 0.0))
+        return moments
+
+    def conformed(self, schema: Schema) -> tuple[Any, Any]:
+        """Return the training and the validation data as the job's model takes them.
+
+        The job's schema may lack the texts that were held back. Such a category is read as none of
+        the job's. The rows of such a class are left out only if the site's own settings ask for it.
+        """
+        self._check_texts(schema)
+        for name, known in schema.categories.items():
+            if unknown := self._unknown(name, known):
+                logger.warning(
+                    "The job lacks %d values of column %s, which this site holds back. They are "
+                    "read as none of the job's categories. To use them, declare them in --schema.",
+                    *(len(unknown), listed([name])),
+                )
+        if unknown := self._unknown(_LABEL, schema.classes):
+            logger.warning(
+                "Leaving out the rows of %d classes that this site holds back and the job lacks. "
+                "To use them, give the aggregator --classes.",
+                len(unknown),
+            )
+        rows_by_class = self._counts[_LABEL].values()
+        has_rare_class = min(rows_by_class, default=self._policy.floor) < self._policy.floor
+        self._hides_rows = bool(unknown) or (self._policy.is_strict and has_rare_class)
+        train_data, valid_data = (conform_known(data, schema) for data in self._given)
+        return train_data, valid_data
+
+    def may_show_to_train(self, valid_data: Any) -> bool:
+        """Say whether `train` may get the validation data, which it could report on."""
+        source = without_weights(valid_data)
+        return not isinstance(source, DataSource) or len(source) >= self._policy.floor
+
+    def reported(self, result: Result, *, is_evaluation: bool = False) -> Result:
+        """Return a result whose counts do not show how many rows are of held-back classes.
+
+        Its sample count is then that of all rows, whichever classes the job names. Its metrics lose
+        their sums, which count the rows that were used.
+        """
+        table = self._valid if is_evaluation else self._train
+        if table is None or not (self._policy.is_strict and self._held_back(_LABEL)):
+            return result
+        if self._hides_rows:
+            result = replace(result.permitted_by(self._policy), statistics={})
+        return replace(result, samples=len(table))
+
+    def _check_texts(self, schema: Schema) -> None:
+        """Refuse a schema that lacks texts which this site cannot do without."""
+        policy, told = self._policy, self.description
+        if difference := mismatch(told, schema):
+            columns = [n for n, known in schema.categories.items() if self._unknown(n, known)]
+            subject = f"column {listed(columns)}" if columns else "label"
+            raise SetupError(
+                f"This site's {subject} has values that the job's schema lacks. Correct the data, "
+                "or declare them in the aggregator's --schema or --classes.",
+                private=f"In detail, {difference}.",
+            )
+        if (unknown := self._unknown(_LABEL, schema.classes)) and not policy.is_strict:
+            raise SetupError(
+                f"This site has a class with fewer than {policy.floor} rows, which it does not "
+                "name, and the job lacks it. Give the aggregator all classes in `classes`, or set "
+                "this site's min_count to 1.",
+                private=f"The class is {listed(sorted(unknown))}.",
+            )
+        if unknown and not schema.classes:
+            raise SetupError(
+                "This site holds back its classes, and the job has none. Give the aggregator "
+                "the --classes that the sites have agreed on."
+            )
+        may_lose_column = policy.is_strict and "categories" not in policy.withheld
+        for name, known in schema.categories.items():
+            if not known and self._held_back(name) and not may_lose_column:
+                raise SetupError(
+                    f"This site withholds the values of column {listed([name])}, and the job has "
+                    "none. Declare them in the aggregator's --schema, or `ignore` the column. A "
+                    f"value with fewer than {policy.floor} rows leaves only with a lower min_count."
+                )
+
+    def _permitted(self, column: str | None, texts: Iterable[str]) -> tuple[str, ...]:
+        counts = self._counts.get(column and key_of(column), Counter())
+        return tuple(text for text in texts if self._policy.allows("categories", counts[text]))
+
+    def _held_back(self, column: str | None) -> bool:
+        texts = self._counts.get(column and key_of(column), ())
+        return len(self._permitted(column, texts)) < len(texts)
+
+    def _unknown(self, column: str | None, known: Iterable[str]) -> set[str]:
+        """Return the texts in a column's rows that are not among `known`."""
+        return _unknown(self._counts.get(column and key_of(column), ()), known)
+
+
+def conform_known(data: Any, schema: Schema) -> Any:
+    """Like `conform`, but read an unknown category as none, and drop rows of unknown classes."""
+    source = without_weights(data)
+    if not isinstance(source, DataSource):
+        return data
+    labels, rest = text_labels(source.y), () if source is data else data[2:]
+    if unknown := _unknown(labels, schema.classes):
+        rows = np.flatnonzero([label not in unknown for label in labels])
+        source, rest = select_rows(source, [rows])[0], [np.asarray(w)[rows] for w in rest]
+    own = {key_of(name): texts for name, texts in as_table(source).categories.items()}
+    wider = {
+        name: (*known, *sorted(_unknown(own.get(key_of(name), ()), known)))
+        for name, known in schema.categories.items()
+    }
+    source = conform(source, replace(schema, categories=wider))
+    if wider != schema.categories:
+        kept = np.isin(source.columns, schema.inputs)
+        source = replace(source, x=source.x.compress(kept, axis=-1), columns=schema.inputs)
+    return (*source, *rest) if rest else source
+
+
+def _table_in(data: Any) -> DataSource | None:
+    source = without_weights(data)
+    return as_table(source) if isinstance(source, DataSource) else None
+
+
+def _unknown(texts: Iterable[str], known: Iterable[str]) -> set[str]:
+    distinct = set(texts)
+    return distinct - places_in(known, distinct).keys()
+
+
+def _count_texts(tables: Iterable[DataSource]) -> dict[str | None, Counter[str]]:
+    """Count the rows that have each text, by the key of its column."""
+    counts: dict[str | None, Counter[str]] = {_LABEL: Counter()}
+    # The larger count and not the sum, since the validation data may repeat training rows.
+    for table in tables:
+        counts[_LABEL] |= Counter(text_labels(table.y))
+        numbers = numbers_in(table.x) if table.categories else None
+        for name, texts in table.categories.items():
+            assert numbers is not None and table.columns
+            codes, rows = np.unique(numbers[..., table.columns.index(name)], return_counts=True)
+            found = Counter({texts[int(c)]: int(n) for c, n in zip(codes, rows, strict=True)})
+            counts[key_of(name)] = counts.get(key_of(name), Counter()) | found
+    return counts

@@ -1,0 +1,148 @@
+"""Queries: what an aggregator asks its sites about their data, and how the answers combine.
+
+A `SumQuery` is a request whose answer is a fixed number of sums. The sums travel as wide
+fixed-point integers, so their total is exact. It is the same in any order, through relays, and
+under masks.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from sedna_like.data.schema.description import Description
+from sedna_like.errors import SetupError
+
+Sums = tuple[int, ...]
+"""Fixed-point numbers, in units of 2**-300."""
+
+# This holds the squares of float32 values, summed over more rows and sites than a job can have.
+_ONE, SUM_BYTES = 2**300, 80
+_LARGEST_VALUE, _MOST_ROWS = 2**128, 10**15
+
+COLUMNS_PER_QUERY = 10_000
+"""The most columns in one `ColumnQuery`, so that its answer fits in one message."""
+
+
+class DescriptionQuery(msgspec.Struct, frozen=True, tag="description"):
+    """Asks for a site's `Description`, with those of its texts that the job does not declare."""
+
+    categories: bool
+    classes: bool
+
+
+class SumQuery(msgspec.Struct, frozen=True):
+    """A request that each site answers with the same number of sums over its rows."""
+
+    @property
+    def length(self) -> int:
+        """The number of sums in an answer."""
+        raise NotImplementedError
+
+    def is_possible(self, sums: Sums) -> bool:
+        """Say whether some rows could have given these sums."""
+        return len(sums) == self.length
+
+
+class ColumnQuery(SumQuery, frozen=True, tag="columns"):
+    """Asks for two sums for each column: its number of values, and their total.
+
+    With `means`, the total is that of the squared differences from them. `standardize` asks first
+    without and then with the means, because a sum of plain squares would lose a small variance.
+    """
+
+    columns: tuple[str | int, ...]
+    """The columns' names, or their positions in an array without names."""
+    means: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.means) not in (0, len(self.columns)):
+            raise ValueError("it needs one mean for each column")
+
+    @property
+    def length(self) -> int:
+        return 2 * len(self.columns)
+
+    def is_possible(self, sums: Sums) -> bool:
+        low, high = (0, 4 * _LARGEST_VALUE**2) if self.means else (-_LARGEST_VALUE, _LARGEST_VALUE)
+        return super().is_possible(sums) and all(
+            0 <= count <= _MOST_ROWS * _ONE and count * low <= total <= count * high
+            for count, total in zip(sums[::2], sums[1::2], strict=True)
+        )
+
+    def answer(self, moments: Iterable[tuple[int, float, float]]) -> Sums:
+        """Return a site's sums, given the count, mean and variance of each column."""
+        numbers: list[float] = []
+        try:
+            for index, (count, mean, variance) in enumerate(moments):
+                value = variance + (mean - self.means[index]) ** 2 if self.means else mean
+                numbers += count, count * value
+            sums = tuple(round(number * _ONE) for number in numbers)
+        except (ValueError, OverflowError):
+            sums = ()
+        if not self.is_possible(sums):
+            raise SetupError(
+                "The data cannot be standardised: each column needs a finite mean and a finite "
+                "variance. Remove NaN and infinite values."
+            )
+        return sums
+
+    @staticmethod
+    def averages(sums: Sums) -> list[float]:
+        """Return each column's mean, or its variance. It is NaN if no site gave a value."""
+        numbers = as_floats(sums)
+        pairs = zip(numbers[::2], numbers[1::2], strict=True)
+        return [total / count if count else math.nan for count, total in pairs]
+
+
+class MaskedQuery(msgspec.Struct, frozen=True, tag="masked"):
+    """A `SumQuery` in a job with secure aggregation, where only a group's total can be read.
+
+    It is asked twice. Without `members`, a site answers with a signed statement of a new public
+    key. Given its group's statements, it answers with its sums plus a mask for each other member.
+    """
+
+    query: ColumnQuery
+    members: tuple[bytes, ...] = ()
+
+
+Query = DescriptionQuery | ColumnQuery | MaskedQuery
+Answer = Description | Sums | bytes
+
+
+@dataclass
+class Poll:
+    """The queries that are open at one time, by the name of the site that must answer each."""
+
+    number: int
+    """Tells its answers from those to an earlier poll."""
+    queries: dict[str, Query]
+    deadline: float
+    answers: dict[str, Answer] = field(default_factory=dict)
+
+    def query_for(self, name: str) -> Query | None:
+        """Return the query that this site has yet to answer."""
+        return None if name in self.answers else self.queries.get(name)
+
+
+def add_sums(answers: Iterable[Any]) -> Sums:
+    """Add plain or masked sums, element by element. The total wraps around, so masks cancel."""
+    parts = [unpack_sums(each) if isinstance(each, bytes) else each for each in answers]
+    half = 2 ** (8 * SUM_BYTES - 1)
+    return tuple((sum(each) + half) % (2 * half) - half for each in zip(*parts, strict=True))
+
+
+def as_floats(sums: Sums) -> list[float]:
+    """Round fixed-point sums to the nearest floats."""
+    return [number / _ONE for number in sums]
+
+
+def pack_sums(sums: Sums) -> bytes:
+    return b"".join(number.to_bytes(SUM_BYTES, "little", signed=True) for number in sums)
+
+
+def unpack_sums(content: bytes) -> Sums:
+    parts = (content[start : start + SUM_BYTES] for start in range(0, len(content), SUM_BYTES))
+    return tuple(int.from_bytes(part, "little", signed=True) for part in parts)
