@@ -44,8 +44,9 @@ def workbook(path, **sheets):
         {"data": [["Visits"], [], *ROWS[:2], [" "], ROWS[2], []]},
         {"data": [[None, None, *row] for row in ROWS]},
         {"data": [ROWS[0], ["1", " Köln", "2,5", "cat"], [3, "Bonn", "1.234", "dog "]]},
+        {"data": [ROWS[0], ["1,0", "Köln", 2.5, "cat"], [3, "Bonn", "1.234", "dog"]]},
     ],
-    ids=["plain", "notes first", "title and gaps", "indented", "numbers as text"],
+    ids=["plain", "notes first", "title and gaps", "indented", "numbers as text", "another's mark"],
 )
 def test_a_workbook_is_read_like_a_csv(tmp_path, sheets):
     assert_is_rows(load(workbook(tmp_path / "a.xlsx", **sheets), label="y"))

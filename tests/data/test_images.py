@@ -36,7 +36,7 @@ def test_a_folder_gives_images_by_class(location, caplog):
     assert x[np.array([1, 0])][:, 0, 0].tolist() == [[1, -1, -1], [-1, -1, 1]]
     assert x.subset([1])[:].tolist() == x[1:].tolist()
     assert (x[:].dtype, x[0].shape) == (np.float32, (2, 3, 3))
-    assert "left out 1 files that are not images: 'notes.doc'" in caplog.text
+    assert "left out files that are not images: 'notes.doc'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_an_image_that_a_link_shows_again_is_read_once(tmp_path):
 
 def test_folders_that_hold_the_classes_are_not_taken_for_them(tmp_path):
     fill(tmp_path / "pets", PETS)
-    with pytest.raises(InputError, match="may be 'pets', or the folders 'cat', 'dog' within"):
+    with pytest.raises(InputError, match="'pets' would be read as classes, but .* 'cat', 'dog'"):
         load(tmp_path)
     assert load(tmp_path, categories="label").y.tolist() == ["pets", "pets"]
     with pytest.raises(InputError, match="'pets' would be read as classes"):

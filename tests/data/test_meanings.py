@@ -55,7 +55,7 @@ def test_a_sheet_needs_no_header_either(tmp_path):
         ("5.1,setosa\n4.9,setosa\n", {"label": "setosa"}, "no header"),
         ("p,x\ne,x\np,b\n", {"label": None}, "no header"),
         ("1,2\n", {"column_names": "a,b,y"}, "has 2 columns, but `column_names` has 3"),
-        ("1,2,3\n", {"column_names": "a,y"}, "row 1, column 3: '3' has no column name"),
+        ("1,2,3\n", {"column_names": "a,y"}, "row 1, column '3': '3' has no column name"),
         ("a,p,q\n1,2,cat\n", {"label": "p,q"}, "'q' holds text"),
         ("a,y\n1,2\n", {"label": 1}, "Give a column's name"),
         (column_of(["12kg", "13kg"]), {}, "'12kg' is not a number"),
@@ -114,6 +114,16 @@ def test_ordinary_columns_need_no_flag(read, caplog):
     )
     assert len(read("valid,humid,case,month,price,mass index,grade,knee,y\n" + rows)) == 50
     assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('1,",0\n2,",1\n', "opens a quote"), ("1,x,2\n2,z,3\n3,Total,5\n", "a row of totals")],
+)
+def test_naming_a_text_column_lets_no_lost_row_or_total_pass(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read("a,ward,y\n" + content, categories="ward")
+    assert len(read("a,ward,y\n1,x,2\n2,z,3\n7,Total,5\n", categories="ward")) == 3
 
 
 def test_a_cell_may_span_lines(read):

@@ -4,6 +4,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,10 +15,12 @@ import pandas as pd
 from sedna_like.data.identifiers import DATE
 from sedna_like.data.names import listed, tidy
 from sedna_like.data.spellings import slips_among
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
+_Readings = list[dict[str, float]]
 MAX_TEXT = 256
 LEADING_ZERO = re.compile(r"0[0-9]+")
 
@@ -55,9 +58,10 @@ def readings(text: str) -> dict[str, float]:
     return {mark: float(text.translate(_TO_PYTHON[mark])) for mark in marks}
 
 
-def decimal_marks(cells: Iterable[dict[str, float]]) -> set[str]:
-    """Return the decimal marks that these `readings` prove, as 0,5 does and 1,234 does not."""
-    return {mark for cell in cells if len(cell) == 1 for mark in cell}
+def decimal_mark(cells: Iterable[dict[str, float]], default: str | None = None) -> str | None:
+    """Return the mark that these `readings` prove, as 0,5 does. None if they prove both."""
+    proven = {mark for cell in cells if len(cell) == 1 for mark in cell}
+    return default if not proven else proven.pop() if len(proven) == 1 else None
 
 
 def text_of(value: Any) -> str:
@@ -72,43 +76,31 @@ def may_be_numbered_classes(numbers: "Array | pd.Series[Any]") -> bool:
 
 
 class Doubt(NamedTuple):
-    """A reason to refuse a table. All of a table's doubts are reported in one error."""
+    """A reason to refuse a table, with the setting and value that settle it, if any does."""
 
     problem: str
     remedy: str
-    setting: tuple[str, str] | None = None
-    """The name and the value of a setting that settles it. None if the file must be corrected."""
+    setting: str
+    value: str
 
 
-class DecimalMark(NamedTuple):
-    """What is known of a file's decimal mark, before a column is read."""
-
-    mark: str | None = None
-    is_given: bool = False
-    """The user has set it, so no cell may use the other."""
-    is_likely_point: bool = False
-    """The file is of a kind that is not written where commas are decimal marks."""
-
-
+@dataclass
 class Column:
-    """One column of a table. `cells` is indexed by the row numbers that the user sees."""
+    """One column of a table, and the doubts for which the table must be refused."""
 
-    numbers: Array
+    file: str
+    name: str
+    cells: "pd.Series[Any]"
+    """Indexed by the row numbers that the user sees."""
+    settings: ReadingSettings
+    is_label: bool
+    numbers: Array = field(init=False)
     """After `read`, each cell's value, or its index in `texts`. An empty cell is NaN."""
     texts: tuple[str, ...] | None = None
+    doubts: list[Doubt] = field(default_factory=list)
 
-    def __init__(self, file: str, name: str, cells: "pd.Series[Any]", *, is_label: bool) -> None:
-        self.file, self.name, self.cells, self.is_label = file, name, cells, is_label
-        self.doubts: dict[str, Doubt] = {}
-
-    def read(self, decimal: DecimalMark, *, as_text: bool, keep_gap_marks: bool) -> None:
-        """Set `numbers` and `texts`, and note the doubts.
-
-        Args:
-            decimal: What the rest of the file shows.
-            as_text: The user has named the column in `categories`, so it stays as it is written.
-            keep_gap_marks: Among texts, take NA and the like for texts, and not for empty cells.
-        """
+    def read(self, mark: str | None, separator: str | None, *, as_text: bool) -> None:
+        """Set `numbers` and `texts`. `mark` is the decimal mark that the file's first rows show."""
         if self.cells.dtype.kind in "biuf" and not as_text:
             self.numbers = self.cells.to_numpy(np.float64)
         else:
@@ -117,13 +109,13 @@ class Column:
             values = distinct.tolist()
             texts = ["" if _SHEET_ERROR.fullmatch(t := text_of(value)) else t for value in values]
             counts = np.bincount(codes[codes >= 0], minlength=len(texts)).tolist()
-            cells = [] if as_text else list(map(_readings_of, values, texts))
             if as_text:
                 numbers = self._text_indices(codes, texts)
-            elif _are_numbers(texts, cells, counts):
-                numbers = self._numbers(codes, texts, cells, decimal)
+            elif _are_numbers(texts, cells := list(map(_readings_of, values, texts)), counts):
+                numbers = self._numbers(codes, texts, cells, mark, separator in (",", " "))
             else:
-                if not keep_gap_marks:
+                # Where gaps are filled, a gap among texts becomes a category, just as NA does.
+                if self.is_label or self.settings.missing in ("refuse", "drop"):
                     kept = "-" if "+" in texts else ""  # Beside +, a dash is a test's result.
                     texts = ["" if t != kept and _GAP.fullmatch(t) else t for t in texts]
                 numbers = self._text_indices(codes, self._in_one_spelling(texts, counts))
@@ -157,20 +149,15 @@ class Column:
     def doubt(
         self, rows: Array | None, problem: str, remedy: str, setting: str = "", value: str = ""
     ) -> None:
-        """Note a problem of the first of `rows`, or of the whole column.
-
-        `setting` settles it, with `value`, which is by default the column's name.
-        """
+        """Note a problem of the first of `rows`, or of the column. `value` defaults to its name."""
         subject = f"column {listed([self.name])}"
         if rows is not None:
             cell = self.cells.iloc[first := int(rows.argmax())]
             text = "" if pd.isna(cell) else text_of(cell)[:60]
             shown = listed([text]) if text else "the cell"
             subject = f"row {self.cells.index[first]}, {subject}: {shown}"
-        if setting == "ignore" and self.is_label:
-            setting = ""
-        settling = (setting, value or self.name) if setting else None
-        self.doubts.setdefault(remedy, Doubt(f"{subject} {problem}", remedy, settling))
+        setting = "" if setting == "ignore" and self.is_label else setting
+        self.doubts.append(Doubt(f"{subject} {problem}", remedy, setting, value or self.name))
 
     def _text_indices(self, codes: Array, texts: list[str]) -> list[float]:
         if long := [code for code, text in enumerate(texts) if len(text) > MAX_TEXT]:
@@ -193,21 +180,20 @@ class Column:
         return [slips.get(text, text) for text in texts]
 
     def _numbers(
-        self, codes: Array, texts: list[str], cells: list[dict[str, float]], decimal: DecimalMark
+        self, codes: Array, texts: list[str], cells: _Readings, mark: str | None, is_english: bool
     ) -> list[float]:
-        """Choose among each cell's `readings`. A cell that has no certain one is a doubt."""
-        mark, proven = decimal.mark, decimal_marks(cells)
-        if proven and not decimal.is_given:
-            mark = min(proven) if len(proven) == 1 else None
+        """Read each text as a number. `is_english` says that the separator suggests points."""
+        given = self.settings.decimal
+        mark = given or decimal_mark(cells, mark)
         # Beside 980, the cell 1.250 is more likely a thousand than a fraction.
         has_small_integers = any(text.isdecimal() and len(text) < 4 for text in texts)
-        is_point = decimal.is_likely_point and not (proven or has_small_integers)
+        is_point = is_english and not has_small_integers and decimal_mark(cells, ".") == "."
         numbers = []
         faults: dict[int, int] = {}  # The first doubtful cell with 0, with 1 and with 2 readings
         for code, (text, cell) in enumerate(zip(texts, cells, strict=True)):
             if mark in cell:
                 numbers.append(cell[mark])
-            elif len(set(cell.values())) == 1 and not decimal.is_given:
+            elif len(set(cell.values())) == 1 and not given:
                 numbers.append(min(cell.values()))
             elif len(cell) == 2 and is_point and "." in text:
                 numbers.append(cell["."])
@@ -232,7 +218,7 @@ class Column:
                     "If the column is text that all sites may see, name it in `categories`."
                 )
                 problem = "is a date or a time" if is_date else "is not a number"
-                self.doubt(rows, problem, remedy, "ignore")
+                self.doubt(rows, problem, remedy, "categories" if self.is_label else "ignore")
         return numbers
 
 
@@ -242,7 +228,7 @@ def _readings_of(value: Any, text: str) -> dict[str, float]:
     return readings(text)
 
 
-def _are_numbers(texts: list[str], cells: list[dict[str, float]], counts: list[int]) -> bool:
+def _are_numbers(texts: list[str], cells: _Readings, counts: list[int]) -> bool:
     """Say whether half of the filled cells, or most of the different ones, look like numbers.
 
     The second finds a measurement that most rows lack, written 'None' or 'not done'.

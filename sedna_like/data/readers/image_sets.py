@@ -43,13 +43,9 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
     keys = [key for key in store.walk("") if not files.LITTER.search(key)]
     images = [key for key in keys if _is_image(key)]
     others = sorted(key for key in keys if not _is_image(key))
-    classes = {key.partition("/")[0] for key in images}
-    # A picture in another format, or a folder that has no other, is no stray note.
-    if lost := [
-        key
-        for key in others
-        if _OTHER_IMAGE.search(key) or ("/" in key and key.partition("/")[0] not in classes)
-    ]:
+    # A picture in another format is no stray note, nor is a file whose class would vanish.
+    tops = {key.partition("/")[0] for key in images} | set(others)
+    if lost := [k for k in others if _OTHER_IMAGE.search(k) or k.partition("/")[0] not in tops]:
         raise InputError(
             f"In the folder {location}, {len(lost):,} pictures or files of a class are in a format "
             f"that is not read: {listed(lost)}. Convert them to PNG or JPEG, or move them away."
@@ -64,9 +60,7 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
     images = _each_once(store, images)
     _check_classes(location, images, is_confirmed=bool(settings.categories))
     if others:
-        logger.warning(
-            "%s: left out %d files that are not images: %s.", location, len(others), listed(others)
-        )
+        logger.warning("%s: left out files that are not images: %s.", location, listed(others))
     labels = None if loose else np.array([tidy(key.partition("/")[0]) for key in images])
     locations = [store.url(key) for key in images]
     return DataSource(_opened(locations, partial(_read_within, store), settings), labels)
@@ -86,22 +80,15 @@ def _check_classes(location: str, images: Sequence[str], *, is_confirmed: bool) 
             f"In the folder {location}, the name of the class {listed(garbled[:1])} is not UTF-8. "
             "Rename it."
         )
+    within = Counter(name for top, name in inner if name != top)
+    is_split = inner and all(map(_SPLIT.fullmatch, tops))
+    is_grid = sum(count == len(tops) for count in within.values()) > 1
     # An archive that is unpacked twice leaves a copy of all classes beside them.
-    known = set(images)
-    wrappers = {path[0] for path in paths if path[2:] and "/".join(path[1:]) in known}
-    wrappers = {top for top in wrappers if all((top, other) in inner for other in tops - {top})}
-    if (wrappers and len(tops) > 1) or (inner and all(map(_SPLIT.fullmatch, tops))):
+    if (is_split or is_grid or within.keys() & tops) and not is_confirmed:
         raise InputError(
-            f"In the folder {location}, {listed(sorted(wrappers or tops))} would be read as "
-            "classes, but seem to hold the folders of the classes. Give the path of one of them, "
-            "or list the images in an index."
-        )
-    shared = [name for name, count in Counter(n for _, n in inner).items() if count == len(tops)]
-    if len(shared) > 1 and not is_confirmed:
-        raise InputError(
-            f"In the folder {location}, the classes may be {listed(sorted(tops))}, or the folders "
-            f"{listed(sorted(shared))} within. For the first, give --categories label. For the "
-            "second, give the path of a folder that holds them, or list the images in an index."
+            f"In the folder {location}, {listed(sorted(tops))} would be read as classes, but the "
+            f"folders {listed(sorted(within))} within may be meant. Give the path of a folder that "
+            "holds those, or list the images in an index. If not, give --categories label."
         )
 
 
@@ -109,18 +96,14 @@ def _each_once(store: Store, images: list[str]) -> list[str]:
     """Leave out the images that a symbolic link to a folder shows a second time."""
     if "://" in store.url():
         return images
-    folders = {key.rpartition("/")[0] for key in images}
-    real = {folder: Path(store.url(folder)).resolve() for folder in folders}
+    folders, root = {key.rpartition("/")[0] for key in images}, Path(store.url()).resolve()
+    real = {folder: (root / folder).resolve() for folder in folders}
     kept: dict[Path, str] = {}
     # A folder itself comes before a link to it, and a short path before a loop.
-    root = Path(store.url()).resolve()
     for folder in sorted(folders, key=lambda name: (real[name] != root / name, len(name), name)):
         kept.setdefault(real[folder], folder)
     if again := folders - set(kept.values()):
-        logger.warning(
-            "%s: left out %s, where links show the same images again.",
-            *(store.url(), listed(sorted(again, key=lambda name: (len(name), name))[:3])),
-        )
+        logger.warning("%s: left out %s, which are linked twice.", root, listed(sorted(again)[:3]))
     return [key for key in images if key.rpartition("/")[0] not in again]
 
 

@@ -4,9 +4,8 @@ import logging
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ from sedna_like.data.identifiers import why_id, why_private
 from sedna_like.data.images import SUFFIXES
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.precision import needs_float64
-from sedna_like.data.readers.cells import Column, DecimalMark, Doubt, text_of
+from sedna_like.data.readers.cells import Column, Doubt
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
 from sedna_like.data.readers.header import Columns
 from sedna_like.data.source import DataSource, MeanFilledSource
@@ -29,9 +28,9 @@ Means = Mapping[str, float]
 """The training data's mean of each column, by the key of its name."""
 
 _TOTAL = r"((grand |sub-? ?)?total[es]?|sum|(zwischen|gesamt)?summe|gesamt|totaal)"
-_TOTAL_ALONE = re.compile(rf"{_TOTAL}:?", re.IGNORECASE)
+_TOTAL_ALONE = re.compile(rf"{_TOTAL}:? *", re.IGNORECASE)
 _TOTAL_WITHIN = re.compile(rf"\b{_TOTAL}\b", re.IGNORECASE)
-_AVERAGE = re.compile(r"(average|mean):?", re.IGNORECASE)
+_AVERAGE = re.compile(r"(average|mean):? *", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Table:
     columns: Columns
     cells: pd.DataFrame
     """By column position, and by the row number that the user sees. An empty cell is NaN."""
-    decimal: DecimalMark
+    decimal_mark: str | None = None
     separator: str | None = None
     hidden: Collection[int] = ()
     """The positions of the columns that are hidden in Excel."""
@@ -57,23 +56,29 @@ def to_source(
         cells = cells[~empty]
     if cells.empty:
         raise InputError(f"{file} has a header but no rows. Give a file with data.")
-    columns = []
-    for index in layout.used:
-        column = Column(file, layout.names[index], cells[index], is_label=index in layout.labels)
-        is_named = index in layout.as_text
-        # Where gaps are filled, a gap among texts becomes a category, just as NA would.
-        fills = not column.is_label and settings.missing not in ("refuse", "drop")
-        column.read(table.decimal, as_text=is_named, keep_gap_marks=fills)
-        if not is_named and key_of(column.name) != key_of(site_column):
-            _check_meaning(column, bool(settings.features), index in table.hidden)
-        _check_gaps(column, settings.missing, means)
-        columns.append(column)
-    doubts = [*_row_doubts(table, cells, columns), *(d for c in columns for d in c.doubts.values())]
-    if doubts:
+    names = dict(enumerate(layout.names))
+    every = {
+        i: Column(file, names.get(i) or str(i + 1), cells[i], settings, i in layout.labels)
+        for i in map(int, cells.columns)
+    }
+    columns = [every[index] for index in layout.used]
+    for index, column in zip(layout.used, columns, strict=True):
+        column.read(table.decimal_mark, table.separator, as_text=index in layout.as_text)
+        if index not in layout.as_text and key_of(column.name) != key_of(site_column):
+            _check_meaning(column, index in table.hidden)
+        _check_gaps(column, means)
+    for index, column in every.items():
+        if not names.get(index):
+            _check_unnamed(column, is_first=index == 0)
+        if column.cells.dtype.kind == "O":
+            texts = [cell for cell in column.cells.unique() if isinstance(cell, str)]
+            _check_quotes(column, texts, table.separator, len(names))
+            _check_totals(column, texts, columns, is_named=index in layout.as_text)
+    if doubts := [doubt for column in every.values() for doubt in column.doubts]:
         raise InputError(_refusal(file, doubts, settings))
     if settings.missing == "drop":
         _drop_gaps(file, columns)
-    fill_values = {column.name: _fill_gaps(column, settings.missing, means) for column in columns}
+    fill_values = {column.name: _fill_gaps(column, means) for column in columns}
     inputs = [column for column in columns if not column.is_label]
     labels = columns[len(inputs) :]
     kind = MeanFilledSource if settings.missing == "mean" and means is None else DataSource
@@ -91,32 +96,31 @@ def _refusal(file: str, doubts: Sequence[Doubt], settings: ReadingSettings) -> s
     """Write one message with every problem, each remedy once, and the flags to paste."""
     problems: dict[str, list[str]] = {}
     flags: dict[str, list[str]] = {}
-    for problem, remedy, setting in doubts:
+    for problem, remedy, setting, value in doubts:
         problems.setdefault(remedy, []).append(problem)
-        if setting and isinstance(given := getattr(settings, setting[0]), tuple):
-            flags.setdefault(setting[0], list(given)).append(setting[1])
+        # A flag replaces the list in a --config file, so it repeats what the user has given.
+        if setting in ("ignore", "categories"):
+            flags.setdefault(setting, [*getattr(settings, setting)]).append(value)
         elif setting:
-            flags.setdefault(setting[0], [setting[1]])
+            flags.setdefault(setting, [value])
     lines = [f"{file} has {len(doubts):,} problems:"]
     for remedy, alike in problems.items():
         lines += [*(f"  {problem}." for problem in alike), f"    {remedy}"]
     if len(doubts) == 1:
         lines = [f"{file}, {doubts[0].problem}. {doubts[0].remedy}"]
-    if flags:
-        words = (
-            f"--{name}{'=' if value.startswith('-') else ' '}{printable(shlex.quote(value))}"
-            for name, values in flags.items()
-            for value in dict.fromkeys(values)
-        )
-        opening = (
-            "One way" if all(d.setting for d in doubts) else "With the file corrected, one way"
-        )
-        lines += [f"{opening} to read it is with these flags:", "  " + " ".join(words)]
+    words = [
+        f"--{name}{'=' if value.startswith('-') else ' '}{printable(shlex.quote(value))}"
+        for name, values in flags.items()
+        for value in dict.fromkeys(values)
+    ]
+    if words:
+        lines += ["Where a flag can settle a problem, these do:", "  " + " ".join(words)]
     return "\n".join(lines)
 
 
-def _check_meaning(column: Column, has_features: bool, is_hidden: bool) -> None:
+def _check_meaning(column: Column, is_hidden: bool) -> None:
     """Doubt a column that may not be what it is read as. `features` confirms inputs of numbers."""
+    has_features = column.settings.features
     if column.is_label or not has_features:
         column.check_codes()
     if column.is_label:
@@ -129,10 +133,7 @@ def _check_meaning(column: Column, has_features: bool, is_hidden: bool) -> None:
                 "sites may see them, name it in `categories`."
             )
             if column.texts[0].lower().endswith(SUFFIXES):
-                reason = "names images"
-                remedy = (
-                    "To learn from them, give a .txt index of 'path,label' lines, and no label."
-                )
+                reason += ", and names images. To learn from them, list them in a .txt index"
             column.doubt(None, reason, remedy, "ignore")
     if not has_features:
         reason = None if column.texts else why_id(column.name, column.numbers)
@@ -141,70 +142,55 @@ def _check_meaning(column: Column, has_features: bool, is_hidden: bool) -> None:
             column.doubt(None, reason, remedy, "ignore")
 
 
-def _row_doubts(table: Table, cells: pd.DataFrame, columns: Sequence[Column]) -> Iterator[Doubt]:
-    """Find cells outside the named columns, rows that a quote has swallowed, and rows of totals."""
-    names = table.columns.names
-    for index in map(int, cells.columns):
-        column = cells[index]
-        if not (index < len(names) and names[index]) and (filled := column.notna()).any():
-            if index == 0 and column.is_unique:  # pandas and R write row names in this way.
-                logger.warning("%s: left out the first column, which has no name.", table.file)
-            else:
-                row = cells.index[filled][0]
-                yield Doubt(
-                    f"row {row}, column {index + 1}: {listed([text_of(column[row])])} has no "
-                    "column name above it",
-                    "Name the column, or, if the cell before it holds the separator, put that in "
-                    "quotes.",
-                )
-        if column.dtype.kind != "O" or index in table.columns.as_text:
-            continue
-        texts = [cell for cell in column.unique() if isinstance(cell, str)]
-        if table.separator and (spanning := [text for text in texts if "\n" in text]):
-            for text in [t for t in spanning if _holds_rows(t, table.separator, len(names))][:1]:
-                yield Doubt(
-                    f"row {(column == text).idxmax()}, column {index + 1}: a quote is opened, and "
-                    f"the next {text.count(chr(10)):,} lines would become part of that cell",
-                    "Remove the quote, or, if the cell is meant so, its line breaks.",
-                )
-        for row in _total_rows(column, texts, columns)[:1]:
-            yield Doubt(
-                f"row {row}: {listed([text_of(column[row])])} looks like a row of totals",
-                "Remove all such rows. If it is data, name its column in `categories`.",
-            )
+def _check_unnamed(column: Column, *, is_first: bool) -> None:
+    if not (filled := column.cells.notna().to_numpy()).any():
+        return
+    if is_first and column.cells.is_unique:  # pandas and R write row names in this way.
+        logger.warning("%s: left out the first column, which has no name.", column.file)
+    else:
+        remedy = "Name the column, or put quotes around an earlier cell that holds the separator."
+        column.doubt(filled, "has no column name above it", remedy)
 
 
-def _holds_rows(cell: str, separator: str, width: int) -> bool:
-    """Say whether most of a cell's lines are whole rows, as between two ditto marks."""
-    first, *middle, last = cell.split("\n")
-    lines = [line for line in (first + last, *middle) if line.strip()]
-    return 2 * sum(line.count(separator) == width - 1 for line in lines) > len(lines)
+def _check_quotes(column: Column, texts: list[str], separator: str | None, width: int) -> None:
+    """Doubt a cell whose lines are mostly whole rows, as those between two ditto marks are."""
+    for text in (text for text in texts if separator and "\n" in text):
+        first, *middle, last = text.split("\n")
+        lines = [line for line in (first + last, *middle) if line.strip()]
+        if 2 * sum(line.count(separator or "") == width - 1 for line in lines) > len(lines):
+            problem = f"opens a quote, which takes in the next {len(middle) + 1:,} rows"
+            remedy = "Remove the quote, or, if the cell is meant so, its line breaks."
+            column.doubt(np.asarray(column.cells == text), problem, remedy)
+            break
 
 
-def _total_rows(cells: "pd.Series[Any]", texts: list[str], columns: Sequence[Column]) -> list[int]:
-    """Return the rows that are called a total, if only one is, or if the first one adds up.
+def _check_totals(column: Column, texts: list[str], read: list[Column], *, is_named: bool) -> None:
+    """Doubt a row that is called a total, if it is the only one or the rows above add up to it.
 
-    The word alone is no proof, since a knee replacement may be total, and a grade average.
+    The word alone is no proof, since a knee replacement may be total, and a grade average. In a
+    column that `is_named` in `categories`, every sum must hold, and at least two.
     """
-    last = cells.iloc[-1]
     words = [text for text in texts if _TOTAL_WITHIN.search(text)]
-    words = words or [last] * bool(_AVERAGE.fullmatch(str(last).strip()))
-    places = np.flatnonzero(cells.isin(words) if words else [])
-    if not len(places) or len(cells) <= 2:
-        return []
-    first = places[0]
+    if not words and _AVERAGE.fullmatch(last := str(column.cells.iloc[-1])):
+        words = [last]
+    if not words or len(rows := column.cells.isin(words).to_numpy()) <= 2:
+        return
+    first = rows.argmax()
     sums = [
-        np.count_nonzero(above := np.nan_to_num(column.numbers[:first])) > 1
-        and np.isclose(above.sum(), column.numbers[first], rtol=1e-3)
-        for column in columns
-        if column.texts is None and not np.isnan(column.numbers[first])
+        np.count_nonzero(above := np.nan_to_num(each.numbers[:first])) > 1
+        and np.isclose(above.sum(), each.numbers[first], rtol=1e-3)
+        for each in read
+        if each.texts is None and not np.isnan(each.numbers[first])
     ]
-    is_alone = len(places) == 1 and (words == [last] or _TOTAL_ALONE.fullmatch(words[0].strip()))
-    return cells.index[places].tolist() if is_alone or 2 * sum(sums) >= max(len(sums), 1) else []
+    is_only = rows.sum() == 1 and (_TOTAL_ALONE.fullmatch(words[0]) or _AVERAGE.fullmatch(words[0]))
+    if sum(sums) >= max(len(sums), 2) if is_named else is_only or sum(sums) >= (len(sums) or 1) / 2:
+        remedy = "Remove all such rows. If it is data, name the column in `categories`."
+        column.doubt(rows, "looks like a row of totals", remedy)
 
 
-def _check_gaps(column: Column, missing: str, means: Means | None) -> None:
+def _check_gaps(column: Column, means: Means | None) -> None:
     """Doubt the empty cells that `missing` does not settle."""
+    missing = column.settings.missing
     gaps = np.isnan(column.numbers)
     if not gaps.any():
         return
@@ -251,7 +237,7 @@ def _drop_gaps(file: str, columns: Sequence[Column]) -> None:
             column.texts = tuple(column.texts[int(code)] for code in present)
 
 
-def _fill_gaps(column: Column, missing: str, means: Means | None) -> float | None:
+def _fill_gaps(column: Column, means: Means | None) -> float | None:
     """Fill a column's empty cells, and return the number that they took, if any."""
     gaps = np.isnan(column.numbers)
     if not gaps.any():
@@ -262,8 +248,8 @@ def _fill_gaps(column: Column, missing: str, means: Means | None) -> float | Non
     if column.texts is not None:
         column.numbers, column.texts = np.where(gaps, 0, column.numbers + 1), ("", *column.texts)
         return None
-    if missing != "mean":
-        value = float(missing)
+    if column.settings.missing != "mean":
+        value = float(column.settings.missing)
     else:
         value = float(np.nanmean(column.numbers)) if means is None else means[key_of(column.name)]
     column.numbers = np.where(gaps, value, column.numbers)

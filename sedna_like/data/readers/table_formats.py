@@ -20,8 +20,7 @@ from sedna_like.data.names import key_of, listed, tidy
 from sedna_like.data.readers import files
 from sedna_like.data.readers.cells import (
     LEADING_ZERO,
-    DecimalMark,
-    decimal_marks,
+    decimal_mark,
     may_be_numbered_classes,
     readings,
     text_of,
@@ -53,8 +52,8 @@ def read_delimited(location: str, settings: ReadingSettings) -> Table:
     start = max(start, 1) if declared else start
     columns = Columns(location, names, settings)
     written = {i: [tidy(row[i]) for row in head[start:] if i < len(row)] for i in columns.used}
-    proven = decimal_marks(readings(cell) for cells in written.values() for cell in cells)
-    mark = settings.decimal or (proven.pop() if len(proven) == 1 else None)
+    amounts = (cell for i in written.keys() - columns.as_text for cell in written[i])
+    mark = settings.decimal or decimal_mark(map(readings, amounts))
     # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
     is_plain = (
         not is_compressed
@@ -91,8 +90,7 @@ def read_delimited(location: str, settings: ReadingSettings) -> Table:
         del cells  # The second reading needs its memory.
         cells = parse([*columns.as_text, *lost])
     cells.index = pd.RangeIndex(start + 1, start + 1 + len(cells))
-    decimal = DecimalMark(mark, bool(settings.decimal), is_likely_point=separator in ", ")
-    return Table(location, columns, cells, decimal, separator)
+    return Table(location, columns, cells, mark, separator)
 
 
 def _needs_text(cells: "pd.Series[Any]", head: list[str], mark: str | None, is_label: bool) -> bool:
@@ -168,8 +166,10 @@ def read_excel(location: str, settings: ReadingSettings) -> Table:
     body = [row + [None] * (width - len(row)) for row in rows[start:]]
     cells = pd.DataFrame(body, dtype=object).infer_objects()
     cells.index = pd.RangeIndex(start + 1, len(rows) + 1)
-    decimal = DecimalMark(settings.decimal, bool(settings.decimal))
-    return Table(file, Columns(file, names, settings), cells, decimal, hidden=hidden)
+    columns = Columns(file, names, settings)
+    amounts = (row[i] for i in {*columns.used} - columns.as_text for row in body[:HEAD_ROWS])
+    mark = decimal_mark(readings(cell) for cell in amounts if isinstance(cell, str))
+    return Table(file, columns, cells, mark, hidden=hidden)
 
 
 def _choose_sheet(location: str, sheets: Sequence[Any], settings: ReadingSettings) -> Any:
@@ -242,4 +242,4 @@ def read_parquet(location: str, settings: ReadingSettings) -> Table:
         file = parquet.ParquetFile(arrow.BufferReader(content), read_dictionary=used)
         cells = file.read(used).replace_schema_metadata().to_pandas()[used]
     cells.columns, cells.index = columns.used, pd.RangeIndex(1, len(cells) + 1)
-    return Table(location, columns, cells, DecimalMark(settings.decimal, bool(settings.decimal)))
+    return Table(location, columns, cells)
