@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["sedna_like"]):
     from sedna_like.data.schema.description import Description
     from sedna_like.errors import SednaLikeError
     from sedna_like.federated import messages
-    from sedna_like.storage import records, tensor_files, versioned
+    from sedna_like.storage import records, round_store
     from sedna_like.transport import chunks
     from sedna_like.transport.v1 import federation_pb2 as pb
     from sedna_like.weights.layout import Layout
@@ -61,7 +61,7 @@ def _use(part: object) -> None:
         case pb.Ready():
             layout = messages.layout_from(part)
             layout.difference(LAYOUT, "the job's model")
-            tensor_files.header_of(ModelPacking(layout).whole)
+            round_store.header_of(ModelPacking(layout).whole)
         case pb.Hello():
             description = messages.from_json(part.data_description, Description)
             assert mismatch(description, agree({"site": description})) is None
@@ -86,17 +86,15 @@ def message_seeds() -> list[bytes]:
 def parse_record(data: bytes) -> None:
     content = np.frombuffer(data, np.uint8)
     with suppress(SednaLikeError):
-        payload = tensor_files.payload_of(
-            content, ModelPacking(LAYOUT).whole, PAYLOAD.digest, "url"
-        )
+        payload = round_store.payload_of(content, ModelPacking(LAYOUT).whole, PAYLOAD.digest, "url")
         assert np.array_equal(payload.data, PAYLOAD.data)
     with suppress(SednaLikeError):
-        versioned.decode(data, records.EvaluationRecord, "url")
+        records.decode(data, records.EvaluationRecord, "url")
     with suppress(SednaLikeError):
-        manifest = versioned.decode(data, records.Manifest, "url")
+        manifest = records.decode(data, records.Manifest, "url")
         assert all(stored.key.count("/") == 1 for stored in manifest.objects)
         packing = ModelPacking(manifest.layout).changing
-        tensor_files.payload_of(content, packing, manifest.changing.digest, "url")
+        round_store.payload_of(content, packing, manifest.changing.digest, "url")
 
 
 def mutate_record(data: bytes, max_size: int, seed: int) -> bytes:
@@ -135,7 +133,7 @@ def record_seeds() -> list[bytes]:
     with tempfile.TemporaryDirectory() as store:
         Aggregator(job="job", store=store, listen=address, rounds=1, workers=1).run()
         stored = [path.read_bytes() for path in Path(store).rglob("*.json")]
-    return [*stored, tensor_files.header_of(ModelPacking(LAYOUT).whole) + PAYLOAD.data.tobytes()]
+    return [*stored, round_store.header_of(ModelPacking(LAYOUT).whole) + PAYLOAD.data.tobytes()]
 
 
 def free_address() -> str:

@@ -6,7 +6,7 @@ import pytest
 
 from sedna_like.durable import DRAFT_PREFIX, drafted, write_file
 from sedna_like.errors import InputError
-from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.store import FolderStore
 
 WRITER = """
 import sys, threading, pathlib

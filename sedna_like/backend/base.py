@@ -9,10 +9,12 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from sedna_like.backend import model_files, saving
+from sedna_like.backend import saving
 from sedna_like.backend.estimator import Estimator, ReadyMadeEstimator
 from sedna_like.backend.protocol import EstimatorMethods
 from sedna_like.backend.signatures import accepted, instantiate, named, takes_validation_data
+from sedna_like.backend.table import BACKENDS
+from sedna_like.catalog import model_files
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError
 from sedna_like.privacy.dpsgd import PrivateTraining
@@ -54,7 +56,7 @@ class BackendBase:
     ) -> None:
         self.settings = BackendSettings(**settings)
         self.fine_tune = fine_tune
-        if model_name is None and model_save_path and model_files.is_file(str(model_save_path)):
+        if model_name is None and model_save_path and _is_file(str(model_save_path)):
             model_save_path, model_name = os.path.split(str(model_save_path))
         self.model_save_path = model_save_path
         self.model_name = model_name
@@ -198,7 +200,8 @@ class BackendBase:
         """Restore all that a file holds of the training state. On an error, nothing changes.
 
         The arguments are those of `save`, and the default is the stored model. `model_url` may also
-        be a job's round, STORE/JOB[@ROUND]. The estimator's `load` gets the `options` it takes.
+        be a job's round as STORE/JOB[@ROUND], or a stored model as MODELS/NAME[@VERSION]. The
+        estimator's `load` gets the `options` that it takes.
         """
         self._load(self._source(model_url, model_name), options, weights_only=False)
 
@@ -281,6 +284,12 @@ class BackendBase:
     def _load(self, location: str, options: Mapping[str, Any], *, weights_only: bool) -> None:
         self._in_scope(saving.load, location, options, weights_only)
         self.has_load = True
+
+
+def _is_file(location: str) -> bool:
+    """Return whether `location` is a model file and not a folder. A known suffix is enough."""
+    suffixes = tuple(suffix for entry in BACKENDS.values() for suffix in entry.suffixes)
+    return location.endswith(suffixes) or Path(location).is_file()
 
 
 def check_save_path(backend: BackendBase, path: str | Path) -> None:

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from sedna_like.backend import model_files
 from sedna_like.backend.local_tensors import LocalTensors
 from sedna_like.backend.protocol import EstimatorMethods
 from sedna_like.backend.signatures import accepted
 from sedna_like.backend.tensor_checks import MisfitError, fitted
+from sedna_like.catalog import model_files
+from sedna_like.catalog.references import open_from_store, parse_weights
 from sedna_like.durable import drafted
 from sedna_like.errors import InputError, SednaLikeError, cause_of
-from sedna_like.storage.stored_weights import read_model, read_weights
-from sedna_like.weights.layout import Array, framework_difference
+from sedna_like.weights.layout import PYTORCH, Array, framework_difference
 
 
 def check_name(methods: EstimatorMethods, location: str) -> None:
@@ -49,41 +49,40 @@ def save(methods: EstimatorMethods, location: str) -> None:
 def load(
     methods: EstimatorMethods, location: str, options: Mapping[str, Any], weights_only: bool = False
 ) -> None:
-    """Load a model file or a job's round into an estimator. If that fails, nothing changes.
+    """Load a file, a round or a stored version into an estimator. If that fails, nothing changes.
 
     Args:
         options: Keywords for the estimator's `load`, which gets those that it takes.
         weights_only: Prefer `load_weights` to `load`, and so leave the optimiser as it is.
     """
-    if not model_files.exists(location):
-        raise InputError(
-            f"There is no model at {location}. Check the location. "
-            "To train from fresh weights, name no model."
-        )
-    is_safetensors = location.endswith(".safetensors")
-    reader = methods.without_own_files() if is_safetensors else methods
-    read = reader.load_weights if weights_only else reader.load
+    stored = None if location.endswith(".safetensors") else open_from_store(location)
+    if stored is None:
+        model_files.check_exists(location)
     with _explained(location):
-        if not read.is_own:
-            methods.wrapper.build_for_file(location)
-        if is_safetensors and not methods.names_safetensors:
-            methods.write_weights(read_weights(location))
-        elif not is_safetensors and model_files.is_round(location):
-            methods.write_weights(_round_for(methods, location))
-        else:
-            guard = _undone_on_error(methods) if read.is_own else nullcontext()
-            with model_files.fetched(location) as path, guard:
-                read(str(path), **accepted(read, options))
-
-
-def _round_for(methods: EstimatorMethods, location: str) -> list[Array]:
-    """Return a round's weights, and between them the local tensors that the estimator has."""
-    model = read_model(location)
-    stored = model.packings.layout.framework
-    if problem := framework_difference(stored, methods.framework, "the estimator's model"):
-        raise MisfitError(problem)
-    local = LocalTensors(methods.roles())
-    return local.joined(model.weights(), local.local(methods.read_weights()) if local.names else {})
+        if stored and (problem := stored.framework_difference(methods.framework)):
+            raise MisfitError(problem)
+        if stored and stored.checkpoint:
+            # A round lacks the local tensors, so the estimator keeps its own.
+            local = LocalTensors(methods.roles())
+            kept = local.local(methods.read_weights()) if local.names else {}
+            methods.write_weights(local.joined(stored.weights().arrays, kept))
+            return
+        with stored.as_file() if stored else model_files.fetched(location) as path:
+            is_safetensors = path.suffix == ".safetensors"
+            reader = methods.without_own_files() if is_safetensors else methods
+            read = reader.load_weights if weights_only else reader.load
+            if not read.is_own:
+                methods.wrapper.build_for_file(str(path))
+            if is_safetensors and not methods.names_safetensors:
+                weights = parse_weights(path.read_bytes(), location)
+                if weights.framework == PYTORCH:
+                    raise MisfitError(
+                        str(framework_difference(PYTORCH, "", "the estimator's model"))
+                    )
+                methods.write_weights(weights.arrays)
+            else:
+                with _undone_on_error(methods) if read.is_own else nullcontext():
+                    read(str(path), **accepted(read, options))
 
 
 def _write_safetensors(methods: EstimatorMethods, path: str) -> None:

@@ -1,32 +1,39 @@
-"""The newest hard examples, on the device's disk, until someone takes them for labelling."""
+"""Keep the newest hard examples on the device's disk, and write them out for labelling."""
 
 import io
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
 
+from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import ImageFormat, Schema
 from sedna_like.data.frames import as_frames, picture_of, resized
 from sedna_like.errors import InputError, UnavailableError
-from sedna_like.incremental.labelling import Example, ExampleDetails, as_npz, as_png
-from sedna_like.models.classes import Classes
+from sedna_like.loading import import_extra
+from sedna_like.models.outputs import Classes
 from sedna_like.settings.checks import check_count
-from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.store import FolderStore
 from sedna_like.weights.layout import Array
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"SLHE")
-"""SQLite's own mark of whose file it is."""
+"""The number in SQLite's header that marks the file as one of hard examples."""
 FEWEST_FRAMES = 32
-"""Frames so large that fewer would fit in the file are kept at the model's size."""
+"""If fewer images than this would fit in the file, they are reduced to the model's input size."""
+
+UNSORTED = "unsorted"
+"""The folder for images whose class is unknown, or cannot be the name of a folder."""
+_OWNER_ONLY = 0o600
 
 _SETTINGS = """
     PRAGMA journal_mode = WAL;
@@ -55,13 +62,33 @@ _USED_BYTES = """
 _DROP_OLDEST = "DELETE FROM examples WHERE id = (SELECT min(id) FROM examples)"
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Details:
+    """The time, origin and predicted class of an example. The first release stored none of it."""
+
+    time: datetime | None = None
+    version: int = 0
+    id: str = ""
+    guess: str = ""
+    """The class that the output names."""
+    images: ImageFormat | None = None
+
+
+class _Example(NamedTuple):
+    """A row, the answer that it was given, and its details."""
+
+    x: Array
+    output: Array
+    details: _Details
+
+
 class HardExamples:
     """Keeps the newest hard examples in an SQLite file, until they are taken for labelling.
 
     Several threads and processes may use one file.
 
     Args:
-        path: The file. It is created if need be.
+        path: The file. If it does not exist, it is created for its owner alone.
         max_bytes: The size at which the oldest examples make way.
     """
 
@@ -72,6 +99,9 @@ class HardExamples:
         self._using = threading.Lock()
         with self._explained():
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            # SQLite gives its -wal and -shm files the permissions of the database.
+            with suppress(FileExistsError):
+                self._path.touch(_OWNER_ONLY, exist_ok=False)
             self._database = sqlite3.connect(self._path, check_same_thread=False)
             try:
                 self._set_up()
@@ -87,7 +117,7 @@ class HardExamples:
         ids: Any = None,
         version: int = 0,
         schema: Schema | None = None,
-        _is_logit: bool = False,
+        _output_kind: OutputKind = OutputKind.SCORES,
     ) -> None:
         """Keep `rows`, with their outputs and the time. This suits `JointInference`'s `on_hard`.
 
@@ -104,14 +134,14 @@ class HardExamples:
         try:
             outputs = np.asarray(outputs)
             # Only the edge, which has the model, can tell whether a single 0.3 is a logit.
-            numbers = Classes(schema.classes, _is_logit).numbers(outputs)
+            numbers = Classes(schema.classes, _output_kind).numbers(outputs)
             guesses = [(*schema.classes, "")[number] for number in numbers]
             names = [""] * len(outputs) if ids is None else map(str, ids)
             examples = []
             for x, output, guess, name in zip(
                 np.asarray(rows) if frames is None else frames, outputs, guesses, names, strict=True
             ):
-                details = ExampleDetails(
+                details = _Details(
                     time=now, version=int(version), id=name, guess=guess, images=format
                 )
                 x = self._pixels(x, format) if format else x
@@ -136,7 +166,8 @@ class HardExamples:
     def take(self, path: str | Path) -> int:
         """Move the examples out for labelling, and return how many. With none, nothing is written.
 
-        A kill loses none, but may leave them in both places.
+        Only their owner can read the new files. A kill loses no example, but may leave some in both
+        places.
 
         Args:
             path: A new .npz file, which gets the arrays `x`, `output`, `time`, `version` and `id`.
@@ -181,7 +212,7 @@ class HardExamples:
                 f"{FORMAT_VERSION}. Upgrade sedna_like."
             )
         self._database.executescript(_SETTINGS if owner else _SETTINGS + _CREATION)
-        # An earlier release names its columns, so it can go on using a file that has one more.
+        # The first release's files lack the column `details`.
         with self._database as database:
             if not database.execute(_HAS_DETAILS).fetchone()[0]:
                 database.execute("BEGIN IMMEDIATE")
@@ -189,7 +220,7 @@ class HardExamples:
                     database.execute("ALTER TABLE examples ADD COLUMN details BLOB")
 
     def _pixels(self, frame: Any, format: ImageFormat) -> Array:
-        """A person labels best at the frame's own size, so it is kept if there is room."""
+        """Return an image as an array: at its own size, which is best for labelling, if it fits."""
         if not isinstance(frame, np.ndarray):
             picture = picture_of(frame, format)
             is_plain = picture.mode in ("L", "RGB") or picture.mode.startswith("I;16")
@@ -198,8 +229,8 @@ class HardExamples:
         pixels: Array = resized(frame[np.newaxis], format)[0] if is_large else frame
         return pixels
 
-    def _examples(self) -> Iterator[tuple[int, Example]]:
-        """Yield them oldest first, with their ids."""
+    def _examples(self) -> Iterator[tuple[int, _Example]]:
+        """Yield each stored example with its id in the database, oldest first."""
         with self._transaction() as database:
             stored = database.execute(
                 "SELECT id, x, output, details FROM examples ORDER BY id DESC"
@@ -207,26 +238,28 @@ class HardExamples:
         # Each is let go once it is read, since a device has little more memory than this takes.
         while stored:
             number, x, output, details = stored.pop()
-            known = msgspec.json.decode(details or b"{}", type=ExampleDetails)
-            yield number, Example(_loaded(x), _loaded(output), known)
+            known = msgspec.json.decode(details or b"{}", type=_Details)
+            yield number, _Example(_loaded(x), _loaded(output), known)
 
     def _write_npz(self, target: Path) -> list[int]:
         ids: list[int] = []
-        alike: list[Example] = []
+        alike: list[_Example] = []
         for number, example in self._examples():
             if not ids or _form(example) == _form(alike[0]):
                 ids.append(number)
                 alike.append(example)
-        if ids and not FolderStore(target.parent).create(target.name, as_npz(alike)):
+        if ids and not FolderStore(target.parent, is_private=True).create(
+            target.name, _as_npz(alike)
+        ):
             raise InputError(f"{target} has just been written by something else. Name another.")
         return ids
 
     def _write_images(self, target: Path) -> list[int]:
-        ids, others, folder = [], 0, FolderStore(target)
+        ids, others, folder = [], 0, FolderStore(target, is_private=True)
         for number, example in self._examples():
             if format := example.details.images:
                 # A file of this name is this example, from a `take` that was killed.
-                folder.create(*as_png(example, number, format))
+                folder.create(*_as_png(example, number, format))
                 ids.append(number)
             else:
                 others += 1
@@ -254,8 +287,44 @@ class HardExamples:
             raise InputError(f"Cannot use {self._path}: {error}. Name another file.") from error
 
 
-def _form(example: Example) -> object:
-    """Stacked with text, numbers would become text, and with floats, uint8 would lose its scale."""
+def _as_npz(examples: list[_Example]) -> bytes:
+    """Return examples of one shape as an .npz file, and empty the list to save memory."""
+    x, output, details = zip(*examples, strict=True)
+    examples.clear()
+    x, content = np.stack(x), io.BytesIO()  # type: ignore[assignment]
+    times = [each.time and each.time.astimezone(UTC).replace(tzinfo=None) for each in details]
+    np.savez(
+        content,
+        x=x,
+        output=np.stack(output),
+        time=np.array(times, "datetime64[ms]"),
+        version=[each.version for each in details],
+        id=[each.id for each in details],
+    )
+    return content.getvalue()
+
+
+def _as_png(example: _Example, number: int, format: ImageFormat) -> tuple[str, bytes]:
+    """Return an example as a relative path and a PNG file, with its time, version and id."""
+    details, content = example.details, io.BytesIO()
+    time = f"{details.time:%Y%m%dT%H%M%S.%f}Z" if details.time else ""
+    notes = import_extra("PIL.PngImagePlugin", "images").PngInfo()
+    for key, value in {"time": time, "version": details.version, "id": details.id}.items():
+        notes.add_text(key, str(value))
+    picture_of(example.x, format).save(content, "PNG", pnginfo=notes)
+    safe_id = re.sub(r"\W", "_", details.id)[:40]
+    name = "-".join(filter(None, [time, f"v{details.version}", safe_id, str(number)]))
+    return f"{_folder_for(details.guess)}/{name}.png", content.getvalue()
+
+
+def _folder_for(guess: str) -> str:
+    """Return the folder for a class: its name if that is a safe file name, or else `UNSORTED`."""
+    is_plain = re.fullmatch(r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]{0,59}', guess)
+    return guess if is_plain else UNSORTED
+
+
+def _form(example: _Example) -> object:
+    """Return the shapes and types that examples must share to be stacked without a conversion."""
     x, output, details = example
     kinds = x.dtype if details.images else x.dtype.kind in "SU", output.dtype.kind in "SU"
     return x.shape, output.shape, kinds

@@ -1,6 +1,5 @@
-"""Which labelled rows are new, and which are held out."""
+"""Read the labelled rows for retraining, count the new ones, and hold some out for validation."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,24 +11,23 @@ import xxhash
 from numpy.typing import NDArray
 
 from sedna_like.data import DataSource, Schema
-from sedna_like.data.images import SUFFIXES
+from sedna_like.data.images import SUFFIXES, Images
 from sedna_like.data.names import listed
-from sedna_like.data.readers.image_sets import LITTER
+from sedna_like.data.readers.files import LITTER
 from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError
-from sedna_like.models.labelled import labelled
+from sedna_like.models.scoring import joined, labelled
 from sedna_like.settings.reading import ReadingSettings
-from sedna_like.storage.locations import open_store
-
-logger = logging.getLogger(__name__)
+from sedna_like.storage.store import open_store
 
 Digests = NDArray[np.uint64]
 
 HELD_OUT_ONE_IN = 5
+_RECURRING_COPIES = 4
 
 
 def check_same_columns(sources: Sequence[DataSource]) -> None:
-    """A model without a schema takes columns by position, so nothing has put them in order."""
+    """Refuse tables whose columns differ in order, which only a model's schema could correct."""
     orders = list(dict.fromkeys(tuple(source.columns) for source in sources if source.columns))
     if len(orders) > 1:
         raise InputError(
@@ -39,7 +37,7 @@ def check_same_columns(sources: Sequence[DataSource]) -> None:
 
 
 def digests_of(source: DataSource) -> Digests:
-    """Name each row by its content, so that files may be renamed, reordered or merged."""
+    """Return a hash of each row with its label, which identifies it in whichever file it is."""
     # In one dtype, or a file of float64 would make all that it is joined with look new.
     x, y = (
         part.astype("<f4") if part.dtype.kind in "fiub" else part.astype(str) for part in source
@@ -53,22 +51,39 @@ def _bytes_of(value: Any) -> bytes:
 
 
 def count_new(digests: Digests, seen: Digests) -> int:
+    """Count the rows that are not in `seen`. A further copy of a row that was seen is new."""
     return (Counter(digests.tolist()) - Counter(seen.tolist())).total()
 
 
-def split(source: DataSource, digests: Digests) -> tuple[DataSource, DataSource]:
-    """Return the rows to train on and those held out. A row is on the same side in every step."""
-    held = digests % HELD_OUT_ONE_IN == 0
-    if held.all() or not held.any():
+def for_training_and_validation(
+    new: DataSource, digests: Digests, old: list[DataSource], valid: list[DataSource]
+) -> tuple[DataSource, DataSource]:
+    """Return the rows to train on, and the held-out rows on which the two models are compared.
+
+    Without `valid`, a fifth of the `new` rows is held out. Their `digests` decide which, so a row
+    stays on its side in every step. Rows that equal a held-out row are not trained on.
+    """
+    if valid:
+        held_out = joined(valid)
+    else:
+        is_held = digests % HELD_OUT_ONE_IN == 0
+        if is_held.all() or not is_held.any():
+            raise InputError(
+                f"{len(new)} new rows are too few, or too alike, to hold some out. "
+                "Raise --min-samples, or give --valid-data."
+            )
+        held_out = rows_of(new, is_held)
+    training, held = joined([new, *old]), digests_of(held_out)
+    # Where a few distinct rows recur all the time, two equal rows are not the same measurement.
+    has_few_distinct = len(np.unique(digests)) * _RECURRING_COPIES <= len(digests)
+    if valid and has_few_distinct and not np.array_equal(np.sort(held), np.sort(digests)):
+        return training, held_out
+    if np.isin(digests, held).all():
         raise InputError(
-            f"{len(source)} new rows are too few, or too alike, to hold some out. "
-            "Raise --min-samples, or give --valid-data."
+            "The validation data is the new data, or includes all of it, so nothing new is left "
+            "to train on. Give other rows, or leave it out."
         )
-    return rows_of(source, ~held), rows_of(source, held)
-
-
-def without(source: DataSource, unwanted: Digests) -> DataSource:
-    return rows_of(source, ~np.isin(digests_of(source), unwanted))
+    return rows_of(training, ~np.isin(digests_of(training), held)), held_out
 
 
 def rows_of(source: DataSource, chosen: NDArray[np.bool_ | np.int64]) -> DataSource:
@@ -96,15 +111,23 @@ def _files_at(location: str, reader: Callable[[str], DataSource]) -> list[str]:
     has_images = any(key.lower().endswith(SUFFIXES) for key in nested)
     if has_images and not any(_is_data(file, reader) for file in files):
         return [location]
-    if files and nested:
-        logger.warning("Only the files directly in %s are read, and not its folders.", location)
+    # A table beside folders of images may be their index.
+    if files and nested and not (has_images and any(_is_index(file, reader) for file in files)):
+        raise InputError(
+            f"{location} holds files, and also the folder {listed([nested[0].split('/')[0]])}, "
+            "which would not be read. Move its files up, or start its name with a dot to skip it."
+        )
     # In S3, an empty folder cannot be told from a file but by its name.
     is_file = "://" in location and not location.endswith("/") and PurePath(location).suffix
     return files or ([location] if nested or is_file else [])
 
 
+def _is_index(file: str, reader: Callable[[str], DataSource]) -> bool:
+    return isinstance(reader(file).x, Images)
+
+
 def _is_data(file: str, reader: Callable[[str], DataSource]) -> bool:
-    """Tell a note beside folders of images from an index of them, or from a table."""
+    """Return whether a file holds labelled data, as opposed to a note beside folders of images."""
     try:
         return file.lower().endswith(".npz") or reader(file).y is not None
     except InputError:

@@ -6,47 +6,48 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 
 from sedna_like.backend.metrics import read_result
+from sedna_like.catalog.aliases import Alias, Move
+from sedna_like.catalog.references import StoredModel, find_version
+from sedna_like.catalog.versions import digest_of
 from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError, blamed_on, printable
-from sedna_like.incremental.attempts import Attempt, last_attempt, read_seen, write_seen
 from sedna_like.incremental.samples import (
     Digests,
     check_same_columns,
     count_new,
     data_sets,
     digests_of,
+    for_training_and_validation,
     rows_of,
-    split,
-    without,
 )
 from sedna_like.metrics.statistics import with_class_values
 from sedna_like.models import Model, ModelStore, ModelVersion
-from sedna_like.models.aliases import Alias
 from sedna_like.models.comparison import sample_rows
-from sedna_like.models.formats import PREDICTION_FORMATS, Artifact, load_backend, save_as
+from sedna_like.models.formats import PREDICTION_FORMATS, load_model, save_as
 from sedna_like.models.gate import Gate
-from sedna_like.models.labelled import joined
-from sedna_like.models.profiles import profile_of
-from sedna_like.models.records import Move, Reference
-from sedna_like.models.scoring import score
+from sedna_like.models.outputs import Classes, classify, is_one_hot
+from sedna_like.models.profiles import with_profile
+from sedna_like.models.scoring import joined, score
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count, check_goal
 from sedna_like.settings.peers import DEFAULT_MODELS
 from sedna_like.settings.reading import ReadingSettings
-from sedna_like.storage.locations import open_store
-from sedna_like.weights.layout import is_finite
+from sedna_like.storage.records import decode
+from sedna_like.storage.store import Store
+from sedna_like.weights.layout import Array, is_finite
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What a step has done."""
+    """The result of one call of `retrain`."""
 
     status: Literal["waiting", "promoted", "rejected", "overtaken"]
     """With "waiting", nothing was trained. With "overtaken", the candidate is better, but the alias
@@ -62,7 +63,25 @@ class Outcome:
     candidate_metrics: dict[str, float] = field(default_factory=dict)
     """The candidate's metrics on the same rows."""
     unmet: tuple[str, ...] = ()
-    """How the candidate fails the conditions of `require`."""
+    """The conditions of `require` that the candidate fails, and the classes that it has lost."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attempt:
+    """The record of one retraining, which is stored as its candidate's `origin`."""
+
+    format_version: int = 1
+    retrained_for: str
+    """The alias that the candidate was meant for."""
+    base: int
+    better: bool
+    base_metrics: dict[str, float]
+    new_samples: int
+    move: int
+    """The number of the alias's last move when the attempt began. A later move voids `better`."""
+    rows: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    """The DIGEST of NAME/rows/DIGEST, which holds a little-endian uint64 for each row it saw."""
+    unmet: tuple[str, ...] = ()
 
 
 def retrain(
@@ -87,29 +106,35 @@ def retrain(
     a file or a folder of files.
 
     Args:
-        model: The alias to improve, as NAME@ALIAS.
+        model: The alias to improve, as NAME@ALIAS or MODELS/NAME@ALIAS.
         new_data: Labelled data that grows.
         models: The model store: a folder, file:// or s3://bucket/prefix.
         estimator: The class that the weights are for. A Keras file needs none.
         old_data: Earlier data to mix in, so that the model does not forget it.
         valid_data: Data on which both models are compared. By default, a fifth of the new.
+            Rows that equal one of these are left out of training.
         metric: The metric of `evaluate` that decides, such as max:accuracy or min:loss.
         min_gain: By how much more the candidate must win.
         require: Conditions that it must meet too, such as "accuracy>=0.9" or "recall/*>=base".
+            A candidate that loses a class is rejected, unless one of them bounds its recall.
         min_samples: Do nothing until this many rows have arrived since the last candidate.
         hyperparameters: Keywords for the estimator's `train`.
         reading: The keywords with which `sedna_like.data.load` reads files, such as `label`.
     """
     show_progress()
-    reference = Reference.parse(model)
-    _check_request(reference, metric, min_gain, min_samples)
-    (name, label), gate = reference, Gate(require)
-    store, objects = ModelStore(models), open_store(models)
-    alias = Alias(objects, name, label)
-    store.resolve(model)
+    place, reference = find_version(model, models) or (None, None)
+    if not (place and reference and reference.is_alias):
+        raise InputError(
+            f"{model} is no alias that could be moved. Write NAME@ALIAS. To give a file or a round "
+            "one, use `sedna-like models put` or `sedna-like export` with --alias."
+        )
+    _check_request(metric, min_gain, min_samples)
+    (name, label), gate, store = reference, Gate(require), ModelStore(place)
+    store.resolve(str(reference))
+    objects, alias = store._store, Alias(store._store, name, label)
     move = alias.last_move()
     assert move is not None
-    candidate, attempt = last_attempt(store.versions(name), label) or (None, None)
+    candidate, attempt = _last_attempt(store.versions(name), label) or (None, None)
     if candidate and attempt and attempt.better and attempt.move == move.number:
         return _conclude(alias, move, candidate, attempt)
 
@@ -125,22 +150,17 @@ def retrain(
         return Outcome(status="waiting", new_samples=0, base=base.number)
     new = joined(sources)
     digests = digests_of(new)
-    count = count_new(digests, read_seen(objects, name, attempt))
+    count = count_new(digests, _read_seen(objects, name, attempt))
     if count < min_samples:
         return Outcome(status="waiting", new_samples=count, base=base.number)
 
-    old = data_sets(old_data, settings, schema)
-    if old_data is not None and not old:
-        logger.warning("The old data has no rows, so the model may forget.")
-    valid = data_sets(valid_data, settings, schema)
+    old, valid = (data_sets(each, settings, schema) for each in (old_data, valid_data))
+    for what, given, found in (("old", old_data, old), ("validation", valid_data, valid)):
+        if given is not None and not found:
+            raise InputError(f"The {what} data has no rows. Give some, or leave it out.")
     check_same_columns([*sources, *old, *valid])
-    if valid_data is None:
-        new, held_out = split(new, digests)
-        # Labelled rows may have been filed among the old ones too.
-        training = without(joined([new, *old]), digests_of(held_out))
-    else:
-        training = joined([new, *old])
-        held_out = _held_out(valid, digests, digests_of(training))
+    training, held_out = for_training_and_validation(new, digests, old, valid)
+    store._check_store(name)
     current = store.get(base, estimator=estimator)
     before = _evaluate(current, held_out)
     direction, _, deciding = metric.partition(":")
@@ -151,64 +171,59 @@ def retrain(
         )
     bounds = _scores(current, held_out, gate)
     gate.check_applies(bounds, schema.classes)
+    classes, found_before = _rows_found(current, held_out)
     artifact = _fine_tuned(current, base, training, hyperparameters or {})
     # What is judged is what would be served: the model as it comes back from its bytes.
-    reloaded = Model(load_backend(artifact, estimator, "The candidate"), schema)
+    reloaded = load_model(replace(artifact, title="The candidate"), estimator)
     after = _evaluate(reloaded, held_out)
     gain = (after.get(deciding, math.nan) - before[deciding]) * (1 if direction == "max" else -1)
     # A metric that has gone missing was not finite.
     is_sound = before.keys() <= after.keys() and _has_finite_weights(reloaded)
     scores = _scores(reloaded, held_out, gate) if is_sound else {}
-    unmet = tuple(gate.unmet(bounds, scores, schema.classes))
+    unmet = gate.unmet(bounds, scores, schema.classes)
     if is_sound:
-        typical = sample_rows(training, Schema())
-        artifact = replace(artifact, profile=profile_of(reloaded.backend.predict, schema, typical))
-    attempt = Attempt(
+        artifact = with_profile(artifact, reloaded, training, sample_rows(training, Schema()))
+        lost = classes.lost(found_before, _rows_found(reloaded, held_out)[1])
+        unmet += [
+            printable(
+                f"class {classes.names[n]} keeps {kept} of the {had} rows that its base got right"
+            )
+            for n, (had, kept) in lost.items()
+            if f"recall/{n}" not in gate.names(bounds, schema.classes)
+        ]
+    attempt = _Attempt(
         retrained_for=label,
         base=base.number,
         better=is_sound and gain > min_gain and not unmet,
-        unmet=unmet,
+        unmet=tuple(unmet),
         base_metrics=before,
         new_samples=count,
         move=move.number,
-        rows=write_seen(objects, name, digests),
+        rows=_write_seen(objects, name, digests),
     )
     candidate = store.put(name, artifact, metrics=after, origin=asdict(attempt))
     return _conclude(alias, move, candidate, attempt)
 
 
-def _check_request(reference: Reference, metric: str, min_gain: float, min_samples: int) -> None:
-    if not reference.is_alias:
-        raise InputError(f"{reference} is no alias that could be moved. Write NAME@ALIAS.")
+def _check_request(metric: str, min_gain: float, min_samples: int) -> None:
     check_goal(metric, "metric")
     if not isinstance(min_gain, Real) or not 0 <= min_gain < math.inf:
         raise InputError(f"min_gain is {min_gain!r}. Give a number that is 0 or more.")
     check_count(min_samples, "min_samples", 0, 10**12)
 
 
-def _held_out(sources: list[DataSource], new: Digests, trained_on: Digests) -> DataSource:
-    if not sources:
-        raise InputError("The validation data has no rows. Give some, or leave it out.")
-    held_out = joined(sources)
-    digests = digests_of(held_out)
-    if np.array_equal(np.sort(digests), np.sort(new)):
-        raise InputError(
-            "The validation data is the new data, on which any candidate looks better. "
-            "Give other rows, or leave it out."
-        )
-    # Not an error, because data with few distinct rows repeats them by nature.
-    if shared := np.count_nonzero(np.isin(digests, trained_on)):
-        logger.warning(
-            "%d of the %d validation rows are trained on too, which flatters the candidate.",
-            shared,
-            len(digests),
-        )
-    return held_out
+def _rows_found(model: Model, data: DataSource) -> tuple[Classes, Array]:
+    """Return a model's classes, and for each row its class if the model gets it right, else -1."""
+    classes, numbers = classify(model, data.x, data.y)
+    labels = data.y.argmax(axis=-1) if is_one_hot(data.y) else data.y
+    if not classes.names or labels.size != len(numbers):
+        return classes, np.full(len(numbers), -1)
+    return classes, np.where(numbers == labels.ravel(), numbers, -1)
 
 
 def _fine_tuned(
     model: Model, base: ModelVersion, data: DataSource, hyperparameters: Mapping[str, Any]
-) -> Artifact:
+) -> StoredModel:
     if unused := model.backend.methods.unused(hyperparameters):
         raise InputError(f"train() does not take {', '.join(unused)}. Check the spelling.")
     logger.info("Fine-tuning %s on %d rows.", base, len(data))
@@ -230,11 +245,11 @@ def _evaluate(model: Model, data: DataSource) -> dict[str, float]:
 
 
 def _scores(model: Model, data: DataSource, gate: Gate) -> dict[str, float]:
-    return score(model.backend, data, len(model.schema.classes), None) if gate else {}
+    return score(model.backend, data, model.schema.classes, model._output_kind) if gate else {}
 
 
 def _has_finite_weights(model: Model) -> bool:
-    """Outputs of NaN read as class 0, and that can beat a model whose data has drifted."""
+    """Return whether all weights are finite. NaN outputs read as class 0, which could win."""
     with blamed_on("The estimator", "in get_weights"):
         try:
             weights = model.backend.get_weights()
@@ -243,7 +258,30 @@ def _has_finite_weights(model: Model) -> bool:
     return all(map(is_finite, weights))
 
 
-def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: Attempt) -> Outcome:
+def _last_attempt(versions: list[ModelVersion], alias: str) -> tuple[ModelVersion, _Attempt] | None:
+    for version in reversed(versions):
+        if version.origin.get("retrained_for") == alias:
+            origin, subject = msgspec.json.encode(version.origin), f"The origin of {version}"
+            return version, decode(origin, _Attempt, subject)
+    return None
+
+
+def _write_seen(store: Store, name: str, digests: Digests) -> str:
+    content = np.sort(digests).tobytes()
+    store.create(f"{name}/rows/{digest_of(content)}", content)
+    return digest_of(content)
+
+
+def _read_seen(store: Store, name: str, attempt: _Attempt | None) -> Digests:
+    """Return the hashes of the rows that an attempt saw. If they are lost, all rows are new."""
+    stored = store.read(f"{name}/rows/{attempt.rows}") if attempt else None
+    if attempt is None or stored is None or digest_of(stored.tobytes()) != attempt.rows:
+        return np.empty(0, "<u8")
+    return stored.view("<u8")
+
+
+def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: _Attempt) -> Outcome:
+    """Promote a stored candidate if it is better and the alias has not moved since `move`."""
     promoted = attempt.better and alias.point_at_after(move, candidate.number)
     return Outcome(
         status="promoted" if promoted else "overtaken" if attempt.better else "rejected",

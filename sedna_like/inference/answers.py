@@ -14,8 +14,8 @@ from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.live import version_number
 from sedna_like.inference.messages import as_array
 from sedna_like.models import Model
-from sedna_like.models.batches import BATCH_ROWS, in_batches
-from sedna_like.models.classes import Classes
+from sedna_like.models.model import BATCH_ROWS, in_batches
+from sedna_like.models.outputs import Classes
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
@@ -24,11 +24,11 @@ class Answer(msgspec.Struct):
     """A model's output for one row, and the name of its class."""
 
     row: int | str
-    """Its number, from 1, or an image's file."""
+    """The row's number, counted from 1, or an image's file."""
     class_name: str | None = msgspec.field(name="class")
     output: Any
     version: int
-    """Of the model that answered, or 0 if that is not a stored model."""
+    """The version of the model that answered, or 0 if that is not a stored model."""
 
 
 def answers_for(
@@ -60,11 +60,10 @@ def answers_for(
             f"predict() returned {len(outputs)} outputs for {len(names)} rows. Return one for each."
         )
     classes: list[str | None] = [None] * len(outputs)
-    if threshold is not None:
-        classes = _classes_above(threshold, outputs, schema.classes)
-    elif schema.classes:
-        numbers = Classes.of(model.predict, schema, rows[:1], outputs).numbers(outputs)
-        classes = [schema.classes[number] if number >= 0 else None for number in numbers]
+    if threshold is not None or schema.classes:
+        kind = model._output_kind if isinstance(model, Model) else None
+        known = Classes.of(model.predict, schema, rows[:1], outputs, kind)
+        classes = known.names_for(outputs, threshold)
     return list(map(Answer, names, classes, outputs.tolist(), versions.tolist()))
 
 
@@ -73,17 +72,3 @@ def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array
     if isinstance(model, Model):
         return model.predict(rows), np.full(len(rows), version_number(model))
     return model._ask(rows)
-
-
-def _classes_above(threshold: float, outputs: Array, classes: Sequence[str]) -> list[str | None]:
-    """Choose one of two classes by the second's score, or else list those above the threshold."""
-    scores = outputs[:, None] if outputs.ndim == 1 else outputs
-    width = max(2, scores.shape[-1])
-    if scores.dtype.kind != "f" or scores.ndim != 2 or len(classes) not in (0, width):
-        raise InputError("A threshold needs a model that gives class scores. Leave it out.")
-    names, above = np.array(classes or range(width), str), scores.astype(np.float64) > threshold
-    # Two outputs that name no classes and do not add up to 1 are two labels of their own.
-    if width == 2 and (classes or scores.shape[1] == 1 or np.allclose(scores.sum(1), 1, 0.01)):
-        above = np.c_[~above[:, -1], above[:, -1]]
-    above[np.isnan(scores).any(axis=1)] = False
-    return [", ".join(names[row]) or None for row in above]

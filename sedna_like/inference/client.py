@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
+from sedna_like.catalog.versions import ModelVersion, digest_of
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.messages import (
@@ -29,9 +30,8 @@ from sedna_like.inference.messages import (
     in_pieces,
     prepare_request,
 )
-from sedna_like.models.records import ModelVersion, digest_of
 from sedna_like.settings.checks import check_seconds
-from sedna_like.storage.versioned import decode
+from sedna_like.storage.records import decode
 from sedna_like.transport.chunks import (
     CHUNK_BYTES,
     BrokenTransferError,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sedna_like.data.images import in_pixel_range
 from sedna_like.inference.prometheus import EdgeMetrics
 from sedna_like.models import Model
-from sedna_like.models.classes import Classes
+from sedna_like.models.outputs import Classes
 from sedna_like.models.profiles import input_drift, prediction_drift, sample_positions
 from sedna_like.weights.layout import Array
 

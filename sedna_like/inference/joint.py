@@ -31,7 +31,7 @@ from sedna_like.inference.messages import are_frames, as_array
 from sedna_like.inference.miners import ConfidenceMiner, check_fraction
 from sedna_like.inference.prometheus import EdgeMetrics
 from sedna_like.models import Model
-from sedna_like.models.classes import Classes
+from sedna_like.models.outputs import Classes
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.retry import REMINDER_SECONDS
 from sedna_like.settings.address import Address
@@ -113,7 +113,7 @@ class JointInference:
         self._details = _details_taken_by(on_hard) if on_hard else set()
         self._name = device_name(self._edge, tls_dir)
         self._monitor: DriftMonitor | None = None
-        self._needs_classes = bool(audit or metrics_listen or "_is_logit" in self._details)
+        self._needs_classes = bool(audit or metrics_listen or "_output_kind" in self._details)
         self._warned_at: dict[str, float] = {}
         self._metrics = metrics = EdgeMetrics()
         metrics.cloud_up.set_function(lambda: bool(remote and remote.is_up))
@@ -207,7 +207,7 @@ class JointInference:
         if monitor is None or monitor.model is not model:
             classes = Classes(())
             if self._needs_classes:
-                classes = Classes.of(model.predict, model.schema, rows, output)
+                classes = Classes.of(model.predict, model.schema, rows, output, model._output_kind)
             if self._audit and not classes.names:
                 logger.warning("The model's outputs name no classes, so no row is audited.")
             monitor = self._monitor = DriftMonitor(model, classes, self._metrics)
@@ -260,7 +260,7 @@ class JointInference:
             "ids": None if ids is None else np.asarray(ids, object)[result.hard],
             "version": version_number(model),
             "schema": model.schema,
-            "_is_logit": classes.is_logit,
+            "_output_kind": classes.kind,
         }
         try:
             wanted = {name: details[name] for name in details.keys() & self._details}

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sedna_like.backend.signatures import is_unbuilt
+from sedna_like.catalog.aliases import LATEST, Alias
+from sedna_like.catalog.references import StoredModel
+from sedna_like.catalog.versions import ModelVersion, Reference, check_content
 from sedna_like.data import Schema
 from sedna_like.errors import (
     DamagedError,
@@ -23,15 +26,13 @@ from sedna_like.errors import (
 )
 from sedna_like.inference.client import InferenceClient
 from sedna_like.models import Model, ModelStore
-from sedna_like.models.aliases import Alias
 from sedna_like.models.formats import load_model
 from sedna_like.models.model import as_model, declared_input
-from sedna_like.models.records import ModelVersion, Reference, check_content
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_name, check_seconds
 from sedna_like.settings.peers import DEFAULT_POLL_SECONDS
-from sedna_like.storage.folder import FolderStore
-from sedna_like.storage.versioned import decode, encode
+from sedna_like.storage.records import decode, encode
+from sedna_like.storage.store import FolderStore
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array, is_finite
 
@@ -65,7 +66,7 @@ class LiveModel:
     the alias until `close()`.
 
     Args:
-        reference: NAME@ALIAS, NAME for the latest version, or NAME@NUMBER.
+        reference: NAME@ALIAS, NAME@NUMBER, or NAME for the latest version that was not rejected.
         models: The model store: a folder, file:// or s3://bucket/prefix. Give this or `cloud`.
         cloud: HOST:PORT of a `sedna-like serve` that shares the model.
         estimator: The class that the weights are for, if the stored format needs one.
@@ -116,7 +117,7 @@ class LiveModel:
         self._reference = Reference.parse(reference)
         self._recipe = estimator
         self._cache = None if cache_dir is None else FolderStore(Path(cache_dir).expanduser())
-        self._cache_key = f"{self._reference}.model"
+        self._cache_key = f"{self._reference.name}@{self._reference.label or LATEST}.model"
         self._trial: Trial | None = None
         self._refused: tuple[tuple[ModelVersion, bool], float, str] | None = None
         """The result of the look-up whose version was refused, when that was, and why."""
@@ -269,7 +270,7 @@ class LiveModel:
 
     def _tried(self, version: ModelVersion, content: bytes, check: _Check | None) -> Model:
         with blamed_on("The estimator", f"when {version} was tried"):
-            model = load_model(version, content, self._recipe)
+            model = load_model(StoredModel.of_version(version, content), self._recipe)
             if check and self._trial:
                 check(model, self._trial)
             if check is not _check_fit or self._trial is None:

@@ -17,6 +17,8 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from sedna_like.catalog.references import find_version, open_model
+from sedna_like.catalog.versions import Reference, digest_of
 from sedna_like.errors import InputError, SednaLikeError, printable
 from sedna_like.inference.batching import QUEUE_BYTES_PER_PLACE, Answered, Batcher
 from sedna_like.inference.live import LiveModel, Served, as_served, look_up, version_number
@@ -37,11 +39,11 @@ from sedna_like.inference.messages import (
 from sedna_like.inference.prometheus import ServerMetrics
 from sedna_like.loading import import_extra
 from sedna_like.models import Model, ModelStore, ModelVersion
-from sedna_like.models.records import Reference, digest_of
+from sedna_like.models.formats import load_model
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import ServerSettings
-from sedna_like.storage.versioned import encode
+from sedna_like.storage.records import encode
 from sedna_like.transport.certificates import jobs_of, name_of
 from sedna_like.transport.chunks import frames, serialize
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Listener
@@ -122,8 +124,10 @@ class InferenceServer(ServerSettings):
 
     def _load(self, stack: ExitStack) -> Served | None:
         if self.model is not None:
+            if (found := find_version(self.model, self.models)) is None:
+                return load_model(open_model(self.model), self.estimator)
             live = LiveModel(
-                self.model, estimator=self.estimator, models=self.models, poll_every=self.poll_every
+                str(found[1]), estimator=self.estimator, models=found[0], poll_every=self.poll_every
             )
             return stack.enter_context(live)
         if self.estimator is not None:

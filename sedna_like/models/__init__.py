@@ -1,8 +1,8 @@
 """Named, versioned models in a folder or S3."""
 
+from sedna_like.catalog.versions import ModelVersion
 from sedna_like.models.exporting import export
 from sedna_like.models.model import Model
-from sedna_like.models.records import ModelVersion
 from sedna_like.models.store import ModelStore
 
 __all__ = ["Model", "ModelStore", "ModelVersion", "export"]

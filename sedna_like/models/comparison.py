@@ -1,4 +1,4 @@
-"""Whether an export predicts what the estimator does."""
+"""Check that an export predicts what the estimator does, on the user's rows or on made-up ones."""
 
 from contextlib import suppress
 from typing import Any
@@ -12,21 +12,20 @@ from sedna_like.data.images import Images
 from sedna_like.data.names import listed
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, blamed_on, cause_of
-from sedna_like.models.batches import in_batches
-from sedna_like.models.classes import classified
-from sedna_like.models.model import Model, as_outputs, declared_inputs
+from sedna_like.models.model import Model, as_outputs, declared_inputs, in_batches
+from sedna_like.models.outputs import classify
 from sedna_like.weights.layout import Array, is_float
 
 CHECKED_ROWS = 1000
 TRIAL_ROWS = 32
-_ROWS_TO_JUDGE = 5
 _REFUSED = "The export is not published"
 
 
 def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = False) -> Any:
-    """Take rows from all over the data, which is often sorted by class, or the `whole` of it.
+    """Return up to 1,000 encoded rows spread evenly over `data`, or with `whole` all of them.
 
-    For a model with several `inputs`, that many arrays are those, and not an (x, y) pair.
+    If the model has several `inputs`, a tuple of that many arrays is read as those, and not as an
+    (x, y) pair.
     """
     if inputs > 1 and isinstance(data, list | tuple) and len(data) == len(leaves(data)) == inputs:
         data = DataSource(tuple(data))
@@ -51,7 +50,7 @@ def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = Fal
 
 
 def trial_rows(backend: BackendBase, schema: Schema) -> Any:
-    """Make up rows of the shapes that the model declares, or else that the schema gives."""
+    """Return random rows of the shapes that the model or the schema declares, or None."""
     forms = declared_inputs(backend)
     network = getattr(backend.estimator, "model", None)
     if network is not None and not forms and (schema.columns or schema.images):
@@ -70,7 +69,7 @@ def trial_rows(backend: BackendBase, schema: Schema) -> Any:
 
 
 def extreme_rows(network: BackendBase, rows: Any) -> list[Any]:
-    """Return much larger rows, which show any clipping, unless the network cannot take them."""
+    """Return a batch of `rows` times 20, which reveals clipping, if the network can take it."""
     with suppress(Exception):
         large = mapped(lambda part: 20 * part if part.dtype.kind == "f" else part, rows)
         if all(np.isfinite(part).all() for part in _outputs(network, large)):
@@ -87,10 +86,10 @@ def check_agreement(
     *,
     on_average: bool = False,
 ) -> float:
-    """Return the largest difference in a row's outputs, as a share of the largest output.
+    """Raise unless both models give the same outputs within `tolerance`. Return their difference.
 
-    That is the worst row's, or `on_average` the mean over the rows. Of several outputs, each has
-    its own scale, and the worst counts.
+    The difference is a share of the largest output: the worst row's, or with `on_average` the mean
+    over the rows. Of several outputs, each has its own scale, and the worst counts.
     """
     with blamed_on("The estimator", "in predict"):
         expected = _outputs(original, rows)
@@ -127,28 +126,23 @@ def check_agreement(
 
 
 def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
-    """Refuse an export that has lost a class. A mean, or a sample, would hide a rare one."""
+    """Refuse an export that has lost a class. All rows are run, as a sample hides a rare class."""
     rows = sample_rows(data, original.schema, whole=True)
-    classes, before = classified(original.backend.predict, original.schema, rows)
+    classes, before = classify(original, rows)
     if not classes.names:
         return
     if exported.schema != original.schema:
         rows = sample_rows(data, exported.schema, whole=True)
     after = classes.numbers(np.concatenate(in_batches(exported.backend.predict, rows)))
-    for number, name in enumerate(classes.names):
-        given = before == number
-        if (
-            given.sum() >= _ROWS_TO_JUDGE
-            and (kept := (after[given] == number).sum()) < given.sum() / 2
-        ):
-            raise InputError(
-                f"{_REFUSED}: of the {given.sum()} rows that the estimator gives to the class "
-                f"{listed([name])}, it keeps {kept}. Give another --quantize, or none."
-            )
+    for number, (had, kept) in classes.lost(before, after).items():
+        raise InputError(
+            f"{_REFUSED}: of the {had} rows that the estimator gives to the class "
+            f"{listed([classes.names[number]])}, it keeps {kept}. Give another --quantize, or none."
+        )
 
 
 def _outputs(predictor: BackendBase | Model, rows: Any) -> list[Array]:
-    """Return each output as floats, or none unless all are numbers."""
+    """Predict, and return each output as floats. Return an empty list unless all are numbers."""
     result = predictor.predict(mapped(np.copy, rows))
     try:
         if isinstance(predictor, BackendBase):

@@ -8,17 +8,12 @@ from typing import Any
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.table import is_torch_module
+from sedna_like.catalog.model_files import zipped
+from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.models.comparison import check_agreement, extreme_rows
-from sedna_like.models.formats import (
-    Artifact,
-    formats_in_use,
-    load_backend,
-    name_of,
-    save_as,
-    zipped,
-)
+from sedna_like.models.formats import formats_in_use, load_backend, name_of, save_as
 from sedna_like.models.model import Model, built
 
 logger = logging.getLogger(__name__)
@@ -26,48 +21,50 @@ logger = logging.getLogger(__name__)
 FLOAT_TOLERANCE = 1e-3
 QUANTIZED_TOLERANCE = 0.05
 _ROUNDINGS_ALLOWED = 8
-TITLE = "the export"
 _REMEDY = "Give typical rows as --data, another --format or --quantize, or a wider --tolerance."
 
 
 @dataclass(frozen=True)
 class ExportSource:
-    """The model to export, with what is known of its origin."""
+    """The loaded model that is to be exported, with the rows on which the export is checked."""
 
     model: Model
     estimator: Any
-    """As it was given."""
-    data: Any
-    """The user's typical rows as they were measured, or None."""
+    """The class, function or instance that the user gave."""
     rows: Any
-    """Of the user's data or made up, as the estimator takes them."""
-    metrics: dict[str, float]
-    origin: dict[str, Any]
+    """Encoded inputs, taken from the user's data or made up."""
 
 
 def converted(
     source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
-) -> tuple[Artifact, float]:
-    """Return the export and its difference from the estimator.
+) -> tuple[StoredModel, float]:
+    """Convert a model to `format`. Return the result, and how far its outputs differ.
 
-    It is loaded as a consumer would load it, so that a model which only runs here is found out.
+    The result is loaded as a user would load it, which reveals a model that runs only here.
     """
     if format == "onnx":
         return _from_torch(source, tolerance)
     if format != "safetensors":
         return _from_keras(source, format, quantize, tolerance, raw_rows)
     artifact = save_as(source.model, format)
-    exported = load_backend(artifact, source.estimator, TITLE)
+    exported = load_export(artifact, source)
     limit = FLOAT_TOLERANCE if tolerance is None else tolerance
     return artifact, check_agreement(source.model.backend, exported, source.rows, limit, _REMEDY)
 
 
+def load_export(artifact: StoredModel, source: ExportSource) -> BackendBase:
+    """Load an export from its bytes, with the estimator only if it is marked as needing one."""
+    estimator = source.estimator if artifact.estimator else None
+    return load_backend(replace(artifact, title="the export"), estimator)
+
+
 def module_of(source: ExportSource) -> Any:
+    """Return the PyTorch module that the estimator holds as `model`, or None."""
     module = getattr(source.model.estimator, "model", None)
     return module if is_torch_module(module) else None
 
 
-def _from_torch(source: ExportSource, tolerance: float | None) -> tuple[Artifact, float]:
+def _from_torch(source: ExportSource, tolerance: float | None) -> tuple[StoredModel, float]:
     model, module = source.model, module_of(source)
     if module is None:
         raise InputError(
@@ -78,15 +75,15 @@ def _from_torch(source: ExportSource, tolerance: float | None) -> tuple[Artifact
 
     if tolerance is None:
         tolerance = max(FLOAT_TOLERANCE, _ROUNDINGS_ALLOWED * rounding_of(module))
-    _check_is_all_in(module, source, tolerance)
-    artifact = Artifact("onnx", convert_to_onnx(module, source.rows), model.schema)
-    exported = load_backend(artifact, None, TITLE)
+    _check_predict_adds_nothing(module, source, tolerance)
+    artifact = StoredModel("onnx", convert_to_onnx(module, source.rows), model.schema)
+    exported = load_export(artifact, source)
     return artifact, check_agreement(model.backend, exported, source.rows, tolerance, _REMEDY)
 
 
 def _from_keras(
     source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
-) -> tuple[Artifact, float]:
+) -> tuple[StoredModel, float]:
     model, rows, formats = source.model, source.rows, formats_in_use()
     network = formats.keras_model_of(model.estimator) if formats else None
     if network is None:
@@ -94,8 +91,8 @@ def _from_keras(
             f"{name_of(model.estimator)} holds no Keras 3 model as `model`, so it cannot "
             f"become {format}. Give --format safetensors, or onnx for PyTorch."
         )
-    # Before quantising, whose wider tolerance could hide it.
-    _check_is_all_in(
+    # Checked before quantising, whose wider tolerance could hide a difference.
+    _check_predict_adds_nothing(
         network, source, FLOAT_TOLERANCE if tolerance is None or quantize else tolerance
     )
     if tolerance is None:
@@ -112,18 +109,19 @@ def _from_keras(
     with formats.as_on_a_cpu(network):
         artifact = _written(network, schema, format, quantize, rows)
         try:
-            exported = load_backend(artifact, None, TITLE)
+            exported = load_export(artifact, source)
         except InputError:
             if format != "keras":
                 raise
             artifact = _needing_estimator(artifact, source, raw_rows)
-            exported = load_backend(artifact, source.estimator, TITLE)
+            exported = load_export(artifact, source)
         return artifact, check_agreement(
             original, exported, rows, tolerance, _REMEDY, on_average=quantize is not None
         )
 
 
-def _check_is_all_in(network: Any, source: ExportSource, tolerance: float) -> None:
+def _check_predict_adds_nothing(network: Any, source: ExportSource, tolerance: float) -> None:
+    """Refuse an estimator whose own `predict` does more than run `network`."""
     if not source.model.backend.methods.predict.is_own:
         return
     bare = built(network, source.model.schema)
@@ -140,18 +138,20 @@ def _check_is_all_in(network: Any, source: ExportSource, tolerance: float) -> No
 
 def _written(
     network: Any, schema: Schema, format: str, quantize: str | None, rows: Any
-) -> Artifact:
+) -> StoredModel:
     if format == "keras":
         return save_as(Model(built(network, schema), schema), format, needs_estimator=False)
     if format == "litert":
-        return Artifact(format, formats_in_use().convert_to_litert(network, rows, quantize), schema)
+        return StoredModel(
+            format, formats_in_use().convert_to_litert(network, rows, quantize), schema
+        )
     with tempfile.TemporaryDirectory() as folder:
         formats_in_use().write_saved_model(network, Path(folder), rows)
-        return Artifact(format, zipped(Path(folder)), schema)
+        return StoredModel(format, zipped(Path(folder)), schema)
 
 
-def _needing_estimator(artifact: Artifact, source: ExportSource, raw_rows: bool) -> Artifact:
-    """A .keras file holds no code, such as that of a subclass or a Lambda layer."""
+def _needing_estimator(artifact: StoredModel, source: ExportSource, raw_rows: bool) -> StoredModel:
+    """Mark a .keras file as needing the estimator, for the code of a subclass or Lambda layer."""
     name = name_of(source.model.estimator)
     problem = f"The model has code of its own, so its .keras file runs only with {name}"
     if raw_rows:

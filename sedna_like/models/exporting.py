@@ -1,6 +1,6 @@
 """Turn a job's round, or a stored model, into a format that runs elsewhere."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,35 +11,34 @@ from typing import Any, Literal
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.catalog.aliases import Alias, check_alias
+from sedna_like.catalog.model_files import format_named_by
+from sedna_like.catalog.references import StoredModel, find_version, open_round_or_model
+from sedna_like.catalog.versions import ModelVersion, OutputKind, VersionStore
 from sedna_like.data import Schema
 from sedna_like.data.readers.loading import read
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import files
-from sedna_like.models.aliases import Alias
 from sedna_like.models.comparison import check_keeps_classes, sample_rows, trial_rows
-from sedna_like.models.conversion import TITLE, ExportSource, converted, module_of
+from sedna_like.models.conversion import ExportSource, converted, load_export, module_of
 from sedna_like.models.formats import (
     PREDICTION_FORMATS,
     RAW_ROW_FORMATS,
-    Artifact,
+    build_for,
     formats_in_use,
-    load_backend,
+    load_model,
 )
 from sedna_like.models.gate import Gate
-from sedna_like.models.labelled import joined, labelled
 from sedna_like.models.model import Model
-from sedna_like.models.profiles import Profile, profile_of
-from sedna_like.models.records import ModelVersion, Reference, check_alias
-from sedna_like.models.rounds import StoredRound
-from sedna_like.models.scoring import score
+from sedna_like.models.outputs import classify
+from sedna_like.models.profiles import with_profile
+from sedna_like.models.scoring import joined, labelled, score
 from sedna_like.models.store import ModelStore
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
 from sedna_like.settings.reading import ReadingSettings
 
 FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors")
-
-_Sampler = Callable[[BackendBase, Schema], tuple[Any, Any]]
 
 
 def export(
@@ -70,7 +69,8 @@ def export(
         job: The job's name.
         store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
         round: A round's number, or "best". By default, the last.
-        model: Instead of a job, a stored model to convert, such as "watch@production".
+        model: Instead of a job, a model to convert: "watch@production" from `models`, or a
+            model's file, STORE/JOB[@ROUND] or MODELS/NAME[@VERSION].
         models: The model store: a folder, file:// or s3://bucket/prefix.
         name: The name to publish it under. By default, the job's.
         alias: An alias to point at it, such as "production".
@@ -94,7 +94,7 @@ def export(
         InputError: The request is wrong, or the export fails its check. Nothing is published.
     """
     path = Path(output).expanduser() if output else None
-    asked = format or _implied_format(path, quantize)
+    asked = format or (path and format_named_by(path)) or ("litert" if quantize else None)
     chosen = asked or "keras"
     name = name or job
     _check_request(chosen, quantize, data, tolerance)
@@ -110,88 +110,106 @@ def export(
         check_alias(alias)
     if path:
         files.check_destination(path, chosen)
-    model_store = ModelStore(models)
-    sample = partial(_sample, data, ReadingSettings.of(reading))
-    if model is not None and job is None and round is None:
-        source = _stored(estimator, model_store, model, sample)
-    elif job is not None and model is None:
-        source = _round_of(estimator, store, job, round, sample)
-    else:
-        raise InputError("Give either --job, with a --round if you like, or --model.")
+    model_store, settings = ModelStore(models), ReadingSettings.of(reading)
+    stored = open_round_or_model(job=job, store=store, round=round, model=model, models=models)
+    if isinstance(data, str | Path):
+        data = read(data, settings, stored.schema)
+    source = _load_source(stored, estimator, data)
     if not asked and not raw_rows and module_of(source) is not None:
         chosen = "onnx"
     artifact, difference = converted(source, chosen, quantize, tolerance, raw_rows)
-    origin = source.origin | ({"quantize": quantize} if quantize else {})
+    origin = stored.origin | ({"quantize": quantize} if quantize else {})
     origin |= {"raw_rows": True} if raw_rows else {}
     origin["difference"] = float(f"{difference:.2g}")
-    # Quantising changes a model, and raw rows are not the inputs that its profile describes.
-    metrics = {} if quantize else source.metrics
-    if data is None and not raw_rows and source.model.version:
-        artifact = replace(artifact, profile=source.model.version.profile)
+    has_one_input = isinstance(source.rows, np.ndarray)
+    kind = classify(source.model, source.rows)[0].kind if has_one_input else None
+    # Raw rows are not the inputs that the source's profile describes.
+    artifact = replace(artifact, output_kind=kind, profile=None if raw_rows else stored.profile)
     if data is not None:
-        judged = _Judged(source, artifact)
-        artifact = replace(artifact, profile=judged.profile())
-        if gate or quantize:
-            metrics = judged.metrics_past(gate)
-        if quantize:
-            judged.check_keeps_classes()
-    version = model_store.put(name, artifact, metrics=metrics, origin=origin)
+        exported = Model(load_export(artifact, source), artifact.schema, None, stored.output_kind)
+        artifact = with_profile(artifact, exported, data, None if raw_rows else source.rows)
+    if not (gate or quantize):
+        artifact = replace(artifact, metrics=stored.metrics, means_of_sites=stored.means_of_sites)
+    elif data is not None:
+        artifact = replace(
+            artifact, metrics=_measure(exported, source.model, artifact.output_kind, data, gate)
+        )
+        if quantize and has_one_input:
+            check_keeps_classes(
+                replace(source.model, _output_kind=artifact.output_kind), exported, data
+            )
+    version = model_store.put(name, artifact, origin=origin)
     if alias:
-        model_store._point(alias, version, partial(_is_withdrawn, model_store, model, name))
+        is_withdrawn = partial(_is_withdrawn, model_store, name, model or "", models)
+        model_store._point(alias, version, is_withdrawn if model else None)
     if path:
         model_store.download(version, path)
     return version
 
 
-class _Judged:
-    """An export as it comes back from its bytes, with the user's data."""
-
-    def __init__(self, source: ExportSource, artifact: Artifact) -> None:
-        estimator = source.estimator if artifact.estimator else None
-        self._export = Model(load_backend(artifact, estimator, TITLE), artifact.schema)
-        self._base = source.model
-        self._has_one_input = isinstance(source.rows, np.ndarray)
-        self._data = source.data
-        is_raw = artifact.schema != source.model.schema
-        self._rows = sample_rows(source.data, artifact.schema) if is_raw else source.rows
-
-    def profile(self) -> Profile | None:
-        return profile_of(self._export.backend.predict, self._export.schema, self._rows)
-
-    def check_keeps_classes(self) -> None:
-        if self._has_one_input:
-            check_keeps_classes(self._base, self._export, self._data)
-
-    def metrics_past(self, gate: Gate) -> dict[str, float]:
-        """Return the export's own metrics, if the data has labels. Raise unless it passes."""
-        classes = self._base.schema.classes
-        if not gate:
-            with suppress(InputError):
-                return self._score(self._export)
-            return {}
-        base, own = self._score(self._base), self._score(self._export)
-        gate.check_applies(base, classes)
-        if unmet := gate.unmet(base, own, classes):
-            raise InputError(f"The export is not published: its {', and its '.join(unmet)}.")
-        return own
-
-    def _score(self, model: Model) -> dict[str, float]:
-        data = joined([labelled(self._data, model.schema)])
-        return score(model.backend, data, len(model.schema.classes), None)
+def _load_source(stored: StoredModel, estimator: Any, data: Any) -> ExportSource:
+    if stored.format in PREDICTION_FORMATS:
+        raise InputError(
+            f"{stored.title} is in the format {stored.format}, which cannot be converted. "
+            "Give the job or the model that it was exported from."
+        )
+    if stored.checkpoint:
+        # The rows come first, since the model may create its weights only when it sees some.
+        backend = build_for(stored, estimator)
+        rows = _rows_for(backend, stored.schema, data)
+        return ExportSource(load_model(stored, backend, rows), estimator, rows)
+    model = load_model(stored, estimator)
+    rows = _rows_for(model.backend, stored.schema, data)
+    return ExportSource(model, estimator or model.estimator, rows)
 
 
-def _is_withdrawn(store: ModelStore, source: str | None, name: str, number: int) -> bool:
-    """Say whether an export was made from a version that the alias `source` has rolled back."""
+def _rows_for(backend: BackendBase, schema: Schema, data: Any) -> Any:
+    """Return the encoded rows on which to check an export: some of `data`, or else random ones."""
+    if formats := formats_in_use():
+        formats.check_exportable(backend.estimator)
+    if data is not None:
+        inputs = getattr(getattr(backend.estimator, "model", None), "inputs", None)
+        return sample_rows(data, schema, len(inputs) if isinstance(inputs, list) else 1)
+    if (rows := trial_rows(backend, schema)) is None:
+        raise InputError(
+            "The export cannot be checked, because the model does not declare inputs that are "
+            "numbers of a fixed shape. Give typical rows as --data."
+        )
+    return rows
+
+
+def _measure(
+    exported: Model, source: Model, kind: OutputKind | None, data: Any, gate: Gate
+) -> dict[str, float]:
+    """Return the export's metrics on `data`, if that has labels. Raise if it fails the gate."""
+    classes = source.schema.classes
+
+    def metrics_of(model: Model) -> dict[str, float]:
+        rows = joined([labelled(data, model.schema)])
+        return score(model.backend, rows, classes, kind)
+
+    if not gate:
+        with suppress(InputError):
+            return metrics_of(exported)
+        return {}
+    base, own = metrics_of(source), metrics_of(exported)
+    gate.check_applies(base, classes)
+    if unmet := gate.unmet(base, own, classes):
+        raise InputError(f"The export is not published: its {', and its '.join(unmet)}.")
+    return own
+
+
+def _is_withdrawn(
+    store: ModelStore, name: str, source: str, models: str | Path, number: int
+) -> bool:
+    """Return whether `name`@`number` was made from a version that `source` has rolled back."""
     with suppress(DamagedError, InputError):
-        if source and (origin := store.resolve(f"{name}@{number}").origin.get("model")):
-            alias, made_from = Reference.parse(source), store.resolve(origin)
-            if alias.is_alias and alias.name == made_from.name:
-                return Alias(store._store, *alias).has_rolled_back(made_from.number)
+        origin = store.resolve(f"{name}@{number}").origin.get("model")
+        if origin and (found := find_version(source, models)) and found[1].is_alias:
+            sources = VersionStore(found[0])
+            if (made_from := sources.resolve(origin)).name == found[1].name:
+                return Alias(sources._store, *found[1]).has_rolled_back(made_from.number)
     return False
-
-
-def _implied_format(path: Path | None, quantize: str | None) -> str | None:
-    return (path and files.format_named_by(path)) or ("litert" if quantize else None)
 
 
 def _check_request(format: str, quantize: str | None, data: Any, tolerance: object) -> None:
@@ -203,50 +221,3 @@ def _check_request(format: str, quantize: str | None, data: Any, tolerance: obje
         raise InputError("int8 needs typical rows to find each layer's range. Give --data.")
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < 1):
         raise InputError(f"tolerance is {tolerance!r}. Give a share from 0 to below 1.")
-
-
-def _sample(
-    data: Any, settings: ReadingSettings, backend: BackendBase, schema: Schema
-) -> tuple[Any, Any]:
-    """Return the user's data, read if it is a file, and the rows on which to check an export."""
-    if formats := formats_in_use():
-        formats.check_exportable(backend.estimator)
-    if isinstance(data, str | Path):
-        data = read(data, settings, schema)
-    if data is not None:
-        inputs = getattr(getattr(backend.estimator, "model", None), "inputs", None)
-        return data, sample_rows(data, schema, len(inputs) if isinstance(inputs, list) else 1)
-    if (rows := trial_rows(backend, schema)) is None:
-        raise InputError(
-            "The export cannot be checked, because the model does not declare inputs that are "
-            "numbers of a fixed shape. Give typical rows as --data."
-        )
-    return None, rows
-
-
-def _stored(estimator: Any, store: ModelStore, reference: str, sample: _Sampler) -> ExportSource:
-    version = store.resolve(reference)
-    if version.format in PREDICTION_FORMATS:
-        raise InputError(
-            f"{version} is in the format {version.format}, which cannot be converted. "
-            "Give the job or the model that it was exported from."
-        )
-    model = store.get(version, estimator=estimator)
-    data, rows = sample(model.backend, model.schema)
-    origin = {"model": str(version)}
-    return ExportSource(model, estimator or model.estimator, data, rows, version.metrics, origin)
-
-
-def _round_of(
-    estimator: Any,
-    store: str | Path,
-    job: str,
-    round: int | Literal["best"] | None,
-    sample: _Sampler,
-) -> ExportSource:
-    stored = StoredRound(store, job, round)
-    backend, manifest = stored.build(estimator), stored.manifest
-    data, rows = sample(backend, stored.schema)
-    model = Model(stored.backend(backend, rows), stored.schema)
-    origin = {"job": job, "round": manifest.round, "job_id": manifest.job_id}
-    return ExportSource(model, estimator, data, rows, stored.metrics, origin)

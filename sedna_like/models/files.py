@@ -1,109 +1,46 @@
-"""A model as a file or folder of the user's, with its record beside it."""
+"""Bring a model's file into the model store, and write a stored version out as a file."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+import safetensors
+
+from sedna_like.backend.export import import_tensorflow_formats
+from sedna_like.backend.runtimes import OnnxModel
+from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES, format_named_by, unzip
+from sedna_like.catalog.references import StoredModel, open_model
+from sedna_like.catalog.versions import ModelVersion
 from sedna_like.data import Schema
-from sedna_like.durable import drafted, write_file
-from sedna_like.errors import DamagedError, InputError
-from sedna_like.models.formats import (
-    FOLDER_FORMATS,
-    RAW_ROW_FORMATS,
-    SUFFIXES,
-    Artifact,
-    is_whole_as_keras,
-    name_of,
-    unzip,
-    zipped,
-)
-from sedna_like.models.integrity import check_whole
-from sedna_like.models.records import FORMAT_VERSION, ModelVersion, digest_of
-from sedna_like.storage.locations import split_location
-from sedna_like.storage.versioned import decode, encode
+from sedna_like.durable import drafted
+from sedna_like.errors import InputError, cause_of
+from sedna_like.models.formats import RAW_ROW_FORMATS
+from sedna_like.models.formats import write_record as write_record
+from sedna_like.storage.records import encode
 
 logger = logging.getLogger(__name__)
 
 
-def format_named_by(path: Path) -> str | None:
-    return next((name for name, suffix in SUFFIXES.items() if path.suffix.lower() == suffix), None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FileRecord:
-    """What FILE.json says of FILE. A version's record has these fields too."""
-
-    format_version: int = FORMAT_VERSION
-    format: str | None
-    digest: str | None
-    """Like `format`, None for a kind of file that the model store does not take."""
-    estimator: str | None
-    schema: Schema
-
-    def check_describes(self, file: str | Path, content: bytes | memoryview) -> None:
-        if self.digest not in (None, digest_of(content)):
-            raise InputError(
-                f"{file}.json describes another file than {file}, so its classes and scaling may "
-                "be wrong. Remove it, or put back the file that it came with."
-            )
-
-
-def read(source: str | Path, schema: Schema | None) -> Artifact:
-    """Read a model's file. Unless a `schema` is given, it is that of the record beside the file."""
-    path = Path(source).expanduser().absolute()
-    beside, record = _record_beside(path), None
-    with _explained("read", path):
-        content = zipped(path) if path.is_dir() and any(path.iterdir()) else path.read_bytes()
-        if beside.is_file():
-            record = decode(beside.read_bytes(), FileRecord, str(beside))
-    if record:
-        record.check_describes(path, content)
-    format = "saved_model" if (path / "saved_model.pb").is_file() else format_named_by(path)
-    format = (record and record.format) or format
-    if format is None or not content:
+def read_checked(source: str | Path, schema: Schema | None) -> StoredModel:
+    """Read a model for `put`. A file without a record, and so without a digest, is parsed first."""
+    stored = open_model(source, schema=schema)
+    if stored.format is None or not stored.content:
         raise InputError(
-            f"{path} is not a model that can be stored. "
-            f"Give a SavedModel's folder, or a file of {', '.join(SUFFIXES.values())}."
+            f"{source} is not a model that can be stored. Give a SavedModel's folder, or a file "
+            f"of {', '.join(SUFFIXES.values())}. For a job's round, use `sedna-like export`."
         )
-    if not (record and record.digest):
-        check_whole(path, format)
-    if record is None and schema is None:
-        logger.warning(
-            "There is no %s, so this version has no class names, and takes its rows unscaled.",
-            beside,
-        )
-    schema = schema or (record.schema if record else Schema())
-    return Artifact(format, content, schema, record.estimator if record else None)
-
-
-def write_record(location: str, estimator: Any, schema: Schema) -> None:
-    """Describe the file, at a path or in S3, in which `estimator` has just been saved."""
-    store, name = split_location(location)
-    format = format_named_by(Path(name))
-    content, beside = store.read(name) if format else None, f"{name}.json"
-    # An estimator's own save(path) may have added .json to the path.
-    if content is None and (present := store.read(beside)) is not None:
-        try:
-            decode(present.tobytes(), FileRecord, beside)
-        except (DamagedError, InputError):
+    if not stored.has_record:
+        _check_whole(stored, stored.format)
+        if schema is None:
             logger.warning(
-                "%s is not a model's record, so it is kept, and the classes and scaling are not "
-                "written. To get them, have save(path) use another ending.",
-                store.url(beside),
+                "There is no %s.json, so this version has no class names, and takes its rows "
+                "unscaled.",
+                source,
             )
-            return
-    record = FileRecord(
-        format=format,
-        digest=None if content is None else digest_of(content.data),
-        estimator=None
-        if format == "keras" and is_whole_as_keras(estimator)
-        else name_of(estimator),
-        schema=schema,
-    )
-    store.put(beside, [encode(record)])
+    return stored
 
 
 def check_destination(path: Path, format: str) -> None:
@@ -117,19 +54,22 @@ def check_destination(path: Path, format: str) -> None:
 
 
 def write(version: ModelVersion, content: bytes, path: Path) -> None:
+    """Write a version's file and its record. Unless both can be written, earlier ones are kept."""
     check_destination(path, version.format)
-    with _explained("write", path):
+    try:
         with drafted(path) as draft:
             if version.format in FOLDER_FORMATS:
                 unzip(content, draft, str(version))
             else:
                 draft.write_bytes(content)
-        write_file(_record_beside(path), [encode(version)])
+            Path(f"{draft}.json").write_bytes(encode(version))
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Check the path.") from error
 
 
 def describe_written(version: ModelVersion, path: str) -> str:
-    """Outside this package, nothing else tells a user that raw rows would give wrong answers."""
-    text = f"Wrote {version} to {path}, and its record to {_record_beside(Path(path))}."
+    """Return the message for a written file, which says so if the file needs scaled rows."""
+    text = f"Wrote {version} to {path}, and its record to {Path(path)}.json."
     if version.schema.mean or version.schema.categories:
         text += " The file takes rows that are scaled and encoded as the record's schema says."
         if version.format in RAW_ROW_FORMATS:
@@ -137,13 +77,36 @@ def describe_written(version: ModelVersion, path: str) -> str:
     return text
 
 
-def _record_beside(path: Path) -> Path:
-    return path.with_name(f"{path.name}.json")
+def _check_whole(stored: StoredModel, format: str) -> None:
+    """Refuse a damaged file, by parsing it with its format's library. Nothing in it is run."""
+    library, check = _CHECKS[format]
+    if find_spec(library) is None:
+        logger.warning("%s is not checked for damage: %s is not installed.", stored.title, library)
+        return
+    with stored.as_file() as path:
+        try:
+            check(path)
+        except Exception as error:
+            raise InputError(
+                f"{stored.title} is damaged, or is not in the format {format} "
+                f"({cause_of(error, 200)}). Nothing is stored. Copy or save it again."
+            ) from error
 
 
-@contextmanager
-def _explained(verb: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot {verb} {path}: {error.strerror}. Check the path.") from error
+def _check_keras(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        archive.getinfo("config.json")
+        if member := archive.testzip():
+            raise ValueError(f"{member} does not match its checksum")
+
+
+_CHECKS: dict[str, tuple[str, Callable[[Path], object]]] = {
+    "keras": ("zipfile", _check_keras),
+    "safetensors": ("safetensors", lambda path: safetensors.safe_open(path, "numpy")),
+    "litert": (
+        "ai_edge_litert",
+        lambda path: import_module("ai_edge_litert.interpreter").Interpreter(str(path)),
+    ),
+    "onnx": ("onnxruntime", lambda path: OnnxModel(path.read_bytes(), "it")),
+    "saved_model": ("tensorflow", lambda path: import_tensorflow_formats().parse_saved_model(path)),
+}

@@ -1,51 +1,33 @@
-"""Between an estimator and the bytes of a stored version."""
+"""Save an estimator in one of the model store's formats, and load a stored model to run it."""
 
-import io
 import sys
 import tempfile
-import zipfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.export import import_tensorflow_formats
-from sedna_like.backend.litert import LiteRTModel
-from sedna_like.backend.onnx import OnnxModel
+from sedna_like.backend.export import converter, import_tensorflow_formats
 from sedna_like.backend.protocol import has_own
+from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
 from sedna_like.backend.signatures import is_unbuilt
+from sedna_like.backend.structures import mapped
+from sedna_like.catalog import model_files
+from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES
+from sedna_like.catalog.references import NamedWeights, StoredModel, parse_weights
 from sedna_like.data import Schema
-from sedna_like.errors import DamagedError, EstimatorError, InputError, blamed_on, printable
+from sedna_like.errors import EstimatorError, InputError, blamed_on, printable
 from sedna_like.models.model import Model, as_model, built
-from sedna_like.models.profiles import Profile
-from sedna_like.models.records import ModelVersion
-from sedna_like.storage.stored_weights import read_weights
-from sedna_like.weights.layout import Array, difference
+from sedna_like.weights.layout import LOCAL, difference
 
-SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx", "safetensors": ".safetensors"}
-FOLDER_FORMATS = ("saved_model", "custom")
-"""These are stored as a zip archive without compression."""
 PREDICTION_FORMATS = ("litert", "onnx", "saved_model")
-"""These can be neither trained nor converted."""
+"""The formats that only predict, and can be neither trained nor converted."""
 RAW_ROW_FORMATS = ("keras", "saved_model", "litert")
-"""These can carry a schema's scaling and encoding."""
-_UNIX = 3
+"""The formats into which a schema's scaling and encoding can be built."""
 
 
-@dataclass(frozen=True)
-class Artifact:
-    """A model as the bytes of one format, ready to be stored."""
-
-    format: str
-    content: bytes = field(repr=False)
-    schema: Schema
-    estimator: str | None = None
-    profile: Profile | None = None
-
-
-def save_model(estimator: Any) -> Artifact:
-    """Have the backend that supports `estimator` save it, in the fullest format that it has."""
-    if isinstance(estimator, Artifact):
+def save_model(estimator: Any) -> StoredModel:
+    """Save a trained estimator in the format that keeps the most of it."""
+    if isinstance(estimator, StoredModel):
         return estimator
     if is_unbuilt(estimator):
         raise InputError(
@@ -65,12 +47,12 @@ def save_model(estimator: Any) -> Artifact:
 
 
 def formats_in_use() -> Any:
-    """An estimator cannot be using a framework that nobody has imported."""
+    """Return the module of Keras's formats, or None if nothing has imported Keras yet."""
     return import_tensorflow_formats() if "keras" in sys.modules else None
 
 
 def is_whole_as_keras(estimator: Any) -> bool:
-    """Say whether the .keras file of `estimator` predicts as it does, without its class."""
+    """Return whether the .keras file of `estimator` predicts as it does, without its class."""
     formats = formats_in_use()
     return bool(
         formats
@@ -80,109 +62,129 @@ def is_whole_as_keras(estimator: Any) -> bool:
 
 
 def name_of(estimator: Any) -> str:
-    """Name the user's own class, and not the estimator in which a bare model has been wrapped."""
+    """Return the name of the user's class, even for a bare model that an estimator has wrapped."""
     return type(getattr(estimator, "_given", estimator)).__name__
 
 
-def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Artifact:
+def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> StoredModel:
     with tempfile.TemporaryDirectory() as folder, blamed_on("The estimator", "while it was saved"):
-        path = Path(folder, _file_name(format))
+        path = Path(folder, model_files.file_name(format))
         model.backend.save(path)
-        content = zipped(Path(folder)) if format in FOLDER_FORMATS else path.read_bytes()
+        content = model_files.zipped(path.parent) if format in FOLDER_FORMATS else path.read_bytes()
     name = name_of(model.estimator) if needs_estimator else None
-    return Artifact(format, content, model.schema, name)
+    return StoredModel(format, content, model.schema, name)
 
 
-def load_model(version: ModelVersion, content: bytes, estimator: Any) -> Model:
-    artifact = Artifact(version.format, content, version.schema, version.estimator)
-    return Model(load_backend(artifact, estimator, str(version)), version.schema, version)
+def write_record(saved: str, estimator: Any, schema: Schema) -> None:
+    """Write FILE.json beside the file, at a path or in S3, in which `estimator` has been saved."""
+    is_whole = model_files.format_named_by(saved) == "keras" and is_whole_as_keras(estimator)
+    model_files.write_record(saved, None if is_whole else name_of(estimator), schema)
 
 
-def load_backend(artifact: Artifact, estimator: Any, title: str) -> BackendBase:
-    """Load `artifact`. The `PREDICTION_FORMATS` hold a whole model, and have no use for a class."""
-    format = artifact.format
-    if format not in (*SUFFIXES, *FOLDER_FORMATS):
-        raise InputError(
-            f"{title} has the format '{printable(format, 40)}', which this release cannot run. "
-            "Upgrade sedna_like."
-        )
-    if runtime := {"litert": LiteRTModel, "onnx": OnnxModel}.get(format):
-        return built(runtime(artifact.content, title), artifact.schema)
-    if estimator is None and (artifact.estimator or format in ("safetensors", "custom")):
-        raise InputError(
-            f"{title} does not run without its estimator. "
-            f"Give {printable(artifact.estimator or 'its class', 80)} as the estimator."
-        )
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        path = folder / _file_name(format)
-        if format in FOLDER_FORMATS:
-            unzip(artifact.content, folder, title)
-        else:
-            path.write_bytes(artifact.content)
-        if format == "saved_model":
-            return built(import_tensorflow_formats().SavedModel(folder, title), artifact.schema)
-        if estimator is None:
-            return built(import_tensorflow_formats().load_keras(path, title), artifact.schema)
-        backend = built(estimator, artifact.schema)
+def read_weights(stored: StoredModel) -> NamedWeights:
+    """Return a stored model's weights without an estimator, and without importing a framework."""
+    if stored.format != "keras" or stored.estimator:
+        return stored.weights()
+    with stored.as_file() as path:
         try:
-            with blamed_on("The estimator", "while it was loaded"):
-                _fill(backend, path)
-        except (InputError, EstimatorError) as error:
-            raise InputError(
-                f"{title} does not fit {name_of(backend.estimator)}. "
-                f"{printable(str(error)).rstrip('.')}. Give the estimator that it was saved from."
-            ) from error
-        return backend
+            extracted = converter.extract_weights(path)
+        except InputError as error:
+            raise InputError(f"The weights of {stored.title} cannot be read: {error}") from error
+        return NamedWeights(parse_weights(extracted, stored.title).arrays, framework="")
 
 
-def _fill(backend: BackendBase, path: Path) -> None:
-    if path.suffix == ".safetensors" and not backend.methods.names_safetensors:
-        backend.methods.wrapper.build_for_file(str(path))
-        fit_weights(backend, read_weights(path))
-        return
-    if path.suffix in (".keras", ".safetensors"):
-        # The backend reads it for an estimator that only holds the model.
-        backend.load(path)
-        return
-    # A save() may add a suffix to the path that it is given, as numpy.savez does.
-    written = list(path.parent.iterdir())
-    with backend.scope():
-        backend.estimator.load(str(written[0] if len(written) == 1 else path))
-    backend.has_load = True  # Otherwise its first prediction would load `fine_tune_from`.
+def load_model(stored: StoredModel, estimator: Any = None, rows: Any = None) -> Model:
+    """Load a stored model of any kind, ready to predict. The arguments are `load_backend`'s."""
+    backend = load_backend(stored, estimator, rows)
+    return Model(backend, stored.schema, stored.version, stored.output_kind)
 
 
-def fit_weights(backend: BackendBase, weights: list[Array]) -> None:
-    own = backend.get_weights()
-    if own and (problem := difference(weights, own, "the estimator")):
-        raise InputError(f"{problem.capitalize()}.")
-    backend.set_weights([tensor.copy() for tensor in weights])
+def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -> BackendBase:
+    """Load a stored model, and return the backend that runs it.
 
-
-def _file_name(format: str) -> str:
-    return f"model{SUFFIXES.get(format, '')}"
-
-
-def zipped(folder: Path) -> bytes:
-    """The same files give the same bytes, at any time and on any system."""
-    files = (path for path in folder.rglob("*") if path.is_file())
-    names = sorted(path.relative_to(folder).as_posix() for path in files)
-    if not names:
-        raise InputError("The estimator's save(path) wrote nothing there. Make it write to path.")
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        for name in names:
-            entry = zipfile.ZipInfo(name)
-            entry.create_system = _UNIX
-            archive.writestr(entry, (folder / name).read_bytes())
-    return content.getvalue()
-
-
-def unzip(content: bytes, folder: Path, title: str) -> None:
+    Args:
+        estimator: The class, function or instance that the weights are for. It is ignored for the
+            `PREDICTION_FORMATS`, and a .keras file may do without.
+        rows: Some inputs, from which a model that declares none creates its weights for a round.
+    """
+    format, title = stored.format, stored.title
+    if format not in (None, *SUFFIXES, *FOLDER_FORMATS):
+        raise InputError(
+            f"{title} has the format '{printable(str(format), 40)}', which this release cannot "
+            "run. Upgrade sedna_like."
+        )
+    if format in ("litert", "onnx"):
+        runtime = LiteRTModel if format == "litert" else OnnxModel
+        return built(runtime(stored.content, title), stored.schema)
+    if format == "saved_model" or (
+        format == "keras" and not stored.estimator and estimator is None
+    ):
+        formats = import_tensorflow_formats()
+        load = formats.load_keras if format == "keras" else formats.SavedModel
+        with stored.as_file() as path:
+            return built(load(path, title), stored.schema)
+    backend = build_for(stored, estimator)
+    if stored.checkpoint:
+        _prepare_for_round(backend, title, rows)
     try:
-        with zipfile.ZipFile(io.BytesIO(content)) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > len(content):
-                raise DamagedError(f"{title} is damaged: it unpacks to more than its own size.")
-            archive.extractall(folder)
-    except zipfile.BadZipFile as error:
-        raise DamagedError(f"{title} is damaged: {error}.") from error
+        with blamed_on("The estimator", "while it was loaded"):
+            _fill(backend, stored)
+    except (InputError, EstimatorError) as error:
+        raise InputError(
+            f"{title} does not fit {name_of(backend.estimator)}. "
+            f"{printable(str(error)).rstrip('.')}. Give the estimator that it was saved from"
+            f"{', and --data if its model declares no input' * bool(stored.checkpoint)}."
+        ) from error
+    return backend
+
+
+def build_for(stored: StoredModel, estimator: Any) -> BackendBase:
+    """Build the estimator that a stored model needs, for its schema but without its weights."""
+    if estimator is None:
+        remedy = f"Give {printable(stored.estimator or 'its class', 80)} as the estimator."
+        if stored.checkpoint:
+            remedy = "A round holds only weights. Give the job's --estimator."
+        raise InputError(f"{stored.title} does not run without its estimator. {remedy}")
+    return built(estimator, stored.schema)
+
+
+def _prepare_for_round(backend: BackendBase, title: str, rows: Any) -> None:
+    if rows is not None and backend.methods.predict:
+        # A model that declares no input gets its weights from the first rows that it sees.
+        with blamed_on("The estimator", "in predict"):
+            backend.predict(mapped(lambda part: part[:1], rows))
+    if LOCAL in (backend.weight_roles() or ()):
+        raise InputError(
+            f"{title} lacks the local tensors, which stay at each site. Give a site's --output as "
+            "--model instead."
+        )
+
+
+def _fill(backend: BackendBase, stored: StoredModel) -> None:
+    """Give a built estimator the weights of a stored model."""
+    methods = backend.methods
+    if problem := stored.framework_difference(methods.framework):
+        raise InputError(f"{problem[0].upper()}{problem[1:]}.")
+    if stored.checkpoint:
+        _set_exactly(backend, stored.weights())
+    elif stored.format is None:
+        backend.load(stored.origin["file"])
+    else:
+        with stored.as_file() as path:
+            if stored.format == "custom":
+                with backend.scope():
+                    backend.estimator.load(str(path))
+                backend.has_load = True  # Otherwise its first prediction loads `fine_tune_from`.
+            elif stored.format == "keras" or methods.names_safetensors:
+                backend.load(path)
+            else:
+                methods.wrapper.build_for_file(str(path))
+                _set_exactly(backend, stored.weights())
+
+
+def _set_exactly(backend: BackendBase, weights: NamedWeights) -> None:
+    """Set the weights, but refuse those of another dtype, which `set_weights` would convert."""
+    own = backend.get_weights()
+    if own and (problem := difference(weights.layout.tensors, own, "the estimator")):
+        raise InputError(f"{problem[0].upper()}{problem[1:]}.")
+    backend.set_weights([tensor.copy() for tensor in weights.arrays])

@@ -1,6 +1,5 @@
 """The conditions that a candidate must meet before it replaces its base."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +8,6 @@ from dataclasses import dataclass
 from sedna_like.data.names import listed
 from sedna_like.errors import InputError, printable
 from sedna_like.metrics.statistics import class_of, without_class_values
-
-logger = logging.getLogger(__name__)
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?"
 _CONDITION = re.compile(
@@ -53,16 +50,23 @@ class Gate:
         return bool(self._conditions)
 
     def check_applies(self, base: Mapping[str, float], classes: Sequence[str]) -> None:
-        """Raise `InputError` if a condition names what was not measured, before work is spent."""
+        """Raise `InputError` if a condition names a metric or a class that `base` lacks."""
         for condition in self._conditions:
-            names = _names_in(condition.metric, base, classes)
+            _names_in(condition.metric, base, classes)
             stem, _, which = condition.metric.rpartition("/")
-            unseen = [name for n, name in enumerate(classes) if f"{stem}/{n}" not in names]
+            # A class has a recall exactly if the data has rows of it.
+            unseen = [
+                c for n, c in enumerate(classes) if not {f"{stem}/{n}", f"recall/{n}"} & base.keys()
+            ]
             if which == "*" and unseen:
-                logger.warning(
-                    "The data gives no %s for %s, so the gate cannot protect that. Add such rows.",
-                    *(stem, listed(unseen)),
+                raise InputError(
+                    f"The data has no rows of {listed(unseen)}, so {printable(stem)}/* cannot be "
+                    "checked. Add such rows, or write a condition for each class that it has."
                 )
+
+    def names(self, base: Mapping[str, float], classes: Sequence[str]) -> set[str]:
+        """Return the names of the values in `base` that the conditions bound, such as recall/2."""
+        return {name for each in self._conditions for name in _names_in(each.metric, base, classes)}
 
     def unmet(
         self, base: Mapping[str, float], candidate: Mapping[str, float], classes: Sequence[str]
@@ -81,7 +85,7 @@ class Gate:
 
 
 def _names_in(metric: str, measured: Mapping[str, float], classes: Sequence[str]) -> list[str]:
-    """Find a metric, or one class's by its name or number, or with * every class's."""
+    """Return the keys of `measured` that METRIC, METRIC/CLASS or METRIC/* stands for."""
     stem, _, which = metric.partition("/")
     if which == "*":
         names = [name for name in measured if (class_of(name, measured) or [None])[0] == stem]

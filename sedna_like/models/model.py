@@ -1,6 +1,7 @@
-"""A model that is ready to predict."""
+"""`Model`, which joins an estimator to its schema, and helpers for running one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.selection import build_backend
-from sedna_like.backend.structures import mapped
+from sedna_like.backend.structures import leaves, mapped
+from sedna_like.catalog.versions import ModelVersion, OutputKind
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, blamed_on
-from sedna_like.models.records import ModelVersion
 from sedna_like.weights.layout import DTYPES
+
+BATCH_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class Model:
     """The columns and scaling of its inputs, and the classes of its outputs."""
     version: ModelVersion | None = None
     """The record of the version that it was loaded from."""
+    _output_kind: OutputKind | None = None
 
     def __post_init__(self) -> None:
         if not self.backend.methods.predict:
@@ -43,7 +47,7 @@ class Model:
         """
         predictor = self.backend
         if type(predictor) is BackendBase:
-            # Its predict would add only a look at the signature, which outlasts a small model.
+            # Skip the backend's look at the signature, which takes longer than a small model does.
             predictor.finetune()
             predictor = predictor.estimator
         return as_outputs(predictor.predict(self.schema.transform(rows)), self.backend)
@@ -61,8 +65,21 @@ def as_outputs(result: Any, backend: BackendBase) -> Any:
     return np.asarray(result)
 
 
+def in_batches(predict: Callable[[Any], Any], rows: Any, size: int = BATCH_ROWS) -> list[Any]:
+    """Call `predict` on a copy of each batch of `rows`, and return the list of its results."""
+
+    def batch(part: Any, start: int) -> Any:
+        if isinstance(part, dict):
+            return {name: batch(column, start) for name, column in part.items()}
+        return copy(part[start : start + size])
+
+    count = len(leaves(rows)[0] if isinstance(rows, dict) else rows)
+    with blamed_on("The estimator", "in predict"):
+        return [predict(batch(rows, start)) for start in range(0, count, size)]
+
+
 def as_model(estimator: Any) -> Model:
-    """Build a class or a factory. An instance or a backend is taken as it is."""
+    """Wrap an estimator or a backend in a `Model`. A class or a factory is built first."""
     if isinstance(estimator, Model):
         return estimator
     backend = built(estimator, _schema_of(estimator))
@@ -79,7 +96,7 @@ def declared_inputs(backend: BackendBase) -> list[tuple[tuple[int, ...], str]]:
 
 
 def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
-    """Return that of the model's only input."""
+    """Return the row shape and dtype of the model's input, or None unless it declares just one."""
     forms = declared_inputs(model.backend)
     return forms[0] if len(forms) == 1 else None
 

@@ -1,56 +1,55 @@
-"""What a model's inputs and predictions look like, and how far others have moved from that."""
+"""Record a model's typical inputs and predictions, and measure how far later ones have drifted."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from sedna_like.catalog.references import StoredModel
+from sedna_like.catalog.versions import Profile
 from sedna_like.data import Schema
-from sedna_like.models.classes import classified
+from sedna_like.data.source import as_source
+from sedna_like.models.comparison import sample_rows
+from sedna_like.models.model import Model
+from sedna_like.models.outputs import classify
 from sedna_like.weights.layout import Array
 
 MAX_FEATURES = 256
 POSITIONS = 64
 """An image or a series is described by this many of its pixels or steps."""
 _OUTLIER = 5
-"""A row counts as this many deviations at most, so that one wild reading is no drift."""
+"""The most standard deviations that one row counts for, so that one wild reading is no drift."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Profile:
-    """Statistics of typical rows, as the model takes them.
+def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = None) -> StoredModel:
+    """Add the model's output kind and profile, as measured on typical `data`, to what is stored.
 
-    A feature is a table's input, or the mean or the spread of one channel of an image or a series.
+    `inputs` are the rows that `sample_rows` takes from `data`, if the caller has them already.
     """
-
-    mean: tuple[float, ...]
-    """Each feature's."""
-    deviation: tuple[float, ...]
-    """Each feature's standard deviation."""
-    shares: tuple[float, ...]
-    """The share of the rows that the model gave to each class. Empty if it is no classifier."""
-
-
-def profile_of(predict: Callable[[Array], Any], schema: Schema, inputs: Any) -> Profile | None:
-    """Describe typical inputs, as the estimator takes them, and the classes that it gives them."""
+    inputs = sample_rows(data, model.schema) if inputs is None else inputs
     if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "biuf" or not inputs.size:
-        return None
+        return replace(stored, profile=None)
+    labels = getattr(as_source(data[:2] if isinstance(data, tuple) else data), "y", None)
+    if isinstance(labels, np.ndarray | list):
+        labels = sample_rows(np.asarray(labels), Schema())
+        if labels.dtype == object:  # Only the labels' form matters, so any numbering will do.
+            labels = np.unique(labels.astype(str), return_inverse=True)[1]
+    classes, numbers = classify(model, inputs, labels if isinstance(labels, np.ndarray) else None)
     features = _features(sample_positions(inputs))
     features = features[np.isfinite(features).all(axis=1)]
     if len(features) < 2:
-        return None
-    classes, numbers = classified(predict, schema, inputs)
-    return Profile(
+        return replace(stored, profile=None, output_kind=classes.kind)
+    profile = Profile(
         mean=tuple(features.mean(axis=0).tolist()),
         deviation=tuple(features.std(axis=0).tolist()),
         shares=tuple(_shares(numbers, len(classes.names)).tolist()),
     )
+    return replace(stored, profile=profile, output_kind=classes.kind)
 
 
 def sample_positions(rows: Array) -> Array:
-    """Return a copy of as much of each row as a profile looks at."""
+    """Copy the part of each row that a profile uses: all of a table's, and some pixels or steps."""
     if rows.ndim < 3:
         return rows.copy()
     positions = rows.reshape(len(rows), -1, rows.shape[-1])
@@ -93,5 +92,5 @@ def _shares(numbers: Array, classes: int) -> Array:
 
 @lru_cache(maxsize=16)
 def _spread_over(count: int) -> Array:
-    """Steps of the golden ratio, since even ones would all fall in a few columns of an image."""
+    """Pick `POSITIONS` of `count` indices by golden-ratio steps, which miss no part of an image."""
     return np.array(np.arange(POSITIONS) * (5**0.5 - 1) / 2 % 1 * count, np.intp)

@@ -2,56 +2,18 @@
 
 from pathlib import Path
 
-from sedna_like.backend.model_files import is_round, local_path
+from sedna_like.catalog.references import open_model
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import inherited
 from sedna_like.data.schema.declaration import read_declaration
 from sedna_like.data.schema.description import Description
-from sedna_like.data.schema.encoding import differing_parts, stored_schema
+from sedna_like.data.schema.encoding import differing_parts
 from sedna_like.errors import InputError
-from sedna_like.models.files import FileRecord
-from sedna_like.models.formats import FOLDER_FORMATS
-from sedna_like.models.records import ModelVersion
-from sedna_like.models.store import ModelStore
 from sedna_like.storage.checkpoints import Checkpoint
-from sedna_like.storage.locations import split_location
-from sedna_like.storage.round_store import RoundStore
-from sedna_like.storage.versioned import decode
-
-
-def stored_model(location: str | Path) -> tuple[ModelStore, ModelVersion] | None:
-    """Find MODELS/NAME[@VERSION] in a model store. Return None for any other location."""
-    store, reference = split_location(location)
-    name = reference.partition("@")[0]
-    path = local_path(str(location))
-    if (path and not path.with_name(name or reference).is_dir()) or not store.keys(
-        f"{name}/versions"
-    ):
-        return None
-    models = ModelStore(store.url())
-    return models, models.resolve(reference)
 
 
 def schema_of(model: object) -> Schema:
-    """Return that of a `Checkpoint`, a job, a stored model or a model's file. It may be empty."""
-    if isinstance(model, Checkpoint):
-        return stored_schema(model._schema, model.round)
-    if not isinstance(model, str | Path):
-        return Schema()
-    store, name = split_location(model)
-    if is_round(str(model)):
-        for manifest in RoundStore(store, name.partition("@")[0]).manifests():
-            return stored_schema(manifest.schema, manifest.round)
-    if stored := stored_model(model):
-        return stored[1].schema
-    # An estimator's own save(path) may have added .json to the path.
-    if not Path(name).suffix or (beside := store.read(f"{name}.json")) is None:
-        return Schema()
-    record = decode(beside.tobytes(), FileRecord, store.url(f"{name}.json"))
-    content = store.read(name) if record.digest and record.format not in FOLDER_FORMATS else None
-    if content is not None:
-        record.check_describes(model, content.data)
-    return record.schema
+    return open_model(model).schema if isinstance(model, str | Path | Checkpoint) else Schema()
 
 
 def given_schema(setting: object) -> Schema:

@@ -1,26 +1,74 @@
 """Score a model on labelled rows."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
 from sedna_like import metrics
 from sedna_like.backend import BackendBase
 from sedna_like.backend.metrics import read_result
-from sedna_like.data import DataSource
+from sedna_like.catalog.versions import OutputKind
+from sedna_like.data import DataSource, Schema
+from sedna_like.data.images import Images
+from sedna_like.data.schema.encoding import conform
+from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_class_values
-from sedna_like.models.batches import in_batches
+from sedna_like.models.model import in_batches
+from sedna_like.models.outputs import (
+    Classes,
+    are_class_numbers,
+    are_probabilities,
+    as_columns,
+    is_one_hot,
+    threshold_error,
+)
 from sedna_like.weights.layout import Array
 
 
-def score(
-    backend: BackendBase, data: DataSource, classes: int, threshold: float | None
-) -> dict[str, float]:
-    """Return the usual metrics of the model's outputs for `data`, which is as the model takes it.
+def labelled(data: Any, schema: Schema, name: str = "The data") -> DataSource:
+    """Encode and scale rows and their labels as in training, refusing data that has no labels."""
+    source = as_source(data)
+    if not isinstance(source, DataSource) or source.y is None:
+        raise InputError(f"{name} has no labels. Give x and y, or name the label's column.")
+    if isinstance(source.x, Mapping | tuple) or isinstance(source.y, Mapping | tuple):
+        raise InputError(f"{name} has several inputs or targets. Give one array of each.")
+    if isinstance(source.x, Images) and schema.images:
+        source = replace(source, x=source.x.at(schema.images))
+    conformed: DataSource = conform(source, schema) if len(source) else source
+    return conformed
 
-    `classes` counts the schema's. The estimator's own metrics are added, and replace those of
-    the same name. With a `threshold` they are left out, since they would not follow it.
+
+def joined(sources: Sequence[DataSource]) -> DataSource:
+    try:
+        x, y = (
+            np.concatenate([np.asarray(each) for each in part])
+            for part in zip(*sources, strict=True)
+        )
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"The data's rows do not go together: {error}. Give rows of one shape."
+        ) from error
+    return DataSource(x, y, columns=sources[0].columns)
+
+
+def score(
+    backend: BackendBase,
+    data: DataSource,
+    classes: tuple[str, ...],
+    kind: OutputKind | None = None,
+    threshold: float | None = None,
+) -> dict[str, float]:
+    """Return the usual metrics of a model's outputs for `data`, which `labelled` has encoded.
+
+    `classes` and `kind` are those stored with the model. The estimator's own metrics are added,
+    and replace those of the same name. With a `threshold` they are left out, since they would not
+    follow it.
     """
-    values, statistics = read_result(_from_outputs(backend, data, classes, threshold), "evaluate")
+    usual = _usual_metrics(backend, data, classes, kind, threshold)
+    values, statistics = read_result(usual, "evaluate")
     if threshold is None and _has_evaluate(backend):
         with blamed_on("The estimator", "in evaluate"):
             returned = backend.evaluate(data)
@@ -43,20 +91,26 @@ def _has_evaluate(backend: BackendBase) -> bool:
     return bool(evaluate.is_own or (evaluate and not is_uncompiled))
 
 
-def _from_outputs(
-    backend: BackendBase, data: DataSource, classes: int, threshold: float | None
+def _usual_metrics(
+    backend: BackendBase,
+    data: DataSource,
+    names: tuple[str, ...],
+    kind: OutputKind | None,
+    threshold: float | None,
 ) -> dict[str, float]:
-    """Tell classification from regression by the labels and the outputs, and score it."""
+    """Return the metrics of a classifier or of a regression, whichever the model is."""
     outputs, labels = _outputs(backend, data), np.asarray(data.y)
     if outputs is None or labels.dtype.kind not in "biuf":
         return {}
-    labels, outputs = (part[:, None] if part.ndim == 1 else part for part in (labels, outputs))
-    are_whole = labels.min() >= 0 and not (labels % 1).any()
-    if are_whole and (scores := _of_classifier(labels, outputs, classes, threshold)):
-        return scores
+    labels, outputs = as_columns(labels), as_columns(outputs)
+    if are_class_numbers(labels):
+        first = np.asarray(data.x[:1])
+        classes = Classes.of(backend.predict, Schema(classes=names), first, outputs, kind, labels)
+        if values := _classification_metrics(labels, outputs, classes, threshold):
+            return values
     if threshold is not None:
-        raise InputError("A threshold needs a model that gives class scores. Leave it out.")
-    if classes or labels.shape != outputs.shape:
+        raise threshold_error()
+    if names or labels.shape != outputs.shape:
         return {}
     return {
         "mae": metrics.mean(np.abs(labels.astype(np.float64) - outputs)),
@@ -78,44 +132,45 @@ def _outputs(backend: BackendBase, data: DataSource) -> Array | None:
     return outputs if are_numbers and len(outputs) == len(data) else None
 
 
-def _of_classifier(
-    labels: Array, outputs: Array, classes: int, threshold: float | None
+def _classification_metrics(
+    labels: Array, outputs: Array, classes: Classes, threshold: float | None
 ) -> dict[str, float]:
-    """Return nothing if the outputs are not those of a classifier for these whole numbers."""
+    """Return accuracy, precision and the like, or nothing if outputs and labels do not match."""
     are_scores = outputs.dtype.kind == "f"
-    if not are_scores and threshold is not None:
-        return {}
-    if not are_scores and outputs.shape[1:] == (1,):
-        count = max(classes, int(outputs.max()) + 1, int(labels.max()) + 1)
-        if count > max(classes, MAX_LISTED_CLASSES):
+    if labels.shape == outputs.shape and is_one_hot(labels):
+        labels = labels.argmax(axis=-1)
+    if threshold is not None:
+        outputs = classes.thresholded_scores(outputs)
+    elif classes.kind is OutputKind.LOGIT:
+        outputs = (1 + np.tanh(outputs.astype(np.float64) / 2)) / 2
+    elif classes.kind is OutputKind.CLASS and not are_scores:
+        count = max(len(classes.names), int(outputs.max()) + 1, int(labels.max()) + 1)
+        if count > max(len(classes.names), MAX_LISTED_CLASSES):
             return {}
         outputs = outputs == np.arange(count) if count > 2 else outputs
-    width, are_probabilities = outputs.shape[-1], ((outputs >= -1e-6) & (outputs <= 1 + 1e-6)).all()
-    if labels.shape == outputs.shape:
-        if labels.max() > 1 or not (are_probabilities or threshold is not None):
-            return {}
-        if width > 1 and (labels.sum(axis=-1) == 1).all():
-            labels = labels.argmax(axis=-1)
-        elif threshold is None:
-            threshold = 0.5
-    elif labels.size * width != outputs.size:
+    elif classes.kind in (OutputKind.CLASS, OutputKind.VALUES):
         return {}
-    has_one_class = labels.shape != outputs.shape
-    if has_one_class and width == 2 and threshold is not None:
-        labels, outputs = labels.reshape(-1), outputs[..., 1].reshape(-1)
-    scores = {
+    width = outputs.shape[-1]
+    has_one_class = labels.size != outputs.size
+    if labels.size * (width if has_one_class else 1) != outputs.size:
+        return {}
+    if not has_one_class:
+        if labels.max() > 1 or (threshold is None and not are_probabilities(outputs)):
+            return {}
+        labels, threshold = labels.reshape(outputs.shape), 0.5 if threshold is None else threshold
+    values = {
         "accuracy": metrics.accuracy(labels, outputs, threshold=threshold),
         "precision": metrics.precision(labels, outputs, threshold=threshold),
         "recall": metrics.recall(labels, outputs, threshold=threshold),
         "f1_score": metrics.f_score(labels, outputs, threshold=threshold),
     }
-    if has_one_class and width > 2 and threshold is not None:
+    if has_one_class and threshold is not None:
         # A row is right if its class alone is predicted. By label, answering nothing scores well.
         predicted = outputs.reshape(-1, width).astype(np.float64) > threshold
-        scores["accuracy"] = metrics.mean(
+        values["accuracy"] = metrics.mean(
             (predicted == (labels.reshape(-1, 1) == range(width))).all(1)
         )
-    if are_probabilities and are_scores:
-        scores["roc_auc"] = metrics.roc_auc(labels, outputs)
-        scores["pr_auc"] = metrics.pr_auc(labels, outputs)
-    return scores
+    if are_scores and are_probabilities(outputs):
+        values["roc_auc"] = metrics.roc_auc(labels, outputs)
+        values["pr_auc"] = metrics.pr_auc(labels, outputs)
+    return values

@@ -1,11 +1,8 @@
-"""Put models under a name, and get them back."""
+"""The model store: named, versioned models, with aliases that can be promoted and rolled back."""
 
-import logging
 import math
-import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from numbers import Real
@@ -14,47 +11,36 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from sedna_like.catalog.aliases import Alias, check_alias
+from sedna_like.catalog.model_files import marked
+from sedna_like.catalog.references import StoredModel
+from sedna_like.catalog.versions import ModelVersion, VersionStore, digest_of, version_key
 from sedna_like.data import Schema
 from sedna_like.data.readers.loading import read
-from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import files
-from sedna_like.models.aliases import Alias, last_moves
-from sedna_like.models.comparison import sample_rows
-from sedna_like.models.formats import Artifact, load_backend, load_model, save_model
+from sedna_like.models.formats import load_model, save_model
 from sedna_like.models.model import Model, as_model
-from sedna_like.models.profiles import profile_of
-from sedna_like.models.records import (
-    LATEST,
-    ModelVersion,
-    Reference,
-    check_alias,
-    check_content,
-    digest_of,
-)
+from sedna_like.models.profiles import with_profile
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.reading import ReadingSettings
-from sedna_like.storage.locations import open_store
-from sedna_like.storage.store import folders_with, probe_writes
-from sedna_like.storage.versioned import decode, encode
+from sedna_like.storage.records import encode
+from sedna_like.storage.store import check_conditional_writes
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_VERSION_KEY = re.compile(r"/(?P<number>[0-9]{8})\.json$")
 
-
-class ModelStore:
+class ModelStore(VersionStore):
     """Named, versioned models. Any number of processes may read and write at once.
 
-    A `reference` is NAME@NUMBER, NAME@ALIAS, NAME for the latest version, or a `ModelVersion`.
+    A `reference` is NAME@NUMBER, NAME@ALIAS, NAME@latest, or a `ModelVersion`. A plain NAME is the
+    latest version that `retrain` has not rejected.
 
     Args:
         location: A folder, file:// or s3://bucket/prefix. The first `put` makes the folder.
     """
 
-    def __init__(self, location: str | Path) -> None:
-        self._store = open_store(location)
-        self._is_probed = False
+    _is_checked = False
 
     def put(
         self,
@@ -73,8 +59,8 @@ class ModelStore:
 
         Args:
             name: The model's name.
-            model: A trained estimator, a Keras model, or the path of a .keras, .tflite or
-                .safetensors file or of a SavedModel's folder.
+            model: A trained estimator, a Keras model, the path of a .keras, .tflite, .onnx or
+                .safetensors file or of a SavedModel's folder, or MODELS/NAME@VERSION to copy.
             metrics: Finite numbers to keep with it.
             origin: Where it came from, as anything that JSON can hold.
             schema: Its columns, scaling and classes. By default the estimator's `schema`, or the
@@ -86,15 +72,17 @@ class ModelStore:
         check_name(name, "model")
         if alias is not None:
             check_alias(alias)
-        is_file = isinstance(model, str | Path)
-        artifact = files.read(model, schema) if is_file else save_model(model)
+        is_reference = isinstance(model, str | Path)
+        stored = files.read_checked(model, schema) if is_reference else save_model(model)
+        stored = replace(stored, schema=_as_read_back(schema or stored.schema, Schema, "schema"))
         if data is not None:
-            backend = load_backend(artifact, None, model) if is_file else as_model(model).backend
-            known = schema or artifact.schema
-            data = read(data, ReadingSettings(), known) if isinstance(data, str | Path) else data
-            profile = profile_of(backend.predict, known, sample_rows(data, known))
-            artifact = replace(artifact, profile=profile)
-        version = self._add(name, artifact, metrics or {}, origin or {}, schema)
+            loaded = load_model(stored) if is_reference else as_model(model)
+            if isinstance(data, str | Path):
+                data = read(data, ReadingSettings(), stored.schema)
+            stored = with_profile(stored, replace(loaded, schema=stored.schema), data)
+        if metrics is not None:
+            stored = replace(stored, metrics=_checked(metrics), means_of_sites=())
+        version = self._add(name, stored, origin or {})
         if alias:
             self._point(alias, version)
         return version
@@ -108,7 +96,7 @@ class ModelStore:
                 where the file alone is not a whole model.
         """
         version = self.resolve(reference)
-        return load_model(version, self.read(version), estimator)
+        return load_model(StoredModel.of_version(version, self.read(version)), estimator)
 
     def download(self, reference: str | ModelVersion, path: str | Path) -> ModelVersion:
         """Write a version's file to `path`, and its record beside it as `path`.json.
@@ -136,103 +124,50 @@ class ModelStore:
         """
         check_name(name, "model")
         self.resolve(f"{name}@{alias}")
+        self._check_store(name)
         return self._version(name, Alias(self._store, name, alias).roll_back())
 
-    def names(self) -> list[str]:
-        """List the models' names, sorted."""
-        return folders_with(self._store, "versions", _VERSION_KEY)
-
-    def versions(self, name: str) -> list[ModelVersion]:
-        """List a model's versions, oldest first. A damaged record is left out, with a warning."""
-        check_name(name, "model")
-        versions = []
-        for number in self._numbers(name):
-            with _passed_over_if_damaged():
-                versions.append(self._version(name, number))
-        return versions
-
-    def aliases(self, name: str) -> dict[str, int]:
-        """Return the number of the version at which each of a model's aliases points.
-
-        A damaged alias is left out, with a warning.
-        """
-        check_name(name, "model")
-        aliases = {}
-        for alias in sorted(last_moves(self._store, name)):
-            with _passed_over_if_damaged():
-                aliases[alias] = self.resolve(f"{name}@{alias}").number
-        return aliases
-
-    def resolve(self, reference: str | ModelVersion) -> ModelVersion:
-        """Return the record of the version that `reference` names now."""
-        name, label = Reference.parse(reference)
-        if label.isdecimal():
-            return self._version(name, int(label))
-        if label == LATEST:
-            return self._version(name, max(self._numbers(name), default=0))
-        if move := Alias(self._store, name, label).last_move():
-            return self._version(name, move.version)
-        raise self._absent(name, label)
-
-    def read(self, reference: str | ModelVersion) -> bytes:
-        """Return the bytes of a version's file. Raises `DamagedError` unless they are intact."""
-        version = self.resolve(reference)
-        key = f"{version.name}/files/{version.file}"
-        stored = self._store.read(key)
-        if stored is None:
-            raise DamagedError(
-                f"The file of {version} is missing from {self._store.url(key)}. "
-                "Restore it, or use another version."
-            )
-        content = stored.tobytes()
-        check_content(version, content)
-        return content
-
-    def _add(
-        self,
-        name: str,
-        artifact: Artifact,
-        metrics: Mapping[str, float],
-        origin: Mapping[str, Any],
-        schema: Schema | None,
-    ) -> ModelVersion:
-        numbers = self._numbers(name)
+    def _add(self, name: str, stored: StoredModel, origin: Mapping[str, Any]) -> ModelVersion:
+        assert stored.format is not None
+        numbers, content = self._numbers(name), marked(stored.format, stored.content, stored.schema)
         version = ModelVersion(
             name=name,
             number=max(numbers, default=0) + 1,
-            format=artifact.format,
+            format=stored.format,
             file=secrets.token_hex(8),
-            size=len(artifact.content),
-            digest=digest_of(artifact.content),
+            size=len(content),
+            digest=digest_of(content),
             created_at=datetime.now(UTC),
-            estimator=artifact.estimator,
-            schema=_as_read_back(schema or artifact.schema, Schema, "schema"),
-            metrics=_checked(metrics),
+            estimator=stored.estimator,
+            schema=stored.schema,
+            metrics=stored.metrics,
             origin=_as_read_back(dict(origin), dict[str, Any], "origin"),
-            profile=artifact.profile,
+            profile=stored.profile,
+            output_kind=stored.output_kind,
+            means_of_sites=stored.means_of_sites,
         )
         if numbers and (latest := self._intact_twin(version, numbers[-1])):
             return latest
-        self._store.put(f"{name}/files/{version.file}", [artifact.content])
-        self._probe(name)
-        while not self._store.create(_key(name, version.number), encode(version)):
+        self._check_store(name)
+        self._store.put(f"{name}/files/{version.file}", [content])
+        while not self._store.create(version_key(name, version.number), encode(version)):
             version = replace(version, number=version.number + 1)
         return version
 
     def _point(
         self, alias: str, version: ModelVersion, undoes: Callable[[int], bool] | None = None
     ) -> None:
-        self._probe(version.name)
+        self._check_store(version.name)
         Alias(self._store, version.name, alias).point_at(version.number, undoes)
 
-    def _probe(self, name: str) -> None:
-        if not self._is_probed:
-            self._is_probed = True
-            advice = "two writers from overwriting each other's version. Write one at a time."
-            with suppress(InputError):  # a publisher need not be allowed to delete
-                probe_writes(self._store, f"{name}/files", advice)
+    def _check_store(self, name: str) -> None:
+        """Before the first write, refuse a store in which writers could overwrite each other."""
+        if not self._is_checked:
+            check_conditional_writes(self._store, f"{name}/files", needs_delete=False)
+            self._is_checked = True
 
     def _intact_twin(self, version: ModelVersion, number: int) -> ModelVersion | None:
+        """Return the stored version `number` if it holds the same as `version`, and is intact."""
         try:
             twin = self._version(version.name, number)
             if twin != replace(version, number=number, file=twin.file, created_at=twin.created_at):
@@ -241,40 +176,6 @@ class ModelStore:
         except DamagedError:
             return None
         return twin
-
-    def _numbers(self, name: str) -> list[int]:
-        matches = map(_VERSION_KEY.search, self._store.keys(f"{name}/versions"))
-        return [int(match["number"]) for match in matches if match]
-
-    def _version(self, name: str, number: int) -> ModelVersion:
-        key = _key(name, number)
-        content = self._store.read(key)
-        if content is None:
-            raise self._absent(name, str(number))
-        version = decode(content.tobytes(), ModelVersion, self._store.url(key))
-        if (version.name, version.number) != (name, number):
-            shown = printable(str(version), 80)
-            raise DamagedError(f"{self._store.url(key)} is damaged: it describes {shown}.")
-        return version
-
-    def _absent(self, name: str, label: str) -> InputError:
-        numbers = self._numbers(name)
-        if not numbers:
-            names = printable(", ".join(self.names()), 200) or "none"
-            return InputError(
-                f"There is no model '{name}' in {self._store.url()}, whose models are: {names}. "
-                "Check the model store and the name."
-            )
-        aliases = ", ".join(sorted(last_moves(self._store, name))) or "none"
-        remedy = "" if label.isdecimal() else " To make an alias, see `sedna-like models promote`."
-        return InputError(
-            f"There is no {name}@{label} in {self._store.url()}. The latest version is "
-            f"{numbers[-1]}, and the aliases are: {aliases}.{remedy}"
-        )
-
-
-def _key(name: str, number: int) -> str:
-    return f"{name}/versions/{number:08d}.json"
 
 
 def _checked(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -285,18 +186,10 @@ def _checked(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def _as_read_back(value: object, kind: type[T], what: str) -> T:
+    """Return `value` as it would come back from JSON, or raise if JSON cannot hold it."""
     try:
         return msgspec.json.decode(msgspec.json.encode(value), type=kind)
     except (TypeError, msgspec.MsgspecError) as error:
         raise InputError(
             f"The {what} cannot be stored: {error}. Use text, finite numbers, lists and dicts."
         ) from error
-
-
-@contextmanager
-def _passed_over_if_damaged() -> Iterator[None]:
-    """Records are never replaced, so one that is damaged would hide all the others for good."""
-    try:
-        yield
-    except DamagedError as error:
-        logger.warning("%s", error)

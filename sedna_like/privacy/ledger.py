@@ -13,7 +13,7 @@ from sedna_like.errors import DamagedError, JobError
 from sedna_like.loading import import_extra
 from sedna_like.privacy.dpsgd import Plan
 from sedna_like.privacy.randomness import SecretRandom, derive_key
-from sedna_like.storage import versioned
+from sedna_like.storage import records
 from sedna_like.storage.records import Spent
 
 logger = logging.getLogger(__name__)
@@ -75,13 +75,13 @@ class LedgerRecord:
         return Spent(own.epsilon, own.delta)
 
     def with_checksum(self) -> "LedgerRecord":
-        content = versioned.encode(replace(self, checksum=""))
+        content = records.encode(replace(self, checksum=""))
         return replace(self, checksum=hashlib.sha256(content).hexdigest())
 
 
 def read_ledger(path: Path) -> LedgerRecord:
     try:
-        record = versioned.decode(path.read_bytes(), LedgerRecord, str(path))
+        record = records.decode(path.read_bytes(), LedgerRecord, str(path))
         if record != record.with_checksum():
             raise DamagedError(f"{path} is damaged: it does not match its checksum.")
     except OSError as error:
@@ -165,7 +165,7 @@ class Ledger:
     def _write(self, record: LedgerRecord) -> None:
         record = record.with_checksum()
         try:
-            write_file(self.path, [versioned.encode(record)], mode=0o600)
+            write_file(self.path, [records.encode(record)], mode=0o600)
         except OSError as error:
             raise self._unwritable(error) from error
         self.record = record

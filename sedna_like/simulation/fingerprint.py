@@ -27,8 +27,8 @@ from sedna_like.data.schema.forms import is_frame
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.simulation.workers import SimulatedWorker
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.round_store import RoundStore
+from sedna_like.storage.store import open_store
 
 logger = logging.getLogger(__name__)
 

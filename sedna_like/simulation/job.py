@@ -21,8 +21,7 @@ from sedna_like.simulation.fingerprint import check_stored_job, fingerprint
 from sedna_like.simulation.processes import run_in_process
 from sedna_like.simulation.workers import WorkerGroup, quiet_workers, workers_of
 from sedna_like.storage.checkpoints import Checkpoint
-from sedna_like.storage.folder import FolderStore
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import FolderStore, open_store
 from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import first_of, run_blocking
 

@@ -1,13 +1,13 @@
-"""Which round is the best, when not every site evaluates every round."""
+"""Choose a job's best round by a metric, even if not every site evaluates every round."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
-from sedna_like.storage.records import EvaluationRecord
+from sedna_like.storage.records import Contribution, EvaluationRecord
 from sedna_like.storage.round_store import RoundStore, unless_damaged
 
 ROUNDS_AWAITED = 2
-"""How many rounds in a row are passed over for a missing site, before the others decide."""
+"""How many rounds in a row are skipped because a site is missing, before it is ignored."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class BestRound:
     _basis: tuple[bool, set[str]] | None = None
     """Whether `value` is pooled, and over which sites."""
     _by_site: dict[str, float | None] = field(default_factory=dict)
-    """Each site's value for the best round, or else its nearest. None is undefined."""
+    """Each site's value in the best round, or else in the nearest one. None means undefined."""
     _unheard: set[str] = field(default_factory=set)
     """The sites that failed to evaluate the best round, and have no value to stand in."""
     _incomplete_in_a_row: int = 0
@@ -38,11 +38,11 @@ class BestRound:
         return self.goal.partition(":")[2]
 
     def rounds_without_gain(self, round: int) -> int:
-        """Count the rounds up to `round` that use up patience."""
+        """Count the rounds after the best, up to `round`, that were compared and were no better."""
         return 0 if self.round is None else round - self.round - self.passed_over
 
     def consider(self, record: EvaluationRecord) -> str | None:
-        """Take rounds in order, and say why if one is passed over. Of equals, the first wins."""
+        """Compare the next round with the best. Return the reason if it cannot be compared."""
         if record.round <= self._considered:
             return None
         record = self._with_relayed_sites(record)
@@ -63,7 +63,7 @@ class BestRound:
 
     def _with_relayed_sites(self, record: EvaluationRecord) -> EvaluationRecord:
         """Return the record with each relay's answer replaced by those of its sites."""
-        answers = {}
+        answers: dict[str, Contribution] = {}
         for name, answer in record.participants.items():
             # A relay that was stored without its sites has to be compared as one site throughout.
             is_split = answer.sites and name not in self._by_site

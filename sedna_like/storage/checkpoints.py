@@ -13,7 +13,6 @@ from sedna_like.metrics.statistics import Statistics
 from sedna_like.metrics.worst import worst_sites
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.best import find_best
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import (
     Contribution,
     EvaluationRecord,
@@ -22,6 +21,7 @@ from sedna_like.storage.records import (
     means_of_sites,
 )
 from sedna_like.storage.round_store import RoundStore, unless_damaged
+from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array, Layout
 from sedna_like.weights.packing import PackedModel
 

@@ -1,11 +1,12 @@
-"""The JSON records of a job: a manifest for each round, and its evaluation."""
+"""A job's stored records, and the versioned JSON in which every stored record is written."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
+from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.metrics.statistics import Statistics, class_of
 from sedna_like.weights.layout import Layout
 
@@ -39,20 +40,20 @@ class Contribution:
     samples: int
     metrics: Metrics = field(default_factory=dict)
     digest: str | None = None
-    """Of the update, if there was one."""
+    """The digest of the worker's update, if it sent one."""
     identity: str | None = None
     """The fingerprint of the worker's certificate, under TLS."""
     uploaded_bytes: int = 0
     seconds: float = 0.0
-    """From the start of the round that asked for it, until the answer counted."""
+    """The time from the start of the round until the answer was accepted."""
     base: int | None = None
     """The round whose model an update was trained from. The first release wrote none."""
     undefined: tuple[str, ...] = ()
-    """Metrics to which its rows added, but which they alone leave open, as 0 / 0."""
+    """The metrics that the worker's rows contribute to, but that are 0 / 0 on those rows alone."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
     """Emptied before the round is stored: only the pooled statistics are kept."""
     privacy: Spent | None = None
-    """For each of the worker's rows, as the worker reports it."""
+    """The record-level privacy that the worker reports as spent."""
     sites: dict[str, "Contribution"] = field(default_factory=dict)
     """In a relay's evaluation, each of its sites' value of the job's `best_metric`."""
 
@@ -63,7 +64,7 @@ class Enrolment:
 
     evaluates: bool
     farewell: str | None = None
-    """Why it has left, if it has. It is then not waited for."""
+    """The reason that the worker gave for leaving, if it has left. It is then not waited for."""
     state_round: int = 0
     """The last round in which the worker saved state that it cannot go on without, or 0."""
     epsilon: float = 0.0
@@ -72,7 +73,7 @@ class Enrolment:
 
 @dataclass(frozen=True)
 class RosterBase:
-    """The earlier manifest whose roster a later one amends."""
+    """Names the earlier manifest from whose roster a manifest stores only the difference."""
 
     round: int
     generation: int
@@ -81,7 +82,7 @@ class RosterBase:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """A round exists exactly when its manifest does. It is also the round's audit trail."""
+    """The record and audit trail of one round. A round exists exactly when its manifest does."""
 
     format_version: int = 3
     """Version 2 added masks, site-level noise, `roster_base` and the framework. Version 3 added the
@@ -100,10 +101,10 @@ class Manifest:
     frozen: StoredObject | None
     strategy: str
     strategy_settings: dict[str, str] = field(default_factory=dict)
-    """A digest of each. The first release wrote none."""
+    """A digest of each of the strategy's settings. The first release wrote none."""
     strategy_state: StoredObject | None
     hyperparameters: dict[str, Any]
-    """Those that the aggregator sent for this round."""
+    """The hyperparameters that the aggregator sent for this round."""
     enrolled: dict[str, Enrolment]
     """The roster. With `roster_base`, only the entries that differ from that."""
     roster_base: RosterBase | None = None
@@ -112,9 +113,9 @@ class Manifest:
     absent: dict[str, str]
     metrics: Metrics
     statistics: dict[str, Statistics] | None = None
-    """As in `EvaluationRecord`."""
+    """The sums behind each pooled metric of training."""
     site_privacy: Spent | None = None
-    """For the site that has taken part most."""
+    """The site-level privacy spent so far by the site that has taken part most often."""
     is_unchanged: bool = False
     """Whether every site sent back exactly the weights that it was given."""
     simulation_inputs: dict[str, str] = field(default_factory=dict)
@@ -146,17 +147,17 @@ class EvaluationRecord:
     absent: dict[str, str]
     metrics: Metrics
     statistics: dict[str, Statistics] | None = None
-    """Those of the pooled metrics. The rest are means of sites. The first release wrote none."""
+    """The sums behind each pooled metric. A metric without them is a mean of the sites' values."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiteCharge:
-    """One noised sum under site-level privacy. It is stored before the model that it moves."""
+    """The privacy cost of one noised sum of updates. It is stored before the resulting model."""
 
     format_version: int = 1
     round: int
     tag: str
-    """Tells this sum from any other, and without the privacy_key says nothing about it."""
+    """A keyed hash that identifies this sum, and reveals nothing without the privacy_key."""
     sites: tuple[str, ...]
     noise_multiplier: Annotated[float, msgspec.Meta(gt=0)]
 
@@ -174,3 +175,40 @@ def means_of_sites(record: Manifest | EvaluationRecord) -> tuple[str, ...]:
     """Name a record's metrics that are weighted means of the sites' values, and were not pooled."""
     metrics, pooled = record.metrics, record.statistics or {}
     return tuple(name for name in metrics if (class_of(name, metrics) or [name])[0] not in pooled)
+
+
+class Versioned(Protocol):
+    """A dataclass whose default `format_version` is the newest that this release reads."""
+
+    @property
+    def format_version(self) -> int: ...
+
+
+Record = TypeVar("Record", bound=Versioned)
+
+
+@dataclass(frozen=True)
+class _Head:
+    """The one field that every version of every record has."""
+
+    format_version: int
+
+
+def encode(record: Versioned) -> bytes:
+    return msgspec.json.encode(record, order="deterministic") + b"\n"
+
+
+def decode(content: bytes, kind: type[Record], url: str) -> Record:
+    """Parse a record of the dataclass `kind`. Refuse one that is damaged or of a newer format."""
+    newest: int = vars(kind)["format_version"]
+    try:
+        version = msgspec.json.decode(content, type=_Head).format_version
+        if version <= newest:
+            return msgspec.json.decode(content, type=kind)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedError(f"{url} is damaged: {printable(str(error))}.") from error
+    # Not damage: falling back to an earlier record would fork a newer release's work.
+    raise InputError(
+        f"{url} has format version {version}, but this release reads up to {newest}. "
+        "Upgrade sedna_like."
+    )

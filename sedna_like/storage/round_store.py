@@ -1,4 +1,4 @@
-"""One job's place in a store: the only code that knows its keys.
+"""Read and write a job's rounds in a store. Only this module knows their keys.
 
 JOB/rounds/ROUND-GENERATION.json           manifests, created only if absent
 JOB/evaluations/ROUND-GENERATION.json      evaluation records, likewise
@@ -8,6 +8,7 @@ JOB/objects/ROUND-GENERATION-RANDOM.safetensors
                                            tensors, under keys that are never reused
 """
 
+import json
 import logging
 import re
 import secrets
@@ -16,24 +17,31 @@ from dataclasses import replace
 from itertools import chain, count, takewhile
 from typing import Any, TypeVar
 
+import numpy as np
+import safetensors
+
 from sedna_like.errors import DamagedError, JobError
-from sedna_like.storage import versioned
 from sedna_like.storage.records import (
     BaselinesRecord,
     Enrolment,
     EvaluationRecord,
     Manifest,
+    Record,
     RosterBase,
     SiteCharge,
     StoredObject,
+    Versioned,
+    decode,
+    encode,
 )
-from sedna_like.storage.store import Store, folders_with, probe_writes
-from sedna_like.storage.tensor_files import header_of, payload_of
-from sedna_like.weights.packing import PackedModel, Packing, Packings, Payload, allocate
+from sedna_like.storage.store import Store, check_conditional_writes, folders_with
+from sedna_like.weights.layout import DTYPES, Array
+from sedna_like.weights.packing import Bytes, ModelPacking, PackedModel, Packing, Payload, allocate
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_ALIGNMENT = 64
 _CHEAP_ROSTER_ENTRIES = 100
 _MANIFEST_KEY = re.compile(r"/(\d{8})-(\d{3,})\.json$")
 _OBJECT_KEY = re.compile(r"objects/(\d{8})-(\d{3,})-[0-9a-f]+\.safetensors")
@@ -70,9 +78,8 @@ class RoundStore:
         return self._store.url(f"{self._job}/{key}")
 
     def check_writable(self) -> None:
-        """Find out now, and not after an hour of training, whether a round could be committed."""
-        advice = "a second aggregator from overwriting a job's rounds. Run only one."
-        probe_writes(self._store, f"{self._job}/objects", advice)
+        """Raise unless rounds can be committed safely, so that this is known before training."""
+        check_conditional_writes(self._store, f"{self._job}/objects")
 
     def generations(self) -> dict[int, int]:
         """Return each stored round's newest generation, in the order of the rounds."""
@@ -92,7 +99,7 @@ class RoundStore:
         url = self._store.url(key)
         if content is None:
             raise DamagedError(f"{url} is missing.")
-        manifest = versioned.decode(content.tobytes(), Manifest, url)
+        manifest = decode(content.tobytes(), Manifest, url)
         if (manifest.round, manifest.generation) != (round, generation):
             raise DamagedError(f"{url} is damaged: it describes round {manifest.round}.")
         return manifest
@@ -121,19 +128,17 @@ class RoundStore:
         records = (self._record_at(self._charge_key(number), SiteCharge) for number in count())
         return list(filter(None, takewhile(bool, records)))
 
-    def _read(
-        self, folder: str, manifest: Manifest, kind: type[versioned.Record]
-    ) -> versioned.Record | None:
+    def _read(self, folder: str, manifest: Manifest, kind: type[Record]) -> Record | None:
         return self._record_at(self._key(folder, manifest.round, manifest.generation), kind)
 
-    def _record_at(self, key: str, kind: type[versioned.Record]) -> versioned.Record | None:
+    def _record_at(self, key: str, kind: type[Record]) -> Record | None:
         content = self._store.read(key)
         if content is None:
             return None
-        return versioned.decode(content.tobytes(), kind, self._store.url(key))
+        return decode(content.tobytes(), kind, self._store.url(key))
 
     def model(self, manifest: Manifest) -> PackedModel:
-        packings = Packings(manifest.layout)
+        packings = ModelPacking(manifest.layout)
         return PackedModel(
             packings,
             self.payload(manifest.changing, packings.changing),
@@ -151,7 +156,7 @@ class RoundStore:
         self._store.delete(f"{self._job}/{key}")
 
     def prune(self, recent: Sequence[Manifest], keeps: Callable[[int], bool]) -> None:
-        """Delete the objects of rounds that are not kept, and what crashes left of `recent` ones.
+        """Delete the tensors of the rounds that `keeps` rejects, and unused ones of `recent`.
 
         Manifests and evaluations always stay.
         """
@@ -173,14 +178,14 @@ class RoundStore:
             self.delete(stored.key)
 
     def clear_drafts(self) -> None:
-        """Remove what a kill has left of `check_writable`, or of a write by the first release."""
+        """Delete the .draft objects that a killed write check, or the first release, has left."""
         for folder in ("rounds", "evaluations", "objects"):
             for key in self._store.keys(f"{self._job}/{folder}"):
                 if key.endswith(".draft"):
                     self._store.delete(key)
 
     def commit(self, manifest: Manifest) -> None:
-        """Make a round exist. Its objects must have been put."""
+        """Store a round's manifest, which makes the round exist. Put its objects first."""
         self._create(self._key("rounds", manifest.round, manifest.generation), manifest)
 
     def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
@@ -192,8 +197,8 @@ class RoundStore:
     def charge(self, number: int, charge: SiteCharge) -> None:
         self._create(self._charge_key(number), charge)
 
-    def _create(self, key: str, record: versioned.Versioned) -> None:
-        if not self._store.create(key, versioned.encode(record)):
+    def _create(self, key: str, record: Versioned) -> None:
+        if not self._store.create(key, encode(record)):
             raise JobError(
                 f"Another aggregator is running job '{self._job}': it stored "
                 f"{self._store.url(key)} first. This one stops, and has overwritten nothing. "
@@ -216,13 +221,13 @@ class RoundStore:
 
 
 class RosterWriter:
-    """Remembers the last manifest that has the whole roster."""
+    """Stores a large roster as its difference from that of an earlier manifest."""
 
     def __init__(self) -> None:
         self._whole: Manifest | None = None
 
     def shortened(self, manifest: Manifest) -> Manifest:
-        """Return the manifest as it is to be stored."""
+        """Return `manifest` with only the changed entries of its roster, if that saves space."""
         whole, enrolled = self._whole, manifest.enrolled
         # So many entries cost little beside the rest of a manifest.
         cheap = len(manifest.participants) + _CHEAP_ROSTER_ENTRIES
@@ -238,6 +243,7 @@ class RosterWriter:
 
 
 def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
+    """Return a round's whole roster, even if its manifest holds only a difference."""
     if (base := manifest.roster_base) is None:
         return manifest.enrolled
     try:
@@ -246,3 +252,49 @@ def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
         logger.warning("%s Workers rejoin as new, so the next sample may differ.", error)
         return manifest.enrolled
     return {name: earlier[name] for name in earlier.keys() - set(base.removed)} | manifest.enrolled
+
+
+def header_of(packing: Packing) -> bytes:
+    """Return the safetensors header for a payload, which names each tensor by its position.
+
+    A payload already is the body of such a file. The library would copy the whole model twice.
+    """
+    entries = {
+        f"{position:05d}": {
+            "dtype": _dtype_code(place.dtype.name),
+            "shape": packing.layout.tensors[position].shape,
+            "data_offsets": (place.offset, place.offset + place.nbytes),
+        }
+        for position, place in packing.places.items()
+    }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def payload_of(content: Bytes | None, packing: Packing, digest: str, url: str) -> Payload:
+    """Return the tensors' bytes in a stored file, after checking its header and its digest."""
+    if content is None:
+        raise DamagedError(f"{url} is missing: it was pruned or deleted.")
+    header = header_of(packing)
+    payload = Payload.of(content[len(header) :])
+    intact = content[: len(header)].tobytes() == header and len(payload.data) == packing.size
+    if not intact or payload.digest != digest:
+        raise DamagedError(f"{url} is damaged: it does not match its manifest's digest and layout.")
+    return payload
+
+
+def parse_tensors(content: bytes) -> dict[str, Array]:
+    """Read a safetensors file's tensors by name. Unlike the library's loader, it takes bfloat16."""
+    names = {_dtype_code(name): name for name in DTYPES}
+    return {
+        name: np.frombuffer(found["data"], DTYPES[names[found["dtype"]]]).reshape(found["shape"])
+        for name, found in safetensors.deserialize(content)  # type: ignore[no-untyped-call]
+    }
+
+
+def _dtype_code(name: str) -> str:
+    for word, code in (("bfloat", "BF"), ("float", "F"), ("uint", "U"), ("int", "I")):
+        if name.startswith(word):
+            return code + name.removeprefix(word)
+    return "BOOL"

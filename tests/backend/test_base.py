@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from sedna_like import EdgeWorker
-from sedna_like.backend import BackendBase, model_files
+from sedna_like.backend import BackendBase
 from sedna_like.backend.selection import Configured, select_backend
+from sedna_like.catalog import model_files
+from sedna_like.catalog.references import open_model
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.storage.store import Store
-from sedna_like.storage.stored_weights import read_weights
 from sedna_like.weights.layout import DTYPES
 from tests.support.jobs import Adder, finish
 
@@ -48,7 +49,9 @@ def test_an_unknown_backend_lists_the_known():
 def test_a_transposed_tensor_is_saved_unscrambled(tmp_path):
     weights = [np.arange(6.0).reshape(2, 3).T, np.array(4), np.ones(2, DTYPES["bfloat16"])]
     BackendBase(Adder(weights)).save(tmp_path / "model.safetensors")
-    for read, saved in zip(read_weights(tmp_path / "model.safetensors"), weights, strict=True):
+    for read, saved in zip(
+        open_model(tmp_path / "model.safetensors").weights().arrays, weights, strict=True
+    ):
         np.testing.assert_array_equal(read, saved, strict=True)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sedna_like import backend as backends
-from sedna_like.backend.model_files import published
+from sedna_like.catalog.model_files import published
 from sedna_like.errors import InputError
 from tests.support.jobs import finish
 from tests.support.keras_models import X, Y, estimator_class, loss_of, noisy, same

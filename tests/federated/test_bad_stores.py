@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError
 from sedna_like.federated.status import read_status
-from sedna_like.storage import records, versioned
+from sedna_like.storage import records
 from sedna_like.storage.checkpoints import read_history
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.round_store import RoundStore
+from sedna_like.storage.store import open_store
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
@@ -62,17 +62,17 @@ def test_a_newer_format_is_not_taken_for_damage(job):
 def test_a_manifest_round_trips_and_any_edit_gives_one_of_our_errors(job):
     run(job)
     content = (job.store / "job/rounds/00000002-000.json").read_bytes()
-    assert versioned.encode(versioned.decode(content, records.Manifest, "url")) == content
+    assert records.encode(records.decode(content, records.Manifest, "url")) == content
 
     @given(st.integers(0, len(content)), st.binary(max_size=3), st.integers(0, 3))
     def edited(position, inserted, removed):
         changed = content[:position] + inserted + content[position + removed :]
         try:
-            manifest = versioned.decode(changed, records.Manifest, "url")
+            manifest = records.decode(changed, records.Manifest, "url")
         except (DamagedError, InputError) as error:
             assert "url" in str(error)
         else:
-            assert versioned.decode(versioned.encode(manifest), records.Manifest, "url") == manifest
+            assert records.decode(records.encode(manifest), records.Manifest, "url") == manifest
 
     edited()
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sedna_like import DataSource
+from sedna_like.catalog.references import open_model
 from sedna_like.errors import EstimatorError, InputError
 from sedna_like.storage.checkpoints import read_history
-from sedna_like.storage.stored_weights import read_weights
 from sedna_like.strategies import Clipped, FedAdam, FedProx
 from sedna_like.strategies.registry import create_strategy
 from tests.support.jobs import Adder, Job, finish, rows
@@ -134,7 +134,11 @@ def test_early_stopping_keeps_the_best_round_and_holds_after_a_restart(job):
     assert finish(job.aggregator(patience=2, **settings), worker).round == 5
     assert worker.result().rounds_trained == [1, 2, 3, 4, 5]
     assert job.checkpoints.rounds() == [3, 5]
-    assert job.checkpoints.load("best").round == read_weights(f"{job.store}/job@best")[0][0] == 3
+    assert (
+        job.checkpoints.load("best").round
+        == open_model(f"{job.store}/job@best").weights().arrays[0][0]
+        == 3
+    )
     assert job.aggregator(patience=2, lost_after=0.1, **settings).result().round == 5
     extended = job.aggregator(patience=4, **settings), job.worker("a", Scored, valid=rows(1))
     assert finish(*extended).round == 7

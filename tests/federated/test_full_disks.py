@@ -10,24 +10,24 @@ import pytest
 from sedna_like.cli.app import run
 from sedna_like.errors import UnavailableError
 from sedna_like.federated.cloud import staging
-from sedna_like.storage import folder
+from sedna_like.storage import store as store_module
 from sedna_like.storage.round_store import RoundStore
 from tests.support import chaos
-from tests.support.jobs import Adder, finish
+from tests.support.jobs import finish
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def test_keep_last_rescues_a_store_that_has_no_room_even_for_a_probe(job, monkeypatch):
     finish(job.aggregator(workers=1, rounds=5), job.worker("a"))
-    write_file = folder.write_file
+    write_file = store_module.write_file
 
     def unless_full(*arguments, **options):
         if len(list(job.store.glob("job/objects/0*"))) > 5:
             raise FULL
         write_file(*arguments, **options)
 
-    monkeypatch.setattr(folder, "write_file", unless_full)
+    monkeypatch.setattr(store_module, "write_file", unless_full)
     finish(job.aggregator(workers=1, rounds=7, keep_last=2), job.worker("a"))
     assert job.checkpoints.rounds() == [6, 7]
 
@@ -90,5 +90,3 @@ def test_a_report_that_does_not_fit_leaves_the_old_one(job, tmp_path, capsys):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (status, page.read_text()) == (2, "old")
     assert f"Cannot write the report to {page}" in capsys.readouterr().err
-
-

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from sedna_like import Checkpoints, Estimator, simulate
+from sedna_like.catalog.references import open_model
 from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError
 from sedna_like.models import ModelStore, export
-from sedna_like.models.schemas import schema_of
 
 
 class Head(Estimator):
@@ -40,7 +40,7 @@ def test_old_classes_keep_their_numbers_and_weights(tmp_path):
     sites = [labelled("ok", "burr"), labelled("dent")]
     for rounds in (1, 2):  # The second resumes it.
         last = simulate(Head, sites, job="more", rounds=rounds, **options)
-    assert schema_of(last).classes == ("dent", "ok", "burr")
+    assert open_model(last).schema.classes == ("dent", "ok", "burr")
     assert [w.tolist() for w in last.weights] == [
         [[0, 1, 0], [2, 3, 0], [4, 5, 0]],
         [7, 8, 0],
@@ -71,6 +71,6 @@ def test_a_keras_file_goes_on_with_a_new_class(tmp_path):
     options = {"store": tmp_path, "rounds": 1, "initial_model": tmp_path / "models/line"}
     simulate(Network, [labelled("ok", "dent", "burr")], job="more", **options)
     start = Checkpoints(tmp_path, "more").load(0)
-    assert schema_of(start).classes == ("dent", "ok", "burr")
+    assert open_model(start).schema.classes == ("dent", "ok", "burr")
     for before, after in zip(old.weights, start.weights, strict=True):
         assert (after[..., : before.shape[-1]] == before).all()

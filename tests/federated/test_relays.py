@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from sedna_like import metrics
+from sedna_like.catalog.references import open_model
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError
 from sedna_like.federated.relay import run_relay
-from sedna_like.models.schemas import schema_of
 from sedna_like.settings.peers import RelaySettings
 from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, Running, finish, rows
@@ -90,7 +90,7 @@ def test_it_equals_the_flat_job(tmp_path, strategy):
     assert tiered.eval_metrics == pytest.approx(flat.eval_metrics)
     assert tiered.train_metrics == pytest.approx(flat.train_metrics)
     assert "auc" not in tiered.eval_means_of_sites
-    ours, theirs = schema_of(tiered), schema_of(flat)
+    ours, theirs = open_model(tiered).schema, open_model(flat).schema
     assert (ours.classes, ours.categories) == (theirs.classes, theirs.categories)
     assert ours.mean + ours.deviation == pytest.approx(theirs.mean + theirs.deviation, rel=1e-12)
 

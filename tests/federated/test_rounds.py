@@ -10,7 +10,7 @@ import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
 from sedna_like import Aggregator, DataSource, EdgeWorker
-from sedna_like.storage.stored_weights import read_weights
+from sedna_like.catalog.references import open_model
 from tests.support.jobs import Adder, Job, Running, finish, rows
 from tests.support.waiting import free_address, wait_until
 
@@ -59,7 +59,11 @@ def test_every_round_is_evaluated_and_every_site_ends_with_the_model(job, tmp_pa
     assert (last.round, last.train_metrics, last.eval_metrics) == (2, {"step": 2}, {"level": 14})
     assert [job.checkpoints.load(r).eval_metrics["level"] for r in range(3)] == [10, 12, 14]
     assert [checkpoint.eval_metrics["level"] for checkpoint in seen] == [10, 12, 14]
-    for weights in (first.result().weights, second.result().weights, read_weights(output)):
+    for weights in (
+        first.result().weights,
+        second.result().weights,
+        open_model(output).weights().arrays,
+    ):
         assert weights[0].tolist() == [4, 4, 4]
 
 
@@ -226,4 +230,4 @@ def test_metrics_follow_the_job(job):
 def test_output_can_be_in_any_store(job, location):
     output = f"{location}/final.safetensors"
     finish(job.aggregator(workers=1), job.worker("a", settings={"output": output}))
-    assert read_weights(output)[0].tolist() == [2, 2, 2]
+    assert open_model(output).weights().arrays[0].tolist() == [2, 2, 2]

@@ -12,7 +12,7 @@ from sedna_like.errors import InputError
 from sedna_like.incremental import HardExamples
 from sedna_like.inference import ConfidenceMiner, JointInference
 from sedna_like.models import ModelStore
-from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.store import FolderStore
 from tests.support.linear_models import EASY, HARD, Softmax
 
 

@@ -14,7 +14,7 @@ from sedna_like.errors import EstimatorError, InputError
 from sedna_like.incremental import HardExamples, retrain
 from sedna_like.inference import JointInference
 from sedna_like.models import ModelStore
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import open_store
 from tests.support import linear_models
 from tests.support.linear_models import Softmax
 from tests.support.processes import ROOT
@@ -136,9 +136,27 @@ def test_held_out_rows_are_not_trained_on_as_old_ones(loop):
     assert 70 < len(trained) < 90
 
 
-def test_validation_rows_that_are_trained_on_draw_a_warning(loop, caplog):
-    loop.step(drifted(100), old_data=drifted(30, seed=1), valid_data=drifted(50, seed=1))
-    assert "30 of the 50 validation rows" in caplog.text
+def test_validation_rows_are_not_trained_on_wherever_they_are_filed(loop):
+    trained = []
+
+    class Watched(Softmax):
+        def train(self, train_data, valid_data=None):
+            trained.extend(map(tuple, train_data.x))
+
+    new, old = drifted(100), drifted(30, seed=1)
+    valid = [
+        np.concatenate([ours[:20], theirs[:10]]) for ours, theirs in zip(new, old, strict=True)
+    ]
+    loop.step(new, old_data=old, valid_data=tuple(valid), estimator=Watched)
+    assert set(trained) == set(map(tuple, [*new[0][20:], *old[0][10:]]))
+
+
+def test_a_plain_name_skips_a_rejected_candidate(loop):
+    x, y = drifted(100)
+    assert loop.step((x, y), valid_data=(2 * x, 1 - y)).status == "rejected"
+    assert [loop.store.resolve(name).number for name in ("m", "m@latest")] == [1, 2]
+    assert loop.step((x, y), min_samples=0).status == "promoted"
+    assert loop.store.resolve("m").number == 3
 
 
 @pytest.mark.parametrize("fault", ["weights", "loss"])
@@ -237,7 +255,7 @@ def test_an_id_is_left_out_and_text_that_looks_like_numbers_stays_text(loop, tmp
 
 
 def test_text_is_not_given_numbers_that_depend_on_the_file(loop, tmp_path):
-    rows = [f"{('left', 'right')[n % 2]},{n},{n % 2}\n" for n in range(100)]
+    rows = [f"{('left', 'right')[n % 2]},{n % 60},{n % 2}\n" for n in range(100)]
     (tmp_path / "new.csv").write_text("arm,age,y\n" + "".join(rows))
     with pytest.raises(InputError, match="text in 'arm'"):
         loop.step(tmp_path / "new.csv", reading={"label": "y"})
@@ -276,6 +294,9 @@ def test_folders_of_images_are_read_in_the_models_size_and_range(loop, location)
         def evaluate(self, data):
             return {"accuracy": 0}
 
+        def predict(self, data):
+            return np.full((len(data), 2), 0.5)
+
     schema = Schema(classes=("dark", "light"), images=ImageFormat((1, 2, 1), (0, 255)))
     loop.store.put("m", Softmax(), schema=schema, alias="production")
     for key, grey in {"new/dark/a.png": 10, "valid/light/b.png": 200}.items():
@@ -285,14 +306,17 @@ def test_folders_of_images_are_read_in_the_models_size_and_range(loop, location)
     assert seen == [[[[10], [10]]]]
 
 
-def test_data_that_is_passed_over_draws_a_warning(loop, tmp_path, caplog):
+def test_data_that_would_be_passed_over_is_refused(loop, tmp_path):
     for name in ("new/2031", "old"):
         (tmp_path / name).mkdir(parents=True)
     for name in ("new/a.npz", "new/2031/b.npz"):
         np.savez(tmp_path / name, **dict(zip("xy", drifted(100), strict=True)))
-    assert loop.step(tmp_path / "new", old_data=tmp_path / "old").new_samples == 100
-    assert "not its folders" in caplog.text
-    assert "old data has no rows" in caplog.text
+    with pytest.raises(InputError, match="the folder '2031', which would not be read"):
+        loop.step(tmp_path / "new")
+    (tmp_path / "new/2031").rename(tmp_path / "new/.2031")
+    with pytest.raises(InputError, match="old data has no rows"):
+        loop.step(tmp_path / "new", old_data=tmp_path / "old")
+    assert loop.step(tmp_path / "new").new_samples == 100
 
 
 def test_the_command_watches_a_folder(loop, tmp_path, capsys):

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sedna_like.data import ImageFormat, Schema
 from sedna_like.inference import JointInference
 from sedna_like.models import ModelStore
-from sedna_like.models.classes import Classes
+from sedna_like.models.outputs import Classes
 from tests.support.linear_models import EASY, HARD, Constant, Held, Softmax
 from tests.support.waiting import free_address, wait_until
 

@@ -9,7 +9,7 @@ from sedna_like.data.images import ImageFormat
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.inference import InferenceServer, JointInference, LiveModel
 from sedna_like.models import ModelStore
-from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.store import FolderStore
 from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support.linear_models import Constant, Softmax
 from tests.support.relay import Relay

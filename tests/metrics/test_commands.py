@@ -7,9 +7,9 @@ from sedna_like import DataSource, metrics, simulate
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
-from sedna_like.inference.answers import _classes_above
 from sedna_like.models import export
 from sedna_like.models.model import built
+from sedna_like.models.outputs import Classes
 from sedna_like.models.scoring import score
 from tests.report.test_page import Page
 from tests.support.jobs import Adder
@@ -134,7 +134,7 @@ THREE = [[0.5, 0.4, 0.1], [0.1, 0.8, 0.1], [0.3, 0.3, 0.4], [0.9, 0.1, 0.0]]
 )
 def test_the_labels_and_outputs_decide_the_metrics(labels, outputs, threshold, expected):
     data = DataSource(np.array(outputs), np.array(labels))
-    values = score(built(Echo, Schema()), data, 0, threshold)
+    values = score(built(Echo, Schema()), data, (), threshold=threshold)
     assert {name: values[name] for name in expected} == pytest.approx(expected)
 
 
@@ -145,7 +145,11 @@ def test_the_labels_and_outputs_decide_the_metrics(labels, outputs, threshold, e
 def test_outputs_that_cannot_be_scored_are_refused(outputs, threshold, message):
     with pytest.raises(InputError, match=message):
         score(
-            built(Echo, Schema()), DataSource(np.array(outputs), np.array([0.5, 1])), 0, threshold
+            built(Echo, Schema()),
+            DataSource(np.array(outputs), np.array([0.5, 1])),
+            (),
+            None,
+            threshold,
         )
 
 
@@ -159,4 +163,6 @@ def test_outputs_that_cannot_be_scored_are_refused(outputs, threshold, message):
     ],
 )
 def test_predict_names_the_classes_above_a_threshold(outputs, classes, expected):
-    assert _classes_above(0.35, np.array(outputs), classes) == expected
+    outputs = np.array(outputs)
+    known = Classes.of(lambda _: outputs, Schema(classes=classes), outputs, outputs)
+    assert known.names_for(outputs, 0.35) == expected

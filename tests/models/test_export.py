@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 
 from sedna_like import DataSource
+from sedna_like.catalog.references import StoredModel
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.inference import LiveModel
 from sedna_like.models import ModelStore, export
 from sedna_like.models.comparison import sample_rows
-from sedna_like.models.formats import Artifact
 from tests.support import linear_models
 from tests.support.jobs import Job, finish
 from tests.support.keras_models import X, estimator_class
@@ -88,7 +88,7 @@ def test_typical_rows_stay_as_they_are_without_a_schema(data):
 
 
 def test_a_model_that_only_predicts_is_not_converted(tmp_path):
-    ModelStore(tmp_path).put("m", Artifact("litert", b"never loaded", Schema()))
+    ModelStore(tmp_path).put("m", StoredModel("litert", b"never loaded", Schema()))
     with pytest.raises(InputError, match="litert, which cannot be converted"):
         export(model="m", models=tmp_path, name="other")
 
@@ -205,7 +205,7 @@ def test_a_litert_model_is_tried_before_its_first_request(trained, tmp_path, cap
     store = ModelStore(tmp_path)
     export(type(estimator), models=tmp_path, format="litert", alias="production", **place)
     with LiveModel("job@production", models=tmp_path) as live:
-        for bad in (classifier(3), Artifact("litert", b"no model", Schema())):
+        for bad in (classifier(3), StoredModel("litert", b"no model", Schema())):
             store.put("job", bad, schema=estimator.schema, alias="production")
             live.refresh()
         with pytest.raises(InputError, match="takes rows of"):

@@ -38,6 +38,8 @@ def test_a_condition_that_cannot_apply_is_an_error():
         Gate(["accuracy>0.9"])
     with pytest.raises(InputError, match="names 'f1', but the data gives only accuracy"):
         Gate(["f1>=0"]).check_applies(BASE, CLASSES)
+    with pytest.raises(InputError, match=r"no rows of 'scratch', so recall/\* cannot be checked"):
+        Gate(["recall/*>=base"]).check_applies(BASE, (*CLASSES, "scratch"))
 
 
 def test_a_better_model_that_loses_a_class_is_not_promoted(tmp_path, capsys):
@@ -56,8 +58,12 @@ def test_a_better_model_that_loses_a_class_is_not_promoted(tmp_path, capsys):
     ]
     assert run(["incremental", "--model=m@production", *flags, "--require=recall/*>=base"]) == 0
     assert "Not promoted: version 2's recall/defect is 0, below 1." in capsys.readouterr().out
+    lost = ("class defect keeps 0 of the 10 rows that its base got right",)
+    for require in ([], ["accuracy>=0.9"]):
+        outcome = retrain("m@production", (x, y), estimator=Softmax, require=require, **options)
+        assert (outcome.status, outcome.unmet) == ("rejected", lost)
     outcome = retrain(
-        "m@production", (x, y), estimator=Softmax, require=["accuracy>=0.9"], **options
+        "m@production", (x, y), estimator=Softmax, require=["recall/defect>=0"], **options
     )
     assert (outcome.status, outcome.unmet) == ("promoted", ())
     assert store.resolve("m@production").profile.shares == (0, 1)

@@ -6,10 +6,10 @@ import pytest
 from torch import nn
 
 from sedna_like import DataSource
+from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.models import ModelStore, export
-from sedna_like.models.formats import Artifact
 from tests.support.jobs import Adder, finish
 from tests.support.processes import ROOT
 from tests.support.torch_models import Classifier, blobs, same
@@ -102,7 +102,7 @@ def adding(tensor):
     model = onnx.helper.make_model(
         graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 18)]
     )
-    return Artifact("onnx", model.SerializeToString(), Schema())
+    return StoredModel("onnx", model.SerializeToString(), Schema())
 
 
 def test_a_file_from_elsewhere_may_take_single_rows_but_reads_no_other_file(tmp_path, monkeypatch):

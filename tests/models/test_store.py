@@ -10,13 +10,13 @@ import pytest
 from sedna_like import DataSource
 from sedna_like import backend as backends
 from sedna_like.backend import BackendBase
+from sedna_like.catalog.model_files import unzip
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import Model, ModelStore
-from sedna_like.models.files import write_record
-from sedna_like.models.formats import unzip
-from sedna_like.storage.locations import open_store
+from sedna_like.models.formats import write_record
+from sedna_like.storage.store import open_store
 from tests.support.jobs import finish
 from tests.support.keras_models import X, noisy
 from tests.support.linear_models import Constant, Softmax
@@ -164,7 +164,7 @@ def test_the_schema_goes_with_the_model_even_through_a_file(store, tmp_path):
         (lambda store: store.rollback("m"), "no m@production"),
         (lambda store: store.put("../m", Softmax()), "cannot be the name"),
         (lambda store: store.put("m", Softmax), "Give an instance"),
-        (lambda store: store.put("m", "absent.keras"), "No such file"),
+        (lambda store: store.put("m", "absent.keras"), "no model at absent.keras"),
         (lambda store: store.put("m", __file__), "not a model"),
         (lambda store: store.put("m", Constant(1), alias="7"), "cannot be an alias"),
         (lambda store: store.put("m", Constant(1), metrics={"a": np.nan}), "finite"),
@@ -183,7 +183,7 @@ def test_bad_input_is_explained_and_stores_nothing(store, attempt, message):
 @pytest.mark.parametrize(
     ("change", "kind", "message"),
     [
-        ({"format_version": 2}, InputError, "Upgrade"),
+        ({"format_version": 3}, InputError, "Upgrade"),
         ({"format": "onnx"}, InputError, "cannot run"),
         ({"file": "../../secret"}, DamagedError, "damaged"),
         ({"schema": {"classes": ["a", "a"]}}, DamagedError, "damaged"),
@@ -269,11 +269,12 @@ def test_a_worker_s_output_keeps_its_classes_and_scaling(job, store, location, t
     assert np.mean(np.array(model.schema.classes)[model.predict(x).argmax(axis=1)] == data[1]) > 0.8
     assert "no class names" not in caplog.text
     (tmp_path / f"{path.name}.json").unlink()
-    store.put("m", path)
-    assert "m.safetensors.json, so this version has no class names" in caplog.text
+    with pytest.raises(InputError, match="has lost its record"):
+        store.put("m", path)
+    assert store.put("m", path, schema=model.schema).digest == model.version.digest
 
 
-def test_a_record_replaces_an_earlier_record_but_not_the_model(job, tmp_path, caplog):
+def test_a_record_replaces_an_earlier_record_but_not_the_model(job, tmp_path):
     class InJson(Softmax):
         def save(self, path):
             Path(f"{path}.json").write_text(json.dumps(self.weight.tolist()))
@@ -281,7 +282,7 @@ def test_a_record_replaces_an_earlier_record_but_not_the_model(job, tmp_path, ca
     worker = job.worker("a", InJson, (np.eye(2), [0, 1]), settings={"output": tmp_path / "m"})
     trained = finish(worker, job.aggregator(workers=1))
     assert json.loads((tmp_path / "m.json").read_text()) == trained.weight.tolist()
-    assert "m.json is not a model's record" in caplog.text
+    assert "schema" in json.loads((tmp_path / "m.record.json").read_text())
     for name in ("cat", "dog"):
         write_record(str(tmp_path / "other"), trained, Schema(classes=(name,)))
     assert json.loads((tmp_path / "other.json").read_text())["schema"]["classes"] == ["dog"]

@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from sedna_like.storage.round_store import RoundStore
-from sedna_like.weights import buffers
+from sedna_like.weights import packing
 from tests.support.jobs import finish, rows
 
 
@@ -27,7 +27,7 @@ def test_manifests_are_read_one_at_a_time(job, monkeypatch, read):
 
 
 def test_buffers_that_are_freed_together_keep_to_the_pool_s_limit(monkeypatch):
-    monkeypatch.setattr(buffers, "_MOST_IDLE_BYTES", 3 * 2**20)
-    taken = [buffers.allocate(2**20) for _ in range(10)]
+    monkeypatch.setattr(packing, "_MOST_IDLE_BYTES", 3 * 2**20)
+    taken = [packing.allocate(2**20) for _ in range(10)]
     taken.clear()
-    assert sum(map(len, buffers._idle)) == 3 * 2**20
+    assert sum(map(len, packing._idle)) == 3 * 2**20

@@ -6,7 +6,7 @@ import pytest
 
 from sedna_like import Checkpoints
 from sedna_like.errors import InputError
-from sedna_like.storage.locations import open_store, split_location
+from sedna_like.storage.store import open_store, split_location
 
 
 def test_a_file_url_is_a_folder(tmp_path):

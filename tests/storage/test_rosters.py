@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from sedna_like import simulate
 from sedna_like.storage.checkpoints import read_history
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import Enrolment
 from sedna_like.storage.round_store import RosterWriter, RoundStore, read_roster
+from sedna_like.storage.store import open_store
 from tests.support.jobs import Adder, rows
 
 

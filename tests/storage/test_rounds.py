@@ -8,11 +8,11 @@ import pytest
 import safetensors.numpy
 
 from sedna_like import Checkpoints
+from sedna_like.catalog.references import open_model
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.storage.checkpoints import read_history
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.round_store import RoundStore, new_key
-from sedna_like.storage.stored_weights import read_weights
+from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import DTYPES, Layout
 from sedna_like.weights.packing import Packing
 from tests.support.jobs import finish
@@ -60,7 +60,10 @@ def test_the_safetensors_library_opens_an_object_with_every_dtype(tmp_path):
     packing, key = Packing(Layout.of(weights)), new_key(0, 0)
     RoundStore(open_store(tmp_path), "job").put(key, packing, [packing.pack(weights).data.data])
     theirs = safetensors.numpy.load_file(tmp_path / "job" / key)
-    for read in ([theirs[name] for name in sorted(theirs)], read_weights(tmp_path / "job" / key)):
+    for read in (
+        [theirs[name] for name in sorted(theirs)],
+        open_model(tmp_path / "job" / key).weights().arrays,
+    ):
         for after, before in zip(read, weights, strict=True):
             np.testing.assert_array_equal(after, before, strict=True)
 

@@ -14,7 +14,7 @@ import safetensors.numpy
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.models import ModelStore
 from sedna_like.storage import s3 as s3_module
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import open_store
 from tests.support.proxy import Proxy
 from tests.support.tls import Folders
 
@@ -155,11 +155,11 @@ def test_the_endpoint_for_s3_outranks_the_general_one(answering, server, monkeyp
     assert answering(ok(b"x")).read("a").tobytes() == b"x"
 
 
-def test_a_model_store_that_lets_writers_overwrite_draws_a_warning(answering, tmp_path, caplog):
+def test_a_model_store_that_lets_writers_overwrite_is_refused(answering, tmp_path):
     answering(ok(b"<ListBucketResult><Name>bucket</Name></ListBucketResult>", **XML), ok())
     safetensors.numpy.save_file({"w": np.zeros(1)}, tmp_path / "model.safetensors")
-    ModelStore("s3://bucket").put("model", tmp_path / "model.safetensors")
-    assert "ignores If-None-Match" in caplog.text
+    with pytest.raises(InputError, match="ignores conditional writes"):
+        ModelStore("s3://bucket").put("model", tmp_path / "model.safetensors")
 
 
 def test_an_object_is_read_as_it_is_stored_or_not_at_all(answering):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import open_store
 
 
 @pytest.fixture

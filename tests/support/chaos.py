@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from sedna_like.durable import write_file
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.round_store import RoundStore
+from sedna_like.storage.store import open_store
 from tests.support.processes import ROOT, Process
 from tests.support.relay import DOWN, UP, Relay
 from tests.support.waiting import free_address, wait_until

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sedna_like.errors import InputError
-from sedna_like.storage.tensor_files import header_of
+from sedna_like.storage.round_store import header_of
 from sedna_like.weights.layout import DTYPES, Layout, Role, TensorSpec
 from sedna_like.weights.packing import ModelPacking, PackedModel, Packing
 

@@ -1,4 +1,8 @@
-"""Convert a SavedModel to LiteRT in a child process, since the converter can crash."""
+"""Conversions that run in a child process.
+
+The LiteRT converter can crash its process. Reading the weights of a .keras file needs TensorFlow,
+which an aggregator must not import.
+"""
 
 import os
 import signal
@@ -6,19 +10,42 @@ import subprocess
 import sys
 from pathlib import Path
 
+from sedna_like.backend.export import import_tensorflow_formats
+from sedna_like.backend.selection import build_backend
+from sedna_like.data import Schema
 from sedna_like.errors import InputError, cause_of, printable
 
 SAVED_MODEL = "saved_model"
 CALIBRATION = "calibration.npz"
 """For int8: the names of the inputs, and then rows of each."""
 RESULT = "model.tflite"
+_WEIGHTS = "weights.safetensors"
 _PROBLEM = "problem.txt"
 
 
 def convert_in_child(folder: Path, quantize: str | None) -> None:
-    """Run `convert`. Raises `InputError` with a clause that gives the cause."""
+    """Convert the SavedModel in `folder` to LiteRT. An `InputError` gives only the cause."""
+    _run_child(folder, quantize or "")
+
+
+def extract_weights(keras_file: Path) -> bytes:
+    """Return the weights of a .keras file in a temporary folder, as a .safetensors file."""
+    folder = keras_file.parent
+    # A process that has Keras may also have registered the layers that the file needs.
+    _save_weights(folder) if "keras" in sys.modules else _run_child(folder, _WEIGHTS)
+    return (folder / _WEIGHTS).read_bytes()
+
+
+def _save_weights(folder: Path) -> None:
+    formats = import_tensorflow_formats()
+    build_backend(formats.load_keras(folder / "model.keras", "it"), None, Schema()).save(
+        folder / _WEIGHTS
+    )
+
+
+def _run_child(folder: Path, task: str) -> None:
     child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, str(folder), quantize or ""],
+        [sys.executable, "-P", "-m", __name__, str(folder), task],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -35,7 +62,7 @@ def convert_in_child(folder: Path, quantize: str | None) -> None:
 
 
 def convert(folder: Path, quantize: str | None) -> None:
-    """Write `RESULT` with LiteRT's own operations only: a device has no TensorFlow to call."""
+    """Write the LiteRT model, using only built-in operations, since a device has no TensorFlow."""
     import numpy as np
     import tensorflow as tf
 
@@ -55,6 +82,9 @@ def convert(folder: Path, quantize: str | None) -> None:
 
 if __name__ == "__main__":
     try:
-        convert(Path(sys.argv[1]), sys.argv[2])
+        if sys.argv[2] == _WEIGHTS:
+            _save_weights(Path(sys.argv[1]))
+        else:
+            convert(Path(sys.argv[1]), sys.argv[2])
     except Exception as error:
         Path(sys.argv[1], _PROBLEM).write_text(cause_of(error), "utf-8")

@@ -13,7 +13,6 @@ import numpy as np
 import tensorflow as tf
 from keras.src.utils.naming import to_snake_case
 
-from sedna_like.backend import model_files
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE
 from sedna_like.backend.keras import files
 from sedna_like.backend.keras.batches import predictions
@@ -144,9 +143,8 @@ class KerasWrapper(ModelWrapper):
         return {files.SEEDS_NAME: extras.decode()} if extras else None
 
     def build_for_file(self, location: str) -> None:
-        if not self._model.built and not model_files.is_round(location):
-            with model_files.fetched(location) as path:
-                build_as_recorded(self._model, files.read_input_record(str(path)))
+        if not self._model.built:
+            build_as_recorded(self._model, files.read_input_record(location))
 
     @cached_property
     def _preprocessing_layers(self) -> list[PreprocessingLayer]:

@@ -1,4 +1,4 @@
-"""How well a model does on a file."""
+"""The command `evaluate`, which scores a model on a file of labelled rows."""
 
 from typing import Annotated, Literal
 
@@ -33,37 +33,32 @@ def evaluate(
         job: The job's name.
         store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
         round: A round's number, last or best.
-        model: Instead of a job, a stored model, as NAME@NUMBER or NAME@ALIAS.
+        model: Instead of a job, a stored model as NAME[@VERSION], a model's file, or
+            STORE/JOB[@ROUND].
         models: The model store: a folder, file:// or s3://bucket/prefix.
         threshold: Predict a class when its score is above this; of two classes, the second. By
             default the highest score wins, and a single probability must be above 0.5.
         json: Print JSON.
     """
+    from sedna_like.catalog.references import open_round_or_model
     from sedna_like.data.readers.loading import read
     from sedna_like.metrics.statistics import without_class_values
     from sedna_like.metrics.tables import by_class
-    from sedna_like.models import ModelStore
-    from sedna_like.models.labelled import labelled
-    from sedna_like.models.rounds import StoredRound
-    from sedna_like.models.scoring import score
+    from sedna_like.models.formats import load_backend
+    from sedna_like.models.scoring import labelled, score
 
     check_threshold(threshold)
     recipe = load_object(estimator) if estimator else None
-    if model is not None and job is None and round == "last":
-        loaded = ModelStore(models).get(model, estimator=recipe)
-        title, schema, backend = str(loaded.version), loaded.schema, loaded.backend
-    elif job is not None and model is None:
-        stored = StoredRound(store, job, None if round == "last" else round)
-        title, schema = f"Round {stored.manifest.round} of {job}", stored.schema
-    else:
-        raise InputError("Give either --job, with a --round if you like, or --model.")
+    number = None if round == "last" else round
+    stored = open_round_or_model(job=job, store=store, round=number, model=model, models=models)
+    title, schema = stored.title, stored.schema
     data = labelled(read(file, reading, schema), schema, file)
     if not len(data):
         raise InputError(f"{file} has no rows. Give a file of labelled rows.")
-    if job is not None:
-        backend = stored.backend(recipe, data.x)
     classes = schema.classes
-    values = score(backend, data, len(classes), threshold)
+    values = score(
+        load_backend(stored, recipe, data.x), data, classes, stored.output_kind, threshold
+    )
     if json:
         print_json({"model": title, "samples": len(data), "metrics": values, "classes": classes})
         return

@@ -1,4 +1,4 @@
-"""From a job's round to a model that runs elsewhere."""
+"""The command `export`, which turns a job's round into a model that runs elsewhere."""
 
 from typing import Annotated, Literal
 
@@ -34,7 +34,8 @@ def export(
         job: The job's name.
         store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
         round: A round's number, last or best.
-        model: Instead of a job, a stored model to convert, such as watch@production.
+        model: Instead of a job, a model to convert: a stored one such as watch@production, a
+            model's file, or STORE/JOB[@ROUND].
         models: The model store: a folder, file:// or s3://bucket/prefix.
         name: The name to publish it under. By default, the job's.
         alias: An alias to point at it, such as production.

@@ -45,15 +45,17 @@ def step(
     """Fine-tune a stored model on new data, and promote it if it is better. Safe to repeat.
 
     Args:
-        model: The alias to improve, as NAME@ALIAS.
+        model: The alias to improve, as NAME@ALIAS or MODELS/NAME@ALIAS.
         new_data: Labelled data that grows: a file, or a folder of files.
         models: The model store: a folder, file:// or s3://bucket/prefix.
         estimator: The class that the weights are for, as file.py:Name. A Keras file needs none.
         old_data: Earlier data to mix in, so that the model does not forget it.
         valid_data: Data on which both models are compared. By default, a fifth of the new.
+            Rows that equal one of these are left out of training.
         metric: The metric of evaluate() that decides, such as max:accuracy or min:loss.
         min_gain: By how much more the candidate must win.
         require: A condition that it must meet too, such as 'accuracy>=0.9' or 'recall/*>=base'.
+            A candidate that loses a class is rejected, unless a condition bounds its recall.
         min_samples: Do nothing until this many rows have arrived since the last candidate.
         param: A hyperparameter for the estimator's train(). May be repeated.
         json: Print the outcome as JSON.

@@ -1,4 +1,4 @@
-"""The model store."""
+"""The commands under `models`, which list, store, fetch and promote models."""
 
 from typing import Annotated, Any
 
@@ -49,7 +49,7 @@ def list_versions(
                 printable(row["format"]),
                 f"{row['size']:,}",
                 f"{row['created_at']:%Y-%m-%d %H:%M:%S}",
-                _averages(row["metrics"]),
+                _averages(row["metrics"], row["means_of_sites"]),
                 _brief(row["origin"]),
             )
             for row in rows
@@ -71,7 +71,7 @@ def put(
 
     Args:
         name: The model's name.
-        file: A .keras, .tflite or .safetensors file, or a SavedModel's folder.
+        file: A .keras, .tflite, .onnx or .safetensors file, or a SavedModel's folder.
         metric: A metric to keep with it. May be repeated.
         alias: An alias to point at it, such as production.
     """
@@ -92,7 +92,7 @@ def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> N
     """Write a version's file, and beside it its record with the class names and the scaling.
 
     Args:
-        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest.
+        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest that was not rejected.
         output: Where to write it.
     """
     from sedna_like.models import ModelStore
@@ -108,7 +108,7 @@ def promote(
     """Point an alias at a version. Whatever follows the alias swaps to it.
 
     Args:
-        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest.
+        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest that was not rejected.
         alias: The alias to move.
     """
     from sedna_like.models import ModelStore
@@ -131,16 +131,19 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
     print(f"{name}@{alias} is now version {version.number}.")
 
 
-def _averages(metrics: dict[str, float]) -> str:
-    """Leave out the values by class, which --json has."""
+def _averages(metrics: dict[str, float], means_of_sites: tuple[str, ...]) -> str:
+    """Format a version's metrics for the table, without the values for each class."""
     from sedna_like.metrics.statistics import without_class_values
 
-    shown = (f"{key} {value:.4g}" for key, value in without_class_values(metrics).items())
+    shown = (
+        f"{key} {value:.4g}{' (mean of sites)' * (key in means_of_sites)}"
+        for key, value in without_class_values(metrics).items()
+    )
     return printable(", ".join(shown))
 
 
 def _brief(origin: dict[str, Any]) -> str:
-    """Leave out digests, ids and nested values, which --json has."""
+    """Format a version's origin for the table, without digests, ids and nested values."""
     shown = (
         f"{key} {value}"
         for key, value in origin.items()

@@ -31,7 +31,7 @@ def predict(
     Args:
         file: A table, an .npz, a folder of images or an index of them, as a path or s3://.
         server: HOST:PORT of the `sedna-like serve` to ask.
-        model: Or else a stored model to run here, as NAME@NUMBER or NAME@ALIAS.
+        model: Or else a model to run here: NAME[@VERSION], a model's file, or STORE/JOB[@ROUND].
         models: The model store: a folder, file:// or s3://bucket/prefix.
         estimator: The class that the weights are for, as file.py:Name. A Keras file needs none.
         threshold: Name a class when its score is above this; of two classes, the second. By default
@@ -43,9 +43,10 @@ def predict(
     """
     import numpy as np
 
+    from sedna_like.catalog.references import open_model
     from sedna_like.inference import InferenceClient
     from sedna_like.inference.answers import answers_for
-    from sedna_like.models import ModelStore
+    from sedna_like.models.formats import load_model
 
     check_threshold(threshold)
     if server is not None and model is None:
@@ -53,7 +54,7 @@ def predict(
             answers = answers_for(file, client, reading, threshold)
     elif model is not None and server is None:
         recipe = load_object(estimator) if estimator else None
-        loaded = ModelStore(models).get(model, estimator=recipe)
+        loaded = load_model(open_model(model, models), recipe)
         answers = answers_for(file, loaded, reading, threshold)
     else:
         raise InputError("Which model is to answer? Give either --server or --model.")

@@ -129,8 +129,8 @@ def _of_ledger(path: Path) -> list[dict[str, Any]]:
 def _of_job(store: str, job: str) -> list[dict[str, Any]]:
     from sedna_like.privacy.site_level import SiteCharges
     from sedna_like.storage.checkpoints import EACH_SITE, privacy_spent, read_history
-    from sedna_like.storage.locations import open_store
     from sedna_like.storage.round_store import RoundStore
+    from sedna_like.storage.store import open_store
 
     by_subject = privacy_spent(read_history(store, job))
     if EACH_SITE in by_subject:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sedna_like.backend import model_files
 from sedna_like.backend.keras import backend as keras_backend
 from sedna_like.backend.tensorflow import backend as graph_backend
+from sedna_like.catalog import model_files
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import BackendBase
 

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
+from sedna_like.catalog.references import open_model
 from sedna_like.errors import InputError
-from sedna_like.models.schemas import stored_model
+from sedna_like.models.formats import read_weights
 from sedna_like.storage.checkpoints import Checkpoint
-from sedna_like.storage.stored_weights import parse_weights, read_weights
 from sedna_like.weights.layout import Array, Layout, is_finite
 
 
 def weights_of(model: object) -> list[Array]:
     if isinstance(model, str | Path):
-        model = _read(model)
+        model = read_weights(open_model(model)).arrays
     elif isinstance(model, Checkpoint):
         model = model.weights
     if not isinstance(model, list | tuple) or not model:
@@ -38,17 +38,3 @@ def padded(weights: list[Array], layout: Layout) -> list[Array]:
         if tensor.ndim == len(spec.shape) and any(added) and min(added) >= 0:
             result[index] = np.pad(tensor, [(0, count) for count in added])
     return result
-
-
-def _read(location: str | Path) -> list[Array]:
-    if (stored := stored_model(location)) is None:
-        return read_weights(location)
-    models, version = stored
-    if version.format == "safetensors":
-        return parse_weights(models.read(version), str(version))
-    if version.format != "keras" or version.estimator:
-        raise InputError(
-            f"The weights of {version} cannot be read without its estimator, or not at all. Give "
-            "the job that it came from, or an export of it with --format safetensors."
-        )
-    return models.get(version).backend.get_weights()

@@ -19,9 +19,9 @@ from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.retry import retry
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.round_store import RoundStore, new_key
+from sedna_like.storage.store import open_store
 from sedna_like.strategies.reduction import fresh_state
 from sedna_like.strategies.strategy import Floats
 from sedna_like.transport.loop import in_background

@@ -19,8 +19,9 @@ from sedna_like.durable import DiskFullError, drafted, is_full
 from sedna_like.errors import DamagedError, InputError, SetupError
 from sedna_like.federated.results import Result
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.storage import locations, versioned
-from sedna_like.storage.tensor_files import parse_tensors
+from sedna_like.storage import records
+from sedna_like.storage.round_store import parse_tensors
+from sedna_like.storage.store import check_writable
 from sedna_like.weights.layout import DTYPES, Array, is_finite
 from sedna_like.weights.packing import Packing, Payload
 
@@ -93,7 +94,7 @@ class SiteState:
     def check_writable(self) -> None:
         """Refuse a state folder that this site needs, or was given, and cannot write."""
         if self._settings.state_dir or self._first_state or self.is_masked:
-            locations.check_writable(self._folder / str(self._settings.name), "--state-dir")
+            check_writable(self._folder / str(self._settings.name), "--state-dir")
 
     def start_from(self, state: dict[str, Array]) -> None:
         """Remember the carried state of the newly built estimator, for its first round."""
@@ -223,7 +224,7 @@ def _write(path: Path, trained: TrainedRound) -> None:
     tensors |= {_BEFORE + name: array for name, array in trained.before.items()}
     if trained.update is not None:
         tensors[_UPDATE] = trained.update.data
-    record = versioned.encode(_Record(assignment=trained.key, report=trained.result))
+    record = records.encode(_Record(assignment=trained.key, report=trained.result))
     metadata = {"record": record.decode(), "digest": _digest(record, tensors)}
     with drafted(path) as draft:
         safetensors.numpy.save_file(tensors, draft, metadata)
@@ -233,7 +234,7 @@ def _read(path: Path) -> TrainedRound:
     with safe_open(path, "numpy") as file:
         metadata = file.metadata() or {}
     content = metadata["record"].encode()
-    record = versioned.decode(content, _Record, str(path))
+    record = records.decode(content, _Record, str(path))
     tensors = parse_tensors(path.read_bytes())
     if _digest(content, tensors) != metadata["digest"]:
         raise DamagedError("it does not match its digest")

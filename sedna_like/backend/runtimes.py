@@ -1,5 +1,6 @@
-"""Run a LiteRT model, without TensorFlow."""
+"""Run exported LiteRT and ONNX models, without TensorFlow or PyTorch."""
 
+import os
 import threading
 from typing import Any, NamedTuple
 
@@ -7,7 +8,12 @@ import numpy as np
 
 from sedna_like.backend.structures import as_inputs, from_outputs, mapped
 from sedna_like.errors import InputError, printable
-from sedna_like.weights.layout import Array
+from sedna_like.weights.layout import DTYPES, Array
+
+# Otherwise ONNX Runtime may report its use to Microsoft. It reads this when it is first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
 class Input(NamedTuple):
@@ -18,7 +24,7 @@ class Input(NamedTuple):
 
 
 class LiteRTModel:
-    """An estimator that only predicts."""
+    """Predicts with a .tflite file, in the LiteRT interpreter. It cannot be trained."""
 
     def __init__(self, content: bytes, title: str) -> None:
         try:
@@ -89,7 +95,7 @@ class LiteRTModel:
         return from_outputs({name: read(end["index"]) for name, end in self._outputs.items()})
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
-        check_shapes(shapes, self.inputs)
+        _check_shapes(shapes, self.inputs)
         # If this fails half-way, the next call must not take the old sizes for granted.
         self._allocated = []
         for end, shape in zip(self._inputs.values(), shapes, strict=True):
@@ -98,7 +104,55 @@ class LiteRTModel:
         self._allocated = shapes
 
 
-def check_shapes(shapes: list[tuple[int, ...]], inputs: list[Input]) -> None:
+class OnnxModel:
+    """Predicts with an .onnx file, in ONNX Runtime. It cannot be trained."""
+
+    def __init__(self, content: bytes, title: str) -> None:
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise InputError(
+                f"{title} is an ONNX model, but ONNX Runtime is not installed. "
+                "Install it with `pip install onnxruntime`, or with the extra `torch`."
+            ) from error
+        # Not every provider: the one for Azure lets a model call a remote service.
+        local = ("CUDAExecutionProvider", "CPUExecutionProvider")
+        providers = [name for name in local if name in onnxruntime.get_available_providers()]
+        try:
+            self._session = onnxruntime.InferenceSession(content, providers=providers)
+        except Exception as error:
+            raise InputError(
+                f"ONNX Runtime cannot run {title}: {printable(str(error), 300)} Export it again."
+            ) from error
+        self._names = [each.name for each in self._session.get_inputs()]
+        self._outputs = [each.name for each in self._session.get_outputs()]
+        self.inputs = [_declared(each, title) for each in self._session.get_inputs()]
+
+    def predict(self, data: Any) -> Any:
+        parts = zip(as_inputs(data, self._names).values(), self.inputs, strict=True)
+        batch = [np.asarray(part, declared.dtype) for part, declared in parts]
+        _check_shapes([part.shape for part in batch], self.inputs)
+        # A file from elsewhere may be fixed to one row at a time.
+        pieces = len(batch[0]) if self.inputs[0].shape[0] == 1 else 1
+        answers = [
+            self._session.run(None, dict(zip(self._names, piece, strict=True)))
+            for piece in zip(*(np.split(part, pieces) for part in batch), strict=True)
+        ]
+        outputs = answers[0] if pieces == 1 else map(np.concatenate, zip(*answers, strict=True))
+        return from_outputs(dict(zip(self._outputs, outputs, strict=True)))
+
+
+def _declared(end: Any, title: str) -> Input:
+    kind = end.type.removeprefix("tensor(").removesuffix(")")
+    if (dtype := _NUMPY_NAMES.get(kind, kind)) not in DTYPES or not end.shape:
+        raise InputError(
+            f"{title} has an input of the type {printable(end.type, 80)} and the shape "
+            f"{printable(str(end.shape), 80)}. Export a model that takes rows of numbers."
+        )
+    return Input(tuple(n if isinstance(n, int) else None for n in end.shape), DTYPES[dtype])
+
+
+def _check_shapes(shapes: list[tuple[int, ...]], inputs: list[Input]) -> None:
     for shape, (declared, _) in zip(shapes, inputs, strict=True):
         sizes = zip(declared[1:], shape[1:], strict=False)
         if len(shape) != len(declared) or any(own not in (None, n) for own, n in sizes):

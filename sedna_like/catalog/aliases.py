@@ -1,4 +1,4 @@
-"""An alias, as a log of moves that is only ever added to.
+"""Aliases such as `production`, each stored as an append-only log of its moves between versions.
 
 Each move is created only if its number is free. Of two writers that saw the same last move, one
 therefore loses, and a reader never sees half a move.
@@ -6,14 +6,42 @@ therefore loses, and a reader never sees half a move.
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sedna_like.errors import DamagedError, InputError
-from sedna_like.models.records import Move, check_alias
+from sedna_like.settings.checks import check_name
+from sedna_like.storage.records import decode, encode
 from sedna_like.storage.store import Store
-from sedna_like.storage.versioned import decode, encode
 
+LATEST = "latest"
 _KEY = re.compile(r".*/(?P<alias>[^/@]+)@(?P<number>[0-9]{8})\.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Move:
+    """One move of an alias. The alias points where its last move says."""
+
+    format_version: int = 1
+    number: int
+    version: int
+    moved_at: datetime
+    undo: int | None
+    """The number of the earlier move that a rollback of this one restores."""
+
+
+def is_alias(label: str) -> bool:
+    """Return whether the part of a reference after its @ is an alias."""
+    return label not in ("", LATEST) and not label.isdecimal()
+
+
+def check_alias(alias: str) -> None:
+    check_name(alias, "model's alias")
+    if not is_alias(alias):
+        raise InputError(
+            f"'{alias}' cannot be an alias, because it names a version already. "
+            "Choose a word such as production."
+        )
 
 
 def last_moves(store: Store, name: str) -> dict[str, int]:
@@ -36,7 +64,10 @@ class Alias:
         return self._read(number) if number else None
 
     def point_at(self, version: int, undoes: Callable[[int], bool] | None = None) -> None:
-        """Promote a version. The same move rolls back the last ones for which `undoes` holds."""
+        """Point the alias at `version`, and try again if another writer moves it meanwhile.
+
+        The most recent versions for which `undoes(number)` is true then count as rolled back.
+        """
         while True:
             try:
                 last = self.last_move()
@@ -59,7 +90,7 @@ class Alias:
         return last.version == version or self._append(last.number + 1, version, last.number)
 
     def roll_back(self) -> int:
-        """Return to the last version before this one that is not rolled back, and return it."""
+        """Move the alias to the last version that was not rolled back, and return its number."""
         while True:
             last = self.last_move()
             earlier = next((move for move in self._standing(last) if move != last), None)
@@ -72,7 +103,7 @@ class Alias:
                 return earlier.version
 
     def has_rolled_back(self, version: int) -> bool:
-        """Say whether a version has been rolled back, and not been promoted since."""
+        """Return whether a version was rolled back and has not been promoted again since."""
         history = self._history(self.last_move())
         return next((is_undone for move, is_undone in history if move.version == version), False)
 
@@ -80,7 +111,7 @@ class Alias:
         return (move for move, is_undone in self._history(last) if not is_undone)
 
     def _history(self, last: Move | None) -> Iterator[tuple[Move, bool]]:
-        """Yield the last move to each version, newest first, and whether it has been undone."""
+        """Yield the last move to each version, newest first, with whether it was rolled back."""
         seen, in_force = set(), last and last.number
         for number in range(last.number if last else 0, 0, -1):
             try:

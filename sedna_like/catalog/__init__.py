@@ -1,0 +1,1 @@
+"""Stored models as data: their records, their files and the references that name them."""

@@ -1,0 +1,264 @@
+"""A model's file or folder, at a path or in S3, and the record that is kept beside it."""
+
+import io
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sedna_like.catalog.versions import FORMAT_VERSION, OutputKind, digest_of
+from sedna_like.data.schema.encoding import Schema
+from sedna_like.durable import drafted
+from sedna_like.errors import DamagedError, InputError, UnavailableError, printable
+from sedna_like.storage.records import decode, encode
+from sedna_like.storage.store import FolderStore, open_store, split_location
+
+SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx", "safetensors": ".safetensors"}
+FOLDER_FORMATS = ("saved_model", "custom")
+"""The formats that are folders. The model store keeps each as a zip archive."""
+NEEDS_RECORD = "sedna_like-needs-its-json-record"
+"""The mark inside a model's file which says that its record holds a schema."""
+_UNIX = 3
+_ONNX_METADATA_TAG = b"\x72"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileRecord:
+    """The content of FILE.json, which describes FILE. A `ModelVersion` has these fields too."""
+
+    format_version: int = FORMAT_VERSION
+    format: str | None
+    digest: str | None
+    """Like `format`, None for a kind of file that the model store does not take."""
+    estimator: str | None
+    schema: Schema
+    output_kind: OutputKind | None = None
+
+    def check_describes(self, file: str, content: bytes) -> None:
+        if self.digest not in (None, digest_of(content)):
+            raise InputError(
+                f"{file}.json describes another file than {file}, so its classes and scaling may "
+                "be wrong. Put back the file or the record that it came with."
+            )
+
+
+def read_record(location: str) -> FileRecord | None:
+    """Return the record beside a model's file, or None if there is none."""
+    store, name = split_location(location)
+    for key in (f"{name}.record.json", f"{name}.json"):
+        if (content := store.read(key)) is not None:
+            # Under a name without an ending, NAME.json may be part of the model itself.
+            with suppress(*() if Path(name).suffix else (DamagedError,)):
+                return decode(content.tobytes(), FileRecord, store.url(key))
+    return None
+
+
+def write_record(location: str, estimator: str | None, schema: Schema) -> None:
+    """Write the record beside a model that has just been saved, and mark the model's file.
+
+    The record is FILE.json, or FILE.record.json if the estimator's own `save` has taken that name.
+    """
+    store, name = split_location(location)
+    format, key, digest = format_named_by(name), f"{name}.json", None
+    if format and (saved := store.read(name)) is not None:
+        content = marked(format, saved.tobytes(), schema)
+        if len(content) != len(saved):
+            store.put(name, [content])
+        digest = digest_of(content)
+    elif (present := store.read(key)) is not None:
+        try:
+            decode(present.tobytes(), FileRecord, key)
+        except (DamagedError, InputError):
+            key = f"{name}.record.json"
+    record = FileRecord(format=format, digest=digest, estimator=estimator, schema=schema)
+    store.put(key, [encode(record)])
+
+
+def marked(format: str, content: bytes, schema: Schema) -> bytes:
+    """Add `NEEDS_RECORD` to a file that has a schema, in a place that its runtime ignores."""
+    mark = NEEDS_RECORD.encode()
+    if schema == Schema() or mark in content:
+        return content
+    if format == "safetensors" and (header := safetensors_header(content)):
+        header["__metadata__"] = dict(sorted(header.get("__metadata__", {}).items()))
+        header["__metadata__"][NEEDS_RECORD] = "true"
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        tensors = memoryview(content)[8 + int.from_bytes(content[:8], "little") :]
+        return b"".join([len(text).to_bytes(8, "little"), text, tensors])
+    if format in ("keras", "saved_model") and zipfile.is_zipfile(file := io.BytesIO(content)):
+        with zipfile.ZipFile(file, "a") as archive:
+            _add_to(archive, f"assets.extra/{NEEDS_RECORD}", b"")
+        return file.getvalue()
+    if format == "onnx":
+        # A protobuf message may be appended to. This is one entry of metadata_props, with a key.
+        return content + _ONNX_METADATA_TAG + bytes([len(mark) + 2, 0x0A, len(mark)]) + mark
+    # A FlatBuffer is read by offsets from its start, so bytes after its end are ignored.
+    return content + mark if format == "litert" else content
+
+
+def safetensors_header(content: bytes) -> dict[str, Any]:
+    """Return the JSON header of a .safetensors file, or an empty dict if it has none."""
+    with suppress(ValueError, RecursionError):
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        if isinstance(header, dict) and isinstance(header.get("__metadata__", {}), dict):
+            return header
+    return {}
+
+
+def read_content(location: str, format: str | None) -> tuple[str | None, bytes]:
+    """Return a model's format and its bytes. For an unknown format, return None and no bytes."""
+    format = format or format_named_by(location)
+    if not (format or is_folder(location)):
+        return None, b""
+    try:
+        with fetched(location) as path:
+            if (path / "saved_model.pb").is_file():
+                format = "saved_model"
+            if format is None:
+                return None, b""
+            return format, zipped(path) if path.is_dir() else path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {location}: {error.strerror}. Check the path.") from error
+
+
+def format_named_by(path: str | Path) -> str | None:
+    """Return the format that a file's ending stands for, or None for any other ending."""
+    ending = Path(path).suffix.lower()
+    return next((format for format, suffix in SUFFIXES.items() if suffix == ending), None)
+
+
+def file_name(format: str | None) -> str:
+    return f"model{SUFFIXES.get(format or '', '')}"
+
+
+def joined(folder: str | Path, name: str) -> str:
+    return f"{str(folder).rstrip('/')}/{name}" if folder else name
+
+
+def target(location: str | Path, name: str) -> str:
+    """Return where to save a model: at `location`, or under `name` if `location` is a folder."""
+    return joined(location, name) if not location or is_folder(str(location)) else str(location)
+
+
+def source(location: str | Path, name: str) -> str:
+    """Return where to load a model from: `name` if `location` has it, else `location`."""
+    inside = target(location, name)
+    if not exists(inside):
+        return str(location)
+    # Beside other files, model.json is less likely the model named "model" than a part of it.
+    if inside != str(location) and not Path(name).suffix:
+        parts = {key.partition("/")[0] for key in open_store(location).walk("")}
+        if name not in parts and any(not part.startswith(f"{name}.") for part in parts):
+            return str(location)
+    return inside
+
+
+def local_path(location: str) -> Path | None:
+    """Return the absolute path of a location on this machine, or None for one in S3."""
+    store, name = split_location(location)
+    return Path(store.url(name)) if isinstance(store, FolderStore) else None
+
+
+def is_folder(location: str) -> bool:
+    if location.endswith("/"):
+        return True
+    path = local_path(location)
+    return path.is_dir() if path else bool(open_store(location).walk(""))
+
+
+def exists(location: str) -> bool:
+    path = local_path(location)
+    return bool((path and path.exists()) or _keys_of(location))
+
+
+def check_exists(location: str) -> None:
+    if not exists(location):
+        raise InputError(
+            f"There is no model at {location}. Give a model's file, a job as STORE/JOB[@ROUND] or "
+            "a stored model as MODELS/NAME[@VERSION]."
+        )
+
+
+@contextmanager
+def fetched(location: str) -> Iterator[Path]:
+    """Yield the local path of a model, which is a temporary download if the model is in S3."""
+    if path := local_path(location):
+        yield path
+        return
+    store, name = split_location(location)
+    with tempfile.TemporaryDirectory() as folder:
+        for key in _keys_of(location):
+            file = Path(folder, key)
+            if not file.resolve().is_relative_to(Path(folder).resolve()):
+                raise InputError(f"{printable(store.url(key))} leads out of its folder. Remove it.")
+            if (content := store.read(key)) is not None:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(content.data)
+        yield Path(folder) / name
+
+
+@contextmanager
+def published(location: str) -> Iterator[Path]:
+    """Yield a temporary path to save to, and move the result to `location` if that succeeds."""
+    store, name = split_location(location)
+    path = local_path(location)
+    try:
+        with ExitStack() as stack:
+            if path:
+                draft = stack.enter_context(drafted(path))
+            else:
+                draft = Path(stack.enter_context(tempfile.TemporaryDirectory()), name)
+            yield draft
+            # Sorted, so that a checkpoint's .index comes after its .data.
+            files = sorted(entry for entry in draft.parent.rglob("*") if entry.is_file())
+            if not files:
+                raise InputError(
+                    f"Cannot save {location}: save(path) wrote nothing. Make it write to path."
+                )
+            for file in () if path else files:
+                store.put(file.relative_to(draft.parent).as_posix(), [file.read_bytes()])
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot save {location}: {error.strerror or error}. Check the folder and its space."
+        ) from error
+
+
+def _keys_of(location: str) -> list[str]:
+    """List a model's keys: those in the folder NAME, or else NAME and files like NAME.index."""
+    store, name = split_location(location)
+    files = [key for key in store.keys("") if key == name or key.startswith(f"{name}.")]
+    return store.walk(name) or files
+
+
+def zipped(folder: Path) -> bytes:
+    """Return a folder as a zip archive whose bytes depend only on its files' names and content."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    names = sorted(path.relative_to(folder).as_posix() for path in files)
+    if not names:
+        raise InputError("The estimator's save(path) wrote nothing there. Make it write to path.")
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name in names:
+            _add_to(archive, name, (folder / name).read_bytes())
+    return content.getvalue()
+
+
+def unzip(content: bytes, folder: Path, title: str) -> None:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > len(content):
+                raise DamagedError(f"{title} is damaged: it unpacks to more than its own size.")
+            archive.extractall(folder)
+    except zipfile.BadZipFile as error:
+        raise DamagedError(f"{title} is damaged: {error}.") from error
+
+
+def _add_to(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
+    entry = zipfile.ZipInfo(name)
+    entry.create_system = _UNIX
+    archive.writestr(entry, content)

@@ -1,0 +1,272 @@
+"""Open a model by any kind of reference, without importing a learning framework.
+
+PATH                     a model's file or folder, with its record beside it as PATH.json
+STORE/JOB[@ROUND]        a job's round: a number, "best", or by default the last
+MODELS/NAME[@VERSION]    a version in a model store: a number, an alias or "latest"
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors
+
+from sedna_like.catalog import model_files
+from sedna_like.catalog.versions import ModelVersion, OutputKind, Profile, Reference, VersionStore
+from sedna_like.data.schema.encoding import Schema, stored_schema
+from sedna_like.errors import InputError, printable
+from sedna_like.settings.checks import check_name
+from sedna_like.storage.checkpoints import Checkpoint, find_round, read_checkpoint
+from sedna_like.storage.round_store import RoundStore, parse_tensors
+from sedna_like.storage.store import open_store, split_location
+from sedna_like.weights.layout import PYTORCH, Array, Layout, framework_difference
+
+
+@dataclass(frozen=True)
+class NamedWeights:
+    """A stored model's tensors, with their names and the framework that they are laid out for."""
+
+    arrays: list[Array]
+    names: Sequence[str] | None = None
+    framework: str | None = None
+    """As in `Layout`, or None if it is not known, as for a bare list of arrays."""
+    is_ordered: bool = True
+    """False for a PyTorch state_dict, whose tensors can only be found by their names."""
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.arrays, framework=self.framework or "", names=self.names)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredModel:
+    """A model that has been read, or is about to be stored, but that no framework has loaded."""
+
+    format: str | None
+    """One of the model store's formats. None for a round, and for a file of any other kind."""
+    content: bytes = field(repr=False)
+    """The model's file in that format. A folder is held as a zip archive."""
+    schema: Schema
+    estimator: str | None = None
+    """The name of the class that is needed to run it, if the file alone is not enough."""
+    title: str = "The model"
+    """What messages call it."""
+    output_kind: OutputKind | None = None
+    profile: Profile | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    means_of_sites: tuple[str, ...] = ()
+    origin: dict[str, Any] = field(default_factory=dict)
+    """Where it was read from, as the `origin` of a version that is made from it."""
+    has_record: bool = True
+    """False for a file that came without FILE.json, such as one that another program wrote."""
+    version: ModelVersion | None = None
+    checkpoint: Checkpoint | None = None
+
+    @classmethod
+    def of_version(cls, version: ModelVersion, content: bytes) -> "StoredModel":
+        return cls(
+            *(version.format, content, version.schema, version.estimator, str(version)),
+            output_kind=version.output_kind,
+            profile=version.profile,
+            metrics=version.metrics,
+            means_of_sites=version.means_of_sites,
+            origin={"model": str(version)},
+            version=version,
+        )
+
+    @classmethod
+    def of_round(cls, checkpoint: Checkpoint, job: str = "the job") -> "StoredModel":
+        return cls(
+            *(None, b"", stored_schema(checkpoint._schema, checkpoint.round)),
+            title=f"Round {checkpoint.round} of {job}",
+            metrics=checkpoint.eval_metrics,
+            means_of_sites=checkpoint.eval_means_of_sites,
+            origin={"job": job, "round": checkpoint.round, "job_id": checkpoint._job_id},
+            checkpoint=checkpoint,
+        )
+
+    @property
+    def framework(self) -> str | None:
+        """The `Layout.framework` of its weights, or None if nothing says what that is."""
+        if self.checkpoint:
+            return self.checkpoint._layout.framework if self.checkpoint._layout else None
+        if self.format == "safetensors" and _is_state_dict(self.content):
+            return PYTORCH
+        # This package numbers the tensors of every other model. A user may number any.
+        is_numbered_by_us = self.format == "safetensors" and self.has_record
+        return "" if is_numbered_by_us or self.format == "keras" else None
+
+    def framework_difference(self, framework: str) -> str | None:
+        """Explain why an estimator of `framework` cannot take these weights, or return None."""
+        if self.framework is None:
+            return None
+        return framework_difference(self.framework, framework, "the estimator's model")
+
+    def weights(self) -> NamedWeights:
+        """Return the weights of a round or of a .safetensors file. Other formats need a backend."""
+        if self.checkpoint:
+            layout = self.checkpoint._layout
+            names = [tensor.name for tensor in layout.tensors] if layout else None
+            return NamedWeights(self.checkpoint.weights, names, self.framework)
+        if self.format != "safetensors":
+            raise InputError(
+                f"The weights of {self.title} cannot be read without its estimator, or not at all. "
+                "Give the job that it came from, or an export of it with --format safetensors. "
+                "Or have the workers load it with --fine-tune-from."
+            )
+        return replace(parse_weights(self.content, self.title), framework=self.framework)
+
+    @contextmanager
+    def as_file(self) -> Iterator[Path]:
+        """Write the model to a temporary folder, and yield the path from which it is loaded."""
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(temporary)
+            path = folder / model_files.file_name(self.format)
+            if self.format not in model_files.FOLDER_FORMATS:
+                path.write_bytes(self.content)
+            else:
+                model_files.unzip(self.content, folder, self.title)
+                # A save() may add a suffix to the path that it is given, as numpy.savez does.
+                first, *others = [*folder.iterdir()] or [path]
+                path = folder if self.format == "saved_model" else path if others else first
+            yield path
+
+
+def open_model(
+    reference: str | Path | Checkpoint | ModelVersion,
+    models: str | Path | None = None,
+    *,
+    schema: Schema | None = None,
+) -> StoredModel:
+    """Read a model's file, a job's round or a version in a model store.
+
+    Args:
+        reference: One of the forms at the top of this module, or a `Checkpoint`.
+        models: The model store in which to look for a plain NAME[@VERSION].
+        schema: The schema of a model's file, in place of the one in its record.
+    """
+    if isinstance(reference, Checkpoint):
+        return StoredModel.of_round(reference)
+    return open_from_store(str(reference), models) or _open_file(str(reference), schema)
+
+
+def open_from_store(reference: str, models: str | Path | None = None) -> StoredModel | None:
+    """Read a version or a round. Return None if `reference` names neither, and may be a file."""
+    if found := find_version(reference, models):
+        store = VersionStore(found[0])
+        version = store.resolve(str(found[1]))
+        return StoredModel.of_version(version, store.read(version))
+    if found := _find(reference, "rounds"):
+        place, (job, label) = found
+        round: Any = int(label) if label.isdecimal() else label or None
+        return open_round(place, job, round)
+    return None
+
+
+def open_round(store: str | Path, job: str, round: int | Literal["best"] | None) -> StoredModel:
+    """Read a job's round, by default the last. Its weights are read when they are first used."""
+    check_name(job, "job")
+    rounds = RoundStore(open_store(store), job)
+    return StoredModel.of_round(read_checkpoint(rounds, find_round(rounds, round)), job)
+
+
+def open_round_or_model(
+    *,
+    job: str | None,
+    store: str | Path,
+    round: int | Literal["best"] | None,
+    model: str | None,
+    models: str | Path,
+) -> StoredModel:
+    """Read the model that a command was given, either as --job and --round or as --model."""
+    if model is not None and job is None and round is None:
+        return open_model(model, models)
+    if job is not None and model is None:
+        return open_round(store, job, round)
+    raise InputError("Give either --job, with a --round if you like, or --model.")
+
+
+def find_version(reference: str, models: str | Path | None) -> tuple[str, Reference] | None:
+    """Return the model store and the NAME@LABEL that `reference` names, or None for other kinds.
+
+    A plain name belongs to `models`, unless that store lacks it and it is a path that exists.
+    """
+    if models is not None and Path(reference).name == reference:
+        is_path = Path(reference.partition("@")[0]).exists()
+        if not is_path or _find(model_files.joined(models, reference), "versions"):
+            return str(models), Reference.parse(reference)
+    if (found := _find(reference, "versions")) is None or not _find(reference, "rounds"):
+        return found
+    if found[1].label == "" or found[1].label.isdecimal():
+        raise InputError(
+            f"{reference} could be a job's round or a stored model, because both have that name "
+            "there. Add @best for the round, or @latest or an alias for the model."
+        )
+    return None if found[1].label == "best" else found
+
+
+def parse_weights(content: bytes, title: str) -> NamedWeights:
+    """Read a .safetensors file whose tensors are numbered, or that holds a PyTorch state_dict."""
+    try:
+        tensors = parse_tensors(content)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{title} is not a safetensors file that can be read ({error}). Save or copy it again."
+        ) from error
+    if _is_state_dict(content):
+        return NamedWeights(list(tensors.values()), list(tensors), PYTORCH, is_ordered=False)
+    by_position = {int(name): array for name, array in tensors.items() if name.isdecimal()}
+    if sorted(by_position) != list(range(len(tensors))):
+        raise InputError(
+            f"The order of the tensors in {title} is unknown: they are named "
+            f"{printable(', '.join(sorted(tensors)), 100)}. Name them 0, 1, 2 and so on, in the "
+            "order of get_weights(). A PyTorch state_dict is for a PyTorch worker's fine_tune_from."
+        )
+    return NamedWeights([by_position[position] for position in range(len(tensors))])
+
+
+def _is_state_dict(content: bytes) -> bool:
+    """Return whether a .safetensors file says that PyTorch wrote it."""
+    return bool(
+        model_files.safetensors_header(content).get("__metadata__", {}).get("format") == "pt"
+    )
+
+
+def _find(reference: str, part: Literal["versions", "rounds"]) -> tuple[str, Reference] | None:
+    """Split STORE/NAME[@LABEL] into its store and the rest, if NAME has such records there."""
+    store, rest = split_location(reference)
+    name, path = rest.partition("@")[0], model_files.local_path(reference)
+    if not name or (path and not path.with_name(name).is_dir()):
+        return None
+    keys = store.keys(f"{name}/{part}")
+    return (store.url(), Reference.parse(rest)) if any(k.endswith(".json") for k in keys) else None
+
+
+def _open_file(location: str, schema: Schema | None) -> StoredModel:
+    model_files.check_exists(location)
+    record = model_files.read_record(location)
+    format, content = model_files.read_content(location, record.format if record else None)
+    stored = StoredModel(
+        *(format, content, schema or Schema()),
+        title=location,
+        origin={"file": location},
+        has_record=record is not None,
+    )
+    if record:
+        record.check_describes(location, content)
+        return replace(
+            stored,
+            schema=schema or record.schema,
+            estimator=record.estimator,
+            output_kind=record.output_kind,
+        )
+    if schema is None and model_files.NEEDS_RECORD.encode() in content:
+        raise InputError(
+            f"{location} has lost its record, {location}.json, which holds its columns, scaling "
+            "and classes. Without them it would answer wrongly. Copy the record beside it, or "
+            "store the file with ModelStore.put(name, file, schema=...)."
+        )
+    return stored

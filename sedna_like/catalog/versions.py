@@ -1,0 +1,227 @@
+"""The records of a model store's versions, and how they are found and read."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from sedna_like.catalog.aliases import LATEST, Alias, is_alias, last_moves
+from sedna_like.data.schema.encoding import Schema
+from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.settings.checks import check_name
+from sedna_like.storage.records import decode
+from sedna_like.storage.round_store import unless_damaged
+from sedna_like.storage.store import folders_with, open_store
+from sedna_like.weights.layout import MAX_MODEL_BYTES
+
+FORMAT_VERSION = 2
+"""Version 1 had neither `output_kind` nor `means_of_sites`."""
+_VERSION_KEY = re.compile(r"/(?P<number>[0-9]{8})\.json$")
+
+
+class Reference(NamedTuple):
+    """The name of a model or a job, and the label that picks one of its versions or rounds."""
+
+    name: str
+    label: str
+    """What follows the @: a number, an alias, "latest" or "best". Empty if there is no @."""
+
+    @classmethod
+    def parse(cls, text: object) -> "Reference":
+        """Read NAME or NAME@LABEL. A `ModelVersion` is read as NAME@NUMBER."""
+        name, at, label = str(text).partition("@")
+        check_name(name, "model")
+        if at:
+            check_name(label, "version or alias")
+        return cls(name, label)
+
+    @property
+    def is_alias(self) -> bool:
+        return is_alias(self.label)
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.label}" if self.label else self.name
+
+
+class OutputKind(StrEnum):
+    """What a model's output for one row means."""
+
+    SCORES = "scores"
+    """A score for each class, of which the highest wins."""
+    PROBABILITY = "probability"
+    """The probability of the second of two classes."""
+    LOGIT = "logit"
+    """The logit of the second of two classes."""
+    CLASS = "class"
+    """The number or the name of a class."""
+    LABELS = "labels"
+    """A probability for each of several independent labels, or for each pixel."""
+    VALUES = "values"
+    """Numbers that are not known to stand for classes, as in a regression."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """Statistics of a model's typical inputs and predictions, from which drift is measured.
+
+    A feature is one input of a table, or the mean or spread of a channel of an image or series.
+    """
+
+    mean: tuple[float, ...]
+    """Each feature's mean."""
+    deviation: tuple[float, ...]
+    """Each feature's standard deviation."""
+    shares: tuple[float, ...]
+    """The share of the rows that the model gave to each class. Empty if it is no classifier."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelVersion:
+    """The record of one version of a model, which never changes. `str()` gives NAME@NUMBER."""
+
+    format_version: int = FORMAT_VERSION
+    """The version of this record's own format."""
+    name: str
+    """The model's name."""
+    number: int
+    """Versions count from 1."""
+    format: str
+    """keras, saved_model, litert, onnx, safetensors, or custom for an estimator's own."""
+    # The pattern keeps an edited record from pointing outside its model.
+    file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
+    """The name of its file in the store."""
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
+    """The file's size in bytes."""
+    digest: str
+    """XXH3-128 of the file."""
+    created_at: datetime
+    """When it was stored, in UTC."""
+    estimator: str | None
+    """The name of the class that must be given to run it, if the file alone is not enough."""
+    schema: Schema
+    """The columns and scaling of its inputs, and the classes of its outputs."""
+    metrics: dict[str, float]
+    """Those given to `put`, or those of the round that was exported."""
+    origin: dict[str, Any]
+    """Where it came from, such as a job and its round."""
+    profile: Profile | None = None
+    """What typical inputs and their predictions looked like. An edge measures drift from this."""
+    output_kind: OutputKind | None = None
+    """What its outputs mean: scores, probability, logit, class, labels or values. With None, that
+    is worked out from the outputs whenever it is needed."""
+    means_of_sites: tuple[str, ...] = ()
+    """Those of `metrics` that are weighted means of the sites' values, and were not pooled."""
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.number}"
+
+
+def digest_of(content: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def check_content(version: ModelVersion, content: bytes) -> None:
+    if digest_of(content) != version.digest:
+        raise DamagedError(
+            f"The file of {version} does not match its digest. Restore it, or use another version."
+        )
+
+
+class VersionStore:
+    """Reads a model store's records and files. `ModelStore` adds writing and loading to this."""
+
+    def __init__(self, location: str | Path) -> None:
+        self._store = open_store(location)
+
+    def names(self) -> list[str]:
+        """List the models' names, sorted."""
+        return folders_with(self._store, "versions", _VERSION_KEY)
+
+    def versions(self, name: str) -> list[ModelVersion]:
+        """List a model's versions, oldest first. A damaged record is left out, with a warning."""
+        check_name(name, "model")
+        versions = (unless_damaged(self._version, name, number) for number in self._numbers(name))
+        return list(filter(None, versions))
+
+    def aliases(self, name: str) -> dict[str, int]:
+        """Return the number of the version at which each of a model's aliases points.
+
+        A damaged alias is left out, with a warning.
+        """
+        check_name(name, "model")
+        aliases = sorted(last_moves(self._store, name))
+        found = {alias: unless_damaged(self.resolve, f"{name}@{alias}") for alias in aliases}
+        return {alias: version.number for alias, version in found.items() if version}
+
+    def resolve(self, reference: str | ModelVersion) -> ModelVersion:
+        """Return the record of the version that `reference` names now."""
+        name, label = Reference.parse(reference)
+        if label.isdecimal():
+            return self._version(name, int(label))
+        if is_alias(label):
+            if move := Alias(self._store, name, label).last_move():
+                return self._version(name, move.version)
+        else:
+            for number in reversed(self._numbers(name)):
+                version = self._version(name, number)
+                if label == LATEST or not _was_rejected(version):
+                    return version
+        raise self._absent(name, label)
+
+    def read(self, reference: str | ModelVersion) -> bytes:
+        """Return the bytes of a version's file. Raises `DamagedError` unless they are intact."""
+        version = self.resolve(reference)
+        key = f"{version.name}/files/{version.file}"
+        stored = self._store.read(key)
+        if stored is None:
+            raise DamagedError(
+                f"The file of {version} is missing from {self._store.url(key)}. "
+                "Restore it, or use another version."
+            )
+        content = stored.tobytes()
+        check_content(version, content)
+        return content
+
+    def _numbers(self, name: str) -> list[int]:
+        matches = map(_VERSION_KEY.search, self._store.keys(f"{name}/versions"))
+        return [int(match["number"]) for match in matches if match]
+
+    def _version(self, name: str, number: int) -> ModelVersion:
+        key = version_key(name, number)
+        content = self._store.read(key)
+        if content is None:
+            raise self._absent(name, str(number))
+        version = decode(content.tobytes(), ModelVersion, self._store.url(key))
+        if (version.name, version.number) != (name, number):
+            shown = printable(str(version), 80)
+            raise DamagedError(f"{self._store.url(key)} is damaged: it describes {shown}.")
+        return version
+
+    def _absent(self, name: str, label: str) -> InputError:
+        numbers = self._numbers(name)
+        if not numbers:
+            names = printable(", ".join(self.names()), 200) or "none"
+            return InputError(
+                f"There is no model '{name}' in {self._store.url()}, whose models are: {names}. "
+                "Check the model store and the name."
+            )
+        aliases = ", ".join(sorted(last_moves(self._store, name))) or "none"
+        remedy = "" if label.isdecimal() else " To make an alias, see `sedna-like models promote`."
+        return InputError(
+            f"There is no {name}@{label} in {self._store.url()}. The latest version is "
+            f"{numbers[-1]}, and the aliases are: {aliases}.{remedy}"
+        )
+
+
+def _was_rejected(version: ModelVersion) -> bool:
+    """Return whether this is a candidate that `retrain` has found to be no better than its base."""
+    return "retrained_for" in version.origin and version.origin.get("better") is False
+
+
+def version_key(name: str, number: int) -> str:
+    return f"{name}/versions/{number:08d}.json"

@@ -1,0 +1,212 @@
+"""The one rule by which predictions, metrics and drift turn a model's outputs into classes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sedna_like.catalog.versions import OutputKind
+from sedna_like.data import Schema
+from sedna_like.errors import InputError
+from sedna_like.metrics.statistics import MAX_LISTED_CLASSES
+from sedna_like.models.model import Model, in_batches
+from sedna_like.weights.layout import Array
+
+ROWS_TO_JUDGE = 5
+"""A class with fewer rows than this is never called lost, since that could be chance."""
+_MADE_UP_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A model's classes, and how each row's output picks one of them."""
+
+    names: tuple[str, ...]
+    """Empty for a model that is no classifier."""
+    kind: OutputKind = OutputKind.VALUES
+
+    @classmethod
+    def of(
+        cls,
+        predict: Callable[[Any], Array],
+        schema: Schema,
+        rows: Array,
+        outputs: Array,
+        recorded: OutputKind | None = None,
+        labels: Array | None = None,
+    ) -> "Classes":
+        """Return the classes of a model that has given `outputs` for `rows`.
+
+        The kind of output is the one that the rows' `labels` show, if they do. Otherwise it is
+        the one `recorded` with the model, or else it is worked out from the model's behaviour.
+        """
+        names = schema.classes
+        # Labels cannot overrule a known logit, which may lie between 0 and 1 for a few rows.
+        kind = recorded if recorded is OutputKind.LOGIT else _kind_from_labels(labels, outputs)
+        kind = kind or recorded or _kind_from_outputs(predict, schema, rows, outputs)
+        count = 0
+        if kind is OutputKind.PROBABILITY:
+            count = 2
+        elif kind is OutputKind.SCORES and outputs.ndim == 2:
+            count = outputs.shape[1]
+        elif kind is OutputKind.CLASS and labels is not None and are_class_numbers(labels):
+            count = int(labels.max()) + 1 if labels.max() < MAX_LISTED_CLASSES else 0
+        return cls(names or tuple(map(str, range(count))), kind)
+
+    def numbers(self, outputs: Array) -> NDArray[np.intp]:
+        """Return the number of each row's class, or -1 where its output names none."""
+        count, dtype = len(self.names), outputs.dtype.kind
+        if outputs.shape[1:] == (1,):
+            outputs = outputs[:, 0]
+        if count and dtype in "biuf" and outputs.shape[1:] == (count,):
+            highest: NDArray[np.intp] = outputs.argmax(axis=1)
+            if np.isnan(outputs.max()):
+                highest[np.isnan(outputs).any(axis=1)] = -1
+            return highest
+        if outputs.ndim == 1 and dtype in "UO":
+            places = {name: number for number, name in enumerate(self.names)}
+            return np.array([places.get(str(text), -1) for text in outputs], np.intp)
+        if outputs.ndim != 1 or dtype not in "biuf":
+            return np.full(len(outputs), -1)
+        if dtype != "f" or count != 2:
+            return np.where(np.isin(outputs, range(count)), outputs, -1).astype(np.intp)
+        if self.kind is OutputKind.LOGIT:
+            return np.where(np.isnan(outputs), -1, outputs > 0)
+        return np.where((outputs >= 0) & (outputs <= 1), outputs > 0.5, -1)
+
+    def thresholded_scores(self, outputs: Array) -> Array:
+        """Return the scores that a threshold applies to: of two classes, only the second's."""
+        if outputs.dtype.kind != "f":
+            raise threshold_error()
+        scores = as_columns(outputs)
+        return (
+            scores[..., 1:] if self.kind is OutputKind.SCORES and scores.shape[-1] == 2 else scores
+        )
+
+    def names_for(self, outputs: Array, threshold: float | None) -> list[str | None]:
+        """Return the name of each row's class. A threshold may give a row several, or none."""
+        if threshold is None:
+            return [self.names[number] if number >= 0 else None for number in self.numbers(outputs)]
+        scores = self.thresholded_scores(outputs)
+        width = max(2, scores.shape[-1])
+        if scores.ndim != 2 or len(self.names) not in (0, width):
+            raise threshold_error()
+        above = scores.astype(np.float64) > threshold
+        above = np.c_[~above, above] if scores.shape[1] == 1 else above
+        above[np.isnan(as_columns(outputs)).any(axis=1)] = False
+        names = np.array(self.names or range(width), str)
+        return [", ".join(names[row]) or None for row in above]
+
+    def lost(self, before: Array, after: Array) -> dict[int, tuple[int, int]]:
+        """Find the classes that keep under half of their rows from `before` to `after`.
+
+        Both hold a class's number for each row. The result maps each such class to how many rows
+        it had, and how many of those it keeps.
+        """
+        counts = {
+            number: (int((before == number).sum()), int((after[before == number] == number).sum()))
+            for number in np.unique(before[before >= 0]).tolist()
+        }
+        return {
+            n: (had, kept)
+            for n, (had, kept) in counts.items()
+            if had >= ROWS_TO_JUDGE and kept < had / 2
+        }
+
+
+def classify(
+    model: Model, inputs: Array, labels: Array | None = None
+) -> tuple[Classes, NDArray[np.intp]]:
+    """Run a model on encoded inputs. Return its classes, and the number of each row's class."""
+    predict = model.backend.predict
+    parts = in_batches(predict, inputs)
+    if _are_several(parts[0]) or not np.ndim(
+        parts[0][:1] if isinstance(parts[0], list) else parts[0]
+    ):
+        return Classes(()), np.full(len(inputs), -1)
+    outputs, schema = np.concatenate(parts), Schema(classes=model.schema.classes)
+    classes = Classes.of(predict, schema, inputs, outputs, model._output_kind, labels)
+    return classes, classes.numbers(outputs)
+
+
+def threshold_error() -> InputError:
+    return InputError("A threshold needs a model that gives class scores. Leave it out.")
+
+
+def as_columns(array: Array) -> Array:
+    """Give an array with one value for each row a second axis, and leave any other as it is."""
+    return array[:, None] if array.ndim == 1 else array
+
+
+def are_class_numbers(labels: Array) -> bool:
+    return labels.dtype.kind in "biuf" and bool(labels.min() >= 0 and not (labels % 1).any())
+
+
+def are_probabilities(outputs: Array) -> bool:
+    return bool(((outputs >= -1e-6) & (outputs <= 1 + 1e-6)).all())
+
+
+def is_one_hot(labels: Array) -> bool:
+    return labels.ndim > 1 and labels.shape[-1] > 1 and bool((labels.sum(axis=-1) == 1).all())
+
+
+def _kind_from_labels(labels: Array | None, outputs: Array) -> OutputKind | None:
+    """Return the kind of output that these labels and outputs show, or None if they leave it open."""
+    if labels is None or not are_class_numbers(labels) or outputs.dtype.kind not in "biuf":
+        return None
+    labels, outputs = as_columns(labels), as_columns(outputs)
+    if labels.shape != outputs.shape:
+        return OutputKind.SCORES if labels.size * outputs.shape[-1] == outputs.size else None
+    if labels.max() > 1 or not are_probabilities(outputs):
+        return None
+    if outputs.shape[1:] == (1,):
+        return OutputKind.PROBABILITY if outputs.dtype.kind == "f" else None
+    return OutputKind.SCORES if is_one_hot(labels) else OutputKind.LABELS
+
+
+def _kind_from_outputs(
+    predict: Callable[[Any], Array], schema: Schema, rows: Array, outputs: Array
+) -> OutputKind:
+    count, is_float = len(schema.classes), outputs.dtype.kind == "f"
+    if outputs.shape[1:] not in ((), (1,)):
+        add_up_to_1 = is_float and outputs.ndim == 2 and (abs(outputs.sum(axis=1) - 1) < 0.05).all()
+        return OutputKind.SCORES if count or add_up_to_1 else OutputKind.VALUES
+    if not is_float or count not in (0, 2):
+        return OutputKind.CLASS
+    if _stays_within_0_and_1(predict, schema, rows):
+        return OutputKind.PROBABILITY
+    return OutputKind.LOGIT if count else OutputKind.VALUES
+
+
+def _are_several(outputs: Any) -> bool:
+    """Tell a model's several outputs from one output that is a plain list of rows."""
+    if isinstance(outputs, list):
+        return any(getattr(each, "ndim", 0) > 1 for each in outputs)
+    return isinstance(outputs, dict | tuple)
+
+
+def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows: Array) -> bool:
+    """Tell a probability from a logit by extreme rows, since 0.3 could be either.
+
+    They are the same for every batch, so the verdict depends on the model alone.
+    """
+    random = np.random.default_rng(0)
+    made_up: Any
+    if schema.images:
+        brightness = np.linspace(0, 1, _MADE_UP_ROWS).reshape(-1, 1, 1, 1)
+        made_up = 255 * np.uint8(random.random((_MADE_UP_ROWS, *schema.images.shape)) < brightness)
+    else:
+        made_up = np.float32(1000 * random.normal(size=(_MADE_UP_ROWS, *rows.shape[1:])))
+    if schema.categories:
+        made_up = {
+            name: np.resize(schema.categories.get(name) or column, column.shape)
+            for name, column in zip(schema.columns, np.moveaxis(made_up, -1, 0), strict=False)
+        }
+    try:
+        with np.errstate(all="ignore"):
+            outputs = np.asarray(predict(made_up))
+    except Exception:  # A model need not take such rows. Most single outputs are probabilities.
+        return True
+    return not ((outputs < -0.01) | (outputs > 1.01)).any()
