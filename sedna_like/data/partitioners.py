@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.data.names import key_of, listed
-from sedna_like.data.precision import EXACT_IN_FLOAT32
 from sedna_like.data.rows import take_rows
-from sedna_like.data.source import DataSource, as_source
+from sedna_like.data.source import EXACT_IN_FLOAT32, DataSource, as_source
 from sedna_like.errors import InputError
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS

@@ -1,10 +1,19 @@
-"""Rows in memory."""
+"""`DataSource`, a site's rows in memory, and the precision in which a table's numbers are held."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from sedna_like.errors import InputError
+from sedna_like.weights.layout import Array
+
+EXACT_IN_FLOAT32 = 2**24
+"""Beyond this, float32 skips whole numbers."""
+
+_NARROW = 1000
+"""Numbers this many times as large as their spread differ only in float32's last four digits."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,7 +68,7 @@ class DataSource:
 
 
 class MeanFilledSource(DataSource):
-    """A table whose gaps take its own columns' means, so that each row depends on the others."""
+    """A table whose empty cells took its own column means, which differential privacy refuses."""
 
 
 def as_source(data: Any) -> Any:
@@ -70,7 +79,7 @@ def as_source(data: Any) -> Any:
 
 
 def _is_list_of_parts(parts: Any, other: Any) -> bool:
-    """Tell Keras's `[first, second]` from a list of rows: only one of them fits the other side."""
+    """Say whether `parts` lists a model's several inputs or targets, and not its rows."""
     if not isinstance(parts, list) or not parts or other is None:
         return False
     rows = _row_counts(other)[0]
@@ -93,3 +102,22 @@ def _row_counts(part: Any) -> list[int]:
         raise InputError(
             f"The data holds a {type(part).__name__} without rows. Give arrays or lists."
         ) from None
+
+
+def needs_float64(column: Array) -> bool:
+    """Say whether float32 would round a column's large numbers, or merge its close ones."""
+    low, high = float(column.min()), float(column.max())
+    largest = max(-low, high)
+    if largest > EXACT_IN_FLOAT32:
+        return bool((column.astype(np.float32) != column).any())
+    if low == high or largest <= _NARROW * (high - low):
+        return False
+    return len(np.unique(column.astype(np.float32))) < len(np.unique(column))
+
+
+def is_scaled_in_float64(mean: float, deviation: float) -> bool:
+    """Say whether a column is standardised in float64, because float32 would lose its spread.
+
+    Other columns are rounded to float32 first, so that a file and an array give the same inputs.
+    """
+    return abs(mean) > min(EXACT_IN_FLOAT32, _NARROW * deviation)

@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 
 from sedna_like.data.identifiers import DATE
-from sedna_like.data.names import listed, tidy
-from sedna_like.data.spellings import slips_among
+from sedna_like.data.names import listed, slips_among, tidy
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 

@@ -13,11 +13,10 @@ import pandas as pd
 from sedna_like.data.identifiers import why_id, why_private
 from sedna_like.data.images import SUFFIXES
 from sedna_like.data.names import key_of, listed
-from sedna_like.data.precision import needs_float64
 from sedna_like.data.readers.cells import Column, Doubt
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
 from sedna_like.data.readers.header import Columns
-from sedna_like.data.source import DataSource, MeanFilledSource
+from sedna_like.data.source import DataSource, MeanFilledSource, needs_float64
 from sedna_like.errors import InputError, printable
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
@@ -183,7 +182,8 @@ def _check_totals(column: Column, texts: list[str], read: list[Column], *, is_na
         if each.texts is None and not np.isnan(each.numbers[first])
     ]
     is_only = rows.sum() == 1 and (_TOTAL_ALONE.fullmatch(words[0]) or _AVERAGE.fullmatch(words[0]))
-    if sum(sums) >= max(len(sums), 2) if is_named else is_only or sum(sums) >= (len(sums) or 1) / 2:
+    needed = max(len(sums), 2) if is_named else max(len(sums) / 2, 1)
+    if sum(sums) >= needed or (is_only and not is_named):
         remedy = "Remove all such rows. If it is data, name the column in `categories`."
         column.doubt(rows, "looks like a row of totals", remedy)
 

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import msgspec
 
-from sedna_like.data.names import key_of, listed
+from sedna_like.data.names import key_of, listed, places_in, union_of
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema
-from sedna_like.data.spellings import places_in, union_of
 from sedna_like.errors import InputError
 
 MAX_SCALING_BYTES = 4 * 2**20 - 2**14

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from sedna_like.data.identifiers import check_frame
 from sedna_like.data.images import ImageFormat, Images
-from sedna_like.data.names import key_of, listed, repeated
+from sedna_like.data.names import key_of, listed, repeated, union_of
 from sedna_like.data.schema.forms import (
     as_table,
     is_frame,
@@ -14,7 +14,6 @@ from sedna_like.data.schema.forms import (
     without_weights,
 )
 from sedna_like.data.source import DataSource
-from sedna_like.data.spellings import union_of
 from sedna_like.errors import SetupError
 
 MAX_DESCRIPTION_BYTES = 2**20

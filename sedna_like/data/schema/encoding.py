@@ -10,8 +10,7 @@ import numpy as np
 
 from sedna_like.data.frames import as_frames, converted
 from sedna_like.data.images import ImageFormat, Images
-from sedna_like.data.names import key_of, listed, repeated
-from sedna_like.data.precision import is_scaled_in_float64
+from sedna_like.data.names import key_of, listed, places_in, repeated
 from sedna_like.data.schema.forms import (
     as_table,
     by_column,
@@ -20,8 +19,7 @@ from sedna_like.data.schema.forms import (
     text_labels,
     without_weights,
 )
-from sedna_like.data.source import DataSource
-from sedna_like.data.spellings import places_in
+from sedna_like.data.source import DataSource, is_scaled_in_float64
 from sedna_like.errors import DamagedError, InputError, SetupError
 from sedna_like.weights.layout import Array
 

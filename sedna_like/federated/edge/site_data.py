@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from sedna_like.data import Schema
-from sedna_like.data.names import key_of, listed
+from sedna_like.data.names import key_of, listed, places_in
 from sedna_like.data.partitioners import select_rows
 from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description, describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.schema.forms import as_table, numbers_in, text_labels, without_weights
 from sedna_like.data.source import DataSource, MeanFilledSource, as_source
-from sedna_like.data.spellings import places_in
 from sedna_like.errors import SetupError
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result
