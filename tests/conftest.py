@@ -36,6 +36,12 @@ def default_state_dir(tmp_path_factory, monkeypatch):
     return home / "sedna-like"
 
 
+@pytest.fixture
+def resumes_as_deployed(monkeypatch):
+    """Let `simulate` resume with other inputs, to test what a deployed job does with them."""
+    monkeypatch.setattr("sedna_like.simulation.job.check_stored_job", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
     server = MinioServer(tmp_path_factory.mktemp("minio"))

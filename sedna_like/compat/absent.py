@@ -1,4 +1,4 @@
-"""A name of Sedna's that is not offered says so, and points to the guide."""
+"""Explain, when a script imports one, that a name of Sedna's is not offered here."""
 
 import sys
 from typing import NoReturn
@@ -9,7 +9,7 @@ _ROOT = "sedna_like.compat"
 
 
 class NotOfferedError(SednaLikeError, ImportError):
-    """A name of Sedna's that this package does not have."""
+    """A script has imported a name of Sedna's that this package does not have."""
 
     exit_code = 2
 
@@ -26,6 +26,8 @@ class _LastFinder:
 
 
 def explain_absent_names(module: str) -> None:
+    """Make a missing name of this module raise an error that points to the migration guide."""
+
     def absent(name: str) -> NoReturn:
         raise AttributeError(_explanation(f"{module}.{name}"))
 

@@ -1,4 +1,4 @@
-"""Sedna's parsers. They give what Sedna's give; `sedna_like.data.load` checks far more."""
+"""Sedna's parsers of text and CSV files. `sedna_like.data.load` checks the data far better."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from sedna_like.compat.absent import explain_absent_names
-from sedna_like.compat.common import transfers
-from sedna_like.compat.common.file_ops import FileOps
+from sedna_like.compat.common.file_ops import FileOps, NoSuchFileError, is_file
 from sedna_like.data.names import listed
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
@@ -18,7 +17,7 @@ explain_absent_names(__name__)
 
 
 class BaseDataSource:
-    """Inputs `x` and targets `y`. `func` processes what a parser reads."""
+    """The base of Sedna's parsers: holds inputs `x` and targets `y`. `func` preprocesses rows."""
 
     def __init__(self, data_type: str = "train", func: Callable[[Any], Any] | None = None) -> None:
         self.data_type = data_type
@@ -47,16 +46,30 @@ class BaseDataSource:
         """Pickle the data source, and return where it is."""
         return FileOps.dump(self, output)
 
+    def _existing(self, paths: Iterable[Any]) -> Iterator[Any]:
+        """Yield the given files, and raise for one that is missing.
+
+        An unset path is passed over unless the data is for training, since a script's validation
+        data is often optional.
+        """
+        for path in paths if self.data_type == "train" else filter(None, paths):
+            if not (isinstance(path, Mapping) or (path and is_file(str(path)))):
+                raise NoSuchFileError(
+                    f"There is no data file {path or repr(path)}. Correct the path or its "
+                    "variable, or leave it out of parse()."
+                )
+            yield path
+
 
 class TxtDataParse(BaseDataSource):
-    """Each line, split at spaces or by `func`, gives an input and then its target."""
+    """Parses text files: each line, split at spaces or by `func`, is an input and a target."""
 
     def parse(self, *paths: Any, use_raw: bool = False, **options: Any) -> None:
         """Read the files. With `use_raw`, `x` holds each whole line's items, and `y` is empty."""
         split = self.process_func or str.split
         rows = [
             split(line.strip())
-            for path in _existing(paths)
+            for path in self._existing(paths)
             for line in files.read_text(str(path)).split("\n")
             if line.strip()
         ]
@@ -66,7 +79,7 @@ class TxtDataParse(BaseDataSource):
 
 
 class CSVDataParse(BaseDataSource):
-    """`x` is a DataFrame, and `y` the `label` column. Other options go to `pandas.read_csv`."""
+    """Parses CSV files with `pandas.read_csv`, into a DataFrame `x` and the `label` column `y`."""
 
     def parse(self, *paths: Any, label: str = "", usecols: Any = None, **options: Any) -> None:
         """Read files with a header, or dicts as one row each. `usecols` picks columns."""
@@ -77,7 +90,7 @@ class CSVDataParse(BaseDataSource):
         if wanted and label and label not in wanted and isinstance(wanted[0], str):
             wanted.append(label)
         tables = []
-        for source in _existing(paths):
+        for source in self._existing(paths):
             if isinstance(source, Mapping):
                 table = pd.DataFrame([source]).filter(wanted or list(source))
             elif "encoding" in options:
@@ -95,16 +108,6 @@ class CSVDataParse(BaseDataSource):
         whole = pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
         self.y = whole.pop(label) if label in whole.columns else pd.Series()
         self.x = whole
-
-
-def _existing(paths: Iterable[Any]) -> Iterator[Any]:
-    """Yield the given files, and raise for one that is missing. An unset path is passed over."""
-    for path in filter(None, paths):
-        if not (isinstance(path, Mapping) or transfers.is_file(str(path))):
-            raise transfers.NoSuchFileError(
-                f"There is no data file {path}. Correct the path, or leave it out of parse()."
-            )
-        yield path
 
 
 def _array(items: list[Any]) -> Any:

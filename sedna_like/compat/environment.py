@@ -1,4 +1,4 @@
-"""From Sedna's environment variables, and our own, to settings."""
+"""Read settings from Sedna's environment variables and from SEDNA_LIKE_* ones."""
 
 from dataclasses import fields
 from types import UnionType
@@ -12,7 +12,7 @@ from sedna_like.settings.address import Address
 
 
 def parsed(value: object, kind: Any, name: str) -> Any:
-    """Sedna hands every parameter over as text."""
+    """Convert a parameter, which Sedna gives as text, to `kind`, or raise `InputError`."""
     try:
         plain = value.item() if hasattr(value, "item") else value
         return msgspec.convert(plain, kind, strict=False)
@@ -26,7 +26,7 @@ def variable(name: str, kind: Any, default: Any = None) -> Any:
 
 
 def own_settings(settings: Any) -> dict[str, Any]:
-    """Read SEDNA_LIKE_*, as the command does: a Sedna script has no keywords for these."""
+    """Return those fields of a settings class that are set by SEDNA_LIKE_* variables."""
     found = {}
     for field in fields(settings):
         kind = field.type
@@ -44,7 +44,10 @@ def security() -> dict[str, Any]:
 
 
 def address(prefix: str, default_port: int, host: str | None = None, port: Any = None) -> str:
-    """Read PREFIX_IP and PREFIX_PORT. A server binds every interface only where it may."""
+    """Return HOST:PORT from the variables PREFIX_IP and PREFIX_PORT.
+
+    A server binds every interface by default only with TLS or SEDNA_LIKE_INSECURE.
+    """
     may_leave = any(security().values())
     default_host = "0.0.0.0" if may_leave and prefix.endswith("_BIND") else "127.0.0.1"
     found = Address(

@@ -1,1 +1,1 @@
-"""A first job on real data, which needs no network and no server."""
+"""The data, model and job of `sedna-like demo`, which needs no network and no server."""

@@ -1,4 +1,4 @@
-"""Four clinics train together, and then each trains alone for comparison."""
+"""The demo's job: four clinics train together, and then each trains alone for comparison."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +19,7 @@ def name_of(*, is_masked: bool) -> str:
 
 
 def finished_job(store: str | Path, job: str) -> Checkpoint | None:
+    """Return the stored demo's last round if it is complete, with its baselines, or else None."""
     checkpoints = Checkpoints(store, job)
     if ROUNDS not in checkpoints.rounds():
         return None

@@ -1,10 +1,10 @@
-"""Tell the rows that the edge's model is unsure of, from its class probabilities."""
+"""Miners, which find the rows that the edge's model is unsure of from its class probabilities."""
 
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ class _Miner(ABC):
 
     threshold: float | None = 0.5
     """A number from 0 to 1."""
+    _hardest_first: ClassVar[int] = 1
+    """The step through the sorted scores that starts at the hardest row: 1 or -1."""
 
     def __post_init__(self) -> None:
         if self.threshold is not None or type(self).threshold is not None:
@@ -42,15 +44,11 @@ class _Miner(ABC):
             raise InputError("The outputs are empty or hold NaN. Give those of typical rows.")
         # Rounded first, or 0.29 of 100 rows would be 28.
         allowed = math.floor(round(share * len(scores), 6))
-        return cls(float(cls._hardest_first(scores)[min(allowed, len(scores) - 1)]))
+        return cls(float(np.sort(scores)[:: cls._hardest_first][min(allowed, len(scores) - 1)]))
 
     @staticmethod
     @abstractmethod
     def _scores(probabilities: Array) -> Array: ...
-
-    @staticmethod
-    @abstractmethod
-    def _hardest_first(scores: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,6 @@ class ConfidenceMiner(_Miner):
     def _scores(probabilities: Array) -> Array:
         return np.minimum(probabilities.max(axis=1), 1)  # type: ignore[no-any-return]
 
-    @staticmethod
-    def _hardest_first(scores: Array) -> Array:
-        return np.sort(scores)
-
 
 class EntropyMiner(_Miner):
     """Finds a row hard if the entropy of its class probabilities is above `threshold`, or is NaN.
@@ -84,6 +78,7 @@ class EntropyMiner(_Miner):
     """
 
     threshold: float
+    _hardest_first = -1
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
         """Return whether each row is hard, given class probabilities or a sigmoid's output."""
@@ -96,13 +91,9 @@ class EntropyMiner(_Miner):
         entropy = (p * np.log(np.maximum(p, 1e-300))).sum(axis=1) / -math.log(p.shape[1])
         return np.minimum(np.maximum(entropy, 0), 1)  # type: ignore[no-any-return]
 
-    @staticmethod
-    def _hardest_first(scores: Array) -> Array:
-        return np.sort(scores)[::-1]
-
 
 def _probabilities(outputs: Any) -> Array:
-    """Return one row of probabilities for each input. A single one is that of two classes."""
+    """Return one row of probabilities for each input. A sigmoid's output becomes two classes."""
     array = np.asarray(outputs)
     if array.dtype.kind != "f" or array.ndim not in (1, 2):
         raise _not_probabilities(f"are {array.dtype} of shape {array.shape}")

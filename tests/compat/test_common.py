@@ -152,7 +152,7 @@ def test_an_object_is_dumped_and_loaded(env):
 def test_text_data(env):
     write({"a.txt": "a.jpg 1\n\nb.jpg\n"})
     data = TxtDataParse("train")
-    data.parse("a.txt", None)
+    data.parse("a.txt")
     assert (data.x.tolist(), data.y.tolist(), len(data)) == (["a.jpg", "b.jpg"], ["1", "0"], 2)
     data.parse("a.txt", use_raw=True)
     assert (data.x.tolist(), data.y.size) == ([["a.jpg", "1"], ["b.jpg"]], 0)
@@ -166,6 +166,11 @@ def test_a_missing_data_file_is_an_error(env, parser):
     write({"may.csv": "a\n1\n"})
     with pytest.raises(ValueError, match=r"no data file june\.csv"):
         parser("train").parse("may.csv", "june.csv")
+    with pytest.raises(ValueError, match="no data file None"):
+        parser("train").parse("may.csv", None)
+    optional = parser("eval")
+    optional.parse(None)
+    assert len(optional) == 0
 
 
 def test_csv_data(env):

@@ -10,8 +10,7 @@ from sedna_like.compat.backend import set_backend
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
 from sedna_like.compat.core.federated_learning import FederatedLearning
 from sedna_like.compat.core.incremental_learning import IncrementalLearning
-from sedna_like.compat.core.joint_inference import JointInference
-from sedna_like.compat.core.parcels import unwrap, wrap
+from sedna_like.compat.core.joint_inference import JointInference, _pack, _unpack
 from sedna_like.compat.datasources import BaseDataSource
 from sedna_like.compat.service.server import AggregationServer
 from sedna_like.errors import InputError
@@ -121,9 +120,9 @@ def test_miners(alias, parameters, hard, easy):
 
 def test_any_plain_value_travels_to_the_cloud():
     value = {"boxes": [np.eye(2, dtype=np.uint8), np.empty(0)], "p": np.float32(0.5), "n": "é"}
-    assert unwrap(wrap(value)) == {"boxes": [[[1, 0], [0, 1]], []], "p": 0.5, "n": "é"}
+    assert _unpack(_pack(value)) == {"boxes": [[[1, 0], [0, 1]], []], "p": 0.5, "n": "é"}
     with pytest.raises(InputError, match="cannot travel"):
-        wrap(object())
+        _pack(object())
 
 
 def test_a_missing_model_is_an_error(env):

@@ -56,6 +56,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.usefixtures("resumes_as_deployed")
 def test_a_job_takes_its_schema_from_a_file_and_resumes_with_no_other(run, tmp_path):
     (tmp_path / "schema.toml").write_text(DECLARED)
     data = site(["Ill"], Pain=[2.0], ward=["icu"], age=[70])

@@ -122,6 +122,7 @@ def test_the_key_decides_the_noise_and_the_seed_does_not(run, tmp_path):
     assert (first == again).all() and (first != other).all()
 
 
+@pytest.mark.usefixtures("resumes_as_deployed")
 def test_a_round_that_is_redone_is_free_only_with_the_same_sum(run, tmp_path):
     store, calm = tmp_path / "store", run()
     undo_after(store, 1)
@@ -133,6 +134,7 @@ def test_a_round_that_is_redone_is_free_only_with_the_same_sum(run, tmp_path):
     assert Checkpoints(store, "job").load().round == 2
 
 
+@pytest.mark.usefixtures("resumes_as_deployed")
 def test_a_sum_is_charged_before_it_is_stored_and_the_rest_get_more_noise(run, tmp_path):
     def killed(_, key, *rest):
         if key.startswith("objects/00000002"):

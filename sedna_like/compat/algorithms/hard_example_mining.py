@@ -1,4 +1,7 @@
-"""Sedna's miners. Each says whether one result is hard. A box is [x1, y1, x2, y2, score, label]."""
+"""Sedna's hard-example miners, which say whether one result should go to the cloud's model.
+
+An object detector's result is a list of boxes, each [x1, y1, x2, y2, score, label].
+"""
 
 import random
 from abc import ABC, abstractmethod
@@ -28,7 +31,7 @@ class BaseFilter(ABC):
     """The base of a miner. Register one as `ClassType.HEM`."""
 
     def __init__(self, **unused: Any) -> None:  # noqa: B027
-        """HEM_PARAMETERS may hold keys for other miners."""
+        """Ignore unknown keywords, since HEM_PARAMETERS may hold those of other miners."""
 
     @abstractmethod
     def __call__(self, infer_result: Any = None) -> bool:
@@ -42,7 +45,7 @@ class BaseFilter(ABC):
 
 @ClassFactory.register(ClassType.HEM, alias="Threshold")
 class ThresholdFilter(BaseFilter):
-    """Hard if the boxes' mean score is below `threshold`."""
+    """Finds a detection hard if the mean score of its boxes is below `threshold`."""
 
     def __init__(self, threshold: float | str = 0.5, **unused: Any) -> None:
         self.threshold = parsed(threshold, float, "threshold")
@@ -54,7 +57,7 @@ class ThresholdFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="CrossEntropy")
 class CrossEntropyFilter(BaseFilter):
-    """Hard if 1 + sum(p ln p) / ln(classes) is below `threshold_cross_entropy`."""
+    """Finds class probabilities hard if 1 + sum(p ln p) / ln(classes) is below the threshold."""
 
     def __init__(self, threshold_cross_entropy: float | str = 0.5, **unused: Any) -> None:
         threshold = parsed(threshold_cross_entropy, float, "threshold_cross_entropy")
@@ -67,7 +70,7 @@ class CrossEntropyFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="IBT")
 class IBTFilter(BaseFilter):
-    """Hard if at least 1 - `threshold_img` of the boxes score `threshold_box` or less."""
+    """Finds a detection hard if 1 - `threshold_img` of its boxes score `threshold_box` or less."""
 
     def __init__(
         self, threshold_img: float | str = 0.5, threshold_box: float | str = 0.5, **unused: Any
@@ -84,7 +87,7 @@ class IBTFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="Random")
 class RandomFilter(BaseFilter):
-    """Hard with the probability `random_ratio`."""
+    """Finds a result hard at random, with the probability `random_ratio`."""
 
     def __init__(self, random_ratio: float | str = 0.3, **unused: Any) -> None:
         self.random_ratio: float = parsed(random_ratio, float, "random_ratio")
@@ -95,7 +98,7 @@ class RandomFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="CloudOnly")
 class CloudOnlyFilter(BaseFilter):
-    """Every result is hard."""
+    """Finds every result hard, so the cloud answers all."""
 
     def __call__(self, infer_result: Any = None) -> bool:
         return True
@@ -103,14 +106,14 @@ class CloudOnlyFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="EdgeOnly")
 class EdgeOnlyFilter(BaseFilter):
-    """No result is hard."""
+    """Finds no result hard, so the edge answers all."""
 
     def __call__(self, infer_result: Any = None) -> bool:
         return False
 
 
 def _scores_of(boxes: Any) -> Array:
-    """Return no scores at all if any item is not a box."""
+    """Return each box's score, or an empty array if any item is not a box."""
     if boxes is None or any(not hasattr(box, "__len__") or len(box) < 5 for box in boxes):
         return np.empty(0)
     return np.array([box[4] for box in boxes], float)

@@ -7,8 +7,8 @@ from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import BackendBase
 from sedna_like.compat.backend.torch import TorchBackend
 from sedna_like.compat.common.config import Context
+from sedna_like.compat.common.file_ops import is_file
 from sedna_like.compat.common.log import LOGGER
-from sedna_like.compat.common.transfers import is_file
 
 __all__ = ["set_backend"]
 explain_absent_names(__name__)

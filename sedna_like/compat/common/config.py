@@ -1,4 +1,4 @@
-"""Sedna's view of the environment."""
+"""Sedna's `BaseConfig` and `Context`, through which scripts read environment variables."""
 
 import json
 import os
@@ -29,10 +29,10 @@ _DEFAULTS: dict[str, str | None] = {
 
 
 class BaseConfig:
-    """Each variable as it was at import, under its name in lower case."""
+    """Sedna's environment variables as lower-case attributes, read once at import."""
 
     parameter: ClassVar[dict[str, Any]]
-    """What PARAMETERS holds."""
+    """The dict that the variable PARAMETERS gives, as JSON or in a file."""
     _only: ClassVar[Any] = None
 
     def __new__(cls) -> Self:
@@ -51,7 +51,7 @@ class BaseConfig:
 
 
 class Context:
-    """The environment as it is now."""
+    """Reads environment variables at the time of each call."""
 
     @classmethod
     def get_parameters(cls, param: str, default: Any = None) -> Any:

@@ -1,35 +1,51 @@
-"""Sedna's file operations, on paths, file://, s3:// and, for reading, http(s)://."""
+"""Sedna's `FileOps`, which copies files and folders between this machine, S3 and the web."""
 
 import hashlib
 import pickle
 import shutil
+import tarfile
 import tempfile
+import urllib.request
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sedna_like.compat.absent import explain_absent_names
-from sedna_like.compat.common import transfers
 from sedna_like.data.readers import files
-from sedna_like.errors import InputError
+from sedna_like.data.readers.files import check_expansion, read_key
+from sedna_like.durable import drafted
+from sedna_like.errors import InputError, UnavailableError, printable
+from sedna_like.storage.folder import FolderStore
+from sedna_like.storage.locations import open_store, split_location
 
 __all__ = ["FileOps"]
 explain_absent_names(__name__)
 
 Location = str | Path
 
+HTTP_TIMEOUT_SECONDS = 60
+
+
+class NoSuchFileError(InputError, RuntimeError):
+    """A file or a prefix that does not exist.
+
+    Sedna raises a RuntimeError for an S3 prefix that matches nothing.
+    """
+
 
 class FileOps:
-    """Operations on paths, file://, s3:// and, for reading, http(s)://."""
+    """Sedna's file helpers. They take paths, file:// and s3://, and can read from http(s)://."""
 
     @classmethod
     def download(cls, src: Location, dst: Location | None = None, unzip: bool = False) -> str:
         """Copy a file or a folder to this machine, and return where it is."""
         name = Path(str(src).partition("?")[0]).name
         target = _local(dst) if dst else Path(tempfile.mkdtemp(), name)
-        transfers.fetch(str(src), target)
-        if target.is_dir() and (transfers.is_web(str(src)) or transfers.is_file(str(src))):
+        _fetch(str(src), target)
+        if target.is_dir() and (_is_web(str(src)) or is_file(str(src))):
             target /= name
-        return str(transfers.unpack(target) if unzip else target)
+        return str(_unpack(target) if unzip else target)
 
     @classmethod
     def upload(
@@ -43,9 +59,9 @@ class FileOps:
             if tar:
                 root, inside = (source, ".") if source.is_dir() else (source.parent, source.name)
                 packed = Path(shutil.make_archive(f"{folder}/{source.name}", "gztar", root, inside))
-            transfers.send(packed, target)
+            _send(packed, target)
         # Where the copy is the source, or lies in it, cleaning would leave nothing.
-        path = transfers.path_of(target)
+        path = _path_of(target)
         is_only_copy = path and (
             path.resolve().is_relative_to(source.resolve())
             or (source.is_file() and path.resolve() == source.resolve().parent)
@@ -79,12 +95,12 @@ class FileOps:
 
     @classmethod
     def dump_pickle(cls, obj: Any, filename: Location) -> str:
-        """Call `dump`."""
+        """Pickle `obj` to `filename`, as `dump` does."""
         return cls.dump(obj, filename)
 
     @classmethod
     def load_pickle(cls, filename: Location) -> Any:
-        """Call `load`."""
+        """Unpickle a local file, as `load` does."""
         return cls.load(filename)
 
     @classmethod
@@ -98,18 +114,18 @@ class FileOps:
     @classmethod
     def make_dir(cls, *args: Location) -> None:
         """Create the joined path as a folder, if it is on this machine."""
-        if path := transfers.path_of(cls.join_path(*args)):
+        if path := _path_of(cls.join_path(*args)):
             path.mkdir(parents=True, exist_ok=True)
 
     @classmethod
     def make_base_dir(cls, *args: Location) -> None:
         """Create the folder that holds the joined path, if it is on this machine."""
-        if path := transfers.path_of(cls.join_path(*args)):
+        if path := _path_of(cls.join_path(*args)):
             path.parent.mkdir(parents=True, exist_ok=True)
 
     @classmethod
     def clean_folder(cls, target: Location | list[Location], clean: bool = True) -> None:
-        """Make each folder exist and, with `clean`, be empty."""
+        """Create each folder if it is missing and, with `clean`, delete what is in it."""
         for folder in filter(None, target if isinstance(target, list | tuple) else [target]):
             cls.make_dir(folder)
             for entry in _local(folder).iterdir() if clean else ():
@@ -166,6 +182,112 @@ class FileOps:
 
 
 def _local(location: Location) -> Path:
-    if path := transfers.path_of(str(location)):
+    if path := _path_of(str(location)):
         return path
     raise InputError(f"{location} is not on this machine. Give a path here.")
+
+
+def _is_web(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def _path_of(location: str) -> Path | None:
+    """Return the local path of a path or a file:// URL, or None for a remote location."""
+    if _is_web(location) or location.startswith("s3://"):
+        return None
+    store = open_store(location)
+    return Path(store.url()) if isinstance(store, FolderStore) else None
+
+
+def is_file(location: str) -> bool:
+    if path := _path_of(location):
+        return path.is_file()
+    if location.rstrip("/").count("/") == 2:  # a bucket
+        return False
+    store, name = split_location(location)
+    return name in store.keys("")
+
+
+def _fetch(source: str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    path = _path_of(source)
+    if _is_web(source):
+        _fetch_from_web(source, target)
+    elif path and path.is_dir():
+        if path.resolve() != target.resolve():
+            shutil.copytree(path, target, dirs_exist_ok=True)
+    elif path and path.exists():
+        with suppress(shutil.SameFileError):
+            shutil.copy(path, target)
+    elif not path and is_file(source):
+        store, name = split_location(source)
+        (target / name if target.is_dir() else target).write_bytes(read_key(store, name))
+    elif not path and (keys := (store := open_store(source)).walk("")):
+        for key in keys:
+            if not (file := target / key).resolve().is_relative_to(target.resolve()):
+                raise InputError(f"The key {printable(key)} leads out of {target}. Rename it.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(read_key(store, key))
+    else:
+        raise NoSuchFileError(f"There is nothing at {source}. Check the location.")
+
+
+def _send(source: Path, target: str) -> None:
+    if _is_web(target):
+        raise InputError(f"{target} can only be read. Upload to a path or to s3://.")
+    if not source.exists():
+        raise NoSuchFileError(f"There is nothing at {source}. Check the location.")
+    if path := _path_of(target):
+        _fetch(str(source), path)
+    elif source.is_dir():
+        store = open_store(target)
+        for key in open_store(source).walk(""):
+            store.put(key, [(source / key).read_bytes()])
+    else:
+        store, name = split_location(target + source.name if target.endswith("/") else target)
+        store.put(name, [source.read_bytes()])
+
+
+def _unpack(archive: Path) -> Path:
+    """Unpack a zip or a tar into a folder beside it. Anything else is left as it is."""
+    folder = archive.with_name(archive.stem.removesuffix(".tar") if archive.suffix else "unpacked")
+    size, unpacked = archive.stat().st_size, 0
+    try:
+        # Tar first: one whose last member is a zip, such as a .keras file, passes for a zip too.
+        if archive.is_file() and tarfile.is_tarfile(archive):
+            if not hasattr(tarfile, "data_filter"):
+                raise InputError(
+                    f"Cannot unpack {archive} safely with this Python. Use Python 3.11.4 or "
+                    "later, or pack it as a .zip."
+                )
+            with tarfile.open(archive) as tar:
+                for member in tar:
+                    check_expansion(str(archive), size, unpacked := unpacked + member.size)
+                    tarfile.data_filter(member, str(folder))
+                tar.extractall(folder, filter="data")
+        elif archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                check_expansion(str(archive), size, sum(m.file_size for m in zipped.infolist()))
+                zipped.extractall(folder)
+        else:
+            return archive
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
+        raise InputError(f"Cannot unpack {archive}: {error}. Pack it again.") from error
+    return folder
+
+
+def _fetch_from_web(url: str, target: Path) -> None:
+    target = target / Path(url.partition("?")[0]).name if target.is_dir() else target
+    try:
+        with (
+            urllib.request.urlopen(url, timeout=HTTP_TIMEOUT_SECONDS) as response,
+            drafted(target) as draft,
+        ):
+            with draft.open("wb") as file:
+                shutil.copyfileobj(response, file)
+            if response.length:
+                raise ConnectionError("the answer was cut short")
+    except OSError as error:
+        # A query may hold a signature.
+        shown = url.partition("?")[0]
+        raise UnavailableError(f"Cannot download {shown}: {error}. Check the URL.") from error

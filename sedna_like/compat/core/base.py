@@ -1,4 +1,4 @@
-"""What all of Sedna's jobs have."""
+"""The base classes of Sedna's jobs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,8 @@ from sedna_like.compat.algorithms.hard_example_mining import EdgeOnlyFilter
 from sedna_like.compat.backend import set_backend
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
 from sedna_like.compat.common.config import BaseConfig, Context
-from sedna_like.compat.common.file_ops import FileOps
+from sedna_like.compat.common.file_ops import FileOps, is_file
 from sedna_like.compat.common.log import LOGGER
-from sedna_like.compat.common.transfers import is_file
 from sedna_like.errors import InputError
 
 __all__ = ["JobBase"]
@@ -21,7 +20,7 @@ PostProcess = Callable[[Any], Any] | str | None
 
 
 class JobBase:
-    """What every job has: `config`, `log`, and its backend as `estimator`."""
+    """The base of every Sedna job, with `config`, `log`, and its backend as `estimator`."""
 
     log = LOGGER
 
@@ -37,7 +36,7 @@ class JobBase:
 
     @property
     def model_path(self) -> str:
-        """MODEL_URL if that is the model, else `model_path`, else MODEL_URL/MODEL_NAME."""
+        """The model file: MODEL_URL if it is one, else `model_path`, else MODEL_URL/MODEL_NAME."""
         url: str = self.get_parameters("MODEL_URL", "")
         if not self._loads_files or (url and is_file(url)):
             return url
@@ -67,7 +66,7 @@ class JobBase:
 
 
 class MiningJob(JobBase):
-    """A job with a miner: {"method": ..., "param": ...}, or else that of the environment."""
+    """A job with a hard-example miner, given as {"method": ..., "param": ...} or by HEM_NAME."""
 
     def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
         super().__init__(estimator)

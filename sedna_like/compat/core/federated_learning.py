@@ -92,7 +92,10 @@ class _Site:
         return _report(result, self._train_data)
 
     def evaluate(self, _: object) -> dict[str, Any]:
-        """Sedna's job never calls it, so it may be unfinished, or need `train` to compile."""
+        """Call the script's `evaluate` once it has trained, and never again after it raises.
+
+        Sedna's job never calls it, so it may be unfinished, or need `train` to compile.
+        """
         if self._has_trained and self.evaluates:
             try:
                 return _report(self._backend.evaluate(self._valid_data), self._valid_data)

@@ -13,7 +13,7 @@ from sedna_like.backend.base import check_save_path
 from sedna_like.backend.signatures import named
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model
-from sedna_like.compat.common.transfers import is_file
+from sedna_like.compat.common.file_ops import is_file
 from sedna_like.compat.core.base import MiningJob, PostProcess, callback
 from sedna_like.compat.environment import variable
 from sedna_like.storage.locations import open_store, split_location

@@ -3,22 +3,28 @@
 from copy import deepcopy
 from typing import Any
 
+import msgspec
+import numpy as np
+
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.core.base import JobBase, MiningJob, PostProcess, callback
-from sedna_like.compat.core.parcels import unwrap, wrap
 from sedna_like.compat.environment import address, own_settings, security, variable
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference import InferenceServer
 from sedna_like.inference.breaker import CircuitBreaker
+from sedna_like.inference.messages import decode_rows, encode_rows
 from sedna_like.settings.checks import check_seconds
 from sedna_like.settings.peers import ServerSettings
-from sedna_like.weights.layout import Array
+from sedna_like.transport.v1 import inference_pb2 as pb
+from sedna_like.weights.layout import DTYPES, Array
 
 __all__ = ["BigModelService", "JointInference"]
 explain_absent_names(__name__)
 
 TIMEOUT_SECONDS = 10.0
+_ARRAY = 1
+"""The MessagePack extension type under which a NumPy array travels."""
 _MODES = ("inference-then-mining", "mining-then-inference")
 
 
@@ -33,7 +39,7 @@ class BigModelService(JobBase):
         # A request is one whole call of the script's, so two cannot be joined in a batch.
         fixed: dict[str, Any] = {"listen": address("BIG_MODEL_BIND", 5000), "max_batch": 1}
         self._load_once()
-        InferenceServer(_Unwrapping(self), **own_settings(ServerSettings) | fixed).run()
+        InferenceServer(_UnpackingEstimator(self), **own_settings(ServerSettings) | fixed).run()
 
     def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
         """Return the model's post-processed prediction."""
@@ -41,14 +47,14 @@ class BigModelService(JobBase):
         return callback(post_process)(self.estimator.predict(data, **kw))
 
 
-class _Unwrapping:
+class _UnpackingEstimator:
     """The estimator that the server sees: it unpacks each row for the script's backend."""
 
     def __init__(self, service: BigModelService) -> None:
         self._service = service
 
     def predict(self, rows: Array) -> Array:
-        return wrap(self._service.inference(unwrap(rows)))
+        return _pack(self._service.inference(_unpack(rows)))
 
 
 class JointInference(MiningJob):
@@ -84,8 +90,39 @@ class JointInference(MiningJob):
 
     def _ask_cloud(self, data: Any) -> Any:
         try:
-            answer = self._cloud.predict(wrap(data), Schema())
-            return None if answer is None else unwrap(answer.output)
+            answer = self._cloud.predict(_pack(data), Schema())
+            return None if answer is None else _unpack(answer.output)
         except SednaLikeError as error:
             self.log.warning("%s The edge's answer stands.", error)
             return None
+
+
+def _pack(value: Any) -> Array:
+    """Encode any input or result of a Sedna script as one row of bytes, without pickle."""
+    return np.frombuffer(msgspec.msgpack.encode(value, enc_hook=_encoded), np.uint8)[None]
+
+
+def _unpack(rows: Array) -> Any:
+    """Decode what `_pack` has made. Arrays come out as lists, as they do from Sedna's JSON."""
+    try:
+        return msgspec.msgpack.decode(rows.tobytes(), ext_hook=_decoded)
+    except msgspec.DecodeError as error:
+        raise InputError(
+            "Only one side uses sedna_like.compat. Pair its JointInference with BigModelService."
+        ) from error
+
+
+def _encoded(value: Any) -> Any:
+    if not hasattr(value, "__array__"):
+        raise InputError(
+            f"A {type(value).__name__} cannot travel between edge and cloud. "
+            "Use arrays, lists, dicts, numbers and text."
+        )
+    array = np.asarray(value)
+    if array.ndim and array.size and array.dtype.name in DTYPES:
+        return msgspec.msgpack.Ext(_ARRAY, encode_rows(array).SerializeToString())
+    return array.tolist()
+
+
+def _decoded(code: int, content: memoryview) -> Any:
+    return decode_rows(pb.Rows.FromString(bytes(content))).tolist()

@@ -9,8 +9,7 @@ from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.algorithms.aggregation import AggClient, FedAvg
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
 from sedna_like.compat.common.config import Context
-from sedna_like.compat.common.file_ops import FileOps
-from sedna_like.compat.common.transfers import is_file
+from sedna_like.compat.common.file_ops import FileOps, is_file
 from sedna_like.compat.environment import address, own_settings, parsed, variable
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.settings.peers import DEFAULT_STORE, AggregatorSettings
@@ -61,7 +60,7 @@ class AggregationServer:
 
 
 class SednaAggregation(Strategy):
-    """Gives a rule of Sedna's all updates whole, and then hands its result out block by block."""
+    """A strategy that runs a Sedna rule on the whole updates, and returns its result in blocks."""
 
     def __init__(self, rule: Any) -> None:
         self._rule = rule

@@ -1,4 +1,4 @@
-"""Rules that see every client's whole layers."""
+"""Sedna's aggregation rules, which get every client's layers as whole arrays."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class AggClient:
 
 
 class BaseAggregation(ABC):
-    """The base of a rule. Register one as `ClassType.FL_AGG`."""
+    """The base of an aggregation rule. Register one as `ClassType.FL_AGG`."""
 
     def __init__(self) -> None:
         self.total_size = 0
@@ -37,7 +37,7 @@ class BaseAggregation(ABC):
 
 @ClassFactory.register(ClassType.FL_AGG)
 class FedAvg(BaseAggregation):
-    """sum(n * w) / sum(n), layer by layer."""
+    """Federated averaging: each layer's mean over the clients, weighted by their samples."""
 
     def aggregate(self, clients: Sequence[AggClient]) -> Any:
         """Return the mean layers, or the last result if no client has samples."""
