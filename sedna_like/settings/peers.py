@@ -238,11 +238,6 @@ def check_compatible(features: Iterable[Feature]) -> None:
             )
 
 
-def protects_sites(settings: AggregatorSettings) -> bool:
-    """Say whether the job hides single updates, by masks or by site-level noise."""
-    return settings.secure_aggregation or bool(settings.site_epsilon)
-
-
 def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
     """Return how many updates a round needs, given how many of its workers have no samples."""
     majority = max(0, _round_size(settings) - without_samples) // 2 + 1

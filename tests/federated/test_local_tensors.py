@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sedna_like import simulate
+from sedna_like.backend.local_tensors import LocalTensors
 from sedna_like.errors import InputError, JobError
 from tests.support.jobs import Adder, finish, rows
 
@@ -73,9 +74,19 @@ def test_a_round_that_is_not_finite_leaves_them_as_they_were(job):
 def test_a_changed_head_is_refused_with_the_remedy(job):
     run(job, 1)
     aggregator = job.aggregator(workers=1, rounds=1, lost_after=1)
-    with pytest.raises(InputError, match=r"no local tensor 1 of the shape \(7,\).*start-afresh state"):
+    with pytest.raises(
+        InputError, match=r"no local tensor 1 of the shape \(7,\).*start-afresh state"
+    ):
         job.worker("a", Headed(7)).result()
     aggregator.result()
+
+
+def test_errors_name_a_local_tensor():
+    tensors = LocalTensors(["trainable", "local"], ["body.bias", "head.bias"])
+    with pytest.raises(InputError, match=r"local tensor 'head\.bias' is not finite"):
+        tensors.local([np.zeros(1), np.full(1, np.nan)])
+    with pytest.raises(InputError, match=r"no local tensor 'head\.bias' of the shape \(1,\)"):
+        tensors.joined([np.zeros(1)], {})
 
 
 def test_a_model_must_share_something(job):

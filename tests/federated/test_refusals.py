@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from sedna_like import Aggregator, Checkpoints, EdgeWorker
-from sedna_like.errors import EstimatorError, InputError, JobError, UnavailableError
+from sedna_like.errors import EstimatorError, InputError, JobError, SednaLikeError, UnavailableError
 from sedna_like.federated.edge import connection
+from tests.federated.test_relays import relay
 from tests.support.jobs import Adder, Job, finish
 from tests.support.waiting import free_address, is_listening, wait_until
 
@@ -144,3 +145,27 @@ def test_the_same_shapes_with_another_role_are_refused(job):
     with pytest.raises(InputError, match="role frozen, but the job's model has trainable"):
         job.worker("b", Frozen).result()
     finish(aggregator, job.worker("a"))
+
+
+def test_a_relay_refuses_a_site_of_another_protocol_version(job, monkeypatch):
+    aggregator = job.aggregator(workers=1)
+    started, plant = relay(job, "plant", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(connection, "PROTOCOL_VERSION", 1)
+        with pytest.raises(InputError, match=r"protocol version 1.*Upgrade .* on this worker"):
+            plant.worker("a").result()
+    finish(aggregator, started, plant.worker("a"))
+
+
+def test_a_relay_does_not_hide_unknown_roles_from_a_server_optimiser(job):
+    class WithoutRoles(Adder):
+        weight_roles = None
+
+    aggregator = job.aggregator(workers=1, strategy="fedavgm")
+    started, plant = relay(job, "plant", 1)
+    site = plant.worker("a", WithoutRoles, settings={"give_up_after": 5})
+    with pytest.raises(InputError, match=r"'plant' cannot join.*weight_roles"):
+        started.result()
+    with pytest.raises(SednaLikeError):
+        site.result()
+    finish(aggregator, job.worker("b"))

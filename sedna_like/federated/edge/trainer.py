@@ -43,7 +43,7 @@ from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.locations import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
-from sedna_like.weights.packing import PackedModel, Packings
+from sedna_like.weights.packing import ModelPacking, PackedModel
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class LocalTrainer:
             )
         self.schema: Schema | None = None
         self.backend: BackendBase
-        self.packings: Packings
+        self.packings: ModelPacking
         self.roles_assumed = self.has_loaded_model = False
         self._unused: set[str] = set()
         if settings.backend is not None:
@@ -120,14 +120,13 @@ class LocalTrainer:
                 self.recipe(), self._settings.backend, schema, seed=seed, data=self._train_data
             )
             roles = backend.weight_roles()
-            self._local = local = LocalTensors(roles)
-            shared = local.shared(backend.get_weights())
             with backend.scope():
                 methods = backend.methods
                 names, digests = methods.weight_names(), methods.layer_digests()
                 self._adapted_layers = methods.adapted_layers()
+            self._local = local = LocalTensors(roles, names)
             layout = Layout.of(
-                shared,
+                local.shared(backend.get_weights()),
                 roles and local.shared(roles),
                 methods.framework,
                 names=names and local.shared(names),
@@ -142,7 +141,7 @@ class LocalTrainer:
             logger.warning("The model has an empty tensor. It was built%s.", hint)
         if self._output:
             check_save_path(self.backend, self._output)
-        self.packings, self.schema, self.roles_assumed = Packings(layout), schema, roles is None
+        self.packings, self.schema, self.roles_assumed = ModelPacking(layout), schema, roles is None
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         self.build(schema, seed)

@@ -337,7 +337,8 @@ spec:
                     minimum: 0
                   minCount:
                     description: Hold back categories, classes, statistics and metrics that rest on fewer
-                      rows than this.
+                      rows than this. It is 3 unless given, and 1 turns it off. Giving more than 1 also
+                      withholds histograms, and leaves out the rows of rare classes that the job lacks.
                     type: integer
                     minimum: 1
                   withhold:
@@ -353,8 +354,8 @@ spec:
                       - statistics
                       type: string
                   disclose:
-                    description: What may leave although another setting, or a masked job, would withhold
-                      it.
+                    description: What may leave although it would otherwise stay, such as the texts of
+                      errors.
                     type: array
                     items:
                       enum:
@@ -579,7 +580,9 @@ spec:
                       minimum: 0
                     minCount:
                       description: Hold back categories, classes, statistics and metrics that rest on
-                        fewer rows than this.
+                        fewer rows than this. It is 3 unless given, and 1 turns it off. Giving more than
+                        1 also withholds histograms, and leaves out the rows of rare classes that the
+                        job lacks.
                       type: integer
                       minimum: 1
                     withhold:
@@ -595,8 +598,8 @@ spec:
                         - statistics
                         type: string
                     disclose:
-                      description: What may leave although another setting, or a masked job, would withhold
-                        it.
+                      description: What may leave although it would otherwise stay, such as the texts
+                        of errors.
                       type: array
                       items:
                         enum:
