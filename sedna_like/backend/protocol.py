@@ -41,6 +41,10 @@ class ModelWrapper:
         """Describe the layers that must hold the same vocabulary or statistics at every site."""
         return []
 
+    def shows_training(self) -> bool:
+        """Return whether the model bears signs of training, such as an optimiser's step count."""
+        return False
+
     def with_statistics(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Replace each value in `logs` that one of the model's metrics computed by a `Metric`."""
         return logs

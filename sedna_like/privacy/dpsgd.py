@@ -47,6 +47,13 @@ class Plan:
             delta=delta,
         )
 
+    @classmethod
+    def without_steps(cls, delta: float) -> Self:
+        """Return a plan that allows no training."""
+        return cls(
+            sampling_rate=0.0, steps_per_round=0, rounds=0, noise_multiplier=0.0, delta=delta
+        )
+
     def epsilon_after(self, rounds: int) -> float:
         steps = rounds * self.steps_per_round
         return epsilon_of(self.noise_multiplier, self.sampling_rate, steps, self.delta)
@@ -109,8 +116,7 @@ class DryRun(DpSgd):
     """
 
     def __init__(self, rows: int, clip: float) -> None:
-        plan = Plan(sampling_rate=1, steps_per_round=0, rounds=0, noise_multiplier=0, delta=0)
-        super().__init__(plan, rows, rows, clip, SecretRandom(bytes(32)))
+        super().__init__(Plan.without_steps(0.0), rows, rows, clip, SecretRandom(bytes(32)))
 
     def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
         for start in range(0, self.rows, _ROWS_TRIED_AT_ONCE):

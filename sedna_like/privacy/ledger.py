@@ -156,10 +156,7 @@ class Ledger:
 
     def add_lost_spending(self, job: str, spent: Spent) -> None:
         """Record what a job spent under a ledger that was lost, so that it still counts."""
-        plan = Plan(
-            sampling_rate=0, steps_per_round=0, rounds=0, noise_multiplier=0, delta=spent.delta
-        )
-        account = Account(job, plan, epsilon=spent.epsilon)
+        account = Account(job, Plan.without_steps(spent.delta), epsilon=spent.epsilon)
         self._write(replace(self.record, accounts=(account, *self.record.accounts)))
 
     def _write(self, record: LedgerRecord) -> None:

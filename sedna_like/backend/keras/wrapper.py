@@ -90,6 +90,9 @@ class KerasWrapper(ModelWrapper):
     def preprocessing_layers(self) -> list[PreprocessingLayer]:
         return self._preprocessing_layers
 
+    def shows_training(self) -> bool:
+        return int(getattr(getattr(self._model, "optimizer", None), "iterations", 0)) > 0
+
     def selectors(self) -> list[set[str]]:
         names: dict[int, set[str]] = {id(weight): set() for weight in self._model.weights}
         for layer in self._model._flatten_layers(include_self=False):

@@ -64,6 +64,9 @@ class TorchWrapper(ModelWrapper):
         whole = joined(outputs or self.predict_batches([rows.take([])]))
         return mapped(lambda part: part.numpy() if torch.is_tensor(part) else part, whole)
 
+    def shows_training(self) -> bool:
+        return any(parameter.grad is not None for parameter in self.module.parameters())
+
     def predict_batches(self, batches: Iterable[Any]) -> list[Any]:
         model = self._estimator.model
         feeder, training = Feeder(model), [layer for layer in model.modules() if layer.training]
