@@ -58,6 +58,12 @@ layers = [1, 2]
     assert run(["worker"]) == 2  # the file does not outlast its command
 
 
+def test_a_file_is_utf_8_unless_it_has_a_byte_order_mark(worker, capsys):
+    assert worker("# Köln", "--dry-run", encoding="utf-16") == 0
+    assert worker("# Köln", "--dry-run", encoding="cp1252") == 2
+    assert "site.toml, line 6 is not utf-8. Save it as UTF-8.\n" in capsys.readouterr().err
+
+
 def test_a_file_serves_a_command_within_a_command(worker):
     Path("site.toml").write_text('job = "job"\nname = "a"\ntls_dir = "tls"')
     assert run(["certs", "request", "--config", "site.toml"]) == 0

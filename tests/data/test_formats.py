@@ -206,4 +206,5 @@ def test_inspect_describes_each_of_several_labels(tmp_path, capsys):
 def test_the_manual(start, tmp_path):
     output = run_document("docs/data.md", start, tmp_path)
     assert "[95.   82.25  1.  ] squat" in output
+    assert "--ignore MRN --ignore 'Patient name' --categories Postcode --missing drop" in output
     assert "[[40.  0.  1.]]" in output

@@ -85,6 +85,12 @@ def test_workers_are_named_by_a_column_or_by_their_files(last_round, line, worke
     assert last_round(f"--train-data {line}")["workers"] == workers
 
 
+def test_the_column_that_names_the_sites_may_hold_ids(last_round, tmp_path):
+    (tmp_path / "ids.csv").write_text("value,site id,y\n1,7,0\n2,8,1\n6,7,1\n")
+    flags = "--train-data ids.csv --valid-data ids.csv --label y --partition column:site_id"
+    assert last_round(flags)["workers"] == {"7": 2, "8": 1}
+
+
 def test_a_column_of_text_gives_each_site_its_own_rows_of_both_files(last_round, tmp_path):
     files = "--train-data wards.csv --valid-data west.csv --store store"
     last = last_round(f"{files} --label y --partition column:ward")
