@@ -1,13 +1,20 @@
-"""Images that are read when they are used."""
+"""Bring images to a model's size and pixel range: files in training, and frames in prediction.
+
+A frame is one image as a camera or a program gives it. uint8 and uint16 run from black at 0 to
+white at their largest value, as in a file. Other numbers must be in the model's pixel range.
+"""
 
 import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
 
+from sedna_like.data.readers import files
 from sedna_like.errors import InputError, printable
 from sedna_like.loading import import_extra
 from sedna_like.settings.reading import check_image_format
@@ -17,6 +24,8 @@ MAX_PIXELS = 80_000_000
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_OVERSHOOT = 0.5
+"""The share of the pixel range by which a frame may exceed it, as filters and noise do."""
 _ORIENTATION_TAG = 274
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -64,7 +73,7 @@ class Images:
 
     @staticmethod
     def joined(parts: Sequence["Images"]) -> "Images":
-        """Return the parts as one. Each location gets its part's number, since two may share it."""
+        """Concatenate image sets. A location is prefixed with its set's number, to stay unique."""
 
         def read(numbered: str) -> bytes:
             number, _, location = numbered.partition(":")
@@ -105,7 +114,7 @@ class Images:
 
 
 def decoded(content: bytes, title: str) -> Any:
-    """Return a file's content as Pillow's image, upright."""
+    """Decode a file's bytes into an upright Pillow image. `title` names the file in errors."""
     pillow = import_extra("PIL.Image", "images")
     try:
         # Pillow's warning starts above the limit here, which is an error.
@@ -130,7 +139,7 @@ def decoded(content: bytes, title: str) -> Any:
 
 
 def at_size(image: Any, format: ImageFormat) -> tuple[Array, int]:
-    """Return the pixels of Pillow's image in the format's shape, and their value of white."""
+    """Resize a Pillow image to the format's shape. Return its pixels, and the value of white."""
     height, width, channels = format.shape
     if image.mode.startswith("I;16"):
         # Converting to RGB would clip all but the darkest 256 levels.
@@ -150,7 +159,132 @@ def in_pixel_range(pixels: Array, white: int, format: ImageFormat) -> Array:
 
 
 def upright(image: Any) -> Any:
+    """Turn a Pillow image as its EXIF orientation says."""
     # Not by ImageOps.exif_transpose, which writes all tags out again, and fails on a damaged one.
     image.load()  # This turns a TIFF, and removes its tag.
     turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
     return image.transpose(import_extra("PIL.Image", "images").Transpose[turn]) if turn else image
+
+
+def as_frames(data: Any) -> Array | None:
+    """Return an array with an image in each row, or None if `data` holds no images.
+
+    Paths, files' bytes, Pillow's images and arrays that differ become an array of objects.
+    """
+    if _is_picture(data):
+        data = [data]
+    if isinstance(data, list) and (any(map(_is_picture, data)) or _are_unlike(data)):
+        return np.fromiter(data, object, len(data))
+    if isinstance(data, tuple | dict):  # a model's several inputs
+        return None
+    try:
+        frames = np.asarray(data)
+    except ValueError as error:
+        raise InputError(f"The batch is not an array: {error} Give a list of images.") from error
+    if frames.dtype.kind in "OU":
+        return frames.astype(object) if frames.ndim == 1 else None
+    if frames.ndim < 3 and frames.dtype != np.uint8:
+        return None
+    if frames.ndim < 3 or (frames.ndim == 3 and frames.shape[-1] in (1, 3, 4)):
+        raise InputError(
+            f"The batch has the shape {frames.shape}, which is that of a single image. "
+            "Give a list of images, even for one."
+        )
+    return frames
+
+
+def converted(frames: Array, format: ImageFormat) -> Array:
+    """Return frames as the model's float32 inputs, resized and scaled exactly as in training."""
+    pixels = resized(frames, format)
+    return in_pixel_range(pixels, 255, format) if pixels.dtype == np.uint8 else pixels
+
+
+def resized(frames: Array, format: ImageFormat) -> Array:
+    """Resize frames like `converted`, but leave 8-bit ones as uint8, a quarter of the bytes."""
+    if _fits(frames.shape[1:], frames, format):
+        if frames.dtype != np.uint8:
+            _check_range(frames, format)
+        return frames
+    rows = [_resized_frame(frame, format) for frame in frames]
+    if all(row.dtype == np.uint8 for row in rows):
+        return np.array(rows, np.uint8).reshape(-1, *format.shape)
+    return np.concatenate([converted(row[np.newaxis], format) for row in rows])
+
+
+def detached(frames: Array) -> Array:
+    """Copy the frames of an object array, and read its paths, so the caller may reuse them."""
+    if frames.dtype != object:
+        return frames
+    copies = (
+        files.read(str(frame)) if isinstance(frame, str | PathLike) else copy(frame)
+        for frame in frames
+    )
+    return np.fromiter(copies, object, len(frames))
+
+
+def _resized_frame(frame: Any, format: ImageFormat) -> Array:
+    if isinstance(frame, np.ndarray) and _fits(frame.shape, frame, format):
+        return frame
+    pixels, white = at_size(picture_of(frame, format), format)
+    return pixels if white == 255 else in_pixel_range(pixels, white, format)
+
+
+def picture_of(frame: Any, format: ImageFormat) -> Any:
+    """Return one frame as Pillow's image, upright and at its own size."""
+    if isinstance(frame, bytes):
+        return decoded(frame, "an image's bytes")
+    if isinstance(frame, str | PathLike):
+        return decoded(files.read(str(frame)), str(frame))
+    if _is_picture(frame):
+        if frame.mode in ("I", "F"):
+            raise InputError("An image's 32-bit pixels have no fixed range. Give it as an array.")
+        try:
+            return upright(frame)
+        except Exception as error:  # A damaged file raises whatever its decoder happens to.
+            raise InputError(
+                f"Cannot read an image: {error}. Give one that is open and whole."
+            ) from error
+    pixels = np.asarray(frame)
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    is_image = pixels.ndim >= 2 and pixels.shape[2:] in ((), (3,), (4,)) and pixels.size
+    if not is_image or pixels.dtype.kind not in "biuf":
+        raise InputError(
+            f"A row is {pixels.dtype} of shape {pixels.shape}, but the model takes images "
+            f"({format}). Give arrays of height, width and 1, 3 or 4 channels, or paths."
+        )
+    if _has_16_bits(pixels):
+        # Pillow keeps the upper byte of a colour file, too.
+        pixels = (pixels >> 8).astype(np.uint8) if pixels.ndim == 3 else pixels.astype(np.uint16)
+    elif pixels.dtype != np.uint8:
+        _check_range(pixels, format)
+        low, high = format.pixel_range
+        shares = (pixels.astype(np.float32) - low) / (high - low)
+        pixels = np.rint(255 * shares.clip(0, 1)).astype(np.uint8)
+    return import_extra("PIL.Image", "images").fromarray(pixels)
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, str | bytes | PathLike) or hasattr(value, "getexif")
+
+
+def _are_unlike(frames: list[Any]) -> bool:
+    """Say whether the arrays in a list differ in shape or dtype, and so must not be stacked."""
+    return len({(each.shape, each.dtype) for each in frames if isinstance(each, np.ndarray)}) > 1
+
+
+def _fits(shape: tuple[int, ...], pixels: Array, format: ImageFormat) -> bool:
+    return shape == format.shape and pixels.dtype.kind in "biuf" and not _has_16_bits(pixels)
+
+
+def _has_16_bits(pixels: Array) -> bool:
+    return pixels.dtype.kind == "u" and pixels.itemsize == 2
+
+
+def _check_range(pixels: Array, format: ImageFormat) -> None:
+    low, high = sorted(format.pixel_range)
+    slack = _OVERSHOOT * (high - low)
+    if pixels.size and not (low - slack <= pixels.min() and pixels.max() <= high + slack):
+        raise InputError(
+            f"The images are {pixels.dtype} from {pixels.min():g} to {pixels.max():g}, but the "
+            f"model's are {format}. Give them in that range, or as uint8."
+        )

@@ -17,7 +17,7 @@ import numpy as np
 
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import ImageFormat, Schema
-from sedna_like.data.frames import as_frames, picture_of, resized
+from sedna_like.data.images import as_frames, picture_of, resized
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.loading import import_extra
 from sedna_like.models.outputs import Classes

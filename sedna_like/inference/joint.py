@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from sedna_like.data.frames import detached, resized
+from sedna_like.data.images import detached, resized
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference.breaker import CircuitBreaker
 from sedna_like.inference.client import Answers

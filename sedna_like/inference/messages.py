@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from sedna_like.data import DataSource, Schema
-from sedna_like.data.frames import as_frames, converted, resized
+from sedna_like.data.images import as_frames, converted, resized
 from sedna_like.data.schema.encoding import in_order
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.transport import PROTOCOL_VERSION

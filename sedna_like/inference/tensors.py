@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from sedna_like.data import Schema
-from sedna_like.data.frames import resized
+from sedna_like.data.images import resized
 from sedna_like.data.names import key_of, listed
 from sedna_like.errors import InputError, printable
 from sedna_like.inference.messages import as_array

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from sedna_like.data import DataSource, ImageFormat, Schema, load
-from sedna_like.data.frames import as_frames, detached
+from sedna_like.data.images import as_frames, detached
 from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import InputError
 

@@ -25,7 +25,7 @@ def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
 
 
 def _split(names: str, keys: Container[str]) -> list[str]:
-    """Separate names at commas, unless a column has them in its name, or they are quoted."""
+    """Split a flag's names at commas, unless a column has them in its name or they are quoted."""
     if key_of(names) in keys or not names.strip(", "):
         return [names]
     parts = next(csv.reader([tidy(names)], skipinitialspace=True))
@@ -37,7 +37,7 @@ def find_header(
 ) -> tuple[Sequence[str], int]:
     """Return the columns' names, and the index of the first row of data.
 
-    A title above the header fills fewer cells than a row of data.
+    The header is the first row that fills as many cells as most rows do, which a title does not.
     """
     filled = [sum(bool(tidy(cell)) for cell in row) for row in rows]
     if not any(filled):

@@ -21,7 +21,6 @@ from sedna_like.storage.store import Store
 
 logger = logging.getLogger(__name__)
 
-LITTER = files.LITTER
 _OTHER_IMAGE = re.compile(
     r"\.(hei[cf]|avif|jxl|jp[2e]|jfif|dcm|nii(\.gz)?|dng|raw|cr[23]|nef|arw|psd|svg|exr|p[bn]m)$",
     re.IGNORECASE,

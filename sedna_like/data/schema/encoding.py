@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sedna_like.data.frames import as_frames, converted
-from sedna_like.data.images import ImageFormat, Images
+from sedna_like.data.images import ImageFormat, Images, as_frames, converted
 from sedna_like.data.names import key_of, listed, places_in, repeated
 from sedna_like.data.schema.forms import (
     as_table,
