@@ -16,7 +16,9 @@ import safetensors
 
 from sedna_like.catalog import model_files
 from sedna_like.catalog.versions import ModelVersion, OutputKind, Profile, Reference, VersionStore
-from sedna_like.data.schema.encoding import Schema, stored_schema
+from sedna_like.data.schema.agreement import inherited
+from sedna_like.data.schema.description import Description
+from sedna_like.data.schema.encoding import Schema, differing_parts, stored_schema
 from sedna_like.errors import InputError, printable
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.checkpoints import Checkpoint, find_round, read_checkpoint
@@ -114,8 +116,8 @@ class StoredModel:
         if self.format != "safetensors":
             raise InputError(
                 f"The weights of {self.title} cannot be read without its estimator, or not at all. "
-                "Give the job that it came from, or an export of it with --format safetensors. "
-                "Or have the workers load it with --fine-tune-from."
+                "Give the job that it came from or an export of it with --format safetensors, or "
+                "have the workers load it with --fine-tune-from."
             )
         return replace(parse_weights(self.content, self.title), framework=self.framework)
 
@@ -206,6 +208,24 @@ def find_version(reference: str, models: str | Path | None) -> tuple[str, Refere
             "there. Add @best for the round, or @latest or an alias for the model."
         )
     return None if found[1].label == "best" else found
+
+
+def check_fine_tunes(location: str | Path, job: Schema) -> None:
+    """Refuse to fine-tune a model that was trained with other columns or scaling than the job."""
+    if job == Schema():
+        return
+    own = inherited(
+        open_model(location).schema,
+        [Description(columns=job.columns, labels=job.classes)],
+        standardize=bool(job.mean),
+        keeps_classes=False,
+    )
+    is_newly_scaled = own.columns and job.mean and not own.mean
+    if parts := differing_parts(own, job) or (is_newly_scaled and "scaling"):
+        raise InputError(
+            f"{location} was trained with other {parts} than this job has. Give the aggregator "
+            "that model as --schema, and leave out --standardize."
+        )
 
 
 def parse_weights(content: bytes, title: str) -> NamedWeights:

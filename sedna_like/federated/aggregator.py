@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from sedna_like.catalog.references import open_model
 from sedna_like.data import Schema
+from sedna_like.data.schema.declaration import read_declaration
 from sedna_like.data.schema.encoding import with_classes
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.coordinator import Coordinator
 from sedna_like.federated.cloud.service import FederationService
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.models.schemas import given_schema
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.peers import AggregatorSettings, Feature, check_compatible
@@ -41,7 +42,7 @@ class Aggregator(AggregatorSettings):
     initial_model: str | Path | Checkpoint | Sequence[Array] | None = field(  # type: ignore[assignment]
         default=None, repr=False
     )
-    """The starting model: a list of arrays, a `Checkpoint`, a .safetensors file, another job as
+    """The starting model: a list of arrays, a `Checkpoint`, a model's file, another job as
     STORE/JOB[@ROUND], or a stored model as MODELS/NAME[@VERSION]. By default, the weights of the
     first worker by name."""
     schema: str | Path | Schema | None = None  # type: ignore[assignment]
@@ -106,10 +107,24 @@ async def listening(
 
 def _declared_schema(job: Aggregator, code: UserCode) -> Schema:
     """Return the parts of the schema that are not the sites' to decide."""
-    schema = code.initial_schema if job.schema is None else given_schema(job.schema)
+    schema = code.initial_schema if job.schema is None else _given_schema(job.schema)
     if job.standardize and job.schema is None and schema.columns and not schema.mean:
         logger.warning("initial_model was trained without standardize, so its inputs will change.")
     return with_classes(schema, tuple(job.classes))
+
+
+def _given_schema(setting: str | Path | Schema) -> Schema:
+    """Return the schema that the setting `schema` is, declares in TOML, or takes from a model."""
+    if isinstance(setting, Schema):
+        return setting
+    if str(setting).lower().endswith(".toml"):
+        return read_declaration(str(setting))
+    if (schema := open_model(setting).schema) == Schema():
+        raise InputError(
+            f"schema is {setting!r}, where there is none. Give a .toml file, a job as STORE/JOB, "
+            "or a model's file with its record FILE.json beside it."
+        )
+    return schema
 
 
 def _features_of(job: AggregatorSettings, code: UserCode) -> set[Feature]:

@@ -18,7 +18,6 @@ from sedna_like.data import Schema
 from sedna_like.durable import drafted
 from sedna_like.errors import InputError, cause_of
 from sedna_like.models.formats import RAW_ROW_FORMATS
-from sedna_like.models.formats import write_record as write_record
 from sedna_like.storage.records import encode
 
 logger = logging.getLogger(__name__)

@@ -26,9 +26,9 @@ from sedna_like.interrupts import contained
 from sedna_like.simulation.sharing import EstimatorFactory
 from sedna_like.simulation.workers import SimulatedWorker
 from sedna_like.storage.checkpoints import Checkpoint
-from sedna_like.storage.locations import open_store
 from sedna_like.storage.records import Baselines, BaselinesRecord, Contribution, Manifest, Metrics
 from sedna_like.storage.round_store import RoundStore
+from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class _Training:
 
     def __init__(self, job: Aggregator, last: Manifest, backend: str | None) -> None:
         self.schema = stored_schema(last.schema, last.round)
+        self._layout = last.layout
         self._code = UserCode("fedavg", job.initial_model, job.hyperparameters, None)
         self._seed, self._rounds, self._backend = job.seed, last.round, backend
         self._factories: dict[int, EstimatorFactory] = {}
@@ -77,7 +78,7 @@ class _Training:
             start = self._starts.setdefault(key, [w.copy() for w in backend.get_weights()])
             tensors = LocalTensors(backend.weight_roles())
             self.has_local_tensors |= bool(tensors.names)
-            if initial := self._code.initial_weights:
+            if initial := self._code.initial_weights(self._layout):
                 start = tensors.joined(initial, tensors.local(start))
             backend.set_weights([w.copy() for w in start])
             for round in range(1, self._rounds + 1):

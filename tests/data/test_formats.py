@@ -14,7 +14,7 @@ from sedna_like.cli.app import run
 from sedna_like.data import DataSource, load
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import open_store
 from tests.support.documents import run_document
 
 ROWS = [["b", "city", "a", "y"], [1, "Köln", 2.5, "cat"], [3, "Bonn", 1234, "dog"]]

@@ -11,7 +11,7 @@ from sedna_like.data.schema.agreement import agree, mismatch
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import InputError
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import open_store
 
 
 def encoded(colour, mode="RGB", form="PNG"):

@@ -9,6 +9,8 @@ from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError
 from sedna_like.models import ModelStore, export
 
+EVERY_ROW = {"worker_settings": {"min_count": 1}}
+
 
 class Head(Estimator):
     """A layer with an output for each class. Training changes nothing."""
@@ -36,7 +38,7 @@ def test_old_classes_keep_their_numbers_and_weights(tmp_path):
     old.set_weights([np.arange(6.0).reshape(3, 2), np.array([7.0, 8]), np.array([9.0, 9])])
     schema = Schema(classes=("dent", "ok"))
     ModelStore(tmp_path / "models").put("line", old, schema=schema, alias="production")
-    options = {"store": tmp_path, "initial_model": tmp_path / "models/line@production"}
+    options = {**EVERY_ROW, "store": tmp_path, "initial_model": tmp_path / "models/line@production"}
     sites = [labelled("ok", "burr"), labelled("dent")]
     for rounds in (1, 2):  # The second resumes it.
         last = simulate(Head, sites, job="more", rounds=rounds, **options)
@@ -49,7 +51,9 @@ def test_old_classes_keep_their_numbers_and_weights(tmp_path):
     with pytest.raises(InputError, match="initial_model fits no worker's model"):
         simulate(Head, sites, job="reordered", classes=["burr", "dent", "ok"], **options)
     with pytest.raises(InputError, match="There is no line@staging"):
-        simulate(Head, sites, job="typo", initial_model=tmp_path / "models/line@staging")
+        simulate(
+            Head, sites, job="typo", initial_model=tmp_path / "models/line@staging", **EVERY_ROW
+        )
 
 
 @pytest.mark.slow
@@ -66,9 +70,16 @@ def test_a_keras_file_goes_on_with_a_new_class(tmp_path):
             model.compile("adam", "sparse_categorical_crossentropy")
             return model
 
-    old = simulate(Network, [labelled("ok", "dent")], job="line", store=tmp_path, rounds=1)
+    old = simulate(
+        Network, [labelled("ok", "dent")], job="line", store=tmp_path, rounds=1, **EVERY_ROW
+    )
     export(Network, job="line", store=tmp_path, models=tmp_path / "models")
-    options = {"store": tmp_path, "rounds": 1, "initial_model": tmp_path / "models/line"}
+    options = {
+        **EVERY_ROW,
+        "store": tmp_path,
+        "rounds": 1,
+        "initial_model": tmp_path / "models/line",
+    }
     simulate(Network, [labelled("ok", "dent", "burr")], job="more", **options)
     start = Checkpoints(tmp_path, "more").load(0)
     assert open_model(start).schema.classes == ("dent", "ok", "burr")

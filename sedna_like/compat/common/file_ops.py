@@ -16,8 +16,7 @@ from sedna_like.data.readers import files
 from sedna_like.data.readers.files import check_expansion, read_key
 from sedna_like.durable import drafted
 from sedna_like.errors import InputError, UnavailableError, printable
-from sedna_like.storage.folder import FolderStore
-from sedna_like.storage.locations import open_store, split_location
+from sedna_like.storage.store import FolderStore, open_store, split_location
 
 __all__ = ["FileOps"]
 explain_absent_names(__name__)

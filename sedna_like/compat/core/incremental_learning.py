@@ -16,7 +16,7 @@ from sedna_like.compat.backend.base import require_model
 from sedna_like.compat.common.file_ops import is_file
 from sedna_like.compat.core.base import MiningJob, PostProcess, callback
 from sedna_like.compat.environment import variable
-from sedna_like.storage.locations import open_store, split_location
+from sedna_like.storage.store import open_store, split_location
 
 __all__ = ["IncrementalLearning"]
 explain_absent_names(__name__)

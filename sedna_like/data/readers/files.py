@@ -14,8 +14,7 @@ import webencodings
 
 from sedna_like.data.names import listed
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.storage.locations import split_location
-from sedna_like.storage.store import Store
+from sedna_like.storage.store import Store, split_location
 
 TEXT_TABLES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".train", ".test", "")
 MAX_EXPANSION = 100

@@ -16,8 +16,7 @@ from sedna_like.data.readers import files
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
-from sedna_like.storage.locations import open_store
-from sedna_like.storage.store import Store
+from sedna_like.storage.store import Store, open_store
 
 logger = logging.getLogger(__name__)
 

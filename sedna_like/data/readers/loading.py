@@ -15,7 +15,7 @@ from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.source import DataSource
 from sedna_like.errors import InputError, SetupError
 from sedna_like.settings.reading import ReadingSettings
-from sedna_like.storage.locations import open_store
+from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
 
 _TAKEN = {"x", "output", "time", "version", "id"}

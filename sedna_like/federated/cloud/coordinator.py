@@ -16,7 +16,6 @@ from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, blamed_on
 from sedna_like.federated.cloud.combiner import Combined, Combiner
 from sedna_like.federated.cloud.connection import PublishedModel
-from sedna_like.federated.cloud.initial_model import padded
 from sedna_like.federated.cloud.service import RoundServer
 from sedna_like.federated.cloud.site_privacy import NoisedCombiner
 from sedna_like.federated.cloud.store import (
@@ -31,7 +30,6 @@ from sedna_like.federated.cloud.store import (
     read_last_state,
 )
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.masking.aggregator import MaskedCombiner
@@ -42,7 +40,6 @@ from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.round_store import RosterWriter, new_object, read_roster
 from sedna_like.strategies.reduction import fresh_state
 from sedna_like.transport.loop import in_background
-from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import PackedModel, Payload
 
 logger = logging.getLogger(__name__)
@@ -73,11 +70,10 @@ class Coordinator(RoundServer):
     def __init__(
         self, settings: AggregatorSettings, code: UserCode, caller: Executor, declared: Schema
     ) -> None:
-        now, initial = time.monotonic(), None
-        if code.initial_weights:
-            initial = InitialModel(Layout.of(code.initial_weights), code.initial_schema.classes)
         combiner = _combiner_for(settings, code)
-        state = JobState(settings, now, initial, declared, combiner.round_kind)
+        state = JobState(
+            settings, time.monotonic(), code.initial_model, declared, combiner.round_kind
+        )
         super().__init__(state, combiner, needs_roles=code.has_slots)
         self._publisher.required = code.required_hyperparameters
         self.metrics.rounds.set(settings.rounds)
@@ -176,12 +172,12 @@ class Coordinator(RoundServer):
 
     def _first_state(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
         """Make round 0, from `initial_model` or else from the one upload. This is slow."""
-        packings, weights = self.state.packings, self._code.initial_weights
-        if weights is None:
+        packings = self.state.packings
+        if not (weights := self._code.initial_weights(packings.layout)):
             (upload,) = (self.receiver.uploads()[name] for name in closed.answers)
             places, tensors = packings.whole.places, enumerate(packings.layout.tensors)
             weights = [upload.read(places[index]).reshape(spec.shape) for index, spec in tensors]
-        model = PackedModel.of(packings, padded(weights, packings.layout))
+        model = PackedModel.of(packings, weights)
         frozen = new_object(0, stream.generation, model.frozen) if model.frozen.data.size else None
         manifest = self._manifest(Combined(closed, {}), stream, model.changing, frozen, None)
         slots = fresh_state(self._code.strategy, packings.changing)

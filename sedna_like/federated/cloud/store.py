@@ -14,7 +14,6 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.encoding import differing_parts, stored_schema
 from sedna_like.durable import is_full
 from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
-from sedna_like.federated.cloud.initial_model import padded
 from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.retry import retry
@@ -25,7 +24,7 @@ from sedna_like.storage.store import open_store
 from sedna_like.strategies.reduction import fresh_state
 from sedna_like.strategies.strategy import Floats
 from sedna_like.transport.loop import in_background
-from sedna_like.weights.layout import Array, Layout
+from sedna_like.weights.layout import Array, Layout, difference
 from sedna_like.weights.packing import Bytes, ModelPacking, PackedModel, Packing, Payload
 
 logger = logging.getLogger(__name__)
@@ -260,10 +259,10 @@ def read_last_state(
     """Return the last intact one of the stored rounds, or None for a new job."""
     if not generations:
         return None
-    if code.initial_weights is not None:
+    if code.initial_model:
         with suppress(DamagedError):
             start = store.manifest(0, generations.get(0, 0))
-            _check_started_from(start, padded(code.initial_weights, start.layout), store.url())
+            _check_started_from(start, code.initial_weights(start.layout), store.url())
     for round in sorted(generations, reverse=True):
         try:
             return _read_state(store, store.manifest(round, generations[round]), settings, code)
@@ -343,14 +342,14 @@ def _schema_of(manifest: Manifest, settings: AggregatorSettings, url: str) -> Sc
 
 
 def _check_started_from(start: Manifest, initial: list[Array], url: str) -> None:
-    difference = Layout.of(initial).difference(start.layout, "the job's model", roles=False)
-    if difference is None:
+    problem = difference(initial, start.layout.tensors, "the job's model")
+    if problem is None:
         model = PackedModel.of(ModelPacking(start.layout), initial)
         digests = [model.changing.digest, model.frozen.digest]
         if all(stored.digest in digests for stored in start.objects):
             return
     raise InputError(
         f"{url} holds a job that started from another model than initial_model: "
-        f"{difference or 'the weights differ'}. Start a new job with another --job or "
+        f"{problem or 'the weights differ'}. Start a new job with another --job or "
         "--store, or leave out initial_model to resume this one."
     )

@@ -1,15 +1,20 @@
 """The parts of a job that the user gives the aggregator: strategy, model, schedule and hook."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from sedna_like.catalog.references import NamedWeights, open_model
+from sedna_like.data import Schema
 from sedna_like.errors import InputError, blamed_on
-from sedna_like.federated.cloud.initial_model import weights_of
+from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.loading import load_object
-from sedna_like.models.schemas import schema_of
+from sedna_like.models.formats import read_weights
 from sedna_like.settings.peers import Feature
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Clipped, Strategy
 from sedna_like.strategies.registry import (
     checked,
@@ -19,10 +24,11 @@ from sedna_like.strategies.registry import (
 )
 from sedna_like.strategies.strategy import needs_each_update
 from sedna_like.transport.loop import in_background
+from sedna_like.weights.layout import Array, Layout, is_finite
 
 
 class UserCode:
-    """Loads and checks them before any worker is let in.
+    """Loads and checks a job's strategy, initial model, schedule and hook before workers join.
 
     The constructor runs the user's code, so it belongs beside the event loop. It also notes all
     that the loop needs to know of the strategy, so that the loop never has to ask it.
@@ -43,8 +49,11 @@ class UserCode:
         if needs_each_update(self.unclipped):
             self.features.add(Feature.EACH_UPDATE)
         self.required_hyperparameters = list(self.strategy.hyperparameters())
-        self.initial_weights = None if initial_model is None else weights_of(initial_model)
-        self.initial_schema = schema_of(initial_model)
+        self.initial_model: InitialModel | None = None
+        self.initial_schema = Schema()
+        self._initial_arrays: list[Array] = []
+        if initial_model is not None:
+            self._read_initial_model(initial_model)
         self.after_round = None if after_round is None else _function_of(after_round, "after_round")
         self._schedule: Callable[[int], Any] = lambda _: hyperparameters or {}
         if not isinstance(hyperparameters, Mapping | None):
@@ -52,9 +61,45 @@ class UserCode:
         self._has_hyperparameters = hyperparameters is not None or self.required_hyperparameters
         self.hyperparameters_of(1)
 
+    def _read_initial_model(self, given: object) -> None:
+        if isinstance(given, str | Path | Checkpoint):
+            stored = open_model(given)
+            weights, self.initial_schema = read_weights(stored), stored.schema
+        elif isinstance(given, list | tuple) and given:
+            weights = NamedWeights([np.asarray(tensor) for tensor in given])
+        else:
+            raise InputError(
+                f"initial_model is a {type(given).__name__} that gives no weights. Give a list of "
+                "arrays, a Checkpoint, a model's file, STORE/JOB or MODELS/NAME@VERSION."
+            )
+        layout, classes = weights.layout, self.initial_schema.classes
+        for position, tensor in enumerate(weights.arrays):
+            if not is_finite(tensor):
+                raise InputError(
+                    f"In initial_model, {layout.label(position)} holds NaN or infinity. "
+                    "Give a finite model."
+                )
+        is_known = weights.framework is not None
+        self.initial_model = InitialModel(layout, classes, is_known, weights.is_ordered)
+        self._initial_arrays = weights.arrays
+
+    def initial_weights(self, layout: Layout) -> list[Array]:
+        """Return `initial_model` in the order of `layout`, with zeros for the classes it lacks.
+
+        The list is empty if the job has no initial model, or has dropped its weights.
+        """
+        if not (self.initial_model and self._initial_arrays):
+            return []
+        weights = [self._initial_arrays[at] for at in self.initial_model.positions(layout)]
+        for index, (tensor, spec) in enumerate(zip(weights, layout.tensors, strict=False)):
+            added = [new - old for old, new in zip(tensor.shape, spec.shape, strict=False)]
+            if tensor.ndim == len(spec.shape) and any(added) and min(added) >= 0:
+                weights[index] = np.pad(tensor, [(0, count) for count in added])
+        return weights
+
     def drop_initial_weights(self) -> None:
-        """Free them, once the job has a stored round."""
-        self.initial_weights = None
+        """Free the memory of the initial weights, once the job has a stored round."""
+        self._initial_arrays = []
 
     async def hyperparameters(self, round: int) -> dict[str, Any]:
         return (

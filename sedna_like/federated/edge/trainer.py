@@ -21,6 +21,7 @@ from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.local_tensors import LocalTensors
 from sedna_like.backend.metrics import read_result
 from sedna_like.backend.selection import backend_named, build_backend
+from sedna_like.catalog.references import check_fine_tunes
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import missing_classes_hint, warn_if_unscaled
@@ -33,14 +34,13 @@ from sedna_like.federated.edge.state import SiteState, TrainedRound, UpdateKey
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result, result_problem
 from sedna_like.interrupts import contained
-from sedna_like.models.files import write_record
-from sedna_like.models.schemas import check_fine_tunes
+from sedna_like.models.formats import write_record
 from sedna_like.privacy.budget import RecordLevelBudget, RoundSize
 from sedna_like.privacy.dpsgd import DryRun
 from sedna_like.privacy.randomness import sha256_of
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import SitePolicy
-from sedna_like.storage.locations import check_writable
+from sedna_like.storage.store import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
 from sedna_like.weights.packing import ModelPacking, PackedModel
@@ -191,8 +191,8 @@ class LocalTrainer:
                 "from the site's rows, and a starting model leaves without masks or noise. Give "
                 "the aggregator initial_model, or give this worker an untrained estimator."
             )
-        if start := self.backend.settings.fine_tune_from:
-            check_fine_tunes(start, self.schema)
+        if self.backend.settings.fine_tune_from:
+            check_fine_tunes(self.backend._source(), self.schema)
         with contained("in get_weights"):
             return Update(Result(0, {}), self.packings.whole.pack(self._weights()))
 

@@ -26,7 +26,7 @@ from sedna_like.federated.queries import (
 )
 from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
-from sedna_like.weights.layout import Layout
+from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_difference
 from sedna_like.weights.packing import ModelPacking
 
 Polls = Generator[dict[str, Query], dict[str, Any], Any]
@@ -35,21 +35,41 @@ Polls = Generator[dict[str, Query], dict[str, Any], Any]
 
 @dataclass(frozen=True)
 class InitialModel:
-    """The form of a job's `initial_model`."""
+    """The layout and the classes of a job's `initial_model`, which each worker's model must fit."""
 
     layout: Layout
     classes: tuple[str, ...]
+    is_framework_known: bool = False
+    is_ordered: bool = True
+    """False for a PyTorch state_dict, whose tensors can only be found by their names."""
 
-    def grown_to(self, offered: Layout, classes: tuple[str, ...]) -> Layout:
-        """Return its layout, with those axes of `offered` that are longer for appended classes."""
-        old, tensors = len(self.classes), list(self.layout.tensors)
+    def positions(self, offered: Layout) -> list[int]:
+        """Return where the initial model has the tensors of `offered`, leaving out any it lacks."""
+        names = self.layout.names
+        has_same_keys = self.layout.framework == PYTORCH and set(names) == set(offered.names)
+        if self.is_ordered and not has_same_keys:
+            return list(range(len(names)))
+        position_of = {name: position for position, name in enumerate(names)}
+        return [position_of[name] for name in offered.names if name in position_of]
+
+    def difference(self, offered: Layout, classes: tuple[str, ...]) -> str | None:
+        """Describe why a model cannot start from this one, or return None if it can.
+
+        If the job's `classes` add to the initial model's, an axis may be longer by as many.
+        """
+        if self.is_framework_known and offered.framework != self.layout.framework:
+            return framework_difference(offered.framework, self.layout.framework, "initial_model")
+        if not self.is_ordered and (missing := set(offered.names) - set(self.layout.names)):
+            return f"it has {listed(sorted(missing))}, which initial_model lacks"
+        tensors = [self.layout.tensors[position] for position in self.positions(offered)]
+        old = len(self.classes)
         if old and classes[:old] == self.classes:
             for index, (own, other) in enumerate(zip(tensors, offered.tensors, strict=False)):
                 sizes = zip(own.shape, other.shape, strict=False)
                 grown = {(before, after) for before, after in sizes if before != after}
                 if len(own.shape) == len(other.shape) and grown == {(old, len(classes))}:
                     tensors[index] = replace(own, shape=other.shape)
-        return replace(self.layout, tensors=tuple(tensors))
+        return difference(offered.tensors, tensors, "initial_model")
 
 
 class Bootstrap(Round):
@@ -222,8 +242,7 @@ class Bootstrap(Round):
         if self._initial is None:
             return None
         assert self._admission.schema is not None
-        wanted = self._initial.grown_to(layout, self._admission.schema.classes)
-        return layout.difference(wanted, "initial_model", roles=False)
+        return self._initial.difference(layout, self._admission.schema.classes)
 
 
 def _settle_schema(

@@ -41,7 +41,7 @@ from sedna_like.federated.queries import (
 )
 from sedna_like.federated.results import Result
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.storage import versioned
+from sedna_like.storage import records
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Bytes, Payload
 
@@ -281,12 +281,12 @@ class Seals:
         """Record a round's group on disk, unless one is there. Return whether it is this group."""
         return self._create(round.hex(), _Seal(names=names)).names == names
 
-    def _create(self, name: str, record: versioned.Record) -> versioned.Record:
+    def _create(self, name: str, record: records.Record) -> records.Record:
         """Write a record unless there is one, and return whichever is there."""
         path = self._folder / f"{name}.json"
         try:
             with suppress(FileExistsError):
-                write_file(path, [versioned.encode(record)], overwrite=False, mode=0o600)
+                write_file(path, [records.encode(record)], overwrite=False, mode=0o600)
         except OSError as error:
             if is_full(error):
                 raise DiskFullError(f"Cannot write {path}: its disk is full.") from error
@@ -295,10 +295,10 @@ class Seals:
             raise self._error(f"{path.name} has vanished")
         return stored
 
-    def _read(self, name: str, kind: type[versioned.Record]) -> versioned.Record | None:
+    def _read(self, name: str, kind: type[records.Record]) -> records.Record | None:
         path = self._folder / f"{name}.json"
         try:
-            return versioned.decode(path.read_bytes(), kind, path.name)
+            return records.decode(path.read_bytes(), kind, path.name)
         except FileNotFoundError:
             return None
         except OSError as error:
