@@ -12,6 +12,7 @@ from sedna_like.data.schema.encoding import conform, with_classes
 from sedna_like.errors import InputError
 from sedna_like.federated.messages import from_json
 from tests.support.jobs import finish
+from tests.support.schemas import settled
 
 
 def site(y=None, **columns):
@@ -19,8 +20,7 @@ def site(y=None, **columns):
 
 
 def schema_of(standardize=False, classes=(), **sites):
-    described = {name: describe(data, statistics=standardize) for name, data in sites.items()}
-    return agree(described, with_classes(Schema(), tuple(classes)), standardize=standardize)
+    return settled(sites, with_classes(Schema(), tuple(classes)), standardize=standardize)
 
 
 class Softmax:
@@ -139,17 +139,33 @@ def test_an_array_is_scaled_along_its_last_axis():
     assert schema.transform(data.x).tolist() == [[[-1, -1], [1, 1]]]
 
 
-def test_statistics_leave_a_site_only_on_request():
-    data = site(p=[1.0, 3.0], arm=["left", "right"])
-    assert describe(data).statistics is None
-    sent = describe(data, site(p=[99.0], arm=["left"]), statistics=True).statistics
-    assert (sent.count, sent.mean, sent.variance) == (2, (2, 0), (1, 0))
+def test_only_finite_columns_of_numbers_are_scaled():
+    schema = schema_of(True, a=site(p=[1.0, 3.0], arm=["left", "right"]))
+    assert (schema.mean, schema.deviation) == ((2, 0), (1, 1))
     with pytest.raises(InputError, match="Remove NaN"):
-        describe(site(p=[np.nan]), statistics=True)
-    with pytest.raises(InputError, match="not a table"):
-        describe(iter([]), statistics=True)
-    with pytest.raises(InputError, match="no site has sent"):
-        agree({"a": describe(data)}, standardize=True)
+        schema_of(True, a=site(p=[np.nan]))
+    with pytest.raises(InputError, match="no site's are a table"):
+        schema_of(True, a=iter([]))
+
+
+def test_sites_must_take_the_same_column_as_the_label():
+    def labelled(name):
+        return site(pd.Series([0], name=name), p=[1])
+
+    schema = schema_of(a=labelled("survived"), b=labelled("Died"), c=labelled("died"))
+    assert mismatch(describe(labelled("survived")), schema) == (
+        "its label is the column 'survived', but the job's is 'Died'"
+    )
+    for fitting in (labelled("died"), site(np.zeros(1), p=[1])):
+        assert mismatch(describe(fitting), schema) is None
+
+
+def test_columns_with_and_without_names_never_join():
+    named, unnamed = site(p=[1], q=[2]), DataSource(np.ones((1, 2)))
+    assert "have no names" in mismatch(describe(unnamed), schema_of(a=unnamed, b=named))
+    assert "have none" in mismatch(describe(named), schema_of(a=named, b=unnamed, c=unnamed))
+    with pytest.raises(InputError, match="have no names"):
+        conform(DataSource([[1, 2]]), Schema(columns=("p", "q")))
 
 
 def test_validation_data_is_matched_too():
@@ -171,8 +187,7 @@ def test_a_dataframe_of_numbers_stays_one():
 
 
 def test_what_may_be_a_mistake_draws_a_warning(caplog):
-    conform(DataSource(np.ones((1, 1)), ["cat"]), Schema(columns=("p",), classes=("Cat", "cat")))
-    assert "columns have no names" in caplog.text
+    conform(site(["cat"], p=[1]), Schema(columns=("p",), classes=("Cat", "cat")))
     assert "'Cat', 'cat' as different" in caplog.text
 
 
@@ -182,12 +197,6 @@ def test_what_may_be_a_mistake_draws_a_warning(caplog):
         '{"columns": ["a", "A"]}',
         '{"columns": ["a"], "width": 2}',
         '{"columns": ["a"], "categories": {"b": []}}',
-        '{"columns": ["a"], "statistics": {"count": 1, "mean": [1, 2], "variance": [1, 2]}}',
-        '{"statistics": {"count": 1, "mean": [1], "variance": []}}',
-        '{"statistics": {"count": -1, "mean": [1], "variance": [1]}}',
-        '{"statistics": {"count": 1, "mean": [1], "variance": [-1]}}',
-        '{"statistics": {"count": 1, "mean": [1e308], "variance": [1]}}',
-        '{"statistics": {"count": 1, "mean": [null], "variance": [1]}}',
         '{"images": {"shape": [0, 1, 3], "pixel_range": [0, 1]}}',
     ],
 )

@@ -114,11 +114,12 @@ def test_a_greeting_past_a_limit_is_refused_briefly(survivor, peer, hello, reaso
     assert len(refusal) < 500
 
 
-def test_labels_that_together_outgrow_the_schema_cost_only_the_last_site(job, peer):
+def test_labels_that_together_outgrow_the_schema_cost_only_the_largest_site(job, peer):
     aggregator = job.aggregator()
-    first = peer("first", data_description=described(labels=["a" * 600_000]))
-    first.receive("notice")
-    second = peer("second", data_description=described(labels=["b" * 600_000]))
+    first, second = (peer(n, data_description=described(text_labels=True)) for n in "xy")
+    for each, label in ((first, "a" * 599_999), (second, "b" * 600_000)):
+        number = each.receive("query").number
+        each.send(answer={"number": number, "data_description": described(labels=[label])})
     assert "the job's schema would take 1,200," in second.receive("refusal").reason
     first.leave("done")
     finish(aggregator, job.worker("a"), job.worker("b"))

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sedna_like import Checkpoints, EdgeWorker, simulate
+from sedna_like import EdgeWorker, metrics, simulate
 from sedna_like.data import DataSource, Schema, load
-from sedna_like.errors import EstimatorError, InputError
+from sedna_like.errors import EstimatorError, InputError, JobError, SetupError, blame
+from sedna_like.settings.policy import PolicySettings, SitePolicy
 from tests.support.jobs import Adder, finish, rows
+from tests.support.schemas import settled
 from tests.support.waiting import wait_until
 
 
@@ -20,7 +22,7 @@ def table(folder, name, lines, header="ward,age,y", **options):
 
 
 def visits(folder, **options):
-    lines = [f"person{i % 30},{i},{'yes' if i % 2 else 'no'}" for i in range(90)]
+    lines = [f"person{i % 30},{i % 7},{'yes' if i % 2 else 'no'}" for i in range(90)]
     return table(folder, "visits", lines, "patient,age,y", **options)
 
 
@@ -32,15 +34,11 @@ class Looking(Adder):
         return {"loss": 0.5}
 
 
-def test_a_column_of_names_draws_a_warning_and_under_a_protection_stops_the_worker(job, caplog):
-    names = visits(job.store.parent)
-    frame = pd.DataFrame({"patient": [f"person{i % 30}" for i in range(90)]}), np.zeros(90)
-    for data in (names, frame):
-        for policy in ({"min_count": 2}, {"withhold": "errors"}):
-            with pytest.raises(InputError, match="'patient' looks like an identity"):
-                job.worker("a", data=data, settings=policy).result()
-    finish(job.aggregator(workers=1), job.worker("a", data=names))
-    assert "'patient' looks like an identity" in caplog.text
+def test_a_dataframes_column_of_names_or_dates_stops_the_worker_before_it_connects(job):
+    names = [f"person{i % 30}" for i in range(90)]
+    for cells in (names, pd.to_datetime(["2024-05-01"] * 90)):
+        with pytest.raises(InputError, match=r"frame.drop\(columns=\['patient'\]\)"):
+            job.worker("a", data=(pd.DataFrame({"patient": cells}), np.zeros(90))).result()
 
 
 def test_a_column_that_is_named_in_categories_may_leave(tmp_path):
@@ -60,8 +58,9 @@ def test_min_count_holds_back_rare_texts_and_the_site_still_trains(job, tmp_path
     worker = job.worker("a", Looking, ours, ours, settings={"min_count": 2})
     last = finish(job.aggregator(), worker, job.worker("b", data=theirs))
     assert last._schema["categories"] == {"ward": ("east", "north", "west")}
-    assert (last._schema["classes"], last.workers) == (("no", "yes"), {"a": 8, "b": 9})
+    assert (last._schema["classes"], last.workers) == (("no", "yes"), {"a": 9, "b": 9})
     seen = worker.result().data
+    assert len(seen) == 8
     assert seen.x[-2:].tolist() == [[0, 0, 0, 3], [0, 1, 0, 4]]
     assert seen.columns == ("ward=east", "ward=north", "ward=west", "age")
 
@@ -95,7 +94,9 @@ def test_a_job_cannot_standardise_if_all_withhold_their_statistics(tmp_path):
         )
 
 
-@pytest.mark.parametrize("policy", [{"withhold": ["categories"]}, {"min_count": 5}, {}])
+@pytest.mark.parametrize(
+    "policy", [{"withhold": ["categories"]}, {"min_count": 5}, {"disclose": "errors"}]
+)
 def test_no_marker_in_a_cell_or_an_exception_leaves(job, tmp_path, policy, caplog, monkeypatch):
     from sedna_like.federated.cloud import service
 
@@ -119,7 +120,7 @@ def test_no_marker_in_a_cell_or_an_exception_leaves(job, tmp_path, policy, caplo
     logged = "".join(r.getMessage() for r in caplog.records if ".cloud." in r.name).encode()
     for outside in (b"".join(wire), stored, logged):
         assert b"KeyError" in outside
-        assert (b"MARKER" in outside) == (not policy)
+        assert (b"MARKER" in outside) == ("disclose" in policy)
 
 
 @pytest.mark.parametrize(("locked", "step", "said"), [(False, 5, "overrides"), (True, 2, "keeps")])
@@ -149,11 +150,13 @@ def test_the_audit_log_has_each_message_as_it_left(job, tmp_path, monkeypatch, c
     entries = [json.loads(line) for line in log.read_text().splitlines()]
     wait_until(lambda: len(arrived) == len(entries))
     assert all(recorded > index for index, recorded in enumerate(arrived))
-    assert entries[0]["hello"]["data_description"]["categories"] == {"ward": ["east"]}
+    assert entries[0]["hello"]["data_description"]["categories"] == {"ward": []}
+    assert entries[1]["answer"]["data_description"]["categories"] == {"ward": ["east"]}
+    assert log.stat().st_mode & 0o777 == 0o600
     offer = [entry["offer"] for entry in entries if "offer" in entry][-1]
     assert (offer["metrics"], offer["payload"]["data"]) == ({"step": 1}, "200000 bytes")
     assert {"chunk", "evaluation", "goodbye"} <= {key for entry in entries for key in entry}
-    assert "sends: its name, sample counts, 2 column names, 1 classes, 1 categories" in caplog.text
+    assert "sends: its name, sample counts, 2 column names, 1 classes if asked" in caplog.text
 
 
 def test_nothing_leaves_without_the_audit_log(job, tmp_path):
@@ -183,17 +186,165 @@ def test_a_wrong_policy_is_refused(settings, message):
         EdgeWorker(Adder, job="job", **settings)
 
 
-@pytest.mark.parametrize(("count", "metrics"), [(2, {}), (3, {"val_level": 7})])
-def test_training_cannot_report_on_too_few_validation_rows(job, count, metrics):
+@pytest.mark.parametrize(("count", "reported"), [(2, {}), (3, {"val_level": 7})])
+def test_training_cannot_report_on_too_few_validation_rows(job, count, reported):
     class Validating(Adder):
         def train(self, data, valid_data):
             return {"val_level": valid_data.x.mean()} if valid_data else {}
 
     worker = job.worker("a", Validating, rows(9), rows(count, 7), {"min_count": 3})
-    assert finish(job.aggregator(workers=1), worker).train_metrics == metrics
+    assert finish(job.aggregator(workers=1), worker).train_metrics == reported
 
 
 def test_a_withheld_class_is_found_in_the_jobs_other_spelling(tmp_path):
     data, policy = table(tmp_path, "a", ["1,Cat", "2,Dog"], "age,y"), {"withhold": ["categories"]}
     options = {"job": "job", "store": tmp_path, "rounds": 1, "worker_settings": policy}
     assert simulate(Adder, [data], classes=["cat", "dog"], **options).workers == {"worker-1": 2}
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Simulate one round, with no privacy setting unless one is given."""
+    jobs = (f"job{number}" for number in range(99))
+
+    def run(estimator, *data, policy=None, **settings):
+        options = {"job": next(jobs), "store": tmp_path, "rounds": 1, "worker_settings": policy}
+        return simulate(estimator, *data, **options, **settings)
+
+    return run
+
+
+COMMON = ["east,1,yes"] * 3 + ["west,2,no"] * 3
+
+
+def test_by_default_a_category_of_two_rows_stays_and_no_row_is_dropped(run, tmp_path):
+    data = [table(tmp_path, "a", [*COMMON, "attic,3,yes", "attic,4,no"])]
+    last = run(Adder, data)
+    assert (last._schema["categories"], last.workers) == (
+        {"ward": ("east", "west")},
+        {"worker-1": 8},
+    )
+    assert "attic" in run(Adder, data, policy={"min_count": 1})._schema["categories"]["ward"]
+
+
+def test_by_default_a_class_that_no_site_may_name_is_refused(run, tmp_path):
+    class Counting(Adder):
+        def train(self, data):
+            return {"rows": len(data)}
+
+    rare = table(tmp_path, "a", [*COMMON, "east,3,rare", "east,3,rare"])
+    with pytest.raises(SetupError, match="The class is 'rare'") as refusal:
+        run(Counting, [rare])
+    assert "`classes`" in refusal.value.shareable and "rare" not in refusal.value.shareable
+    assert run(Counting, [rare], classes=["no", "rare", "yes"]).train_metrics == {"rows": 8}
+    other = table(tmp_path, "b", COMMON + ["east,3,rare"] * 3)
+    assert run(Counting, [rare, other]).workers == {"worker-1": 8, "worker-2": 9}
+
+
+def test_by_default_a_column_is_not_lost_for_having_only_rare_values(run, tmp_path):
+    lines = [f"{ward},1,yes" for ward in ("east", "west") * 2]
+    with pytest.raises(InputError, match="withholds the values of column 'ward'"):
+        run(Adder, [table(tmp_path, "a", lines, categories="ward")])
+
+
+@pytest.mark.parametrize("policy", [{"min_count": 3}, {"withhold": "categories"}])
+def test_no_count_shows_whether_the_job_has_named_a_held_back_class(run, policy):
+    class Counting(Adder):
+        def evaluate(self, data):
+            return {"num_samples": len(data), "level": metrics.mean(np.ones(len(data)))}
+
+        train = evaluate
+
+    data = [(np.ones((7, 1)), np.array(["flu"] * 6 + ["hiv"]))]
+    for guess in ("hiv", "measles"):
+        last = run(Counting, data, data, policy=policy, classes=["flu", guess])
+        assert (last.workers, last.eval_means_of_sites) == ({"worker-1": 7}, ("level",))
+
+
+def test_weighted_rows_are_fitted_to_a_schema_that_lacks_their_texts(job):
+    class Keeping(Adder):
+        def train(self, data):
+            self.data = data
+            return {"num_samples": 1}
+
+    frame = pd.DataFrame({"ward": ["east"] * 3 + ["attic"] * 2})
+    data = frame, np.array(["no"] * 4 + ["rare"]), np.arange(5.0)
+    worker = job.worker("a", Keeping, data, settings={"min_count": 3})
+    finish(job.aggregator(workers=1), worker)
+    x, _, weights = worker.result().data
+    assert (x.ravel().tolist(), weights.tolist()) == ([1, 1, 1, 0], [0, 1, 2, 3])
+
+
+def test_a_mean_rests_on_the_cells_that_were_not_empty(tmp_path):
+    def sparse(name, *cells):
+        lines = [f"{row},{cell},1" for row, cell in enumerate([*cells, "", "", ""])]
+        return table(
+            tmp_path, name, lines, "age,troponin,y", missing="mean", features=["age", "troponin"]
+        )
+
+    sites = {"a": sparse("a", 400, 500), "b": sparse("b", 1, 2, 6)}
+    assert settled(sites, min_count=None, standardize=True).mean == (25 / 11, 3)
+    with pytest.raises(InputError, match="statistics for 'troponin'"):
+        settled({"a": sites["a"]}, min_count=None, standardize=True)
+
+
+class Subgroups(Adder):
+    def evaluate(self, data):
+        scores = data.x[:, 0]
+        return {
+            "among_ill": metrics.mean(scores[data.y == 1]),
+            "weighted": metrics.mean(scores, sample_weight=100 * data.y),
+            "recall": metrics.recall(data.y, scores),
+            "auc": metrics.roc_auc(data.y, scores),
+            "accuracy": metrics.accuracy(data.y, scores),
+        }
+
+
+def patients(*ill):
+    return np.array([0.1, 0.2, 0.3, 0.4, *ill])[:, None], np.array([0] * 4 + [1] * len(ill))
+
+
+def test_a_metric_rests_on_its_own_rows_and_histograms_are_still_pooled(run):
+    sites = {"few": patients(0.15, 0.9), "more": patients(0.6, 0.7, 0.8)}
+    last = run(Subgroups, sites, sites)
+    assert last.site_eval_metrics["few"].keys() == {"auc", "accuracy"}
+    assert last.eval_means_of_sites == ()
+    expected = {"among_ill": 0.7, "weighted": 0.7, "recall": 0.8, "auc": 34 / 40}
+    assert {name: last.eval_metrics[name] for name in expected} == pytest.approx(expected)
+    assert len(run(Subgroups, sites, sites, policy={"min_count": 1}).site_eval_metrics["few"]) == 5
+
+
+def test_with_its_own_min_count_a_site_keeps_the_counts_of_a_small_class(run, tmp_path):
+    sites, log = [patients(0.15, 0.9)], tmp_path / "audit.jsonl"
+    run(Subgroups, sites, sites, policy={"min_count": 3, "audit_log": log})
+    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    sent = [entry["evaluation"] for entry in entries if "evaluation" in entry][-1]
+    assert sent["metrics"].keys() == {"auc", "accuracy"} and "statistics" not in sent
+
+
+@pytest.mark.parametrize(
+    ("settings", "of_estimator", "of_ours"),
+    [
+        ({}, "The estimator raised KeyError in train. Its text is", "No label."),
+        ({"min_count": 10}, "The estimator raised KeyError in train. Its text is", "No label."),
+        ({"withhold": "errors"}, "KeyError (its text is", "SetupError (its text is"),
+        ({"disclose": "errors"}, "The estimator raised KeyError in train: 'Ann'", "No label. Ann"),
+    ],
+)
+def test_how_much_of_an_error_leaves(settings, of_estimator, of_ours):
+    policy, raised = SitePolicy(PolicySettings(**settings)), KeyError("Ann")
+    blamed = blame("The estimator", "in train", raised)
+    blamed.__cause__ = raised
+    errors = blamed, SetupError("No label.", private="Ann"), InputError("Ann")
+    texts = [policy.text_of(error) for error in errors]
+    assert texts[0].startswith(of_estimator) and texts[1].startswith(of_ours)
+    assert {"Ann" in text for text in texts} == {"disclose" in settings}
+
+
+def test_a_simulation_shows_the_text_of_an_error(run):
+    class Failing(Adder):
+        def train(self, data):
+            raise KeyError("Ann")
+
+    with pytest.raises(JobError, match="KeyError in train: 'Ann'"):
+        run(Failing, [rows(3)])

@@ -1,7 +1,5 @@
 """An aggregator that cheats gets no single update from real workers."""
 
-import json
-
 import numpy as np
 import pytest
 from cryptography import x509
@@ -218,8 +216,8 @@ def test_pinned_peers_resist_the_authority_and_a_round_that_is_repeated_without_
 
 def test_a_demanding_site_gives_no_plain_update_or_statistics(hostile):
     hostile.start("a")
-    described = hostile.exchange("a", inquiry=pb.Inquiry()).data_description
-    assert json.loads(described)["statistics"]["count"] == 0
+    query = pb.Query(request=b'{"type": "columns", "columns": [0]}')
+    assert hostile.exchange("a", query=query).sums == bytes(160)
     hostile.welcome("a")
     assert hostile.ask("a", pb.Task.INITIALIZE).payload.data == bytes(4 * SIZE)
     assert not hostile.ask("a", STATE).HasField("payload")

@@ -1,9 +1,9 @@
 """Whole jobs with secure aggregation."""
 
-import shutil
 import hashlib
 import logging
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -16,7 +16,6 @@ from sedna_like.federated.masking.worker import Masker
 from sedna_like.settings.peers import Feature, are_compatible
 from sedna_like.strategies import Clipped, FedAdam, FedAvg
 from sedna_like.transport.v1 import federation_pb2 as pb
-from tests.federated.test_policy import visits
 from tests.support.jobs import Adder, finish, rows
 from tests.support.processes import ROOT
 from tests.support.tls import Folders
@@ -169,18 +168,6 @@ def test_histograms_leave_a_masked_job_only_if_the_site_allows_it(tmp_path, disc
         Scoring, PARTS, dict.fromkeys("ab", rows(3)), job="job", store=tmp_path, rounds=1, **options
     )
     assert last.eval_means_of_sites == (() if disclose else ("auc",))
-
-
-def test_a_column_of_names_stays_even_from_the_greeting_of_a_masked_job(
-    job, site, tmp_path, monkeypatch
-):
-    wire, parse = [], service.parse
-    monkeypatch.setattr(service, "parse", lambda kind, raw: wire.append(raw) or parse(kind, raw))
-    aggregator = job.aggregator(workers=3, secure_aggregation=True)
-    with pytest.raises(InputError, match="'patient' looks like an identity"):
-        site("a", data=visits(tmp_path)).result()
-    assert wire == []
-    finish(aggregator, *map(site, "abc"))
 
 
 def test_a_site_that_has_lost_its_seals_stops_until_it_starts_afresh(job, default_state_dir):
