@@ -282,8 +282,8 @@ def test_another_encoding_is_read_only_when_it_is_named(read, encoding, word):
         assert read(content.encode(marked), encoding=encoding).y.tolist() == [word]
 
 
-def zipped(members):
-    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+def zipped(members, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", method) as archive:
         for name, text in members.items():
             archive.writestr(name, text)
     return content.getvalue()
@@ -301,9 +301,10 @@ def test_a_table_may_be_compressed(read):
         ("a.zip", zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "holds 'a.csv', 'b.csv', but"),
         ("a.zip", zipped({"a.xlsx": ""}), "one CSV or TSV file"),
         ("a.csv.gz", gzip.compress(CLEAN.encode())[:-9], "Cannot read .* Unpack it"),
+        ("a.zip", zipped({"a.csv": CLEAN}, zipfile.ZIP_BZIP2), "not compressed with Deflate"),
         ("a.tar.gz", b"", "Cannot tell from its name"),
     ],
-    ids=["two files", "no table", "cut short", "tar"],
+    ids=["two files", "no table", "cut short", "bzip2", "tar"],
 )
 def test_an_archive_that_is_not_one_whole_table_is_refused(read, name, content, message):
     with pytest.raises(InputError, match=message):

@@ -104,7 +104,9 @@ def _only_table(content: bytes, location: str) -> IO[bytes]:
 def open_zip(content: bytes, location: str) -> zipfile.ZipFile:
     """Open a zip file, if it stays within the limit. Raises `zipfile.BadZipFile`."""
     archive = zipfile.ZipFile(io.BytesIO(content))
-    # zipfile never yields more than a member's declared size.
+    # zipfile stops at a member's declared size, but unpacks bzip2 and LZMA without any bound.
+    if {m.compress_type for m in archive.infolist()} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+        raise zipfile.BadZipFile("it is not compressed with Deflate, the usual method")
     check_expansion(location, len(content), sum(m.file_size for m in archive.infolist()))
     return archive
 
