@@ -1,4 +1,4 @@
-"""A model's answer to each row of a file, with the name of its class."""
+"""Predict each row of a file with a stored or a served model, for `sedna-like predict`."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -68,7 +68,7 @@ def answers_for(
 
 
 def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array]:
-    """Return the outputs, and the version that gave each."""
+    """Return the model's outputs for the rows, and the model version that gave each."""
     if isinstance(model, Model):
         return model.predict(rows), np.full(len(rows), version_number(model))
     return model._ask(rows)

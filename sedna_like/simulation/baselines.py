@@ -1,4 +1,4 @@
-"""What a job is compared with: each site training alone, and one that has all their rows."""
+"""Train the baselines for a simulated job: each site alone, and all sites' rows pooled."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,7 @@ def with_baselines(
 
 
 class _Training:
-    """Trains as the job did: its schema, start, seeds, rounds and hyperparameters."""
+    """Trains a baseline with the job's schema, start, seeds, rounds and hyperparameters."""
 
     def __init__(self, job: Aggregator, last: Manifest, backend: str | None) -> None:
         self.schema = stored_schema(last.schema, last.round)
@@ -129,7 +129,7 @@ def _compare(
 
 
 def _evaluate(backend: BackendBase, data: Any) -> Metrics:
-    """Return the metrics as the job would record them for a site."""
+    """Evaluate a baseline, and return its metrics as a job would record them for a site."""
     rows = len(data) if isinstance(data, DataSource) else None
     with contained("in a baseline"):
         metrics, statistics = read_result(backend.evaluate(data), "evaluate", backend, rows)

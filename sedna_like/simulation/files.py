@@ -1,4 +1,4 @@
-"""From the command's data files to the parts that its workers get."""
+"""Read the data files of `sedna-like simulate`, and divide them among its workers."""
 
 import logging
 from collections.abc import Sequence

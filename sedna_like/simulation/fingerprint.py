@@ -42,6 +42,8 @@ _UNCHECKED_SETTINGS = {
 }
 _STARTING_WEIGHTS = "the estimator's starting weights"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_FRAMEWORKS = {"keras", "sklearn", "tensorflow", "tf_keras", "torch"}
+"""Libraries whose models may be given as the estimator. Their code is not the user's."""
 _PLAIN_PACKAGES = {"argparse", "scipy", "sedna_like", "sklearn", "torch", "types"}
 """Libraries whose objects hold only data and settings. A logger, say, differs in each process."""
 _GENERATED_NAMES = {"name", "shared_object_id", "inbound_nodes", "input_layers", "output_layers"}
@@ -55,7 +57,7 @@ def fingerprint(
     estimators = [worker.estimator for worker in workers]
     located = {id(estimator): estimator for estimator in estimators}
     located = {key: _located(estimator) for key, estimator in located.items()}
-    code = _Hasher({_package_of(estimator) for estimator in estimators})
+    code = _Hasher({_package_of(estimator) for estimator in estimators} - _FRAMEWORKS)
     data = _Hasher(set(), is_data=True)
     defaults = {field.name: field.default for field in dataclasses.fields(job)}
     # A setting at its default is left out, so that a later release can add one.
@@ -148,9 +150,12 @@ class _Hasher:
             # The value is kept, so that no other object can take its id.
             self._seen[id(value)] = value, "a reference to itself"
             hashed = xxhash.xxh3_64()
-            for part in self._parts(value):
-                is_raw = isinstance(part, memoryview)
-                hashed.update(part if is_raw else f"{self.digest(part)},".encode())
+            try:
+                for part in self._parts(value):
+                    is_raw = isinstance(part, memoryview)
+                    hashed.update(part if is_raw else f"{self.digest(part)},".encode())
+            except Exception:  # What cannot be read counts as different each time.
+                hashed.update(uuid.uuid4().bytes)
             self._seen[id(value)] = value, hashed.hexdigest()
         return self._seen[id(value)][1]
 

@@ -1,4 +1,4 @@
-"""Give every worker an estimator of its own, while those for Keras share one compiled model."""
+"""Give each simulated worker its own estimator, while Keras ones share one compiled model."""
 
 import copy
 import sys
@@ -17,7 +17,7 @@ from sedna_like.weights.layout import LOCAL, Array
 
 
 class EstimatorFactory:
-    """The source of a process's estimators.
+    """Makes the estimators of all the simulated workers in one process.
 
     The first is built as a deployed worker builds it. If it is a `KerasEstimator`, the others are
     twins of it: copies that have their own attributes, but its model and its traced steps. That is
@@ -32,7 +32,7 @@ class EstimatorFactory:
         self._first_weights: list[Array] = []
 
     def next_recipe(self) -> Any:
-        """Return what the next worker's backend is to build."""
+        """Return the estimator for the next worker: a class or factory to build, or a copy."""
         if self._untrained is not None:
             twin = _copy_of(self._untrained, self._shared)
             if self._first_state:
@@ -46,7 +46,7 @@ class EstimatorFactory:
         return given if is_unbuilt(given) else _copy_of(given, [])
 
     def share(self, built: backend.BackendBase) -> None:
-        """Keep a newly built estimator as the pattern for the rest, if it can be shared."""
+        """Remember the first `KerasEstimator` that was built, so later workers get copies."""
         if self._untrained is not None or "keras" not in sys.modules:
             return
         estimator = built.estimator

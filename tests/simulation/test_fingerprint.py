@@ -129,6 +129,12 @@ def test_data_counts_by_its_content(data):
 def test_data_that_cannot_be_read_twice_never_counts_as_the_same():
     assert digests(data=iter([1])) != digests(data=iter([2]))
 
+    class Unreadable(dict):
+        def items(self):
+            raise OSError("the connection is closed")
+
+    assert digests(data=Unreadable()) != digests(data=Unreadable())
+
 
 @pytest.mark.parametrize(
     ("first", "second"),
@@ -177,7 +183,10 @@ def batches(value):
 def loader(value):
     return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.full((4, 2), value)))
 
-for make in (dense, lambda width: Holder(torch.nn.Linear(2, width))):
+def linear(width):
+    return Holder(torch.nn.Linear(2, width))
+
+for make in (dense, linear, lambda width: dense(width).model, lambda width: linear(width).model):
     first, again, wider = (digests(make(width)) for width in (3, 3, 4))
     assert first["the estimator"] == again["the estimator"] != wider["the estimator"]
     assert first != again
@@ -195,4 +204,4 @@ def test_models_and_data_sets_of_the_frameworks_give_the_same_digests_in_each_pr
         return [line for line in process.wait().splitlines() if line.startswith("digest")]
 
     first = printed()
-    assert (len(first), printed()) == (4, first)
+    assert (len(first), printed()) == (6, first)

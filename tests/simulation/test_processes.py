@@ -24,7 +24,7 @@ class Model:
     def set_weights(self, weights): self.weights = weights
     def train(self, data, round_number):
         print("a line from the estimator")
-        if round_number == 2 and HANG:
+        if round_number == 2 and os.environ.get("HANG"):
             with open("held") as file:
                 fcntl.flock(file, fcntl.LOCK_SH)
                 print("hanging", os.getpid(), flush=True)
@@ -49,13 +49,13 @@ def is_unlocked(path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_script_leaves_no_process_behind_and_resumes(start, tmp_path, how):
     (tmp_path / "held").touch()
-    stopped = start(sys.executable, "-c", f"HANG = True\n{SCRIPT}")
+    stopped = start(sys.executable, "-c", SCRIPT, env={"HANG": "1"})
     wait_until(lambda: stopped.output.count("hanging") == 2, "both processes")
     stopped.popen.send_signal(how)
     stopped.wait(-how)
     wait_until(lambda: is_unlocked(tmp_path / "held"), "the processes to end")
     assert Checkpoints(tmp_path / "checkpoints", "job").rounds() == [0, 1]
-    output = start(sys.executable, "-c", f"HANG = False\n{SCRIPT}").wait()
+    output = start(sys.executable, "-c", SCRIPT).wait()
     assert "result [9.]" in output
     assert output.count("a line from the estimator") == 8
 

@@ -1,4 +1,4 @@
-"""Sedna's names and calling conventions, over the real backend."""
+"""Sedna's `BackendBase`, which adds Sedna's file names and calling conventions to ours."""
 
 import inspect
 import re
@@ -31,7 +31,7 @@ class BackendBase(backend.BackendBase):
     """Calls an estimator as Sedna does. The stored model is loaded on first use."""
 
     _extension = ".pkl"
-    """Of a model that has no MODEL_NAME."""
+    """The file extension of a model that has no MODEL_NAME."""
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ class KerasBackend(BackendBase, keras_backend.KerasBackend):
         return [tensor.tolist() for tensor in super().get_weights()]
 
     def set_session(self) -> None:
-        """Nothing is left to do: every call enters the model's session, where it has one."""
+        """Do nothing. Sedna's scripts call this, but each call enters the session anyway."""
 
     def _runs_own_session(self) -> bool:
         if not (hasattr(self._recipe, "save") or hasattr(self._recipe, "load")):
