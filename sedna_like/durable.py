@@ -30,6 +30,8 @@ _FULL = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "XMinioSt
 class DiskFullError(UnavailableError):
     """A write failed because the disk is full. It is worth repeating once there is room."""
 
+    shareable = "The site's disk is full."
+
 
 def is_full(error: BaseException | None) -> bool:
     """Return whether `error`, or one of its causes, reports a full disk.

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 __all__ = [
     "DamagedError",
@@ -33,6 +34,13 @@ class SednaLikeError(Exception):
     exit_code = 1
     shareable: str | None = None
     """The text that a worker may tell its aggregator. None if it could quote the site's data."""
+    outcome: str | None = None
+    """The text for `--outcome-file`, if that must not have the whole message."""
+
+    def shared(self, text: str | None = None) -> Self:
+        """Mark `text`, or else the whole message, as free of data, and return this error."""
+        self.shareable = text or str(self)
+        return self
 
 
 class InputError(SednaLikeError, ValueError):
@@ -95,8 +103,7 @@ def blame(culprit: str, when: str, error: BaseException) -> EstimatorError:
     except Exception:  # its __str__ is the user's code too
         said = ""
     blamed = EstimatorError(f"{raised}: {said}" if said else f"{raised}.")
-    blamed.shareable = f"{raised}. Its text is only in the site's own log."
-    return blamed
+    return blamed.shared(f"{raised}, whose text is only in the site's own log.")
 
 
 def cause_of(error: BaseException, limit: int = 400) -> str:

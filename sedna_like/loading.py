@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, SetupError
 
 # A file is in sys.modules before it has run, where another thread would find it half empty.
 _IMPORTING = threading.RLock()
@@ -21,13 +21,13 @@ def load_object(reference: str) -> Any:
     """
     source, _, name = reference.rpartition(":")
     if not source or not name.isidentifier():
-        raise InputError(
+        raise SetupError(
             f"{reference!r} does not name a Python object. "
             "Write file.py:Name or package.module:Name."
         )
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
-        raise InputError(f"Cannot load {reference}: there is no file {Path(source).resolve()}.")
+        raise SetupError(f"Cannot load {reference}: there is no file {Path(source).resolve()}.")
     try:
         if is_file:
             # Links are not followed: in a ConfigMap they lead to a folder that an edit removes.
@@ -39,8 +39,8 @@ def load_object(reference: str) -> Any:
         raise
     except (Exception, SystemExit) as error:
         raise UserModuleError(
-            f"Cannot load {reference}: importing it raised {type(error).__name__}: {error}. "
-            "Fix the module, or install what it needs."
+            f"Cannot load {reference}: importing it raised {type(error).__name__}:",
+            private=f"{error}. Fix the module, or install what it needs.",
         ) from error
     if not hasattr(module, name):
         defined = [
@@ -48,14 +48,14 @@ def load_object(reference: str) -> Any:
             for key, value in vars(module).items()
             if getattr(value, "__module__", None) == module.__name__
         ]
-        raise InputError(
+        raise SetupError(
             f"Cannot load {reference}: {source} has no {name!r}. "
             f"It defines: {', '.join(defined) or 'nothing'}."
         )
     return getattr(module, name)
 
 
-class UserModuleError(InputError):
+class UserModuleError(SetupError):
     """The user's module raised while it was imported, so its traceback is worth showing."""
 
 
@@ -65,7 +65,7 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise InputError(
+        raise SetupError(
             f"There is no module {name!r}. Install it, or give a path such as model.py:Name."
         ) from None
 
@@ -95,7 +95,7 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
+        raise SetupError(
             f"This needs the extra '{extra}', which is not installed ({error}). "
             f"Run: pip install 'sedna-like[{extra}]'"
         ) from None

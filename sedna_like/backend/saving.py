@@ -17,14 +17,14 @@ from sedna_like.backend.tensor_checks import MisfitError, fitted
 from sedna_like.catalog import model_files
 from sedna_like.catalog.references import open_from_store, parse_weights
 from sedna_like.durable import drafted
-from sedna_like.errors import InputError, SednaLikeError, cause_of
+from sedna_like.errors import SednaLikeError, SetupError, cause_of
 from sedna_like.weights.layout import PYTORCH, Array, framework_difference
 
 
 def check_name(methods: EstimatorMethods, location: str) -> None:
     """Raise `InputError` unless the estimator can be saved in the format that `location` names."""
     if not methods.save.is_own and not location.endswith(methods.suffixes):
-        raise InputError(
+        raise SetupError(
             f"Cannot save to {location}: the estimator has no save(path) of its own. "
             f"Define it, or give a name that ends in {' or '.join(methods.suffixes)}."
         )
@@ -147,14 +147,15 @@ def _explained(location: str) -> Iterator[None]:
     try:
         yield
     except MisfitError as error:
-        raise InputError(
+        raise SetupError(
             f"{location} does not fit the model: {error.problem}. "
             "Load a model that has the same layers."
         ) from error
     except SednaLikeError:
         raise
     except Exception as error:
-        raise InputError(
+        raise SetupError(
             f"Cannot load {location}: it is damaged, of another kind or for another model "
-            f"({type(error).__name__}: {cause_of(error)}). Check the file, or copy it again."
+            f"({type(error).__name__}). Check the file, or copy it again.",
+            private=f"The cause: {cause_of(error)}.",
         ) from error

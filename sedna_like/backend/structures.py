@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from sedna_like.data.names import listed
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 
 def leaves(parts: Any) -> list[Any]:
-    """Return all arrays of a nested structure. A dict's come in the order of its keys, as in Keras.
-    """
+    """Return all arrays of a nested structure. A dict's come in the order of its keys, as in Keras."""
     if isinstance(parts, Mapping):
         parts = [parts[key] for key in sorted(parts)]
     if isinstance(parts, list | tuple):
@@ -40,7 +39,7 @@ def as_inputs(data: Any, names: Collection[str]) -> dict[str, Any]:
         return dict.fromkeys(names, data)
     if isinstance(data, list | tuple) and set(names) == set(numbered("input", len(data))):
         return {name: data[int(name.removeprefix("input_"))] for name in names}
-    raise InputError(f"The model has the inputs {listed(sorted(names))}. Give a dict of them.")
+    raise SetupError(f"The model has the inputs {listed(sorted(names))}. Give a dict of them.")
 
 
 def from_outputs(outputs: Mapping[str, Any]) -> Any:

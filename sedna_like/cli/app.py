@@ -76,7 +76,8 @@ def _launch(
     def fail(error: BaseException) -> int:
         status, message = _explain(error)
         if outcome_file:
-            Outcome(error=printable(message, _OUTCOME_CHARACTERS)).write(outcome_file)
+            told = (isinstance(error, SednaLikeError) and error.outcome) or message
+            Outcome(error=printable(told, _OUTCOME_CHARACTERS)).write(outcome_file)
         _show(error, message, debug=debug, as_log=log_format == "json")
         return status
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.weights.layout import Array
 
 EXACT_IN_FLOAT32 = 2**24
@@ -44,7 +44,7 @@ class DataSource:
             object.__setattr__(self, "y", tuple(self.y))
         counts = _row_counts(self.x) + ([] if self.y is None else _row_counts(self.y))
         if len(set(counts)) != 1:
-            raise InputError(
+            raise SetupError(
                 f"The inputs and targets have {', '.join(map(str, counts))} rows. "
                 "Give each input one target."
             )
@@ -52,7 +52,7 @@ class DataSource:
             object.__setattr__(self, "columns", tuple(self.columns))
         shape = getattr(self.x, "shape", None)
         if self.columns and shape is not None and shape[-1] != len(self.columns):
-            raise InputError(
+            raise SetupError(
                 f"The inputs have {shape[-1]} columns, but {len(self.columns)} are named. "
                 "Give each column one name."
             )
@@ -99,7 +99,7 @@ def _row_counts(part: Any) -> list[int]:
     try:
         return [int(part.shape[0]) if hasattr(part, "shape") else len(part)]
     except (TypeError, IndexError):
-        raise InputError(
+        raise SetupError(
             f"The data holds a {type(part).__name__} without rows. Give arrays or lists."
         ) from None
 

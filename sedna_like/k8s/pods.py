@@ -82,6 +82,9 @@ def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
     volumes = {"data": _claim(site.data_claim, readOnly=True), "state": _claim(site.state_claim)}
     ours = _pod(worker_name(job.name, site.name), site, container, volumes, images)
     ours["metadata"] = {"labels": labels_of(job.name, "worker", site.name)}
+    if "errors" not in settings_in(site).get("disclose", ()):
+        # The end of a worker's log can quote rows, and would reach the job's status.
+        ours["spec"]["containers"][0]["terminationMessagePolicy"] = "File"
     # A site that is cut off goes on training. Evicted, it would have nowhere else to run.
     ours["spec"]["tolerations"] = [
         {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute"}

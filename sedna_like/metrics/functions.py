@@ -154,7 +154,7 @@ def r2(
     Several outputs count equally, or with `average="weighted"` by their labels' variance.
     """
     if average not in ("macro", "weighted"):
-        raise InputError(f"average is {average!r}. Give macro or weighted.")
+        raise SetupError(f"average is {average!r}. Give macro or weighted.")
     true, predicted = _paired(labels, outputs)
     weights = _weights_of(sample_weight, true.shape[:-1])[:, None]
     rows = _row_count(weights, true.shape[:-1])
@@ -221,7 +221,7 @@ class _Predictions:
     ) -> Metric:
         """Count each class's true and false rows in `count` bins, and apply `formula` to them."""
         if average not in get_args(Average):
-            raise InputError(f"average is {average!r}. Give macro, weighted or micro.")
+            raise SetupError(f"average is {average!r}. Give macro, weighted or micro.")
         cells = self.truth * count + bins
         histogram = np.transpose([np.bincount(each, self.weights, 2 * count) for each in cells.T])
         histogram = histogram.reshape(2, count, -1) * self.validity

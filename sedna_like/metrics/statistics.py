@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 from sedna_like.metrics.formulas import FORMULAS, RATIOS, Counts, Floats, variation
 
 MAX_METRICS = 100
@@ -172,7 +172,7 @@ def pool(parts: Iterable[float]) -> float:
     given = list(parts)
     statistics = [part.statistics for part in given if isinstance(part, Metric)]
     if not given or len(statistics) < len(given) or (whole := add_statistics(statistics)) is None:
-        raise InputError(
+        raise SetupError(
             "These values cannot be pooled. Give one or more results of the same function of "
             "sedna_like.metrics, with the same options and classes."
         )

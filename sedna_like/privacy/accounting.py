@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from sedna_like.errors import InputError, SetupError
+from sedna_like.errors import SetupError
 from sedna_like.loading import import_extra
 
 MAX_STEPS = 10_000_000
@@ -25,7 +25,7 @@ def epsilon_of(noise: float, sampling_rate: float, steps: int, delta: float) -> 
     `noise` is the noise multiplier: the noise's standard deviation divided by the clipping norm.
     """
     if steps > MAX_STEPS:
-        raise InputError(
+        raise SetupError(
             f"The training has {steps:,} steps, but privacy is accounted for at most "
             f"{MAX_STEPS:,}. Give a larger batch_size, or fewer epochs or rounds."
         )
@@ -57,7 +57,7 @@ def noise_for(epsilon: float, sampling_rate: float, steps: int, delta: float) ->
     # Search downwards from the most noise, since the accountant is slow for little noise.
     high = math.log(MOST_NOISE)
     if excess(high) > 0:
-        raise InputError(
+        raise SetupError(
             f"No noise keeps {steps:,} steps within epsilon {epsilon:.3g}. "
             "Give a larger epsilon, or fewer epochs or rounds."
         )

@@ -15,7 +15,7 @@ from urllib.request import url2pathname
 import numpy as np
 
 from sedna_like.durable import DRAFT_PREFIX, is_full, write_file
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError
+from sedna_like.errors import InputError, SednaLikeError, SetupError, UnavailableError
 from sedna_like.weights.packing import Bytes
 
 logger = logging.getLogger(__name__)
@@ -138,7 +138,7 @@ def check_writable(location: str | Path, flag: str) -> None:
         store.delete(probe)
     except SednaLikeError as error:
         if not is_full(error):
-            raise InputError(f"{flag} cannot be written. {error}") from error
+            raise SetupError(f"{flag} cannot be written. {error}") from error
         logger.warning("The disk of %s is full. %s", flag, error)
 
 

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, SetupError
 from sedna_like.transport.certificates import AGGREGATOR_NAME, name_of, pem_of_key
 
 logger = logging.getLogger(__name__)
@@ -49,10 +49,10 @@ class Credentials:
         self.certificate = chain[0]
         self.authorities = roots + chain[1:]
         if key.public_key() != self.certificate.public_key():
-            raise InputError(f"{folder / 'tls.key'} is not the key of tls.crt. {_REMEDY}")
+            raise SetupError(f"{folder / 'tls.key'} is not the key of tls.crt. {_REMEDY}")
         issuers = [root for root in roots if any(_has_signed(root, link) for link in chain)]
         if not issuers:
-            raise InputError(
+            raise SetupError(
                 f"{folder / 'tls.crt'} is from another authority than ca.crt. {_REMEDY}"
             )
         self.trusts_others = any(root not in issuers for root in roots)
@@ -86,7 +86,7 @@ class Credentials:
     def expiry_error(self) -> InputError | None:
         if datetime.now(UTC) < self.expires_at:
             return None
-        return InputError(
+        return SetupError(
             f"The certificate in {self.folder} expired on {self.expires_at:%Y-%m-%d}. "
             "Renew it (see `sedna-like certs renew --help`), or correct this machine's clock."
         )
@@ -97,7 +97,7 @@ class Credentials:
             usages = self.certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage)
             if needed not in usages.value:
                 side, owner = ("server", "the aggregator") if serving else ("client", "a worker")
-                raise InputError(
+                raise SetupError(
                     f"{self.folder / 'tls.crt'} is not a {side}'s certificate. "
                     f"Give --tls-dir the folder of {owner}."
                 )
@@ -140,7 +140,7 @@ def worker_name_in(tls_dir: str | Path) -> str:
     path = Path(tls_dir).expanduser() / "tls.crt"
     name = name_of(load_pem(path, x509.load_pem_x509_certificate))
     if name == AGGREGATOR_NAME:
-        raise InputError(
+        raise SetupError(
             f"{path} is the aggregator's certificate. "
             "Give --tls-dir this worker's own folder, such as certs/workers/NAME."
         )
@@ -156,12 +156,12 @@ def read_revocations(
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+        raise SetupError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
     except (ValueError, x509.InvalidVersion) as error:
-        raise InputError(f"{path} is not a revocation list in PEM form. {remedy}") from error
+        raise SetupError(f"{path} is not a revocation list in PEM form. {remedy}") from error
     keys = (each.public_key() for each in authorities if each.subject == listed.issuer)
     if not any(listed.is_signature_valid(key) for key in keys):  # type: ignore[arg-type]
-        raise InputError(f"{path} is from another authority than ca.crt. {remedy}")
+        raise SetupError(f"{path} is from another authority than ca.crt. {remedy}")
     return listed
 
 
@@ -169,11 +169,11 @@ def load_pem(path: Path, parse: Callable[[bytes], T]) -> T:
     try:
         return parse(path.read_bytes())
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
+        raise SetupError(f"Cannot read {path}: {error.strerror}. {_REMEDY}") from error
     except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
         # Without its cause, which may quote a part of the key.
         kind = "a private key without a password" if path.suffix == ".key" else "a certificate"
-        raise InputError(f"{path} is not {kind} in PEM form. {_REMEDY}") from None
+        raise SetupError(f"{path} is not {kind} in PEM form. {_REMEDY}") from None
 
 
 def _fingerprint_of(folder: Path) -> int | None:
@@ -191,7 +191,7 @@ def _check_kind(key: PrivateKeyTypes, path: Path) -> None:
     """
     is_curve = isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in _CURVES
     if not (is_curve or isinstance(key, rsa.RSAPrivateKey)):
-        raise InputError(
+        raise SetupError(
             f"{path} is a kind of key that gRPC cannot use. "
             "Have the certificate issued for a P-256, P-384 or RSA key."
         )

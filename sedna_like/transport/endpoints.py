@@ -14,7 +14,7 @@ from typing import Any
 import grpc
 from cryptography import x509
 
-from sedna_like.errors import InputError, SednaLikeError
+from sedna_like.errors import SednaLikeError, SetupError
 from sedna_like.settings.address import Address, proxy_for
 from sedna_like.transport.credentials import Credentials, Revocations
 from sedna_like.transport.diagnosis import diagnose, is_rejection
@@ -87,7 +87,7 @@ class _Endpoint:
     ) -> None:
         self.address = Address.parse(address)
         if not (tls_dir or self.address.is_loopback or insecure):
-            raise InputError(
+            raise SetupError(
                 f"{self.address} is beyond this machine, where plaintext is refused. "
                 "Give --tls-dir, or --insecure on a network that you trust."
             )
@@ -142,7 +142,7 @@ class Listener(_Endpoint):
             port = self._bind(server)
         except (OSError, RuntimeError) as error:
             cause = getattr(error, "strerror", "the port is in use").partition(" (while")[0]
-            raise InputError(
+            raise SetupError(
                 f"Cannot listen on {address}: {cause}. Stop what uses it, or give another --listen."
             ) from error
         return server, Address(address.host, port)
@@ -204,7 +204,7 @@ def _context_of(own: Credentials) -> ssl.SSLContext:
     try:
         context.load_cert_chain(own.folder / "tls.crt", own.folder / "tls.key")
     except OSError as error:
-        raise InputError(
+        raise SetupError(
             f"Cannot use tls.crt and tls.key in {own.folder}: {error}. Save them as plain PEM."
         ) from error
     return context
@@ -287,7 +287,7 @@ class Dialer(_Endpoint):
         own = self._credentials
         # With one authority, a server that this side accepts is known to accept it in turn.
         if own and own.trusts_others and self._rejections >= REJECTIONS_BELIEVED:
-            return InputError(
+            return SetupError(
                 f"The server at {self.address} does not accept {own.folder / 'tls.crt'}: it has "
                 f"hung up after the TLS handshake {self._rejections} times in a row. Add this "
                 "certificate's authority to its ca.crt. Or correct its clock."

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.errors import DamagedError, SetupError, printable
 from sedna_like.settings.peers import CODECS
 from sedna_like.weights.layout import (
     DTYPES,
@@ -120,7 +120,7 @@ def codec_for(
     if not compression:
         return _RelayCodec(packing) if from_relay else Codec(packing)
     if compression not in CODECS:
-        raise InputError(f"The job's compression, {printable(compression, 40)}, is unknown.")
+        raise SetupError(f"The job's compression, {printable(compression, 40)}, is unknown.")
     kind: type[Codec] = pkgutil.resolve_name(CODECS[compression])
     return kind(packing, step)
 

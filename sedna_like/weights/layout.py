@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import SetupError, printable
 
 Array = NDArray[Any]
 
@@ -127,15 +127,15 @@ class Layout:
     def __post_init__(self) -> None:
         check_tensor_count(len(self.tensors))
         if self.framework not in ("", PYTORCH):
-            raise InputError(
+            raise SetupError(
                 f"The model's framework, {printable(self.framework, 40)}, is unknown to this "
                 "release. Upgrade sedna_like."
             )
         for position, tensor in enumerate(self.tensors):
             if problem := _problem_of(tensor):
-                raise InputError(f"The model's {self.label(position)} {problem}.")
+                raise SetupError(f"The model's {self.label(position)} {problem}.")
         if self.nbytes > MAX_MODEL_BYTES:
-            raise InputError(
+            raise SetupError(
                 f"The model has {self.nbytes:,} bytes, but the limit is {MAX_MODEL_BYTES:,}."
             )
 
@@ -278,7 +278,7 @@ def _order_difference(layout: Layout, expected: Layout, owner: str) -> str | Non
 def check_roles(roles: Sequence[str], count: int) -> None:
     """Raise `InputError` unless `roles` holds one known role for each of `count` tensors."""
     if len(roles) != count or not set(roles) <= {*Role, LOCAL}:
-        raise InputError(
+        raise SetupError(
             f"weight_roles() gave {printable(repr(roles), 200)} for {count} tensors. "
             f"Give one of {', '.join(Role)}, {LOCAL} for each."
         )
@@ -286,7 +286,7 @@ def check_roles(roles: Sequence[str], count: int) -> None:
 
 def check_tensor_count(count: int) -> None:
     if not 0 < count <= MAX_TENSORS:
-        raise InputError(
+        raise SetupError(
             f"The model has {count:,} tensors, but needs 1 to {MAX_TENSORS:,}. "
             "Check what get_weights() returns."
         )

@@ -325,8 +325,8 @@ def test_with_its_own_min_count_a_site_keeps_the_counts_of_a_small_class(run, tm
 @pytest.mark.parametrize(
     ("settings", "of_estimator", "of_ours"),
     [
-        ({}, "The estimator raised KeyError in train. Its text is", "No label."),
-        ({"min_count": 10}, "The estimator raised KeyError in train. Its text is", "No label."),
+        ({}, "The estimator raised KeyError in train, whose text is", "No label."),
+        ({"min_count": 10}, "The estimator raised KeyError in train, whose text is", "No label."),
         ({"withhold": "errors"}, "KeyError (its text is", "SetupError (its text is"),
         ({"disclose": "errors"}, "The estimator raised KeyError in train: 'Ann'", "No label. Ann"),
     ],

@@ -21,7 +21,7 @@ from sedna_like.backend.keras.variables import (
     refresh_constants,
     replaced,
 )
-from sedna_like.errors import InputError, cause_of
+from sedna_like.errors import InputError, SetupError, cause_of
 from sedna_like.weights.layout import Array
 
 _KEPT_AS = "_state_before_reset"
@@ -80,9 +80,9 @@ def clone_and_build_model(
         optimizer_config: Settings of the optimiser that are to differ from the original's.
     """
     if not isinstance(model, keras.Model):
-        raise InputError(f"Cannot clone a {type(model).__name__}. Give a Keras 3 model.")
+        raise SetupError(f"Cannot clone a {type(model).__name__}. Give a Keras 3 model.")
     if compile_clone and not model.compiled:
-        raise InputError(
+        raise SetupError(
             f"The clone of {model.name!r} cannot be compiled, since the model is not. "
             "Compile the model first, or pass compile_clone=False."
         )
@@ -175,7 +175,7 @@ def _like_inputs(model: Any, tensors: Any) -> Any:
     expected = model.input if isinstance(model, keras.Function) else "one"
     count = len(keras.tree.flatten(expected))
     if len(given) != count or not all(isinstance(each, keras.KerasTensor) for each in given):
-        raise InputError(f"input_tensors is {tensors!r}. Give {count} made by keras.Input.")
+        raise SetupError(f"input_tensors is {tensors!r}. Give {count} made by keras.Input.")
     return keras.tree.pack_sequence_as(expected, given)
 
 
@@ -302,7 +302,7 @@ def _drawn_again(layer: Any) -> list[Array]:
         if not twin.built:
             twin.build_from_config(layer.get_build_config())
     except Exception as error:
-        raise InputError(problem) from error
+        raise SetupError(problem) from error
     if [w.shape for w in _own_weights(twin)] != [w.shape for w in _own_weights(layer)]:
-        raise InputError(problem)
+        raise SetupError(problem)
     return [weight.numpy() for weight in _own_weights(twin)]

@@ -16,7 +16,7 @@ import safetensors
 from sedna_like.backend.keras.variables import assign, input_record, seed_variables
 from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint, is_checkpoint
-from sedna_like.errors import InputError
+from sedna_like.errors import SetupError
 
 FORMAT_VERSION = 1
 SEEDS_NAME = "sedna_like_seeds"
@@ -55,7 +55,7 @@ def restore_seeds(model: Any, path: str) -> int | None:
     if not (content := _read_extras(path)):
         return None
     if (version := msgspec.json.decode(content)["format_version"]) > FORMAT_VERSION:
-        raise InputError(
+        raise SetupError(
             f"The file's seeds have format version {version}, but this release reads up to "
             f"{FORMAT_VERSION}. Upgrade sedna_like, or use load_weights()."
         )
@@ -121,7 +121,7 @@ def check_h5_order(model: Any, path: str) -> None:
         ours = [getattr(weight, "path", weight.name) for weight in weights]
         for first, second in zip(_spellings(ours), _spellings(theirs), strict=True):
             if first != second and sorted(first) == sorted(second):
-                raise InputError(
+                raise SetupError(
                     f"{Path(path).name} was saved with other layers of {layer.name!r} frozen, so "
                     "its tensors would land in the wrong places. Load it in build() before you "
                     "freeze or unfreeze any, or save it as .keras."

@@ -11,7 +11,7 @@ from tensorflow.python.framework import op_def_registry
 from sedna_like.backend.tensor_checks import MisfitError, fitted
 from sedna_like.backend.tensorflow.checkpoints import forms_of_variables
 from sedna_like.data import DataSource
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import SetupError, printable
 from sedna_like.weights.layout import Array
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _STATEFUL_BUT_SAFE = ("Assert", "If", "Random", "StatefulPartitionedCall", "Tens
 def write(sess: Any, model: Any, weights: Sequence[Any], path: str) -> None:
     """Write a frozen .pb graph with what `model.outputs` needs, and all weights as constants."""
     if getattr(model, "outputs", None) is None:
-        raise InputError(
+        raise SetupError(
             f"{type(model).__name__} cannot be saved as .pb, since its outputs are unknown. "
             "Set self.outputs to the tensor, or the list of tensors, that a prediction fetches."
         )
@@ -74,7 +74,7 @@ class FrozenGraph:
     def load(self, path: str, safe_mode: bool = True) -> None:
         definition = _parse(path)
         if safe_mode and (unsafe := _unsafe_operations(definition)):
-            raise InputError(
+            raise SetupError(
                 f"{Path(path).name} has operations that keep state or reach outside the graph: "
                 f"{printable(', '.join(unsafe), 200)}. If you trust it, pass safe_mode=False."
             )
@@ -96,12 +96,12 @@ class FrozenGraph:
     def predict(self, data: Any) -> Any:
         """Run the graph on an array, or on several inputs as a tuple in order or a dict by name."""
         if self._sess is None:
-            raise InputError("There is nothing to predict with. Load a .pb file first.")
+            raise SetupError("There is nothing to predict with. Load a .pb file first.")
         data = data.x if isinstance(data, DataSource) else data
         if not isinstance(data, Mapping):
             parts = data if isinstance(data, tuple) else (data,)
             if len(parts) != len(self._inputs):
-                raise InputError(
+                raise SetupError(
                     f"The graph has the inputs {self._inputs}. Give an array for each."
                 )
             data = dict(zip(self._inputs, parts, strict=True))

@@ -4,10 +4,12 @@ import logging
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
+from sedna_like.errors import SednaLikeError
 from sedna_like.loading import load_object
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.settings.reading import ReadingSettings
 
 logger = logging.getLogger(__name__)
@@ -38,12 +40,17 @@ def worker(
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
-    training = read(train_data, reading)
-    if training.columns and training.y is None:
-        logger.warning("No --label was given, so every column is an input.")
-    validation = read(valid_data, reading, training=[training]) if valid_data else None
-    if dry_run:
-        print(*dry_run_lines(settings, training, validation), sep="\n")
-        return
-    keywords = with_absolute_paths(settings) | with_absolute_paths(backend_settings)
-    EdgeWorker(load_object(estimator), **keywords).run(training, validation, **hyperparameters)
+    try:
+        training = read(train_data, reading)
+        if training.columns and training.y is None:
+            logger.warning("No --label was given, so every column is an input.")
+        validation = read(valid_data, reading, training=[training]) if valid_data else None
+        if dry_run:
+            print(*dry_run_lines(settings, training, validation), sep="\n")
+            return
+        keywords = with_absolute_paths(settings) | with_absolute_paths(backend_settings)
+        EdgeWorker(load_object(estimator), **keywords).run(training, validation, **hyperparameters)
+    except SednaLikeError as error:
+        # On Kubernetes the outcome becomes the job's status, which is read outside the site.
+        error.outcome = SitePolicy(settings).text_of(error)
+        raise

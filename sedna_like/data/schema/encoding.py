@@ -50,13 +50,13 @@ class Schema:
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) != len(self.classes):
-            raise InputError(f"The classes {listed(self.classes)} repeat a name. Give each once.")
+            raise SetupError(f"The classes {listed(self.classes)} repeat a name. Give each once.")
         if (
             len(self.mean) != len(self.deviation)
             or (self.mean and self.columns and len(self.mean) != len(self.columns))
             or not self.categories.keys() <= set(self.columns)
         ):
-            raise InputError("The schema's columns, categories and scaling do not belong together.")
+            raise SetupError("The schema's columns, categories and scaling do not belong together.")
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -73,7 +73,7 @@ class Schema:
         if self.images:
             return self.images.shape
         if not self.columns:
-            raise InputError(
+            raise SetupError(
                 "The schema has no input shape: only a job on tables or images gives it one. "
                 "Pass what sedna_like.data.load returns, or write the shape in the estimator. To "
                 "try build() outside a job, first set estimator.schema = Schema(columns=...)."
@@ -124,7 +124,7 @@ class Schema:
         try:
             result, start = np.zeros((*shape, width), np.float32), 0
         except MemoryError:
-            raise InputError(
+            raise SetupError(
                 f"{np.prod(shape):,} rows of {width:,} inputs do not fit in memory. Leave out the "
                 "text columns that have many categories, with `ignore`."
             ) from None
@@ -165,7 +165,7 @@ class Schema:
         if self.columns and source.columns:
             return [array[..., index] for index in _order(source.columns, self.columns)]
         if array.ndim < 2 or array.shape[-1] != width:
-            raise InputError(
+            raise SetupError(
                 f"The data has shape {array.shape}, but the model takes rows of {width} columns. "
                 f"Give a list of such rows{(self.columns and ': ' + listed(self.columns)) or ''}."
             )
@@ -299,7 +299,7 @@ def warn_if_unscaled(data: Any, schema: Schema) -> None:
 def _check_text_is_known(data: Any, schema: Schema) -> None:
     """Each file numbers its own texts, and only a schema's categories can undo that."""
     if not schema.columns and isinstance(data, DataSource) and data.categories:
-        raise InputError(
+        raise SetupError(
             f"The data has text in {listed(data.categories)}, but the model has no schema that "
             "says what to make of it. Leave it out with --ignore, or give it as numbers."
         )
@@ -309,7 +309,7 @@ def _check_finite(rows: Array, names: Sequence[str]) -> None:
     # A ReLU turns NaN into 0, so the model would answer as if nothing were wrong.
     if not (finite := np.isfinite(rows)).all():
         row, *_, column = map(int, np.unravel_index(finite.argmin(), rows.shape))
-        raise InputError(
+        raise SetupError(
             f"Row {row} (counting from 0), column {listed([names[column]]) if names else column}: "
             "the cell is empty, NaN or infinite. Fill it in, or leave the row out. For a file, "
             "`missing` does either."
@@ -319,7 +319,7 @@ def _check_finite(rows: Array, names: Sequence[str]) -> None:
 def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:
     place = {key_of(str(name)): index for index, name in enumerate(given)}
     if missing := [name for name in wanted if key_of(name) not in place]:
-        raise InputError(f"The data lacks the model's columns {listed(missing)}. Add them.")
+        raise SetupError(f"The data lacks the model's columns {listed(missing)}. Add them.")
     return [place[key_of(name)] for name in wanted]
 
 

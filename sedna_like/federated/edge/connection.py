@@ -11,7 +11,14 @@ from typing import Any
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError, printable
+from sedna_like.errors import (
+    DamagedError,
+    InputError,
+    JobError,
+    SetupError,
+    UnavailableError,
+    printable,
+)
 from sedna_like.federated.edge.outbound import OutboundFilter
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import (
@@ -125,7 +132,7 @@ class AggregatorConnection:
                     await self.send(pb.WorkerMessage(probe=pb.Probe()))
                 case "refusal":
                     kind = JobError if message.refusal.job_failed else InputError
-                    raise kind(printable(message.refusal.reason, 2000))
+                    raise kind(printable(message.refusal.reason, 2000)).shared()
                 case "query" | "welcome" | "expired" | "proceed" | "verdict":
                     self._replies.put_nowait(message)
         raise UnavailableError("The aggregator has closed the connection.")
@@ -302,7 +309,7 @@ class ModelFetcher:
         """Return the task's model, or None if the job has moved on to a newer one."""
         for part, packing in ((task.changing, packings.changing), (task.frozen, packings.frozen)):
             if part.size != packing.size:
-                raise InputError(
+                raise SetupError(
                     f"The aggregator offers a model of {part.size} bytes, but this worker's has "
                     f"{packing.size}. Check --aggregator."
                 )

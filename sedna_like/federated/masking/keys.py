@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from sedna_like.errors import InputError, SetupError, printable
+from sedna_like.errors import SetupError, printable
 from sedna_like.federated.results import MAX_SAMPLES
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import LARGEST_GROUP
@@ -84,7 +84,7 @@ class Membership:
                 "from an aggregator that follows the protocol, but not from one that cheats."
             )
         elif not _is_only_a_client(self._own.certificate):
-            raise InputError(
+            raise SetupError(
                 f"{self._own.folder / 'tls.crt'} could also be a server's, so the other sites "
                 "would take it for the aggregator's. Have it issued for clientAuth alone."
             )
