@@ -56,6 +56,13 @@ SCENARIOS = [
         options={"flags": ("--buffer-size", 2, "--compression", "strong")},
         cluster=BufferedCluster,
     ),
+    Scenario("relayed", "Carrying", chaos.ANYWHERE + chaos.WITH_A_RELAY, options={"relayed": "ab"}),
+    Scenario(
+        "relayed and strong",
+        "Noisy",
+        chaos.ANYWHERE + chaos.WITH_A_RELAY + chaos.ON_A_FOLDER,
+        options={"relayed": "ab", "flags": ("--quorum", 2, "--compression", "strong")},
+    ),
 ]
 
 
@@ -76,7 +83,7 @@ def run_job(
                 seconds[fault.__name__].append(time.monotonic() - began)
             return cluster.finish_and_compare()
         except AssertionError:
-            for process in (cluster.aggregator, *cluster.workers.values()):
+            for process in cluster.processes():
                 print(process.output[-1500:], file=sys.stderr)
             raise
 

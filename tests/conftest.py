@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.support.jobs import Job
+from tests.support.jobs import Job, RelayedJob
 from tests.support.minio_server import MinioServer
 from tests.support.processes import COMMAND, Process
 
@@ -66,6 +66,12 @@ def location(request, tmp_path):
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path / "store")
+
+
+@pytest.fixture(params=[Job, RelayedJob], ids=["flat", "relayed"])
+def any_job(request, tmp_path):
+    """A flat job, and one whose workers are behind a relay. Both must behave alike."""
+    return request.param(tmp_path / "store")
 
 
 @pytest.fixture

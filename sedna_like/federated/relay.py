@@ -1,34 +1,41 @@
-"""A relay: an aggregator to the sites of one plant, and one worker to the tier above."""
+"""A relay: an aggregator to the sites of one plant, and one worker to the job's aggregator.
+
+It applies the aggregator's own round rules to its sites. It differs only in that the aggregator
+decides which rounds open, and that a closed round is sent on instead of being stored.
+"""
 
 import asyncio
+import logging
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
 
 from sedna_like.data import Schema
-from sedna_like.data.schema.agreement import merged
-from sedna_like.data.schema.description import Description
-from sedna_like.errors import EstimatorError, JobError
+from sedna_like.errors import InputError, JobError, UnavailableError
 from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.connection import PublishedModel
+from sedna_like.federated.cloud.receiver import MAX_SITES_LISTED
 from sedna_like.federated.cloud.service import FederationService, RoundServer
-from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
-from sedna_like.federated.edge.tasks import StalledError
+from sedna_like.federated.edge.connection import AggregatorConnection, ModelFetcher
 from sedna_like.federated.logic.relayed import RelayState
-from sedna_like.federated.logic.rounds import (
-    ClosedRound,
-    Evaluation,
-    Release,
-    Round,
-    TrainingRound,
-    format_reasons,
+from sedna_like.federated.logic.rounds import ClosedRound, Task, TaskKind
+from sedna_like.federated.messages import (
+    TASK_KINDS,
+    answer_message,
+    from_json,
+    layout_from,
+    layout_message,
+    query_from,
 )
-from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
-from sedna_like.federated.results import Result, pool_results
-from sedna_like.federated.worker import WorkerSession, worker_name
+from sedna_like.federated.queries import MaskedQuery
+from sedna_like.federated.results import MAX_SAMPLES, encode_statistics, pool_results
+from sedna_like.federated.worker import FINAL_PATIENCE_SECONDS, Session, worker_name
+from sedna_like.metrics.statistics import MAX_METRICS
 from sedna_like.monitoring import serving_metrics
 from sedna_like.settings.peers import (
     MAX_ROUNDS,
@@ -38,159 +45,354 @@ from sedna_like.settings.peers import (
     WorkerSettings,
 )
 from sedna_like.settings.policy import SitePolicy
-from sedna_like.storage.records import Spent
 from sedna_like.strategies import FedAvg
-from sedna_like.strategies.reduction import (
-    Reduction,
-    WeightedUpdate,
-    fresh_state,
-)
+from sedna_like.strategies.reduction import Reduction, fresh_state
 from sedna_like.transport.endpoints import Listener
-from sedna_like.transport.loop import run_blocking
+from sedna_like.transport.loop import first_of, in_background, run_blocking
+from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.codec import codec_for
-from sedna_like.weights.packing import ModelPacking, PackedModel, Payload, allocate
+from sedna_like.weights.packing import PackedModel, Payload
+
+logger = logging.getLogger(__name__)
+
+_KINDS = {sent: kind for kind, sent in TASK_KINDS.items()}
 
 
 def run_relay(settings: RelaySettings) -> None:
     """Block until the job has ended, and the sites have its final model."""
     shared = {name: getattr(settings, name) for name in ("job", "give_up_after", "insecure")}
     own = ("listen", "workers", "quorum", "round_timeout", "lost_after")
-    below = AggregatorSettings(
-        rounds=MAX_ROUNDS, **shared, **{n: getattr(settings, n) for n in own}
+    as_aggregator = AggregatorSettings(
+        rounds=MAX_ROUNDS, **shared, **{name: getattr(settings, name) for name in own}
     )
-    name = worker_name(settings.name, settings.tls_dir)
-    # What a relay passes on has been filtered by its sites already.
-    shared |= {"min_count": 1, "disclose": ("errors",)}
-    above = WorkerSettings(
-        aggregator=settings.aggregator, name=name, tls_dir=settings.tls_dir, **shared
+    as_worker = WorkerSettings(
+        aggregator=settings.aggregator,
+        name=worker_name(settings.name, settings.tls_dir),
+        tls_dir=settings.tls_dir,
+        # What a relay passes on has been filtered by its sites already.
+        min_count=1,
+        disclose=("errors",),
+        **shared,
     )
     listener = Listener(settings.listen, settings.listen_tls_dir, settings.insecure)
 
-    async def run(caller: Executor) -> None:
-        relay = _Relay(below, SitePolicy(above))
-        session = WorkerSession(above, relay, caller)
-        expiry = listener.certificate_expires_at
+    async def run(_: object) -> None:
+        relay, expiry = _Relay(as_aggregator), listener.certificate_expires_at
         with (
             closing(relay.receiver),
             serving_metrics(relay.metrics.registry, settings.metrics_listen, expiry),
         ):
             async with FederationService(relay, listener, {Feature.RELAY}).serving():
-                await relay.gather()
-                await session.run()
+                await _Uplink(as_worker, relay).run()
 
     run_blocking(run)
 
 
+class _Reply(NamedTuple):
+    """A relay's reply to one of the aggregator's tasks."""
+
+    message: pb.WorkerMessage
+    payload: Payload | None = None
+
+
 class _Relay(RoundServer):
-    """The `Trainer` of a relay. Each method blocks while the event loop has the sites do it."""
+    """Has a relay's sites do the aggregator's tasks, and combines their answers into one reply."""
 
     state: RelayState
-    has_loaded_model = False
-    is_relay = True
 
-    def __init__(self, settings: AggregatorSettings, policy: SitePolicy) -> None:
-        state = RelayState(settings, time.monotonic(), None)
-        super().__init__(state, Combiner(settings, FedAvg()))
-        self.policy = policy
-        self.description = Description()
-        self._answers: dict[object, Description | Sums] = {}
-        self.evaluates = self.roles_assumed = False
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, settings: AggregatorSettings) -> None:
+        super().__init__(RelayState(settings, time.monotonic()), Combiner(settings, FedAvg()))
+        self.outbox: asyncio.Queue[_Reply] = asyncio.Queue()
+        self._tasks: dict[TaskKind, pb.Task] = {}
+        """The aggregator's tasks for the current model."""
+        self._replies: dict[TaskKind, _Reply] = {}
+        """The replies to those, which are sent again if the aggregator asks again."""
+        self._gathered = asyncio.Event()
+        self._combining = asyncio.Lock()
+        """Held while uploads are being read, so that no new round frees them."""
 
-    @property
-    def schema(self) -> Schema | None:
-        return self.state.schema
-
-    @property
-    def packings(self) -> ModelPacking:
-        return self.state.packings
-
-    async def gather(self) -> None:
-        await self._until_closed(self.state.gather)
-        self.description = merged(self.state.applicants())
-        self.evaluates = self.state.has_evaluating_applicant()
-
-    def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
-        """Put the aggregator's query to the sites, and combine their answers."""
-        if self.schema is None:
-            self._run(partial(self.state.gather, query=query))
-            self._answers[query] = self.state.gathering.answer
-        elif query not in self._answers:
-            raise JobError("The job has started again with other sites. Start the relay again.")
-        return self._answers[query]
-
-    def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
-        if self.schema is None:
-            self._publisher.seed, self._publisher.required = seed, required
-            self._run(partial(self.state.admit, schema))
-            self.roles_assumed = self.receiver.roles_assumed
-        elif (schema, required) != (self.schema, self._publisher.required):
-            raise JobError("The job's schema or strategy has changed. Start the relay again.")
-
-    def enter(self, job: JobRecord) -> None:
-        """Do nothing, since a relay keeps no state of its own."""
-
-    def initial_weights(self) -> Update:
-        (name,) = self._run(self.state.ask_for_weights).answers
-        upload, whole = self.receiver.uploads()[name], self.packings.whole
-        data = allocate(whole.size)
-        for segment in whole.segments:
-            segment.view(data)[:] = upload.read(segment)
-        return Update(Result(0, {}), Payload.of(data))
-
-    def evaluate(self, model: PackedModel, job_id: str, round: int) -> Result:
-        answers = self._round(Evaluation, round, PublishedModel(job_id, round, model)).answers
-        return pool_results(answers[name] for name in sorted(answers))
-
-    def train(self, request: TrainRequest) -> Update:
-        base, packing = request.model.changing.data, self.packings.changing
-        self._loop.call_soon_threadsafe(self.state.follow, request.job_seed, request.last_round)
-        published = PublishedModel(request.job_id, request.round - 1, request.model)
-        closed = self._round(TrainingRound, request.round, published, **request.hyperparameters)
-        answers = {name: each for name, each in sorted(closed.answers.items()) if each.samples}
-        result, uploads = pool_results(answers.values()), self.receiver.uploads()
-        if spent := [each.privacy for each in answers.values() if each.privacy]:
-            weakest = Spent(max(s.epsilon for s in spent), max(s.delta for s in spent))
-            result = replace(result, privacy=weakest if len(spent) == len(answers) else None)
-        updates = {
-            n: WeightedUpdate(each.samples, uploads[n].weights(base)) for n, each in answers.items()
-        }
-        mean = Reduction(packing, base, updates, fresh_state(FedAvg(), packing)).combined(FedAvg())
-        codec = codec_for(request.compression, packing, request.compression_step, from_relay=True)
-        return Update(result, codec.encode_blocks(mean, base, request.seed))
-
-    def finish(self, model: PackedModel, job_id: str, round: int) -> None:
-        self._round(Release, round, PublishedModel(job_id, round, model))
-
-    def _round(
-        self,
-        kind: type[Round],
-        number: int,
-        published: PublishedModel,
-        /,
-        **hyperparameters: object,
-    ) -> ClosedRound:
-        def open_round(now: float) -> None:
-            self.receiver.free_uploads()
-            self._publisher.publish(published, hyperparameters)
-            self.metrics.round.set(published.round)
-            self.metrics.round_started.set_to_current_time()
-            self.state.open(kind, number, published.round, now)
-
-        return self._run(open_round)
-
-    def _run(self, open_round: Callable[[float], None]) -> ClosedRound:
-        return asyncio.run_coroutine_threadsafe(self._until_closed(open_round), self._loop).result()
-
-    async def _until_closed(self, open_round: Callable[[float], None]) -> ClosedRound:
-        open_round(time.monotonic())
-        try:
-            while not (closed := self._advance(now := time.monotonic())):
-                if reasons := self.state.abandon(now):
-                    raise EstimatorError(
-                        f"Too many of the relay's sites failed{format_reasons(reasons)}."
-                    )
+    async def run(self) -> None:
+        """Apply the round rules until the sites have the final model."""
+        state = self.state
+        while not state.is_over(now := time.monotonic()):
+            async with self._combining:
+                closed = await self._close_due_round(now)
+            if not closed:
                 await self._wait(now)
-        except JobError as error:
-            raise StalledError(str(error)) from None
-        return closed
+
+    async def answer(self, asked: pb.Query) -> pb.Answer:
+        """Put the aggregator's query to the sites, and return their combined answer."""
+        if isinstance(query := query_from(asked), MaskedQuery):
+            raise InputError("A relay cannot take part in a job with secure aggregation.")
+        if self.state.schema is not None:
+            await self._start_again()
+        step = self.state.gather(query)
+        await self._until_gathered()
+        return answer_message(asked.number, step.answer)
+
+    async def prepare(self, welcome: pb.Welcome) -> pb.Ready:
+        """Take on the job's schema and settings, and return the layout of the sites' model."""
+        state, terms, publisher = self.state, welcome.relay_terms, self._publisher
+        schema, required = from_json(welcome.schema, Schema), [*welcome.required_hyperparameters]
+        if state.schema is not None and (state.schema, publisher.required) != (schema, required):
+            await self._start_again()
+        publisher.required, self.receiver.needs_roles = required, terms.needs_roles
+        state.settings = replace(
+            state.settings,
+            seed=terms.seed,
+            rounds=terms.rounds,
+            best_metric=terms.best_metric or None,
+            patience=terms.patience or None,
+        )
+        if not state.has_layout:
+            layout = layout_from(terms.layout) if terms.HasField("layout") else None
+            state.admit_sites(schema, layout, time.monotonic())
+            if layout is None:
+                await self._until_gathered()
+        ready = layout_message(state.packings.layout)
+        ready.roles_assumed = self.receiver.roles_assumed
+        ready.has_loaded_model = state.has_loaded_model
+        return ready
+
+    async def take(self, task: pb.Task, model: PackedModel | None) -> None:
+        """Open the round for one of the aggregator's tasks, unless that has been done."""
+        kind = _KINDS[task.kind]
+        async with self._combining:
+            earlier = self._tasks.get(kind)
+            if earlier and _inputs_of(earlier) == _inputs_of(task):
+                if reply := self._replies.get(kind):
+                    self.outbox.put_nowait(reply)
+                return
+            if earlier and earlier.round >= task.round:
+                # The aggregator redoes a round. No answer to its first attempt may count.
+                self._drop_connections()
+            wanted, latest = Task(kind, task.round), self._publisher.latest
+            held = latest and (latest.round, latest.model.changing.digest)
+            is_new_model = held != (wanted.model_round, task.changing.digest)
+            if is_new_model or TaskKind.FINISH in (kind, *self._tasks):
+                self._abandon_rounds()
+            self._tasks[kind] = task
+            self._replies.pop(kind, None)
+            if model is not None:
+                self._publish(task, wanted.model_round, model)
+            self.state.open(wanted, time.monotonic(), is_final=task.final)
+
+    def release_sites(self) -> None:
+        """Give the sites the current model as the final one, if that has not begun."""
+        if TaskKind.FINISH not in self._tasks:
+            self._abandon_rounds()
+            final = Task(TaskKind.FINISH, self.state.last_round)
+            self.state.open(final, time.monotonic(), is_final=True)
+
+    def _publish(self, task: pb.Task, round: int, model: PackedModel) -> None:
+        hyperparameters = (
+            msgspec.msgpack.decode(task.hyperparameters) if task.hyperparameters else {}
+        )
+        self._publisher.start_digest = task.start_digest
+        self._publisher.publish(PublishedModel(task.job_id, round, model), hyperparameters)
+        self.metrics.round.set(round)
+        self.metrics.round_started.set_to_current_time()
+
+    def _abandon_rounds(self) -> None:
+        self.state.abandon_rounds()
+        self.receiver.free_uploads()
+        self._tasks, self._replies = {}, {}
+
+    async def _until_gathered(self) -> None:
+        self._gathered.clear()
+        await self._gathered.wait()
+
+    async def _start_again(self) -> None:
+        """Have the sites join anew, because the aggregator has started again on other terms."""
+        async with self._combining:
+            self._drop_connections()
+            self._abandon_rounds()
+            self.state.forget_sites(time.monotonic())
+
+    async def _close_due_round(self, now: float) -> bool:
+        """Reply for a round that has closed or is stuck. Return whether to look again at once."""
+        try:
+            closed = self._advance(now)
+        except (InputError, JobError) as error:
+            if not self.state.is_asking_for_weights:
+                raise
+            self.state.abandon_rounds()
+            self._fail(TaskKind.INITIALIZE, str(error))
+            return True
+        if closed is None:
+            if TaskKind.TRAIN not in self._replies and (stuck := self.state.stuck_training):
+                # The round stays open. If it closes in time after all, its update is sent too.
+                if stuck.has_only_empty_answers():
+                    self._send(TaskKind.TRAIN, pb.WorkerMessage(offer=pb.Offer(round=stuck.number)))
+                else:
+                    self._fail(TaskKind.TRAIN, stuck.summary(stuck.missing(now)))
+        elif closed.kind == TaskKind.EVALUATE:
+            self._send(closed.kind, pb.WorkerMessage(evaluation=self._evaluation(closed)))
+        elif closed.kind == TaskKind.TRAIN:
+            self._send(
+                closed.kind, pb.WorkerMessage(offer=_offer(closed)), await self._mean(closed)
+            )
+            self._progress.left_out(closed.absent | closed.rejected, closed.answers)
+        elif closed.answers:
+            (name,), whole = closed.answers, self.state.packings.whole
+            weights = await in_background(self.receiver.uploads()[name].tensors)
+            self._send(closed.kind, pb.WorkerMessage(offer=pb.Offer()), whole.pack(weights))
+        else:
+            self._gathered.set()
+        return closed is not None
+
+    def _send(
+        self, kind: TaskKind, message: pb.WorkerMessage, payload: Payload | None = None
+    ) -> None:
+        self._replies[kind] = _Reply(message, payload)
+        self.outbox.put_nowait(self._replies[kind])
+
+    def _fail(self, kind: TaskKind, reason: str) -> None:
+        task = self._tasks[kind]
+        failure = pb.Failure(kind=task.kind, round=task.round, reason=reason)
+        self._send(kind, pb.WorkerMessage(failure=failure))
+
+    async def _mean(self, closed: ClosedRound) -> Payload:
+        """Return the weighted mean of the sites' updates, encoded as the aggregator wants it."""
+        task, base = self._tasks[closed.kind], self._publisher.rounds[closed.number - 1]
+        uploads, models = self.receiver.uploads(), {base.round: base.model}
+        _, updates, is_unchanged = await self._combiner.combine(closed, uploads, models)
+        if is_unchanged:
+            # A mean of equal weights could still differ from them by rounding.
+            updates = {"": next(iter(updates.values()))._replace(samples=1)}
+        packing, data, strategy = self.state.packings.changing, base.model.changing.data, FedAvg()
+        mean = Reduction(packing, data, updates, fresh_state(strategy, packing)).combined(strategy)
+        codec = codec_for(task.compression, packing, task.compression_step, from_relay=True)
+        return await in_background(codec.encode_blocks, mean, data, task.seed)
+
+    def _evaluation(self, closed: ClosedRound) -> pb.Evaluation:
+        evaluation = pb.Evaluation(round=closed.number)
+        _add_results(evaluation, closed)
+        evaluation.sites.has_no_evaluators = closed.is_empty
+        # The aggregator compares rounds site by site, so that no site's absence can decide.
+        if metric := (self.state.settings.best_metric or "").partition(":")[2]:
+            for name, answer in self._combiner.record_fields(closed)["participants"].items():
+                value = float("nan") if metric in answer.undefined else answer.metrics.get(metric)
+                evaluation.sites.scores.add(name=name, samples=answer.samples, value=value)
+        return evaluation
+
+
+def _inputs_of(task: pb.Task) -> tuple[object, ...]:
+    """Return all of a task on which its reply depends."""
+    return (
+        task.round,
+        task.changing.digest,
+        task.hyperparameters,
+        task.seed,
+        task.compression,
+        task.compression_step,
+    )
+
+
+def _offer(closed: ClosedRound) -> pb.Offer:
+    offer = pb.Offer(round=closed.number)
+    _add_results(offer, closed)
+    spent = [each.privacy for each in closed.answers.values() if each.samples]
+    if all(spent):  # The plant's privacy is that of its least protected site.
+        offer.epsilon = max(each.epsilon for each in spent if each)
+        offer.delta = max(each.delta for each in spent if each)
+    return offer
+
+
+def _add_results(report: pb.Offer | pb.Evaluation, closed: ClosedRound) -> None:
+    """Fill in the sites' pooled samples and metrics, and the sites that were left out."""
+    result = pool_results(closed.answers[name] for name in sorted(closed.answers))
+    # One site's absurd count or metrics must not get the whole plant rejected.
+    report.samples = min(result.samples, MAX_SAMPLES)
+    sites_with = Counter(name for answer in closed.answers.values() for name in answer.metrics)
+    kept = sorted(result.metrics, key=lambda name: -sites_with[name])[:MAX_METRICS]
+    report.metrics.update({name: result.metrics[name] for name in kept})
+    report.statistics = encode_statistics(result)
+    report.sites.rejected.update(islice(closed.rejected.items(), MAX_SITES_LISTED))
+    report.sites.absent.update(islice(closed.absent.items(), MAX_SITES_LISTED))
+
+
+class _Uplink(Session):
+    """A relay's session with the aggregator. Unlike a worker, it works on several tasks at once."""
+
+    def __init__(self, settings: WorkerSettings, relay: _Relay) -> None:
+        super().__init__(settings, SitePolicy(settings))
+        self._relay = relay
+        self._fetcher = ModelFetcher(self._metrics)
+        self._requesting = asyncio.Lock()
+        """Held during a download or an upload, since a connection allows one at a time."""
+        self._last_task = pb.Task()
+        self._rules: asyncio.Task[None]
+
+    async def run(self) -> None:
+        """Take part in the job until the sites have its final model."""
+        self._rules = asyncio.create_task(self._relay.run())
+        try:
+            while not self._rules.done():
+                try:
+                    await self._connect()
+                except UnavailableError as error:
+                    await first_of(self._back_off(error), self._until_ended())
+                except JobError as error:
+                    if not self._rules.done():  # The job itself has failed, and not this relay.
+                        await self._relay.dismiss_workers(str(error))
+                    raise
+            self._rules.result()
+        finally:
+            self._rules.cancel()
+
+    async def _until_ended(self) -> None:
+        await asyncio.shield(self._rules)
+
+    async def _back_off(self, error: UnavailableError) -> None:
+        is_final, patience = self._last_task.final, self._settings.give_up_after
+        self._backoff.give_up_after = (
+            min(patience, FINAL_PATIENCE_SECONDS) if is_final else patience
+        )
+        try:
+            await self._backoff.wait(error)
+        except UnavailableError as last:
+            if not is_final:
+                raise JobError(f"{last} Start the relay again once it is back.") from error
+            self._relay.release_sites()
+            await self._until_ended()
+
+    async def _work(self, connection: AggregatorConnection) -> None:
+        await first_of(self._converse(connection), self._until_ended())
+
+    async def _converse(self, connection: AggregatorConnection) -> None:
+        relay = self._relay
+        # The aggregator asks again for every reply that it still wants.
+        relay.outbox = asyncio.Queue()
+        # It cannot be known yet whether any site evaluates, so the relay says so in each round.
+        hello = self._hello(is_relay=True, job_id=relay.job_id, evaluates=True)
+        ready = await relay.prepare(await connection.greet(hello, relay.answer))
+        await self._say_ready(connection, ready)
+        await first_of(self._take_tasks(connection), self._send_replies(connection))
+
+    async def _take_tasks(self, connection: AggregatorConnection) -> None:
+        while True:
+            task, model = await connection.next_task(), None
+            if task.kind not in _KINDS:
+                raise InputError("A relay cannot take part in a job with secure aggregation.")
+            if task.kind != pb.Task.INITIALIZE:
+                async with self._requesting:
+                    model = await self._fetcher.fetch(task, self._relay.state.packings, connection)
+                if model is None:
+                    continue
+            await self._relay.take(task, model)
+            self._last_task = task
+
+    async def _send_replies(self, connection: AggregatorConnection) -> None:
+        while True:
+            message, payload = await self._relay.outbox.get()
+            if not message.HasField("offer"):
+                await connection.send(message, JobError(message.failure.reason))
+                continue
+            offer = message.offer
+            async with self._requesting:
+                rejection = await connection.upload(message, payload)
+            if rejection:
+                logger.warning("Round %d rejected the relay's update: %s.", offer.round, rejection)
+            elif offer.round:
+                logger.info("Round %d: sent the mean of %d samples.", offer.round, offer.samples)

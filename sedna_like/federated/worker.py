@@ -26,7 +26,6 @@ from sedna_like.errors import (
 )
 from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMetrics
 from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter, outbound_summary
-from sedna_like.federated.edge.requests import Trainer
 from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import Masker, QueryMasker
@@ -38,7 +37,7 @@ from sedna_like.retry import Backoff
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.settings.policy import demands_masking
+from sedna_like.settings.policy import SitePolicy, demands_masking
 from sedna_like.transport.credentials import worker_name_in
 from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import first_of, run_blocking
@@ -90,20 +89,78 @@ def worker_name(name: str | None, tls_dir: str | Path | None) -> str:
     return name or default
 
 
-class WorkerSession:
+class Session:
+    """What a worker and a relay share as an aggregator's clients: dialling, joining, leaving."""
+
+    def __init__(self, settings: WorkerSettings, policy: SitePolicy) -> None:
+        self._settings = settings
+        self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
+        self._outbound = OutboundFilter(policy)
+        self._metrics = WorkerMetrics()
+        self._instance = secrets.token_hex(8)
+        self._backoff = Backoff(settings.give_up_after)
+        self._has_joined = False
+
+    async def _work(self, connection: AggregatorConnection) -> None:
+        """Join the job on a new connection, and do its tasks until it has ended."""
+        raise NotImplementedError
+
+    async def _connect(self) -> None:
+        async with self._dialer.dial(self._backoff.give_up_after) as channel:
+            label = f"Job '{self._settings.job}'"
+            connection = AggregatorConnection(channel, self._outbound, label, self._metrics)
+            work = asyncio.create_task(
+                first_of(self._work_and_leave(connection), connection.listen(), connection.report())
+            )
+            try:
+                # Shielded, because cancelling a read would end the stream before the goodbye.
+                await asyncio.shield(work)
+            except grpc.aio.AioRpcError as error:
+                raise self._dialer.explain(error, has_met=self._has_joined) from error
+            except asyncio.CancelledError:
+                await self._leave(connection, STOPPED)
+                raise
+            finally:
+                work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
+                self._metrics.connected.set(0)
+                if connection.was_useful():
+                    self._backoff.reset()
+
+    async def _work_and_leave(self, connection: AggregatorConnection) -> None:
+        try:
+            await self._work(connection)
+        except (EstimatorError, InputError, JobError, LedgerError) as error:
+            await self._leave(connection, str(error), error)
+            raise
+        await self._leave(connection, "")
+
+    async def _leave(
+        self, connection: AggregatorConnection, reason: str, cause: Exception | None = None
+    ) -> None:
+        with suppress(TimeoutError, grpc.aio.AioRpcError):
+            async with asyncio.timeout(GOODBYE_SECONDS):
+                await connection.leave(printable(reason), cause)
+
+    def _hello(self, **fields: Any) -> pb.Hello:
+        settings = self._settings
+        return pb.Hello(job=settings.job, name=settings.name, instance=self._instance, **fields)
+
+    async def _say_ready(self, connection: AggregatorConnection, ready: pb.Ready) -> None:
+        await connection.send(pb.WorkerMessage(ready=ready))
+        self._has_joined = True
+        logger.info("Worker '%s' has joined job '%s'.", self._settings.name, self._settings.job)
+
+
+class WorkerSession(Session):
     """Connects to the aggregator, joins the job and runs its tasks, and reconnects as needed.
 
     `run` is a coroutine, so that one process can hold many workers.
     """
 
-    def __init__(self, settings: WorkerSettings, trainer: Trainer, executor: Executor) -> None:
-        self._settings = settings
+    def __init__(self, settings: WorkerSettings, trainer: LocalTrainer, executor: Executor) -> None:
+        super().__init__(settings, trainer.policy)
         self._trainer = trainer
-        self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
-        self._outbound = OutboundFilter(trainer.policy)
-        self._metrics = WorkerMetrics()
-        self._instance = secrets.token_hex(8)
-        self._backoff = Backoff(settings.give_up_after)
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
         self._terms: tuple[Schema, list[str], bool] | None = None
@@ -115,7 +172,7 @@ class WorkerSession:
         logger.info("Besides weights, worker '%s' sends: %s.", self._settings.name, sent)
         expiry = self._dialer.certificate_expires_at
         with ExitStack() as stack:
-            if isinstance(trainer, LocalTrainer) and (budget := trainer.budget):
+            if budget := trainer.budget:
                 stack.enter_context(budget.held(trainer.data.rows))
                 self._metrics.epsilon.set_function(lambda: budget.ledger.record.epsilon)
             listen = self._settings.metrics_listen
@@ -150,28 +207,6 @@ class WorkerSession:
                 ) from error
             await tasks.finish()
 
-    async def _connect(self) -> None:
-        async with self._dialer.dial(self._backoff.give_up_after) as channel:
-            label = f"Job '{self._settings.job}'"
-            connection = AggregatorConnection(channel, self._outbound, label, self._metrics)
-            work = asyncio.create_task(
-                first_of(self._work(connection), connection.listen(), connection.report())
-            )
-            try:
-                # Shielded, because cancelling a read would end the stream before the goodbye.
-                await asyncio.shield(work)
-            except grpc.aio.AioRpcError as error:
-                raise self._dialer.explain(error, has_met=self._terms is not None) from error
-            except asyncio.CancelledError:
-                await self._leave(connection, STOPPED)
-                raise
-            finally:
-                work.cancel()
-                await asyncio.gather(work, return_exceptions=True)
-                self._metrics.connected.set(0)
-                if connection.was_useful():
-                    self._backoff.reset()
-
     @cached_property
     def _query_masker(self) -> QueryMasker:
         return QueryMasker(self._settings, self._trainer.answer)
@@ -183,8 +218,6 @@ class WorkerSession:
 
     def _check_masking(self, welcome: pb.Welcome) -> None:
         if welcome.is_masked:
-            if not isinstance(self._trainer, LocalTrainer):
-                raise SetupError("A relay cannot take part in a job with secure aggregation.")
             self._trainer.policy.enter_masked_job()
             self._tasks.masker = self._tasks.masker or Masker(self._settings, self._trainer)
             # An update that was masked must not be asked for again in the clear.
@@ -193,31 +226,15 @@ class WorkerSession:
             raise SetupError("The job does not use secure aggregation, which this site requires.")
 
     async def _work(self, connection: AggregatorConnection) -> None:
-        try:
-            await self._join(connection)
-            while not self._tasks.finished:
-                await self._tasks.perform(await connection.next_task(), connection)
-        except (EstimatorError, InputError, LedgerError) as error:
-            await self._leave(connection, str(error), error)
-            raise
-        await self._leave(connection, "")
-
-    async def _leave(
-        self, connection: AggregatorConnection, reason: str, cause: Exception | None = None
-    ) -> None:
-        with suppress(TimeoutError, grpc.aio.AioRpcError):
-            async with asyncio.timeout(GOODBYE_SECONDS):
-                await connection.leave(printable(reason), cause)
+        await self._join(connection)
+        while not self._tasks.finished:
+            await self._tasks.perform(await connection.next_task(), connection)
 
     async def _join(self, connection: AggregatorConnection) -> None:
         settings, trainer = self._settings, self._trainer
         welcome = await connection.greet(
-            pb.Hello(
-                job=settings.job,
-                name=settings.name,
-                instance=self._instance,
+            self._hello(
                 requires_masking=self._requires_masking,
-                is_relay=trainer.is_relay,
                 job_id=self._tasks.job_id,
                 evaluates=trainer.evaluates,
                 discloses_metrics="metrics" in settings.disclose,
@@ -235,5 +252,4 @@ class WorkerSession:
         ready = layout_message(trainer.packings.layout)
         ready.roles_assumed = trainer.roles_assumed
         ready.has_loaded_model = trainer.has_loaded_model
-        await connection.send(pb.WorkerMessage(ready=ready))
-        logger.info("Worker '%s' has joined job '%s'.", settings.name, settings.job)
+        await self._say_ready(connection, ready)

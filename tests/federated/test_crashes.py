@@ -37,6 +37,13 @@ def test_buffered_rounds_with_strong_compression(tmp_path):
         assert cluster.finish_and_compare() >= 6
 
 
+def test_a_job_through_a_relay(tmp_path):
+    with chaos.Cluster(tmp_path, tmp_path / "store", "Carrying", relayed="ab") as cluster:
+        for fault in (chaos.plant_loses_power, chaos.aggregator_killed, chaos.rolling_restart):
+            cluster.suffer(fault)
+        assert cluster.finish_and_compare() >= 6
+
+
 def test_an_aggregator_that_is_behind_costs_no_worker_its_state(tmp_path):
     with chaos.Cluster(tmp_path, tmp_path / "store", "Carrying") as cluster:
         cluster.suffer(chaos.second_aggregator)

@@ -136,7 +136,7 @@ def test_sites_that_fail_cost_the_relay_its_round(job):
     aggregator = job.aggregator(quorum=1)
     started, below = relay(job, "plant", 1)
     finish(aggregator, started, job.worker("a"), below.worker("b", Failing))
-    assert "b (tensor 0 holds NaN" in job.checkpoints.load(1).rejected["plant"]
+    assert "b (rejected: tensor 0 holds NaN" in job.checkpoints.load(1).rejected["plant"]
     assert job.checkpoints.load(2).workers == {"a": 1, "plant": 1}
 
 

@@ -182,6 +182,7 @@ class Job(RuleBasedStateMachine):
                     if self.state.is_stuck:
                         self.vanish(name, says_so=False)
                     self.join(name)
+                self.all_work()  # A restarted worker first builds its model, and then trains.
                 self.all_work()
             assert self.state.is_over(self.now)
             evaluates = any(known.evaluates for known in self.manifests[ROUNDS].values())

@@ -28,6 +28,7 @@ class Cluster:
 
     `flags` are the aggregator's. By default it has `patience` too, so its evaluations must match as
     well. In `worker_flags`, {name} and {folder} stand for the worker's name and the job's folder.
+    The workers in `relayed` reach the aggregator through a relay, which needs all of them too.
     """
 
     def __init__(
@@ -40,12 +41,14 @@ class Cluster:
         names="abc",
         flags=(),
         worker_flags=(),
+        relayed="",
         minio=None,
     ):
         self.folder, self.store, self.minio = folder, store, minio
         self.dice = random.Random(seed)
         self.estimator, self.names, self.flags = estimator, names, flags
-        self.worker_flags = worker_flags
+        self.worker_flags, self.relayed = worker_flags, relayed
+        self.relay, self.relay_address = None, free_address()
         self.job, self.rounds, self.pause = "chaos", 10**6, 0.1
         self.address = free_address()
         self.link = Relay(self.address)
@@ -80,18 +83,34 @@ class Cluster:
 
     def start_aggregator(self, address=None):
         endpoint = {"AWS_ENDPOINT_URL": f"http://{self.store_link.address}"} if self.minio else {}
+        peers = len(self.names) - len(self.relayed) + bool(self.relayed)
         return self._start(
             *("aggregator", "--store", self.store, "--listen", address or self.address),
-            *("--rounds", self.rounds, "--workers", len(self.names), "--keep-last", 4),
-            *(self.flags or ("--quorum", len(self.names), *PATIENT)),
+            *("--rounds", self.rounds, "--workers", peers, "--keep-last", 4),
+            *(self.flags or ("--quorum", peers, *PATIENT)),
             *("--strategy", "fedadam"),
             env=endpoint,
         )
 
+    def start_relay(self):
+        return self._start(
+            *("relay", "--name", "plant", "--aggregator", self.link.address),
+            *("--listen", self.relay_address),
+            *("--workers", len(self.relayed), "--quorum", len(self.relayed)),
+        )
+
+    def is_relayed(self, name):
+        """Say whether a worker dials the relay. A visitor does, if there is one."""
+        return name in self.relayed if name in self.names else bool(self.relayed)
+
+    def processes(self):
+        return [self.aggregator, *filter(None, [self.relay]), *self.workers.values()]
+
     def start_worker(self, name, estimator=None, parameter=None):
         data = self.folder / f"{name if name in self.names else 'extra'}.npz"
+        address = self.relay_address if self.is_relayed(name) else self.link.address
         return self._start(
-            *("worker", "--name", name, "--aggregator", self.link.address),
+            *("worker", "--name", name, "--aggregator", address),
             *("--estimator", f"{SITE}:{estimator or self.estimator}", "--train-data", data),
             *("--valid-data", data, "--param", parameter or f"pause={self.pause}"),
             *("--state-dir", self.folder / "state"),
@@ -120,7 +139,7 @@ class Cluster:
         target = max(1, self.last_round() + rounds)
 
         def has_progressed():
-            for process in (self.aggregator, *self.workers.values()):
+            for process in self.processes():
                 assert process.popen.poll() is None, process.output[-3000:]
             return self.last_round() >= target
 
@@ -138,10 +157,11 @@ class Cluster:
 
     def _start_all(self):
         self.aggregator = self.start_aggregator()
+        self.relay = self.start_relay() if self.relayed else None
         self.workers = {name: self.start_worker(name) for name in self.names}
 
     def _digests_at_the_end(self):
-        for process in (self.aggregator, *self.workers.values()):
+        for process in self.processes():
             process.wait(timeout=400)
         round_store = self.round_store()
         manifests = [round_store.manifest(*key) for key in round_store.generations().items()]
@@ -153,11 +173,12 @@ class Cluster:
     def _evaluated(self, round_store, manifest):
         """Return each worker's metrics, but no visitor's."""
         answers = {} if self.flags else round_store.evaluation(manifest).participants
+        answers = answers | (answers["plant"].sites if "plant" in answers else {})
         return str([(name, answers[name].metrics) for name in self.names if name in answers])
 
     def _calm_digests(self):
         """The seed chooses only the faults, so one calm run serves every job with its settings."""
-        settings = repr((self.estimator, self.names, self.flags, self.worker_flags))
+        settings = repr((self.estimator, self.names, self.flags, self.worker_flags, self.relayed))
         if self.rounds not in _calm_runs.get(settings, ()):
             self.job, self.pause = "calm", 0
             self._start_all()
@@ -302,8 +323,9 @@ def tmpdir_full(cluster):
 
 def worker_hung(cluster):
     name = cluster.dice.choice(cluster.names)
+    server = cluster.relay if cluster.is_relayed(name) else cluster.aggregator
     with _frozen(cluster.workers[name]):
-        _wait_for_news(cluster.aggregator, f"'{name}' has disconnected")
+        _wait_for_news(server, f"'{name}' has disconnected")
 
 
 def worker_slow(cluster):
@@ -330,6 +352,34 @@ def worker_joins_late_without_samples(cluster):
 
 def bad_update(cluster):
     _visit(cluster, cluster.dice.choice(BAD_UPDATES), ["holds NaN", "ERROR Round"])
+
+
+def relay_killed(cluster):
+    cluster.relay.kill()
+    cluster.relay = cluster.start_relay()
+
+
+def relay_stopped(cluster):
+    _stop_cleanly(cluster.relay, cluster)
+    cluster.relay = cluster.start_relay()
+
+
+def relay_hung(cluster):
+    with _frozen(cluster.relay):
+        _wait_for_news(cluster.aggregator, "'plant' has disconnected")
+
+
+def relay_killed_during_evaluation(cluster):
+    _interrupt(cluster, "evaluate", meanwhile=relay_killed)
+
+
+def plant_loses_power(cluster):
+    """The relay and all its sites are killed at once, and the sites come back one by one."""
+    for name in cluster.relayed:
+        cluster.workers[name].kill()
+    relay_killed(cluster)
+    for name in cluster.relayed:
+        cluster.restart_worker(name)
 
 
 def link_cut(cluster):
@@ -392,6 +442,9 @@ ANYWHERE = [
     *(link_cut, link_cut_again_and_again, link_corrupts, link_silently_dead),
     *(rolling_restart, worker_restarted_during_evaluation, aggregator_killed_during_evaluation),
     *(estimator_swallows_the_interrupt, estimator_forks, estimator_fails_half_way, state_dir_full),
+]
+WITH_A_RELAY = [
+    *(relay_killed, relay_stopped, relay_hung, relay_killed_during_evaluation, plant_loses_power)
 ]
 ON_S3 = [aggregator_killed_in_a_checkpoint, store_down, store_hung, store_slow, tmpdir_full]
 # Workers may be a round past a damaged one, and past its carried state. So these run without any.

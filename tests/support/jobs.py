@@ -6,6 +6,8 @@ from concurrent.futures import Future
 import numpy as np
 
 from sedna_like import Aggregator, Checkpoints, EdgeWorker
+from sedna_like.federated.relay import run_relay
+from sedna_like.settings.peers import RelaySettings
 from tests.support.waiting import PATIENCE_SECONDS, free_address
 
 
@@ -58,7 +60,7 @@ class Job:
     def __init__(self, store, name="job"):
         self.store = store
         self.name = name
-        self.address = free_address()
+        self.address = self.workers_address = free_address()
         self.checkpoints = Checkpoints(store, name)
 
     def aggregator(self, **settings):
@@ -66,10 +68,37 @@ class Job:
         return Running(Aggregator(job=self.name, **defaults | settings).run)
 
     def worker(self, name, estimator=Adder, data=None, valid=None, settings=None, **parameters):
-        defaults = {"job": self.name, "aggregator": self.address, "give_up_after": 60}
+        defaults = {"job": self.name, "aggregator": self.workers_address, "give_up_after": 60}
         defaults["min_count"] = 1  # Most tests have sites of a row or two.
         worker = EdgeWorker(estimator, name=name, **defaults | (settings or {}))
         return Running(worker.run, rows(1) if data is None else data, valid, **parameters)
+
+    def recorded(self, name):
+        """Return the name under which the job's history lists a worker that a round left out."""
+        return name
+
+
+class RelayedJob(Job):
+    """The same job with all its workers behind one relay, which gets the settings for them."""
+
+    def __init__(self, store, name="job"):
+        super().__init__(store, name)
+        self.workers_address = free_address()
+        self._relay = None
+
+    def aggregator(self, **settings):
+        for_sites = ("workers", "quorum", "round_timeout", "lost_after")
+        own = {name: settings.pop(name) for name in for_sites if name in settings}
+        if "lost_after" in own:
+            settings["lost_after"] = own["lost_after"]
+        if self._relay is None or self._relay.future.done():
+            addresses = {"aggregator": self.address, "listen": self.workers_address}
+            given = RelaySettings(job=self.name, name="plant", give_up_after=60, **addresses | own)
+            self._relay = Running(run_relay, given)
+        return super().aggregator(workers=1, quorum=1, **settings)
+
+    def recorded(self, name):
+        return f"plant/{name}"
 
 
 def finish(*running):

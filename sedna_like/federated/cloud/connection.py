@@ -17,7 +17,7 @@ from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.rounds import Task, TaskKind, seed_for
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.messages import TASK_KINDS, answer_from, layout_from
+from sedna_like.federated.messages import TASK_KINDS, answer_from, layout_from, layout_message
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
     INLINE_BYTES,
@@ -65,8 +65,6 @@ class Publisher:
     """
 
     def __init__(self, state: JobState, combiner: Combiner) -> None:
-        self.seed = seed_for(state.settings.seed, 0, "")
-        """The seed with which every worker builds its model, so that any can give round 0."""
         self.required: Sequence[str] = ()
         """The hyperparameters that the job's strategy depends on."""
         self.latest: PublishedModel | None = None
@@ -131,7 +129,8 @@ class Publisher:
             return pb.AggregatorMessage(query=pb.Query(number=task.round, request=request))
         if task.kind == TaskKind.BUILD:
             message.welcome.schema = msgspec.json.encode(self._state.schema)
-            message.welcome.seed = self.seed
+            # All build with the same seed, so that it does not matter whose weights are round 0.
+            message.welcome.seed = seed_for(settings.seed, 0, "")
             message.welcome.required_hyperparameters.extend(self.required)
             message.welcome.is_masked = settings.secure_aggregation
             return message
@@ -142,7 +141,7 @@ class Publisher:
         sent.compression_step = settings.compression_step if settings.compression else 0
         if task.kind == TaskKind.TRAIN:
             sent.hyperparameters = self._packed[task.model_round]
-            sent.last_round, sent.job_seed = settings.rounds, settings.seed
+            sent.last_round = settings.rounds
         self._combiner.add_step(sent, task)
         if self.latest is not None:
             sent.job_id, sent.start_digest = self.latest.job_id, self.start_digest
@@ -332,8 +331,19 @@ class WorkerConnection:
                 message = self._publisher.message_for(self.name, task)
                 if message.HasField("task") and self._publisher.latest:
                     self._attach(task, message.task)
+                elif message.HasField("welcome") and self._sender.is_relay:
+                    self._add_relay_terms(message.welcome.relay_terms)
                 return message
         return self._next_frame()
+
+    def _add_relay_terms(self, terms: pb.RelayTerms) -> None:
+        """Tell a relay what it needs to treat its sites as this aggregator would."""
+        state, settings = self._state, self._state.settings
+        terms.seed, terms.rounds = settings.seed, settings.rounds
+        terms.best_metric, terms.patience = settings.best_metric or "", settings.patience or 0
+        terms.needs_roles = self._receiver.needs_roles and state.stored_round is None
+        if state.has_layout:
+            terms.layout.CopyFrom(layout_message(state.packings.layout))
 
     def _next_frame(self) -> pb.AggregatorMessage | bytes | None:
         if self._download is None:

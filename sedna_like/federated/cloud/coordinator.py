@@ -74,7 +74,8 @@ class Coordinator(RoundServer):
         state = JobState(
             settings, time.monotonic(), code.initial_model, declared, combiner.round_kind
         )
-        super().__init__(state, combiner, needs_roles=code.has_slots)
+        super().__init__(state, combiner)
+        self.receiver.needs_roles = code.has_slots
         self._publisher.required = code.required_hyperparameters
         self.metrics.rounds.set(settings.rounds)
         self.simulation_inputs: dict[str, str] = {}
@@ -174,9 +175,8 @@ class Coordinator(RoundServer):
         """Make round 0, from `initial_model` or else from the one upload. This is slow."""
         packings = self.state.packings
         if not (weights := self._code.initial_weights(packings.layout)):
-            (upload,) = (self.receiver.uploads()[name] for name in closed.answers)
-            places, tensors = packings.whole.places, enumerate(packings.layout.tensors)
-            weights = [upload.read(places[index]).reshape(spec.shape) for index, spec in tensors]
+            (name,) = closed.answers
+            weights = self.receiver.uploads()[name].tensors()
         model = PackedModel.of(packings, weights)
         frozen = new_object(0, stream.generation, model.frozen) if model.frozen.data.size else None
         manifest = self._manifest(Combined(closed, {}), stream, model.changing, frozen, None)
@@ -247,6 +247,8 @@ class Coordinator(RoundServer):
         self.state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
 
     async def _store_evaluation(self, closed: ClosedRound) -> None:
+        if closed.is_empty:
+            return
         fields = self._combiner.record_fields(closed)
         record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
         await self._writer.record(self._states[closed.number].manifest, record)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from enum import StrEnum, auto
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -165,7 +165,11 @@ class ProgressReporter:
                 "and that get_weights() returns the model that it has trained.",
                 manifest.round,
             )
-        for name, reason in (manifest.absent | manifest.rejected).items():
+        self.left_out(manifest.absent | manifest.rejected, manifest.participants)
+
+    def left_out(self, reasons: Mapping[str, str], counted: Container[str]) -> None:
+        """Note whom a round has left out, and warn about a worker that keeps missing rounds."""
+        for name, reason in reasons.items():
             self._misses[name] = self._misses.get(name, 0) + 1
             if self._misses[name] % MISSES_BEFORE_WARNING == 0:
                 logger.warning(
@@ -179,7 +183,7 @@ class ProgressReporter:
         self._misses = {
             name: count
             for name, count in self._misses.items()
-            if name in self._state.enrolments() and name not in manifest.participants
+            if name in reasons or (name in self._state.enrolments() and name not in counted)
         }
 
     def evaluated(self, record: EvaluationRecord) -> None:

@@ -3,7 +3,9 @@
 import logging
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from sedna_like.durable import is_full
 from sedna_like.errors import InputError, UnavailableError, printable
@@ -12,7 +14,12 @@ from sedna_like.federated.cloud.progress import AggregatorMetrics, Rejection
 from sedna_like.federated.cloud.staging import Staging, Upload
 from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.results import decode_statistics, finite_metrics, result_problem
+from sedna_like.federated.results import (
+    MAX_SAMPLES,
+    decode_statistics,
+    finite_metrics,
+    result_problem,
+)
 from sedna_like.retry import Backoff
 from sedna_like.storage.records import Contribution, Spent
 from sedna_like.transport.chunks import INLINE_BYTES, Chunk, checked_data
@@ -23,6 +30,9 @@ from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packing
 
 logger = logging.getLogger(__name__)
+
+MAX_SITES_LISTED = 100
+"""How many rejected sites, and how many absent ones, a relay may name in one answer."""
 
 # Asking the worker again could give another result.
 _RETRYABLE = (Rejection.CHECKSUM, Rejection.ESTIMATOR, Rejection.STAGING)
@@ -46,13 +56,12 @@ class UpdateReceiver:
     Each method that takes part in an upload returns the reply that is due, if any.
     """
 
-    def __init__(
-        self, state: JobState, combiner: Combiner, metrics: AggregatorMetrics, *, needs_roles: bool
-    ) -> None:
+    def __init__(self, state: JobState, combiner: Combiner, metrics: AggregatorMetrics) -> None:
         self._state = state
         self._combiner = combiner
         self._metrics = metrics
-        self._needs_roles = needs_roles
+        self.needs_roles = False
+        """Whether the job's strategy must know which tensors are trainable."""
         self.roles_assumed = False
         """Whether any worker has joined without giving its tensors' roles."""
         self._staging = Staging()
@@ -78,6 +87,8 @@ class UpdateReceiver:
 
     async def offer(self, sender: Sender, offer: pb.Offer) -> pb.AggregatorMessage | None:
         sender.pending = None
+        if offer.samples:
+            self._state.withdraw_provisional(sender.name, offer.round)
         task, size, data = self._task_of(sender, offer), offer.payload.size, offer.payload.data
         if task is None:
             return self._stale(sender, offer.round)
@@ -113,24 +124,44 @@ class UpdateReceiver:
         if problem := result_problem(result.samples, result.metrics):
             self._reject_evaluation(sender, result.round, problem)
         elif task := self._state.open_task(sender.name, result.round, TaskKind.EVALUATE):
-            answer = Contribution(
-                samples=result.samples,
-                metrics=finite_metrics(result.metrics),
-                statistics=decode_statistics(result.statistics, result.metrics),
-                identity=sender.identity,
-            )
-            self._state.accept(sender.name, task, answer, time.monotonic())
+            if sender.is_relay and result.sites.has_no_evaluators:
+                self._state.excuse(sender.name, task)
+            else:
+                answer = self._answer_in(sender, task, result)
+                self._state.accept(sender.name, task, answer, time.monotonic())
 
     def failure(self, sender: Sender, failure: pb.Failure) -> None:
         if failure.kind == pb.Task.EVALUATE:
             self._reject_evaluation(sender, failure.round, printable(failure.reason))
         elif task := self._task_of(sender, failure):
+            if sender.is_relay:
+                self._state.note_provisional(sender.name, task)
             self._reject(sender, task, Rejection.ESTIMATOR, printable(failure.reason))
+
+    def _answer_in(
+        self, sender: Sender, task: Task, report: pb.Offer | pb.Evaluation
+    ) -> Contribution:
+        """Return a report's samples and metrics, and note what a relay says of its sites."""
+        sites = {}
+        if sender.is_relay:
+            rejected, absent = _reasons(report.sites.rejected), _reasons(report.sites.absent)
+            self._state.note_left_out(sender.name, task, rejected, absent)
+            if not report.samples:
+                self._state.note_provisional(sender.name, task)
+            metric = (self._state.settings.best_metric or "").partition(":")[2]
+            sites = {printable(each.name, 80): _score(each, metric) for each in report.sites.scores}
+        return Contribution(
+            samples=report.samples,
+            metrics=finite_metrics(report.metrics),
+            statistics=decode_statistics(report.statistics, report.metrics),
+            identity=sender.identity,
+            sites=sites,
+        )
 
     def _check_assumed_roles(self, sender: Sender) -> None:
         """Refuse a worker that gives no roles if a server optimiser would step its statistics."""
         # A stored job has recorded its roles, and a worker that gave others would not fit it.
-        if self._needs_roles and self._state.stored_round is None:
+        if self.needs_roles and self._state.stored_round is None:
             raise InputError(
                 "its estimator has no weight_roles(). The job's strategy is a server optimiser, "
                 "which must know which tensors to step: it can make a statistic, such as a moving "
@@ -138,7 +169,7 @@ class UpdateReceiver:
                 "for each tensor of get_weights(), or use fedavg."
             )
         settings = self._state.settings
-        if self._needs_roles or settings.compression == "strong" or settings.buffer_size:
+        if self.needs_roles or settings.compression == "strong" or settings.buffer_size:
             logger.warning(
                 "The estimator of '%s' has no weight_roles(), so all its float tensors count as "
                 "trainable. If any are statistics, such as a moving variance, define it.",
@@ -211,12 +242,9 @@ class UpdateReceiver:
             reply = self._combiner.step_reply(sender.name, task, offer)
         except InputError as error:
             return self._reject(sender, task, Rejection.INVALID, str(error))
-        answer = Contribution(
-            samples=offer.samples,
-            metrics=finite_metrics(offer.metrics),
-            statistics=decode_statistics(offer.statistics, offer.metrics),
+        answer = replace(
+            self._answer_in(sender, task, offer),
             digest=upload.digest if upload else None,
-            identity=sender.identity,
             uploaded_bytes=upload.size if upload else 0,
             base=task.model_round if task.kind == TaskKind.TRAIN else None,
             privacy=_privacy_in(offer),
@@ -232,7 +260,9 @@ class UpdateReceiver:
         self, sender: Sender, task: Task, kind: Rejection, reason: str
     ) -> pb.AggregatorMessage:
         logger.warning("Round %d rejects the update of '%s': %s", task.round, sender.name, reason)
-        self._state.reject(sender.name, task, reason, retryable=kind in _RETRYABLE)
+        # A relay has asked its failed sites again already.
+        may_pass = kind in _RETRYABLE and not (sender.is_relay and kind == Rejection.ESTIMATOR)
+        self._state.reject(sender.name, task, reason, retryable=may_pass)
         self._metrics.rejected.labels(kind).inc()
         return _verdict(sender, reason)
 
@@ -240,6 +270,19 @@ class UpdateReceiver:
         if task := self._state.open_task(sender.name, round, TaskKind.EVALUATE):
             logger.warning("'%s' did not evaluate round %d: %s", sender.name, round, reason)
             self._state.reject(sender.name, task, reason)
+
+
+def _reasons(by_site: Mapping[str, str]) -> dict[str, str]:
+    listed = islice(sorted(by_site.items()), MAX_SITES_LISTED)
+    return {printable(site, 80): printable(reason) for site, reason in listed}
+
+
+def _score(score: pb.SiteScore, metric: str) -> Contribution:
+    """Return the record of one relayed site's value of the job's `best_metric`."""
+    given = {metric: score.value} if score.HasField("value") else {}
+    defined = finite_metrics(given)
+    samples = min(max(score.samples, 0), MAX_SAMPLES)
+    return Contribution(samples, defined, undefined=tuple(given.keys() - defined.keys()))
 
 
 def _privacy_in(offer: pb.Offer) -> Spent | None:

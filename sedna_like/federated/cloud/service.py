@@ -48,10 +48,10 @@ class RoundServer:
     A subclass calls `_advance` and `_wait` in a loop, and stores or forwards each closed round.
     """
 
-    def __init__(self, state: JobState, combiner: Combiner, *, needs_roles: bool = False) -> None:
+    def __init__(self, state: JobState, combiner: Combiner) -> None:
         self.state = state
         self.metrics = AggregatorMetrics()
-        self.receiver = UpdateReceiver(state, combiner, self.metrics, needs_roles=needs_roles)
+        self.receiver = UpdateReceiver(state, combiner, self.metrics)
         self._combiner = combiner
         self._publisher = Publisher(state, combiner)
         self._progress = ProgressReporter(state, self.metrics, self._notify, time.monotonic())
@@ -113,6 +113,11 @@ class RoundServer:
                 while self._connections:
                     self._changed.clear()
                     await self._changed.wait()
+
+    def _drop_connections(self) -> None:
+        """Close every connection. The workers then reconnect, and are sent their tasks anew."""
+        for connection in list(self._connections.values()):
+            self.disconnect(connection, None)
 
     def _notify(self, text: str) -> None:
         for connection in self._connections.values():
@@ -226,7 +231,10 @@ class FederationService:
         self._check_certificate(certificate)
         self._check_hello(hello, certificate)
         applicant = Applicant(
-            hello.instance, self._may_evaluate(hello), description_from(hello.data_description)
+            hello.instance,
+            self._may_evaluate(hello),
+            description_from(hello.data_description),
+            hello.is_relay,
         )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)

@@ -115,6 +115,11 @@ class Upload:
         """Return a block of the upload, as it was sent."""
         return self.place.read(block)
 
+    def tensors(self) -> list[Array]:
+        """Return the tensors of an upload that is not compressed, in the model's order."""
+        places, specs = self.codec.packing.places, self.codec.packing.layout.tensors
+        return [self.read(places[index]).reshape(spec.shape) for index, spec in enumerate(specs)]
+
     def weights(self, base: Bytes) -> Reader:
         """Return a reader of the weights that the worker has trained from `base`."""
         return self.codec.decode(self.read, base)

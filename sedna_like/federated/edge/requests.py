@@ -1,15 +1,11 @@
-"""The interface between a worker's session and whatever trains for it: an estimator or a relay."""
+"""What a worker's session passes to its trainer, and what it gets back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from sedna_like.data import Schema
-from sedna_like.data.schema.description import Description
-from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result
-from sedna_like.settings.policy import SitePolicy
-from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
+from sedna_like.weights.packing import PackedModel, Payload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +38,6 @@ class TrainRequest:
     compression_step: float = 1.0
     last_round: int = 0
     """The job's last round. A privacy budget is spread over the rounds up to it."""
-    job_seed: int = 0
 
 
 class Update(NamedTuple):
@@ -50,37 +45,3 @@ class Update(NamedTuple):
 
     result: Result
     payload: Payload | None
-
-
-class Trainer(Protocol):
-    """Does a worker's tasks, with a site's own estimator or a relay's sites. It may block."""
-
-    policy: SitePolicy
-    description: Description
-    is_relay: bool
-    has_loaded_model: bool
-    evaluates: bool
-    roles_assumed: bool
-
-    @property
-    def schema(self) -> Schema | None: ...
-
-    @property
-    def packings(self) -> ModelPacking: ...
-
-    def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
-        """Answer the aggregator's query about the data."""
-
-    def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
-        """Build the model, and check that it honours the `required` hyperparameters."""
-
-    def enter(self, job: JobRecord) -> None:
-        """Load what this site has kept for the job, and raise if any of it has been lost."""
-
-    def initial_weights(self) -> Update: ...
-
-    def evaluate(self, model: PackedModel, job_id: str, round: int) -> Result: ...
-
-    def train(self, request: TrainRequest) -> Update: ...
-
-    def finish(self, model: PackedModel, job_id: str, round: int) -> None: ...

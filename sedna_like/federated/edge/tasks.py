@@ -25,7 +25,7 @@ from sedna_like.federated.edge.connection import (
     WorkerMetrics,
     model_round,
 )
-from sedna_like.federated.edge.requests import JobRecord, Trainer, TrainRequest, Update
+from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.state import StateError
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import MaskedAnswer, Masker
@@ -65,7 +65,7 @@ class TaskRunner:
     def __init__(
         self,
         settings: WorkerSettings,
-        trainer: Trainer,
+        trainer: LocalTrainer,
         executor: Executor,
         metrics: WorkerMetrics,
     ) -> None:
@@ -223,8 +223,7 @@ class TaskRunner:
         result = update.result
         offer = pb.Offer(round=task.round, samples=result.samples, metrics=result.metrics)
         offer.statistics, offer.step = encode_statistics(result), task.masking.step
-        if isinstance(self._trainer, LocalTrainer):
-            offer.state_round = self._trainer.site_state.saved_round
+        offer.state_round = self._trainer.site_state.saved_round
         if result.privacy:
             offer.epsilon, offer.delta = result.privacy.epsilon, result.privacy.delta
         if isinstance(update, MaskedAnswer):
@@ -290,7 +289,6 @@ def _request_of(task: pb.Task, model: PackedModel) -> TrainRequest:
         job_id=task.job_id,
         round=task.round,
         last_round=task.last_round,
-        job_seed=task.job_seed,
         model=model,
         seed=task.seed,
         hyperparameters=msgspec.msgpack.decode(task.hyperparameters)

@@ -52,7 +52,7 @@ _trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 class LocalTrainer:
-    """The `Trainer` that builds, trains and evaluates a site's estimator.
+    """Builds, trains and evaluates a site's estimator.
 
     It knows nothing of the protocol, and all its methods run on the estimator's own thread.
     """
@@ -77,7 +77,6 @@ class LocalTrainer:
         self.data = SiteData(self.policy, train_data, valid_data)
         self.description = self.data.description
         self.budget = RecordLevelBudget(settings) if settings.epsilon else None
-        self.is_relay = False
         self.evaluates = valid_data is not None and self.policy.allows_evaluation
         if valid_data is not None and not self.evaluates:
             logger.warning(

@@ -90,7 +90,7 @@ class Bootstrap(Round):
         super().__init__(0, admission.roster, settings, now)
         self._admission = admission
         self._initial = initial
-        self._asks_for_weights = initial is None
+        self.asks_for_weights = initial is None
         self._quorum_suffices_at = now + settings.round_timeout
         self._failed: dict[str, str] = {}
         """The workers that could not give initial weights, and why."""
@@ -114,7 +114,7 @@ class Bootstrap(Round):
         enough = bool(self.responses.asked) or (
             may_suffice and len(self._roster.remaining(now)) >= needed
         )
-        if enough and not self._asks_for_weights:
+        if enough and not self.asks_for_weights:
             self._ask_only(None, now)
             return True
         if self.responses.answers:
@@ -283,11 +283,12 @@ def _settle_schema(
 
 
 def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[str, Query]:
-    """Put the query to those sites that have any of the texts which it asks for."""
+    """Put the query to the sites that have such texts, and to relays, which say nothing unasked."""
     return {
         name: query
         for name, site in sites.items()
-        if (query.categories and site.description.categories)
+        if site.is_relay
+        or (query.categories and site.description.categories)
         or (query.classes and site.description.text_labels)
     }
 

@@ -1,35 +1,39 @@
-"""The state of a relay's sites. The tier above decides which round is open."""
-
-from dataclasses import replace
+"""A relay's `JobState`. The aggregator opens its rounds, and the usual rules close them."""
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import agree, merged, mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.logic.bootstrap import Bootstrap, Polls
-from sedna_like.federated.logic.roster import Admission, Applicant
-from sedna_like.federated.logic.rounds import Release, Round
+from sedna_like.federated.logic.roster import Applicant, Member
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    Evaluation,
+    Release,
+    Task,
+    TaskKind,
+    TrainingRound,
+)
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums, add_sums
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings
+from sedna_like.storage.records import Enrolment
+from sedna_like.weights.layout import Layout
+from sedna_like.weights.packing import ModelPacking
 
 
-class _Gathering(Bootstrap):
-    """Round 0 in steps: sites describe their data, then build, and then one may give weights."""
+class JoiningStep(Bootstrap):
+    """One step of round 0: the sites answer a query or build their models, or one gives weights."""
 
-    def __init__(
-        self, admission: Admission, settings: AggregatorSettings, now: float, for_weights: bool
-    ) -> None:
-        super().__init__(admission, None, settings, now)
-        self._asks_for_weights = for_weights
-        self.query: DescriptionQuery | ColumnQuery | None = None
-        """A query from the aggregator, to be put to the sites."""
-        self.answer: Description | Sums = ()
+    query: DescriptionQuery | ColumnQuery | None = None
+    answer: Description | Sums = ()
+    """The sites' combined answer to `query`, once the step has closed."""
 
     def advance(self, now: float) -> bool:
         if self._admission.schema is not None:
             return super().advance(now)
-        self.is_stuck = not self._poll(self._needed(now), now)
-        return not self.is_stuck
+        is_answered = self.query is not None and self._poll(self._needed(now), now)
+        self.is_stuck = not is_answered
+        return is_answered
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
         if isinstance(self.query, DescriptionQuery):
@@ -40,50 +44,102 @@ class _Gathering(Bootstrap):
             self.answer = add_sums((yield dict.fromkeys(fitting, self.query)).values())
 
     def _start_again(self, now: float) -> None:
-        """The schema stays, since it is the job's."""
+        """Keep the schema even if all sites are lost, since it is the aggregator's."""
 
 
 class RelayState(JobState):
-    """Has one open round at most, and opens none by itself."""
+    """The sites and open rounds of a relay, which opens a round only when it is told to."""
 
-    def gather(self, now: float, query: DescriptionQuery | ColumnQuery | None = None) -> None:
-        """Wait for enough sites, and for their answers to `query`."""
-        self._next = self.gathering = _Gathering(self._admission, self.settings, now, False)
-        self.gathering.query = query
+    def __init__(self, settings: AggregatorSettings, now: float) -> None:
+        super().__init__(settings, now, None)
+        self._started_at = now
+        self._unknown: list[str] = []
+        """Placeholders in the roster, for sites that have yet to reconnect after a restart."""
+        self.gather(None)
+
+    @property
+    def has_loaded_model(self) -> bool:
+        return any(member.has_loaded_model for member in self._roster.members.values())
+
+    @property
+    def is_asking_for_weights(self) -> bool:
+        return isinstance(self._next, JoiningStep) and self._next.asks_for_weights
+
+    @property
+    def stuck_training(self) -> TrainingRound | None:
+        """The open training round, if it has too few sites to reach its quorum."""
+        return self._next if isinstance(self._next, TrainingRound) and self._next.is_stuck else None
+
+    def gather(self, query: DescriptionQuery | ColumnQuery | None) -> JoiningStep:
+        """Wait for enough sites, and for their answers to `query` or else for their layouts."""
+        # All steps share one deadline, so that a missing site is waited for only once.
+        self._next = step = JoiningStep(self._admission, None, self.settings, self._started_at)
+        step.query, step.asks_for_weights = query, False
         self._newly_tasked |= self._admission.applicants.keys()
+        self.on_change()
+        return step
 
-    def has_evaluating_applicant(self) -> bool:
-        return any(applicant.evaluates for applicant in self._admission.applicants.values())
-
-    def admit(self, schema: Schema, now: float) -> None:
-        """Have the sites build their models for the job's schema."""
+    def admit_sites(self, schema: Schema, layout: Layout | None, now: float) -> None:
+        """Have the sites build their models. `layout` is the job's, if it has one already."""
+        applicants = self._admission.applicants
         self._admission.schema = schema
-        self.gather(now)
-        for name in list(self._admission.applicants):
-            self._admission.review(name)
+        self.gather(None)
+        if layout is not None:
+            # A restarted aggregator waits `lost_after` for the workers in its stored roster. A
+            # relay stores no names, so it waits in the same way for `workers` sites.
+            self._unknown = [f"unknown site {n}" for n in range(self.settings.workers, 0, -1)]
+            roster = dict.fromkeys(self._unknown, Enrolment(evaluates=True))
+            self.resume(schema, ModelPacking(layout), roster, now)
+        for name, applicant in list(applicants.items()):
+            self.connect(name, applicant)
 
-    def ask_for_weights(self, now: float) -> None:
-        self._next = _Gathering(self._admission, self.settings, now, for_weights=True)
+    def forget_sites(self, now: float) -> None:
+        """Go back to before the job had a schema. The sites must have been disconnected."""
+        self._admission.schema = self._admission.packings = None
+        self._roster.restore({}, now)
 
-    def follow(self, seed: int, rounds: int) -> None:
-        """Take the job's own seed and last round, so that sites train as they would without it."""
-        self.settings, self._last_round = replace(self.settings, seed=seed, rounds=rounds), rounds
+    def connect(self, name: str, applicant: Applicant) -> None:
+        roster = self._roster
+        is_new = name not in roster.members and name not in roster.departures
+        if is_new and self._unknown and (unknown := self._unknown.pop()) in roster.members:
+            roster.remove(unknown, "")
+            del roster.departures[unknown]
+            roster.members[name] = Member(applicant.evaluates)
+            for round in self._open_rounds():
+                round.ask_instead(name, unknown)
+        super().connect(name, applicant)
 
-    def open(self, kind: type[Round], number: int, model_round: int, now: float) -> None:
-        self._stored_round = model_round
-        self._next = kind(number, self._roster, self.settings, now)
-        if kind is Release:
-            self._last_round = number
+    def open(self, task: Task, now: float, *, is_final: bool) -> None:
+        """Open the round in which the sites do `task`. `is_final` is about the task's model."""
+        arguments = task.round, self._roster, self.settings, now
+        if task.kind == TaskKind.INITIALIZE:
+            self.gather(None).asks_for_weights = True
+            return
+        self._stored_round = task.model_round
+        self._last_round = task.model_round if is_final else MAX_ROUNDS
+        if task.kind == TaskKind.EVALUATE:
+            self._evaluation = Evaluation(*arguments)
+        elif task.kind == TaskKind.TRAIN:
+            self._next = self._round_kind(*arguments)
+        else:
+            self._release = Release(*arguments)
+        self.on_change()
 
-    def abandon(self, now: float) -> dict[str, str]:
-        """If sites have failed, and so the round cannot close, end it and return their reasons."""
-        if not (self._next and self._next.is_hopeless(now) and self._next.responses.rejected):
-            return {}
-        reasons, self._next = self._next.responses.rejected, None
-        return reasons
+    def abandon_rounds(self) -> None:
+        """Drop the open rounds, because the job has gone on without them."""
+        self._next = self._evaluation = self._release = self._stuck_since = None
 
-    def confirm_final_model(self, name: str, now: float) -> None:
-        """A site that says goodbye leaves the roster, and so is not waited for."""
+    def advance(self, now: float) -> ClosedRound | None:
+        closed = super().advance(now)
+        # The job may go on without a stuck relay's update, and then needs its evaluation first.
+        if (
+            not closed
+            and self.stuck_training
+            and self._evaluation
+            and self._evaluation.advance(now)
+        ):
+            return self._close_evaluation(now)
+        return closed
 
     def _open_next(self, now: float) -> None:
-        """The tier above does that."""
+        """Open nothing, since the aggregator decides that."""

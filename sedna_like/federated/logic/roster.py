@@ -162,6 +162,11 @@ class Responses:
         """How often each worker has been asked again."""
         self.retryable: set[str] = set()
         """The rejected workers whose failure might not repeat."""
+        self.provisional: set[str] = set()
+        """The relays that have reported too few sites, and may yet send an update instead."""
+        self.rejected_sites: dict[str, str] = {}
+        self.absent_sites: dict[str, str] = {}
+        """These two hold the sites that their relays have left out, named RELAY/SITE."""
         self._roster = roster
 
     def expects(self, name: str) -> bool:
@@ -233,6 +238,7 @@ class Applicant:
     instance: str
     evaluates: bool
     description: Description
+    is_relay: bool = False
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether its weights come from a stored model, as with `fine_tune_from`."""
@@ -264,7 +270,9 @@ class Admission:
     def review(self, name: str) -> Arrival | None:
         """Admit an applicant if it fits. Otherwise it is refused, or left to wait."""
         applicant = self.applicants[name]
-        if self.schema is not None and (difference := mismatch(applicant.description, self.schema)):
+        # A relay checks its own sites' data, so that one unfit site does not shut out the rest.
+        schema = None if applicant.is_relay else self.schema
+        if schema is not None and (difference := mismatch(applicant.description, schema)):
             remedy = "Give every site the same columns and labels"
             if self.declared != Schema():
                 remedy += " as the job's schema or initial_model has, or give another --schema"

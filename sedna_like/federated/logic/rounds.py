@@ -91,6 +91,11 @@ class ClosedRound:
     rejected: dict[str, str]
     absent: dict[str, str]
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the round had nobody to ask, as an evaluation has without validation data."""
+        return not (self.answers or self.rejected or self.absent)
+
 
 class Round:
     """The base of each kind of round: it gives some workers a task, and decides when to close."""
@@ -130,6 +135,12 @@ class Round:
     def dismiss(self, name: str) -> None:
         """Take note of a worker that has left the roster while this round is open."""
 
+    def ask_instead(self, name: str, other: str) -> None:
+        """Give a worker the task of `other`, if that was asked."""
+        if other in self.responses.asked:
+            self.responses.asked.remove(other)
+            self._ask([name])
+
     def advance(self, now: float) -> bool:
         """Apply the round's rules at time `now`, and say whether it may close."""
         raise NotImplementedError
@@ -152,8 +163,11 @@ class Round:
 
     def close(self, now: float) -> ClosedRound:
         given = self.responses
-        outcome = given.answers, given.rejected, given.absent(now)
-        return ClosedRound(self.kind, self.number, given.opened_at, *outcome)
+        rejected, absent = (
+            given.rejected | given.rejected_sites,
+            given.absent(now) | given.absent_sites,
+        )
+        return ClosedRound(self.kind, self.number, given.opened_at, given.answers, rejected, absent)
 
     def successor(self, now: float) -> "Round | None":
         """Return the next round, if that takes over tasks from this one as it closes."""
@@ -288,6 +302,10 @@ class TrainingRound(Round):
             f"Round {self.number} has {self._counted()} updates and needs {self._quorum()}. "
             f"Missing{format_reasons(missing) or ': workers that have yet to join'}."
         )
+
+    def has_only_empty_answers(self) -> bool:
+        """Say whether every worker that was asked has answered that it has no samples."""
+        return not self._counted() and 0 < len(self.responses.answers) == len(self.responses.asked)
 
     def _counted(self) -> int:
         return sum(answer.samples > 0 for answer in self.responses.answers.values())

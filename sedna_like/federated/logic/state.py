@@ -122,6 +122,30 @@ class JobState:
         self._round_of(task).responses.reject(name, self._public(reason), retryable=retryable)
         self.on_change()
 
+    def excuse(self, name: str, task: Task) -> None:
+        """Take a task back from a relay that has no site to do it."""
+        self._round_of(task).responses.asked.discard(name)
+        self.on_change()
+
+    def note_left_out(
+        self, relay: str, task: Task, rejected: Mapping[str, str], absent: Mapping[str, str]
+    ) -> None:
+        """Record the sites that a relay has left out of its answer, with the reasons."""
+        responses = self._round_of(task).responses
+        responses.rejected_sites |= {f"{relay}/{site}": why for site, why in rejected.items()}
+        responses.absent_sites |= {f"{relay}/{site}": why for site, why in absent.items()}
+
+    def note_provisional(self, relay: str, task: Task) -> None:
+        """Note that a relay has too few sites for an update so far, and may still send one."""
+        self._round_of(task).responses.provisional.add(relay)
+
+    def withdraw_provisional(self, relay: str, round: int) -> None:
+        """Forget a relay's provisional answer to a round, because it now offers an update."""
+        if self._next and self._next.number == round and relay in self._next.responses.provisional:
+            self._next.responses.provisional.remove(relay)
+            self._next.responses.answers.pop(relay, None)
+            self._next.responses.forgive(relay)
+
     def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
         """Note what a worker has saved at its site, so that it can be told if it loses that."""
         self._roster.note_saved(name, state_round, epsilon)
@@ -169,9 +193,7 @@ class JobState:
             # While a synchronous round trains, a late evaluation costs nothing to wait for.
             is_due = evaluation.advance(now) if is_beside else not holding_up
             if is_due or not evaluation.responses.unanswered():
-                self._evaluation, self._closing = None, Phase.STORING
-                self._newly_tasked |= evaluation.responses.unanswered()
-                return evaluation.close(now)
+                return self._close_evaluation(now)
         if round and not holding_up:
             self._newly_tasked |= round.newly_tasked  # A successor takes their tasks over.
             self._next, self._closing = round.successor(now), Phase.REDUCING
@@ -256,6 +278,10 @@ class JobState:
         return self._admission.schema
 
     @property
+    def has_layout(self) -> bool:
+        return self._admission.packings is not None
+
+    @property
     def packings(self) -> ModelPacking:
         """Those of the job's layout, which can change until round 0 is stored."""
         assert self._admission.packings is not None
@@ -297,9 +323,6 @@ class JobState:
     def model_rounds(self) -> set[int]:
         """Return the stored rounds whose models the open tasks need."""
         return {number for round in self._open_rounds() for number in round.model_rounds()}
-
-    def applicants(self) -> dict[str, Description]:
-        return {name: each.description for name, each in self._admission.applicants.items()}
 
     def enrolments(self) -> dict[str, Enrolment]:
         """Return the roster as of the last closed round, which is to be stored with it."""
@@ -357,6 +380,12 @@ class JobState:
         evaluation = Evaluation(self._stored_round, self._roster, self.settings, now)
         self._evaluation = evaluation if evaluation.responses.asked else None
         self._is_evaluated = True
+
+    def _close_evaluation(self, now: float) -> ClosedRound:
+        assert self._evaluation is not None
+        evaluation, self._evaluation, self._closing = self._evaluation, None, Phase.STORING
+        self._newly_tasked |= evaluation.responses.unanswered()
+        return evaluation.close(now)
 
     def _open_next(self, now: float) -> None:
         """Start the next round or the release, unless one is open or an evaluation comes first."""

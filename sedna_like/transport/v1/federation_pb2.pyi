@@ -104,16 +104,70 @@ class Answer(_message.Message):
     def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked")
+    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     IS_MASKED_FIELD_NUMBER: _ClassVar[int]
+    RELAY_TERMS_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
     required_hyperparameters: _containers.RepeatedScalarFieldContainer[str]
     is_masked: bool
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ...) -> None: ...
+    relay_terms: RelayTerms
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ...) -> None: ...
+
+class RelayTerms(_message.Message):
+    __slots__ = ("seed", "rounds", "best_metric", "patience", "needs_roles", "layout")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    BEST_METRIC_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_ROLES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    seed: int
+    rounds: int
+    best_metric: str
+    patience: int
+    needs_roles: bool
+    layout: Ready
+    def __init__(self, seed: _Optional[int] = ..., rounds: _Optional[int] = ..., best_metric: _Optional[str] = ..., patience: _Optional[int] = ..., needs_roles: bool = ..., layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
+
+class RelayedSites(_message.Message):
+    __slots__ = ("rejected", "absent", "scores", "has_no_evaluators")
+    class RejectedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class AbsentEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    ABSENT_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    HAS_NO_EVALUATORS_FIELD_NUMBER: _ClassVar[int]
+    rejected: _containers.ScalarMap[str, str]
+    absent: _containers.ScalarMap[str, str]
+    scores: _containers.RepeatedCompositeFieldContainer[SiteScore]
+    has_no_evaluators: bool
+    def __init__(self, rejected: _Optional[_Mapping[str, str]] = ..., absent: _Optional[_Mapping[str, str]] = ..., scores: _Optional[_Iterable[_Union[SiteScore, _Mapping]]] = ..., has_no_evaluators: bool = ...) -> None: ...
+
+class SiteScore(_message.Message):
+    __slots__ = ("name", "samples", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    samples: int
+    value: float
+    def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Ready(_message.Message):
     __slots__ = ("layout", "roles_assumed", "framework", "adapted", "has_loaded_model")
@@ -238,7 +292,7 @@ class Progress(_message.Message):
     def __init__(self, activity: _Optional[_Union[Progress.Activity, str]] = ..., size: _Optional[int] = ..., done: _Optional[int] = ..., bytes_per_second: _Optional[int] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("kind", "round", "changing", "frozen", "seed", "final", "job_id", "hyperparameters", "compression", "compression_step", "changes", "last_round", "job_seed", "masking", "start_digest", "state_round", "spent_epsilon")
+    __slots__ = ("kind", "round", "changing", "frozen", "seed", "final", "job_id", "hyperparameters", "compression", "compression_step", "changes", "last_round", "masking", "start_digest", "state_round", "spent_epsilon")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_UNSPECIFIED: _ClassVar[Task.Kind]
@@ -271,7 +325,6 @@ class Task(_message.Message):
     COMPRESSION_STEP_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     LAST_ROUND_FIELD_NUMBER: _ClassVar[int]
-    JOB_SEED_FIELD_NUMBER: _ClassVar[int]
     MASKING_FIELD_NUMBER: _ClassVar[int]
     START_DIGEST_FIELD_NUMBER: _ClassVar[int]
     STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -288,12 +341,11 @@ class Task(_message.Message):
     compression_step: float
     changes: _containers.RepeatedCompositeFieldContainer[Change]
     last_round: int
-    job_seed: int
     masking: Masking
     start_digest: str
     state_round: int
     spent_epsilon: float
-    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: bool = ..., job_id: _Optional[str] = ..., hyperparameters: _Optional[bytes] = ..., compression: _Optional[str] = ..., compression_step: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., last_round: _Optional[int] = ..., job_seed: _Optional[int] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., start_digest: _Optional[str] = ..., state_round: _Optional[int] = ..., spent_epsilon: _Optional[float] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: bool = ..., job_id: _Optional[str] = ..., hyperparameters: _Optional[bytes] = ..., compression: _Optional[str] = ..., compression_step: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., last_round: _Optional[int] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., start_digest: _Optional[str] = ..., state_round: _Optional[int] = ..., spent_epsilon: _Optional[float] = ...) -> None: ...
 
 class Masking(_message.Message):
     __slots__ = ("range", "clip_norm", "step", "members")
@@ -334,7 +386,7 @@ class MaskingAnswer(_message.Message):
     def __init__(self, statement: _Optional[_Union[Statement, _Mapping]] = ..., sealed_to: _Optional[_Iterable[str]] = ..., self_key: _Optional[bytes] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("round", "samples", "metrics", "payload", "statistics", "epsilon", "delta", "step", "masking", "state_round")
+    __slots__ = ("round", "samples", "metrics", "payload", "statistics", "epsilon", "delta", "step", "masking", "state_round", "sites")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -352,6 +404,7 @@ class Offer(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     MASKING_FIELD_NUMBER: _ClassVar[int]
     STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
     round: int
     samples: int
     metrics: _containers.ScalarMap[str, float]
@@ -362,7 +415,8 @@ class Offer(_message.Message):
     step: int
     masking: MaskingAnswer
     state_round: int
-    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., statistics: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., step: _Optional[int] = ..., masking: _Optional[_Union[MaskingAnswer, _Mapping]] = ..., state_round: _Optional[int] = ...) -> None: ...
+    sites: RelayedSites
+    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., payload: _Optional[_Union[Payload, _Mapping]] = ..., statistics: _Optional[bytes] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., step: _Optional[int] = ..., masking: _Optional[_Union[MaskingAnswer, _Mapping]] = ..., state_round: _Optional[int] = ..., sites: _Optional[_Union[RelayedSites, _Mapping]] = ...) -> None: ...
 
 class Proceed(_message.Message):
     __slots__ = ("offset",)
@@ -377,7 +431,7 @@ class Verdict(_message.Message):
     def __init__(self, rejection: _Optional[str] = ...) -> None: ...
 
 class Evaluation(_message.Message):
-    __slots__ = ("round", "samples", "metrics", "statistics")
+    __slots__ = ("round", "samples", "metrics", "statistics", "sites")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -389,11 +443,13 @@ class Evaluation(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
     round: int
     samples: int
     metrics: _containers.ScalarMap[str, float]
     statistics: bytes
-    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., statistics: _Optional[bytes] = ...) -> None: ...
+    sites: RelayedSites
+    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., statistics: _Optional[bytes] = ..., sites: _Optional[_Union[RelayedSites, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "round", "reason", "step")
