@@ -123,6 +123,9 @@ class LocalTrainer:
                 methods = backend.methods
                 names, digests = methods.weight_names(), methods.layer_digests()
                 self._adapted_layers = methods.adapted_layers()
+                self._was_trained = (
+                    id(backend.estimator) in _trained_here or methods.wrapper.shows_training()
+                )
             self._local = local = LocalTensors(roles, names)
             layout = Layout.of(
                 local.shared(backend.get_weights()),
@@ -183,8 +186,7 @@ class LocalTrainer:
     def initial_weights(self) -> Update:
         """Return the untrained estimator's weights, which the aggregator wants as round 0."""
         assert self.schema is not None
-        estimator = self.backend.estimator
-        if self._is_protected and (self.has_loaded_model or id(estimator) in _trained_here):
+        if self._is_protected and (self.has_loaded_model or self._was_trained):
             raise SetupError(
                 "This site's model was loaded or trained before the job, so it may have learnt "
                 "from the site's rows, and a starting model leaves without masks or noise. Give "
