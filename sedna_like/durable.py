@@ -99,10 +99,10 @@ def _link(draft: Path, path: Path) -> None:
         raise
 
 
-def _make_folder(folder: Path) -> None:
+def _make_folder(folder: Path, mode: int) -> None:
     if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
+        _make_folder(folder.parent, mode)
+        folder.mkdir(mode, exist_ok=True)
         _sync(folder.parent)
 
 
@@ -119,7 +119,8 @@ def _move_into(target: Path, source: Path) -> None:
 @contextmanager
 def _draft_in(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
     """Yield the path and handle of a new, locked draft file in `folder`, and then remove it."""
-    _make_folder(folder)
+    # The names of private files can reveal data, so their folders are private too.
+    _make_folder(folder, 0o777 if mode & 0o077 else 0o700)
     _remove_abandoned_drafts(folder)
     while True:
         draft = folder / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"

@@ -95,11 +95,9 @@ class StoredModel:
         """The `Layout.framework` of its weights, or None if nothing says what that is."""
         if self.checkpoint:
             return self.checkpoint._layout.framework if self.checkpoint._layout else None
-        if self.format == "safetensors" and _is_state_dict(self.content):
-            return PYTORCH
-        # This package numbers the tensors of every other model. A user may number any.
-        is_numbered_by_us = self.format == "safetensors" and self.has_record
-        return "" if is_numbered_by_us or self.format == "keras" else None
+        if self.format == "safetensors":
+            return _framework_of(self.content)
+        return "" if self.format == "keras" else None
 
     def framework_difference(self, framework: str) -> str | None:
         """Explain why an estimator of `framework` cannot take these weights, or return None."""
@@ -119,7 +117,7 @@ class StoredModel:
                 "Give the job that it came from or an export of it with --format safetensors, or "
                 "have the workers load it with --fine-tune-from."
             )
-        return replace(parse_weights(self.content, self.title), framework=self.framework)
+        return parse_weights(self.content, self.title)
 
     @contextmanager
     def as_file(self) -> Iterator[Path]:
@@ -236,23 +234,24 @@ def parse_weights(content: bytes, title: str) -> NamedWeights:
         raise InputError(
             f"{title} is not a safetensors file that can be read ({error}). Save or copy it again."
         ) from error
-    if _is_state_dict(content):
+    if _framework_of(content) == PYTORCH:
         return NamedWeights(list(tensors.values()), list(tensors), PYTORCH, is_ordered=False)
     by_position = {int(name): array for name, array in tensors.items() if name.isdecimal()}
     if sorted(by_position) != list(range(len(tensors))):
         raise InputError(
             f"The order of the tensors in {title} is unknown: they are named "
             f"{printable(', '.join(sorted(tensors)), 100)}. Name them 0, 1, 2 and so on, in the "
-            "order of get_weights(). A PyTorch state_dict is for a PyTorch worker's fine_tune_from."
+            "order of get_weights(). A PyTorch state_dict needs the metadata {'format': 'pt'}."
         )
-    return NamedWeights([by_position[position] for position in range(len(tensors))])
+    return NamedWeights([by_position[position] for position in range(len(tensors))], None, "")
 
 
-def _is_state_dict(content: bytes) -> bool:
-    """Return whether a .safetensors file says that PyTorch wrote it."""
-    return bool(
-        model_files.safetensors_header(content).get("__metadata__", {}).get("format") == "pt"
-    )
+def _framework_of(content: bytes) -> str | None:
+    """Tell a PyTorch .safetensors file by its metadata, and any other model's by numbered keys."""
+    header = model_files.safetensors_header(content)
+    if header.pop("__metadata__", {}).get("format") == "pt":
+        return PYTORCH
+    return "" if header and all(map(str.isdecimal, header)) else None
 
 
 def _find(reference: str, part: Literal["versions", "rounds"]) -> tuple[str, Reference] | None:

@@ -90,7 +90,7 @@ def read_weights(stored: StoredModel) -> NamedWeights:
             extracted = converter.extract_weights(path)
         except InputError as error:
             raise InputError(f"The weights of {stored.title} cannot be read: {error}") from error
-        return NamedWeights(parse_weights(extracted, stored.title).arrays, framework="")
+        return parse_weights(extracted, stored.title)
 
 
 def load_model(stored: StoredModel, estimator: Any = None, rows: Any = None) -> Model:

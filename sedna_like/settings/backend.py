@@ -17,7 +17,7 @@ class BackendSettings:
 
     fine_tune_from: str | Path | None = None
     """The stored model to start from, as a path or s3://: a Keras file, a TensorFlow checkpoint,
-    a .safetensors or .pt file, or a job's round as STORE/JOB[@ROUND]."""
+    a .safetensors or .pt file, a job's round as STORE/JOB[@ROUND], or MODELS/NAME[@VERSION]."""
     use_cuda: bool | None = None
     """Run on a GPU. By default, if the framework sees one."""
     memory_fraction: float | None = None

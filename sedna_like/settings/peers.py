@@ -97,8 +97,8 @@ class AggregatorSettings(_PeerSettings):
     """How updates are combined: fedavg, fedavgm, fedadam, fedyogi, fedadagrad, fedprox, median,
     trimmed_mean, or file.py:Name."""
     initial_model: str | Path | None = None
-    """The starting model: a .safetensors file, another job as STORE/JOB[@ROUND], or a stored model
-    as MODELS/NAME[@VERSION]. By default, the weights of the first worker by name."""
+    """The starting model: a .safetensors or .keras file, another job as STORE/JOB[@ROUND], or a
+    stored model as MODELS/NAME[@VERSION]. By default, the weights of the first worker by name."""
     seed: int = 0
     """The source of all the job's randomness."""
     schema: str | Path | None = None
@@ -318,7 +318,8 @@ class ServerSettings(_NetworkSettings):
     """The settings of an inference server."""
 
     model: str | None = None
-    """A stored model to serve, as NAME@NUMBER. NAME@ALIAS is followed as the alias moves."""
+    """The model to serve: NAME@NUMBER, a model's file, or a job's round as STORE/JOB[@ROUND].
+    NAME@ALIAS is followed as the alias moves."""
     models: str | Path = DEFAULT_MODELS
     """The model store: a folder, file:// or s3://bucket/prefix."""
     share: tuple[str, ...] = ()

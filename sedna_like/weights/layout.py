@@ -182,14 +182,11 @@ class Layout:
         """Return how a message refers to one of the tensors, such as "tensor 'head.bias'"."""
         return tensor_label(position, self.tensors[position].name)
 
-    def difference(self, expected: "Layout", owner: str, *, roles: bool = True) -> str | None:
+    def difference(self, expected: "Layout", owner: str) -> str | None:
         """Describe the first way in which this layout differs from `expected`, or return None.
 
-        The text calls the expected model `owner`. With `roles=False`, only shapes and dtypes are
-        compared, which is all that a bare list of weights has.
+        The text calls the expected model `owner`.
         """
-        if not roles:
-            return difference(self.tensors, expected.tensors, owner)
         return (
             framework_difference(self.framework, expected.framework, owner)
             or _adapted_difference(self, expected, owner)

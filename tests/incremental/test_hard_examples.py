@@ -1,4 +1,6 @@
+import os
 import sqlite3
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -140,3 +142,16 @@ def test_a_file_of_something_else_is_left_alone(tmp_path):
     with pytest.raises(InputError, match="another program's"):
         HardExamples(tmp_path / "other")
     assert run(["incremental", "take", str(tmp_path / "absent"), "batch.npz"]) == 2
+
+
+def test_only_their_owner_can_read_the_rows(tmp_path, request):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
+    with HardExamples(tmp_path / "hard.db") as kept:
+        kept.add([HARD], [[0.5, 0.5]])
+        kept.take(tmp_path / "rows.npz")
+        schema = Schema(classes=("a", "b"), images=ImageFormat((2, 2, 1), (0, 1)))
+        kept.add(np.zeros((1, 2, 2, 1), "u1"), [[0.6, 0.4]], schema=schema)
+        kept.take(tmp_path / "images")
+        modes = {path.suffix: path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")}
+    files = dict.fromkeys((".db", ".db-wal", ".db-shm", ".npz", ".png"), 0o600)
+    assert modes == files | {"": 0o700}

@@ -163,7 +163,7 @@ spec:
                     minLength: 1
                     default: fedavg
                   initialModel:
-                    description: 'The starting model: a .safetensors file, another job as STORE/JOB[@ROUND],
+                    description: 'The starting model: a .safetensors or .keras file, another job as STORE/JOB[@ROUND],
                       or a stored model as MODELS/NAME[@VERSION]. By default, the weights of the first
                       worker by name.'
                     type: string
@@ -504,7 +504,8 @@ spec:
                     minItems: 2
                   fineTuneFrom:
                     description: 'The stored model to start from, as a path or s3://: a Keras file, a
-                      TensorFlow checkpoint, a .safetensors or .pt file, or a job''s round as STORE/JOB[@ROUND].'
+                      TensorFlow checkpoint, a .safetensors or .pt file, a job''s round as STORE/JOB[@ROUND],
+                      or MODELS/NAME[@VERSION].'
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -748,7 +749,8 @@ spec:
                       minItems: 2
                     fineTuneFrom:
                       description: 'The stored model to start from, as a path or s3://: a Keras file,
-                        a TensorFlow checkpoint, a .safetensors or .pt file, or a job''s round as STORE/JOB[@ROUND].'
+                        a TensorFlow checkpoint, a .safetensors or .pt file, a job''s round as STORE/JOB[@ROUND],
+                        or MODELS/NAME[@VERSION].'
                       type: string
                       maxLength: 4096
                       minLength: 1
