@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.settings.checks import check_name
-from sedna_like.storage.records import decode, encode
+from sedna_like.storage.records import encode, read_record
 from sedna_like.storage.store import Store
 
 LATEST = "latest"
@@ -134,11 +134,10 @@ class Alias:
         return self._store.create(self._key(number), encode(move))
 
     def _read(self, number: int) -> Move:
-        url, content = self._store.url(self._key(number)), self._store.read(self._key(number))
+        url = self._store.url(self._key(number))
         try:
-            if content is None:
+            if (move := read_record(self._store, self._key(number), Move)) is None:
                 raise DamagedError(f"{url} is missing.")
-            move = decode(content.tobytes(), Move, url)
             if move.number != number:
                 raise DamagedError(f"{url} is damaged: it holds move {move.number}.")
         except DamagedError as error:

@@ -14,7 +14,7 @@ from sedna_like.catalog.versions import FORMAT_VERSION, OutputKind, digest_of
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.durable import drafted
 from sedna_like.errors import DamagedError, InputError, UnavailableError, printable
-from sedna_like.storage.records import decode, encode
+from sedna_like.storage.records import encode, read_record
 from sedna_like.storage.store import FolderStore, open_store, split_location
 
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx", "safetensors": ".safetensors"}
@@ -28,7 +28,7 @@ _ONNX_METADATA_TAG = b"\x72"
 
 @dataclass(frozen=True, kw_only=True)
 class FileRecord:
-    """The content of FILE.json, which describes FILE. A `ModelVersion` has these fields too."""
+    """The JSON record beside a model's file, with its schema. A `ModelVersion` reads as one."""
 
     format_version: int = FORMAT_VERSION
     format: str | None
@@ -46,15 +46,14 @@ class FileRecord:
             )
 
 
-def read_record(location: str) -> FileRecord | None:
+def record_beside(location: str) -> FileRecord | None:
     """Return the record beside a model's file, or None if there is none."""
     store, name = split_location(location)
-    for key in (f"{name}.record.json", f"{name}.json"):
-        if (content := store.read(key)) is not None:
-            # Under a name without an ending, NAME.json may be part of the model itself.
-            with suppress(*() if Path(name).suffix else (DamagedError,)):
-                return decode(content.tobytes(), FileRecord, store.url(key))
-    return None
+    record = read_record(store, f"{name}.record.json", FileRecord)
+    # Under a name without an ending, NAME.json may be part of the model itself.
+    with suppress(*() if Path(name).suffix else (DamagedError,)):
+        record = record or read_record(store, f"{name}.json", FileRecord)
+    return record
 
 
 def write_record(location: str, estimator: str | None, schema: Schema) -> None:
@@ -69,9 +68,9 @@ def write_record(location: str, estimator: str | None, schema: Schema) -> None:
         if len(content) != len(saved):
             store.put(name, [content])
         digest = digest_of(content)
-    elif (present := store.read(key)) is not None:
+    else:
         try:
-            decode(present.tobytes(), FileRecord, key)
+            read_record(store, key, FileRecord)
         except (DamagedError, InputError):
             key = f"{name}.record.json"
     record = FileRecord(format=format, digest=digest, estimator=estimator, schema=schema)
@@ -79,7 +78,10 @@ def write_record(location: str, estimator: str | None, schema: Schema) -> None:
 
 
 def marked(format: str, content: bytes, schema: Schema) -> bytes:
-    """Add `NEEDS_RECORD` to a file that has a schema, in a place that its runtime ignores."""
+    """Return a model's bytes with a mark that says it needs its record, unless `schema` is empty.
+
+    The mark goes where the format's runtime ignores it.
+    """
     mark = NEEDS_RECORD.encode()
     if schema == Schema() or mark in content:
         return content

@@ -189,11 +189,12 @@ def open_round_or_model(
     raise InputError("Give either --job, with a --round if you like, or --model.")
 
 
-def find_version(reference: str, models: str | Path | None) -> tuple[str, Reference] | None:
-    """Return the model store and the NAME@LABEL that `reference` names, or None for other kinds.
+def find_version(given: object, models: str | Path | None) -> tuple[str, Reference] | None:
+    """Split a reference to a stored version into its store and NAME@LABEL, or else return None.
 
     A plain name belongs to `models`, unless that store lacks it and it is a path that exists.
     """
+    reference = str(given)
     if models is not None and Path(reference).name == reference:
         is_path = Path(reference.partition("@")[0]).exists()
         if not is_path or _find(model_files.joined(models, reference), "versions"):
@@ -247,7 +248,7 @@ def parse_weights(content: bytes, title: str) -> NamedWeights:
 
 
 def _framework_of(content: bytes) -> str | None:
-    """Tell a PyTorch .safetensors file by its metadata, and any other model's by numbered keys."""
+    """Return PYTORCH if a .safetensors file says so, "" if its keys are numbers, or else None."""
     header = model_files.safetensors_header(content)
     if header.pop("__metadata__", {}).get("format") == "pt":
         return PYTORCH
@@ -258,7 +259,7 @@ def _find(reference: str, part: Literal["versions", "rounds"]) -> tuple[str, Ref
     """Split STORE/NAME[@LABEL] into its store and the rest, if NAME has such records there."""
     store, rest = split_location(reference)
     name, path = rest.partition("@")[0], model_files.local_path(reference)
-    if not name or (path and not path.with_name(name).is_dir()):
+    if not name or (path and (path.is_file() or not path.with_name(name).is_dir())):
         return None
     keys = store.keys(f"{name}/{part}")
     return (store.url(), Reference.parse(rest)) if any(k.endswith(".json") for k in keys) else None
@@ -266,7 +267,7 @@ def _find(reference: str, part: Literal["versions", "rounds"]) -> tuple[str, Ref
 
 def _open_file(location: str, schema: Schema | None) -> StoredModel:
     model_files.check_exists(location)
-    record = model_files.read_record(location)
+    record = model_files.record_beside(location)
     format, content = model_files.read_content(location, record.format if record else None)
     stored = StoredModel(
         *(format, content, schema or Schema()),

@@ -14,7 +14,7 @@ from sedna_like.catalog.aliases import LATEST, Alias, is_alias, last_moves
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.settings.checks import check_name
-from sedna_like.storage.records import decode
+from sedna_like.storage.records import read_record
 from sedna_like.storage.round_store import unless_damaged
 from sedna_like.storage.store import folders_with, open_store
 from sedna_like.weights.layout import MAX_MODEL_BYTES
@@ -193,10 +193,8 @@ class VersionStore:
 
     def _version(self, name: str, number: int) -> ModelVersion:
         key = version_key(name, number)
-        content = self._store.read(key)
-        if content is None:
+        if (version := read_record(self._store, key, ModelVersion)) is None:
             raise self._absent(name, str(number))
-        version = decode(content.tobytes(), ModelVersion, self._store.url(key))
         if (version.name, version.number) != (name, number):
             shown = printable(str(version), 80)
             raise DamagedError(f"{self._store.url(key)} is damaged: it describes {shown}.")

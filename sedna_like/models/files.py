@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def read_checked(source: str | Path, schema: Schema | None) -> StoredModel:
-    """Read a model for `put`. A file without a record, and so without a digest, is parsed first."""
+    """Read a model that is to be stored, and refuse it if it is damaged or of an unknown format."""
     stored = open_model(source, schema=schema)
     if stored.format is None or not stored.content:
         raise InputError(

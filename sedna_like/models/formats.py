@@ -47,7 +47,7 @@ def save_model(estimator: Any) -> StoredModel:
 
 
 def formats_in_use() -> Any:
-    """Return the module of Keras's formats, or None if nothing has imported Keras yet."""
+    """Return the module `tensorflow_formats`, or None if nothing has imported Keras yet."""
     return import_tensorflow_formats() if "keras" in sys.modules else None
 
 
@@ -156,7 +156,7 @@ def _prepare_for_round(backend: BackendBase, title: str, rows: Any) -> None:
     if LOCAL in (backend.weight_roles() or ()):
         raise InputError(
             f"{title} lacks the local tensors, which stay at each site. Give a site's --output as "
-            "--model instead."
+            "--model instead, or store it with `sedna-like models put`."
         )
 
 

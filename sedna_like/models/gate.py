@@ -1,4 +1,4 @@
-"""The conditions that a candidate must meet before it replaces its base."""
+"""Conditions on metrics that a model must meet before it is promoted or exported."""
 
 import math
 import re

@@ -153,7 +153,7 @@ def is_one_hot(labels: Array) -> bool:
 
 
 def _kind_from_labels(labels: Array | None, outputs: Array) -> OutputKind | None:
-    """Return the kind of output that these labels and outputs show, or None if they leave it open."""
+    """Infer the kind of output from labelled rows, or return None if they do not settle it."""
     if labels is None or not are_class_numbers(labels) or outputs.dtype.kind not in "biuf":
         return None
     labels, outputs = as_columns(labels), as_columns(outputs)
@@ -181,16 +181,16 @@ def _kind_from_outputs(
 
 
 def _are_several(outputs: Any) -> bool:
-    """Tell a model's several outputs from one output that is a plain list of rows."""
+    """Return whether a prediction holds several outputs, and is not just a list of rows."""
     if isinstance(outputs, list):
         return any(getattr(each, "ndim", 0) > 1 for each in outputs)
     return isinstance(outputs, dict | tuple)
 
 
 def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows: Array) -> bool:
-    """Tell a probability from a logit by extreme rows, since 0.3 could be either.
+    """Return whether a single output is a probability and no logit, by trying extreme inputs.
 
-    They are the same for every batch, so the verdict depends on the model alone.
+    Those inputs are always the same, so the answer depends on the model alone.
     """
     random = np.random.default_rng(0)
     made_up: Any

@@ -8,6 +8,7 @@ import msgspec
 
 from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.metrics.statistics import Statistics, class_of
+from sedna_like.storage.store import Store
 from sedna_like.weights.layout import Layout
 
 Metrics = dict[str, float]
@@ -212,3 +213,9 @@ def decode(content: bytes, kind: type[Record], url: str) -> Record:
         f"{url} has format version {version}, but this release reads up to {newest}. "
         "Upgrade sedna_like."
     )
+
+
+def read_record(store: Store, key: str, kind: type[Record]) -> Record | None:
+    """Read and parse the record under `key`, or return None if there is none."""
+    content = store.read(key)
+    return None if content is None else decode(content.tobytes(), kind, store.url(key))

@@ -31,8 +31,8 @@ from sedna_like.storage.records import (
     SiteCharge,
     StoredObject,
     Versioned,
-    decode,
     encode,
+    read_record,
 )
 from sedna_like.storage.store import Store, check_conditional_writes, folders_with
 from sedna_like.weights.layout import DTYPES, Array
@@ -95,11 +95,9 @@ class RoundStore:
 
     def manifest(self, round: int, generation: int) -> Manifest:
         key = self._key("rounds", round, generation)
-        content = self._store.read(key)
-        url = self._store.url(key)
-        if content is None:
+        manifest, url = read_record(self._store, key, Manifest), self._store.url(key)
+        if manifest is None:
             raise DamagedError(f"{url} is missing.")
-        manifest = decode(content.tobytes(), Manifest, url)
         if (manifest.round, manifest.generation) != (round, generation):
             raise DamagedError(f"{url} is damaged: it describes round {manifest.round}.")
         return manifest
@@ -125,17 +123,15 @@ class RoundStore:
 
     def charges(self) -> list[SiteCharge]:
         """Return the charges of site-level privacy, up to the first that is missing."""
-        records = (self._record_at(self._charge_key(number), SiteCharge) for number in count())
+        records = (
+            read_record(self._store, self._charge_key(number), SiteCharge) for number in count()
+        )
         return list(filter(None, takewhile(bool, records)))
 
     def _read(self, folder: str, manifest: Manifest, kind: type[Record]) -> Record | None:
-        return self._record_at(self._key(folder, manifest.round, manifest.generation), kind)
-
-    def _record_at(self, key: str, kind: type[Record]) -> Record | None:
-        content = self._store.read(key)
-        if content is None:
-            return None
-        return decode(content.tobytes(), kind, self._store.url(key))
+        return read_record(
+            self._store, self._key(folder, manifest.round, manifest.generation), kind
+        )
 
     def model(self, manifest: Manifest) -> PackedModel:
         packings = ModelPacking(manifest.layout)

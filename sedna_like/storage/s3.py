@@ -169,7 +169,7 @@ class S3Store:
     def _put_whole(
         self, key: str, parts: Iterable[bytes | memoryview], size: int, headers: dict[str, str]
     ) -> bool:
-        """Send one request, which leaves nothing behind if it is cut. Say if its condition held."""
+        """Upload an object in one atomic PUT. Return False if its If-None-Match has failed."""
         # In slices, because the timeout applies to each as a whole.
         slices = (
             part[start : start + _SLICE_BYTES]

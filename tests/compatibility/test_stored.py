@@ -58,6 +58,7 @@ def test_an_exported_round_keeps_its_schema_in_the_store_and_beside_its_file(sto
     for reference in ("job@production", "copy"):
         model = store.get(reference, estimator=EveryRole)
         assert model.schema.classes == ("cat", "cow", "dog")
+        assert model.version.format_version == (2 if reference == "copy" else 1)
         assert model.predict({"arm": ["right"], "age": [50]}).tolist() == [[2, 0, 1]]
         assert_same(model.estimator.weights, Checkpoints(stored / "jobs", "job").load().weights)
 

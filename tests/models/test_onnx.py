@@ -48,7 +48,7 @@ def test_a_job_with_local_tensors_is_exported_from_a_site_s_output(job, tmp_path
     site = job.worker("a", recipe, (X, Y), settings={"output": output})
     site = finish(site, job.aggregator(workers=1))
     options = {"models": tmp_path / "models", "data": X, "format": "safetensors"}
-    with pytest.raises(InputError, match=r"lack the local tensors.*models put"):
+    with pytest.raises(InputError, match=r"lacks the local tensors.*models put"):
         export(recipe, job=job.name, store=job.store, **options)
     store = ModelStore(tmp_path / "models")
     store.put("site", output), store.put("instance", site)

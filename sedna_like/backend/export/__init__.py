@@ -1,4 +1,4 @@
-"""The formats in which a model leaves a job. Importing this does not import TensorFlow."""
+"""Export Keras models as .keras, SavedModel and LiteRT. TensorFlow is imported only on demand."""
 
 from importlib import import_module
 from importlib.util import find_spec

@@ -14,7 +14,7 @@ _WHITE = 255.0
 
 
 def taking_raw_rows(network: Any, schema: Schema, row_shape: tuple[int | None, ...]) -> Any:
-    """Return a model that shares the weights of `network`, whose rows have `row_shape`."""
+    """Return `network` behind layers that scale and encode raw rows as `schema` says."""
     if schema.categories:
         inputs, encoded = _by_column(schema)
     elif schema.images:
@@ -28,7 +28,7 @@ def taking_raw_rows(network: Any, schema: Schema, row_shape: tuple[int | None, .
 
 
 def remaining_schema(schema: Schema) -> Schema:
-    """Return what is left for the caller of such a model to apply."""
+    """Return `schema` without the scaling and encoding that a raw-rows model does itself."""
     if not (schema.categories or schema.mean or schema.images):
         raise InputError(
             "The model's schema has no scaling, categories or images, so its file takes raw rows "
@@ -45,7 +45,7 @@ def remaining_schema(schema: Schema) -> Schema:
 
 
 def decoded(rows: Array, schema: Schema) -> Any:
-    """Return the raw rows whose encoding is nearest to `rows`."""
+    """Undo a schema's scaling and encoding, to get raw rows on which to check an export."""
     if schema.images:
         black, white = schema.images.pixel_range
         return ((rows - black) * (_WHITE / (white - black))).round().clip(0, _WHITE).astype("u1")
@@ -64,7 +64,7 @@ def decoded(rows: Array, schema: Schema) -> Any:
 
 
 def _by_column(schema: Schema) -> tuple[dict[str, Any], Any]:
-    """Text and numbers cannot share an array, so each column is an input of its own."""
+    """Return a Keras input for each column, be it text or numbers, and their joined encoding."""
     inputs, parts = {}, []
     for index, name in enumerate(schema.columns):
         values = schema.categories.get(name)

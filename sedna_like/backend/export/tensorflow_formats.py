@@ -43,7 +43,7 @@ def saves_as_keras(estimator: Any) -> bool:
 
 
 def keeps_weights_outside_model(estimator: Any) -> bool:
-    """Say whether its own get_weights has tensors that a .keras file would lose."""
+    """Return whether the estimator's own get_weights has tensors that a .keras file would lose."""
     if not has_own(estimator, "get_weights") or has_own(estimator, "save"):
         return False
     inside = estimator.model.get_weights()
@@ -53,7 +53,7 @@ def keeps_weights_outside_model(estimator: Any) -> bool:
 
 
 def is_whole_in_keras_file(estimator: Any) -> bool:
-    """Say whether `estimator` adds nothing of its own to what its Keras model predicts."""
+    """Return whether `estimator` adds nothing of its own to what its Keras model predicts."""
     return type(estimator).predict is KerasEstimator.predict
 
 
@@ -94,7 +94,7 @@ def load_keras(path: Path, title: str) -> Any:
 
 
 class SavedModel:
-    """An estimator that only predicts."""
+    """Predicts with a TensorFlow SavedModel. It cannot be trained."""
 
     def __init__(self, folder: Path, title: str) -> None:
         try:
@@ -117,7 +117,7 @@ class SavedModel:
 
 
 def parse_saved_model(folder: Path) -> None:
-    """Read the graph, and the variables with their checksums."""
+    """Raise if a SavedModel's graph or variables are damaged. Nothing in it is run."""
     from tensorflow.core.protobuf import saved_model_pb2
 
     if not saved_model_pb2.SavedModel.FromString(
@@ -132,7 +132,7 @@ def parse_saved_model(folder: Path) -> None:
 
 @contextlib.contextmanager
 def as_on_a_cpu(model: Any) -> Iterator[None]:
-    """On a GPU, a recurrent layer would trace to cuDNN, and TF32 would round the check's sums."""
+    """Turn off cuDNN and TF32 meanwhile, so that an export from a GPU equals one from a CPU."""
     has_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     recurrent = [layer for layer in model._flatten_layers() if hasattr(layer, "use_cudnn")]
@@ -195,7 +195,7 @@ def _in_mixed_precision(model: Any) -> list[Any]:
 
 
 def _input_specs(model: Any, rows: Any, batch_size: int | None) -> Any:
-    """Describe the inputs, in the form of `rows`: as the model declares them, or else as found."""
+    """Return a TensorSpec for each input: as the model declares it, or else as `rows` has it."""
     parts = leaves(rows)
     keys = sorted(rows) if isinstance(rows, dict) else numbered("input", len(parts))
     declared = getattr(model, "inputs", None) or [None] * len(parts)
