@@ -46,7 +46,7 @@ from sedna_like.settings.peers import (
 )
 from sedna_like.settings.policy import SitePolicy
 from sedna_like.strategies import FedAvg
-from sedna_like.strategies.reduction import Reduction, fresh_state
+from sedna_like.strategies.strategy import Reduction, fresh_state
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import first_of, in_background, run_blocking
 from sedna_like.transport.v1 import federation_pb2 as pb

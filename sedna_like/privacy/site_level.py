@@ -14,8 +14,7 @@ from sedna_like.errors import JobError
 from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
 from sedna_like.privacy.randomness import SecretRandom, derive_key, sha256_of
 from sedna_like.storage.records import SiteCharge, Spent
-from sedna_like.strategies.reduction import WeightedUpdate, block_length
-from sedna_like.strategies.strategy import Floats
+from sedna_like.strategies.strategy import Floats, WeightedUpdate, block_length
 from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
 

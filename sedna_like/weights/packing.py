@@ -145,9 +145,6 @@ class ModelPacking:
         self.frozen = Packing(layout, {Role.FROZEN})
 
 
-Packings = ModelPacking
-
-
 @dataclass(frozen=True, eq=False)
 class PackedModel:
     """A model's weights as two payloads, so that its frozen tensors are sent and stored once."""

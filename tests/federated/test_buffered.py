@@ -20,7 +20,7 @@ from sedna_like.report.summary import JobSummary
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.records import Contribution, Enrolment
-from sedna_like.strategies.reduction import Reduction
+from sedna_like.strategies.strategy import Reduction
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
 from tests.support.jobs import Adder, Job, finish, rows

@@ -8,8 +8,7 @@ import pytest
 from sedna_like.errors import JobError
 from sedna_like.federated.results import mean_metrics
 from sedna_like.strategies import Clipped, FedAvg, FedProx, FedYogi, Median, Strategy
-from sedna_like.strategies.reduction import Reduction, fresh_state
-from sedna_like.strategies.strategy import needs_each_update
+from sedna_like.strategies.strategy import Reduction, fresh_state, needs_each_update
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packing
 

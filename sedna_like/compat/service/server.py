@@ -15,8 +15,7 @@ from sedna_like.federated.aggregator import Aggregator
 from sedna_like.settings.peers import DEFAULT_STORE, AggregatorSettings
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Block, Strategy
-from sedna_like.strategies.reduction import Reduction
-from sedna_like.strategies.strategy import Floats
+from sedna_like.strategies.strategy import Floats, Reduction
 from sedna_like.weights.layout import Role
 
 __all__ = ["AggregationServer"]

@@ -24,8 +24,7 @@ from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, Manifest, Spent
 from sedna_like.strategies import Strategy
-from sedna_like.strategies.reduction import Reduction, WeightedUpdate, block_length, rebased
-from sedna_like.strategies.strategy import Floats
+from sedna_like.strategies.strategy import Floats, Reduction, WeightedUpdate, block_length, rebased
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.codec import Codec, codec_for

@@ -38,7 +38,7 @@ from sedna_like.storage.best import BestRound, find_best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.round_store import RosterWriter, new_object, read_roster
-from sedna_like.strategies.reduction import fresh_state
+from sedna_like.strategies.strategy import fresh_state
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.packing import PackedModel, Payload
 

@@ -21,8 +21,7 @@ from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.round_store import RoundStore, new_key
 from sedna_like.storage.store import open_store
-from sedna_like.strategies.reduction import fresh_state
-from sedna_like.strategies.strategy import Floats
+from sedna_like.strategies.strategy import Floats, fresh_state
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array, Layout, difference
 from sedna_like.weights.packing import Bytes, ModelPacking, PackedModel, Packing, Payload

@@ -25,7 +25,7 @@ from sedna_like.settings.peers import AggregatorSettings, quorum_of
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 from sedna_like.storage.records import Contribution
 from sedna_like.strategies import Strategy
-from sedna_like.strategies.reduction import WeightedUpdate
+from sedna_like.strategies.strategy import WeightedUpdate
 from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import PackedModel, Packing
