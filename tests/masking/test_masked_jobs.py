@@ -180,6 +180,20 @@ def test_a_site_that_has_lost_its_seals_stops_until_it_starts_afresh(job, defaul
     assert finish(*running, job.worker("c", settings={"start_afresh": ["state"]})).round == 3
 
 
+@pytest.mark.slow
+def test_sites_whose_tensors_differ_only_in_their_names_are_summed(job):
+    import keras
+
+    def named(name):
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, name=name)])
+        model.compile("sgd", "mse")
+        return model
+
+    aggregator = job.aggregator(workers=3, rounds=1, secure_aggregation=True)
+    workers = [job.worker(name, named(f"layer_of_{name}"), rows(4)) for name in "abc"]
+    assert finish(aggregator, *workers).workers == dict.fromkeys("abc", 4)
+
+
 def test_a_simulation_that_is_started_anew_may_have_another_range(tmp_path):
     for limit in (8, 16):
         options = {"job": "job", "store": tmp_path / "store", "secure_range": limit}

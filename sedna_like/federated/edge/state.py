@@ -6,10 +6,13 @@ optimiser's moments or the layers that stay local.
 
 import logging
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import platformdirs
 import safetensors.numpy
 import xxhash
@@ -48,6 +51,12 @@ class UpdateKey:
 
     def matches(self, wanted: "UpdateKey") -> bool:
         return self in (wanted, replace(wanted, hyperparameters_digest=None))
+
+
+def hyperparameters_digest(hyperparameters: Mapping[str, Any]) -> str:
+    """Hash hyperparameters by their `repr`. If that varies, a round is only trained again."""
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        return xxhash.xxh3_128_hexdigest(ascii(sorted(hyperparameters.items())).encode())
 
 
 @dataclass(frozen=True)

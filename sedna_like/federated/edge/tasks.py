@@ -25,9 +25,8 @@ from sedna_like.federated.edge.connection import (
     WorkerMetrics,
     model_round,
 )
-from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.state import StateError
-from sedna_like.federated.edge.trainer import LocalTrainer
+from sedna_like.federated.edge.trainer import LocalTrainer, TrainRequest, Update
 from sedna_like.federated.masking.worker import MaskedAnswer, Masker
 from sedna_like.federated.results import encode_statistics
 from sedna_like.privacy.ledger import LedgerError
@@ -104,7 +103,9 @@ class TaskRunner:
             return
         if not self.job_id:
             check_name(task.job_id, "job's id")
-            await self.call(self._trainer.enter, _record_in(task))
+            await self.call(self._trainer.enter, task.job_id, task.state_round, task.spent_epsilon)
+            if task.start_digest:
+                await self.call(self._trainer.check_start, (task.start_digest, task.frozen.digest))
             self.job_id, self.start_refusal = task.job_id, None
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)
         if model is None:
@@ -113,8 +114,7 @@ class TaskRunner:
         self._metrics.round.set(self.held_round)
         match task.kind:
             case pb.Task.EVALUATE:
-                evaluate = self._trainer.evaluate
-                await self._attempt(task, connection, evaluate, model, task.job_id, task.round)
+                await self._attempt(task, connection, self._trainer.evaluate, model, task.round)
             case pb.Task.TRAIN_MASKED | pb.Task.MASK | pb.Task.UNMASK if self.masker:
                 await self._attempt(
                     task, connection, self.masker.answer, task, _request_of(task, model)
@@ -143,7 +143,7 @@ class TaskRunner:
             idle = self.call(lambda: None)
             await first_of(idle, self._give_up_on_trainer(self._give_up_after))
             call = self._call_until_disk_has_room if patiently else self.call
-            await call(self._trainer.finish, self.final, self.job_id, self.held_round)
+            await call(self._trainer.finish, self.final, self.held_round)
             self.finished = self._has_final = True
             logger.info("Worker '%s' has the final model, round %d.", self._name, self.held_round)
 
@@ -273,15 +273,6 @@ class TaskRunner:
             await self._give_up_on_trainer(max(self._give_up_after, SHORTEST_HANG_SECONDS))
 
         return await first_of(self._call_until_disk_has_room(function, *args), job_ended(), hung())
-
-
-def _record_in(task: pb.Task) -> JobRecord:
-    return JobRecord(
-        job_id=task.job_id,
-        start_digests=(task.start_digest, task.frozen.digest),
-        state_round=task.state_round,
-        spent_epsilon=task.spent_epsilon,
-    )
 
 
 def _request_of(task: pb.Task, model: PackedModel) -> TrainRequest:

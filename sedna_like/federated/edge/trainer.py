@@ -1,19 +1,15 @@
 """Build, train and evaluate a site's estimator on the site's own data."""
 
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import length_hint
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
-
-import numpy as np
-import xxhash
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
@@ -28,9 +24,13 @@ from sedna_like.data.schema.encoding import missing_classes_hint, warn_if_unscal
 from sedna_like.data.source import DataSource
 from sedna_like.durable import DiskFullError, is_full
 from sedna_like.errors import InputError, SetupError, printable
-from sedna_like.federated.edge.requests import JobRecord, TrainRequest, Update
 from sedna_like.federated.edge.site_data import SiteData
-from sedna_like.federated.edge.state import SiteState, TrainedRound, UpdateKey
+from sedna_like.federated.edge.state import (
+    SiteState,
+    TrainedRound,
+    UpdateKey,
+    hyperparameters_digest,
+)
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result, result_problem
 from sedna_like.interrupts import contained
@@ -43,12 +43,38 @@ from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.store import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
-from sedna_like.weights.packing import ModelPacking, PackedModel
+from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 
 logger = logging.getLogger(__name__)
 
 _trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """The estimators that this process has trained, by `id`. A second `run()` may be given one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainRequest:
+    """One round of training, as the aggregator has asked for it."""
+
+    job_id: str
+    round: int
+    model: PackedModel
+    seed: int
+    hyperparameters: Mapping[str, Any]
+    """These override the worker's own hyperparameters."""
+    compression: str
+    context: bytes = b""
+    """In a masked round, the worker's own SHA-256 of all its inputs. The model's digest is not
+    cryptographic, so an aggregator could otherwise make it reuse an update from another model."""
+    compression_step: float = 1.0
+    last_round: int = 0
+    """The job's last round. A privacy budget is spread over the rounds up to it."""
+
+
+class Update(NamedTuple):
+    """A round's metrics and new weights, ready to upload. Without samples there is no payload."""
+
+    result: Result
+    payload: Payload | None
 
 
 class LocalTrainer:
@@ -71,7 +97,7 @@ class LocalTrainer:
         self._estimator = estimator
         self._settings = settings
         self._hyperparameters = hyperparameters
-        self._own_digest = _digest_of(hyperparameters)
+        self._own_digest = hyperparameters_digest(hyperparameters)
         self._output = settings.output
         self.policy = SitePolicy(settings)
         self.data = SiteData(self.policy, train_data, valid_data)
@@ -164,19 +190,19 @@ class LocalTrainer:
                     "honour it, or give the aggregator another --strategy."
                 )
 
-    def enter(self, job: JobRecord) -> None:
-        """Load this site's state for the job, and check that nothing the job relies on is lost.
-
-        It also refuses a `fine_tune_from` that would have no effect on this job.
-        """
-        self.site_state.load(job.job_id, job.state_round)
+    def enter(self, job_id: str, state_round: int, spent_epsilon: float) -> None:
+        """Load this site's state, and stop if it has less than the job has on record for it."""
+        self.site_state.load(job_id, state_round)
         if self.budget:
-            self.budget.check_spent(job.spent_epsilon)
+            self.budget.check_spent(spent_epsilon)
+
+    def check_start(self, digests: tuple[str, str]) -> None:
+        """Refuse a `fine_tune_from` whose changing and frozen tensors are not those of round 0."""
         # Local tensors are taken from that model, whatever the job has started from.
-        if self.backend.settings.fine_tune_from and job.start_digests[0] and not self._local.names:
+        if self.backend.settings.fine_tune_from and not self._local.names:
             with contained("in get_weights"):
                 own = PackedModel.of(self.packings, self._weights())
-            if (own.changing.digest, own.frozen.digest) != job.start_digests:
+            if (own.changing.digest, own.frozen.digest) != digests:
                 raise SetupError(
                     "The job has started from other weights than this site's fine_tune_from, which "
                     "would be ignored. Leave it out, or start a new job with that model as the "
@@ -197,7 +223,7 @@ class LocalTrainer:
         with contained("in get_weights"):
             return Update(Result(0, {}), self.packings.whole.pack(self._weights()))
 
-    def evaluate(self, model: PackedModel, job_id: str, round: int) -> Result:
+    def evaluate(self, model: PackedModel, round: int) -> Result:
         with contained("in evaluate"):
             self._restore(model, self.site_state.carried_at(round))
             returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
@@ -212,10 +238,10 @@ class LocalTrainer:
         request = replace(request, hyperparameters=accepted)
         base = request.model.changing
         inputs = {"own": self._own_digest, "seed": request.seed}
-        inputs["sent"] = _digest_of(request.hyperparameters)
+        inputs["sent"] = hyperparameters_digest(request.hyperparameters)
         if request.context:
             inputs["context"] = request.context.hex()
-        key = UpdateKey(request.job_id, request.round, base.digest, _digest_of(inputs))
+        key = UpdateKey(request.job_id, request.round, base.digest, hyperparameters_digest(inputs))
         trained = self.site_state.recall(key) or self._train(key, request)
         self.site_state.save()
         if trained.update is None:
@@ -223,7 +249,7 @@ class LocalTrainer:
         codec = codec_for(request.compression, self.packings.changing, request.compression_step)
         return Update(trained.result, codec.encode(trained.update, base.data, request.seed))
 
-    def finish(self, model: PackedModel, job_id: str, round: int) -> None:
+    def finish(self, model: PackedModel, round: int) -> None:
         with contained("while it took the final model"):
             self._restore(model, self.site_state.carried_at(round))
             if self._output:
@@ -369,9 +395,3 @@ def _result_of(
     if problem := result_problem(int(samples), metrics):
         raise SetupError(f"The result of {method}() cannot be used: {problem}.")
     return Result(int(samples), metrics, statistics)
-
-
-def _digest_of(hyperparameters: Mapping[str, Any]) -> str:
-    """Hash hyperparameters by their `repr`. If that varies, a round is only trained again."""
-    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
-        return xxhash.xxh3_128_hexdigest(ascii(sorted(hyperparameters.items())).encode())

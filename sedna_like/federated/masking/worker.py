@@ -20,9 +20,8 @@ from google.protobuf.message import DecodeError
 
 from sedna_like.durable import DiskFullError, is_full, write_file
 from sedna_like.errors import DamagedError, InputError, SetupError
-from sedna_like.federated.edge.requests import TrainRequest
 from sedna_like.federated.edge.state import StateError
-from sedna_like.federated.edge.trainer import LocalTrainer
+from sedna_like.federated.edge.trainer import LocalTrainer, TrainRequest
 from sedna_like.federated.masking.keys import (
     KEY_BYTES,
     GroupRefusedError,
@@ -127,7 +126,10 @@ class Masker:
                 private=f"They are in {self._trainer.site_state.seals_folder}.",
             )
         job = self._settings.job, task.job_id, task.round
-        schema = msgspec.json.encode((self._trainer.schema, model.packings.layout))
+        # The tensors' names are left out, because sites that fit together may differ in them.
+        layout = model.packings.layout
+        tensors = [(each.shape, each.dtype, each.role) for each in layout.tensors]
+        schema = msgspec.json.encode((self._trainer.schema, tensors, layout.framework))
         settings = schema, task.hyperparameters, terms.range, terms.clip_norm
         # Payloads compare by identity, since their digests are not cryptographic.
         inputs = job, settings, task.seed, model.changing, model.frozen
@@ -154,7 +156,7 @@ class Masker:
                 raise SetupError(
                     f"A weight is not finite, or has changed by more than {terms.range:g}. Lower "
                     "the learning rate, or give the aggregator clip_norm or a larger secure_range. "
-                    "Each site agrees to such a change by deleting terms.json from its state_dir."
+                    "Each site agrees to such a change by deleting terms.json from its seals."
                 )
         keys = UpdateKeys(self._seals.site_secret(), context, weights.data)
         statement = pb.Statement(
