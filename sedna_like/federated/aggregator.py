@@ -10,7 +10,7 @@ from typing import Any
 
 from sedna_like.catalog.references import open_model
 from sedna_like.data import Schema
-from sedna_like.data.schema.declaration import read_declaration
+from sedna_like.data.schema.agreement import read_declaration
 from sedna_like.data.schema.encoding import with_classes
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.coordinator import Coordinator

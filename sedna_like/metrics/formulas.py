@@ -22,7 +22,7 @@ Floats = NDArray[np.float64]
 
 
 class Counts(NamedTuple):
-    """The four counts, by threshold and class."""
+    """The true and false positives and negatives, each by threshold and class."""
 
     true_positives: Floats
     false_positives: Floats
@@ -31,7 +31,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, table: Floats) -> "Counts":
-        """Count at each edge between a histogram's bins, or one class against the rest."""
+        """Derive the counts from a histogram, at each bin's edge, or from a confusion matrix."""
         if table.ndim == 2:
             hits, true, predicted = np.diag(table)[None], table.sum(axis=1), table.sum(axis=0)
             return cls(hits, predicted - hits, true - hits, table.sum() - true - predicted + hits)
@@ -63,7 +63,7 @@ def _iou(counts: Counts, _: float) -> Floats:
 
 
 def _area(x: Floats, y: Floats, side: float) -> Floats:
-    """Sum trapezoids, or with a `side` of -1 or 1 the rectangles under or over the curve."""
+    """Return the area under a curve by trapezoids, or its lower (`side` -1) or upper (1) bound."""
     heights = (y[:-1] + y[1:] + side * np.abs(np.diff(y, axis=0))) / 2
     area: Floats = (-np.diff(x, axis=0) * heights).sum(axis=0)
     return area
@@ -80,7 +80,7 @@ def _average_precision(counts: Counts, _: float) -> Floats:
 
 
 def _pr_auc(counts: Counts, side: float) -> Floats:
-    """Between thresholds, the counts are linear and precision is not (Davis and Goadrich, 2006)."""
+    """Return the area under the precision-recall curve, after Davis and Goadrich (2006)."""
     if side:
         return _area(counts.recall, np.nan_to_num(counts.precision), side)
     hits, flagged = counts.true_positives, counts.true_positives + counts.false_positives
@@ -125,7 +125,7 @@ class Formula:
 
     compute: Callable[..., Floats]
     moments: int = 0
-    """The rows of its table of moments. With 0, it takes the `Counts` of a histogram or matrix."""
+    """How many sums it needs for each output. With 0, it takes the `Counts` of a table instead."""
     is_curve: bool = False
     direction: int = 1
     """1 if higher is better, -1 if lower is, and 0 if the formula does not tell."""

@@ -22,12 +22,12 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     """A table of sums, and how a metric follows from it. It travels and is stored as JSON."""
 
     formula: str
-    """A key of `FORMULAS`."""
+    """The name of the formula in `FORMULAS` that turns the sums into the metric."""
     shape: tuple[int, ...]
     sums: tuple[float, ...]
     parameter: float = 0.0
     average: Literal["macro", "weighted"] = "macro"
-    """Each class that occurs counts once, or by its true rows. For R², by its variance."""
+    """How classes are averaged: equally, or weighted by their rows (for R², by their variance)."""
     class_weights: tuple[float, ...] = ()
     """The weight of each class in the average. If given, they replace those of `average`."""
     rows: int | None = None
@@ -52,7 +52,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
     @property
     def is_histogram(self) -> bool:
-        """Whether it says more than four counts for each class: how scores or errors are spread."""
+        """Whether the table is a histogram of scores or a confusion matrix."""
         return self.is_matrix or FORMULAS[self.formula].is_curve
 
     @property
@@ -132,6 +132,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return float(average) if np.isfinite(average) else undefined
 
     def by_class(self) -> Floats:
+        """Return the metric's value for each class, with NaN where it is undefined."""
         formula = FORMULAS[self.formula]
         with np.errstate(all="ignore"):
             table = self.table if formula.moments else Counts.of(self.table)
@@ -180,7 +181,7 @@ def pool(parts: Iterable[float]) -> float:
 
 
 def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
-    """Add statistics in order, unless they are of different metrics."""
+    """Add up the statistics of one metric, in order. Return None if they are of different ones."""
     if len({msgspec.structs.replace(part.without_row_counts(), sums=()) for part in parts}) != 1:
         return None
     with np.errstate(all="ignore"):

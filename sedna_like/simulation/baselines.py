@@ -14,8 +14,7 @@ from sedna_like.backend.selection import build_backend
 from sedna_like.data import DataSource
 from sedna_like.data.images import Images
 from sedna_like.data.schema.encoding import stored_schema
-from sedna_like.data.schema.forms import is_frame
-from sedna_like.data.source import as_source
+from sedna_like.data.source import as_source, is_frame
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.cloud.user_code import UserCode

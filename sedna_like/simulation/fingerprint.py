@@ -23,7 +23,7 @@ import numpy as np
 import xxhash
 
 from sedna_like.data.images import Images
-from sedna_like.data.schema.forms import is_frame
+from sedna_like.data.source import is_frame
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.simulation.workers import SimulatedWorker

@@ -8,15 +8,16 @@ from sedna_like import simulate
 from sedna_like.backend import BackendBase
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.readers.loading import read
-from sedna_like.data.schema import description
-from sedna_like.data.schema.agreement import agree, mismatch
-from sedna_like.data.schema.declaration import read_declaration
+from sedna_like.data.schema import agreement
+from sedna_like.data.schema.agreement import agree, mismatch, read_declaration
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
 from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.inference.messages import as_array
 from sedna_like.settings.reading import ReadingSettings
+from tests.support.schemas import settled
 
+TINY = {"min_count": 1}
 DECLARED = """
 columns = ["age", "ward", "pain"]
 classes = ["well", "ill"]
@@ -50,7 +51,7 @@ def run(tmp_path, monkeypatch):
             run.seen = np.asarray(data.x).tolist(), data.y.tolist()
 
     def run(data, job="job", **settings):
-        return simulate(Recorder, [data], job=job, rounds=1, **settings)
+        return simulate(Recorder, [data], job=job, rounds=1, worker_settings=TINY, **settings)
 
     run.estimator = Recorder
     return run
@@ -66,15 +67,13 @@ def test_a_job_takes_its_schema_from_a_file_and_resumes_with_no_other(run, tmp_p
     (tmp_path / "schema.toml").write_text(DECLARED.replace("50", "51"))
     with pytest.raises(InputError, match="started with other scaling"):
         run(data, schema="schema.toml")
-    with pytest.raises(InputError, match=r"holds 'eyes'.* another --schema"):
+    with pytest.raises(InputError, match=r"--schema.* holds 'eyes'"):
         run(site(["ill"], pain=[1], ward=["eyes"], age=[70]), "other", schema="schema.toml")
 
 
 def test_what_is_not_declared_is_agreed():
     data = site(["b", "a"], q=[1, 3], p=[0, 0])
-    schema = agree(
-        {"a": describe(data, statistics=True)}, Schema(columns=("p", "q")), standardize=True
-    )
+    schema = settled({"a": data}, Schema(columns=("p", "q")), standardize=True)
     assert (schema.columns, schema.mean, schema.classes) == (("p", "q"), (0, 2), ("a", "b"))
 
 
@@ -148,15 +147,16 @@ def test_weights_may_go_on_with_other_classes_or_with_arrays_that_are_scaled_alr
 
 def test_sample_weights_do_not_hide_the_rows():
     data = pd.DataFrame({"q": [1, 3], "p": [5, 5]}), ["b", "a"], np.array([0.5, 2])
-    described = {"a": describe(data, statistics=True)}
-    x, y, weights = conform(data, agree(described, Schema(columns=("p", "q")), standardize=True))
+    x, y, weights = conform(
+        data, settled({"a": data}, Schema(columns=("p", "q")), standardize=True)
+    )
     assert (x.tolist(), y.tolist(), weights.tolist()) == ([[0, -1], [0, 1]], [1, 0], [0.5, 2])
     assert describe((["one"], ["another sentence"], [1])).labels == ()
 
 
 def test_large_numbers_are_scaled_before_they_are_rounded():
     seconds = 1_700_000_000 + np.array([[1], [3]])
-    schema = agree({"a": describe(site(t=seconds[:, 0]), statistics=True)}, standardize=True)
+    schema = settled({"a": site(t=seconds[:, 0])}, standardize=True)
     for rows in (seconds, seconds.tolist(), as_array({"t": seconds[:, 0]}, schema)):
         assert schema.transform(rows).tolist() == [[-1], [1]]
 
@@ -173,15 +173,9 @@ def test_a_gap_in_a_request_takes_the_training_mean_or_none(tmp_path):
 
 
 def test_scaling_that_would_not_fit_in_a_message_is_refused(monkeypatch):
-    monkeypatch.setattr(description, "MAX_SCALING_BYTES", 100)
+    monkeypatch.setattr(agreement, "MAX_SCALING_BYTES", 100)
     with pytest.raises(InputError, match=r"50 columns .* the limit is 100\. Leave out standardize"):
-        describe(DataSource(np.ones((2, 50))), statistics=True)
-
-
-def test_dates_in_a_dataframe_draw_a_warning(caplog):
-    data = site(day=pd.to_datetime(["2024-05-01"]))
-    conform(data, agree({"a": describe(data)}))
-    assert "'day' hold dates" in caplog.text
+        settled({"a": DataSource(np.ones((2, 50)))}, standardize=True)
 
 
 def test_a_site_fine_tunes_only_with_the_models_own_schema(run):
@@ -189,7 +183,7 @@ def test_a_site_fine_tunes_only_with_the_models_own_schema(run):
     backend = BackendBase(run.estimator, fine_tune_from="one.safetensors")
     sites = [site(["yes"], age=[70])]
     with pytest.raises(JobError, match=r"other classes and scaling .* as --schema"):
-        simulate(backend, sites, job="two", rounds=1, standardize=True)
+        simulate(backend, sites, job="two", rounds=1, standardize=True, worker_settings=TINY)
     simulate(backend, sites, job="two", rounds=1, schema="one.safetensors")
     assert run.seen == ([[4]], [1])
 

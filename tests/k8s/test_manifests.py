@@ -313,3 +313,9 @@ def test_the_user_can_be_left_to_the_cluster():
     assert "65532" in str(manifests(job, issue_keys(job), Images())[-1]["spec"])
     pod = manifests(job, issue_keys(job), Images(any_user=True))[-1]["spec"]["template"]["spec"]
     assert set(pod["securityContext"]) == {"runAsNonRoot", "seccompProfile"}
+
+
+def test_a_workers_log_reaches_the_status_only_if_it_discloses_errors():
+    for worker, policy in (({}, "File"), ({"disclose": ["errors"]}, "FallbackToLogsOnError")):
+        pod = pod_of(objects_of(resource(worker=worker)), "job-worker-a")
+        assert pod["containers"][0]["terminationMessagePolicy"] == policy

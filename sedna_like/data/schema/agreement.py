@@ -1,16 +1,19 @@
-"""Make a job's schema from its first sites' descriptions, and tell which sites fit it."""
+"""Make a job's schema from a TOML file and its sites' descriptions, and tell which sites fit it."""
 
 import math
+import tomllib
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import msgspec
 
-from sedna_like.data.names import key_of, listed, places_in, union_of
+from sedna_like.data.names import key_of, listed, places_in, repeated, union_of
+from sedna_like.data.readers import files
 from sedna_like.data.schema.description import Description
-from sedna_like.data.schema.encoding import Schema
-from sedna_like.errors import InputError
+from sedna_like.data.schema.encoding import Schema, with_classes
+from sedna_like.errors import InputError, printable
 
 MAX_SCALING_BYTES = 4 * 2**20 - 2**14
 """The largest size of a schema that scales, as JSON. It travels in one message."""
@@ -104,9 +107,11 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
 def inherited(
     schema: Schema, sites: Collection[Description], *, standardize: bool, keeps_classes: bool
 ) -> Schema:
-    """Return the parts of a starting model's schema that these sites' data has to do with.
+    """Return the parts of a starting model's schema that still apply to these sites' data.
 
-    Weights may be taught other classes, and arrays without names may have been scaled already.
+    Its inputs apply if the sites have any of its columns. Its classes apply if the sites have any
+    of them, and new classes are then appended. Arrays without names take its scaling only with
+    `standardize`, because they may have been scaled already.
     """
     names = {key_of(name) for site in sites for name in site.columns}
     if names and schema.columns:
@@ -127,7 +132,7 @@ def inherited(
 
 
 def mismatch(description: Description, schema: Schema) -> str | None:
-    """Say why a site's data cannot be brought to `schema`."""
+    """Say how a site's data differs from the job's schema, or return None if it fits."""
     if difference := _form_mismatch(description, schema) or _label_mismatch(description, schema):
         return difference
     ours = _categories_by_key(description)
@@ -233,5 +238,59 @@ def _unknown(texts: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def _are_codes(categories: Sequence[str]) -> bool:
-    """Say whether a column of numbers could hold these categories."""
+    """Say whether all these categories are whole numbers, which a site may store as numbers."""
     return bool(categories) and all(text.lstrip("-").isdecimal() for text in categories if text)
+
+
+_Texts = tuple[str | int, ...]
+
+
+class _Scaling(msgspec.Struct, forbid_unknown_fields=True):
+    """A column's declared scaling, by which each value becomes (value - mean) / deviation."""
+
+    mean: float = 0.0
+    deviation: float = 1.0
+
+
+class _Declaration(msgspec.Struct, forbid_unknown_fields=True):
+    """The contents of a TOML file that declares a job's schema."""
+
+    format_version: Literal[1] = 1
+    columns: tuple[str, ...] = ()
+    classes: _Texts = ()
+    categories: dict[str, _Texts] = {}
+    scaling: dict[str, _Scaling] = {}
+
+
+def read_declaration(location: str) -> Schema:
+    """Read the TOML file in which a job declares its columns, classes and scaling."""
+    text = files.read_text(location)
+    try:
+        return _schema_of(msgspec.convert(tomllib.loads(text), _Declaration))
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{location} is not a schema: {printable(str(error)).rstrip('.')}. Write TOML with the "
+            "lists `columns` and `classes`, and the tables `categories` and `scaling`."
+        ) from error
+
+
+def _schema_of(file: _Declaration) -> Schema:
+    categories = {name: tuple(map(str, values)) for name, values in file.categories.items()}
+    if twins := repeated(file.columns):
+        raise ValueError(f"the columns {listed(twins)} have one name")
+    if unknown := (categories.keys() | file.scaling.keys()) - set(file.columns):
+        raise ValueError(f"`columns` lacks {listed(sorted(unknown))}")
+    for name, values in categories.items():
+        if not values or len(set(values)) < len(values) or name in file.scaling:
+            raise ValueError(f"{listed([name])} needs each of its categories once, and no scaling")
+    for name, each in file.scaling.items():
+        if not (math.isfinite(each.mean) and 0 < each.deviation < math.inf):
+            raise ValueError(f"{listed([name])} needs a finite mean, and a deviation above 0")
+    scaling = [file.scaling.get(name, _Scaling()) for name in file.columns if file.scaling]
+    schema = Schema(
+        columns=file.columns,
+        categories=categories,
+        mean=tuple(each.mean for each in scaling),
+        deviation=tuple(each.deviation for each in scaling),
+    )
+    return with_classes(schema, tuple(map(str, file.classes)))

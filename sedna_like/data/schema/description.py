@@ -6,14 +6,14 @@ from typing import Any, Self
 from sedna_like.data.identifiers import check_frame
 from sedna_like.data.images import ImageFormat, Images
 from sedna_like.data.names import key_of, listed, repeated, union_of
-from sedna_like.data.schema.forms import (
+from sedna_like.data.source import (
+    DataSource,
     as_table,
     is_frame,
     numbers_in,
     text_labels,
     without_weights,
 )
-from sedna_like.data.source import DataSource
 from sedna_like.errors import SetupError
 
 MAX_DESCRIPTION_BYTES = 2**20

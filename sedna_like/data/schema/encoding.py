@@ -10,15 +10,16 @@ import numpy as np
 
 from sedna_like.data.images import ImageFormat, Images, as_frames, converted
 from sedna_like.data.names import key_of, listed, places_in, repeated
-from sedna_like.data.schema.forms import (
+from sedna_like.data.source import (
+    DataSource,
     as_table,
     by_column,
     is_frame,
+    is_scaled_in_float64,
     numbers_in,
     text_labels,
     without_weights,
 )
-from sedna_like.data.source import DataSource, is_scaled_in_float64
 from sedna_like.errors import DamagedError, InputError, SetupError
 from sedna_like.weights.layout import Array
 
@@ -29,14 +30,17 @@ _LARGEST_SCALED_VALUE = 100
 
 @dataclass(frozen=True, kw_only=True)
 class Schema:
-    """What the model's inputs and outputs mean. Each part is empty where the data has none."""
+    """The columns, categories, classes and scaling that all of a job's sites share.
+
+    It says what the model's inputs and outputs mean. Each part is empty where the data has none.
+    """
 
     columns: tuple[str, ...] = ()
     """The names of a table's columns, in the job's order."""
     classes: tuple[str, ...] = ()
-    """A text label becomes its index here."""
+    """The names of the classes. A text label becomes its index in this list."""
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Each of these text columns becomes one input of 0 or 1 for each of its values."""
+    """The values of each text column. The column becomes one input of 0 or 1 for each value."""
     mean: tuple[float, ...] = ()
     """With `standardize`, each column's mean over the first sites' training rows."""
     deviation: tuple[float, ...] = ()
@@ -44,7 +48,7 @@ class Schema:
     images: ImageFormat | None = None
     """The size and pixel range at which images are read."""
     takes_class_numbers: bool = False
-    """The aggregator gave the classes, so a site's labels may be indices into them."""
+    """Whether a site's labels may be indices into `classes`, as when the aggregator gave them."""
     label_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
     """The columns that the sites take as the label. They do not change the model's form."""
 
@@ -209,7 +213,7 @@ def with_classes(schema: Schema, classes: tuple[str, ...]) -> Schema:
 
 
 def differing_parts(wanted: Schema, actual: Schema) -> str:
-    """Name the parts that `wanted` has, and that `actual` has otherwise."""
+    """Name the parts of the schema `wanted`, such as its classes, that differ in `actual`."""
     differs = {
         "columns": wanted.columns
         and [*map(key_of, wanted.columns)] != [*map(key_of, actual.columns)],
@@ -297,7 +301,7 @@ def warn_if_unscaled(data: Any, schema: Schema) -> None:
 
 
 def _check_text_is_known(data: Any, schema: Schema) -> None:
-    """Each file numbers its own texts, and only a schema's categories can undo that."""
+    """Refuse text columns if the schema has no columns, since each file numbers its own texts."""
     if not schema.columns and isinstance(data, DataSource) and data.categories:
         raise SetupError(
             f"The data has text in {listed(data.categories)}, but the model has no schema that "
@@ -331,7 +335,7 @@ def _as_cells(column: Any) -> Array:
 
 
 def _codes(name: str, cells: Array, own: Sequence[str] | None, known: Sequence[str]) -> Array:
-    """Number a text column as `known` does. `own` is its numbering so far, if it has one."""
+    """Return each cell's index in the `known` categories. With `own`, cells are indices into it."""
     if own is None and cells.dtype == object:
         # An empty cell must not pass for a category called None or nan.
         gaps = [not isinstance(cell, str) and str(cell) in ("None", "nan") for cell in cells.flat]

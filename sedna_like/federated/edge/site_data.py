@@ -14,8 +14,15 @@ from sedna_like.data.partitioners import select_rows
 from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description, describe
 from sedna_like.data.schema.encoding import conform
-from sedna_like.data.schema.forms import as_table, numbers_in, text_labels, without_weights
-from sedna_like.data.source import DataSource, MeanFilledSource, as_source
+from sedna_like.data.source import (
+    DataSource,
+    MeanFilledSource,
+    as_source,
+    as_table,
+    numbers_in,
+    text_labels,
+    without_weights,
+)
 from sedna_like.errors import SetupError
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result
@@ -136,7 +143,8 @@ class SiteData:
         """Refuse a schema that lacks texts which this site cannot do without."""
         policy, told = self._policy, self.description
         if difference := mismatch(told, schema):
-            columns = [n for n, known in schema.categories.items() if self._unknown(n, known)]
+            lists = schema.categories.items()
+            columns = [n for n, known in lists if self._permitted(n, self._unknown(n, known))]
             subject = f"column {listed(columns)}" if columns else "label"
             raise SetupError(
                 f"This site's {subject} has values that the job's schema lacks. Correct the data, "
