@@ -173,7 +173,7 @@ def test_an_image_that_a_link_shows_again_is_read_once(tmp_path):
 
 def test_folders_that_hold_the_classes_are_not_taken_for_them(tmp_path):
     fill(tmp_path / "pets", PETS)
-    with pytest.raises(InputError, match="'pets' would be read as classes, but .* 'cat', 'dog'"):
+    with pytest.raises(InputError, match=r"'pets' would be read as classes, but .* 'cat', 'dog'"):
         load(tmp_path)
     assert load(tmp_path, categories="label").y.tolist() == ["pets", "pets"]
     with pytest.raises(InputError, match="'pets' would be read as classes"):
