@@ -235,3 +235,21 @@ def test_an_estimator_that_takes_a_session_runs_in_a_graph(env):
             backend.graph,
             "model_finetune_tensorflow.pb",
         )
+
+
+def test_models_are_not_compared_by_an_estimator_that_cannot_load_them(env, tmp_path):
+    class Fixed:
+        def evaluate(self, data):
+            return {"score": 1}
+
+    class Reading:
+        def evaluate(self, data, **options):
+            return {"score": int((tmp_path / options["model_path"]).read_text())}
+
+    for name in "12":
+        (tmp_path / f"{name}.pb").write_text(name)
+    env(MODEL_URLS="1.pb;2.pb")
+    with pytest.raises(InputError, match="would get the same metrics"):
+        IncrementalLearning(Fixed).evaluate(source([1]))
+    reports = IncrementalLearning(Reading).evaluate(source([1]))
+    assert [report["metrics"]["score"] for report in reports] == [1, 2]

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.backend.base import check_save_path
-from sedna_like.backend.signatures import named
+from sedna_like.backend.signatures import accepted, named
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model
 from sedna_like.compat.common.file_ops import is_file
 from sedna_like.compat.core.base import MiningJob, PostProcess, callback
 from sedna_like.compat.environment import variable
+from sedna_like.errors import InputError
 from sedna_like.storage.store import open_store, split_location
 
 __all__ = ["IncrementalLearning"]
@@ -56,7 +57,15 @@ class IncrementalLearning(MiningJob):
         process, backend, reports = callback(post_process), self.estimator, []
         evaluate = getattr(backend.estimator, "evaluate", None)
         loads_itself = evaluate and named(evaluate, {"model_path": None})
-        for url in filter(None, self.get_parameters("MODEL_URLS", self.model_path).split(";")):
+        is_told_the_model = evaluate and accepted(evaluate, {"model_path": None})
+        urls = list(filter(None, self.get_parameters("MODEL_URLS", self.model_path).split(";")))
+        can_load = backend.methods.load or all(url.endswith(".safetensors") for url in urls)
+        if len(urls) > 1 and not (can_load or is_told_the_model):
+            raise InputError(
+                "The estimator has no load(), so every model in MODEL_URLS would get the same "
+                "metrics. Define load(path), or give evaluate() the parameter model_path."
+            )
+        for url in urls:
             if loads_itself:
                 require_model(url)
                 backend.has_load = True
