@@ -13,7 +13,7 @@ from sedna_like.storage.checkpoints import read_history
 from sedna_like.weights.codec import Codec
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import Packing, Payload
-from tests.support.jobs import Adder, Job, finish, rows
+from tests.support.jobs import Adder, finish, rows
 from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
 
@@ -46,7 +46,7 @@ class Held(Adder):
         (None, UnavailableError("The teacher is away."), "The teacher is away."),
     ],
 )
-def test_a_bad_update_costs_only_its_sender_that_round(job, caplog, weights, result, reason):
+def test_a_bad_update_costs_only_its_sender_that_round(any_job, caplog, weights, result, reason):
     class BadOnce(Adder):
         def train(self, data, round_number):
             if round_number == 2:
@@ -57,17 +57,20 @@ def test_a_bad_update_costs_only_its_sender_that_round(job, caplog, weights, res
             return result
 
     last = finish(
-        job.aggregator(workers=3), job.worker("a"), job.worker("b"), job.worker("c", BadOnce)
+        any_job.aggregator(workers=3),
+        any_job.worker("a"),
+        any_job.worker("b"),
+        any_job.worker("c", BadOnce, settings={"disclose": ["errors"]}),
     )
-    assert (last.weights[0].tolist(), list(last.workers)) == ([2, 2, 2], ["a", "b", "c"])
-    assert reason in job.checkpoints.load(1).rejected["c"]
+    assert (last.weights[0].tolist(), sum(last.workers.values())) == ([2, 2, 2], 3)
+    assert reason in any_job.checkpoints.load(1).rejected[any_job.recorded("c")]
     sides = {
         record.name.split(".")[2] for record in caplog.records if reason in record.getMessage()
     }
     assert sides == {"cloud", "edge"}
 
 
-def test_an_update_that_does_not_match_its_digest_is_asked_for_again(job, monkeypatch, caplog):
+def test_an_update_that_does_not_match_its_digest_is_asked_for_again(any_job, monkeypatch, caplog):
     train, spoiled = LocalTrainer.train, []
 
     def spoil_once(self, request):
@@ -77,63 +80,69 @@ def test_an_update_that_does_not_match_its_digest_is_asked_for_again(job, monkey
         return update._replace(payload=wrong) if len(spoiled) == 1 else update
 
     monkeypatch.setattr(LocalTrainer, "train", spoil_once)
-    worker = job.worker("a")
-    assert finish(job.aggregator(workers=1), worker).weights[0][0] == 2
+    worker = any_job.worker("a")
+    assert finish(any_job.aggregator(workers=1), worker).weights[0][0] == 2
     assert "do not match their digest" in caplog.text
     assert (spoiled, worker.result().rounds_trained) == ([1, 1, 2], [1, 2])
 
 
-def test_a_worker_that_keeps_failing_leaves_and_is_not_waited_for(job, caplog):
+def test_a_worker_that_keeps_failing_leaves_and_is_not_waited_for(any_job, caplog):
     class Broken(Adder):
         def train(self, data):
             raise RuntimeError("no disk")
 
-    running = job.aggregator(workers=3, rounds=4, lost_after=3600), job.worker("a"), job.worker("b")
+    running = (
+        any_job.aggregator(workers=3, rounds=4, lost_after=3600),
+        any_job.worker("a"),
+        any_job.worker("b"),
+    )
     with pytest.raises(EstimatorError, match="leaving after 3 failures") as raised:
-        job.worker("c", Broken).result()
+        any_job.worker("c", Broken).result()
     assert isinstance(raised.value.__cause__, RuntimeError)
     finish(*running)
-    last = read_history(job.store, "job")[4]
-    assert (list(last.workers), last.rejected) == (["a", "b"], {})
+    last = read_history(any_job.store, "job")[4]
+    assert (sum(last.workers.values()), last.rejected) == (2, {})
     assert "'c' has disconnected: Worker 'c' is leaving" in caplog.text
     assert "'c' has missed 3 rounds in a row" in caplog.text
 
 
 @pytest.mark.slow
-def test_a_hung_worker_is_left_behind_at_the_timeout_and_its_update_is_stale(job, caplog):
+def test_a_hung_worker_is_left_behind_at_the_timeout_and_its_update_is_stale(any_job, caplog):
     hung, pacer = Held(1), Held(2)
     running = (
-        job.aggregator(workers=3, round_timeout=3),
-        job.worker("a"),
-        job.worker("b", pacer),
-        job.worker("c", hung),
+        any_job.aggregator(workers=3, round_timeout=3),
+        any_job.worker("a"),
+        any_job.worker("b", pacer),
+        any_job.worker("c", hung),
     )
     assert pacer.holding.wait(PATIENCE_SECONDS)
     hung.release.set()
     wait_until(lambda: 2 in hung.rounds_trained)
     pacer.release.set()
     assert finish(*running).weights[0][0] == 2
-    assert read_history(job.store, "job")[1].absent == {"c": "no answer by round_timeout"}
+    assert read_history(any_job.store, "job")[1].absent == {
+        any_job.recorded("c"): "no answer by round_timeout"
+    }
     assert "round 1 has closed without it" in caplog.text
 
 
-def test_a_newcomer_enters_the_next_round(job, caplog):
+def test_a_newcomer_enters_the_next_round(any_job, caplog):
     held = Held(1)
-    running = job.aggregator(workers=1, rounds=3), job.worker("a", held)
+    running = any_job.aggregator(workers=1, rounds=3), any_job.worker("a", held)
     assert held.holding.wait(PATIENCE_SECONDS)
-    late = job.worker("late", valid=rows(1))
+    late = any_job.worker("late", valid=rows(1))
     wait_until(lambda: "'late' has joined" in caplog.text)
     held.release.set()
-    assert "late" in finish(*running, late).workers
+    assert sum(finish(*running, late).workers.values()) == 2
     assert 1 not in late.result().rounds_trained
 
 
-def test_a_second_live_worker_of_one_name_is_refused(job):
+def test_a_second_live_worker_of_one_name_is_refused(any_job):
     held = Held(1)
-    running = job.aggregator(workers=1), job.worker("a", held)
+    running = any_job.aggregator(workers=1), any_job.worker("a", held)
     assert held.holding.wait(PATIENCE_SECONDS)
     with pytest.raises(InputError, match="another worker with this name is connected"):
-        job.worker("a").result()
+        any_job.worker("a").result()
     held.release.set()
     assert finish(*running).round == 2
 
@@ -150,13 +159,15 @@ def test_below_quorum_the_job_names_the_missing_gives_up_and_resumes(job):
     assert good.result().rounds_trained == [1, 2]
 
 
-def test_uploads_past_the_memory_budget_give_the_same_model(job, monkeypatch):
+def test_uploads_past_the_memory_budget_give_the_same_model(any_job, monkeypatch):
     monkeypatch.setattr(staging, "MEMORY_BUDGET_BYTES", 9_000_000)
     start = np.arange(2_100_000, dtype=np.float32)
     workers = [
-        job.worker(name, Adder([start.copy()]), step=step) for step, name in enumerate("abc")
+        any_job.worker(name, Adder([start.copy()]), step=step) for step, name in enumerate("abc")
     ]
-    np.testing.assert_array_equal(finish(job.aggregator(workers=3), *workers).weights[0], start + 2)
+    np.testing.assert_array_equal(
+        finish(any_job.aggregator(workers=3), *workers).weights[0], start + 2
+    )
 
 
 class Counting(Adder):
@@ -175,7 +186,7 @@ class Counting(Adder):
         super().train(data, step=self.count)
 
 
-def test_nan_does_not_live_on_in_the_carried_state(job):
+def test_nan_does_not_live_on_in_the_carried_state(any_job):
     class Diverging(Counting):
         def set_state(self, state):
             self.count = float(state["count"])
@@ -184,16 +195,24 @@ def test_nan_does_not_live_on_in_the_carried_state(job):
             self.count += np.nan if round_number == 2 else 0
             super().train(data)
 
-    running = job.aggregator(rounds=3, quorum=1), job.worker("a"), job.worker("b", Diverging)
+    running = (
+        any_job.aggregator(rounds=3, quorum=1),
+        any_job.worker("a"),
+        any_job.worker("b", Diverging),
+    )
     assert finish(*running).train_metrics
-    assert [list(job.checkpoints.load(r).rejected) for r in (1, 2, 3)] == [[], ["b"], []]
+    assert [list(any_job.checkpoints.load(r).rejected) for r in (1, 2, 3)] == [
+        [],
+        [any_job.recorded("b")],
+        [],
+    ]
 
 
 @pytest.mark.slow
-def test_a_straggler_holds_nobody_up_at_the_end_and_still_gets_the_model(job):
+def test_a_straggler_holds_nobody_up_at_the_end_and_still_gets_the_model(any_job):
     hung = Held(1)
-    aggregator = job.aggregator(rounds=1, quorum=1, round_timeout=3)
-    workers = job.worker("a", step=5), job.worker("b", hung)
+    aggregator = any_job.aggregator(rounds=1, quorum=1, round_timeout=3)
+    workers = any_job.worker("a", step=5), any_job.worker("b", hung)
     assert aggregator.result().weights[0][0] == 5
     hung.release.set()
     assert [worker.result().weights[0][0] for worker in workers] == [5, 5]

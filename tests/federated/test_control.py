@@ -1,18 +1,21 @@
 """Strategies, sampling, schedules, early stopping and compression in whole jobs."""
 
 import threading
+from copy import deepcopy
 
 import numpy as np
 import pytest
 
 from sedna_like import DataSource
 from sedna_like.catalog.references import open_model
+from sedna_like.cli.commands.history import history
 from sedna_like.errors import EstimatorError, InputError
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.strategies import Clipped, FedAdam, FedProx
 from sedna_like.strategies.registry import create_strategy
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.processes import ROOT
+from tests.support.waiting import wait_until
 
 
 class Scored(Adder):
@@ -69,7 +72,7 @@ def test_a_users_strategy_resumes_with_its_state_and_no_other_may(job):
     assert finish(run(3), job.worker("a")).weights[0][0] == 4
 
 
-def test_fedprox_refuses_an_estimator_that_cannot_honour_it(job):
+def test_fedprox_refuses_an_estimator_that_cannot_honour_it(any_job):
     class Swallows(Adder):
         def train(self, data, **anything):
             raise AssertionError
@@ -78,10 +81,10 @@ def test_fedprox_refuses_an_estimator_that_cannot_honour_it(job):
         def train(self, data, proximal_mu):
             return {"mu": proximal_mu}
 
-    aggregator = job.aggregator(workers=1, strategy=FedProx(mu=0.25))
+    aggregator = any_job.aggregator(workers=1, strategy=FedProx(mu=0.25))
     with pytest.raises(InputError, match=r"proximal_mu, which Swallows\.train\(\) does not name"):
-        job.worker("a", Swallows).result()
-    assert finish(aggregator, job.worker("a", Honours)).train_metrics == {"mu": 0.25}
+        any_job.worker("a", Swallows).result()
+    assert finish(aggregator, any_job.worker("a", Honours)).train_metrics == {"mu": 0.25}
 
 
 @pytest.mark.slow
@@ -109,40 +112,43 @@ def test_a_sample_of_the_workers_trains_and_all_get_the_model(job):
     assert {worker.result().weights[0][0] for worker in workers} == {6}
 
 
-def test_the_aggregators_schedule_goes_before_a_workers_own_value(job):
-    aggregator = job.aggregator(
+def test_the_aggregators_schedule_goes_before_a_workers_own_value(any_job):
+    aggregator = any_job.aggregator(
         workers=1, hyperparameters=lambda round: {"step": np.int64(10) ** round}
     )
-    assert finish(aggregator, job.worker("a", step=1)).weights[0][0] == 110
-    assert read_history(job.store, "job")[2].hyperparameters == {"step": 100}
+    assert finish(aggregator, any_job.worker("a", step=1)).weights[0][0] == 110
+    assert read_history(any_job.store, "job")[2].hyperparameters == {"step": 100}
 
 
-def test_a_fault_in_the_users_functions_is_theirs_and_loses_nothing(job):
+def test_a_fault_in_the_users_functions_is_theirs_and_loses_nothing(any_job):
     with pytest.raises(InputError, match="cannot be sent"):
-        job.aggregator(hyperparameters={"loss": print}).result()
-    worker = job.worker("a")
+        any_job.aggregator(workers=1, hyperparameters={"loss": print}).result()
+    worker = any_job.worker("a")
     with pytest.raises(EstimatorError, match="after_round raised ZeroDivisionError"):
-        job.aggregator(
+        any_job.aggregator(
             workers=1, after_round=lambda checkpoint: 1 / (checkpoint.round - 1)
         ).result()
-    assert finish(job.aggregator(workers=1), worker).weights[0][0] == 2
+    assert finish(any_job.aggregator(workers=1), worker).weights[0][0] == 2
 
 
-def test_early_stopping_keeps_the_best_round_and_holds_after_a_restart(job):
+def test_early_stopping_keeps_the_best_round_and_holds_after_a_restart(any_job):
     settings = {"workers": 1, "rounds": 50, "best_metric": "min:loss", "keep_last": 1}
-    worker = job.worker("a", Scored, valid=rows(1))
-    assert finish(job.aggregator(patience=2, **settings), worker).round == 5
+    worker = any_job.worker("a", Scored, valid=rows(1))
+    assert finish(any_job.aggregator(patience=2, **settings), worker).round == 5
     assert worker.result().rounds_trained == [1, 2, 3, 4, 5]
-    assert job.checkpoints.rounds() == [3, 5]
+    assert any_job.checkpoints.rounds() == [3, 5]
     assert (
-        job.checkpoints.load("best").round
-        == open_model(f"{job.store}/job@best").weights().arrays[0][0]
+        any_job.checkpoints.load("best").round
+        == open_model(f"{any_job.store}/job@best").weights().arrays[0][0]
         == 3
     )
-    assert job.aggregator(patience=2, lost_after=0.1, **settings).result().round == 5
-    extended = job.aggregator(patience=4, **settings), job.worker("a", Scored, valid=rows(1))
+    assert any_job.aggregator(patience=2, lost_after=0.1, **settings).result().round == 5
+    extended = (
+        any_job.aggregator(patience=4, **settings),
+        any_job.worker("a", Scored, valid=rows(1)),
+    )
     assert finish(*extended).round == 7
-    assert job.checkpoints.rounds() == [3, 7]
+    assert any_job.checkpoints.rounds() == [3, 7]
 
 
 def test_without_a_best_metric_there_is_no_best_round(job):
@@ -200,13 +206,13 @@ def test_a_sample_without_samples_is_widened(job):
     assert {"a": 0, "b": 1} in [entry.workers for entry in read_history(job.store, "job")]
 
 
-def test_hyperparameters_arrive_as_they_were_given(job):
+def test_hyperparameters_arrive_as_they_were_given(any_job):
     class Spy(Adder):
         def train(self, data, class_weight, limit):
             self.seen = class_weight, limit
 
-    given, worker = {"class_weight": {0: 1.0, 1: 5.0}, "limit": np.inf}, job.worker("a", Spy)
-    finish(job.aggregator(workers=1, hyperparameters=given), worker)
+    given, worker = {"class_weight": {0: 1.0, 1: 5.0}, "limit": np.inf}, any_job.worker("a", Spy)
+    finish(any_job.aggregator(workers=1, hyperparameters=given), worker)
     assert worker.result().seen == tuple(given.values())
 
 
@@ -240,7 +246,55 @@ def test_a_hook_cannot_change_the_model(job):
     assert last.weights[0].tolist() == [2, 2, 2]
 
 
-def test_workers_without_samples_lower_the_default_quorum(job):
-    empty = [job.worker(name, data=rows(0)) for name in "bc"]
-    last = finish(job.aggregator(workers=3), job.worker("a"), *empty)
-    assert (last.round, last.workers) == (2, {"a": 1, "b": 0, "c": 0})
+def test_workers_without_samples_lower_the_default_quorum(any_job):
+    empty = [any_job.worker(name, data=rows(0)) for name in "bc"]
+    last = finish(any_job.aggregator(workers=3), any_job.worker("a"), *empty)
+    assert (last.round, sum(last.workers.values()), last.absent) == (2, 1, {})
+
+
+def test_a_round_in_which_no_site_changed_a_weight_says_so(any_job, caplog, capsys):
+    start = [np.full(3, 0.1), np.full(2, 0.1, np.float32)]
+    steps = {"hyperparameters": lambda round: {"step": int(round == 1)}, "initial_model": start}
+    workers = [any_job.worker(n, Adder(deepcopy(start)), rows(c)) for n, c in (("a", 3), ("b", 7))]
+    finish(any_job.aggregator(rounds=3, **steps), *workers)
+    rounds = read_history(any_job.store, "job")
+    assert [entry.is_unchanged for entry in rounds] == [False, False, True, True]
+    assert caplog.text.count("no site changed any weight") == 2
+    history(job="job", store=any_job.store)
+    assert "No site changed any weight in these rounds: 2, 3." in capsys.readouterr().out
+
+
+def test_a_site_that_misses_an_evaluation_does_not_decide_the_best_round(any_job):
+    class Improving(Adder):
+        def evaluate(self, data):
+            round, is_hard = self.weights[0][0], data.x[0, 0] == 1
+            if is_hard and round == 2:
+                raise OSError("The share is away.")
+            return {"loss": 9 * is_hard - round}
+
+    aggregator = any_job.aggregator(rounds=7, best_metric="min:loss", patience=3)
+    workers = [any_job.worker(n, Improving, valid=rows(1, v)) for n, v in (("a", 0), ("b", 1))]
+    assert finish(aggregator, *workers).round == any_job.checkpoints.load("best").round == 7
+
+
+def test_a_job_without_validation_data_stores_no_evaluation(any_job):
+    finish(any_job.aggregator(workers=1), any_job.worker("a"))
+    assert not list(any_job.store.glob("job/evaluations/*"))
+
+
+def test_a_round_without_any_samples_waits_for_a_newcomer(any_job, caplog):
+    running = any_job.aggregator(workers=1, rounds=1), any_job.worker("a", data=rows(0))
+    wait_until(lambda: "has 0 updates and needs 1" in caplog.text)
+    assert finish(*running, any_job.worker("b")).weights[0][0] == 1
+
+
+def test_a_site_with_a_class_that_the_job_lacks_is_refused_alone(any_job):
+    def labelled(label):
+        return DataSource(np.zeros((2, 1)), np.array(["ok", label]), columns=("p",))
+
+    aggregator = any_job.aggregator(classes=["ok", "scratch"])
+    good = any_job.worker("a", data=labelled("scratch"))
+    with pytest.raises(InputError, match="scrach"):
+        any_job.worker("c", data=labelled("scrach")).result()
+    last = finish(aggregator, good, any_job.worker("b", data=labelled("scratch")))
+    assert sum(last.workers.values()) == 4

@@ -19,12 +19,12 @@ class Spiking(Adder):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("strategy", ["fedavg", "fedavgm", "fedyogi"])
-def test_an_outsized_weight_is_left_out_of_the_mean(job, caplog, strategy, dtype):
+def test_an_outsized_weight_is_left_out_of_the_mean(any_job, caplog, strategy, dtype):
     workers = (
-        job.worker("a", Adder([np.zeros(2, dtype)])),
-        job.worker("b", Spiking([np.zeros(2, dtype)])),
+        any_job.worker("a", Adder([np.zeros(2, dtype)])),
+        any_job.worker("b", Spiking([np.zeros(2, dtype)])),
     )
-    spiked, calm = finish(job.aggregator(rounds=4, strategy=strategy), *workers).weights[0]
+    spiked, calm = finish(any_job.aggregator(rounds=4, strategy=strategy), *workers).weights[0]
     assert spiked == calm > 0
     assert caplog.text.count("has weights beyond") == caplog.text.count("'b' has weights") == 1
 

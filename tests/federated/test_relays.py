@@ -1,5 +1,7 @@
 """Jobs whose sites reach the aggregator through relays."""
 
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,12 +11,14 @@ from sedna_like.catalog.references import open_model
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError
 from sedna_like.federated.relay import run_relay
+from sedna_like.federated.results import MAX_SAMPLES
+from sedna_like.metrics.statistics import MAX_METRICS
 from sedna_like.settings.peers import RelaySettings
 from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, Running, finish, rows
 from tests.support.private_models import BACKEND, Mean
 from tests.support.relay import DOWN, UP, Relay
-from tests.support.waiting import wait_until
+from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
 PLANTS = {"east": "abc", "west": "de"}
 
@@ -138,6 +142,72 @@ def test_sites_that_fail_cost_the_relay_its_round(job):
     finish(aggregator, started, job.worker("a"), below.worker("b", Failing))
     assert "b (rejected: tensor 0 holds NaN" in job.checkpoints.load(1).rejected["plant"]
     assert job.checkpoints.load(2).workers == {"a": 1, "plant": 1}
+
+
+def test_a_relay_stays_however_often_its_sites_fall_short(job):
+    class Idle(Adder):
+        def train(self, data, round_number):
+            self.weights[0] += np.nan if round_number < 5 else 1
+            return {"num_samples": int(round_number != 5)}
+
+    aggregator = job.aggregator(quorum=1, rounds=6)
+    started, below = relay(job, "plant", 1)
+    finish(aggregator, started, job.worker("a"), below.worker("b", Idle))
+    counts = [entry.workers.get("plant") for entry in read_history(job.store, "job")[1:]]
+    assert counts == [None, None, None, None, 0, 1]
+
+
+def test_a_hung_site_delays_a_round_by_one_timeout_although_it_evaluates_too(job):
+    release = threading.Event()
+
+    class Hanging(Adder):
+        def evaluate(self, data):
+            assert release.wait(PATIENCE_SECONDS)
+
+    aggregator = job.aggregator(workers=1, rounds=1)
+    started, below = relay(job, "plant", 2, quorum=1, round_timeout=3)
+    sites = below.worker("a", valid=rows(1)), below.worker("b", Hanging, valid=rows(1))
+    wait_until(lambda: 1 in job.checkpoints.rounds())
+    release.set()
+    finish(aggregator, started, *sites)
+    first = job.checkpoints.load(1)
+    assert first.absent == {"plant/b": "no answer by round_timeout"}
+    assert first.updates["plant"].seconds < 2 * 3
+
+
+def test_one_sites_absurd_count_and_metrics_do_not_cost_the_plant_its_round(job):
+    class Absurd(Adder):
+        def train(self, data):
+            return {"num_samples": MAX_SAMPLES} | {f"m{n}": 1 for n in range(MAX_METRICS)}
+
+    aggregator = job.aggregator(workers=1, rounds=1)
+    started, below = relay(job, "plant", 3)
+    sites = below.worker("a"), below.worker("b"), below.worker("c", Absurd)
+    last = finish(aggregator, started, *sites)
+    assert (last.workers, last.train_metrics["step"]) == ({"plant": MAX_SAMPLES}, 1)
+
+
+@pytest.mark.slow
+def test_a_relay_that_is_killed_at_the_end_still_gives_the_last_site_its_model(
+    job, command, tmp_path
+):
+    release, below = threading.Event(), Job(job.store)
+
+    class Slow(Adder):
+        def set_weights(self, weights):
+            assert weights[0][0] < 2 or release.wait(PATIENCE_SECONDS)
+            self.weights = weights
+
+    flags = "--job=job", "--name=plant", f"--aggregator={job.address}", f"--listen={below.address}"
+    aggregator, process = job.aggregator(workers=1), command("relay", *flags)
+    first, last = below.worker("a"), below.worker("b", Slow)
+    first.result()
+    process.kill()
+    process = command("relay", *flags, "--lost-after=10")
+    process.wait_for_line("'b' has connected")
+    release.set()
+    assert finish(last, aggregator).weights[0][0] == 2
+    process.wait()
 
 
 def test_private_sites_plan_for_the_jobs_rounds(job, tmp_path):

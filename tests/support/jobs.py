@@ -1,7 +1,7 @@
 """Jobs on threads of this process, over real sockets, with estimators that do known arithmetic."""
 
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import numpy as np
 
@@ -84,18 +84,22 @@ class RelayedJob(Job):
     def __init__(self, store, name="job"):
         super().__init__(store, name)
         self.workers_address = free_address()
-        self._relay = None
+        self._relay = self._aggregator = None
 
     def aggregator(self, **settings):
         for_sites = ("workers", "quorum", "round_timeout", "lost_after")
         own = {name: settings.pop(name) for name in for_sites if name in settings}
         if "lost_after" in own:
             settings["lost_after"] = own["lost_after"]
+        if self._aggregator and not self._aggregator.future.exception(PATIENCE_SECONDS):
+            # The relay ends just after its job, unless that ended before the relay had joined.
+            wait([self._relay.future], timeout=5)
         if self._relay is None or self._relay.future.done():
             addresses = {"aggregator": self.address, "listen": self.workers_address}
             given = RelaySettings(job=self.name, name="plant", give_up_after=60, **addresses | own)
             self._relay = Running(run_relay, given)
-        return super().aggregator(workers=1, quorum=1, **settings)
+        self._aggregator = super().aggregator(workers=1, quorum=1, **settings)
+        return self._aggregator
 
     def recorded(self, name):
         return f"plant/{name}"
