@@ -1,4 +1,4 @@
-"""The backend for any estimator, and the base of those for a framework."""
+"""`BackendBase`, which runs any estimator and is the base of each framework's backend."""
 
 import logging
 import os
@@ -11,9 +11,13 @@ import numpy as np
 
 from sedna_like.backend import saving
 from sedna_like.backend.estimator import Estimator, ReadyMadeEstimator
-from sedna_like.backend.protocol import EstimatorMethods
-from sedna_like.backend.signatures import accepted, instantiate, named, takes_validation_data
-from sedna_like.backend.table import BACKENDS
+from sedna_like.backend.protocol import (
+    EstimatorMethods,
+    accepted,
+    instantiate,
+    named,
+    takes_validation_data,
+)
 from sedna_like.catalog import model_files
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError
@@ -23,6 +27,7 @@ from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
+_MODEL_SUFFIXES = (".ckpt", ".h5", ".keras", ".pb", ".pt", ".pth", ".safetensors")
 _Result = TypeVar("_Result")
 
 
@@ -56,8 +61,10 @@ class BackendBase:
     ) -> None:
         self.settings = BackendSettings(**settings)
         self.fine_tune = fine_tune
-        if model_name is None and model_save_path and _is_file(str(model_save_path)):
-            model_save_path, model_name = os.path.split(str(model_save_path))
+        path = str(model_save_path or "")
+        # A known ending marks a file that does not exist yet, or one in S3, without a request.
+        if model_name is None and (path.endswith(_MODEL_SUFFIXES) or Path(path).is_file()):
+            model_save_path, model_name = os.path.split(path)
         self.model_save_path = model_save_path
         self.model_name = model_name
         self.has_load = False
@@ -71,11 +78,13 @@ class BackendBase:
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Say whether to take this class, function or instance when no backend is named."""
+        """Return whether this backend is chosen for an estimator when the user names none."""
         return True
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
-        """Return the estimator that `recipe`, the class, function or instance given, stands for."""
+        """Return the estimator that `recipe` makes if it is a class or a function, or else
+        `recipe`.
+        """
         with self.scope():
             estimator = instantiate(recipe, schema=schema)
         if isinstance(estimator, Estimator):
@@ -160,7 +169,7 @@ class BackendBase:
         return self._in_scope(EstimatorMethods.read_weights)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Take arrays or nested lists. Unless every tensor fits, none is changed."""
+        """Replace the weights by arrays or nested lists. Unless all tensors fit, none changes."""
         self._in_scope(EstimatorMethods.write_weights, weights)
         self.has_load = True
 
@@ -175,7 +184,7 @@ class BackendBase:
             return {name: np.array(value, order="C") for name, value in get_state().items()}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Give the estimator a copy of what `get_state` returned."""
+        """Restore the estimator's carried state from what `get_state` returned."""
         if state:
             set_state = self.methods.set_state
             with self.scope():
@@ -206,7 +215,7 @@ class BackendBase:
         self._load(self._source(model_url, model_name), options, weights_only=False)
 
     def load_weights(self, model_url: str | Path = "", model_name: str | None = None) -> None:
-        """Like `load`, but leave the optimiser and the seeds as they are."""
+        """Load a model's weights like `load`, but leave the optimiser and the seeds as they are."""
         self._load(self._source(model_url, model_name), {}, weights_only=True)
 
     def finetune(self) -> None:
@@ -225,11 +234,12 @@ class BackendBase:
 
     @staticmethod
     def parse_kwargs(func: Callable[..., Any], /, **keywords: Any) -> dict[str, Any]:
-        """Keep the keywords that `func` names, or all of them if it takes `**kwargs`."""
+        """Return the keywords that `func` names, or all of them if it takes `**kwargs`."""
         return accepted(func, keywords)
 
     @property
     def methods(self) -> EstimatorMethods:
+        """The estimator's methods, with the backend's in place of those that it lacks."""
         if self._methods is None:
             self.build()
         assert self._methods is not None
@@ -284,12 +294,6 @@ class BackendBase:
     def _load(self, location: str, options: Mapping[str, Any], *, weights_only: bool) -> None:
         self._in_scope(saving.load, location, options, weights_only)
         self.has_load = True
-
-
-def _is_file(location: str) -> bool:
-    """Return whether `location` is a model file and not a folder. A known suffix is enough."""
-    suffixes = tuple(suffix for entry in BACKENDS.values() for suffix in entry.suffixes)
-    return location.endswith(suffixes) or Path(location).is_file()
 
 
 def check_save_path(backend: BackendBase, path: str | Path) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from sedna_like.backend import saving
 from sedna_like.backend.protocol import EstimatorMethods
-from sedna_like.backend.tensor_checks import fitted
+from sedna_like.backend.tensors import fitted
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SetupError
 from sedna_like.privacy.dpsgd import PrivateTraining

@@ -1,19 +1,30 @@
-"""The estimator protocol: the methods that a backend calls, and who supplies each of them."""
+"""The estimator protocol: who supplies each method, what it is passed, and what it returns."""
 
 import inspect
+import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sedna_like.backend.signatures import accepted, named
-from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
-from sedna_like.data.names import listed
-from sedna_like.errors import SetupError
+from sedna_like.backend.tensors import Form, MisfitError, fitted, mark_local
+from sedna_like.errors import SetupError, printable
+from sedna_like.metrics.formulas import Floats
+from sedna_like.metrics.statistics import (
+    MAX_SUMS,
+    Metric,
+    Statistics,
+)
 from sedna_like.weights.layout import LOCAL, Array
+
+if TYPE_CHECKING:
+    from sedna_like.backend.base import BackendBase
+
+logger = logging.getLogger(__name__)
 
 
 class ModelWrapper:
@@ -72,8 +83,7 @@ class PreprocessingLayer:
 
 @dataclass(frozen=True)
 class Method:
-    """One callable method of an estimator, with its origin. It is false if the method is missing.
-    """
+    """One callable method of an estimator. It is false if the method is missing."""
 
     missing: str
     """The start of the error for a missing method, such as "Net has no train()"."""
@@ -215,19 +225,7 @@ class EstimatorMethods:
                 "of a Keras 3 or PyTorch model. Give those tensors the role 'local' in "
                 "weight_roles() instead."
             )
-        is_sequence = isinstance(local_layers, tuple | list)
-        if not is_sequence or not all(isinstance(name, str) for name in local_layers):
-            raise SetupError(
-                f"local_layers is {local_layers!r}. Give a tuple of names, such as ('head',)."
-            )
-        known = {name for each in selectors for name in each}
-        if unknown := [name for name in local_layers if name not in known]:
-            raise SetupError(
-                f"local_layers names {listed(unknown)}, but the model has no such layer with "
-                f"weights. Choose from {listed(sorted(known, key=lambda name: (len(name), name)))}."
-            )
-        pairs = zip(roles, selectors, strict=True)
-        return [LOCAL if each & set(local_layers) else role for role, each in pairs]
+        return mark_local(roles, local_layers, selectors)
 
     def layer_digests(self) -> dict[str, str]:
         """Return a hash of each shared preprocessing layer's vocabulary or statistics, by name."""
@@ -257,3 +255,113 @@ def has_own(estimator: Any, method: str) -> bool:
     found = getattr(estimator, method, None)
     home = getattr(found, "__module__", None) or ""
     return callable(found) and not home.startswith(f"{__package__}.")
+
+
+def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `offered` keywords that `function` names, or all if it takes `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+        return dict(offered)
+    return named(function, offered)
+
+
+def named(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `offered` keywords for which `function` has a parameter of that name."""
+    parameters = inspect.signature(function).parameters.values()
+    names = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return {name: value for name, value in offered.items() if name in names}
+
+
+def takes_validation_data(train: Callable[..., Any], keywords: Mapping[str, Any]) -> bool:
+    """Return whether `train` has a second parameter for validation data, unlike `epochs=1`."""
+    parameters = list(inspect.signature(train).parameters.values())
+    if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters[:2]):
+        return True
+    return any(
+        second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
+        and (second.default is None or second.default is second.empty)
+        and second.name not in keywords
+        for second in parameters[1:2]
+    )
+
+
+def is_unbuilt(estimator: Any) -> bool:
+    """Return whether this is a class or a function that makes an estimator, and no instance."""
+    return isinstance(estimator, type | partial) or inspect.isroutine(estimator)
+
+
+def instantiate(estimator: Any, **offered: Any) -> Any:
+    """Call a class or a function with the keywords that it names. Return an instance as it is."""
+    return estimator(**named(estimator, offered)) if is_unbuilt(estimator) else estimator
+
+
+def takes_session(estimator: Any) -> bool:
+    """Return whether a class or a function has a `sess` parameter, itself or in its `build()`."""
+    makers = (estimator, getattr(estimator, "build", None)) if is_unbuilt(estimator) else ()
+    return any(callable(maker) and named(maker, {"sess": None}) for maker in makers)
+
+
+def read_result(
+    result: Any, method: str, backend: "BackendBase | None" = None, *rows: int | None
+) -> tuple[dict[str, float], dict[str, Statistics]]:
+    """Return the finite numbers in an estimator's result, and the statistics of each `Metric`.
+
+    A list from `train` holds a value for each epoch, and the last one counts. Of any other array
+    only the mean counts, since its elements may be those of single rows.
+
+    Args:
+        result: A dict, a Keras `History` or None.
+        method: The method that returned it, "train" or "evaluate".
+        backend: The one that has just run `method`. Its model may hold more statistics.
+        rows: The lengths of the data that `method` was given. A list that long is not by epoch.
+    """
+    logs = {} if result is None else getattr(result, "history", result)
+    if not isinstance(logs, Mapping):
+        raise SetupError(f"{method}() returned a {type(logs).__name__}. Return a dict of metrics.")
+    if backend:
+        logs = backend.methods.wrapper.with_statistics(logs)
+    values: dict[str, float] = {}
+    statistics: dict[str, Statistics] = {}
+    for key, given in logs.items():
+        # A name with a lone surrogate could be neither sent nor stored.
+        name = printable(str(key))
+        if isinstance(given, list) and given:
+            is_by_row = len(given) in (*rows, logs.get("num_samples"))
+            if hasattr(result, "history") or (method == "train" and not is_by_row):
+                given = given[-1]
+        numbers = _numbers(given)
+        if numbers.ndim > 1:
+            _warn_once(f"{method}() returns {name} as a table, which is left out.")
+        elif (finite := numbers[np.isfinite(numbers)]).size:
+            values[name] = float((finite / finite.size).sum())
+            if isinstance(given, Metric):
+                statistics[name] = given.statistics
+    return values, _bounded(statistics)
+
+
+def _numbers(given: Any) -> Floats:
+    try:
+        if np.ndim(given) == 0:
+            return np.array(math.nan if isinstance(given, str) else float(given))
+        return np.asarray(given).astype(np.float64, casting="safe")
+    except (TypeError, ValueError):
+        return np.empty(0)
+
+
+def _bounded(statistics: dict[str, Statistics]) -> dict[str, Statistics]:
+    kept, room = {}, MAX_SUMS
+    for name, each in sorted(statistics.items(), key=lambda item: item[1].size):
+        room -= each.size
+        if room < 0:
+            _warn_once(
+                f"The statistics of {name} are past the limit of {MAX_SUMS:,} numbers, so it is "
+                "a mean of sites. Give it fewer thresholds or classes."
+            )
+        elif each.is_valid():
+            kept[name] = each
+    return kept
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", printable(message))

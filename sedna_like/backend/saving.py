@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from sedna_like.backend.local_tensors import LocalTensors
-from sedna_like.backend.protocol import EstimatorMethods
-from sedna_like.backend.signatures import accepted
-from sedna_like.backend.tensor_checks import MisfitError, fitted
+from sedna_like.backend.protocol import EstimatorMethods, accepted
+from sedna_like.backend.tensors import LocalTensors, MisfitError, fitted
 from sedna_like.catalog import model_files
 from sedna_like.catalog.references import open_from_store, parse_weights
 from sedna_like.durable import drafted
@@ -38,7 +36,7 @@ def save(methods: EstimatorMethods, location: str) -> None:
         by_name = methods.without_own_files().save
         write = by_name if methods.names_safetensors else partial(_write_safetensors, methods)
     elif methods.save.is_own and (path := model_files.local_path(location)):
-        # No draft: the user's format may record its own path, as TensorFlow's Saver does.
+        # It writes in place, since the format may record its own path, as TensorFlow's Saver does.
         with _restored_on_error(path):
             write(str(path))
         return
@@ -109,15 +107,16 @@ def _restored_on_error(path: Path) -> Iterator[None]:
     if not earlier.exists():
         with drafted(earlier) as draft:
             draft.mkdir()
-            for part in parts():
+            for part in filter(Path.exists, parts()):
                 (shutil.copytree if part.is_dir() else shutil.copy2)(part, draft / part.name)
     try:
         yield
     except BaseException:
-        for part in parts():
-            shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()
+        # Links are followed, since the failed save has written through them.
+        for part in map(Path.resolve, parts()):
+            shutil.rmtree(part) if part.is_dir() else part.unlink(missing_ok=True)
         for part in earlier.iterdir():
-            part.rename(path.with_name(part.name))
+            shutil.move(part, path.with_name(part.name).resolve())
         earlier.rmdir()
         raise
     shutil.rmtree(earlier)
@@ -143,7 +142,7 @@ def _undone_on_error(methods: EstimatorMethods) -> Iterator[None]:
 
 @contextmanager
 def _explained(location: str) -> Iterator[None]:
-    """Each library has its own exceptions for a bad file, and few of them name it."""
+    """Turn a library's exception for a bad model file into an `InputError` that names the file."""
     try:
         yield
     except MisfitError as error:

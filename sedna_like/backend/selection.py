@@ -1,20 +1,29 @@
 """Choose the backend for an estimator."""
 
+import inspect
+import sys
 from dataclasses import dataclass
 from typing import Any
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.signatures import instantiate, is_unbuilt
-from sedna_like.backend.table import BACKENDS, BackendEntry, needs_torch_backend
+from sedna_like.backend.protocol import has_own, instantiate, is_unbuilt, takes_session
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError
 from sedna_like.loading import load_object
 from sedna_like.settings.backend import BackendSettings, chosen_settings
 
+BACKENDS = {
+    "torch": "TorchBackend",
+    "tensorflow": "TFBackend",
+    "keras": "KerasBackend",
+    "numpy": "BackendBase",
+}
+"""The class in `sedna_like.backend` for each name that the `backend` setting takes."""
+
 
 @dataclass(frozen=True)
 class Configured:
-    """An estimator, with the settings for whichever backend is chosen for it."""
+    """An estimator together with the settings for its backend, which is chosen later."""
 
     estimator: Any
     settings: BackendSettings
@@ -22,7 +31,7 @@ class Configured:
 
 def backend_named(name: str) -> type[BackendBase]:
     if name.lower() in BACKENDS:
-        name = BACKENDS[name.lower()].location
+        name = f"{__package__}:{BACKENDS[name.lower()]}"
     elif ":" not in name:
         raise SetupError(
             f"There is no backend {name!r}. Choose from {', '.join(BACKENDS)}, "
@@ -45,13 +54,10 @@ def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendB
                 f"Pass it to {type(estimator).__name__}(...) instead."
             )
         return estimator
-    if name is not None:
-        return backend_named(name)(estimator, **settings)
-    if is_unbuilt(estimator) and all(entry.framework is None for entry in _candidates(estimator)):
-        # Only its result can tell whether it imports a framework.
+    if name is None and is_unbuilt(estimator) and _name_for(estimator) == "numpy":
+        # Only building it can show whether it imports a framework.
         estimator = instantiate(estimator, schema=schema)
-    kinds = (backend_named(entry.location) for entry in _candidates(estimator))
-    return next(kind for kind in kinds if kind.supports(estimator))(estimator, **settings)
+    return backend_named(_name_for(estimator) if name is None else name)(estimator, **settings)
 
 
 def build_backend(
@@ -69,6 +75,31 @@ def build_backend(
     return backend
 
 
-def _candidates(estimator: Any) -> list[BackendEntry]:
-    """List the backends worth asking. Asking one imports its framework."""
-    return [entry for entry in BACKENDS.values() if entry.may_support(estimator)]
+def _name_for(estimator: Any) -> str:
+    """Return the name of the first backend that supports an estimator. It imports no framework."""
+    if needs_torch_backend(estimator):
+        return "torch"
+    if takes_session(estimator):
+        return "tensorflow"
+    is_keras = "tensorflow" in sys.modules and backend_named("keras").supports(estimator)
+    return "keras" if is_keras else "numpy"
+
+
+def is_torch_module(model: Any) -> bool:
+    """Return whether this is an `nn.Module`, without importing PyTorch."""
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+def needs_torch_backend(estimator: Any) -> bool:
+    """Return true for a `TorchEstimator`, and for a module or its holder without `get_weights`."""
+    ours = sys.modules.get(f"{__package__}.torch.estimator")
+    kind = estimator if isinstance(estimator, type) else type(estimator)
+    if ours and issubclass(kind, ours.TorchEstimator):
+        return True
+    if is_unbuilt(estimator) or "torch" not in sys.modules or has_own(estimator, "get_weights"):
+        return False
+    if is_torch_module(estimator):
+        return not has_own(estimator, "predict")
+    only_predicts = has_own(estimator, "load") and not has_own(estimator, "train")
+    # Statically, since a property might build another framework's model before its seed is set.
+    return not only_predicts and is_torch_module(inspect.getattr_static(estimator, "model", None))

@@ -9,7 +9,7 @@ from sedna_like.errors import SetupError
 
 
 def leaves(parts: Any) -> list[Any]:
-    """Return all arrays of a nested structure. A dict's come in the order of its keys, as in Keras."""
+    """Return all arrays of a nested structure, with a dict's in key order, as Keras does."""
     if isinstance(parts, Mapping):
         parts = [parts[key] for key in sorted(parts)]
     if isinstance(parts, list | tuple):

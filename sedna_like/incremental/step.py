@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from sedna_like.backend.metrics import read_result
+from sedna_like.backend.protocol import read_result
 from sedna_like.catalog.aliases import Alias, Move
 from sedna_like.catalog.references import StoredModel, find_version
 from sedna_like.catalog.versions import digest_of

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from sedna_like.backend.signatures import is_unbuilt
+from sedna_like.backend.protocol import is_unbuilt
 from sedna_like.catalog.aliases import LATEST, Alias
 from sedna_like.catalog.references import StoredModel
 from sedna_like.catalog.versions import ModelVersion, Reference, check_content

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.table import is_torch_module
+from sedna_like.backend.selection import is_torch_module
 from sedna_like.catalog.model_files import zipped
 from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema

@@ -7,9 +7,8 @@ from typing import Any
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import converter, import_tensorflow_formats
-from sedna_like.backend.protocol import has_own
+from sedna_like.backend.protocol import has_own, is_unbuilt
 from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
-from sedna_like.backend.signatures import is_unbuilt
 from sedna_like.backend.structures import mapped
 from sedna_like.catalog import model_files
 from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES

@@ -8,7 +8,7 @@ import numpy as np
 
 from sedna_like import metrics
 from sedna_like.backend import BackendBase
-from sedna_like.backend.metrics import read_result
+from sedna_like.backend.protocol import read_result
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.local_tensors import LocalTensors
-from sedna_like.backend.metrics import read_result
+from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import build_backend
+from sedna_like.backend.tensors import LocalTensors
 from sedna_like.data import DataSource
 from sedna_like.data.images import Images
 from sedna_like.data.schema.encoding import stored_schema

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like import backend
-from sedna_like.backend.signatures import is_unbuilt
+from sedna_like.backend.protocol import is_unbuilt
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.trainer import LocalTrainer

@@ -202,11 +202,10 @@ def test_weights_that_were_loaded_outlive_a_build_for_the_jobs_schema(tmp_path):
 
 def test_workers_supply_round_0_and_then_follow_the_aggregator(job, tmp_path):
     settings = {"fine_tune_from": saved(tmp_path / "base.txt")}
-    other = {"fine_tune_from": saved(tmp_path / "other.txt", 100)}
     last = finish(
         job.aggregator(rounds=2),
         job.worker("a", Stored, settings=settings),
-        job.worker("b", Stored, settings=other),
+        job.worker("b", Stored),
     )
     assert job.checkpoints.load(0).weights[0][0] == 5
     assert last.weights[0][0] == 7
@@ -324,7 +323,8 @@ def test_the_models_roles_hold_only_for_the_models_tensors(size, roles):
                 get_weights=lambda: [np.ones(3)], weight_roles=lambda: ["frozen"]
             )
 
-    assert WithRoles(Adder([np.ones(size)])).weight_roles() == roles
+    estimator = SimpleNamespace(get_weights=lambda: [np.ones(size)])
+    assert WithRoles(estimator).weight_roles() == roles
 
 
 @pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
@@ -352,6 +352,18 @@ def test_a_failure_in_the_estimators_own_save_keeps_the_earlier_model(tmp_path, 
     working = type("Working", (Adder,), {"save": lambda *_: write("later")})
     BackendBase(working, model_name="m").save(tmp_path)
     assert files() == dict.fromkeys(names, "later")
+
+
+def test_a_failed_save_through_a_link_keeps_the_link_and_its_file(tmp_path):
+    def save(_, path):
+        link.write_text("half")
+        raise OSError
+
+    (file := tmp_path / "version-1").write_text("earlier")
+    (link := tmp_path / "latest").symlink_to(file)
+    with pytest.raises(OSError):
+        BackendBase(type("Failing", (Adder,), {"save": save})).save(link)
+    assert (link.resolve(), file.read_text()) == (file, "earlier")
 
 
 def test_local_layers_that_cannot_be_applied_are_refused():

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from sedna_like import simulate
-from sedna_like.backend.local_tensors import LocalTensors
+from sedna_like.backend.tensors import LocalTensors
 from sedna_like.errors import InputError, JobError
 from tests.support.jobs import Adder, finish, rows
 

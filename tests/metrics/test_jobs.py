@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sedna_like import Checkpoints, metrics, simulate
-from sedna_like.backend.metrics import read_result
+from sedna_like.backend.protocol import read_result
 from sedna_like.federated.results import decode_statistics
 from sedna_like.metrics.statistics import MAX_SUMS, Statistics
 from tests.support.jobs import Adder

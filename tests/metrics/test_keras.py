@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from sedna_like import simulate
-from sedna_like.backend.metrics import read_result
+from sedna_like.backend.protocol import read_result
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.metrics.statistics import with_class_values
 from tests.metrics.test_functions import skewed_rows

@@ -13,8 +13,7 @@ from sedna_like.backend.keras.batches import KerasRows, warn_of_reshuffling
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.keras.variables import overrides, seeded
 from sedna_like.backend.keras.wrapper import KerasWrapper
-from sedna_like.backend.protocol import ModelWrapper
-from sedna_like.backend.signatures import is_unbuilt
+from sedna_like.backend.protocol import ModelWrapper, is_unbuilt
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.backend import TensorFlowBase
 from sedna_like.backend.tensorflow.checkpoints import restore_objects

@@ -14,8 +14,8 @@ import numpy as np
 import safetensors
 
 from sedna_like.backend.keras.variables import assign, input_record, seed_variables
-from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint, is_checkpoint
+from sedna_like.backend.tensors import MisfitError
 from sedna_like.errors import SetupError
 
 FORMAT_VERSION = 1

@@ -34,12 +34,12 @@ from sedna_like.backend.keras.variables import (
     seed_variables,
 )
 from sedna_like.backend.protocol import ModelWrapper, PreprocessingLayer
-from sedna_like.backend.tensor_checks import Form
 from sedna_like.backend.tensorflow.checkpoints import (
     forms_of_variables,
     is_checkpoint,
     restore_objects,
 )
+from sedna_like.backend.tensors import Form
 from sedna_like.errors import InputError, SetupError
 from sedna_like.weights.layout import Array
 

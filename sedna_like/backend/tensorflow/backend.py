@@ -11,8 +11,7 @@ from sedna_like.backend.base import BackendBase
 from sedna_like.backend.estimator import Estimator
 from sedna_like.backend.keras.estimator import KerasEstimator
 from sedna_like.backend.keras.variables import seeded
-from sedna_like.backend.protocol import has_own
-from sedna_like.backend.signatures import instantiate, named, takes_session
+from sedna_like.backend.protocol import has_own, instantiate, named, takes_session
 from sedna_like.backend.tensorflow import devices
 from sedna_like.backend.tensorflow.frozen import FrozenGraph
 from sedna_like.backend.tensorflow.graphs import GraphSession, GraphWrapper

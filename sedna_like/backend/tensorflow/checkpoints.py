@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
-from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
+from sedna_like.backend.tensors import Form, MisfitError, fitted
 from sedna_like.weights.layout import Array
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"

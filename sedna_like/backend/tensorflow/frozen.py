@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from sedna_like.backend.tensor_checks import MisfitError, fitted
 from sedna_like.backend.tensorflow.checkpoints import forms_of_variables
+from sedna_like.backend.tensors import MisfitError, fitted
 from sedna_like.data import DataSource
 from sedna_like.errors import SetupError, printable
 from sedna_like.weights.layout import Array

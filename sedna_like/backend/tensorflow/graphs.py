@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from sedna_like.backend.protocol import ModelWrapper
-from sedna_like.backend.tensor_checks import MisfitError
 from sedna_like.backend.tensorflow import frozen
 from sedna_like.backend.tensorflow.checkpoints import StoredCheckpoint
+from sedna_like.backend.tensors import MisfitError
 from sedna_like.errors import SetupError
 from sedna_like.weights.layout import Array, Role
 

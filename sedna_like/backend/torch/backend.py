@@ -6,9 +6,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from sedna_like.backend.base import BackendBase
-from sedna_like.backend.protocol import has_own
-from sedna_like.backend.signatures import instantiate, is_unbuilt, named
-from sedna_like.backend.table import is_torch_module, needs_torch_backend
+from sedna_like.backend.protocol import has_own, instantiate, is_unbuilt, named
+from sedna_like.backend.selection import is_torch_module, needs_torch_backend
 from sedna_like.backend.torch.estimator import TorchEstimator
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from sedna_like.backend.estimator import Hyperparameters, ReadyMadeEstimator
-from sedna_like.backend.table import is_torch_module
+from sedna_like.backend.selection import is_torch_module
 from sedna_like.errors import SetupError
 from sedna_like.privacy.dpsgd import PrivateTraining
 from sedna_like.weights.layout import Array

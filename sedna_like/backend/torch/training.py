@@ -9,7 +9,7 @@ import torch
 
 from sedna_like import metrics
 from sedna_like.backend.estimator import Hyperparameters
-from sedna_like.backend.signatures import named
+from sedna_like.backend.protocol import named
 from sedna_like.backend.structures import mapped
 from sedna_like.backend.torch.batches import Feeder, TorchRows, batches_of, count_rows, joined
 from sedna_like.backend.torch.devices import seeded

@@ -13,7 +13,7 @@ import torch
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
 from sedna_like.backend.protocol import EstimatorMethods, ModelWrapper
 from sedna_like.backend.structures import mapped
-from sedna_like.backend.tensor_checks import Form, MisfitError, fitted
+from sedna_like.backend.tensors import Form, MisfitError, fitted
 from sedna_like.backend.torch.batches import (
     Feeder,
     TorchRows,

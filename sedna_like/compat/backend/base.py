@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like import backend
-from sedna_like.backend.protocol import Method
-from sedna_like.backend.signatures import accepted, named, takes_validation_data
+from sedna_like.backend.protocol import Method, accepted, named, takes_validation_data
 from sedna_like.catalog import model_files
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.log import LOGGER

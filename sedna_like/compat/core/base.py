@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sedna_like.backend.signatures import accepted
+from sedna_like.backend.protocol import accepted
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.algorithms.hard_example_mining import EdgeOnlyFilter
 from sedna_like.compat.backend import set_backend

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.backend.base import check_save_path
-from sedna_like.backend.signatures import accepted, named
+from sedna_like.backend.protocol import accepted, named
 from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model
 from sedna_like.compat.common.file_ops import is_file

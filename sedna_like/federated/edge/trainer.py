@@ -14,9 +14,9 @@ from weakref import WeakValueDictionary
 from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
 from sedna_like.backend.estimator import Hyperparameters
-from sedna_like.backend.local_tensors import LocalTensors
-from sedna_like.backend.metrics import read_result
+from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import backend_named, build_backend
+from sedna_like.backend.tensors import LocalTensors
 from sedna_like.catalog.references import check_fine_tunes
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description

@@ -1,0 +1,144 @@
+"""Check that tensors fit a model, and keep its local tensors apart from those that a job shares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from sedna_like.data.names import listed
+from sedna_like.errors import SetupError
+from sedna_like.weights.layout import (
+    DTYPES,
+    LOCAL,
+    Array,
+    check_roles,
+    difference,
+    is_finite,
+    is_float,
+    tensor_label,
+)
+
+_Item = TypeVar("_Item")
+
+
+class Form(NamedTuple):
+    """A tensor's shape and dtype, and its name if the framework gives one."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    name: str = ""
+
+
+class MisfitError(SetupError):
+    """The given weights differ from the model's in number, shape or dtype."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"The weights do not fit: {problem}. Give those of a model with the same layers."
+        )
+        self.problem = problem
+
+
+def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
+    """Return `weights` as arrays with the shapes and dtypes of `forms`, or raise `MisfitError`."""
+    arrays = [_as_array(tensor, position, forms) for position, tensor in enumerate(weights)]
+    if problem := difference(arrays, forms, "the model", ["shape"]):
+        raise MisfitError(problem)
+    return [
+        _cast(array, form.dtype, tensor_label(position, form.name))
+        for position, (array, form) in enumerate(zip(arrays, forms, strict=True))
+    ]
+
+
+def _as_array(tensor: Any, position: int, forms: Sequence[Form]) -> Array:
+    try:
+        return np.asarray(tensor)
+    except ValueError:
+        label = tensor_label(position, forms[position].name if position < len(forms) else "")
+        raise MisfitError(f"{label} has rows of different lengths") from None
+
+
+def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    if array.dtype == dtype:
+        return array
+    if array.dtype.name not in DTYPES:
+        raise MisfitError(f"{name} has dtype {array.dtype}, but the model's has {dtype}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(dtype)
+    kept = np.isfinite(cast) == np.isfinite(array) if is_float(dtype.name) else cast == array
+    if not kept.all():
+        raise MisfitError(f"{name} has values that the model's {dtype} cannot hold")
+    return cast
+
+
+class LocalTensors:
+    """Splits a model's tensors into those that a job shares and those that stay at the site.
+
+    The local ones become named arrays, which a worker keeps as part of its carried state.
+    """
+
+    def __init__(
+        self, roles: Sequence[str] | None, tensor_names: Sequence[str] | None = None
+    ) -> None:
+        self._tensor_names = dict(enumerate(tensor_names or ()))
+        self._roles = roles or ()
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.names = {at: f"local tensor {at}" for at, r in enumerate(self._roles) if r == LOCAL}
+
+    def shared(self, tensors: Sequence[_Item]) -> list[_Item]:
+        if self.names:
+            check_roles(self._roles, len(tensors))
+            if len(self.names) == len(tensors):
+                raise SetupError("Every tensor is local, so there is nothing to share. Name fewer.")
+        return [tensor for position, tensor in enumerate(tensors) if position not in self.names]
+
+    def local(self, weights: Sequence[Array]) -> dict[str, Array]:
+        """Return copies of a model's local tensors, by name, and record their shapes."""
+        local = {name: weights[position].copy() for position, name in self.names.items()}
+        self._shapes = {name: tensor.shape for name, tensor in local.items()}
+        # The aggregator never sees them, so it cannot reject them.
+        for position in self.names:
+            if not is_finite(weights[position]):
+                raise SetupError(
+                    f"The {self._label(position)} is not finite. Lower the learning rate."
+                )
+        return local
+
+    def joined(self, shared: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:
+        """Return all the model's tensors: the `shared` ones, and copies of the local in `state`."""
+        weights = list(shared)
+        for position, name in self.names.items():
+            if name not in state or state[name].shape != self._shapes[name]:
+                raise SetupError(
+                    f"The site's stored state has no {self._label(position)} of the shape "
+                    f"{self._shapes[name]}. Run the estimator as it was. Or, to start its local "
+                    "tensors anew, delete this worker's file from --state-dir and give "
+                    "--start-afresh state."
+                )
+            weights.insert(position, state[name].copy())
+        return weights
+
+    def without(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        """Return a site's carried state without the local tensors, as `set_state` takes it."""
+        local = set(self.names.values())
+        return {name: array for name, array in state.items() if name not in local}
+
+    def _label(self, position: int) -> str:
+        return f"local {tensor_label(position, self._tensor_names.get(position, ''))}"
+
+
+def mark_local(roles: list[str], local_layers: Any, selectors: list[set[str]]) -> list[str]:
+    """Return `roles` with "local" for each tensor that has one of `local_layers` as a selector."""
+    is_sequence = isinstance(local_layers, tuple | list)
+    if not is_sequence or not all(isinstance(name, str) for name in local_layers):
+        raise SetupError(
+            f"local_layers is {local_layers!r}. Give a tuple of names, such as ('head',)."
+        )
+    known = {name for each in selectors for name in each}
+    if unknown := [name for name in local_layers if name not in known]:
+        raise SetupError(
+            f"local_layers names {listed(unknown)}, but the model has no such layer with "
+            f"weights. Choose from {listed(sorted(known, key=lambda name: (len(name), name)))}."
+        )
+    pairs = zip(roles, selectors, strict=True)
+    return [LOCAL if each & set(local_layers) else role for role, each in pairs]
