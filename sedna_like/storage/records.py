@@ -140,7 +140,8 @@ class Manifest:
 class EvaluationRecord:
     """How a round's global model did on the sites' validation data."""
 
-    format_version: int = 1
+    format_version: int = 2
+    """Version 2 added the rows behind each metric, and the values of the sites behind a relay."""
     round: int
     closed_at: datetime
     participants: dict[str, Contribution]

@@ -10,7 +10,7 @@ from sedna_like.incremental import HardExamples, retrain
 from sedna_like.inference import LiveModel
 from sedna_like.models import ModelStore
 from sedna_like.storage.checkpoints import read_history
-from tests.compatibility.write_stores import DRIFTED, STORED, EveryRole, run_job
+from tests.compatibility.write_stores import DRIFTED, STORED, EveryRole, run_job, run_keras_job
 from tests.support.linear_models import Softmax
 
 RELEASES = sorted(folder.name for folder in STORED.iterdir())
@@ -18,7 +18,7 @@ RELEASES = sorted(folder.name for folder in STORED.iterdir())
 
 @pytest.fixture(params=RELEASES)
 def stored(request, tmp_path):
-    return shutil.copytree(STORED / request.param, tmp_path / "stored")
+    return shutil.copytree(STORED / request.param, tmp_path / request.param)
 
 
 def assert_same(weights, expected):
@@ -43,6 +43,20 @@ def test_a_job_resumes_as_though_this_release_had_run_it_all(stored, tmp_path):
     assert_same(resumed.weights, run_job(tmp_path / "fresh", rounds=3)[0].weights)
 
 
+def test_a_job_without_names_knows_its_tensors_by_position(stored):
+    assert Checkpoints(stored / "jobs", "job").load().names == ["0", "1", "2", "3"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", [each for each in RELEASES if each != "0.1.0"])
+def test_a_job_with_names_an_adapted_layer_and_local_state_resumes(release, tmp_path):
+    stored = shutil.copytree(STORED / release, tmp_path / "stored")
+    before, resumed = Checkpoints(stored / "jobs", "keras").load(), run_keras_job(stored, rounds=2)
+    assert before.names[-2:] == ["body/kernel", "body/bias"]
+    assert (resumed.round, resumed.names) == (2, before.names)
+    assert resumed.eval_metrics["loss"] < before.eval_metrics["loss"]
+
+
 def test_a_worker_sends_its_stored_update_again(stored):
     expected = Checkpoints(stored / "jobs", "job").load().weights
     for record in stored.glob("jobs/job/*/00000002-000.json"):
@@ -58,7 +72,8 @@ def test_an_exported_round_keeps_its_schema_in_the_store_and_beside_its_file(sto
     for reference in ("job@production", "copy"):
         model = store.get(reference, estimator=EveryRole)
         assert model.schema.classes == ("cat", "cow", "dog")
-        assert model.version.format_version == (2 if reference == "copy" else 1)
+        is_from_first_release = stored.name == "0.1.0" and reference != "copy"
+        assert model.version.format_version == (1 if is_from_first_release else 2)
         assert model.predict({"arm": ["right"], "age": [50]}).tolist() == [[2, 0, 1]]
         assert_same(model.estimator.weights, Checkpoints(stored / "jobs", "job").load().weights)
 

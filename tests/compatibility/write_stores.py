@@ -85,11 +85,40 @@ def run_job(folder, rounds):
     return finish(aggregator, *workers), workers[0].result()
 
 
+def scaled_linear():
+    """Return a Keras model that has named tensors, an adapted layer and a local layer."""
+    import keras
+
+    from sedna_like import KerasEstimator
+
+    class ScaledLinear(KerasEstimator):
+        local_layers = ("head",)
+
+        def build(self):
+            scaling = keras.layers.Normalization(name="scaling")
+            scaling.adapt(np.float32([[0, 2], [4, 6]]))
+            layers = keras.layers.Dense(2, name="body"), keras.layers.Dense(1, name="head")
+            model = keras.Sequential([keras.Input((2,)), scaling, *layers])
+            model.compile("sgd", "mse", metrics=["mae"])
+            return model
+
+    return ScaledLinear
+
+
+def run_keras_job(folder, rounds):
+    """Run or resume a job of one site with `scaled_linear`, and return its last round."""
+    job, data = Job(folder / "jobs", "keras"), (DRIFTED[0].astype("f4"), DRIFTED[1].astype("f4"))
+    aggregator = job.aggregator(workers=1, rounds=rounds)
+    settings = {"state_dir": folder / "state"}
+    return finish(aggregator, job.worker("a", scaled_linear(), data, data, settings=settings))
+
+
 def write(folder):
     import keras
 
     folder.mkdir(parents=True)
     run_job(folder, rounds=2)
+    run_keras_job(folder, rounds=1)
     models = folder / "models"
     store = ModelStore(models)
     where = {"models": models, "alias": "production"}

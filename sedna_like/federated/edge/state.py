@@ -221,8 +221,8 @@ class SiteState:
 class _Record:
     """The JSON record in a state file's safetensors metadata: the round's inputs and metrics."""
 
-    format_version: int = 2
-    """Version 1 did not hold the estimator's state from before the round."""
+    format_version: int = 3
+    """Version 2 added the state from before the round, and 3 the rows behind each metric."""
     assignment: UpdateKey
     report: Result
 
