@@ -60,8 +60,16 @@ def store(tmp_path_factory):
         store=store,
         rounds=4,
         quorum=2,
+        worker_settings={"min_count": 1},
     )
-    simulate(Adder, [rows(1)], job="plain", store=store / "other", rounds=1)
+    simulate(
+        Adder,
+        [rows(1)],
+        job="plain",
+        store=store / "other",
+        rounds=1,
+        worker_settings={"min_count": 1},
+    )
     return store
 
 

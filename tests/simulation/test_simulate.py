@@ -68,6 +68,7 @@ def test_any_keys_become_distinct_names(settings, keys, names):
     [(rows(1, 10), 12), ([rows(1, 10), rows(3, 2)], 6), ({"b": rows(1, 5)}, 7)],
 )
 def test_validation_data_is_one_set_or_parts(settings, valid_data, level):
+    settings |= {"worker_settings": {"min_count": 1}}
     last = simulate(Adder, {"a": rows(1), "b": rows(1)}, valid_data, **settings)
     assert last.eval_metrics == {"level": level}
 
@@ -143,7 +144,7 @@ def test_a_warning_that_every_worker_has_is_logged_once(settings, tmp_path, capl
         def set_state(self, state):
             pass
 
-    parts = [(np.zeros((2, 1)), ["cat", "Cat"])] * 3
+    parts = [(np.zeros((6, 1)), ["cat", "Cat"] * 3)] * 3
     simulate(Carrying, parts, state_dir=tmp_path / "state", **settings)
     assert caplog.text.count("misspelt") == 1
     for file in settings["store"].rglob("0000000[12]-*.safetensors"):
