@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from sedna_like import Checkpoints
+from sedna_like import Checkpoints, SednaLikeError
 from sedna_like.privacy.ledger import read_ledger
 from tests.compatibility.test_stored import assert_same
 from tests.compatibility.write_features import STORED_FEATURES, run_job
@@ -22,6 +22,22 @@ def test_a_job_that_lost_its_last_manifest_ends_with_the_stored_bytes(feature, t
     redone = run_job(feature, stored)
     assert (redone.round, redone.workers) == (2, expected.workers)
     assert_same(redone.weights, expected.weights)
+
+
+@pytest.mark.parametrize(
+    ("feature", "lost", "message"),
+    [
+        ("recorded-state", "state/job/worker-2@*", "saved its state in round 1"),
+        ("recorded-budget", "worker-2.ledger", "but the ledger .* shows 0"),
+    ],
+)
+def test_a_stored_job_knows_what_its_sites_must_still_have(feature, lost, message, tmp_path):
+    stored = shutil.copytree(STORED_FEATURES / feature, tmp_path / feature)
+    (file,) = stored.glob(lost)
+    for each in (file, *stored.glob("jobs/job/[re]*/00000002-000.json")):
+        each.unlink()
+    with pytest.raises(SednaLikeError, match=message):
+        run_job(feature, stored)
 
 
 def test_a_ledger_has_what_was_spent():

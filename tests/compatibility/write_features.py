@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import keras
 import numpy as np
@@ -27,18 +28,17 @@ def linear():
 def settings_of(feature, folder):
     ledger = {"epsilon": 8, "delta": 1e-5, "ledger": f"{folder}/{{site}}.ledger"}
     budget = {"site_epsilon": 8, "site_delta": 1e-5, "privacy_key": folder / "key"}
+    private = {"estimator": linear, "worker_settings": ledger, "hyperparameters": {"batch_size": 2}}
     return {
         "masked": {"secure_aggregation": True},
         "strong": {"compression": "strong"},
         "buffered": {"buffer_size": 3},
         "local": {"estimator": Local},
+        "recorded-state": {"estimator": Local, "secure_aggregation": True},
         "roster": {"sites": 110, "sample_size": 2},
         "site-level": {"strategy": Clipped(FedAvg(), 3), **budget},
-        "record-level": {
-            "estimator": linear,
-            "worker_settings": ledger,
-            "hyperparameters": {"batch_size": 2},
-        },
+        "record-level": private,
+        "recorded-budget": private,
     }[feature]
 
 
@@ -54,4 +54,6 @@ def run_job(feature, folder):
 if __name__ == "__main__":
     for feature in sys.argv[1:]:
         (STORED_FEATURES / feature).mkdir(parents=True)
-        run_job(feature, STORED_FEATURES / feature)
+        # Like a deployed job, it records no hash of its code, which later releases may edit.
+        with patch("sedna_like.simulation.job.fingerprint", return_value={}):
+            run_job(feature, STORED_FEATURES / feature)
