@@ -41,7 +41,15 @@ def test_a_numpy_job_runs_from_flags_and_variables_without_tensorflow(files, com
     processes = [
         command("aggregator", "--job", "job", "--listen", address, env={"SEDNA_LIKE_ROUNDS": "1"}),
         command(*WORKER, "a.csv", "--name", "a", "--label", "y", "--param", "scale=2", env=shared),
-        command(*WORKER, "b.npz", "--name", "b", env=shared | {"SEDNA_LIKE_PARAM": "scale=2"}),
+        command(
+            *WORKER,
+            "b.npz",
+            "--name",
+            "b",
+            "--column-names",
+            "value",
+            env=shared | {"SEDNA_LIKE_PARAM": "scale=2"},
+        ),
     ]
     for process in processes:
         assert "Traceback" not in process.wait()

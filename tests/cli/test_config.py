@@ -93,6 +93,8 @@ def test_a_dry_run_lists_what_would_leave_and_connects_to_nothing(worker, capsys
         server.setblocking(False)
         address = f"aggregator = '127.0.0.1:{server.getsockname()[1]}'\n"
         assert worker(address, "--dry-run") == 0
+        by_default = capsys.readouterr().out
+        assert worker(f"{address}min_count = 1\ndisclose = ['errors']", "--dry-run") == 0
         everything = capsys.readouterr().out
         assert worker(f"{address}min_count = 2\nwithhold = ['statistics']", "--dry-run") == 0
         less = capsys.readouterr().out
@@ -101,3 +103,4 @@ def test_a_dry_run_lists_what_would_leave_and_connects_to_nothing(worker, capsys
     for told in ("'attic', 'east', 'west'", "'age': 40 and 100", "text of the exception", "AUC"):
         assert told in everything and told not in less
     assert "'ward': 'east', 'west' (1 held back)" in less
+    assert "'ward': 'east' (2 held back)" in by_default and "without its text" in by_default

@@ -12,7 +12,7 @@ from sedna_like.data.schema.encoding import conform, with_classes
 from sedna_like.errors import InputError
 from sedna_like.federated.messages import from_json
 from tests.support.jobs import finish
-from tests.support.schemas import settled
+from tests.support.schemas import settled, site_data
 
 
 def site(y=None, **columns):
@@ -165,7 +165,7 @@ def test_columns_with_and_without_names_never_join():
     assert "have no names" in mismatch(describe(unnamed), schema_of(a=unnamed, b=named))
     assert "have none" in mismatch(describe(named), schema_of(a=named, b=unnamed, c=unnamed))
     with pytest.raises(InputError, match="have no names"):
-        conform(DataSource([[1, 2]]), Schema(columns=("p", "q")))
+        site_data(DataSource([[1, 2]])).conformed(Schema(columns=("p", "q")))
 
 
 def test_validation_data_is_matched_too():

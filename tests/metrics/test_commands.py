@@ -43,7 +43,7 @@ def folder(tmp_path_factory):
         "b": DataSource(np.array([[0.4], [0.7], [0.9]]), ["ill"] * 3, columns=["risk"]),
     }
     places = {"job": "j", "store": folder / "checkpoints"}
-    simulate(Risk, sites, sites, rounds=1, **places)
+    simulate(Risk, sites, sites, rounds=1, worker_settings={"min_count": 1}, **places)
     export(Risk, models=folder / "models", format="safetensors", data=sites["a"], **places)
     return folder
 

@@ -36,7 +36,7 @@ def files(tmp_path, monkeypatch):
 @pytest.fixture
 def last_round(capsys):
     def last_round(line):
-        assert run([*SIMULATE, "--json", *line.split()]) == 0
+        assert run([*SIMULATE, "--json", "--min-count", "1", *line.split()]) == 0
         return json.loads(capsys.readouterr().out)
 
     return last_round

@@ -237,11 +237,6 @@ def conform(data: Any, schema: Schema) -> Any:
         return data if source is data else (*conform(source, schema), data[2])
     _check_text_is_known(data, schema)
     columns = tuple(data.x.columns if is_frame(data.x) else data.columns or ())
-    if schema.columns and not columns:
-        raise SetupError(
-            "This site's columns have no names, so they cannot be matched to the job's, "
-            f"{listed(schema.columns)}. Name them, as in DataSource(x, y, columns=...)."
-        )
     for values in (schema.classes, *schema.categories.values()):
         if twins := repeated(values):
             logger.warning("The job counts %s as different. Is one misspelt?", listed(twins))

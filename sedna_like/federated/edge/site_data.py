@@ -50,7 +50,8 @@ class SiteData:
         """The number of training rows, unless only the estimator can count them."""
         self.whole = describe(*self._given)
         """The description with all its texts. It must not leave the site."""
-        self._counts = _count_texts(t for t in (self._train, self._valid) if t is not None)
+        self._tables = [table for table in (self._train, self._valid) if table is not None]
+        self._counts = _count_texts(self._tables)
         self.description = replace(
             self.whole,
             labels=self._permitted(_LABEL, self.whole.labels),
@@ -101,6 +102,11 @@ class SiteData:
         The job's schema may lack the texts that were held back. Such a category is read as none of
         the job's. The rows of such a class are left out only if the site's own settings ask for it.
         """
+        if schema.columns and not all(table.columns for table in self._tables):
+            raise SetupError(
+                "This site's columns have no names, so they cannot be matched to the job's, "
+                f"{listed(schema.columns)}. Name them, as in DataSource(x, y, columns=...)."
+            )
         self._check_texts(schema)
         for name, known in schema.categories.items():
             if unknown := self._unknown(name, known):
