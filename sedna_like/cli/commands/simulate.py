@@ -48,6 +48,7 @@ def simulate(
     backend: str | None = None,
     output: str | None = None,
     state_dir: str | None = None,
+    min_count: int | None = None,
     baselines: bool = False,
     json: bool = False,
 ) -> None:
@@ -67,6 +68,8 @@ def simulate(
         backend: The backend's name, or file.py:Name.
         output: Where to save the final model.
         state_dir: Where workers keep local layers and optimiser state. By default STORE-state.
+        min_count: Each site holds back what rests on fewer rows. It is 3 unless given, and 1 turns
+            it off.
         baselines: Also train each site alone, and all rows pooled, and compare the models.
         json: Print the last round as JSON.
     """
@@ -93,6 +96,7 @@ def simulate(
         output=output,
         state_dir=state_dir,
         workers=len(training) if workers is None else workers,
+        worker_settings=None if min_count is None else {"min_count": min_count},
         baselines=baselines,
         **keywords,
     )
