@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, printable
+from sedna_like.metrics.reporting import worst_sites
 from sedna_like.metrics.statistics import Statistics
-from sedna_like.metrics.worst import worst_sites
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.best import find_best
 from sedna_like.storage.records import (

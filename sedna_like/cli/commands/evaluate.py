@@ -42,8 +42,8 @@ def evaluate(
     """
     from sedna_like.catalog.references import open_round_or_model
     from sedna_like.data.readers.loading import read
+    from sedna_like.metrics.reporting import by_class
     from sedna_like.metrics.statistics import without_class_values
-    from sedna_like.metrics.tables import by_class
     from sedna_like.models.formats import load_backend
     from sedna_like.models.scoring import labelled, score
 

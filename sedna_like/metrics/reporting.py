@@ -1,10 +1,11 @@
-"""Which site a model serves worst."""
+"""Present metrics to a reader: the site with the worst value, and a table of values by class."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from sedna_like.errors import printable
 from sedna_like.metrics.formulas import FORMULAS
-from sedna_like.metrics.statistics import Statistics
+from sedna_like.metrics.statistics import Statistics, class_of
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|entropy|divergence|hinge|perplexity|(?<![a-z])(r?ms|ma|map|msl)e(?![a-z])"
@@ -43,3 +44,23 @@ def direction(name: str, statistics: Mapping[str, Statistics], goal: str = "") -
     if _LOWER_IS_BETTER.search(whole.lower()):
         return -1
     return 1 if _HIGHER_IS_BETTER.search(whole.lower()) else 0
+
+
+def by_class(metrics: Mapping[str, float], classes: Sequence[str]) -> list[list[str]]:
+    """Return a header, and a row for each class with a column for each metric that has classes."""
+    columns: dict[str, dict[int, str]] = {}
+    for name, value in metrics.items():
+        if split := class_of(name, metrics):
+            columns.setdefault(split[0], {})[split[1]] = f"{value:.4g}"
+    rows = [["Class", *map(printable, columns)]]
+    for index in sorted({index for column in columns.values() for index in column}):
+        label = printable(classes[index]) if index < len(classes) else str(index)
+        rows.append([label, *(column.get(index, "") for column in columns.values())])
+    return rows
+
+
+def class_names(count: int, classes: Sequence[str]) -> list[str]:
+    """Return a label for each of `count` classes: its name if all have one, or else its number."""
+    return [
+        printable(str(name), 32) for name in (classes if len(classes) == count else range(count))
+    ]
