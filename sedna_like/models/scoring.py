@@ -12,8 +12,9 @@ from sedna_like.backend.protocol import read_result
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
+from sedna_like.data.names import listed
 from sedna_like.data.schema.encoding import conform
-from sedna_like.data.source import as_source
+from sedna_like.data.source import as_source, is_frame
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_class_values
 from sedna_like.models.model import in_batches
@@ -37,6 +38,14 @@ def labelled(data: Any, schema: Schema, name: str = "The data") -> DataSource:
         raise InputError(f"{name} has several inputs or targets. Give one array of each.")
     if isinstance(source.x, Images) and schema.images:
         source = replace(source, x=source.x.at(schema.images))
+    if schema.columns and len(source) and not (source.columns or is_frame(source.x)):
+        # As for `Model.predict`, an array has the model's order. That is how `take` writes rows.
+        if np.shape(source.x)[-1:] != (len(schema.columns),):
+            raise InputError(
+                f"{name} has the shape {np.shape(source.x)}, but the model takes rows of "
+                f"{len(schema.columns)} columns. Give them in this order: {listed(schema.columns)}."
+            )
+        source = replace(source, columns=schema.columns)
     conformed: DataSource = conform(source, schema) if len(source) else source
     return conformed
 
