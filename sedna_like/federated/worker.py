@@ -204,7 +204,7 @@ class WorkerSession(Session):
                 raise JobError(
                     f"{last} Worker '{self._settings.name}' has {held} of the model. "
                     "Start it again once the aggregator is back."
-                ) from error
+                ).shared() from error
             await tasks.finish()
 
     @cached_property

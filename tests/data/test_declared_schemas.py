@@ -12,7 +12,7 @@ from sedna_like.data.schema import agreement
 from sedna_like.data.schema.agreement import agree, mismatch, read_declaration
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
-from sedna_like.errors import EstimatorError, InputError, JobError
+from sedna_like.errors import EstimatorError, InputError
 from sedna_like.inference.messages import as_array
 from sedna_like.settings.reading import ReadingSettings
 from tests.support.schemas import settled
@@ -182,7 +182,7 @@ def test_a_site_fine_tunes_only_with_the_models_own_schema(run):
     run(site(["no", "yes"], age=[20, 40]), "one", standardize=True, output="one.safetensors")
     backend = BackendBase(run.estimator, fine_tune_from="one.safetensors")
     sites = [site(["yes"], age=[70])]
-    with pytest.raises(JobError, match=r"other classes and scaling .* as --schema"):
+    with pytest.raises(InputError, match=r"other classes and scaling .* as --schema"):
         simulate(backend, sites, job="two", rounds=1, standardize=True, worker_settings=TINY)
     simulate(backend, sites, job="two", rounds=1, schema="one.safetensors")
     assert run.seen == ([[4]], [1])

@@ -23,7 +23,13 @@ class Approaching(Adder):
 
 
 TRAIN = {"a": rows(1, 0.0), "b": rows(3, 16.0)}
-SETTINGS = {"job": "j", "rounds": 2, "hyperparameters": {"rate": 0.5}, "baselines": True}
+SETTINGS = {
+    "worker_settings": {"min_count": 1},
+    "job": "j",
+    "rounds": 2,
+    "hyperparameters": {"rate": 0.5},
+    "baselines": True,
+}
 
 
 def errors(checkpoint):
@@ -103,7 +109,7 @@ def test_the_command_prints_the_comparison(tmp_path, monkeypatch, capsys):
         np.savez(name, x=x, y=y)
     data = "--train-data", "a.npz", "b.npz", "--valid-data", "a.npz", "b.npz", "--label=y"
     job = "--job=j", "--rounds=2", "--param=rate=0.5", f"--estimator={__name__}:Approaching"
-    assert run(["simulate", *job, *data, "--baselines"]) == 0
+    assert run(["simulate", *job, *data, "--baselines", "--min-count=1"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split() == ["b", "error", "4", "7", "7"]
 
 
@@ -129,5 +135,5 @@ def test_images_of_the_same_name_stay_apart_when_sites_are_joined():
 
 def test_a_job_without_evaluation_metrics_says_that_it_has_no_baselines(tmp_path, caplog):
     withheld = {"worker_settings": {"withhold": ("metrics",)}}
-    assert not simulate(Approaching, TRAIN, TRAIN, store=tmp_path, **SETTINGS, **withheld).baselines
+    assert not simulate(Approaching, TRAIN, TRAIN, store=tmp_path, **SETTINGS | withheld).baselines
     assert "There are no baselines" in caplog.text

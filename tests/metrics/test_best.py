@@ -74,6 +74,7 @@ def test_a_job_and_its_store_agree_on_the_best_round_after_pruning(tmp_path):
 
     parts = [rows(2), rows(2, 1.0)]
     settings = {"store": tmp_path, "job": "j", "best_metric": "min:loss", "keep_last": 1}
+    settings["worker_settings"] = {"min_count": 1}
     simulate(Peaking, parts, parts, rounds=4, patience=2, **settings)
     assert simulate(Peaking, parts, parts, rounds=9, patience=2, **settings).round == 6
     assert Checkpoints(tmp_path, "j").load("best").round == 3

@@ -16,6 +16,7 @@ SITES = {
     "mixed": (np.array([[0.3], [0.4], [0.9], [0.9]]), np.array([0, 1, 1, 1])),
     "ill": (np.array([[0.7]]), np.array([1])),
 }
+SETTINGS = {"job": "j", "rounds": 1, "worker_settings": {"min_count": 1}}
 
 
 class Scored(Adder):
@@ -39,7 +40,7 @@ class Bare(Scored):
 
 def test_a_job_has_the_pooled_values_and_each_sites_own(tmp_path):
     seen = []
-    simulate(Scored, SITES, SITES, store=tmp_path, job="j", rounds=1, after_round=seen.append)
+    simulate(Scored, SITES, SITES, store=tmp_path, **SETTINGS, after_round=seen.append)
     for last in seen[-1], Checkpoints(tmp_path, "j").load():
         expected = {"accuracy": 6 / 8, "auc": 14 / 16, "recall": 3 / 4, "rows": 26 / 8}
         expected |= {"f1": 3 / 4, "f1/0": 3 / 4, "f1/1": 3 / 4}
@@ -53,12 +54,12 @@ def test_a_job_has_the_pooled_values_and_each_sites_own(tmp_path):
 
 
 def test_the_log_says_which_value_is_a_mean_of_sites(tmp_path, caplog):
-    simulate(Scored, SITES, SITES, store=tmp_path, job="j", rounds=1)
+    simulate(Scored, SITES, SITES, store=tmp_path, **SETTINGS)
     assert "recall 0.75, rows 3.25 (mean of sites)." in caplog.text
 
 
 def test_only_the_pooled_statistics_are_stored(tmp_path):
-    simulate(Scored, SITES, SITES, store=tmp_path, job="j", rounds=1)
+    simulate(Scored, SITES, SITES, store=tmp_path, **SETTINGS)
     for folder in "rounds", "evaluations":
         text = (tmp_path / "j" / folder / "00000001-000.json").read_text()
         assert json.loads(text)["statistics"]["accuracy"]["sums"] == [3, 1, 1, 3]
@@ -67,7 +68,7 @@ def test_only_the_pooled_statistics_are_stored(tmp_path):
 
 def test_one_bare_number_makes_a_mean_of_the_sites_that_have_a_value(tmp_path):
     estimators = {"healthy": Scored, "mixed": Scored, "ill": Bare}
-    last = simulate(estimators, SITES, SITES, store=tmp_path, job="j", rounds=1)
+    last = simulate(estimators, SITES, SITES, store=tmp_path, **SETTINGS)
     assert last.eval_metrics["recall"] == pytest.approx((4 * 2 / 3 + 1) / 5)
     assert last.eval_means_of_sites == ("accuracy", "auc", "f1", "recall", "rows")
 

@@ -250,9 +250,8 @@ class TaskRunner:
         self._failures += task.kind in _TRAINING
         if self._failures >= FAILURES_BEFORE_LEAVING:
             leaving = f"Worker '{self._name}' is leaving after {self._failures} failures in a row."
-            last = EstimatorError(f"{leaving} {error}")
-            last.shareable = f"{leaving} {self._trainer.policy.text_of(error)}"
-            raise last from error.__cause__
+            told = f"{leaving} {self._trainer.policy.text_of(error)}"
+            raise EstimatorError(f"{leaving} {error}").shared(told) from error.__cause__
         logger.error("Round %d: %s", task.round, error, exc_info=error.__cause__)
 
     async def _unless_job_ends(
