@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sedna_like.errors import DamagedError, InputError
+from sedna_like.errors import DamagedError, SetupError
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.records import encode, read_record
 from sedna_like.storage.store import Store
@@ -38,7 +38,7 @@ def is_alias(label: str) -> bool:
 def check_alias(alias: str) -> None:
     check_name(alias, "model's alias")
     if not is_alias(alias):
-        raise InputError(
+        raise SetupError(
             f"'{alias}' cannot be an alias, because it names a version already. "
             "Choose a word such as production."
         )
@@ -95,7 +95,7 @@ class Alias:
             last = self.last_move()
             earlier = next((move for move in self._standing(last) if move != last), None)
             if last is None or earlier is None:
-                raise InputError(
+                raise SetupError(
                     f"{self._name}@{self._alias} has no earlier version to return to. "
                     "Promote the version that you want instead."
                 )

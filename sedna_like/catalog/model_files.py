@@ -13,7 +13,7 @@ from typing import Any
 from sedna_like.catalog.versions import FORMAT_VERSION, OutputKind, digest_of
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.durable import drafted
-from sedna_like.errors import DamagedError, InputError, UnavailableError, printable
+from sedna_like.errors import DamagedError, InputError, SetupError, UnavailableError, printable
 from sedna_like.storage.records import encode, read_record
 from sedna_like.storage.store import FolderStore, open_store, split_location
 
@@ -40,7 +40,7 @@ class FileRecord:
 
     def check_describes(self, file: str, content: bytes) -> None:
         if self.digest not in (None, digest_of(content)):
-            raise InputError(
+            raise SetupError(
                 f"{file}.json describes another file than {file}, so its classes and scaling may "
                 "be wrong. Put back the file or the record that it came with."
             )
@@ -125,7 +125,7 @@ def read_content(location: str, format: str | None) -> tuple[str | None, bytes]:
                 return None, b""
             return format, zipped(path) if path.is_dir() else path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {location}: {error.strerror}. Check the path.") from error
+        raise SetupError(f"Cannot read {location}: {error.strerror}. Check the path.") from error
 
 
 def format_named_by(path: str | Path) -> str | None:
@@ -180,7 +180,7 @@ def exists(location: str) -> bool:
 
 def check_exists(location: str) -> None:
     if not exists(location):
-        raise InputError(
+        raise SetupError(
             f"There is no model at {location}. Give a model's file, a job as STORE/JOB[@ROUND] or "
             "a stored model as MODELS/NAME[@VERSION]."
         )
@@ -197,7 +197,7 @@ def fetched(location: str) -> Iterator[Path]:
         for key in _keys_of(location):
             file = Path(folder, key)
             if not file.resolve().is_relative_to(Path(folder).resolve()):
-                raise InputError(f"{printable(store.url(key))} leads out of its folder. Remove it.")
+                raise SetupError(f"{printable(store.url(key))} leads out of its folder. Remove it.")
             if (content := store.read(key)) is not None:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(content.data)
@@ -219,7 +219,7 @@ def published(location: str) -> Iterator[Path]:
             # Sorted, so that a checkpoint's .index comes after its .data.
             files = sorted(entry for entry in draft.parent.rglob("*") if entry.is_file())
             if not files:
-                raise InputError(
+                raise SetupError(
                     f"Cannot save {location}: save(path) wrote nothing. Make it write to path."
                 )
             for file in () if path else files:
@@ -242,7 +242,7 @@ def zipped(folder: Path) -> bytes:
     files = (path for path in folder.rglob("*") if path.is_file())
     names = sorted(path.relative_to(folder).as_posix() for path in files)
     if not names:
-        raise InputError("The estimator's save(path) wrote nothing there. Make it write to path.")
+        raise SetupError("The estimator's save(path) wrote nothing there. Make it write to path.")
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name in names:

@@ -19,7 +19,7 @@ from sedna_like.catalog.versions import ModelVersion, OutputKind, Profile, Refer
 from sedna_like.data.schema.agreement import inherited
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema, differing_parts, stored_schema
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.checkpoints import Checkpoint, find_round, read_checkpoint
 from sedna_like.storage.round_store import RoundStore, parse_tensors
@@ -112,7 +112,7 @@ class StoredModel:
             names = [tensor.name for tensor in layout.tensors] if layout else None
             return NamedWeights(self.checkpoint.weights, names, self.framework)
         if self.format != "safetensors":
-            raise InputError(
+            raise SetupError(
                 f"The weights of {self.title} cannot be read without its estimator, or not at all. "
                 "Give the job that it came from or an export of it with --format safetensors, or "
                 "have the workers load it with --fine-tune-from."
@@ -186,7 +186,7 @@ def open_round_or_model(
         return open_model(model, models)
     if job is not None and model is None:
         return open_round(store, job, round)
-    raise InputError("Give either --job, with a --round if you like, or --model.")
+    raise SetupError("Give either --job, with a --round if you like, or --model.")
 
 
 def find_version(given: object, models: str | Path | None) -> tuple[str, Reference] | None:
@@ -202,7 +202,7 @@ def find_version(given: object, models: str | Path | None) -> tuple[str, Referen
     if (found := _find(reference, "versions")) is None or not _find(reference, "rounds"):
         return found
     if found[1].label == "" or found[1].label.isdecimal():
-        raise InputError(
+        raise SetupError(
             f"{reference} could be a job's round or a stored model, because both have that name "
             "there. Add @best for the round, or @latest or an alias for the model."
         )
@@ -221,7 +221,7 @@ def check_fine_tunes(location: str | Path, job: Schema) -> None:
     )
     is_newly_scaled = own.columns and job.mean and not own.mean
     if parts := differing_parts(own, job) or (is_newly_scaled and "scaling"):
-        raise InputError(
+        raise SetupError(
             f"{location} was trained with other {parts} than this job has. Give the aggregator "
             "that model as --schema, and leave out --standardize."
         )
@@ -239,7 +239,7 @@ def parse_weights(content: bytes, title: str) -> NamedWeights:
         return NamedWeights(list(tensors.values()), list(tensors), PYTORCH, is_ordered=False)
     by_position = {int(name): array for name, array in tensors.items() if name.isdecimal()}
     if sorted(by_position) != list(range(len(tensors))):
-        raise InputError(
+        raise SetupError(
             f"The order of the tensors in {title} is unknown: they are named "
             f"{printable(', '.join(sorted(tensors)), 100)}. Name them 0, 1, 2 and so on, in the "
             "order of get_weights(). A PyTorch state_dict needs the metadata {'format': 'pt'}."
@@ -284,7 +284,7 @@ def _open_file(location: str, schema: Schema | None) -> StoredModel:
             output_kind=record.output_kind,
         )
     if schema is None and model_files.NEEDS_RECORD.encode() in content:
-        raise InputError(
+        raise SetupError(
             f"{location} has lost its record, {location}.json, which holds its columns, scaling "
             "and classes. Without them it would answer wrongly. Copy the record beside it, or "
             "store the file with ModelStore.put(name, file, schema=...)."

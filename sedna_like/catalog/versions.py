@@ -12,7 +12,7 @@ import xxhash
 
 from sedna_like.catalog.aliases import LATEST, Alias, is_alias, last_moves
 from sedna_like.data.schema.encoding import Schema
-from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.errors import DamagedError, InputError, SetupError, printable
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.records import read_record
 from sedna_like.storage.round_store import unless_damaged
@@ -204,13 +204,13 @@ class VersionStore:
         numbers = self._numbers(name)
         if not numbers:
             names = printable(", ".join(self.names()), 200) or "none"
-            return InputError(
+            return SetupError(
                 f"There is no model '{name}' in {self._store.url()}, whose models are: {names}. "
                 "Check the model store and the name."
             )
         aliases = ", ".join(sorted(last_moves(self._store, name))) or "none"
         remedy = "" if label.isdecimal() else " To make an alias, see `sedna-like models promote`."
-        return InputError(
+        return SetupError(
             f"There is no {name}@{label} in {self._store.url()}. The latest version is "
             f"{numbers[-1]}, and the aliases are: {aliases}.{remedy}"
         )
