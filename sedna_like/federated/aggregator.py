@@ -1,32 +1,62 @@
-"""The cloud side of a job."""
+"""The aggregator and its main loop: close a round, store it, and only then announce it."""
 
+import asyncio
 import logging
+import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from sedna_like.catalog.references import open_model
+import msgspec
+
 from sedna_like.data import Schema
-from sedna_like.data.schema.agreement import read_declaration
-from sedna_like.data.schema.encoding import with_classes
-from sedna_like.errors import InputError, printable
-from sedna_like.federated.cloud.coordinator import Coordinator
-from sedna_like.federated.cloud.service import FederationService
+from sedna_like.errors import DamagedError, InputError, blamed_on, printable
+from sedna_like.federated.cloud.combiner import Combined, Combiner, NoisedCombiner
+from sedna_like.federated.cloud.connection import PublishedModel
+from sedna_like.federated.cloud.service import FederationService, RoundServer
+from sedna_like.federated.cloud.store import (
+    ModelStream,
+    RetryingStore,
+    RoundWriter,
+    ServerState,
+    bytes_of,
+    check_declared,
+    read_evaluation,
+    read_last_state,
+)
 from sedna_like.federated.cloud.user_code import UserCode
+from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
+from sedna_like.federated.logic.state import JobState
+from sedna_like.federated.masking.aggregator import MaskedCombiner
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
-from sedna_like.settings.peers import AggregatorSettings, Feature, check_compatible
-from sedna_like.storage.checkpoints import Checkpoint
+from sedna_like.settings.peers import AggregatorSettings, check_compatible
+from sedna_like.storage.best import BestRound, find_best
+from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
+from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
+from sedna_like.storage.round_store import RosterWriter, new_object, read_roster
 from sedna_like.strategies import Strategy
+from sedna_like.strategies.strategy import fresh_state
 from sedna_like.transport.certificates import jobs_of
 from sedna_like.transport.endpoints import Listener
 from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.weights.layout import Array
+from sedna_like.weights.packing import PackedModel, Payload
 
 logger = logging.getLogger(__name__)
+
+_AUDITED_SETTINGS = (
+    *("rounds", "workers", "quorum", "round_timeout", "lost_after", "forget_after", "seed"),
+    *("sample_size", "best_metric", "patience", "keep_last", "compression", "compression_step"),
+    *("buffer_size", "max_staleness", "secure_aggregation", "secure_range"),
+    *("site_epsilon", "site_delta"),
+)
+"""The settings that each manifest records."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +97,11 @@ class Aggregator(AggregatorSettings):
 @asynccontextmanager
 async def listening(
     job: Aggregator, caller: Executor, *, lingers: bool = True
-) -> AsyncIterator[tuple[Address, Coordinator]]:
-    """Check all that can be checked before training, and then let workers in.
+) -> AsyncIterator[tuple[Address, "Coordinator"]]:
+    """Check a job's settings, resume it from its store, and start listening for workers.
 
-    With `lingers`, a job that is finished already serves its model for `lost_after`.
+    This yields the address and the coordinator, which the caller then runs. With `lingers`, a job
+    that is finished already serves its final model for `lost_after`.
     """
     listener = Listener(job.listen, job.tls_dir, job.insecure)
     if listener.certificate and (jobs := jobs_of(listener.certificate)) and job.job not in jobs:
@@ -83,10 +114,10 @@ async def listening(
     code = await in_background(
         UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
     )
-    check_compatible(features := _features_of(job, code))
+    check_compatible(features := code.features_of(job))
     # The settings check the size of a round against the strategy, once they hold the object.
     job = replace(job, strategy=code.strategy)
-    coordinator = Coordinator(job, code, caller, await in_background(_declared_schema, job, code))
+    coordinator = Coordinator(job, code, caller, await in_background(code.declared_schema, job))
     async with AsyncExitStack() as stack:
         stack.callback(coordinator.receiver.close)
         expiry = listener.certificate_expires_at
@@ -99,39 +130,251 @@ async def listening(
         try:
             yield address, coordinator
         except InputError as error:
-            # Workers wait out any other end, because the job can be resumed.
+            # After any other failure the job can be resumed, so the workers keep waiting.
             if coordinator.state.stored_round is None:
                 await coordinator.dismiss_workers(f"The aggregator has stopped: {error}")
             raise
 
 
-def _declared_schema(job: Aggregator, code: UserCode) -> Schema:
-    """Return the parts of the schema that are not the sites' to decide."""
-    schema = code.initial_schema if job.schema is None else _given_schema(job.schema)
-    if job.standardize and job.schema is None and schema.columns and not schema.mean:
-        logger.warning("initial_model was trained without standardize, so its inputs will change.")
-    return with_classes(schema, tuple(job.classes))
+def _combiner_for(settings: AggregatorSettings, code: UserCode) -> Combiner:
+    if settings.secure_aggregation:
+        return MaskedCombiner(settings, code.unclipped, code.clip_norm)
+    if settings.site_epsilon:
+        return NoisedCombiner(settings, code.unclipped, code.clip_norm)
+    return Combiner(settings, code.strategy)
 
 
-def _given_schema(setting: str | Path | Schema) -> Schema:
-    """Return the schema that the setting `schema` is, declares in TOML, or takes from a model."""
-    if isinstance(setting, Schema):
-        return setting
-    if str(setting).lower().endswith(".toml"):
-        return read_declaration(str(setting))
-    if (schema := open_model(setting).schema) == Schema():
-        raise InputError(
-            f"schema is {setting!r}, where there is none. Give a .toml file, a job as STORE/JOB, "
-            "or a model's file with its record FILE.json beside it."
+class Coordinator(RoundServer):
+    """Runs one job's rounds, and stores each. Call `resume`, and then `run`.
+
+    The user's `after_round` function is called on the executor `caller`.
+    """
+
+    def __init__(
+        self, settings: AggregatorSettings, code: UserCode, caller: Executor, declared: Schema
+    ) -> None:
+        combiner = _combiner_for(settings, code)
+        state = JobState(
+            settings, time.monotonic(), code.initial_model, declared, combiner.round_kind
         )
-    return schema
+        super().__init__(state, combiner)
+        self.receiver.needs_roles = code.has_slots
+        self._publisher.required = code.required_hyperparameters
+        self.metrics.rounds.set(settings.rounds)
+        self.simulation_inputs: dict[str, str] = {}
+        """The digests of a simulation's inputs, which are stored in each round's manifest."""
+        self.check_round: Callable[[ClosedRound], None] = lambda _: None
+        """Called with each closed round before it is stored. A simulation raises from it."""
+        self._states: dict[int, ServerState] = {}
+        """The last stored round, and the earlier ones that open tasks need."""
+        self._settings = settings
+        self._code = code
+        self._declared = declared
+        self._caller = caller
+        self._store = RetryingStore(settings, self.metrics)
+        self._writer: RoundWriter
+        self._rosters = RosterWriter()
+        self._best = BestRound(settings.best_metric or "")
+        self._evaluation: EvaluationRecord | None = None
+        self._hooked_round: int | None = None
+        self._serve_until = 0.0
 
+    async def resume(self, *, lingers: bool) -> None:
+        """Check that the store can be written, and load the job's last round if it has one."""
+        store, rounds, settings = self._store, self._store.rounds, self._settings
+        await store.check_writable()
+        generations = await store.read(rounds.generations)
+        last = await store.read(read_last_state, rounds, generations, settings, self._code)
+        resumed = last.manifest if last else None
+        await self._combiner.resume(store, resumed)
+        self._writer = RoundWriter(store, settings.keep_last, generations, resumed)
+        if last is None:
+            return
+        if settings.schema is not None:
+            check_declared(self._declared, last.schema, rounds.url())
+        round = last.manifest.round
+        evaluated, evaluation = await store.read(read_evaluation, rounds, last.manifest)
+        if self._best.goal:
+            self._best = await store.read(find_best, rounds, self._best.goal, round)
+        enrolled, now = await store.read(read_roster, rounds, last.manifest), time.monotonic()
+        self.state.resume(last.schema, last.model.packings, enrolled, now)
+        with suppress(DamagedError):
+            start = await store.read(rounds.manifest, 0, generations.get(0, 0))
+            self._publisher.start_digest = start.changing.digest
+        await self._announce(last, evaluated=evaluated)
+        if evaluation:
+            self._take_evaluation(evaluation)
+        if round < self.state.last_round or self.state.is_evaluating:
+            logger.info("Resuming after round %d.", round)
+            if settings.keep_last:
+                # Prune now, since a full store would have no room for the next round.
+                await self._writer.start_pruning(last.manifest, self._rounds_to_keep())
+                await store.with_timeout(self._writer.pruned())
+        elif lingers:
+            seconds = settings.lost_after
+            logger.info("The job is finished already. Serving its model for %g s.", seconds)
+            self._serve_until = now + seconds
 
-def _features_of(job: AggregatorSettings, code: UserCode) -> set[Feature]:
-    in_use = {
-        Feature.SECURE_AGGREGATION: job.secure_aggregation,
-        Feature.SITE_PRIVACY: job.site_epsilon,
-        Feature.ASYNCHRONOUS: job.buffer_size,
-        Feature.COMPRESSION: job.compression,
-    }
-    return code.features | {feature for feature, setting in in_use.items() if setting}
+    async def run(self) -> Checkpoint:
+        """Run rounds until the workers have the final model, and return the last checkpoint."""
+        while True:
+            now = time.monotonic()
+            if closed := self._advance(now):
+                self.check_round(closed)
+            if closed and closed.kind == TaskKind.EVALUATE:
+                await self._store_evaluation(closed)
+                continue
+            if not self.state.is_evaluating:
+                await self._call_hook()
+            if closed:
+                await self._store_round(closed)
+            elif self.state.is_over(now) and now >= self._serve_until:
+                await self._writer.pruned()
+                return self._checkpoint()
+            else:
+                await self._wait(now, self._serve_until)
+
+    async def _store_round(self, closed: ClosedRound) -> None:
+        state = self.state
+        with self._writer.stream(closed.number, state.packings.changing) as stream:
+            latest = await self._reduce(closed, stream)
+        self.receiver.free_uploads()
+        state.begin_storing()
+        self.metrics.enter(state.phase)
+        with self.metrics.checkpoint_seconds.time():
+            await self._writer.commit(latest, stream)
+        self._progress.round_stored(latest.manifest, self._store.rounds.url(), time.monotonic())
+        await self._writer.start_pruning(latest.manifest, self._rounds_to_keep())
+        await self._announce(latest, evaluated=False)
+
+    async def _reduce(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
+        """Turn a closed round into the state that is to be stored."""
+        if closed.kind == TaskKind.INITIALIZE:
+            return await in_background(self._first_state, closed, stream)
+        models = {round: each.model for round, each in self._states.items()}
+        combined = await self._combiner.combine(closed, self.receiver.uploads(), models)
+        return await in_background(self._next_state, combined, stream)
+
+    def _first_state(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
+        """Make round 0, from `initial_model` or else from the one upload. This is slow."""
+        packings = self.state.packings
+        if not (weights := self._code.initial_weights(packings.layout)):
+            (name,) = closed.answers
+            weights = self.receiver.uploads()[name].tensors()
+        model = PackedModel.of(packings, weights)
+        frozen = new_object(0, stream.generation, model.frozen) if model.frozen.data.size else None
+        manifest = self._manifest(Combined(closed, {}), stream, model.changing, frozen, None)
+        slots = fresh_state(self._code.strategy, packings.changing)
+        assert self.state.schema is not None
+        return ServerState(manifest, self.state.schema, model, slots)
+
+    def _next_state(self, combined: Combined, stream: ModelStream) -> ServerState:
+        """Make a training round's state from the previous one and the updates. This is slow."""
+        round = combined.closed.number
+        last = self._states[round - 1]
+        slots, stored_slots = last.slots, None
+        changing, change = self._combiner.next_model(combined, last.model, slots, stream.append)
+        if slots.size:
+            stored_slots = new_object(round, stream.generation, Payload.of(bytes_of(slots)))
+        manifest = self._manifest(combined, stream, changing, last.manifest.frozen, stored_slots)
+        model = replace(last.model, changing=changing)
+        return replace(last, manifest=manifest, model=model, change=change)
+
+    def _manifest(
+        self,
+        combined: Combined,
+        stream: ModelStream,
+        changing: Payload,
+        frozen: StoredObject | None,
+        strategy_state: StoredObject | None,
+    ) -> Manifest:
+        closed, now = combined.closed, datetime.now(UTC)
+        settings = {name: getattr(self._settings, name) for name in _AUDITED_SETTINGS}
+        manifest = Manifest(
+            job_id=self.job_id or secrets.token_hex(8),
+            round=closed.number,
+            generation=stream.generation,
+            started_at=now - timedelta(seconds=time.monotonic() - closed.opened_at),
+            closed_at=now,
+            settings=msgspec.to_builtins(settings, enc_hook=lambda number: number.item()),
+            schema=msgspec.to_builtins(self.state.schema),
+            layout=self.state.packings.layout,
+            changing=StoredObject(stream.key, changing.digest),
+            frozen=frozen,
+            strategy=self._code.strategy_name,
+            strategy_settings=self._code.strategy_settings,
+            strategy_state=strategy_state,
+            hyperparameters=msgspec.to_builtins(self._publisher.hyperparameters, str_keys=True),
+            enrolled=self.state.enrolments(),
+            site_privacy=self._combiner.site_privacy,
+            simulation_inputs=self.simulation_inputs,
+            is_unchanged=combined.is_unchanged,
+            **self._combiner.record_fields(closed),
+        )
+        return self._rosters.shortened(manifest)
+
+    async def _announce(self, latest: ServerState, *, evaluated: bool) -> None:
+        """Publish a stored round's model to the workers, and let the next round open."""
+        round, hyperparameters = latest.manifest.round, {}
+        if round < self.state.last_round and self._code.has_hyperparameters:
+            hyperparameters = await in_background(self._code.hyperparameters_of, round + 1)
+        self._code.initial_arrays = []  # Round 0 is stored, so their memory can be freed.
+        self._evaluation = None
+        holders = tuple(latest.manifest.participants) if round == 0 else ()
+        published = PublishedModel(
+            latest.manifest.job_id, round, latest.model, latest.change, holders
+        )
+        self._publisher.publish(published, hyperparameters)
+        self._states = {each: self._states.get(each, latest) for each in self._publisher.rounds}
+        self.metrics.round.set(round)
+        self.metrics.round_started.set_to_current_time()
+        may_stop = self._is_out_of_patience(round)
+        self.state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
+
+    async def _store_evaluation(self, closed: ClosedRound) -> None:
+        if closed.is_empty:
+            return
+        fields = self._combiner.record_fields(closed)
+        record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
+        await self._writer.record(self._states[closed.number].manifest, record)
+        self._progress.evaluated(record)
+        self._take_evaluation(record)
+
+    def _take_evaluation(self, record: EvaluationRecord) -> None:
+        """Update the best round from an evaluation, and stop the job if `patience` is used up."""
+        self._evaluation = record if record.round == self.state.stored_round else None
+        self.metrics.show_model("evaluation", record)
+        best = self._best
+        if best.goal and (obstacle := best.consider(record)):
+            logger.warning(
+                "Round %d cannot be the best by best_metric: %s.", record.round, obstacle
+            )
+        has_rounds_left = (self.state.stored_round or 0) < self.state.last_round
+        if has_rounds_left and self._is_out_of_patience(record.round):
+            logger.info(
+                "Stopping early: %s has not improved since round %s.", best.metric, best.round
+            )
+            self.state.stop_after(record.round)
+
+    def _rounds_to_keep(self) -> set[int | None]:
+        """Return the rounds that pruning must keep: the best, and one that is being evaluated."""
+        return {self._best.round, self.state.round_in_evaluation}
+
+    def _is_out_of_patience(self, round: int) -> bool:
+        patience = self._settings.patience
+        return patience is not None and self._best.rounds_without_gain(round) >= patience
+
+    async def _call_hook(self) -> None:
+        hook, round = self._code.after_round, self.state.stored_round
+        if hook and round != self._hooked_round:
+            self._hooked_round = round
+            checkpoint = self._checkpoint()
+            # The hook gets copies, because these arrays are being sent to the workers.
+            checkpoint = replace(checkpoint, weights=[array.copy() for array in checkpoint.weights])
+            await asyncio.wrap_future(
+                self._caller.submit(blamed_on("after_round")(hook), checkpoint)
+            )
+
+    def _checkpoint(self) -> Checkpoint:
+        latest = self._states[max(self._states)]
+        return checkpoint_of(latest.manifest, latest.model, self._evaluation)

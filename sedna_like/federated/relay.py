@@ -155,7 +155,7 @@ class _Relay(RoundServer):
         return ready
 
     async def take(self, task: pb.Task, model: PackedModel | None) -> None:
-        """Open the round for one of the aggregator's tasks, unless that has been done."""
+        """Open the round for a task, unless it is open. Without `model`, the current one stays."""
         kind = _KINDS[task.kind]
         async with self._combining:
             earlier = self._tasks.get(kind)
@@ -176,13 +176,6 @@ class _Relay(RoundServer):
             if model is not None:
                 self._publish(task, wanted.model_round, model)
             self.state.open(wanted, time.monotonic(), is_final=task.final)
-
-    def release_sites(self) -> None:
-        """Give the sites the current model as the final one, if that has not begun."""
-        if TaskKind.FINISH not in self._tasks:
-            self._abandon_rounds()
-            final = Task(TaskKind.FINISH, self.state.last_round)
-            self.state.open(final, time.monotonic(), is_final=True)
 
     def _publish(self, task: pb.Task, round: int, model: PackedModel) -> None:
         hyperparameters = (
@@ -326,6 +319,12 @@ class _Uplink(Session):
 
     async def run(self) -> None:
         """Take part in the job until the sites have its final model."""
+        logger.info(
+            "Besides the mean of its sites' weights, relay '%s' sends: their combined schema, "
+            "samples and metrics, the sites that it leaves out and why, and each site's value of "
+            "the job's best_metric.",
+            self._settings.name,
+        )
         self._rules = asyncio.create_task(self._relay.run())
         try:
             while not self._rules.done():
@@ -354,7 +353,9 @@ class _Uplink(Session):
         except UnavailableError as last:
             if not is_final:
                 raise JobError(f"{last} Start the relay again once it is back.") from error
-            self._relay.release_sites()
+            final = pb.Task(kind=pb.Task.FINISH, round=self._relay.state.last_round, final=True)
+            if self._last_task.kind != final.kind:
+                await self._relay.take(final, None)
             await self._until_ended()
 
     async def _work(self, connection: AggregatorConnection) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import grpc
 
-from sedna_like.federated.logic.state import JobStatus
+from sedna_like.federated.logic.rounds import JobStatus
 from sedna_like.settings.address import DEFAULT_ADDRESS
 from sedna_like.transport.chunks import serialize
 from sedna_like.transport.endpoints import Dialer
@@ -39,14 +39,10 @@ def read_status(
     )
 
 
-async def ask_status(channel: grpc.aio.Channel, timeout: float | None = None) -> pb.Status:
-    call = channel.unary_unary(_GET_STATUS, serialize, pb.Status.FromString)
-    return await call(pb.StatusRequest(), timeout=timeout)
-
-
 async def _dial_and_ask(dialer: Dialer) -> pb.Status:
     async with dialer.open() as channel:
+        call = channel.unary_unary(_GET_STATUS, serialize, pb.Status.FromString)
         try:
-            return await ask_status(channel, PATIENCE_SECONDS)
+            return await call(pb.StatusRequest(), timeout=PATIENCE_SECONDS)
         except grpc.aio.AioRpcError as error:
             raise dialer.explain(error) from error

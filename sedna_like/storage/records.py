@@ -127,13 +127,8 @@ class Manifest:
         return {name: self.participants[name].samples for name in sorted(self.participants)}
 
     @property
-    def server_tensors(self) -> dict[str, StoredObject]:
-        """The aggregator's own tensors, by name."""
-        return {"strategy": self.strategy_state} if self.strategy_state else {}
-
-    @property
     def objects(self) -> list[StoredObject]:
-        return [*filter(None, (self.changing, self.frozen)), *self.server_tensors.values()]
+        return list(filter(None, (self.changing, self.frozen, self.strategy_state)))
 
 
 @dataclass(frozen=True, kw_only=True)

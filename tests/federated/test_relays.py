@@ -9,7 +9,7 @@ import pytest
 from sedna_like import metrics
 from sedna_like.catalog.references import open_model
 from sedna_like.data import DataSource
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, JobError
 from sedna_like.federated.relay import run_relay
 from sedna_like.federated.results import MAX_SAMPLES
 from sedna_like.metrics.statistics import MAX_METRICS
@@ -208,6 +208,44 @@ def test_a_relay_that_is_killed_at_the_end_still_gives_the_last_site_its_model(
     release.set()
     assert finish(last, aggregator).weights[0][0] == 2
     process.wait()
+
+
+def test_a_relay_follows_an_aggregator_that_starts_again_before_round_0(job, caplog):
+    release = threading.Event()
+
+    def slow_to_build():
+        assert release.wait(PATIENCE_SECONDS)
+        return Adder()
+
+    first = job.aggregator(round_timeout=1, give_up_after=2)
+    started, below = relay(job, "plant", 1)
+    running = (
+        started,
+        below.worker("a", data=table("a")),
+        job.worker("b", slow_to_build, table("b")),
+    )
+    with pytest.raises(JobError, match="gave up"):
+        first.result()
+    assert "'plant' has joined" in caplog.text
+    release.set()
+    last = finish(job.aggregator(standardize=True), *running)
+    assert (last.workers, len(open_model(last).schema.mean)) == ({"b": 21, "plant": 14}, 2)
+
+
+def test_sites_hear_through_their_relay_that_the_job_cannot_start(job):
+    aggregator = job.aggregator(workers=1, initial_model=[np.zeros(9, np.float32)])
+    started, below = relay(job, "plant", 1)
+    for each in (below.worker("a"), started, aggregator):
+        with pytest.raises((JobError, InputError), match="initial_model fits no worker"):
+            each.result()
+
+
+def test_a_plant_that_cannot_give_a_starting_model_yields_to_the_next_worker(job):
+    aggregator = job.aggregator()
+    started, below = relay(job, "a-plant", 1)
+    broken = below.worker("a", Adder([np.full(3, np.nan, np.float32)]))
+    assert finish(aggregator, started, broken, job.worker("b")).workers == {"a-plant": 1, "b": 1}
+    assert job.checkpoints.load(0).workers == {"b": 0}
 
 
 def test_private_sites_plan_for_the_jobs_rounds(job, tmp_path):

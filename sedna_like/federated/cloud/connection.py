@@ -1,4 +1,4 @@
-"""The aggregator's end of the workers' streams."""
+"""The aggregator's end of each worker's stream, and the models and tasks that it sends there."""
 
 import asyncio
 import logging
@@ -40,7 +40,7 @@ MAX_CHANGES = 256
 
 
 class Change(NamedTuple):
-    """What turns one round's model into the next one's."""
+    """The compressed difference between two consecutive global models."""
 
     base_digest: str
     payload: Payload
@@ -53,16 +53,13 @@ class PublishedModel(NamedTuple):
     round: int
     model: PackedModel
     change: Payload | None = None
-    """What leads to it from the model before."""
+    """The compressed difference from the previous round's model, if the codec sends those."""
     holders: tuple[str, ...] = ()
-    """The workers that have it without being sent it."""
+    """The workers that need not download this model, because they supplied it as round 0."""
 
 
 class Publisher:
-    """Holds the last round that is durable, and the earlier ones that open tasks need.
-
-    Connections read it, and their tier sets it.
-    """
+    """Builds the workers' task messages, and holds the global models that those tasks need."""
 
     def __init__(self, state: JobState, combiner: Combiner) -> None:
         self.required: Sequence[str] = ()
@@ -72,16 +69,17 @@ class Publisher:
         """The digest of round 0's weights, by which a worker checks its `fine_tune_from`."""
         self.rounds: dict[int, PublishedModel] = {}
         self.hyperparameters: dict[str, Any] = {}
-        """Those of the round in progress."""
+        """The hyperparameters of the round in progress."""
         self._state = state
         self._combiner = combiner
         self._packed: dict[int, bytes] = {}
         """The hyperparameters for training from each of `rounds`."""
         self._changes: dict[int, Change] = {}
-        """By the round that each leads to. They end at the latest, and have no gap."""
+        """The compressed changes of the most recent rounds, by the round that each produces."""
         self._broadcasts: dict[str, Broadcast] = {}
 
     def publish(self, latest: PublishedModel, hyperparameters: dict[str, Any]) -> None:
+        """Make a new global model available, and drop older ones that no open task needs."""
         self._add_change(latest)
         if latest.round == 0:
             self.start_digest = latest.model.changing.digest
@@ -96,7 +94,7 @@ class Publisher:
         self._broadcasts = {payload.digest: Broadcast(payload) for payload in payloads}
 
     def broadcast(self, digest: str) -> Broadcast | None:
-        """Return a payload, or None if the job has moved on from it."""
+        """Return the downloadable payload with this digest, or None if it is no longer kept."""
         return self._broadcasts.get(digest)
 
     def changes(self, after: int, up_to: int) -> dict[int, Change]:
@@ -104,7 +102,7 @@ class Publisher:
         return {round: each for round, each in self._changes.items() if after < round <= up_to}
 
     def _add_change(self, latest: PublishedModel) -> None:
-        """Keep as many as are fewer bytes than the model itself."""
+        """Keep the new round's change, and drop the oldest once all together outgrow the model."""
         changes = self._changes
         if self.latest is None or latest.change is None:
             changes.clear()
@@ -153,7 +151,7 @@ class Publisher:
 PROBE_SECONDS = 10.0
 MAX_UNREAD_MESSAGES = 1000
 REPORTS_AWAITED = 3
-"""A transfer is taken to be under way until so many reports of its progress have failed to come."""
+"""A transfer counts as stalled once this many progress reports in a row have not come."""
 
 Stream = grpc.aio.ServicerContext[Any, Any]
 
@@ -187,10 +185,11 @@ class WorkerConnection:
         self._tasks_sent: list[Task] = []
         self._digests_sent: set[str] = set()
         self._held_round: int | None = None
-        """Its last answer shows that it has this round's model, or a later one."""
+        """The newest round whose model the worker is known to hold, from its last answer."""
         self._upload: Meter | None = None
         self._uploading = asyncio.Event()
-        # What rides inline cannot resume, so a link must first have carried one model.
+        # A model inside a task message cannot resume after a cut, so only small ones go there
+        # until the link has proved itself.
         self._inline_up_to = FIRST_CHUNK_BYTES
         self._wakeup = asyncio.Event()
         self._heard = asyncio.Event()
@@ -203,7 +202,7 @@ class WorkerConnection:
             logger.warning("Dropping the connection of '%s', to resume: %s", self.name, error)
 
     def wake(self) -> None:
-        """Look at the state again, for new tasks."""
+        """Check whether the worker has new tasks, and send them."""
         self._wakeup.set()
 
     def send(self, message: pb.AggregatorMessage | None) -> None:
@@ -212,6 +211,7 @@ class WorkerConnection:
             self.wake()
 
     async def is_alive(self) -> bool:
+        """Probe the worker, and return whether it answers in time."""
         self._heard.clear()
         self.send(pb.AggregatorMessage(probe=pb.Probe()))
         with suppress(TimeoutError):
@@ -266,7 +266,7 @@ class WorkerConnection:
                 self._say_goodbye(message.goodbye)
 
     def _reply(self, reply: pb.AggregatorMessage | None) -> None:
-        """Answer an offer or a chunk. An upload begins with Proceed, and ends with its Verdict."""
+        """Send the reply to an offer or a chunk, if any, and track the upload's progress."""
         if reply is None:
             return
         self.send(reply)
@@ -286,7 +286,7 @@ class WorkerConnection:
             self._uploading.clear()
 
     async def _report(self) -> None:
-        """Tell the worker how its upload is getting on."""
+        """Send the worker regular reports of how much of its upload has arrived."""
         while await self._uploading.wait():
             await asyncio.sleep(report_period())
             if self._uploading.is_set():
@@ -314,7 +314,7 @@ class WorkerConnection:
         while True:
             self._wakeup.clear()
             while (message := self._next_message()) is not None:
-                message = serialize(message)  # or both forms would wait for a slow link
+                message = serialize(message)  # Frees the unserialised form during a slow write.
                 await self._stream.write(message)
             await self._wakeup.wait()
 
@@ -357,7 +357,7 @@ class WorkerConnection:
         return None if frame is None else pb.AggregatorMessage(expired=pb.Expired())
 
     def _attach(self, task: Task, message: pb.Task) -> None:
-        """Describe the task's model. What the worker needs and was not yet sent rides inline."""
+        """Add the model's size and digest to a task's message, and its bytes if they are few."""
         stored, held = self._publisher.rounds[task.model_round], self._held_round
         model, sent = stored.model, self._digests_sent
         if self.name in stored.holders:

@@ -7,8 +7,8 @@ from enum import StrEnum, auto
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from sedna_like.federated.logic.rounds import Phase
-from sedna_like.federated.logic.state import JobState, JobStatus
+from sedna_like.federated.logic.rounds import JobStatus, Phase
+from sedna_like.federated.logic.state import JobState
 from sedna_like.metrics.statistics import MAX_METRICS, class_of, without_class_values
 from sedna_like.storage.records import EvaluationRecord, Manifest, means_of_sites
 
@@ -27,7 +27,7 @@ class Rejection(StrEnum):
 
 
 class AggregatorMetrics:
-    """The aggregator's series, in a registry of their own."""
+    """The aggregator's Prometheus metrics."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -68,7 +68,7 @@ class AggregatorMetrics:
             self._phase_seconds.labels(phase)
 
     def enter(self, phase: Phase) -> None:
-        """Charge the time since the last call to the phase that the job was in."""
+        """Note that the job enters a phase, and add the elapsed time to the previous phase."""
         now = time.monotonic()
         self._phase_seconds.labels(self._phase).inc(now - self._phase_began)
         self._phase, self._phase_began = phase, now
@@ -110,7 +110,7 @@ MOST_TOLD_AT_ONCE = 100
 
 
 class ProgressReporter:
-    """Shows the job's status while it waits, and each round and evaluation once it is stored."""
+    """Reports a job's progress to the log, to Prometheus and to the waiting workers."""
 
     def __init__(
         self,
@@ -198,7 +198,7 @@ class ProgressReporter:
                 self._metrics.epsilon.labels(level).set(figure.epsilon)
 
     def _give_notice(self, status: JobStatus, now: float) -> None:
-        """Say what holds the job up when that is news, and now and then in any case."""
+        """Log what the job is waiting for, when that changes and otherwise once a minute."""
         is_joining, summary = status.phase == Phase.JOINING, status.summary
         below_quorum = self._state.is_stuck and not is_joining
         held_up = below_quorum or is_joining

@@ -47,13 +47,13 @@ class Sender:
     """The fingerprint of its certificate, under TLS."""
     is_relay: bool = False
     pending: tuple[pb.Offer, Upload] | None = None
-    """The upload whose chunks are due."""
+    """The offer and the upload whose chunks the worker is sending now."""
 
 
 class UpdateReceiver:
-    """Takes every worker's uploads and evaluations, and owns the staged uploads.
+    """Receives and checks every worker's updates and evaluations, and keeps the uploads.
 
-    Each method that takes part in an upload returns the reply that is due, if any.
+    `offer` and `chunk` return the message to send back to the worker, if there is one.
     """
 
     def __init__(self, state: JobState, combiner: Combiner, metrics: AggregatorMetrics) -> None:
@@ -72,7 +72,7 @@ class UpdateReceiver:
         return self._staging.uploads()
 
     def free_uploads(self) -> None:
-        """Free all but those of the open round, which a buffered round's successor has."""
+        """Free the uploads of closed rounds. Those that an open round still wants are kept."""
         self._staging.keep_only(self._state.wants_update_of)
 
     def close(self) -> None:
@@ -200,7 +200,7 @@ class UpdateReceiver:
     async def _append(
         self, sender: Sender, offer: pb.Offer, upload: Upload, data: bytes | memoryview
     ) -> None:
-        """Wait for room on a full disk while the round wants the upload. Its stream waits too."""
+        """Add bytes to an upload. On a full disk, wait for room while the round still wants it."""
         backoff = None
         while True:
             try:
@@ -209,7 +209,7 @@ class UpdateReceiver:
                 backoff = backoff or Backoff(self._state.settings.give_up_after)
                 if not is_full(error) or not await _has_waited(backoff, sender, error):
                     raise
-                # Otherwise its place may be another upload's by now.
+                # If the round has let go of this upload, another may be using its space by now.
                 is_held = self._staging.holds(sender.name, upload)
                 if not (is_held and self._task_of(sender, offer)):
                     raise

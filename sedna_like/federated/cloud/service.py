@@ -19,8 +19,8 @@ from sedna_like.federated.cloud.connection import Publisher, Stream, WorkerConne
 from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.roster import Applicant
-from sedna_like.federated.logic.rounds import ClosedRound
-from sedna_like.federated.logic.state import JobState, JobStatus
+from sedna_like.federated.logic.rounds import ClosedRound, JobStatus
+from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.messages import description_from
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
@@ -247,7 +247,7 @@ class FederationService:
     async def _until_revoked(
         self, connection: WorkerConnection, certificate: x509.Certificate | None
     ) -> None:
-        """End the stream of a worker that is shut out. It dials again, and is then told why."""
+        """Return once the worker's certificate is revoked, which ends its connection."""
         if certificate is None:
             await asyncio.Future()
         while not (certificate and self._listener.is_revoked(certificate)):

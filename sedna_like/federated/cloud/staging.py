@@ -21,7 +21,7 @@ MAX_STAGED_BYTES = 2**40
 
 
 class _Spill:
-    """The file for all that exceeds the budget. It has no name, so not even a kill leaves it."""
+    """The temporary file for uploads that do not fit in memory. It vanishes even after a kill."""
 
     def __init__(self) -> None:
         self._file: io.FileIO | None = None
@@ -126,7 +126,7 @@ class Upload:
 
 
 class Staging:
-    """The uploads that are under way or whole, at most one for each worker."""
+    """Holds each worker's current upload, partial or complete, in memory or on disk."""
 
     def __init__(self) -> None:
         self._uploads: dict[str, Upload] = {}
@@ -152,7 +152,7 @@ class Staging:
         return dict(self._uploads)
 
     def keep_only(self, is_wanted: Callable[[str], bool]) -> None:
-        """Let the next `open` reuse the places of all other workers' uploads."""
+        """Discard the upload of every worker that is not wanted, so that its space is reused."""
         for name in [name for name in self._uploads if not is_wanted(name)]:
             place = self._uploads.pop(name).place
             if isinstance(place, _OnDisk):

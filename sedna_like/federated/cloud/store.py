@@ -29,36 +29,29 @@ from sedna_like.weights.packing import Bytes, ModelPacking, PackedModel, Packing
 logger = logging.getLogger(__name__)
 
 
-STRATEGY = "strategy"
-"""The name of the tensor that holds a strategy's slots."""
-
-
 @dataclass(frozen=True)
 class ServerState:
-    """A round's model, the aggregator's own named tensors, and the manifest that records both."""
+    """All that the aggregator holds after a round: the model, its manifest and the strategy's
+    state.
+    """
 
     manifest: Manifest
     schema: Schema
     model: PackedModel
-    tensors: dict[str, Floats]
-    """Those that `manifest.server_tensors` does not name are all zeros."""
+    slots: Floats
+    """The strategy's state, such as FedAdam's moments. It is all zeros in round 0."""
     change: Payload | None = None
-    """With `strong` compression, what leads to this model from the last. It is not stored."""
+    """The compressed difference from the previous model, for workers to download. Not stored."""
 
     def new_objects(self) -> Iterator[tuple[StoredObject, Packing, Bytes]]:
-        """Yield what must be in the store before the manifest, and is not there yet."""
+        """Yield the tensor objects that must be stored before this round's manifest."""
         manifest, model = self.manifest, self.model
         yield manifest.changing, model.packings.changing, model.changing.data
-        # Later manifests refer to the frozen tensors of the first.
+        # Frozen tensors are stored once, in round 0. Later manifests refer to that object.
         if manifest.frozen and manifest.round == 0:
             yield manifest.frozen, model.packings.frozen, model.frozen.data
-        for name, stored in manifest.server_tensors.items():
-            yield stored, packing_of(self.tensors[name]), bytes_of(self.tensors[name])
-
-
-def packing_of(tensor: Floats) -> Packing:
-    """Each of the server's tensors is an object of its own."""
-    return Packing(Layout.of([tensor]))
+        if manifest.strategy_state:
+            yield manifest.strategy_state, Packing(Layout.of([self.slots])), bytes_of(self.slots)
 
 
 def bytes_of(tensor: Floats) -> Bytes:
@@ -72,7 +65,7 @@ START_PATIENCE_SECONDS = 10.0
 
 
 class RetryingStore:
-    """Runs functions that use `rounds`, and retries them until `give_up_after`."""
+    """Calls the job's store on a background thread, and retries for up to `give_up_after`."""
 
     def __init__(self, settings: AggregatorSettings, metrics: AggregatorMetrics) -> None:
         self.rounds = RoundStore(open_store(settings.store), settings.job)
@@ -87,11 +80,11 @@ class RetryingStore:
         return await retry(lambda: self._attempt(function, *args), self._give_up_after)
 
     async def write(self, function: Callable[..., None], *args: Any) -> None:
-        """Like `read`, but retry a refusal too: the store has passed `check_writable`."""
+        """Like `read`, but also retry if access is denied, since the store was writable before."""
         await self.read(_as_retryable, function, *args)
 
     async def with_timeout(self, call: Awaitable[T]) -> T:
-        """Bound a call, since a folder on a hung network mount has no timeout of its own."""
+        """Await a call to the store with a time limit, since a hung network mount has none."""
         seconds = max(self._give_up_after, START_PATIENCE_SECONDS)
         try:
             return await asyncio.wait_for(call, seconds)
@@ -102,7 +95,7 @@ class RetryingStore:
             ) from None
 
     def _check_unless_full(self) -> None:
-        """A full store is no mistake in the command. The next write waits for room."""
+        """Raise if the store cannot be written, unless it is only full: writes wait for room."""
         try:
             self.rounds.check_writable()
         except UnavailableError as error:
@@ -132,7 +125,7 @@ _SMALLEST_STREAMED_BYTES = 8 * 2**20
 
 
 class ModelStream:
-    """Writes a round's model while it is still being reduced.
+    """Writes a large model to the store piece by piece, while the rest is still being computed.
 
     Readers ignore the object until a manifest names it.
     """
@@ -163,7 +156,7 @@ class ModelStream:
             self._loop.call_soon_threadsafe(self._start)
 
     async def is_stored(self) -> bool:
-        """Wait for the writing. If it has failed, the commit writes the model whole."""
+        """Wait for the streamed write, and return whether it has stored the whole model."""
         if self._writing is None:
             return False
         try:
@@ -185,7 +178,7 @@ class RoundWriter:
     Args:
         generations: The newest generation of each round that was stored at the start. It is not
             listed again, so that two aggregators race for the same manifest.
-        resumed: The round that the job goes on from, of which a crash may have left orphans.
+        resumed: The round that the job goes on from, where a crash may have left unused objects.
     """
 
     def __init__(
@@ -200,7 +193,7 @@ class RoundWriter:
         self._keep_last = keep_last
         self._generations = generations
         self._unswept: list[Manifest] | None = [resumed] if resumed else []
-        """None once the orphans are gone."""
+        """The rounds that may have leftover objects from a crash. None once those are deleted."""
         self._pruning: asyncio.Task[None] | None = None
 
     def stream(self, round: int, packing: Packing) -> ModelStream:
@@ -214,7 +207,7 @@ class RoundWriter:
         await self._store.write(self._rounds.record, manifest, evaluation)
 
     async def start_pruning(self, manifest: Manifest, kept: Container[object]) -> None:
-        """Prune beside the next round. Without keep_last, that is needed only once, for orphans."""
+        """Start deleting, in the background, old models and objects that a crash left unused."""
         await self.pruned()
         if self._unswept is not None or self._keep_last:
             self._pruning = asyncio.create_task(in_background(self._prune, manifest, kept))
@@ -224,7 +217,11 @@ class RoundWriter:
             await self._pruning
 
     def _write(self, state: ServerState, written: set[str]) -> None:
-        """A repeat leaves `written` alone: a manifest whose answer was lost may name them."""
+        """Store a round's objects and then its manifest. `written` has the keys stored so far.
+
+        A retry does not write those again, because the manifest may exist although its write seemed
+        to fail.
+        """
         objects = list(state.new_objects())
         for stored, packing, data in objects:
             if stored.key not in written:
@@ -255,7 +252,7 @@ class RoundWriter:
 def read_last_state(
     store: RoundStore, generations: Mapping[int, int], settings: AggregatorSettings, code: UserCode
 ) -> ServerState | None:
-    """Return the last intact one of the stored rounds, or None for a new job."""
+    """Load the newest stored round that is not damaged, or return None for a new job."""
     if not generations:
         return None
     if code.initial_model:
@@ -313,12 +310,11 @@ def _read_state(
             "whole job. Keep to that, or start a new job with another --job or --store."
         )
     model = store.model(manifest)
-    tensors = {STRATEGY: fresh_state(code.strategy, model.packings.changing)}
-    for name, fresh in tensors.items():
-        if manifest.round and fresh.size:
-            slots = store.payload(manifest.server_tensors.get(name), packing_of(fresh))
-            tensors[name] = slots.data.view(np.float64).reshape(fresh.shape)
-    return ServerState(manifest, _schema_of(manifest, settings, store.url()), model, tensors)
+    slots = fresh_state(code.strategy, model.packings.changing)
+    if manifest.round and slots.size:
+        stored_slots = store.payload(manifest.strategy_state, Packing(Layout.of([slots])))
+        slots = stored_slots.data.view(np.float64).reshape(slots.shape)
+    return ServerState(manifest, _schema_of(manifest, settings, store.url()), model, slots)
 
 
 def _strategy_difference(manifest: Manifest, code: UserCode) -> str | None:
@@ -341,6 +337,7 @@ def _schema_of(manifest: Manifest, settings: AggregatorSettings, url: str) -> Sc
 
 
 def _check_started_from(start: Manifest, initial: list[Array], url: str) -> None:
+    """Raise unless a stored job's round 0 has the same weights as `initial_model`."""
     problem = difference(initial, start.layout.tensors, "the job's model")
     if problem is None:
         model = PackedModel.of(ModelPacking(start.layout), initial)

@@ -1,5 +1,6 @@
 """The parts of a job that the user gives the aggregator: strategy, model, schedule and hook."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ import numpy as np
 
 from sedna_like.catalog.references import NamedWeights, open_model
 from sedna_like.data import Schema
+from sedna_like.data.schema.agreement import read_declaration
+from sedna_like.data.schema.encoding import with_classes
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.loading import load_object
 from sedna_like.models.formats import read_weights
-from sedna_like.settings.peers import Feature
+from sedna_like.settings.peers import AggregatorSettings, Feature
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.strategies import Clipped, Strategy
 from sedna_like.strategies.registry import (
@@ -23,15 +26,16 @@ from sedna_like.strategies.registry import (
     setting_digests,
 )
 from sedna_like.strategies.strategy import needs_each_update
-from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array, Layout, is_finite
+
+logger = logging.getLogger(__name__)
 
 
 class UserCode:
     """Loads and checks a job's strategy, initial model, schedule and hook before workers join.
 
-    The constructor runs the user's code, so it belongs beside the event loop. It also notes all
-    that the loop needs to know of the strategy, so that the loop never has to ask it.
+    The constructor runs the user's code, so call it on a thread other than the event loop's. It
+    caches what the loop needs to know of the strategy, so that the loop never runs that code.
     """
 
     def __init__(
@@ -44,21 +48,21 @@ class UserCode:
         self.strategy_settings = setting_digests(self.strategy)
         self.has_slots = bool(self.strategy.slots)
         self.unclipped, self.clip_norm = _unwrapped(self.strategy)
-        """For updates that their sites have clipped. A norm of 0 is no clipping."""
-        self.features = {Feature.CLIPPING} if self.clip_norm else set()
-        if needs_each_update(self.unclipped):
-            self.features.add(Feature.EACH_UPDATE)
+        """The strategy without its `Clipped` wrappers, and their smallest norm, or else 0."""
+        self._needs_each_update = needs_each_update(self.unclipped)
         self.required_hyperparameters = list(self.strategy.hyperparameters())
         self.initial_model: InitialModel | None = None
         self.initial_schema = Schema()
-        self._initial_arrays: list[Array] = []
+        self.initial_arrays: list[Array] = []
         if initial_model is not None:
             self._read_initial_model(initial_model)
         self.after_round = None if after_round is None else _function_of(after_round, "after_round")
         self._schedule: Callable[[int], Any] = lambda _: hyperparameters or {}
         if not isinstance(hyperparameters, Mapping | None):
             self._schedule = _function_of(hyperparameters, "hyperparameters")
-        self._has_hyperparameters = hyperparameters is not None or self.required_hyperparameters
+        self.has_hyperparameters = hyperparameters is not None or bool(
+            self.required_hyperparameters
+        )
         self.hyperparameters_of(1)
 
     def _read_initial_model(self, given: object) -> None:
@@ -81,30 +85,42 @@ class UserCode:
                 )
         is_known = weights.framework is not None
         self.initial_model = InitialModel(layout, classes, is_known, weights.is_ordered)
-        self._initial_arrays = weights.arrays
+        self.initial_arrays = weights.arrays
 
     def initial_weights(self, layout: Layout) -> list[Array]:
         """Return `initial_model` in the order of `layout`, with zeros for the classes it lacks.
 
-        The list is empty if the job has no initial model, or has dropped its weights.
+        The list is empty if the job has no initial model, or has freed its weights.
         """
-        if not (self.initial_model and self._initial_arrays):
+        if not (self.initial_model and self.initial_arrays):
             return []
-        weights = [self._initial_arrays[at] for at in self.initial_model.positions(layout)]
+        weights = [self.initial_arrays[at] for at in self.initial_model.positions(layout)]
         for index, (tensor, spec) in enumerate(zip(weights, layout.tensors, strict=False)):
             added = [new - old for old, new in zip(tensor.shape, spec.shape, strict=False)]
             if tensor.ndim == len(spec.shape) and any(added) and min(added) >= 0:
                 weights[index] = np.pad(tensor, [(0, count) for count in added])
         return weights
 
-    def drop_initial_weights(self) -> None:
-        """Free the memory of the initial weights, once the job has a stored round."""
-        self._initial_arrays = []
+    def declared_schema(self, job: AggregatorSettings) -> Schema:
+        """Return the parts of the schema that the job declares, and does not take from sites."""
+        schema = self.initial_schema if job.schema is None else _given_schema(job.schema)
+        if job.standardize and job.schema is None and schema.columns and not schema.mean:
+            logger.warning(
+                "initial_model was trained without standardize, so its inputs will change."
+            )
+        return with_classes(schema, tuple(job.classes))
 
-    async def hyperparameters(self, round: int) -> dict[str, Any]:
-        return (
-            await in_background(self.hyperparameters_of, round) if self._has_hyperparameters else {}
-        )
+    def features_of(self, job: AggregatorSettings) -> set[Feature]:
+        """Return the features that the job uses, of which some cannot be combined."""
+        in_use = {
+            Feature.SECURE_AGGREGATION: job.secure_aggregation,
+            Feature.SITE_PRIVACY: job.site_epsilon,
+            Feature.ASYNCHRONOUS: job.buffer_size,
+            Feature.COMPRESSION: job.compression,
+            Feature.CLIPPING: self.clip_norm,
+            Feature.EACH_UPDATE: self._needs_each_update,
+        }
+        return {feature for feature, setting in in_use.items() if setting}
 
     def hyperparameters_of(self, round: int) -> dict[str, Any]:
         """Return what the workers are sent for a round, as plain values."""
@@ -121,6 +137,20 @@ class UserCode:
                 "Give a dict of numbers, text and lists."
             ) from error
         return plain | self.strategy.hyperparameters()
+
+
+def _given_schema(setting: str | Path | Schema) -> Schema:
+    """Return the schema that the setting `schema` is, declares in TOML, or takes from a model."""
+    if isinstance(setting, Schema):
+        return setting
+    if str(setting).lower().endswith(".toml"):
+        return read_declaration(str(setting))
+    if (schema := open_model(setting).schema) == Schema():
+        raise InputError(
+            f"schema is {setting!r}, where there is none. Give a .toml file, a job as STORE/JOB, "
+            "or a model's file with its record FILE.json beside it."
+        )
+    return schema
 
 
 def _unwrapped(strategy: Strategy) -> tuple[Strategy, float]:

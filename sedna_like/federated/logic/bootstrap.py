@@ -73,9 +73,9 @@ class InitialModel:
 
 
 class Bootstrap(Round):
-    """Agrees on the schema and the layout, and then asks one worker at a time for its weights.
+    """Round 0: it agrees on the schema and the model's layout, and gets the initial weights.
 
-    With an `initial` model, no worker is asked.
+    Workers are asked for their weights one at a time. With an `initial` model, none is asked.
     """
 
     kind, phase = TaskKind.INITIALIZE, Phase.JOINING
@@ -180,7 +180,9 @@ class Bootstrap(Round):
         return False
 
     def _start_again(self, now: float) -> None:
-        """Forget the lost workers. Nothing is stored yet, so the next need not match them."""
+        """Discard the schema and the layout after all workers are lost, so that others can set
+        them.
+        """
         self._admission.schema = self._admission.packings = None
         self._roster.restore({}, now)
         self._failed.clear()

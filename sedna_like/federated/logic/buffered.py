@@ -1,5 +1,7 @@
-"""The buffered round: Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation",
-AISTATS 2022."""
+"""Asynchronous rounds, which close after a fixed number of updates and wait for no slow worker.
+
+After Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation", AISTATS 2022.
+"""
 
 from dataclasses import replace
 
@@ -9,7 +11,7 @@ from sedna_like.settings.peers import AggregatorSettings
 
 
 class BufferedRound(TrainingRound):
-    """Closes once `buffer_size` updates count. Who is still training goes on into the next round.
+    """A round that closes once it has `buffer_size` updates. Slower workers count in a later one.
 
     A worker that has delivered waits for its round to be stored, and starts again from that model.
     After a restart, all start from the last stored model, which no stored update has as its base.
@@ -36,7 +38,7 @@ class BufferedRound(TrainingRound):
             self.responses.forgive(name)
 
     def dismiss(self, name: str) -> None:
-        """Its place is filled by the next `advance`."""
+        """Do nothing about a worker that has left, since `advance` asks an idle one anyway."""
 
     def advance(self, now: float) -> bool:
         assert self._settings.buffer_size
@@ -48,7 +50,7 @@ class BufferedRound(TrainingRound):
 
     def close(self, now: float) -> ClosedRound:
         closed = super().close(now)
-        # To be still training is no absence.
+        # A worker that is still training will count in a later round, so it is not absent.
         working = set(filter(self._roster.is_connected, closed.absent))
         absent = {name: why for name, why in closed.absent.items() if name not in working}
         return replace(closed, absent=self._too_stale_and_silent() | absent)
@@ -64,15 +66,15 @@ class BufferedRound(TrainingRound):
                 following.responses.take_over(name, self.responses)
         return following
 
-    def _ask_at_first(self) -> None:
-        """Nobody yet: the round before may still have to be stored."""
+    def _ask_first_workers(self) -> None:
+        """Ask nobody yet, since the previous round's model may not be stored. `advance` asks."""
 
     def _too_stale_and_silent(self) -> dict[str, str]:
         answered = self.responses.answers.keys() | self.responses.rejected.keys()
         return {name: why for name, why in self._too_stale.items() if name not in answered}
 
     def _ask_the_idle(self, now: float) -> None:
-        """Have `sample_size` workers at work, or else all."""
+        """Give tasks to idle workers: to all, or to enough that `sample_size` are training."""
         responses, settings = self.responses, self._settings
         idle = self._roster.members.keys() - responses.asked
         room = None

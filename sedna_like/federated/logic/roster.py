@@ -15,7 +15,7 @@ from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
 
 MAX_ATTEMPTS = 3
-# Shared, since a large roster is recorded in every round.
+# These two records are reused, since a large roster is copied in every round.
 _PRESENT = {evaluates: Enrolment(evaluates) for evaluates in (False, True)}
 
 
@@ -35,7 +35,7 @@ class Departure:
     evaluates: bool
     reason: str
     is_recorded: bool = False
-    """Whether a stored round says so already."""
+    """Whether a closed round has recorded the departure already."""
 
 
 class Roster:
@@ -61,7 +61,7 @@ class Roster:
         self._forget_after = max(forget_after, lost_after)
 
     def connect(self, name: str) -> None:
-        """Note that a worker is back, if it is known. It may take a while to build its model."""
+        """Mark a known worker as connected again, although it may still be building its model."""
         self._away_since.pop(name, None)
         if departure := self.departures.pop(name, None):
             self.members[name] = Member(departure.evaluates)
@@ -92,7 +92,7 @@ class Roster:
         return dict.fromkeys(names, f"no connection for {self._forget_after:g} s")
 
     def record(self) -> None:
-        """Take the copy that a closed round stores. Each departure is in one such copy."""
+        """Copy the roster for a round's manifest. A departed worker is listed in one copy only."""
         self.departures = {n: gone for n, gone in self.departures.items() if not gone.is_recorded}
         self.recorded = {name: _PRESENT[each.evaluates] for name, each in self.members.items()}
         for name, gone in self.departures.items():
@@ -154,7 +154,7 @@ class Responses:
         self.asked: set[str] = set()
         self.opened_at = now
         self.asked_earlier: dict[str, float] = {}
-        """When each worker was asked, if an earlier round did that."""
+        """For workers that are still busy with an earlier round's task, when they were asked."""
         self.deadline = now + timeout
         self.answers: dict[str, Contribution] = {}
         self.rejected: dict[str, str] = {}
@@ -176,11 +176,11 @@ class Responses:
         return self.asked - self.answers.keys() - self.rejected.keys()
 
     def awaited(self, now: float) -> list[str]:
-        """List those who have not answered and are not lost."""
+        """List the workers that have not answered and are not lost."""
         return [name for name in self.unanswered() if not self._roster.absence(name, now)]
 
     def is_settled(self, now: float) -> bool:
-        """Say whether waiting longer is pointless, or no longer allowed."""
+        """Say whether the deadline has passed, or every worker has answered or is lost."""
         return now >= self.deadline or all(self._roster.absence(n, now) for n in self.unanswered())
 
     def is_settled_and_quiet(self, now: float) -> bool:
@@ -210,7 +210,7 @@ class Responses:
             self.retryable.add(name)
 
     def retry(self) -> set[str]:
-        """Take back the retryable rejections, and return whose they were."""
+        """Let the workers whose failure may be temporary try again, and return their names."""
         names, self.retryable = self.retryable, set()
         for name in names:
             del self.rejected[name]
@@ -218,10 +218,17 @@ class Responses:
         return names
 
     def forgive(self, name: str) -> None:
-        """Give a new process all its attempts: whoever restarted the worker may have fixed it."""
+        """Clear a worker's rejection and count of attempts, since a restart may have fixed it."""
         self.rejected.pop(name, None)
         self.retryable.discard(name)
         del self.retries[name]
+
+    def withdraw(self, relay: str) -> None:
+        """Forget a relay's answer if it was provisional, and wait for that relay again."""
+        if relay in self.provisional:
+            self.provisional.remove(relay)
+            self.answers.pop(relay, None)
+            self.forgive(relay)
 
     def _why_silent(self, name: str, now: float) -> str:
         if absence := self._roster.absence(name, now):
@@ -245,7 +252,7 @@ class Applicant:
 
 
 class Arrival(Enum):
-    """How an admitted worker relates to what the roster knew of its name."""
+    """Whether a worker that joins is new, has been restarted, or has only reconnected."""
 
     NEW = auto()
     RESTARTED = auto()

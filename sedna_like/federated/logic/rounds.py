@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 from typing import ClassVar, NamedTuple
 
@@ -81,6 +81,23 @@ class Phase(StrEnum):
 
 
 @dataclass(frozen=True)
+class JobStatus:
+    """The progress of a running job: its round, its phase, and whom it is waiting for."""
+
+    job: str
+    phase: str
+    round: int
+    """The round in progress."""
+    rounds: int
+    connected: list[str]
+    waiting_for: dict[str, str]
+    """Who has not answered, and why."""
+    summary: str
+    activities: dict[str, str] = field(default_factory=dict)
+    """What each busy worker says that it is doing."""
+
+
+@dataclass(frozen=True)
 class ClosedRound:
     """The outcome of a round that takes no more answers, and is to be stored."""
 
@@ -116,13 +133,13 @@ class Round:
         self._settings = settings
 
     def task_for(self, name: str) -> Task | None:
-        """Return what this round still wants of an admitted worker."""
+        """Return the task that a worker still has to do for this round, if any."""
         if not self.responses.expects(name):
             return None
         return Task(self.kind, self.number, self.responses.retries[name])
 
     def model_rounds(self) -> set[int]:
-        """Return the rounds whose models its tasks need."""
+        """Return the numbers of the rounds whose global models this round's tasks need."""
         return {Task(self.kind, self.number).model_round}
 
     def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
@@ -130,13 +147,13 @@ class Round:
         self.responses.accept(name, answer, now)
 
     def admit(self, name: str, arrival: Arrival) -> None:
-        """Take note of a worker that was admitted while this round is open."""
+        """Tell this round that a worker has joined or rejoined the job."""
 
     def dismiss(self, name: str) -> None:
-        """Take note of a worker that has left the roster while this round is open."""
+        """Tell this round that a worker has left the job."""
 
     def ask_instead(self, name: str, other: str) -> None:
-        """Give a worker the task of `other`, if that was asked."""
+        """Ask the worker `name` in place of the worker `other`, if that one has been asked."""
         if other in self.responses.asked:
             self.responses.asked.remove(other)
             self._ask([name])
@@ -146,7 +163,7 @@ class Round:
         raise NotImplementedError
 
     def deadlines(self) -> list[float]:
-        """Return when the passing of time alone could change what `advance` does."""
+        """Return the times at which `advance` must be called even if no worker does anything."""
         return [self.responses.deadline]
 
     def is_hopeless(self, now: float) -> bool:
@@ -154,11 +171,11 @@ class Round:
         return False
 
     def missing(self, now: float) -> dict[str, str]:
-        """Return those whom the round is waiting for, and why."""
+        """Return each worker that has not answered yet, with the reason."""
         return self.responses.absent(now)
 
     def summary(self, missing: dict[str, str]) -> str:
-        """Say in a sentence what the round is waiting for. The job is waiting for `missing`."""
+        """Return a sentence for the log about what this round is waiting for."""
         return f"Round {self.number} is stored. Waiting for workers{format_reasons(missing)}."
 
     def close(self, now: float) -> ClosedRound:
@@ -170,7 +187,7 @@ class Round:
         return ClosedRound(self.kind, self.number, given.opened_at, given.answers, rejected, absent)
 
     def successor(self, now: float) -> "Round | None":
-        """Return the next round, if that takes over tasks from this one as it closes."""
+        """Return the next round if it inherits unfinished tasks, as a buffered round's does."""
         return None
 
     def _ask(self, names: Iterable[str]) -> None:
@@ -220,7 +237,7 @@ class Evaluation(Round):
 
 
 class Release(Round):
-    """Has every worker take the final model. Nothing is stored of it."""
+    """The last step of a job, in which every worker downloads the final model."""
 
     kind, phase = TaskKind.FINISH, Phase.RELEASING
 
@@ -231,7 +248,7 @@ class Release(Round):
         self._ask(roster.members)
 
     def task_for(self, name: str) -> Task:
-        # Also for a worker that had the model: it may have been started again.
+        # A worker that has confirmed gets the task too, since it may have been restarted.
         return Task(self.kind, self.number)
 
     def admit(self, name: str, arrival: Arrival) -> None:
@@ -242,7 +259,11 @@ class Release(Round):
 
 
 class TrainingRound(Round):
-    """Has a sample of the workers train, and closes once it is settled and has its quorum."""
+    """A synchronous round of training, by all workers or by a sample of them.
+
+    It closes once it has its quorum, and everyone has answered or is lost or `round_timeout` has
+    passed.
+    """
 
     kind, phase = TaskKind.TRAIN, Phase.TRAINING
 
@@ -251,15 +272,15 @@ class TrainingRound(Round):
     ) -> None:
         super().__init__(number, roster, settings, now)
         self._reserves: deque[str] = deque()
-        """Those whom the round asks next, if it needs more. Newcomers join at the end."""
-        self._ask_at_first()
+        """The workers to ask next if the quorum is out of reach. Newcomers go to the end."""
+        self._ask_first_workers()
 
-    def _ask_at_first(self) -> None:
+    def _ask_first_workers(self) -> None:
         roster, settings = self._roster, self._settings
         if settings.sample_size is None:
             self._ask(roster.members)
             return
-        # From the stored roster, so that a restarted aggregator draws the same.
+        # Sample from the stored roster, so that a restarted aggregator picks the same workers.
         stored = {name for name, known in roster.recorded.items() if known.farewell is None}
         for names in (stored, roster.members.keys() - stored):
             self._reserves += sample(names, len(names), settings.seed, self.number)
@@ -278,7 +299,7 @@ class TrainingRound(Round):
             self._ask_reserves(1)
 
     def advance(self, now: float) -> bool:
-        """If the round cannot reach its quorum, this asks more workers."""
+        """Ask more workers if the quorum is out of reach, and say whether the round may close."""
         responses, shortfall = self.responses, self._quorum() - self._counted()
         if shortfall > 0 and (self._reserves or responses.retryable):
             self._ask_more(shortfall, now)
@@ -324,12 +345,16 @@ class TrainingRound(Round):
         elif is_late:
             self._ask(filter(self._roster.is_connected, self._reserves))
         else:
-            # A restart would draw the same sample, so it must not be final.
-            while self._reserves and (needed := shortfall - self._hoped_for(now)) > 0:
+            # Widen the sample, since a restart would only draw the same workers again.
+            while self._reserves and (needed := shortfall - self._expected_answers(now)) > 0:
                 self._ask_reserves(needed)
 
-    def _hoped_for(self, now: float) -> int:
-        """An explicit quorum asks for the same workers each time, so it waits for lost ones too."""
+    def _expected_answers(self, now: float) -> int:
+        """Count the workers that may still answer.
+
+        With an explicit `quorum`, lost workers count too, so that a crash cannot change which
+        workers are asked.
+        """
         if self._settings.quorum is None:
             return len(self.responses.awaited(now))
         return sum(name in self._roster.members for name in self.responses.unanswered())

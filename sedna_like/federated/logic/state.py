@@ -1,7 +1,6 @@
 """The state of a job, and the order of its rounds."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
@@ -12,6 +11,7 @@ from sedna_like.federated.logic.roster import Admission, Applicant, Roster
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
     Evaluation,
+    JobStatus,
     Phase,
     Release,
     Round,
@@ -27,23 +27,6 @@ from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
 
 WITHHELD = "withheld for site-level privacy"
-
-
-@dataclass(frozen=True)
-class JobStatus:
-    """How a job stands. The status call, the gauges and the log's notices all show this."""
-
-    job: str
-    phase: str
-    round: int
-    """The round in progress."""
-    rounds: int
-    connected: list[str]
-    waiting_for: dict[str, str]
-    """Who has not answered, and why."""
-    summary: str
-    activities: dict[str, str] = field(default_factory=dict)
-    """What each busy worker says that it is doing."""
 
 
 class JobState:
@@ -75,11 +58,11 @@ class JobState:
         self._stored_round: int | None = None
         self._last_round = settings.rounds
         self._next: Round | None = Bootstrap(self._admission, initial, settings, now)
-        """The round that makes the next model."""
+        """The open round whose result will be the next global model."""
         self._evaluation: Evaluation | None = None
         self._release: Release | None = None
         self._closing: Phase | None = None
-        """Set from when a round closes until it is stored."""
+        """The job's phase from when a round closes until it is stored."""
         self._stuck_since: float | None = None
         self._may_stop = False
         self._is_evaluated = False
@@ -141,17 +124,15 @@ class JobState:
 
     def withdraw_provisional(self, relay: str, round: int) -> None:
         """Forget a relay's provisional answer to a round, because it now offers an update."""
-        if self._next and self._next.number == round and relay in self._next.responses.provisional:
-            self._next.responses.provisional.remove(relay)
-            self._next.responses.answers.pop(relay, None)
-            self._next.responses.forgive(relay)
+        if self._next and self._next.number == round:
+            self._next.responses.withdraw(relay)
 
     def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
         """Note what a worker has saved at its site, so that it can be told if it loses that."""
         self._roster.note_saved(name, state_round, epsilon)
 
     def note_transfer(self, name: str, until: float) -> None:
-        """Note that weights are on their way to or from a worker, and will be until then."""
+        """Note that a worker is sending or receiving weights, and should be waited for `until`."""
         self._roster.note_transfer(name, until)
 
     def confirm_final_model(self, name: str, now: float) -> None:
@@ -171,27 +152,27 @@ class JobState:
     def resume(
         self, schema: Schema, packings: ModelPacking, enrolled: Mapping[str, Enrolment], now: float
     ) -> None:
-        """Take the place of round 0. The stored round is to be announced next."""
+        """Restore a job's schema, layout and roster in place of round 0. Call `announce` next."""
         self._admission.schema, self._admission.packings, self._next = schema, packings, None
         self._roster.restore(enrolled, now)
 
     def advance(self, now: float) -> ClosedRound | None:
-        """Apply the rules at time `now`. What is returned must be stored before the next call."""
+        """Apply the rules at time `now`, and return a round that has closed, to be stored next."""
         self._closing = None
         for name, reason in self._roster.overdue(now).items():
             self._remove(name, reason)
         self._open_next(now)
         round, evaluation, holding_up = self._next, self._evaluation, None
-        # Buffered rounds go on beside an evaluation. Others wait for it.
-        is_beside = isinstance(round, BufferedRound)
+        # A buffered round may close while an evaluation is open. Other rounds wait for it.
+        is_buffered = isinstance(round, BufferedRound)
         if round and not round.advance(now):
             holding_up = round
-        elif evaluation and not is_beside and not evaluation.advance(now):
+        elif evaluation and not is_buffered and not evaluation.advance(now):
             holding_up = evaluation
-        self._check_patience(holding_up is not None and holding_up.is_stuck, now)
+        self._give_up_if_stuck_too_long(holding_up is not None and holding_up.is_stuck, now)
         if evaluation:
             # While a synchronous round trains, a late evaluation costs nothing to wait for.
-            is_due = evaluation.advance(now) if is_beside else not holding_up
+            is_due = evaluation.advance(now) if is_buffered else not holding_up
             if is_due or not evaluation.responses.unanswered():
                 return self._close_evaluation(now)
         if round and not holding_up:
@@ -202,13 +183,16 @@ class JobState:
         return None
 
     def begin_storing(self) -> None:
-        """Note that the closed round is reduced."""
+        """Note that the closed round's updates are combined, and that it is being stored."""
         self._closing = Phase.STORING
 
     def announce(
         self, round: int, now: float, *, evaluated: bool = False, may_stop: bool = False
     ) -> None:
-        """Note that `round` is durable. With `may_stop`, the next waits for its evaluation."""
+        """Note that `round` is stored, so that its evaluation and the next round can open.
+
+        With `may_stop`, the next round waits for that evaluation, which may stop the job early.
+        """
         self._stored_round, self._stuck_since, self._may_stop = round, None, may_stop
         self._is_evaluated = evaluated
         self._open_evaluation(now)
@@ -218,7 +202,7 @@ class JobState:
         self._last_round = max(round, self._stored_round or 0)
 
     def take_newly_tasked(self) -> set[str]:
-        """Return the workers whose tasks have changed through no event of their own."""
+        """Return the workers whose tasks have changed since the last call, to be told of that."""
         names, self._newly_tasked = self._newly_tasked, set()
         for round in self._open_rounds():
             names |= round.newly_tasked
@@ -283,7 +267,7 @@ class JobState:
 
     @property
     def packings(self) -> ModelPacking:
-        """Those of the job's layout, which can change until round 0 is stored."""
+        """How the job's model is packed into bytes. This can change until round 0 is stored."""
         assert self._admission.packings is not None
         return self._admission.packings
 
@@ -293,7 +277,7 @@ class JobState:
 
     @property
     def last_round(self) -> int:
-        """The job's `rounds`, unless it stops early."""
+        """The round with which the job ends: its `rounds`, or an earlier one if it stops early."""
         return self._last_round
 
     @property
@@ -329,7 +313,7 @@ class JobState:
         return self._roster.recorded
 
     def next_deadline(self, now: float) -> float | None:
-        """Return when the passing of time alone could next change what `advance` does."""
+        """Return when `advance` must next be called even if no worker does anything."""
         times = [time for round in self._open_rounds() for time in round.deadlines()]
         times += self._roster.deadlines(now)
         if self._stuck_since is not None:
@@ -352,11 +336,11 @@ class JobState:
         )
 
     def _public(self, reason: str) -> str:
-        """A site's error can quote its rows, and the status shows it to every other site."""
+        """Return a site's error text as others may see it. Site-level privacy withholds it."""
         return WITHHELD if reason and self.settings.site_epsilon else reason
 
     def _open_rounds(self) -> list[Round]:
-        """List them in the order in which a worker does their tasks."""
+        """List the open rounds, in the order in which a worker does their tasks."""
         return [round for round in (self._evaluation, self._next, self._release) if round]
 
     def _round_of(self, task: Task) -> Round:
@@ -374,7 +358,7 @@ class JobState:
             round.dismiss(name)
 
     def _open_evaluation(self, now: float) -> None:
-        """Evaluate the stored round. Buffered rounds that pass during an evaluation have none."""
+        """Open the stored round's evaluation, unless it has had one or another is still open."""
         if self._evaluation or self._is_evaluated or self._stored_round is None:
             return
         evaluation = Evaluation(self._stored_round, self._roster, self.settings, now)
@@ -403,7 +387,7 @@ class JobState:
         else:
             self._next = self._round_kind(self._stored_round + 1, self._roster, self.settings, now)
 
-    def _check_patience(self, stuck: bool, now: float) -> None:
+    def _give_up_if_stuck_too_long(self, stuck: bool, now: float) -> None:
         if not stuck:
             self._stuck_since = None
         elif self._stuck_since is None:
