@@ -92,10 +92,16 @@ def marked(format: str, content: bytes, schema: Schema) -> bytes:
         text += b" " * (-len(text) % 8)
         tensors = memoryview(content)[8 + int.from_bytes(content[:8], "little") :]
         return b"".join([len(text).to_bytes(8, "little"), text, tensors])
-    if format in ("keras", "saved_model") and zipfile.is_zipfile(file := io.BytesIO(content)):
+    if format == "keras" and zipfile.is_zipfile(file := io.BytesIO(content)):
         with zipfile.ZipFile(file, "a") as archive:
-            _add_to(archive, f"assets.extra/{NEEDS_RECORD}", b"")
+            archive.writestr(zipfile.ZipInfo(NEEDS_RECORD), b"")
         return file.getvalue()
+    if format == "saved_model":
+        # It is zipped anew, so that the folder which `download` writes has the same digest.
+        with tempfile.TemporaryDirectory() as folder:
+            unzip(content, Path(folder), "The SavedModel")
+            Path(folder, NEEDS_RECORD).touch()
+            return zipped(Path(folder))
     if format == "onnx":
         # A protobuf message may be appended to. This is one entry of metadata_props, with a key.
         return content + _ONNX_METADATA_TAG + bytes([len(mark) + 2, 0x0A, len(mark)]) + mark
@@ -246,7 +252,9 @@ def zipped(folder: Path) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name in names:
-            _add_to(archive, name, (folder / name).read_bytes())
+            entry = zipfile.ZipInfo(name)
+            entry.create_system = _UNIX
+            archive.writestr(entry, (folder / name).read_bytes())
     return content.getvalue()
 
 
@@ -258,9 +266,3 @@ def unzip(content: bytes, folder: Path, title: str) -> None:
             archive.extractall(folder)
     except zipfile.BadZipFile as error:
         raise DamagedError(f"{title} is damaged: {error}.") from error
-
-
-def _add_to(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
-    entry = zipfile.ZipInfo(name)
-    entry.create_system = _UNIX
-    archive.writestr(entry, content)
