@@ -97,8 +97,10 @@ def test_no_marker_is_found_outside_its_site(command, tmp_path, is_relayed):
         assert f"{MARKER} disease" in worker(late, near, *settled, data="rare.csv").wait(2)
         outside[0].wait_for_line("all classes in `classes`")
     (south / "pause").unlink()
-    for process in (*outside, other, marked):
+    for process in (*outside, other):
         process.wait()
+    # A relay without another site asks again, so its site leaves after three failures.
+    marked.wait(1 if is_relayed else 0)
 
     assert "history=asthma" in other.output
     files = [path for folder in (cloud, south) for path in folder.rglob("*") if path.is_file()]

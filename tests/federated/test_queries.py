@@ -155,3 +155,24 @@ def test_the_audit_log_shows_the_sums_as_numbers(tmp_path):
     simulate(Adder, [data], job="job", standardize=True, **options)
     entries = [json.loads(line) for line in log.read_text().splitlines()]
     assert [each["answer"]["sums"] for each in entries if "answer" in each] == [[3, 9], [3, 14]]
+
+
+def test_more_sites_than_one_group_holds_are_masked_in_several():
+    data = {f"site{number:02}": unlike_columns(number, 3) for number in range(35)}
+    plain = {name: site_data(each) for name, each in data.items()}
+    sites = {n: QueryMasker(WorkerSettings(job="job", name=n), plain[n].answer) for n in data}
+    state = joined(plain, standardize=True, secure_aggregation=True)
+    asked = answer_queries(state, sites)
+    assert {len(each[-1][0].members) for each in asked.values()} == {17, 18}
+    assert (state.schema.mean, state.schema.deviation) == pooled_by_hand(data.values())
+
+
+def test_a_resumed_job_refuses_a_site_with_another_label_column(job):
+    def labelled(name):
+        return DataSource(pd.DataFrame({"age": [1.0]}), pd.Series([0], name=name))
+
+    finish(job.aggregator(workers=1, rounds=1), job.worker("a", data=labelled("died")))
+    aggregator = job.aggregator(workers=1, rounds=2)
+    with pytest.raises(InputError, match="label is the column 'survived', but the job's is 'died'"):
+        job.worker("b", data=labelled("survived")).result()
+    finish(aggregator, job.worker("a", data=labelled("died")))
