@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sedna_like import Aggregator, Checkpoints, EdgeWorker
-from sedna_like.errors import EstimatorError, InputError, JobError, SednaLikeError, UnavailableError
+from sedna_like.errors import EstimatorError, InputError, JobError, UnavailableError
 from sedna_like.federated.edge import connection
 from tests.federated.test_relays import relay
 from tests.support.jobs import Adder, Job, finish
@@ -163,9 +163,6 @@ def test_a_relay_does_not_hide_unknown_roles_from_a_server_optimiser(job):
 
     aggregator = job.aggregator(workers=1, strategy="fedavgm")
     started, plant = relay(job, "plant", 1)
-    site = plant.worker("a", WithoutRoles, settings={"give_up_after": 5})
-    with pytest.raises(InputError, match=r"'plant' cannot join.*weight_roles"):
-        started.result()
-    with pytest.raises(SednaLikeError):
-        site.result()
-    finish(aggregator, job.worker("b"))
+    with pytest.raises(InputError, match=r"'a' cannot join.*weight_roles"):
+        plant.worker("a", WithoutRoles).result()
+    finish(aggregator, started, plant.worker("b"))
