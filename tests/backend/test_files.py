@@ -84,7 +84,7 @@ def test_a_job_starts_from_a_keras_file_and_the_next_from_its_round(job, locatio
     second = type(job)(location, "second")
     finish(
         second.aggregator(workers=1, rounds=1, initial_model=f"{location}/job@1"),
-        second.worker("a", backend, (X, Y), learning_rate=0),
+        second.worker("a", tuned, (X, Y), learning_rate=0),
     )
     assert same(second.checkpoints.load(1).weights[:2], first.weights[:2])
 
