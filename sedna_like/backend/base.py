@@ -82,9 +82,7 @@ class BackendBase:
         return True
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
-        """Return the estimator that `recipe` makes if it is a class or a function, or else
-        `recipe`.
-        """
+        """Make the estimator from `recipe`, a class or a function. An instance is kept."""
         with self.scope():
             estimator = instantiate(recipe, schema=schema)
         if isinstance(estimator, Estimator):
