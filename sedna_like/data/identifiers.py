@@ -22,7 +22,10 @@ DATE = re.compile(
     r"(?!\d\d?\.\d\d?\.\d$)\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"
     r"|(\d{1,2}\.?[ -][^\W\d]{3,9}\.?[ -]|[^\W\d]{3,9}\.? \d{1,2}, )\d{2,4}( .*)?"
 )
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_MONTH = (
+    "((jan|feb)(r?uary?)?|mar(ch)?|apr(il)?|ma[iy]|ju[nl][eiy]?|aug(ust)?"
+    "|(sept?|o[ck]t|nov|de[cz])([eo]m?ber)?)"
+)
 # Such as 2024-05, Q1 2024, May-24 and Wed, 01 May 2024.
 _PERIOD = re.compile(
     r"(19|20)\d\d([-/]\d\d?|[- ]?[QW]\d\d?|年.*)|(\d\d?/|Q\d[-/ ])(19|20)\d\d"

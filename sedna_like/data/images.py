@@ -6,7 +6,7 @@ white at their largest value, as in a file. Other numbers must be in the model's
 
 import io
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from os import PathLike
@@ -18,6 +18,7 @@ from sedna_like.data.readers import files
 from sedna_like.errors import InputError, printable
 from sedna_like.loading import import_extra
 from sedna_like.settings.reading import check_image_format
+from sedna_like.storage.store import Store, open_store
 from sedna_like.weights.layout import Array
 
 MAX_PIXELS = 80_000_000
@@ -63,26 +64,11 @@ class Images:
     dtype = np.dtype(np.float32)
     ndim = 4
 
-    def __init__(
-        self, locations: Sequence[str], read: Callable[[str], bytes], format: ImageFormat
-    ) -> None:
+    def __init__(self, locations: Sequence[str], format: ImageFormat) -> None:
         self.locations = locations
         self.format = format
         self.shape = (len(locations), *format.shape)
-        self._read = read
-
-    @staticmethod
-    def joined(parts: Sequence["Images"]) -> "Images":
-        """Concatenate image sets. A location is prefixed with its set's number, to stay unique."""
-
-        def read(numbered: str) -> bytes:
-            number, _, location = numbered.partition(":")
-            return parts[int(number)]._read(location)
-
-        numbered = [
-            f"{n}:{location}" for n, part in enumerate(parts) for location in part.locations
-        ]
-        return Images(numbered, read, parts[0].format)
+        self._buckets: dict[str, Store] = {}
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -93,20 +79,21 @@ class Images:
     def __getitem__(self, rows: Any) -> Array:
         if isinstance(rows, int | np.integer):
             return self._pixels(self.locations[int(rows)])
-        chosen = np.arange(len(self))[rows]
-        batch = np.empty((len(chosen), *self.format.shape), self.dtype)
-        for place, row in enumerate(chosen):
-            batch[place] = self._pixels(self.locations[row])
-        return batch
+        chosen = self.subset(rows).locations
+        return np.fromiter(map(self._pixels, chosen), (self.dtype, self.format.shape), len(chosen))
 
     def subset(self, rows: Any) -> "Images":
         """Return some of the images, still unread."""
-        chosen = np.arange(len(self))[rows]
-        return Images([self.locations[row] for row in chosen], self._read, self.format)
+        return Images([self.locations[row] for row in np.arange(len(self))[rows]], self.format)
 
-    def at(self, format: ImageFormat) -> "Images":
-        """Return the same files, to be read in another size or range."""
-        return Images(self.locations, self._read, format)
+    def _read(self, location: str) -> bytes:
+        """Return one file's bytes. The files in an S3 bucket share one client."""
+        if not location.startswith("s3://"):
+            return files.read(location)
+        bucket, _, key = location.removeprefix("s3://").partition("/")
+        if bucket not in self._buckets:
+            self._buckets[bucket] = open_store(f"s3://{bucket}")
+        return files.read_key(self._buckets[bucket], key)
 
     def _pixels(self, location: str) -> Array:
         image = decoded(self._read(location), location)

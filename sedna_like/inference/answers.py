@@ -40,8 +40,7 @@ def answers_for(
             "Give mean or a number, or fill the cells in."
         )
     schema = model.schema
-    # No row's answer may depend on the others, so a gap never takes this file's own mean.
-    source = read(file, reading, schema, training=[])
+    source = read(file, reading, schema, keeps_rows=True)
     if isinstance(source.x, Images):
         # They are read a batch at a time.
         rows: Images | Array = schema.transform(source.x)

@@ -37,7 +37,7 @@ def labelled(data: Any, schema: Schema, name: str = "The data") -> DataSource:
     if isinstance(source.x, Mapping | tuple) or isinstance(source.y, Mapping | tuple):
         raise InputError(f"{name} has several inputs or targets. Give one array of each.")
     if isinstance(source.x, Images) and schema.images:
-        source = replace(source, x=source.x.at(schema.images))
+        source = replace(source, x=Images(source.x.locations, schema.images))
     if schema.columns and len(source) and not (source.columns or is_frame(source.x)):
         # As for `Model.predict`, an array has the model's order. That is how `take` writes rows.
         if np.shape(source.x)[-1:] != (len(schema.columns),):

@@ -152,7 +152,7 @@ def _joined(parts: Sequence[Any]) -> Any:
     if isinstance(first, list):
         return [row for part in parts for row in part]
     if isinstance(first, Images):
-        return Images.joined(parts)
+        return Images([each for part in parts for each in part.locations], parts[0].format)
     if is_frame(first):
         import pandas as pd
 

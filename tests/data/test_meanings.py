@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sedna_like.cli.app import run
-from sedna_like.data import load
+from sedna_like.data import Schema, load
 from sedna_like.data.readers import header
 from sedna_like.data.readers.loading import read as read_location
 from sedna_like.errors import InputError
@@ -149,6 +149,29 @@ def test_one_refusal_lists_every_doubt_and_its_flags_settle_them(tmp_path, capsy
     ]
     assert run(command + shlex.split(flags)) == 0
     assert "980 to 1250" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("cell", "keeps_rows", "suggested"),
+    [
+        ("", False, ["drop such rows", "to mean", "--missing drop"]),
+        ("", True, ["a number to fill"]),
+        ("3O", False, ["bare numbers"]),
+    ],
+)
+def test_a_models_input_gets_only_the_remedies_that_work(tmp_path, cell, keeps_rows, suggested):
+    (path := tmp_path / "a.csv").write_text(column_of([1, 2, cell]))
+    with pytest.raises(InputError) as refusal:
+        read_location(path, ReadingSettings(), Schema(columns=("a",)), keeps_rows=keeps_rows)
+    said = str(refusal.value).removeprefix(str(path))
+    useless = ["ignore", "categories", "features", *(["drop", "mean"] if keeps_rows else [])]
+    assert all(each in said for each in suggested)
+    assert not any(each in said for each in useless)
+
+
+def test_words_that_start_like_a_month_are_no_dates(read):
+    texts = ("Decile 1", "Marker 2", "Separator 3")
+    assert read(column_of(texts)).categories == {"a": texts}
 
 
 def test_a_column_that_was_never_measured_has_no_mean(read):

@@ -119,7 +119,7 @@ def test_site_numbers_that_float32_has_merged_are_refused():
 
 
 def test_images_stay_unread():
-    images = Images(["a", "b", "c"], pytest.fail, ImageFormat((8, 8, 3), (0, 1)))
+    images = Images(["a", "b", "c"], ImageFormat((8, 8, 3), (0, 1)))
     parts = partition_by_column(DataSource(images, np.arange(3)), [1, 2, 1])
     assert [part.x.locations for part in parts.values()] == [["a", "c"], ["b"]]
 

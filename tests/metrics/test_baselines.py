@@ -1,12 +1,11 @@
-import io
-
 import numpy as np
 import pytest
 
 from sedna_like import Checkpoints, metrics, simulate
 from sedna_like.cli.app import run
-from sedna_like.data.images import ImageFormat, Images
+from sedna_like.data import load
 from sedna_like.errors import InputError
+from sedna_like.simulation.baselines import _joined
 from tests.report.test_page import Page
 from tests.support.jobs import Adder, rows
 
@@ -123,14 +122,15 @@ def test_one_keras_site_alone_is_the_job_itself(tmp_path):
     assert last.baselines["alone"] == last.baselines["pooled"] == last.baselines["federated"]
 
 
-def test_images_of_the_same_name_stay_apart_when_sites_are_joined():
+def test_images_of_the_same_name_stay_apart_when_sites_are_joined(tmp_path):
     pillow = pytest.importorskip("PIL.Image")
 
     def site(shade):
-        pillow.new("L", (1, 1), shade).save(content := io.BytesIO(), "PNG")
-        return Images(["1.png"], lambda _: content.getvalue(), ImageFormat((1, 1, 1), (0, 255)))
+        (folder := tmp_path / str(shade)).mkdir()
+        pillow.new("L", (1, 1), shade).save(folder / "1.png")
+        return load(folder, image_size=(1, 1), channels=1, pixel_range=(0, 255)).x
 
-    assert Images.joined([site(3), site(7)])[:].ravel() == pytest.approx([3, 7])
+    assert _joined([site(3), site(7)])[:].ravel() == pytest.approx([3, 7])
 
 
 def test_a_job_without_evaluation_metrics_says_that_it_has_no_baselines(tmp_path, caplog):

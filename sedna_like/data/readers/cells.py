@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from sedna_like.data.identifiers import DATE
+from sedna_like.data.identifiers import DATE, MANY_VALUES
 from sedna_like.data.names import listed, slips_among, tidy
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 _Readings = list[dict[str, float]]
 MAX_TEXT = 256
-LEADING_ZERO = re.compile(r"0[0-9]+")
 
 # By decimal mark: 1234.5, 1,234.5, 1.234,5 and 1 234,5.
 _NUMBER = {
@@ -74,13 +73,18 @@ def may_be_numbered_classes(numbers: "Array | pd.Series[Any]") -> bool:
     return len(distinct) <= 1000 and bool((np.abs(np.modf(distinct)[0]) > 0).any())
 
 
-class Doubt(NamedTuple):
-    """A reason to refuse a table, with the setting and value that settle it, if any does."""
+class Remedy(NamedTuple):
+    """Advice that settles a doubt, with its flag, if any. `value` defaults to the column's name."""
 
-    problem: str
-    remedy: str
-    setting: str
-    value: str
+    advice: str
+    flag: str = ""
+    value: str = ""
+
+
+IGNORE = Remedy("leave the column out with `ignore`", "ignore")
+AS_TEXT = Remedy("name it in `categories` if it is text that all sites may see", "categories")
+AS_INPUT = Remedy("name it in `features` if it is an ordinary input")
+_CORRECT = Remedy("correct the file")
 
 
 @dataclass
@@ -93,10 +97,12 @@ class Column:
     """Indexed by the row numbers that the user sees."""
     settings: ReadingSettings
     is_label: bool
+    unusable: set[Remedy]
+    """The remedies that would not work for this column, and so are never suggested."""
     numbers: Array = field(init=False)
     """After `read`, each cell's value, or its index in `texts`. An empty cell is NaN."""
     texts: tuple[str, ...] | None = None
-    doubts: list[Doubt] = field(default_factory=list)
+    doubts: list[tuple[str, list[Remedy]]] = field(default_factory=list)
 
     def read(self, mark: str | None, separator: str | None, *, as_text: bool) -> None:
         """Set `numbers` and `texts`. `mark` is the decimal mark that the file's first rows show."""
@@ -122,7 +128,7 @@ class Column:
         largest = np.finfo(np.float32).max
         if np.fmax.reduce(self.numbers) > largest or np.fmin.reduce(self.numbers) < -largest:
             huge = np.abs(self.numbers) > largest
-            self.doubt(huge, "is infinite, or too large for float32", "Correct the cell.")
+            self.doubt(huge, "is infinite, or too large for float32")
             self.numbers = np.where(huge, 0, self.numbers)
 
     def check_codes(self) -> None:
@@ -134,34 +140,31 @@ class Column:
         first_rows = np.flatnonzero(~self.cells.duplicated() & self.cells.notna())
         for row, text in zip(first_rows, map(text_of, self.cells.iloc[first_rows]), strict=True):
             number = self.numbers[row]
-            if LEADING_ZERO.fullmatch(text):
+            if re.fullmatch("0[0-9]+", text):
                 problem = "may be a code, which as a number loses its first 0"
             elif may_merge and number % 1 > 0 and spellings.setdefault(number, text) != text:
                 problem = f"may be another class than {listed([spellings[number]])}"
             else:
                 continue
-            otherwise = "write each as a plain number" if self.is_label else "name it in `features`"
-            remedy = f"If the column holds codes, name it in `categories`. If not, {otherwise}."
-            self.doubt(np.arange(len(self.cells)) == row, problem, remedy, "categories")
+            # Many different codes may be ids, which a pasted flag must not make public.
+            first = (AS_TEXT, IGNORE) if len(first_rows) < MANY_VALUES else (IGNORE, AS_TEXT)
+            self.doubt(np.arange(len(self.cells)) == row, problem, *first, AS_INPUT, _CORRECT)
             break
 
-    def doubt(
-        self, rows: Array | None, problem: str, remedy: str, setting: str = "", value: str = ""
-    ) -> None:
-        """Note a problem of the first of `rows`, or of the column. `value` defaults to its name."""
+    def doubt(self, rows: Array | None, problem: str, *remedies: Remedy) -> None:
+        """Note a problem of the first of `rows`, or of the column. The safest remedy is first."""
         subject = f"column {listed([self.name])}"
         if rows is not None:
             cell = self.cells.iloc[first := int(rows.argmax())]
             text = "" if pd.isna(cell) else text_of(cell)[:60]
             shown = listed([text]) if text else "the cell"
             subject = f"row {self.cells.index[first]}, {subject}: {shown}"
-        setting = "" if setting == "ignore" and self.is_label else setting
-        self.doubts.append(Doubt(f"{subject} {problem}", remedy, setting, value or self.name))
+        usable = [remedy for remedy in remedies if remedy not in self.unusable]
+        self.doubts.append((f"{subject} {problem}", usable or [_CORRECT]))
 
     def _text_indices(self, codes: Array, texts: list[str]) -> list[float]:
         if long := [code for code, text in enumerate(texts) if len(text) > MAX_TEXT]:
-            remedy = "Leave the column out with `ignore`, or shorten the cell."
-            self.doubt(codes == long[0], f"is over {MAX_TEXT} characters long", remedy, "ignore")
+            self.doubt(codes == long[0], f"is over {MAX_TEXT} characters long", IGNORE, _CORRECT)
         self.texts = tuple(sorted(set(texts) - {""}))
         place = {text: index for index, text in enumerate(self.texts)}
         return [place.get(text, np.nan) for text in texts]
@@ -206,18 +209,14 @@ class Column:
             if count == 2:
                 either = " or ".join(f"{value:.15g}" for value in sorted(cell.values()))
                 likelier = (max if has_small_integers else min)(cell, key=lambda m: abs(cell[m]))
-                remedy = "Give the file's decimal mark, '.' or ',', with `decimal`."
-                self.doubt(rows, f"could be {either}", remedy, "decimal", likelier)
+                remedy = Remedy("give the file's decimal mark with `decimal`", "decimal", likelier)
+                self.doubt(rows, f"could be {either}", remedy)
             elif count == 1:
-                self.doubt(rows, "has another decimal mark than `decimal`", "Correct one of them.")
+                self.doubt(rows, "has another decimal mark than `decimal`")
             else:
                 is_date = DATE.fullmatch(texts[code][:MAX_TEXT])
-                remedy = (
-                    "Leave the column out with `ignore`, or write bare numbers, such as an age. "
-                    "If the column is text that all sites may see, name it in `categories`."
-                )
                 problem = "is a date or a time" if is_date else "is not a number"
-                self.doubt(rows, problem, remedy, "categories" if self.is_label else "ignore")
+                self.doubt(rows, problem, IGNORE, Remedy("write bare numbers"), AS_TEXT)
         return numbers
 
 

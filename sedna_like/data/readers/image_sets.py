@@ -4,8 +4,7 @@ import logging
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -60,8 +59,7 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
     if others:
         logger.warning("%s: left out files that are not images: %s.", location, listed(others))
     labels = None if loose else np.array([tidy(key.partition("/")[0]) for key in images])
-    locations = [store.url(key) for key in images]
-    return DataSource(_opened(locations, partial(_read_within, store), settings), labels)
+    return DataSource(_opened([store.url(key) for key in images], settings), labels)
 
 
 def _is_image(path: str) -> bool:
@@ -136,32 +134,21 @@ def read_image_index(location: str, settings: ReadingSettings) -> DataSource:
         labels.append(tidy(match["label"].strip('"')))
     if not labels:
         raise InputError(f"{location} is empty. Give a line of 'path label' for each image.")
-    read = partial(_read_within, open_store(folder))
     targets = np.array(labels) if settings.categories else _as_targets(labels)
     if len(np.unique(targets)) < len(set(labels)) <= 1000:
         raise InputError(
             f"{location} has labels that are one number, but are written in two ways, as 1 and 01 "
             "are. Write them alike, or, if they are different classes, give --categories label."
         )
-    return DataSource(_opened(locations, read, settings), targets)
+    return DataSource(_opened(locations, settings), targets)
 
 
-def _opened(
-    locations: Sequence[str], read: Callable[[str], bytes], settings: ReadingSettings
-) -> Images:
+def _opened(locations: Sequence[str], settings: ReadingSettings) -> Images:
     (height, width), (low, high) = settings.image_size, settings.pixel_range
-    form = ImageFormat((height, width, settings.channels), (float(low), float(high)))
-    images = Images(locations, read, form)
+    shape = (height, width, settings.channels)
+    images = Images(locations, ImageFormat(shape, (float(low), float(high))))
     _ = images[0]  # A missing reader or the wrong kind of file shows now, not in round 1.
     return images
-
-
-def _read_within(store: Store, location: str) -> bytes:
-    """Read a file, through `store` if it lies there, so that S3 connections are reused."""
-    root = f"{store.url()}/"
-    if "://" in root and location.startswith(root):
-        return files.read_key(store, location.removeprefix(root))
-    return files.read(location)
 
 
 def _as_targets(labels: Sequence[str]) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Read a site's data from the files that its staff saved."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ def read(
     *,
     training: Sequence[DataSource] | None = None,
     site_column: str = "",
+    keeps_rows: bool = False,
 ) -> DataSource:
     """Read a data file or a folder of images. Every command reads its data through this function.
 
@@ -58,13 +59,16 @@ def read(
         schema: The schema of the model that gets the rows. Only its columns are read, and with
             missing=mean, empty cells take its means.
         training: The training data that goes with these rows. With missing=mean, and no means in
-            the schema, empty cells take its means, and not those of the file itself. An empty
-            list therefore makes such cells an error.
+            the schema, empty cells take its means, and not those of the file itself.
+        keeps_rows: Whether each row gets an answer of its own. Then none may be dropped, and none
+            may take the file's own means.
         site_column: The column by which a simulation divides the rows. It may hold ids or names,
             because it is taken out before training.
     """
     location, means = str(location), None
-    if schema and schema.columns and not location.lower().endswith(".npz"):
+    path, is_remote = Path(location).expanduser(), "://" in location
+    name = path.name.lower()
+    if schema and schema.columns and not name.endswith(".npz"):
         # A category or class such as 007 must stay as it is written.
         text = [*schema.categories]
         has_class_names = schema.classes and not schema.takes_class_numbers
@@ -73,9 +77,8 @@ def read(
         settings = replace(settings, features=schema.columns, categories=tuple(text))
     if schema and schema.mean:
         means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
-    elif training is not None and settings.missing == "mean":
-        means = _column_means(training)
-    path, is_remote = Path(location).expanduser(), "://" in location
+    elif keeps_rows or (training is not None and settings.missing == "mean"):
+        means = _column_means(training or ())
     if not (is_remote or os.path.lexists(path)):
         raise SetupError(f"There is no data file {path.absolute()}. Check the path.")
     # Excel saves "Unicode Text" as .txt too, but only a table has columns to name.
@@ -83,11 +86,18 @@ def read(
     try:
         if open_store(location).walk("") if is_remote else path.is_dir():
             return read_image_folder(location, settings)
-        if path.suffix.lower() == ".npz":
+        if name.endswith(".npz"):
             return _read_npz(location, settings)
-        if path.suffix.lower() == ".txt" and not names_columns:
+        if name.endswith(".txt") and not names_columns:
             return read_image_index(location, settings)
-        return _read_table(location, settings, means, site_column)
+        # Late, because pandas is slow to import and an aggregator reads no tables.
+        from sedna_like.data.readers.table import to_source
+        from sedna_like.data.readers.table_formats import read_table
+
+        table, is_for_model = read_table(location, settings), bool(schema and schema.columns)
+        return to_source(
+            table, settings, means, site_column, is_for_model=is_for_model, keeps_rows=keeps_rows
+        )
     except MemoryError:
         raise InputError(
             f"{location} does not fit in the memory that this process may use. Give it more, or a "
@@ -102,29 +112,6 @@ def _column_means(tables: Sequence[DataSource]) -> dict[str, float]:
         for name, total in zip(table.columns or (), table.x.sum(0, np.float64), strict=True):
             sums[key_of(name)] = sums.get(key_of(name), 0) + np.array([total, len(table)])
     return {key: float(total / rows) for key, (total, rows) in sums.items()}
-
-
-def _read_table(
-    location: str, settings: ReadingSettings, means: Mapping[str, float] | None, site_column: str
-) -> DataSource:
-    # Late, because pandas is slow to import and an aggregator reads no tables.
-    from sedna_like.data.readers.table import to_source
-    from sedna_like.data.readers.table_formats import read_delimited, read_excel, read_parquet
-
-    path = PurePath(location.lower().removesuffix(".gz"))
-    if path.suffix in (*files.TEXT_TABLES, ".zip"):
-        table = read_delimited(location, settings)
-    elif location.lower().endswith((".xlsx", ".xlsm")):
-        table = read_excel(location, settings)
-    elif location.lower().endswith((".parquet", ".pq")):
-        table = read_parquet(location, settings)
-    else:
-        raise SetupError(
-            f"Cannot tell from its name how to read {location}. Give CSV, TSV, .csv.gz, .zip, "
-            ".xlsx, .parquet, .npz, a folder of images by class, or a .txt index of images. If it "
-            "is a table in plain text, end its name in .csv."
-        )
-    return to_source(table, settings, means, site_column)
 
 
 def _read_npz(location: str, settings: ReadingSettings) -> DataSource:

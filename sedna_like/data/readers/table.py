@@ -4,7 +4,7 @@ import logging
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ import pandas as pd
 from sedna_like.data.identifiers import why_id, why_private
 from sedna_like.data.images import SUFFIXES
 from sedna_like.data.names import key_of, listed
-from sedna_like.data.readers.cells import Column, Doubt
+from sedna_like.data.readers.cells import AS_INPUT, AS_TEXT, IGNORE, Column, Remedy
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
 from sedna_like.data.readers.header import Columns
 from sedna_like.data.source import DataSource, MeanFilledSource, needs_float64
@@ -25,6 +25,11 @@ logger = logging.getLogger(__name__)
 
 Means = Mapping[str, float]
 """The training data's mean of each column, by the key of its name."""
+
+_DROP = Remedy("set `missing` to drop such rows", "missing", "drop")
+_MEAN = Remedy("set `missing` to mean")
+_FILL = Remedy("give `missing` a number to fill such cells with")
+_FILL_IN = Remedy("fill in the file")
 
 _TOTAL = r"((grand |sub-? ?)?total[es]?|sum|(zwischen|gesamt)?summe|gesamt|totaal)"
 _TOTAL_ALONE = re.compile(rf"{_TOTAL}:? *", re.IGNORECASE)
@@ -47,19 +52,29 @@ class Table:
 
 
 def to_source(
-    table: Table, settings: ReadingSettings, means: Means | None, site_column: str
+    table: Table,
+    settings: ReadingSettings,
+    means: Means | None,
+    site_column: str,
+    *,
+    is_for_model: bool,
+    keeps_rows: bool,
 ) -> DataSource:
-    """Read the table's columns. The last two arguments are explained at `loading.read`."""
+    """Read the table's columns, or refuse it. `loading.read` explains the arguments."""
     file, cells, layout = table.file, table.cells, table.columns
     if all(cells[i].hasnans for i in cells) and (empty := cells.isna().all(axis=1)).any():
         cells = cells[~empty]
     if cells.empty:
         raise InputError(f"{file} has a header but no rows. Give a file with data.")
     names = dict(enumerate(layout.names))
-    every = {
-        i: Column(file, names.get(i) or str(i + 1), cells[i], settings, i in layout.labels)
-        for i in map(int, cells.columns)
-    }
+    # A model's schema has chosen the inputs and their types, so no flag can change those.
+    for_inputs = {IGNORE, AS_INPUT, AS_TEXT} if is_for_model else set()
+    for_labels, for_all = {IGNORE, AS_INPUT, _MEAN, _FILL}, {_DROP} if keeps_rows else set()
+    every = {}
+    for i in map(int, cells.columns):
+        is_label = i in layout.labels
+        unusable = for_all | (for_labels if is_label else for_inputs)
+        every[i] = Column(file, names.get(i) or str(i + 1), cells[i], settings, is_label, unusable)
     columns = [every[index] for index in layout.used]
     for index, column in zip(layout.used, columns, strict=True):
         column.read(table.decimal_mark, table.separator, as_text=index in layout.as_text)
@@ -73,8 +88,8 @@ def to_source(
             texts = [cell for cell in column.cells.unique() if isinstance(cell, str)]
             _check_quotes(column, texts, table.separator, len(names))
             _check_totals(column, texts, columns, is_named=index in layout.as_text)
-    if doubts := [doubt for column in every.values() for doubt in column.doubts]:
-        raise InputError(_refusal(file, doubts, settings))
+    if any(column.doubts for column in every.values()):
+        raise InputError(_refusal(file, every.values(), settings))
     if settings.missing == "drop":
         _drop_gaps(file, columns)
     fill_values = {column.name: _fill_gaps(column, means) for column in columns}
@@ -91,22 +106,25 @@ def to_source(
     )
 
 
-def _refusal(file: str, doubts: Sequence[Doubt], settings: ReadingSettings) -> str:
-    """Write one message with every problem, each remedy once, and the flags to paste."""
+def _refusal(file: str, columns: Iterable[Column], settings: ReadingSettings) -> str:
+    """Write one message with every problem, each piece of advice once, and the flags to paste."""
     problems: dict[str, list[str]] = {}
+    # A flag replaces the list in a --config file, so it repeats what the user has given.
+    given = {"ignore": settings.ignore, "categories": settings.categories}
     flags: dict[str, list[str]] = {}
-    for problem, remedy, setting, value in doubts:
-        problems.setdefault(remedy, []).append(problem)
-        # A flag replaces the list in a --config file, so it repeats what the user has given.
-        if setting in ("ignore", "categories"):
-            flags.setdefault(setting, [*getattr(settings, setting)]).append(value)
-        elif setting:
-            flags.setdefault(setting, [value])
-    lines = [f"{file} has {len(doubts):,} problems:"]
-    for remedy, alike in problems.items():
-        lines += [*(f"  {problem}." for problem in alike), f"    {remedy}"]
-    if len(doubts) == 1:
-        lines = [f"{file}, {doubts[0].problem}. {doubts[0].remedy}"]
+    for column in columns:
+        for problem, remedies in column.doubts:
+            advice = ", or ".join(remedy.advice for remedy in remedies)
+            problems.setdefault(f"{advice[0].upper()}{advice[1:]}.", []).append(problem)
+            _, flag, value = remedies[0]
+            if flag in given or (flag and flag not in flags):
+                flags.setdefault(flag, [*given.get(flag, ())]).append(value or column.name)
+    count = sum(map(len, problems.values()))
+    lines = [f"{file} has {count:,} problems:"]
+    for advice, alike in problems.items():
+        lines += [*(f"  {problem}." for problem in alike), f"    {advice}"]
+        if count == 1:
+            lines = [f"{file}, {alike[0]}. {advice}"]
     words = [
         f"--{name}{'=' if value.startswith('-') else ' '}{printable(shlex.quote(value))}"
         for name, values in flags.items()
@@ -127,18 +145,13 @@ def _check_meaning(column: Column, is_hidden: bool) -> None:
     if column.texts:
         rows = np.bincount(column.numbers[~np.isnan(column.numbers)].astype(np.intp)).tolist()
         if reason := why_private(column.name, dict(zip(column.texts, rows, strict=True))):
-            remedy = (
-                "A text column's values leave this site. Leave it out with `ignore`, or, if all "
-                "sites may see them, name it in `categories`."
-            )
             if column.texts[0].lower().endswith(SUFFIXES):
                 reason += ", and names images. To learn from them, list them in a .txt index"
-            column.doubt(None, reason, remedy, "ignore")
+            column.doubt(None, reason, IGNORE, AS_TEXT)
     if not has_features:
         reason = None if column.texts else why_id(column.name, column.numbers)
         if reason := "is hidden in Excel" if is_hidden else reason:
-            remedy = "Leave it out with `ignore`, or, if it is an input, name it in `features`."
-            column.doubt(None, reason, remedy, "ignore")
+            column.doubt(None, reason, IGNORE, AS_INPUT)
 
 
 def _check_unnamed(column: Column, *, is_first: bool) -> None:
@@ -147,8 +160,8 @@ def _check_unnamed(column: Column, *, is_first: bool) -> None:
     if is_first and column.cells.is_unique:  # pandas and R write row names in this way.
         logger.warning("%s: left out the first column, which has no name.", column.file)
     else:
-        remedy = "Name the column, or put quotes around an earlier cell that holds the separator."
-        column.doubt(filled, "has no column name above it", remedy)
+        remedy = "name the column, or put quotes around an earlier cell that holds the separator"
+        column.doubt(filled, "has no column name above it", Remedy(remedy))
 
 
 def _check_quotes(column: Column, texts: list[str], separator: str | None, width: int) -> None:
@@ -158,7 +171,7 @@ def _check_quotes(column: Column, texts: list[str], separator: str | None, width
         lines = [line for line in (first + last, *middle) if line.strip()]
         if 2 * sum(line.count(separator or "") == width - 1 for line in lines) > len(lines):
             problem = f"opens a quote, which takes in the next {len(middle) + 1:,} rows"
-            remedy = "Remove the quote, or, if the cell is meant so, its line breaks."
+            remedy = Remedy("remove the quote, or, if the cell is meant so, its line breaks")
             column.doubt(np.asarray(column.cells == text), problem, remedy)
             break
 
@@ -184,37 +197,34 @@ def _check_totals(column: Column, texts: list[str], read: list[Column], *, is_na
     is_only = rows.sum() == 1 and (_TOTAL_ALONE.fullmatch(words[0]) or _AVERAGE.fullmatch(words[0]))
     needed = max(len(sums), 2) if is_named else max(len(sums) / 2, 1)
     if sum(sums) >= needed or (is_only and not is_named):
-        remedy = "Remove all such rows. If it is data, name the column in `categories`."
-        column.doubt(rows, "looks like a row of totals", remedy)
+        column.doubt(rows, "looks like a row of totals", Remedy("remove all such rows"), AS_TEXT)
 
 
 def _check_gaps(column: Column, means: Means | None) -> None:
     """Doubt the empty cells that `missing` does not settle."""
-    missing = column.settings.missing
-    gaps = np.isnan(column.numbers)
+    missing, gaps = column.settings.missing, np.isnan(column.numbers)
     if not gaps.any():
         return
     problem = f"is empty ({gaps.sum():,} of {len(gaps):,} in this column are)"
-    needs_mean = missing == "mean" and column.texts is None and not column.is_label
-    if needs_mean and means is not None:
-        if key_of(column.name) not in means:
-            column.doubt(
-                gaps,
-                "is empty, and the training data's mean is not known here",
-                "Fill it in, or give `missing` a number. A model that was trained with "
-                "`standardize` knows the means, but a server does not hand them out.",
-            )
-    elif gaps.all() and missing in ("refuse", "drop", "mean"):
-        remedy = "Leave the column out with `ignore`, or give `missing` a number to fill it with."
-        column.doubt(gaps, problem, "Fill it in." if column.is_label else remedy, "ignore")
-    elif missing == "refuse" or (column.is_label and missing != "drop"):
-        remedy = "Fill it in, or set `missing` to drop such rows."
-        if not column.is_label:
-            remedy += " `missing` may also be mean or a number, and `ignore` leaves a column out."
-        if column.texts and column.cells[gaps].notna().any():
-            remedy += " If what the cell holds is a value, name the column in `categories`."
-        is_sparse = gaps.mean() > 0.5 and not column.is_label
-        column.doubt(gaps, problem, remedy, *(["ignore"] if is_sparse else ["missing", "drop"]))
+    takes_mean = column.texts is None and not column.is_label
+    lacks_mean = takes_mean and (gaps.all() if means is None else key_of(column.name) not in means)
+    if missing == "mean" and lacks_mean and means is not None:
+        problem = (
+            "is empty, and the training data's mean is not known here. A model that was trained "
+            "with `standardize` knows the means, but a server does not hand them out"
+        )
+    remedies = [_DROP, _MEAN, _FILL, IGNORE, _FILL_IN]
+    if lacks_mean:
+        remedies.remove(_MEAN)
+    if gaps.all():
+        remedies.remove(_DROP)
+    if gaps.mean() > 0.5:
+        remedies.sort(key=lambda remedy: remedy != IGNORE)
+    if column.texts and column.cells[gaps].notna().any():  # NA may be Namibia.
+        remedies.append(AS_TEXT)
+    chosen = {"refuse": None, "drop": _DROP, "mean": _MEAN}.get(missing, _FILL)
+    if chosen not in remedies or chosen in column.unusable:
+        column.doubt(gaps, problem, *remedies)
 
 
 def _drop_gaps(file: str, columns: Sequence[Column]) -> None:

@@ -18,16 +18,10 @@ from pandas.api.types import infer_dtype
 
 from sedna_like.data.names import key_of, listed, tidy
 from sedna_like.data.readers import files
-from sedna_like.data.readers.cells import (
-    LEADING_ZERO,
-    decimal_mark,
-    may_be_numbered_classes,
-    readings,
-    text_of,
-)
+from sedna_like.data.readers.cells import decimal_mark, may_be_numbered_classes, readings, text_of
 from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, names_label
 from sedna_like.data.readers.table import Table
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.loading import import_extra
 from sedna_like.settings.reading import ReadingSettings
 
@@ -39,7 +33,22 @@ _SEPARATORS = "\t;|,"
 _SEP_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
 
 
-def read_delimited(location: str, settings: ReadingSettings) -> Table:
+def read_table(location: str, settings: ReadingSettings) -> Table:
+    """Read a table in the format that its name shows."""
+    if Path(location.lower().removesuffix(".gz")).suffix in (*files.TEXT_TABLES, ".zip"):
+        return _read_delimited(location, settings)
+    if location.lower().endswith((".xlsx", ".xlsm")):
+        return _read_excel(location, settings)
+    if location.lower().endswith((".parquet", ".pq")):
+        return _read_parquet(location, settings)
+    raise SetupError(
+        f"Cannot tell from its name how to read {location}. Give CSV, TSV, .csv.gz, .zip, "
+        ".xlsx, .parquet, .npz, a folder of images by class, or a .txt index of images. If it "
+        "is a table in plain text, end its name in .csv."
+    )
+
+
+def _read_delimited(location: str, settings: ReadingSettings) -> Table:
     """Read CSV or TSV. The first rows show how the file is laid out, and pandas then parses it."""
     is_compressed = location.lower().endswith((".gz", ".zip"))
     content = files.read_compressed(location) if is_compressed else files.read(location)
@@ -51,9 +60,13 @@ def read_delimited(location: str, settings: ReadingSettings) -> Table:
     names, start = find_header(location, head, settings)
     start = max(start, 1) if declared else start
     columns = Columns(location, names, settings)
-    written = {i: [tidy(row[i]) for row in head[start:] if i < len(row)] for i in columns.used}
-    amounts = (cell for i in written.keys() - columns.as_text for cell in written[i])
+    amounts = _first_amounts(columns, head[start:])
     mark = settings.decimal or decimal_mark(map(readings, amounts))
+    # The search is slow, so it is skipped for a table whose first rows hold no whole number.
+    edge = re.escape(f'{separator}\n" ')
+    has_zeros = any(map(str.isdecimal, amounts)) and bool(
+        re.search(f"0(?<![^{edge}]0)[0-9]+(?![^{edge}])", text)
+    )
     # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
     is_plain = (
         not is_compressed
@@ -86,24 +99,29 @@ def read_delimited(location: str, settings: ReadingSettings) -> Table:
             raise _explained(location, error) from error
 
     cells = parse(columns.as_text)
-    if lost := [i for i in written if _needs_text(cells[i], written[i], mark, i in columns.labels)]:
+    lost = [i for i in columns.used if _needs_text(cells[i], mark, has_zeros, i in columns.labels)]
+    if lost:
         del cells  # The second reading needs its memory.
         cells = parse([*columns.as_text, *lost])
     cells.index = pd.RangeIndex(start + 1, start + 1 + len(cells))
     return Table(location, columns, cells, mark, separator)
 
 
-def _needs_text(cells: "pd.Series[Any]", head: list[str], mark: str | None, is_label: bool) -> bool:
+def _first_amounts(columns: Columns, rows: Sequence[Sequence[Any]]) -> list[str]:
+    """Return the texts in the first rows of the columns that may hold numbers."""
+    places = {*columns.used} - columns.as_text
+    cells = (row[i] for row in rows[:HEAD_ROWS] for i in places if i < len(row))
+    return [tidy(cell) for cell in cells if isinstance(cell, str)]
+
+
+def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_label: bool) -> bool:
     """Say whether pandas may have lost how cells are written, as in 01, 1.10 or 1.250."""
     if cells.dtype.kind not in "iuf":
         # It decides the type anew for each piece of a large file.
         return cells.dtype == object and infer_dtype(cells).startswith("mixed")
     if cells.dtype.kind == "f" and (not mark or (is_label and may_be_numbered_classes(cells))):
         return True
-    # Where the first cells all have as many digits, a smaller number below may start with 0.
-    digits = {len(cell) if cell.isdecimal() else 0 for cell in head if cell}
-    is_padded = len(digits) == 1 and min(digits) > 2 and cells.min() < 10 ** (min(digits) - 1)
-    return is_padded or any(map(LEADING_ZERO.fullmatch, head))
+    return has_zeros and not (cells % 1 > 0).any()
 
 
 def _best_separator(
@@ -148,7 +166,7 @@ def _explained(location: str, error: Exception) -> InputError:
     return InputError(f"Cannot read {location}: {printable(str(error))}. Save it again as CSV.")
 
 
-def read_excel(location: str, settings: ReadingSettings) -> Table:
+def _read_excel(location: str, settings: ReadingSettings) -> Table:
     """Read one sheet. A formula counts as the value that Excel last saved for it."""
     openpyxl = import_extra("openpyxl", "excel")
     with (
@@ -164,11 +182,9 @@ def read_excel(location: str, settings: ReadingSettings) -> Table:
     names, start = find_header(file, _head_of(rows), settings)
     width = max(map(len, [names, *rows[start:]]))
     body = [row + [None] * (width - len(row)) for row in rows[start:]]
-    cells = pd.DataFrame(body, dtype=object).infer_objects()
-    cells.index = pd.RangeIndex(start + 1, len(rows) + 1)
+    cells = pd.DataFrame(body, range(start + 1, len(rows) + 1), dtype=object).infer_objects()
     columns = Columns(file, names, settings)
-    amounts = (row[i] for i in {*columns.used} - columns.as_text for row in body[:HEAD_ROWS])
-    mark = decimal_mark(readings(cell) for cell in amounts if isinstance(cell, str))
+    mark = decimal_mark(map(readings, _first_amounts(columns, body)))
     return Table(file, columns, cells, mark, hidden=hidden)
 
 
@@ -221,7 +237,7 @@ def _head_of(rows: Iterable[Sequence[Any]]) -> list[list[str]]:
     return [["" if v is None else text_of(v) for v in row] for row in islice(rows, HEAD_ROWS)]
 
 
-def read_parquet(location: str, settings: ReadingSettings) -> Table:
+def _read_parquet(location: str, settings: ReadingSettings) -> Table:
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
     content = files.read(location)
     with files.parsing(location, "Save it again as Parquet."):

@@ -96,7 +96,7 @@ class Schema:
         """
         x = data.x if isinstance(data, DataSource) else data
         if isinstance(x, Images) and self.images:
-            return x.at(self.images)
+            return Images(x.locations, self.images)
         _check_text_is_known(data, self)
         if not (self.columns or self.mean):
             if self.images and (frames := as_frames(x)) is not None:
