@@ -1,6 +1,10 @@
 import json
 import logging
+import re
 import sys
+import threading
+from dataclasses import dataclass
+from datetime import date
 from functools import partial
 
 import numpy as np
@@ -101,6 +105,44 @@ def test_code_counts_with_its_globals_closures_and_attributes(monkeypatch):
     assert digests(Stepping)["the estimator"] != before[0]
 
 
+@dataclass(slots=True)
+class Slotted:
+    step: int
+
+
+def holding(decorator, step):
+    return type("Model", (Adder,), {"step": decorator(lambda *_: step)})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: Stepping((np.sin, np.tanh)[n]),
+        lambda n: Stepping(re.compile("a" * n)),
+        lambda n: Stepping(Slotted(n)),
+        lambda n: Stepping([n, threading.Lock(), logger]),
+        partial(holding, staticmethod),
+        partial(holding, classmethod),
+        partial(holding, property),
+    ],
+)
+def test_whatever_an_estimator_holds_counts(make):
+    assert digests(make(0)) == digests(make(0)) != digests(make(1))
+
+
+def test_another_random_generator_may_extend_a_job_but_not_take_its_result(run):
+    def drawing(seed):
+        estimator = Stepping()
+        estimator.random = np.random.default_rng(seed)
+        return estimator
+
+    run(estimator=drawing(1))
+    assert run(estimator=drawing(1)).round == 2
+    with pytest.raises(InputError, match="random generators"):
+        run(estimator=drawing(2))
+    assert run(estimator=drawing(None), rounds=3).round == 3
+
+
 def test_a_file_counts_with_its_neighbours_but_not_its_comments(tmp_path):
     def after_writing(name, text):
         (tmp_path / name).write_text(text)
@@ -110,6 +152,12 @@ def test_a_file_counts_with_its_neighbours_but_not_its_comments(tmp_path):
     first = after_writing("model.py", "import not_installed, layers")
     assert after_writing("model.py", "import not_installed, layers  # a comment") == first
     assert after_writing("layers.py", "WIDTH = 9") != first
+    (tmp_path / "nets").mkdir()
+    after_writing("nets/small.py", "from . import sizes")
+    after_writing("model.py", "from nets import small")
+    assert after_writing("nets/sizes.py", "WIDTH = 8") != after_writing(
+        "nets/sizes.py", "WIDTH = 9"
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,6 +168,7 @@ def test_a_file_counts_with_its_neighbours_but_not_its_comments(tmp_path):
         lambda n: (pd.DataFrame({"age": [1, 2]}), pd.Series([0, n])),
         lambda n: DataSource(np.zeros((1, 1)), columns=("arm",), categories={"arm": (str(n),)}),
         lambda n: [{"text": "a" * n}],
+        lambda n: [date(2020, 1, n)],
     ],
 )
 def test_data_counts_by_its_content(data):
@@ -180,6 +229,9 @@ def dense(width):
 def batches(value):
     return tf.data.Dataset.from_tensor_slices(np.full((4, 2), value)).shuffle(4).batch(2)
 
+def mapped(value):
+    return batches(1).map(lambda rows: rows * value).prefetch(1)
+
 def loader(value):
     return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.full((4, 2), value)))
 
@@ -191,7 +243,7 @@ for make in (dense, linear, lambda width: dense(width).model, lambda width: line
     assert first["the estimator"] == again["the estimator"] != wider["the estimator"]
     assert first != again
     print("digest", first["the estimator"])
-for make in (batches, loader):
+for make in (batches, mapped, loader):
     assert digests(data=make(1)) == digests(data=make(1)) != digests(data=make(2)), make
     print("digest", digests(data=make(1)))
 """
@@ -204,4 +256,4 @@ def test_models_and_data_sets_of_the_frameworks_give_the_same_digests_in_each_pr
         return [line for line in process.wait().splitlines() if line.startswith("digest")]
 
     first = printed()
-    assert (len(first), printed()) == (6, first)
+    assert (len(first), printed()) == (7, first)
