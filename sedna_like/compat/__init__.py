@@ -1,9 +1,57 @@
 """Sedna's import paths: change `from sedna.` to `from sedna_like.compat.`.
 
-docs/migrating.md lists what is offered, and every difference.
+docs/migrating.md lists what is offered, and every difference. An import of anything else raises an
+error that points there.
 """
 
-from sedna_like.compat.absent import explain_absent_names
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any, NoReturn
+
+from sedna_like.errors import SednaLikeError
 
 __all__: list[str] = []
-explain_absent_names(__name__)
+
+
+class NotOfferedError(SednaLikeError, ImportError):
+    """A script has imported a name of Sedna's that this package does not have."""
+
+    exit_code = 2
+
+
+class _Finder:
+    """The import hook for this package's modules, which explains a module that is absent."""
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith(f"{__name__}."):
+            return None
+        if (spec := PathFinder.find_spec(name, path)) is None:
+            raise NotOfferedError(_explanation(name))
+        if type(spec.loader) is SourceFileLoader:
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    """Loads a module, and makes it explain a name that is absent."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        def absent(name: str) -> NoReturn:
+            raise AttributeError(_explanation(f"{module.__name__}.{name}"))
+
+        super().exec_module(module)
+        vars(module)["__getattr__"] = absent
+        # `from module import Name` discards an AttributeError's text. In anything with a __path__,
+        # it first looks for a submodule of that name, and so reaches the finder.
+        vars(module).setdefault("__path__", [])
+
+
+def _explanation(name: str) -> str:
+    return (
+        f"{__name__} does not offer sedna{name.removeprefix(__name__)}. "
+        "See docs/migrating.md for what it offers, and for what to use instead."
+    )
+
+
+sys.meta_path.insert(0, _Finder())

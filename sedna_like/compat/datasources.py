@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.file_ops import FileOps, NoSuchFileError, is_file
 from sedna_like.data.names import listed
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError
 
 __all__ = ["BaseDataSource", "CSVDataParse", "TxtDataParse"]
-explain_absent_names(__name__)
 
 
 class BaseDataSource:
@@ -65,17 +63,26 @@ class TxtDataParse(BaseDataSource):
     """Parses text files: each line, split at spaces or by `func`, is an input and a target."""
 
     def parse(self, *paths: Any, use_raw: bool = False, **options: Any) -> None:
-        """Read the files. With `use_raw`, `x` holds each whole line's items, and `y` is empty."""
+        """Read the files. With `use_raw`, `x` holds each whole line's items, and `y` is empty.
+
+        If no line has a target, each gets 0, as in Sedna. It is an error if only some have one.
+        """
         split = self.process_func or str.split
-        rows = [
-            split(line.strip())
+        lines = [
+            (path, number, split(line.strip()))
             for path in self._existing(paths)
-            for line in files.read_text(str(path)).split("\n")
+            for number, line in enumerate(files.read_text(str(path)).split("\n"), 1)
             if line.strip()
         ]
-        labelled = [] if use_raw or self.is_test_data else rows
-        self.x = _array(rows if use_raw else [row[0] for row in rows])
-        self.y = _array([row[1] if len(row) > 1 else 0 for row in labelled])
+        labelled = [] if use_raw or self.is_test_data else lines
+        bare = [f"Line {number} of {path}" for path, number, row in labelled if len(row) < 2]
+        if 0 < len(bare) < len(labelled):
+            raise InputError(
+                f"{bare[0]} has no label, though {len(labelled) - len(bare):,} of the "
+                f"{len(labelled):,} lines have one. Label every line, or pass use_raw=True."
+            )
+        self.x = _array([row if use_raw else row[0] for _, _, row in lines])
+        self.y = _array([0 if bare else row[1] for _, _, row in labelled])
 
 
 class CSVDataParse(BaseDataSource):

@@ -150,9 +150,13 @@ def test_an_object_is_dumped_and_loaded(env):
 
 
 def test_text_data(env):
-    write({"a.txt": "a.jpg 1\n\nb.jpg\n"})
+    write({"a.txt": "a.jpg 1\n\nb.jpg\n", "all.txt": "a.jpg 1\n\nb.jpg 0", "none.txt": "a\nb"})
     data = TxtDataParse("train")
-    data.parse("a.txt")
+    with pytest.raises(InputError, match=r"Line 3 of a\.txt has no label"):
+        data.parse("a.txt")
+    data.parse("none.txt")
+    assert data.y.tolist() == [0, 0]
+    data.parse("all.txt")
     assert (data.x.tolist(), data.y.tolist(), len(data)) == (["a.jpg", "b.jpg"], ["1", "0"], 2)
     data.parse("a.txt", use_raw=True)
     assert (data.x.tolist(), data.y.size) == ([["a.jpg", "1"], ["b.jpg"]], 0)

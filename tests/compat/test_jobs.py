@@ -248,8 +248,39 @@ def test_models_are_not_compared_by_an_estimator_that_cannot_load_them(env, tmp_
 
     for name in "12":
         (tmp_path / f"{name}.pb").write_text(name)
-    env(MODEL_URLS="1.pb;2.pb")
-    with pytest.raises(InputError, match="would get the same metrics"):
-        IncrementalLearning(Fixed).evaluate(source([1]))
+    env(MODEL_URL="1.pb")
+    assert IncrementalLearning(Fixed).evaluate(source([1]))[0]["metrics"] == {"score": 1}
+    for urls in ("2.pb", "1.pb;2.pb"):
+        env(MODEL_URLS=urls)
+        with pytest.raises(InputError, match=r"2\.pb in MODEL_URLS would get the metrics of"):
+            IncrementalLearning(Fixed).evaluate(source([1]))
     reports = IncrementalLearning(Reading).evaluate(source([1]))
     assert [report["metrics"]["score"] for report in reports] == [1, 2]
+
+
+def test_a_hot_update_is_not_claimed_by_an_estimator_that_cannot_load(env, tmp_path, caplog):
+    class Fixed:
+        def predict(self, data):
+            return data
+
+    env(MODEL_URL="1.pb", MODEL_HOT_UPDATE="true", MODEL_HOT_UPDATE_CONFIG="hot.json")
+    for name in "12":
+        (tmp_path / f"{name}.pb").write_text(name)
+    config = {"model_config": {"model_path": "2.pb", "model_update_time": "a"}}
+    (tmp_path / "hot.json").write_text(json.dumps(config))
+    IncrementalLearning(Fixed).inference([1])
+    assert "failed, so the old model serves" in caplog.text
+
+
+def test_an_evaluation_that_has_worked_is_tried_again_after_a_failure(env, tmp_path):
+    class Flaky(Stepper):
+        def evaluate(self, data):
+            if (steps := self.weights[0][0, 1]) == 2:
+                raise OSError("the disk is busy")
+            return {"steps": steps}
+
+    port = free_address().rpartition(":")[2]
+    env(AGG_PORT=port, AGG_BIND_PORT=port, SEDNA_LIKE_STORE=tmp_path / "rounds")
+    server = Running(AggregationServer(exit_round=3).start)
+    worker = Running(FederatedLearning(Flaky).train, source([0]), source([0, 1, 2]), epochs=1)
+    assert finish(server, worker).eval_metrics == {"steps": 3}

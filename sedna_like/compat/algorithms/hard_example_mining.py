@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
 from sedna_like.compat.environment import parsed
 from sedna_like.inference import EntropyMiner
@@ -24,7 +23,6 @@ __all__ = [
     "RandomFilter",
     "ThresholdFilter",
 ]
-explain_absent_names(__name__)
 
 
 class BaseFilter(ABC):

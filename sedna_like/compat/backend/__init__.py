@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import BackendBase
 from sedna_like.compat.backend.torch import TorchBackend
 from sedna_like.compat.common.config import Context
@@ -11,7 +10,6 @@ from sedna_like.compat.common.file_ops import is_file
 from sedna_like.compat.common.log import LOGGER
 
 __all__ = ["set_backend"]
-explain_absent_names(__name__)
 
 
 def set_backend(estimator: Any = None, config: Any = None) -> Any:

@@ -9,14 +9,12 @@ from typing import Any
 from sedna_like import backend
 from sedna_like.backend.protocol import Method, accepted, named, takes_validation_data
 from sedna_like.catalog import model_files
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.log import LOGGER
 from sedna_like.compat.datasources import BaseDataSource
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError
 
 __all__ = ["BackendBase"]
-explain_absent_names(__name__)
 
 
 class MissingModelError(InputError, FileExistsError):
@@ -46,10 +44,7 @@ class BackendBase(backend.BackendBase):
             LOGGER.warning("use_npu has no effect. Choose the device in the estimator.")
         self.use_npu = False
         self.use_cuda = bool(self.settings.use_cuda)
-        stem = f"model{'_finetune_' if fine_tune else ''}{self.framework}"
-        self.model_name = model_name or stem
-        if not re.search(r"\.[A-Za-z]\w*$", self.model_name):
-            self.model_name += self._extension_for(estimator, is_named=bool(model_name))
+        self.model_name = self._name_of_model(estimator, model_name)
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
         """Call the estimator's `fit` or `train`. One that has only `fit(x, y)` is given those."""
@@ -92,6 +87,12 @@ class BackendBase(backend.BackendBase):
         url = str(model).removeprefix(str(relpath).rstrip("/")) if inside else model
         return super().model_info(url, None, result)
 
+    def _name_of_model(self, estimator: Any, given: str | None) -> str:
+        name = given or f"model{'_finetune_' if self.fine_tune else ''}{self.framework}"
+        if re.search(r"\.[A-Za-z]\w*$", name):
+            return name
+        return name + self._extension_for(estimator, is_named=bool(given))
+
     def _extension_for(self, estimator: Any, *, is_named: bool) -> str:
         may_save = self.framework == "tensorflow" or inspect.isroutine(estimator)
         if not (may_save or hasattr(estimator, "save")):
@@ -115,6 +116,9 @@ class BackendBase(backend.BackendBase):
     def _stored_model(self, must_exist: bool) -> str | None:
         # To Sedna, MODEL_URL and MODEL_NAME are also where a first model will be saved.
         return super()._stored_model(must_exist=False) if self.model_save_path else None
+
+    def _can_load(self, location: str) -> bool:
+        return bool(self.methods.load) or location.endswith(".safetensors")
 
     def _load(self, location: str, options: Mapping[str, Any], *, weights_only: bool) -> None:
         require_model(location)

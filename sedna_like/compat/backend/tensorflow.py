@@ -5,11 +5,9 @@ from typing import Any
 from sedna_like.backend.keras import backend as keras_backend
 from sedna_like.backend.tensorflow import backend as graph_backend
 from sedna_like.catalog import model_files
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import BackendBase
 
 __all__ = ["KerasBackend", "TFBackend"]
-explain_absent_names(__name__)
 
 
 class TFBackend(BackendBase, graph_backend.TFBackend):
@@ -21,28 +19,21 @@ class TFBackend(BackendBase, graph_backend.TFBackend):
 class KerasBackend(BackendBase, keras_backend.KerasBackend):
     """Runs a Keras model, or an estimator that holds one."""
 
-    def __init__(
-        self,
-        estimator: Any,
-        fine_tune: bool = True,
-        *,
-        model_name: str | None = None,
-        use_npu: bool = False,
-        **options: Any,
-    ) -> None:
-        super().__init__(estimator, fine_tune, model_name=model_name, use_npu=use_npu, **options)
-        # The first release gave a frozen graph Keras's ending too, and such files still load.
-        if self.model_name != model_name and self._runs_own_session():
-            as_keras = model_files.joined(self.model_save_path or ".", str(self.model_name))
-            if not model_files.exists(as_keras):
-                self.model_name = model_name or f"model{'_finetune_' * fine_tune}tensorflow.pb"
-
     def get_weights(self) -> list[Any]:
         """Return the weights as nested lists."""
         return [tensor.tolist() for tensor in super().get_weights()]
 
     def set_session(self) -> None:
         """Do nothing. Sedna's scripts call this, but each call enters the session anyway."""
+
+    def _name_of_model(self, estimator: Any, given: str | None) -> str:
+        name = super()._name_of_model(estimator, given)
+        if name == given or not self._runs_own_session():
+            return name
+        # The first release gave a frozen graph Keras's ending too, and such files still load.
+        if model_files.exists(model_files.joined(self.model_save_path or ".", name)):
+            return name
+        return given or f"model{'_finetune_' if self.fine_tune else ''}tensorflow.pb"
 
     def _runs_own_session(self) -> bool:
         if not (hasattr(self._recipe, "save") or hasattr(self._recipe, "load")):

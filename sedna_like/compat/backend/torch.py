@@ -7,12 +7,10 @@ from typing import Any
 from sedna_like import backend
 from sedna_like.backend.protocol import has_own
 from sedna_like.backend.selection import needs_torch_backend
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import BackendBase
 from sedna_like.data import Schema
 
 __all__ = ["TorchBackend"]
-explain_absent_names(__name__)
 
 
 class TorchBackend(BackendBase, backend.TorchBackend):

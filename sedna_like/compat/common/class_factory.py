@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.errors import InputError
 
 __all__ = ["ClassFactory", "ClassType"]
-explain_absent_names(__name__)
 
 Registered = TypeVar("Registered", bound=Callable[..., Any])
 

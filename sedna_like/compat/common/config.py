@@ -6,11 +6,9 @@ import runpy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.errors import InputError
 
 __all__ = ["BaseConfig", "Context"]
-explain_absent_names(__name__)
 
 _DEFAULTS: dict[str, str | None] = {
     "DEVICE_CATEGORY": "CPU",

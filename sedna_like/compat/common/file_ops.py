@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.data.readers import files
 from sedna_like.data.readers.files import check_expansion, read_key
 from sedna_like.durable import drafted
@@ -19,7 +18,6 @@ from sedna_like.errors import InputError, UnavailableError, printable
 from sedna_like.storage.store import FolderStore, open_store, split_location
 
 __all__ = ["FileOps"]
-explain_absent_names(__name__)
 
 Location = str | Path
 

@@ -2,12 +2,10 @@
 
 import logging
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.config import Context
 from sedna_like.monitoring import show_progress
 
 __all__ = ["LOGGER"]
-explain_absent_names(__name__)
 
 LOGGER = logging.getLogger("sedna_like.compat")
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from sedna_like.backend.protocol import accepted
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.algorithms.hard_example_mining import EdgeOnlyFilter
 from sedna_like.compat.backend import set_backend
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
@@ -14,7 +13,6 @@ from sedna_like.compat.common.log import LOGGER
 from sedna_like.errors import InputError
 
 __all__ = ["JobBase"]
-explain_absent_names(__name__)
 
 PostProcess = Callable[[Any], Any] | str | None
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.core.base import JobBase, PostProcess, callback
 from sedna_like.compat.environment import address, own_settings, variable
 from sedna_like.federated.worker import EdgeWorker
@@ -15,7 +14,6 @@ from sedna_like.settings.peers import WorkerSettings
 from sedna_like.weights.layout import Array
 
 __all__ = ["FederatedLearning"]
-explain_absent_names(__name__)
 
 
 class FederatedLearning(JobBase):
@@ -69,7 +67,7 @@ class _Site:
     ) -> None:
         self._job, self._backend = job, job.estimator
         self._train_data, self._valid_data, self._keywords = train_data, valid_data, keywords
-        self._has_trained = False
+        self._has_trained = self._has_evaluated = False
         if not self.get_weights():
             # Sedna trains before it asks for weights, so a model may have none until then.
             self.train(None)
@@ -92,14 +90,18 @@ class _Site:
         return _report(result, self._train_data)
 
     def evaluate(self, _: object) -> dict[str, Any]:
-        """Call the script's `evaluate` once it has trained, and never again after it raises.
+        """Call the script's `evaluate` once it has trained, and give it up if the first call fails.
 
         Sedna's job never calls it, so it may be unfinished, or need `train` to compile.
         """
         if self._has_trained and self.evaluates:
             try:
-                return _report(self._backend.evaluate(self._valid_data), self._valid_data)
+                report = _report(self._backend.evaluate(self._valid_data), self._valid_data)
+                self._has_evaluated = True
+                return report
             except Exception as error:
+                if self._has_evaluated:  # The job's metrics must not lose this site unnoticed.
+                    raise
                 self._job.log.warning("evaluate() raised %r, so it is not called again.", error)
                 self.evaluates = False
         return {"num_samples": 0}

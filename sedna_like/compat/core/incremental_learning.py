@@ -11,7 +11,6 @@ from typing import Any
 
 from sedna_like.backend.base import check_save_path
 from sedna_like.backend.protocol import accepted, named
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.backend.base import require_model
 from sedna_like.compat.common.file_ops import is_file
 from sedna_like.compat.core.base import MiningJob, PostProcess, callback
@@ -20,7 +19,6 @@ from sedna_like.errors import InputError
 from sedna_like.storage.store import open_store, split_location
 
 __all__ = ["IncrementalLearning"]
-explain_absent_names(__name__)
 
 _CHECKPOINT_LIST = "checkpoint"
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
@@ -59,11 +57,12 @@ class IncrementalLearning(MiningJob):
         loads_itself = evaluate and named(evaluate, {"model_path": None})
         is_told_the_model = evaluate and accepted(evaluate, {"model_path": None})
         urls = list(filter(None, self.get_parameters("MODEL_URLS", self.model_path).split(";")))
-        can_load = backend.methods.load or all(url.endswith(".safetensors") for url in urls)
-        if len(urls) > 1 and not (can_load or is_told_the_model):
+        # An estimator without load() may read MODEL_URL by itself, but knows of no other model.
+        unread = [url for url in urls if url != self.model_path and not backend._can_load(url)]
+        if unread and not is_told_the_model:
             raise InputError(
-                "The estimator has no load(), so every model in MODEL_URLS would get the same "
-                "metrics. Define load(path), or give evaluate() the parameter model_path."
+                f"The estimator has no load(), so {unread[0]} in MODEL_URLS would get the metrics "
+                "of another model. Define load(path), or give evaluate() the parameter model_path."
             )
         for url in urls:
             if loads_itself:
@@ -121,6 +120,8 @@ class IncrementalLearning(MiningJob):
         try:
             wanted = json.loads(path.read_bytes())["model_config"]
             if wanted["model_update_time"] != self._update_time:
+                if not self.estimator._can_load(wanted["model_path"]):
+                    raise InputError("The estimator has no load(). Define load(path).")
                 self.estimator.load(wanted["model_path"])
                 self._update_time = wanted["model_update_time"]
                 self.log.info("Now predicting with %s.", wanted["model_path"])

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.core.base import JobBase, MiningJob, PostProcess, callback
 from sedna_like.compat.environment import address, own_settings, security, variable
 from sedna_like.data import Schema
@@ -20,7 +19,6 @@ from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import DTYPES, Array
 
 __all__ = ["BigModelService", "JointInference"]
-explain_absent_names(__name__)
 
 TIMEOUT_SECONDS = 10.0
 _ARRAY = 1

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.algorithms.aggregation import AggClient, FedAvg
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
 from sedna_like.compat.common.config import Context
@@ -19,7 +18,6 @@ from sedna_like.strategies.strategy import Floats, Reduction
 from sedna_like.weights.layout import Role
 
 __all__ = ["AggregationServer"]
-explain_absent_names(__name__)
 
 
 class AggregationServer:

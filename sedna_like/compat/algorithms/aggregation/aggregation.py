@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.compat.absent import explain_absent_names
 from sedna_like.compat.common.class_factory import ClassFactory, ClassType
 from sedna_like.strategies.strategy import weighted_mean
 
 __all__ = ["AggClient", "BaseAggregation", "FedAvg"]
-explain_absent_names(__name__)
 
 
 @dataclass(eq=False)
