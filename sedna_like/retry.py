@@ -37,7 +37,11 @@ class Backoff:
         self._reported_at = 0.0
 
     async def wait(self, error: UnavailableError) -> None:
-        """Sleep until the next attempt is due, or raise if the outage has lasted too long."""
+        """Sleep until the next attempt is due."""
+        await asyncio.sleep(self.delay_after(error))
+
+    def delay_after(self, error: UnavailableError) -> float:
+        """Return the seconds until the next attempt, or raise if the outage has lasted too long."""
         now = time.monotonic()
         if self._began is None:
             self._began = now
@@ -47,8 +51,9 @@ class Backoff:
         if str(error) != self._reported or now - self._reported_at > REMINDER_SECONDS:
             logger.warning("%s Waiting, and trying again.", error)
             self._reported, self._reported_at = str(error), now
-        await asyncio.sleep(min(remaining, self._delay * self._jitter.uniform(0.5, 1)))
+        delay = min(remaining, self._delay * self._jitter.uniform(0.5, 1))
         self._delay = min(2 * self._delay, LONGEST_DELAY_SECONDS)
+        return delay
 
 
 async def retry(attempt: Callable[[], Awaitable[T]], give_up_after: float) -> T:

@@ -1,8 +1,8 @@
 """A circuit breaker that keeps an edge from waiting for a cloud that is down or too slow."""
 
-import asyncio
 import logging
 import math
+import threading
 import time
 from pathlib import Path
 
@@ -76,14 +76,16 @@ class CircuitBreaker:
         self._while_down = while_down
         self._timeout = timeout
         self._budget = UploadBudget(timeout)
-        self._recovery: asyncio.Task[None] | None = None
+        self._recovery: threading.Thread | None = None
+        self._starting = threading.Lock()
+        self._closed = threading.Event()
         self._backoff = Backoff(math.inf)
         self._latest: tuple[Schema, pb.Device | None] = Schema(), None
         """The schema and device of the latest call. Probes send these, as models get swapped."""
 
     @property
     def is_up(self) -> bool:
-        return self._recovery is None and not self._client._is_closed
+        return self._recovery is None and not self._closed.is_set()
 
     def predict(
         self, rows: Array, schema: Schema, device: pb.Device | None = None
@@ -100,17 +102,17 @@ class CircuitBreaker:
             # Asking for the cloud's image size counts against the timeout. Resizing does not.
             served = schema
             if are_frames(rows, schema):
-                served = client._schema or client._wait(client._describe(), self._timeout)
+                served = client._schema or client._describe(self._timeout)
             remaining = self._timeout - (time.monotonic() - began)
             rows, head = prepare_request(rows, schema, served, device)
             rows = self._within_budget(rows)
             size = rows.nbytes
-            answers = client._wait(client._predict(rows, head), remaining)
+            answers = client._predict(rows, head, remaining)
         except (RefusedError, OverloadError):
             # Only these rows are turned down, and at once. The next may fare better.
             raise
         except SednaLikeError as error:
-            client._wait(self._start_recovery(error, size))
+            self._start_recovery(error, size)
             if isinstance(error, InputError):
                 raise
             return None
@@ -120,8 +122,8 @@ class CircuitBreaker:
         return answers
 
     def close(self) -> None:
+        self._closed.set()
         self._client.close()
-        self._client._wait(self._stop_recovery())
 
     def _within_budget(self, rows: Array) -> Array:
         if (allowed := self._budget.allowed_bytes()) is None:
@@ -133,31 +135,27 @@ class CircuitBreaker:
             )
         return rows[: allowed // rows[:1].nbytes]
 
-    async def _start_recovery(self, error: SednaLikeError, size: int) -> None:
-        # Closing fails the calls that are under way, which must not start to probe for ever.
-        if self.is_up:
-            if size and isinstance(error, LateError):
-                self._budget.note_late(size)
-            self._recovery = asyncio.create_task(self._recover(error))
+    def _start_recovery(self, error: SednaLikeError, size: int) -> None:
+        with self._starting:
+            if self.is_up:
+                if size and isinstance(error, LateError):
+                    self._budget.note_late(size)
+                self._recovery = threading.Thread(target=self._recover, args=[error], daemon=True)
+                self._recovery.start()
 
-    async def _stop_recovery(self) -> None:
-        if self._recovery:
-            self._recovery.cancel()
-            self._recovery = None
-
-    async def _recover(self, error: SednaLikeError) -> None:
-        while True:
-            await self._backoff.wait(UnavailableError(f"{error} {self._while_down}"))
-            if isinstance(error, InputError):
-                await asyncio.sleep(REFUSED_PROBE_SECONDS)
-            else:
+    def _recover(self, error: SednaLikeError) -> None:
+        while not self._closed.is_set():
+            pause = self._backoff.delay_after(UnavailableError(f"{error} {self._while_down}"))
+            is_refused = isinstance(error, InputError)
+            self._closed.wait(pause + REFUSED_PROBE_SECONDS * is_refused)
+            if not is_refused:
                 # The connection may sit on a dead link, or be full of rows that nobody awaits.
-                await self._client._hang_up()
+                self._client._hang_up()
             schema, device = self._latest
             head = pb.PredictRequest(device=device, **fingerprints(schema))
             head.pixel_range = 0  # Frames of uint8 suit any pixel range.
             try:
-                await self._client._probe(head)
+                self._client._probe(head)
             except SednaLikeError as next_error:
                 error = next_error
             else:

@@ -1,8 +1,8 @@
 """The client of an inference server: predictions, shared models and the list of devices."""
 
-import asyncio
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -40,11 +40,9 @@ from sedna_like.transport.chunks import (
     serialize,
 )
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Dialer
-from sedna_like.transport.loop import result_of
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
 
-T = TypeVar("T")
 Reply = TypeVar("Reply", bound=Message)
 Code = grpc.StatusCode
 
@@ -72,8 +70,7 @@ class InferenceClient:
         insecure: Allow plaintext beyond this machine.
     """
 
-    # The coroutines run on the process's shared event loop, and `_wait` blocks for one. Only that
-    # loop touches the channel, so it needs no lock.
+    # gRPC's blocking calls are used, since a hop to the event loop would add to every latency.
 
     def __init__(
         self,
@@ -87,7 +84,8 @@ class InferenceClient:
         self._dialer = Dialer(server, tls_dir, insecure)
         self._name = f"The cloud at {self._dialer.address}"
         self._timeout = timeout
-        self._channel: grpc.aio.Channel | None = None
+        self._channel: grpc.Channel | None = None
+        self._dialling = threading.Lock()
         self._is_closed = False
         self._schema: Schema | None = None
         self._output_bytes = CHUNK_BYTES
@@ -102,7 +100,7 @@ class InferenceClient:
 
         It is fetched once. If the server later has other columns or classes, `predict` raises.
         """
-        return self._schema or self._wait(self._describe())
+        return self._schema or self._describe()
 
     def predict(self, batch: Any) -> Array:
         """Return the model's output for each row of `batch`, which is as for `JointInference`.
@@ -115,7 +113,7 @@ class InferenceClient:
     def close(self) -> None:
         """Close the connection. Calls that are under way fail."""
         self._is_closed = True
-        self._wait(self._hang_up())
+        self._hang_up()
 
     def __enter__(self) -> Self:
         return self
@@ -128,22 +126,10 @@ class InferenceClient:
         rows = as_array(batch, schema)
         if not len(rows):
             return Answers(np.empty(0), np.empty(0, np.int64))
-        return self._wait(self._predict(*prepare_request(rows, schema, schema)))
+        return self._predict(*prepare_request(rows, schema, schema))
 
-    def _wait(self, call: Coroutine[Any, Any, T], seconds: float | None = None) -> T:
-        """Run a coroutine to its end, or raise `LateError` after `seconds`."""
-
-        async def within_time() -> T:
-            async with asyncio.timeout(seconds):
-                return await call
-
-        try:
-            return result_of(within_time())
-        except TimeoutError:
-            raise self._late() from None
-
-    async def _describe(self) -> Schema:
-        reply = await self._call("Describe", pb.DescribeRequest(), pb.DescribeReply)
+    def _describe(self, seconds: float | None = None) -> Schema:
+        reply = self._call("Describe", pb.DescribeRequest(), pb.DescribeReply, seconds)
         try:
             self._schema = msgspec.json.decode(reply.schema, type=Schema)
         except msgspec.MsgspecError as error:
@@ -153,20 +139,23 @@ class InferenceClient:
             ) from error
         return self._schema
 
-    async def _probe(self, request: pb.PredictRequest) -> None:
+    def _probe(self, request: pb.PredictRequest) -> None:
         """Wait for a turn at the model without sending rows, and forget the cached schema."""
         self._schema = None
-        await self._call("Predict", request, pb.PredictReply)
+        self._call("Predict", request, pb.PredictReply)
 
-    async def _predict(self, rows: Array, head: pb.PredictRequest) -> Answers:
+    def _predict(
+        self, rows: Array, head: pb.PredictRequest, seconds: float | None = None
+    ) -> Answers:
         """Send a batch of any size in one round trip. `head` has the request's other fields."""
         size = len(rows) * max(rows[:1].nbytes, self._output_bytes)
         if len(rows) <= MAX_CALL_ROWS and size <= PIECE_BYTES:
             # A plain call is quicker than a stream, but shows no progress.
-            reply = await self._call("Predict", _request(head, encode_rows(rows)), pb.PredictReply)
+            request = _request(head, encode_rows(rows))
+            reply = self._call("Predict", request, pb.PredictReply, seconds)
             parts = [(decode_rows(reply.output), reply.version)]
         else:
-            parts = await self._predict_stream(rows, head)
+            parts = self._predict_stream(rows, head, seconds)
         outputs, versions = zip(*parts, strict=True) if parts else ((), ())
         counts = [len(output) for output in outputs]
         forms = {(output.shape[1:], output.dtype.kind == "U") for output in outputs}
@@ -177,8 +166,8 @@ class InferenceClient:
         self._output_bytes = outputs[-1][:1].nbytes
         return Answers(np.concatenate(outputs), np.repeat(versions, counts))
 
-    async def _predict_stream(
-        self, rows: Array, head: pb.PredictRequest
+    def _predict_stream(
+        self, rows: Array, head: pb.PredictRequest, seconds: float | None
     ) -> list[tuple[Array, int]]:
         """Return the outputs in parts, each with the version of the model that gave it."""
         count = min(max(1, CHUNK_BYTES // rows[:1].nbytes), MAX_CALL_ROWS)
@@ -188,14 +177,9 @@ class InferenceClient:
             for piece in in_pieces(rows[start : start + count])
         )
         parts, incoming, awaited = [], None, len(rows)
-        async with self._calling(
-            "stream_stream", "PredictStream", requests, pb.PredictReply
-        ) as call:
-            replies = aiter(call)
-            while reply := await asyncio.wait_for(anext(replies, None), self._timeout):
-                if reply.status:
-                    code = next((c for c in Code if c.value[0] == reply.status), Code.UNKNOWN)
-                    raise grpc.aio.AioRpcError(code, OWN_VERSION, OWN_VERSION, reply.details)
+        with self._method("stream_stream", "PredictStream", pb.PredictReply) as start:
+            call = start(requests, seconds, OWN_VERSION)
+            for reply in _while_progressing(call, self._timeout):
                 if reply.HasField("output"):
                     incoming = incoming or IncomingRows(reply.output)
                     if (output := incoming.add(reply.output)) is not None:
@@ -203,22 +187,23 @@ class InferenceClient:
                         incoming, awaited = None, awaited - len(output)
                 if awaited < 0:
                     raise RefusedError(f"{self._name} gives more outputs than it was sent rows.")
+        check_version(server=call.trailing_metadata())
         return parts
 
-    async def _resolve(self, reference: str, device: pb.Device) -> tuple[ModelVersion, bool]:
+    def _resolve(self, reference: str, device: pb.Device) -> tuple[ModelVersion, bool]:
         """Return the version that `reference` names, and whether the device's was rolled back."""
         known = digest_of(self._record) if self._record else ""
         request = pb.ResolveRequest(reference=reference, device=device, known_record=known)
         try:
-            reply = await self._call("ResolveModel", request, pb.ResolveReply)
+            reply = self._call("ResolveModel", request, pb.ResolveReply)
         except LateError:
-            await self._hang_up()  # The link may be dead, so the next poll dials again.
+            self._hang_up()  # The link may be dead, so the next poll dials again.
             raise
         self._record = reply.record or self._record
         version = decode(self._record, ModelVersion, f"The cloud's record of {reference}")
         return version, reply.rolled_back
 
-    async def _download(self, version: ModelVersion) -> bytes:
+    def _download(self, version: ModelVersion) -> bytes:
         """Return a shared model's file. A download that was cut goes on where it stopped.
 
         It has no deadline: keep-alives end it if the link falls silent.
@@ -228,10 +213,9 @@ class InferenceClient:
         file = self._partial
         while (before := file.received) < file.size:
             request = pb.FetchModelRequest(reference=str(version), offset=before)
-            fetching = self._calling("unary_stream", "FetchModel", request, pb.FetchModelReply)
             try:
-                async with fetching as call:
-                    async for reply in call:
+                with self._method("unary_stream", "FetchModel", pb.FetchModelReply) as start:
+                    for reply in start(request, None, OWN_VERSION):
                         file.append(checked_data(reply.chunk, file.received, file.size))
                 if file.received < file.size:
                     raise BrokenTransferError(f"The download of {version} ended early.")
@@ -241,60 +225,57 @@ class InferenceClient:
         self._partial = None
         return file.payload().data.tobytes()
 
-    async def _call(self, method: str, request: Message, reply: type[Reply]) -> Reply:
-        async with (
-            self._calling("unary_unary", method, request, reply) as call,
-            asyncio.timeout(self._timeout),
-        ):
-            result: Reply = await call
-        return result
+    def _call(
+        self, name: str, request: Message, reply: type[Reply], seconds: float | None = None
+    ) -> Reply:
+        answer: Reply
+        with self._method("unary_unary", name, reply) as method:
+            timeout = self._timeout if seconds is None else seconds
+            answer, call = method.with_call(request, timeout, OWN_VERSION)
+        check_version(server=call.trailing_metadata())
+        return answer
 
-    @asynccontextmanager
-    async def _calling(
-        self, kind: str, method: str, request: object, reply: type[Message]
-    ) -> AsyncIterator[Any]:
-        """Start a gRPC call, dialling first if need be, and turn its failures into our errors."""
-        if self._is_closed:
-            raise InputError(f"{self._name} cannot be asked after close(). Make a new client.")
-        channel = self._channel or self._dialer.open(MAX_PREDICTION_BYTES, self._timeout)
-        self._channel = channel
-        start = getattr(channel, kind)(f"/{SERVICE}/{method}", serialize, reply.FromString)
-        call = start(request, metadata=OWN_VERSION)
+    @contextmanager
+    def _method(self, kind: str, name: str, reply: type[Message]) -> Iterator[Any]:
+        """Give a gRPC method to call, dialling if need be, and turn failures into our errors."""
+        with self._dialling:
+            if self._is_closed:
+                raise InputError(f"{self._name} cannot be asked after close(). Make a new client.")
+            channel = self._channel or self._dialer.open_blocking(
+                MAX_PREDICTION_BYTES, self._timeout
+            )
+            self._channel = channel
         try:
-            yield call
-            check_version(server=await call.trailing_metadata())
-        except TimeoutError:
-            raise self._late() from None
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            # Closing a channel cancels the other calls on it.
-            raise UnavailableError(f"{self._name} was hung up on during a call.") from None
-        except grpc.aio.AioRpcError as error:
+            yield getattr(channel, kind)(f"/{SERVICE}/{name}", serialize, reply.FromString)
+        except grpc.RpcError as error:
             if error.code() == Code.UNAVAILABLE and channel is self._channel:
                 # The channel would fail every call for a back-off of up to two minutes.
-                await self._hang_up()
+                self._hang_up()
             raise self._explained(error) from error
-        finally:
-            call.cancel()
+        except ValueError as error:
+            if isinstance(error, SednaLikeError) or channel is self._channel:
+                raise
+            raise UnavailableError(f"{self._name} was hung up on before a call.") from error
 
-    async def _hang_up(self) -> None:
+    def _hang_up(self) -> None:
         """Close the connection, so that the next call dials again."""
-        channel, self._channel = self._channel, None
+        with self._dialling:
+            channel, self._channel = self._channel, None
         if channel:
-            await channel.close()
+            channel.close()
 
-    def _explained(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
+    def _explained(self, error: Any) -> SednaLikeError:
         code, said = error.code(), printable(error.details() or "")
+        if code == Code.DEADLINE_EXCEEDED or error.cancelled():
+            return LateError(f"{self._name} has not answered in time.")
+        if code == Code.CANCELLED:  # Closing a channel ends the other calls on it.
+            return UnavailableError(f"{self._name} was hung up on during a call.")
         if code == Code.RESOURCE_EXHAUSTED and "larger than max" in said:
             code = Code.INVALID_ARGUMENT
         if code not in STATUSES:
             return self._dialer.explain(error)
         verb = "is overloaded" if code == Code.RESOURCE_EXHAUSTED else "refused"
         return STATUSES[code](f"{self._name} {verb}: {said}")
-
-    def _late(self) -> LateError:
-        return LateError(f"{self._name} has not answered in time.")
 
 
 class Device(msgspec.Struct):
@@ -312,9 +293,7 @@ class Device(msgspec.Struct):
 def read_devices(server: str, tls_dir: str | Path | None, insecure: bool) -> list[Device]:
     """Ask a server which devices it has heard from."""
     with InferenceClient(server, tls_dir=tls_dir, insecure=insecure) as client:
-        reply = client._wait(
-            client._call("ListDevices", pb.ListDevicesRequest(), pb.ListDevicesReply)
-        )
+        reply = client._call("ListDevices", pb.ListDevicesRequest(), pb.ListDevicesReply)
     return [
         Device(each.name, each.model, each.version, round(each.seconds_ago, 1), each.refusal)
         for each in reply.devices
@@ -325,3 +304,25 @@ def _request(head: pb.PredictRequest, rows: pb.Rows) -> pb.PredictRequest:
     request = pb.PredictRequest(rows=rows)
     request.MergeFrom(head)
     return request
+
+
+def _while_progressing(call: Any, seconds: float) -> Iterator[pb.PredictReply]:
+    """Yield a stream's replies, and cancel it after `seconds` without one.
+
+    gRPC has a deadline only for a whole call.
+    """
+    heard = threading.Event()
+
+    def watch() -> None:
+        while not call.done() and heard.wait(seconds):
+            heard.clear()
+        call.cancel()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        for reply in call:
+            heard.set()
+            yield reply
+    finally:
+        call.cancel()
+        heard.set()

@@ -196,8 +196,8 @@ class LiveModel:
         self._hang_up()
 
     def _hang_up(self) -> None:
-        if isinstance(client := self._source, InferenceClient):
-            client._wait(client._hang_up())
+        if isinstance(self._source, InferenceClient):
+            self._source._hang_up()
 
     def _from_cache(self) -> Model | None:
         """Load the cache's file, which has a line with a version's record and then its bytes."""
@@ -225,7 +225,7 @@ class LiveModel:
         device = pb.Device(
             name=self._own_name, model=self._reference.name, version=serving, refusal=refusal
         )
-        return self._source._wait(self._source._resolve(str(self._reference), device))
+        return self._source._resolve(str(self._reference), device)
 
     def _report(self) -> None:
         """Tell the cloud which version serves or is refused. If that fails, a later poll does."""
@@ -261,10 +261,9 @@ class LiveModel:
 
     def _adopt(self, version: ModelVersion, check: _Check | None) -> None:
         if self._fetched is None or self._fetched[0] != version:
-            if isinstance(source := self._source, ModelStore):
-                self._fetched = version, source.read(version)
-            else:
-                self._fetched = version, source._wait(source._download(version))
+            source = self._source
+            read = source.read if isinstance(source, ModelStore) else source._download
+            self._fetched = version, read(version)
         self._model = self._tried(*self._fetched, check)
         self._uncached, self._fetched = self._fetched, None
 

@@ -29,7 +29,7 @@ MAX_CALL_ROWS = 256
 """The most rows in one request of a stream, and by default in one call of the served model."""
 
 _VERSION_KEY = "sedna-like-protocol"
-OWN_VERSION = grpc.aio.Metadata((_VERSION_KEY, str(PROTOCOL_VERSION)))
+OWN_VERSION = ((_VERSION_KEY, str(PROTOCOL_VERSION)),)
 """The gRPC metadata with which each call and each answer states its protocol version."""
 
 _TEXT = re.compile("U[1-9][0-9]{0,6}")
@@ -64,10 +64,15 @@ Metadata = Iterable[tuple[str, Any]]
 
 
 def check_version(*, client: Metadata = OWN_VERSION, server: Metadata = OWN_VERSION) -> None:
-    """Raise `AdmissionError` unless the peer's metadata states this side's protocol version."""
-    # Version 1 stated none.
-    stated = [str(dict(tuple(each)).get(_VERSION_KEY, "1"))[:9] for each in (client, server)]
-    clients, servers = (int(text) if text.isdecimal() else 1 for text in stated)
+    """Raise `AdmissionError` if the peer's metadata shows another protocol version.
+
+    A client need not state one, so that a tool such as grpcurl works as it is.
+    """
+    stated = [
+        str(dict(tuple(metadata)).get(_VERSION_KEY, unstated))[:9]
+        for metadata, unstated in ((client, PROTOCOL_VERSION), (server, 1))
+    ]
+    clients, servers = (int(text) if text.isdecimal() else 0 for text in stated)
     if clients != servers:
         older = "the client" if clients < servers else "the server"
         raise AdmissionError(

@@ -155,16 +155,11 @@ class InferenceService:
 
     async def add_to(self, server: grpc.aio.Server) -> None:
         # Not through the generated stub, whose serialiser would refuse chunks that are framed.
-        unary = grpc.unary_unary_rpc_method_handler
+        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         methods = (
             # The same on the wire as a plain call, for which gRPC would keep two more copies.
             ("Predict", grpc.stream_unary_rpc_method_handler, self._predict, pb.PredictRequest),
-            (
-                "PredictStream",
-                grpc.stream_stream_rpc_method_handler,
-                self._stream,
-                pb.PredictRequest,
-            ),
+            ("PredictStream", stream, self._stream, pb.PredictRequest),
             ("Describe", unary, self._describe, pb.DescribeRequest),
             ("ResolveModel", unary, self._resolve, pb.ResolveRequest),
             ("FetchModel", grpc.unary_stream_rpc_method_handler, self._fetch, pb.FetchModelRequest),
@@ -185,7 +180,7 @@ class InferenceService:
         self, method: Callable[[Any, Call], Awaitable[Message | None]], request: Any, call: Call
     ) -> Message | None:
         """Admit the caller, run one of the service's methods, and turn its error into a status."""
-        call.set_trailing_metadata(tuple(OWN_VERSION))
+        call.set_trailing_metadata(OWN_VERSION)
         try:
             certificate = self._listener.certificate_of(call)
             if reason := _refusal_of(self._listener, self._settings.job, certificate):
@@ -193,13 +188,7 @@ class InferenceService:
             check_version(client=call.invocation_metadata() or ())
             return await method(request, call)
         except SednaLikeError as error:
-            code, details = _status_of(error), printable(str(error))
-        if method == self._stream:
-            # A grpc.aio client that is still sending would lose the status, so it gets a reply.
-            await call.write(pb.PredictReply(status=code.value[0], details=details))
-            while await _next_request(call):
-                pass
-        return await call.abort(code, details)
+            return await call.abort(_status_of(error), printable(str(error)))
 
     async def _describe(self, request: pb.DescribeRequest, call: Call) -> pb.DescribeReply:
         # The scaling is the sites' pooled statistics, and a client has no use for it.

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from cryptography import x509
@@ -222,12 +222,14 @@ class Dialer(_Endpoint):
         self._proxy = proxy_for(self.address)
         self._rejections = 0
 
-    def open(
-        self, max_message_bytes: int = MAX_MESSAGE_BYTES, patience: float = 0
-    ) -> grpc.aio.Channel:
-        """Open a gRPC channel, on which a dial or a ping may take at least `patience` seconds."""
+    def open(self) -> grpc.aio.Channel:
+        """Open an asynchronous gRPC channel, which dials on its first call."""
+        return cast(grpc.aio.Channel, self._open(1))
+
+    def open_blocking(self, max_message_bytes: int, patience: float) -> grpc.Channel:
+        """Open a blocking channel, on which a dial or a ping may take `patience` seconds."""
         periods = min(int(patience // KEEPALIVE_SECONDS) + 1, _MOST_PERIODS)
-        return self._open(periods, max_message_bytes, ping_periods=periods)
+        return cast(grpc.Channel, self._open(periods, max_message_bytes, periods, api=grpc))
 
     @asynccontextmanager
     async def dial(self, patience: float) -> AsyncIterator[grpc.aio.Channel]:
@@ -243,7 +245,7 @@ class Dialer(_Endpoint):
             await asyncio.sleep(number * KEEPALIVE_SECONDS)
             if number == 1:
                 logger.warning("%s has not answered yet: the link is slow or silent.", self.address)
-            channel = self._open(periods)
+            channel: grpc.aio.Channel = self._open(periods)
             channels.append(channel)
             while (state := channel.get_state(try_to_connect=True)) in _DIALLING:
                 await channel.wait_for_state_change(state)
@@ -260,8 +262,12 @@ class Dialer(_Endpoint):
                 await channel.close()
 
     def _open(
-        self, periods: int, limit: int = MAX_MESSAGE_BYTES, ping_periods: int = 1
-    ) -> grpc.aio.Channel:
+        self,
+        periods: int,
+        limit: int = MAX_MESSAGE_BYTES,
+        ping_periods: int = 1,
+        api: Any = grpc.aio,
+    ) -> Any:
         options: list[tuple[str, int | str]] = [
             *_shared_options(1, ping_periods, _ALL_WINDOWS_BYTES),
             ("grpc.max_receive_message_length", limit),
@@ -274,9 +280,9 @@ class Dialer(_Endpoint):
         ]
         target = f"dns:///{self.address}"
         if (own := self._current_credentials()) is None:
-            return grpc.aio.insecure_channel(target, options)
+            return api.insecure_channel(target, options)
         credentials = grpc.ssl_channel_credentials(own.ca_pem, own.key_pem, own.chain_pem)
-        return grpc.aio.secure_channel(target, credentials, options)
+        return api.secure_channel(target, credentials, options)
 
     def explain(self, error: grpc.aio.AioRpcError, *, has_met: bool = False) -> SednaLikeError:
         """Turn a failed call's error into one with a cause and a remedy.

@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor, Future, wait
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -159,21 +159,6 @@ def run_blocking(start: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
     if run.is_stopped:
         raise KeyboardInterrupt
     return run.task.result()
-
-
-def result_of(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine on the shared event loop, and return its result. Ctrl-C cancels it.
-
-    This is quicker than `run_blocking`, and suits a coroutine that calls no code of the user's.
-    """
-    future = asyncio.run_coroutine_threadsafe(coroutine, _shared_loop())
-    try:
-        # In short steps, because on Windows Ctrl-C cannot end a wait without a timeout.
-        while not wait([future], _SIGNAL_CHECK_SECONDS).done:
-            pass
-        return future.result()
-    finally:
-        future.cancel()
 
 
 async def in_background(function: Callable[..., T], *args: Any) -> T:

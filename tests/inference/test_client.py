@@ -122,7 +122,10 @@ def test_a_refusal_reaches_a_client_that_is_still_sending(serve, opened):
 @pytest.mark.parametrize(
     ("metadata", "remedy"),
     [
-        ((), "version 1, and the server 2. Upgrade sedna_like on the client"),
+        (
+            [("sedna-like-protocol", "1")],
+            "version 1, and the server 2. .* on the client",
+        ),
         ([("sedna-like-protocol", "3")], "Upgrade sedna_like on the server"),
     ],
 )

@@ -16,8 +16,6 @@ from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support.linear_models import Held
 from tests.support.waiting import free_address, wait_until
 
-VERSION = [("sedna-like-protocol", "2")]
-
 
 class Busy:
     """A server whose model is held, and a bare gRPC client."""
@@ -35,9 +33,7 @@ class Busy:
         wait_until(self.model.entered.is_set)
 
     def ask(self, rows):
-        return self.predict.future(
-            pb.PredictRequest(rows=encode_rows(np.array(rows))), metadata=VERSION
-        )
+        return self.predict.future(pb.PredictRequest(rows=encode_rows(np.array(rows))))
 
     def wait_for_queue(self, length):
         line = f"sedna_like_server_queued_requests {length}.0".encode()
@@ -121,7 +117,7 @@ def test_rows_that_are_on_their_way_hold_their_place(serve, opened):
     first = pb.PredictRequest(rows=pb.Rows(shape=[1, 2**23], dtype="uint8", data=b"1"))
     pieces = SimpleQueue()
     pieces.put(first)
-    call = stream(iter(pieces.get, None), metadata=VERSION)
+    call = stream(iter(pieces.get, None))
     next(call)
     assert server.ask([[3.0]]).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     pieces.put(None)
@@ -144,7 +140,7 @@ def test_malformed_rows_are_refused_before_the_queue(serve, opened):
         pb.Rows(shape=[2**40, 0], dtype="uint8"),
         pb.Rows(dtype="uint8", data=b"1"),
     ):
-        call = server.predict.future(pb.PredictRequest(rows=rows), metadata=VERSION)
+        call = server.predict.future(pb.PredictRequest(rows=rows))
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
     health = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health.SERVING

@@ -16,7 +16,7 @@ from sedna_like.errors import InputError, UnavailableError
 from sedna_like.settings.address import Address, proxy_for
 from sedna_like.transport import credentials, endpoints
 from sedna_like.transport.endpoints import Dialer, Listener
-from sedna_like.transport.loop import result_of, run_blocking
+from sedna_like.transport.loop import run_blocking
 from tests.support.proxy import Proxy
 from tests.support.relay import DOWN, UP, Relay
 from tests.support.tls import Folders, clock_moved, write_folder
@@ -126,11 +126,11 @@ def echoing(dialer):
     async def echo(data):
         return await channel.unary_unary("/Test/Echo")(data)
 
-    channel = result_of(dial())
+    channel = run_blocking(lambda _: dial())
     try:
-        yield lambda data: result_of(echo(data))
+        yield lambda data: run_blocking(lambda _: echo(data))
     finally:
-        result_of(channel.close())
+        run_blocking(lambda _: channel.close())
 
 
 @pytest.mark.slow

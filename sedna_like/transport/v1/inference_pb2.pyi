@@ -46,16 +46,12 @@ class Device(_message.Message):
     def __init__(self, name: _Optional[str] = ..., model: _Optional[str] = ..., version: _Optional[int] = ..., refusal: _Optional[str] = ..., seconds_ago: _Optional[float] = ...) -> None: ...
 
 class PredictReply(_message.Message):
-    __slots__ = ("output", "version", "status", "details")
+    __slots__ = ("output", "version")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
-    STATUS_FIELD_NUMBER: _ClassVar[int]
-    DETAILS_FIELD_NUMBER: _ClassVar[int]
     output: Rows
     version: int
-    status: int
-    details: str
-    def __init__(self, output: _Optional[_Union[Rows, _Mapping]] = ..., version: _Optional[int] = ..., status: _Optional[int] = ..., details: _Optional[str] = ...) -> None: ...
+    def __init__(self, output: _Optional[_Union[Rows, _Mapping]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
