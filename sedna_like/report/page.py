@@ -20,6 +20,7 @@ from sedna_like.report import charts
 from sedna_like.report.markup import Content, document, element, figure, key, number, omitted, table
 from sedna_like.report.summary import JobSummary, Metric, Participation, metrics_of
 from sedna_like.storage.checkpoints import Checkpoint, privacy_spent, read_history
+from sedna_like.storage.records import Contribution
 
 MAX_JOBS = len(charts.JOB_COLOURS)
 MAX_METRICS = 16
@@ -134,18 +135,24 @@ def _last_models(jobs: Jobs) -> Iterator[Element]:
 def _beside_the_worst_site(entry: Checkpoint) -> Element:
     rows = []
     for name, value in without_class_values(entry.eval_metrics).items():
-        own = {site: a.metrics[name] for site, a in entry.evaluations.items() if name in a.metrics}
+        own = [a.metrics[name] for a in entry.evaluations.values() if name in a.metrics]
         worst = entry.worst_sites.get(name)
         rows.append(
             (
                 name,
                 number(value),
                 "Mean of sites" if name in entry.eval_means_of_sites else "Pooled rows",
-                f"{worst}: {number(own[worst])}" if worst else "",
-                f"{number(min(own.values()))} to {number(max(own.values()))}" if own else "",
+                f"{worst}: {_own_value(entry.evaluations[worst], name)}" if worst else "",
+                f"{number(min(own))} to {number(max(own))}" if own else "",
             )
         )
     return table(("Metric", "Value", "From", "Worst site", "All sites"), rows)
+
+
+def _own_value(answer: Contribution | None, name: str) -> str:
+    if answer is None:
+        return ""
+    return number(answer.metrics[name]) + " (mean of sites)" * (name in answer.means_of_sites)
 
 
 def _figures(entry: Checkpoint) -> Iterator[Element]:
@@ -242,13 +249,14 @@ def _attendance(jobs: Jobs, metrics: Sequence[Metric]) -> Iterator[Element]:
 
 
 def _sites(job: JobSummary, metrics: Sequence[Metric]) -> Element:
+    latest = {metric: job.latest(metric) for metric in metrics}
     is_buffered = any(site.staleness for site in job.sites.values())
     rows = [
         (
             name,
             str(list(site.outcomes.values()).count(Participation.COUNTED)),
             f"{site.updates[-1].samples:,}" if site.updates else "",
-            *(number(site.latest.get(metric)) for metric in metrics),
+            *(_own_value(latest[metric].get(name), metric.name) for metric in metrics),
             _duration(median(u.seconds for u in site.updates)) if site.updates else "",
             decimal(sum(update.uploaded_bytes for update in site.updates)),
             *[f"{median(site.staleness):g}" if site.staleness else ""] * is_buffered,

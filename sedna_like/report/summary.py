@@ -1,7 +1,7 @@
 """What a job's history says about each metric and each site."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from sedna_like.metrics.statistics import without_class_values
 from sedna_like.storage.checkpoints import Checkpoint
-from sedna_like.storage.records import Contribution, Metrics
+from sedna_like.storage.records import Contribution
 
 
 class Metric(NamedTuple):
@@ -20,6 +20,11 @@ class Metric(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.stage} {self.name}"
+
+    def answers_in(self, entry: Checkpoint) -> dict[str, Contribution]:
+        """Return the answers of the sites that reported this metric in a round."""
+        answers = entry.evaluations if self.stage == "Evaluation" else entry.updates
+        return {site: answer for site, answer in answers.items() if self.name in answer.metrics}
 
 
 class Participation(IntEnum):
@@ -40,13 +45,12 @@ class Participation(IntEnum):
 
 @dataclass
 class SiteSummary:
-    """One site's outcome in each round, its updates, and its latest metrics."""
+    """One site's outcome in each round, and its updates."""
 
     outcomes: dict[int, Participation] = field(default_factory=dict)
     updates: list[Contribution] = field(default_factory=list)
     staleness: list[int] = field(default_factory=list)
     """In a buffered job, how many rounds old the model was from which each update trained."""
-    latest: dict[Metric, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,10 @@ class JobSummary:
         """The job's value of each metric, by round. Per-class values are left out."""
         values: dict[Metric, dict[int, float]] = defaultdict(dict)
         for entry in self.history:
-            stages = map(without_class_values, (entry.eval_metrics, entry.train_metrics))
-            for metric, value in _staged(*stages):
-                values[metric][entry.round] = value
+            for name, value in without_class_values(entry.eval_metrics).items():
+                values[Metric("Evaluation", name)][entry.round] = value
+            for name, value in without_class_values(entry.train_metrics).items():
+                values[Metric("Training", name)][entry.round] = value
         return dict(values)
 
     @cached_property
@@ -81,13 +86,15 @@ class JobSummary:
 
     def spread(self, metric: Metric) -> dict[int, list[float]]:
         """Return the sites' own values of a metric, in each round in which two or more gave one."""
-        spread = {}
-        for entry in self.history:
-            answers = entry.evaluations if metric.stage == "Evaluation" else entry.updates
-            values = [a.metrics[metric.name] for a in answers.values() if metric.name in a.metrics]
-            if len(values) > 1:
-                spread[entry.round] = values
-        return spread
+        return {
+            entry.round: [answer.metrics[metric.name] for answer in answers.values()]
+            for entry in self.history
+            if len(answers := metric.answers_in(entry)) > 1
+        }
+
+    def latest(self, metric: Metric) -> dict[str, Contribution]:
+        """Return each site's last answer that has a value of the metric."""
+        return {site: a for entry in self.trained for site, a in metric.answers_in(entry).items()}
 
     @cached_property
     def sites(self) -> dict[str, SiteSummary]:
@@ -101,9 +108,8 @@ class JobSummary:
                 site.outcomes[entry.round] = (
                     Participation.COUNTED if update.samples else Participation.NO_SAMPLES
                 )
-                site.latest.update(_staged({}, update.metrics))
-            for name, evaluation in entry.evaluations.items():
-                sites[name].latest.update(_staged(evaluation.metrics, {}))
+            for name in entry.evaluations:
+                sites.setdefault(name, SiteSummary())
             for name, outcome, _ in _left_out(entry):
                 sites[name].outcomes[entry.round] = outcome
         return dict(sorted(sites.items()))
@@ -134,15 +140,6 @@ def metrics_of(jobs: Iterable[JobSummary]) -> list[Metric]:
     return sorted(counts, key=lambda metric: (-counts[metric], metric))
 
 
-def _staged(evaluation: Metrics, training: Metrics) -> Iterator[tuple[Metric, float]]:
-    yield from ((Metric("Evaluation", name), value) for name, value in evaluation.items())
-    yield from ((Metric("Training", name), value) for name, value in training.items())
-
-
 def _left_out(entry: Checkpoint) -> Iterator[tuple[str, Participation, str]]:
-    cases: Mapping[Participation, dict[str, str]] = {
-        Participation.REJECTED: entry.rejected,
-        Participation.ABSENT: entry.absent,
-    }
-    for outcome, reasons in cases.items():
-        yield from ((name, outcome, reason) for name, reason in reasons.items())
+    yield from ((name, Participation.REJECTED, why) for name, why in entry.rejected.items())
+    yield from ((name, Participation.ABSENT, why) for name, why in entry.absent.items())

@@ -57,6 +57,8 @@ class Contribution:
     """The record-level privacy that the worker reports as spent."""
     sites: dict[str, "Contribution"] = field(default_factory=dict)
     """In a relay's evaluation, each of its sites' value of the job's `best_metric`."""
+    means_of_sites: tuple[str, ...] = ()
+    """Those of a relay's metrics that are weighted means of its sites' values, and not pooled."""
 
 
 @dataclass(frozen=True)

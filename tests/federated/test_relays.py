@@ -8,11 +8,13 @@ import pytest
 
 from sedna_like import metrics
 from sedna_like.catalog.references import open_model
+from sedna_like.cli.commands.history import history
 from sedna_like.data import DataSource
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.relay import run_relay
 from sedna_like.federated.results import MAX_SAMPLES
 from sedna_like.metrics.statistics import MAX_METRICS
+from sedna_like.report.page import write_report
 from sedna_like.settings.peers import RelaySettings
 from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, Running, finish, rows
@@ -97,6 +99,22 @@ def test_it_equals_the_flat_job(tmp_path, strategy):
     ours, theirs = open_model(tiered).schema, open_model(flat).schema
     assert (ours.classes, ours.categories) == (theirs.classes, theirs.categories)
     assert ours.mean + ours.deviation == pytest.approx(theirs.mean + theirs.deviation, rel=1e-12)
+
+
+def test_a_relays_mean_of_its_sites_is_marked(tmp_path, capsys):
+    last = run(Job(tmp_path, "job"), {"f": "f", "west": "de"}, rounds=1)
+    assert (last.updates["west"].means_of_sites, last.updates["f"].means_of_sites) == (
+        ("rows",),
+        (),
+    )
+    assert last.evaluations["west"].means_of_sites == ()
+    history(job="job", store=str(tmp_path))
+    by_site = capsys.readouterr().out.partition("Site in round 1")[2]
+    assert ("rows 38.82*" in by_site, by_site.count("*")) == (True, 1)
+    write_report(tmp_path, "job", output=tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert ">38.82 (mean of sites)<" in page
+    assert ">49<" in page
 
 
 @pytest.mark.parametrize("compression", ["int8", "strong"])

@@ -9,6 +9,7 @@ from sedna_like.settings.peers import DEFAULT_STORE
 
 if TYPE_CHECKING:
     from sedna_like.storage.checkpoints import Checkpoint
+    from sedna_like.storage.records import Contribution
 
 JSON_FIELDS = (
     *("round", "started_at", "closed_at", "workers", "rejected", "absent", "train_metrics"),
@@ -58,17 +59,24 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
         print_table(
             (f"Site in round {last.round}", "Training", "Evaluation"),
             (
-                (name, *(_metrics(s[name].metrics) if name in s else "" for s in stages))
+                (name, *(_metrics_of(stage.get(name)) for stage in stages))
                 for name in sorted({*last.updates, *last.evaluations})
             ),
         )
 
 
 def _worst(entry: "Checkpoint") -> dict[str, str]:
-    return {
-        name: f" (worst: {site} {entry.evaluations[site].metrics[name]:.4g})"
-        for name, site in entry.worst_sites.items()
-    }
+    notes = {}
+    for name, site in entry.worst_sites.items():
+        own = entry.evaluations[site]
+        notes[name] = (
+            f" (worst: {site} {own.metrics[name]:.4g}{'*' * (name in own.means_of_sites)})"
+        )
+    return notes
+
+
+def _metrics_of(site: "Contribution | None") -> str:
+    return _metrics(site.metrics, site.means_of_sites) if site else ""
 
 
 def _metrics(

@@ -150,12 +150,15 @@ class UpdateReceiver:
                 self._state.note_provisional(sender.name, task)
             metric = (self._state.settings.best_metric or "").partition(":")[2]
             sites = {printable(each.name, 80): _score(each, metric) for each in report.sites.scores}
+        metrics = finite_metrics(report.metrics)
+        statistics = decode_statistics(report.statistics, report.metrics)
         return Contribution(
             samples=report.samples,
-            metrics=finite_metrics(report.metrics),
-            statistics=decode_statistics(report.statistics, report.metrics),
+            metrics=metrics,
+            statistics=statistics,
             identity=sender.identity,
             sites=sites,
+            means_of_sites=tuple(sorted(metrics.keys() - statistics)) if sender.is_relay else (),
         )
 
     def _check_assumed_roles(self, sender: Sender) -> None:
