@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
 from dataclasses import fields
 from functools import partial
@@ -82,7 +82,8 @@ def simulate(
             f"The system's limit of open files allows {allowed:,} workers, and these are "
             f"{len(workers):,}. Simulate fewer, or raise the limit that `ulimit -Hn` shows."
         )
-    shared = _checked(worker_settings or {})
+    shared = dict(worker_settings or {})
+    _check_names(shared, "worker_settings", WorkerSettings, _DECIDED)
     show_progress()
     inputs = fingerprint(aggregator, workers, {"backend": backend} | shared)
     check_stored_job(aggregator, inputs)
@@ -106,11 +107,7 @@ def _state_dir_beside(store: str | Path) -> Path | None:
 
 
 def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:
-    known = {field.name for field in fields(Aggregator)} - set(NETWORK_SETTINGS)
-    if unknown := sorted(settings.keys() - known):
-        raise InputError(
-            f"simulate() has no setting {unknown[0]!r}. Choose from {', '.join(sorted(known))}."
-        )
+    _check_names(settings, "simulate()", Aggregator, NETWORK_SETTINGS)
     if settings.get("workers", workers) != workers:
         raise InputError(
             f"workers is {settings['workers']!r}, but train_data has {workers} parts. "
@@ -121,14 +118,12 @@ def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:
     return Aggregator(**keywords)
 
 
-def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
-    known = {field.name for field in fields(WorkerSettings)} - _DECIDED
-    if unknown := sorted(settings.keys() - known):
+def _check_names(given: Iterable[str], owner: str, kind: Any, decided: Iterable[str]) -> None:
+    known = {field.name for field in fields(kind)} - set(decided)
+    if unknown := sorted(set(given) - known):
         raise InputError(
-            f"worker_settings has no setting {unknown[0]!r}. "
-            f"Choose from {', '.join(sorted(known))}."
+            f"{owner} has no setting {unknown[0]!r}. Choose from {', '.join(sorted(known))}."
         )
-    return dict(settings)
 
 
 async def _run(
