@@ -5,13 +5,10 @@ As numbers they stay at the site, but a model would learn the rows by heart.
 """
 
 import re
-from collections.abc import Container, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
-from sedna_like.data.names import listed
-from sedna_like.errors import InputError
 from sedna_like.weights.layout import Array
 
 MANY_VALUES = 20
@@ -79,24 +76,6 @@ def why_id(name: str, numbers: Array) -> str | None:
     if len(numbers) >= enough and steps.min() > 0 and np.median(steps) == 1:
         return "counts up by one, as row numbers do"
     return "may hold ids, to judge by what it is called" if _is_called(_ID, name) else None
-
-
-def check_frame(frame: Any, named: Container[str]) -> None:
-    """Refuse a DataFrame's text columns that `why_private` finds, except those that are `named`."""
-    reasons = {
-        name: "holds dates or times"
-        if cells.dtype.kind in "Mm"
-        else why_private(name, cells.dropna().astype(str).value_counts().to_dict())
-        for name, cells in frame.items()
-        if cells.dtype.kind not in "biuf" and name not in named
-    }
-    if found := {name: reason for name, reason in reasons.items() if reason}:
-        problems = " ".join(f"The column {listed([name])} {why}." for name, why in found.items())
-        raise InputError(
-            f"{problems} A text column's values leave this site, as the job's categories. Drop "
-            f"them with frame.drop(columns={list(found)}), or, if all sites may see them, give "
-            f"DataSource(frame, y, categories={dict.fromkeys(found, ())})."
-        )
 
 
 def _is_called(pattern: re.Pattern[str], name: str) -> bool:

@@ -4,18 +4,19 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from decimal import Decimal
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sedna_like.data.identifiers import DATE, MANY_VALUES
 from sedna_like.data.names import listed, slips_among, tidy
-from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
+
+if TYPE_CHECKING:
+    from sedna_like.data.readers.header import Table
 
 logger = logging.getLogger(__name__)
 
@@ -83,30 +84,27 @@ class Remedy(NamedTuple):
 
 IGNORE = Remedy("leave the column out with `ignore`", "ignore")
 AS_TEXT = Remedy("name it in `categories` if it is text that all sites may see", "categories")
-AS_INPUT = Remedy("name it in `features` if it is an ordinary input")
-_CORRECT = Remedy("correct the file")
+AS_INPUT = Remedy("name it in `features` if it is an ordinary input", "features")
+CORRECT = Remedy("correct the file")
 
 
-@dataclass
 class Column:
     """One column of a table, and the doubts for which the table must be refused."""
 
-    file: str
-    name: str
-    cells: "pd.Series[Any]"
-    """Indexed by the row numbers that the user sees."""
-    settings: ReadingSettings
-    is_label: bool
-    unusable: set[Remedy]
-    """The remedies that would not work for this column, and so are never suggested."""
-    numbers: Array = field(init=False)
+    numbers: Array
     """After `read`, each cell's value, or its index in `texts`. An empty cell is NaN."""
     texts: tuple[str, ...] | None = None
-    doubts: list[tuple[str, list[Remedy]]] = field(default_factory=list)
 
-    def read(self, mark: str | None, separator: str | None, *, as_text: bool) -> None:
-        """Set `numbers` and `texts`. `mark` is the decimal mark that the file's first rows show."""
-        if self.cells.dtype.kind in "biuf" and not as_text:
+    def __init__(self, table: "Table", index: int) -> None:
+        self.table, self.index, self.cells = table, index, table.cells[index]
+        self.title = table.names[index] if index < len(table.names) else ""
+        self.name = self.title or str(index + 1)
+        self.is_label, self.is_text = index in table.labels, index in table.as_text
+        self.doubts: list[tuple[str, list[Remedy]]] = []
+
+    def read(self) -> None:
+        """Set `numbers` and `texts`."""
+        if self.cells.dtype.kind in "biuf" and not self.is_text:
             self.numbers = self.cells.to_numpy(np.float64)
         else:
             # Each distinct cell is examined once. An empty one has the code -1.
@@ -114,20 +112,18 @@ class Column:
             values = distinct.tolist()
             texts = ["" if _SHEET_ERROR.fullmatch(t := text_of(value)) else t for value in values]
             counts = np.bincount(codes[codes >= 0], minlength=len(texts)).tolist()
-            if as_text:
+            if self.is_text:
                 numbers = self._text_indices(codes, texts)
             elif _are_numbers(texts, cells := list(map(_readings_of, values, texts)), counts):
-                numbers = self._numbers(codes, texts, cells, mark, separator in (",", " "))
+                numbers = self._numbers(codes, texts, cells)
             else:
                 # Where gaps are filled, a gap among texts becomes a category, just as NA does.
-                if self.is_label or self.settings.missing in ("refuse", "drop"):
+                if self.is_label or self.table.settings.missing in ("refuse", "drop"):
                     kept = "-" if "+" in texts else ""  # Beside +, a dash is a test's result.
                     texts = ["" if t != kept and _GAP.fullmatch(t) else t for t in texts]
                 numbers = self._text_indices(codes, self._in_one_spelling(texts, counts))
             self.numbers = np.array([*numbers, np.nan])[codes]
-        largest = np.finfo(np.float32).max
-        if np.fmax.reduce(self.numbers) > largest or np.fmin.reduce(self.numbers) < -largest:
-            huge = np.abs(self.numbers) > largest
+        if (huge := np.abs(self.numbers) > np.finfo(np.float32).max).any():
             self.doubt(huge, "is infinite, or too large for float32")
             self.numbers = np.where(huge, 0, self.numbers)
 
@@ -148,7 +144,7 @@ class Column:
                 continue
             # Many different codes may be ids, which a pasted flag must not make public.
             first = (AS_TEXT, IGNORE) if len(first_rows) < MANY_VALUES else (IGNORE, AS_TEXT)
-            self.doubt(np.arange(len(self.cells)) == row, problem, *first, AS_INPUT, _CORRECT)
+            self.doubt(np.arange(len(self.cells)) == row, problem, *first, AS_INPUT, CORRECT)
             break
 
     def doubt(self, rows: Array | None, problem: str, *remedies: Remedy) -> None:
@@ -159,12 +155,12 @@ class Column:
             text = "" if pd.isna(cell) else text_of(cell)[:60]
             shown = listed([text]) if text else "the cell"
             subject = f"row {self.cells.index[first]}, {subject}: {shown}"
-        usable = [remedy for remedy in remedies if remedy not in self.unusable]
-        self.doubts.append((f"{subject} {problem}", usable or [_CORRECT]))
+        useless = (IGNORE, AS_INPUT) if self.is_label else ()
+        self.doubts.append((f"{subject} {problem}", [r for r in remedies if r not in useless]))
 
     def _text_indices(self, codes: Array, texts: list[str]) -> list[float]:
         if long := [code for code, text in enumerate(texts) if len(text) > MAX_TEXT]:
-            self.doubt(codes == long[0], f"is over {MAX_TEXT} characters long", IGNORE, _CORRECT)
+            self.doubt(codes == long[0], f"is over {MAX_TEXT} characters long", IGNORE, CORRECT)
         self.texts = tuple(sorted(set(texts) - {""}))
         place = {text: index for index, text in enumerate(self.texts)}
         return [place.get(text, np.nan) for text in texts]
@@ -177,16 +173,13 @@ class Column:
         if slips := slips_among(rows):
             logger.warning(
                 "%s, column %s: read %s as %s. To keep them apart, name it in `categories`.",
-                *(self.file, listed([self.name]), listed(slips), listed(slips.values())),
+                *(self.table.file, listed([self.name]), listed(slips), listed(slips.values())),
             )
         return [slips.get(text, text) for text in texts]
 
-    def _numbers(
-        self, codes: Array, texts: list[str], cells: _Readings, mark: str | None, is_english: bool
-    ) -> list[float]:
-        """Read each text as a number. `is_english` says that the separator suggests points."""
-        given = self.settings.decimal
-        mark = given or decimal_mark(cells, mark)
+    def _numbers(self, codes: Array, texts: list[str], cells: _Readings) -> list[float]:
+        given, is_english = self.table.settings.decimal, self.table.separator in (",", " ")
+        mark = given or decimal_mark(cells, self.table.decimal_mark)
         # Beside 980, the cell 1.250 is more likely a thousand than a fraction.
         has_small_integers = any(text.isdecimal() and len(text) < 4 for text in texts)
         is_point = is_english and not has_small_integers and decimal_mark(cells, ".") == "."

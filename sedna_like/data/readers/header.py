@@ -6,6 +6,8 @@ import logging
 from collections import Counter
 from collections.abc import Container, Sequence
 
+import pandas as pd
+
 from sedna_like.data.names import key_of, listed, repeated, tidy
 from sedna_like.data.readers.cells import readings
 from sedna_like.errors import InputError
@@ -46,14 +48,14 @@ def find_header(
     usual = max(counts, key=lambda count: (counts[count], count))
     if settings.column_names:
         return _without_header(file, rows, settings.column_names)
-    labelled = [i for i, row in enumerate(rows) if names_label(row, settings)]
-    labelled = [i for i in labelled if filled[i] > usual / 2]
+    labelled = [i for i, n in enumerate(filled) if n > usual / 2 and names_label(rows[i], settings)]
     # Beside row names, the header's first cell is empty.
     index = next(
         i for i, row in enumerate(rows) if filled[i] and filled[i] + (not tidy(row[0])) >= usual
     )
-    # A label that is named below rows of data is more likely one of their values.
-    if labelled and (labelled[0] <= index or _only_notes(rows[index : labelled[0]], usual)):
+    # A label that is named below rows of data, and not just notes, is more likely a value.
+    between = [rows[i] for i in range(index, min(labelled, default=0)) if filled[i] >= usual]
+    if labelled and len(between) <= 5 and sum(map(_holds_numbers, between)) <= 1:
         index = labelled[0]
     _check_is_header(file, rows, index, index in labelled or bool(settings.features))
     if above := [tidy(" ".join(row)) for i, row in enumerate(rows[:index]) if filled[i]]:
@@ -102,14 +104,15 @@ def _holds_numbers(row: Sequence[str]) -> bool:
     return 2 * sum(bool(readings(cell)) for cell in cells) >= max(len(cells), 1)
 
 
-def _only_notes(rows: Sequence[Sequence[str]], usual: int) -> bool:
-    """Say whether rows are too few, and hold too few numbers, to be data."""
-    full = [row for row in rows if sum(bool(tidy(cell)) for cell in row) >= usual]
-    return len(full) <= 5 and sum(map(_holds_numbers, full)) <= 1
+class Table:
+    """A file's cells, its column names, and the positions of the columns that the user named."""
 
-
-class Columns:
-    """A table's column names, and the positions of its labels, inputs and named text columns."""
+    cells: pd.DataFrame
+    """By column position, and by the row number that the user sees. An empty cell is NaN."""
+    decimal_mark: str | None = None
+    separator: str | None = None
+    hidden: Container[int] = ()
+    """The positions of the columns that are hidden in Excel."""
 
     def __init__(self, file: str, header: Sequence[str], settings: ReadingSettings) -> None:
         if len(header) > MAX_COLUMNS:
@@ -117,8 +120,7 @@ class Columns:
                 f"{file} has {len(header):,} columns, but the limit is {MAX_COLUMNS:,}. "
                 "Save so wide a table as an .npz."
             )
-        self.names = [tidy(name) for name in header]
-        self._file = file
+        self.file, self.settings, self.names = file, settings, [tidy(name) for name in header]
         self._places: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
             self._places.setdefault(key_of(name), []).append(index)
@@ -133,11 +135,11 @@ class Columns:
             )
         left_out = {*self.labels, *self._find_all(settings.ignore, "ignore")}
         named = {index for index, name in enumerate(self.names) if name}
-        self.features = sorted((picked or named) - left_out)
-        self.used = self.features + self.labels
-        if twins := repeated(self.names[index] for index in self.features):
+        inputs = sorted((picked or named) - left_out)
+        self.used = inputs + self.labels
+        if twins := repeated(self.names[index] for index in inputs):
             raise InputError(f"{file}: the columns {listed(twins)} have one name. Rename one.")
-        if not self.features:
+        if not inputs:
             raise InputError(f"{file} has no column to learn from. Give it one beside the label.")
 
     def _find_all(self, names: Sequence[str], setting: str) -> set[int]:
@@ -152,10 +154,10 @@ class Columns:
             close = [self.names[self._places[key][0]] for key in keys]
             hint = f" Did you mean {listed(close)}?" if close else ""
             raise InputError(
-                f"{self._file} has no column {listed([name])}.{hint} For `{setting}`, choose from "
+                f"{self.file} has no column {listed([name])}.{hint} For `{setting}`, choose from "
                 f"{listed(filter(None, self.names))}. For a file without a header, give "
                 "`column_names`."
             )
         if len(found) > 1:
-            raise InputError(f"{self._file} has {len(found)} columns {listed([name])}. Rename one.")
+            raise InputError(f"{self.file} has {len(found)} columns {listed([name])}. Rename one.")
         return found[0]

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 
@@ -38,8 +38,8 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
     """Read a folder of images. Each image's class is the name of the top folder that it lies in."""
     store = open_store(location)
     keys = [key for key in store.walk("") if not files.LITTER.search(key)]
-    images = [key for key in keys if _is_image(key)]
-    others = sorted(key for key in keys if not _is_image(key))
+    images = [key for key in keys if key.lower().endswith(SUFFIXES)]
+    others = sorted({*keys} - {*images})
     # A picture in another format is no stray note, nor is a file whose class would vanish.
     tops = {key.partition("/")[0] for key in images} | set(others)
     if lost := [k for k in others if _OTHER_IMAGE.search(k) or k.partition("/")[0] not in tops]:
@@ -60,10 +60,6 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
         logger.warning("%s: left out files that are not images: %s.", location, listed(others))
     labels = None if loose else np.array([tidy(key.partition("/")[0]) for key in images])
     return DataSource(_opened([store.url(key) for key in images], settings), labels)
-
-
-def _is_image(path: str) -> bool:
-    return PurePosixPath(path).suffix.lower() in SUFFIXES
 
 
 def _check_classes(location: str, images: Sequence[str], *, is_confirmed: bool) -> None:
@@ -108,14 +104,13 @@ def read_image_index(location: str, settings: ReadingSettings) -> DataSource:
     remote = "://" in location
     folder = location.rpartition("/")[0] if remote else Path(location).expanduser().parent
     locations, labels = [], []
-    for number, line in enumerate(files.read_text(location, settings.encoding).split("\n"), 1):
-        if not line.strip() or line.startswith("#"):
+    lines = files.read_text(location, settings.encoding).split("\n")
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line.startswith("#") or (number == 1 and _INDEX_HEADER.fullmatch(line)):
             continue
-        match = next(filter(None, (form.fullmatch(line.strip()) for form in _INDEX_LINES)), None)
+        match = next(filter(None, (form.fullmatch(line) for form in _INDEX_LINES)), None)
         path = match["path"].replace("\\", "/") if match else ""
-        if number == 1 and _INDEX_HEADER.fullmatch(line.strip()):
-            continue
-        if not match or not _is_image(path):
+        if not match or not path.lower().endswith(SUFFIXES):
             raise InputError(
                 f"{location}, line {number}: {listed([line])} is not an image's path followed by "
                 "a label. Write cat/1.png cat, or cat/1.png,tabby cat. If the file is a table, "
@@ -152,8 +147,7 @@ def _opened(locations: Sequence[str], settings: ReadingSettings) -> Images:
 
 
 def _as_targets(labels: Sequence[str]) -> np.ndarray:
-    if all(re.fullmatch(r"[+-]?[0-9]{1,18}", label) for label in labels):
-        return np.array(labels).astype(np.int64)
-    if all(re.fullmatch(r"[+-]?[0-9]*\.?[0-9]+", label) for label in labels):
-        return np.array(labels).astype(np.float32)
+    for number, dtype in (("[0-9]{1,18}", np.int64), (r"[0-9]*\.?[0-9]+", np.float32)):
+        if all(re.fullmatch(f"[+-]?{number}", label) for label in labels):
+            return np.array(labels).astype(dtype)
     return np.array(labels)

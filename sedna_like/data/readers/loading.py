@@ -66,6 +66,7 @@ def read(
             because it is taken out before training.
     """
     location, means = str(location), None
+    fixed = ["missing"] if keeps_rows else []
     path, is_remote = Path(location).expanduser(), "://" in location
     name = path.name.lower()
     if schema and schema.columns and not name.endswith(".npz"):
@@ -75,6 +76,7 @@ def read(
         if settings.label and (has_class_names or settings.label in settings.categories):
             text.append(settings.label)
         settings = replace(settings, features=schema.columns, categories=tuple(text))
+        fixed += ["features", "ignore", "categories"]
     if schema and schema.mean:
         means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
     elif keeps_rows or (training is not None and settings.missing == "mean"):
@@ -94,10 +96,7 @@ def read(
         from sedna_like.data.readers.table import to_source
         from sedna_like.data.readers.table_formats import read_table
 
-        table, is_for_model = read_table(location, settings), bool(schema and schema.columns)
-        return to_source(
-            table, settings, means, site_column, is_for_model=is_for_model, keeps_rows=keeps_rows
-        )
+        return to_source(read_table(location, settings), means, site_column, fixed)
     except MemoryError:
         raise InputError(
             f"{location} does not fit in the memory that this process may use. Give it more, or a "
@@ -120,7 +119,7 @@ def _read_npz(location: str, settings: ReadingSettings) -> DataSource:
             f"{location} has no columns to pick. Give only `label` and `column_names`."
         )
     label, arrays = settings.label or "y", {}
-    remedy = "Save it with numpy.savez(path, x=..., y=...)."
+    remedy = "Save it with numpy.savez(path, x=..., y=...). `label` names another array than y."
     with files.parsing(location, remedy), files.open_zip(files.read(location), location) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         for name in members.keys() & {"x", label}:
@@ -129,13 +128,9 @@ def _read_npz(location: str, settings: ReadingSettings) -> DataSource:
                 # A checksum is compared only at a member's end, and a damaged shape stops short.
                 if file.read(1):
                     raise ValueError(f"{name} holds more than its shape says")
-    for name in ("x", settings.label or "x"):
-        if name not in arrays:
-            raise InputError(f"{location} has no array {name!r}, only {listed(members)}. {remedy}")
-    if label not in arrays and not _TAKEN.issuperset(members):
-        raise InputError(
-            f"{location} has no array 'y', only {listed(members)}. Name the targets with `label`."
-        )
+    needed = {"x"} if _TAKEN.issuperset(members) and not settings.label else {"x", label}
+    if lacking := listed(sorted(needed - arrays.keys())):
+        raise InputError(f"{location} has no array {lacking}, only {listed(members)}. {remedy}")
     try:
         return DataSource(arrays["x"], arrays.get(label), columns=settings.column_names or None)
     except InputError as error:

@@ -4,32 +4,26 @@ import logging
 import re
 import shlex
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import numpy as np
-import pandas as pd
 
 from sedna_like.data.identifiers import why_id, why_private
 from sedna_like.data.images import SUFFIXES
 from sedna_like.data.names import key_of, listed
-from sedna_like.data.readers.cells import AS_INPUT, AS_TEXT, IGNORE, Column, Remedy
+from sedna_like.data.readers.cells import AS_INPUT, AS_TEXT, CORRECT, IGNORE, Column, Remedy
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
-from sedna_like.data.readers.header import Columns
+from sedna_like.data.readers.header import Table
 from sedna_like.data.source import DataSource, MeanFilledSource, needs_float64
 from sedna_like.errors import InputError, printable
-from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
-Means = Mapping[str, float]
-"""The training data's mean of each column, by the key of its name."""
-
 _DROP = Remedy("set `missing` to drop such rows", "missing", "drop")
 _MEAN = Remedy("set `missing` to mean")
 _FILL = Remedy("give `missing` a number to fill such cells with")
-_FILL_IN = Remedy("fill in the file")
+_ONE_LABEL = Remedy("write numbers there, or make it the only label")
 
 _TOTAL = r"((grand |sub-? ?)?total[es]?|sum|(zwischen|gesamt)?summe|gesamt|totaal)"
 _TOTAL_ALONE = re.compile(rf"{_TOTAL}:? *", re.IGNORECASE)
@@ -37,59 +31,33 @@ _TOTAL_WITHIN = re.compile(rf"\b{_TOTAL}\b", re.IGNORECASE)
 _AVERAGE = re.compile(r"(average|mean):? *", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Table:
-    """The cells of a file, before their types are decided."""
-
-    file: str
-    columns: Columns
-    cells: pd.DataFrame
-    """By column position, and by the row number that the user sees. An empty cell is NaN."""
-    decimal_mark: str | None = None
-    separator: str | None = None
-    hidden: Collection[int] = ()
-    """The positions of the columns that are hidden in Excel."""
-
-
 def to_source(
-    table: Table,
-    settings: ReadingSettings,
-    means: Means | None,
-    site_column: str,
-    *,
-    is_for_model: bool,
-    keeps_rows: bool,
+    table: Table, means: Mapping[str, float] | None, site_column: str, fixed: Container[str]
 ) -> DataSource:
-    """Read the table's columns, or refuse it. `loading.read` explains the arguments."""
-    file, cells, layout = table.file, table.cells, table.columns
-    if all(cells[i].hasnans for i in cells) and (empty := cells.isna().all(axis=1)).any():
-        cells = cells[~empty]
-    if cells.empty:
+    """Read the table's columns, or refuse it. No remedy will suggest the `fixed` settings."""
+    file, settings, cells = table.file, table.settings, table.cells
+    if all(cells[i].hasnans for i in cells):
+        table.cells = cells.dropna(how="all")
+    if table.cells.empty:
         raise InputError(f"{file} has a header but no rows. Give a file with data.")
-    names = dict(enumerate(layout.names))
-    # A model's schema has chosen the inputs and their types, so no flag can change those.
-    for_inputs = {IGNORE, AS_INPUT, AS_TEXT} if is_for_model else set()
-    for_labels, for_all = {IGNORE, AS_INPUT, _MEAN, _FILL}, {_DROP} if keeps_rows else set()
-    every = {}
-    for i in map(int, cells.columns):
-        is_label = i in layout.labels
-        unusable = for_all | (for_labels if is_label else for_inputs)
-        every[i] = Column(file, names.get(i) or str(i + 1), cells[i], settings, is_label, unusable)
-    columns = [every[index] for index in layout.used]
-    for index, column in zip(layout.used, columns, strict=True):
-        column.read(table.decimal_mark, table.separator, as_text=index in layout.as_text)
-        if index not in layout.as_text and key_of(column.name) != key_of(site_column):
-            _check_meaning(column, index in table.hidden)
+    every = {index: Column(table, index) for index in map(int, cells.columns)}
+    columns = [every[index] for index in table.used]
+    for column in columns:
+        column.read()
+        if not column.is_text and key_of(column.name) != key_of(site_column):
+            _check_meaning(column)
+        if column.is_label and column.texts and len(table.labels) > 1:
+            column.doubt(None, "holds text, but several labels must all be numbers", _ONE_LABEL)
         _check_gaps(column, means)
-    for index, column in every.items():
-        if not names.get(index):
-            _check_unnamed(column, is_first=index == 0)
+    for column in every.values():
+        if not column.title:
+            _check_unnamed(column)
         if column.cells.dtype.kind == "O":
             texts = [cell for cell in column.cells.unique() if isinstance(cell, str)]
-            _check_quotes(column, texts, table.separator, len(names))
-            _check_totals(column, texts, columns, is_named=index in layout.as_text)
+            _check_quotes(column, texts)
+            _check_totals(column, texts, columns)
     if any(column.doubts for column in every.values()):
-        raise InputError(_refusal(file, every.values(), settings))
+        raise InputError(_refusal(table, every.values(), fixed))
     if settings.missing == "drop":
         _drop_gaps(file, columns)
     fill_values = {column.name: _fill_gaps(column, means) for column in columns}
@@ -98,7 +66,7 @@ def to_source(
     kind = MeanFilledSource if settings.missing == "mean" and means is None else DataSource
     return kind(
         _side_by_side([column.numbers for column in inputs]),
-        _targets(file, labels) if labels else None,
+        _targets(labels) if labels else None,
         columns=tuple(column.name for column in inputs),
         label_columns=tuple(column.name for column in labels),
         fill_values={name: value for name, value in fill_values.items() if value is not None},
@@ -106,25 +74,26 @@ def to_source(
     )
 
 
-def _refusal(file: str, columns: Iterable[Column], settings: ReadingSettings) -> str:
+def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> str:
     """Write one message with every problem, each piece of advice once, and the flags to paste."""
     problems: dict[str, list[str]] = {}
     # A flag replaces the list in a --config file, so it repeats what the user has given.
-    given = {"ignore": settings.ignore, "categories": settings.categories}
+    given = {"ignore": table.settings.ignore, "categories": table.settings.categories}
     flags: dict[str, list[str]] = {}
     for column in columns:
-        for problem, remedies in column.doubts:
+        for problem, known in column.doubts:
+            remedies = [remedy for remedy in known if remedy.flag not in fixed] or [CORRECT]
             advice = ", or ".join(remedy.advice for remedy in remedies)
             problems.setdefault(f"{advice[0].upper()}{advice[1:]}.", []).append(problem)
             _, flag, value = remedies[0]
             if flag in given or (flag and flag not in flags):
                 flags.setdefault(flag, [*given.get(flag, ())]).append(value or column.name)
     count = sum(map(len, problems.values()))
-    lines = [f"{file} has {count:,} problems:"]
+    lines = [f"{table.file} has {count:,} problems:"]
     for advice, alike in problems.items():
         lines += [*(f"  {problem}." for problem in alike), f"    {advice}"]
         if count == 1:
-            lines = [f"{file}, {alike[0]}. {advice}"]
+            lines = [f"{table.file}, {alike[0]}. {advice}"]
     words = [
         f"--{name}{'=' if value.startswith('-') else ' '}{printable(shlex.quote(value))}"
         for name, values in flags.items()
@@ -135,9 +104,9 @@ def _refusal(file: str, columns: Iterable[Column], settings: ReadingSettings) ->
     return "\n".join(lines)
 
 
-def _check_meaning(column: Column, is_hidden: bool) -> None:
+def _check_meaning(column: Column) -> None:
     """Doubt a column that may not be what it is read as. `features` confirms inputs of numbers."""
-    has_features = column.settings.features
+    has_features = column.table.settings.features
     if column.is_label or not has_features:
         column.check_codes()
     if column.is_label:
@@ -150,22 +119,22 @@ def _check_meaning(column: Column, is_hidden: bool) -> None:
             column.doubt(None, reason, IGNORE, AS_TEXT)
     if not has_features:
         reason = None if column.texts else why_id(column.name, column.numbers)
-        if reason := "is hidden in Excel" if is_hidden else reason:
+        if reason := "is hidden in Excel" if column.index in column.table.hidden else reason:
             column.doubt(None, reason, IGNORE, AS_INPUT)
 
 
-def _check_unnamed(column: Column, *, is_first: bool) -> None:
-    if not (filled := column.cells.notna().to_numpy()).any():
-        return
-    if is_first and column.cells.is_unique:  # pandas and R write row names in this way.
-        logger.warning("%s: left out the first column, which has no name.", column.file)
-    else:
+def _check_unnamed(column: Column) -> None:
+    filled = column.cells.notna().to_numpy()
+    if column.index == 0 and filled.any() and column.cells.is_unique:  # pandas' and R's row names
+        logger.warning("%s: left out the first column, which has no name.", column.table.file)
+    elif filled.any():
         remedy = "name the column, or put quotes around an earlier cell that holds the separator"
         column.doubt(filled, "has no column name above it", Remedy(remedy))
 
 
-def _check_quotes(column: Column, texts: list[str], separator: str | None, width: int) -> None:
+def _check_quotes(column: Column, texts: list[str]) -> None:
     """Doubt a cell whose lines are mostly whole rows, as those between two ditto marks are."""
+    separator, width = column.table.separator, len(column.table.names)
     for text in (text for text in texts if separator and "\n" in text):
         first, *middle, last = text.split("\n")
         lines = [line for line in (first + last, *middle) if line.strip()]
@@ -176,11 +145,11 @@ def _check_quotes(column: Column, texts: list[str], separator: str | None, width
             break
 
 
-def _check_totals(column: Column, texts: list[str], read: list[Column], *, is_named: bool) -> None:
+def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
     """Doubt a row that is called a total, if it is the only one or the rows above add up to it.
 
     The word alone is no proof, since a knee replacement may be total, and a grade average. In a
-    column that `is_named` in `categories`, every sum must hold, and at least two.
+    column that is named in `categories`, every sum must hold, and at least two.
     """
     words = [text for text in texts if _TOTAL_WITHIN.search(text)]
     if not words and _AVERAGE.fullmatch(last := str(column.cells.iloc[-1])):
@@ -195,44 +164,42 @@ def _check_totals(column: Column, texts: list[str], read: list[Column], *, is_na
         if each.texts is None and not np.isnan(each.numbers[first])
     ]
     is_only = rows.sum() == 1 and (_TOTAL_ALONE.fullmatch(words[0]) or _AVERAGE.fullmatch(words[0]))
-    needed = max(len(sums), 2) if is_named else max(len(sums) / 2, 1)
-    if sum(sums) >= needed or (is_only and not is_named):
+    needed = max(len(sums), 2) if column.is_text else max(len(sums) / 2, 1)
+    if sum(sums) >= needed or (is_only and not column.is_text):
         column.doubt(rows, "looks like a row of totals", Remedy("remove all such rows"), AS_TEXT)
 
 
-def _check_gaps(column: Column, means: Means | None) -> None:
+def _check_gaps(column: Column, means: Mapping[str, float] | None) -> None:
     """Doubt the empty cells that `missing` does not settle."""
-    missing, gaps = column.settings.missing, np.isnan(column.numbers)
+    missing, gaps = column.table.settings.missing, np.isnan(column.numbers)
     if not gaps.any():
         return
     problem = f"is empty ({gaps.sum():,} of {len(gaps):,} in this column are)"
-    takes_mean = column.texts is None and not column.is_label
-    lacks_mean = takes_mean and (gaps.all() if means is None else key_of(column.name) not in means)
-    if missing == "mean" and lacks_mean and means is not None:
+    has_mean = not gaps.all() if means is None else key_of(column.name) in means
+    works = {
+        _DROP: not gaps.all(),
+        _MEAN: not column.is_label and (has_mean or column.texts is not None),
+        _FILL: not column.is_label,
+        IGNORE: True,
+        AS_TEXT: bool(column.texts and column.cells[gaps].notna().any()),  # NA may be Namibia.
+    }
+    remedies = [remedy for remedy in works if works[remedy]]
+    if missing == "mean" and means is not None and not column.is_label:
         problem = (
             "is empty, and the training data's mean is not known here. A model that was trained "
             "with `standardize` knows the means, but a server does not hand them out"
         )
-    remedies = [_DROP, _MEAN, _FILL, IGNORE, _FILL_IN]
-    if lacks_mean:
-        remedies.remove(_MEAN)
-    if gaps.all():
-        remedies.remove(_DROP)
-    if gaps.mean() > 0.5:
+    if gaps.mean() > 0.5:  # It is better to lose the column than most of the rows.
         remedies.sort(key=lambda remedy: remedy != IGNORE)
-    if column.texts and column.cells[gaps].notna().any():  # NA may be Namibia.
-        remedies.append(AS_TEXT)
-    chosen = {"refuse": None, "drop": _DROP, "mean": _MEAN}.get(missing, _FILL)
-    if chosen not in remedies or chosen in column.unusable:
-        column.doubt(gaps, problem, *remedies)
+    if {"refuse": None, "drop": _DROP, "mean": _MEAN}.get(missing, _FILL) not in remedies:
+        column.doubt(gaps, problem, *remedies, CORRECT)
 
 
 def _drop_gaps(file: str, columns: Sequence[Column]) -> None:
-    empty = {column.name: np.isnan(column.numbers) for column in columns}
-    gaps = np.logical_or.reduce(list(empty.values()))
+    gaps = np.logical_or.reduce([np.isnan(column.numbers) for column in columns])
     if not gaps.any():
         return
-    counts = +Counter({name: int(cells.sum()) for name, cells in empty.items()})
+    counts = +Counter({column.name: np.isnan(column.numbers).sum() for column in columns})
     most = ", ".join(f"{listed([name])} ({count})" for name, count in counts.most_common(5))
     remedy = f"The emptiest columns are {most}, and `ignore` leaves a column out."
     if gaps.all():
@@ -247,19 +214,17 @@ def _drop_gaps(file: str, columns: Sequence[Column]) -> None:
             column.texts = tuple(column.texts[int(code)] for code in present)
 
 
-def _fill_gaps(column: Column, means: Means | None) -> float | None:
+def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | None:
     """Fill a column's empty cells, and return the number that they took, if any."""
-    gaps = np.isnan(column.numbers)
+    gaps, file, missing = np.isnan(column.numbers), column.table.file, column.table.settings.missing
     if not gaps.any():
         return None
-    logger.warning(
-        "%s: filled %d empty cells of %s.", column.file, gaps.sum(), listed([column.name])
-    )
+    logger.warning("%s: filled %d empty cells of %s.", file, gaps.sum(), listed([column.name]))
     if column.texts is not None:
         column.numbers, column.texts = np.where(gaps, 0, column.numbers + 1), ("", *column.texts)
         return None
-    if column.settings.missing != "mean":
-        value = float(column.settings.missing)
+    if missing != "mean":
+        value = float(missing)
     else:
         value = float(np.nanmean(column.numbers)) if means is None else means[key_of(column.name)]
     column.numbers = np.where(gaps, value, column.numbers)
@@ -276,19 +241,12 @@ def _side_by_side(columns: list[Array]) -> Array:
     return result
 
 
-def _targets(file: str, labels: Sequence[Column]) -> Array:
-    for column in labels:
-        if column.texts is None:
-            continue
-        if len(labels) > 1:
-            raise InputError(
-                f"{file}: the label {listed([column.name])} holds text, but a job has classes for "
-                "only a single label. Write numbers there, or make it the only label."
-            )
+def _targets(labels: Sequence[Column]) -> Array:
+    if texts := labels[0].texts:
         # An array of text gives each row the room of the longest, and one of objects 8 bytes.
-        longest = max(map(len, column.texts))
-        is_large = longest > 16 and 4 * longest * len(column.numbers) > EXPANSION_ALLOWED_BYTES
-        return np.array(column.texts, object if is_large else str)[column.numbers.astype(np.intp)]
+        codes, longest = labels[0].numbers.astype(np.intp), max(map(len, texts))
+        is_large = longest > 16 and 4 * longest * len(codes) > EXPANSION_ALLOWED_BYTES
+        return np.array(texts, object if is_large else str)[codes]
     columns = [column.numbers for column in labels]
     if all(((each == np.rint(each)) & (np.abs(each) <= 2**53)).all() for each in columns):
         targets = np.stack(columns, axis=1).astype(np.int64)

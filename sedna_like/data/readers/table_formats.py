@@ -19,8 +19,7 @@ from pandas.api.types import infer_dtype
 from sedna_like.data.names import key_of, listed, tidy
 from sedna_like.data.readers import files
 from sedna_like.data.readers.cells import decimal_mark, may_be_numbered_classes, readings, text_of
-from sedna_like.data.readers.header import HEAD_ROWS, Columns, find_header, names_label
-from sedna_like.data.readers.table import Table
+from sedna_like.data.readers.header import HEAD_ROWS, Table, find_header, names_label
 from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.loading import import_extra
 from sedna_like.settings.reading import ReadingSettings
@@ -54,19 +53,17 @@ def _read_delimited(location: str, settings: ReadingSettings) -> Table:
     content = files.read_compressed(location) if is_compressed else files.read(location)
     text = files.decode(content, location, settings.encoding)
     declared = _SEP_LINE.match(text)
-    separator, head = _best_separator(text, declared[1] if declared else _SEPARATORS, settings)
-    if declared:
-        head[:1] = [[]]
-    names, start = find_header(location, head, settings)
+    separator = declared[1] if declared else _best_separator(text, settings)
+    head = _first_rows(text, separator)
+    names, start = find_header(location, [[], *head[1:]] if declared else head, settings)
     start = max(start, 1) if declared else start
-    columns = Columns(location, names, settings)
-    amounts = _first_amounts(columns, head[start:])
+    table = Table(location, names, settings)
+    amounts = _first_amounts(table, head[start:])
     mark = settings.decimal or decimal_mark(map(readings, amounts))
     # The search is slow, so it is skipped for a table whose first rows hold no whole number.
     edge = re.escape(f'{separator}\n" ')
-    has_zeros = any(map(str.isdecimal, amounts)) and bool(
-        re.search(f"0(?<![^{edge}]0)[0-9]+(?![^{edge}])", text)
-    )
+    padded_number = f"0(?<![^{edge}]0)[0-9]+(?![^{edge}])"
+    has_zeros = any(map(str.isdecimal, amounts)) and bool(re.search(padded_number, text))
     # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
     is_plain = (
         not is_compressed
@@ -96,20 +93,21 @@ def _read_delimited(location: str, settings: ReadingSettings) -> Table:
                     skipinitialspace=True,
                 )
         except (ValueError, OverflowError) as error:
-            raise _explained(location, error) from error
+            raise InputError(_explained(location, str(error))) from error
 
-    cells = parse(columns.as_text)
-    lost = [i for i in columns.used if _needs_text(cells[i], mark, has_zeros, i in columns.labels)]
+    cells = parse(table.as_text)
+    lost = [i for i in table.used if _needs_text(cells[i], mark, has_zeros, i in table.labels)]
     if lost:
         del cells  # The second reading needs its memory.
-        cells = parse([*columns.as_text, *lost])
+        cells = parse([*table.as_text, *lost])
     cells.index = pd.RangeIndex(start + 1, start + 1 + len(cells))
-    return Table(location, columns, cells, mark, separator)
+    table.cells, table.decimal_mark, table.separator = cells, mark, separator
+    return table
 
 
-def _first_amounts(columns: Columns, rows: Sequence[Sequence[Any]]) -> list[str]:
+def _first_amounts(table: Table, rows: Sequence[Sequence[Any]]) -> list[str]:
     """Return the texts in the first rows of the columns that may hold numbers."""
-    places = {*columns.used} - columns.as_text
+    places = {*table.used} - table.as_text
     cells = (row[i] for row in rows[:HEAD_ROWS] for i in places if i < len(row))
     return [tidy(cell) for cell in cells if isinstance(cell, str)]
 
@@ -124,23 +122,20 @@ def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_l
     return has_zeros and not (cells % 1 > 0).any()
 
 
-def _best_separator(
-    text: str, separators: str, settings: ReadingSettings
-) -> tuple[str, list[list[str]]]:
-    """Return the separator that splits the label off and gives most rows one length, with them."""
+def _best_separator(text: str, settings: ReadingSettings) -> str:
+    """Return the separator that splits the label off, and gives most rows one length."""
 
     def fit(separator: str) -> tuple[bool, int]:
         split = [row for row in _first_rows(text, separator) if len(row) > 1]
         lengths = Counter(map(len, split))
         return any(names_label(row, settings) for row in split), max(lengths.values(), default=0)
 
-    fits = {separator: fit(separator) for separator in separators}
+    fits = {separator: fit(separator) for separator in _SEPARATORS}
     # Spaces are the last resort, and only where one column alone cannot be what was meant.
     needs_several = settings.label or settings.column_names or len(settings.features) > 1
     if needs_several and not any(rows for _, rows in fits.values()):
         fits[" "] = fit(" ")
-    best = max(fits, key=fits.__getitem__)
-    return best, _first_rows(text, best)
+    return max(fits, key=fits.__getitem__)
 
 
 def _first_rows(text: str, separator: str) -> list[list[str]]:
@@ -152,18 +147,14 @@ def _first_rows(text: str, separator: str) -> list[list[str]]:
     return rows
 
 
-def _explained(location: str, error: Exception) -> InputError:
-    if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
-        return InputError(
-            f"{location}, row {long[2]}: there are {long[3]} cells, but "
-            f"{long[1]} columns. Put quotes around a cell that holds the separator."
-        )
-    if quote := re.search(r"EOF inside string starting at row (\d+)", str(error)):
-        return InputError(
-            f"{location}, row {int(quote[1]) + 1}: a quote is opened and never "
-            "closed. Close it, or remove it."
-        )
-    return InputError(f"Cannot read {location}: {printable(str(error))}. Save it again as CSV.")
+def _explained(location: str, error: str) -> str:
+    if long := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", error):
+        problem = f"row {long[2]}: there are {long[3]} cells, but {long[1]} columns"
+        return f"{location}, {problem}. Put quotes around a cell that holds the separator."
+    if quote := re.search(r"EOF inside string starting at row (\d+)", error):
+        problem = f"row {int(quote[1]) + 1}: a quote is opened and never closed"
+        return f"{location}, {problem}. Close it, or remove it."
+    return f"Cannot read {location}: {printable(error)}. Save it again as CSV."
 
 
 def _read_excel(location: str, settings: ReadingSettings) -> Table:
@@ -182,10 +173,11 @@ def _read_excel(location: str, settings: ReadingSettings) -> Table:
     names, start = find_header(file, _head_of(rows), settings)
     width = max(map(len, [names, *rows[start:]]))
     body = [row + [None] * (width - len(row)) for row in rows[start:]]
-    cells = pd.DataFrame(body, range(start + 1, len(rows) + 1), dtype=object).infer_objects()
-    columns = Columns(file, names, settings)
-    mark = decimal_mark(map(readings, _first_amounts(columns, body)))
-    return Table(file, columns, cells, mark, hidden=hidden)
+    table = Table(file, names, settings)
+    table.cells = pd.DataFrame(body, range(start + 1, len(rows) + 1), dtype=object).infer_objects()
+    table.decimal_mark = decimal_mark(map(readings, _first_amounts(table, body)))
+    table.hidden = hidden
+    return table
 
 
 def _choose_sheet(location: str, sheets: Sequence[Any], settings: ReadingSettings) -> Any:
@@ -245,8 +237,8 @@ def _read_parquet(location: str, settings: ReadingSettings) -> Table:
         fields, layout = file.schema_arrow, file.metadata
         # pandas stores a frame's unnamed index as a column.
         names = ["" if name.startswith("__index_level_") else name for name in fields.names]
-        columns = Columns(location, names, settings)
-        used = [names[index] for index in columns.used]
+        table = Table(location, names, settings)
+        used = [names[index] for index in table.used]
         if nested := [name for name in used if arrow.types.is_nested(fields.field(name).type)]:
             raise InputError(
                 f"{location}: the columns {listed(nested)} hold lists or records. "
@@ -257,5 +249,5 @@ def _read_parquet(location: str, settings: ReadingSettings) -> Table:
         # As a dictionary, a long text that every row repeats is held once.
         file = parquet.ParquetFile(arrow.BufferReader(content), read_dictionary=used)
         cells = file.read(used).replace_schema_metadata().to_pandas()[used]
-    cells.columns, cells.index = columns.used, pd.RangeIndex(1, len(cells) + 1)
-    return Table(location, columns, cells)
+    table.cells = cells.set_axis(table.used, axis=1).set_axis(range(1, len(cells) + 1))
+    return table

@@ -1,9 +1,10 @@
 """What a site tells the aggregator about its data."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sedna_like.data.identifiers import check_frame
+from sedna_like.data.identifiers import why_private
 from sedna_like.data.images import ImageFormat, Images
 from sedna_like.data.names import key_of, listed, repeated, union_of
 from sedna_like.data.source import (
@@ -14,7 +15,7 @@ from sedna_like.data.source import (
     text_labels,
     without_weights,
 )
-from sedna_like.errors import SetupError
+from sedna_like.errors import InputError, SetupError
 
 MAX_DESCRIPTION_BYTES = 2**20
 """The largest size, as JSON, of a site's description, and of the schema that all sites make."""
@@ -65,7 +66,7 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
     given = [without_weights(data) for data in (train_data, valid_data)]
     sources = [data for data in given if isinstance(data, DataSource)]
     for frame in (source.x for source in sources if is_frame(source.x)):
-        check_frame(frame, {name for source in sources for name in source.categories})
+        _check_frame(frame, {name for source in sources for name in source.categories})
     sources = list(map(as_table, sources))
     if not sources:
         return Description()
@@ -101,6 +102,24 @@ def too_large(subject: str, size: int) -> str:
         f"{subject} {size:,} bytes, but the limit is {MAX_DESCRIPTION_BYTES:,}. "
         "Check --label, or give the data as arrays, with classes as numbers."
     )
+
+
+def _check_frame(frame: Any, named: Container[str]) -> None:
+    """Refuse a DataFrame's text columns that `why_private` finds, except those that are `named`."""
+    reasons = {
+        name: "holds dates or times"
+        if cells.dtype.kind in "Mm"
+        else why_private(name, cells.dropna().astype(str).value_counts().to_dict())
+        for name, cells in frame.items()
+        if cells.dtype.kind not in "biuf" and name not in named
+    }
+    if found := {name: reason for name, reason in reasons.items() if reason}:
+        problems = " ".join(f"The column {listed([name])} {why}." for name, why in found.items())
+        raise InputError(
+            f"{problems} A text column's values leave this site, as the job's categories. Drop "
+            f"them with frame.drop(columns={list(found)}), or, if all sites may see them, give "
+            f"DataSource(frame, y, categories={dict.fromkeys(found, ())})."
+        )
 
 
 def _check_alike(train: DataSource, valid: DataSource) -> None:
