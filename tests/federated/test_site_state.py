@@ -7,23 +7,8 @@ from safetensors.numpy import load_file
 
 from sedna_like import simulate
 from sedna_like.errors import InputError
+from tests.federated.test_bad_workers import Counting
 from tests.support.jobs import Adder, Job, finish, rows
-
-
-class Counting(Adder):
-    """Carries the number of rounds that it has trained, and adds that to its weights."""
-
-    count = 0
-
-    def get_state(self):
-        return {"count": self.count}
-
-    def set_state(self, state):
-        self.count = int(state["count"])
-
-    def train(self, data):
-        self.count += 1
-        super().train(data, step=self.count)
 
 
 def level_after(job, rounds, estimator=Counting, **settings):
