@@ -18,6 +18,7 @@ from typing import Any
 
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.aggregator import Aggregator
+from sedna_like.federated.logic.state import JobState
 from sedna_like.simulation.hashing import Hasher, package_of
 from sedna_like.simulation.workers import SimulatedWorker
 from sedna_like.storage.round_store import RoundStore
@@ -34,6 +35,7 @@ _UNCHECKED_SETTINGS = {
     *("strategy", "initial_model", "workers"),
 }
 _RANDOM_STATE = "the starting weights or random generators"
+_REMEDY = "Give another job name, or delete the stored job to start afresh."
 
 
 def fingerprint(
@@ -70,11 +72,12 @@ def fingerprint(
     return digests | {_RANDOM_STATE: hasher.random_state.hexdigest()}
 
 
-def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> None:
+def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
     """Raise `InputError` if the store holds a job of this name that is not the one asked for.
 
     A simulation that never got past its starting model is discarded instead, so that a mistake in
-    `train` can be corrected without choosing another name.
+    `train` can be corrected without choosing another name. If the stored job may or may not be this
+    one, return the reason for the doubt, which is for `check_doubtful_job`.
     """
     store = RoundStore(open_store(job.store), job.job)
     for round, generation in reversed(store.generations().items()):
@@ -82,37 +85,42 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> None:
             last = store.manifest(round, generation)
             break
     else:
-        return
-    remedy = f"Give another job name, or delete {store.url()} to start afresh."
+        return None
     if last.round > job.rounds:
         raise InputError(
             f"{store.url()} has trained {last.round} rounds already, but rounds is {job.rounds}. "
-            f"Read that round with Checkpoints, or run it anew. {remedy}"
+            f"Read that round with Checkpoints, or run it anew. {_REMEDY}"
         )
     if not (stored := last.simulation_inputs):
-        if last.round == job.rounds:
-            raise InputError(
-                f"{store.url()} is finished, and has no record of its data and estimator, so its "
-                f"result may not be this simulation's. Read it with Checkpoints. {remedy}"
-            )
-        logger.warning(
-            "%s has no record of its inputs, so it goes on from its stored round %d unchecked. "
-            "Have the data, the estimator or the settings changed? %s",
-            *(store.url(), last.round, remedy),
-        )
-        return
+        return f"{store.url()} has no record of its data and estimator."
     changed = [name for name in {**inputs, **stored} if inputs.get(name) != stored.get(name)]
     # An instance may draw new random weights in each process, and must still be able to resume.
-    if changed == [_RANDOM_STATE] and 0 < last.round < job.rounds:
-        return
+    if changed == [_RANDOM_STATE] and last.round:
+        return f"{store.url()} differs from this simulation in {_RANDOM_STATE}."
     if changed and last.round == 0 and not store.charges():
         store.discard(last)
     elif changed:
         raise InputError(
             f"{store.url()} holds a simulation that differs from this one in: "
-            f"{', '.join(changed)}. {remedy} To go on from its last model, give a new job "
+            f"{', '.join(changed)}. {_REMEDY} To go on from its last model, give a new job "
             f"initial_model={store.url()!r}."
         )
+    return None
+
+
+def check_doubtful_job(doubt: str, state: JobState) -> None:
+    """Let a stored job whose inputs are in doubt train on, but never return its old result.
+
+    Only the resumed `state` shows whether it is finished, since `patience` may have ended it early.
+    """
+    if (state.stored_round or 0) >= state.last_round:
+        raise InputError(
+            f"{doubt} It is finished, so its result may not be this simulation's. "
+            f"Read it with Checkpoints. {_REMEDY}"
+        )
+    logger.warning(
+        "%s It goes on from its round %s. Is that wrong? %s", doubt, state.stored_round, _REMEDY
+    )
 
 
 def _own_code_of(strategy: object) -> object:

@@ -84,10 +84,10 @@ def test_a_job_without_a_fingerprint_resumes_but_never_passes_for_new(run, tmp_p
         manifest = json.loads(file.read_text())
         del manifest["simulation_inputs"]
         file.write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match="is finished, and has no record of its data"):
+    with pytest.raises(InputError, match=r"no record of its data and estimator\. It is finished"):
         run()
     assert run(rounds=3).weights[0].tolist() == [3] * 3
-    assert "no record of its inputs" in caplog.text
+    assert "It goes on from its round 2" in caplog.text
 
 
 def test_code_counts_with_its_globals_closures_and_attributes(monkeypatch):
@@ -130,12 +130,20 @@ def test_whatever_an_estimator_holds_counts(make):
     assert digests(make(0)) == digests(make(0)) != digests(make(1))
 
 
-def test_another_random_generator_may_extend_a_job_but_not_take_its_result(run):
-    def drawing(seed):
-        estimator = Stepping()
-        estimator.random = np.random.default_rng(seed)
-        return estimator
+def drawing(seed):
+    estimator = Stepping()
+    estimator.random = np.random.default_rng(seed)
+    return estimator
 
+
+def test_a_job_that_stopped_early_counts_as_finished(run):
+    early = partial(run, valid_data=rows(3), rounds=9, best_metric="min:level", patience=1)
+    assert early(estimator=drawing(1)).round < 9
+    with pytest.raises(InputError, match="It is finished"):
+        early(estimator=drawing(2))
+
+
+def test_another_random_generator_may_extend_a_job_but_not_take_its_result(run):
     run(estimator=drawing(1))
     assert run(estimator=drawing(1)).round == 2
     with pytest.raises(InputError, match="random generators"):
