@@ -39,6 +39,9 @@ class Logistic:
     def set_weights(self, weights):
         self.slopes, self.intercept = weights
 
+    def weight_roles(self):
+        return ["trainable", "trainable"]
+
     def predict(self, x):
         return 1 / (1 + np.exp(-x @ self.slopes - self.intercept))
 

@@ -30,7 +30,7 @@ from sedna_like.federated.cloud.store import (
     read_last_state,
 )
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.federated.logic.rounds import ClosedRound, TaskKind
+from sedna_like.federated.logic.rounds import ClosedRound, TaskKind, check_round_size
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.masking.aggregator import MaskedCombiner
 from sedna_like.monitoring import serving_metrics, show_progress
@@ -115,8 +115,9 @@ async def listening(
         UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
     )
     check_compatible(features := code.features_of(job))
-    # The settings check the size of a round against the strategy, once they hold the object.
+    # A round's quorum depends on the strategy itself, which the settings may only have named.
     job = replace(job, strategy=code.strategy)
+    check_round_size(job)
     coordinator = Coordinator(job, code, caller, await in_background(code.declared_schema, job))
     async with AsyncExitStack() as stack:
         stack.callback(coordinator.receiver.close)

@@ -5,11 +5,11 @@ from datetime import datetime, timedelta
 from typing import Literal
 
 from sedna_like.errors import printable
+from sedna_like.federated.logic.rounds import quorum_of
 from sedna_like.k8s.diagnosis import Diagnosis, Problem, Workload
 from sedna_like.k8s.objects import Object, condition_of, is_terminating, timestamp
 from sedna_like.k8s.progress import Progress
 from sedna_like.k8s.resource import FederatedJob
-from sedna_like.settings.peers import quorum_of
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 

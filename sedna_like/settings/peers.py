@@ -155,7 +155,9 @@ class AggregatorSettings(_PeerSettings):
             raise InputError("max_staleness has no effect without buffer_size.")
         check_count(self.max_staleness, "max_staleness", 0, MAX_ROUNDS)
         if self.quorum is not None:
-            check_count(self.quorum, "quorum", 1, _round_size(self))
+            check_count(
+                self.quorum, "quorum", 1, self.buffer_size or self.sample_size or self.workers
+            )
         check_seconds(self.round_timeout, "round_timeout")
         check_seconds(self.lost_after, "lost_after")
         check_seconds(self.forget_after, "forget_after")
@@ -177,12 +179,6 @@ class AggregatorSettings(_PeerSettings):
         if self.best_metric is not None or self.patience is not None:
             check_goal(self.best_metric, "best_metric")
         _check_masking(self)
-        if (size := self.quorum or _round_size(self)) < (least := _min_updates(self)):
-            raise InputError(
-                f"trimmed_mean needs {least} updates or more in each round, to trim the lowest and "
-                f"the highest value, but a round of this job may have {size}. Raise workers, "
-                "sample_size or quorum, or use fedavg with clip_norm."
-            )
         check_budget(self, "site_epsilon", "site_delta", "privacy_key")
 
 
@@ -236,22 +232,6 @@ def check_compatible(features: Iterable[Feature]) -> None:
                 f"A job cannot have both {one} and {other}: each needs the updates in a form "
                 "that the other does not give. Leave one of them out."
             )
-
-
-def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
-    """Return how many updates a round needs, given how many of its workers have no samples."""
-    majority = max(0, _round_size(settings) - without_samples) // 2 + 1
-    return settings.quorum or max(majority, _min_updates(settings))
-
-
-def _min_updates(settings: AggregatorSettings) -> int:
-    """Return the fewest updates with which the job's masks and its strategy can do their work."""
-    of_strategy: int = getattr(settings.strategy, "_min_updates", 1)
-    return max(of_strategy, SMALLEST_GROUP if settings.secure_aggregation else 1)
-
-
-def _round_size(settings: AggregatorSettings) -> int:
-    return settings.buffer_size or settings.sample_size or settings.workers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ import pytest
 
 from sedna_like import Aggregator
 from sedna_like.errors import InputError
-from sedna_like.settings.peers import quorum_of
+from sedna_like.federated.logic.rounds import quorum_of
 from sedna_like.strategies import Clipped, TrimmedMean
 from tests.support.jobs import Adder, finish
 

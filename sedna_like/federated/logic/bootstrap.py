@@ -14,7 +14,7 @@ from sedna_like.data.schema.agreement import agree, inherited, mismatch, with_sc
 from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, too_large
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.roster import Admission, Applicant, Responses
-from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons
+from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons, quorum_of
 from sedna_like.federated.queries import (
     COLUMNS_PER_QUERY,
     ColumnQuery,
@@ -24,7 +24,7 @@ from sedna_like.federated.queries import (
     Query,
     add_sums,
 )
-from sedna_like.settings.peers import AggregatorSettings, quorum_of
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_difference
 from sedna_like.weights.packing import ModelPacking

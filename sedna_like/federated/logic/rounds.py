@@ -8,8 +8,10 @@ from typing import ClassVar, NamedTuple
 
 import xxhash
 
+from sedna_like.errors import InputError
 from sedna_like.federated.logic.roster import Arrival, Responses, Roster
-from sedna_like.settings.peers import AggregatorSettings, quorum_of
+from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.policy import SMALLEST_GROUP
 from sedna_like.storage.records import Contribution
 
 
@@ -365,6 +367,32 @@ class TrainingRound(Round):
         while self._reserves and len(asked) < wanted:
             if (name := self._reserves.popleft()) in self._roster.members:
                 self._ask([name])
+
+
+def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
+    """Return how many updates a round needs, given how many of its workers have no samples."""
+    majority = max(0, _round_size(settings) - without_samples) // 2 + 1
+    return settings.quorum or max(majority, _min_updates(settings))
+
+
+def _min_updates(settings: AggregatorSettings) -> int:
+    """Return the fewest updates with which the job's masks and its strategy can do their work."""
+    of_strategy: int = getattr(settings.strategy, "_min_updates", 1)
+    return max(of_strategy, SMALLEST_GROUP if settings.secure_aggregation else 1)
+
+
+def _round_size(settings: AggregatorSettings) -> int:
+    return settings.buffer_size or settings.sample_size or settings.workers
+
+
+def check_round_size(settings: AggregatorSettings) -> None:
+    """Raise `InputError` if a round could close with fewer updates than the strategy needs."""
+    if (size := settings.quorum or _round_size(settings)) < (least := _min_updates(settings)):
+        raise InputError(
+            f"trimmed_mean needs {least} updates or more in each round, to trim the lowest and "
+            f"the highest value, but a round of this job may have {size}. Raise workers, "
+            "sample_size or quorum, or use fedavg with clip_norm."
+        )
 
 
 def seed_for(seed: int, round: int, name: str) -> int:

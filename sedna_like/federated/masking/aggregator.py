@@ -18,10 +18,11 @@ from sedna_like.federated.logic.rounds import (
     Task,
     TrainingRound,
     format_reasons,
+    quorum_of,
 )
 from sedna_like.federated.masking.keys import KEY_BYTES
 from sedna_like.federated.masking.ring import Ring
-from sedna_like.settings.peers import AggregatorSettings, quorum_of
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 from sedna_like.storage.records import Contribution
 from sedna_like.strategies import Strategy
