@@ -52,6 +52,7 @@ class ModelStore(VersionStore):
         schema: Schema | None = None,
         alias: str | None = None,
         data: Any = None,
+        reading: Mapping[str, Any] | None = None,
     ) -> ModelVersion:
         """Store a model as the next version of `name`, and return its record.
 
@@ -68,6 +69,7 @@ class ModelStore(VersionStore):
             alias: An alias to point at it, such as "production".
             data: Typical rows as they were measured, or a file of them. Only their statistics are
                 kept, as the `profile` from which an edge measures drift.
+            reading: The keywords with which `sedna_like.data.load` reads that file.
         """
         check_name(name, "model")
         if alias is not None:
@@ -78,7 +80,7 @@ class ModelStore(VersionStore):
         if data is not None:
             loaded = load_model(stored) if is_reference else as_model(model)
             if isinstance(data, str | Path):
-                data = read(data, ReadingSettings(), stored.schema)
+                data = read(data, ReadingSettings.of(reading), stored.schema)
             stored = with_profile(stored, replace(loaded, schema=stored.schema), data)
         if metrics is not None:
             stored = replace(stored, metrics=_checked(metrics), means_of_sites=())

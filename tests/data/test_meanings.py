@@ -57,6 +57,7 @@ def test_a_sheet_needs_no_header_either(tmp_path):
         ("1,2\n", {"column_names": "a,b,y"}, "has 2 columns, but `column_names` has 3"),
         ("1,2,3\n", {"column_names": "a,y"}, "row 1, column '3': '3' has no column name"),
         ("a,p,q\n1,2,cat\n", {"label": "p,q"}, "'q' holds text"),
+        ("a,y\nx,u\nz,v\na,y\nx,u\n", {}, "rows that repeat the header"),
         ("a,y\n1,2\n", {"label": 1}, "Give a column's name"),
         (column_of(["12kg", "13kg"]), {}, "'12kg' is not a number"),
         (column_of(["1", "2", "3A"]), {}, "'3A' is not a number"),

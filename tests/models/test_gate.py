@@ -69,6 +69,12 @@ def test_a_better_model_that_loses_a_class_is_not_promoted(tmp_path, capsys):
     assert store.resolve("m@production").profile.shares == (0, 1)
 
 
+def test_a_file_of_typical_rows_is_read_with_the_given_keywords(tmp_path):
+    (path := tmp_path / "rows.csv").write_bytes("Größe,b\n0,1\n2,3\n".encode("cp1252"))
+    version = ModelStore(tmp_path).put("m", Softmax(), data=path, reading={"encoding": "cp1252"})
+    assert version.profile.mean == (1, 2)
+
+
 def test_an_export_with_typical_rows_renews_the_profile(tmp_path):
     rows = np.array([[0.0, 1], [2, 3]])
     ModelStore(tmp_path).put("m", Softmax(), data=rows)

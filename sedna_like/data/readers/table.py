@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 _DROP = Remedy("set `missing` to drop such rows", "missing", "drop")
 _MEAN = Remedy("set `missing` to mean")
-_FILL = Remedy("give `missing` a number to fill such cells with")
+_FILL = Remedy("give `missing` a number to fill in")
+_ONE_HEADER = Remedy("remove the rows that repeat the header")
 _ONE_LABEL = Remedy("write numbers there, or make it the only label")
 
 _TOTAL = r"((grand |sub-? ?)?total[es]?|sum|(zwischen|gesamt)?summe|gesamt|totaal)"
@@ -56,6 +57,9 @@ def to_source(
             texts = [cell for cell in column.cells.unique() if isinstance(cell, str)]
             _check_quotes(column, texts)
             _check_totals(column, texts, columns)
+    # A column of numbers has refused a repeated header already.
+    if len(columns) > 1 and all(column.title in (column.texts or ()) for column in columns):
+        columns[0].doubt(None, "has its own name among its cells, like the others", _ONE_HEADER)
     if any(column.doubts for column in every.values()):
         raise InputError(_refusal(table, every.values(), fixed))
     if settings.missing == "drop":
@@ -83,7 +87,8 @@ def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> 
     for column in columns:
         for problem, known in column.doubts:
             remedies = [remedy for remedy in known if remedy.flag not in fixed] or [CORRECT]
-            advice = ", or ".join(remedy.advice for remedy in remedies)
+            *others, last = (remedy.advice for remedy in remedies)
+            advice = f"{', '.join(others)}, or {last}" if others else last
             problems.setdefault(f"{advice[0].upper()}{advice[1:]}.", []).append(problem)
             _, flag, value = remedies[0]
             if flag in given or (flag and flag not in flags):
