@@ -1,6 +1,6 @@
 # From the repository's root, for linux/amd64 or linux/arm64:
-#   docker build -f deploy/Dockerfile --target aggregator -t sedna-like-aggregator:0.1.0 .
-#   docker build -f deploy/Dockerfile --target worker -t sedna-like-worker:0.1.0 .
+#   docker build -f deploy/Dockerfile --target aggregator -t sedna-like-aggregator:0.2.0 .
+#   docker build -f deploy/Dockerfile --target worker -t sedna-like-worker:0.2.0 .
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS slim

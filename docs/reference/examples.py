@@ -16,6 +16,9 @@ class Line(Estimator):
     def set_weights(self, weights):
         (self.slopes,) = weights
 
+    def weight_roles(self):
+        return ["trainable"]
+
     def train(self, data, steps=50):
         for _ in range(steps):
             self.slopes -= 0.1 * data.x.T @ (data.x @ self.slopes - data.y) / len(data)

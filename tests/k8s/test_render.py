@@ -26,7 +26,7 @@ def test_the_example_renders_with_its_other_documents(render):
     assert documents[-1:] == list(yaml.safe_load_all(EXAMPLE.read_text()))[1:]
     pods = [each["spec"]["template"]["spec"] for each in documents if each["kind"] == "Job"]
     images = [pod["containers"][0]["image"] for pod in pods]
-    assert images == ["sedna-like-aggregator:0.1.0", *["mine:1"] * 4]
+    assert images == ["sedna-like-aggregator:0.2.0", *["mine:1"] * 4]
 
 
 def test_a_value_means_what_it_means_to_kubectl(render):

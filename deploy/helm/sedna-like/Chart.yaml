@@ -1,6 +1,6 @@
 apiVersion: v2
 name: sedna-like
 description: The FederatedLearningJob resource and its operator
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.26.0-0"
