@@ -170,6 +170,12 @@ def test_a_models_input_gets_only_the_remedies_that_work(tmp_path, cell, keeps_r
     assert not any(each in said for each in useless)
 
 
+def test_dropping_a_models_rows_does_not_suggest_ignoring_its_input(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text(column_of([1, ""]))
+    assert len(read_location(path, ReadingSettings(missing="drop"), Schema(columns=("a",)))) == 1
+    assert "'a' (1), and `missing` may be a number" in caplog.text
+
+
 def test_words_that_start_like_a_month_are_no_dates(read):
     texts = ("Decile 1", "Marker 2", "Separator 3")
     assert read(column_of(texts)).categories == {"a": texts}

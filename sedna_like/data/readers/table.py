@@ -63,7 +63,7 @@ def to_source(
     if any(column.doubts for column in every.values()):
         raise InputError(_refusal(table, every.values(), fixed))
     if settings.missing == "drop":
-        _drop_gaps(file, columns)
+        _drop_gaps(file, columns, can_ignore="ignore" not in fixed)
     fill_values = {column.name: _fill_gaps(column, means) for column in columns}
     inputs = [column for column in columns if not column.is_label]
     labels = columns[len(inputs) :]
@@ -200,13 +200,14 @@ def _check_gaps(column: Column, means: Mapping[str, float] | None) -> None:
         column.doubt(gaps, problem, *remedies, CORRECT)
 
 
-def _drop_gaps(file: str, columns: Sequence[Column]) -> None:
+def _drop_gaps(file: str, columns: Sequence[Column], *, can_ignore: bool) -> None:
     gaps = np.logical_or.reduce([np.isnan(column.numbers) for column in columns])
     if not gaps.any():
         return
     counts = +Counter({column.name: np.isnan(column.numbers).sum() for column in columns})
     most = ", ".join(f"{listed([name])} ({count})" for name, count in counts.most_common(5))
-    remedy = f"The emptiest columns are {most}, and `ignore` leaves a column out."
+    advice = "`ignore` leaves a column out" if can_ignore else "`missing` may be a number"
+    remedy = f"The emptiest columns are {most}, and {advice}."
     if gaps.all():
         raise InputError(f"{file}: every row has an empty cell, so none would be left. {remedy}")
     logger.warning(
