@@ -84,6 +84,15 @@ def test_a_slow_or_full_server_is_unavailable(serve, opened):
     model.released.set()
 
 
+def test_a_stream_that_falls_silent_is_late_and_the_next_one_is_answered(serve, opened):
+    model = Held()
+    client = opened(InferenceClient(serve(model), timeout=1))
+    with pytest.raises(UnavailableError, match="in time"):
+        client.predict(np.ones((1000, 1)))
+    model.released.set()
+    assert len(client.predict(np.ones((1000, 1)))) == 1000
+
+
 def test_a_row_and_its_output_may_be_a_1080p_frame(serve, opened):
     frame = np.arange(1080 * 1920 * 3, dtype=np.float32).reshape(1, 1080, 1920, 3)
     client = opened(InferenceClient(serve(SimpleNamespace(predict=np.negative), max_queue=1)))
