@@ -1,6 +1,5 @@
 """The parts of a job that the user gives the aggregator: strategy, model, schedule and hook."""
 
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,8 +26,6 @@ from sedna_like.strategies.registry import (
 )
 from sedna_like.strategies.strategy import needs_each_update
 from sedna_like.weights.layout import Array, Layout, is_finite
-
-logger = logging.getLogger(__name__)
 
 
 class UserCode:
@@ -104,10 +101,6 @@ class UserCode:
     def declared_schema(self, job: AggregatorSettings) -> Schema:
         """Return the parts of the schema that the job declares, and does not take from sites."""
         schema = self.initial_schema if job.schema is None else _given_schema(job.schema)
-        if job.standardize and job.schema is None and schema.columns and not schema.mean:
-            logger.warning(
-                "initial_model was trained without standardize, so its inputs will change."
-            )
         return with_classes(schema, tuple(job.classes))
 
     def features_of(self, job: AggregatorSettings) -> set[Feature]:

@@ -261,6 +261,12 @@ def _settle_schema(
     if is_inherited:
         told, keeps = [each.description for each in sites.values()], bool(settings.classes)
         declared = inherited(declared, told, standardize=standardize, keeps_classes=keeps)
+        if standardize and declared.columns and not declared.mean:
+            raise InputError(
+                "initial_model was trained on unscaled columns, so its weights do not suit scaled "
+                "ones. Leave out --standardize. To scale them all the same, also give that model "
+                "as --schema."
+            )
         if admission.declared.columns and not declared.columns:
             yield _describe(sites, DescriptionQuery(may_ask, classes))
     described = {name: each.description for name, each in sites.items()}
