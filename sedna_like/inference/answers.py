@@ -60,8 +60,7 @@ def answers_for(
         )
     classes: list[str | None] = [None] * len(outputs)
     if threshold is not None or schema.classes:
-        kind = model._output_kind if isinstance(model, Model) else None
-        known = Classes.of(model.predict, schema, rows[:1], outputs, kind)
+        known = Classes.of(model.predict, schema, rows[:1], outputs, model._output_kind)
         classes = known.names_for(outputs, threshold)
     return list(map(Answer, names, classes, outputs.tolist(), versions.tolist()))
 

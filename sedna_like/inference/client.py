@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf.message import Message
 from numpy.typing import NDArray
 
-from sedna_like.catalog.versions import ModelVersion, digest_of
+from sedna_like.catalog.versions import ModelVersion, OutputKind, digest_of
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.messages import (
@@ -88,6 +88,7 @@ class InferenceClient:
         self._dialling = threading.Lock()
         self._is_closed = False
         self._schema: Schema | None = None
+        self._output_kind: OutputKind | None = None
         self._output_bytes = CHUNK_BYTES
         """The size of one row's output. Until a reply shows it, it is taken to be large."""
         self._record = b""
@@ -131,6 +132,7 @@ class InferenceClient:
     def _describe(self, seconds: float | None = None) -> Schema:
         reply = self._call("Describe", pb.DescribeRequest(), pb.DescribeReply, seconds)
         try:
+            self._output_kind = msgspec.convert(reply.output_kind or None, OutputKind | None)
             self._schema = msgspec.json.decode(reply.schema, type=Schema)
         except msgspec.MsgspecError as error:
             raise RefusedError(

@@ -191,8 +191,10 @@ class InferenceService:
             return await call.abort(_status_of(error), printable(str(error)))
 
     async def _describe(self, request: pb.DescribeRequest, call: Call) -> pb.DescribeReply:
+        model = self._serving().model
         # The scaling is the sites' pooled statistics, and a client has no use for it.
-        return pb.DescribeReply(schema=msgspec.json.encode(unscaled(self._serving().model.schema)))
+        schema = msgspec.json.encode(unscaled(model.schema))
+        return pb.DescribeReply(schema=schema, output_kind=model._output_kind)
 
     async def _predict(self, _: Any, call: Call) -> pb.PredictReply:
         batcher = self._serving()

@@ -82,6 +82,24 @@ def test_export_evaluate_predict_and_serve_agree(trained, reference, capsys):
         np.testing.assert_allclose(client.predict(X), expected, atol=1e-5)
 
 
+def test_a_model_of_unscaled_columns_is_scaled_only_on_purpose(trained):
+    simulate(Softmax, [DataSource(X / 100, SITE.y, columns=SITE.columns)], job="plain", rounds=1)
+    options = {"job": "next", "initial_model": "checkpoints/plain", "standardize": True}
+    with pytest.raises(InputError, match="trained on unscaled columns"):
+        simulate(Softmax, [SITE], rounds=1, **options)
+    simulate(Softmax, [SITE], rounds=1, schema="checkpoints/plain", **options)
+    assert open_model("checkpoints/next").schema.mean == pytest.approx(X.mean(axis=0), rel=1e-3)
+    other = DataSource(X, SITE.y, columns=("c", "d"))
+    simulate(Softmax, [other], rounds=1, **options | {"job": "other"})
+
+
+def test_a_copy_keeps_the_metrics_of_its_version(trained):
+    assert run(["models", "put", "copy", "models/j@production"]) == 0
+    copy, original = (ModelStore("models").resolve(name) for name in ("copy", "j"))
+    assert copy.metrics == original.metrics == trained.eval_metrics
+    assert copy.means_of_sites == original.means_of_sites
+
+
 def test_retraining_takes_an_alias_with_its_store(trained):
     outcome = retrain("models/j@production", SITE, models="elsewhere", estimator=Softmax)
     assert (outcome.status, outcome.new_samples) == ("waiting", 60)

@@ -7,6 +7,7 @@ import pytest
 
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
+from sedna_like.inference import InferenceServer
 from sedna_like.models import ModelStore, export
 from tests.support.linear_models import Constant, Softmax
 
@@ -69,3 +70,16 @@ def test_evaluate_and_predict_read_a_logit_alike(tmp_path, capsys, is_recorded, 
     assert [answer["class"] for answer in json.loads(capsys.readouterr().out)] == list(labels)
     assert run(["evaluate", str(tmp_path / "rows.npz"), *flags]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"]["accuracy"] == 1
+
+
+def test_a_server_tells_the_recorded_kind(tmp_path, capsys):
+    """The labels show a probability, which extreme rows alone would pass off as a logit."""
+    rows = np.array([[0.1, 0], [0.9, 0]])
+    labels = ["well", "ill"]
+    version = ModelStore(tmp_path).put("m", Logit(), schema=TWO, data=(rows, labels))
+    assert version.output_kind == "probability"
+    np.savez(tmp_path / "rows.npz", x=rows)
+    server = InferenceServer(Logit, model="m", models=tmp_path, listen="127.0.0.1:0")
+    with server.running() as address:
+        assert run(["predict", str(tmp_path / "rows.npz"), f"--server={address}", "--json"]) == 0
+    assert [answer["class"] for answer in json.loads(capsys.readouterr().out)] == labels

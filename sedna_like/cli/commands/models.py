@@ -71,7 +71,8 @@ def put(
 
     Args:
         name: The model's name.
-        file: A .keras, .tflite, .onnx or .safetensors file, or a SavedModel's folder.
+        file: A .keras, .tflite, .onnx or .safetensors file, a SavedModel's folder, or a version
+            to copy as MODELS/NAME@VERSION.
         metric: A metric to keep with it. May be repeated.
         alias: An alias to point at it, such as production.
     """
@@ -79,7 +80,7 @@ def put(
 
     metrics: dict[str, Any] = parse_pairs(metric, "--metric")
     version = ModelStore(models).put(
-        name, file, metrics=metrics, origin={"file": file}, alias=alias
+        name, file, metrics=metrics or None, origin={"file": file}, alias=alias
     )
     print(
         f"Stored {version} in the store '{models}'"

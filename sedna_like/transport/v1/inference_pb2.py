@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from sedna_like.transport.v1 import federation_pb2 as sedna__like_dot_transport_dot_v1_dot_federation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'sedna_like/transport/v1/inference.proto\x12\rsedna_like.v1\x1a(sedna_like/transport/v1/federation.proto\"2\n\x04Rows\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x91\x01\n\x0ePredictRequest\x12!\n\x04rows\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x06\x12\x0f\n\x07\x63lasses\x18\x03 \x01(\x06\x12\x13\n\x0bpixel_range\x18\x04 \x01(\x06\x12%\n\x06\x64\x65vice\x18\x05 \x01(\x0b\x32\x15.sedna_like.v1.Device\"m\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x14\n\x07refusal\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bseconds_ago\x18\x05 \x01(\x01\x42\n\n\x08_refusal\"D\n\x0cPredictReply\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\"%\n\rDescribeReply\x12\x0e\n\x06schema\x18\x01 \x01(\x0cJ\x04\x08\x02\x10\x03\"`\n\x0eResolveRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12%\n\x06\x64\x65vice\x18\x02 \x01(\x0b\x32\x15.sedna_like.v1.Device\x12\x14\n\x0cknown_record\x18\x03 \x01(\t\"3\n\x0cResolveReply\x12\x0e\n\x06record\x18\x01 \x01(\x0c\x12\x13\n\x0brolled_back\x18\x02 \x01(\x08\"\x14\n\x12ListDevicesRequest\":\n\x10ListDevicesReply\x12&\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x15.sedna_like.v1.Device\"6\n\x11\x46\x65tchModelRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"6\n\x0f\x46\x65tchModelReply\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.sedna_like.v1.Chunk2\xde\x03\n\tInference\x12\x45\n\x07Predict\x12\x1d.sedna_like.v1.PredictRequest\x1a\x1b.sedna_like.v1.PredictReply\x12O\n\rPredictStream\x12\x1d.sedna_like.v1.PredictRequest\x1a\x1b.sedna_like.v1.PredictReply(\x01\x30\x01\x12H\n\x08\x44\x65scribe\x12\x1e.sedna_like.v1.DescribeRequest\x1a\x1c.sedna_like.v1.DescribeReply\x12J\n\x0cResolveModel\x12\x1d.sedna_like.v1.ResolveRequest\x1a\x1b.sedna_like.v1.ResolveReply\x12P\n\nFetchModel\x12 .sedna_like.v1.FetchModelRequest\x1a\x1e.sedna_like.v1.FetchModelReply0\x01\x12Q\n\x0bListDevices\x12!.sedna_like.v1.ListDevicesRequest\x1a\x1f.sedna_like.v1.ListDevicesReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'sedna_like/transport/v1/inference.proto\x12\rsedna_like.v1\x1a(sedna_like/transport/v1/federation.proto\"2\n\x04Rows\x12\r\n\x05shape\x18\x01 \x03(\x04\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x91\x01\n\x0ePredictRequest\x12!\n\x04rows\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\x06\x12\x0f\n\x07\x63lasses\x18\x03 \x01(\x06\x12\x13\n\x0bpixel_range\x18\x04 \x01(\x06\x12%\n\x06\x64\x65vice\x18\x05 \x01(\x0b\x32\x15.sedna_like.v1.Device\"m\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x14\n\x07refusal\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bseconds_ago\x18\x05 \x01(\x01\x42\n\n\x08_refusal\"D\n\x0cPredictReply\x12#\n\x06output\x18\x01 \x01(\x0b\x32\x13.sedna_like.v1.Rows\x12\x0f\n\x07version\x18\x02 \x01(\x04\"\x11\n\x0f\x44\x65scribeRequest\":\n\rDescribeReply\x12\x0e\n\x06schema\x18\x01 \x01(\x0c\x12\x13\n\x0boutput_kind\x18\x03 \x01(\tJ\x04\x08\x02\x10\x03\"`\n\x0eResolveRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12%\n\x06\x64\x65vice\x18\x02 \x01(\x0b\x32\x15.sedna_like.v1.Device\x12\x14\n\x0cknown_record\x18\x03 \x01(\t\"3\n\x0cResolveReply\x12\x0e\n\x06record\x18\x01 \x01(\x0c\x12\x13\n\x0brolled_back\x18\x02 \x01(\x08\"\x14\n\x12ListDevicesRequest\":\n\x10ListDevicesReply\x12&\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x15.sedna_like.v1.Device\"6\n\x11\x46\x65tchModelRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"6\n\x0f\x46\x65tchModelReply\x12#\n\x05\x63hunk\x18\x01 \x01(\x0b\x32\x14.sedna_like.v1.Chunk2\xde\x03\n\tInference\x12\x45\n\x07Predict\x12\x1d.sedna_like.v1.PredictRequest\x1a\x1b.sedna_like.v1.PredictReply\x12O\n\rPredictStream\x12\x1d.sedna_like.v1.PredictRequest\x1a\x1b.sedna_like.v1.PredictReply(\x01\x30\x01\x12H\n\x08\x44\x65scribe\x12\x1e.sedna_like.v1.DescribeRequest\x1a\x1c.sedna_like.v1.DescribeReply\x12J\n\x0cResolveModel\x12\x1d.sedna_like.v1.ResolveRequest\x1a\x1b.sedna_like.v1.ResolveReply\x12P\n\nFetchModel\x12 .sedna_like.v1.FetchModelRequest\x1a\x1e.sedna_like.v1.FetchModelReply0\x01\x12Q\n\x0bListDevices\x12!.sedna_like.v1.ListDevicesRequest\x1a\x1f.sedna_like.v1.ListDevicesReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,19 +43,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=481
   _globals['_DESCRIBEREQUEST']._serialized_end=498
   _globals['_DESCRIBEREPLY']._serialized_start=500
-  _globals['_DESCRIBEREPLY']._serialized_end=537
-  _globals['_RESOLVEREQUEST']._serialized_start=539
-  _globals['_RESOLVEREQUEST']._serialized_end=635
-  _globals['_RESOLVEREPLY']._serialized_start=637
-  _globals['_RESOLVEREPLY']._serialized_end=688
-  _globals['_LISTDEVICESREQUEST']._serialized_start=690
-  _globals['_LISTDEVICESREQUEST']._serialized_end=710
-  _globals['_LISTDEVICESREPLY']._serialized_start=712
-  _globals['_LISTDEVICESREPLY']._serialized_end=770
-  _globals['_FETCHMODELREQUEST']._serialized_start=772
-  _globals['_FETCHMODELREQUEST']._serialized_end=826
-  _globals['_FETCHMODELREPLY']._serialized_start=828
-  _globals['_FETCHMODELREPLY']._serialized_end=882
-  _globals['_INFERENCE']._serialized_start=885
-  _globals['_INFERENCE']._serialized_end=1363
+  _globals['_DESCRIBEREPLY']._serialized_end=558
+  _globals['_RESOLVEREQUEST']._serialized_start=560
+  _globals['_RESOLVEREQUEST']._serialized_end=656
+  _globals['_RESOLVEREPLY']._serialized_start=658
+  _globals['_RESOLVEREPLY']._serialized_end=709
+  _globals['_LISTDEVICESREQUEST']._serialized_start=711
+  _globals['_LISTDEVICESREQUEST']._serialized_end=731
+  _globals['_LISTDEVICESREPLY']._serialized_start=733
+  _globals['_LISTDEVICESREPLY']._serialized_end=791
+  _globals['_FETCHMODELREQUEST']._serialized_start=793
+  _globals['_FETCHMODELREQUEST']._serialized_end=847
+  _globals['_FETCHMODELREPLY']._serialized_start=849
+  _globals['_FETCHMODELREPLY']._serialized_end=903
+  _globals['_INFERENCE']._serialized_start=906
+  _globals['_INFERENCE']._serialized_end=1384
 # @@protoc_insertion_point(module_scope)

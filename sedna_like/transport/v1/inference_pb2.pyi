@@ -58,10 +58,12 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("schema",)
+    __slots__ = ("schema", "output_kind")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_KIND_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
-    def __init__(self, schema: _Optional[bytes] = ...) -> None: ...
+    output_kind: str
+    def __init__(self, schema: _Optional[bytes] = ..., output_kind: _Optional[str] = ...) -> None: ...
 
 class ResolveRequest(_message.Message):
     __slots__ = ("reference", "device", "known_record")
