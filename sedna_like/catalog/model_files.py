@@ -38,13 +38,6 @@ class FileRecord:
     schema: Schema
     output_kind: OutputKind | None = None
 
-    def check_describes(self, file: str, content: bytes) -> None:
-        if self.digest not in (None, digest_of(content)):
-            raise SetupError(
-                f"{file}.json describes another file than {file}, so its classes and scaling may "
-                "be wrong. Put back the file or the record that it came with."
-            )
-
 
 def record_beside(location: str) -> FileRecord | None:
     """Return the record beside a model's file, or None if there is none."""

@@ -1,21 +1,28 @@
 """Open a model by any kind of reference, without importing a learning framework.
 
 PATH                     a model's file or folder, with its record beside it as PATH.json
-STORE/JOB[@ROUND]        a job's round: a number, "best", or by default the last
+STORE/JOB[@ROUND]        a job's round: a number, "best", or by default "last"
 MODELS/NAME[@VERSION]    a version in a model store: a number, an alias or "latest"
 """
 
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import safetensors
 
 from sedna_like.catalog import model_files
-from sedna_like.catalog.versions import ModelVersion, OutputKind, Profile, Reference, VersionStore
+from sedna_like.catalog.versions import (
+    ModelVersion,
+    OutputKind,
+    Profile,
+    Reference,
+    VersionStore,
+    digest_of,
+)
 from sedna_like.data.schema.agreement import inherited
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema, differing_parts, stored_schema
@@ -70,7 +77,11 @@ class StoredModel:
     @classmethod
     def of_version(cls, version: ModelVersion, content: bytes) -> "StoredModel":
         return cls(
-            *(version.format, content, version.schema, version.estimator, str(version)),
+            version.format,
+            content,
+            version.schema,
+            estimator=version.estimator,
+            title=str(version),
             output_kind=version.output_kind,
             profile=version.profile,
             metrics=version.metrics,
@@ -82,7 +93,9 @@ class StoredModel:
     @classmethod
     def of_round(cls, checkpoint: Checkpoint, job: str = "the job") -> "StoredModel":
         return cls(
-            *(None, b"", stored_schema(checkpoint._schema, checkpoint.round)),
+            format=None,
+            content=b"",
+            schema=stored_schema(checkpoint._schema, checkpoint.round),
             title=f"Round {checkpoint.round} of {job}",
             metrics=checkpoint.eval_metrics,
             means_of_sites=checkpoint.eval_means_of_sites,
@@ -161,31 +174,25 @@ def open_from_store(reference: str, models: str | Path | None = None) -> StoredM
         return StoredModel.of_version(version, store.read(version))
     if found := _find(reference, "rounds"):
         place, (job, label) = found
-        round: Any = int(label) if label.isdecimal() else label or None
-        return open_round(place, job, round)
+        return _open_round(place, job, int(label) if label.isdecimal() else label)
     return None
 
 
-def open_round(store: str | Path, job: str, round: int | Literal["best"] | None) -> StoredModel:
-    """Read a job's round, by default the last. Its weights are read when they are first used."""
+def _open_round(store: str | Path, job: str, round: Any) -> StoredModel:
     check_name(job, "job")
     rounds = RoundStore(open_store(store), job)
-    return StoredModel.of_round(read_checkpoint(rounds, find_round(rounds, round)), job)
+    manifest = find_round(rounds, None if round in ("", "last") else round)
+    return StoredModel.of_round(read_checkpoint(rounds, manifest), job)
 
 
 def open_round_or_model(
-    *,
-    job: str | None,
-    store: str | Path,
-    round: int | Literal["best"] | None,
-    model: str | None,
-    models: str | Path,
+    *, job: str | None, store: str | Path, round: object, model: str | None, models: str | Path
 ) -> StoredModel:
     """Read the model that a command was given, either as --job and --round or as --model."""
-    if model is not None and job is None and round is None:
+    if model is not None and job is None and round in (None, "last"):
         return open_model(model, models)
     if job is not None and model is None:
-        return open_round(store, job, round)
+        return _open_round(store, job, round)
     raise SetupError("Give either --job, with a --round if you like, or --model.")
 
 
@@ -269,24 +276,24 @@ def _open_file(location: str, schema: Schema | None) -> StoredModel:
     model_files.check_exists(location)
     record = model_files.record_beside(location)
     format, content = model_files.read_content(location, record.format if record else None)
-    stored = StoredModel(
-        *(format, content, schema or Schema()),
-        title=location,
-        origin={"file": location},
-        has_record=record is not None,
-    )
-    if record:
-        record.check_describes(location, content)
-        return replace(
-            stored,
-            schema=schema or record.schema,
-            estimator=record.estimator,
-            output_kind=record.output_kind,
+    if record and record.digest not in (None, digest_of(content)):
+        raise SetupError(
+            f"{location}.json describes another file than {location}, so its classes and scaling "
+            "may be wrong. Put back the file or the record that it came with."
         )
-    if schema is None and model_files.NEEDS_RECORD.encode() in content:
+    if not record and schema is None and model_files.NEEDS_RECORD.encode() in content:
         raise SetupError(
             f"{location} has lost its record, {location}.json, which holds its columns, scaling "
             "and classes. Without them it would answer wrongly. Copy the record beside it, or "
             "store the file with ModelStore.put(name, file, schema=...)."
         )
-    return stored
+    return StoredModel(
+        format,
+        content,
+        schema or (record.schema if record else Schema()),
+        estimator=record.estimator if record else None,
+        title=location,
+        output_kind=record.output_kind if record else None,
+        origin={"file": location},
+        has_record=record is not None,
+    )

@@ -128,7 +128,10 @@ def retrain(
             f"{model} is no alias that could be moved. Write NAME@ALIAS. To give a file or a round "
             "one, use `sedna-like models put` or `sedna-like export` with --alias."
         )
-    _check_request(metric, min_gain, min_samples)
+    check_goal(metric, "metric")
+    check_count(min_samples, "min_samples", 0, 10**12)
+    if not isinstance(min_gain, Real) or not 0 <= min_gain < math.inf:
+        raise InputError(f"min_gain is {min_gain!r}. Give a number that is 0 or more.")
     (name, label), gate, store = reference, Gate(require), ModelStore(place)
     store.resolve(str(reference))
     objects, alias = store._store, Alias(store._store, name, label)
@@ -174,7 +177,8 @@ def retrain(
     classes, found_before = _rows_found(current, held_out)
     artifact = _fine_tuned(current, base, training, hyperparameters or {})
     # What is judged is what would be served: the model as it comes back from its bytes.
-    reloaded = load_model(replace(artifact, title="The candidate"), estimator)
+    artifact = replace(artifact, title="The candidate", output_kind=base.output_kind)
+    reloaded = load_model(artifact, estimator)
     after = _evaluate(reloaded, held_out)
     gain = (after.get(deciding, math.nan) - before[deciding]) * (1 if direction == "max" else -1)
     # A metric that has gone missing was not finite.
@@ -205,13 +209,6 @@ def retrain(
     return _conclude(alias, move, candidate, attempt)
 
 
-def _check_request(metric: str, min_gain: float, min_samples: int) -> None:
-    check_goal(metric, "metric")
-    if not isinstance(min_gain, Real) or not 0 <= min_gain < math.inf:
-        raise InputError(f"min_gain is {min_gain!r}. Give a number that is 0 or more.")
-    check_count(min_samples, "min_samples", 0, 10**12)
-
-
 def _rows_found(model: Model, data: DataSource) -> tuple[Classes, Array]:
     """Return a model's classes, and for each row its class if the model gets it right, else -1."""
     classes, numbers = classify(model, data.x, data.y)
@@ -229,10 +226,9 @@ def _fine_tuned(
     logger.info("Fine-tuning %s on %d rows.", base, len(data))
     # Mixed here, because an estimator that does not shuffle would end on the old rows alone.
     order = np.random.default_rng(base.number).permutation(len(data))
-    mixed = rows_of(data, order)
     seed = {"seed": base.number} if model.backend.methods.train.takes("seed") else {}
     with blamed_on("The estimator", "in train"):
-        model.backend.train(mixed, **{**seed, **hyperparameters})
+        model.backend.train(rows_of(data, order), **{**seed, **hyperparameters})
     return save_as(model, base.format, needs_estimator=base.estimator is not None)
 
 

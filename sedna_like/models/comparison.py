@@ -1,6 +1,7 @@
 """Check that an export predicts what the estimator does, on the user's rows or on made-up ones."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,14 @@ from sedna_like.data.images import Images
 from sedna_like.data.names import listed
 from sedna_like.data.source import as_source
 from sedna_like.errors import InputError, blamed_on, cause_of
-from sedna_like.models.model import Model, as_outputs, declared_inputs, in_batches
+from sedna_like.models.model import Model, as_outputs, declared_inputs
 from sedna_like.models.outputs import classify
 from sedna_like.weights.layout import Array, is_float
 
 CHECKED_ROWS = 1000
 TRIAL_ROWS = 32
 _REFUSED = "The export is not published"
+_REMEDY = "Give typical rows as --data, another --format or --quantize, or a wider --tolerance."
 
 
 def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = False) -> Any:
@@ -82,7 +84,7 @@ def check_agreement(
     exported: BackendBase,
     rows: Any,
     tolerance: float,
-    remedy: str,
+    remedy: str = _REMEDY,
     *,
     on_average: bool = False,
 ) -> float:
@@ -133,7 +135,7 @@ def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
         return
     if exported.schema != original.schema:
         rows = sample_rows(data, exported.schema, whole=True)
-    after = classes.numbers(np.concatenate(in_batches(exported.backend.predict, rows)))
+    after = classify(replace(exported, _output_kind=classes.kind), rows)[1]
     for number, (had, kept) in classes.lost(before, after).items():
         raise InputError(
             f"{_REFUSED}: of the {had} rows that the estimator gives to the class "

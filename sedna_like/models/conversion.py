@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 FLOAT_TOLERANCE = 1e-3
 QUANTIZED_TOLERANCE = 0.05
 _ROUNDINGS_ALLOWED = 8
-_REMEDY = "Give typical rows as --data, another --format or --quantize, or a wider --tolerance."
+_PREDICT_ADDS = (
+    "Its predict() does more than run its model, and that would be lost. Make it a layer of the "
+    "model, or give --format safetensors and ship the estimator too."
+)
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,27 @@ class ExportSource:
 
 def converted(
     source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
-) -> tuple[StoredModel, float]:
-    """Convert a model to `format`. Return the result, and how far its outputs differ.
+) -> tuple[StoredModel, BackendBase, float]:
+    """Convert a model to `format`. Return the file, its loaded model and how far outputs differ.
 
-    The result is loaded as a user would load it, which reveals a model that runs only here.
+    The file is loaded as a user would load it, which reveals a model that runs only here.
     """
-    if format == "onnx":
-        return _from_torch(source, tolerance)
-    if format != "safetensors":
+    if format == "safetensors":
+        artifact, limit = save_as(source.model, format), _limit(tolerance, FLOAT_TOLERANCE)
+    elif format == "onnx":
+        artifact, limit = _from_torch(source, tolerance)
+    else:
         return _from_keras(source, format, quantize, tolerance, raw_rows)
-    artifact = save_as(source.model, format)
-    exported = load_export(artifact, source)
-    limit = FLOAT_TOLERANCE if tolerance is None else tolerance
-    return artifact, check_agreement(source.model.backend, exported, source.rows, limit, _REMEDY)
+    exported = _load_export(artifact, source)
+    return artifact, exported, check_agreement(source.model.backend, exported, source.rows, limit)
 
 
-def load_export(artifact: StoredModel, source: ExportSource) -> BackendBase:
-    """Load an export from its bytes, with the estimator only if it is marked as needing one."""
+def _limit(tolerance: float | None, default: float, rounding: float = 0.0) -> float:
+    """Return the user's tolerance, or else a default that allows for the floats' `rounding`."""
+    return max(default, _ROUNDINGS_ALLOWED * rounding) if tolerance is None else tolerance
+
+
+def _load_export(artifact: StoredModel, source: ExportSource) -> BackendBase:
     estimator = source.estimator if artifact.estimator else None
     return load_backend(replace(artifact, title="the export"), estimator)
 
@@ -73,17 +80,14 @@ def _from_torch(source: ExportSource, tolerance: float | None) -> tuple[StoredMo
         )
     from sedna_like.backend.torch.onnx import convert_to_onnx, rounding_of
 
-    if tolerance is None:
-        tolerance = max(FLOAT_TOLERANCE, _ROUNDINGS_ALLOWED * rounding_of(module))
-    _check_predict_adds_nothing(module, source, tolerance)
-    artifact = StoredModel("onnx", convert_to_onnx(module, source.rows), model.schema)
-    exported = load_export(artifact, source)
-    return artifact, check_agreement(model.backend, exported, source.rows, tolerance, _REMEDY)
+    limit = _limit(tolerance, FLOAT_TOLERANCE, rounding_of(module))
+    _check_predict_adds_nothing(module, source, limit)
+    return StoredModel("onnx", convert_to_onnx(module, source.rows), model.schema), limit
 
 
 def _from_keras(
     source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
-) -> tuple[StoredModel, float]:
+) -> tuple[StoredModel, BackendBase, float]:
     model, rows, formats = source.model, source.rows, formats_in_use()
     network = formats.keras_model_of(model.estimator) if formats else None
     if network is None:
@@ -92,12 +96,10 @@ def _from_keras(
             f"become {format}. Give --format safetensors, or onnx for PyTorch."
         )
     # Checked before quantising, whose wider tolerance could hide a difference.
-    _check_predict_adds_nothing(
-        network, source, FLOAT_TOLERANCE if tolerance is None or quantize else tolerance
-    )
-    if tolerance is None:
-        rounding = _ROUNDINGS_ALLOWED * formats.rounding_of(network)
-        tolerance = max(QUANTIZED_TOLERANCE if quantize else FLOAT_TOLERANCE, rounding)
+    strict = FLOAT_TOLERANCE if quantize else _limit(tolerance, FLOAT_TOLERANCE)
+    _check_predict_adds_nothing(network, source, strict)
+    default = QUANTIZED_TOLERANCE if quantize else FLOAT_TOLERANCE
+    limit = _limit(tolerance, default, formats.rounding_of(network))
     original: BackendBase | Model = model.backend
     schema = model.schema
     if raw_rows:
@@ -109,15 +111,14 @@ def _from_keras(
     with formats.as_on_a_cpu(network):
         artifact = _written(network, schema, format, quantize, rows)
         try:
-            exported = load_export(artifact, source)
+            exported = _load_export(artifact, source)
         except InputError:
             if format != "keras":
                 raise
             artifact = _needing_estimator(artifact, source, raw_rows)
-            exported = load_export(artifact, source)
-        return artifact, check_agreement(
-            original, exported, rows, tolerance, _REMEDY, on_average=quantize is not None
-        )
+            exported = _load_export(artifact, source)
+        difference = check_agreement(original, exported, rows, limit, on_average=bool(quantize))
+    return artifact, exported, difference
 
 
 def _check_predict_adds_nothing(network: Any, source: ExportSource, tolerance: float) -> None:
@@ -126,14 +127,7 @@ def _check_predict_adds_nothing(network: Any, source: ExportSource, tolerance: f
         return
     bare = built(network, source.model.schema)
     for rows in (source.rows, *extreme_rows(bare, source.rows)):
-        check_agreement(
-            source.model.backend,
-            bare,
-            rows,
-            tolerance,
-            "Its predict() does more than run its model, and that would be lost. Make it a "
-            "layer of the model, or give --format safetensors and ship the estimator too.",
-        )
+        check_agreement(source.model.backend, bare, rows, tolerance, _PREDICT_ADDS)
 
 
 def _written(
@@ -142,9 +136,8 @@ def _written(
     if format == "keras":
         return save_as(Model(built(network, schema), schema), format, needs_estimator=False)
     if format == "litert":
-        return StoredModel(
-            format, formats_in_use().convert_to_litert(network, rows, quantize), schema
-        )
+        content = formats_in_use().convert_to_litert(network, rows, quantize)
+        return StoredModel(format, content, schema)
     with tempfile.TemporaryDirectory() as folder:
         formats_in_use().write_saved_model(network, Path(folder), rows)
         return StoredModel(format, zipped(Path(folder)), schema)

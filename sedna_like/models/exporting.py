@@ -14,13 +14,13 @@ from sedna_like.backend import BackendBase
 from sedna_like.catalog.aliases import Alias, check_alias
 from sedna_like.catalog.model_files import format_named_by
 from sedna_like.catalog.references import StoredModel, find_version, open_round_or_model
-from sedna_like.catalog.versions import ModelVersion, OutputKind, VersionStore
+from sedna_like.catalog.versions import ModelVersion, VersionStore
 from sedna_like.data import Schema
 from sedna_like.data.readers.loading import read
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import files
 from sedna_like.models.comparison import check_keeps_classes, sample_rows, trial_rows
-from sedna_like.models.conversion import ExportSource, converted, load_export, module_of
+from sedna_like.models.conversion import ExportSource, converted, module_of
 from sedna_like.models.formats import (
     PREDICTION_FORMATS,
     RAW_ROW_FORMATS,
@@ -117,7 +117,7 @@ def export(
     source = _load_source(stored, estimator, data)
     if not asked and not raw_rows and module_of(source) is not None:
         chosen = "onnx"
-    artifact, difference = converted(source, chosen, quantize, tolerance, raw_rows)
+    artifact, backend, difference = converted(source, chosen, quantize, tolerance, raw_rows)
     origin = stored.origin | ({"quantize": quantize} if quantize else {})
     origin |= {"raw_rows": True} if raw_rows else {}
     origin["difference"] = float(f"{difference:.2g}")
@@ -125,19 +125,16 @@ def export(
     kind = classify(source.model, source.rows)[0].kind if has_one_input else None
     # Raw rows are not the inputs that the source's profile describes.
     artifact = replace(artifact, output_kind=kind, profile=None if raw_rows else stored.profile)
+    exported = Model(backend, artifact.schema, None, stored.output_kind)
     if data is not None:
-        exported = Model(load_export(artifact, source), artifact.schema, None, stored.output_kind)
         artifact = with_profile(artifact, exported, data, None if raw_rows else source.rows)
     if not (gate or quantize):
         artifact = replace(artifact, metrics=stored.metrics, means_of_sites=stored.means_of_sites)
     elif data is not None:
-        artifact = replace(
-            artifact, metrics=_measure(exported, source.model, artifact.output_kind, data, gate)
-        )
+        original = replace(source.model, _output_kind=artifact.output_kind)
+        artifact = replace(artifact, metrics=_measure(exported, original, data, gate))
         if quantize and has_one_input:
-            check_keeps_classes(
-                replace(source.model, _output_kind=artifact.output_kind), exported, data
-            )
+            check_keeps_classes(original, exported, data)
     version = model_store.put(name, artifact, origin=origin)
     if alias:
         is_withdrawn = partial(_is_withdrawn, model_store, name, model or "", models)
@@ -178,15 +175,13 @@ def _rows_for(backend: BackendBase, schema: Schema, data: Any) -> Any:
     return rows
 
 
-def _measure(
-    exported: Model, source: Model, kind: OutputKind | None, data: Any, gate: Gate
-) -> dict[str, float]:
+def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str, float]:
     """Return the export's metrics on `data`, if that has labels. Raise if it fails the gate."""
     classes = source.schema.classes
 
     def metrics_of(model: Model) -> dict[str, float]:
         rows = joined([labelled(data, model.schema)])
-        return score(model.backend, rows, classes, kind)
+        return score(model.backend, rows, classes, source._output_kind)
 
     if not gate:
         with suppress(InputError):

@@ -15,7 +15,8 @@ from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES
 from sedna_like.catalog.references import NamedWeights, StoredModel, parse_weights
 from sedna_like.data import Schema
 from sedna_like.errors import EstimatorError, InputError, blamed_on, printable
-from sedna_like.models.model import Model, as_model, built
+from sedna_like.models.comparison import trial_rows
+from sedna_like.models.model import Model, as_model, built, declared_inputs
 from sedna_like.weights.layout import LOCAL, difference
 
 PREDICTION_FORMATS = ("litert", "onnx", "saved_model")
@@ -33,16 +34,12 @@ def save_model(estimator: Any) -> StoredModel:
             f"{estimator!r} only makes a model, and holds nothing trained. Give an instance."
         )
     model = as_model(estimator)
-    estimator = model.estimator
-    if (formats := formats_in_use()) and formats.saves_as_keras(estimator):
-        if formats.keeps_weights_outside_model(estimator):
-            return save_as(model, "safetensors")
-        return save_as(model, "keras", needs_estimator=not is_whole_as_keras(estimator))
-    if model.backend.methods.names_safetensors and not has_own(estimator, "save"):
-        return save_as(model, "safetensors")
-    if hasattr(estimator, "save") and hasattr(estimator, "load"):
-        return save_as(model, "custom")
-    return save_as(model, "safetensors")
+    estimator, formats = model.estimator, formats_in_use()
+    if formats and (format := formats.format_for(estimator)):
+        return save_as(model, format, needs_estimator=_needs_estimator(estimator, format))
+    saves_by_name = model.backend.methods.names_safetensors and not has_own(estimator, "save")
+    is_custom = hasattr(estimator, "save") and hasattr(estimator, "load") and not saves_by_name
+    return save_as(model, "custom" if is_custom else "safetensors")
 
 
 def formats_in_use() -> Any:
@@ -50,14 +47,10 @@ def formats_in_use() -> Any:
     return import_tensorflow_formats() if "keras" in sys.modules else None
 
 
-def is_whole_as_keras(estimator: Any) -> bool:
-    """Return whether the .keras file of `estimator` predicts as it does, without its class."""
+def _needs_estimator(estimator: Any, format: str | None) -> bool:
+    """Return whether a file of `estimator` in `format` predicts rightly only with its class."""
     formats = formats_in_use()
-    return bool(
-        formats
-        and hasattr(type(estimator), "predict")
-        and formats.is_whole_in_keras_file(estimator)
-    )
+    return not (format == "keras" and formats and formats.is_whole_in_keras_file(estimator))
 
 
 def name_of(estimator: Any) -> str:
@@ -76,8 +69,8 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Store
 
 def write_record(saved: str, estimator: Any, schema: Schema) -> None:
     """Write FILE.json beside the file, at a path or in S3, in which `estimator` has been saved."""
-    is_whole = model_files.format_named_by(saved) == "keras" and is_whole_as_keras(estimator)
-    model_files.write_record(saved, None if is_whole else name_of(estimator), schema)
+    is_needed = _needs_estimator(estimator, model_files.format_named_by(saved))
+    model_files.write_record(saved, name_of(estimator) if is_needed else None, schema)
 
 
 def read_weights(stored: StoredModel) -> NamedWeights:
@@ -124,7 +117,7 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
             return built(load(path, title), stored.schema)
     backend = build_for(stored, estimator)
     if stored.checkpoint:
-        _prepare_for_round(backend, title, rows)
+        _prepare_for_round(backend, stored, rows)
     try:
         with blamed_on("The estimator", "while it was loaded"):
             _fill(backend, stored)
@@ -147,15 +140,17 @@ def build_for(stored: StoredModel, estimator: Any) -> BackendBase:
     return built(estimator, stored.schema)
 
 
-def _prepare_for_round(backend: BackendBase, title: str, rows: Any) -> None:
+def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> None:
+    if rows is None and not declared_inputs(backend):
+        rows = trial_rows(backend, stored.schema)
     if rows is not None and backend.methods.predict:
         # A model that declares no input gets its weights from the first rows that it sees.
         with blamed_on("The estimator", "in predict"):
             backend.predict(mapped(lambda part: part[:1], rows))
     if LOCAL in (backend.weight_roles() or ()):
         raise InputError(
-            f"{title} lacks the local tensors, which stay at each site. Give a site's --output as "
-            "--model instead, or store it with `sedna-like models put`."
+            f"{stored.title} lacks the local tensors, which stay at each site. Give a site's "
+            "--output as --model instead, or store it with `sedna-like models put`."
         )
 
 

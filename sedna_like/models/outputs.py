@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sedna_like.backend import BackendBase
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
@@ -81,9 +82,8 @@ class Classes:
         if outputs.dtype.kind != "f":
             raise threshold_error()
         scores = as_columns(outputs)
-        return (
-            scores[..., 1:] if self.kind is OutputKind.SCORES and scores.shape[-1] == 2 else scores
-        )
+        is_pair = self.kind is OutputKind.SCORES and scores.shape[-1] == 2
+        return scores[..., 1:] if is_pair else scores
 
     def names_for(self, outputs: Array, threshold: float | None) -> list[str | None]:
         """Return the name of each row's class. A threshold may give a row several, or none."""
@@ -105,30 +105,33 @@ class Classes:
         Both hold a class's number for each row. The result maps each such class to how many rows
         it had, and how many of those it keeps.
         """
-        counts = {
-            number: (int((before == number).sum()), int((after[before == number] == number).sum()))
-            for number in np.unique(before[before >= 0]).tolist()
-        }
-        return {
-            n: (had, kept)
-            for n, (had, kept) in counts.items()
-            if had >= ROWS_TO_JUDGE and kept < had / 2
-        }
+        lost = {}
+        for number in np.unique(before[before >= 0]).tolist():
+            is_kept = after[before == number] == number
+            if len(is_kept) >= ROWS_TO_JUDGE and is_kept.mean() < 0.5:
+                lost[number] = len(is_kept), int(is_kept.sum())
+        return lost
 
 
 def classify(
     model: Model, inputs: Array, labels: Array | None = None
 ) -> tuple[Classes, NDArray[np.intp]]:
     """Run a model on encoded inputs. Return its classes, and the number of each row's class."""
-    predict = model.backend.predict
-    parts = in_batches(predict, inputs)
-    if _are_several(parts[0]) or not np.ndim(
-        parts[0][:1] if isinstance(parts[0], list) else parts[0]
-    ):
+    if (outputs := outputs_of(model.backend, inputs)) is None:
         return Classes(()), np.full(len(inputs), -1)
-    outputs, schema = np.concatenate(parts), Schema(classes=model.schema.classes)
-    classes = Classes.of(predict, schema, inputs, outputs, model._output_kind, labels)
+    schema = Schema(classes=model.schema.classes)
+    classes = Classes.of(model.backend.predict, schema, inputs, outputs, model._output_kind, labels)
     return classes, classes.numbers(outputs)
+
+
+def outputs_of(backend: BackendBase, inputs: Array) -> Array | None:
+    """Predict in batches. Return None unless the result is one array with a row for each input."""
+    batches = in_batches(backend.predict, inputs)
+    try:
+        outputs: Array = np.concatenate(batches)
+    except ValueError:
+        return None
+    return outputs if len(outputs) == len(inputs) else None
 
 
 def threshold_error() -> InputError:
@@ -178,13 +181,6 @@ def _kind_from_outputs(
     if _stays_within_0_and_1(predict, schema, rows):
         return OutputKind.PROBABILITY
     return OutputKind.LOGIT if count else OutputKind.VALUES
-
-
-def _are_several(outputs: Any) -> bool:
-    """Return whether a prediction holds several outputs, and is not just a list of rows."""
-    if isinstance(outputs, list):
-        return any(getattr(each, "ndim", 0) > 1 for each in outputs)
-    return isinstance(outputs, dict | tuple)
 
 
 def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows: Array) -> bool:

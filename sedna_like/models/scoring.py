@@ -17,13 +17,13 @@ from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source, is_frame
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_class_values
-from sedna_like.models.model import in_batches
 from sedna_like.models.outputs import (
     Classes,
     are_class_numbers,
     are_probabilities,
     as_columns,
     is_one_hot,
+    outputs_of,
     threshold_error,
 )
 from sedna_like.weights.layout import Array
@@ -108,8 +108,11 @@ def _usual_metrics(
     threshold: float | None,
 ) -> dict[str, float]:
     """Return the metrics of a classifier or of a regression, whichever the model is."""
-    outputs, labels = _outputs(backend, data), np.asarray(data.y)
-    if outputs is None or labels.dtype.kind not in "biuf":
+    outputs = outputs_of(backend, data.x) if backend.methods.predict else None
+    labels = np.asarray(data.y)
+    if outputs is None or {labels.dtype.kind, outputs.dtype.kind} - set("biuf"):
+        return {}
+    if np.isnan(outputs).any():
         return {}
     labels, outputs = as_columns(labels), as_columns(outputs)
     if are_class_numbers(labels):
@@ -126,19 +129,6 @@ def _usual_metrics(
         "rmse": metrics.rmse(labels, outputs),
         "r2": metrics.r2(labels, outputs),
     }
-
-
-def _outputs(backend: BackendBase, data: DataSource) -> Array | None:
-    """Return the outputs, if they are one array of numbers with a row for each label."""
-    if not backend.methods.predict:
-        return None
-    batches = in_batches(backend.predict, data.x)
-    try:
-        outputs: Array = np.concatenate(batches)
-    except ValueError:
-        return None
-    are_numbers = outputs.dtype.kind in "biuf" and not np.isnan(outputs).any()
-    return outputs if are_numbers and len(outputs) == len(data) else None
 
 
 def _classification_metrics(

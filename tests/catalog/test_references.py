@@ -20,6 +20,7 @@ from sedna_like.errors import InputError
 from sedna_like.incremental import retrain
 from sedna_like.inference import InferenceClient, InferenceServer
 from sedna_like.models import ModelStore, export
+from sedna_like.models.formats import load_model
 from tests.support import linear_models
 from tests.support.linear_models import Softmax
 
@@ -64,7 +65,7 @@ def test_a_job_and_a_worker_start_from_it(trained, reference):
         np.testing.assert_array_equal(weights, trained.weights)
 
 
-@pytest.mark.parametrize("reference", [*REFERENCES, "j"])
+@pytest.mark.parametrize("reference", [*REFERENCES, "j", "checkpoints/j@last"])
 def test_export_evaluate_predict_and_serve_agree(trained, reference, capsys):
     def output_of(*arguments):
         assert run([*arguments, "rows.csv", f"--model={reference}", ESTIMATOR, "--json"]) == 0
@@ -98,6 +99,21 @@ def test_a_copy_keeps_the_metrics_of_its_version(trained):
     copy, original = (ModelStore("models").resolve(name) for name in ("copy", "j"))
     assert copy.metrics == original.metrics == trained.eval_metrics
     assert copy.means_of_sites == original.means_of_sites
+
+
+@pytest.mark.slow
+def test_a_round_of_a_model_that_declares_no_input_predicts(trained):
+    import keras
+
+    def undeclared():
+        model = keras.Sequential([keras.layers.Dense(2, "softmax")])
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    last = simulate(undeclared, [SITE], job="k", rounds=1, standardize=True)
+    model = load_model(open_model("checkpoints/k"), undeclared)
+    np.testing.assert_array_equal(model.backend.get_weights()[0], last.weights[0])
+    assert model.predict(X).shape == (60, 2)
 
 
 def test_retraining_takes_an_alias_with_its_store(trained):

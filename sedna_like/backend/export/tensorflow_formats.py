@@ -36,25 +36,22 @@ def keras_model_of(estimator: Any) -> Any:
     return model if isinstance(model, keras.Model) else None
 
 
-def saves_as_keras(estimator: Any) -> bool:
-    return keras_model_of(estimator) is not None and all(
-        hasattr(estimator, method) for method in ("save", "load")
-    )
-
-
-def keeps_weights_outside_model(estimator: Any) -> bool:
-    """Return whether the estimator's own get_weights has tensors that a .keras file would lose."""
-    if not has_own(estimator, "get_weights") or has_own(estimator, "save"):
-        return False
-    inside = estimator.model.get_weights()
-    return not all(
-        any(np.array_equal(tensor, each) for each in inside) for tensor in estimator.get_weights()
-    )
+def format_for(estimator: Any) -> str | None:
+    """Return the format in which to store an estimator that holds a Keras model, or else None."""
+    model = keras_model_of(estimator)
+    if model is None or not (hasattr(estimator, "save") and hasattr(estimator, "load")):
+        return None
+    if has_own(estimator, "get_weights") and not has_own(estimator, "save"):
+        inside = model.get_weights()
+        for tensor in estimator.get_weights():
+            if not any(np.array_equal(tensor, each) for each in inside):
+                return "safetensors"  # A .keras file would lose this tensor.
+    return "keras"
 
 
 def is_whole_in_keras_file(estimator: Any) -> bool:
     """Return whether `estimator` adds nothing of its own to what its Keras model predicts."""
-    return type(estimator).predict is KerasEstimator.predict
+    return getattr(type(estimator), "predict", None) is KerasEstimator.predict
 
 
 def check_exportable(estimator: Any) -> None:

@@ -49,8 +49,7 @@ def evaluate(
 
     check_threshold(threshold)
     recipe = load_object(estimator) if estimator else None
-    number = None if round == "last" else round
-    stored = open_round_or_model(job=job, store=store, round=number, model=model, models=models)
+    stored = open_round_or_model(job=job, store=store, round=round, model=model, models=models)
     title, schema = stored.title, stored.schema
     data = labelled(read(file, reading, schema), schema, file)
     if not len(data):

@@ -1,4 +1,4 @@
-"""Incremental learning."""
+"""The command `incremental`, which retrains a stored model, and its subcommand `take`."""
 
 from pathlib import Path
 from typing import Annotated
