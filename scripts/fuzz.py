@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["sedna_like"]):
     from sedna_like.data.schema.agreement import agree, mismatch
     from sedna_like.data.schema.description import Description
     from sedna_like.errors import SednaLikeError
-    from sedna_like.federated import messages
+    from sedna_like.federated import messages, results
     from sedna_like.storage import records, round_store
     from sedna_like.transport import chunks
     from sedna_like.transport.v1 import federation_pb2 as pb
@@ -68,8 +68,8 @@ def _use(part: object) -> None:
         case pb.Welcome():
             messages.from_json(part.schema, Schema)
         case pb.Offer() | pb.Evaluation():
-            if not messages.report_problem(part.samples, part.metrics):
-                assert all(name.isprintable() for name in messages.finite_metrics(part.metrics))
+            if not results.result_problem(part.samples, part.metrics):
+                assert all(name.isprintable() for name in results.finite_metrics(part.metrics))
 
 
 def message_seeds() -> list[bytes]:

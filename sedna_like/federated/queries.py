@@ -1,8 +1,7 @@
 """Queries: what an aggregator asks its sites about their data, and how the answers combine.
 
-A `SumQuery` is a request whose answer is a fixed number of sums. The sums travel as wide
-fixed-point integers, so their total is exact. It is the same in any order, through relays, and
-under masks.
+Sums travel as wide fixed-point integers, so their total is exact. It is the same in any order,
+through relays, and under masks.
 """
 
 import math
@@ -33,20 +32,7 @@ class DescriptionQuery(msgspec.Struct, frozen=True, tag="description"):
     classes: bool
 
 
-class SumQuery(msgspec.Struct, frozen=True):
-    """A request that each site answers with the same number of sums over its rows."""
-
-    @property
-    def length(self) -> int:
-        """The number of sums in an answer."""
-        raise NotImplementedError
-
-    def is_possible(self, sums: Sums) -> bool:
-        """Say whether some rows could have given these sums."""
-        return len(sums) == self.length
-
-
-class ColumnQuery(SumQuery, frozen=True, tag="columns"):
+class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
     """Asks for two sums for each column: its number of values, and their total.
 
     With `means`, the total is that of the squared differences from them. `standardize` asks first
@@ -63,11 +49,13 @@ class ColumnQuery(SumQuery, frozen=True, tag="columns"):
 
     @property
     def length(self) -> int:
+        """The number of sums in an answer."""
         return 2 * len(self.columns)
 
     def is_possible(self, sums: Sums) -> bool:
+        """Say whether some rows could have given these sums."""
         low, high = (0, 4 * _LARGEST_VALUE**2) if self.means else (-_LARGEST_VALUE, _LARGEST_VALUE)
-        return super().is_possible(sums) and all(
+        return len(sums) == self.length and all(
             0 <= count <= _MOST_ROWS * _ONE and count * low <= total <= count * high
             for count, total in zip(sums[::2], sums[1::2], strict=True)
         )
@@ -98,7 +86,7 @@ class ColumnQuery(SumQuery, frozen=True, tag="columns"):
 
 
 class MaskedQuery(msgspec.Struct, frozen=True, tag="masked"):
-    """A `SumQuery` in a job with secure aggregation, where only a group's total can be read.
+    """A `ColumnQuery` in a job with secure aggregation, where only a group's total can be read.
 
     It is asked twice. Without `members`, a site answers with a signed statement of a new public
     key. Given its group's statements, it answers with its sums plus a mask for each other member.
@@ -125,6 +113,10 @@ class Poll:
     def query_for(self, name: str) -> Query | None:
         """Return the query that this site has yet to answer."""
         return None if name in self.answers else self.queries.get(name)
+
+    @property
+    def is_for_masked_sums(self) -> bool:
+        return any(isinstance(q, MaskedQuery) and q.members for q in self.queries.values())
 
 
 def add_sums(answers: Iterable[Any]) -> Sums:

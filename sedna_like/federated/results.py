@@ -73,14 +73,17 @@ def encode_statistics(result: Result) -> bytes:
 
 
 def decode_statistics(content: bytes, metrics: Mapping[str, float]) -> dict[str, Statistics]:
-    """Decode a peer's statistics. A metric whose statistics are unusable keeps only its value."""
+    """Decode a peer's statistics. A metric whose statistics are unusable keeps only its value.
+
+    A metric needs a finite value, except a ratio of too few rows, which is sent as NaN.
+    """
     kept, room = {}, MAX_SUMS
     unreadable = suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
     with unreadable:
         for name, raw in msgspec.json.decode(content, type=dict[str, msgspec.Raw]).items():
-            if math.isfinite(metrics.get(name, math.nan)):
-                with unreadable:
-                    statistics = msgspec.json.decode(raw, type=Statistics)
+            with unreadable:
+                statistics = msgspec.json.decode(raw, type=Statistics)
+                if name in metrics and (math.isfinite(metrics[name]) or statistics.is_below_floor):
                     room -= statistics.size
                     if room >= 0 and statistics.is_valid():
                         kept[printable(name)] = statistics

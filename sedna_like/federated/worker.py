@@ -244,6 +244,8 @@ class WorkerSession(Session):
         )
         self._check_masking(welcome)
         schema = from_json(welcome.schema, Schema)
+        if welcome.declares_categories:
+            trainer.data.check_declared(schema)
         required = list(welcome.required_hyperparameters)
         # Skip this after a mere reconnection, when the trainer may still be busy with a round.
         if (terms := (schema, required, welcome.is_masked)) != self._terms:

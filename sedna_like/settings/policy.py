@@ -27,8 +27,8 @@ class PolicySettings:
 
     min_count: int | None = None
     """Hold back categories, classes, statistics and metrics that rest on fewer rows than this. It
-    is 3 unless given, and 1 turns it off. Giving more than 1 also withholds histograms, and leaves
-    out the rows of rare classes that the job lacks."""
+    is 3 unless given, and 1 turns it off. Giving more than 1 also withholds histograms and errors,
+    and leaves out the rows of rare classes that the job lacks."""
     withhold: tuple[Kind, ...] = ()
     """What must not leave this site. Of withheld errors, only the exception's type leaves."""
     disclose: tuple[Kind, ...] = ()
@@ -111,16 +111,11 @@ class SitePolicy:
         """Whether the site evaluates. With epsilon, even a failure to do so could tell of a row."""
         return not (self.settings.epsilon and "metrics" in self.withheld)
 
-    @property
-    def shares_own_errors(self) -> bool:
-        """Whether the messages of `ShareableError`, which quote no data, may leave."""
-        return not self.settings.epsilon and "errors" not in self.settings.withhold
-
     def text_of(self, error: BaseException | None) -> str:
         """Return as much of an error's message as may leave the site."""
         if "errors" in self.settings.disclose:
             return str(error)
-        if self.shares_own_errors and isinstance(error, SednaLikeError) and error.shareable:
+        if "errors" not in self.withheld and isinstance(error, SednaLikeError) and error.shareable:
             return error.shareable
         raised = error.__cause__ if isinstance(error, EstimatorError) else None
         return f"{type(raised or error).__name__} (its text is only in the site's own log)"

@@ -314,6 +314,31 @@ def test_a_metric_rests_on_its_own_rows_and_histograms_are_still_pooled(run):
     assert len(run(Subgroups, sites, sites, policy={"min_count": 1}).site_eval_metrics["few"]) == 5
 
 
+def test_a_recall_of_two_rows_leaves_only_as_confusion_cells(run, tmp_path):
+    sites, log = [patients(0.15, 0.9)], tmp_path / "audit.jsonl"
+    last = run(Subgroups, sites, sites, policy={"audit_log": log})
+    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    sent = [entry["evaluation"] for entry in entries if "evaluation" in entry][-1]
+    assert sent["metrics"]["recall"] is None and sum(sent["statistics"]["recall"]["sums"]) == 6
+    assert last.eval_metrics.keys() == {"auc", "accuracy"}
+
+
+def test_a_rare_value_that_a_declared_schema_lacks_is_refused_and_not_named(run, tmp_path):
+    data = [table(tmp_path, "a", [*COMMON, "attic,3,yes"])]
+    schema = Schema(columns=("ward", "age"), categories={"ward": ("east", "west")})
+    with pytest.raises(SetupError, match="holds 'attic'") as refusal:
+        run(Adder, data, schema=schema)
+    assert "'ward'" in refusal.value.shareable and "attic" not in refusal.value.shareable
+    assert run(Adder, data, schema=schema, policy={"min_count": 3}).workers == {"worker-1": 7}
+    assert run(Adder, data, schema=Schema(classes=("no", "yes"))).workers == {"worker-1": 7}
+
+
+def test_batches_without_column_names_do_not_join_a_job_with_named_columns(run):
+    named, batches = (pd.DataFrame({"age": [1.0] * 3}), np.zeros(3)), [(np.ones((3, 1)), [0] * 3)]
+    with pytest.raises(SetupError, match="columns have no names"):
+        run(Adder, {"a": named, "b": batches})
+
+
 def test_with_its_own_min_count_a_site_keeps_the_counts_of_a_small_class(run, tmp_path):
     sites, log = [patients(0.15, 0.9)], tmp_path / "audit.jsonl"
     run(Subgroups, sites, sites, policy={"min_count": 3, "audit_log": log})
@@ -326,7 +351,7 @@ def test_with_its_own_min_count_a_site_keeps_the_counts_of_a_small_class(run, tm
     ("settings", "of_estimator", "of_ours"),
     [
         ({}, "The estimator raised KeyError in train, whose text is", "No label."),
-        ({"min_count": 10}, "The estimator raised KeyError in train, whose text is", "No label."),
+        ({"min_count": 10}, "KeyError (its text is", "SetupError (its text is"),
         ({"withhold": "errors"}, "KeyError (its text is", "SetupError (its text is"),
         ({"disclose": "errors"}, "The estimator raised KeyError in train: 'Ann'", "No label. Ann"),
     ],

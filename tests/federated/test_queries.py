@@ -135,18 +135,69 @@ def test_a_masked_job_gets_the_same_scaling_and_no_sites_own_sums(
     assert len(masked) == 6 and all(abs(count) > 2**500 for sums in masked for count in sums)
 
 
-def test_a_site_that_refuses_its_group_adds_nothing_to_the_scaling(caplog):
-    sites = {}
-    for name, data in SITES.items():
-        settings = WorkerSettings(job="job", name=name, min_peers=3 if name == "c" else 2)
-        sites[name] = QueryMasker(settings, site_data(data).answer)
-    plain = {name: site_data(data) for name, data in SITES.items()}
-    state = joined(plain, standardize=True, secure_aggregation=True)
+def test_a_site_that_withholds_its_statistics_still_sends_its_masks(job):
+    aggregator = job.aggregator(workers=3, rounds=1, standardize=True, secure_aggregation=True)
+    workers = [
+        job.worker(name, data=data, settings={"require_secure_aggregation": name == "c"})
+        for name, data in SITES.items()
+    ]
+    stored = finish(aggregator, *workers)._schema
+    assert (stored["mean"], stored["deviation"]) == pooled_by_hand([SITES["a"], SITES["b"]])
+
+
+def masked_job(data, **settings):
+    """Return a masked job that needs three of these sites, and each site's `QueryMasker`."""
+    plain = {name: site_data(each) for name, each in data.items()}
+    sites = {
+        name: QueryMasker(WorkerSettings(job="job", name=name, **settings), plain[name].answer)
+        for name in data
+    }
+    terms = {"standardize": True, "secure_aggregation": True, "quorum": 3, "round_timeout": 10}
+    return joined(plain, **terms), sites
+
+
+def answer_once(state, sites):
+    state.advance(0)
+    for name, site in sites.items():
+        [task] = state.tasks_for(name)
+        state.take_answer(name, site.answer(state.open_query(name, task.round)))
+
+
+def test_a_site_sends_nothing_to_a_group_that_it_refuses():
+    with pytest.raises(InputError, match="has 3 members, and this site needs from 4"):
+        answer_queries(*masked_job(SITES, min_peers=3))
+
+
+def test_a_site_masks_its_sums_only_once_with_each_key():
+    state, sites = masked_job(SITES)
     query, _ = answer_queries(state, sites)["a"][-1]
-    assert (state.schema.mean, state.schema.deviation) == pooled_by_hand([SITES["a"], SITES["b"]])
-    assert "adds nothing to the job's scaling" in caplog.text
     with pytest.raises(InputError, match="without a new key"):
         sites["a"].answer(query)
+
+
+@pytest.mark.parametrize("early", ["d", "abcd"])
+def test_a_masked_total_is_not_asked_for_again_without_a_site_that_has_left(early):
+    data = SITES | {"d": unlike_columns(4, 5)}
+    state, sites = masked_job(data)
+    answer_once(state, sites)
+    answer_once(state, {name: sites[name] for name in early})
+    state.advance(0)
+    state.disconnect("d", 1)
+    del sites["d"]
+    answer_queries(state, sites, now=1)
+    asked = answer_queries(state, sites, now=10)
+    assert asked["a"] and all(masked.query.means for masked, _ in asked["a"])
+    assert state.schema.mean == pooled_by_hand(data.values())[0]
+
+
+def test_a_site_whose_masked_sums_are_late_is_refused_before_the_others_are_asked_again():
+    state, sites = masked_job(SITES | {"d": unlike_columns(4, 5)})
+    answer_once(state, sites)
+    del sites["d"]
+    answer_once(state, sites)
+    answer_queries(state, sites, now=10)
+    assert "too late" in state.refusal_of("d")
+    assert (state.schema.mean, state.schema.deviation) == pooled_by_hand(SITES.values())
 
 
 def test_the_audit_log_shows_the_sums_as_numbers(tmp_path):
@@ -159,9 +210,7 @@ def test_the_audit_log_shows_the_sums_as_numbers(tmp_path):
 
 def test_more_sites_than_one_group_holds_are_masked_in_several():
     data = {f"site{number:02}": unlike_columns(number, 3) for number in range(35)}
-    plain = {name: site_data(each) for name, each in data.items()}
-    sites = {n: QueryMasker(WorkerSettings(job="job", name=n), plain[n].answer) for n in data}
-    state = joined(plain, standardize=True, secure_aggregation=True)
+    state, sites = masked_job(data)
     asked = answer_queries(state, sites)
     assert {len(each[-1][0].members) for each in asked.values()} == {17, 18}
     assert (state.schema.mean, state.schema.deviation) == pooled_by_hand(data.values())

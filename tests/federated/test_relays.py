@@ -9,7 +9,7 @@ import pytest
 from sedna_like import metrics
 from sedna_like.catalog.references import open_model
 from sedna_like.cli.commands.history import history
-from sedna_like.data import DataSource
+from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.relay import run_relay
 from sedna_like.federated.results import MAX_SAMPLES
@@ -304,3 +304,16 @@ def test_kills_cost_only_time_with_tls_on_both_sides(tmp_path, command):
     command("relay", *flags).wait()
     last = finish(aggregator, *sites)
     assert [w.tobytes() for w in last.weights] == [w.tobytes() for w in expected.weights]
+
+
+def test_a_relayed_site_refuses_a_rare_value_that_a_declared_schema_lacks(job):
+    def wards(*texts):
+        x = np.array([[0.0]] * 3 + [[len(texts) - 1]])
+        return DataSource(x, np.zeros(4), columns=["ward"], categories={"ward": texts})
+
+    schema = Schema(columns=("ward",), categories={"ward": ("icu",)})
+    aggregator = job.aggregator(workers=1, rounds=1, schema=schema)
+    running, below = relay(job, "east", 1)
+    with pytest.raises(InputError, match="holds 'attic'"):
+        below.worker("a", data=wards("icu", "attic"), settings={"min_count": None}).result()
+    finish(aggregator, running, below.worker("b", data=wards("icu")))

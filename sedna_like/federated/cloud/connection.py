@@ -131,6 +131,7 @@ class Publisher:
             message.welcome.seed = seed_for(settings.seed, 0, "")
             message.welcome.required_hyperparameters.extend(self.required)
             message.welcome.is_masked = settings.secure_aggregation
+            message.welcome.declares_categories = self._state.declares_categories
             return message
         sent = message.task
         sent.kind = TASK_KINDS[task.kind]

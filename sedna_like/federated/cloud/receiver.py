@@ -150,8 +150,10 @@ class UpdateReceiver:
                 self._state.note_provisional(sender.name, task)
             metric = (self._state.settings.best_metric or "").partition(":")[2]
             sites = {printable(each.name, 80): _score(each, metric) for each in report.sites.scores}
-        metrics = finite_metrics(report.metrics)
         statistics = decode_statistics(report.statistics, report.metrics)
+        # A ratio of too few rows comes without a value. It is pooled, and never shown by itself.
+        unvalued = {name: 0.0 for name, each in statistics.items() if each.is_below_floor}
+        metrics = finite_metrics(report.metrics) | unvalued
         return Contribution(
             samples=report.samples,
             metrics=metrics,

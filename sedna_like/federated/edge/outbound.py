@@ -1,6 +1,7 @@
 """The filter through which every message leaves a site, its audit log, and its dry run."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -29,7 +30,10 @@ STOPPED = "it was stopped"
 
 
 class OutboundFilter:
-    """Removes from each message what the site's policy forbids, and logs the rest for an audit."""
+    """Removes from each message what the site's policy forbids, and logs the rest for an audit.
+
+    Answers to queries pass unchanged. `SiteData` filters those, since only it can count their rows.
+    """
 
     def __init__(self, policy: SitePolicy) -> None:
         self._policy = policy
@@ -47,15 +51,12 @@ class OutboundFilter:
             await in_background(self._record, msgspec.json.encode(entry) + b"\n")
 
     def _filter(self, message: pb.WorkerMessage, cause: Exception | None) -> None:
-        withheld, kind = self._policy.withheld, message.WhichOneof("kind")
+        kind = message.WhichOneof("kind")
         body = getattr(message, str(kind))
         match kind:
-            case "hello" | "answer" if body.data_description:
-                if kind == "hello" or "categories" in withheld:
-                    told = from_json(body.data_description, Description).with_texts()
-                    body.data_description = msgspec.json.encode(told)
-            case "answer" if "statistics" in withheld:
-                body.sums = bytes(len(body.sums))
+            case "hello" if body.data_description:
+                told = from_json(body.data_description, Description).with_texts()
+                body.data_description = msgspec.json.encode(told)
             case "offer" | "evaluation":
                 self._filter_metrics(body)
             case "failure" | "goodbye" if body.reason not in ("", STOPPED):
@@ -69,6 +70,9 @@ class OutboundFilter:
         held = metrics.keys() - permitted.metrics.keys()
         for name in held:
             del report.metrics[name]
+        for name, statistics in permitted.statistics.items():
+            if statistics.is_below_floor:
+                report.metrics[name] = math.nan  # Only its confusion cells leave, to be pooled.
         if (new := held - self._held_metrics) and "metrics" not in self._policy.withheld:
             self._held_metrics |= new
             logger.warning(
@@ -180,7 +184,7 @@ def dry_run_lines(settings: PolicySettings, train_data: Any, valid_data: Any) ->
         yield "  - the text of the exception, which can quote rows"
     else:
         yield "  - the type of the exception, without its text"
-        if policy.shares_own_errors:
+        if "errors" not in withheld:
             yield "  - sedna_like's own message, if it quotes no data"
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from sedna_like.data.source import (
     MeanFilledSource,
     as_source,
     as_table,
+    is_frame,
     numbers_in,
     text_labels,
     without_weights,
@@ -102,7 +103,7 @@ class SiteData:
         The job's schema may lack the texts that were held back. Such a category is read as none of
         the job's. The rows of such a class are left out only if the site's own settings ask for it.
         """
-        if schema.columns and not all(table.columns for table in self._tables):
+        if schema.columns and any(map(_has_unnamed_columns, self._given)):
             raise SetupError(
                 "This site's columns have no names, so they cannot be matched to the job's, "
                 f"{listed(schema.columns)}. Name them, as in DataSource(x, y, columns=...)."
@@ -127,6 +128,15 @@ class SiteData:
         train_data, valid_data = (conform_known(data, schema) for data in self._given)
         return train_data, valid_data
 
+    def check_declared(self, schema: Schema) -> None:
+        """Refuse a declared schema that lacks one of this site's categories, however rare it is.
+
+        A site with its own `min_count` is not refused for what it holds back, since that would
+        show whether the job has named it.
+        """
+        if not self._policy.is_strict:
+            _check_fits(replace(self.description, categories=self.whole.categories), schema)
+
     def may_show_to_train(self, valid_data: Any) -> bool:
         """Say whether `train` may get the validation data, which it could report on."""
         source = without_weights(valid_data)
@@ -147,16 +157,8 @@ class SiteData:
 
     def _check_texts(self, schema: Schema) -> None:
         """Refuse a schema that lacks texts which this site cannot do without."""
-        policy, told = self._policy, self.description
-        if difference := mismatch(told, schema):
-            lists = schema.categories.items()
-            columns = [n for n, known in lists if self._permitted(n, self._unknown(n, known))]
-            subject = f"column {listed(columns)}" if columns else "label"
-            raise SetupError(
-                f"This site's {subject} has values that the job's schema lacks. Correct the data, "
-                "or declare them in the aggregator's --schema or --classes.",
-                private=f"In detail, {difference}.",
-            )
+        policy = self._policy
+        _check_fits(self.description, schema)
         if (unknown := self._unknown(_LABEL, schema.classes)) and not policy.is_strict:
             raise SetupError(
                 f"This site has a class with fewer than {policy.floor} rows, which it does not "
@@ -210,6 +212,31 @@ def conform_known(data: Any, schema: Schema) -> Any:
         kept = np.isin(source.columns, schema.inputs)
         source = replace(source, x=source.x.compress(kept, axis=-1), columns=schema.inputs)
     return (*source, *rest) if rest else source
+
+
+def _check_fits(description: Description, schema: Schema) -> None:
+    """Refuse a schema that lacks texts of `description`. Only the site's own log names them."""
+    if difference := mismatch(description, schema):
+        lists = {key_of(name): known for name, known in schema.categories.items()}
+        own = description.categories.items()
+        columns = [name for name, texts in own if _unknown(texts, lists.get(key_of(name), ()))]
+        subject = f"column {listed(columns)}" if columns else "label"
+        raise SetupError(
+            f"This site's {subject} has values that the job's schema lacks. Correct the data, "
+            "or declare them in the aggregator's --schema or --classes.",
+            private=f"In detail, {difference}.",
+        )
+
+
+def _has_unnamed_columns(data: Any) -> bool:
+    """Say whether `data` holds rows without column names, as an array or a framework's dataset.
+
+    A path or a dict that the estimator reads itself is the estimator's to put in order.
+    """
+    if (table := _table_in(data)) is not None:
+        return not table.columns
+    is_dataset = hasattr(data, "__getitem__") or hasattr(data, "__iter__")
+    return is_dataset and not (isinstance(data, str | bytes | Mapping) or is_frame(data))
 
 
 def _table_in(data: Any) -> DataSource | None:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from sedna_like.data import Schema
-from sedna_like.data.names import listed
+from sedna_like.data.names import key_of, listed
 from sedna_like.data.schema.agreement import agree, inherited, mismatch, with_scaling
 from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, too_large
 from sedna_like.errors import InputError, JobError
@@ -31,6 +31,8 @@ from sedna_like.weights.packing import ModelPacking
 
 Polls = Generator[dict[str, Query], dict[str, Any], Any]
 """A procedure that yields a query for each of some sites, and is sent their answers."""
+_Averages = dict[tuple[str | int, bool], float]
+"""Columns' means and variances, by the column's key and by whether it is the variance."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,9 @@ class Bootstrap(Round):
         self._polled: dict[str, Applicant] = {}
         """The applicants whose answers make the schema."""
         self._polls: Polls | None = None
+        self._unmasked: _Averages = {}
+        """The averages that masked sums have given. None is asked for again after a site has left,
+        since the difference between the two totals would be that site's own sums."""
 
     def advance(self, now: float) -> bool:
         admission, quorum = self._admission, quorum_of(self._settings)
@@ -149,7 +154,8 @@ class Bootstrap(Round):
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
         """Return the procedure whose queries these applicants are to answer."""
-        return _settle_schema(self._admission, sites, self._settings)
+        known = self._unmasked if self._settings.secure_aggregation else {}
+        return _settle_schema(self._admission, sites, self._settings, known)
 
     def _poll(self, needed: int, now: float) -> bool:
         """Go on with the queries, and return whether they have ended.
@@ -157,10 +163,18 @@ class Bootstrap(Round):
         They begin again if a site leaves, or does not answer in time while enough others can.
         """
         admission, sites = self._admission, dict(self._admission.applicants)
-        if (poll := admission.poll) and now >= poll.deadline:
-            prompt = {name: each for name, each in sites.items() if not poll.query_for(name)}
-            sites = prompt if len(prompt) >= needed else sites
-        if any(sites.get(name) is not each for name, each in self._polled.items()):
+        poll = admission.poll
+        if poll and now >= poll.deadline:
+            silent = [name for name in sites if poll.query_for(name)]
+            for name in silent if len(sites) - len(silent) >= needed else ():
+                del sites[name]
+                if poll.is_for_masked_sums:
+                    # Its late sums would complete a second total, which differs by its own.
+                    admission.refuse(name, "its masked sums came too late. Start it again.")
+        gone = {name for name, each in self._polled.items() if sites.get(name) is not each}
+        if poll and poll.is_for_masked_sums:
+            gone -= poll.answers.keys()  # The total can still be completed, so it must be kept.
+        if gone:
             self._polled, self._polls = {}, None
         if self._polls is None:
             admission.poll = None
@@ -180,12 +194,11 @@ class Bootstrap(Round):
         return False
 
     def _start_again(self, now: float) -> None:
-        """Discard the schema and the layout after all workers are lost, so that others can set
-        them.
-        """
+        """Discard the schema and the layout once all workers are lost, for others to set."""
         self._admission.schema = self._admission.packings = None
         self._roster.restore({}, now)
         self._failed.clear()
+        self._unmasked.clear()
         self._ask_only(None, now)
 
     def _agree(self, needed: int, now: float) -> bool:
@@ -248,7 +261,7 @@ class Bootstrap(Round):
 
 
 def _settle_schema(
-    admission: Admission, sites: dict[str, Applicant], settings: AggregatorSettings
+    admission: Admission, sites: dict[str, Applicant], settings: AggregatorSettings, known: _Averages
 ) -> Polls:
     """Set the job's schema, and ask the sites only for what the job does not declare.
 
@@ -286,7 +299,7 @@ def _settle_schema(
             for name in sites.keys() - set(fitting):
                 admission.refuse(name, f"{mismatch(described[name], schema)}.")
             return
-        schema = yield from _scaled(schema, fitting, is_masked=settings.secure_aggregation)
+        schema = yield from _scaled(schema, fitting, known, is_masked=settings.secure_aggregation)
     admission.schema = schema
 
 
@@ -301,25 +314,25 @@ def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[s
     }
 
 
-def _scaled(schema: Schema, sites: list[str], *, is_masked: bool) -> Polls:
-    """Return `schema` with each column's mean and deviation over the rows of all these sites."""
+def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bool) -> Polls:
+    """Return `schema` with each column's mean and deviation over the rows of all these sites.
+
+    The sites are asked only for what is not `known`, to which their answers are added.
+    """
     names: Iterable[str | int] = schema.columns or range(len(schema.mean))
-    numeric = [(index, name) for index, name in enumerate(names) if name not in schema.categories]
-    means: dict[int, float] = {}
-    variances: dict[int, float] = {}
-    for start in range(0, len(numeric), COLUMNS_PER_QUERY):
-        places, columns = zip(*numeric[start : start + COLUMNS_PER_QUERY], strict=True)
-        found = yield from _averages(ColumnQuery(columns), sites, is_masked)
-        if held := [str(name) for name, x in zip(columns, found, strict=True) if math.isnan(x)]:
-            raise InputError(
-                f"standardize is set, but no site has sent its columns' statistics for "
-                f"{listed(held)}. Sites hold back those that rest on fewer rows than their "
-                "min_count, or may withhold them all. Declare the scaling in the job's schema, "
-                "`ignore` the columns, or leave standardize out."
-            )
-        spread = yield from _averages(ColumnQuery(columns, tuple(found)), sites, is_masked)
-        means |= zip(places, found, strict=True)
-        variances |= zip(places, spread, strict=True)
+    numeric = {index: name for index, name in enumerate(names) if name not in schema.categories}
+    keys = {name: key_of(name) if isinstance(name, str) else name for name in numeric.values()}
+    for is_variance in (False, True):
+        wanted = [name for name, key in keys.items() if (key, is_variance) not in known]
+        for start in range(0, len(wanted), COLUMNS_PER_QUERY):
+            columns = tuple(wanted[start : start + COLUMNS_PER_QUERY])
+            centres = tuple(known[keys[name], False] for name in columns if is_variance)
+            found = yield from _averages(ColumnQuery(columns, centres), sites, is_masked)
+            known |= zip(((keys[name], is_variance) for name in columns), found, strict=True)
+    means, variances = (
+        {index: known[keys[name], is_variance] for index, name in numeric.items()}
+        for is_variance in (False, True)
+    )
     return with_scaling(schema, means, variances)
 
 
@@ -336,7 +349,15 @@ def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
     total = add_sums(answers.values())
     if is_masked and not query.is_possible(total):
         raise JobError("The sites' masked statistics do not add up. Start the job again.")
-    return query.averages(total)
+    found = query.averages(total)
+    if held := [str(name) for name, x in zip(query.columns, found, strict=True) if math.isnan(x)]:
+        raise InputError(
+            f"standardize is set, but no site has sent its columns' statistics for {listed(held)}. "
+            "Sites hold back those that rest on fewer rows than their min_count, or may withhold "
+            "them all. Declare the scaling in the job's schema, `ignore` the columns, or leave "
+            "standardize out."
+        )
+    return found
 
 
 def _check_all_declared(schema: Schema, declared: Schema, *, has_classes: bool) -> None:

@@ -55,6 +55,8 @@ class JobState:
         """Called after each event from a worker. `advance` is then due."""
         self._roster = Roster(settings.lost_after, settings.forget_after)
         self._admission = Admission(self._roster, declared or Schema())
+        self.declares_categories = bool(settings.schema and self._admission.declared.columns)
+        """Whether the schema's categories come from the job's owner, and not from its sites."""
         self._stored_round: int | None = None
         self._last_round = settings.rounds
         self._next: Round | None = Bootstrap(self._admission, initial, settings, now)

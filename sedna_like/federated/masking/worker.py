@@ -5,7 +5,6 @@ the key of its own mask. Before it reveals that, it records the group's members 
 """
 
 import hashlib
-import logging
 import math
 import secrets
 from collections.abc import Callable
@@ -43,8 +42,6 @@ from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage import records
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Bytes, Payload
-
-logger = logging.getLogger(__name__)
 
 
 class MaskedAnswer(NamedTuple):
@@ -218,12 +215,7 @@ class QueryMasker:
                 masks.append(mask if own.name < other.name else tuple(-each for each in mask))
         except (DecodeError, ValueError):
             raise GroupRefusedError("A member's public key cannot be used.") from None
-        try:
-            self._membership.check(members, own)
-        except GroupRefusedError as error:
-            # The masks alone, so that the others' total can still be read.
-            logger.warning("This site adds nothing to the job's scaling. %s", error)
-            return pack_sums(add_sums([(0,) * query.length, *masks]))
+        self._membership.check(members, own)
         return pack_sums(add_sums([self._plain_answer(query), *masks]))
 
 
