@@ -24,11 +24,11 @@ class Answer(msgspec.Struct):
     """A model's output for one row, and the name of its class."""
 
     row: int | str
-    """The row's number, counted from 1, or an image's file."""
+    """The input row's number in its file, counted from 1, or the path of the input image."""
     class_name: str | None = msgspec.field(name="class")
     output: Any
     version: int
-    """The version of the model that answered, or 0 if that is not a stored model."""
+    """The version number of the model that predicted, or 0 if it is not from the model store."""
 
 
 def answers_for(

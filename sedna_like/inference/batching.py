@@ -29,13 +29,13 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 QUEUE_BYTES_PER_PLACE = 4 * 2**20
-"""The size of one place in the queue. A larger request takes up several."""
+"""The bytes per slot of the server's request queue. A larger request takes several slots."""
 MAX_BATCH_BYTES = 64 * 2**20
-"""Requests are joined only up to this size, since joining copies them."""
+"""The largest batch into which waiting requests are merged, since merging copies their rows."""
 
 
 class Answered(NamedTuple):
-    """Outputs, and the model that gave them."""
+    """The outputs for one prediction request, and the model that computed them."""
 
     output: Array
     model: Model
@@ -43,7 +43,7 @@ class Answered(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Request:
-    """Rows that wait for the model, and the future of their answer."""
+    """A queued prediction request: its input rows, and the future that receives the outputs."""
 
     rows: Array
     answer: asyncio.Future[Answered]
@@ -63,7 +63,7 @@ class Batcher:
         self._metrics = metrics
         self._logged_failures: set[type] = set()
         self._arriving = 0
-        """The places that are kept for requests on their way."""
+        """The number of queue slots reserved for requests that are still being received."""
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Request] = deque()
         self._changed = threading.Condition()
@@ -74,12 +74,12 @@ class Batcher:
 
     @property
     def model(self) -> Model:
-        """The version that serves now."""
+        """The model version that currently answers requests."""
         return current(self._served)
 
     @contextmanager
     def counted(self) -> Iterator[None]:
-        """Count in the metrics how a request ends, and log the first failure of each kind."""
+        """Count a request as answered, refused or failed, and log the first error of each type."""
         try:
             yield
         except OverloadError:
@@ -96,7 +96,7 @@ class Batcher:
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[None]:
-        """Reserve places in the queue while `size` bytes arrive, or raise `OverloadError`."""
+        """Reserve queue slots while a request of `size` bytes arrives, or raise `OverloadError`."""
         self._check_room(size)
         self._arriving += _places(size)
         try:
@@ -105,7 +105,7 @@ class Batcher:
             self._arriving -= _places(size)
 
     async def submit(self, rows: Array) -> Answered:
-        """Queue rows and return the model's outputs. An empty array only waits for its turn."""
+        """Queue rows and return the model's outputs. Empty `rows` queue too, but skip the model."""
         request = _Request(rows, self._loop.create_future())
         self._check_room(rows.nbytes)
         with self._changed:

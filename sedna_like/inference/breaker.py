@@ -23,19 +23,22 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 15.0
-"""The shortest timeout of a probe. With the longest back-off, probes are under 30 s apart."""
+"""The shortest timeout of a probe, the empty request that tests whether the cloud is back.
+
+Even with the longest back-off, probes are then under 30 s apart.
+"""
 PROBE_ROUND_TRIPS = 5
-"""A probe's timeout in calls' timeouts, since it may need several round trips to connect."""
+"""A health probe waits this many times as long as a prediction, since it must also connect."""
 REFUSED_PROBE_SECONDS = 10.0
 """The extra pause between probes of a cloud that refuses this edge, which a person must fix."""
 LONGEST_PAUSE_SECONDS = 600.0
 
 
 class UploadBudget:
-    """Keeps an edge from sending, again and again, more than can arrive within its timeout.
+    """Limits the size of an edge's requests to the cloud when they keep timing out.
 
-    One late call may be an outage. From the second in a row, only half as many bytes go at once,
-    during a pause that grows fourfold each time.
+    One timeout may be an outage. From the second in a row, requests are limited to half the bytes
+    of the last late one, for a period that grows fourfold each time.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -81,7 +84,7 @@ class CircuitBreaker:
         self._closed = threading.Event()
         self._backoff = Backoff(math.inf)
         self._latest: tuple[Schema, pb.Device | None] = Schema(), None
-        """The schema and device of the latest call. Probes send these, as models get swapped."""
+        """The latest call's data schema and device, for probes: the edge's model may change."""
 
     @property
     def is_up(self) -> bool:
@@ -90,9 +93,9 @@ class CircuitBreaker:
     def predict(
         self, rows: Array, schema: Schema, device: pb.Device | None = None
     ) -> Answers | None:
-        """Return the cloud's answers within the timeout, or None while the cloud is away.
+        """Return the cloud model's outputs, or None if the cloud is down or misses the timeout.
 
-        On a link that is too slow for all the rows, they are the answers to the first ones.
+        On a link that is too slow for all the rows, only the first rows are sent and answered.
         """
         self._latest = schema, device
         if not self.is_up:

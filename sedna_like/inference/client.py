@@ -90,9 +90,9 @@ class InferenceClient:
         self._schema: Schema | None = None
         self._output_kind: OutputKind | None = None
         self._output_bytes = CHUNK_BYTES
-        """The size of one row's output. Until a reply shows it, it is taken to be large."""
+        """The bytes of model output per input row, assumed large until the first reply."""
         self._record = b""
-        """The last model record that the server has sent, which it need not send again."""
+        """The model version's metadata as last received, so the server need not resend it."""
         self._partial: Download | None = None
 
     @property
@@ -142,7 +142,7 @@ class InferenceClient:
         return self._schema
 
     def _probe(self, request: pb.PredictRequest) -> None:
-        """Wait for a turn at the model without sending rows, and forget the cached schema."""
+        """Test that the server responds by sending no rows, and drop its cached data schema."""
         self._schema = None
         self._call("Predict", request, pb.PredictReply)
 
@@ -171,7 +171,7 @@ class InferenceClient:
     def _predict_stream(
         self, rows: Array, head: pb.PredictRequest, seconds: float | None
     ) -> list[tuple[Array, int]]:
-        """Return the outputs in parts, each with the version of the model that gave it."""
+        """Stream rows to the server, and return (outputs, model version) for each part."""
         count = min(max(1, CHUNK_BYTES // rows[:1].nbytes), MAX_CALL_ROWS)
         requests = (
             _request(head, piece) if piece.shape else pb.PredictRequest(rows=piece)
@@ -193,7 +193,9 @@ class InferenceClient:
         return parts
 
     def _resolve(self, reference: str, device: pb.Device) -> tuple[ModelVersion, bool]:
-        """Return the version that `reference` names, and whether the device's was rolled back."""
+        """Ask the server which model version `reference` names, and whether the version that
+        `device` runs was rolled back.
+        """
         known = digest_of(self._record) if self._record else ""
         request = pb.ResolveRequest(reference=reference, device=device, known_record=known)
         try:
@@ -206,9 +208,9 @@ class InferenceClient:
         return version, reply.rolled_back
 
     def _download(self, version: ModelVersion) -> bytes:
-        """Return a shared model's file. A download that was cut goes on where it stopped.
+        """Download a model version's file from the server, resuming after an interruption.
 
-        It has no deadline: keep-alives end it if the link falls silent.
+        There is no deadline: keep-alives end the download if the link falls silent.
         """
         if self._partial is None or self._partial.digest != version.digest:
             self._partial = Download(version.digest, version.size)
@@ -239,7 +241,7 @@ class InferenceClient:
 
     @contextmanager
     def _method(self, kind: str, name: str, reply: type[Message]) -> Iterator[Any]:
-        """Give a gRPC method to call, dialling if need be, and turn failures into our errors."""
+        """Yield a gRPC method, connecting if needed, and turn its failures into our errors."""
         with self._dialling:
             if self._is_closed:
                 raise InputError(f"{self._name} cannot be asked after close(). Make a new client.")
@@ -281,15 +283,15 @@ class InferenceClient:
 
 
 class Device(msgspec.Struct):
-    """One model on one device, as a server last heard of it."""
+    """An edge device and the model version that it runs, as last reported to an inference server."""
 
     name: str
     model: str
     version: int
     seconds_ago: float
-    """How long ago it was last seen."""
+    """The seconds since the device last contacted the server."""
     refusal: str
-    """Why it does not run the version that its alias names."""
+    """Why the device refused the model version that it should run, or "" if it refused none."""
 
 
 def read_devices(server: str, tls_dir: str | Path | None, insecure: bool) -> list[Device]:

@@ -1,4 +1,4 @@
-"""Notice when the edge's model gets worse, from data drift and from audits by the cloud."""
+"""Detect that the edge's model gets worse, by data drift and by spot checks against the cloud's."""
 
 import math
 import queue
@@ -20,14 +20,14 @@ RECENT_ROWS = 200
 FEWEST_ROWS = 100
 """The rows that are needed before drift is reported. Fewer could seem to drift by chance."""
 MAX_WAITING = 8
-"""The most batches that wait for an audit. Others are skipped, so a slow link delays nothing."""
+"""The most batches queued for a spot check by the cloud's model. Further ones are not checked."""
 
 Check = Callable[[], NDArray[np.bool_]]
 """A function that sends rows to the cloud, and returns whether it agrees with the edge on each."""
 
 
 class DriftMonitor:
-    """Measures how far a model's recent inputs and predicted classes are from its profile."""
+    """Measures how far recent inputs and predicted classes are from a model's stored statistics."""
 
     def __init__(self, model: Model, classes: Classes, metrics: EdgeMetrics) -> None:
         self.model = model
@@ -67,7 +67,7 @@ class DriftMonitor:
 
 
 class Audit:
-    """Has the cloud check a random share of the easy rows, on a thread that delays no answer."""
+    """Spot-checks the edge's confident predictions against the cloud's model, in the background."""
 
     def __init__(self, share: float, metrics: EdgeMetrics) -> None:
         self._share = share
@@ -78,7 +78,7 @@ class Audit:
         threading.Thread(target=self._work, name="sedna-like audit", daemon=True).start()
 
     def choose(self, hard: NDArray[np.bool_]) -> Array:
-        """Return the positions of the easy rows to check."""
+        """Return the indices of a random sample of the rows that are not `hard`, to spot-check."""
         chosen = (self._random.random(len(hard)) < self._share).nonzero()[0]
         if len(chosen) and self._waiting.qsize() < MAX_WAITING:
             return chosen[~hard[chosen]]

@@ -1,4 +1,4 @@
-"""The edge's side of joint inference."""
+"""Joint inference on the edge: predict locally, and ask the cloud's model about uncertain rows."""
 
 import inspect
 import logging
@@ -53,13 +53,13 @@ class Prediction:
     source: NDArray[np.str_]
     """Who answered: "edge" or "cloud"."""
     hard: NDArray[np.bool_]
-    """What the miner said. A hard row that the cloud did not answer has the source "edge"."""
+    """Whether the edge's model was unsure of each row, even if the cloud then did not answer it."""
     version: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    """The version of the model that answered, or 0 if that is not a stored model."""
+    """For each row, the version of the model that predicted, or 0 if not from the model store."""
 
 
 class JointInference:
-    """Answers on the edge, and sends only the hard rows to the cloud.
+    """Predicts with a small edge model, and sends the rows it is unsure of (hard) to the cloud.
 
     The edge's answer stands whenever the cloud's does not come. After a timeout, no call waits for
     the cloud until a probe in the background has got through.
@@ -135,9 +135,10 @@ class JointInference:
 
     @property
     def drift(self) -> float:
-        """How far the last 200 rows have moved from the model's profile, in standard deviations.
+        """The shift of the last 200 input rows from the input statistics stored with the model.
 
-        Above 1 is worth an alert. It is NaN without a profile, and before the 100th row.
+        It is in standard deviations, and above 1 is worth an alert. It is NaN if the model has no
+        such statistics (its `profile`), and before the 100th row.
         """
         return self._monitor.input_drift() if self._monitor else math.nan
 
@@ -253,7 +254,7 @@ class JointInference:
     def _report(
         self, rows: Array, result: Prediction, model: Model, classes: Classes, ids: Any
     ) -> None:
-        """Pass the hard rows to `on_hard`. What it raises is logged, so the answer still goes."""
+        """Pass the uncertain rows to the user's `on_hard` callback, and only log its errors."""
         if self._on_hard is None:
             return
         details = {

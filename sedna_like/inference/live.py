@@ -1,4 +1,4 @@
-"""A model that follows an alias, and is swapped while it serves."""
+"""A served model that switches version when its alias, such as "watch@production", is moved."""
 
 import logging
 import socket
@@ -39,10 +39,12 @@ from sedna_like.weights.layout import Array, is_finite
 logger = logging.getLogger(__name__)
 
 START_SECONDS = 3.0
-"""How long a start with a cached model waits for news of a later one."""
+"""How long a device that starts from its cached model waits for the check for a newer version."""
 REFUSAL_SECONDS = 600.0
-"""How long a refused version is left alone. It must not be loaded at every poll, but the cause
-may pass: a file is restored, a key renewed, memory freed."""
+"""The wait before a model version that failed to load or to pass its checks is tried again.
+
+It must not be loaded at every poll, but the cause may pass: a file is restored, memory freed.
+"""
 
 _REMEDY = "Roll the alias back, and publish a model for another task under another name."
 
@@ -61,9 +63,9 @@ class LiveModel:
     """Predicts with whichever version `reference` names, such as "watch@production".
 
     A new version is loaded and tried beside the old one, which serves until then, and goes on
-    serving if the new one is damaged or does not fit. Only a version that was rolled back makes
-    way for one that does not fit. The constructor loads the first version, and a thread follows
-    the alias until `close()`.
+    serving if the new one is damaged or has other inputs or outputs. Those may differ only if the
+    old version was rolled back. The constructor loads the first version, and a thread follows the
+    alias until `close()`.
 
     Args:
         reference: NAME@ALIAS, NAME@NUMBER, or NAME for the latest version that was not rejected.
@@ -120,7 +122,7 @@ class LiveModel:
         self._cache_key = f"{self._reference.name}@{self._reference.label or LATEST}.model"
         self._trial: Trial | None = None
         self._refused: tuple[tuple[ModelVersion, bool], float, str] | None = None
-        """The result of the look-up whose version was refused, when that was, and why."""
+        """The model version that failed to load or to pass its checks, with the time and why."""
         self._fetched: tuple[ModelVersion, bytes] | None = None
         """A version that was downloaded but does not serve yet, kept to download it only once."""
         self._uncached: tuple[ModelVersion, bytes] | None = None
@@ -143,7 +145,7 @@ class LiveModel:
 
     @property
     def version(self) -> ModelVersion:
-        """The version that serves now."""
+        """The model version that currently makes the predictions."""
         version = self._model.version
         assert version is not None
         return version
@@ -168,7 +170,7 @@ class LiveModel:
         return output
 
     def refresh(self) -> None:
-        """Look at the alias now. A failure is logged, and the model in use serves on."""
+        """Switch to the version that the alias names now. On failure, log it and keep the old."""
         try:
             with self._refreshing:
                 self._update()
@@ -180,7 +182,7 @@ class LiveModel:
             self._complaint = str(error)
 
     def close(self) -> None:
-        """Stop following the alias. The version in use still predicts."""
+        """Stop polling for new model versions. The version in use still predicts."""
         self._closed.set()
 
     def __enter__(self) -> Self:
@@ -200,7 +202,7 @@ class LiveModel:
             self._source._hang_up()
 
     def _from_cache(self) -> Model | None:
-        """Load the cache's file, which has a line with a version's record and then its bytes."""
+        """Load the model from the disk cache: a line of version metadata, then the model file."""
         try:
             if self._cache and (stored := self._cache.read(self._cache_key)) is not None:
                 record, _, content = stored.tobytes().partition(b"\n")
@@ -296,7 +298,7 @@ def _first_trial(model: Model) -> Trial | None:
 
 
 def _check_schema(version: ModelVersion, schema: Schema) -> None:
-    """Raise `InputError` unless `version` has the inputs, classes and images of `schema`."""
+    """Raise `InputError` unless a model version has the inputs, classes and image format given."""
     for kind in ("inputs", "classes", "images"):
         ours, theirs = getattr(schema, kind), getattr(version.schema, kind)
         if ours and ours != theirs:
@@ -305,7 +307,7 @@ def _check_schema(version: ModelVersion, schema: Schema) -> None:
 
 
 def _check_fit(model: Model, trial: Trial) -> None:
-    """Raise `InputError` unless `model` gives finite outputs of the trial's shape for its row."""
+    """Raise `InputError` unless a new model's test output is finite and shaped like the old's."""
     refused = f"{model.version} is refused"
     try:
         output = np.asarray(model.backend.predict(trial.row.copy()))
@@ -323,7 +325,7 @@ def _check_fit(model: Model, trial: Trial) -> None:
 
 
 def _check_sound(model: Model, trial: Trial) -> None:
-    """Raise `InputError` if a model's outputs are not finite. Its shapes may be any."""
+    """Raise `InputError` if a model's output for a test row is not finite. Shapes go unchecked."""
     if own := _first_trial(model):
         output = own.output
     else:
@@ -350,7 +352,7 @@ def as_served(estimator: Any) -> Served:
 
 
 def current(served: Served) -> Model:
-    """Return the version that serves now. A whole call must use one, whatever is swapped."""
+    """Return the `Model` now in use. Keep it for a whole request, as a `LiveModel` may swap it."""
     return served._model if isinstance(served, LiveModel) else served
 
 
@@ -380,6 +382,6 @@ def is_refusing(served: Served) -> bool:
 
 
 def device_name(served: Served | None, tls_dir: str | Path | None) -> str:
-    """Return what a device calls itself. Under TLS, the server knows its certificate's name."""
+    """Return the device's given name, else its host name, or "" if a TLS certificate names it."""
     given = served._name if isinstance(served, LiveModel) else None
     return given or ("" if tls_dir else socket.gethostname())

@@ -36,11 +36,11 @@ _TEXT = re.compile("U[1-9][0-9]{0,6}")
 
 
 class RefusedError(InputError):
-    """The server cannot answer this request, but may answer others."""
+    """One prediction request was refused, such as for malformed rows. Others may still succeed."""
 
 
 class MismatchError(InputError):
-    """The cloud's model is not for the caller's columns, classes or pixels."""
+    """The cloud's model has other columns, classes or pixel range than the caller's model."""
 
 
 class OverloadError(UnavailableError):
@@ -48,7 +48,7 @@ class OverloadError(UnavailableError):
 
 
 class AdmissionError(InputError):
-    """A peer is turned away for its certificate or protocol version, or a model is not shared."""
+    """A call is refused for its certificate or protocol version, or asks for an unshared model."""
 
 
 STATUSES: dict[grpc.StatusCode, type[SednaLikeError]] = {
@@ -103,7 +103,7 @@ def as_array(batch: Any, schema: Schema) -> Array:
 
 
 def are_frames(rows: Array, schema: Schema) -> bool:
-    """Say whether the model will convert these rows as images."""
+    """Return whether `rows` are images that get resized and converted before the model sees them."""
     takes_images = schema.images and not (schema.columns or schema.mean)
     return bool(takes_images) and (rows.ndim > 2 or (rows.ndim == 1 and rows.dtype == object))
 
@@ -115,9 +115,9 @@ def unscaled(schema: Schema) -> Schema:
 def prepare_request(
     rows: Array, schema: Schema, served: Schema, device: pb.Device | None = None
 ) -> tuple[Array, pb.PredictRequest]:
-    """Return the rows as they will travel, and a request without rows that says what they mean.
+    """Return the rows ready to send, and a request header with hashes of their columns and classes.
 
-    Images travel at the size of the `served` model, so a camera's size costs the link nothing.
+    Images are first resized for the cloud's model (`served`), so large frames cost no bandwidth.
     """
     head = pb.PredictRequest(device=device, **fingerprints(schema))
     if schema.images and are_frames(rows, schema):
@@ -184,7 +184,7 @@ class IncomingRows:
         self._received = 0
 
     def add(self, piece: pb.Rows) -> Array | None:
-        """Take the next piece, beginning with the first. Return the rows once they are whole."""
+        """Append the next message's bytes. Return the array once it is complete, and else None."""
         data = np.frombuffer(piece.data, np.uint8)
         start, self._received = self._received, self._received + len(data)
         if not start < self._received <= self.size:

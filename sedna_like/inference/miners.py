@@ -1,4 +1,4 @@
-"""Miners, which find the rows that the edge's model is unsure of from its class probabilities."""
+"""Hard-example miners, which use class probabilities to find rows that a model is unsure of."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,12 +18,12 @@ _SLACK = 0.01
 
 @dataclass(frozen=True)
 class _Miner(ABC):
-    """The base of the miners that give each row a score, and compare that with a threshold."""
+    """The base class of hard-example miners that compare each row's score with a threshold."""
 
     threshold: float | None = 0.5
-    """A number from 0 to 1."""
+    """The score, from 0 to 1, that separates confident predictions from uncertain (hard) ones."""
     _hardest_first: ClassVar[int] = 1
-    """The step through the sorted scores that starts at the hardest row: 1 or -1."""
+    """1 if a low score means an uncertain prediction, and -1 if a high score does."""
 
     def __post_init__(self) -> None:
         if self.threshold is not None or type(self).threshold is not None:
@@ -31,7 +31,7 @@ class _Miner(ABC):
 
     @classmethod
     def for_budget(cls, outputs: Any, *, share: float) -> Self:
-        """Return the miner that finds as many rows of `outputs` hard as `share` allows.
+        """Return a miner whose threshold sends at most `share` of `outputs` to the cloud.
 
         Args:
             outputs: The edge model's outputs for rows like those that it will meet. No labels are
@@ -53,11 +53,12 @@ class _Miner(ABC):
 
 @dataclass(frozen=True)
 class ConfidenceMiner(_Miner):
-    """Finds a row hard if its highest class probability is below `threshold`, or is NaN."""
+    """Marks a row as hard (for the cloud) if its top class probability is NaN or < `threshold`."""
 
     threshold: float | None = None
-    """A number from 0 to 1. By default, halfway between a blind guess and certainty: 0.75 for two
-    classes, 0.55 for ten."""
+    """The top class probability below which a row goes to the cloud. By default, halfway between a
+    blind guess and certainty: 0.75 for two classes, 0.55 for ten.
+    """
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
         """Return whether each row is hard, given class probabilities or a sigmoid's output."""

@@ -67,7 +67,7 @@ class RestService:
         )
 
     async def start(self) -> Address:
-        """Listen, and return the address, in which a port of 0 is filled in."""
+        """Start the HTTP server, and return its address, with the actual port if 0 was given."""
         address, context = self._listener.address, self._listener.ssl_context()
         await self._runner.setup()
         try:
@@ -168,7 +168,7 @@ class RestService:
             return await self._converted(is_slow, read_request, memoryview(body), json_size, schema)
 
     async def _converted(self, is_slow: bool, convert: Callable[..., T], *arguments: Any) -> T:
-        """Call `convert`, on a thread if it is slow. Those run one at a time, to bound memory."""
+        """Call `convert`, on a thread if `is_slow`. Slow calls take turns, to bound memory."""
         if not is_slow:
             return convert(*arguments)
         await self._converting.acquire()

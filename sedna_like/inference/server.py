@@ -63,15 +63,16 @@ Code = grpc.StatusCode
 
 @dataclass(frozen=True)
 class InferenceServer(ServerSettings):
-    """Answers edges with a large model, and hands them their own from the model store.
+    """Serves a large model's predictions to edge devices, and lets them download stored models.
 
-    Requests that arrive while the model is busy run together, so the model must answer each row by
-    itself. It is called on one thread. The keywords are the flags of `sedna-like serve`.
+    Requests that arrive while the model is busy are batched, so a row's output must not depend on
+    other rows. The model is called on one thread. The keywords are the flags of `sedna-like serve`.
     """
 
     estimator: Any = None
-    """Anything with `predict`, a class or function that makes it, or a stored or live model. With
-    `model`, the class that the stored weights are for."""
+    """The model to serve: anything with `predict`, a class or function that makes it, or a stored
+    or live model. If `model` is set, this is the class into which its weights are loaded.
+    """
 
     def run(self) -> None:
         """Serve until the process is interrupted."""
@@ -81,7 +82,7 @@ class InferenceServer(ServerSettings):
 
     @contextmanager
     def running(self) -> Iterator[str]:
-        """Serve during a `with` block, and give the address, in which a port of 0 is filled in."""
+        """Serve during a `with` block, and yield HOST:PORT, with the actual port if 0 was given."""
         show_progress()
         listener, metrics = Listener(self.listen, self.tls_dir, self.insecure), ServerMetrics()
         http = Listener(self.http, self.tls_dir, self.insecure) if self.http else None
@@ -151,7 +152,7 @@ class InferenceService:
         self._last_read: dict[str, tuple[ModelVersion, bytes]] = {}
         self._reading = asyncio.Lock()
         self._output_bytes = QUEUE_BYTES_PER_PLACE
-        """The size of one row's output. Until an output shows it, it is taken to be large."""
+        """The bytes of model output per input row, assumed large until the first prediction."""
 
     async def add_to(self, server: grpc.aio.Server) -> None:
         # Not through the generated stub, whose serialiser would refuse chunks that are framed.
@@ -223,7 +224,7 @@ class InferenceService:
                         await call.write(pb.PredictReply(output=piece, version=version))
 
     def _checked(self, request: pb.PredictRequest, call: Call) -> dict[str, int]:
-        """Return the fingerprints of the caller's schema, or raise unless they fit the model."""
+        """Return the caller's hashes of columns and classes. Raise if the served model's differ."""
         self._note_device(request, call)
         model = self._serving().model
         expected = {field: getattr(request, field) for field in fingerprints(model.schema)}
@@ -266,7 +267,7 @@ class InferenceService:
             self._devices.note(request.device, name_of(certificate) if certificate else None)
 
     def _store_sharing(self, reference: str) -> ModelStore:
-        """Return the model store, or raise unless the server shares this model."""
+        """Return the model store, or raise if `--share` does not list the requested model."""
         name = Reference.parse(reference).name
         if self._store is None or name not in self._settings.share:
             raise AdmissionError(
@@ -330,7 +331,7 @@ async def _next_request(call: Call) -> pb.PredictRequest | None:
 
 
 async def _receive(piece: pb.Rows, batcher: Batcher, call: Call) -> Array:
-    """Read the rows that `piece` begins, if the queue has room for them."""
+    """Receive the array whose first message is `piece`, or raise if the request queue is full."""
     incoming = IncomingRows(piece)
     with batcher.room_for(incoming.size):
         while (rows := incoming.add(piece)) is None:

@@ -45,7 +45,7 @@ class _Parameters:
 
 @dataclass(frozen=True)
 class _Input:
-    """A tensor of a request."""
+    """An input tensor of an Open Inference Protocol request."""
 
     name: str
     shape: Annotated[list[Size], msgspec.Meta(min_length=1, max_length=MAX_DIMENSIONS)]
@@ -56,7 +56,7 @@ class _Input:
 
 @dataclass(frozen=True)
 class _Output:
-    """An output that a request asks for."""
+    """An output tensor that an Open Inference Protocol request asks for."""
 
     name: str
     parameters: _Parameters | None = None
@@ -64,7 +64,7 @@ class _Output:
 
 @dataclass(frozen=True)
 class _Request:
-    """The JSON of a request."""
+    """The JSON body of an Open Inference Protocol request."""
 
     inputs: Annotated[list[_Input], msgspec.Meta(min_length=1)]
     id: str | None = None
@@ -115,7 +115,7 @@ def read_request(body: memoryview, json_size: int, schema: Schema) -> InferReque
 
 
 def write_response(head: dict[str, Any], output: Array, as_binary: bool) -> tuple[bytes, bytes]:
-    """Return the JSON, with the fields of `head`, and the binary data that follows it."""
+    """Encode a model's output as a response: JSON with `head`'s fields, and any binary data."""
     tensor, binary = description_of(OUTPUT, output), b""
     if not as_binary:
         if output.size > MAX_JSON_VALUES:
