@@ -261,7 +261,10 @@ class Bootstrap(Round):
 
 
 def _settle_schema(
-    admission: Admission, sites: dict[str, Applicant], settings: AggregatorSettings, known: _Averages
+    admission: Admission,
+    sites: dict[str, Applicant],
+    settings: AggregatorSettings,
+    known: _Averages,
 ) -> Polls:
     """Set the job's schema, and ask the sites only for what the job does not declare.
 

@@ -338,7 +338,8 @@ spec:
                   minCount:
                     description: Hold back categories, classes, statistics and metrics that rest on fewer
                       rows than this. It is 3 unless given, and 1 turns it off. Giving more than 1 also
-                      withholds histograms, and leaves out the rows of rare classes that the job lacks.
+                      withholds histograms and errors, and leaves out the rows of rare classes that the
+                      job lacks.
                     type: integer
                     minimum: 1
                   withhold:
@@ -582,8 +583,8 @@ spec:
                     minCount:
                       description: Hold back categories, classes, statistics and metrics that rest on
                         fewer rows than this. It is 3 unless given, and 1 turns it off. Giving more than
-                        1 also withholds histograms, and leaves out the rows of rare classes that the
-                        job lacks.
+                        1 also withholds histograms and errors, and leaves out the rows of rare classes
+                        that the job lacks.
                       type: integer
                       minimum: 1
                     withhold:
