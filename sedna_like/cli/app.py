@@ -124,7 +124,7 @@ def _show(error: BaseException, message: str, *, debug: bool = False, as_log: bo
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Run a command, and return its exit status."""
+    """Run `sedna-like` with these command-line arguments, and return its exit status."""
     try:
         return app.meta(arguments) or 0
     except (CycloptsError, KeyboardInterrupt) as error:
@@ -142,7 +142,7 @@ def main() -> NoReturn:
     # A label such as 'Köln' must not end a command whose output cannot spell it.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Only here is the process ours to end. `_launch` then has it say why.
+    # Only `main` may force the process to exit. `_launch` then adds the error message.
     interrupts.last_resort = lambda _: os._exit(1)
     if status := run(sys.argv[1:]):
         # Python would wait for each thread that the user's code has left running.

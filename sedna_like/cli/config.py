@@ -15,9 +15,7 @@ _ONLY_AS_FLAGS = {"config", "debug", "log-format", "outcome-file"}
 
 
 class ConfigFile:
-    """The TOML file of `--config`, as a source of flags. A key that the command lacks is an
-    error.
-    """
+    """Reads a command's flags from the TOML file of `--config`. An unknown key is an error."""
 
     def __init__(self, path: Path) -> None:
         from sedna_like.data.readers.files import read_text  # Late, to keep --help quick.
@@ -53,7 +51,7 @@ class ConfigFile:
 
 
 def _as_flag(value: Any) -> Any:
-    """Turn a table, such as [param], into the KEY=VALUE pairs of its flag."""
+    """Turn a TOML table, such as [param], into KEY=VALUE strings. Other values stay as they are."""
     if isinstance(value, dict):
         return [f"{key}={each!r}" for key, each in value.items()]
     return value

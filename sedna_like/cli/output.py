@@ -11,7 +11,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
-    # Text, because a worker's words must not be read as rich's markup.
+    # Wrapped in Text, because a string from a worker must not be read as rich's markup.
     columns = [Column(Text(name), overflow="fold") for name in header]
     terminal = sys.stdout.isatty()
     table = Table(*columns, box=box.SIMPLE_HEAD if terminal else None, pad_edge=False)

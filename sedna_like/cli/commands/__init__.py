@@ -1,1 +1,1 @@
-"""One module for each command. It defines a function, or a cyclopts App, of its own name."""
+"""The subcommands of `sedna-like`. Each module defines a function or cyclopts App of its name."""

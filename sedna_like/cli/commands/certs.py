@@ -58,7 +58,7 @@ def renew(
 
 @certs.command
 def request(*, job: str, name: str, tls_dir: Path) -> None:
-    """At a site, make a key that never leaves it, and a request for the key's certificate.
+    """At a site, make a private key that stays there, and a certificate signing request for it.
 
     Args:
         job: The job's name.
@@ -74,7 +74,7 @@ def request(*, job: str, name: str, tls_dir: Path) -> None:
 
 @certs.command
 def sign(request: Path, *, folder: str = _FOLDER, days: int = CERTIFICATE_DAYS) -> None:
-    """Issue a certificate for a site's own key.
+    """Sign a site's certificate request, so that the site's private key never has to leave it.
 
     Args:
         request: The site's tls.csr, from `sedna-like certs request`.
@@ -90,7 +90,7 @@ def sign(request: Path, *, folder: str = _FOLDER, days: int = CERTIFICATE_DAYS) 
 
 @certs.command
 def revoke(*, worker: tuple[str, ...], folder: str = _FOLDER) -> None:
-    """Shut workers out. The aggregator and the other workers run on.
+    """Revoke workers' certificates. The aggregator and the other workers keep running.
 
     Args:
         worker: The names of workers.

@@ -27,7 +27,7 @@ def export(
     raw_rows: bool = False,
     require: tuple[str, ...] = (),
 ) -> None:
-    """Publish a job's round in the model store, once it predicts what the estimator does.
+    """Export a job's trained model to the model store, after checking that it predicts the same.
 
     Args:
         estimator: The job's estimator, as file.py:Name or package.module:Name.

@@ -1,4 +1,4 @@
-"""What a job has stored."""
+"""The command `history`, which prints a job's stored rounds and their metrics."""
 
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING

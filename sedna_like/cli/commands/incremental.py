@@ -53,7 +53,7 @@ def step(
         valid_data: Data on which both models are compared. By default, a fifth of the new.
             Rows that equal one of these are left out of training.
         metric: The metric of evaluate() that decides, such as max:accuracy or min:loss.
-        min_gain: By how much more the candidate must win.
+        min_gain: The margin by which the new model must beat the old one on the metric.
         require: A condition that it must meet too, such as 'accuracy>=0.9' or 'recall/*>=base'.
             A candidate that loses a class is rejected, unless a condition bounds its recall.
         min_samples: Do nothing until this many rows have arrived since the last candidate.
@@ -96,7 +96,7 @@ def step(
 
 @incremental.command
 def take(examples: str, output: str, /) -> None:
-    """Move the hard examples that an edge has kept to files, for labelling.
+    """Move the inputs that an edge's model was unsure of (hard examples) to files, to label them.
 
     Args:
         examples: The file of a HardExamples. The edge may go on running.

@@ -10,12 +10,12 @@ from sedna_like.errors import printable
 from sedna_like.settings.reading import ReadingSettings
 
 MAX_COUNTED_NUMBERS = 100
-"""With more different numbers than these, the labels are given only as a range."""
+"""The most distinct numeric labels whose rows `inspect` counts. More are shown as a range."""
 
 
 @dataclass(frozen=True)
 class ColumnSummary:
-    """One input or label column, as it was read."""
+    """The name, type and range of values of one input or label column in a data file."""
 
     name: str
     type: Literal["number", "text", "image"]
@@ -24,7 +24,10 @@ class ColumnSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """What `inspect --json` prints. `label` is a list if there are several label columns."""
+    """The JSON of `inspect --json`: a data file's row count, columns, labels and label counts.
+
+    `label` is a list if there are several label columns.
+    """
 
     rows: int
     columns: list[ColumnSummary]
@@ -80,7 +83,7 @@ def inspect(
 
 
 def _summary(name: str, cells: Any) -> ColumnSummary:
-    """Describe an array, or a text column's tuple of categories."""
+    """Summarise a data column: the range and mean of its numbers, or its distinct text values."""
     from sedna_like.data.names import listed
 
     if isinstance(cells, tuple) or cells.dtype.kind not in "biuf":

@@ -18,7 +18,7 @@ models = App(name="models", help="Keep named, versioned models in a folder or S3
 def list_versions(
     name: str | None = None, /, *, models: Models = DEFAULT_MODELS, json: bool = False
 ) -> None:
-    """Print the versions of a model, or of all.
+    """Print the stored versions of one model, or of every model in the model store.
 
     Args:
         name: The model's name.
@@ -90,7 +90,7 @@ def put(
 
 @models.command
 def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> None:
-    """Write a version's file, and beside it its record with the class names and the scaling.
+    """Download a stored model version, with a metadata file that has its classes and scaling.
 
     Args:
         reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest that was not rejected.
@@ -106,7 +106,7 @@ def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> N
 def promote(
     reference: str, /, *, alias: str = "production", models: Models = DEFAULT_MODELS
 ) -> None:
-    """Point an alias at a version. Whatever follows the alias swaps to it.
+    """Point an alias, such as production, at a model version. Servers that follow it switch over.
 
     Args:
         reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest that was not rejected.
@@ -120,7 +120,7 @@ def promote(
 
 @models.command
 def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAULT_MODELS) -> None:
-    """Point an alias where it pointed before. Run again, it goes further back.
+    """Point a model's alias back at its previous version. Run again, it goes further back.
 
     Args:
         name: The model's name.
@@ -133,7 +133,7 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
 
 
 def _averages(metrics: dict[str, float], means_of_sites: tuple[str, ...]) -> str:
-    """Format a version's metrics for the table, without the values for each class."""
+    """Format a model version's metrics as one table cell, without the per-class values."""
     from sedna_like.metrics.statistics import without_class_values
 
     shown = (
@@ -144,7 +144,7 @@ def _averages(metrics: dict[str, float], means_of_sites: tuple[str, ...]) -> str
 
 
 def _brief(origin: dict[str, Any]) -> str:
-    """Format a version's origin for the table, without digests, ids and nested values."""
+    """Format a model version's provenance as one table cell, without hashes, ids or nested data."""
     shown = (
         f"{key} {value}"
         for key, value in origin.items()

@@ -25,7 +25,7 @@ def plan(
     epochs: int = 1,
     json: bool = False,
 ) -> None:
-    """Print the noise that a budget needs, or the budget that a noise gives.
+    """Print the noise that a differential privacy budget needs, or the epsilon that a noise gives.
 
     Args:
         epsilon: The budget, as a worker's epsilon or an aggregator's site_epsilon.
@@ -76,7 +76,7 @@ def spent(
     store: str = DEFAULT_STORE,
     json: bool = False,
 ) -> None:
-    """Print what a site's ledger has spent, or what a job has.
+    """Print the privacy budget (epsilon and delta) that a site or a job has spent so far.
 
     Args:
         ledger: A worker's ledger. It may be in use.

@@ -9,7 +9,7 @@ from sedna_like.loading import import_extra
 
 
 def render(file: Path, /, *, images: Annotated[Images, Flags] = Images()) -> None:  # noqa: B008
-    """Print the manifests that the operator would apply. They hold new private keys.
+    """Print a job's Kubernetes manifests, for use without the operator. They hold private keys.
 
     Args:
         file: YAML with a FederatedLearningJob. Its other documents are printed too.

@@ -13,7 +13,7 @@ _DEFAULTS = ServerSettings()
 def serve(
     *, estimator: str | None = None, settings: Annotated[ServerSettings, Flags] = _DEFAULTS
 ) -> None:
-    """Answer the edges' hard rows with a large model, and hand them their own models.
+    """Run an inference server, which predicts for edge devices and lets them download models.
 
     Args:
         estimator: The model to serve, as file.py:Name. With --model, the class for its weights.

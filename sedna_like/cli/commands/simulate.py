@@ -24,7 +24,7 @@ _JSON_FIELDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class _Settings(AggregatorSettings):
-    """The aggregator's flags, less those that a simulation decides or reads in its own way."""
+    """The aggregator's settings as flags of `simulate`, with those that it sets itself hidden."""
 
     listen: Annotated[str, _NO_FLAG] = "127.0.0.1:0"
     tls_dir: Annotated[str | Path | None, _NO_FLAG] = None
@@ -52,7 +52,7 @@ def simulate(
     baselines: bool = False,
     json: bool = False,
 ) -> None:
-    """Run a job on this machine, with simulated workers. Started again, it goes on.
+    """Run a job on this machine, with simulated workers. Started again, it resumes the job.
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
@@ -68,8 +68,8 @@ def simulate(
         backend: The backend's name, or file.py:Name.
         output: Where to save the final model.
         state_dir: Where workers keep local layers and optimiser state. By default STORE-state.
-        min_count: Each site holds back what rests on fewer rows. It is 3 unless given, and 1 turns
-            it off.
+        min_count: Each site withholds any value that is computed from fewer rows than this. It is 3
+            unless given, and 1 turns it off.
         baselines: Also train each site alone, and all rows pooled, and compare the models.
         json: Print the last round as JSON.
     """

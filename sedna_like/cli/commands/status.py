@@ -13,7 +13,7 @@ def status(
     insecure: bool = False,
     json: bool = False,
 ) -> None:
-    """Ask a running aggregator for its round, whom it is waiting for, and what each is doing.
+    """Print a running job's round, the workers that it is waiting for, and what each is doing.
 
     Args:
         aggregator: HOST:PORT of the aggregator.
