@@ -1,1 +1,1 @@
-"""A job on Kubernetes: its resource, the manifests that it stands for, and the operator."""
+"""Kubernetes support: the FederatedLearningJob custom resource, its manifests and the operator."""

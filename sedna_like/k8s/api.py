@@ -35,7 +35,7 @@ class RefusedError(SednaLikeError):
 
 
 class NotFoundError(RefusedError):
-    """The API server has no such object."""
+    """The Kubernetes API server answered 404: the requested object does not exist."""
 
 
 def is_in_pod() -> bool:
@@ -57,11 +57,11 @@ def load_configuration() -> client.Configuration:
 
 @dataclass(frozen=True)
 class Api:
-    """A client of the API server, for one namespace."""
+    """A client of the Kubernetes API server, for one namespace."""
 
     connection: client.ApiClient
     namespace: str | None
-    """The namespace of all requests. None means all namespaces, which only `find` supports."""
+    """The Kubernetes namespace of all requests. None means all, which only `find` supports."""
 
     def get(self, kind: str, name: str, *, metadata_only: bool = False) -> Object | None:
         accept = _METADATA_ONLY if metadata_only else "application/json"
@@ -87,7 +87,7 @@ class Api:
         )
 
     def delete(self, kind: str, name: str) -> None:
-        """Delete an object, if it exists, after its dependents.
+        """Delete a Kubernetes object, if it exists, after the objects that it owns.
 
         The object stays until they have gone, so a replacement Job never runs beside the old pods.
         """

@@ -26,12 +26,13 @@ from sedna_like.k8s.resource import API_VERSION, GROUP, KIND, FederatedJob
 
 _DIGEST = f"{GROUP}/digest"
 _GENERATION = f"{GROUP}/generation"
-# On the authority's Secret. The operator cannot list Secrets, and an external site has no Job.
+# The annotation on the authority's Secret that lists the sites. It is needed because the operator
+# cannot list Secrets, and an external site has no Job.
 _SITES = f"{GROUP}/sites"
 
 
 class NameTakenError(InputError):
-    """An object that the job needs exists, and belongs to something else."""
+    """A Kubernetes object with a name that the job needs exists, but has another owner."""
 
 
 def batch_jobs_of(api: Api, resource: Object) -> dict[str, Object]:
@@ -42,7 +43,7 @@ def batch_jobs_of(api: Api, resource: Object) -> dict[str, Object]:
 def apply_children(
     api: Api, resource: Object, job: FederatedJob, images: Images, *, suspended: Container[str]
 ) -> set[str]:
-    """Apply the Secrets, Service and Jobs of a resource, and delete those that are out of date.
+    """Apply a FederatedLearningJob's Secrets, Service and Jobs, and delete outdated ones.
 
     Return the names of the Jobs that were deleted to be replaced. Call it again once one has gone.
     """
@@ -87,14 +88,14 @@ def apply_children(
     for name in reversed(outdated):
         api.delete("Job", name)
     _remove_former_jobs(api, resource, wanted)
-    # Only now that the certificates in them are on the list of revoked ones.
+    # The Secrets of removed sites are deleted last, once their certificates have been revoked.
     for site in removed:
         api.delete("Secret", tls_name(worker_name(job.name, site)))
     return set(outdated)
 
 
 def _is_rerun(aggregator: Object | None, generation: str) -> bool:
-    """Return whether the resource was edited after its aggregator had finished.
+    """Return whether the FederatedLearningJob was edited after its aggregator had finished.
 
     All of its Jobs are then replaced, since any worker that still runs is about to exit.
     """
@@ -125,7 +126,7 @@ def _can_stay(old: Object, new: Object) -> bool:
 def _removed_sites(
     api: Api, resource: Object, job: FederatedJob, authority: Object | None
 ) -> list[str]:
-    """Return the sites that were removed from the spec but whose TLS Secret still exists."""
+    """Return the sites that were removed from the job's spec but still have a TLS Secret."""
 
     def has_key(site: str) -> bool:
         secret = api.get("Secret", tls_name(worker_name(job.name, site)), metadata_only=True)

@@ -22,7 +22,7 @@ _STARTING = ("ContainerCreating", "PodInitializing")
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a pod does not run, as a condition's reason and message."""
+    """Why a job or its pod does not run, as the reason and message of a Kubernetes condition."""
 
     reason: str
     message: str
@@ -30,7 +30,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Workload:
-    """The aggregator or a worker: its Job, and that Job's pods from oldest to newest."""
+    """The Kubernetes Job of the aggregator or of one worker, with its pods, oldest first."""
 
     job: Object
     pods: list[Object]
@@ -69,7 +69,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The search for the reason why an aggregator's or a worker's pod does not run."""
+    """Finds out why an aggregator's or a worker's pod does not run, from its status and events."""
 
     exists: Callable[[str, str], bool]
     """A function that returns whether the cluster has an object of this kind and name."""
@@ -110,7 +110,7 @@ class Diagnosis:
     def _warning(self, about: Object) -> Object | None:
         """Return the latest event about an object if it is a warning, or else None.
 
-        A warning that an ordinary event has followed is over.
+        A warning that is followed by an ordinary Kubernetes event counts as resolved.
         """
         latest = max(self.events(about), key=_order_of, default=None)
         return latest if latest and latest["type"] == "Warning" else None
@@ -172,7 +172,7 @@ def _failure(member: Workload) -> Problem | None:
 
 
 def _deletion(member: Workload) -> Problem | None:
-    """Return a problem if the Job's pod was evicted or deleted, or else None.
+    """Return a `Problem` if a Kubernetes Job's pod was evicted or deleted, or else None.
 
     The only trace of such a pod is a Job that has started and has no pod.
     """

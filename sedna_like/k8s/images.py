@@ -1,15 +1,15 @@
-"""The default images of a job's pods. It imports little, because `--help` lists these settings."""
+"""The default container images of a job's pods. It imports little, to keep `--help` fast."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Images:
-    """The default images of an aggregator and of a worker."""
+    """The default container images of the aggregator and the workers, and their pods' user."""
 
     aggregator_image: str = "sedna-like-aggregator:0.2.0"
-    """The aggregator's image, where a job names none."""
+    """The aggregator's container image, for a job that does not name its own."""
     worker_image: str = "sedna-like-worker:0.2.0"
-    """The workers' image, where a job names none."""
+    """The workers' container image, for a job that does not name its own."""
     any_user: bool = False
-    """Leave the pods' user and group to the cluster, as OpenShift demands."""
+    """Let the cluster choose the user and group that pods run as, as OpenShift requires."""

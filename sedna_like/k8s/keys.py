@@ -1,4 +1,4 @@
-"""Issue the TLS keys and certificates of a job on Kubernetes, and keep those that still fit."""
+"""Issue the TLS keys and certificates of a job on Kubernetes, reusing those still usable."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,13 +20,13 @@ from sedna_like.transport.certificates import Authority
 
 Files = dict[str, bytes]
 Keys = dict[str, Files]
-"""The files of each Secret, by its name."""
+"""A job's TLS keys and certificates: the files of each Kubernetes Secret, by the Secret's name."""
 
 
 def issue_keys(
     job: FederatedJob, existing: Callable[[str], Files] = lambda _: {}, removed: Sequence[str] = ()
 ) -> Keys:
-    """Return all of the job's keys, and revoke those of the sites that were `removed`.
+    """Return the files of all of a job's TLS Secrets, and revoke the `removed` sites' certificates.
 
     `existing` gives the files that a Secret has now.
     """

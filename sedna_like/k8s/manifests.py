@@ -18,8 +18,8 @@ from sedna_like.k8s.pods import (
 from sedna_like.k8s.resource import GROUP, FederatedJob
 from sedna_like.settings.address import Address
 
-# Killed, told to stop, and what containerd reports after a power cut. The operator counts the kills
-# that were for lack of memory, which a Job cannot tell from the others.
+# The exit statuses after SIGKILL, after SIGTERM, and from containerd after a power cut. The
+# operator counts the kills that were for lack of memory, which a Job cannot tell from other kills.
 DISRUPTED_STATUSES = [137, STOPPED_STATUS, 255]
 METRICS_LABEL = {f"{GROUP}/metrics": "allowed"}
 """The label of a namespace, such as that of Prometheus, whose pods may read jobs' metrics."""

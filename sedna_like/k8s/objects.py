@@ -48,7 +48,7 @@ _MERGED_BY_NAME = ("containers", "initContainers")
 # Not merged, because a volume or a variable has only one source.
 _REPLACED_BY_NAME = ("env", "volumes")
 _APPENDED = ("envFrom", "imagePullSecrets", "ports", "tolerations", "volumeMounts")
-# Their keys are the user's words, so a label called env is not a list of variables.
+# The user chooses the keys of these maps, so a label called env is not a list of variables.
 _MAPS = ("annotations", "labels", "nodeSelector")
 
 

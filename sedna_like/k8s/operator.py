@@ -27,7 +27,7 @@ IDLE_SECONDS = 10
 
 
 def run_operator(namespace: str | None, images: Images, metrics_listen: str | None) -> None:
-    """Run the operator until the process is stopped. Without a `namespace`, it serves them all."""
+    """Run the Kubernetes operator until it is stopped, for one `namespace` or else for all."""
     # kopf would take a list or a wildcard as a pattern, and then watch nothing.
     if namespace is not None and not re.fullmatch("[-a-z0-9]+", namespace):
         raise InputError(f"namespace is {namespace!r}. Give one namespace, or none to serve all.")
@@ -72,7 +72,7 @@ def _watch(connection: ApiClient, namespace: str | None, images: Images) -> None
 
 
 class _Followers:
-    """The running reconcilers, one for each resource."""
+    """The operator's background tasks, each of which keeps reconciling one FederatedLearningJob."""
 
     def __init__(self, connection: ApiClient, images: Images) -> None:
         self._connection = connection

@@ -1,4 +1,4 @@
-"""The pod templates of the aggregator and of a worker."""
+"""Build the Kubernetes pod templates of the aggregator and of a worker."""
 
 from sedna_like.errors import InputError
 from sedna_like.k8s.images import Images
@@ -116,7 +116,7 @@ def _pod(
         ],
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
         "readinessProbe": _PROBE | {"periodSeconds": 5, "failureThreshold": 6},
-        # For an end that leaves no --outcome-file.
+        # The log is the fallback for a process that ends without writing its --outcome-file.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
     if section.config_map:
@@ -141,7 +141,7 @@ def _pod(
 
 
 def _finished(ours: Object, template: Object, image: str) -> Object:
-    """Merge the user's pod template over ours, and give their containers our defaults too."""
+    """Merge the user's pod template over the generated one, and fill in containers' defaults."""
     pod = overlay(overlay(ours, template), {"metadata": ours["metadata"]})
     spec = pod["spec"]
     main, *others = spec["containers"]

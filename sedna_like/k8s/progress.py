@@ -18,7 +18,7 @@ TIMEOUT_SECONDS = 3
 
 @dataclass(frozen=True)
 class Progress:
-    """A job's status, as its aggregator's gauges show it."""
+    """A running job's round, workers and health, read from its aggregator's Prometheus metrics."""
 
     round: int
     round_started: datetime

@@ -24,7 +24,7 @@ FAREWELL = timedelta(minutes=5)
 
 
 class Reconciler:
-    """Keeps one resource's objects and status up to date.
+    """Keeps one FederatedLearningJob's Kubernetes objects and status in line with its spec.
 
     What it remembers only saves requests, so the operator may restart at any time.
     """
@@ -40,7 +40,7 @@ class Reconciler:
         self._resync_at = datetime.now(UTC)
 
     def reconcile(self) -> bool:
-        """Update the resource's objects and status once. Return whether to check again soon."""
+        """Update the job's Kubernetes objects and status once. Return whether to repeat soon."""
         resource = self._api.get(KIND, self._name)
         # A successor of the same name has its own reconciler, and two would both make keys.
         if resource is None or resource["metadata"]["uid"] != self._uid or is_terminating(resource):
@@ -101,9 +101,10 @@ class Reconciler:
         return [Workload(job, by_owner[job["metadata"]["uid"]]) for job in batch_jobs]
 
     def _stop(self, members: list[Workload]) -> set[str]:
-        """End the running pods, and return the Jobs that have none, which can be suspended.
+        """Stop a failed job's running pods, and return the Kubernetes Jobs that have none left.
 
-        Suspending a Job would delete its running pod, and the log with it. A deadline keeps both.
+        Only those can be suspended: suspending would delete a running pod, and the log with it. A
+        deadline stops the pod and keeps both.
         """
         running = {member.name: member.newest("Running") for member in members}
         for pod in filter(None, running.values()):
@@ -121,7 +122,7 @@ class Reconciler:
         return self._api.find("Event", fieldSelector=f"involvedObject.uid={uid}")
 
     def _dismiss_stragglers(self, resource: Object) -> None:
-        """Stop the workers that were cut off at the end, for which no aggregator will return."""
+        """Delete the Kubernetes Jobs of workers that still run after the aggregator has ended."""
         for name, batch_job in batch_jobs_of(self._api, resource).items():
             if not (has_ended(batch_job) or is_terminating(batch_job)):
                 self._api.delete("Job", name)
@@ -164,7 +165,7 @@ class Reconciler:
 
 
 def _current(resource: Object, kind: str) -> Object | None:
-    """Return the resource's condition of this type if it is true and about the current spec."""
+    """Return a Kubernetes status condition of this type if it is true for the latest spec."""
     condition = condition_of(resource, kind)
     generation = resource["metadata"]["generation"]
     return condition if condition and condition["observedGeneration"] == generation else None

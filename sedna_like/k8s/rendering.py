@@ -1,4 +1,4 @@
-"""Turn a YAML file with resources into one that needs no operator."""
+"""Expand the FederatedLearningJobs in a YAML file into manifests that need no operator."""
 
 import re
 from pathlib import Path
@@ -45,7 +45,10 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def render_file(path: Path, images: Images) -> str:
-    """Replace each resource by its manifests, with new keys. Other documents pass through."""
+    """Return a YAML file's text with each FederatedLearningJob replaced by Kubernetes manifests.
+
+    The manifests hold new TLS keys. Other documents pass through.
+    """
     text = read_text(str(path))
     try:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]

@@ -52,22 +52,22 @@ _HostPort = Annotated[str, Meta(pattern="^[^/ ]+:[0-9]{1,5}$", max_length=260)]
 class Section(
     msgspec.Struct, kw_only=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True
 ):
-    """The base of each part of the resource: camelCase, and no unknown fields."""
+    """The base class of the parts of a FederatedLearningJob: camelCase, and no unknown fields."""
 
 
 class Store(Section, kw_only=True):
-    """Where the job's rounds are kept."""
+    """The S3 bucket or the volume in which a job on Kubernetes keeps its checkpoints."""
 
     url: _Bucket | None = None
-    """s3://bucket/prefix. The bucket must exist."""
+    """The S3 location of the job's checkpoints, as s3://bucket/prefix. The bucket must exist."""
     credentials_secret: _Reference | None = None
     """A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Each key becomes a variable."""
     endpoint: _Endpoint | None = None
-    """The S3 server, if it is not Amazon's."""
+    """The URL of the S3 server, if it is not Amazon's."""
     region: _Text | None = None
-    """The bucket's region."""
+    """The region of the S3 bucket that holds the job's checkpoints."""
     claim: _Reference | None = None
-    """A PersistentVolumeClaim to keep the rounds in, in place of a bucket."""
+    """A PersistentVolumeClaim to keep the job's checkpoints in, instead of an S3 bucket."""
 
 
 class Outside(Section, kw_only=True):
@@ -76,36 +76,42 @@ class Outside(Section, kw_only=True):
     address: _HostPort
     """HOST:PORT at which TCP from outside the cluster reaches the aggregator's Service."""
     service_type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = "LoadBalancer"
-    """The Service's type. The address's port becomes a load balancer's port, or the node port."""
+    """The type of the aggregator's Kubernetes Service. The port in address becomes the load
+    balancer's port, or the node port.
+    """
 
 
 class Pod(Section, kw_only=True):
-    """The fields of the resource that the aggregator's section and a worker's both have."""
+    """The fields of a FederatedLearningJob that configure an aggregator's or a worker's pod."""
 
     image: _Text | None = None
-    """The image. By default, the one that the operator was installed with."""
+    """The pod's container image. By default, the one that the operator was installed with."""
     config_map: _SiteReference | None = None
     """A ConfigMap whose files appear in the working directory, /code."""
     template: Object = {}
-    """A pod template to lay over ours. The main container is named aggregator or worker."""
+    """A pod template to merge over the generated one, whose main container is named aggregator or
+    worker.
+    """
 
 
 class _Aggregator(Pod, kw_only=True):
-    """The aggregator's fields that are not settings of `Aggregator`."""
+    """The aggregator's section of a FederatedLearningJob, less the fields made from its flags."""
 
     strategy_params: Object = {}
-    """Keywords for the strategy."""
+    """Keyword arguments for the aggregation strategy."""
     hyperparameters: Object = {}
     """Keywords for train() that the aggregator sends to every site, external ones too."""
     hyperparameter_schedule: _PythonObject | None = None
-    """In their place, a function from the round's number to such keywords, as file.py:Name."""
+    """Instead of fixed hyperparameters, a function from the round's number to the keyword arguments
+    for train(), as file.py:Name.
+    """
 
 
 class _Worker(Pod, kw_only=True):
-    """A worker's fields that are not settings of `EdgeWorker`."""
+    """A worker's section of a FederatedLearningJob, less the fields made from its flags."""
 
     estimator: _PythonObject | None = None
-    """The estimator, as file.py:Name or package.module:Name."""
+    """The user's model class that the worker trains, as file.py:Name or package.module:Name."""
     train_data: _Text | None = None
     """The data to train on, such as /data/train.npz."""
     valid_data: _Text | None = None
@@ -119,11 +125,11 @@ class _Worker(Pod, kw_only=True):
     state_claim: _SiteReference | None = None
     """A PersistentVolumeClaim to mount at /state, so that the worker's state outlives its pod."""
     use_outside_address: bool | None = None
-    """Dial outside.address, for a node without the cluster's DNS or Services."""
+    """Connect to the aggregator at outside.address, for a node without cluster DNS or Services."""
 
 
 def settings_classes(section: type) -> tuple[type, ...]:
-    """Return the dataclasses whose fields are flags of the command that `section` describes."""
+    """Return the settings dataclasses for a FederatedLearningJob's aggregator or worker section."""
     if issubclass(section, _Aggregator):
         return (AggregatorSettings,)
     return (
@@ -139,7 +145,7 @@ def _offered_settings(section: type) -> list[dataclasses.Field[Any]]:
 
 
 def _with_settings(base: type[Pod]) -> Any:
-    """Return a subclass of the resource's section `base` with a field for each command setting.
+    """Subclass a section of the FederatedLearningJob, adding a field for each command-line setting.
 
     A setting is thus defined once, for the command line and for Kubernetes.
     """
@@ -173,33 +179,31 @@ else:
 
 
 class Site(Worker, kw_only=True):
-    """One site in the resource: its name, and the worker's fields that differ from the shared
-    ones.
-    """
+    """One site of a FederatedLearningJob: its name, and its overrides of the worker settings."""
 
     name: _SiteName
-    """The worker's name, in the store, the metrics and its certificate."""
+    """The site's worker name, as it appears in checkpoints, metrics and its TLS certificate."""
     external: bool = False
-    """The site runs its own worker, outside the cluster. It gets a certificate, and no pod."""
+    """Whether the site runs its own worker outside the cluster. It gets a certificate, no pod."""
 
 
 class Spec(Section, kw_only=True):
-    """The resource's `spec`."""
+    """The `spec` of a FederatedLearningJob on Kubernetes: its store, aggregator and sites."""
 
     store: Store
-    """Where rounds are kept. Deleting the resource leaves them there."""
+    """Where the job's checkpoints are kept. Deleting the FederatedLearningJob leaves them there."""
     aggregator: Aggregator = field(default_factory=Aggregator)
     """The aggregator's settings. Its workers setting is the number of sites."""
     worker: Worker = field(default_factory=Worker)
-    """What the sites share. Here and in a site, {site} stands for the site's name."""
+    """The worker settings that all sites share. Here and in a site, {site} is the site's name."""
     sites: Annotated[list[Site], Meta(min_length=1, max_length=MAX_SITES)]
-    """Each has a name, and whatever differs from worker."""
+    """The sites that train. Each has a name, and may override the shared settings in worker."""
     outside: Outside | None = None
     """How sites reach the aggregator without the cluster's network."""
     backoff_limit: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 6
-    """How often a pod that fails is started again. Only its own failures count."""
+    """How many times a failed pod is restarted. Evictions and other disruptions do not count."""
     log_format: Literal["text", "json"] = "text"
-    """How the pods write their logs."""
+    """The format of the pods' logs: plain text, or one JSON object per line."""
 
 
 @dataclass(frozen=True)
@@ -260,20 +264,20 @@ class FederatedJob:
 
 
 def settings_in(section: Pod) -> Object:
-    """Return the command settings that are set in a section of the resource, by Python name."""
+    """Return the command-line settings that a section of a FederatedLearningJob sets, by name."""
     values = {each.name: getattr(section, each.name) for each in _offered_settings(type(section))}
     return {name: value for name, value in values.items() if value is not None}
 
 
 class _Metadata(msgspec.Struct):
-    """The part of a resource's `metadata` that is read."""
+    """The name and namespace in a FederatedLearningJob's Kubernetes `metadata`."""
 
     name: JobName
     namespace: str | None = None
 
 
 class _Resource(msgspec.Struct, rename="camel"):
-    """A resource as it is written, before it is checked."""
+    """A FederatedLearningJob as the user wrote it, before the checks that span several fields."""
 
     api_version: Literal["sedna-like.io/v1"]
     metadata: _Metadata

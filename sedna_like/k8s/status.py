@@ -21,7 +21,7 @@ _NAMES_SHOWN = 10
 
 @dataclass(frozen=True)
 class StatusReport:
-    """What is to be written to a resource's status."""
+    """The phase, summary, problem and progress to write to a FederatedLearningJob's status."""
 
     phase: Phase
     summary: str
@@ -108,7 +108,7 @@ def status_of(resource: Object, report: StatusReport, now: datetime) -> Object:
 
 
 def _first_problem(members: list[Workload], diagnosis: Diagnosis) -> Problem | None:
-    """Return the problem of the first aggregator or worker that has one, or None.
+    """Return why the first troubled aggregator or worker pod does not run, or None if all are fine.
 
     One is enough: a cause is often shared, and the next shows once this one is fixed.
     """
