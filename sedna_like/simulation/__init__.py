@@ -1,1 +1,1 @@
-"""A whole job on one machine: the real aggregator, and many workers on a few processes."""
+"""Simulate a whole job on one machine: the real aggregator, and many workers in a few processes."""

@@ -41,7 +41,11 @@ def check_comparable(workers: Sequence[SimulatedWorker]) -> None:
 def with_baselines(
     last: Checkpoint, job: Aggregator, workers: Sequence[SimulatedWorker], backend: str | None
 ) -> Checkpoint:
-    """Train and store the baselines of a job's last round, unless they are stored."""
+    """Return a simulation's last checkpoint with the scores of non-federated models to compare.
+
+    These baselines are each site training alone, and all rows pooled. They are trained and stored
+    unless the store has them already.
+    """
     if not any(last.site_eval_metrics.values()):
         logger.warning("There are no baselines, since no site reported evaluation metrics.")
         return last
@@ -55,7 +59,10 @@ def with_baselines(
 
 
 class _Training:
-    """Trains a baseline with the job's schema, start, seeds, rounds and hyperparameters."""
+    """Trains a non-federated model for comparison, with the same setup as the simulated job.
+
+    It uses the job's schema, starting weights, seeds, number of rounds and hyperparameters.
+    """
 
     def __init__(self, job: Aggregator, last: Manifest, backend: str | None) -> None:
         self.schema = stored_schema(last.schema, last.round)
@@ -95,7 +102,7 @@ def _compare(
 
     train = {worker.name: conformed(worker.train_data) for worker in workers}
     valid = {w.name: conformed(w.valid_data) for w in workers if last.site_eval_metrics.get(w.name)}
-    # One set of validation rows stands for every site's.
+    # If there is only one validation set, every site's model is scored on it.
     is_shared = len(valid) == sum(w.valid_data is not None for w in workers) == 1
     judges = dict.fromkeys(train, *valid) if is_shared else {name: name for name in valid}
     models: Baselines = {
@@ -128,7 +135,7 @@ def _compare(
 
 
 def _evaluate(backend: BackendBase, data: Any) -> Metrics:
-    """Evaluate a baseline, and return its metrics as a job would record them for a site."""
+    """Evaluate a non-federated comparison model, and return metrics in the form a job stores."""
     rows = len(data) if isinstance(data, DataSource) else None
     with contained("in a baseline"):
         metrics, statistics = read_result(backend.evaluate(data), "evaluate", backend, rows)

@@ -34,7 +34,7 @@ def load_parts(
     workers: int | None,
     seed: int,
 ) -> tuple[Parts, Any]:
-    """Return `train_data` and `valid_data` for `simulate()`."""
+    """Read data files, and split them into each simulated worker's training and validation data."""
     kind, _, column = (partition or "").partition(":")
     is_divided = len(train_files) == 1 and (kind != "column" or not column)
     parts = DEFAULT_WORKERS if workers is None else workers
@@ -70,12 +70,12 @@ def load_parts(
     try:
         own = _by_column(valid_files[0], shared, column)
     except InputError:
-        # It does not say whose each row is.
+        # The validation file does not say which site each row belongs to.
         return sites, shared
     if own.keys() <= sites.keys():
         return sites, own
     if shared.columns:
-        # It has sites that do not train, so it is evaluated whole, without the column.
+        # The validation file has sites that do not train, so it is used whole, without the column.
         shared = without_column(shared, column)[0]
     return sites, shared
 

@@ -41,7 +41,10 @@ _REMEDY = "Give another job name, or delete the stored job to start afresh."
 def fingerprint(
     job: Aggregator, workers: Sequence[SimulatedWorker], worker_settings: Mapping[str, Any]
 ) -> dict[str, str]:
-    """Return a digest of each of a simulation's inputs, under the name that an error gives it."""
+    """Hash a simulation's data, code and settings, to detect changes when it is resumed.
+
+    Each digest is keyed by the name that an error message gives that input.
+    """
     content_of = cache(_content_named_by)
 
     def located(value: object) -> object:
@@ -73,11 +76,11 @@ def fingerprint(
 
 
 def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
-    """Raise `InputError` if the store holds a job of this name that is not the one asked for.
+    """Raise `InputError` if a stored job of this name has other inputs than this simulation.
 
     A simulation that never got past its starting model is discarded instead, so that a mistake in
-    `train` can be corrected without choosing another name. If the stored job may or may not be this
-    one, return the reason for the doubt, which is for `check_doubtful_job`.
+    `train` can be corrected without choosing another name. If it cannot be determined whether the
+    inputs match, return a message that says why, to pass to `check_doubtful_job`.
     """
     store = RoundStore(open_store(job.store), job.job)
     for round, generation in reversed(store.generations().items()):
@@ -109,9 +112,10 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
 
 
 def check_doubtful_job(doubt: str, state: JobState) -> None:
-    """Let a stored job whose inputs are in doubt train on, but never return its old result.
+    """Handle a stored job that may have had other inputs: raise if it is finished, else only warn.
 
-    Only the resumed `state` shows whether it is finished, since `patience` may have ended it early.
+    A simulation may thus resume such a job, but never returns its old result. Only the resumed
+    `state` shows whether it is finished, since `patience` may have ended it early.
     """
     if (state.stored_round or 0) >= state.last_round:
         raise InputError(
@@ -143,9 +147,10 @@ def _content_named_by(text: str) -> object:
 
 
 def _parsed_with_imports(script: Path) -> Iterator[str]:
-    """Yield the syntax of a file, and of those that it imports from beside it or from here.
+    """Yield the AST dump of a Python file and of each local file that it imports, for hashing.
 
-    They are parsed and not imported, so this process need not load the estimator's framework.
+    Local files are those beside it or in the working directory. They are parsed and not imported,
+    so this process need not load the estimator's framework.
     """
     files = [script.resolve()]
     for path in files:
@@ -159,7 +164,7 @@ def _parsed_with_imports(script: Path) -> Iterator[str]:
 
 
 def _modules_imported_by(tree: ast.AST) -> Iterator[str]:
-    """Yield "a", "a/b" and "a/b/c" for `from a.b import c`, since each may be a file."""
+    """Yield the paths that a file may import: "a", "a/b" and "a/b/c" for `from a.b import c`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             up = [".."] * (getattr(node, "level", 0) - 1)

@@ -22,27 +22,28 @@ from sedna_like.data.images import Images
 from sedna_like.data.source import is_frame
 
 _FRAMEWORKS = {"keras", "sklearn", "tensorflow", "tf_keras", "torch"}
-"""Libraries whose models may be given as the estimator. Their code is not the user's."""
+"""The ML libraries whose classes are hashed by name and not by code, even as the estimator."""
 _GENERATED_NAMES = {"name", "shared_object_id", "inbound_nodes", "input_layers", "output_layers"}
-"""The entries of a Keras config that depend on how many layers the process has made so far."""
+"""The keys of a Keras config that hashing skips, since Keras numbers them anew in each process."""
 _WRAPPED = ("__wrapped__", "fget", "func", "_func")
 """The attributes in which decorators, properties and `tf.data` keep a function."""
 
 
 class Hasher:
-    """Computes digests. The user's functions and classes count by their code and its globals.
+    """Hashes any Python value (data, code or settings) so that every process gets the same digest.
 
-    Those of an installed library count by name only, unless the library is one of `packages`.
+    The user's functions and classes are hashed by their code and the globals that it uses. Those of
+    an installed library are hashed by name only, unless the library is one of `packages`.
     """
 
     def __init__(self, packages: set[str]) -> None:
         self.random_state = xxhash.xxh3_64()
-        """The digest of the weights and random generators met so far, which `digest` leaves out."""
+        """A separate hash of all model weights and random generators, which `digest` skips."""
         self._packages = packages - _FRAMEWORKS
         self._seen: dict[int, tuple[object, str]] = {}
 
     def digest(self, value: Any) -> str:
-        """Return a short text that changes whenever `value` does."""
+        """Return a hash of any Python value, as a short string that changes whenever it does."""
         if value is None or isinstance(value, Number | np.generic | np.dtype):
             return str(value)
         if isinstance(value, str | PurePath):
@@ -104,7 +105,7 @@ class Hasher:
             yield used
 
     def _contents(self, value: Any) -> Iterator[Any]:
-        """Yield what an instance holds. Most objects tell that as they tell it to pickle."""
+        """Yield the parts of an object's state to hash. For most, that is what pickle stores."""
         kind = type(value)
         packages = {package_of(base) for base in kind.__mro__}
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):

@@ -63,8 +63,8 @@ def simulate(
         output: Where to save the final model.
         state_dir: Where the workers keep their local layers and optimiser state, for a resumed
             job. By default it is the folder STORE-state, beside the store.
-        worker_settings: Keywords of `EdgeWorker` for every worker, such as `min_count`. In their
-            texts, {site} stands for the worker's name.
+        worker_settings: Keywords of `EdgeWorker` for every worker, such as `min_count`. In
+            string values, {site} stands for the worker's name.
         baselines: Also train each site alone, and all rows pooled, for as many rounds. Their
             metrics are in the result's `baselines`, and in the report.
         settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`, less

@@ -1,4 +1,4 @@
-"""Run a group of workers in a process of its own.
+"""Run a group of simulated workers in a child process.
 
 `multiprocessing` would fork gRPC's and TensorFlow's threads, or else run the user's script again.
 So a fresh interpreter gets the group from cloudpickle, which also carries what a notebook or
@@ -32,7 +32,10 @@ class ChildTraceback(Exception):
 
 
 async def run_in_process(group: WorkerGroup, aggregator: Address, processes: int) -> None:
-    """Run `group` to its end, in one of `processes` that share this machine's cores."""
+    """Run a group of simulated workers in a child process, and re-raise any error from it.
+
+    The machine's cores are divided among `processes` such children.
+    """
     try:
         pickled = await in_background(cloudpickle.dumps, (group, aggregator))
     except Exception as error:
@@ -76,7 +79,7 @@ def _environment(processes: int) -> dict[str, str]:
 
 
 def serve() -> NoReturn:
-    """Be the child process: read a group from stdin, run it, and write any error to stdout."""
+    """Run a simulation's child process: read workers from stdin, and write any error to stdout."""
     outcome = os.fdopen(os.dup(1), "wb")
     # What an estimator prints must not mix with the outcome.
     os.dup2(2, 1)

@@ -1,4 +1,4 @@
-"""Give each simulated worker its own estimator, while Keras ones share one compiled model."""
+"""Give each simulated worker its own estimator. Keras estimators share one compiled model."""
 
 import copy
 import sys
@@ -20,8 +20,8 @@ class EstimatorFactory:
     """Makes the estimators of all the simulated workers in one process.
 
     The first is built as a deployed worker builds it. If it is a `KerasEstimator`, the others are
-    twins of it: copies that have their own attributes, but its model and its traced steps. That is
-    safe because a site sets the weights and its own carried state before every use.
+    copies that have their own attributes, but share its model and its traced steps. That is safe
+    because a site sets the weights and its own optimiser state before every use.
     """
 
     def __init__(self, given: Any) -> None:
@@ -46,7 +46,7 @@ class EstimatorFactory:
         return given if is_unbuilt(given) else _copy_of(given, [])
 
     def share(self, built: backend.BackendBase) -> None:
-        """Remember the first `KerasEstimator` that was built, so later workers get copies."""
+        """Keep the first built `KerasEstimator`, so later workers can reuse its compiled model."""
         if self._untrained is not None or "keras" not in sys.modules:
             return
         estimator = built.estimator
@@ -63,7 +63,7 @@ class EstimatorFactory:
 
 
 class SimulatedTrainer(LocalTrainer):
-    """A local trainer that gets its estimator from the process's factory."""
+    """The trainer of a simulated worker, which gets its estimator from an `EstimatorFactory`."""
 
     is_simulated = True
 

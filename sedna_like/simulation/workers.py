@@ -78,7 +78,7 @@ def _names_from(keys: Sequence[Any], numbered: list[str]) -> list[str]:
 
 
 def _for_each(keys: Sequence[Any], given: Any, argument: str) -> list[Any] | None:
-    """Return a list's or a dict's values in the workers' order, or None for any other type."""
+    """Return a per-worker list or dict as a list in the workers' order, or None for other types."""
     if isinstance(given, Mapping):
         if strangers := sorted(map(repr, given.keys() - set(keys))):
             raise InputError(
@@ -108,9 +108,9 @@ class WorkerGroup:
     backend: str | None
     state_dir: str | Path | None
     default_state_dir: Path | None
-    """Where workers that carry state or use masks keep it, unless `state_dir` is set."""
+    """The folder for workers' optimiser and secure aggregation state, if `state_dir` is unset."""
     settings: Mapping[str, Any]
-    """More keywords for each worker, in which {site} stands for its name."""
+    """Extra settings for every simulated worker. In a value, {site} becomes the worker's name."""
     workers: list[SimulatedWorker]
 
     async def work(
