@@ -1,1 +1,1 @@
-"""One job, or several side by side, as a self-contained HTML page."""
+"""Write a self-contained HTML report on one training job, or on several side by side."""

@@ -35,7 +35,7 @@ LARGEST_DRAWN = 1e100
 
 
 def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
-    """Draw each job's values by round as a line. With a `unit`, the axis starts at 0."""
+    """Draw an SVG chart of a value by round, a line per job. With a `unit`, its axis is from 0."""
     with _chart(3.1, 2.0) as axes:
         drawn = [_drawable(list(points.values())) for points in series]
         for points, values, colour in zip(series, drawn, JOB_COLOURS, strict=False):
@@ -49,7 +49,7 @@ def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
 
 
 def bands(series: Sequence[Mapping[int, Sequence[float]]]) -> bytes:
-    """Draw each job's median site, in a band from its lowest site to its highest."""
+    """Draw an SVG chart of a metric by round: per job, the sites' median in a min-to-max band."""
     with _chart(3.1, 2.0) as axes:
         drawn = []
         for points, colour in zip(series, JOB_COLOURS, strict=False):
@@ -67,7 +67,7 @@ def bands(series: Sequence[Mapping[int, Sequence[float]]]) -> bytes:
 
 
 def attendance(job: JobSummary) -> bytes:
-    """Draw a cell for each worker and round, in the colour of its outcome."""
+    """Draw an SVG grid of workers by rounds, coloured by whether each took part or was left out."""
     names, last = list(job.sites), job.history[-1].round
     cells = np.full((len(names), last), Participation.NOT_ASKED, np.uint8)
     for row, site in zip(cells, job.sites.values(), strict=True):

@@ -118,7 +118,7 @@ def _metrics(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Eleme
 
 
 def _last_models(jobs: Jobs) -> Iterator[Element]:
-    """Show each job's last evaluated model by site, by class, and against its baselines."""
+    """Yield the report's HTML on each job's last evaluated model: sites, classes and baselines."""
     for job in jobs:
         if evaluated := [entry for entry in job.history if entry.eval_metrics]:
             entry = evaluated[-1]
@@ -306,7 +306,7 @@ def _duration(seconds: float) -> str:
 
 
 def _spans(rounds: Sequence[int]) -> str:
-    """Write 1, 2, 3, 7 as "1-3, 7"."""
+    """Format a list of round numbers as ranges, such as 1, 2, 3, 7 as "1-3, 7"."""
     spans = []
     for _, run in groupby(enumerate(rounds), lambda pair: pair[1] - pair[0]):
         first, *rest = (round for _, round in run)

@@ -1,4 +1,4 @@
-"""What a job's history says about each metric and each site."""
+"""Summarise a job's stored rounds by metric and by site, for the HTML report."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from sedna_like.storage.records import Contribution
 
 
 class Metric(NamedTuple):
-    """One metric of training or of evaluation."""
+    """Identifies a metric in the HTML report by its stage (training or evaluation) and its name."""
 
     stage: Literal["Evaluation", "Training"]
     name: str
@@ -22,7 +22,7 @@ class Metric(NamedTuple):
         return f"{self.stage} {self.name}"
 
     def answers_in(self, entry: Checkpoint) -> dict[str, Contribution]:
-        """Return the answers of the sites that reported this metric in a round."""
+        """Return the results, by site, of the sites that reported this metric in a round."""
         answers = entry.evaluations if self.stage == "Evaluation" else entry.updates
         return {site: answer for site, answer in answers.items() if self.name in answer.metrics}
 
@@ -45,12 +45,12 @@ class Participation(IntEnum):
 
 @dataclass
 class SiteSummary:
-    """One site's outcome in each round, and its updates."""
+    """One site's record for the HTML report: how it took part in each round, and its updates."""
 
     outcomes: dict[int, Participation] = field(default_factory=dict)
     updates: list[Contribution] = field(default_factory=list)
     staleness: list[int] = field(default_factory=list)
-    """In a buffered job, how many rounds old the model was from which each update trained."""
+    """For each update in an asynchronous job, how many rounds old the model it started from was."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class JobSummary:
 
     @cached_property
     def trained(self) -> list[Checkpoint]:
-        """The rounds that trained, which leaves out round 0, the starting model."""
+        """The checkpoints of the job's training rounds: all but round 0, the starting model."""
         return [entry for entry in self.history if entry.round]
 
     @cached_property
@@ -78,7 +78,7 @@ class JobSummary:
 
     @cached_property
     def means_of_sites(self) -> set[Metric]:
-        """The metrics that in some round were only a mean of the sites' values."""
+        """The metrics that some round averaged over sites, instead of computing on pooled rows."""
         means = {Metric("Training", name) for e in self.history for name in e.train_means_of_sites}
         return means | {
             Metric("Evaluation", n) for e in self.history for n in e.eval_means_of_sites
@@ -93,7 +93,7 @@ class JobSummary:
         }
 
     def latest(self, metric: Metric) -> dict[str, Contribution]:
-        """Return each site's last answer that has a value of the metric."""
+        """Return, for each site, its most recent result that includes the given metric."""
         return {site: a for entry in self.trained for site, a in metric.answers_in(entry).items()}
 
     @cached_property
@@ -116,7 +116,7 @@ class JobSummary:
 
     @cached_property
     def left_out(self) -> dict[tuple[str, Participation, str], list[int]]:
-        """The rounds in which each worker was rejected or absent for each reason."""
+        """The rounds that left a worker out, keyed by (worker, rejected or absent, reason)."""
         rounds = defaultdict(list)
         for entry in self.history:
             for case in _left_out(entry):
@@ -133,7 +133,7 @@ class JobSummary:
 
 
 def metrics_of(jobs: Iterable[JobSummary]) -> list[Metric]:
-    """List the metrics, those that were reported most often first."""
+    """List all metrics that the jobs have, starting with those reported in the most rounds."""
     counts: Counter[Metric] = Counter()
     for job in jobs:
         counts.update({metric: len(values) for metric, values in job.values.items()})
