@@ -1,4 +1,4 @@
-"""Keep the hard examples, fine-tune on them once they are labelled, and promote what is better."""
+"""Incremental learning: collect uncertain inputs, fine-tune on them, promote the better model."""
 
 from sedna_like.incremental.hard_examples import HardExamples
 from sedna_like.incremental.step import Outcome, retrain

@@ -1,4 +1,4 @@
-"""Keep the newest hard examples on the device's disk, and write them out for labelling."""
+"""Keep the inputs that a model was unsure of (hard examples) on disk, and export them to label."""
 
 import io
 import os
@@ -27,12 +27,15 @@ from sedna_like.weights.layout import Array
 
 FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"SLHE")
-"""The number in SQLite's header that marks the file as one of hard examples."""
+"""The SQLite `application_id` that marks a database file as one written by `HardExamples`."""
 FEWEST_FRAMES = 32
-"""If fewer images than this would fit in the file, they are reduced to the model's input size."""
+"""The fewest images that the hard-example database must fit. Larger images are scaled down.
+
+They are then stored at the model's input size.
+"""
 
 UNSORTED = "unsorted"
-"""The folder for images whose class is unknown, or cannot be the name of a folder."""
+"""The folder for exported images whose predicted class is unknown or is no valid folder name."""
 _OWNER_ONLY = 0o600
 
 _SETTINGS = """
@@ -64,18 +67,21 @@ _DROP_OLDEST = "DELETE FROM examples WHERE id = (SELECT min(id) FROM examples)"
 
 @dataclass(frozen=True, kw_only=True)
 class _Details:
-    """The time, origin and predicted class of an example. The first release stored none of it."""
+    """The metadata of a stored hard example: its time, model version, id and predicted class.
+
+    Every field has a default, because a file may hold examples without metadata.
+    """
 
     time: datetime | None = None
     version: int = 0
     id: str = ""
     guess: str = ""
-    """The class that the output names."""
+    """The name of the class that the model predicted for the example, or "" if unknown."""
     images: ImageFormat | None = None
 
 
 class _Example(NamedTuple):
-    """A row, the answer that it was given, and its details."""
+    """A stored hard example: the input row, the model's output for it, and its metadata."""
 
     x: Array
     output: Array
@@ -83,13 +89,13 @@ class _Example(NamedTuple):
 
 
 class HardExamples:
-    """Keeps the newest hard examples in an SQLite file, until they are taken for labelling.
+    """An SQLite file of the newest inputs that a model was unsure of, kept for labelling.
 
     Several threads and processes may use one file.
 
     Args:
         path: The file. If it does not exist, it is created for its owner alone.
-        max_bytes: The size at which the oldest examples make way.
+        max_bytes: The size of the file at which the oldest examples are deleted to make room.
     """
 
     def __init__(self, path: str | Path, *, max_bytes: int = 64 * 2**20) -> None:
@@ -119,14 +125,14 @@ class HardExamples:
         schema: Schema | None = None,
         _output_kind: OutputKind = OutputKind.SCORES,
     ) -> None:
-        """Keep `rows`, with their outputs and the time. This suits `JointInference`'s `on_hard`.
+        """Store input rows with their outputs and the time. Usable as `JointInference`'s `on_hard`.
 
         Args:
             rows: An array of numbers or text. With the schema of images, they may be paths too.
-            outputs: The answer to each.
+            outputs: The model's output for each row.
             ids: The caller's own id for each, which is kept as text.
             version: The version of the model that found them hard.
-            schema: That model's. Its images can be taken as PNG files, sorted by class.
+            schema: That model's data schema. Its images can be taken as PNG files, sorted by class.
         """
         schema, now = schema or Schema(), datetime.now(UTC)
         frames = as_frames(rows) if schema.images else None
@@ -164,10 +170,10 @@ class HardExamples:
                 )
 
     def take(self, path: str | Path) -> int:
-        """Move the examples out for labelling, and return how many. With none, nothing is written.
+        """Move the stored examples to files for labelling, and return how many were moved.
 
-        Only their owner can read the new files. A kill loses no example, but may leave some in both
-        places.
+        With no examples, nothing is written. Only their owner can read the new files. A kill loses
+        no example, but may leave some both in the database and in the files.
 
         Args:
             path: A new .npz file, which gets the arrays `x`, `output`, `time`, `version` and `id`.
@@ -187,12 +193,12 @@ class HardExamples:
         return len(ids)
 
     def __len__(self) -> int:
-        """Return how many examples are kept."""
+        """Return the number of hard examples in the database."""
         with self._transaction() as database:
             return int(database.execute("SELECT count(*) FROM examples").fetchone()[0])
 
     def close(self) -> None:
-        """Close the file. The examples stay in it."""
+        """Close the SQLite database. The stored examples stay in its file."""
         with self._using:
             self._database.close()
 
@@ -212,7 +218,7 @@ class HardExamples:
                 f"{FORMAT_VERSION}. Upgrade sedna_like."
             )
         self._database.executescript(_SETTINGS if owner else _SETTINGS + _CREATION)
-        # The first release's files lack the column `details`.
+        # An existing file may lack the column `details`.
         with self._database as database:
             if not database.execute(_HAS_DETAILS).fetchone()[0]:
                 database.execute("BEGIN IMMEDIATE")
@@ -220,7 +226,7 @@ class HardExamples:
                     database.execute("ALTER TABLE examples ADD COLUMN details BLOB")
 
     def _pixels(self, frame: Any, format: ImageFormat) -> Array:
-        """Return an image as an array: at its own size, which is best for labelling, if it fits."""
+        """Return an image as a pixel array to store: at full size, or scaled down if too large."""
         if not isinstance(frame, np.ndarray):
             picture = picture_of(frame, format)
             is_plain = picture.mode in ("L", "RGB") or picture.mode.startswith("I;16")
@@ -305,7 +311,7 @@ def _as_npz(examples: list[_Example]) -> bytes:
 
 
 def _as_png(example: _Example, number: int, format: ImageFormat) -> tuple[str, bytes]:
-    """Return an example as a relative path and a PNG file, with its time, version and id."""
+    """Encode a stored image as (relative path, PNG bytes), with its time, model version and id."""
     details, content = example.details, io.BytesIO()
     time = f"{details.time:%Y%m%dT%H%M%S.%f}Z" if details.time else ""
     notes = import_extra("PIL.PngImagePlugin", "images").PngInfo()

@@ -27,7 +27,7 @@ _RECURRING_COPIES = 4
 
 
 def check_same_columns(sources: Sequence[DataSource]) -> None:
-    """Refuse tables whose columns differ in order, which only a model's schema could correct."""
+    """Raise `InputError` if the tables do not all have the same columns in the same order."""
     orders = list(dict.fromkeys(tuple(source.columns) for source in sources if source.columns))
     if len(orders) > 1:
         raise InputError(
@@ -37,7 +37,7 @@ def check_same_columns(sources: Sequence[DataSource]) -> None:
 
 
 def digests_of(source: DataSource) -> Digests:
-    """Return a hash of each row with its label, which identifies it in whichever file it is."""
+    """Return a hash of each row with its label, to recognise the row whichever file it is in."""
     # In one dtype, or a file of float64 would make all that it is joined with look new.
     x, y = (
         part.astype("<f4") if part.dtype.kind in "fiub" else part.astype(str) for part in source
@@ -51,17 +51,17 @@ def _bytes_of(value: Any) -> bytes:
 
 
 def count_new(digests: Digests, seen: Digests) -> int:
-    """Count the rows that are not in `seen`. A further copy of a row that was seen is new."""
+    """Count the row hashes in `digests` that are not in `seen`. Extra copies of a row are new."""
     return (Counter(digests.tolist()) - Counter(seen.tolist())).total()
 
 
 def for_training_and_validation(
     new: DataSource, digests: Digests, old: list[DataSource], valid: list[DataSource]
 ) -> tuple[DataSource, DataSource]:
-    """Return the rows to train on, and the held-out rows on which the two models are compared.
+    """Split the retraining data into training rows, and held-out rows to compare old and new model.
 
     Without `valid`, a fifth of the `new` rows is held out. Their `digests` decide which, so a row
-    stays on its side in every step. Rows that equal a held-out row are not trained on.
+    stays in the same split in every retraining. Rows that equal a held-out row are not trained on.
     """
     if valid:
         held_out = joined(valid)
@@ -101,7 +101,7 @@ def data_sets(data: Any, settings: ReadingSettings, schema: Schema) -> list[Data
 
 
 def _files_at(location: str, reader: Callable[[str], DataSource]) -> list[str]:
-    """List the data sets at `location`. A file is one, and so is a folder of images by class."""
+    """List the paths of the data sets at `location`: files, or one folder of images by class."""
     if "://" not in location and not Path(location).expanduser().is_dir():
         return [location]
     store = open_store(location)

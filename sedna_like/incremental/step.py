@@ -1,4 +1,4 @@
-"""One step of incremental learning: fine-tune, compare, promote."""
+"""One step of incremental learning: fine-tune a stored model, and promote it if it is better."""
 
 import logging
 import math
@@ -47,40 +47,48 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """The result of one call of `retrain`."""
+    """The result of `retrain`: whether the fine-tuned model was promoted, and its metrics."""
 
     status: Literal["waiting", "promoted", "rejected", "overtaken"]
-    """With "waiting", nothing was trained. With "overtaken", the candidate is better, but the alias
-    was moved meanwhile and stays where it was put."""
+    """How the retraining ended: "promoted" or "rejected" for the fine-tuned model, or "waiting" if
+    there were too few new rows to train. With "overtaken", the new model is better, but someone
+    moved the alias meanwhile, and it stays where they put it.
+    """
     new_samples: int
-    """The rows that have arrived since the last candidate."""
+    """The number of labelled rows that have arrived since the model was last retrained."""
     base: int
-    """The version at which the alias pointed."""
+    """The version number of the model that was in use, from which the retraining starts."""
     candidate: int | None = None
-    """The version that the step has stored."""
+    """The version number of the stored fine-tuned model, or None if nothing was trained."""
     base_metrics: dict[str, float] = field(default_factory=dict)
-    """The base's metrics on the held-out rows."""
+    """The metrics of the model before fine-tuning, on the held-out validation rows."""
     candidate_metrics: dict[str, float] = field(default_factory=dict)
-    """The candidate's metrics on the same rows."""
+    """The metrics of the fine-tuned model, on the held-out validation rows."""
     unmet: tuple[str, ...] = ()
-    """The conditions of `require` that the candidate fails, and the classes that it has lost."""
+    """Why the fine-tuned model was rejected: failed `require` conditions, and forgotten classes."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Attempt:
-    """The record of one retraining, which is stored as its candidate's `origin`."""
+    """The record of one retraining and its verdict, stored as the fine-tuned model's `origin`."""
 
     format_version: int = 1
     retrained_for: str
-    """The alias that the candidate was meant for."""
+    """The model alias, such as "production", that the fine-tuned model was meant to take over."""
     base: int
     better: bool
     base_metrics: dict[str, float]
     new_samples: int
     move: int
-    """The number of the alias's last move when the attempt began. A later move voids `better`."""
+    """The sequence number of the model alias's latest change when the retraining began.
+
+    If the alias has changed since, the fine-tuned model is not promoted, even if it is better.
+    """
     rows: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    """The DIGEST of NAME/rows/DIGEST, which holds a little-endian uint64 for each row it saw."""
+    """The digest that names the stored file of hashes of the new rows that this retraining saw.
+
+    The file is NAME/rows/DIGEST, and holds a little-endian uint64 for each row.
+    """
     unmet: tuple[str, ...] = ()
 
 
@@ -114,7 +122,7 @@ def retrain(
         valid_data: Data on which both models are compared. By default, a fifth of the new.
             Rows that equal one of these are left out of training.
         metric: The metric of `evaluate` that decides, such as max:accuracy or min:loss.
-        min_gain: By how much more the candidate must win.
+        min_gain: The margin by which the new model must beat the old one on `metric`.
         require: Conditions that it must meet too, such as "accuracy>=0.9" or "recall/*>=base".
             A candidate that loses a class is rejected, unless one of them bounds its recall.
         min_samples: Do nothing until this many rows have arrived since the last candidate.
@@ -176,7 +184,7 @@ def retrain(
     gate.check_applies(bounds, schema.classes)
     classes, found_before = _rows_found(current, held_out)
     artifact = _fine_tuned(current, base, training, hyperparameters or {})
-    # What is judged is what would be served: the model as it comes back from its bytes.
+    # Evaluate exactly what would be served: the model as it is reloaded from its bytes.
     artifact = replace(artifact, title="The candidate", output_kind=base.output_kind)
     reloaded = load_model(artifact, estimator)
     after = _evaluate(reloaded, held_out)
@@ -245,7 +253,7 @@ def _scores(model: Model, data: DataSource, gate: Gate) -> dict[str, float]:
 
 
 def _has_finite_weights(model: Model) -> bool:
-    """Return whether all weights are finite. NaN outputs read as class 0, which could win."""
+    """Return whether a model's weights are all finite. NaN outputs would score as class 0."""
     with blamed_on("The estimator", "in get_weights"):
         try:
             weights = model.backend.get_weights()
@@ -269,7 +277,7 @@ def _write_seen(store: Store, name: str, digests: Digests) -> str:
 
 
 def _read_seen(store: Store, name: str, attempt: _Attempt | None) -> Digests:
-    """Return the hashes of the rows that an attempt saw. If they are lost, all rows are new."""
+    """Load the hashes of the rows that a past retraining saw. If they are lost, return none."""
     stored = store.read(f"{name}/rows/{attempt.rows}") if attempt else None
     if attempt is None or stored is None or digest_of(stored.tobytes()) != attempt.rows:
         return np.empty(0, "<u8")
@@ -277,7 +285,7 @@ def _read_seen(store: Store, name: str, attempt: _Attempt | None) -> Digests:
 
 
 def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: _Attempt) -> Outcome:
-    """Promote a stored candidate if it is better and the alias has not moved since `move`."""
+    """Point the alias at a retrained model if it is better and the alias has not moved since."""
     promoted = attempt.better and alias.point_at_after(move, candidate.number)
     return Outcome(
         status="promoted" if promoted else "overtaken" if attempt.better else "rejected",
