@@ -1,4 +1,4 @@
-"""Sedna's import paths: change `from sedna.` to `from sedna_like.compat.`.
+"""Run scripts written for KubeEdge Sedna: change `from sedna.` to `from sedna_like.compat.`.
 
 docs/migrating.md lists what is offered, and every difference. An import of anything else raises an
 error that points there.
@@ -15,13 +15,13 @@ __all__: list[str] = []
 
 
 class NotOfferedError(SednaLikeError, ImportError):
-    """A script has imported a name of Sedna's that this package does not have."""
+    """A script imports a name from the Sedna library that the compatibility layer lacks."""
 
     exit_code = 2
 
 
 class _Finder:
-    """The import hook for this package's modules, which explains a module that is absent."""
+    """An import hook that raises a helpful error for a Sedna module that is not offered here."""
 
     def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
         if not name.startswith(f"{__name__}."):
@@ -34,7 +34,7 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
-    """Loads a module, and makes it explain a name that is absent."""
+    """Loads a compatibility module, and makes its missing attributes raise a helpful error."""
 
     def exec_module(self, module: ModuleType) -> None:
         def absent(name: str) -> NoReturn:

@@ -37,7 +37,7 @@ class BaseDataSource:
         return self.data_type == "test"
 
     def parse(self, *paths: Any, **options: Any) -> None:
-        """Replace `x` and `y` with what the files hold."""
+        """Read data files into the inputs `x` and the targets `y`. Subclasses implement this."""
         raise NotImplementedError("Use TxtDataParse or CSVDataParse, or set x and y yourself.")
 
     def save(self, output: str = "") -> str:
@@ -63,9 +63,10 @@ class TxtDataParse(BaseDataSource):
     """Parses text files: each line, split at spaces or by `func`, is an input and a target."""
 
     def parse(self, *paths: Any, use_raw: bool = False, **options: Any) -> None:
-        """Read the files. With `use_raw`, `x` holds each whole line's items, and `y` is empty.
+        """Read text files into the inputs `x` and the targets `y`, one example per line.
 
-        If no line has a target, each gets 0, as in Sedna. It is an error if only some have one.
+        With `use_raw`, `x` holds each whole line's items, and `y` is empty. If no line has a
+        target, each gets 0, as in Sedna. It is an error if only some have one.
         """
         split = self.process_func or str.split
         lines = [
@@ -89,7 +90,10 @@ class CSVDataParse(BaseDataSource):
     """Parses CSV files with `pandas.read_csv`, into a DataFrame `x` and the `label` column `y`."""
 
     def parse(self, *paths: Any, label: str = "", usecols: Any = None, **options: Any) -> None:
-        """Read files with a header, or dicts as one row each. `usecols` picks columns."""
+        """Read CSV files with a header, or dicts as one row each, into `x` and the labels `y`.
+
+        `usecols` picks the columns.
+        """
         import pandas as pd
 
         wanted = usecols.split(",") if isinstance(usecols, str) else usecols

@@ -1,1 +1,1 @@
-"""Aggregation, and the mining of hard examples."""
+"""Sedna-compatible algorithms: rules to aggregate weights, and filters to find hard examples."""

@@ -26,14 +26,17 @@ __all__ = [
 
 
 class BaseFilter(ABC):
-    """The base of a miner. Register one as `ClassType.HEM`."""
+    """The base class of filters that decide whether a prediction is too uncertain (hard) to trust.
+
+    Register a subclass as `ClassType.HEM`.
+    """
 
     def __init__(self, **unused: Any) -> None:  # noqa: B027
-        """Ignore unknown keywords, since HEM_PARAMETERS may hold those of other miners."""
+        """Create the filter, ignoring keywords that HEM_PARAMETERS may hold for other filters."""
 
     @abstractmethod
     def __call__(self, infer_result: Any = None) -> bool:
-        """Say whether the result is hard."""
+        """Return whether an inference result is uncertain (hard), and so should go to the cloud."""
 
     @classmethod
     def data_check(cls, data: Any) -> bool:
@@ -43,7 +46,7 @@ class BaseFilter(ABC):
 
 @ClassFactory.register(ClassType.HEM, alias="Threshold")
 class ThresholdFilter(BaseFilter):
-    """Finds a detection hard if the mean score of its boxes is below `threshold`."""
+    """Marks an object detection as hard (uncertain) if its mean box score is below `threshold`."""
 
     def __init__(self, threshold: float | str = 0.5, **unused: Any) -> None:
         self.threshold = parsed(threshold, float, "threshold")
@@ -55,7 +58,10 @@ class ThresholdFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="CrossEntropy")
 class CrossEntropyFilter(BaseFilter):
-    """Finds class probabilities hard if 1 + sum(p ln p) / ln(classes) is below the threshold."""
+    """Marks a prediction as hard (uncertain) if its class probabilities have a high entropy.
+
+    That is, if 1 + sum(p ln p) / ln(classes) is below the threshold.
+    """
 
     def __init__(self, threshold_cross_entropy: float | str = 0.5, **unused: Any) -> None:
         threshold = parsed(threshold_cross_entropy, float, "threshold_cross_entropy")
@@ -68,7 +74,10 @@ class CrossEntropyFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="IBT")
 class IBTFilter(BaseFilter):
-    """Finds a detection hard if 1 - `threshold_img` of its boxes score `threshold_box` or less."""
+    """Marks an object detection as hard (uncertain) if too many of its boxes have low scores.
+
+    That is, if a share of at least 1 - `threshold_img` of them score `threshold_box` or less.
+    """
 
     def __init__(
         self, threshold_img: float | str = 0.5, threshold_box: float | str = 0.5, **unused: Any
@@ -85,7 +94,7 @@ class IBTFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="Random")
 class RandomFilter(BaseFilter):
-    """Finds a result hard at random, with the probability `random_ratio`."""
+    """Marks an inference result as hard (for the cloud) with the probability `random_ratio`."""
 
     def __init__(self, random_ratio: float | str = 0.3, **unused: Any) -> None:
         self.random_ratio: float = parsed(random_ratio, float, "random_ratio")
@@ -96,7 +105,7 @@ class RandomFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="CloudOnly")
 class CloudOnlyFilter(BaseFilter):
-    """Finds every result hard, so the cloud answers all."""
+    """Marks every inference result as hard, so that the cloud's model answers every request."""
 
     def __call__(self, infer_result: Any = None) -> bool:
         return True
@@ -104,14 +113,14 @@ class CloudOnlyFilter(BaseFilter):
 
 @ClassFactory.register(ClassType.HEM, alias="EdgeOnly")
 class EdgeOnlyFilter(BaseFilter):
-    """Finds no result hard, so the edge answers all."""
+    """Marks no inference result as hard, so that the edge's model answers every request."""
 
     def __call__(self, infer_result: Any = None) -> bool:
         return False
 
 
 def _scores_of(boxes: Any) -> Array:
-    """Return each box's score, or an empty array if any item is not a box."""
+    """Return the score of each detected bounding box, or an empty array if any item is no box."""
     if boxes is None or any(not hasattr(box, "__len__") or len(box) < 5 for box in boxes):
         return np.empty(0)
     return np.array([box[4] for box in boxes], float)

@@ -1,4 +1,4 @@
-"""Choose a backend as Sedna does, by BACKEND_TYPE."""
+"""Choose the ML framework's backend from the environment variable BACKEND_TYPE, as Sedna does."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ __all__ = ["set_backend"]
 
 
 def set_backend(estimator: Any = None, config: Any = None) -> Any:
-    """Return the backend for `estimator`, which saves to MODEL_URL."""
+    """Wrap `estimator` in the Sedna-style backend for its framework, which saves to MODEL_URL."""
     if estimator is None:
         return None
 
@@ -44,7 +44,7 @@ def _kind_for(estimator: Any) -> type[BackendBase]:
 
 
 class _MindSporeBackend(BackendBase):
-    """Sedna's backend for MindSpore, which leaves everything to the estimator."""
+    """The Sedna-style backend for MindSpore, which calls the estimator with no special handling."""
 
     framework = "mindspore"
     _extension = ".ckpt"

@@ -1,4 +1,4 @@
-"""Sedna's `BackendBase`, which adds Sedna's file names and calling conventions to ours."""
+"""The base of the Sedna-compatible backends, with Sedna's file names and calling conventions."""
 
 import inspect
 import re
@@ -18,17 +18,17 @@ __all__ = ["BackendBase"]
 
 
 class MissingModelError(InputError, FileExistsError):
-    """A stored model that does not exist.
+    """The error for a saved model file that does not exist.
 
     Sedna raises FileExistsError for a model that does not exist, and scripts catch that.
     """
 
 
 class BackendBase(backend.BackendBase):
-    """Calls an estimator as Sedna does. The stored model is loaded on first use."""
+    """Wraps a user's estimator, and calls it as Sedna does. The saved model loads on first use."""
 
     _extension = ".pkl"
-    """The file extension of a model that has no MODEL_NAME."""
+    """The default file extension of a saved model, used when MODEL_NAME is not set."""
 
     def __init__(
         self,
@@ -81,7 +81,10 @@ class BackendBase(backend.BackendBase):
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
-        """Return a saved model's format, its url less `relpath`, and `result` as its metrics."""
+        """Describe a saved model: its format, its path without the prefix `relpath`, and metrics.
+
+        The metrics are `result`.
+        """
         # Sedna cuts the prefix off, and leaves a path that lies elsewhere as it is.
         inside = relpath and Path(model).is_relative_to(relpath)
         url = str(model).removeprefix(str(relpath).rstrip("/")) if inside else model

@@ -11,13 +11,13 @@ __all__ = ["KerasBackend", "TFBackend"]
 
 
 class TFBackend(BackendBase, graph_backend.TFBackend):
-    """Runs an estimator whose constructor takes `sess` in a graph of its own."""
+    """Runs a TensorFlow 1 estimator, whose constructor takes `sess`, in a graph of its own."""
 
     _extension = ".pb"
 
 
 class KerasBackend(BackendBase, keras_backend.KerasBackend):
-    """Runs a Keras model, or an estimator that holds one."""
+    """The Sedna-compatible backend that runs a Keras model, or an estimator that holds one."""
 
     def get_weights(self) -> list[Any]:
         """Return the weights as nested lists."""
@@ -30,7 +30,7 @@ class KerasBackend(BackendBase, keras_backend.KerasBackend):
         name = super()._name_of_model(estimator, given)
         if name == given or not self._runs_own_session():
             return name
-        # The first release gave a frozen graph Keras's ending too, and such files still load.
+        # A frozen graph may already be stored under a name ending in .keras, and it still loads.
         if model_files.exists(model_files.joined(self.model_save_path or ".", name)):
             return name
         return given or f"model{'_finetune_' if self.fine_tune else ''}tensorflow.pb"

@@ -14,7 +14,7 @@ __all__ = ["TorchBackend"]
 
 
 class TorchBackend(BackendBase, backend.TorchBackend):
-    """Calls an estimator that uses PyTorch. One that holds a module needs no `get_weights`."""
+    """Sedna's backend for PyTorch. An estimator that holds a module needs no `get_weights`."""
 
     framework = "pytorch"
 

@@ -1,1 +1,1 @@
-"""Configuration, the log, the registry and files."""
+"""Sedna-compatible utilities: configuration, logging, the class registry and file operations."""

@@ -1,4 +1,4 @@
-"""Sedna's registry, in which scripts name their miners, aggregations and callbacks."""
+"""Sedna's class registry, in which scripts register filters, aggregations and callbacks by name."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
@@ -11,7 +11,7 @@ Registered = TypeVar("Registered", bound=Callable[..., Any])
 
 
 class ClassType:
-    """The kinds of thing that can be registered."""
+    """The categories under which `ClassFactory` registers classes, such as aggregation rules."""
 
     GENERAL = "general"
     HEM = "hard_example_mining"
@@ -28,7 +28,7 @@ class ClassType:
 
 
 class ClassFactory:
-    """Finds a class or function by its kind and name."""
+    """Sedna's registry, in which classes and functions are looked up by category and name."""
 
     _registry: ClassVar[dict[str, dict[str, Any]]] = {}
 
@@ -36,25 +36,25 @@ class ClassFactory:
     def register(
         cls, type_name: str = ClassType.GENERAL, alias: str | None = None
     ) -> Callable[[Registered], Registered]:
-        """Return a decorator that calls `register_cls`."""
+        """Return a decorator that registers a class or function in the category `type_name`."""
         return lambda t_cls: cls.register_cls(t_cls, type_name, alias)
 
     @classmethod
     def register_cls(
         cls, t_cls: Registered, type_name: str = ClassType.GENERAL, alias: str | None = None
     ) -> Registered:
-        """Register `t_cls` as `alias`, or else by its own name, in place of any other."""
+        """Register a class under `alias` or else its own name, replacing any earlier entry."""
         cls._registry.setdefault(type_name, {})[alias or t_cls.__name__] = t_cls
         return t_cls
 
     @classmethod
     def is_exists(cls, type_name: str, cls_name: str | None = None) -> bool:
-        """Say whether the name is registered or, without one, anything of the kind."""
+        """Return whether `cls_name` (or, if None, anything) is registered in the category."""
         return type_name in cls._registry and cls_name in (None, *cls._registry[type_name])
 
     @classmethod
     def get_cls(cls, type_name: str, t_cls_name: str | None = None) -> Any:
-        """Return what is registered, or raise a `ValueError` that lists the names."""
+        """Return the class registered under this category and name, or raise a `ValueError`."""
         known = cls._registry.get(type_name, {})
         if t_cls_name is None or t_cls_name not in known:
             raise InputError(

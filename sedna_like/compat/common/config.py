@@ -30,7 +30,7 @@ class BaseConfig:
     """Sedna's environment variables as lower-case attributes, read once at import."""
 
     parameter: ClassVar[dict[str, Any]]
-    """The dict that the variable PARAMETERS gives, as JSON or in a file."""
+    """The parameters in the environment variable PARAMETERS, given as JSON or as a file's path."""
     _only: ClassVar[Any] = None
 
     def __new__(cls) -> Self:
@@ -49,16 +49,19 @@ class BaseConfig:
 
 
 class Context:
-    """Reads environment variables at the time of each call."""
+    """Sedna's accessor for environment variables, which reads them afresh at each call."""
 
     @classmethod
     def get_parameters(cls, param: str, default: Any = None) -> Any:
-        """Return the text of the variable `param` or `PARAM`. An empty one counts as unset."""
+        """Return the environment variable `param` or `PARAM`, or `default` if unset or empty."""
         return os.environ.get(param) or os.environ.get(param.upper()) or default
 
     @classmethod
     def get_algorithm_from_api(cls, algorithm: str, **param: Any) -> dict[str, Any]:
-        """Read <algorithm>_NAME and <algorithm>_PARAMETERS. Keywords win over the latter."""
+        """Return an algorithm's name and parameters, as environment variables configure them.
+
+        The variables are <algorithm>_NAME and <algorithm>_PARAMETERS. Keywords override the latter.
+        """
         if not (name := cls.get_parameters(f"{algorithm}_NAME")):
             return {}
         text = cls.get_parameters(f"{algorithm}_PARAMETERS", "[]")
@@ -73,7 +76,7 @@ class Context:
 
 
 def _parameters_in(given: str) -> dict[str, Any]:
-    """Read JSON text, or the .json, .yaml or .py file that it names."""
+    """Parse a dict of parameters from JSON text, or from the path of a .json, .yaml or .py file."""
     try:
         if given.endswith(".py"):
             return {k: v for k, v in runpy.run_path(given).items() if not k.startswith("__")}

@@ -25,7 +25,7 @@ HTTP_TIMEOUT_SECONDS = 60
 
 
 class NoSuchFileError(InputError, RuntimeError):
-    """A file or a prefix that does not exist.
+    """The error for a local file or an S3 prefix that does not exist.
 
     Sedna raises a RuntimeError for an S3 prefix that matches nothing.
     """
@@ -110,13 +110,13 @@ class FileOps:
 
     @classmethod
     def make_dir(cls, *args: Location) -> None:
-        """Create the joined path as a folder, if it is on this machine."""
+        """Join the arguments into a path and create that folder. A remote URL is ignored."""
         if path := _path_of(cls.join_path(*args)):
             path.mkdir(parents=True, exist_ok=True)
 
     @classmethod
     def make_base_dir(cls, *args: Location) -> None:
-        """Create the folder that holds the joined path, if it is on this machine."""
+        """Join the arguments into a path and create its parent folder. A remote URL is ignored."""
         if path := _path_of(cls.join_path(*args)):
             path.parent.mkdir(parents=True, exist_ok=True)
 

@@ -1,1 +1,1 @@
-"""Sedna's kinds of job."""
+"""Sedna-compatible job classes: federated learning, incremental learning and joint inference."""

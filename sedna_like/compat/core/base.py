@@ -34,7 +34,11 @@ class JobBase:
 
     @property
     def model_path(self) -> str:
-        """The model file: MODEL_URL if it is one, else `model_path`, else MODEL_URL/MODEL_NAME."""
+        """The path of the job's model file, as the environment variables give it.
+
+        It is MODEL_URL if that is a file, else the variable `model_path`, else
+        MODEL_URL/MODEL_NAME.
+        """
         url: str = self.get_parameters("MODEL_URL", "")
         if not self._loads_files or (url and is_file(url)):
             return url
@@ -64,7 +68,10 @@ class JobBase:
 
 
 class MiningJob(JobBase):
-    """A job with a hard-example miner, given as {"method": ..., "param": ...} or by HEM_NAME."""
+    """The base of Sedna jobs that use a filter to pick out uncertain predictions (hard examples).
+
+    The filter is given as {"method": ..., "param": ...}, or by the variable HEM_NAME.
+    """
 
     def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
         super().__init__(estimator)
@@ -76,7 +83,10 @@ class MiningJob(JobBase):
 
     @classmethod
     def get_hem_algorithm_from_config(cls, **param: Any) -> dict[str, Any]:
-        """Return the miner that HEM_NAME and HEM_PARAMETERS describe. Keywords win."""
+        """Return the hard-example filter's name and parameters from HEM_NAME and HEM_PARAMETERS.
+
+        Keywords override the parameters in that environment variable.
+        """
         return Context.get_algorithm_from_api("HEM", **param)
 
 

@@ -1,4 +1,4 @@
-"""Sedna's federated worker, which is an `EdgeWorker`."""
+"""Sedna's `FederatedLearning` worker class, implemented with `EdgeWorker`."""
 
 import os
 import socket
@@ -17,7 +17,7 @@ __all__ = ["FederatedLearning"]
 
 
 class FederatedLearning(JobBase):
-    """A worker of the job JOB_NAME, whose server is at AGG_IP and AGG_PORT.
+    """A Sedna-compatible worker that trains in job JOB_NAME with the server at AGG_IP:AGG_PORT.
 
     `aggregation` has no effect, because the server alone aggregates.
     """
@@ -28,7 +28,7 @@ class FederatedLearning(JobBase):
     def train(
         self, train_data: Any, valid_data: Any = None, post_process: PostProcess = None, **kw: Any
     ) -> Any:
-        """Take part until the job ends, and return the backend, which holds the final model."""
+        """Train as a worker until the job ends, and return the backend with the final model."""
         finish, settings = callback(post_process), self._settings()
         check_save_path(self.estimator, self.model_path)
         self._start_from("PRETRAINED_MODEL_URL")
@@ -60,7 +60,7 @@ class FederatedLearning(JobBase):
 
 
 class _Site:
-    """The estimator that the worker sees: the script's backend, with its data and keywords."""
+    """Wraps a Sedna script's model, data and keywords as the estimator that `EdgeWorker` trains."""
 
     def __init__(
         self, job: FederatedLearning, train_data: Any, valid_data: Any, keywords: dict[str, Any]
@@ -90,7 +90,7 @@ class _Site:
         return _report(result, self._train_data)
 
     def evaluate(self, _: object) -> dict[str, Any]:
-        """Call the script's `evaluate` once it has trained, and give it up if the first call fails.
+        """Call the Sedna script's `evaluate` after training. Disable it if the first call fails.
 
         Sedna's job never calls it, so it may be unfinished, or need `train` to compile.
         """

@@ -1,4 +1,4 @@
-"""Sedna's three incremental workers: train, evaluate and infer."""
+"""Sedna's `IncrementalLearning` job class, which retrains, evaluates and serves a model."""
 
 import json
 import math
@@ -25,7 +25,7 @@ _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
 
 class IncrementalLearning(MiningJob):
-    """Trains, evaluates or serves a model, as the environment says."""
+    """A Sedna-compatible job that retrains, evaluates or serves a model."""
 
     def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:
         super().__init__(estimator, hard_example_mining)
@@ -36,7 +36,7 @@ class IncrementalLearning(MiningJob):
     def train(
         self, train_data: Any, valid_data: Any = None, post_process: PostProcess = None, **kw: Any
     ) -> Any:
-        """Train from BASE_MODEL_URL, save to `model_path`, and return the backend."""
+        """Fine-tune the model at BASE_MODEL_URL, save it to `model_path`, return the backend."""
         finish = callback(post_process)
         check_save_path(self.estimator, self.model_path)
         has_checkpoints = self._hand_over_checkpoints()
@@ -51,7 +51,7 @@ class IncrementalLearning(MiningJob):
         return finish(self.estimator)
 
     def evaluate(self, data: Any, post_process: PostProcess = None, **kw: Any) -> list[Any]:
-        """Return the format, url and metrics of each model in MODEL_URLS."""
+        """Evaluate each model in MODEL_URLS on `data`, and return its format, url and metrics."""
         process, backend, reports = callback(post_process), self.estimator, []
         evaluate = getattr(backend.estimator, "evaluate", None)
         loads_itself = evaluate and named(evaluate, {"model_path": None})
@@ -77,7 +77,7 @@ class IncrementalLearning(MiningJob):
     def inference(
         self, data: Any = None, post_process: PostProcess = None, **kw: Any
     ) -> tuple[Any, Any, bool]:
-        """Return the raw result, the post-processed one, and whether the example is hard."""
+        """Predict, and return (raw result, post-processed result, whether it is uncertain)."""
         # No call may see a model that is half loaded.
         with self._predicting:
             self._load_once()

@@ -1,4 +1,4 @@
-"""Sedna's joint inference, over `sedna_like.inference`'s server and its link to the cloud."""
+"""Sedna-compatible joint inference: an edge model that sends uncertain inputs to a cloud model."""
 
 from copy import deepcopy
 from typing import Any
@@ -27,13 +27,16 @@ _MODES = ("inference-then-mining", "mining-then-inference")
 
 
 class BigModelService(JobBase):
-    """Serves the model at MODEL_URL on BIG_MODEL_BIND_IP and BIG_MODEL_BIND_PORT."""
+    """The cloud's server in Sedna's joint inference, which serves the large model at MODEL_URL.
+
+    It listens on BIG_MODEL_BIND_IP and BIG_MODEL_BIND_PORT.
+    """
 
     def __init__(self, estimator: Any = None) -> None:
         super().__init__(estimator)
 
     def start(self) -> None:
-        """Serve until the process is interrupted."""
+        """Serve the large model's predictions to edge devices until the process is interrupted."""
         # A request is one whole call of the script's, so two cannot be joined in a batch.
         fixed: dict[str, Any] = {"listen": address("BIG_MODEL_BIND", 5000), "max_batch": 1}
         self._load_once()
@@ -46,7 +49,7 @@ class BigModelService(JobBase):
 
 
 class _UnpackingEstimator:
-    """The estimator that the server sees: it unpacks each row for the script's backend."""
+    """Adapts a Sedna model to the inference server, by decoding requests and encoding results."""
 
     def __init__(self, service: BigModelService) -> None:
         self._service = service
@@ -56,7 +59,10 @@ class _UnpackingEstimator:
 
 
 class JointInference(MiningJob):
-    """Answers on the edge, and asks BIG_MODEL_IP and BIG_MODEL_PORT about what is hard."""
+    """Predicts with a Sedna script's edge model, and sends uncertain inputs to the cloud's model.
+
+    The cloud's server is at BIG_MODEL_IP and BIG_MODEL_PORT.
+    """
 
     def __init__(
         self, estimator: Any = None, hard_example_mining: dict[str, Any] | None = None
@@ -68,7 +74,10 @@ class JointInference(MiningJob):
         self._load_once()
 
     def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> list[Any]:
-        """Return [is_hard, result, edge_result, cloud_result]. Only `result` is post-processed."""
+        """Predict on the edge, or in the cloud if the input is hard (uncertain).
+
+        Return [is_hard, result, edge_result, cloud_result]. Only `result` is post-processed.
+        """
         process, is_hard = callback(post_process), self.hard_example_mining_algorithm
         mode = self.get_parameters("MINING_MODE", _MODES[0])
         if mode not in _MODES:
@@ -101,7 +110,7 @@ def _pack(value: Any) -> Array:
 
 
 def _unpack(rows: Array) -> Any:
-    """Decode what `_pack` has made. Arrays come out as lists, as they do from Sedna's JSON."""
+    """Decode a Sedna input or result from MessagePack bytes. Arrays become lists, as in Sedna."""
     try:
         return msgspec.msgpack.decode(rows.tobytes(), ext_hook=_decoded)
     except msgspec.DecodeError as error:

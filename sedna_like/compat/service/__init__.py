@@ -1,1 +1,1 @@
-"""Sedna's servers."""
+"""The Sedna-compatible aggregation server."""

@@ -1,4 +1,4 @@
-"""Sedna's aggregation server, which is an `Aggregator`."""
+"""Sedna's `AggregationServer` class, implemented with `Aggregator`."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,10 +21,10 @@ __all__ = ["AggregationServer"]
 
 
 class AggregationServer:
-    """Runs the job JOB_NAME for `exit_round` rounds, with `participants_count` workers.
+    """A Sedna-compatible aggregation server, which runs the federated job JOB_NAME.
 
-    `aggregation` is a rule, or its registered name. `ws_size` has no effect, because weights of any
-    size travel in chunks.
+    It runs `exit_round` rounds with `participants_count` workers. `aggregation` is a rule, or its
+    registered name. `ws_size` has no effect, because weights of any size travel in chunks.
     """
 
     def __init__(
@@ -52,12 +52,12 @@ class AggregationServer:
         self._aggregator = Aggregator(**settings)
 
     def start(self) -> Checkpoint:
-        """Block until the job has ended, and return its last round."""
+        """Run the aggregation server until the job ends, and return the last checkpoint."""
         return self._aggregator.run()
 
 
 class SednaAggregation(Strategy):
-    """A strategy that runs a Sedna rule on the whole updates, and returns its result in blocks."""
+    """Adapts a Sedna aggregation rule, which needs whole updates, to the block-wise `Strategy`."""
 
     def __init__(self, rule: Any) -> None:
         self._rule = rule

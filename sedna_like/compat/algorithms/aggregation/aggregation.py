@@ -1,4 +1,4 @@
-"""Sedna's aggregation rules, which get every client's layers as whole arrays."""
+"""Sedna-compatible aggregation rules, which receive every client's weights as whole arrays."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ class AggClient:
 
 
 class BaseAggregation(ABC):
-    """The base of an aggregation rule. Register one as `ClassType.FL_AGG`."""
+    """The base class of Sedna-style aggregation rules, which register as `ClassType.FL_AGG`."""
 
     def __init__(self) -> None:
         self.total_size = 0
@@ -30,7 +30,7 @@ class BaseAggregation(ABC):
 
     @abstractmethod
     def aggregate(self, clients: Sequence[AggClient]) -> Any:
-        """Return the new layers, and set `total_size`."""
+        """Return the clients' combined weights, and set `total_size` to their total samples."""
 
 
 @ClassFactory.register(ClassType.FL_AGG)
@@ -38,7 +38,7 @@ class FedAvg(BaseAggregation):
     """Federated averaging: each layer's mean over the clients, weighted by their samples."""
 
     def aggregate(self, clients: Sequence[AggClient]) -> Any:
-        """Return the mean layers, or the last result if no client has samples."""
+        """Return the clients' weights averaged by samples, or with no samples the last result."""
         self.total_size = sum(client.num_samples for client in clients)
         if self.total_size:
             samples = np.array([client.num_samples for client in clients], np.float64)
