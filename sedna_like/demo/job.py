@@ -19,7 +19,7 @@ def name_of(*, is_masked: bool) -> str:
 
 
 def finished_job(store: str | Path, job: str) -> Checkpoint | None:
-    """Return the stored demo's last round if it is complete, with its baselines, or else None."""
+    """Return the last checkpoint of the demo job if it is finished and has baselines, or None."""
     checkpoints = Checkpoints(store, job)
     if ROUNDS not in checkpoints.rounds():
         return None

@@ -1,4 +1,4 @@
-"""The demo's model."""
+"""The Keras model that `sedna-like demo` trains on smartwatch recordings."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from sedna_like.backend import KerasEstimator
 
 
 class Exercise(KerasEstimator):
-    """Tells seven shoulder exercises apart, from four seconds of a smartwatch's motion."""
+    """The demo's Keras model, which classifies 4 s of smartwatch motion as one of 7 exercises."""
 
     def build(self) -> Any:
         model = keras.Sequential(

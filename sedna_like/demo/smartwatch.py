@@ -10,16 +10,19 @@ from sedna_like.data import DataSource
 __all__ = ["SITES", "UNSEEN_SUBJECTS", "windows"]
 
 SITES = {"clinic-1": (1, 2), "clinic-2": (3, 4), "clinic-3": (5, 6), "clinic-4": (7, 8)}
-"""The people whose recordings each of the demo's sites holds."""
+"""For each of the demo's sites, the ids of the people whose smartwatch recordings it holds."""
 UNSEEN_SUBJECTS = (9, 10)
-"""The people on whom no site trains."""
+"""The ids of the people whose recordings the demo holds out of training, for evaluation."""
 
 # Four seconds every two seconds, at 10 Hz.
 _WINDOW, _STRIDE = 40, 20
 
 
 def windows(subjects: Collection[int]) -> DataSource:
-    """Return the people's windows of 40 steps by 6 axes, each with its exercise from 0 to 6."""
+    """Cut these people's smartwatch recordings into windows of 40 steps by 6 axes.
+
+    Each window's label is its exercise, from 0 to 6.
+    """
     with (files(__package__) / "smartwatch.npz").open("rb") as file:
         data = dict(np.load(file))
     recordings = np.split(data["signal"], np.cumsum(data["length"])[:-1])
