@@ -1,4 +1,4 @@
-"""Joint inference: a small model on the edge, and a large one in the cloud for the hard rows."""
+"""Joint inference: a small model on the edge, and a large one in the cloud for uncertain inputs."""
 
 from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.joint import JointInference, Prediction

@@ -50,7 +50,7 @@ class _Request:
 
 
 class Batcher:
-    """Joins waiting requests into one call of the model.
+    """Merges the prediction requests that wait at an inference server into one call of the model.
 
     It never waits for more: a batch is whatever arrived while the last one ran.
     """

@@ -48,18 +48,18 @@ Code = grpc.StatusCode
 
 
 class LateError(UnavailableError):
-    """The server has not answered within the timeout."""
+    """The inference server has not answered within the timeout."""
 
 
 class Answers(NamedTuple):
-    """The server's output for each row, and the version of the model that gave it."""
+    """An inference server's output for each input row, and the model version that gave it."""
 
     output: Array
     version: NDArray[np.int64]
 
 
 class InferenceClient:
-    """Sends every row to `sedna-like serve`, and raises if no answer comes.
+    """A client that gets predictions from `sedna-like serve`, and raises if no answer comes.
 
     It connects on first use, and again after a failure. Many threads may share one.
 
@@ -149,7 +149,7 @@ class InferenceClient:
     def _predict(
         self, rows: Array, head: pb.PredictRequest, seconds: float | None = None
     ) -> Answers:
-        """Send a batch of any size in one round trip. `head` has the request's other fields."""
+        """Send rows to the server, and return its outputs. `head` has the other request fields."""
         size = len(rows) * max(rows[:1].nbytes, self._output_bytes)
         if len(rows) <= MAX_CALL_ROWS and size <= PIECE_BYTES:
             # A plain call is quicker than a stream, but shows no progress.
@@ -283,7 +283,7 @@ class InferenceClient:
 
 
 class Device(msgspec.Struct):
-    """An edge device and the model version that it runs, as last reported to an inference server."""
+    """An edge device and the model version it runs, as last reported to an inference server."""
 
     name: str
     model: str
@@ -295,7 +295,7 @@ class Device(msgspec.Struct):
 
 
 def read_devices(server: str, tls_dir: str | Path | None, insecure: bool) -> list[Device]:
-    """Ask a server which devices it has heard from."""
+    """Ask an inference server for the edge devices that have contacted it, and their models."""
     with InferenceClient(server, tls_dir=tls_dir, insecure=insecure) as client:
         reply = client._call("ListDevices", pb.ListDevicesRequest(), pb.ListDevicesReply)
     return [

@@ -18,7 +18,7 @@ from sedna_like.weights.layout import Array
 
 RECENT_ROWS = 200
 FEWEST_ROWS = 100
-"""The rows that are needed before drift is reported. Fewer could seem to drift by chance."""
+"""The fewest observed rows from which data drift is reported. Fewer could drift by chance."""
 MAX_WAITING = 8
 """The most batches queued for a spot check by the cloud's model. Further ones are not checked."""
 

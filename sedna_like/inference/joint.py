@@ -46,12 +46,12 @@ _SOURCES = np.array(["edge", "cloud"])
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """What `JointInference.predict` returns: arrays with one row for each of the batch's."""
+    """The result of `JointInference.predict`: each row's output, and which model gave it."""
 
     output: Array
-    """The cloud's output where it answered, and otherwise the edge's."""
+    """Each row's prediction: the cloud model's where that answered, and else the edge model's."""
     source: NDArray[np.str_]
-    """Who answered: "edge" or "cloud"."""
+    """For each row, which model gave the output: "edge" or "cloud"."""
     hard: NDArray[np.bool_]
     """Whether the edge's model was unsure of each row, even if the cloud then did not answer it."""
     version: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
@@ -61,7 +61,7 @@ class Prediction:
 class JointInference:
     """Predicts with a small edge model, and sends the rows it is unsure of (hard) to the cloud.
 
-    The edge's answer stands whenever the cloud's does not come. After a timeout, no call waits for
+    The edge's answer is used whenever the cloud's does not come. After a timeout, no call waits for
     the cloud until a probe in the background has got through.
 
     Args:
@@ -143,7 +143,7 @@ class JointInference:
         return self._monitor.input_drift() if self._monitor else math.nan
 
     def predict(self, batch: Any, *, ids: Any = None) -> Prediction:
-        """Answer each row of `batch`. No fault of the cloud's makes this raise.
+        """Predict each row on the edge, or in the cloud if uncertain. Cloud failures never raise.
 
         Many threads may call this at once, if they may call the estimator.
 
@@ -180,7 +180,7 @@ class JointInference:
         return result
 
     def close(self) -> None:
-        """Hang up on the cloud, and stop serving metrics. A `LiveModel` is left open."""
+        """Close the cloud connection, and stop serving metrics. A `LiveModel` is left open."""
         self._open.close()
 
     def __enter__(self) -> Self:
@@ -236,7 +236,7 @@ class JointInference:
     def _ask(
         self, cloud: CircuitBreaker | None, model: Model, rows: Array, own: Array
     ) -> tuple[Array, Answers]:
-        """Ask the cloud, and return the positions of the usable answers, and those answers."""
+        """Send rows to the cloud's model, and return its usable outputs with their indices."""
         stored = model.version.name if model.version else ""
         device = pb.Device(name=self._name, model=stored, version=version_number(model))
         try:
@@ -285,7 +285,7 @@ def _details_taken_by(on_hard: Callable[..., object]) -> set[str]:
 
 
 def _finite_rows(output: Array) -> NDArray[np.bool_]:
-    """Return which rows are finite. Minus infinity counts, being the log of a probability of 0."""
+    """Return which rows of a model's output have no NaN or +inf. -inf is allowed, being log(0)."""
     if output.dtype.kind in "biuU":
         return np.ones(len(output), bool)
     return np.array((output.reshape(len(output), -1) < math.inf).all(axis=1), bool)

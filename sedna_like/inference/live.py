@@ -60,7 +60,7 @@ _Check = Callable[[Model, Trial], None]
 
 
 class LiveModel:
-    """Predicts with whichever version `reference` names, such as "watch@production".
+    """A model that follows an alias such as "watch@production", and hot-swaps to new versions.
 
     A new version is loaded and tried beside the old one, which serves until then, and goes on
     serving if the new one is damaged or has other inputs or outputs. Those may differ only if the
@@ -230,7 +230,7 @@ class LiveModel:
         return self._source._resolve(str(self._reference), device)
 
     def _report(self) -> None:
-        """Tell the cloud which version serves or is refused. If that fails, a later poll does."""
+        """Tell the server which model version this device runs or refuses. Errors are ignored."""
         if isinstance(self._source, InferenceClient):
             with suppress(SednaLikeError):
                 self._look_up(self.version.number)
@@ -281,7 +281,7 @@ class LiveModel:
 
 
 def look_up(store: ModelStore, reference: str, serving: int) -> tuple[ModelVersion, bool]:
-    """Return the version that `reference` names, and whether version `serving` was rolled back."""
+    """Return the model version that `reference` names, and whether `serving` was rolled back."""
     version, parsed = store.resolve(reference), Reference.parse(reference)
     if parsed.is_alias and serving not in (0, version.number):
         with suppress(DamagedError):
@@ -357,7 +357,7 @@ def current(served: Served) -> Model:
 
 
 def predict_with(served: Served, model: Model, rows: Array) -> Array:
-    """Return the outputs of `model`, which `current(served)` has returned earlier."""
+    """Run `model` on `rows`. It is the version of `served` that was pinned for this request."""
     if isinstance(served, LiveModel):
         return served._predict_with(model, rows)
     return _output_of(model, rows)

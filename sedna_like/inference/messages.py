@@ -1,4 +1,4 @@
-"""What client and server share: a batch as one array, its encoding, and the protocol's errors."""
+"""What the inference client and server share: batches as arrays, their encoding, and errors."""
 
 import math
 import re
@@ -24,7 +24,7 @@ from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_ROW_BYTES = MAX_PREDICTION_BYTES - 1024
 PIECE_BYTES = 2**16
-"""Rows travel in pieces of this size, so that even a slow link shows its progress in seconds."""
+"""The bytes of array data per streamed message: few, so that even a slow link shows progress."""
 MAX_CALL_ROWS = 256
 """The most rows in one request of a stream, and by default in one call of the served model."""
 
@@ -103,7 +103,7 @@ def as_array(batch: Any, schema: Schema) -> Array:
 
 
 def are_frames(rows: Array, schema: Schema) -> bool:
-    """Return whether `rows` are images that get resized and converted before the model sees them."""
+    """Return whether `rows` are images that are resized and converted before a model sees them."""
     takes_images = schema.images and not (schema.columns or schema.mean)
     return bool(takes_images) and (rows.ndim > 2 or (rows.ndim == 1 and rows.dtype == object))
 
@@ -158,7 +158,7 @@ def encode_rows(rows: Array) -> pb.Rows:
 
 
 def decode_rows(message: pb.Rows) -> Array:
-    """Return the rows of a message as a read-only array."""
+    """Decode a protobuf `Rows` message into a read-only NumPy array."""
     data = message.data
     dtype, shape, size = _form_of(message)
     if len(data) != size:
@@ -176,7 +176,7 @@ def in_pieces(rows: Array) -> Iterator[pb.Rows]:
 
 
 class IncomingRows:
-    """A buffer that joins the messages of `in_pieces` into an array of `size` bytes."""
+    """A buffer that reassembles an array of `size` bytes from a stream of gRPC messages."""
 
     def __init__(self, first: pb.Rows) -> None:
         self._dtype, self._shape, self.size = _form_of(first)

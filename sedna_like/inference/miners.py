@@ -73,7 +73,7 @@ class ConfidenceMiner(_Miner):
 
 
 class EntropyMiner(_Miner):
-    """Finds a row hard if the entropy of its class probabilities is above `threshold`, or is NaN.
+    """Marks a row as hard (for the cloud) if its prediction's entropy is NaN or > `threshold`.
 
     The entropy is -sum(p ln p) / ln(classes), which runs from 0 (certain) to 1 (a blind guess).
     """

@@ -41,7 +41,7 @@ _JSON_SIZE = "Inference-Header-Content-Length"
 
 
 class RestService:
-    """Health, metadata and inference over HTTP, for the one model that the server has."""
+    """The inference server's HTTP API: health checks, model metadata and predictions."""
 
     def __init__(
         self,

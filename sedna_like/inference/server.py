@@ -277,13 +277,13 @@ class InferenceService:
 
 
 class Devices:
-    """The devices that a server has heard from. A full list drops the one silent for longest."""
+    """The edge devices that have contacted an inference server. When full, it drops the stalest."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], tuple[int, float, str]] = {}
 
     def note(self, device: pb.Device, certified_name: str | None) -> None:
-        """List a device under its certificate's name, so that it cannot pass for another site's."""
+        """Record a device's contact under its certificate's name, so it cannot pose as another."""
         own = printable(device.name, 100)
         name = "/".join(dict.fromkeys(filter(None, (certified_name, own))))
         key = name, printable(device.model, 100)

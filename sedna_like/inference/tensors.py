@@ -82,7 +82,7 @@ class InferRequest:
 
 
 def read_request(body: memoryview, json_size: int, schema: Schema) -> InferRequest:
-    """Read a body that has `json_size` bytes of JSON, and then its binary tensors."""
+    """Parse an HTTP inference request: `json_size` bytes of JSON, and then any binary tensors."""
     try:
         request = msgspec.json.decode(body[:json_size], type=_Request)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
