@@ -1,4 +1,4 @@
-"""Estimators, and the backends that build and run them."""
+"""Estimators (a model with its training code), and the backends that build and run them."""
 
 import lazy_loader
 

@@ -48,7 +48,8 @@ class BackendBase:
     """
 
     framework = ""
-    """The name of the framework. A backend without one warns that device settings do nothing."""
+    """The name of the ML framework that this backend drives, such as "keras". If it is empty, the
+    backend warns that device settings have no effect."""
 
     def __init__(
         self,
@@ -68,7 +69,8 @@ class BackendBase:
         self.model_save_path = model_save_path
         self.model_name = model_name
         self.has_load = False
-        """Whether the weights have been loaded, set or trained."""
+        """Whether the estimator's weights have been loaded, set or trained. Once they have, the
+        saved model is not loaded over them automatically."""
         self._recipe = estimator
         self._schema = Schema()
         self._methods: EstimatorMethods | None = None
@@ -78,11 +80,14 @@ class BackendBase:
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Return whether this backend is chosen for an estimator when the user names none."""
+        """Return whether this backend suits `estimator`, for when the user names no backend."""
         return True
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
-        """Make the estimator from `recipe`, a class or a function. An instance is kept."""
+        """Create the estimator by calling `recipe`, a class or a function.
+
+        If `recipe` is an instance already, it is used as it is.
+        """
         with self.scope():
             estimator = instantiate(recipe, schema=schema)
         if isinstance(estimator, Estimator):
@@ -90,19 +95,19 @@ class BackendBase:
         return estimator
 
     def defaults_for(self, estimator: Any) -> Any:
-        """Return an object whose methods stand in for those that `estimator` lacks, or None.
+        """Return an object with default methods for those that `estimator` lacks, or None.
 
-        One with `save(path)` and `load(path)` lists its file endings as `suffixes`, the default
-        first. Its `load` must change all or nothing.
+        If that object has `save(path)` and `load(path)`, it lists its file endings as `suffixes`,
+        the default first. Its `load` must leave the model unchanged if it fails.
         """
         return estimator._wrapper if isinstance(estimator, ReadyMadeEstimator) else None
 
     def scope(self) -> AbstractContextManager[Any]:
-        """Return the context in which every call to the estimator runs, such as a graph's."""
+        """Return the context manager that wraps every estimator call, such as a TF graph's."""
         return nullcontext()
 
     def close(self) -> None:
-        """Free what the backend holds, such as a session."""
+        """Release the backend's resources, such as a TensorFlow session."""
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +117,7 @@ class BackendBase:
 
     @property
     def estimator(self) -> Any:
-        """The estimator, built on first use."""
+        """The user's estimator that this backend runs, built on first use."""
         return self.methods.estimator
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
@@ -133,7 +138,7 @@ class BackendBase:
             self.set_weights(kept)
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
-        """Call the estimator's `train` with what its signature takes, and return its result."""
+        """Call the estimator's `train` with the arguments it accepts, and return the result."""
         train = self.methods.train
         self._prepare_for(train_data)
         if self.fine_tune:
@@ -146,7 +151,10 @@ class BackendBase:
             return train(train_data, **keywords)
 
     def evaluate(self, data: Any, **options: Any) -> Any:
-        """Call the estimator's `evaluate` with the options that it names, after `finetune`."""
+        """Evaluate the estimator on `data`, passing the `options` that its `evaluate` names.
+
+        Any saved model is loaded first, unless weights have been loaded, set or trained.
+        """
         evaluate = self.methods.evaluate
         self._prepare_for(data)
         self.finetune()
@@ -154,42 +162,48 @@ class BackendBase:
             return evaluate(data, **named(evaluate, options))
 
     def predict(self, data: Any, **options: Any) -> Any:
-        """Call the estimator's `predict` with the options that it takes, after `finetune`."""
+        """Return the estimator's predictions for `data`, passing the `options` that it accepts.
+
+        Any saved model is loaded first, unless weights have been loaded, set or trained.
+        """
         predict = self.methods.predict
         self.finetune()
         with self.scope():
             return predict(data, **(options and accepted(predict, options)))
 
     def get_weights(self) -> list[Array]:
-        """Return the weights that training would start from."""
+        """Return the estimator's weights. With `fine_tune`, any saved model is loaded first."""
         if self.fine_tune:
             self.finetune()
         return self._in_scope(EstimatorMethods.read_weights)
 
     def set_weights(self, weights: Sequence[Any]) -> None:
-        """Replace the weights by arrays or nested lists. Unless all tensors fit, none changes."""
+        """Set the estimator's weights from arrays or nested lists.
+
+        If any tensor does not fit the model, no weight changes.
+        """
         self._in_scope(EstimatorMethods.write_weights, weights)
         self.has_load = True
 
     def weight_roles(self) -> list[str] | None:
-        """Return each tensor's role, or None if they are not known."""
+        """Return each weight tensor's role, such as "trainable" or "frozen", or None if unknown."""
         return self._in_scope(EstimatorMethods.roles)
 
     def get_state(self) -> dict[str, Array]:
-        """Return a copy of what the estimator carries between rounds, beyond its weights."""
+        """Return a copy of the non-weight state kept between rounds, such as optimiser moments."""
         get_state = self.methods.get_state or dict
         with self.scope():
             return {name: np.array(value, order="C") for name, value in get_state().items()}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        """Restore the estimator's carried state from what `get_state` returned."""
+        """Restore the estimator's non-weight state, as `get_state` returned it."""
         if state:
             set_state = self.methods.set_state
             with self.scope():
                 set_state({name: value.copy() for name, value in state.items()})
 
     def save(self, model_url: str | Path = "", model_name: str | None = None) -> str:
-        """Save the model, and return where. The name's ending decides the format.
+        """Save the model, and return its path or URL. The file extension decides the format.
 
         Args:
             model_url: A file or a folder, as a path or s3://. By default, `model_save_path`.
@@ -204,11 +218,13 @@ class BackendBase:
     def load(
         self, model_url: str | Path = "", model_name: str | None = None, **options: Any
     ) -> None:
-        """Restore all that a file holds of the training state. On an error, nothing changes.
+        """Load a saved model's weights, and any optimiser state and seeds that were saved too.
 
-        The arguments are those of `save`, and the default is the stored model. `model_url` may also
-        be a job's round as STORE/JOB[@ROUND], or a stored model as MODELS/NAME[@VERSION]. The
-        estimator's `load` gets the `options` that it takes.
+        On an error, nothing changes.
+
+        The arguments are those of `save`. The default is `fine_tune_from`, or else the file in
+        `model_save_path`. `model_url` may also be a job's round as STORE/JOB[@ROUND], or a stored
+        model as MODELS/NAME[@VERSION]. The estimator's `load` gets the `options` that it takes.
         """
         self._load(self._source(model_url, model_name), options, weights_only=False)
 
@@ -217,14 +233,21 @@ class BackendBase:
         self._load(self._source(model_url, model_name), {}, weights_only=True)
 
     def finetune(self) -> None:
-        """Load the stored model's weights, unless weights have been loaded, set or trained."""
+        """Load the saved model to start from, unless weights have been loaded, set or trained.
+
+        That model is `fine_tune_from`, or else the file in `model_save_path`.
+        """
         if not self.has_load and (location := self._stored_model(bool(self.model_name))):
             self.load_weights(location)
 
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
-        """Describe the file `model` as Sedna does: `format`, `url` from `relpath`, `metrics`."""
+        """Describe the model file `model` in the form that KubeEdge Sedna reports.
+
+        The result is a list of one dict: the file's `format`, its `url` relative to `relpath`, and
+        `result` as `metrics`.
+        """
         is_path = "://" not in str(model)
         url = os.path.relpath(model, relpath) if relpath and is_path else str(model)
         format = Path(model).suffix.removeprefix(".").lower()
@@ -237,7 +260,7 @@ class BackendBase:
 
     @property
     def methods(self) -> EstimatorMethods:
-        """The estimator's methods, with the backend's in place of those that it lacks."""
+        """The estimator's methods, such as `train`, with backend defaults for any it lacks."""
         if self._methods is None:
             self.build()
         assert self._methods is not None
@@ -257,7 +280,7 @@ class BackendBase:
                 estimator._build_for(data, seed)
 
     def _private_training(self, data: Any) -> PrivateTraining:
-        """Return what trains on `data` by DP-SGD, or raise `InputError` with what forbids it."""
+        """Return the DP-SGD trainer for `data`, or raise `InputError` if DP-SGD cannot be used."""
         if isinstance(self.estimator, ReadyMadeEstimator) and not self.methods.train.is_own:
             return self.estimator._private_training(data)
         raise SetupError(
@@ -295,5 +318,8 @@ class BackendBase:
 
 
 def check_save_path(backend: BackendBase, path: str | Path) -> None:
-    """Raise `InputError` if `backend.save(path)` would refuse the name, before any training."""
+    """Raise `InputError` if `backend` cannot save in the format of `path`'s file extension.
+
+    Calling this before training reveals a bad name early.
+    """
     saving.check_name(backend.methods, model_files.target(path, backend._file_name))

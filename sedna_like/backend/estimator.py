@@ -1,4 +1,4 @@
-"""`Estimator`, from which users may derive their own, and the base of the ready-made ones."""
+"""`Estimator`, the base class for users' models, and the base of the Keras and PyTorch ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,13 +23,13 @@ PREDICTION_BATCH_SIZE = 128
 
 
 class Estimator:
-    """A model and how to train it.
+    """The interface of a user's model: train, evaluate, predict, and get or set its weights.
 
-    Subclassing is optional: any object serves, and a method is needed only if it is called. These
-    are used too where they exist:
+    Subclassing is optional: any object serves, and a method is needed only if it is called. The
+    following optional methods are used too where they exist:
 
     - `weight_roles()` gives "trainable", "statistic", "integer", "frozen" or "local" for each
-      tensor. A local one stays at its site.
+      tensor. A local tensor is never sent to the aggregator.
     - `save(path)` and `load(path)` use the estimator's own file format.
     - `load_weights(path)` takes the place of `load` for fine-tuning.
     - `get_state()` and `set_state(state)` give and take a dict of arrays: whatever, beyond the
@@ -37,22 +37,26 @@ class Estimator:
     """
 
     schema: Schema = Schema()
-    """The job's columns and classes. A constructor that has a `schema` parameter gets it too."""
+    """The input columns and class names that all sites of the job share. An estimator's constructor
+    also receives them if it has a `schema` parameter."""
 
     def train(self, train_data: Any, valid_data: Any = None) -> Mapping[str, Any] | None:
         """Train for one round, and return metrics.
 
-        Add a parameter for each hyperparameter. `round_number` and `seed` are always on offer.
+        Add a parameter for each hyperparameter. `round_number` and `seed` are always available.
         Return `num_samples` too, unless `train_data` is a `DataSource` that was used whole.
         """
         raise self._missing("train")
 
     def evaluate(self, data: Any) -> Mapping[str, Any] | None:
-        """Return metrics, with `num_samples` as for `train`."""
+        """Evaluate the model on `data`, and return a dict of metrics.
+
+        Include the row count as `num_samples`, unless `data` is a `DataSource` that was used whole.
+        """
         raise self._missing("evaluate")
 
     def predict(self, data: Any) -> Any:
-        """Return the outputs for a batch of inputs."""
+        """Return the model's outputs for a batch of inputs."""
         raise self._missing("predict")
 
     def get_weights(self) -> list[Array]:
@@ -69,7 +73,10 @@ class Estimator:
 
 @dataclass(frozen=True, kw_only=True)
 class Hyperparameters:
-    """The checked hyperparameters of one round. `ReadyMadeEstimator.train` explains each."""
+    """The validated hyperparameters of one training round, such as epochs and batch size.
+
+    `ReadyMadeEstimator.train` documents each field.
+    """
 
     epochs: int = 1
     batch_size: int = 32
@@ -89,7 +96,10 @@ class Hyperparameters:
 
     @classmethod
     def of(cls, offered: Mapping[str, Any], classes: Sequence[str]) -> Self:
-        """Pick the hyperparameters out of `offered`, and number the classes of `class_weight`."""
+        """Build the hyperparameters from the matching keys of `offered`, and ignore the others.
+
+        Class names among the keys of `class_weight` become their indices in `classes`.
+        """
         given = {each.name: offered[each.name] for each in fields(cls) if each.name in offered}
         given["class_weight"] = _by_class_number(offered.get("class_weight"), classes)
         return cls(**given)
@@ -98,19 +108,21 @@ class Hyperparameters:
 class ReadyMadeEstimator(Estimator):
     """The base of `KerasEstimator` and `TorchEstimator`, which train the model of `build()`.
 
-    Each round starts from a fresh optimiser and from seeds that follow from the round's, so its
-    result depends only on the base model, the data and the seed.
+    Each round starts from a fresh optimiser and from seeds derived from the round's seed, so its
+    result depends only on the starting weights, the data and the seed.
     """
 
     keep_optimizer = False
     """Whether the optimiser's state, such as Adam's moments, carries over to the next round."""
 
     local_layers: tuple[str, ...] = ()
-    """The parts of the model that stay at the site: a layer by its name or by its class's name, or
-    one tensor, such as "head/bias" in Keras and "head.bias" in PyTorch."""
+    """The parts of the model whose weights stay at the site and are never aggregated. Each entry is
+    a layer's name, a layer class's name, or one tensor, such as "head/bias" in Keras and
+    "head.bias" in PyTorch."""
 
     _given: Any
-    """The bare model that the user gave in place of an estimator. Other instances lack this."""
+    """The Keras model or PyTorch module that the user passed in place of an estimator. The
+    attribute exists only on an estimator that was created to wrap such a model."""
 
     def build(self) -> Any:
         """Return a compiled Keras model, or an `nn.Module` for a `TorchEstimator`.
@@ -135,7 +147,7 @@ class ReadyMadeEstimator(Estimator):
         seed: int | None = None,
         round_number: int = 1,
     ) -> dict[str, Any]:
-        """Train for one round, and return the last epoch's metrics and its rows as `num_samples`.
+        """Train for one round. Return the last epoch's metrics, and `num_samples`, its row count.
 
         Args:
             train_data: A `DataSource`, `(x, y)`, `(x, y, sample_weight)` or a PyTorch `Dataset`.
@@ -163,11 +175,11 @@ class ReadyMadeEstimator(Estimator):
         return self._evaluate(data, batch_size)
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
-        """Return the model's outputs as arrays, for its inputs or for those of a `DataSource`."""
+        """Return the model's predictions as arrays. `data` is its inputs, or a `DataSource`."""
         return self._wrapper.predict(data, batch_size=batch_size)
 
     def get_weights(self) -> list[Array]:
-        """Return the model's tensors, without those of its optimiser. Tied ones come once."""
+        """Return the model's weights, without optimiser state. Tied weights are listed once."""
         return list(self._wrapper.get_weights())
 
     def set_weights(self, weights: Sequence[Array]) -> None:
@@ -175,7 +187,10 @@ class ReadyMadeEstimator(Estimator):
         self._wrapper.set_weights(fitted(weights, self._wrapper.forms()))
 
     def weight_roles(self) -> list[str]:
-        """Return each tensor's role. All tensors of a frozen layer are frozen, statistics too."""
+        """Return each weight tensor's role in aggregation, such as "trainable" or "local".
+
+        All tensors of a frozen layer are "frozen", even its running statistics.
+        """
         return self._methods().with_local_layers(self._wrapper.weight_roles()) or []
 
     def save(self, path: str | Path) -> None:
@@ -187,12 +202,12 @@ class ReadyMadeEstimator(Estimator):
         saving.save(self._methods(), str(path))
 
     def load(self, path: str | Path) -> None:
-        """Restore what `save` wrote, or take a job's round. On an error, nothing changes."""
+        """Load a saved model file, or a job's checkpoint. On an error, nothing changes."""
         saving.load(self._methods(), str(path), {})
 
     @classmethod
     def _around(cls, model: Any) -> Self:
-        """Return an estimator for a bare model, which the user has built already."""
+        """Wrap a Keras model or PyTorch module that the user has already built in an estimator."""
         estimator = cls()
         estimator._given = model
         return estimator
@@ -226,7 +241,7 @@ def check_batch_size(batch_size: object) -> None:
 
 
 def _by_class_number(class_weight: object, classes: Sequence[str]) -> dict[int, float]:
-    """Check `class_weight`, whose keys are class names or numbers, and key it by number."""
+    """Validate `class_weight`, and return it keyed by class index instead of by class name."""
     if class_weight is None:
         return {}
     if not isinstance(class_weight, Mapping):

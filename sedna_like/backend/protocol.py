@@ -1,4 +1,4 @@
-"""The estimator protocol: who supplies each method, what it is passed, and what it returns."""
+"""Look up an estimator's methods, choose the arguments for them, and parse their results."""
 
 import inspect
 import logging
@@ -36,16 +36,19 @@ class ModelWrapper:
     """
 
     suffixes: tuple[str, ...] = ()
-    """The file endings that `save` can write, with the default first."""
+    """The file extensions in which this model can be saved, with the default first."""
     framework = ""
-    """The value of `Layout.framework` for this model's weights."""
+    """The framework whose tensor layout the weights follow: "pytorch", or "" for any other."""
 
     def weight_names(self) -> list[str] | None:
         """Return a unique name for each tensor, in the order of `get_weights`."""
         return None
 
     def selectors(self) -> list[set[str]] | None:
-        """Return, for each tensor, all the names by which `local_layers` can select it."""
+        """Return, for each weight tensor, the layer, class and tensor names that refer to it.
+
+        An estimator lists such names in `local_layers` to keep those tensors at its site.
+        """
         return None
 
     def preprocessing_layers(self) -> list["PreprocessingLayer"]:
@@ -57,14 +60,20 @@ class ModelWrapper:
         return False
 
     def with_statistics(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Replace each value in `logs` that one of the model's metrics computed by a `Metric`."""
+        """Return training `logs` with each of the model's own metrics as a `Metric` object.
+
+        A `Metric` holds the sums behind its value, so that it can be pooled across sites.
+        """
         return logs
 
     def build_for_file(self, location: str) -> None:
-        """Create the weights of a model that has none yet, for the inputs that a file records."""
+        """Create an unbuilt model's weights, from the input shapes that a saved file records."""
 
     def safetensors_metadata(self) -> dict[str, str] | None:
-        """Return what a .safetensors file must record so that `build_for_file` can use it."""
+        """Return the metadata, such as input shapes, to save in the model's .safetensors file.
+
+        `build_for_file` reads it to create the weights of an unbuilt model.
+        """
         return None
 
 
@@ -74,22 +83,24 @@ class PreprocessingLayer:
 
     name: str
     digest: str
-    """A hash of what the layer holds, by which sites compare it."""
+    """A hash of the layer's vocabulary, bins or statistics, to check that all sites have the
+    same."""
     is_adapted: bool
-    """Whether the layer learnt it from rows with `adapt`, and was not given it as an argument."""
+    """Whether the layer's vocabulary, bins or statistics were fitted to data by Keras's `adapt`, as
+    opposed to being passed to its constructor."""
     positions: tuple[int, ...]
-    """The positions of the layer's own tensors in `get_weights`. A vocabulary is no tensor."""
+    """The indices of this layer's tensors in the model's weight list. A vocabulary has no index."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """One callable method of an estimator. It is false if the method is missing."""
+    """A callable wrapper of one estimator method, which is falsy if the estimator lacks it."""
 
     missing: str
     """The start of the error for a missing method, such as "Net has no train()"."""
     function: Callable[..., Any] | None = None
     is_own: bool = False
-    """Whether the user wrote it, as opposed to this package supplying it."""
+    """Whether the user wrote this estimator method, as opposed to it being a package default."""
 
     def __bool__(self) -> bool:
         return self.function is not None
@@ -112,7 +123,7 @@ class Method:
 
 
 class EstimatorMethods:
-    """The methods of a built estimator, looked up once, and what is known of its weights.
+    """An estimator's resolved methods (`train`, `save` and so on), and its weights' metadata.
 
     Each method is the user's own if there is one. Otherwise it comes from `defaults`, which is what
     the backend's `defaults_for` returned, or is inherited from a ready-made estimator. Call them
@@ -139,13 +150,18 @@ class EstimatorMethods:
         self.load_weights = self.resolve("load_weights", "load", own=own_files)
         suffixes = getattr(defaults, "suffixes", ())
         self.suffixes: tuple[str, ...] = tuple(dict.fromkeys((*suffixes, ".safetensors")))
-        """The file endings that can be saved without a `save` of the user's, the default first."""
+        """The file extensions that the estimator can be saved in if the user has written no `save`
+        method, with the default first."""
         self.names_safetensors = ".safetensors" in suffixes
-        """Whether `defaults` reads and writes .safetensors files itself, by its tensors' names."""
+        """Whether the framework's wrapper reads and writes .safetensors files itself, with tensors
+        keyed by name. Otherwise they are keyed by index."""
         self._forms: list[Form] = []
 
     def resolve(self, *names: str, own: bool = True) -> Method:
-        """Look up a method under the first of `names` that exists. The user's own come first."""
+        """Return the estimator's method for the first of `names` that exists.
+
+        A method that the user wrote is preferred to a default, unless `own` is false.
+        """
         missing = f"{type(self.estimator).__name__} has no {names[0]}()"
         for name in names if own else ():
             if has_own(self.estimator, name):
@@ -159,7 +175,7 @@ class EstimatorMethods:
         return Method(missing)
 
     def without_own_files(self) -> "EstimatorMethods":
-        """Return the same methods, but with the framework's `save` and `load`, not the user's."""
+        """Return a copy that uses the framework's default `save` and `load`, not the user's."""
         return EstimatorMethods(self.estimator, self._defaults, own_files=False)
 
     def unused(self, hyperparameters: Mapping[str, Any]) -> list[str]:
@@ -203,7 +219,10 @@ class EstimatorMethods:
         return names if names and self._gives_the_models_weights() else None
 
     def roles(self) -> list[str] | None:
-        """Return each tensor's role, with `local_layers` applied, or None if they are unknown."""
+        """Return each weight tensor's role, such as "trainable" or "local", or None if unknown.
+
+        The tensors that the estimator's `local_layers` names get the role "local".
+        """
         are_known = self.weight_roles.is_own or (
             self.weight_roles and self._gives_the_models_weights()
         )
@@ -232,7 +251,7 @@ class EstimatorMethods:
         return {layer.name: layer.digest for layer in self._shared_preprocessing()}
 
     def adapted_layers(self) -> list[str]:
-        """Return the names of the shared preprocessing layers that `adapt` has fitted to rows."""
+        """Return the names of the non-local preprocessing layers that `adapt` fitted to data."""
         return [layer.name for layer in self._shared_preprocessing() if layer.is_adapted]
 
     def _shared_preprocessing(self) -> list[PreprocessingLayer]:
@@ -243,7 +262,7 @@ class EstimatorMethods:
         return [each for each in layers if not (each.positions and local >= set(each.positions))]
 
     def _gives_the_models_weights(self) -> bool:
-        """Return false if the user's `get_weights` returns other tensors than the model has."""
+        """Return whether `get_weights` gives the wrapped model's tensors, judging by shapes."""
         if not (self.get_weights.is_own and hasattr(self._defaults, "get_weights")):
             return True
         of_model = self._defaults.get_weights()
@@ -273,7 +292,7 @@ def named(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str,
 
 
 def takes_validation_data(train: Callable[..., Any], keywords: Mapping[str, Any]) -> bool:
-    """Return whether `train` has a second parameter for validation data, unlike `epochs=1`."""
+    """Return whether `train`'s second parameter is for validation data, not a hyperparameter."""
     parameters = list(inspect.signature(train).parameters.values())
     if any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters[:2]):
         return True
@@ -286,17 +305,20 @@ def takes_validation_data(train: Callable[..., Any], keywords: Mapping[str, Any]
 
 
 def is_unbuilt(estimator: Any) -> bool:
-    """Return whether this is a class or a function that makes an estimator, and no instance."""
+    """Return whether `estimator` is a class or a factory function, as opposed to an instance."""
     return isinstance(estimator, type | partial) or inspect.isroutine(estimator)
 
 
 def instantiate(estimator: Any, **offered: Any) -> Any:
-    """Call a class or a function with the keywords that it names. Return an instance as it is."""
+    """Create an estimator from a class or function, passing the `offered` keywords it names.
+
+    An estimator that is already an instance is returned as it is.
+    """
     return estimator(**named(estimator, offered)) if is_unbuilt(estimator) else estimator
 
 
 def takes_session(estimator: Any) -> bool:
-    """Return whether a class or a function has a `sess` parameter, itself or in its `build()`."""
+    """Return whether an estimator's class, factory or `build()` takes a TensorFlow `sess`."""
     makers = (estimator, getattr(estimator, "build", None)) if is_unbuilt(estimator) else ()
     return any(callable(maker) and named(maker, {"sess": None}) for maker in makers)
 
@@ -304,7 +326,9 @@ def takes_session(estimator: Any) -> bool:
 def read_result(
     result: Any, method: str, backend: "BackendBase | None" = None, *rows: int | None
 ) -> tuple[dict[str, float], dict[str, Statistics]]:
-    """Return the finite numbers in an estimator's result, and the statistics of each `Metric`.
+    """Parse the result of `train` or `evaluate` into finite metric values and poolable sums.
+
+    The second dict has the `Statistics` of each value that is a `Metric`.
 
     A list from `train` holds a value for each epoch, and the last one counts. Of any other array
     only the mean counts, since its elements may be those of single rows.
@@ -312,8 +336,9 @@ def read_result(
     Args:
         result: A dict, a Keras `History` or None.
         method: The method that returned it, "train" or "evaluate".
-        backend: The one that has just run `method`. Its model may hold more statistics.
-        rows: The lengths of the data that `method` was given. A list that long is not by epoch.
+        backend: The backend that has just run `method`. Its model may hold more statistics.
+        rows: The row counts of the data that `method` was given. A list of such a length is read
+            as one value per row, not per epoch.
     """
     logs = {} if result is None else getattr(result, "history", result)
     if not isinstance(logs, Mapping):

@@ -71,7 +71,7 @@ class LiteRTModel:
         return mapped(lambda *parts: np.concatenate(parts), *rows)
 
     def _ends(self, title: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return the details of the inputs and of the outputs, by name."""
+        """Return LiteRT's descriptions of the model's input and output tensors, each by name."""
         inputs = self._interpreter.get_input_details()
         outputs = self._interpreter.get_output_details()
         if len(inputs) == len(outputs) == 1 and not self._interpreter.get_signature_list():

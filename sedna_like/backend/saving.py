@@ -47,7 +47,9 @@ def save(methods: EstimatorMethods, location: str) -> None:
 def load(
     methods: EstimatorMethods, location: str, options: Mapping[str, Any], weights_only: bool = False
 ) -> None:
-    """Load a file, a round or a stored version into an estimator. If that fails, nothing changes.
+    """Load a model file, a job's checkpoint or a model store's version into an estimator.
+
+    If that fails, the estimator is unchanged.
 
     Args:
         options: Keywords for the estimator's `load`, which gets those that it takes.
@@ -93,10 +95,11 @@ def _write_safetensors(methods: EstimatorMethods, path: str) -> None:
 
 @contextmanager
 def _restored_on_error(path: Path) -> Iterator[None]:
-    """Copy the model at `path` aside while it is overwritten, and put it back if that fails.
+    """Back up the model at `path` while the block overwrites it, and restore it on an error.
 
-    The model is the file or folder `path`, and the files that add an ending to its name. The copy
-    is in the folder `.NAME.earlier`, where it outlasts a kill until a later save has ended.
+    The model is the file or folder `path`, and the files that add an extension to its name. The
+    backup is in the folder `.NAME.earlier`. If the process is killed, it stays there until a later
+    save has ended.
     """
 
     def parts() -> list[Path]:
@@ -124,7 +127,7 @@ def _restored_on_error(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _undone_on_error(methods: EstimatorMethods) -> Iterator[None]:
-    """Put the weights back if the user's `load` fails half-way, or loads tensors that differ."""
+    """Restore the estimator's weights if a load in the block fails, or changes their shapes."""
     before: list[Array] = []
     # An estimator may have no weights to give until it has loaded some.
     with suppress(Exception):

@@ -18,7 +18,7 @@ BACKENDS = {
     "keras": "KerasBackend",
     "numpy": "BackendBase",
 }
-"""The class in `sedna_like.backend` for each name that the `backend` setting takes."""
+"""Maps each value of the `backend` setting to the name of its class in `sedna_like.backend`."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def select_backend(estimator: Any, name: str | None, schema: Schema) -> BackendB
 def build_backend(
     estimator: Any, name: str | None, schema: Schema, *, seed: int = 0, data: Any = None
 ) -> BackendBase:
-    """Choose the backend, and build the estimator in it."""
+    """Choose the backend for an estimator, build the estimator in it, and return the backend."""
     backend = select_backend(estimator, name, schema)
     backend.build(schema, seed=seed, data=data)
     given = estimator.estimator if isinstance(estimator, Configured) else estimator
@@ -76,7 +76,7 @@ def build_backend(
 
 
 def _name_for(estimator: Any) -> str:
-    """Return the name of the first backend that supports an estimator. It imports no framework."""
+    """Return the name of the backend that suits an estimator, without importing a framework."""
     if needs_torch_backend(estimator):
         return "torch"
     if takes_session(estimator):
@@ -91,7 +91,11 @@ def is_torch_module(model: Any) -> bool:
 
 
 def needs_torch_backend(estimator: Any) -> bool:
-    """Return true for a `TorchEstimator`, and for a module or its holder without `get_weights`."""
+    """Return whether an estimator must be run by the PyTorch backend.
+
+    That holds for a `TorchEstimator`. It also holds for an `nn.Module`, or an object with one as
+    `model`, unless it has its own `get_weights` or is written only to predict.
+    """
     ours = sys.modules.get(f"{__package__}.torch.estimator")
     kind = estimator if isinstance(estimator, type) else type(estimator)
     if ours and issubclass(kind, ours.TorchEstimator):

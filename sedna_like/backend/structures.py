@@ -18,7 +18,10 @@ def leaves(parts: Any) -> list[Any]:
 
 
 def mapped(function: Callable[..., Any], parts: Any, *others: Any) -> Any:
-    """Apply `function` to each array of a nested structure, with the matching ones of `others`."""
+    """Map `function` over the arrays in nested lists, tuples or dicts, keeping the structure.
+
+    `others` have the same structure, and their arrays are passed as further arguments.
+    """
     if isinstance(parts, Mapping):
         return {
             key: mapped(function, part, *(other[key] for other in others))
@@ -43,7 +46,7 @@ def as_inputs(data: Any, names: Collection[str]) -> dict[str, Any]:
 
 
 def from_outputs(outputs: Mapping[str, Any]) -> Any:
-    """Convert an exported model's named outputs to the original's array, list or dict."""
+    """Arrange an exported model's named outputs as the source model did: array, list or dict."""
     if len(outputs) == 1:
         return next(iter(outputs.values()))
     in_order = numbered("output", len(outputs))
@@ -57,5 +60,5 @@ def signature_name(key: str) -> str:
 
 
 def numbered(prefix: str, count: int) -> list[str]:
-    """Return the names of a list's items in an exported model, such as "input_0", "input_1"."""
+    """Return `count` names such as "input_0", "input_1", for an export's inputs or outputs."""
     return [f"{prefix}_{index}" for index in range(count)]

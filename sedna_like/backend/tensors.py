@@ -1,4 +1,4 @@
-"""Check that tensors fit a model, and keep its local tensors apart from those that a job shares."""
+"""Check that weights fit a model, and separate its site-local tensors from the shared ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -40,7 +40,10 @@ class MisfitError(SetupError):
 
 
 def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
-    """Return `weights` as arrays with the shapes and dtypes of `forms`, or raise `MisfitError`."""
+    """Check `weights` against the shapes in `forms`, and cast them to the dtypes in `forms`.
+
+    Raises `MisfitError` if their number or a shape differs, or a value cannot be cast.
+    """
     arrays = [_as_array(tensor, position, forms) for position, tensor in enumerate(weights)]
     if problem := difference(arrays, forms, "the model", ["shape"]):
         raise MisfitError(problem)
@@ -74,7 +77,7 @@ def _cast(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 class LocalTensors:
     """Splits a model's tensors into those that a job shares and those that stay at the site.
 
-    The local ones become named arrays, which a worker keeps as part of its carried state.
+    The local tensors become named arrays, which a worker saves between rounds with its other state.
     """
 
     def __init__(
@@ -93,10 +96,10 @@ class LocalTensors:
         return [tensor for position, tensor in enumerate(tensors) if position not in self.names]
 
     def local(self, weights: Sequence[Array]) -> dict[str, Array]:
-        """Return copies of a model's local tensors, by name, and record their shapes."""
+        """Return copies of the tensors that stay at the site, by name, and record their shapes."""
         local = {name: weights[position].copy() for position, name in self.names.items()}
         self._shapes = {name: tensor.shape for name, tensor in local.items()}
-        # The aggregator never sees them, so it cannot reject them.
+        # The aggregator never sees local tensors, so they must be checked for NaN here.
         for position in self.names:
             if not is_finite(weights[position]):
                 raise SetupError(
@@ -105,7 +108,7 @@ class LocalTensors:
         return local
 
     def joined(self, shared: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:
-        """Return all the model's tensors: the `shared` ones, and copies of the local in `state`."""
+        """Merge the `shared` tensors with copies of the site-local ones in `state`, in order."""
         weights = list(shared)
         for position, name in self.names.items():
             if name not in state or state[name].shape != self._shapes[name]:
@@ -119,7 +122,7 @@ class LocalTensors:
         return weights
 
     def without(self, state: Mapping[str, Array]) -> dict[str, Array]:
-        """Return a site's carried state without the local tensors, as `set_state` takes it."""
+        """Return a worker's saved state without its site-local tensors, to pass to `set_state`."""
         local = set(self.names.values())
         return {name: array for name, array in state.items() if name not in local}
 
@@ -128,7 +131,10 @@ class LocalTensors:
 
 
 def mark_local(roles: list[str], local_layers: Any, selectors: list[set[str]]) -> list[str]:
-    """Return `roles` with "local" for each tensor that has one of `local_layers` as a selector."""
+    """Return the tensors' `roles`, with "local" for each tensor that `local_layers` names.
+
+    `selectors` holds, for each tensor, the names that refer to it.
+    """
     is_sequence = isinstance(local_layers, tuple | list)
     if not is_sequence or not all(isinstance(name, str) for name in local_layers):
         raise SetupError(

@@ -1,4 +1,4 @@
-"""Conversions that run in a child process.
+"""Convert a SavedModel to LiteRT, or extract a .keras file's weights, in a child process.
 
 The LiteRT converter can crash its process. Reading the weights of a .keras file needs TensorFlow,
 which an aggregator must not import.
@@ -17,19 +17,26 @@ from sedna_like.errors import InputError, cause_of, printable
 
 SAVED_MODEL = "saved_model"
 CALIBRATION = "calibration.npz"
-"""For int8: the names of the inputs, and then rows of each."""
+"""The name of the file of sample inputs that calibrates int8 quantisation. It holds the names of
+the model's inputs, and then an array of rows for each."""
 RESULT = "model.tflite"
 _WEIGHTS = "weights.safetensors"
 _PROBLEM = "problem.txt"
 
 
 def convert_in_child(folder: Path, quantize: str | None) -> None:
-    """Convert the SavedModel in `folder` to LiteRT. An `InputError` gives only the cause."""
+    """Convert the SavedModel in `folder` to LiteRT in a child process, which may safely crash.
+
+    A failure raises an `InputError` that holds only the cause, for the caller to explain.
+    """
     _run_child(folder, quantize or "")
 
 
 def extract_weights(keras_file: Path) -> bytes:
-    """Return the weights of a .keras file in a temporary folder, as a .safetensors file."""
+    """Return the weights of a .keras file as the bytes of a .safetensors file.
+
+    The file must be named model.keras and lie in a temporary folder, since this writes beside it.
+    """
     folder = keras_file.parent
     # A process that has Keras may also have registered the layers that the file needs.
     _save_weights(folder) if "keras" in sys.modules else _run_child(folder, _WEIGHTS)
@@ -62,7 +69,10 @@ def _run_child(folder: Path, task: str) -> None:
 
 
 def convert(folder: Path, quantize: str | None) -> None:
-    """Write the LiteRT model, using only built-in operations, since a device has no TensorFlow."""
+    """Convert the SavedModel in `folder` to a .tflite file there.
+
+    Only LiteRT's built-in operations are used, since an edge device has no TensorFlow.
+    """
     import numpy as np
     import tensorflow as tf
 

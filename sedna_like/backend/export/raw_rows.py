@@ -1,4 +1,4 @@
-"""Put a schema's scaling and encoding in front of a Keras model, as stock layers."""
+"""Prepend a schema's feature scaling and category encoding to a Keras model, as standard layers."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ _WHITE = 255.0
 
 
 def taking_raw_rows(network: Any, schema: Schema, row_shape: tuple[int | None, ...]) -> Any:
-    """Return `network` behind layers that scale and encode raw rows as `schema` says."""
+    """Return a Keras model that scales and encodes raw rows by `schema`, then runs `network`."""
     if schema.categories:
         inputs, encoded = _by_column(schema)
     elif schema.images:
@@ -28,7 +28,7 @@ def taking_raw_rows(network: Any, schema: Schema, row_shape: tuple[int | None, .
 
 
 def remaining_schema(schema: Schema) -> Schema:
-    """Return `schema` without the scaling and encoding that a raw-rows model does itself."""
+    """Return `schema` without its scaling and encoding, for an export that has them built in."""
     if not (schema.categories or schema.mean or schema.images):
         raise InputError(
             "The model's schema has no scaling, categories or images, so its file takes raw rows "
@@ -64,7 +64,7 @@ def decoded(rows: Array, schema: Schema) -> Any:
 
 
 def _by_column(schema: Schema) -> tuple[dict[str, Any], Any]:
-    """Return a Keras input for each column, be it text or numbers, and their joined encoding."""
+    """Return a Keras input for each table column, and one tensor of them, encoded and scaled."""
     inputs, parts = {}, []
     for index, name in enumerate(schema.columns):
         values = schema.categories.get(name)

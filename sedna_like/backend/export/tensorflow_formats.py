@@ -37,7 +37,10 @@ def keras_model_of(estimator: Any) -> Any:
 
 
 def format_for(estimator: Any) -> str | None:
-    """Return the format in which to store an estimator that holds a Keras model, or else None."""
+    """Return "keras" or "safetensors" as the format to store an estimator's Keras model in.
+
+    Return None if the estimator holds no Keras model, or lacks `save` or `load`.
+    """
     model = keras_model_of(estimator)
     if model is None or not (hasattr(estimator, "save") and hasattr(estimator, "load")):
         return None
@@ -50,7 +53,7 @@ def format_for(estimator: Any) -> str | None:
 
 
 def is_whole_in_keras_file(estimator: Any) -> bool:
-    """Return whether `estimator` adds nothing of its own to what its Keras model predicts."""
+    """Return whether a .keras file alone predicts as `estimator` does, with no custom `predict`."""
     return getattr(type(estimator), "predict", None) is KerasEstimator.predict
 
 
@@ -129,7 +132,7 @@ def parse_saved_model(folder: Path) -> None:
 
 @contextlib.contextmanager
 def as_on_a_cpu(model: Any) -> Iterator[None]:
-    """Turn off cuDNN and TF32 meanwhile, so that an export from a GPU equals one from a CPU."""
+    """Disable cuDNN and TF32 within the block, so that a GPU exports the same model as a CPU."""
     has_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)
     recurrent = [layer for layer in model._flatten_layers() if hasattr(layer, "use_cudnn")]
@@ -141,7 +144,7 @@ def as_on_a_cpu(model: Any) -> Iterator[None]:
 
 
 def rounding_of(model: Any) -> float:
-    """Return the relative precision of the coarsest floats in which a layer computes."""
+    """Return the machine epsilon of the model's coarsest mixed-precision dtype, or 0 if none."""
     dtypes = {layer.compute_dtype for layer in _in_mixed_precision(model)}
     return max((_EPSILON[dtype] for dtype in dtypes), default=0.0)
 
@@ -192,7 +195,7 @@ def _in_mixed_precision(model: Any) -> list[Any]:
 
 
 def _input_specs(model: Any, rows: Any, batch_size: int | None) -> Any:
-    """Return a TensorSpec for each input: as the model declares it, or else as `rows` has it."""
+    """Return a TensorSpec for each model input: as declared, or else inferred from `rows`."""
     parts = leaves(rows)
     keys = sorted(rows) if isinstance(rows, dict) else numbered("input", len(parts))
     declared = getattr(model, "inputs", None) or [None] * len(parts)

@@ -1,1 +1,1 @@
-"""Keras 3."""
+"""The Keras backend: train, clone, save and load Keras 3 models, and run tf_keras ones."""

@@ -23,7 +23,7 @@ from sedna_like.weights.layout import Array, Role
 
 
 class KerasBackend(TensorFlowBase):
-    """Runs a `KerasEstimator`, a model, or an estimator that holds one as `model`.
+    """The backend for a `KerasEstimator`, a Keras model, or an estimator with one as `model`.
 
     The model may be Keras 3 or a `tf.Module`, which run eagerly, or tf_keras, which gets a `graph`
     and a `sess` of its own. An estimator without any of them runs as in `BackendBase`.
@@ -43,7 +43,11 @@ class KerasBackend(TensorFlowBase):
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Return true for any class or function, and for an instance that is or holds a model."""
+        """Return whether the Keras backend can run `estimator`.
+
+        It accepts any class or function, and an instance that is or holds a Keras model or a
+        `tf.Module`.
+        """
         # Whatever a class or a function will make, devices and seeds must be set up before.
         return is_unbuilt(estimator) or _holds_model(estimator)
 
@@ -88,7 +92,7 @@ class KerasBackend(TensorFlowBase):
             KerasRows.of(data)
         super().build(schema, seed=seed, data=data)
         if data is not None and isinstance(_model_of(self.estimator), keras.Model):
-            # Record them now, since loading weights overwrites an adapted Normalization.
+            # Record the preprocessing layers before a load overwrites an adapted Normalization.
             self.methods.wrapper.preprocessing_layers()
             warn_of_reshuffling(data)
         is_for_training = data is not None and isinstance(self.estimator, KerasEstimator)
@@ -106,7 +110,7 @@ class KerasBackend(TensorFlowBase):
         return super().predict(data, **options)
 
     def _construct_in_graph(self, recipe: Any, eager: Any, schema: Schema, seed: int) -> Any:
-        """Build an estimator again in a graph, once its eager build has shown a tf_keras model."""
+        """Rebuild an estimator in a TF1 graph, once an eager build shows that it uses tf_keras."""
         session = self._open_session()
         optimizer = legacy.graph_optimizer(_model_of(eager))
         copy_into_graph = None if is_unbuilt(recipe) else legacy.graph_copier(_model_of(eager))
@@ -130,7 +134,7 @@ class KerasBackend(TensorFlowBase):
 
 
 def _check_has_targets(model: Any, data: Any) -> None:
-    # A step or a loss of the model's own may need none, as an autoencoder's does.
+    # A custom step or loss may need no labels, as in an autoencoder.
     is_usual = not (overrides(model, "train_step") or overrides(model, "compute_loss"))
     if isinstance(data, DataSource) and data.y is None and is_usual and model.loss is not None:
         raise SetupError(

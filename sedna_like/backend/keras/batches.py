@@ -140,7 +140,7 @@ def warn_of_reshuffling(data: Any) -> None:
 
 
 def predictions(model: Any, data: Any, batch_size: int) -> Any:
-    """Return what `model.predict` would, without the 100 ms that it takes to start."""
+    """Predict in batches like Keras's `model.predict`, but without its 100 ms of start-up."""
     check_batch_size(batch_size)
     inputs = data.x if isinstance(data, DataSource) else data
     if isinstance(data, DataSource) or hasattr(data, "iloc") or hasattr(data, "tocsr"):

@@ -1,4 +1,4 @@
-"""`KerasEstimator`, for which the user writes only `build()`, and its state between rounds."""
+"""`KerasEstimator`, which trains a user's Keras model, and what it caches between rounds."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -42,9 +42,9 @@ _GLOBAL_GENERATOR = "global_seed_generator"
 class KerasEstimator(ReadyMadeEstimator):
     """Trains the compiled Keras model that `build()` returns.
 
-    Each round starts from a fresh optimiser and from seeds that follow from the round's, so its
-    result depends only on the base model, the data and the seed. The model is built once and its
-    steps are traced once.
+    Each round starts from a fresh optimiser and from seeds derived from the round's seed, so its
+    result depends only on the starting weights, the data and the seed. The model is built once and
+    its steps are traced once.
     """
 
     _kept_training: "TrainingState | None" = None
@@ -65,7 +65,7 @@ class KerasEstimator(ReadyMadeEstimator):
         return model
 
     def get_state(self) -> dict[str, Array]:
-        """Return the optimiser's variables with `keep_optimizer`, and otherwise nothing."""
+        """Return the optimiser's variables if `keep_optimizer` is set, or else an empty dict."""
         variables = self._training.optimizers.variables if self.keep_optimizer else []
         return {f"optimizer/{index}": v.numpy() for index, v in enumerate(variables)}
 
@@ -73,7 +73,7 @@ class KerasEstimator(ReadyMadeEstimator):
         """Restore the optimiser's variables from what `get_state` returned."""
         if not state:
             return
-        # State stored by the first release has only the compiled optimiser's, which come first.
+        # A stored state may hold only the compiled optimiser's variables, which come first.
         variables = self._training.optimizers.variables[: len(state)]
         assign(variables, [state[f"optimizer/{index}"] for index in range(len(variables))])
 
@@ -130,7 +130,7 @@ class KerasEstimator(ReadyMadeEstimator):
         return self._kept_training
 
     def _note_fresh_optimizer(self) -> None:
-        """Record the optimiser's initial state before a load replaces it. Rounds reset to it."""
+        """Record the optimiser's initial state, which rounds reset to, before a file is loaded."""
         if self.model.compiled:
             _ = self._training
 
@@ -162,7 +162,10 @@ class TrainingState:
             self.spare_generator = keras.random.SeedGenerator(0)
 
     def is_current(self) -> bool:
-        """Return false if the traces are stale, as after recompiling or freezing a layer."""
+        """Return whether the cached `tf.function` traces still match the model.
+
+        They go stale when, for example, the model is recompiled or a layer is frozen.
+        """
         return list(map(id, self._trace_inputs())) == list(map(id, self._traced_with))
 
     def train_steps(self, proximal_mu: float) -> Steps:

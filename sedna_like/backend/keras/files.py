@@ -30,9 +30,9 @@ class Extras(msgspec.Struct, frozen=True, omit_defaults=True):
     format_version: int
     next_seed: int
     layers: list[list[int]]
-    """The state of each random layer."""
+    """The seed generator's state for each of the model's random layers, such as Dropout."""
     inputs: dict[str, Any] | None = None
-    """The shapes and dtypes of the inputs, for a model that declares none."""
+    """The shapes and dtypes of the model's inputs, needed to build one without a `keras.Input`."""
 
 
 def encode_extras(model: Any, next_seed: int) -> bytes:
@@ -41,7 +41,7 @@ def encode_extras(model: Any, next_seed: int) -> bytes:
 
 
 def add_extras(path: str, extras: bytes) -> None:
-    """Add an encoded `Extras` record to a saved .keras or .h5 file, where Keras ignores it."""
+    """Add a JSON record of seeds and input shapes to a .keras or .h5 file. Keras ignores it."""
     if path.endswith(".keras"):
         with zipfile.ZipFile(path, "a") as archive:
             archive.writestr(SEEDS_NAME, extras)
@@ -129,7 +129,11 @@ def check_h5_order(model: Any, path: str) -> None:
 
 
 def _spellings(paths: list[str]) -> tuple[list[str], list[str]]:
-    """Return tensor names in two forms that every build shares: "kernel" and "dense_0/kernel"."""
+    """Normalise Keras weight paths, so that two builds of one model can be compared.
+
+    The first list has bare names ("kernel"). The second adds the layer's name, renumbered from zero
+    ("dense_0/kernel").
+    """
     pairs = [f"/{path}".removesuffix(":0").split("/")[-2:] for path in paths]
     numbers: dict[str, str] = {}
     counts: Counter[str] = Counter()
@@ -145,7 +149,7 @@ def _count_weights(path: str) -> int:
     with _opened_weights(path) as file:
         file.visit(names.append)
     parts = (name.split("/") for name in names)
-    # Weights are numbered. What a layer stores under a name, such as idf_weights, is none.
+    # Weights have numbers as keys. An entry with a name, such as idf_weights, is not a weight.
     return sum(
         part[-2:-1] == ["vars"]
         and part[-1].isdecimal()

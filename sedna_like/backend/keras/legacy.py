@@ -35,7 +35,7 @@ def entered(session: GraphSession, model: Any) -> Iterator[None]:
 
 @dataclass
 class BareModel:
-    """The estimator for a tf_keras model given by itself. `LegacyWrapper` supplies its methods."""
+    """Holds a tf_keras model passed without an estimator. `LegacyWrapper` supplies its methods."""
 
     model: Any
 
@@ -93,7 +93,7 @@ def graph_optimizer(eager_model: Any) -> Callable[[], Any] | None:
 def prepare_training(model: Any, make_optimizer: Callable[[], Any] | None) -> None:
     if model.built and make_optimizer:
         model.optimizer = make_optimizer()
-        # This makes the slots. The first fit would, which is too late to restore them.
+        # Create the optimiser's slots here. The first fit would be too late to restore them.
         model._make_train_function()
 
 

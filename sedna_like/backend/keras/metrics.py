@@ -83,7 +83,7 @@ def _statistics(metric: Any) -> Statistics | None:
     """Return the sums behind a built-in Keras metric, or None if its formula is unknown."""
 
     def is_a(kind: Any) -> bool:
-        """Return whether the metric is a `kind` whose `result` has not been overridden."""
+        """Return whether the metric is of the class `kind` and does not override its `result`."""
         return isinstance(metric, kind) and type(metric).result is kind.result
 
     if not getattr(metric, "_built", True):
@@ -119,7 +119,10 @@ def _statistics(metric: Any) -> Statistics | None:
 
 
 def _by_class(formula: str, table: Floats, weights: Any = None, **options: Any) -> Statistics:
-    """Return statistics that average over all classes, as Keras does, even those without rows."""
+    """Build a metric's poolable `Statistics` from a per-class table of counts.
+
+    As in Keras, the average is over all classes, even those without rows.
+    """
     weights = np.ones(table.shape[-1]) if weights is None else np.asarray(weights, np.float64)
     return Statistics.of(formula, table, class_weights=tuple(weights.tolist()), **options)
 

@@ -1,4 +1,4 @@
-"""Run a Keras model's optimisers in rounds: resets, schedules, loss scales and FedProx's term."""
+"""Manage Keras optimisers across rounds: resets, schedules, loss scaling and the FedProx term."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,7 +42,9 @@ class Optimizers:
     def round(
         self, hyperparameters: Hyperparameters, is_kept: bool, count_steps: Callable[[], int]
     ) -> Iterator[None]:
-        """Prepare the optimisers for one round of training, and finish their work after it.
+        """Prepare the optimisers for one training round, which the block runs.
+
+        Afterwards, apply any leftover accumulated gradients and the weights' moving average.
 
         Args:
             is_kept: Whether their state carries over from the last round. Otherwise it is reset.
@@ -107,7 +109,7 @@ class Optimizers:
             variable.assign(compiled)
 
     def _apply_leftover_gradients(self, optimizer: Any) -> None:
-        """Step with the mean of the gradients that have accumulated since the last step.
+        """Take an optimiser step with the mean of the gradients accumulated since the last step.
 
         With `gradient_accumulation_steps`, the next round's reset would otherwise discard them.
         """
@@ -159,7 +161,7 @@ class ProximalTerm:
             self._anchors = {id(w): tf.Variable(w.numpy(), trainable=False) for w in self._weights}
 
     def anchor(self, mu: float) -> None:
-        """Set FedProx's strength `mu`, and pull towards the present weights from here on."""
+        """Set FedProx's strength `mu`, and make the current weights the anchor of its penalty."""
         self._mu.assign(mu / self._replicas)
         for weight in self._weights:
             self._anchors[id(weight)].assign(tf.convert_to_tensor(weight))

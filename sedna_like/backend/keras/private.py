@@ -62,7 +62,8 @@ class PrivateKerasTraining:
 
     def _traces_for(self, data: KerasRows) -> "_Traces":
         training = self._estimator._training
-        # They are kept there, since simulated workers share it until the model changes.
+        # Cache the traces in the training state, which simulated workers share until the model
+        # changes.
         if training.private_traces is None:
             training.private_traces = _Traces(self._estimator.model, training.spare_generator)
         traces: _Traces = training.private_traces
@@ -73,14 +74,15 @@ class PrivateKerasTraining:
 
 
 class _Traces:
-    """A model's traced functions for DP-SGD: the sum of clipped gradients, and the step."""
+    """A Keras model's `tf.function`s for DP-SGD: summing clipped gradients, and applying a step."""
 
     def __init__(self, model: Any, spare_generator: Any) -> None:
         self._model = model
         self._weights = model.trainable_weights
         self._seeds = [*seed_variables(model), spare_generator.state]
         self._sums: dict[str, tuple[Any, int]] = {}
-        """For each shape and dtype of a batch, the traced function and its rows per call."""
+        """Maps a batch's shapes and dtypes to the traced function that sums its clipped gradients,
+        and to the most rows that one call should take."""
         self.proximal = ProximalTerm(model)
         specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
         self.apply = tf.function(self._apply, input_signature=[specs], autograph=False)
@@ -115,7 +117,10 @@ class _Traces:
         return totals
 
     def _gradients(self, row: Any, seed: Any) -> list[tuple[Any, ...]]:
-        """Return one row's gradient for each weight, whole or as an outer product's factors."""
+        """Return one training example's gradient for each trainable weight.
+
+        Each is a tuple: the whole gradient, or two vectors whose outer product it is.
+        """
         model = self._model
         batch = tf.nest.map_structure(lambda part: part[None], row)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)

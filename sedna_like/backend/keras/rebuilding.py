@@ -21,7 +21,7 @@ _MAX_DEPTH = 8
 
 
 def clone_optimizer(optimizer: Any, changes: Mapping[str, Any] | None, iterations: Any) -> Any:
-    """Return a new optimiser with the same settings but for `changes`, at step `iterations`."""
+    """Clone a Keras optimiser, with the config overrides `changes` and step count `iterations`."""
     changes = dict(changes or {})
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         scaling = {
@@ -43,7 +43,7 @@ def clone_optimizer(optimizer: Any, changes: Mapping[str, Any] | None, iteration
 
 
 def copy_decay_exclusions(original: Any, model: Any, clone: Any) -> None:
-    """Exclude from weight decay in `clone` what the optimiser `original` excludes in `model`."""
+    """Copy the weight-decay exclusions of `model`'s optimiser `original` to that of `clone`."""
     ours, theirs = (getattr(each, "inner_optimizer", each) for each in (original, clone.optimizer))
     if hasattr(ours, "_exclude_from_weight_decay"):
         pairs = zip(model.weights, clone.weights, strict=False)
@@ -118,7 +118,7 @@ def _rebuild_error(kind: type, problem: object) -> InputError:
 
 
 def layers_of(model: Any) -> list[Any]:
-    """Return the model and all layers inside it, each before those that it holds."""
+    """Return a Keras model and all its nested layers except inputs, parents before children."""
     layers = model._flatten_layers()
     return [layer for layer in layers if not isinstance(layer, keras.layers.InputLayer)]
 
@@ -177,7 +177,10 @@ def _kept_by_keras() -> frozenset[str]:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """Reduce a value to plain data that is equal for two objects built from the same arguments."""
+    """Convert a layer's or optimiser's setting to plain data that can be compared with `==`.
+
+    Two objects that were built from the same arguments give equal results.
+    """
     inner = partial(_plain, depth=depth + 1)
     if isinstance(value, np.ndarray | np.generic | float):
         return np.asarray(value).tobytes()

@@ -53,7 +53,7 @@ class Steps:
     def epoch(
         self, data: Any, batch_size: int, shuffler: np.random.Generator | None = None
     ) -> dict[str, Any]:
-        """Run the step on every batch. Return the metrics, and the row count as `num_samples`."""
+        """Run the Keras step over one epoch. Return its metrics, with the rows as `num_samples`."""
         self._model.reset_metrics()
         if isinstance(data, KerasRows):
             # fit(shuffle=True) would repeat one order in every epoch of every round.
@@ -200,9 +200,10 @@ class ReplicatedSteps(Steps):
 
 
 def check_broadcasting(graph: Any, batch: Any) -> None:
-    """Refuse a step that pairs each row's target with every row's output.
+    """Raise if a traced Keras step broadcasts (n,) against (n, 1) between targets and outputs.
 
-    Keras lines up shapes of (n,) and (n, 1) for its own losses, but not for a user's.
+    That would pair each row's target with every row's output. Keras aligns these shapes for its
+    own losses, but not for a user's.
     """
     labels = keras.tree.flatten(batch[1:]) if isinstance(batch, tuple | list) else []
     of_labels = _computed_from(part.op for part in labels if isinstance(part, tf.Tensor))
@@ -223,7 +224,7 @@ def check_broadcasting(graph: Any, batch: Any) -> None:
 
 
 def warn_of_unseeded_noise(graph: Any) -> bool:
-    """Warn and return true if the graph draws from `tf.random`, which a round cannot seed."""
+    """Warn and return true if a graph uses `tf.random`, which makes training irreproducible."""
     if found := any(kind.startswith(STATEFUL_RANDOM) for kind in operations_in(graph)):
         logger.warning(
             "The model draws from tf.random, whose state cannot be set, so a resumed job will not "

@@ -121,7 +121,10 @@ def frozen_ids(model: Any) -> set[int]:
 
 
 def roles_of(model: Any, frozen: set[int]) -> list[str]:
-    """Return the `Role` of each of `model.weights`. `frozen` holds the `id`s of the frozen ones."""
+    """Return the role (trainable, statistic, integer or frozen) of each weight of a Keras model.
+
+    `frozen` holds the `id` of each frozen weight.
+    """
     return [Role.FROZEN if id(v) in frozen else _changing_role(v) for v in model.weights]
 
 

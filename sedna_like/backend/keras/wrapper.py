@@ -1,4 +1,4 @@
-"""The methods that a Keras 3 model supplies to its estimator: weights, names, roles and files."""
+"""`KerasWrapper`, an estimator's default methods to get, set, save and load Keras 3 weights."""
 
 import hashlib
 import re
@@ -45,7 +45,9 @@ from sedna_like.weights.layout import Array
 
 
 class KerasWrapper(ModelWrapper):
-    """Supplies weights, names, roles and files for an estimator that holds a Keras 3 model.
+    """Gives an estimator with a Keras 3 model default methods to predict, save and load.
+
+    It also gets and sets the weights, and reports each tensor's name and role.
 
     Files are only ever read for their numbers. No model or code is rebuilt from them.
     """
@@ -56,7 +58,7 @@ class KerasWrapper(ModelWrapper):
         self._model = model
         self._before_load = before_load
         self.next_seed = 0
-        """The seed for the next epoch's row order and random layers. Files record it."""
+        """The seed for the next epoch's shuffling and random layers. It is saved in model files."""
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
         if not self._model.built:
@@ -179,7 +181,7 @@ class KerasWrapper(ModelWrapper):
 
     @contextmanager
     def _loading(self, besides_weights: Sequence[Any]) -> Iterator[None]:
-        """Run a load, and restore the weights and `besides_weights` if it fails."""
+        """Roll back the model's weights and the variables `besides_weights` if the block fails."""
         variables = [*self._model.weights, *besides_weights]
         before = [variable.numpy() for variable in variables]
         try:

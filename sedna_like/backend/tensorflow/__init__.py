@@ -1,1 +1,1 @@
-"""TensorFlow itself: graphs and sessions, modules, checkpoints and devices."""
+"""The TensorFlow graph-mode backend, with checkpoint and device helpers that Keras's uses too."""

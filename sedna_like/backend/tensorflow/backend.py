@@ -20,7 +20,7 @@ from sedna_like.errors import SetupError
 
 
 class TensorFlowBase(BackendBase):
-    """The base of `TFBackend` and `KerasBackend`, with the device settings and any session."""
+    """The base class of `TFBackend` and `KerasBackend`: device settings and an optional session."""
 
     def __init__(
         self, estimator: Any, fine_tune: bool = True, *, strategy: Any = None, **options: Any
@@ -33,7 +33,7 @@ class TensorFlowBase(BackendBase):
         self.strategy = strategy
         """The `tf.distribute.Strategy` in whose scope the estimator runs, or None."""
         self.session_config = devices.session_config(self.settings)
-        """The `ConfigProto` that the settings give."""
+        """The TensorFlow session's `ConfigProto`, made from the backend's device settings."""
         self._session: GraphSession | None = None
 
     @property
@@ -43,7 +43,7 @@ class TensorFlowBase(BackendBase):
 
     @property
     def sess(self) -> Any:
-        """The session of `graph`, or None."""
+        """The backend's `tf.compat.v1.Session`, or None for a model that runs eagerly."""
         return self._session and self._session.sess
 
     def close(self) -> None:
@@ -53,7 +53,10 @@ class TensorFlowBase(BackendBase):
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
-        """Describe the file `model` as Sedna does. A .pb file's folder is listed too, as ckpt."""
+        """Describe the model file `model` as KubeEdge Sedna does: `format`, `url` and `metrics`.
+
+        For a .pb file, a second entry lists its folder with the format "ckpt".
+        """
         entries = super().model_info(model, relpath, result)
         if entries[0]["format"] == "pb":
             # Sedna looks for the checkpoints in a frozen graph's folder.
@@ -70,7 +73,7 @@ class TensorFlowBase(BackendBase):
 
 
 class TFBackend(TensorFlowBase):
-    """Owns one `graph` and one `sess`, and builds, initialises and runs the estimator in them.
+    """The TensorFlow 1-style backend, which runs the estimator in its own `graph` and `sess`.
 
     The estimator makes its graph in its constructor or in `build()`. Either gets `sess`, `graph`
     and `schema` if it names them. With `None` for an estimator, the backend predicts with a frozen

@@ -56,12 +56,12 @@ class StoredCheckpoint:
         return np.asarray(value, object if isinstance(value, bytes) else None)
 
     def values(self, pairs: Sequence[tuple[Any, str]]) -> list[Array]:
-        """Read the stored value for each (variable, key) pair, and check that it fits."""
+        """Read the checkpoint's tensor for each (variable, key) pair, checked for its shape."""
         forms = forms_of_variables(variable for variable, _ in pairs)
         return fitted([self.read(key) for _, key in pairs], forms)
 
     def match(self, model: Any, weights: Sequence[Any]) -> dict[int, tuple[Any, str]]:
-        """Map the `id` of each of the model's variables to the variable and its stored key.
+        """Match a model's variables to a checkpoint's keys, as {id(variable): (variable, key)}.
 
         The model may have been saved as the root, or under any name. Raises `MisfitError` if one of
         `weights` is missing, or if the checkpoint has more layers.

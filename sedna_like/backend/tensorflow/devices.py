@@ -41,7 +41,7 @@ def session_config(settings: BackendSettings) -> Any:
 
 
 def configure_eager(settings: BackendSettings) -> None:
-    """Apply the settings through `tf.config`, where they hold for the whole process."""
+    """Apply the GPU and thread settings to eager TensorFlow, for the whole process."""
     tf.config.set_soft_device_placement(True)
     if settings.log_device_placement:
         tf.debugging.set_log_device_placement(True)
@@ -96,7 +96,8 @@ def _configure_gpus(gpus: list[Any], settings: BackendSettings) -> None:
 
 
 def _gpu_megabytes() -> int:
-    """Return the memory of the smallest GPU, since nvidia-smi may number them unlike TensorFlow."""
+    """Return the memory of the machine's smallest GPU in megabytes, as nvidia-smi reports it."""
+    # The smallest is used, since nvidia-smi may number the GPUs differently from TensorFlow.
     query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     try:
         return min(map(int, subprocess.check_output(query, text=True, timeout=30).split()))

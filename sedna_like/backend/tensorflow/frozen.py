@@ -1,4 +1,4 @@
-"""Frozen graphs: .pb files in which the variables have become constants."""
+"""Write, read and run frozen TensorFlow graphs: .pb files whose variables became constants."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

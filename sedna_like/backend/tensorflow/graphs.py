@@ -1,4 +1,4 @@
-"""A TensorFlow graph with its session, and the weights and files of an estimator built in it."""
+"""Manage a TF1-style graph and session, and get, set, save and load the weights in them."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -113,7 +113,7 @@ class GraphSession:
 
 
 class GraphWrapper(ModelWrapper):
-    """Supplies weights, carried state and files for an estimator that was built in a graph."""
+    """Gets, sets, saves and loads the weights and optimiser state of a TF1 graph's estimator."""
 
     suffixes: tuple[str, ...] = (".ckpt", ".pb")
 

@@ -16,18 +16,22 @@ logger = logging.getLogger(__name__)
 
 
 class TorchBackend(BackendBase):
-    """Runs a `TorchEstimator`, or an estimator that holds an `nn.Module` as `model`.
+    """The backend for a `TorchEstimator`, or for an estimator with an `nn.Module` as `model`.
 
-    The second kind has its own `train`, which runs with the generators seeded. The backend supplies
-    its weights, roles and files, and carries the optimisers and schedulers among its attributes. A
-    constructor that has a `device` parameter gets the backend's.
+    The second kind has its own `train`, which runs with the random generators seeded. The backend
+    gets, sets, saves and loads its weights, and keeps the state of any optimisers and schedulers
+    among its attributes between rounds. A constructor with a `device` parameter gets the device.
     """
 
     framework = "pytorch"
 
     @classmethod
     def supports(cls, estimator: Any) -> bool:
-        """Return true for a `TorchEstimator`, a module, or its holder without `get_weights`."""
+        """Return whether the PyTorch backend can run `estimator`.
+
+        It accepts a `TorchEstimator`, an `nn.Module`, or an object that has one as `model` and no
+        `get_weights` of its own.
+        """
         return needs_torch_backend(estimator)
 
     @cached_property

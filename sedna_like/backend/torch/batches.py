@@ -16,7 +16,7 @@ _WIDENED = (torch.int8, torch.int16, torch.int32)
 
 
 class TorchRows(Rows):
-    """The `Rows` for a PyTorch module, which may hold tensors or come from a `Dataset`."""
+    """Indexable training data for a PyTorch module, made from arrays, tensors or a `Dataset`."""
 
     @classmethod
     def of(cls, data: Any) -> Any:
@@ -39,7 +39,10 @@ class DatasetRows(Rows):
 
 
 def batches_of(data: Any, size: int, *, shuffle: bool = False, pairs: bool = False) -> Any:
-    """Return one epoch's batches. With `pairs`, a single last row joins the batch before it."""
+    """Return an iterable over one epoch's batches of `data`, of `size` rows unless it is batched.
+
+    With `pairs`, a last batch of one row is merged into the one before it, as BatchNorm needs.
+    """
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)
     if not isinstance(data, Rows):
@@ -65,7 +68,10 @@ class Feeder:
         self.device = tensors[0].device if tensors else torch.device("cpu")
 
     def unpack(self, batch: Any) -> Sequence[Any]:
-        """Return the inputs, the targets and the sample weights. The last two may be None."""
+        """Split a batch into inputs, targets and sample weights, on the module's device.
+
+        The targets and the sample weights are None if the batch has none.
+        """
         parts = mapped(self._placed, batch if isinstance(batch, tuple | list) else (batch,))
         if not 1 <= len(parts) <= 3:
             raise SetupError(
@@ -101,7 +107,7 @@ class Feeder:
 
 
 def joined(batches: Sequence[Any]) -> Any:
-    """Concatenate batches of one structure on the CPU, in a dtype that NumPy has."""
+    """Concatenate batches of PyTorch tensors on the CPU, casting bfloat16 to float32 for NumPy."""
 
     def join(*parts: Any) -> Any:
         if not torch.is_tensor(parts[0]):

@@ -13,7 +13,7 @@ from sedna_like.settings.backend import BackendSettings
 
 logger = logging.getLogger(__name__)
 
-# The generators belong to the process, so workers on its threads take turns.
+# The random generators are global to the process, so workers on its threads take turns.
 _GENERATORS = threading.RLock()
 
 
@@ -43,7 +43,10 @@ def configure(settings: BackendSettings) -> str:
 
 @contextmanager
 def seeded(seed: int | None, device: str) -> Iterator[None]:
-    """Seed PyTorch, NumPy and Python, which augmentations draw from, and restore them after."""
+    """Seed the random generators of PyTorch, NumPy and Python in the block, then restore them.
+
+    Data augmentations may draw from any of the three. A `seed` of None changes nothing.
+    """
     if seed is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""`TorchEstimator`, for which the user writes only `build()` and `loss()`."""
+"""`TorchEstimator`, which trains a PyTorch module given the user's `build()` and `loss()`."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 class TorchEstimator(ReadyMadeEstimator):
     """Trains the `nn.Module` that `build()` returns, to lower `loss(output, target)`.
 
-    Each round starts from a fresh optimiser and from seeds that follow from the round's, so its
-    result depends only on the base model, the data and the seed.
+    Each round starts from a fresh optimiser and from seeds derived from the round's seed, so its
+    result depends only on the starting weights, the data and the seed.
     """
 
     def loss(self, output: Any, target: Any) -> Any:
@@ -33,10 +33,11 @@ class TorchEstimator(ReadyMadeEstimator):
         return torch.optim.Adam(parameters)
 
     def metrics(self, output: Any, target: Any) -> Mapping[str, float]:
-        """Return metrics of `sedna_like.metrics` for some rows, given as tensors on the CPU.
+        """Compute metrics by name from the model's `output` and the `target`, both on the CPU.
 
-        By default that is `accuracy`, if each row has a class number and a score for each class.
-        Add the parameter `sample_weight` to get the rows' weights.
+        Use the functions of `sedna_like.metrics`. The default is `accuracy`, if each row has a
+        class number and a score for each class. Add the parameter `sample_weight` to get the rows'
+        weights.
         """
         from sedna_like.backend.torch.training import default_metrics
 
@@ -44,7 +45,7 @@ class TorchEstimator(ReadyMadeEstimator):
 
     @cached_property
     def model(self) -> Any:
-        """The module, built on first use."""
+        """The PyTorch `nn.Module` that `build()` returns, built on first use."""
         model = self.build()
         if not is_torch_module(model):
             raise SetupError(
@@ -53,7 +54,7 @@ class TorchEstimator(ReadyMadeEstimator):
         return model
 
     def get_state(self) -> dict[str, Array]:
-        """Return the optimiser's state with `keep_optimizer`, and otherwise nothing."""
+        """Return the optimiser's state if `keep_optimizer` is set, or else an empty dict."""
         return self._wrapper.get_state()
 
     def set_state(self, state: Mapping[str, Array]) -> None:

@@ -12,12 +12,12 @@ from sedna_like.backend.structures import mapped, numbered, signature_name
 from sedna_like.backend.torch.batches import Feeder
 from sedna_like.errors import InputError, cause_of
 
-# It warns of each operator of torchvision's, where that is not installed.
+# The exporter warns about every torchvision operator if torchvision is not installed.
 logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
 
 
 def convert_to_onnx(module: Any, rows: Any) -> bytes:
-    """Return a model that takes any number of such rows."""
+    """Export a PyTorch module as ONNX bytes, for any batch size, with `rows` as example inputs."""
     module = copy.deepcopy(getattr(module, "_orig_mod", module)).cpu().eval()
     # ONNX Runtime has few operations for 16 bits on a CPU.
     if any(parameter.element_size() < 4 for parameter in module.parameters()):
@@ -52,7 +52,7 @@ def convert_to_onnx(module: Any, rows: Any) -> bytes:
 
 
 def rounding_of(module: Any) -> float:
-    """Return the relative error of the module's coarsest floats."""
+    """Return the machine epsilon of the least precise float dtype among a module's parameters."""
     floats = (each.dtype for each in module.parameters() if each.is_floating_point())
     return max((float(torch.finfo(dtype).eps) for dtype in floats), default=0)
 

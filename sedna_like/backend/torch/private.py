@@ -31,7 +31,7 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 Loss = Callable[[Any, Any, Any], Any]
-"""Takes an output, a target and sample weights or None, and returns their mean loss."""
+"""The type of a loss function: (output, target, sample weights or None) to the mean loss."""
 _ROWS_AT_ONCE = 256
 _GRADIENT_VALUES_AT_ONCE = 2**24
 _TRIAL_SEEDS = range(5)
@@ -195,9 +195,10 @@ class PrivateTorchTraining:
         return joined(taken)
 
     def _choose_gradients(self) -> type[RowGradients]:
-        """Return `OpacusGradients` if it is right for this model, and otherwise `RowGradients`.
+        """Choose how to compute per-row gradients: with Opacus, or slowly, one row at a time.
 
-        The trial uses synthetic rows, so that its outcome reveals nothing about a real one.
+        Opacus is chosen if both ways agree in a trial. The trial uses synthetic rows, so that its
+        outcome reveals nothing about real data.
         """
         batch = mapped(_synthetic_rows, self._take(np.arange(1), [0]))
         original = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}

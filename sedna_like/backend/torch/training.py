@@ -46,7 +46,7 @@ class Training:
 
     @contextmanager
     def steps(self, hyperparameters: Hyperparameters) -> Iterator[Callable[[], None]]:
-        """Prepare the module and optimiser for a round, and yield a function that takes a step."""
+        """Set up the module and optimiser for a round, and yield the optimiser step function."""
         estimator, wrapper = self._estimator, self._estimator._wrapper
         learning_rate, proximal_mu = hyperparameters.learning_rate, hyperparameters.proximal_mu
         optimizer = estimator._kept_optimizer if estimator.keep_optimizer else self.new_optimizer()
@@ -183,7 +183,7 @@ def default_metrics(output: Any, target: Any) -> dict[str, float]:
 class EpochMetrics:
     """Collects an epoch's losses, outputs and targets, and computes its pooled loss and metrics.
 
-    Many batches are measured at once, since a metric takes as long as a small model's step.
+    Metrics are computed for many batches at once, since each costs as much as a small model's step.
     """
 
     def __init__(self, measure: Callable[..., Mapping[str, float]]) -> None:

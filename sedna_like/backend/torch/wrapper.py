@@ -1,4 +1,4 @@
-"""The methods that an `nn.Module` supplies to its estimator: weights, roles, state and files."""
+"""`TorchWrapper`, an estimator's default methods to get, set, save and load PyTorch weights."""
 
 import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +32,9 @@ _STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch
 
 
 class TorchWrapper(ModelWrapper):
-    """Supplies weights, roles, carried state and files for an estimator that holds a module.
+    """Gives an estimator with an `nn.Module` default methods to predict, save and load.
+
+    It also gets and sets the weights and the optimiser's state, and reports each tensor's role.
 
     The weights are the tensors of the `state_dict`, in its order. Tied ones count once.
 
@@ -148,7 +150,10 @@ class TorchWrapper(ModelWrapper):
         self._load(path, optional=())
 
     def load_weights(self, path: str) -> None:
-        """Load a file, but keep any local tensor that it lacks or has in another shape."""
+        """Load the module's weights from a file.
+
+        A site-local tensor keeps its value if the file lacks it or has it in another shape.
+        """
         self._load(path, optional=self.local_ids())
 
     def _load(self, path: str, optional: Collection[int]) -> None:
@@ -222,7 +227,10 @@ def _read(path: str) -> Mapping[str, Any]:
 
 
 def _flattened(state: Any) -> dict[str, Array]:
-    """Convert nested `state_dict`s to named arrays: one for each tensor, and one of MessagePack."""
+    """Flatten nested `state_dict`s into a dict of NumPy arrays, for saving between rounds.
+
+    There is one array for each tensor, and one of MessagePack bytes for the structure around them.
+    """
     arrays: dict[str, Array] = {}
 
     def set_aside(value: Any) -> Any:
