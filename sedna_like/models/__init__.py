@@ -1,4 +1,4 @@
-"""Named, versioned models in a folder or S3."""
+"""The model registry: store, export, score and load named model versions, in a folder or S3."""
 
 from sedna_like.catalog.versions import ModelVersion
 from sedna_like.models.exporting import export

@@ -1,4 +1,4 @@
-"""Check that an export predicts what the estimator does, on the user's rows or on made-up ones."""
+"""Check that an exported model predicts the same as its source, on the user's or random rows."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -71,7 +71,11 @@ def trial_rows(backend: BackendBase, schema: Schema) -> Any:
 
 
 def extreme_rows(network: BackendBase, rows: Any) -> list[Any]:
-    """Return a batch of `rows` times 20, which reveals clipping, if the network can take it."""
+    """Return `rows` scaled by 20 as an extra test batch, to reveal a `predict` that clips.
+
+    The result is a list of that one batch, or is empty if the network fails on it or gives outputs
+    that are not finite.
+    """
     with suppress(Exception):
         large = mapped(lambda part: 20 * part if part.dtype.kind == "f" else part, rows)
         if all(np.isfinite(part).all() for part in _outputs(network, large)):
@@ -88,10 +92,11 @@ def check_agreement(
     *,
     on_average: bool = False,
 ) -> float:
-    """Raise unless both models give the same outputs within `tolerance`. Return their difference.
+    """Raise unless an exported model's outputs on `rows` match the original's within `tolerance`.
 
-    The difference is a share of the largest output: the worst row's, or with `on_average` the mean
-    over the rows. Of several outputs, each has its own scale, and the worst counts.
+    Return the difference between their outputs, as a fraction of the largest output: the worst
+    row's, or with `on_average` the mean over the rows. Of several outputs, each has its own scale,
+    and the worst counts.
     """
     with blamed_on("The estimator", "in predict"):
         expected = _outputs(original, rows)
@@ -128,7 +133,10 @@ def check_agreement(
 
 
 def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
-    """Refuse an export that has lost a class. All rows are run, as a sample hides a rare class."""
+    """Raise if an exported classifier keeps under half the original's predictions of some class.
+
+    All rows of `data` are run, since a sample could miss a rare class.
+    """
     rows = sample_rows(data, original.schema, whole=True)
     classes, before = classify(original, rows)
     if not classes.names:
@@ -144,7 +152,7 @@ def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
 
 
 def _outputs(predictor: BackendBase | Model, rows: Any) -> list[Array]:
-    """Predict, and return each output as floats. Return an empty list unless all are numbers."""
+    """Return a model's outputs for `rows` as float arrays, or an empty list if not all numeric."""
     result = predictor.predict(mapped(np.copy, rows))
     try:
         if isinstance(predictor, BackendBase):

@@ -1,4 +1,4 @@
-"""Convert a model to a format, and check that the result predicts what the model does."""
+"""Convert a model to an export format, and check that the export predicts the same."""
 
 import logging
 import tempfile
@@ -33,17 +33,21 @@ class ExportSource:
 
     model: Model
     estimator: Any
-    """The class, function or instance that the user gave."""
+    """The estimator of the model being exported, as the user gave it: class, function or
+    instance."""
     rows: Any
-    """Encoded inputs, taken from the user's data or made up."""
+    """The preprocessed input rows on which the export is checked: from the user's data, or
+    random."""
 
 
 def converted(
     source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
 ) -> tuple[StoredModel, BackendBase, float]:
-    """Convert a model to `format`. Return the file, its loaded model and how far outputs differ.
+    """Convert a model to `format`, and check that the result predicts the same.
 
-    The file is loaded as a user would load it, which reveals a model that runs only here.
+    Return the exported file, a backend that runs it, and the relative difference between its
+    outputs and the original's. The file is loaded as a user would load it, which reveals a model
+    that runs only in this process.
     """
     if format == "safetensors":
         artifact, limit = save_as(source.model, format), _limit(tolerance, FLOAT_TOLERANCE)
@@ -56,7 +60,11 @@ def converted(
 
 
 def _limit(tolerance: float | None, default: float, rounding: float = 0.0) -> float:
-    """Return the user's tolerance, or else a default that allows for the floats' `rounding`."""
+    """Return how far an export's outputs may differ from the original model's.
+
+    That is the user's `tolerance`, or else `default`, widened to allow for the float epsilon
+    `rounding`.
+    """
     return max(default, _ROUNDINGS_ALLOWED * rounding) if tolerance is None else tolerance
 
 
@@ -122,7 +130,10 @@ def _from_keras(
 
 
 def _check_predict_adds_nothing(network: Any, source: ExportSource, tolerance: float) -> None:
-    """Refuse an estimator whose own `predict` does more than run `network`."""
+    """Raise if the estimator's own `predict` gives other outputs than its bare `network` does.
+
+    An export holds only the network, so it would lose whatever `predict` adds.
+    """
     if not source.model.backend.methods.predict.is_own:
         return
     bare = built(network, source.model.schema)
@@ -144,7 +155,10 @@ def _written(
 
 
 def _needing_estimator(artifact: StoredModel, source: ExportSource, raw_rows: bool) -> StoredModel:
-    """Mark a .keras file as needing the estimator, for the code of a subclass or Lambda layer."""
+    """Record that an exported .keras file loads only with the user's estimator class, and warn.
+
+    That is the case if the model has code of its own, in a subclass or a Lambda layer.
+    """
     name = name_of(source.model.estimator)
     problem = f"The model has code of its own, so its .keras file runs only with {name}"
     if raw_rows:

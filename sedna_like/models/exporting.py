@@ -1,4 +1,4 @@
-"""Turn a job's round, or a stored model, into a format that runs elsewhere."""
+"""Export a job's checkpoint or a stored model to a deployment format, such as ONNX or LiteRT."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -60,7 +60,7 @@ def export(
     raw_rows: bool = False,
     require: Sequence[str] = (),
 ) -> ModelVersion:
-    """Publish a job's round, or convert a stored model, and return the new version's record.
+    """Export a job's checkpoint or a stored model to the model store, and return the new version.
 
     The export is loaded again, and is published only if it predicts what the estimator does.
 
@@ -176,7 +176,10 @@ def _rows_for(backend: BackendBase, schema: Schema, data: Any) -> Any:
 
 
 def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str, float]:
-    """Return the export's metrics on `data`, if that has labels. Raise if it fails the gate."""
+    """Return the exported model's metrics on `data`, or an empty dict if it cannot be scored.
+
+    Raises `InputError` if the export fails one of the conditions in `gate`.
+    """
     classes = source.schema.classes
 
     def metrics_of(model: Model) -> dict[str, float]:
@@ -197,7 +200,11 @@ def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str,
 def _is_withdrawn(
     store: ModelStore, name: str, source: str, models: str | Path, number: int
 ) -> bool:
-    """Return whether `name`@`number` was made from a version that `source` has rolled back."""
+    """Return whether version `number` of `name` was exported from a since rolled-back version.
+
+    `source` is the reference that is being exported. Only an alias, as in NAME@production, has
+    rollbacks.
+    """
     with suppress(DamagedError, InputError):
         origin = store.resolve(f"{name}@{number}").origin.get("model")
         if origin and (found := find_version(source, models)) and found[1].is_alias:

@@ -1,4 +1,4 @@
-"""Bring a model's file into the model store, and write a stored version out as a file."""
+"""Validate a model file for the model store, and write a stored version out as a file."""
 
 import logging
 import zipfile
@@ -53,7 +53,10 @@ def check_destination(path: Path, format: str) -> None:
 
 
 def write(version: ModelVersion, content: bytes, path: Path) -> None:
-    """Write a version's file and its record. Unless both can be written, earlier ones are kept."""
+    """Write a model version's file to `path`, and its metadata to `path`.json.
+
+    Unless both can be written, any existing files there are kept.
+    """
     check_destination(path, version.format)
     try:
         with drafted(path) as draft:
@@ -67,7 +70,10 @@ def write(version: ModelVersion, content: bytes, path: Path) -> None:
 
 
 def describe_written(version: ModelVersion, path: str) -> str:
-    """Return the message for a written file, which says so if the file needs scaled rows."""
+    """Return the message that tells the user where a model version was written.
+
+    It also says if the file expects inputs that are already scaled and encoded.
+    """
     text = f"Wrote {version} to {path}, and its record to {Path(path)}.json."
     if version.schema.mean or version.schema.categories:
         text += " The file takes rows that are scaled and encoded as the record's schema says."
@@ -77,7 +83,7 @@ def describe_written(version: ModelVersion, path: str) -> str:
 
 
 def _check_whole(stored: StoredModel, format: str) -> None:
-    """Refuse a damaged file, by parsing it with its format's library. Nothing in it is run."""
+    """Raise if a model file is damaged, by parsing it with its format's library. Nothing is run."""
     library, check = _CHECKS[format]
     if find_spec(library) is None:
         logger.warning("%s is not checked for damage: %s is not installed.", stored.title, library)

@@ -20,13 +20,13 @@ from sedna_like.models.model import Model, as_model, built, declared_inputs
 from sedna_like.weights.layout import LOCAL, difference
 
 PREDICTION_FORMATS = ("litert", "onnx", "saved_model")
-"""The formats that only predict, and can be neither trained nor converted."""
+"""The inference-only model formats, which can be neither trained nor converted."""
 RAW_ROW_FORMATS = ("keras", "saved_model", "litert")
-"""The formats into which a schema's scaling and encoding can be built."""
+"""The export formats that can have the input scaling and category encoding built in."""
 
 
 def save_model(estimator: Any) -> StoredModel:
-    """Save a trained estimator in the format that keeps the most of it."""
+    """Serialise a trained estimator for the model store, in the format that preserves the most."""
     if isinstance(estimator, StoredModel):
         return estimator
     if is_unbuilt(estimator):
@@ -48,13 +48,13 @@ def formats_in_use() -> Any:
 
 
 def _needs_estimator(estimator: Any, format: str | None) -> bool:
-    """Return whether a file of `estimator` in `format` predicts rightly only with its class."""
+    """Return whether a model saved in `format` needs the estimator's class to predict correctly."""
     formats = formats_in_use()
     return not (format == "keras" and formats and formats.is_whole_in_keras_file(estimator))
 
 
 def name_of(estimator: Any) -> str:
-    """Return the name of the user's class, even for a bare model that an estimator has wrapped."""
+    """Return the estimator's class name, or that of the plain model which it wraps."""
     return type(getattr(estimator, "_given", estimator)).__name__
 
 
@@ -68,7 +68,7 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Store
 
 
 def write_record(saved: str, estimator: Any, schema: Schema) -> None:
-    """Write FILE.json beside the file, at a path or in S3, in which `estimator` has been saved."""
+    """Write a saved model's metadata file, FILE.json, with its schema and any class it needs."""
     is_needed = _needs_estimator(estimator, model_files.format_named_by(saved))
     model_files.write_record(saved, name_of(estimator) if is_needed else None, schema)
 
@@ -155,7 +155,7 @@ def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> 
 
 
 def _fill(backend: BackendBase, stored: StoredModel) -> None:
-    """Give a built estimator the weights of a stored model."""
+    """Load a stored model's weights into the estimator that `backend` has built."""
     methods = backend.methods
     if problem := stored.framework_difference(methods.framework):
         raise InputError(f"{problem[0].upper()}{problem[1:]}.")
@@ -177,7 +177,7 @@ def _fill(backend: BackendBase, stored: StoredModel) -> None:
 
 
 def _set_exactly(backend: BackendBase, weights: NamedWeights) -> None:
-    """Set the weights, but refuse those of another dtype, which `set_weights` would convert."""
+    """Set the estimator's weights, raising on a dtype mismatch where `set_weights` would cast."""
     own = backend.get_weights()
     if own and (problem := difference(weights.layout.tensors, own, "the estimator")):
         raise InputError(f"{problem[0].upper()}{problem[1:]}.")

@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class _Condition:
-    """A bound on a metric, as a number or as a margin on the base's value."""
+    """A lower or upper bound on a metric: a number, or a margin from the baseline model's value."""
 
     metric: str
     is_floor: bool
@@ -39,7 +39,10 @@ class _Condition:
 
 
 class Gate:
-    """Conditions such as "accuracy>=0.9" and "recall/*>=base", which must all hold."""
+    """A quality gate: conditions on metrics that a model must meet to be promoted or exported.
+
+    Examples are "accuracy>=0.9" and "recall/*>=base", where "base" is the baseline model's value.
+    """
 
     def __init__(self, require: Sequence[str]) -> None:
         if isinstance(require, str):
@@ -50,7 +53,10 @@ class Gate:
         return bool(self._conditions)
 
     def check_applies(self, base: Mapping[str, float], classes: Sequence[str]) -> None:
-        """Raise `InputError` if a condition names a metric or a class that `base` lacks."""
+        """Raise `InputError` if a condition names a metric or class that was not measured.
+
+        `base` holds the baseline model's metrics.
+        """
         for condition in self._conditions:
             _names_in(condition.metric, base, classes)
             stem, _, which = condition.metric.rpartition("/")
@@ -65,13 +71,16 @@ class Gate:
                 )
 
     def names(self, base: Mapping[str, float], classes: Sequence[str]) -> set[str]:
-        """Return the names of the values in `base` that the conditions bound, such as recall/2."""
+        """Return the names of the metrics in `base` that the conditions check, such as recall/2."""
         return {name for each in self._conditions for name in _names_in(each.metric, base, classes)}
 
     def unmet(
         self, base: Mapping[str, float], candidate: Mapping[str, float], classes: Sequence[str]
     ) -> list[str]:
-        """Describe each condition that the candidate fails. A value that is missing fails."""
+        """Return a message for each condition that the `candidate` model's metrics fail.
+
+        `base` holds the baseline model's metrics. A metric that the candidate lacks fails.
+        """
         failures = []
         for condition in self._conditions:
             for name in _names_in(condition.metric, base, classes):
@@ -85,7 +94,7 @@ class Gate:
 
 
 def _names_in(metric: str, measured: Mapping[str, float], classes: Sequence[str]) -> list[str]:
-    """Return the keys of `measured` that METRIC, METRIC/CLASS or METRIC/* stands for."""
+    """Return the metric names in `measured` that match METRIC, METRIC/CLASS or METRIC/*."""
     stem, _, which = metric.partition("/")
     if which == "*":
         names = [name for name in measured if (class_of(name, measured) or [None])[0] == stem]

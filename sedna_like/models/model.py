@@ -1,4 +1,4 @@
-"""`Model`, which joins an estimator to its schema, and helpers for running one."""
+"""`Model`, a loaded estimator with its input preprocessing, and helpers to predict with it."""
 
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -23,11 +23,11 @@ class Model:
     """A model that is ready to predict, as `ModelStore.get` returns it."""
 
     backend: BackendBase
-    """The backend that runs it."""
+    """The framework backend that holds this model's estimator and runs its predictions."""
     schema: Schema
-    """The columns and scaling of its inputs, and the classes of its outputs."""
+    """The model's input columns and their scaling, and the names of its output classes."""
     version: ModelVersion | None = None
-    """The record of the version that it was loaded from."""
+    """The model store's record of the version that this model was loaded from, or None."""
     _output_kind: OutputKind | None = None
 
     def __post_init__(self) -> None:
@@ -40,21 +40,21 @@ class Model:
         return self.backend.estimator
 
     def predict(self, rows: Any) -> Any:
-        """Return the outputs for `rows` as they were measured.
+        """Return the model's predictions for raw input `rows`, which are not yet scaled or encoded.
 
         The schema's column order, categories and scaling are applied first. The result is an array,
         or a list or a dict of them for a model with several outputs.
         """
         predictor = self.backend
         if type(predictor) is BackendBase:
-            # Skip the backend's look at the signature, which takes longer than a small model does.
+            # Call the estimator directly: the backend's overhead can exceed a small model's time.
             predictor.finetune()
             predictor = predictor.estimator
         return as_outputs(predictor.predict(self.schema.transform(rows)), self.backend)
 
 
 def as_outputs(result: Any, backend: BackendBase) -> Any:
-    """Return what `backend` has predicted as an array, or as a list or a dict of arrays."""
+    """Convert the result of `backend`'s `predict` to a NumPy array, or a list or dict of them."""
     if isinstance(result, Mapping):
         return {name: np.asarray(part) for name, part in result.items()}
     if isinstance(result, list | tuple):
@@ -87,7 +87,10 @@ def as_model(estimator: Any) -> Model:
 
 
 def declared_inputs(backend: BackendBase) -> list[tuple[tuple[int, ...], str]]:
-    """Return the shape and dtype of a row of each input, if they are numbers of a fixed size."""
+    """Return the row shape and dtype of each input that the model declares.
+
+    The list is empty unless all inputs are numeric and have a fixed shape.
+    """
     inputs = getattr(getattr(backend.estimator, "model", backend.estimator), "inputs", None)
     if not isinstance(inputs, list) or not all(hasattr(each, "dtype") for each in inputs):
         return []

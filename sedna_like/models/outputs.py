@@ -1,4 +1,4 @@
-"""The one rule by which predictions, metrics and drift turn a model's outputs into classes."""
+"""Turn a model's outputs into classes, in the same way for predictions, metrics and drift."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,16 +16,17 @@ from sedna_like.models.model import Model, in_batches
 from sedna_like.weights.layout import Array
 
 ROWS_TO_JUDGE = 5
-"""A class with fewer rows than this is never called lost, since that could be chance."""
+"""The fewest rows that must be predicted as a class before a later model can be said to have
+stopped predicting it. With fewer, the change could be chance."""
 _MADE_UP_ROWS = 32
 
 
 @dataclass(frozen=True)
 class Classes:
-    """A model's classes, and how each row's output picks one of them."""
+    """A classifier's class names, and the rule that maps its outputs to those classes."""
 
     names: tuple[str, ...]
-    """Empty for a model that is no classifier."""
+    """The class names, in order of class index. Empty if the model is not a classifier."""
     kind: OutputKind = OutputKind.VALUES
 
     @classmethod
@@ -38,10 +39,11 @@ class Classes:
         recorded: OutputKind | None = None,
         labels: Array | None = None,
     ) -> "Classes":
-        """Return the classes of a model that has given `outputs` for `rows`.
+        """Infer a model's class names and its kind of output, from its `outputs` for `rows`.
 
-        The kind of output is the one that the rows' `labels` show, if they do. Otherwise it is
-        the one `recorded` with the model, or else it is worked out from the model's behaviour.
+        The kind (scores, probability, logit and so on) is inferred from the rows' `labels`, if they
+        settle it. Otherwise it is the kind `recorded` with the model, or else it is inferred from
+        the model's behaviour. A recorded logit always wins.
         """
         names = schema.classes
         # Labels cannot overrule a known logit, which may lie between 0 and 1 for a few rows.
@@ -57,7 +59,7 @@ class Classes:
         return cls(names or tuple(map(str, range(count))), kind)
 
     def numbers(self, outputs: Array) -> NDArray[np.intp]:
-        """Return the number of each row's class, or -1 where its output names none."""
+        """Return each row's predicted class index, or -1 where its output matches no class."""
         count, dtype = len(self.names), outputs.dtype.kind
         if outputs.shape[1:] == (1,):
             outputs = outputs[:, 0]
@@ -78,7 +80,10 @@ class Classes:
         return np.where((outputs >= 0) & (outputs <= 1), outputs > 0.5, -1)
 
     def thresholded_scores(self, outputs: Array) -> Array:
-        """Return the scores that a threshold applies to: of two classes, only the second's."""
+        """Return the class scores to compare with a decision threshold, as columns.
+
+        For a binary classifier with two scores, that is only the second class's column.
+        """
         if outputs.dtype.kind != "f":
             raise threshold_error()
         scores = as_columns(outputs)
@@ -86,7 +91,10 @@ class Classes:
         return scores[..., 1:] if is_pair else scores
 
     def names_for(self, outputs: Array, threshold: float | None) -> list[str | None]:
-        """Return the name of each row's class. A threshold may give a row several, or none."""
+        """Return each row's predicted class name, or None if its output matches no class.
+
+        With a `threshold`, the names of all classes that score above it are joined by commas.
+        """
         if threshold is None:
             return [self.names[number] if number >= 0 else None for number in self.numbers(outputs)]
         scores = self.thresholded_scores(outputs)
@@ -100,10 +108,10 @@ class Classes:
         return [", ".join(names[row]) or None for row in above]
 
     def lost(self, before: Array, after: Array) -> dict[int, tuple[int, int]]:
-        """Find the classes that keep under half of their rows from `before` to `after`.
+        """Find the classes for which under half of the predictions `before` are the same `after`.
 
-        Both hold a class's number for each row. The result maps each such class to how many rows
-        it had, and how many of those it keeps.
+        Both arrays hold a predicted class index for each row. The result maps each such class to
+        how many rows it had, and how many of those it keeps.
         """
         lost = {}
         for number in np.unique(before[before >= 0]).tolist():
@@ -116,7 +124,7 @@ class Classes:
 def classify(
     model: Model, inputs: Array, labels: Array | None = None
 ) -> tuple[Classes, NDArray[np.intp]]:
-    """Run a model on encoded inputs. Return its classes, and the number of each row's class."""
+    """Run a model on preprocessed inputs. Return its classes and each row's predicted class."""
     if (outputs := outputs_of(model.backend, inputs)) is None:
         return Classes(()), np.full(len(inputs), -1)
     schema = Schema(classes=model.schema.classes)
@@ -125,7 +133,10 @@ def classify(
 
 
 def outputs_of(backend: BackendBase, inputs: Array) -> Array | None:
-    """Predict in batches. Return None unless the result is one array with a row for each input."""
+    """Return a model's outputs for `inputs` as one array with a row for each, or else None.
+
+    The model is run in batches.
+    """
     batches = in_batches(backend.predict, inputs)
     try:
         outputs: Array = np.concatenate(batches)
@@ -139,7 +150,7 @@ def threshold_error() -> InputError:
 
 
 def as_columns(array: Array) -> Array:
-    """Give an array with one value for each row a second axis, and leave any other as it is."""
+    """Reshape a 1-D array of shape (n,) to (n, 1), and return any other array unchanged."""
     return array[:, None] if array.ndim == 1 else array
 
 
@@ -156,7 +167,10 @@ def is_one_hot(labels: Array) -> bool:
 
 
 def _kind_from_labels(labels: Array | None, outputs: Array) -> OutputKind | None:
-    """Infer the kind of output from labelled rows, or return None if they do not settle it."""
+    """Infer whether outputs are scores, probabilities or multi-label, by comparing with labels.
+
+    Return None if the labels do not settle it.
+    """
     if labels is None or not are_class_numbers(labels) or outputs.dtype.kind not in "biuf":
         return None
     labels, outputs = as_columns(labels), as_columns(outputs)
@@ -184,9 +198,10 @@ def _kind_from_outputs(
 
 
 def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows: Array) -> bool:
-    """Return whether a single output is a probability and no logit, by trying extreme inputs.
+    """Return whether a model's single output is a probability, as opposed to a logit.
 
-    Those inputs are always the same, so the answer depends on the model alone.
+    It is if it stays between 0 and 1 for extreme inputs. Those inputs are always the same, so the
+    answer depends on the model alone.
     """
     random = np.random.default_rng(0)
     made_up: Any

@@ -17,15 +17,17 @@ from sedna_like.weights.layout import Array
 
 MAX_FEATURES = 256
 POSITIONS = 64
-"""An image or a series is described by this many of its pixels or steps."""
+"""How many pixels of an image, or time steps of a series, are sampled to measure drift."""
 _OUTLIER = 5
-"""The most standard deviations that one row counts for, so that one wild reading is no drift."""
+"""The cap, in standard deviations, on one value's contribution to input drift, so that a single
+outlier does not count as drift."""
 
 
 def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = None) -> StoredModel:
-    """Add the model's output kind and profile, as measured on typical `data`, to what is stored.
+    """Return `stored` with a drift baseline (`profile`) and an output kind, measured on `data`.
 
-    `inputs` are the rows that `sample_rows` takes from `data`, if the caller has them already.
+    `data` should be typical inputs. `inputs` are the rows that `sample_rows` takes from it, if the
+    caller has them already.
     """
     inputs = sample_rows(data, model.schema) if inputs is None else inputs
     if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "biuf" or not inputs.size:
@@ -49,7 +51,7 @@ def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = Non
 
 
 def sample_positions(rows: Array) -> Array:
-    """Copy the part of each row that a profile uses: all of a table's, and some pixels or steps."""
+    """Copy the input values used to measure drift: whole table rows, or sampled pixels or steps."""
     if rows.ndim < 3:
         return rows.copy()
     positions = rows.reshape(len(rows), -1, rows.shape[-1])
@@ -57,21 +59,25 @@ def sample_positions(rows: Array) -> Array:
 
 
 def input_drift(profile: Profile, inputs: Array) -> float:
-    """Return the largest shift of a feature's mean, in standard deviations.
+    """Return input drift: the largest shift of a feature's mean from the baseline `profile`.
 
-    The inputs are as `sample_positions` returns them.
+    The shift is in standard deviations. The inputs are as `sample_positions` returns them.
     """
     features, mean = _features(inputs), np.array(profile.mean)
     if features.shape[1:] != mean.shape:
         return np.nan
-    # A feature that was constant has no spread but rounding's.
+    # A constant feature has a deviation near 0, so floor it at the size of rounding errors.
     shifts = (features - mean) / np.maximum(profile.deviation, 1e-6 * (1 + abs(mean)))
     shifts = np.nan_to_num(shifts, nan=_OUTLIER).clip(-_OUTLIER, _OUTLIER)
     return float(abs(shifts.mean(axis=0)).max())
 
 
 def prediction_drift(profile: Profile, numbers: Array) -> float:
-    """Return the share of rows that would have to change class to match the profile."""
+    """Return prediction drift: how far the predicted classes' shares are from the baseline's.
+
+    It is the fraction of rows that would have to change class to match `profile`. `numbers` holds
+    each row's predicted class index.
+    """
     if not profile.shares:
         return np.nan
     return float(1 - np.minimum(_shares(numbers, len(profile.shares)), profile.shares).sum())
@@ -92,5 +98,8 @@ def _shares(numbers: Array, classes: int) -> Array:
 
 @lru_cache(maxsize=16)
 def _spread_over(count: int) -> Array:
-    """Pick `POSITIONS` of `count` indices by golden-ratio steps, which miss no part of an image."""
+    """Return a fixed sample of indices below `count`, spread evenly by golden-ratio steps.
+
+    There are `POSITIONS` of them. Unlike a constant stride, such steps miss no part of an image.
+    """
     return np.array(np.arange(POSITIONS) * (5**0.5 - 1) / 2 % 1 * count, np.intp)

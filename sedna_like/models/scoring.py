@@ -70,11 +70,11 @@ def score(
     kind: OutputKind | None = None,
     threshold: float | None = None,
 ) -> dict[str, float]:
-    """Return the usual metrics of a model's outputs for `data`, which `labelled` has encoded.
+    """Score a model on labelled `data`, with standard classification or regression metrics.
 
-    `classes` and `kind` are those stored with the model. The estimator's own metrics are added,
-    and replace those of the same name. With a `threshold` they are left out, since they would not
-    follow it.
+    `data` has been encoded by `labelled`. `classes` and `kind` are those stored with the model. The
+    estimator's own metrics are added, and replace those of the same name. With a `threshold` they
+    are left out, since they would not use it.
     """
     usual = _usual_metrics(backend, data, classes, kind, threshold)
     values, statistics = read_result(usual, "evaluate")
@@ -134,7 +134,7 @@ def _usual_metrics(
 def _classification_metrics(
     labels: Array, outputs: Array, classes: Classes, threshold: float | None
 ) -> dict[str, float]:
-    """Return accuracy, precision and the like, or nothing if outputs and labels do not match."""
+    """Return accuracy, precision, recall, F1 and AUCs, or {} if outputs and labels do not match."""
     are_scores = outputs.dtype.kind == "f"
     if labels.shape == outputs.shape and is_one_hot(labels):
         labels = labels.argmax(axis=-1)

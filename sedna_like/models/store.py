@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class ModelStore(VersionStore):
-    """Named, versioned models. Any number of processes may read and write at once.
+    """A registry of named, versioned models, which many processes may read and write at once.
 
     A `reference` is NAME@NUMBER, NAME@ALIAS, NAME@latest, or a `ModelVersion`. A plain NAME is the
     latest version that `retrain` has not rejected.
@@ -56,7 +56,7 @@ class ModelStore(VersionStore):
     ) -> ModelVersion:
         """Store a model as the next version of `name`, and return its record.
 
-        What equals the latest version in bytes, schema, metrics and origin is not stored again.
+        A model with the latest version's bytes, schema, metrics and origin is not stored again.
 
         Args:
             name: The model's name.
@@ -90,7 +90,7 @@ class ModelStore(VersionStore):
         return version
 
     def get(self, reference: str | ModelVersion, *, estimator: Any = None) -> Model:
-        """Load a version, ready to predict.
+        """Load a model version from the store, ready to predict.
 
         Args:
             reference: The version.
@@ -101,7 +101,7 @@ class ModelStore(VersionStore):
         return load_model(StoredModel.of_version(version, self.read(version)), estimator)
 
     def download(self, reference: str | ModelVersion, path: str | Path) -> ModelVersion:
-        """Write a version's file to `path`, and its record beside it as `path`.json.
+        """Write a model version's file to `path`, and its metadata beside it as `path`.json.
 
         The path ends in the format's suffix. For saved_model and custom it is a new folder.
         """
@@ -120,7 +120,7 @@ class ModelStore(VersionStore):
         return version
 
     def rollback(self, name: str, *, alias: str = "production") -> ModelVersion:
-        """Point `alias` where it pointed before, and return that version.
+        """Move a model's `alias` back to the version it pointed at before, and return that version.
 
         Called again, it goes further back.
         """
@@ -163,13 +163,13 @@ class ModelStore(VersionStore):
         Alias(self._store, version.name, alias).point_at(version.number, undoes)
 
     def _check_store(self, name: str) -> None:
-        """Before the first write, refuse a store in which writers could overwrite each other."""
+        """Check once that the storage has conditional writes, which concurrent writers need."""
         if not self._is_checked:
             check_conditional_writes(self._store, f"{name}/files", needs_delete=False)
             self._is_checked = True
 
     def _intact_twin(self, version: ModelVersion, number: int) -> ModelVersion | None:
-        """Return the stored version `number` if it holds the same as `version`, and is intact."""
+        """Return the stored version `number` if it is an intact duplicate of `version`, or None."""
         try:
             twin = self._version(version.name, number)
             if twin != replace(version, number=number, file=twin.file, created_at=twin.created_at):
