@@ -1,1 +1,1 @@
-"""Stored models as data: their records, their files and the references that name them."""
+"""Find and read stored models (files, versions, aliases, checkpoints) without running them."""

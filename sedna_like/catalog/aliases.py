@@ -1,7 +1,7 @@
-"""Aliases such as `production`, each stored as an append-only log of its moves between versions.
+"""Model aliases such as `production`, each stored as an append-only log of its changes.
 
-Each move is created only if its number is free. Of two writers that saw the same last move, one
-therefore loses, and a reader never sees half a move.
+Each change, called a move, is written only if its sequence number is unused. If two writers saw the
+same last move, one of them therefore loses, and a reader never sees half a move.
 """
 
 import re
@@ -20,18 +20,19 @@ _KEY = re.compile(r".*/(?P<alias>[^/@]+)@(?P<number>[0-9]{8})\.json")
 
 @dataclass(frozen=True, kw_only=True)
 class Move:
-    """One move of an alias. The alias points where its last move says."""
+    """One entry in a model alias's log, pointing the alias at a version. The latest one counts."""
 
     format_version: int = 1
     number: int
     version: int
     moved_at: datetime
     undo: int | None
-    """The number of the earlier move that a rollback of this one restores."""
+    """The sequence number of the earlier entry in the alias's log that a rollback returns to, or
+    None if there is nothing to roll back to."""
 
 
 def is_alias(label: str) -> bool:
-    """Return whether the part of a reference after its @ is an alias."""
+    """Return whether the LABEL of NAME@LABEL is an alias: not empty, a number or "latest"."""
     return label not in ("", LATEST) and not label.isdecimal()
 
 
@@ -45,13 +46,13 @@ def check_alias(alias: str) -> None:
 
 
 def last_moves(store: Store, name: str) -> dict[str, int]:
-    """Return the number of each alias's last move."""
+    """Map each alias of the model `name` to the sequence number of its latest log entry."""
     matches = map(_KEY.fullmatch, store.keys(f"{name}/aliases"))
     return {match["alias"]: int(match["number"]) for match in matches if match}
 
 
 class Alias:
-    """A name for one version of a model, which can be moved and rolled back."""
+    """A movable name, such as "production", for one version of a model. It can be rolled back."""
 
     def __init__(self, store: Store, name: str, alias: str) -> None:
         check_alias(alias)
@@ -66,7 +67,8 @@ class Alias:
     def point_at(self, version: int, undoes: Callable[[int], bool] | None = None) -> None:
         """Point the alias at `version`, and try again if another writer moves it meanwhile.
 
-        The most recent versions for which `undoes(number)` is true then count as rolled back.
+        If `undoes` is given, the alias's most recent versions for which `undoes(number)` is true
+        are recorded as rolled back.
         """
         while True:
             try:
@@ -78,19 +80,22 @@ class Alias:
                 else:
                     moved = self.point_at_after(last, version)
             except DamagedError:
-                # A move is never replaced, so a new one is the only way past it.
+                # Log entries are never replaced, so a damaged one can only be superseded.
                 moved = self._append(self._last_number() + 1, version, undo=None)
             if moved:
                 return
 
     def point_at_after(self, last: Move | None, version: int) -> bool:
-        """Move the alias if it is still at `last`. Return whether it now points at `version`."""
+        """Point the alias at `version`, unless another writer has moved it since the entry `last`.
+
+        Return whether that succeeded. If `last` is at `version` already, nothing is written.
+        """
         if last is None:
             return self._append(1, version, undo=None)
         return last.version == version or self._append(last.number + 1, version, last.number)
 
     def roll_back(self) -> int:
-        """Move the alias to the last version that was not rolled back, and return its number."""
+        """Point the alias at its last earlier version not yet rolled back. Return its number."""
         while True:
             last = self.last_move()
             earlier = next((move for move in self._standing(last) if move != last), None)
@@ -103,7 +108,7 @@ class Alias:
                 return earlier.version
 
     def has_rolled_back(self, version: int) -> bool:
-        """Return whether a version was rolled back and has not been promoted again since."""
+        """Return whether this alias was rolled back from `version`, and has not returned to it."""
         history = self._history(self.last_move())
         return next((is_undone for move, is_undone in history if move.version == version), False)
 
@@ -111,7 +116,10 @@ class Alias:
         return (move for move, is_undone in self._history(last) if not is_undone)
 
     def _history(self, last: Move | None) -> Iterator[tuple[Move, bool]]:
-        """Yield the last move to each version, newest first, with whether it was rolled back."""
+        """Yield the alias's latest log entry for each model version, newest first.
+
+        Each comes with whether that version was rolled back.
+        """
         seen, in_force = set(), last and last.number
         for number in range(last.number if last else 0, 0, -1):
             try:

@@ -1,4 +1,4 @@
-"""A model's file or folder, at a path or in S3, and the record that is kept beside it."""
+"""Read and write model files and folders, locally or in S3, and their JSON metadata files."""
 
 import io
 import json
@@ -19,28 +19,33 @@ from sedna_like.storage.store import FolderStore, open_store, split_location
 
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx", "safetensors": ".safetensors"}
 FOLDER_FORMATS = ("saved_model", "custom")
-"""The formats that are folders. The model store keeps each as a zip archive."""
+"""The model formats that are folders, not single files. The model store keeps them zipped."""
 NEEDS_RECORD = "sedna_like-needs-its-json-record"
-"""The mark inside a model's file which says that its record holds a schema."""
+"""A marker string embedded in a model file to say that the model must not be used without the JSON
+metadata file beside it, which holds its columns, scaling and classes."""
 _UNIX = 3
 _ONNX_METADATA_TAG = b"\x72"
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileRecord:
-    """The JSON record beside a model's file, with its schema. A `ModelVersion` reads as one."""
+    """The JSON metadata file beside a model file: its format, checksum, estimator and schema.
+
+    The JSON of a `ModelVersion` can be read as this class too.
+    """
 
     format_version: int = FORMAT_VERSION
     format: str | None
     digest: str | None
-    """Like `format`, None for a kind of file that the model store does not take."""
+    """The checksum of the model file. It is None, as is `format`, if the file is not in one of the
+    model store's formats."""
     estimator: str | None
     schema: Schema
     output_kind: OutputKind | None = None
 
 
 def record_beside(location: str) -> FileRecord | None:
-    """Return the record beside a model's file, or None if there is none."""
+    """Read the JSON metadata file beside a model file, or return None if there is none."""
     store, name = split_location(location)
     record = read_record(store, f"{name}.record.json", FileRecord)
     # Under a name without an ending, NAME.json may be part of the model itself.
@@ -50,9 +55,10 @@ def record_beside(location: str) -> FileRecord | None:
 
 
 def write_record(location: str, estimator: str | None, schema: Schema) -> None:
-    """Write the record beside a model that has just been saved, and mark the model's file.
+    """Write the JSON metadata file for a model that has just been saved at `location`.
 
-    The record is FILE.json, or FILE.record.json if the estimator's own `save` has taken that name.
+    It is FILE.json, or FILE.record.json if the estimator's own `save` has taken that name. If there
+    is a schema, the model file gets a marker which says that it needs this metadata.
     """
     store, name = split_location(location)
     format, key, digest = format_named_by(name), f"{name}.json", None
@@ -71,9 +77,9 @@ def write_record(location: str, estimator: str | None, schema: Schema) -> None:
 
 
 def marked(format: str, content: bytes, schema: Schema) -> bytes:
-    """Return a model's bytes with a mark that says it needs its record, unless `schema` is empty.
+    """Return a model file's bytes with an embedded marker that says it needs its JSON metadata.
 
-    The mark goes where the format's runtime ignores it.
+    The marker goes where the format's runtime ignores it. With an empty `schema`, none is added.
     """
     mark = NEEDS_RECORD.encode()
     if schema == Schema() or mark in content:
@@ -147,7 +153,7 @@ def target(location: str | Path, name: str) -> str:
 
 
 def source(location: str | Path, name: str) -> str:
-    """Return where to load a model from: `name` if `location` has it, else `location`."""
+    """Return the path to load a model from: `location`/`name` if that exists, else `location`."""
     inside = target(location, name)
     if not exists(inside):
         return str(location)
@@ -230,7 +236,7 @@ def published(location: str) -> Iterator[Path]:
 
 
 def _keys_of(location: str) -> list[str]:
-    """List a model's keys: those in the folder NAME, or else NAME and files like NAME.index."""
+    """List the storage keys of a model: the files in the folder NAME, or else NAME and NAME.*."""
     store, name = split_location(location)
     files = [key for key in store.keys("") if key == name or key.startswith(f"{name}.")]
     return store.walk(name) or files

@@ -41,9 +41,11 @@ class NamedWeights:
     arrays: list[Array]
     names: Sequence[str] | None = None
     framework: str | None = None
-    """As in `Layout`, or None if it is not known, as for a bare list of arrays."""
+    """The framework whose tensor layout these weights follow: "pytorch", "" for any other, or None
+    if it is not known, as for a bare list of arrays."""
     is_ordered: bool = True
-    """False for a PyTorch state_dict, whose tensors can only be found by their names."""
+    """Whether the arrays are in the model's `get_weights` order. It is false for a PyTorch
+    state_dict, whose tensors must be matched by name."""
 
     @property
     def layout(self) -> Layout:
@@ -52,25 +54,31 @@ class NamedWeights:
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
-    """A model that has been read, or is about to be stored, but that no framework has loaded."""
+    """A serialised model in memory, with its metadata, which no ML framework has loaded yet.
+
+    It was read from a file, a job's checkpoint or the model store, or is about to be stored.
+    """
 
     format: str | None
-    """One of the model store's formats. None for a round, and for a file of any other kind."""
+    """The model's file format, such as "keras" or "onnx". None for a job's checkpoint, and for a
+    file in a format that the model store does not take."""
     content: bytes = field(repr=False)
-    """The model's file in that format. A folder is held as a zip archive."""
+    """The bytes of the model's file. A model that is a folder is held as a zip archive."""
     schema: Schema
     estimator: str | None = None
-    """The name of the class that is needed to run it, if the file alone is not enough."""
+    """The name of the estimator class needed to run the model, or None if the file is enough."""
     title: str = "The model"
-    """What messages call it."""
+    """The model's name in error and log messages, such as "Round 3 of watch"."""
     output_kind: OutputKind | None = None
     profile: Profile | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     means_of_sites: tuple[str, ...] = ()
     origin: dict[str, Any] = field(default_factory=dict)
-    """Where it was read from, as the `origin` of a version that is made from it."""
+    """The file, job round or model version that this model was read from. A version exported from
+    this model records it as its `origin`."""
     has_record: bool = True
-    """False for a file that came without FILE.json, such as one that another program wrote."""
+    """Whether the model came with its metadata. It is false for a file without FILE.json beside it,
+    such as one that another program wrote."""
     version: ModelVersion | None = None
     checkpoint: Checkpoint | None = None
 
@@ -105,7 +113,7 @@ class StoredModel:
 
     @property
     def framework(self) -> str | None:
-        """The `Layout.framework` of its weights, or None if nothing says what that is."""
+        """The framework that the weights are for: "pytorch", "" (any other) or None (unknown)."""
         if self.checkpoint:
             return self.checkpoint._layout.framework if self.checkpoint._layout else None
         if self.format == "safetensors":
@@ -119,7 +127,7 @@ class StoredModel:
         return framework_difference(self.framework, framework, "the estimator's model")
 
     def weights(self) -> NamedWeights:
-        """Return the weights of a round or of a .safetensors file. Other formats need a backend."""
+        """Return the weights of a job's checkpoint or a .safetensors file. Other formats raise."""
         if self.checkpoint:
             layout = self.checkpoint._layout
             names = [tensor.name for tensor in layout.tensors] if layout else None
@@ -154,10 +162,10 @@ def open_model(
     *,
     schema: Schema | None = None,
 ) -> StoredModel:
-    """Read a model's file, a job's round or a version in a model store.
+    """Read a model from a file, a job's checkpoint or a model store, without building it.
 
     Args:
-        reference: One of the forms at the top of this module, or a `Checkpoint`.
+        reference: PATH, STORE/JOB[@ROUND], MODELS/NAME[@VERSION], or a `Checkpoint`.
         models: The model store in which to look for a plain NAME[@VERSION].
         schema: The schema of a model's file, in place of the one in its record.
     """
@@ -167,7 +175,10 @@ def open_model(
 
 
 def open_from_store(reference: str, models: str | Path | None = None) -> StoredModel | None:
-    """Read a version or a round. Return None if `reference` names neither, and may be a file."""
+    """Read the model version or job checkpoint that `reference` names.
+
+    Return None if it names neither, in which case it may be a file's path.
+    """
     if found := find_version(reference, models):
         store = VersionStore(found[0])
         version = store.resolve(str(found[1]))
@@ -197,9 +208,10 @@ def open_round_or_model(
 
 
 def find_version(given: object, models: str | Path | None) -> tuple[str, Reference] | None:
-    """Split a reference to a stored version into its store and NAME@LABEL, or else return None.
+    """Parse a reference to a model version into its store's location and NAME@LABEL.
 
-    A plain name belongs to `models`, unless that store lacks it and it is a path that exists.
+    Return None if it does not refer to a version. A plain name is looked up in the store `models`,
+    unless that store lacks it and it is a path that exists.
     """
     reference = str(given)
     if models is not None and Path(reference).name == reference:
@@ -263,7 +275,10 @@ def _framework_of(content: bytes) -> str | None:
 
 
 def _find(reference: str, part: Literal["versions", "rounds"]) -> tuple[str, Reference] | None:
-    """Split STORE/NAME[@LABEL] into its store and the rest, if NAME has such records there."""
+    """Split STORE/NAME[@LABEL] into the store's URL and a parsed NAME@LABEL.
+
+    Return None unless NAME has model versions or job rounds in that store, whichever `part` says.
+    """
     store, rest = split_location(reference)
     name, path = rest.partition("@")[0], model_files.local_path(reference)
     if not name or (path and (path.is_file() or not path.with_name(name).is_dir())):

@@ -1,4 +1,4 @@
-"""The records of a model store's versions, and how they are found and read."""
+"""The metadata records of model versions, and read-only access to a model store."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ from sedna_like.storage.store import folders_with, open_store
 from sedna_like.weights.layout import MAX_MODEL_BYTES
 
 FORMAT_VERSION = 2
-"""Version 1 had neither `output_kind` nor `means_of_sites`."""
+"""The format version of the JSON records that describe stored models. Records of version 1 lack
+`output_kind` and `means_of_sites`."""
 _VERSION_KEY = re.compile(r"/(?P<number>[0-9]{8})\.json$")
 
 
@@ -29,7 +30,8 @@ class Reference(NamedTuple):
 
     name: str
     label: str
-    """What follows the @: a number, an alias, "latest" or "best". Empty if there is no @."""
+    """The version or round selector after the @ in NAME@LABEL: a number, an alias, "latest" or
+    "best". Empty if there is no @."""
 
     @classmethod
     def parse(cls, text: object) -> "Reference":
@@ -52,17 +54,17 @@ class OutputKind(StrEnum):
     """What a model's output for one row means."""
 
     SCORES = "scores"
-    """A score for each class, of which the highest wins."""
+    """The model outputs one score per class, and the highest is the predicted class."""
     PROBABILITY = "probability"
-    """The probability of the second of two classes."""
+    """The model outputs one probability: that of the second of two classes."""
     LOGIT = "logit"
-    """The logit of the second of two classes."""
+    """The model outputs one logit: that of the second of two classes."""
     CLASS = "class"
-    """The number or the name of a class."""
+    """The model outputs the predicted class itself, as its index or its name."""
     LABELS = "labels"
-    """A probability for each of several independent labels, or for each pixel."""
+    """The model outputs a probability for each of several independent labels, or for each pixel."""
     VALUES = "values"
-    """Numbers that are not known to stand for classes, as in a regression."""
+    """The model outputs plain numbers that are not known to stand for classes, as in regression."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,11 +75,11 @@ class Profile:
     """
 
     mean: tuple[float, ...]
-    """Each feature's mean."""
+    """The mean of each input feature on typical data, as a baseline for drift."""
     deviation: tuple[float, ...]
-    """Each feature's standard deviation."""
+    """The standard deviation of each input feature on typical data, as a baseline for drift."""
     shares: tuple[float, ...]
-    """The share of the rows that the model gave to each class. Empty if it is no classifier."""
+    """The fraction of typical rows predicted as each class. Empty if the model is no classifier."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,33 +91,37 @@ class ModelVersion:
     name: str
     """The model's name."""
     number: int
-    """Versions count from 1."""
+    """The version's number among those of the same model, counting from 1."""
     format: str
-    """keras, saved_model, litert, onnx, safetensors, or custom for an estimator's own."""
+    """The model file's format: keras, saved_model, litert, onnx, safetensors, or custom for one
+    written by the estimator's own `save`."""
     # The pattern keeps an edited record from pointing outside its model.
     file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
-    """The name of its file in the store."""
+    """The name of this version's model file in the store, a random hexadecimal string."""
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_MODEL_BYTES)]
-    """The file's size in bytes."""
+    """The size of the model file in bytes."""
     digest: str
-    """XXH3-128 of the file."""
+    """The XXH3-128 checksum of the model file, which detects damage."""
     created_at: datetime
-    """When it was stored, in UTC."""
+    """When this model version was stored, in UTC."""
     estimator: str | None
-    """The name of the class that must be given to run it, if the file alone is not enough."""
+    """The name of the estimator class needed to run the model, or None if the file is enough."""
     schema: Schema
-    """The columns and scaling of its inputs, and the classes of its outputs."""
+    """The model's input columns and their scaling, and the names of its output classes."""
     metrics: dict[str, float]
-    """Those given to `put`, or those of the round that was exported."""
+    """The model's metrics by name: those given to `ModelStore.put`, those of the round that was
+    exported, or those measured during the export."""
     origin: dict[str, Any]
-    """Where it came from, such as a job and its round."""
+    """Where this model version came from, such as a training job and its round."""
     profile: Profile | None = None
-    """What typical inputs and their predictions looked like. An edge measures drift from this."""
+    """Statistics of the model's typical inputs and predictions, from which an edge device measures
+    drift."""
     output_kind: OutputKind | None = None
-    """What its outputs mean: scores, probability, logit, class, labels or values. With None, that
-    is worked out from the outputs whenever it is needed."""
+    """What the model's outputs mean: scores, probability, logit, class, labels or values. If None,
+    that is inferred from the outputs whenever it is needed."""
     means_of_sites: tuple[str, ...] = ()
-    """Those of `metrics` that are weighted means of the sites' values, and were not pooled."""
+    """The names of the metrics that are only weighted means of each site's value, as opposed to
+    being computed exactly from sums pooled over all sites."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
@@ -159,7 +165,7 @@ class VersionStore:
         return {alias: version.number for alias, version in found.items() if version}
 
     def resolve(self, reference: str | ModelVersion) -> ModelVersion:
-        """Return the record of the version that `reference` names now."""
+        """Return the model version that a reference such as NAME@3 or NAME@ALIAS points to now."""
         name, label = Reference.parse(reference)
         if label.isdecimal():
             return self._version(name, int(label))
@@ -217,7 +223,7 @@ class VersionStore:
 
 
 def _was_rejected(version: ModelVersion) -> bool:
-    """Return whether this is a candidate that `retrain` has found to be no better than its base."""
+    """Return whether a model version came from `retrain`, and was no better than its base model."""
     return "retrained_for" in version.origin and version.origin.get("better") is False
 
 
