@@ -1,4 +1,4 @@
-"""The aggregator and its main loop: close a round, store it, and only then announce it."""
+"""The aggregator and its main loop: close a round, store its model, then send that to workers."""
 
 import asyncio
 import logging
@@ -56,7 +56,7 @@ _AUDITED_SETTINGS = (
     *("buffer_size", "max_staleness", "secure_aggregation", "secure_range"),
     *("site_epsilon", "site_delta"),
 )
-"""The settings that each manifest records."""
+"""The names of the aggregator settings that are recorded in each round's manifest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +115,7 @@ async def listening(
         UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
     )
     check_compatible(features := code.features_of(job))
-    # A round's quorum depends on the strategy itself, which the settings may only have named.
+    # A round's quorum depends on the strategy object, and the settings may hold only its name.
     job = replace(job, strategy=code.strategy)
     check_round_size(job)
     coordinator = Coordinator(job, code, caller, await in_background(code.declared_schema, job))
@@ -146,7 +146,7 @@ def _combiner_for(settings: AggregatorSettings, code: UserCode) -> Combiner:
 
 
 class Coordinator(RoundServer):
-    """Runs one job's rounds, and stores each. Call `resume`, and then `run`.
+    """The aggregator's main loop, which runs and stores a job's rounds. Call `resume`, then `run`.
 
     The user's `after_round` function is called on the executor `caller`.
     """
@@ -165,9 +165,9 @@ class Coordinator(RoundServer):
         self.simulation_inputs: dict[str, str] = {}
         """The digests of a simulation's inputs, which are stored in each round's manifest."""
         self.check_round: Callable[[ClosedRound], None] = lambda _: None
-        """Called with each closed round before it is stored. A simulation raises from it."""
+        """A callback run on each closed round before it is stored. A simulation raises from it."""
         self._states: dict[int, ServerState] = {}
-        """The last stored round, and the earlier ones that open tasks need."""
+        """The model and strategy state of the last stored round, and of older ones still in use."""
         self._settings = settings
         self._code = code
         self._declared = declared
@@ -249,7 +249,7 @@ class Coordinator(RoundServer):
         await self._announce(latest, evaluated=False)
 
     async def _reduce(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
-        """Turn a closed round into the state that is to be stored."""
+        """Combine a closed round's uploads into the new model, manifest and strategy state."""
         if closed.kind == TaskKind.INITIALIZE:
             return await in_background(self._first_state, closed, stream)
         models = {round: each.model for round, each in self._states.items()}
@@ -257,7 +257,7 @@ class Coordinator(RoundServer):
         return await in_background(self._next_state, combined, stream)
 
     def _first_state(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
-        """Make round 0, from `initial_model` or else from the one upload. This is slow."""
+        """Build round 0's model and manifest, from `initial_model` or an upload. This is slow."""
         packings = self.state.packings
         if not (weights := self._code.initial_weights(packings.layout)):
             (name,) = closed.answers
@@ -270,7 +270,10 @@ class Coordinator(RoundServer):
         return ServerState(manifest, self.state.schema, model, slots)
 
     def _next_state(self, combined: Combined, stream: ModelStream) -> ServerState:
-        """Make a training round's state from the previous one and the updates. This is slow."""
+        """Apply the strategy to a round's updates, and return the new model and manifest.
+
+        This is slow, so it runs off the event loop.
+        """
         round = combined.closed.number
         last = self._states[round - 1]
         slots, stored_slots = last.slots, None
@@ -358,7 +361,7 @@ class Coordinator(RoundServer):
             self.state.stop_after(record.round)
 
     def _rounds_to_keep(self) -> set[int | None]:
-        """Return the rounds that pruning must keep: the best, and one that is being evaluated."""
+        """Return the rounds whose models must not be deleted: the best, and one being evaluated."""
         return {self._best.round, self.state.round_in_evaluation}
 
     def _is_out_of_patience(self, round: int) -> bool:

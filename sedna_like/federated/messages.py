@@ -1,4 +1,4 @@
-"""Conversions between the protocol's messages and the job's own types."""
+"""Conversions between the protobuf messages on the wire and the framework's Python types."""
 
 from typing import TypeVar
 
@@ -56,7 +56,7 @@ def answer_message(number: int, answer: Answer) -> pb.Answer:
 
 
 def answer_from(message: pb.Answer, query: Query) -> Answer:
-    """Return a worker's answer. Raise `InputError` if it does not fit the query."""
+    """Decode a worker's answer to a data query. Raise `InputError` if it does not fit the query."""
     if isinstance(query, MaskedQuery):
         size = len(message.masked)
         if size == query.query.length * SUM_BYTES if query.members else size <= _STATEMENT_BYTES:

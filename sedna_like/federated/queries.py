@@ -15,9 +15,9 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import SetupError
 
 Sums = tuple[int, ...]
-"""Fixed-point numbers, in units of 2**-300."""
+"""A site's per-column counts and totals, as fixed-point integers in units of 2**-300."""
 
-# This holds the squares of float32 values, summed over more rows and sites than a job can have.
+# SUM_BYTES fits the squares of float32 values, summed over more rows and sites than a job can have.
 _ONE, SUM_BYTES = 2**300, 80
 _LARGEST_VALUE, _MOST_ROWS = 2**128, 10**15
 
@@ -26,21 +26,22 @@ COLUMNS_PER_QUERY = 10_000
 
 
 class DescriptionQuery(msgspec.Struct, frozen=True, tag="description"):
-    """Asks for a site's `Description`, with those of its texts that the job does not declare."""
+    """A request for a description of a site's data, optionally with category and class names."""
 
     categories: bool
     classes: bool
 
 
 class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
-    """Asks for two sums for each column: its number of values, and their total.
+    """A request for each column's count and sum at a site, from which to standardise the data.
 
-    With `means`, the total is that of the squared differences from them. `standardize` asks first
-    without and then with the means, because a sum of plain squares would lose a small variance.
+    With `means`, the sum is that of the squared differences from those means. `standardize` asks
+    first without and then with the means, because a sum of plain squares would lose a small
+    variance.
     """
 
     columns: tuple[str | int, ...]
-    """The columns' names, or their positions in an array without names."""
+    """The columns to summarise: their names, or their indices in an array without names."""
     means: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
@@ -49,11 +50,11 @@ class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
 
     @property
     def length(self) -> int:
-        """The number of sums in an answer."""
+        """How many numbers a site's answer to this query has: a count and a sum for each column."""
         return 2 * len(self.columns)
 
     def is_possible(self, sums: Sums) -> bool:
-        """Say whether some rows could have given these sums."""
+        """Return whether a site's column counts and sums are in the range that data can give."""
         low, high = (0, 4 * _LARGEST_VALUE**2) if self.means else (-_LARGEST_VALUE, _LARGEST_VALUE)
         return len(sums) == self.length and all(
             0 <= count <= _MOST_ROWS * _ONE and count * low <= total <= count * high
@@ -61,7 +62,7 @@ class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
         )
 
     def answer(self, moments: Iterable[tuple[int, float, float]]) -> Sums:
-        """Return a site's sums, given the count, mean and variance of each column."""
+        """Turn each column's count, mean and variance into the fixed-point sums a site sends."""
         numbers: list[float] = []
         try:
             for index, (count, mean, variance) in enumerate(moments):
@@ -79,17 +80,17 @@ class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
 
     @staticmethod
     def averages(sums: Sums) -> list[float]:
-        """Return each column's mean, or its variance. It is NaN if no site gave a value."""
+        """Return each column's mean or variance from its count and sum, or NaN for a count of 0."""
         numbers = as_floats(sums)
         pairs = zip(numbers[::2], numbers[1::2], strict=True)
         return [total / count if count else math.nan for count, total in pairs]
 
 
 class MaskedQuery(msgspec.Struct, frozen=True, tag="masked"):
-    """A `ColumnQuery` in a job with secure aggregation, where only a group's total can be read.
+    """A request for column sums under secure aggregation, so only a group's total can be read.
 
-    It is asked twice. Without `members`, a site answers with a signed statement of a new public
-    key. Given its group's statements, it answers with its sums plus a mask for each other member.
+    It is sent twice. Without `members`, a site answers with a new, signed public key. Given the
+    signed keys of its group, it answers with its sums plus a mask for each other member.
     """
 
     query: ColumnQuery
@@ -102,16 +103,16 @@ Answer = Description | Sums | bytes
 
 @dataclass
 class Poll:
-    """The queries that are open at one time, by the name of the site that must answer each."""
+    """One batch of queries to the sites about their data, with its deadline and answers so far."""
 
     number: int
-    """Tells its answers from those to an earlier poll."""
+    """The id of a batch of data queries. Sites echo it, so that stale answers are ignored."""
     queries: dict[str, Query]
     deadline: float
     answers: dict[str, Answer] = field(default_factory=dict)
 
     def query_for(self, name: str) -> Query | None:
-        """Return the query that this site has yet to answer."""
+        """Return the data query that the site `name` has yet to answer, or None."""
         return None if name in self.answers else self.queries.get(name)
 
     @property
@@ -120,7 +121,7 @@ class Poll:
 
 
 def add_sums(answers: Iterable[Any]) -> Sums:
-    """Add plain or masked sums, element by element. The total wraps around, so masks cancel."""
+    """Add the sites' plain or masked column sums elementwise. Masks cancel, as the total wraps."""
     parts = [unpack_sums(each) if isinstance(each, bytes) else each for each in answers]
     half = 2 ** (8 * SUM_BYTES - 1)
     return tuple((sum(each) + half) % (2 * half) - half for each in zip(*parts, strict=True))

@@ -1,4 +1,4 @@
-"""A relay: an aggregator to the sites of one plant, and one worker to the job's aggregator.
+"""The relay, which acts as the aggregator of a group of sites, and as one worker of the job.
 
 It applies the aggregator's own round rules to its sites. It differs only in that the aggregator
 decides which rounds open, and that a closed round is sent on instead of being stored.
@@ -59,7 +59,7 @@ _KINDS = {sent: kind for kind, sent in TASK_KINDS.items()}
 
 
 def run_relay(settings: RelaySettings) -> None:
-    """Block until the job has ended, and the sites have its final model."""
+    """Run a relay between a group of sites and the aggregator, until they have the final model."""
     shared = {name: getattr(settings, name) for name in ("job", "give_up_after", "insecure")}
     own = ("listen", "workers", "quorum", "round_timeout", "lost_after")
     as_aggregator = AggregatorSettings(
@@ -104,15 +104,15 @@ class _Relay(RoundServer):
         super().__init__(RelayState(settings, time.monotonic()), Combiner(settings, FedAvg()))
         self.outbox: asyncio.Queue[_Reply] = asyncio.Queue()
         self._tasks: dict[TaskKind, pb.Task] = {}
-        """The aggregator's tasks for the current model."""
+        """The aggregator's tasks to this relay for the current global model, by kind."""
         self._replies: dict[TaskKind, _Reply] = {}
-        """The replies to those, which are sent again if the aggregator asks again."""
+        """The relay's replies to its current tasks, kept to resend if the aggregator asks again."""
         self._gathered = asyncio.Event()
         self._combining = asyncio.Lock()
-        """Held while uploads are being read, so that no new round frees them."""
+        """A lock held while the sites' uploads are read, so that no new round frees them."""
 
     async def run(self) -> None:
-        """Apply the round rules until the sites have the final model."""
+        """Close the relay's rounds as they become due, until its sites have the final model."""
         state = self.state
         while not state.is_over(now := time.monotonic()):
             async with self._combining:
@@ -121,7 +121,7 @@ class _Relay(RoundServer):
                 await self._wait(now)
 
     async def answer(self, asked: pb.Query) -> pb.Answer:
-        """Put the aggregator's query to the sites, and return their combined answer."""
+        """Forward the aggregator's data query to the relay's sites, and combine their answers."""
         if isinstance(query := query_from(asked), MaskedQuery):
             raise InputError("A relay cannot take part in a job with secure aggregation.")
         if self.state.schema is not None:
@@ -131,7 +131,7 @@ class _Relay(RoundServer):
         return answer_message(asked.number, step.answer)
 
     async def prepare(self, welcome: pb.Welcome) -> pb.Ready:
-        """Take on the job's schema and settings, and return the layout of the sites' model."""
+        """Adopt the job's schema and settings at a relay, and return its sites' model layout."""
         state, terms, publisher = self.state, welcome.relay_terms, self._publisher
         schema, required = from_json(welcome.schema, Schema), [*welcome.required_hyperparameters]
         if state.schema is not None and (state.schema, publisher.required) != (schema, required):
@@ -156,7 +156,11 @@ class _Relay(RoundServer):
         return ready
 
     async def take(self, task: pb.Task, model: PackedModel | None) -> None:
-        """Open the round for a task, unless it is open. Without `model`, the current one stays."""
+        """Start a round in which the relay's sites do the aggregator's task, unless it is a repeat.
+
+        For a repeat, any earlier reply is sent again. If `model` is None, the current model is
+        kept.
+        """
         kind = _KINDS[task.kind]
         async with self._combining:
             earlier = self._tasks.get(kind)
@@ -197,14 +201,17 @@ class _Relay(RoundServer):
         await self._gathered.wait()
 
     async def _start_again(self) -> None:
-        """Have the sites join anew, because the aggregator has started again on other terms."""
+        """Make the relay's sites reconnect and rejoin, as the job's schema or settings changed."""
         async with self._combining:
             self._drop_connections()
             self._abandon_rounds()
             self.state.forget_sites(time.monotonic())
 
     async def _close_due_round(self, now: float) -> bool:
-        """Reply for a round that has closed or is stuck. Return whether to look again at once."""
+        """Send the aggregator the result of a relay round that has closed or has too few sites.
+
+        Return whether a round has ended, in which case the caller should check again at once.
+        """
         try:
             closed = self._advance(now)
         except (InputError, JobError) as error:
@@ -272,7 +279,7 @@ class _Relay(RoundServer):
 
 
 def _inputs_of(task: pb.Task) -> tuple[object, ...]:
-    """Return all of a task on which its reply depends."""
+    """Return the fields of a task that determine its result, by which a repeat is recognised."""
     return (
         task.round,
         task.changing.digest,
@@ -287,16 +294,16 @@ def _offer(closed: ClosedRound) -> pb.Offer:
     offer = pb.Offer(round=closed.number)
     _add_results(offer, closed)
     spent = [each.privacy for each in closed.answers.values() if each.samples]
-    if all(spent):  # The plant's privacy is that of its least protected site.
+    if all(spent):  # A relay reports the privacy of its least protected site.
         offer.epsilon = max(each.epsilon for each in spent if each)
         offer.delta = max(each.delta for each in spent if each)
     return offer
 
 
 def _add_results(report: pb.Offer | pb.Evaluation, closed: ClosedRound) -> None:
-    """Fill in the sites' pooled samples and metrics, and the sites that were left out."""
+    """Fill a relay's report with its sites' pooled samples and metrics, and the sites left out."""
     result = pool_results(closed.answers[name] for name in sorted(closed.answers))
-    # One site's absurd count or metrics must not get the whole plant rejected.
+    # One site's absurd count or metrics must not get the relay's whole report rejected.
     report.samples = min(result.samples, MAX_SAMPLES)
     sites_with = Counter(name for answer in closed.answers.values() for name in answer.metrics)
     kept = sorted(result.metrics, key=lambda name: -sites_with[name])[:MAX_METRICS]
@@ -314,12 +321,12 @@ class _Uplink(Session):
         self._relay = relay
         self._fetcher = ModelFetcher(self._metrics)
         self._requesting = asyncio.Lock()
-        """Held during a download or an upload, since a connection allows one at a time."""
+        """A lock held during a download or an upload, since a connection allows one at a time."""
         self._last_task = pb.Task()
         self._rules: asyncio.Task[None]
 
     async def run(self) -> None:
-        """Take part in the job until the sites have its final model."""
+        """Keep the relay connected to the aggregator until its sites have the final model."""
         logger.info(
             "Besides the mean of its sites' weights, relay '%s' sends: their combined schema, "
             "samples and metrics, the sites that it leaves out and why, and each site's value of "

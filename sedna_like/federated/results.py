@@ -1,4 +1,4 @@
-"""What a worker reports of a training or an evaluation, and the limits that both sides check."""
+"""The sample counts and metrics that workers report: validate, filter and pool them."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -31,9 +31,10 @@ class Result:
     samples: int
     metrics: dict[str, float]
     statistics: dict[str, Statistics] = field(default_factory=dict)
-    """The sums behind some of `metrics`. A metric without them becomes a mean of sites."""
+    """The additive sums, such as confusion counts, from which metrics are pooled across sites. A
+    metric without such sums is averaged over the sites instead."""
     privacy: Spent | None = None
-    """What the job has spent, if the training was by DP-SGD."""
+    """The epsilon and delta that the job has spent at this site, if it trains with DP-SGD."""
 
     def permitted_by(self, policy: SitePolicy) -> "Result":
         """Return the result without the metrics and the statistics that must stay at the site."""
@@ -42,7 +43,7 @@ class Result:
         metrics, statistics = dict(self.metrics), {}
         for name, own in self.statistics.items():
             sums = own.with_floor(policy.floor)
-            # The counts of a small class are cells of a confusion matrix, and stay with those.
+            # A small class's counts are confusion matrix cells, and are withheld like histograms.
             shows_few = policy.has_own_floor and sums.has_class_below(policy.floor)
             stays = (sums.is_histogram or shows_few) and "histograms" in policy.withheld
             is_too_small = own.row_count() > 0 and not policy.allows("metrics", own.row_count())
@@ -54,7 +55,7 @@ class Result:
 
 
 def result_problem(samples: int, metrics: Mapping[str, float]) -> str | None:
-    """Say what is wrong with a worker's sample count or metrics."""
+    """Return an error message if a worker's sample count or metrics exceed the limits, or None."""
     if not 0 <= samples <= MAX_SAMPLES:
         return f"its sample count is {samples}, not from 0 to {MAX_SAMPLES:,}"
     if len(metrics) > MAX_METRICS:
@@ -73,9 +74,10 @@ def encode_statistics(result: Result) -> bytes:
 
 
 def decode_statistics(content: bytes, metrics: Mapping[str, float]) -> dict[str, Statistics]:
-    """Decode a peer's statistics. A metric whose statistics are unusable keeps only its value.
+    """Decode the JSON sums behind a worker's metrics, by metric name, skipping invalid entries.
 
-    A metric needs a finite value, except a ratio of too few rows, which is sent as NaN.
+    Sums are kept only for a metric with a finite value, or for a ratio over too few rows, whose
+    value is sent as NaN.
     """
     kept, room = {}, MAX_SUMS
     unreadable = suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
@@ -91,10 +93,11 @@ def decode_statistics(content: bytes, metrics: Mapping[str, float]) -> dict[str,
 
 
 def pool_results(results: Iterable[Result | Contribution]) -> Result:
-    """Combine results, in order, into that of all their rows. It can be pooled again.
+    """Combine several sites' sample counts and metrics into one result for all their rows.
 
-    A metric is pooled if all who report it give statistics that add up. Otherwise it is the mean
-    of their values, weighted by their samples.
+    A metric is computed from the added statistics if every site that reports it gives compatible
+    ones. Otherwise it is the mean of the sites' values, weighted by their samples. The result can
+    be pooled again.
     """
     given = [result for result in results if result.samples]
     metrics, statistics = {}, {}
@@ -122,7 +125,7 @@ def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str
 def metrics_to_store(
     answers: Mapping[str, Contribution],
 ) -> tuple[dict[str, Contribution], dict[str, float], dict[str, Statistics]]:
-    """Return what is stored of a round: each site's numbers, the job's, and pooled statistics."""
+    """Return a round's per-site results, overall metrics and pooled statistics, for storing."""
     whole = pool_results(answers[name] for name in sorted(answers))
     sites = {name: _without_statistics(answer) for name, answer in answers.items()}
     hidden = {name for name, sums in whole.statistics.items() if sums.is_below_floor}
@@ -143,7 +146,7 @@ def _without_statistics(answer: Contribution) -> Contribution:
 
 
 def _own(site: Result | Contribution, name: str) -> float:
-    """Return a site's own value of a metric, or NaN where it has none that may be shown.
+    """Return one site's value of a metric, or NaN if it is undefined or rests on too few rows.
 
     A site without positive rows has no recall, rather than the 0 that Keras gives it.
     """

@@ -1,4 +1,4 @@
-"""Ask a running aggregator how its job stands."""
+"""Fetch a job's status from a running aggregator."""
 
 from pathlib import Path
 

@@ -90,7 +90,7 @@ def worker_name(name: str | None, tls_dir: str | Path | None) -> str:
 
 
 class Session:
-    """What a worker and a relay share as an aggregator's clients: dialling, joining, leaving."""
+    """The base class for a worker's or relay's link to the aggregator: connect, join and leave."""
 
     def __init__(self, settings: WorkerSettings, policy: SitePolicy) -> None:
         self._settings = settings
@@ -247,7 +247,7 @@ class WorkerSession(Session):
         if welcome.declares_categories:
             trainer.data.check_declared(schema)
         required = list(welcome.required_hyperparameters)
-        # Skip this after a mere reconnection, when the trainer may still be busy with a round.
+        # Skip preparing after a mere reconnection, when the trainer may still be busy with a round.
         if (terms := (schema, required, welcome.is_masked)) != self._terms:
             await self._tasks.call(trainer.prepare, schema, welcome.seed, required)
             self._terms = terms

@@ -1,1 +1,1 @@
-"""The inside of the aggregator."""
+"""The parts of the aggregator: its gRPC service, upload handling, storage and progress reports."""

@@ -45,18 +45,18 @@ _SECRET_BYTES = 32
 
 
 class Combined(NamedTuple):
-    """A closed round's updates, ready for the strategy."""
+    """The workers' updates from a finished round, ready for the aggregation strategy."""
 
     closed: ClosedRound
-    """The round as it is to be recorded: a worker whose update proved unusable is rejected."""
+    """The finished round's outcome to record, with any unusable update marked as rejected."""
     updates: Mapping[str, WeightedUpdate]
-    """Empty if the model is to stay as it is."""
+    """The weighted updates for the strategy to combine. If empty, the model stays unchanged."""
     is_unchanged: bool = False
     """Whether every site sent back exactly the weights that it was given."""
 
 
 class RecordFields(TypedDict):
-    """The fields that a manifest and an evaluation record both have: who answered, and what."""
+    """The per-worker outcomes and pooled metrics stored for both a round and an evaluation."""
 
     participants: dict[str, Contribution]
     rejected: dict[str, str]
@@ -66,15 +66,15 @@ class RecordFields(TypedDict):
 
 
 class Combiner:
-    """The plain combiner, which passes on each worker's update. The other combiners extend it."""
+    """Decodes workers' uploads into updates for the strategy. Subclasses add noise or masking."""
 
     round_kind: ClassVar[type[TrainingRound]] = TrainingRound
-    """The rules of a synchronous training round."""
+    """The class that implements a synchronous training round with this kind of aggregation."""
 
     def __init__(self, settings: AggregatorSettings, strategy: Strategy) -> None:
         self.settings = settings
         self.strategy = strategy
-        """The strategy that is to be applied to what `combine` returns."""
+        """The aggregation strategy, such as FedAvg, that turns the updates into the next model."""
 
     @property
     def site_privacy(self) -> Spent | None:
@@ -82,7 +82,10 @@ class Combiner:
         return None
 
     async def resume(self, store: RetryingStore, last: Manifest | None) -> None:
-        """Read whatever this combiner keeps in the job's store. `last` is None for a new job."""
+        """Load saved aggregation state, such as spent privacy budget, from the job's store.
+
+        `last` is the last stored round's manifest, or None for a new job.
+        """
 
     def codec(self, packing: Packing, *, from_relay: bool = False) -> Codec:
         """Return the codec in which a worker, or a relay, uploads its trained weights."""
@@ -90,10 +93,10 @@ class Combiner:
         return codec_for(compression, packing, step, from_relay=from_relay)
 
     def add_step(self, message: pb.Task, task: Task) -> None:
-        """Add the current step to a task's message, if this combiner's rounds take several."""
+        """Add a task's secure aggregation step to its message. Without masking, do nothing."""
 
     def step_reply(self, name: str, task: Task, offer: pb.Offer) -> StepReply:
-        """Return what a worker's offer replies to its task's step, if the round has steps.
+        """Extract a worker's reply to a secure aggregation step from its upload message, if any.
 
         Raises:
             InputError: If the reply is malformed.
@@ -101,7 +104,10 @@ class Combiner:
         return StepReply()
 
     def expects_weights(self, task: Task, offer: pb.Offer) -> bool:
-        """Return whether an offer must come with weights. One that reports no samples has none."""
+        """Return whether a worker's answer to a task must include weights.
+
+        A training answer that reports no samples has none.
+        """
         return task.kind == TaskKind.INITIALIZE or offer.samples > 0
 
     async def combine(
@@ -129,7 +135,9 @@ class Combiner:
         slots: Floats,
         emit: Callable[[memoryview], None],
     ) -> tuple[Payload, Payload | None]:
-        """Apply the strategy to the updates, changing its state `slots` in place. This is slow.
+        """Compute the next global model with the strategy, updating its state `slots` in place.
+
+        This is slow, so call it off the event loop.
 
         Returns:
             The new model's changing tensors, and their change from `base` if the codec compresses
@@ -145,7 +153,7 @@ class Combiner:
         return codec.encode_download(reduction.apply(self.strategy), data, seed)
 
     def record_fields(self, closed: ClosedRound) -> RecordFields:
-        """Return what the store may record of the answers to a round or an evaluation."""
+        """Return the participants, rejections, absences and metrics to store for a closed round."""
         participants, metrics, statistics = metrics_to_store(closed.answers)
         return RecordFields(
             participants=participants,
@@ -169,7 +177,7 @@ async def are_unchanged(trained: list[tuple[WeightedUpdate, PackedModel]]) -> bo
 
 
 class NoisedCombiner(Combiner):
-    """The combiner for site-level privacy: the strategy gets one noised mean of clipped updates.
+    """Aggregation with site-level differential privacy: one noised mean of clipped updates.
 
     This applies `clip_norm` itself, so `strategy` must not clip again.
     """
@@ -234,7 +242,7 @@ class NoisedCombiner(Combiner):
         return Combined(closed, {"": mean})
 
     def record_fields(self, closed: ClosedRound) -> RecordFields:
-        """Record of each site only whether it took part, and how much privacy it has spent."""
+        """Return a round's fields to store, keeping of each site only its presence and epsilon."""
         fields = super().record_fields(closed)
         is_evaluation = closed.kind == TaskKind.EVALUATE
         return RecordFields(
@@ -252,7 +260,7 @@ class NoisedCombiner(Combiner):
 
 
 def _secret_of(settings: AggregatorSettings) -> bytes:
-    """Return the secret that seeds the noise. Create the file `privacy_key` if there is none."""
+    """Return the secret that seeds the privacy noise, creating the `privacy_key` file if needed."""
     path = Path(str(settings.privacy_key)).expanduser().resolve()
     store = Path(str(settings.store).removeprefix("file://")).expanduser().resolve()
     if path.is_relative_to(store):

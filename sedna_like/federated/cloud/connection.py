@@ -47,7 +47,7 @@ class Change(NamedTuple):
 
 
 class PublishedModel(NamedTuple):
-    """One round's global model."""
+    """One round's global model, as the aggregator offers it to the workers for download."""
 
     job_id: str
     round: int
@@ -63,7 +63,7 @@ class Publisher:
 
     def __init__(self, state: JobState, combiner: Combiner) -> None:
         self.required: Sequence[str] = ()
-        """The hyperparameters that the job's strategy depends on."""
+        """The hyperparameter names that the strategy needs every worker's `train` to take."""
         self.latest: PublishedModel | None = None
         self.start_digest = ""
         """The digest of round 0's weights, by which a worker checks its `fine_tune_from`."""
@@ -73,9 +73,9 @@ class Publisher:
         self._state = state
         self._combiner = combiner
         self._packed: dict[int, bytes] = {}
-        """The hyperparameters for training from each of `rounds`."""
+        """The msgpack-encoded training hyperparameters, by the round of the model to train from."""
         self._changes: dict[int, Change] = {}
-        """The compressed changes of the most recent rounds, by the round that each produces."""
+        """The compressed differences between recent global models, by the round each leads to."""
         self._broadcasts: dict[str, Broadcast] = {}
 
     def publish(self, latest: PublishedModel, hyperparameters: dict[str, Any]) -> None:
@@ -98,11 +98,11 @@ class Publisher:
         return self._broadcasts.get(digest)
 
     def changes(self, after: int, up_to: int) -> dict[int, Change]:
-        """Return the changes that are still kept, between the models of two rounds."""
+        """Return the cached model differences that lead from round `after` to round `up_to`."""
         return {round: each for round, each in self._changes.items() if after < round <= up_to}
 
     def _add_change(self, latest: PublishedModel) -> None:
-        """Keep the new round's change, and drop the oldest once all together outgrow the model."""
+        """Cache a new model's difference from the last, evicting old ones that exceed its size."""
         changes = self._changes
         if self.latest is None or latest.change is None:
             changes.clear()
@@ -120,7 +120,7 @@ class Publisher:
         return pb.AggregatorMessage(notice=pb.Notice(text=text))
 
     def message_for(self, name: str, task: Task) -> pb.AggregatorMessage:
-        """Return a worker's task as a message. The connection attaches the model."""
+        """Build the protobuf message for a worker's task. The caller attaches the model."""
         settings, message = self._state.settings, pb.AggregatorMessage()
         if task.kind == TaskKind.QUERY:
             request = msgspec.json.encode(self._state.open_query(name, task.round))
@@ -152,13 +152,13 @@ class Publisher:
 PROBE_SECONDS = 10.0
 MAX_UNREAD_MESSAGES = 1000
 REPORTS_AWAITED = 3
-"""A transfer counts as stalled once this many progress reports in a row have not come."""
+"""The number of missed progress reports after which a weight transfer counts as stalled."""
 
 Stream = grpc.aio.ServicerContext[Any, Any]
 
 
 class WorkerConnection:
-    """One worker's stream. It passes on what the worker sends, and sends it its open tasks."""
+    """The aggregator's end of one worker's gRPC stream, which sends tasks and receives results."""
 
     def __init__(
         self,
@@ -174,7 +174,7 @@ class WorkerConnection:
         self.instance = instance
         self.farewell: str | None = None
         self.progress = pb.Progress()
-        """What the worker is busy with."""
+        """The worker's current activity, such as training or uploading, and its byte counts."""
         self._stream = stream
         self._sender = sender
         self._state = state
@@ -190,7 +190,7 @@ class WorkerConnection:
         self._upload: Meter | None = None
         self._uploading = asyncio.Event()
         # A model inside a task message cannot resume after a cut, so only small ones go there
-        # until the link has proved itself.
+        # until the worker has sent an update over this connection.
         self._inline_up_to = FIRST_CHUNK_BYTES
         self._wakeup = asyncio.Event()
         self._heard = asyncio.Event()
@@ -267,7 +267,7 @@ class WorkerConnection:
                 self._say_goodbye(message.goodbye)
 
     def _reply(self, reply: pb.AggregatorMessage | None) -> None:
-        """Send the reply to an offer or a chunk, if any, and track the upload's progress."""
+        """Send the worker any reply to its upload request or chunk, and track upload progress."""
         if reply is None:
             return
         self.send(reply)
@@ -338,7 +338,7 @@ class WorkerConnection:
         return self._next_frame()
 
     def _add_relay_terms(self, terms: pb.RelayTerms) -> None:
-        """Tell a relay what it needs to treat its sites as this aggregator would."""
+        """Fill in the job settings that a relay needs to run rounds for its own sites."""
         state, settings = self._state, self._state.settings
         terms.seed, terms.rounds = settings.seed, settings.rounds
         terms.best_metric, terms.patience = settings.best_metric or "", settings.patience or 0
@@ -358,7 +358,7 @@ class WorkerConnection:
         return None if frame is None else pb.AggregatorMessage(expired=pb.Expired())
 
     def _attach(self, task: Task, message: pb.Task) -> None:
-        """Add the model's size and digest to a task's message, and its bytes if they are few."""
+        """Add the model's size and digest to a task's message, and its weights too if small."""
         stored, held = self._publisher.rounds[task.model_round], self._held_round
         model, sent = stored.model, self._digests_sent
         if self.name in stored.holders:

@@ -1,4 +1,4 @@
-"""Progress reports for the log, the gauges and the workers."""
+"""Report a job's progress to the log, to Prometheus and to the waiting workers."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class Rejection(StrEnum):
-    """Why an update does not count. It is the `reason` label of the rejected updates."""
+    """The reasons for rejecting a worker's update, used as a Prometheus `reason` label."""
 
     CHECKSUM = auto()
     ESTIMATOR = auto()
@@ -168,7 +168,7 @@ class ProgressReporter:
         self.left_out(manifest.absent | manifest.rejected, manifest.participants)
 
     def left_out(self, reasons: Mapping[str, str], counted: Container[str]) -> None:
-        """Note whom a round has left out, and warn about a worker that keeps missing rounds."""
+        """Count the rounds that each worker has missed in a row, and warn if that keeps growing."""
         for name, reason in reasons.items():
             self._misses[name] = self._misses.get(name, 0) + 1
             if self._misses[name] % MISSES_BEFORE_WARNING == 0:

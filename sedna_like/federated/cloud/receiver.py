@@ -1,4 +1,4 @@
-"""Receive the workers' answers: stage them, check them, and tell the job's state which count."""
+"""Receive, buffer and validate workers' updates and evaluations, and record them in the round."""
 
 import logging
 import math
@@ -34,20 +34,20 @@ logger = logging.getLogger(__name__)
 MAX_SITES_LISTED = 100
 """How many rejected sites, and how many absent ones, a relay may name in one answer."""
 
-# Asking the worker again could give another result.
+# The rejections that a retry by the worker might fix.
 _RETRYABLE = (Rejection.CHECKSUM, Rejection.ESTIMATOR, Rejection.STAGING)
 
 
 @dataclass
 class Sender:
-    """The worker at the other end of one connection."""
+    """The name, certificate and current upload of the worker at the other end of a connection."""
 
     name: str
     identity: str | None
-    """The fingerprint of its certificate, under TLS."""
+    """The fingerprint of the worker's TLS certificate, or None without TLS."""
     is_relay: bool = False
     pending: tuple[pb.Offer, Upload] | None = None
-    """The offer and the upload whose chunks the worker is sending now."""
+    """The worker's unfinished chunked upload, with the message that announced it, or None."""
 
 
 class UpdateReceiver:
@@ -63,12 +63,12 @@ class UpdateReceiver:
         self.needs_roles = False
         """Whether the job's strategy must know which tensors are trainable."""
         self.roles_assumed = False
-        """Whether any worker has joined without giving its tensors' roles."""
+        """Whether any worker has joined without saying which of its tensors are trainable."""
         self._staging = Staging()
         self._codecs: dict[tuple[Packing, bool], Codec] = {}
 
     def uploads(self) -> dict[str, Upload]:
-        """Return the staged uploads. Those of a closed round can be read until `free_uploads`."""
+        """Return the buffered uploads by worker name. They are valid until `free_uploads`."""
         return self._staging.uploads()
 
     def free_uploads(self) -> None:
@@ -79,7 +79,7 @@ class UpdateReceiver:
         self._staging.close()
 
     def layout(self, sender: Sender, layout: Layout, ready: pb.Ready) -> None:
-        """Pass a worker's layout to the job's state, or raise `InputError` if it needs roles."""
+        """Record a worker's model layout. Raise `InputError` if it lacks needed tensor roles."""
         if ready.roles_assumed:
             self._check_assumed_roles(sender)
             self.roles_assumed = True
@@ -141,7 +141,7 @@ class UpdateReceiver:
     def _answer_in(
         self, sender: Sender, task: Task, report: pb.Offer | pb.Evaluation
     ) -> Contribution:
-        """Return a report's samples and metrics, and note what a relay says of its sites."""
+        """Return the samples and metrics in a worker's report, noting sites a relay left out."""
         sites = {}
         if sender.is_relay:
             rejected, absent = _reasons(report.sites.rejected), _reasons(report.sites.absent)
@@ -164,7 +164,10 @@ class UpdateReceiver:
         )
 
     def _check_assumed_roles(self, sender: Sender) -> None:
-        """Refuse a worker that gives no roles if a server optimiser would step its statistics."""
+        """Refuse or warn about a worker that does not say which of its tensors are trainable.
+
+        It is refused if a server optimiser would then step statistics, such as a moving variance.
+        """
         # A stored job has recorded its roles, and a worker that gave others would not fit it.
         if self.needs_roles and self._state.stored_round is None:
             raise InputError(
@@ -214,7 +217,7 @@ class UpdateReceiver:
                 backoff = backoff or Backoff(self._state.settings.give_up_after)
                 if not is_full(error) or not await _has_waited(backoff, sender, error):
                     raise
-                # If the round has let go of this upload, another may be using its space by now.
+                # If this upload was discarded meanwhile, another may be using its space.
                 is_held = self._staging.holds(sender.name, upload)
                 if not (is_held and self._task_of(sender, offer)):
                     raise
@@ -224,7 +227,10 @@ class UpdateReceiver:
         return None if task and task.step and task.step.number != answer.step else task
 
     def _codec_of(self, task: Task, sender: Sender) -> Codec:
-        """Return the codec of an upload. Staging knows a resumed upload by this very object."""
+        """Return the codec that decodes a worker's upload for a task.
+
+        Codecs are cached, since a resumed upload is recognised by the identity of its codec.
+        """
         is_start, packings = task.kind == TaskKind.INITIALIZE, self._state.packings
         packing = packings.whole if is_start else packings.changing
         if (key := (packing, sender.is_relay)) not in self._codecs:
@@ -283,7 +289,7 @@ def _reasons(by_site: Mapping[str, str]) -> dict[str, str]:
 
 
 def _score(score: pb.SiteScore, metric: str) -> Contribution:
-    """Return the record of one relayed site's value of the job's `best_metric`."""
+    """Convert one site's `best_metric` value, as forwarded by a relay, into a record to store."""
     given = {metric: score.value} if score.HasField("value") else {}
     defined = finite_metrics(given)
     samples = min(max(score.samples, 0), MAX_SAMPLES)

@@ -1,4 +1,4 @@
-"""The server that workers connect to in an aggregator or a relay, with its checks of callers."""
+"""The gRPC server of an aggregator or a relay, which authenticates and connects workers."""
 
 import asyncio
 import logging
@@ -43,7 +43,7 @@ _REVOKED = "its certificate has been revoked"
 
 
 class RoundServer:
-    """The part that an aggregator and a relay share: a job's state, and its workers' connections.
+    """The base class of an aggregator and a relay: holds the job's state and worker connections.
 
     A subclass calls `_advance` and `_wait` in a loop, and stores or forwards each closed round.
     """
@@ -65,7 +65,7 @@ class RoundServer:
         return self._publisher.latest.job_id if self._publisher.latest else ""
 
     def status(self) -> JobStatus:
-        """Return how the job stands, with what each worker says that it is busy with."""
+        """Return the job's current status, including the activity that each worker reports."""
         activities = {name: in_words(each.progress) for name, each in self._connections.items()}
         busy = {name: text for name, text in activities.items() if text}
         return replace(self.state.status(time.monotonic()), activities=busy)
@@ -142,9 +142,9 @@ class RoundServer:
 
 
 class FederationService:
-    """Checks each caller's certificate and greeting, and then connects it to a `RoundServer`.
+    """The gRPC service that checks each worker's certificate and first message, then connects it.
 
-    A relay is let in only if it goes with the job's `features`.
+    A relay is accepted only if relays are compatible with the job's `features`.
     """
 
     def __init__(self, server: RoundServer, listener: Listener, features: set[Feature]) -> None:
@@ -175,7 +175,7 @@ class FederationService:
             await server.stop(None)
 
     async def _add_to(self, server: grpc.aio.Server) -> None:
-        # Not through the generated stub, whose serialiser would refuse chunks that are framed.
+        # Not through the generated stub, whose serialiser would refuse pre-serialised chunks.
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             "Join": grpc.stream_stream_rpc_method_handler(
                 self._join, partial(parse, pb.WorkerMessage), serialize
@@ -202,7 +202,7 @@ class FederationService:
         try:
             await self._greet(stream)
         except BrokenTransferError:
-            # No refusal, since the link may have done it. The worker dials again and resumes.
+            # Send no refusal: the network may be at fault. The worker reconnects and resumes.
             logger.warning("Dropping a connection that has sent a malformed message.")
 
     async def _greet(self, stream: Stream) -> None:
@@ -304,7 +304,10 @@ class FederationService:
             raise InputError(f"the job has reached its limit of {MAX_WORKERS:,} workers.")
 
     def _may_evaluate(self, hello: pb.Hello) -> bool:
-        """Say whether to ask a worker for evaluations. Site-level noise does not protect them."""
+        """Return whether a worker should get evaluation tasks.
+
+        Under site-level privacy it must have agreed to disclose its metrics, which get no noise.
+        """
         if not (hello.evaluates and self._settings.site_epsilon) or hello.discloses_metrics:
             return hello.evaluates
         reason = (

@@ -1,4 +1,4 @@
-"""Where uploads wait for their round to close: in memory up to a budget, then on disk."""
+"""Buffer workers' uploads until their round closes: in memory up to a limit, then on disk."""
 
 import asyncio
 import errno
@@ -57,7 +57,7 @@ class _Spill:
 
 @dataclass(frozen=True)
 class _OnDisk:
-    """An upload's place in the spill file."""
+    """The region of a temporary file that stores one worker's upload."""
 
     spill: _Spill
     start: int
@@ -71,7 +71,7 @@ class _OnDisk:
 
 @dataclass(frozen=True)
 class _InMemory:
-    """An upload's place in memory."""
+    """The memory buffer that stores one worker's upload."""
 
     buffer: Bytes
 
@@ -83,7 +83,7 @@ class _InMemory:
 
 
 class Upload:
-    """One worker's encoded update, from its first byte until its round is reduced."""
+    """One worker's encoded update, buffered from its first byte until its round is aggregated."""
 
     def __init__(self, codec: Codec, size: int, digest: str, place: _InMemory | _OnDisk) -> None:
         self.codec = codec
@@ -112,7 +112,7 @@ class Upload:
         return self._hash.hexdigest() == self.digest
 
     def read(self, block: Segment) -> Array:
-        """Return a block of the upload, as it was sent."""
+        """Return one block of a worker's upload as an array, still encoded as it was sent."""
         return self.place.read(block)
 
     def tensors(self) -> list[Array]:
@@ -121,7 +121,7 @@ class Upload:
         return [self.read(places[index]).reshape(spec.shape) for index, spec in enumerate(specs)]
 
     def weights(self, base: Bytes) -> Reader:
-        """Return a reader of the weights that the worker has trained from `base`."""
+        """Return a function that decodes blocks of the uploaded weights, given the `base` model."""
         return self.codec.decode(self.read, base)
 
 
@@ -136,10 +136,10 @@ class Staging:
         self._vacant: list[_OnDisk] = []
 
     def open(self, name: str, codec: Codec, size: int, digest: str) -> Upload:
-        """Return the worker's upload so far if it has this digest, and otherwise a new one."""
+        """Return a worker's existing upload to resume if its digest matches, or else a new one."""
         known = self._uploads.get(name)
         if known is None or known.codec is not codec:
-            # Room for the largest, so that a worker that begins again needs no second place.
+            # Reserve the largest possible size, so that a restarted upload can reuse the space.
             self._uploads[name] = Upload(codec, size, digest, self._reserve(codec.size))
         elif (known.digest, known.size) != (digest, size):
             self._uploads[name] = Upload(codec, size, digest, known.place)
@@ -152,14 +152,14 @@ class Staging:
         return dict(self._uploads)
 
     def keep_only(self, is_wanted: Callable[[str], bool]) -> None:
-        """Discard the upload of every worker that is not wanted, so that its space is reused."""
+        """Discard the upload of each worker for whom `is_wanted` is false, to reuse its space."""
         for name in [name for name in self._uploads if not is_wanted(name)]:
             place = self._uploads.pop(name).place
             if isinstance(place, _OnDisk):
                 self._vacant.append(place)
             else:
                 self._memory_used -= len(place.buffer)
-        # Uploads outlast a round only while the codec, and so the size of a place, stays the same.
+        # Uploads outlast a round only while the codec, and so each buffer's size, stays the same.
         if not self._uploads:
             self._memory_used, self._spill_used, self._vacant = 0, 0, []
 

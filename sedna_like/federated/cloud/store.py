@@ -31,9 +31,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServerState:
-    """All that the aggregator holds after a round: the model, its manifest and the strategy's
-    state.
-    """
+    """The aggregator's state after a round: the global model, manifest and strategy state."""
 
     manifest: Manifest
     schema: Schema
@@ -44,7 +42,7 @@ class ServerState:
     """The compressed difference from the previous model, for workers to download. Not stored."""
 
     def new_objects(self) -> Iterator[tuple[StoredObject, Packing, Bytes]]:
-        """Yield the tensor objects that must be stored before this round's manifest."""
+        """Yield the weights and strategy state that must be written before a round's manifest."""
         manifest, model = self.manifest, self.model
         yield manifest.changing, model.packings.changing, model.changing.data
         # Frozen tensors are stored once, in round 0. Later manifests refer to that object.
@@ -80,7 +78,10 @@ class RetryingStore:
         return await retry(lambda: self._attempt(function, *args), self._give_up_after)
 
     async def write(self, function: Callable[..., None], *args: Any) -> None:
-        """Like `read`, but also retry if access is denied, since the store was writable before."""
+        """Call a function that writes to the store, retrying on outages and on denied access.
+
+        Denied access is treated as temporary, since the store was writable at the start.
+        """
         await self.read(_as_retryable, function, *args)
 
     async def with_timeout(self, call: Awaitable[T]) -> T:
@@ -95,7 +96,7 @@ class RetryingStore:
             ) from None
 
     def _check_unless_full(self) -> None:
-        """Raise if the store cannot be written, unless it is only full: writes wait for room."""
+        """Raise if the store is not writable. If it is only full, warn: writes wait for room."""
         try:
             self.rounds.check_writable()
         except UnavailableError as error:
@@ -149,7 +150,7 @@ class ModelStream:
             self._writing.cancel()
 
     def append(self, part: memoryview) -> None:
-        """Take the next bytes of the model, from any thread."""
+        """Queue the next bytes of the model for writing to the store. Any thread may call this."""
         self._parts.put(part)
         if self._is_wanted:
             self._is_wanted = False
@@ -173,7 +174,7 @@ class ModelStream:
 
 
 class RoundWriter:
-    """Stores each `ServerState` and evaluation, through outages.
+    """Writes each round's model, manifest and evaluation to the store, retrying through outages.
 
     Args:
         generations: The newest generation of each round that was stored at the start. It is not
@@ -193,7 +194,7 @@ class RoundWriter:
         self._keep_last = keep_last
         self._generations = generations
         self._unswept: list[Manifest] | None = [resumed] if resumed else []
-        """The rounds that may have leftover objects from a crash. None once those are deleted."""
+        """The rounds for which a crash may have left unused files, or None once cleaned up."""
         self._pruning: asyncio.Task[None] | None = None
 
     def stream(self, round: int, packing: Packing) -> ModelStream:

@@ -1,4 +1,4 @@
-"""The parts of a job that the user gives the aggregator: strategy, model, schedule and hook."""
+"""Load the user's strategy, initial model, hyperparameter schedule and `after_round` callback."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -45,7 +45,7 @@ class UserCode:
         self.strategy_settings = setting_digests(self.strategy)
         self.has_slots = bool(self.strategy.slots)
         self.unclipped, self.clip_norm = _unwrapped(self.strategy)
-        """The strategy without its `Clipped` wrappers, and their smallest norm, or else 0."""
+        """The strategy without its `Clipped` wrappers, and their smallest clip norm, or else 0."""
         self._needs_each_update = needs_each_update(self.unclipped)
         self.required_hyperparameters = list(self.strategy.hyperparameters())
         self.initial_model: InitialModel | None = None
@@ -99,12 +99,12 @@ class UserCode:
         return weights
 
     def declared_schema(self, job: AggregatorSettings) -> Schema:
-        """Return the parts of the schema that the job declares, and does not take from sites."""
+        """Return the parts of the data schema that the job's settings or initial model fix."""
         schema = self.initial_schema if job.schema is None else _given_schema(job.schema)
         return with_classes(schema, tuple(job.classes))
 
     def features_of(self, job: AggregatorSettings) -> set[Feature]:
-        """Return the features that the job uses, of which some cannot be combined."""
+        """Return the job's optional features, such as compression, for a compatibility check."""
         in_use = {
             Feature.SECURE_AGGREGATION: job.secure_aggregation,
             Feature.SITE_PRIVACY: job.site_epsilon,
@@ -116,7 +116,7 @@ class UserCode:
         return {feature for feature, setting in in_use.items() if setting}
 
     def hyperparameters_of(self, round: int) -> dict[str, Any]:
-        """Return what the workers are sent for a round, as plain values."""
+        """Return the training hyperparameters that workers get for a round, as plain values."""
         with blamed_on("hyperparameters"):
             values = self._schedule(round)
         try:
@@ -133,7 +133,7 @@ class UserCode:
 
 
 def _given_schema(setting: str | Path | Schema) -> Schema:
-    """Return the schema that the setting `schema` is, declares in TOML, or takes from a model."""
+    """Load the data schema from the `schema` setting: a `Schema`, a TOML file or a saved model."""
     if isinstance(setting, Schema):
         return setting
     if str(setting).lower().endswith(".toml"):

@@ -99,12 +99,15 @@ class AggregatorConnection:
         self._has_news = asyncio.Event()
 
     def was_useful(self) -> bool:
-        """Return whether this stream moved weights or lasted a second, which resets the backoff."""
+        """Return whether this connection moved weights or lasted a second, to reset the backoff."""
         lasted = self._answered_at is not None and time.monotonic() > self._answered_at + 1
         return lasted or self._moved_weights
 
     async def listen(self) -> None:
-        """Read messages until the stream ends, and then raise why, unless the worker is leaving."""
+        """Read the aggregator's messages until the stream ends, and then raise the cause.
+
+        Nothing is raised if the worker is leaving.
+        """
         try:
             await self._read()
         except (UnavailableError, grpc.aio.AioRpcError):
@@ -147,7 +150,7 @@ class AggregatorConnection:
             self.job_ended.set()
 
     async def report(self) -> None:
-        """Keep telling the aggregator what the worker is busy with, except for brief activities."""
+        """Keep sending the aggregator the worker's current activity, skipping brief activities."""
         while await self._has_news.wait():
             await asyncio.sleep(report_period() / _LOOKS_PER_REPORT)
             activity = self._activity
@@ -179,7 +182,10 @@ class AggregatorConnection:
         await self.send(pb.WorkerMessage(progress=self._activity))
 
     async def send(self, message: pb.WorkerMessage | bytes, cause: Exception | None = None) -> None:
-        """Send a message as the site's policy allows. `cause` is the error that it reports."""
+        """Send the aggregator a message, filtered by the site's privacy policy.
+
+        `cause` is the error that the message reports, if any.
+        """
         try:
             async with self._writing:
                 # Wait first, so that a dial that fails leaves no entry in the audit log.
@@ -191,7 +197,7 @@ class AggregatorConnection:
             await asyncio.Future()
 
     async def leave(self, reason: str, cause: Exception | None) -> None:
-        """Say goodbye, and wait until the aggregator has heard it."""
+        """Tell the aggregator that this worker is leaving, and wait for the stream to end."""
         self._leaving = True
         if not self._call.done():
             await self.send(pb.WorkerMessage(goodbye=pb.Goodbye(reason=reason)), cause)
@@ -215,7 +221,7 @@ class AggregatorConnection:
     async def greet(
         self, hello: pb.Hello, answer: Callable[[pb.Query], Awaitable[pb.Answer]]
     ) -> pb.Welcome:
-        """Say hello, and answer the aggregator's queries until it welcomes the worker."""
+        """Ask to join the job, and answer the aggregator's data queries until it accepts."""
         hello.protocol_version = PROTOCOL_VERSION
         await self.send(pb.WorkerMessage(hello=hello))
         while (reply := await self._reply("query", "welcome")).HasField("query"):
@@ -223,7 +229,7 @@ class AggregatorConnection:
         return reply.welcome
 
     async def fetch(self, downloads: Sequence[Download]) -> bool:
-        """Complete the downloads. Return false if the aggregator no longer has one of them."""
+        """Finish downloading model weights. Return false if the aggregator no longer has them."""
         size, done = sum(d.size for d in downloads), sum(d.received for d in downloads)
         meter = Meter(pb.Progress.DOWNLOADING, size, done)
         with self.busy_with(meter.progress):
@@ -248,7 +254,7 @@ class AggregatorConnection:
         return True
 
     async def upload(self, message: pb.WorkerMessage, payload: Payload | None) -> str:
-        """Send an offer and its payload. Return why it was rejected, or '' if it counts."""
+        """Upload an update to the aggregator. Return why it was rejected, or '' if accepted."""
         size = 0 if payload is None else len(payload.data)
         with self.busy_with(pb.Progress(activity=pb.Progress.UPLOADING, size=size)):
             # Report progress first, since later the report would queue behind the weights.
@@ -289,7 +295,7 @@ def model_round(task: pb.Task) -> int:
 
 
 class ModelFetcher:
-    """Gets each task's global model with the fewest bytes: from its cache, as changes, or whole.
+    """Gets each task's global model with the least traffic: cached, as differences, or whole.
 
     It is kept across reconnections, so that a download resumes from its last good byte.
     """
@@ -306,7 +312,7 @@ class ModelFetcher:
     async def fetch(
         self, task: pb.Task, packings: ModelPacking, connection: AggregatorConnection
     ) -> PackedModel | None:
-        """Return the task's model, or None if the job has moved on to a newer one."""
+        """Return a task's global model, downloaded if needed, or None if the task is outdated."""
         for part, packing in ((task.changing, packings.changing), (task.frozen, packings.frozen)):
             if part.size != packing.size:
                 raise SetupError(
@@ -348,7 +354,7 @@ class ModelFetcher:
         packings: ModelPacking,
         connection: AggregatorConnection,
     ) -> bool:
-        """Download the changes since the cached model and apply them. Return whether it worked."""
+        """Download differences and apply them to the cached model. Return whether it worked."""
         references = [change.payload for change in changes]
         if sum(reference.size for reference in references) > task.changing.size:
             return False

@@ -1,4 +1,4 @@
-"""The filter through which every message leaves a site, its audit log, and its dry run."""
+"""Filter and audit every message that leaves a site, and preview what a site would send."""
 
 import logging
 import math
@@ -26,7 +26,8 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 logger = logging.getLogger(__name__)
 
 STOPPED = "it was stopped"
-"""The one reason for leaving that is not the text of an error."""
+"""The reason that a worker gives for leaving when it is interrupted. As it is not an error message,
+the site's privacy filter lets it through."""
 
 
 class OutboundFilter:
@@ -43,7 +44,10 @@ class OutboundFilter:
         self._record(b"")  # so that a log that cannot be written is found at the start
 
     async def let_out(self, message: pb.WorkerMessage | bytes, cause: Exception | None) -> None:
-        """Filter `message` in place, and record it. `cause` is the error that it reports."""
+        """Strip what the site's policy forbids from an outgoing message, and log it for audit.
+
+        `message` is changed in place. `cause` is the error that it reports, if any.
+        """
         if not isinstance(message, bytes):
             self._filter(message, cause)
         if self._audit_log:
@@ -108,7 +112,7 @@ def _audit_entry(message: pb.WorkerMessage | bytes) -> dict[str, Any]:
 
 
 def _readable(value: Any, name: str = "") -> Any:
-    """Return a field as plain values. Of weights and keys, only the size is given."""
+    """Convert a protobuf field to plain values for the audit log. Weights and keys become sizes."""
     if isinstance(value, Message):
         return {field.name: _readable(each, field.name) for field, each in value.ListFields()}
     if isinstance(value, bytes) and name == "sums":
@@ -142,7 +146,7 @@ def outbound_summary(policy: SitePolicy, told: Description) -> str:
 
 
 def dry_run_lines(settings: PolicySettings, train_data: Any, valid_data: Any) -> Iterator[str]:
-    """Yield all that would leave the site, with every name and value, a line at a time."""
+    """Yield the lines of a report of everything that this site would send to the aggregator."""
     policy = SitePolicy(settings)
     data = SiteData(policy, train_data, valid_data)
     told, withheld = data.description, policy.withheld

@@ -1,4 +1,4 @@
-"""A site's data in a job: what the site says about it, and how it is fitted to the job's schema."""
+"""A site's data in a job: describe it to the aggregator, and encode it by the job's schema."""
 
 import logging
 from collections import Counter
@@ -32,11 +32,11 @@ from sedna_like.settings.policy import SitePolicy
 logger = logging.getLogger(__name__)
 
 _LABEL = None
-"""Stands for the label where a column's name is expected."""
+"""The key for the label column, in dicts and arguments that otherwise take a column's name."""
 
 
 class SiteData:
-    """A site's training and validation data. It knows how many rows each fact rests on."""
+    """A site's training and validation data, with the row counts that limit what it discloses."""
 
     def __init__(self, policy: SitePolicy, train_data: Any, valid_data: Any) -> None:
         self._policy = policy
@@ -48,9 +48,10 @@ class SiteData:
                 "not hold. Set `missing` to a number, or to drop."
             )
         self.rows = None if self._train is None else len(self._train)
-        """The number of training rows, unless only the estimator can count them."""
+        """The number of training rows, or None if the data is in a form that cannot be counted."""
         self.whole = describe(*self._given)
-        """The description with all its texts. It must not leave the site."""
+        """The full description of the site's data, with every category value and class name. It
+        must not leave the site."""
         self._tables = [table for table in (self._train, self._valid) if table is not None]
         self._counts = _count_texts(self._tables)
         self.description = replace(
@@ -58,17 +59,18 @@ class SiteData:
             labels=self._permitted(_LABEL, self.whole.labels),
             categories={n: self._permitted(n, each) for n, each in self.whole.categories.items()},
         )
-        """The description with only the texts that may leave."""
+        """The description of the site's data, without the category values and class names that its
+        privacy policy withholds."""
         self._hides_rows = False
 
     def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
-        """Answer the aggregator's query, leaving out what the policy holds back."""
+        """Answer the aggregator's query about the site's data, except what the policy withholds."""
         if isinstance(query, DescriptionQuery):
             return self.description.with_texts(categories=query.categories, classes=query.classes)
         return query.answer(self.moments(query.columns))
 
     def moments(self, columns: Iterable[str | int]) -> list[tuple[int, float, float]]:
-        """Return each column's count, mean and variance, or zeros if they may not leave."""
+        """Return each column's count, mean and variance, or zeros if the policy withholds them."""
         table = self._train
         if table is None or (numbers := numbers_in(table.x)) is None:
             raise SetupError(
@@ -98,10 +100,10 @@ class SiteData:
         return moments
 
     def conformed(self, schema: Schema) -> tuple[Any, Any]:
-        """Return the training and the validation data as the job's model takes them.
+        """Return the site's training and validation data, encoded by the job's schema.
 
-        The job's schema may lack the texts that were held back. Such a category is read as none of
-        the job's. The rows of such a class are left out only if the site's own settings ask for it.
+        The schema may lack values that the site withheld. Such a category is encoded as none of the
+        job's. The rows of such a class are dropped only if the site's own settings ask for it.
         """
         if schema.columns and any(map(_has_unnamed_columns, self._given)):
             raise SetupError(
@@ -129,21 +131,24 @@ class SiteData:
         return train_data, valid_data
 
     def check_declared(self, schema: Schema) -> None:
-        """Refuse a declared schema that lacks one of this site's categories, however rare it is.
+        """Raise `SetupError` if the job's declared schema lacks any category value of this site.
 
-        A site with its own `min_count` is not refused for what it holds back, since that would
-        show whether the job has named it.
+        A site with its own `min_count` skips this check, since an error would reveal that it has a
+        withheld value which the schema does not name.
         """
         if not self._policy.is_strict:
             _check_fits(replace(self.description, categories=self.whole.categories), schema)
 
     def may_show_to_train(self, valid_data: Any) -> bool:
-        """Say whether `train` may get the validation data, which it could report on."""
+        """Return whether the validation data has enough rows to pass to the estimator's `train`.
+
+        `train` could report metrics on it, which must not rest on too few rows.
+        """
         source = without_weights(valid_data)
         return not isinstance(source, DataSource) or len(source) >= self._policy.floor
 
     def reported(self, result: Result, *, is_evaluation: bool = False) -> Result:
-        """Return a result whose counts do not show how many rows are of held-back classes.
+        """Return a training or evaluation result with the row counts of withheld classes hidden.
 
         Its sample count is then that of all rows, whichever classes the job names. Its metrics lose
         their sums, which count the rows that were used.
@@ -156,7 +161,7 @@ class SiteData:
         return replace(result, samples=len(table))
 
     def _check_texts(self, schema: Schema) -> None:
-        """Refuse a schema that lacks texts which this site cannot do without."""
+        """Raise `SetupError` if the job's schema lacks classes or categories the site needs."""
         policy = self._policy
         _check_fits(self.description, schema)
         if (unknown := self._unknown(_LABEL, schema.classes)) and not policy.is_strict:
@@ -189,12 +194,15 @@ class SiteData:
         return len(self._permitted(column, texts)) < len(texts)
 
     def _unknown(self, column: str | None, known: Iterable[str]) -> set[str]:
-        """Return the texts in a column's rows that are not among `known`."""
+        """Return the distinct values of a category or label column that are not in `known`."""
         return _unknown(self._counts.get(column and key_of(column), ()), known)
 
 
 def conform_known(data: Any, schema: Schema) -> Any:
-    """Like `conform`, but read an unknown category as none, and drop rows of unknown classes."""
+    """Encode data by the job's schema, dropping the rows of classes that the schema lacks.
+
+    A category value that the schema lacks is encoded as none of its categories.
+    """
     source = without_weights(data)
     if not isinstance(source, DataSource):
         return data
@@ -215,7 +223,10 @@ def conform_known(data: Any, schema: Schema) -> Any:
 
 
 def _check_fits(description: Description, schema: Schema) -> None:
-    """Refuse a schema that lacks texts of `description`. Only the site's own log names them."""
+    """Raise `SetupError` if the schema lacks any of a site's category values or class names.
+
+    The missing values appear only in the site's own log.
+    """
     if difference := mismatch(description, schema):
         lists = {key_of(name): known for name, known in schema.categories.items()}
         own = description.categories.items()
@@ -250,7 +261,7 @@ def _unknown(texts: Iterable[str], known: Iterable[str]) -> set[str]:
 
 
 def _count_texts(tables: Iterable[DataSource]) -> dict[str | None, Counter[str]]:
-    """Count the rows that have each text, by the key of its column."""
+    """Count the rows that have each category value or class label, by column."""
     counts: dict[str | None, Counter[str]] = {_LABEL: Counter()}
     # The larger count and not the sum, since the validation data may repeat training rows.
     for table in tables:

@@ -41,13 +41,13 @@ class StateError(InputError):
 
 @dataclass(frozen=True)
 class UpdateKey:
-    """The inputs that an update was trained from. With the same inputs, the update is reused."""
+    """The cache key of a worker's update: the job, round, model and hyperparameters behind it."""
 
     job_id: str
     round: int
     base_digest: str
     hyperparameters_digest: str | None = None
-    """The digest of the seed and hyperparameters. Old files lack it, and then match any."""
+    """The digest of a round's seed and hyperparameters. None, from older files, matches any."""
 
     def matches(self, wanted: "UpdateKey") -> bool:
         return self in (wanted, replace(wanted, hyperparameters_digest=None))
@@ -67,9 +67,10 @@ class TrainedRound:
     result: Result
     update: Payload | None = None
     carried: dict[str, Array] = field(default_factory=dict)
-    """The estimator's carried state after this round."""
+    """The state that a site keeps for its next round, such as optimiser moments or local layers."""
     before: dict[str, Array] = field(default_factory=dict)
-    """The carried state before this round, which is needed if the aggregator repeats the round."""
+    """The site's optimiser state and local layers from before this round, kept in case the
+    aggregator repeats the round."""
 
 
 class SiteState:
@@ -87,12 +88,13 @@ class SiteState:
         root = settings.state_dir or simulation_folder or platformdirs.user_state_dir("sedna-like")
         self._folder = Path(os.path.expanduser(root)).absolute() / settings.job  # noqa: PTH111
         self.seals_folder = self._folder / f"{settings.name}.seals"
-        """Where secure aggregation keeps this site's secret, and with whom it was summed."""
+        """The folder of the site's secure aggregation secret, and of its group in each round."""
         self._is_simulated = root is simulation_folder
         self.is_masked = False
         """Whether the job uses secure aggregation."""
         self.saved_round = 0
-        """The saved round that this site cannot go on without, or 0. The aggregator records it."""
+        """The last round whose essential state the site has saved to disk, or 0. The aggregator
+        records it, so that a lost state file is detected."""
         self._settings = settings
         self._path: Path
         self._last: TrainedRound | None = None
@@ -101,12 +103,12 @@ class SiteState:
         self.check_writable()
 
     def check_writable(self) -> None:
-        """Refuse a state folder that this site needs, or was given, and cannot write."""
+        """Raise if the worker's state folder cannot be written, and is needed or was configured."""
         if self._settings.state_dir or self._first_state or self.is_masked:
             check_writable(self._folder / str(self._settings.name), "--state-dir")
 
     def start_from(self, state: dict[str, Array]) -> None:
-        """Remember the carried state of the newly built estimator, for its first round."""
+        """Remember a new estimator's optimiser state and local layers, for its first round."""
         _check_storable(state)
         self._first_state = state
 
@@ -117,7 +119,7 @@ class SiteState:
             expected_round: The last round that, by the aggregator's record, this site has saved.
         """
         self._path = self._folder / f"{self._settings.name}@{job_id}.safetensors"
-        # Real sites share seals between jobs of one name, as an aggregator can choose any id.
+        # Outside simulations, jobs of one name share the folder: an aggregator can choose any id.
         if self._is_simulated:
             self.seals_folder = self._path.with_suffix(".seals")
         if self.is_masked and expected_round and not self.seals_folder.is_dir():
@@ -146,7 +148,7 @@ class SiteState:
             self.saved_round = self._last.key.round
 
     def recall(self, key: UpdateKey) -> TrainedRound | None:
-        """Return the last trained round if it had exactly these inputs, and otherwise None."""
+        """Return the cached result of the last local training if its inputs match, or None."""
         last = self._last
         if last is None or last.key.matches(key):
             return last
@@ -156,13 +158,13 @@ class SiteState:
         return None
 
     def carried_at(self, round: int) -> dict[str, Array]:
-        """Return the carried state that belongs with the global model of `round`."""
+        """Return the site's optimiser state and local layers to use with `round`'s global model."""
         if (last := self._last) is None:
             return self._first_state
         return last.carried if last.key.round <= round else last.before or self._first_state
 
     def keep(self, trained: TrainedRound, packing: Packing) -> None:
-        """Take a newly trained round as the last one. `save` then writes it to disk."""
+        """Cache the outcome of a round of local training in memory, for `save` to write to disk."""
         _check_storable(trained.carried)
         last = self._last
         # A second aggregator that lags behind the real one must not roll this site's state back.
@@ -180,7 +182,10 @@ class SiteState:
             self._last, self._is_saved = trained, not self._is_written(trained)
 
     def save(self) -> None:
-        """Write the last round to disk, unless it is there. A full disk raises `DiskFullError`."""
+        """Write the last trained round to the worker's state file, if it still has to be saved.
+
+        A full disk raises `DiskFullError`.
+        """
         if self._is_saved or (last := self._last) is None:
             return
         try:

@@ -1,4 +1,4 @@
-"""Run the aggregator's tasks: fetch the model, have the trainer work on it, and answer."""
+"""Run a worker's tasks: fetch the global model, train or evaluate it, and send the result."""
 
 import asyncio
 import logging
@@ -42,7 +42,8 @@ T = TypeVar("T")
 
 FAILURES_BEFORE_LEAVING = 3
 SHORTEST_HANG_SECONDS = 300.0
-"""While the job goes on, a slow estimator gets this long even if `give_up_after` is shorter."""
+"""The least time that a worker in a running job waits for an estimator that is busy with an
+outdated task, before treating it as hung. A longer `give_up_after` extends it."""
 
 _TRAINING = (pb.Task.TRAIN, pb.Task.TRAIN_MASKED)
 _ACTIVITIES = {
@@ -72,19 +73,19 @@ class TaskRunner:
         self.final: PackedModel | None = None
         """The job's last model, once it has been fetched."""
         self.finished = False
-        """Whether the worker has got all that it needs from the aggregator."""
+        """Whether the worker has the final model, and needs nothing more from the aggregator."""
         self.masker: Masker | None = None
-        """Answers masked rounds. Once it is set, this worker never sends an unmasked update."""
+        """The worker's secure aggregation handler. Once it is set, no unmasked update is sent."""
         self.job_id = ""
-        """The id of the job that this worker has entered. It works for no other."""
+        """The id of the job that this worker has joined, or '' until a task has given it."""
         self.start_refusal: SetupError | None = None
-        """Why this site would not give its weights as the job's start, if it was asked to."""
+        """The error with which this site declined to supply the job's initial weights, if any."""
         self._name = settings.name
         self._trainer = trainer
         self._executor = executor
         self._give_up_after = settings.give_up_after
         self._unwanted_since: float | None = None
-        """When the job went on without the trainer's call that is still running."""
+        """The time at which the still-running estimator call became outdated, or None."""
         self._metrics = metrics
         self._fetcher = ModelFetcher(metrics)
         self._has_final = self._is_straggling = False
@@ -170,7 +171,7 @@ class TaskRunner:
                     raise StalledError(str(last)) from None
 
     async def _give_up_on_trainer(self, patience: float) -> None:
-        """Raise once the trainer has run on for `patience` seconds after the job moved on."""
+        """Raise `StalledError` once an outdated estimator call has run `patience` more seconds."""
         while True:
             since = self._unwanted_since = self._unwanted_since or time.monotonic()
             if (remaining := since + patience - time.monotonic()) <= 0:
@@ -261,7 +262,7 @@ class TaskRunner:
         function: Callable[..., T],
         *args: Any,
     ) -> T | None:
-        """Call the trainer, but return None at once if the job ends meanwhile."""
+        """Run `function` on the estimator's thread, but return None at once if the job ends."""
 
         async def job_ended() -> None:
             await connection.job_ended.wait()

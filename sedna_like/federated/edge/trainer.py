@@ -48,23 +48,24 @@ from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 logger = logging.getLogger(__name__)
 
 _trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""The estimators that this process has trained, by `id`. A second `run()` may be given one."""
+"""The estimators that this process has trained, by `id`, to recognise one that is reused."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainRequest:
-    """One round of training, as the aggregator has asked for it."""
+    """The inputs of one round of local training: the global model, seed and hyperparameters."""
 
     job_id: str
     round: int
     model: PackedModel
     seed: int
     hyperparameters: Mapping[str, Any]
-    """These override the worker's own hyperparameters."""
+    """The aggregator's hyperparameters for this round, which override the worker's own."""
     compression: str
     context: bytes = b""
-    """In a masked round, the worker's own SHA-256 of all its inputs. The model's digest is not
-    cryptographic, so an aggregator could otherwise make it reuse an update from another model."""
+    """The worker's own SHA-256 of a round's inputs under secure aggregation, or else empty. It is
+    part of the update's cache key: the model's digest is not cryptographic, so an aggregator could
+    otherwise make the worker reuse an update from another model."""
     compression_step: float = 1.0
     last_round: int = 0
     """The job's last round. A privacy budget is spread over the rounds up to it."""
@@ -128,7 +129,7 @@ class LocalTrainer:
         return self._estimator
 
     def build(self, schema: Schema, seed: int) -> None:
-        """Build the estimator, unless it is built for this schema."""
+        """Build the site's estimator for the job's data schema, unless that has been done."""
         if schema == self.schema:
             return
         if self.budget and self.schema is not None:
@@ -191,13 +192,16 @@ class LocalTrainer:
                 )
 
     def enter(self, job_id: str, state_round: int, spent_epsilon: float) -> None:
-        """Load this site's state, and stop if it has less than the job has on record for it."""
+        """Load the site's saved state for a job, and raise if its state or privacy ledger was lost.
+
+        `state_round` and `spent_epsilon` are what the aggregator has on record for this site.
+        """
         self.site_state.load(job_id, state_round)
         if self.budget:
             self.budget.check_spent(spent_epsilon)
 
     def check_start(self, digests: tuple[str, str]) -> None:
-        """Refuse a `fine_tune_from` whose changing and frozen tensors are not those of round 0."""
+        """Raise `SetupError` if the site's `fine_tune_from` is not the job's initial model."""
         # Local tensors are taken from that model, whatever the job has started from.
         if self.backend.settings.fine_tune_from and not self._local.names:
             with contained("in get_weights"):
@@ -231,7 +235,7 @@ class LocalTrainer:
         return self.data.reported(result, is_evaluation=True)
 
     def train(self, request: TrainRequest) -> Update:
-        """Train a round and return its encoded update. A repeat with the same inputs is reused."""
+        """Train one round locally and return the encoded update, reused if the inputs repeat."""
         accepted = self.policy.overriding(
             self._hyperparameters, request.hyperparameters, is_masked=bool(request.context)
         )
@@ -316,8 +320,8 @@ class LocalTrainer:
         before: dict[str, Array],
         hyperparameters: Mapping[str, Any],
     ) -> Result:
-        """Train a round with DP-SGD, and return only once the ledger on disk has paid for it."""
-        # The rows as given: those that fit the job's classes would tell how many have each class.
+        """Train a round with DP-SGD, and record its privacy cost in the ledger before returning."""
+        # Count all rows: the number that fit the job's classes would reveal the class sizes.
         if not (rows := self.data.rows or self._dpsgd.rows):
             return Result(0, {})
         assert self.schema is not None
@@ -344,9 +348,10 @@ class LocalTrainer:
         return self.site_state.is_masked or self.budget is not None
 
     def _check_taken(self, hyperparameters: Mapping[str, Any], *, refuse: bool) -> None:
-        """Refuse hyperparameters that the estimator does not take, or else warn of them once.
+        """Raise for hyperparameters that the estimator does not take, or only warn once of them.
 
-        An aggregator's only draw a warning, since they may be meant for other sites' estimators.
+        `refuse` chooses to raise. Those from an aggregator only draw a warning, since they may be
+        meant for other sites' estimators.
         """
         unused = set(hyperparameters and self.backend.methods.unused(hyperparameters))
         names = printable(", ".join(sorted(unused)))
@@ -370,7 +375,7 @@ class LocalTrainer:
         return self.backend.get_state() | local
 
     def _weights(self) -> list[Array]:
-        """Return the tensors that are shared with the job."""
+        """Return the estimator's weights, without the tensors that stay local to the site."""
         weights = self._local.shared(self.backend.get_weights())
         if changed := difference(weights, self.packings.layout.tensors, "the job's model"):
             raise SetupError(f"get_weights() has changed: {changed}. Keep shapes and dtypes.")

@@ -1,1 +1,1 @@
-"""The rules of a job as a state machine. It does no I/O, and is told the time."""
+"""A job's round rules as a state machine. It does no I/O, and callers pass in the time."""

@@ -30,9 +30,9 @@ from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_dif
 from sedna_like.weights.packing import ModelPacking
 
 Polls = Generator[dict[str, Query], dict[str, Any], Any]
-"""A procedure that yields a query for each of some sites, and is sent their answers."""
+"""A generator that yields data queries by site name, and is sent the sites' answers."""
 _Averages = dict[tuple[str | int, bool], float]
-"""Columns' means and variances, by the column's key and by whether it is the variance."""
+"""A cache of column means and variances, keyed by (column, whether it is the variance)."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ class InitialModel:
     classes: tuple[str, ...]
     is_framework_known: bool = False
     is_ordered: bool = True
-    """False for a PyTorch state_dict, whose tensors can only be found by their names."""
+    """Whether the initial model's tensors can be matched by position. It is false for a PyTorch
+    state_dict, whose tensors are matched by name."""
 
     def positions(self, offered: Layout) -> list[int]:
-        """Return where the initial model has the tensors of `offered`, leaving out any it lacks."""
+        """Return the initial model's index for each tensor in a worker's layout, if it has one."""
         names = self.layout.names
         has_same_keys = self.layout.framework == PYTORCH and set(names) == set(offered.names)
         if self.is_ordered and not has_same_keys:
@@ -55,9 +56,9 @@ class InitialModel:
         return [position_of[name] for name in offered.names if name in position_of]
 
     def difference(self, offered: Layout, classes: tuple[str, ...]) -> str | None:
-        """Describe why a model cannot start from this one, or return None if it can.
+        """Return why a worker's model cannot load the initial model's weights, or None if it can.
 
-        If the job's `classes` add to the initial model's, an axis may be longer by as many.
+        If the job has more `classes` than the initial model, an axis may be longer by that many.
         """
         if self.is_framework_known and offered.framework != self.layout.framework:
             return framework_difference(offered.framework, self.layout.framework, "initial_model")
@@ -97,11 +98,12 @@ class Bootstrap(Round):
         self._failed: dict[str, str] = {}
         """The workers that could not give initial weights, and why."""
         self._polled: dict[str, Applicant] = {}
-        """The applicants whose answers make the schema."""
+        """The joining workers that are being queried about their data, to agree on the schema."""
         self._polls: Polls | None = None
         self._unmasked: _Averages = {}
-        """The averages that masked sums have given. None is asked for again after a site has left,
-        since the difference between the two totals would be that site's own sums."""
+        """The column means and variances already computed from securely aggregated sums. None is
+        requested again after a site has left, since the difference between the two totals would be
+        that site's own sums."""
 
     def advance(self, now: float) -> bool:
         admission, quorum = self._admission, quorum_of(self._settings)
@@ -114,7 +116,7 @@ class Bootstrap(Round):
             self.newly_tasked |= admission.applicants.keys()
             for name in list(admission.applicants):
                 admission.review(name)
-        # Counted first without a walk, since this runs each time that a worker joins.
+        # Check the cheap count first, since this runs each time that a worker joins.
         may_suffice = len(self._roster.members) >= needed
         enough = bool(self.responses.asked) or (
             may_suffice and len(self._roster.remaining(now)) >= needed
@@ -153,14 +155,14 @@ class Bootstrap(Round):
         return quorum_of(self._settings) if is_late else self._settings.workers
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
-        """Return the procedure whose queries these applicants are to answer."""
+        """Return the generator of the data queries that the joining `sites` must answer."""
         known = self._unmasked if self._settings.secure_aggregation else {}
         return _settle_schema(self._admission, sites, self._settings, known)
 
     def _poll(self, needed: int, now: float) -> bool:
-        """Go on with the queries, and return whether they have ended.
+        """Advance the queries to the joining sites about their data. Return whether all are done.
 
-        They begin again if a site leaves, or does not answer in time while enough others can.
+        The queries restart if a site leaves, or does not answer in time while enough others can.
         """
         admission, sites = self._admission, dict(self._admission.applicants)
         poll = admission.poll
@@ -169,7 +171,7 @@ class Bootstrap(Round):
             for name in silent if len(sites) - len(silent) >= needed else ():
                 del sites[name]
                 if poll.is_for_masked_sums:
-                    # Its late sums would complete a second total, which differs by its own.
+                    # Late sums would complete a second total, and the difference would reveal them.
                     admission.refuse(name, "its masked sums came too late. Start it again.")
         gone = {name for name, each in self._polled.items() if sites.get(name) is not each}
         if poll and poll.is_for_masked_sums:
@@ -194,7 +196,7 @@ class Bootstrap(Round):
         return False
 
     def _start_again(self, now: float) -> None:
-        """Discard the schema and the layout once all workers are lost, for others to set."""
+        """Discard the job's schema and model layout once all workers are lost, to agree on anew."""
         self._admission.schema = self._admission.packings = None
         self._roster.restore({}, now)
         self._failed.clear()
@@ -202,7 +204,10 @@ class Bootstrap(Round):
         self._ask_only(None, now)
 
     def _agree(self, needed: int, now: float) -> bool:
-        """Fix the schema, or else the layout, if `needed` workers have given theirs."""
+        """Work towards the job's data schema, or then its model layout, if `needed` workers wait.
+
+        Return whether this call has settled the schema or the layout.
+        """
         admission = self._admission
         applicants = admission.applicants.items()
         if admission.schema is None:
@@ -216,9 +221,10 @@ class Bootstrap(Round):
         return False
 
     def _ask_next(self, now: float) -> None:
-        """Ask the first worker by name that has not failed for its weights, unless it is lost.
+        """Ask the next worker to upload its weights as the job's initial model.
 
-        If some workers have loaded a stored model, only they are asked.
+        Workers are tried in name order, skipping those that are lost or have failed. If some
+        workers have loaded a stored model, only they are asked.
         """
         roster, absent = self._roster, self.responses.absent(now)
         self._failed |= self.responses.rejected
@@ -243,7 +249,10 @@ class Bootstrap(Round):
         self._ask([name] if name else [])
 
     def _choose_layout(self, offers: Mapping[str, Layout]) -> Layout:
-        """Take the most common layout that fits the initial model. Ties go by name."""
+        """Return the most common of the workers' model layouts that fit the initial model.
+
+        A tie goes to the first worker by name.
+        """
         fitting = [offers[name] for name in sorted(offers) if not self._mismatch(offers[name])]
         if not fitting:
             first = min(offers)
@@ -266,7 +275,7 @@ def _settle_schema(
     settings: AggregatorSettings,
     known: _Averages,
 ) -> Polls:
-    """Set the job's schema, and ask the sites only for what the job does not declare.
+    """Agree on the job's data schema, querying the sites for the parts that are not declared.
 
     It may instead refuse some sites and leave the schema open, to be run again without them.
     """
@@ -307,7 +316,10 @@ def _settle_schema(
 
 
 def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[str, Query]:
-    """Put the query to the sites that have such texts, and to relays, which say nothing unasked."""
+    """Return `query`, by site name, for each site with the category or class names it requests.
+
+    Relays are always included, since they describe their sites' data only when queried.
+    """
     return {
         name: query
         for name, site in sites.items()
@@ -318,9 +330,9 @@ def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[s
 
 
 def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bool) -> Polls:
-    """Return `schema` with each column's mean and deviation over the rows of all these sites.
+    """Query the sites, and return `schema` with each numeric column's mean and deviation.
 
-    The sites are asked only for what is not `known`, to which their answers are added.
+    `known` caches the means and variances. Only missing ones are requested, and are added to it.
     """
     names: Iterable[str | int] = schema.columns or range(len(schema.mean))
     numeric = {index: name for index, name in enumerate(names) if name not in schema.categories}
@@ -340,7 +352,7 @@ def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bo
 
 
 def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
-    """Return the query's average for each column, from the exact total of the sites' sums."""
+    """Query the sites for column sums, masked or not, and return each column's mean or variance."""
     asked: dict[str, Query] = dict.fromkeys(sites, MaskedQuery(query) if is_masked else query)
     answers = yield asked
     if is_masked:

@@ -11,18 +11,18 @@ from sedna_like.settings.peers import AggregatorSettings
 
 
 class BufferedRound(TrainingRound):
-    """A round that closes once it has `buffer_size` updates. Slower workers count in a later one.
+    """An asynchronous training round, which closes once it has `buffer_size` updates.
 
-    A worker that has delivered waits for its round to be stored, and starts again from that model.
-    After a restart, all start from the last stored model, which no stored update has as its base.
-    So no update can count twice.
+    A slower worker's update counts in a later round. A worker that has delivered waits for its
+    round to be stored, and starts again from that model. After a restart, all start from the last
+    stored model, which no stored update has as its base. So no update can count twice.
     """
 
     def __init__(
         self, number: int, roster: Roster, settings: AggregatorSettings, now: float
     ) -> None:
         self._bases: dict[str, int] = {}
-        """The round of the model from which each worker that was asked is training."""
+        """For each worker given a task, the round of the global model that it trains from."""
         self._too_stale: dict[str, str] = {}
         super().__init__(number, roster, settings, now)
 
@@ -38,7 +38,7 @@ class BufferedRound(TrainingRound):
             self.responses.forgive(name)
 
     def dismiss(self, name: str) -> None:
-        """Do nothing about a worker that has left, since `advance` asks an idle one anyway."""
+        """Ignore a worker's departure, since `advance` gives an idle worker a task anyway."""
 
     def advance(self, now: float) -> bool:
         assert self._settings.buffer_size
@@ -67,14 +67,17 @@ class BufferedRound(TrainingRound):
         return following
 
     def _ask_first_workers(self) -> None:
-        """Ask nobody yet, since the previous round's model may not be stored. `advance` asks."""
+        """Assign no tasks when the round opens, and leave that to `advance`.
+
+        The previous round's model, which the tasks need, may not be stored yet.
+        """
 
     def _too_stale_and_silent(self) -> dict[str, str]:
         answered = self.responses.answers.keys() | self.responses.rejected.keys()
         return {name: why for name, why in self._too_stale.items() if name not in answered}
 
     def _ask_the_idle(self, now: float) -> None:
-        """Give tasks to idle workers: to all, or to enough that `sample_size` are training."""
+        """Give a training task to every idle worker, or to enough to reach `sample_size`."""
         responses, settings = self.responses, self._settings
         idle = self._roster.members.keys() - responses.asked
         room = None

@@ -1,4 +1,7 @@
-"""A relay's `JobState`. The aggregator opens its rounds, and the usual rules close them."""
+"""The state machine of a relay, the intermediate aggregator for a group of sites.
+
+The job's aggregator decides when a relay's rounds open, and the usual rules close them.
+"""
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import agree, merged, mismatch
@@ -22,11 +25,11 @@ from sedna_like.weights.packing import ModelPacking
 
 
 class JoiningStep(Bootstrap):
-    """One step of round 0: the sites answer a query or build their models, or one gives weights."""
+    """One step of round 0 at a relay: collect its sites' query answers, layouts or weights."""
 
     query: DescriptionQuery | ColumnQuery | None = None
     answer: Description | Sums = ()
-    """The sites' combined answer to `query`, once the step has closed."""
+    """The combined answer of a relay's sites to a data query, once all of them have answered."""
 
     def advance(self, now: float) -> bool:
         if self._admission.schema is not None:
@@ -44,11 +47,11 @@ class JoiningStep(Bootstrap):
             self.answer = add_sums((yield dict.fromkeys(fitting, self.query)).values())
 
     def _start_again(self, now: float) -> None:
-        """Keep the schema even if all sites are lost, since it is the aggregator's."""
+        """Do nothing when all of a relay's sites are lost: the job's data schema still applies."""
 
 
 class RelayState(JobState):
-    """The sites and open rounds of a relay, which opens a round only when it is told to."""
+    """A relay's state machine for its sites. It opens rounds only for the aggregator's tasks."""
 
     def __init__(self, settings: AggregatorSettings, now: float) -> None:
         super().__init__(settings, now, None)
@@ -71,7 +74,7 @@ class RelayState(JobState):
         return self._next if isinstance(self._next, TrainingRound) and self._next.is_stuck else None
 
     def gather(self, query: DescriptionQuery | ColumnQuery | None) -> JoiningStep:
-        """Wait for enough sites, and for their answers to `query` or else for their layouts."""
+        """Start collecting the sites' answers to a data `query`, or their model layouts if None."""
         # All steps share one deadline, so that a missing site is waited for only once.
         self._next = step = JoiningStep(self._admission, None, self.settings, self._started_at)
         step.query, step.asks_for_weights = query, False
@@ -80,7 +83,7 @@ class RelayState(JobState):
         return step
 
     def admit_sites(self, schema: Schema, layout: Layout | None, now: float) -> None:
-        """Have the sites build their models. `layout` is the job's, if it has one already."""
+        """Adopt the job's schema and any known `layout`, and have the sites build their models."""
         applicants = self._admission.applicants
         self._admission.schema = schema
         self.gather(None)
@@ -94,7 +97,7 @@ class RelayState(JobState):
             self.connect(name, applicant)
 
     def forget_sites(self, now: float) -> None:
-        """Go back to before the job had a schema. The sites must have been disconnected."""
+        """Clear a relay's schema, model layout and list of sites. Disconnect the sites first."""
         self._admission.schema = self._admission.packings = None
         self._roster.restore({}, now)
 
@@ -110,7 +113,10 @@ class RelayState(JobState):
         super().connect(name, applicant)
 
     def open(self, task: Task, now: float, *, is_final: bool) -> None:
-        """Open the round in which the sites do `task`. `is_final` is about the task's model."""
+        """Open a round in which the relay's sites do the aggregator's `task`.
+
+        `is_final` says whether the task's model is the job's final one.
+        """
         arguments = task.round, self._roster, self.settings, now
         if task.kind == TaskKind.INITIALIZE:
             self.gather(None).asks_for_weights = True
@@ -126,7 +132,7 @@ class RelayState(JobState):
         self.on_change()
 
     def abandon_rounds(self) -> None:
-        """Drop the open rounds, because the job has gone on without them."""
+        """Discard a relay's open rounds, because the aggregator has moved past them."""
         self._next = self._evaluation = self._release = self._stuck_since = None
 
     def advance(self, now: float) -> ClosedRound | None:
@@ -142,4 +148,4 @@ class RelayState(JobState):
         return closed
 
     def _open_next(self, now: float) -> None:
-        """Open nothing, since the aggregator decides that."""
+        """Do nothing: a relay opens its next round only when the aggregator sends it a task."""

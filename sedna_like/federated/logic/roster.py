@@ -30,32 +30,33 @@ class Member:
 
 @dataclass
 class Departure:
-    """A worker that has just left the roster."""
+    """The record of a worker that has recently left the job, with its reason."""
 
     evaluates: bool
     reason: str
     is_recorded: bool = False
-    """Whether a closed round has recorded the departure already."""
+    """Whether a worker's departure has already been written into a round's manifest."""
 
 
 class Roster:
-    """The job's members. One that is away for `lost_after` is lost: nobody waits for it.
+    """The workers that have been admitted to a job, and whether each is still connected.
 
-    A member leaves when it says goodbye, or has been away for `forget_after`. It may come back.
+    A worker that is disconnected for `lost_after` seconds is lost: no round waits for it. It is
+    removed when it says goodbye, or after `forget_after` seconds. It may join again.
     """
 
     def __init__(self, lost_after: float, forget_after: float) -> None:
         self.members: dict[str, Member] = {}
         self.departures: dict[str, Departure] = {}
-        """Those who have left in this round or the one before."""
+        """The workers that have left the job in this round or the one before, by name."""
         self.recorded: dict[str, Enrolment] = {}
-        """The roster as of the last closed round, with those who left in it."""
+        """The job's worker list as of the last closed round, including that round's leavers."""
         self.state_rounds: dict[str, int] = {}
-        """The round of each worker's saved state. This outlasts the worker's membership."""
+        """The last round in which each worker saved its local state. Kept after it leaves."""
         self.epsilons: dict[str, float] = {}
-        """The privacy budget that each worker has spent. This too outlasts its membership."""
+        """The privacy budget that each worker has spent. Kept after the worker leaves."""
         self._away_since: OrderedDict[str, float] = OrderedDict()
-        """The members without a connection, the longest away first."""
+        """The time at which each disconnected worker lost its connection, earliest first."""
         self._transferring_until: dict[str, float] = {}
         self._lost_after = lost_after
         self._forget_after = max(forget_after, lost_after)
@@ -83,7 +84,7 @@ class Roster:
         return now < self._transferring_until.get(name, now)
 
     def overdue(self, now: float) -> dict[str, str]:
-        """Return the members that are to be forgotten, with the reason."""
+        """Return the workers that have been disconnected long enough to remove, with the reason."""
         names = []
         for name, since in self._away_since.items():
             if now < since + self._forget_after:
@@ -92,12 +93,12 @@ class Roster:
         return dict.fromkeys(names, f"no connection for {self._forget_after:g} s")
 
     def record(self) -> None:
-        """Copy the roster for a round's manifest. A departed worker is listed in one copy only."""
+        """Snapshot the worker list for a round's manifest. Each departure is listed only once."""
         self.departures = {n: gone for n, gone in self.departures.items() if not gone.is_recorded}
         self.recorded = {name: _PRESENT[each.evaluates] for name, each in self.members.items()}
         for name, gone in self.departures.items():
             self.recorded[name], gone.is_recorded = Enrolment(gone.evaluates, gone.reason), True
-        # A worker that has left may come back without its state or ledger, and must then be told.
+        # Keep these for workers that have left, so that one can detect a lost state or ledger.
         for name in self.state_rounds.keys() | self.epsilons.keys():
             self.recorded[name] = replace(
                 self.recorded.get(name, Enrolment(False, "in an earlier round")),
@@ -106,14 +107,14 @@ class Roster:
             )
 
     def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
-        """Note the round of a worker's saved state, and what its ledger has spent on the job."""
+        """Record the round of a worker's saved local state, and the epsilon that it has spent."""
         if state_round or name in self.state_rounds:
             self.state_rounds[name] = state_round
         if epsilon > self.epsilons.get(name, 0):
             self.epsilons[name] = epsilon
 
     def restore(self, recorded: Mapping[str, Enrolment], now: float) -> None:
-        """Start from a stored round's roster, with nobody connected yet."""
+        """Reload the worker list from a stored round, marking every worker as disconnected."""
         self.recorded, self.departures = dict(recorded), {}
         self.members.clear()
         for name, known in recorded.items():
@@ -133,14 +134,14 @@ class Roster:
         return None
 
     def remaining(self, now: float) -> set[str]:
-        """Return the members that are not lost."""
+        """Return the workers that are connected, or disconnected for less than `lost_after`."""
         return {name for name in self.members if not self.absence(name, now)}
 
     def is_connected(self, name: str) -> bool:
         return name in self.members and name not in self._away_since
 
     def deadlines(self, now: float) -> list[float]:
-        """Return when the next member is lost, and when the next is forgotten."""
+        """Return the next times at which a disconnected worker counts as lost, and is removed."""
         return [
             next((since + wait for since in self._away_since.values() if since + wait > now), now)
             for wait in (self._lost_after, self._forget_after)
@@ -148,25 +149,26 @@ class Roster:
 
 
 class Responses:
-    """Tracks who was asked, who has answered or was rejected, and who is still awaited."""
+    """Tracks which workers were given one round's task, and which answered or were rejected."""
 
     def __init__(self, roster: Roster, now: float, timeout: float) -> None:
         self.asked: set[str] = set()
         self.opened_at = now
         self.asked_earlier: dict[str, float] = {}
-        """For workers that are still busy with an earlier round's task, when they were asked."""
+        """The time at which each worker still busy with an earlier round's task was given it."""
         self.deadline = now + timeout
         self.answers: dict[str, Contribution] = {}
         self.rejected: dict[str, str] = {}
         self.retries: Counter[str] = Counter()
-        """How often each worker has been asked again."""
+        """How many times each worker has been asked to retry its task in this round."""
         self.retryable: set[str] = set()
-        """The rejected workers whose failure might not repeat."""
+        """The workers whose update was rejected for a failure that a retry might fix."""
         self.provisional: set[str] = set()
         """The relays that have reported too few sites, and may yet send an update instead."""
         self.rejected_sites: dict[str, str] = {}
+        """The sites whose answers their relay rejected, as RELAY/SITE, each with the reason."""
         self.absent_sites: dict[str, str] = {}
-        """These two hold the sites that their relays have left out, named RELAY/SITE."""
+        """The sites that did not answer their relay, as RELAY/SITE, each with the reason."""
         self._roster = roster
 
     def expects(self, name: str) -> bool:
@@ -184,20 +186,23 @@ class Responses:
         return now >= self.deadline or all(self._roster.absence(n, now) for n in self.unanswered())
 
     def is_settled_and_quiet(self, now: float) -> bool:
-        """Like `is_settled`, but a transfer that is under way outlasts the deadline."""
+        """Return whether a round need wait no longer: each worker has answered, is lost or late.
+
+        A worker that is still sending or receiving weights is waited for past the deadline.
+        """
         return self.is_settled(now) and not any(
             self._roster.is_transferring(name, now) for name in self.awaited(now)
         )
 
     def absent(self, now: float) -> dict[str, str]:
-        """Say why each worker that has not answered has not."""
+        """Return each worker that has not answered its task, with the reason."""
         return {name: self._why_silent(name, now) for name in sorted(self.unanswered())}
 
     def asked_at(self, name: str) -> float:
         return self.asked_earlier.get(name, self.opened_at)
 
     def take_over(self, name: str, earlier: "Responses") -> None:
-        """Go on waiting for a worker that an earlier round has asked."""
+        """Carry a worker's unfinished task over from an earlier round, and keep waiting for it."""
         self.asked.add(name)
         self.asked_earlier[name], self.retries[name] = earlier.asked_at(name), earlier.retries[name]
 
@@ -224,7 +229,7 @@ class Responses:
         del self.retries[name]
 
     def withdraw(self, relay: str) -> None:
-        """Forget a relay's answer if it was provisional, and wait for that relay again."""
+        """Discard a relay's provisional report of too few sites, and wait for its update again."""
         if relay in self.provisional:
             self.provisional.remove(relay)
             self.answers.pop(relay, None)
@@ -248,7 +253,7 @@ class Applicant:
     is_relay: bool = False
     layout: Layout | None = None
     has_loaded_model: bool = False
-    """Whether its weights come from a stored model, as with `fine_tune_from`."""
+    """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
 
 
 class Arrival(Enum):
@@ -260,22 +265,25 @@ class Arrival(Enum):
 
 
 class Admission:
-    """Moves applicants to the roster once their data and model match the job's."""
+    """Admits connecting workers to the job once their data and model match the job's."""
 
     def __init__(self, roster: Roster, declared: Schema) -> None:
         self.roster = roster
         self.declared = declared
-        """The parts of the schema that are not the sites' to decide."""
+        """The parts of the data schema that the job's settings fix, so that sites are not asked."""
         self.applicants: dict[str, Applicant] = {}
         self.refusals: dict[str, str] = {}
         self.schema: Schema | None = None
         self.packings: ModelPacking | None = None
         self.poll: Poll | None = None
-        """The queries that the applicants are being asked, while there is no schema."""
+        """The open queries to joining workers about their data, until the job has a schema."""
         self.poll_numbers = count(1)
 
     def review(self, name: str) -> Arrival | None:
-        """Admit an applicant if it fits. Otherwise it is refused, or left to wait."""
+        """Admit a joining worker if its data and model match the job's, or refuse it if not.
+
+        A worker that cannot be checked yet is left waiting. Only an admitted one has an `Arrival`.
+        """
         applicant = self.applicants[name]
         # A relay checks its own sites' data, so that one unfit site does not shut out the rest.
         schema = None if applicant.is_relay else self.schema
@@ -296,7 +304,7 @@ class Admission:
         return None
 
     def connected(self) -> set[str]:
-        """Return the members and the applicants that hold a connection."""
+        """Return the names of all connected workers, whether admitted or still waiting to be."""
         members = filter(self.roster.is_connected, self.roster.members)
         return {*members, *self.applicants} - self.refusals.keys()
 

@@ -1,4 +1,4 @@
-"""The kinds of round: whom each asks to do a task, and when it closes. They do no I/O."""
+"""The round classes, which decide which workers get a task and when a round closes, without I/O."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ from sedna_like.storage.records import Contribution
 
 
 def format_reasons(reasons: Mapping[str, str], most: int = 8) -> str:
-    """Return ': a (why), b (why)' for the end of a sentence, or nothing."""
+    """Format worker names and reasons as ': a (why), b (why)' for a message, or '' if none."""
     shown = [f"{name} ({reasons[name]})" for name in sorted(reasons)[:most]]
     if len(reasons) > most:
         shown.append(f"{len(reasons) - most} more")
@@ -27,47 +27,49 @@ class TaskKind(Enum):
     """What a worker can be asked to do."""
 
     QUERY = auto()
-    """Answer a query about its data. The task's `round` is the number of the poll."""
+    """The task of answering a query about the site's data. `Task.round` is the poll's number."""
     BUILD = auto()
-    """Build its model for the job's schema, and send the layout."""
+    """The task of building the model for the job's data schema, and sending its tensor layout."""
     INITIALIZE = auto()
-    """Upload its own weights, as the job's initial weights."""
+    """The task of uploading the worker's own weights, to become the job's initial weights."""
     EVALUATE = auto()
     TRAIN = auto()
     FINISH = auto()
-    """Take the final model, and leave."""
+    """The task of downloading the final model, and then leaving the job."""
 
 
 class Step(NamedTuple):
-    """One exchange with a worker, in a round that takes several, as secure aggregation does."""
+    """One request to a worker within a multi-step round, such as a secure aggregation round."""
 
     stage: int
     number: int = 0
-    """The worker repeats this in its reply. It is 0 for the step in which the worker trains."""
+    """The step's id, which the worker echoes in its reply. It is 0 for the training step."""
     members: tuple[bytes, ...] = ()
-    """The signed statement of each worker in the group. Only the workers read these."""
+    """The signed public key and sample count of each worker in a secure aggregation group. The
+    aggregator only forwards them."""
 
 
 class StepReply(NamedTuple):
-    """What a worker has sent in reply to a `Step`, besides any weights."""
+    """A worker's reply to one step of a secure aggregation round, apart from any weights."""
 
     content: bytes = b""
     sealed_to: tuple[str, ...] = ()
-    """The only group that the worker may join in this round, if it is bound to one."""
+    """The names of the only secure aggregation group that the worker may join in this round. It is
+    empty if the worker has not committed to a group."""
 
 
 class Task(NamedTuple):
-    """One thing that a worker should be doing now."""
+    """A piece of work that the aggregator assigns to a worker, such as training in a round."""
 
     kind: TaskKind
     round: int = 0
     attempt: int = 0
-    """Tells a task that is asked again from the one before, so that the worker answers anew."""
+    """The task's retry count. It makes a retry differ from the original, so that it is resent."""
     step: Step | None = None
 
     @property
     def model_round(self) -> int:
-        """The round of the global model that comes with it."""
+        """The number of the round whose global model the worker needs for this task."""
         return self.round - 1 if self.kind == TaskKind.TRAIN else self.round
 
 
@@ -89,11 +91,11 @@ class JobStatus:
     job: str
     phase: str
     round: int
-    """The round in progress."""
+    """The number of the job's round that is in progress."""
     rounds: int
     connected: list[str]
     waiting_for: dict[str, str]
-    """Who has not answered, and why."""
+    """The workers whose answers the job is waiting for, each with the reason for the delay."""
     summary: str
     activities: dict[str, str] = field(default_factory=dict)
     """What each busy worker says that it is doing."""
@@ -101,7 +103,7 @@ class JobStatus:
 
 @dataclass(frozen=True)
 class ClosedRound:
-    """The outcome of a round that takes no more answers, and is to be stored."""
+    """A finished round, ready to be stored: the workers' answers, rejections and absences."""
 
     kind: TaskKind
     number: int
@@ -112,12 +114,12 @@ class ClosedRound:
 
     @property
     def is_empty(self) -> bool:
-        """Whether the round had nobody to ask, as an evaluation has without validation data."""
+        """Whether no worker had a task in the round, as when no site has validation data."""
         return not (self.answers or self.rejected or self.absent)
 
 
 class Round:
-    """The base of each kind of round: it gives some workers a task, and decides when to close."""
+    """The base class of all rounds: it gives some workers a task, and decides when to close."""
 
     kind: ClassVar[TaskKind]
     phase: ClassVar[Phase]
@@ -128,9 +130,9 @@ class Round:
         self.number = number
         self.responses = Responses(roster, now, settings.round_timeout)
         self.newly_tasked: set[str] = set()
-        """The workers that have yet to be told of a change in their tasks."""
+        """The workers whose tasks have changed, and have yet to be sent to them."""
         self.is_stuck = False
-        """Whether the last `advance` found too few workers to go on."""
+        """Whether the round had too few workers to finish, when its rules were last applied."""
         self._roster = roster
         self._settings = settings
 
@@ -145,7 +147,7 @@ class Round:
         return {Task(self.kind, self.number).model_round}
 
     def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
-        """Count a worker's answer to its task."""
+        """Record a worker's answer to its task in this round."""
         self.responses.accept(name, answer, now)
 
     def admit(self, name: str, arrival: Arrival) -> None:
@@ -155,7 +157,7 @@ class Round:
         """Tell this round that a worker has left the job."""
 
     def ask_instead(self, name: str, other: str) -> None:
-        """Ask the worker `name` in place of the worker `other`, if that one has been asked."""
+        """Reassign this round's task from the worker `other`, if it has one, to worker `name`."""
         if other in self.responses.asked:
             self.responses.asked.remove(other)
             self._ask([name])
@@ -165,11 +167,11 @@ class Round:
         raise NotImplementedError
 
     def deadlines(self) -> list[float]:
-        """Return the times at which `advance` must be called even if no worker does anything."""
+        """Return the times of this round's timeouts, at which `advance` must be called."""
         return [self.responses.deadline]
 
     def is_hopeless(self, now: float) -> bool:
-        """Say whether only a worker that joins or restarts could let this round close."""
+        """Return whether this round cannot close unless a worker joins or restarts."""
         return False
 
     def missing(self, now: float) -> dict[str, str]:
@@ -189,7 +191,7 @@ class Round:
         return ClosedRound(self.kind, self.number, given.opened_at, given.answers, rejected, absent)
 
     def successor(self, now: float) -> "Round | None":
-        """Return the next round if it inherits unfinished tasks, as a buffered round's does."""
+        """Return the next round if it inherits this one's unfinished tasks, or else None."""
         return None
 
     def _ask(self, names: Iterable[str]) -> None:
@@ -199,7 +201,7 @@ class Round:
 
 
 class Evaluation(Round):
-    """Has every worker with validation data evaluate a stored round's model.
+    """A round in which every worker with validation data evaluates a stored global model.
 
     With `patience` and an explicit `quorum`, it waits for that many answers, or for all if fewer
     workers evaluate. Otherwise a worker's restart could change where the job stops.
@@ -234,7 +236,7 @@ class Evaluation(Round):
         given, members = self.responses, self._roster.members
         if len(given.answers) + len(given.rejected) >= self._needed:
             return False
-        # One that has left is waited for only if the job cannot have its quorum without it.
+        # A worker that has left is waited for only if the quorum cannot be reached without it.
         return any(name in members or len(members) < self._needed for name in given.unanswered())
 
 
@@ -274,7 +276,8 @@ class TrainingRound(Round):
     ) -> None:
         super().__init__(number, roster, settings, now)
         self._reserves: deque[str] = deque()
-        """The workers to ask next if the quorum is out of reach. Newcomers go to the end."""
+        """The queue of spare workers, who get a task if the round cannot reach its quorum. Workers
+        that join during the round go to the end."""
         self._ask_first_workers()
 
     def _ask_first_workers(self) -> None:
@@ -301,7 +304,7 @@ class TrainingRound(Round):
             self._ask_reserves(1)
 
     def advance(self, now: float) -> bool:
-        """Ask more workers if the quorum is out of reach, and say whether the round may close."""
+        """Return whether the round may close, first asking more workers to train if needed."""
         responses, shortfall = self.responses, self._quorum() - self._counted()
         if shortfall > 0 and (self._reserves or responses.retryable):
             self._ask_more(shortfall, now)
@@ -352,7 +355,7 @@ class TrainingRound(Round):
                 self._ask_reserves(needed)
 
     def _expected_answers(self, now: float) -> int:
-        """Count the workers that may still answer.
+        """Count the workers that have a task in this round and may still send an update.
 
         With an explicit `quorum`, lost workers count too, so that a crash cannot change which
         workers are asked.
@@ -376,7 +379,7 @@ def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
 
 
 def _min_updates(settings: AggregatorSettings) -> int:
-    """Return the fewest updates with which the job's masks and its strategy can do their work."""
+    """Return the fewest updates per round that the strategy and secure aggregation need."""
     of_strategy: int = getattr(settings.strategy, "_min_updates", 1)
     return max(of_strategy, SMALLEST_GROUP if settings.secure_aggregation else 1)
 
@@ -396,7 +399,7 @@ def check_round_size(settings: AggregatorSettings) -> None:
 
 
 def seed_for(seed: int, round: int, name: str) -> int:
-    """Return the seed of the worker `name` in a round, in 31 bits, as every framework takes."""
+    """Derive a worker's random seed for a round. It has 31 bits, which all frameworks accept."""
     return xxhash.xxh3_64_intdigest(f"{seed}/{round}/{name}".encode()) >> 33
 
 
@@ -407,5 +410,5 @@ def sample(names: Iterable[str], size: int | None, seed: int, round: int) -> lis
     """
     if size is None:
         return list(names)
-    # Under another prefix than a worker's own seed, or the chosen would all have low seeds.
+    # The prefix keeps ranks apart from training seeds, or all chosen workers would have low seeds.
     return sorted(names, key=lambda name: (seed_for(seed, round, f"sample/{name}"), name))[:size]

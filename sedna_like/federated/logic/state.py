@@ -1,4 +1,4 @@
-"""The state of a job, and the order of its rounds."""
+"""The aggregator's state machine, which tracks a job's workers and opens and closes its rounds."""
 
 from collections.abc import Callable, Mapping
 
@@ -30,15 +30,15 @@ WITHHELD = "withheld for site-level privacy"
 
 
 class JobState:
-    """A job's workers and open rounds. Only its own methods change it.
+    """The aggregator's state machine, which tracks a job's workers and open rounds.
 
-    `tasks_for` says what a worker should be doing now, so a worker that reconnects needs no replay,
-    and `advance` says what the aggregator should store next.
+    Only its own methods change it. `tasks_for` says what a worker should be doing now, so a worker
+    that reconnects needs no replay, and `advance` says what the aggregator should store next.
 
     Args:
         initial: The job's `initial_model`, if it has one.
-        declared: The parts of the schema that are not the sites' to decide.
-        round_kind: The rules of a synchronous training round.
+        declared: The parts of the data schema that the job's settings fix in advance.
+        round_kind: The class that implements a synchronous training round.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class JobState:
         self._round_kind = BufferedRound if settings.buffer_size else round_kind
         self.settings = settings
         self.on_change: Callable[[], None] = lambda: None
-        """Called after each event from a worker. `advance` is then due."""
+        """A callback run after each event from a worker, so that the main loop calls `advance`."""
         self._roster = Roster(settings.lost_after, settings.forget_after)
         self._admission = Admission(self._roster, declared or Schema())
         self.declares_categories = bool(settings.schema and self._admission.declared.columns)
@@ -64,11 +64,11 @@ class JobState:
         self._evaluation: Evaluation | None = None
         self._release: Release | None = None
         self._closing: Phase | None = None
-        """The job's phase from when a round closes until it is stored."""
+        """The phase to report while a closed round is being combined or stored, or else None."""
         self._stuck_since: float | None = None
         self._may_stop = False
         self._is_evaluated = False
-        """Whether the evaluation of the stored round has begun."""
+        """Whether the workers' evaluation of the last stored model has been started."""
         self._newly_tasked: set[str] = set()
 
     # Events from workers.
@@ -79,7 +79,7 @@ class JobState:
         self._review(name)
 
     def take_answer(self, name: str, answer: Answer) -> None:
-        """Record the answer to the query that `open_query` has just returned."""
+        """Record a worker's answer to its open query about its data, as found by `open_query`."""
         assert self._admission.poll
         self._admission.poll.answers[name] = answer
         if isinstance(answer, Description):
@@ -99,7 +99,7 @@ class JobState:
         now: float,
         reply: StepReply | None = None,
     ) -> None:
-        """Count the answer to a task that `open_task` has just returned."""
+        """Record a worker's update or evaluation in the open round that `task` belongs to."""
         self._round_of(task).accept(name, answer, now, reply or StepReply())
         self.on_change()
 
@@ -108,7 +108,7 @@ class JobState:
         self.on_change()
 
     def excuse(self, name: str, task: Task) -> None:
-        """Take a task back from a relay that has no site to do it."""
+        """Stop waiting for a relay's answer to a task that none of its sites can do."""
         self._round_of(task).responses.asked.discard(name)
         self.on_change()
 
@@ -121,7 +121,7 @@ class JobState:
         responses.absent_sites |= {f"{relay}/{site}": why for site, why in absent.items()}
 
     def note_provisional(self, relay: str, task: Task) -> None:
-        """Note that a relay has too few sites for an update so far, and may still send one."""
+        """Mark a relay's failure or empty answer as one that a later update may replace."""
         self._round_of(task).responses.provisional.add(relay)
 
     def withdraw_provisional(self, relay: str, round: int) -> None:
@@ -130,11 +130,14 @@ class JobState:
             self._next.responses.withdraw(relay)
 
     def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
-        """Note what a worker has saved at its site, so that it can be told if it loses that."""
+        """Record the round of a worker's saved state, and the epsilon that it has spent.
+
+        Both are sent back with its tasks, so that the worker can detect a lost state or ledger.
+        """
         self._roster.note_saved(name, state_round, epsilon)
 
     def note_transfer(self, name: str, until: float) -> None:
-        """Note that a worker is sending or receiving weights, and should be waited for `until`."""
+        """Record that a worker is transferring weights, and is waited for up to time `until`."""
         self._roster.note_transfer(name, until)
 
     def confirm_final_model(self, name: str, now: float) -> None:
@@ -185,13 +188,13 @@ class JobState:
         return None
 
     def begin_storing(self) -> None:
-        """Note that the closed round's updates are combined, and that it is being stored."""
+        """Set the job's phase to STORING, once a closed round's updates have been combined."""
         self._closing = Phase.STORING
 
     def announce(
         self, round: int, now: float, *, evaluated: bool = False, may_stop: bool = False
     ) -> None:
-        """Note that `round` is stored, so that its evaluation and the next round can open.
+        """Record that `round`'s model is stored, so its evaluation and the next round can open.
 
         With `may_stop`, the next round waits for that evaluation, which may stop the job early.
         """
@@ -200,11 +203,11 @@ class JobState:
         self._open_evaluation(now)
 
     def stop_after(self, round: int) -> None:
-        """End the job with `round`, or with the stored one if buffered rounds are past it."""
+        """Stop the job early, after `round` or the last stored round, whichever is later."""
         self._last_round = max(round, self._stored_round or 0)
 
     def take_newly_tasked(self) -> set[str]:
-        """Return the workers whose tasks have changed since the last call, to be told of that."""
+        """Return the names of the workers whose tasks have changed since the last call."""
         names, self._newly_tasked = self._newly_tasked, set()
         for round in self._open_rounds():
             names |= round.newly_tasked
@@ -233,7 +236,7 @@ class JobState:
         return given is not None and name in given.asked and name not in given.rejected
 
     def open_task(self, name: str, round: int, *kinds: TaskKind) -> Task | None:
-        """Return the task that an answer is for, or None if the answer is stale or a repeat."""
+        """Return a worker's unanswered task in `round` that is of one of `kinds`, or None."""
         tasks = self.tasks_for(name)
         return next((task for task in tasks if task.round == round and task.kind in kinds), None)
 
@@ -242,7 +245,7 @@ class JobState:
         return self._roster.state_rounds.get(name, 0), self._roster.epsilons.get(name, 0.0)
 
     def open_query(self, name: str, number: int) -> Query | None:
-        """Return the query that a worker has yet to answer in the poll with this number."""
+        """Return the data query that a worker has yet to answer in poll `number`, or None."""
         poll = self._admission.poll
         return (
             poll.query_for(name) if poll and self.open_task(name, number, TaskKind.QUERY) else None
@@ -252,7 +255,7 @@ class JobState:
         return self._admission.refusals.get(name)
 
     def has_room_for(self, name: str, most: int) -> bool:
-        """Say whether the job knows this worker, or fewer than `most` others."""
+        """Return whether a worker may join: it is known, or the job has under `most` workers."""
         members, applicants = self._roster.members, self._admission.applicants
         is_known = name in members or name in applicants or name in self._roster.departures
         return is_known or len(members) + len(applicants) < most
@@ -293,7 +296,7 @@ class JobState:
 
     @property
     def is_evaluating(self) -> bool:
-        """Whether the next round is held back until the stored one has its evaluation."""
+        """Whether workers are evaluating the last stored model, which the next round waits for."""
         return self._evaluation is not None and not isinstance(self._next, BufferedRound)
 
     @property
@@ -307,15 +310,15 @@ class JobState:
         return self._release is not None and self._release.advance(now)
 
     def model_rounds(self) -> set[int]:
-        """Return the stored rounds whose models the open tasks need."""
+        """Return the numbers of the rounds whose global models unfinished tasks still need."""
         return {number for round in self._open_rounds() for number in round.model_rounds()}
 
     def enrolments(self) -> dict[str, Enrolment]:
-        """Return the roster as of the last closed round, which is to be stored with it."""
+        """Return the job's worker list as of the last closed round, for that round's manifest."""
         return self._roster.recorded
 
     def next_deadline(self, now: float) -> float | None:
-        """Return when `advance` must next be called even if no worker does anything."""
+        """Return the time of the job's next timeout, at which `advance` must be called."""
         times = [time for round in self._open_rounds() for time in round.deadlines()]
         times += self._roster.deadlines(now)
         if self._stuck_since is not None:
@@ -338,7 +341,7 @@ class JobState:
         )
 
     def _public(self, reason: str) -> str:
-        """Return a site's error text as others may see it. Site-level privacy withholds it."""
+        """Return a site's error message for storing, or a placeholder under site-level privacy."""
         return WITHHELD if reason and self.settings.site_epsilon else reason
 
     def _open_rounds(self) -> list[Round]:
@@ -360,7 +363,7 @@ class JobState:
             round.dismiss(name)
 
     def _open_evaluation(self, now: float) -> None:
-        """Open the stored round's evaluation, unless it has had one or another is still open."""
+        """Start evaluating the last stored model, unless begun or another evaluation is open."""
         if self._evaluation or self._is_evaluated or self._stored_round is None:
             return
         evaluation = Evaluation(self._stored_round, self._roster, self.settings, now)
@@ -374,7 +377,7 @@ class JobState:
         return evaluation.close(now)
 
     def _open_next(self, now: float) -> None:
-        """Start the next round or the release, unless one is open or an evaluation comes first."""
+        """Open the next training round, or the release of the final model, if either is due."""
         if self._release or self._stored_round is None:
             return
         self._open_evaluation(now)

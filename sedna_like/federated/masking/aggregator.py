@@ -39,24 +39,24 @@ Names = tuple[str, ...]
 
 
 class Stage(IntEnum):
-    """The steps that a worker goes through in a masked round, in order."""
+    """The steps that a worker goes through in a secure aggregation round, in order."""
 
     STATE = auto()
-    """Train, and send a signed statement of the sample count and a public key, but no weights."""
+    """The first masking step: train, then send a signed sample count and public key only."""
     MASK = auto()
-    """Upload the update, masked for the group that the aggregator has formed."""
+    """The second masking step: upload the update, masked for the worker's assigned group."""
     CONFIRM = auto()
-    """Reply with nothing, to show that the worker is still there before any key is revealed."""
+    """The third masking step: send an empty reply, to show presence before any key is revealed."""
     UNMASK = auto()
-    """Reveal the key of the worker's own mask, which lets the aggregator read the group's sum."""
+    """The last masking step: reveal the key of the worker's own mask, to unmask the group's sum."""
 
 
 @dataclass(frozen=True)
 class ClosedMaskedRound(ClosedRound):
-    """The outcome of a masked round, with the keys that unmask each group's sum."""
+    """The outcome of a secure aggregation round, with the keys that unmask each group's sum."""
 
     self_keys: tuple[dict[str, bytes], ...]
-    """For each group, the key of each member's own mask, by the member's name."""
+    """For each secure aggregation group, the key that removes each member's own mask, by name."""
 
 
 @dataclass
@@ -92,9 +92,10 @@ class MaskedRound(TrainingRound):
         self._groups: list[_Group] = []
         self._group_of: dict[str, _Group] = {}
         self._stranded: set[str] = set()
-        """The workers that have sent a statement, but for whom the seals leave no group."""
+        """The trained workers that fit in no secure aggregation group, because they or others have
+        committed to a group that is incomplete."""
         self._refused: dict[str, set[str]] = {}
-        """For each worker that has refused a group, all the peers that it has been offered."""
+        """For each worker that has rejected a masking group, all the peers it was grouped with."""
         self._steps = count(1)
 
     def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
@@ -139,7 +140,7 @@ class MaskedRound(TrainingRound):
         stage = min(group.step.stage for group in self._groups)
         if stage == Stage.UNMASK:
             return True
-        # Whoever gives a key is bound to its group, so nobody is asked while a member is away.
+        # Revealing a key commits a worker to its group, so wait until every member is connected.
         if all(map(self._roster.is_connected, self._group_of)):
             self._begin(Stage(stage + 1), now)
         return False
@@ -181,7 +182,7 @@ class MaskedRound(TrainingRound):
         return quorum_of(self._settings, len(self.responses.answers) - super()._counted())
 
     def _has_statements(self, now: float) -> bool:
-        # A restarted aggregator may not have drawn all whom the seals name.
+        # A restarted aggregator may not have sampled every member of the committed groups.
         self._ask(self._roster.members.keys() & set().union(*set(self._seals.values())))
         self._stranded = set()
         if self._seals and self.responses.is_settled(now):
@@ -189,9 +190,9 @@ class MaskedRound(TrainingRound):
         return super().advance(now)
 
     def _is_forfeit(self, now: float) -> bool:
-        """Return whether to give this round up, and store the model unchanged.
+        """Return whether to abandon this secure aggregation round, and store the model unchanged.
 
-        That happens at the deadline if workers are sealed to a group that cannot be completed,
+        That happens at the deadline if workers have committed to a group that cannot be completed,
         unless the job's quorum requires every worker.
         """
         settings = self._settings
@@ -202,7 +203,7 @@ class MaskedRound(TrainingRound):
         return sorted(name for name, answer in self.responses.answers.items() if answer.samples)
 
     def _plan(self) -> list[Names]:
-        """Return the groups to form: each sealed one that is complete, then the other workers."""
+        """Split the trained workers into masking groups, keeping each complete committed group."""
         free, groups = set(self._stated()), []
         for names in sorted(set(self._seals.values())):
             if free.issuperset(names) and all(self._seals.get(n, names) == names for n in names):
@@ -277,7 +278,7 @@ _CORRUPTED = "its group's sum was corrupted, or too few other sums were intact"
 
 
 class MaskedCombiner(Combiner):
-    """The combiner for secure aggregation: the strategy gets only the mean of each masked group.
+    """Unmasks secure aggregation uploads, and gives the strategy only each group's mean update.
 
     The aggregator cannot clip updates that it cannot read, so it has the workers apply `clip_norm`
     themselves, and `strategy` must not clip again.
@@ -329,7 +330,7 @@ class MaskedCombiner(Combiner):
     def _unmask(
         self, closed: ClosedMaskedRound, uploads: Mapping[str, Upload], base: PackedModel
     ) -> tuple[ClosedRound, dict[str, WeightedUpdate]]:
-        """Return the round with corrupted groups rejected, and the mean of each other group."""
+        """Return the round with corrupted groups rejected, and each other group's unmasked mean."""
         ring, means, counted = self.codec(base.packings.changing), {}, set[str]()
         for keys in closed.self_keys:
             total = ring.unmasked_sum([uploads[name].read for name in keys], keys.values())

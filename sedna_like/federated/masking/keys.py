@@ -43,7 +43,7 @@ def labelled_sha256(purpose: str, *parts: object) -> bytes:
 
 
 class UpdateKeys:
-    """The keys with which a site masks one update.
+    """The secure aggregation keys from which a site generates the masks for one update.
 
     They are derived from the site's secret and from the update. So a restarted worker masks the
     same update in the same way, and a different update never gets the same masks.
@@ -55,11 +55,14 @@ class UpdateKeys:
         self.public_key = self._private.public_key().public_bytes_raw()
 
     def self_key(self, members: bytes) -> bytes:
-        """Return the key of the site's own mask. `members` is the digest of its group's list."""
+        """Return the key of the random mask that only this site adds to its update.
+
+        `members` is the digest of the site's secure aggregation group.
+        """
         return _derive(self._secret, "self mask", members)
 
     def pair_key(self, members: bytes, names: tuple[str, str], public_key: bytes) -> bytes:
-        """Return the mask key of two members, by X25519. A bad key raises `ValueError`."""
+        """Derive the mask key that two sites share, by X25519. A bad key raises `ValueError`."""
         agreed = self._private.exchange(X25519PublicKey.from_public_bytes(public_key))
         return _derive(agreed, "pair mask", members, sorted(names))
 
@@ -69,11 +72,11 @@ def _derive(secret: bytes, purpose: str, *parts: object) -> bytes:
 
 
 class GroupRefusedError(SetupError):
-    """A site refuses to have its update summed with this group. It may accept another group."""
+    """A site rejects the secure aggregation group that it was put in. It may accept another."""
 
 
 class Membership:
-    """Signs a site's public key with its TLS key, and verifies those of the rest of its group."""
+    """Signs a site's masking public key with its TLS key, and verifies its group members' keys."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
@@ -99,7 +102,10 @@ class Membership:
             statement.certificates = own.chain_pem
 
     def check(self, members: Sequence[pb.Statement], own: pb.Statement) -> bytes:
-        """Verify a group's signed statements and return their digest, or refuse the group."""
+        """Verify the signed public keys of a secure aggregation group, and return their digest.
+
+        Raise `GroupRefusedError` if the group's size or any of its members is unacceptable.
+        """
         least = self._settings.min_peers + 1
         if not least <= len(members) <= LARGEST_GROUP:
             raise GroupRefusedError(
@@ -123,7 +129,10 @@ class Membership:
         return self._own
 
     def _problem(self, member: pb.Statement, own: pb.Statement, holders: set[str]) -> str | None:
-        """Say what is wrong with another member. Its key's hash is added to `holders`."""
+        """Return why another member of a secure aggregation group is unacceptable, or None.
+
+        The hash of its certificate's key is added to `holders`, to detect a key that is used twice.
+        """
         if member.context != own.context:
             return "was given another job, round, model, schema or setting"
         if not 0 < member.samples <= MAX_SAMPLES:

@@ -12,7 +12,8 @@ from sedna_like.weights.layout import Array, Layout, Role, TensorSpec
 from sedna_like.weights.packing import Bytes, Packing, Segment, allocate, counterpart
 
 STATISTIC_RANGE = 2.0**38
-"""The largest change to a statistic. It travels in 64 bits, of which 24 are the fraction."""
+"""The largest change to a statistic, such as a moving mean, that secure aggregation can encode.
+Such a change is sent in 64 bits, of which 24 are the fraction."""
 
 # The values that are processed at a time. A block and its masks fit in the CPU's cache.
 _BLOCK = 2**15
@@ -39,7 +40,7 @@ class Ring(Codec):
         self._range = trainable_range
 
     def clip_factor(self, weights: Bytes, base: Bytes, clip_norm: float) -> float:
-        """Return the factor that brings the trainable change within `clip_norm`, if that is set."""
+        """Return the factor that clips an update's trainable change to `clip_norm`, 1 if unset."""
         if not clip_norm:
             return 1.0
         changes = self._changes(weights, base)
@@ -47,7 +48,7 @@ class Ring(Codec):
         return clip_norm / max(math.sqrt(squares), clip_norm)
 
     def fits(self, weights: Bytes, base: Bytes, clip_factor: float) -> bool:
-        """Return whether every change is finite, and within its range."""
+        """Return whether every weight's change from `base` is finite and small enough to encode."""
         return all(
             np.abs(change, out=change).max() * clip_factor <= self._range
             if _is_trainable(block)
@@ -56,7 +57,7 @@ class Ring(Codec):
         )
 
     def integers(self, weights: Bytes, base: Bytes, clip_factor: float, share: float) -> Bytes:
-        """Return a change that `fits` as integers, weighted by the site's `share` of samples."""
+        """Encode a model's change as fixed-point integers, times the site's `share` of samples."""
         data = allocate(self.size)
         for block, change in self._changes(weights, base):
             change *= share * self._scale(block) * (clip_factor if _is_trainable(block) else 1)
@@ -65,7 +66,7 @@ class Ring(Codec):
         return data
 
     def mask(self, data: Bytes, added: Iterable[bytes], subtracted: Iterable[bytes]) -> None:
-        """Add or subtract, in place, the AES-256-CTR stream of each key."""
+        """Mask an encoded update in place, adding or subtracting each key's AES-256-CTR stream."""
         # A counter from zero is safe, because a key masks only one upload.
         streams = [
             (apply, Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor())
@@ -80,7 +81,7 @@ class Ring(Codec):
                 apply(values, mask, out=values)
 
     def unmasked_sum(self, uploads: Sequence[Reader], self_keys: Iterable[bytes]) -> Bytes | None:
-        """Return the sum of a whole group's integers, or None if it is corrupted."""
+        """Sum a group's masked uploads and remove the masks. Return None if the checksum fails."""
         data = allocate(self.size)
         for block in self._blocks():
             values = block.view(data)
@@ -91,7 +92,7 @@ class Ring(Codec):
         return data if self._total.view(data) == self._total_of(data) else None
 
     def mean(self, total: Bytes, base: Bytes, block: Segment) -> Array:
-        """Return a block of the mean weights that an `unmasked_sum` stands for."""
+        """Decode one block of a group's unmasked integer sum into the group's mean weights."""
         if block.role == Role.INTEGER:
             return block.view(base)
         values: Array = counterpart(block, self._places).view(total) / self._scale(block)

@@ -45,7 +45,7 @@ from sedna_like.weights.packing import Bytes, Payload
 
 
 class MaskedAnswer(NamedTuple):
-    """A worker's reply to one step of a masked round. It never holds an unmasked update."""
+    """A worker's reply to one step of a secure aggregation round. It has no unmasked weights."""
 
     masking: pb.MaskingAnswer
     result: Result = Result(0, {})
@@ -54,7 +54,7 @@ class MaskedAnswer(NamedTuple):
 
 @dataclass(frozen=True)
 class _Trained:
-    """A trained update that is within `secure_range`, with the keys that will mask it."""
+    """A locally trained update that is ready for secure aggregation, with its masking keys."""
 
     result: Result
     weights: Bytes
@@ -64,11 +64,12 @@ class _Trained:
     keys: UpdateKeys
     statement: pb.Statement
     round: bytes
-    """The digest of the job's id, the round and its base model. It names the round's seal."""
+    """The digest of the job, round number and base model. It names the file that records the site's
+    secure aggregation group for that round."""
 
 
 class Masker:
-    """Answers each step of a masked round, on the estimator's thread.
+    """Performs a worker's steps of a secure aggregation round, on the estimator's thread.
 
     Every task carries all its inputs, and the trainer saves its update in the state folder, so a
     restarted worker can go on at any step.
@@ -112,7 +113,10 @@ class Masker:
         return MaskedAnswer(answer, trained.result)
 
     def _trained(self, task: pb.Task, request: TrainRequest) -> _Trained | Result:
-        """Train the round, or reuse the last one. Without samples, return only a `Result`."""
+        """Train a round for secure aggregation, or return the cached update if the inputs repeat.
+
+        A site without samples gets only a `Result`.
+        """
         terms, model = task.masking, request.model
         if not (0 < terms.range < math.inf and 0 <= terms.clip_norm < math.inf):
             raise SetupError("The aggregator's secure_range or clip_norm is not a positive number.")
@@ -183,7 +187,10 @@ def _masked(trained: _Trained, group: pb.Masking, digest: bytes) -> Payload:
 
 
 class QueryMasker:
-    """Answers a `MaskedQuery`, with a new key each time. `answer` gives the site's plain sums."""
+    """Masks a site's column sums for secure aggregation, with a new key for each query.
+
+    The constructor's `answer` function computes the unmasked sums.
+    """
 
     def __init__(self, settings: WorkerSettings, answer: Callable[[ColumnQuery], object]) -> None:
         self._settings = settings
@@ -192,7 +199,7 @@ class QueryMasker:
         self._stated: tuple[ColumnQuery, UpdateKeys, pb.Statement] | None = None
 
     def answer(self, masked: MaskedQuery) -> bytes:
-        """Return a signed statement or, once the group's statements are given, the masked sums."""
+        """Return the site's signed public key or, given its group's, its masked column sums."""
         query, stated, self._stated = masked.query, self._stated, None
         if not masked.members:
             context = labelled_sha256("query", self._settings.job, query)
@@ -229,7 +236,7 @@ class _Secret:
 
 @dataclass(frozen=True, kw_only=True)
 class _Seal:
-    """The file that names the only group with which the site's update of a round may be summed."""
+    """The file that names the only group of sites with which a round's update may be summed."""
 
     format_version: int = 1
     names: tuple[str, ...]
@@ -237,7 +244,7 @@ class _Seal:
 
 @dataclass(frozen=True, kw_only=True)
 class _Terms:
-    """The file that pins the `secure_range` and `clip_norm` that the site accepts in a job."""
+    """The file that fixes the `secure_range` and `clip_norm` a site accepts for masked updates."""
 
     format_version: int = 1
     range: float
@@ -245,7 +252,10 @@ class _Terms:
 
 
 class Seals:
-    """The write-once files that keep a site from being unmasked: its secret and its past groups."""
+    """A site's write-once secure aggregation files: its secret, settings and each round's group.
+
+    They keep the aggregator from isolating the site's update by comparing two sums.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -258,7 +268,7 @@ class Seals:
         return secret
 
     def pin(self, range: float, clip_norm: float) -> bool:
-        """Record the job's first range and clipping norm, and return whether these equal them.
+        """Save the first masking range and clipping norm seen, and return whether these match them.
 
         Two sums with different clipping would differ by the largest update alone. And a range
         that could be varied would measure an update, by whether it fits.
@@ -267,16 +277,16 @@ class Seals:
         return (self._read("terms", _Terms) or self._create("terms", terms)) == terms
 
     def names(self, round: bytes) -> tuple[str, ...] | None:
-        """Return the group's names that are recorded for the round with this digest, if any."""
+        """Return the members of the masking group this site committed to for a round, or None."""
         seal = self._read(round.hex(), _Seal)
         return seal.names if seal else None
 
     def seal(self, round: bytes, names: tuple[str, ...]) -> bool:
-        """Record a round's group on disk, unless one is there. Return whether it is this group."""
+        """Commit on disk to one masking group for a round. Return false if committed to another."""
         return self._create(round.hex(), _Seal(names=names)).names == names
 
     def _create(self, name: str, record: records.Record) -> records.Record:
-        """Write a record unless there is one, and return whichever is there."""
+        """Write a JSON record to a file unless the file exists, and return the record on disk."""
         path = self._folder / f"{name}.json"
         try:
             with suppress(FileExistsError):
