@@ -1,1 +1,1 @@
-"""Differential privacy, without a framework: accounting, secret noise, DP-SGD and the ledger."""
+"""Differential privacy for any ML framework: accounting, noise, DP-SGD and the budget ledger."""

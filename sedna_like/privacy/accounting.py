@@ -1,4 +1,4 @@
-"""Compute epsilon from the noise, and the noise from epsilon, with Google's `dp-accounting`.
+"""Convert between noise level and differential privacy epsilon, with Google's `dp-accounting`.
 
 The guarantee compares two data sets that differ in one row, or one site, being replaced by a blank.
 """
@@ -48,7 +48,7 @@ def epsilon_of(noise: float, sampling_rate: float, steps: int, delta: float) -> 
 
 @lru_cache(maxsize=1024)
 def noise_for(epsilon: float, sampling_rate: float, steps: int, delta: float) -> float:
-    """Return the least noise multiplier, to four digits, that keeps the steps within `epsilon`."""
+    """Return the least noise multiplier, to four digits, that keeps DP-SGD within `epsilon`."""
 
     def excess(log_noise: float) -> float:
         spent = epsilon_of(math.exp(log_noise), sampling_rate, steps, delta)

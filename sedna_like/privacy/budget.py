@@ -22,7 +22,7 @@ _LEAST_USEFUL_SHARE = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class RoundSize:
-    """How much training a round has, and how many rounds the remaining budget must cover."""
+    """The rows, batch size and epochs of a DP-SGD round, and the rounds left to budget for."""
 
     rows: int
     batch_size: int
@@ -32,18 +32,19 @@ class RoundSize:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try at training a round with DP-SGD: its steps, and what it will be charged to."""
+    """One try at training a round with DP-SGD, with the privacy ledger account that pays for it."""
 
     steps: DpSgd
     account: Account
     inputs: str
-    """The digest of all that the round is trained from, including its plan."""
+    """The digest of a round's training inputs and DP-SGD settings, which seeds its noise."""
     paid_outputs: str | None = None
-    """If these inputs and this noise were charged before, the digest of what they gave then."""
+    """The digest of the update that this DP-SGD round gave when it was charged before, with the
+    same inputs and noise. It is None for an attempt with new noise."""
 
 
 class RecordLevelBudget:
-    """Lets one job spend what the site's ledger has left of `epsilon`.
+    """A site's DP-SGD budget for one job: plans the noise, and charges rounds to the ledger.
 
     To train a round, run each of its `attempts` until `settle` returns true.
     """
@@ -57,12 +58,12 @@ class RecordLevelBudget:
 
     @property
     def spent(self) -> Spent:
-        """What this job has spent so far."""
+        """The epsilon and delta that this job has spent at this site so far."""
         return self.ledger.record.spent_by(self._job)
 
     @contextmanager
     def held(self, rows: int | None) -> Iterator[None]:
-        """Lock and read the ledger while the worker runs. Refuse a delta too large for `rows`."""
+        """Hold the privacy ledger's lock while the worker runs, and validate delta for `rows`."""
         with self.ledger.held():
             # A job that is under way keeps the delta of its plan.
             if rows and not self.ledger.account_of(self._job):
@@ -70,7 +71,7 @@ class RecordLevelBudget:
             yield
 
     def check_spent(self, recorded: float) -> None:
-        """Stop the worker if its ledger shows less than the job has `recorded` for this site.
+        """Raise if the site's ledger shows less epsilon spent than the aggregator has `recorded`.
 
         The ledger has then been lost or replaced, and the budget would be spent a second time.
         """
@@ -87,7 +88,7 @@ class RecordLevelBudget:
         self.ledger.add_lost_spending(self._job, Spent(missing, self._delta))
 
     def attempts(self, inputs: str, size: RoundSize, usable_rows: int) -> Iterator[Attempt]:
-        """Yield a free repeat if this round was charged before, and then an attempt with new noise.
+        """Yield the DP-SGD runs to try for a round: a free replay if paid for, then new noise.
 
         Args:
             inputs: A digest of all that the round is trained from.
@@ -107,7 +108,7 @@ class RecordLevelBudget:
         yield Attempt(steps, account, planned)
 
     def settle(self, attempt: Attempt, update: Array, carried: Mapping[str, Array]) -> bool:
-        """Charge an attempt to the ledger on disk, and return whether its update may leave.
+        """Charge a DP-SGD run to the privacy ledger, and return whether its update may be sent.
 
         A repeat is free, because the same update tells nothing new. If it came out differently it
         must be dropped: it has the same noise on other gradients, so the noise could be subtracted.
@@ -119,14 +120,17 @@ class RecordLevelBudget:
         return True
 
     def _charges_for(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:
-        """Return the digest from which a round's noise is derived, and all charges that have it."""
+        """Return the digest that seeds a round's noise, and the ledger's charges that have it."""
         planned = sha256_of(
             [inputs, plan.sampling_rate, plan.steps_per_round, plan.noise_multiplier]
         )
         return planned, [charge for charge in self.ledger.charges() if charge.inputs == planned]
 
     def _account_with_room(self, account: Account | None, size: RoundSize) -> Account:
-        """Return the job's account if it can pay for one more round, or else a new account."""
+        """Return the job's privacy account if its plan has a round left, or else plan a new one.
+
+        Raise `BudgetExhaustedError` if the site's epsilon does not cover another round.
+        """
         if account and len(account.charges) < account.plan.rounds:
             if account.plan.delta > self._delta:
                 raise LedgerError(

@@ -37,7 +37,7 @@ class Plan:
     def within(
         cls, epsilon: float, delta: float, *, rows: int, batch_size: int, epochs: int, rounds: int
     ) -> Self:
-        """Return the plan with the least noise whose rounds together cost at most `epsilon`."""
+        """Return the DP-SGD plan with the least noise that costs at most `epsilon` in total."""
         rate, steps = sampling_for(rows, batch_size, epochs)
         return cls(
             sampling_rate=rate,
@@ -49,7 +49,7 @@ class Plan:
 
     @classmethod
     def without_steps(cls, delta: float) -> Self:
-        """Return a plan that allows no training."""
+        """Return a placeholder DP-SGD plan with zero rounds and steps, which allows no training."""
         return cls(
             sampling_rate=0.0, steps_per_round=0, rounds=0, noise_multiplier=0.0, delta=delta
         )
@@ -60,7 +60,7 @@ class Plan:
 
 
 def sampling_for(rows: int, batch_size: int, epochs: int) -> tuple[float, int]:
-    """Return the chance that a step takes a row, and the steps of a round."""
+    """Return DP-SGD's probability of sampling each row in a step, and its steps per round."""
     batch_size = min(batch_size, rows)
     return batch_size / rows, math.ceil(epochs * rows / batch_size)
 
@@ -71,15 +71,15 @@ class DpSgd:
 
     plan: Plan
     rows: int
-    """How many rows the site has. This is public."""
+    """The number of training rows at the site. DP-SGD treats it as public."""
     usable_rows: int
-    """How many rows fit the job's classes, and so can be trained on. This is secret."""
+    """How many of the site's rows have one of the job's classes, and can be trained on. Secret."""
     clip: float
     """The clipping norm: the largest Euclidean norm of one row's gradient, over all tensors."""
     random: SecretRandom
 
     def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
-        """Take the round's steps.
+        """Run one round's DP-SGD steps: sample rows, add noise to their gradients, and apply them.
 
         Args:
             clipped_sum: Is given the numbers of some rows, perhaps none, and a seed for each row's
@@ -135,7 +135,7 @@ class DryRun(DpSgd):
 def _without_failing_rows(
     clipped_sum: ClippedSum, rows: Array, seeds: Array, failures: dict[int, str]
 ) -> Sequence[Array]:
-    """Call `clipped_sum`, but leave out the rows for which it raises, noting them in `failures`.
+    """Sum the rows' clipped gradients, skipping rows that raise and noting them in `failures`.
 
     The aggregator can choose weights for which one row raises, and a failed round would show it.
     """
@@ -159,10 +159,10 @@ class PrivateTraining(Protocol):
     def rows(self) -> int: ...
 
     def content(self) -> Iterable[Array]:
-        """Yield all the rows' inputs, targets and weights. Their hash goes into the noise's key."""
+        """Yield the training rows' inputs, targets and weights, to hash into the noise's key."""
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
-        """Train a round by `steps.run`, and let the rows reach the model in no other way.
+        """Train one round with DP-SGD by calling `steps.run`, and use the rows in no other way.
 
         The hyperparameters are those of a plain round, less `batch_size`, `epochs` and `seed`.
         """

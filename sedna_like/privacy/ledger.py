@@ -33,21 +33,22 @@ class BudgetExhaustedError(LedgerError):
 
 @dataclass(frozen=True)
 class Charge:
-    """The ledger's entry for one round that was paid for, by which a free repeat is recognised."""
+    """A privacy ledger's entry for one trained round, by which an exact repeat is recognised."""
 
     inputs: str
-    """The SHA-256 of all that the round was trained from."""
+    """The SHA-256 of everything that a DP-SGD round was trained from: data, model and settings."""
     outputs: str
     """The SHA-256 of the update, and of the state that is carried to the next round."""
 
 
 @dataclass(frozen=True)
 class Account:
-    """One job's part of a ledger: its DP-SGD plan, and the rounds and epsilon charged to it."""
+    """One job's entry in a privacy ledger: its DP-SGD plan, charged rounds and spent epsilon."""
 
     job: str
-    """The job's name, which the site gives. If this were the job's id, an aggregator could open
-    any number of accounts, each with a delta of its own."""
+    """The name of the job that this privacy spending belongs to, as the site configured it. With
+    the job's id instead, an aggregator could open any number of accounts, each with its own
+    delta."""
     plan: Plan
     charges: tuple[Charge, ...] = ()
     epsilon: float = 0.0
@@ -55,7 +56,7 @@ class Account:
 
 @dataclass(frozen=True, kw_only=True)
 class LedgerRecord:
-    """The content of a ledger file: the secret behind the noise, and each job's account."""
+    """The content of a privacy ledger file: the noise's secret seed, and each job's spending."""
 
     format_version: int = 1
     secret: bytes = field(repr=False)
@@ -105,7 +106,7 @@ class Ledger:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Lock the ledger and read it, or start a new one."""
+        """Lock and read the privacy ledger file for a `with` block, creating it if missing."""
         filelock = import_extra("filelock", "privacy")
         lock = filelock.FileLock(f"{self.path}.lock", blocking=False, thread_local=False)
         try:
@@ -131,21 +132,21 @@ class Ledger:
             lock.release()
 
     def account_of(self, job: str) -> Account | None:
-        """Return the job's latest account."""
+        """Return the privacy ledger's latest spending record for a job, or None if it has none."""
         return next((each for each in reversed(self.record.accounts) if each.job == job), None)
 
     def charges(self) -> list[Charge]:
         return [charge for account in self.record.accounts for charge in account.charges]
 
     def epsilon_beside(self, account: Account | None) -> float:
-        """Return the epsilon that all accounts but this one have spent."""
+        """Return the total epsilon in the privacy ledger, leaving out that of `account`."""
         return sum(each.epsilon for each in self.record.accounts if each is not account)
 
     def random(self, inputs: str, attempt: int) -> SecretRandom:
         return SecretRandom(derive_key(self.record.secret, f"dp-sgd/{inputs}/{attempt}"))
 
     def charge(self, account: Account, charge: Charge) -> None:
-        """Add a round to one of the ledger's accounts, or to a new one."""
+        """Add one round's privacy cost to a job's account, and write the ledger to disk."""
         charges = (*account.charges, charge)
         epsilon = account.plan.epsilon_after(len(charges))
         if not self._is_held:
@@ -155,7 +156,7 @@ class Ledger:
         self._write(replace(self.record, accounts=(*others, charged)))
 
     def add_lost_spending(self, job: str, spent: Spent) -> None:
-        """Record what a job spent under a ledger that was lost, so that it still counts."""
+        """Record the epsilon that a job spent under a lost privacy ledger, so it still counts."""
         account = Account(job, Plan.without_steps(spent.delta), epsilon=spent.epsilon)
         self._write(replace(self.record, accounts=(account, *self.record.accounts)))
 

@@ -30,7 +30,7 @@ def derive_key(secret: bytes, purpose: str) -> bytes:
 
 
 class SecretRandom:
-    """Random numbers from AES-256 in counter mode. A key must serve one computation only."""
+    """A secure random generator for privacy noise (AES-256-CTR). Use a key for one computation."""
 
     def __init__(self, key: bytes) -> None:
         self._stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
@@ -42,7 +42,7 @@ class SecretRandom:
         return np.flatnonzero(self._integers(rows, "<u4") < int(rate * 2**32))
 
     def normal(self, count: int) -> NDArray[np.float64]:
-        """Return standard Gaussians."""
+        """Return `count` samples from the standard normal distribution."""
         uniform = ((self._integers(count, "<u8") >> 12) + 0.5) * 2.0**-52
         gaussians: NDArray[np.float64] = self._inverse_cdf(uniform, out=uniform)
         return gaussians

@@ -19,7 +19,8 @@ from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
 
 _LARGEST_NOISE_FACTOR = 10
-"""The job ends if its remaining budget would need this many times the planned noise."""
+"""The most by which a round's privacy noise may exceed the planned noise, as a factor. If the
+remaining budget would need more, the job ends."""
 
 
 class SiteCharges:
@@ -57,7 +58,7 @@ class SiteCharges:
 
 
 class SiteLevelBudget(SiteCharges):
-    """Chooses each round's noise, so that a job's charges stay within `epsilon`."""
+    """Chooses each round's noise, so that a job's site-level privacy cost is at most `epsilon`."""
 
     def __init__(self, epsilon: float, delta: float, rounds: int) -> None:
         super().__init__(delta)
@@ -66,7 +67,10 @@ class SiteLevelBudget(SiteCharges):
         self.planned_noise = noise_for(epsilon, 1, rounds, delta)
 
     def charge_for(self, round: int, tag: str, sites: Iterable[str]) -> SiteCharge:
-        """Choose the noise for a round's sum. If a round was charged twice, later ones get more."""
+        """Return a round's site-level privacy charge, with a noise multiplier that fits the budget.
+
+        If a round was charged twice, later rounds get more noise.
+        """
         names, planned = tuple(sorted(sites)), self.planned_noise
         if tag not in self._noise_of:
             left = self._rounds / planned**2 - max(self._exposure.get(name, 0) for name in names)
@@ -85,7 +89,10 @@ class SiteLevelBudget(SiteCharges):
 
 @dataclass(frozen=True)
 class ClippedSum:
-    """The sum of a round's changes, each clipped to `clip_norm` over all its float tensors."""
+    """The sum of the sites' weight changes in a round, each clipped to `clip_norm`.
+
+    The norm is the Euclidean norm over all of a change's float tensors.
+    """
 
     packing: Packing
     base: Bytes
@@ -109,12 +116,12 @@ class ClippedSum:
         return cls(packing, base, clip_norm, totals)
 
     def tag(self, secret: bytes, round: int, sites: Iterable[str] = ()) -> str:
-        """Return a keyed hash of this sum, by which a repeated round is recognised as paid for."""
+        """Return a keyed hash of the summed updates, so a repeated round is not charged twice."""
         parts = round, *sorted(sites), self.clip_norm, self.base, *self.totals.values()
         return derive_key(secret, f"site-tag/{sha256_of(parts)}").hex()
 
     def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> WeightedUpdate:
-        """Return the new weights: the base, plus the noised sum divided by `sites`."""
+        """Return the new global weights: previous + (sum of changes + privacy noise) / `sites`."""
         random = SecretRandom(
             derive_key(secret, f"site-noise/{charge.tag}/{charge.noise_multiplier}")
         )
