@@ -18,7 +18,7 @@ from sedna_like.cli.commands.inspect import Summary
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.federated.status import JobStatus
-from sedna_like.monitoring import Outcome
+from sedna_like.monitoring import ExitRecord
 from sedna_like.storage.records import Contribution
 from sedna_like.transport.v1 import federation_pb2, inference_pb2
 
@@ -50,7 +50,7 @@ def command_facts() -> Iterator[str]:
             default = "" if flag.required else f" = {flag.field_info.default!r}"
             yield f"{path} {flag.name}{place}: {_type_name(flag.hint)}{default}"
             yield from (f"{path} {flag.name} takes {each}" for each in flag.get_choices() or ())
-    yield from _json_facts("sedna-like --outcome-file writes ", Outcome)
+    yield from _json_facts("sedna-like --outcome-file writes ", ExitRecord)
     yield from (f"sedna-like history --json prints {name}" for name in history.JSON_FIELDS)
     yield from _json_facts("sedna-like history --json prints ", Contribution)
     yield from _json_facts("sedna-like inspect --json prints ", Summary)

@@ -48,7 +48,7 @@ def log_as_json() -> None:
     sys.excepthook = lambda *raised: logging.critical("%r", raised[1], exc_info=raised)
 
 
-class Outcome(msgspec.Struct, kw_only=True):
+class ExitRecord(msgspec.Struct, kw_only=True):
     """The record of how a command ended, which `--outcome-file` writes as JSON.
 
     On Kubernetes it is the pod's termination message.

@@ -64,7 +64,7 @@ def _launch(
         Path | None, Parameter(help="Where to write, as JSON, how the command ended.")
     ] = None,
 ) -> int:
-    from sedna_like.monitoring import TEXT_FORMAT, Outcome, log_as_json
+    from sedna_like.monitoring import TEXT_FORMAT, ExitRecord, log_as_json
 
     if log_format == "json":
         log_as_json()
@@ -77,7 +77,7 @@ def _launch(
         status, message = _explain(error)
         if outcome_file:
             told = (isinstance(error, SednaLikeError) and error.outcome) or message
-            Outcome(error=printable(told, _OUTCOME_CHARACTERS)).write(outcome_file)
+            ExitRecord(error=printable(told, _OUTCOME_CHARACTERS)).write(outcome_file)
         _show(error, message, debug=debug, as_log=log_format == "json")
         return status
 
@@ -87,7 +87,7 @@ def _launch(
         if config:
             app.config = _ENVIRONMENT, ConfigFile(config)
         # Only the aggregator returns anything: the number of its last round.
-        outcome = Outcome(round=app(tokens))
+        outcome = ExitRecord(round=app(tokens))
     except (SednaLikeError, CycloptsError, KeyboardInterrupt) as error:
         return fail(error)
     finally:

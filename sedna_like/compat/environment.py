@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 from types import UnionType
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import msgspec
 
@@ -21,8 +21,9 @@ def parsed(value: object, kind: Any, name: str) -> Any:
 
 
 def variable(name: str, kind: Any, default: Any = None) -> Any:
-    text = Context.get_parameters(name)
-    return default if text is None else parsed(text, kind, name)
+    if (text := Context.get_parameters(name)) is None:
+        return default
+    return parsed(text.split() if get_origin(kind) is tuple else text, kind, name)
 
 
 def own_settings(settings: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, Description, too_large
 from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.federated.logic.rounds import TaskKind
+from sedna_like.federated.masking import MAX_STATEMENT_BYTES
 from sedna_like.federated.queries import (
     SUM_BYTES,
     Answer,
@@ -26,8 +27,6 @@ TASK_KINDS = {
     TaskKind.TRAIN: pb.Task.TRAIN,
     TaskKind.FINISH: pb.Task.FINISH,
 }
-
-_STATEMENT_BYTES = 2**16
 
 Json = TypeVar("Json", Description, Schema)
 
@@ -59,7 +58,8 @@ def answer_from(message: pb.Answer, query: Query) -> Answer:
     """Decode a worker's answer to a data query. Raise `InputError` if it does not fit the query."""
     if isinstance(query, MaskedQuery):
         size = len(message.masked)
-        if size == query.query.length * SUM_BYTES if query.members else size <= _STATEMENT_BYTES:
+        is_sums = size == query.query.length * SUM_BYTES
+        if is_sums if query.members else size <= MAX_STATEMENT_BYTES:
             return message.masked
     elif not isinstance(query, ColumnQuery):
         return description_from(message.data_description)

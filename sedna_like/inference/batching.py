@@ -34,7 +34,7 @@ MAX_BATCH_BYTES = 64 * 2**20
 """The largest batch into which waiting requests are merged, since merging copies their rows."""
 
 
-class Answered(NamedTuple):
+class BatchOutputs(NamedTuple):
     """The outputs for one prediction request, and the model that computed them."""
 
     output: Array
@@ -46,7 +46,7 @@ class _Request:
     """A queued prediction request: its input rows, and the future that receives the outputs."""
 
     rows: Array
-    answer: asyncio.Future[Answered]
+    answer: asyncio.Future[BatchOutputs]
 
 
 class Batcher:
@@ -104,7 +104,7 @@ class Batcher:
         finally:
             self._arriving -= _places(size)
 
-    async def submit(self, rows: Array) -> Answered:
+    async def submit(self, rows: Array) -> BatchOutputs:
         """Queue rows and return the model's outputs. Empty `rows` queue too, but skip the model."""
         request = _Request(rows, self._loop.create_future())
         self._check_room(rows.nbytes)
@@ -157,7 +157,7 @@ class Batcher:
                     room -= len(rows)
             return batch
 
-    def _answers(self, batch: list[_Request]) -> list[Answered | SednaLikeError]:
+    def _answers(self, batch: list[_Request]) -> list[BatchOutputs | SednaLikeError]:
         try:
             # This copies even one request, so the model may write into what it is given.
             output, model = self._run(np.concatenate([request.rows for request in batch]))
@@ -168,16 +168,16 @@ class Batcher:
             # Retry in halves, so that only the request at fault fails.
             half = len(batch) // 2
             return self._answers(batch[:half]) + self._answers(batch[half:])
-        answers: list[Answered | SednaLikeError] = []
+        answers: list[BatchOutputs | SednaLikeError] = []
         for request in batch:
-            answers.append(Answered(output[: len(request.rows)], model))
+            answers.append(BatchOutputs(output[: len(request.rows)], model))
             output = output[len(request.rows) :]
         return answers
 
-    def _run(self, rows: Array) -> Answered:
+    def _run(self, rows: Array) -> BatchOutputs:
         model = self.model
         if not len(rows):
-            return Answered(rows, model)
+            return BatchOutputs(rows, model)
         if model.schema.images and rows.dtype.kind == "U":
             # They would be opened as paths on this machine.
             raise InputError("The rows are text, but the model takes images. Send their pixels.")
@@ -191,7 +191,7 @@ class Batcher:
                     f"The outputs would have more than {MAX_PREDICTION_BYTES:,} bytes. "
                     "Send fewer rows at once."
                 )
-        return Answered(np.concatenate(outputs) if outputs[1:] else outputs[0], model)
+        return BatchOutputs(np.concatenate(outputs) if outputs[1:] else outputs[0], model)
 
     def _output(self, model: Model, rows: Array) -> Array:
         self._metrics.batch_rows.observe(len(rows))
@@ -210,7 +210,7 @@ def _places(size: int) -> int:
     return max(1, -(-size // QUEUE_BYTES_PER_PLACE))
 
 
-def _deliver(batch: list[_Request], answers: list[Answered | SednaLikeError]) -> None:
+def _deliver(batch: list[_Request], answers: list[BatchOutputs | SednaLikeError]) -> None:
     for request, answer in zip(batch, answers, strict=True):
         if request.answer.done():
             continue

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
-from sedna_like.inference.client import Answers, InferenceClient, LateError
+from sedna_like.inference.client import InferenceClient, LateError, RemoteOutputs
 from sedna_like.inference.messages import (
     OverloadError,
     RefusedError,
@@ -92,7 +92,7 @@ class CircuitBreaker:
 
     def predict(
         self, rows: Array, schema: Schema, device: pb.Device | None = None
-    ) -> Answers | None:
+    ) -> RemoteOutputs | None:
         """Return the cloud model's outputs, or None if the cloud is down or misses the timeout.
 
         On a link that is too slow for all the rows, only the first rows are sent and answered.

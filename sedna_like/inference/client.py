@@ -51,7 +51,7 @@ class LateError(UnavailableError):
     """The inference server has not answered within the timeout."""
 
 
-class Answers(NamedTuple):
+class RemoteOutputs(NamedTuple):
     """An inference server's output for each input row, and the model version that gave it."""
 
     output: Array
@@ -122,11 +122,11 @@ class InferenceClient:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _ask(self, batch: Any) -> Answers:
+    def _ask(self, batch: Any) -> RemoteOutputs:
         schema = self.schema
         rows = as_array(batch, schema)
         if not len(rows):
-            return Answers(np.empty(0), np.empty(0, np.int64))
+            return RemoteOutputs(np.empty(0), np.empty(0, np.int64))
         return self._predict(*prepare_request(rows, schema, schema))
 
     def _describe(self, seconds: float | None = None) -> Schema:
@@ -148,7 +148,7 @@ class InferenceClient:
 
     def _predict(
         self, rows: Array, head: pb.PredictRequest, seconds: float | None = None
-    ) -> Answers:
+    ) -> RemoteOutputs:
         """Send rows to the server, and return its outputs. `head` has the other request fields."""
         size = len(rows) * max(rows[:1].nbytes, self._output_bytes)
         if len(rows) <= MAX_CALL_ROWS and size <= PIECE_BYTES:
@@ -166,7 +166,7 @@ class InferenceClient:
                 f"{self._name} gives outputs whose shape varies. Serve a model with one shape."
             )
         self._output_bytes = outputs[-1][:1].nbytes
-        return Answers(np.concatenate(outputs), np.repeat(versions, counts))
+        return RemoteOutputs(np.concatenate(outputs), np.repeat(versions, counts))
 
     def _predict_stream(
         self, rows: Array, head: pb.PredictRequest, seconds: float | None

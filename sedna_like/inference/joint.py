@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sedna_like.data.images import detached, resized
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.inference.breaker import CircuitBreaker
-from sedna_like.inference.client import Answers
+from sedna_like.inference.client import RemoteOutputs
 from sedna_like.inference.drift import Audit, DriftMonitor
 from sedna_like.inference.live import (
     as_served,
@@ -235,7 +235,7 @@ class JointInference:
 
     def _ask(
         self, cloud: CircuitBreaker | None, model: Model, rows: Array, own: Array
-    ) -> tuple[Array, Answers]:
+    ) -> tuple[Array, RemoteOutputs]:
         """Send rows to the cloud's model, and return its usable outputs with their indices."""
         stored = model.version.name if model.version else ""
         device = pb.Device(name=self._name, model=stored, version=version_number(model))
@@ -246,10 +246,10 @@ class JointInference:
                 usable = _finite_rows(output).nonzero()[0]
                 if len(usable) < len(output):
                     self._warn("cloud", "The cloud's output is not finite. The edge's stands.")
-                return usable, Answers(output[usable], version[usable])
+                return usable, RemoteOutputs(output[usable], version[usable])
         except (SednaLikeError, MemoryError) as error:
             self._warn("cloud", f"{error} The edge's answer stands.")
-        return np.empty(0, np.intp), Answers(own[:0], np.empty(0, np.int64))
+        return np.empty(0, np.intp), RemoteOutputs(own[:0], np.empty(0, np.int64))
 
     def _report(
         self, rows: Array, result: Prediction, model: Model, classes: Classes, ids: Any

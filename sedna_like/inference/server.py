@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha import reflection
 from sedna_like.catalog.references import find_version, open_model
 from sedna_like.catalog.versions import Reference, digest_of
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.inference.batching import QUEUE_BYTES_PER_PLACE, Answered, Batcher
+from sedna_like.inference.batching import QUEUE_BYTES_PER_PLACE, Batcher, BatchOutputs
 from sedna_like.inference.live import LiveModel, Served, as_served, look_up, version_number
 from sedna_like.inference.messages import (
     OWN_VERSION,
@@ -343,7 +343,7 @@ async def _receive(piece: pb.Rows, batcher: Batcher, call: Call) -> Array:
     return rows
 
 
-async def _answer(batcher: Batcher, rows: Array, expected: dict[str, int]) -> Answered:
+async def _answer(batcher: Batcher, rows: Array, expected: dict[str, int]) -> BatchOutputs:
     answered = await batcher.submit(rows)
     _check_fits(answered.model, expected)  # It may have been swapped while the rows waited.
     return answered

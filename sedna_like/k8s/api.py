@@ -30,11 +30,11 @@ _PLACES = {
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
-class RefusedError(SednaLikeError):
+class ApiRefusedError(SednaLikeError):
     """The Kubernetes API server refused a request, so repeating it would not help."""
 
 
-class NotFoundError(RefusedError):
+class NotFoundError(ApiRefusedError):
     """The Kubernetes API server answered 404: the requested object does not exist."""
 
 
@@ -130,7 +130,7 @@ class Api:
         # An apply that does not fit the object's schema is answered with 500.
         if response.status in (409, 429) or (response.status >= 500 and "typed" not in message):
             raise UnavailableError(f"The API server at {host} answers: {message}.")
-        raise (NotFoundError if response.status == 404 else RefusedError)(message)
+        raise (NotFoundError if response.status == 404 else ApiRefusedError)(message)
 
 
 def _message_in(content: bytes) -> str:

@@ -9,7 +9,7 @@ import msgspec
 from sedna_like.k8s.manifests import DISRUPTED_STATUSES
 from sedna_like.k8s.names import SITE_LABEL
 from sedna_like.k8s.objects import Object, condition_of, is_terminating, own_containers
-from sedna_like.monitoring import Outcome
+from sedna_like.monitoring import ExitRecord
 
 # Longer than an aggregator waits for its store, so that a crash loop does not look like health.
 RECOVERY = timedelta(seconds=30)
@@ -211,9 +211,9 @@ def _is_out_of_memory(pod: Object) -> bool:
     return any(end["exitCode"] and end.get("reason") == "OOMKilled" for end in _ends(pod))
 
 
-def _outcome(end: Object) -> Outcome | None:
+def _outcome(end: Object) -> ExitRecord | None:
     try:
-        return msgspec.json.decode(_message(end), type=Outcome)
+        return msgspec.json.decode(_message(end), type=ExitRecord)
     except msgspec.DecodeError:
         return None
 

@@ -12,7 +12,7 @@ from kubernetes.client.rest import should_bypass_proxies
 from prometheus_client import CollectorRegistry
 
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError
-from sedna_like.k8s.api import MANAGER, Api, NotFoundError, RefusedError, load_configuration
+from sedna_like.k8s.api import MANAGER, Api, ApiRefusedError, NotFoundError, load_configuration
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.objects import Object
 from sedna_like.k8s.reconciler import Reconciler
@@ -113,7 +113,7 @@ def _check_access(api: Api) -> None:
     """
     try:
         api.find(KIND, limit="1")
-    except RefusedError as error:
+    except ApiRefusedError as error:
         remedy = (
             "Install the chart, which defines the resource."
             if isinstance(error, NotFoundError)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 
 from sedna_like.errors import InputError
-from sedna_like.k8s.api import MANAGER, Api, RefusedError
+from sedna_like.k8s.api import MANAGER, Api, ApiRefusedError
 from sedna_like.k8s.children import NameTakenError, apply_children, batch_jobs_of
 from sedna_like.k8s.diagnosis import Diagnosis, Problem, Workload
 from sedna_like.k8s.images import Images
@@ -57,7 +57,7 @@ class Reconciler:
             report = _not_applied("NameTaken", error)
         except InputError as error:
             report = _not_applied("InvalidSpec", error)
-        except RefusedError as error:
+        except ApiRefusedError as error:
             report = _not_applied("Refused", error)
         self._publish(resource, report, now)
         # A job that has only now failed still has pods to stop.

@@ -1,11 +1,11 @@
 """Present metrics to a reader: the site with the worst value, and a table of values by class."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from sedna_like.errors import printable
 from sedna_like.metrics.formulas import FORMULAS
-from sedna_like.metrics.statistics import Statistics, class_of
+from sedna_like.metrics.statistics import Statistics, class_of, without_class_values
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|entropy|divergence|hinge|perplexity|(?<![a-z])(r?ms|ma|map|msl)e(?![a-z])"
@@ -13,6 +13,17 @@ _LOWER_IS_BETTER = re.compile(
 _HIGHER_IS_BETTER = re.compile(
     r"accuracy|precision|recall|sensitivity|specificity|(?<![a-z])(acc|auc|f1|r2|iou|dice)(?![a-z])"
 )
+
+
+def marked(text: str, is_mean: bool) -> str:
+    """Return a metric's name or value, with a mark if it is a mean of sites and was not pooled."""
+    return f"{text} (mean of sites)" if is_mean else text
+
+
+def listed_values(metrics: Mapping[str, float], means_of_sites: Container[str]) -> list[str]:
+    """Format each metric as its name and its value, without the values by class."""
+    shown = without_class_values(metrics).items()
+    return [marked(f"{name} {value:.4g}", name in means_of_sites) for name, value in shown]
 
 
 def worst_sites(

@@ -18,7 +18,7 @@ from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
-ClippedSum = Callable[[Array, Array], Sequence[Array]]
+SumClippedGradients = Callable[[Array, Array], Sequence[Array]]
 
 _ROWS_TRIED_AT_ONCE = 256
 
@@ -78,7 +78,7 @@ class DpSgd:
     """The clipping norm: the largest Euclidean norm of one row's gradient, over all tensors."""
     random: SecretRandom
 
-    def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
+    def run(self, clipped_sum: SumClippedGradients, apply: Callable[[list[Array]], object]) -> None:
         """Run one round's DP-SGD steps: sample rows, add noise to their gradients, and apply them.
 
         Args:
@@ -118,7 +118,7 @@ class DryRun(DpSgd):
     def __init__(self, rows: int, clip: float) -> None:
         super().__init__(Plan.without_steps(0.0), rows, rows, clip, SecretRandom(bytes(32)))
 
-    def run(self, clipped_sum: ClippedSum, apply: Callable[[list[Array]], object]) -> None:
+    def run(self, clipped_sum: SumClippedGradients, apply: Callable[[list[Array]], object]) -> None:
         for start in range(0, self.rows, _ROWS_TRIED_AT_ONCE):
             rows = np.arange(start, min(start + _ROWS_TRIED_AT_ONCE, self.rows))
             failures: dict[int, str] = {}
@@ -133,7 +133,7 @@ class DryRun(DpSgd):
 
 
 def _without_failing_rows(
-    clipped_sum: ClippedSum, rows: Array, seeds: Array, failures: dict[int, str]
+    clipped_sum: SumClippedGradients, rows: Array, seeds: Array, failures: dict[int, str]
 ) -> Sequence[Array]:
     """Sum the rows' clipped gradients, skipping rows that raise and noting them in `failures`.
 

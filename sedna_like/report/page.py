@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from sedna_like.durable import write_file
 from sedna_like.errors import InputError
 from sedna_like.metrics.formulas import Counts, Floats
-from sedna_like.metrics.reporting import by_class, class_names, direction
+from sedna_like.metrics.reporting import by_class, class_names, direction, marked
 from sedna_like.metrics.statistics import Statistics, without_class_values
 from sedna_like.privacy.accounting import rounded_up
 from sedna_like.report import charts
@@ -98,8 +98,7 @@ def _unchanged(jobs: Jobs) -> Iterator[Element]:
 
 
 def _title(jobs: Jobs, metric: Metric) -> str:
-    is_mean = any(metric in job.means_of_sites for job in jobs)
-    return f"{metric} (mean of sites)" if is_mean else str(metric)
+    return marked(str(metric), any(metric in job.means_of_sites for job in jobs))
 
 
 def _metrics(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Element]:
@@ -152,7 +151,7 @@ def _beside_the_worst_site(entry: Checkpoint) -> Element:
 def _own_value(answer: Contribution | None, name: str) -> str:
     if answer is None:
         return ""
-    return number(answer.metrics[name]) + " (mean of sites)" * (name in answer.means_of_sites)
+    return marked(number(answer.metrics[name]), name in answer.means_of_sites)
 
 
 def _figures(entry: Checkpoint) -> Iterator[Element]:

@@ -80,7 +80,7 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
 
     A simulation that never got past its starting model is discarded instead, so that a mistake in
     `train` can be corrected without choosing another name. If it cannot be determined whether the
-    inputs match, return a message that says why, to pass to `check_doubtful_job`.
+    inputs match, return a message that says why, to pass to `check_unverified_job`.
     """
     store = RoundStore(open_store(job.store), job.job)
     for round, generation in reversed(store.generations().items()):
@@ -111,7 +111,7 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
     return None
 
 
-def check_doubtful_job(doubt: str, state: JobState) -> None:
+def check_unverified_job(why_unverified: str, state: JobState) -> None:
     """Handle a stored job that may have had other inputs: raise if it is finished, else only warn.
 
     A simulation may thus resume such a job, but never returns its old result. Only the resumed
@@ -119,11 +119,14 @@ def check_doubtful_job(doubt: str, state: JobState) -> None:
     """
     if (state.stored_round or 0) >= state.last_round:
         raise InputError(
-            f"{doubt} It is finished, so its result may not be this simulation's. "
+            f"{why_unverified} It is finished, so its result may not be this simulation's. "
             f"Read it with Checkpoints. {_REMEDY}"
         )
     logger.warning(
-        "%s It goes on from its round %s. Is that wrong? %s", doubt, state.stored_round, _REMEDY
+        "%s It goes on from its round %s. Is that wrong? %s",
+        why_unverified,
+        state.stored_round,
+        _REMEDY,
     )
 
 

@@ -17,7 +17,7 @@ from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.simulation.baselines import check_comparable, with_baselines
-from sedna_like.simulation.fingerprint import check_doubtful_job, check_stored_job, fingerprint
+from sedna_like.simulation.fingerprint import check_stored_job, check_unverified_job, fingerprint
 from sedna_like.simulation.processes import run_in_process
 from sedna_like.simulation.workers import WorkerGroup, quiet_workers, workers_of
 from sedna_like.storage.checkpoints import Checkpoint
@@ -86,14 +86,14 @@ def simulate(
     _check_names(shared, "worker_settings", WorkerSettings, _DECIDED)
     show_progress()
     inputs = fingerprint(aggregator, workers, {"backend": backend} | shared)
-    doubt = check_stored_job(aggregator, inputs)
+    why_unverified = check_stored_job(aggregator, inputs)
     state = state_dir, _state_dir_beside(aggregator.store)
     with quiet_workers():
         groups = [
             WorkerGroup(aggregator.job, backend, *state, shared, workers[first::processes])
             for first in range(min(processes, len(workers)))
         ]
-        last = run_blocking(lambda caller: _run(aggregator, inputs, doubt, groups, caller))
+        last = run_blocking(lambda caller: _run(aggregator, inputs, why_unverified, groups, caller))
     return with_baselines(last, aggregator, workers, backend) if baselines else last
 
 
@@ -129,15 +129,15 @@ def _check_names(given: Iterable[str], owner: str, kind: Any, decided: Iterable[
 async def _run(
     aggregator: Aggregator,
     inputs: dict[str, str],
-    doubt: str | None,
+    why_unverified: str | None,
     groups: list[WorkerGroup],
     caller: Executor,
 ) -> Checkpoint:
     """Run the aggregator and all workers until the job ends or one of them raises."""
     # A job that was finished already need not wait for stragglers: there are none.
     async with listening(aggregator, caller, lingers=False) as (address, coordinator):
-        if doubt:
-            check_doubtful_job(doubt, coordinator.state)
+        if why_unverified:
+            check_unverified_job(why_unverified, coordinator.state)
         coordinator.simulation_inputs = inputs
         if aggregator.quorum is None:
             coordinator.check_round = partial(_check_no_site_failed, aggregator)

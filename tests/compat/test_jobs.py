@@ -83,6 +83,20 @@ def test_under_tls_a_worker_without_a_name_takes_its_certificate_s(env, tmp_path
     assert aggregator.result().workers == {"north": 1}
 
 
+def test_a_pair_counts_its_rows_and_a_list_of_settings_comes_from_a_variable(env, tmp_path):
+    class Reporting(Stepper):
+        def train(self, train_data, valid_data=None, **kwargs):
+            return {"loss": 1.0}
+
+    job = Job(tmp_path / "rounds")
+    aggregator = job.aggregator(workers=1)
+    env(JOB_NAME="job", AGG_PORT=job.address.rpartition(":")[2], MODEL_URL=tmp_path / "model")
+    env(WORKER_NAME="north", SEDNA_LIKE_WITHHOLD="errors metrics")
+    FederatedLearning(Reporting).train((np.zeros((5, 1)), np.zeros(5)))
+    last = aggregator.result()
+    assert (last.workers, last.train_metrics) == ({"north": 5}, {})
+
+
 def test_plaintext_stays_on_this_machine(env):
     env(AGG_IP="192.0.2.1")
     with pytest.raises(InputError, match="Set SEDNA_LIKE_TLS_DIR"):

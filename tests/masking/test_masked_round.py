@@ -80,11 +80,11 @@ def test_sites_that_refuse_a_small_group_are_asked_again_when_the_missing_one_is
     job = Job(4)
     job.vanish("w003")
     job.wait(LOST_AFTER)
-    job.run(up_to=Stage.STATE)
+    job.run(up_to=Stage.SIGN)
     while job.round.task_for("w000"):
         job.round.responses.reject("w000", "this site needs 4", retryable=True)
         job.wait(0)
-        job.run(up_to=Stage.STATE)
+        job.run(up_to=Stage.SIGN)
     assert job.round.is_stuck
     job.come_back("w003")
     job.run()
@@ -101,7 +101,7 @@ def test_workers_are_split_evenly_by_name(count, sizes):
     assert [name for group in job.groups() for name in group] == job.names
 
 
-@pytest.mark.parametrize("stage", [Stage.STATE, Stage.MASK])
+@pytest.mark.parametrize("stage", [Stage.SIGN, Stage.MASK])
 def test_a_member_that_is_lost_before_the_keys_costs_only_itself(stage):
     job = Job(40)
     job.run(stage)
@@ -116,7 +116,7 @@ def test_a_member_that_is_lost_before_the_keys_costs_only_itself(stage):
 
 def test_a_silent_member_is_left_out_at_the_timeout():
     job = Job(4)
-    job.run(Stage.STATE)
+    job.run(Stage.SIGN)
     job.away.add("w000")
     job.run()
     assert job.round.missing(job.now) == {"w000": "masking"}

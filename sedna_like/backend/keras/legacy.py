@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.keras.files import check_h5_order
 from sedna_like.backend.keras.variables import roles_of
 from sedna_like.backend.tensorflow.checkpoints import is_checkpoint
@@ -112,6 +113,7 @@ class LegacyWrapper(GraphWrapper):
     def train(
         self, data: Any, *, epochs: int = 1, batch_size: int = 32, seed: int | None = None
     ) -> dict[str, Any]:
+        Hyperparameters(epochs, batch_size)  # This refuses values that are out of range.
         source, randomness = _source(data), np.random.default_rng(seed)
         for _ in range(epochs):
             order = randomness.permutation(len(source))

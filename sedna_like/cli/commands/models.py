@@ -134,13 +134,9 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
 
 def _averages(metrics: dict[str, float], means_of_sites: tuple[str, ...]) -> str:
     """Format a model version's metrics as one table cell, without the per-class values."""
-    from sedna_like.metrics.statistics import without_class_values
+    from sedna_like.metrics.reporting import listed_values
 
-    shown = (
-        f"{key} {value:.4g}{' (mean of sites)' * (key in means_of_sites)}"
-        for key, value in without_class_values(metrics).items()
-    )
-    return printable(", ".join(shown))
+    return printable(", ".join(listed_values(metrics, means_of_sites)))
 
 
 def _brief(origin: dict[str, Any]) -> str:

@@ -74,6 +74,7 @@ def simulate(
         json: Print the last round as JSON.
     """
     from sedna_like import simulate
+    from sedna_like.metrics.reporting import marked
     from sedna_like.metrics.statistics import without_class_values
     from sedna_like.simulation.files import load_parts
 
@@ -110,7 +111,7 @@ def simulate(
     print_table(
         (f"Round {last.round}", "Value"),
         (
-            (f"{stage} {printable(name)}{' (mean of sites)' * (name in means)}", f"{value:.4g}")
+            (marked(f"{stage} {printable(name)}", name in means), f"{value:.4g}")
             for stage, (metrics, means) in stages.items()
             for name, value in without_class_values(metrics).items()
         ),

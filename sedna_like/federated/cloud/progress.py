@@ -9,7 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from sedna_like.federated.logic.rounds import JobStatus, Phase
 from sedna_like.federated.logic.state import JobState
-from sedna_like.metrics.statistics import MAX_METRICS, class_of, without_class_values
+from sedna_like.metrics.reporting import listed_values
+from sedna_like.metrics.statistics import MAX_METRICS, class_of
 from sedna_like.storage.records import EvaluationRecord, Manifest, means_of_sites
 
 logger = logging.getLogger(__name__)
@@ -212,7 +213,5 @@ class ProgressReporter:
 
 
 def _listed(record: Manifest | EvaluationRecord, most: int = 6) -> str:
-    shown, means = list(without_class_values(record.metrics).items())[:most], means_of_sites(record)
-    return "".join(
-        f", {name} {value:.4g}{' (mean of sites)' * (name in means)}" for name, value in shown
-    )
+    shown = listed_values(record.metrics, means_of_sites(record))[:most]
+    return "".join(f", {each}" for each in shown)

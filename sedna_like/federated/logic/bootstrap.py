@@ -15,6 +15,7 @@ from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, too_large
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.roster import Admission, Applicant, Responses
 from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons, quorum_of
+from sedna_like.federated.masking import split_into_groups
 from sedna_like.federated.queries import (
     COLUMNS_PER_QUERY,
     ColumnQuery,
@@ -25,7 +26,7 @@ from sedna_like.federated.queries import (
     add_sums,
 )
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
+from sedna_like.settings.policy import SMALLEST_GROUP
 from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_difference
 from sedna_like.weights.packing import ModelPacking
 
@@ -356,8 +357,7 @@ def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
     asked: dict[str, Query] = dict.fromkeys(sites, MaskedQuery(query) if is_masked else query)
     answers = yield asked
     if is_masked:
-        count = -(-len(sites) // LARGEST_GROUP)
-        for group in (sites[first::count] for first in range(count)):
+        for group in split_into_groups(sites):
             members = tuple(answers[name] for name in group)
             asked = asked | dict.fromkeys(group, MaskedQuery(query, members))
         answers = yield asked

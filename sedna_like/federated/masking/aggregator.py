@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud.combiner import Combined, Combiner, are_unchanged
@@ -20,6 +20,7 @@ from sedna_like.federated.logic.rounds import (
     format_reasons,
     quorum_of,
 )
+from sedna_like.federated.masking import MAX_STATEMENT_BYTES, split_into_groups
 from sedna_like.federated.masking.keys import KEY_BYTES
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.settings.peers import AggregatorSettings
@@ -33,15 +34,13 @@ from sedna_like.weights.packing import PackedModel, Packing
 
 logger = logging.getLogger(__name__)
 
-MAX_STATEMENT_BYTES = 2**15
-
 Names = tuple[str, ...]
 
 
 class Stage(IntEnum):
     """The steps that a worker goes through in a secure aggregation round, in order."""
 
-    STATE = auto()
+    SIGN = auto()
     """The first masking step: train, then send a signed sample count and public key only."""
     MASK = auto()
     """The second masking step: upload the update, masked for the worker's assigned group."""
@@ -120,7 +119,7 @@ class MaskedRound(TrainingRound):
     def task_for(self, name: str) -> Task | None:
         if not self._groups:
             task = super().task_for(name)
-            return task and task._replace(step=Step(Stage.STATE))
+            return task and task._replace(step=Step(Stage.SIGN))
         group = self._group_of.get(name)
         if group is None or name in group.answers or name in self.responses.rejected:
             return None
@@ -132,7 +131,7 @@ class MaskedRound(TrainingRound):
             if self._groups:
                 self._set_groups([])
                 self.newly_tasked |= self.responses.unanswered()
-            if not self._has_statements(now):
+            if not self._collect_statements(now):
                 return self._is_forfeit(now)
             self._set_groups([self._group(names, Stage.MASK, now) for names in self._plan()])
         if not all(group.is_answered for group in self._groups):
@@ -181,7 +180,7 @@ class MaskedRound(TrainingRound):
     def _quorum(self) -> int:
         return quorum_of(self._settings, len(self.responses.answers) - super()._counted())
 
-    def _has_statements(self, now: float) -> bool:
+    def _collect_statements(self, now: float) -> bool:
         # A restarted aggregator may not have sampled every member of the committed groups.
         self._ask(self._roster.members.keys() & set().union(*set(self._seals.values())))
         self._stranded = set()
@@ -209,7 +208,8 @@ class MaskedRound(TrainingRound):
             if free.issuperset(names) and all(self._seals.get(n, names) == names for n in names):
                 groups.append(names)
                 free.difference_update(names)
-        return groups + _split(sorted(free - self._seals.keys()))
+        unsealed = sorted(free - self._seals.keys())
+        return groups + (split_into_groups(unsealed) if len(unsealed) >= SMALLEST_GROUP else [])
 
     def _withdraw_dropouts(self, now: float) -> None:
         responses, dropouts = self.responses, set()
@@ -254,22 +254,8 @@ class MaskedRound(TrainingRound):
         self._group_of = {name: group for group in groups for name in group.names}
 
 
-def _split(names: list[str]) -> list[Names]:
-    """Split workers into the fewest groups of permitted size, as evenly as possible.
-
-    The larger groups come first. If some groups are then taken out, splitting the remaining
-    workers again gives the same groups as before.
-    """
-    if len(names) < SMALLEST_GROUP:
-        return []
-    groups = -(-len(names) // LARGEST_GROUP)
-    size, larger = divmod(len(names), groups)
-    bounds = [index * size + min(index, larger) for index in range(groups + 1)]
-    return [tuple(names[start:end]) for start, end in pairwise(bounds)]
-
-
 _KINDS = {
-    Stage.STATE: pb.Task.TRAIN_MASKED,
+    Stage.SIGN: pb.Task.TRAIN_MASKED,
     Stage.MASK: pb.Task.MASK,
     Stage.CONFIRM: pb.Task.CONFIRM,
     Stage.UNMASK: pb.Task.UNMASK,
@@ -304,12 +290,16 @@ class MaskedCombiner(Combiner):
         answer, stage = offer.masking, task.step and task.step.stage
         if stage == Stage.UNMASK and len(answer.self_key) != KEY_BYTES:
             raise InputError(f"its key has {len(answer.self_key)} bytes, not {KEY_BYTES}")
-        if stage != Stage.STATE or not offer.samples:
+        if stage != Stage.SIGN or not offer.samples:
             return StepReply(answer.self_key)
         # Only the form is checked here. The group's other members check the signature.
         stated, sealed = answer.statement, list(answer.sealed_to)
-        is_own = (stated.name, stated.samples, len(stated.public_key)) == (name, offer.samples, 32)
-        if not is_own or answer.ByteSize() > MAX_STATEMENT_BYTES:
+        is_own = (stated.name, stated.samples) == (name, offer.samples)
+        if (
+            not is_own
+            or len(stated.public_key) != KEY_BYTES
+            or answer.ByteSize() > MAX_STATEMENT_BYTES
+        ):
             raise InputError("its statement is malformed")
         is_group = SMALLEST_GROUP <= len(sealed) <= LARGEST_GROUP and sealed == sorted(set(sealed))
         if sealed and not (is_group and name in sealed):
