@@ -13,7 +13,8 @@ from sedna_like.weights.layout import Array
 
 MANY_VALUES = 20
 _FEW_VALUES = 5
-"""Fewer texts than this may all differ just because the table is short."""
+"""The fewest distinct values from which a text column of mostly unique cells counts as ids. In a
+very short table, ordinary values can all differ too."""
 
 DATE = re.compile(
     r"(?!\d\d?\.\d\d?\.\d$)\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"
@@ -49,7 +50,7 @@ def why_private(name: str, counts: Mapping[str, int]) -> str | None:
 
     Args:
         name: The column's name.
-        counts: The number of rows that have each text. Empty cells are left out.
+        counts: The number of rows that have each value. Empty cells are left out.
     """
     rows = sum(counts.values())
     if len(counts) >= MANY_VALUES or (
@@ -64,7 +65,7 @@ def why_private(name: str, counts: Mapping[str, int]) -> str | None:
 def why_id(name: str, numbers: Array) -> str | None:
     """Return why a column of numbers may hold ids or dates, or None if it is ordinary.
 
-    That whole numbers all differ is no sign, since prices and counts often do.
+    Unique whole numbers alone do not count as ids, since prices and counts are often unique too.
     """
     numbers = numbers[~np.isnan(numbers)][:1000]
     if (numbers % 1).any() or np.isin(numbers, (0, 1)).all():
@@ -79,6 +80,9 @@ def why_id(name: str, numbers: Array) -> str | None:
 
 
 def _is_called(pattern: re.Pattern[str], name: str) -> bool:
-    """Match a name in lower-case words, so that PatientID and patient_id are 'patient id'."""
+    """Say whether a column's name matches `pattern`, once it is split into lower-case words.
+
+    PatientID and patient_id are both matched as 'patient id'.
+    """
     words = re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z0-9])", " ", name))
     return bool(pattern.fullmatch(" ".join(words).lower()))

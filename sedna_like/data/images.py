@@ -1,4 +1,4 @@
-"""Bring images to a model's size and pixel range: files in training, and frames in prediction.
+"""Resize and scale images to a model's input format: files in training, frames in prediction.
 
 A frame is one image as a camera or a program gives it. uint8 and uint16 run from black at 0 to
 white at their largest value, as in a file. Other numbers must be in the model's pixel range.
@@ -26,7 +26,8 @@ SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".t
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _OVERSHOOT = 0.5
-"""The share of the pixel range by which a frame may exceed it, as filters and noise do."""
+"""How far an image's values may lie outside the model's pixel range, as a fraction of that range.
+Filters and noise cause such values."""
 _ORIENTATION_TAG = 274
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -41,12 +42,12 @@ _TURNS = {
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """How the images of a job are read."""
+    """The size, channel count and pixel range to which all of a job's images are converted."""
 
     shape: tuple[int, int, int]
-    """Height, width and channels."""
+    """The height, width and number of channels of each image that the model takes."""
     pixel_range: tuple[float, float]
-    """The values of black and of white."""
+    """The pixel values that stand for black and for white, such as (0, 1) or (-1, 1)."""
 
     def __post_init__(self) -> None:
         check_image_format(self.shape[:2], self.shape[2], self.pixel_range)
@@ -56,9 +57,10 @@ class ImageFormat:
 
 
 class Images:
-    """Image files, indexed like a float32 array of shape (count, height, width, channels).
+    """A list of image files that are read on demand, and indexed like one float32 array.
 
-    It has no `__array__`, so that nothing loads it whole by accident.
+    Its shape is (count, height, width, channels). It has no `__array__`, so that nothing loads it
+    whole by accident.
     """
 
     dtype = np.dtype(np.float32)
@@ -83,7 +85,7 @@ class Images:
         return np.fromiter(map(self._pixels, chosen), (self.dtype, self.format.shape), len(chosen))
 
     def subset(self, rows: Any) -> "Images":
-        """Return some of the images, still unread."""
+        """Return the images at the indices `rows` as a new `Images`, without reading any file."""
         return Images([self.locations[row] for row in np.arange(len(self))[rows]], self.format)
 
     def _read(self, location: str) -> bytes:
@@ -104,7 +106,7 @@ def decoded(content: bytes, title: str) -> Any:
     """Decode a file's bytes into an upright Pillow image. `title` names the file in errors."""
     pillow = import_extra("PIL.Image", "images")
     try:
-        # Pillow's warning starts above the limit here, which is an error.
+        # Pillow warns only of sizes above MAX_PIXELS, which are refused just below.
         with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
             image = pillow.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
@@ -146,7 +148,7 @@ def in_pixel_range(pixels: Array, white: int, format: ImageFormat) -> Array:
 
 
 def upright(image: Any) -> Any:
-    """Turn a Pillow image as its EXIF orientation says."""
+    """Rotate or flip a Pillow image as its EXIF orientation tag says."""
     # Not by ImageOps.exif_transpose, which writes all tags out again, and fails on a damaged one.
     image.load()  # This turns a TIFF, and removes its tag.
     turn = _TURNS.get(image.getexif().get(_ORIENTATION_TAG))
@@ -154,9 +156,9 @@ def upright(image: Any) -> Any:
 
 
 def as_frames(data: Any) -> Array | None:
-    """Return an array with an image in each row, or None if `data` holds no images.
+    """Convert prediction input to an array with one image per row, or None if it holds no images.
 
-    Paths, files' bytes, Pillow's images and arrays that differ become an array of objects.
+    Paths, files' bytes, Pillow images and arrays of unequal shape or dtype give an object array.
     """
     if _is_picture(data):
         data = [data]
@@ -181,13 +183,13 @@ def as_frames(data: Any) -> Array | None:
 
 
 def converted(frames: Array, format: ImageFormat) -> Array:
-    """Return frames as the model's float32 inputs, resized and scaled exactly as in training."""
+    """Convert images to the model's float32 inputs, resized and scaled exactly as in training."""
     pixels = resized(frames, format)
     return in_pixel_range(pixels, 255, format) if pixels.dtype == np.uint8 else pixels
 
 
 def resized(frames: Array, format: ImageFormat) -> Array:
-    """Resize frames like `converted`, but leave 8-bit ones as uint8, a quarter of the bytes."""
+    """Resize images to the model's size, leaving 8-bit ones as unscaled uint8 to save memory."""
     if _fits(frames.shape[1:], frames, format):
         if frames.dtype != np.uint8:
             _check_range(frames, format)
@@ -199,7 +201,10 @@ def resized(frames: Array, format: ImageFormat) -> Array:
 
 
 def detached(frames: Array) -> Array:
-    """Copy the frames of an object array, and read its paths, so the caller may reuse them."""
+    """Copy a batch's images, and read any paths, so that the caller may overwrite the originals.
+
+    Only an array of objects is copied. An array of numbers is returned as it is.
+    """
     if frames.dtype != object:
         return frames
     copies = (
@@ -217,7 +222,7 @@ def _resized_frame(frame: Any, format: ImageFormat) -> Array:
 
 
 def picture_of(frame: Any, format: ImageFormat) -> Any:
-    """Return one frame as Pillow's image, upright and at its own size."""
+    """Convert a path, a file's bytes or a pixel array to an upright Pillow image, not resized."""
     if isinstance(frame, bytes):
         return decoded(frame, "an image's bytes")
     if isinstance(frame, str | PathLike):

@@ -1,4 +1,4 @@
-"""Compare column names and category texts, ignoring differences of mere spelling."""
+"""Compare column names and category values, ignoring mere differences of case and spacing."""
 
 import re
 import unicodedata
@@ -12,30 +12,30 @@ _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
 
 
 def tidy(text: str) -> str:
-    """Remove the differences that cannot be seen: odd spaces, and how an accent is encoded."""
+    """Normalise a string's invisible differences: whitespace, zero-width marks and Unicode form."""
     visible = text.replace("\ufeff", "").replace("\u200b", "").replace("\x1a", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def key_of(column: str) -> str:
-    """Return the key by which columns are matched, the same for 'Heart Rate' and 'heart_rate'."""
+    """Normalise a column name for matching, so that 'Heart Rate' and 'heart_rate' are equal."""
     return tidy(column.replace("_", " ")).casefold() or column.strip()
 
 
 def repeated(columns: Iterable[str]) -> list[str]:
-    """Return the column names that have the same key as another."""
+    """Return the column names that duplicate another, ignoring case, spacing and underscores."""
     names = list(columns)
     counts = Counter(map(key_of, names))
     return [name for name in names if counts[key_of(name)] > 1]
 
 
 def listed(names: Iterable[str]) -> str:
-    """Return names as a message shows them: quoted, with commas, and cut to a safe length."""
+    """Format names for an error message: quoted, joined by commas, and cut to a safe length."""
     return printable(", ".join(map(repr, names)), 300)
 
 
 def slips_among(counts: Mapping[str, int]) -> dict[str, str]:
-    """Map each rarer spelling of a word, such as 'Cat' and 'cat.', to the commonest."""
+    """Map each rarer spelling of a category value, such as 'Cat' or 'cat.', to the commonest."""
     commonest_first = sorted(counts, key=lambda text: (-counts[text], text))
     return {
         slip: usual
@@ -46,7 +46,7 @@ def slips_among(counts: Mapping[str, int]) -> dict[str, str]:
 
 
 def union_of(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
-    """Return the sorted union of several sites' texts, each word in its commonest spelling.
+    """Return the sorted union of several sites' category values, each in its commonest spelling.
 
     Two spellings are both kept if one site has both.
     """
@@ -63,7 +63,7 @@ def union_of(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
 
 
 def places_in(known: Iterable[str], texts: Iterable[str]) -> dict[str, int]:
-    """Map texts to their indices in `known`, allowing for spelling. Unknown ones are left out."""
+    """Map category values to their indices in `known`, despite spelling. Omit unknown values."""
     places = {text: index for index, text in enumerate(known)}
     if others := set(texts) - places.keys():
         words = _by_word(places)
@@ -84,12 +84,15 @@ def _by_word(texts: Iterable[str]) -> dict[str, list[str]]:
 def _word_of(text: str) -> str:
     if number := _WHOLE_NUMBER.fullmatch(text):
         return number[1]
-    # Letters alone lose their form, and not by casefold(): m² is not m2, nor Maße Masse.
+    # Only letters are normalised, and not by casefold(): m² is not m2, nor Maße Masse.
     plain = (unicodedata.normalize("NFKC", sign) if sign.isalpha() else sign for sign in tidy(text))
     return "".join(plain).lower().removesuffix(".")
 
 
 def _may_be_respelt(text: str) -> bool:
-    """Say whether a text's case is only spelling. In Co and CO, or AaBb and AABB, it is not."""
+    """Say whether a category value may be merged with variants that differ only in case.
+
+    'Cat' may. In 'Co' and 'CO', or 'AaBb' and 'AABB', the case carries meaning.
+    """
     is_plain = text in (text.lower(), text.upper(), text.capitalize(), text.title())
     return is_plain and bool(_WORD.search(text) or _WHOLE_NUMBER.fullmatch(text))

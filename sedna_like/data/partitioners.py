@@ -27,7 +27,7 @@ MAX_CLASSES = 100_000
 
 
 def partition_evenly(data: Any, parts: int, *, seed: int = 0) -> list[DataSource]:
-    """Deal the rows at random into parts whose sizes differ by at most one."""
+    """Split a data set at random (IID) into parts whose sizes differ by at most one row."""
     source = _divisible(data, parts)
     return select_rows(source, np.array_split(_generator(seed).permutation(len(source)), parts))
 
@@ -35,10 +35,10 @@ def partition_evenly(data: Any, parts: int, *, seed: int = 0) -> list[DataSource
 def partition_by_dirichlet(
     data: Any, parts: int, *, alpha: float = 0.5, min_rows: int = 1, seed: int = 0
 ) -> list[DataSource]:
-    """Divide each class in shares drawn from Dirichlet(`alpha`): the smaller, the more skewed.
+    """Split a data set into non-IID parts, dividing each class in shares from Dirichlet(`alpha`).
 
-    A part that holds an even share of all rows already takes no further class. The draw is
-    repeated until every part has `min_rows`.
+    A smaller `alpha` gives more skew. A part that already holds an even share of all rows takes no
+    further class. The draw is repeated until every part has `min_rows`.
     """
     source, generator = _divisible(data, parts), _generator(seed)
     if not isinstance(alpha, Real) or not 0 < alpha < math.inf:
@@ -66,10 +66,10 @@ def partition_by_dirichlet(
 def partition_by_labels(
     data: Any, parts: int, *, labels_each: int = 2, seed: int = 0
 ) -> list[DataSource]:
-    """Give each part `labels_each` classes, and divide a class evenly among its holders.
+    """Split a data set into non-IID parts that each hold only `labels_each` classes.
 
-    Part i holds class i, counting round until every part has a class and every class a part. Its
-    other classes are random.
+    A class is divided evenly among the parts that hold it. Part i holds class i, wrapping around
+    until every part has a class and every class a part. Its other classes are random.
     """
     source, generator = _divisible(data, parts), _generator(seed)
     classes = _rows_by_class(source)
@@ -97,7 +97,7 @@ def partition_by_labels(
 
 
 def partition_by_column(data: Any, column: str | ArrayLike) -> dict[str, DataSource]:
-    """Make one part for each value of `column`, such as each hospital, keyed by that value.
+    """Split a data set into one part for each value of `column`, such as each hospital, by value.
 
     `column` is a value for each row, or the name of a column, which the parts then leave out.
     """
@@ -185,7 +185,7 @@ def without_column(source: DataSource, column: str) -> tuple[DataSource, Any]:
 
 
 def _grouped(values: NDArray[Any]) -> tuple[NDArray[Any], list[RowNumbers]]:
-    """Return the distinct values, ascending, and the rows that have each."""
+    """Return the distinct `values` in ascending order, and for each the indices of its rows."""
     keys, numbers = np.unique(
         values.astype(str) if values.dtype == object else values, return_inverse=True
     )

@@ -30,7 +30,7 @@ class Rows:
 
     @classmethod
     def of(cls, data: Any) -> Any:
-        """Return `data` as rows, or unchanged if it is in batches already.
+        """Wrap training data in `Rows`, or return it unchanged if it is in batches already.
 
         Raises `InputError` for what would be mistaken for batches, such as a path or `[x, y]`.
         """
@@ -61,7 +61,7 @@ class Rows:
             )
 
     def take(self, rows: Any) -> Any:
-        """Return the rows with these numbers, as a tuple of inputs, targets and sample weights."""
+        """Return the batch at the indices `rows`, as a tuple of inputs, targets and weights."""
         return _for_each_part(lambda part: self.rows_of(part, rows), self.parts)
 
     def indexable(self, part: Any) -> Any:
@@ -76,7 +76,7 @@ class Rows:
         return part if is_read_on_demand else np.asarray(part)
 
     def rows_of(self, part: Any, rows: Any) -> Any:
-        """Return the rows with these numbers of one array that `indexable` has returned."""
+        """Index one array of inputs or targets, as prepared by `indexable`, with `rows`."""
         return part[rows]
 
 
@@ -103,7 +103,7 @@ def _for_each_part(function: Callable[[Any], Any], data: Any) -> Any:
 
 
 def _is_batch(item: Any) -> bool:
-    """Return whether `item` is a dict, or up to three parts that are arrays and not numbers."""
+    """Say whether `item` looks like a batch: a dict, or up to three arrays such as (x, y)."""
     if not isinstance(item, tuple | list):
         return isinstance(item, Mapping)
     return len(item) <= 3 and not any(map(np.isscalar, item)) and _holds_array(item)

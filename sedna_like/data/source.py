@@ -10,28 +10,29 @@ from sedna_like.errors import InputError, SetupError
 from sedna_like.weights.layout import Array
 
 EXACT_IN_FLOAT32 = 2**24
-"""Beyond this, float32 skips whole numbers."""
+"""The size up to which float32 can represent every integer exactly."""
 
 _NARROW = 1000
-"""Numbers this many times as large as their spread differ only in float32's last four digits."""
+"""The ratio of a column's magnitude to its spread above which float32 may be too coarse for it.
+Such values differ only in float32's last four digits."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataSource:
-    """Inputs `x` and targets `y`, row by row. It unpacks like a pair: `x, y = source`.
+    """A data set in memory: inputs `x` and targets `y`. It unpacks as `x, y = source`.
 
     `len()` counts the rows, which must be as many in each.
     """
 
     x: Any
-    """An array, a DataFrame or a list of rows. For several inputs, a tuple or a dict of them."""
+    """The inputs: an array, a DataFrame or a list of rows, or a tuple or dict of several."""
     y: Any = None
-    """The targets, in the same forms. A job turns text labels into class numbers."""
+    """The targets, as arrays, DataFrames or lists, or None. Text labels become class numbers."""
     _: KW_ONLY
     columns: tuple[str, ...] | None = None
     """The names of a table's columns, by which sites match them. A DataFrame brings its own."""
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The texts of each text column. There, `x` holds the index of each row's text."""
+    """The category values of each text column, by column name. `x` holds indices into them."""
     label_columns: tuple[str, ...] = ()
     """The names of the table's columns from which `y` was read."""
     fill_values: Mapping[str, float] = field(default_factory=dict)
@@ -68,7 +69,10 @@ class DataSource:
 
 
 class MeanFilledSource(DataSource):
-    """A table whose empty cells took its own column means, which differential privacy refuses."""
+    """A `DataSource` whose empty cells were filled with its own column means.
+
+    Training with differential privacy refuses it, because those means depend on every row.
+    """
 
 
 def as_source(data: Any) -> Any:
@@ -129,7 +133,7 @@ def is_frame(x: Any) -> bool:
 
 
 def as_table(source: DataSource) -> DataSource:
-    """Number a DataFrame's texts and list them in `categories`, as `load` does for a file."""
+    """Replace a DataFrame's text cells by category indices, and list the values in `categories`."""
     if not is_frame(source.x):
         return source
     frame, categories = source.x.copy(deep=False), {}
@@ -141,7 +145,7 @@ def as_table(source: DataSource) -> DataSource:
 
 
 def without_weights(data: Any) -> Any:
-    """Return the `DataSource` within `(x, y, sample_weight)`, and pass anything else through."""
+    """Drop the weights from `(x, y, sample_weight)`, giving a `DataSource`. Pass other data on."""
     if not (isinstance(data, tuple) and len(data) == 3):
         return data
     try:
@@ -150,12 +154,12 @@ def without_weights(data: Any) -> Any:
         return data
     if not isinstance(source, DataSource) or weights.shape[:1] != (len(source),):
         return data
-    # After texts, whole numbers are as likely the labels, and the texts a second input.
+    # If the second item is text, integers in the third may be labels, and the text an input.
     return source if weights.dtype.kind in ("f" if text_labels(source.y) else "biuf") else data
 
 
 def by_column(x: Any) -> Any:
-    """Turn records, or one record, into a dict of columns. Other data stays as it is."""
+    """Turn a list of row dicts, or one such dict, into a dict of columns. Pass other data on."""
     if isinstance(x, Mapping) and all(np.ndim(cell) == 0 for cell in x.values()):
         x = [x]
     if not (isinstance(x, list) and x and all(isinstance(record, Mapping) for record in x)):
@@ -165,7 +169,7 @@ def by_column(x: Any) -> Any:
 
 
 def numbers_in(x: Any) -> Array | None:
-    """Return `x` if it is one array of numbers, with columns along its last axis."""
+    """Return the inputs `x` as a numeric array of two or more axes, or None if they are not one."""
     if isinstance(x, np.ndarray) or hasattr(x, "iloc"):
         array = x if isinstance(x, np.ndarray) else x.infer_objects().to_numpy()
         if is_frame(x) and array.dtype == object:  # booleans or nullable columns among them
@@ -176,7 +180,7 @@ def numbers_in(x: Any) -> Array | None:
 
 
 def text_labels(y: Any) -> list[str]:
-    """Return each row's label if the labels are text, and otherwise nothing."""
+    """Return the labels `y` as a list of strings, or an empty list if they are not text."""
     if not isinstance(y, list | np.ndarray) and not hasattr(y, "iloc"):
         return []
     first = next(iter(y.to_numpy() if hasattr(y, "iloc") else y), None)

@@ -1,4 +1,4 @@
-"""Decide whether a column holds numbers or text, and read every cell as that."""
+"""Decide whether a table's column holds numbers or text, and parse all its cells accordingly."""
 
 import logging
 import re
@@ -34,7 +34,7 @@ _NUMBER = {
 _TO_PYTHON = {mark: str.maketrans(mark, ".", f"{other} '\u2019") for mark, other in (".,", ",.")}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _SHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
-# Among texts the case counts, because Na is sodium and Nan a name.
+# In a text column, markers of a missing value are case-sensitive: Na is sodium and Nan a name.
 _GAP = re.compile(r"NA|N/A|n/a|n\.a\.|<NA>|NaN|nan|NULL|null|\\N|--?|[\u2013\u2014?.]|")
 _GAP_AMONG_NUMBERS = re.compile(_GAP.pattern, re.IGNORECASE)
 # Such as 12 kg, $5, 30%, (7) and <0.1, which as categories would lose their order and size.
@@ -49,7 +49,10 @@ _CODE = re.compile(
 
 
 def readings(text: str) -> dict[str, float]:
-    """Return the value of `text` under each decimal mark that makes it a number."""
+    """Parse `text` as a number with '.' and with ',' as the decimal mark. Return those that work.
+
+    The result maps each such mark to the value, and is empty if `text` is not a number.
+    """
     if text.lower() in _TRUTH:
         return dict.fromkeys(_NUMBER, _TRUTH[text.lower()])
     text = text.replace("\u2212", "-")
@@ -58,24 +61,30 @@ def readings(text: str) -> dict[str, float]:
 
 
 def decimal_mark(cells: Iterable[dict[str, float]], default: str | None = None) -> str | None:
-    """Return the mark that these `readings` prove, as 0,5 does. None if they prove both."""
+    """Infer the decimal mark, '.' or ',', from the cells that parse with only one, as 0,5 does.
+
+    `cells` are results of `readings`. Return None if they conflict, and `default` if none decides.
+    """
     proven = {mark for cell in cells if len(cell) == 1 for mark in cell}
     return default if not proven else proven.pop() if len(proven) == 1 else None
 
 
 def text_of(value: Any) -> str:
-    """Write a cell as its spreadsheet shows it."""
+    """Convert a cell's value to a string as a spreadsheet shows it, such as "3" for 3.0."""
     return tidy(str(value).removesuffix(".0") if isinstance(value, float) else str(value))
 
 
 def may_be_numbered_classes(numbers: "Array | pd.Series[Any]") -> bool:
-    """Say whether labels are few and have fractions, as the diagnoses 250.1 and 250.10 do."""
+    """Say whether numeric labels may be class codes: few and fractional, as 250.1 and 250.10."""
     distinct = pd.unique(numbers)
     return len(distinct) <= 1000 and bool((np.abs(np.modf(distinct)[0]) > 0).any())
 
 
 class Remedy(NamedTuple):
-    """Advice that settles a doubt, with its flag, if any. `value` defaults to the column's name."""
+    """A suggested fix for a problem in a data file, with the command-line flag that applies it.
+
+    `flag` is empty if there is none. The flag's `value` defaults to the column's name.
+    """
 
     advice: str
     flag: str = ""
@@ -89,10 +98,11 @@ CORRECT = Remedy("correct the file")
 
 
 class Column:
-    """One column of a table, and the doubts for which the table must be refused."""
+    """One column of a table that is being loaded: its parsed cells, and any problems found."""
 
     numbers: Array
-    """After `read`, each cell's value, or its index in `texts`. An empty cell is NaN."""
+    """Each cell's parsed number, or in a text column its index in `texts`. An empty cell is NaN.
+    `read` sets it."""
     texts: tuple[str, ...] | None = None
 
     def __init__(self, table: "Table", index: int) -> None:
@@ -103,7 +113,7 @@ class Column:
         self.doubts: list[tuple[str, list[Remedy]]] = []
 
     def read(self) -> None:
-        """Set `numbers` and `texts`."""
+        """Parse the cells as numbers or as categories, and store them in `numbers` and `texts`."""
         if self.cells.dtype.kind in "biuf" and not self.is_text:
             self.numbers = self.cells.to_numpy(np.float64)
         else:
@@ -117,7 +127,7 @@ class Column:
             elif _are_numbers(texts, cells := list(map(_readings_of, values, texts)), counts):
                 numbers = self._numbers(codes, texts, cells)
             else:
-                # Where gaps are filled, a gap among texts becomes a category, just as NA does.
+                # If `missing` fills empty cells, a marker such as NA stays a category.
                 if self.is_label or self.table.settings.missing in ("refuse", "drop"):
                     kept = "-" if "+" in texts else ""  # Beside +, a dash is a test's result.
                     texts = ["" if t != kept and _GAP.fullmatch(t) else t for t in texts]
@@ -128,7 +138,7 @@ class Column:
             self.numbers = np.where(huge, 0, self.numbers)
 
     def check_codes(self) -> None:
-        """Doubt numbers that may be codes: 01067, or the two labels 1.1 and 1.10."""
+        """Record a problem if numbers may be text codes, such as 01067, or labels 1.1 and 1.10."""
         if self.texts is not None or self.cells.dtype.kind in "biuf":
             return
         may_merge = self.is_label and may_be_numbered_classes(self.numbers)
@@ -148,7 +158,11 @@ class Column:
             break
 
     def doubt(self, rows: Array | None, problem: str, *remedies: Remedy) -> None:
-        """Note a problem of the first of `rows`, or of the column. The safest remedy is first."""
+        """Record a problem with this column, for which loading the table will fail.
+
+        The message quotes the first cell in the mask `rows`, if given. Give the safest remedy
+        first.
+        """
         subject = f"column {listed([self.name])}"
         if rows is not None:
             cell = self.cells.iloc[first := int(rows.argmax())]
@@ -166,7 +180,7 @@ class Column:
         return [place.get(text, np.nan) for text in texts]
 
     def _in_one_spelling(self, texts: list[str], counts: list[int]) -> list[str]:
-        """Read 'Cat' and 'cat.' as the commoner 'cat', so that a slip does not become a class."""
+        """Replace variants such as 'Cat' and 'cat.' by the commonest, so a typo is no class."""
         rows: Counter[str] = Counter()
         for text, count in zip(texts, counts, strict=True):
             rows[text] += count
@@ -184,7 +198,7 @@ class Column:
         has_small_integers = any(text.isdecimal() and len(text) < 4 for text in texts)
         is_point = is_english and not has_small_integers and decimal_mark(cells, ".") == "."
         numbers = []
-        faults: dict[int, int] = {}  # The first doubtful cell with 0, with 1 and with 2 readings
+        faults: dict[int, int] = {}  # The first bad cell that parses in 0, in 1 and in 2 ways
         for code, (text, cell) in enumerate(zip(texts, cells, strict=True)):
             if mark in cell:
                 numbers.append(cell[mark])
@@ -220,14 +234,14 @@ def _readings_of(value: Any, text: str) -> dict[str, float]:
 
 
 def _are_numbers(texts: list[str], cells: _Readings, counts: list[int]) -> bool:
-    """Say whether half of the filled cells, or most of the different ones, look like numbers.
+    """Say whether a column is numeric: half its filled cells, or most distinct values, look so.
 
-    The second finds a measurement that most rows lack, written 'None' or 'not done'.
+    The second test finds a measurement that most rows lack, written 'None' or 'not done'.
     """
     by_rows, by_values, has_numbers = 0, 0, any(cells)
     for text, cell, count in zip(texts, cells, counts, strict=True):
         if not _GAP_AMONG_NUMBERS.fullmatch(short := text[:MAX_TEXT]):
-            # Beside plain numbers, 3O is more likely a slip than a code.
+            # Beside plain numbers, 3O is more likely a typo than a code.
             is_amount = _QUANTITY.fullmatch(short) and (has_numbers or not _CODE.fullmatch(short))
             by_rows += count if cell or is_amount or DATE.fullmatch(short) else -count
             by_values += 1 if cell else -1

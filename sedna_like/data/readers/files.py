@@ -19,9 +19,9 @@ from sedna_like.storage.store import Store, split_location
 TEXT_TABLES = (".csv", ".tsv", ".tab", ".psv", ".txt", ".data", ".dat", ".train", ".test", "")
 MAX_EXPANSION = 100
 EXPANSION_ALLOWED_BYTES = 256 * 2**20
-"""Up to this size, a file may expand by any factor."""
+"""The unpacked size up to which a compressed file is accepted, whatever its compression ratio."""
 LITTER = re.compile(r"(^|/)(\.|__MACOSX/|thumbs\.db$|desktop\.ini$)", re.IGNORECASE)
-"""Finds the files that macOS, Windows and notebooks leave in a folder."""
+"""A pattern for the hidden and system files that macOS, Windows and notebooks leave in a folder."""
 
 
 def read(location: str) -> bytes:
@@ -48,8 +48,8 @@ def read_text(location: str, encoding: str | None = None) -> str:
 def decode(content: bytes, location: str, encoding: str | None = None) -> str:
     """Return a file's text, with every line ending in \\n.
 
-    A byte-order mark names the encoding, and otherwise `encoding` does. That is None for a kind
-    of file that has no such setting, and must be UTF-8.
+    A byte-order mark decides the encoding, and otherwise `encoding` does. Pass None for a kind
+    of file whose encoding the user cannot set, and which must be UTF-8.
     """
     remedy = "Save it as UTF-8."
     if encoding:
@@ -102,7 +102,10 @@ def _only_table(content: bytes, location: str) -> IO[bytes]:
 
 
 def open_zip(content: bytes, location: str) -> zipfile.ZipFile:
-    """Open a zip file, if it stays within the limit. Raises `zipfile.BadZipFile`."""
+    """Open a zip file's bytes, refusing an archive that would unpack to too much (a zip bomb).
+
+    Raises `zipfile.BadZipFile` if it is damaged or uses an unusual compression method.
+    """
     archive = zipfile.ZipFile(io.BytesIO(content))
     # zipfile stops at a member's declared size, but unpacks bzip2 and LZMA without any bound.
     if {m.compress_type for m in archive.infolist()} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 MAX_COLUMNS = 250_000
 HEAD_ROWS = 200
-"""A header is looked for in this many rows."""
+"""How many rows at the top of a table are searched for its header."""
 
 
 def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
@@ -27,7 +27,10 @@ def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
 
 
 def _split(names: str, keys: Container[str]) -> list[str]:
-    """Split a flag's names at commas, unless a column has them in its name or they are quoted."""
+    """Split a comma-separated list of column names, as the user gives it in a flag.
+
+    Quoted names stay whole, and so does a string that is itself the name of a column in `keys`.
+    """
     if key_of(names) in keys or not names.strip(", "):
         return [names]
     parts = next(csv.reader([tidy(names)], skipinitialspace=True))
@@ -37,7 +40,7 @@ def _split(names: str, keys: Container[str]) -> list[str]:
 def find_header(
     file: str, rows: Sequence[Sequence[str]], settings: ReadingSettings
 ) -> tuple[Sequence[str], int]:
-    """Return the columns' names, and the index of the first row of data.
+    """Find a table's header row. Return the column names, and the index of the first data row.
 
     The header is the first row that fills as many cells as most rows do, which a title does not.
     """
@@ -80,7 +83,10 @@ def _without_header(
 
 
 def _check_is_header(file: str, rows: Sequence[Sequence[str]], index: int, is_named: bool) -> None:
-    """Refuse a header that looks like data. `is_named` says that the user's flags use its cells."""
+    """Raise `InputError` if the row that was taken for the header looks like a row of data.
+
+    `is_named` means that the user's settings refer to columns by the names in this row.
+    """
     row = rows[index]
     cells = {place: text for place, cell in enumerate(row) if (text := tidy(cell))}
     # pandas numbers its columns, and a table by year counts too.
@@ -108,7 +114,8 @@ class Table:
     """A file's cells, its column names, and the positions of the columns that the user named."""
 
     cells: pd.DataFrame
-    """By column position, and by the row number that the user sees. An empty cell is NaN."""
+    """The table's unparsed data rows, with columns keyed by position and rows by their number in
+    the file. An empty cell is NaN."""
     decimal_mark: str | None = None
     separator: str | None = None
     hidden: Container[int] = ()

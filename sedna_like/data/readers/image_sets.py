@@ -40,7 +40,7 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
     keys = [key for key in store.walk("") if not files.LITTER.search(key)]
     images = [key for key in keys if key.lower().endswith(SUFFIXES)]
     others = sorted({*keys} - {*images})
-    # A picture in another format is no stray note, nor is a file whose class would vanish.
+    # Stray files are skipped, but not unsupported images, or files in a class without images.
     tops = {key.partition("/")[0] for key in images} | set(others)
     if lost := [k for k in others if _OTHER_IMAGE.search(k) or k.partition("/")[0] not in tops]:
         raise InputError(
@@ -63,7 +63,10 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
 
 
 def _check_classes(location: str, images: Sequence[str], *, is_confirmed: bool) -> None:
-    """Refuse a layout in which the folders one level further down may be the classes."""
+    """Raise if an image folder's subfolders may not be its classes, as with train/ and test/.
+
+    `is_confirmed` accepts such a layout. A class name that is not UTF-8 is always refused.
+    """
     paths = [key.split("/") for key in images]
     tops = {path[0] for path in paths}
     inner = {(path[0], path[1]) for path in paths if len(path) > 2}
@@ -85,7 +88,7 @@ def _check_classes(location: str, images: Sequence[str], *, is_confirmed: bool) 
 
 
 def _each_once(store: Store, images: list[str]) -> list[str]:
-    """Leave out the images that a symbolic link to a folder shows a second time."""
+    """Return the image paths without the duplicates that symbolic links to folders cause."""
     if "://" in store.url():
         return images
     folders, root = {key.rpartition("/")[0] for key in images}, Path(store.url()).resolve()
@@ -100,7 +103,7 @@ def _each_once(store: Store, images: list[str]) -> list[str]:
 
 
 def read_image_index(location: str, settings: ReadingSettings) -> DataSource:
-    """Read an index, whose lines hold an image's path from the index's folder, and its label."""
+    """Load an image data set from a text file of `path label` lines, with paths relative to it."""
     remote = "://" in location
     folder = location.rpartition("/")[0] if remote else Path(location).expanduser().parent
     locations, labels = [], []

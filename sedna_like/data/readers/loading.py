@@ -1,4 +1,4 @@
-"""Read a site's data from the files that its staff saved."""
+"""Load a site's data from a table, an .npz file or a set of images, choosing the right reader."""
 
 import os
 from collections.abc import Sequence
@@ -19,7 +19,8 @@ from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
 
 _TAKEN = {"x", "output", "time", "version", "id"}
-"""The arrays that `incremental take` writes. None of them is a target."""
+"""The names of the arrays in an .npz that `sedna-like incremental take` writes. Such a file may be
+loaded without labels."""
 
 
 def load(
@@ -27,8 +28,8 @@ def load(
 ) -> DataSource:
     """Read a table, an .npz, a folder of images or an index of them, from a path or s3://.
 
-    What cannot be read for certain raises `InputError`, which lists every doubt about a table,
-    with its row, its column and the flags that settle it.
+    Ambiguous or invalid data raises `InputError`, which lists every problem in a table, with its
+    row, its column and the flags that fix it.
 
     Args:
         source: A CSV or TSV file, which may be in a .gz or .zip; an Excel, Parquet or .npz file; a
@@ -60,8 +61,8 @@ def read(
             missing=mean, empty cells take its means.
         training: The training data that goes with these rows. With missing=mean, and no means in
             the schema, empty cells take its means, and not those of the file itself.
-        keeps_rows: Whether each row gets an answer of its own. Then none may be dropped, and none
-            may take the file's own means.
+        keeps_rows: Whether each row needs a prediction. Then no row may be dropped, and no empty
+            cell may be filled with the file's own means.
         site_column: The column by which a simulation divides the rows. It may hold ids or names,
             because it is taken out before training.
     """
@@ -105,7 +106,7 @@ def read(
 
 
 def _column_means(tables: Sequence[DataSource]) -> dict[str, float]:
-    """Return each column's mean over the rows of all `tables`, by the key of its name."""
+    """Return each column's mean over the rows of all `tables`, keyed by its normalised name."""
     sums: dict[str, Array] = {}
     for table in (table for table in tables if table.columns):
         for name, total in zip(table.columns or (), table.x.sum(0, np.float64), strict=True):

@@ -1,4 +1,4 @@
-"""Turn the cells of any table into a `DataSource`, or refuse it once with all its doubts."""
+"""Validate a table's cells and convert them to a `DataSource`, or report all problems at once."""
 
 import logging
 import re
@@ -35,7 +35,10 @@ _AVERAGE = re.compile(r"(average|mean):? *", re.IGNORECASE)
 def to_source(
     table: Table, means: Mapping[str, float] | None, site_column: str, fixed: Container[str]
 ) -> DataSource:
-    """Read the table's columns, or refuse it. No remedy will suggest the `fixed` settings."""
+    """Convert a table to a `DataSource`, or raise one `InputError` that lists all its problems.
+
+    The message suggests none of the `fixed` settings, which the user cannot change here.
+    """
     file, settings, cells = table.file, table.settings, table.cells
     if all(cells[i].hasnans for i in cells):
         table.cells = cells.dropna(how="all")
@@ -79,7 +82,7 @@ def to_source(
 
 
 def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> str:
-    """Write one message with every problem, each piece of advice once, and the flags to paste."""
+    """Build the error message for a table: every problem, its advice, and the flags to paste."""
     problems: dict[str, list[str]] = {}
     # A flag replaces the list in a --config file, so it repeats what the user has given.
     given = {"ignore": table.settings.ignore, "categories": table.settings.categories}
@@ -110,7 +113,10 @@ def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> 
 
 
 def _check_meaning(column: Column) -> None:
-    """Doubt a column that may not be what it is read as. `features` confirms inputs of numbers."""
+    """Record a problem if a column looks like names, ids, dates or codes, or is hidden in Excel.
+
+    If the user has listed `features`, the input columns that hold numbers are trusted.
+    """
     has_features = column.table.settings.features
     if column.is_label or not has_features:
         column.check_codes()
@@ -138,7 +144,7 @@ def _check_unnamed(column: Column) -> None:
 
 
 def _check_quotes(column: Column, texts: list[str]) -> None:
-    """Doubt a cell whose lines are mostly whole rows, as those between two ditto marks are."""
+    """Record a problem if a stray quote in a CSV file has merged whole rows into one cell."""
     separator, width = column.table.separator, len(column.table.names)
     for text in (text for text in texts if separator and "\n" in text):
         first, *middle, last = text.split("\n")
@@ -151,9 +157,10 @@ def _check_quotes(column: Column, texts: list[str]) -> None:
 
 
 def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
-    """Doubt a row that is called a total, if it is the only one or the rows above add up to it.
+    """Record a problem if the table seems to have a row of totals, which is not a sample.
 
-    The word alone is no proof, since a knee replacement may be total, and a grade average. In a
+    That is a row labelled "total" or the like, if it is the only one or the rows above add up to
+    it. The word alone is no proof, since a knee replacement may be total, and a grade average. In a
     column that is named in `categories`, every sum must hold, and at least two.
     """
     words = [text for text in texts if _TOTAL_WITHIN.search(text)]
@@ -175,7 +182,7 @@ def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
 
 
 def _check_gaps(column: Column, means: Mapping[str, float] | None) -> None:
-    """Doubt the empty cells that `missing` does not settle."""
+    """Record a problem if a column has empty cells that the `missing` setting cannot handle."""
     missing, gaps = column.table.settings.missing, np.isnan(column.numbers)
     if not gaps.any():
         return
@@ -221,7 +228,7 @@ def _drop_gaps(file: str, columns: Sequence[Column], *, can_ignore: bool) -> Non
 
 
 def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | None:
-    """Fill a column's empty cells, and return the number that they took, if any."""
+    """Fill a column's empty cells as `missing` says. Return the number filled in, if any."""
     gaps, file, missing = np.isnan(column.numbers), column.table.file, column.table.settings.missing
     if not gaps.any():
         return None

@@ -25,7 +25,7 @@ from sedna_like.loading import import_extra
 from sedna_like.settings.reading import ReadingSettings
 
 MAX_CELLS = 50_000_000
-"""The most cells in the rectangle around a sheet's contents, which a tiny file can make huge."""
+"""The limit on an Excel sheet's rows times columns. One stray cell can make a tiny file huge."""
 _EXCEL_ROWS = 2**20
 # The comma is last, and so loses a tie: it occurs in numbers and in titles too.
 _SEPARATORS = "\t;|,"
@@ -33,7 +33,7 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
 
 
 def read_table(location: str, settings: ReadingSettings) -> Table:
-    """Read a table in the format that its name shows."""
+    """Read a CSV, TSV, Excel or Parquet file as a `Table`, choosing the format by its suffix."""
     if Path(location.lower().removesuffix(".gz")).suffix in (*files.TEXT_TABLES, ".zip"):
         return _read_delimited(location, settings)
     if location.lower().endswith((".xlsx", ".xlsm")):
@@ -98,7 +98,7 @@ def _read_delimited(location: str, settings: ReadingSettings) -> Table:
     cells = parse(table.as_text)
     lost = [i for i in table.used if _needs_text(cells[i], mark, has_zeros, i in table.labels)]
     if lost:
-        del cells  # The second reading needs its memory.
+        del cells  # Frees memory for the second parse.
         cells = parse([*table.as_text, *lost])
     cells.index = pd.RangeIndex(start + 1, start + 1 + len(cells))
     table.cells, table.decimal_mark, table.separator = cells, mark, separator
@@ -106,16 +106,19 @@ def _read_delimited(location: str, settings: ReadingSettings) -> Table:
 
 
 def _first_amounts(table: Table, rows: Sequence[Sequence[Any]]) -> list[str]:
-    """Return the texts in the first rows of the columns that may hold numbers."""
+    """Return the cells of a table's first rows that may be numbers, to detect the decimal mark."""
     places = {*table.used} - table.as_text
     cells = (row[i] for row in rows[:HEAD_ROWS] for i in places if i < len(row))
     return [tidy(cell) for cell in cells if isinstance(cell, str)]
 
 
 def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_label: bool) -> bool:
-    """Say whether pandas may have lost how cells are written, as in 01, 1.10 or 1.250."""
+    """Say whether a column must be parsed again as strings, to see how its cells are written.
+
+    Parsing as numbers loses the difference between 01 and 1, 1.10 and 1.1, or 1.250 and 1.25.
+    """
     if cells.dtype.kind not in "iuf":
-        # It decides the type anew for each piece of a large file.
+        # pandas infers the type anew for each piece of a large file.
         return cells.dtype == object and infer_dtype(cells).startswith("mixed")
     if cells.dtype.kind == "f" and (not mark or (is_label and may_be_numbered_classes(cells))):
         return True
@@ -123,7 +126,7 @@ def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_l
 
 
 def _best_separator(text: str, settings: ReadingSettings) -> str:
-    """Return the separator that splits the label off, and gives most rows one length."""
+    """Guess a CSV file's delimiter, by whether it finds the label and gives equal-length rows."""
 
     def fit(separator: str) -> tuple[bool, int]:
         split = [row for row in _first_rows(text, separator) if len(row) > 1]
@@ -158,7 +161,7 @@ def _explained(location: str, error: str) -> str:
 
 
 def _read_excel(location: str, settings: ReadingSettings) -> Table:
-    """Read one sheet. A formula counts as the value that Excel last saved for it."""
+    """Read one sheet of an Excel workbook. A formula gives the value that was last saved for it."""
     openpyxl = import_extra("openpyxl", "excel")
     with (
         files.parsing(location, "Save it again as an Excel workbook (.xlsx), without a password."),
@@ -213,7 +216,7 @@ def _rows_of(file: str, sheet: Any) -> Iterator[list[Any]]:
 
 
 def _hidden_columns(sheet: Any) -> set[int]:
-    """Return the hidden columns' positions, which openpyxl omits when it reads row by row."""
+    """Return the indices of an Excel sheet's hidden columns, which openpyxl's streaming omits."""
     hidden: set[int] = set()
     with sheet._get_source() as xml:
         for _, element in iterparse(xml, ["start"]):

@@ -1,1 +1,1 @@
-"""What the columns and labels mean: each site describes its own, and all adopt one schema."""
+"""The data schema (columns, categories, classes, scaling) that all sites of a job agree on."""

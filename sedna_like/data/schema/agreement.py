@@ -1,4 +1,4 @@
-"""Make a job's schema from a TOML file and its sites' descriptions, and tell which sites fit it."""
+"""Build a job's shared data schema from the sites' descriptions, and check each site against it."""
 
 import math
 import tomllib
@@ -16,7 +16,7 @@ from sedna_like.data.schema.encoding import Schema, with_classes
 from sedna_like.errors import InputError, printable
 
 MAX_SCALING_BYTES = 4 * 2**20 - 2**14
-"""The largest size of a schema that scales, as JSON. It travels in one message."""
+"""The size limit, as JSON, of a schema with column means and deviations. It must fit a message."""
 
 
 def agree(
@@ -25,11 +25,12 @@ def agree(
     *,
     standardize: bool = False,
 ) -> Schema:
-    """Make the job's schema. Sites that will be refused for their form have no part in it.
+    """Build the job's schema (columns, categories, classes) from the sites' data descriptions.
 
-    What is `declared` stands. Otherwise the columns are those that most sites have, in the order
-    of the first of them by name, and classes and categories are the sorted union. With
-    `standardize`, an undeclared scaling is 0 and 1 for each column, until `with_scaling` sets it.
+    What the user has `declared` takes precedence. Otherwise the columns are those that most sites
+    have, ordered as at the first such site by name, and classes and categories are the sorted
+    union. Sites whose columns or images do not match contribute nothing. With `standardize`, an
+    undeclared scaling is mean 0 and deviation 1 for each column, until `with_scaling` sets it.
     """
     schema = declared or Schema()
     pools = standardize and not schema.mean
@@ -41,7 +42,7 @@ def agree(
             "Give the sites such data, or run the job without standardize."
         )
     leader = _typical(sites, by_width=pools)
-    # The scaling of an array leaves its columns' names open, but not their number or kind.
+    # A scaling without column names still fixes how many columns there are, and that none is text.
     has_form = schema.columns or (
         schema.mean and (leader.categories or _width_mismatch(leader, schema))
     )
@@ -52,7 +53,7 @@ def agree(
         width = len(schema.columns) or leader.width or 0
         schema = replace(schema, mean=(0.0,) * width, deviation=(1.0,) * width)
     if leader.images:
-        # Weights may go on at another size, but not with other values for the same pixel.
+        # A starting model can be trained at another image size, but not at another pixel range.
         pixel_range = (schema.images or leader.images).pixel_range
         schema = replace(schema, images=replace(leader.images, pixel_range=pixel_range))
     sites = [site for site in sites if not _form_mismatch(site, schema)]
@@ -76,7 +77,7 @@ def agree(
 def with_scaling(
     schema: Schema, means: Mapping[int, float], variances: Mapping[int, float]
 ) -> Schema:
-    """Give `schema` the pooled mean and deviation of the columns at these positions."""
+    """Return `schema` with the means and standard deviations of all sites, by column index."""
     mean, deviation = list(schema.mean), list(schema.deviation)
     for index, own in means.items():
         spread = math.sqrt(variances[index])
@@ -89,7 +90,7 @@ def with_scaling(
 
 
 def merged(descriptions: Mapping[str, Description]) -> Description:
-    """Describe some sites' data as that of one site, leaving out those that do not fit the rest."""
+    """Merge several sites' data descriptions into one, leaving out sites that do not match."""
     schema = agree(descriptions)
     sites = [site for _, site in sorted(descriptions.items()) if not mismatch(site, schema)]
     return Description(
@@ -121,7 +122,7 @@ def inherited(
     if not keeps_inputs:
         schema = replace(schema, columns=(), categories={}, mean=(), deviation=())
     labels = [label for site in sites for label in site.labels]
-    # Sites that name no class, as those with numbered or withheld ones, cannot have new ones.
+    # Sites that report no class names (their labels are numbers, or withheld) cannot add classes.
     names_none = not labels and (schema.takes_class_numbers or any(s.text_labels for s in sites))
     if keeps_classes or names_none:
         return schema
@@ -132,7 +133,7 @@ def inherited(
 
 
 def mismatch(description: Description, schema: Schema) -> str | None:
-    """Say how a site's data differs from the job's schema, or return None if it fits."""
+    """Explain how a site's data differs from the job's schema, or return None if it matches."""
     if difference := _form_mismatch(description, schema) or _label_mismatch(description, schema):
         return difference
     ours = _categories_by_key(description)
@@ -146,20 +147,23 @@ def mismatch(description: Description, schema: Schema) -> str | None:
 
 
 def _typical(sites: Sequence[Description], *, by_width: bool) -> Description:
-    """Return the first site whose form most sites have. In a tie, named columns win."""
+    """Return the description of the first site that has the commonest columns and image format.
+
+    In a tie, a site with named columns wins. `by_width` also compares the number of columns.
+    """
 
     def form(site: Description) -> Hashable:
         columns, texts = (frozenset(map(key_of, n)) for n in (site.columns, site.categories))
         return columns, texts, site.images, site.width if by_width else None
 
-    # Data that only an estimator can read fits any form, so it has no vote.
+    # Data that only an estimator can read matches any schema, so it has no vote.
     known = [site for site in sites if site.columns or site.width or site.images]
     votes = Counter(map(form, known))
     return max(known, key=lambda s: (votes[form(s)], bool(s.columns)), default=Description())
 
 
 def _form_mismatch(site: Description, schema: Schema) -> str | None:
-    """Say how a site's columns, label columns or images differ from the job's."""
+    """Explain how a site's columns, label columns or image format differ from the job's schema."""
     if site.columns and schema.columns:
         ours, theirs = set(map(key_of, site.columns)), set(map(key_of, schema.columns))
         differences = []
@@ -238,7 +242,7 @@ def _unknown(texts: Sequence[str], known: Sequence[str]) -> list[str]:
 
 
 def _are_codes(categories: Sequence[str]) -> bool:
-    """Say whether all these categories are whole numbers, which a site may store as numbers."""
+    """Say whether a column's category values are all integers, which may be stored as numbers."""
     return bool(categories) and all(text.lstrip("-").isdecimal() for text in categories if text)
 
 

@@ -1,4 +1,4 @@
-"""What a site tells the aggregator about its data."""
+"""The description of a site's data (columns, labels, no rows) that it sends to the aggregator."""
 
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -18,27 +18,27 @@ from sedna_like.data.source import (
 from sedna_like.errors import InputError, SetupError
 
 MAX_DESCRIPTION_BYTES = 2**20
-"""The largest size, as JSON, of a site's description, and of the schema that all sites make."""
+"""The size limit, as JSON, of a site's data description, and of the schema built from them all."""
 
 
 @dataclass(frozen=True)
 class Description:
-    """The columns and labels of a site's data, without any rows.
+    """A summary of a site's data for the aggregator: its columns and labels, without any rows.
 
-    It is checked when it is made, and so also when a peer's is decoded.
+    It is validated on construction, and so also when a peer's description is decoded.
     """
 
     columns: tuple[str, ...] = ()
     labels: tuple[str, ...] = ()
-    """The text labels that occur."""
+    """The distinct class names that occur in the site's labels. Empty if the labels are numbers."""
     text_labels: bool = False
     numeric_labels: bool = False
     label_columns: tuple[str, ...] = ()
-    """The names of the columns from which the labels were read, if they have any."""
+    """The names of the table columns from which the site's labels were read, if they are named."""
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The values that occur in each text column."""
+    """The distinct values that occur in each of the site's text columns, by column name."""
     width: int | None = None
-    """The length of the last axis, where the inputs are one array of numbers."""
+    """The number of input columns (the last axis), if the site's inputs are one numeric array."""
     images: ImageFormat | None = None
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ class Description:
             raise SetupError("The data's width and its column names differ in length.")
 
     def with_texts(self, *, categories: bool = False, classes: bool = False) -> Self:
-        """Return a copy that keeps the values of text columns and the classes only if asked to."""
+        """Return a copy without its category values and class names, except those asked for."""
         return replace(
             self,
             labels=self.labels if classes else (),
@@ -62,7 +62,10 @@ class Description:
 
 
 def describe(train_data: Any, valid_data: Any = None) -> Description:
-    """Describe a site's data. Data that only the estimator can read gets an empty description."""
+    """Summarise the columns and labels of a site's data as a `Description`, for the aggregator.
+
+    Data that only the estimator can read gets an empty description.
+    """
     given = [without_weights(data) for data in (train_data, valid_data)]
     sources = [data for data in given if isinstance(data, DataSource)]
     for frame in (source.x for source in sources if is_frame(source.x)):
@@ -97,7 +100,7 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
 
 
 def too_large(subject: str, size: int) -> str:
-    """Return the reason for refusing a site whose columns and labels take too many bytes."""
+    """Return the error message for a site whose columns and labels exceed the size limit."""
     return (
         f"{subject} {size:,} bytes, but the limit is {MAX_DESCRIPTION_BYTES:,}. "
         "Check --label, or give the data as arrays, with classes as numbers."
@@ -105,7 +108,10 @@ def too_large(subject: str, size: int) -> str:
 
 
 def _check_frame(frame: Any, named: Container[str]) -> None:
-    """Refuse a DataFrame's text columns that `why_private` finds, except those that are `named`."""
+    """Raise `InputError` if a DataFrame has text columns that look like names, ids or dates.
+
+    Columns that the user has `named` as categories are allowed.
+    """
     reasons = {
         name: "holds dates or times"
         if cells.dtype.kind in "Mm"
@@ -136,7 +142,7 @@ def _check_alike(train: DataSource, valid: DataSource) -> None:
 
 
 def _label_columns(source: DataSource) -> tuple[str, ...]:
-    """Return the names of the columns that `y` was read from, in a file or a DataFrame."""
+    """Return the names of the file's or DataFrame's columns from which the labels were read."""
     names: Any = source.y.columns if is_frame(source.y) else [getattr(source.y, "name", None)]
     is_named = hasattr(source.y, "iloc") and all(isinstance(name, str) for name in names)
     return source.label_columns or (tuple(names) if is_named else ())

@@ -36,21 +36,23 @@ class Schema:
     """
 
     columns: tuple[str, ...] = ()
-    """The names of a table's columns, in the job's order."""
+    """The names of the table's input columns, in the order in which the model takes them."""
     classes: tuple[str, ...] = ()
     """The names of the classes. A text label becomes its index in this list."""
     categories: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The values of each text column. The column becomes one input of 0 or 1 for each value."""
+    """The possible values of each text column, by column name. The column is one-hot encoded."""
     mean: tuple[float, ...] = ()
-    """With `standardize`, each column's mean over the first sites' training rows."""
+    """The mean that `standardize` subtracts from each column, computed over the training rows of
+    the sites that started the job."""
     deviation: tuple[float, ...] = ()
-    """With `standardize`, a column of numbers becomes (value - mean) / deviation."""
+    """The standard deviation by which `standardize` divides each centred column of numbers."""
     images: ImageFormat | None = None
     """The size and pixel range at which images are read."""
     takes_class_numbers: bool = False
-    """Whether a site's labels may be indices into `classes`, as when the aggregator gave them."""
+    """Whether a site may give its labels as indices into `classes`, in place of class names. This
+    is allowed when the user has listed the classes, and so fixed their order."""
     label_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """The columns that the sites take as the label. They do not change the model's form."""
+    """The names of the table columns that hold the label. Comparing two schemas ignores them."""
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) != len(self.classes):
@@ -73,7 +75,7 @@ class Schema:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """The shape of one row or image, for `keras.Input`."""
+        """The shape of one sample (a row or an image) as the model takes it, for `keras.Input`."""
         if self.images:
             return self.images.shape
         if not self.columns:
@@ -85,7 +87,7 @@ class Schema:
         return (len(self.inputs),)
 
     def transform(self, data: Any) -> Any:
-        """Return new data as the model's inputs, just as the sites' data was in training.
+        """Convert new data to the model's inputs, encoded and scaled just as in training.
 
         Columns are found by name, and others left out, in what `load` returns, a DataFrame, a dict
         of columns, a list of dicts, or one row as a dict. An array or a list of rows must have the
@@ -110,7 +112,7 @@ class Schema:
         return self._encoded(data)
 
     def _read_columns(self, data: Any) -> dict[str, Array]:
-        """Return each column in the schema's order: numbers, or indices into its categories."""
+        """Return a table's columns by name, in schema order, as numbers or category indices."""
         source = as_table(data if isinstance(data, DataSource) else DataSource(by_column(data)))
         own = {key_of(name): values for name, values in source.categories.items()}
         columns = {}
@@ -177,7 +179,7 @@ class Schema:
 
 
 def stored_schema(content: Mapping[str, Any], round: int) -> Schema:
-    """Read the schema in a round's manifest, which keeps it as plain JSON."""
+    """Parse the `Schema` that a stored round's manifest holds as plain JSON."""
     try:
         return msgspec.convert(content, Schema)
     except msgspec.ValidationError as error:
@@ -206,14 +208,17 @@ def in_order(data: Any, schema: Schema) -> Array:
 
 
 def with_classes(schema: Schema, classes: tuple[str, ...]) -> Schema:
-    """Give a schema the classes that a user has listed, if there are any."""
+    """Return `schema` with the class names that the user has listed, or unchanged without any."""
     # With classes such as '1' and '2', the label 1 could be a name or a position.
     numbered = all(name == str(index) for index, name in enumerate(classes) if name.isdecimal())
     return replace(schema, classes=classes, takes_class_numbers=numbered) if classes else schema
 
 
 def differing_parts(wanted: Schema, actual: Schema) -> str:
-    """Name the parts of the schema `wanted`, such as its classes, that differ in `actual`."""
+    """Name the parts in which two schemas differ, as in "columns and classes", for a message.
+
+    Parts that `wanted` leaves empty are not compared.
+    """
     differs = {
         "columns": wanted.columns
         and [*map(key_of, wanted.columns)] != [*map(key_of, actual.columns)],
@@ -231,7 +236,7 @@ def _categories_in_order(schema: Schema) -> list[tuple[str, ...]]:
 
 
 def conform(data: Any, schema: Schema) -> Any:
-    """Return a site's `data` as the model's inputs, with its text labels as class numbers."""
+    """Encode a site's `data` by the job's schema: inputs ordered and scaled, labels as indices."""
     if not isinstance(data, DataSource):
         source = without_weights(data)
         return data if source is data else (*conform(source, schema), data[2])
@@ -267,7 +272,7 @@ def conform(data: Any, schema: Schema) -> Any:
 
 
 def missing_classes_hint(data: Any, schema: Schema) -> str:
-    """Return a clause that says why the schema has no classes, for a model that needs them."""
+    """Return a phrase for an error message that explains why the schema has no classes, or ""."""
     if not isinstance(data, DataSource) or schema.classes:
         return ""
     if data.y is None:
@@ -296,7 +301,10 @@ def warn_if_unscaled(data: Any, schema: Schema) -> None:
 
 
 def _check_text_is_known(data: Any, schema: Schema) -> None:
-    """Refuse text columns if the schema has no columns, since each file numbers its own texts."""
+    """Raise if the data has text columns, but the model's schema has no columns to encode them.
+
+    Each file numbers its own category values, so those numbers would mean nothing to the model.
+    """
     if not schema.columns and isinstance(data, DataSource) and data.categories:
         raise SetupError(
             f"The data has text in {listed(data.categories)}, but the model has no schema that "
@@ -325,12 +333,15 @@ def _order(given: Sequence[str], wanted: Sequence[str]) -> list[int]:
 def _as_cells(column: Any) -> Array:
     cells = np.asarray(column)
     is_text = cells.dtype.kind == "U"
-    # Among texts, NumPy would turn NaN into the word.
+    # In a list of strings, NumPy would turn NaN into the string "nan".
     return np.asarray(column, object) if isinstance(column, list) and is_text else cells
 
 
 def _codes(name: str, cells: Array, own: Sequence[str] | None, known: Sequence[str]) -> Array:
-    """Return each cell's index in the `known` categories. With `own`, cells are indices into it."""
+    """Convert a text column's cells to indices into the job's `known` category values.
+
+    If the file's `own` category values are given, `cells` holds indices into those, and not text.
+    """
     if own is None and cells.dtype == object:
         # An empty cell must not pass for a category called None or nan.
         gaps = [not isinstance(cell, str) and str(cell) in ("None", "nan") for cell in cells.flat]
