@@ -1,1 +1,1 @@
-"""Stores, and the checkpoints that a job keeps in them."""
+"""Storage in a local folder or in S3, and the checkpoints that a job keeps there."""

@@ -7,30 +7,34 @@ from sedna_like.storage.records import Contribution, EvaluationRecord
 from sedna_like.storage.round_store import RoundStore, unless_damaged
 
 ROUNDS_AWAITED = 2
-"""How many rounds in a row are skipped because a site is missing, before it is ignored."""
+"""How many rounds in a row may be ruled out as the best because a site did not evaluate them. After
+that, rounds are compared without that site."""
 
 
 @dataclass
 class BestRound:
-    """The best round so far, by one metric of the evaluations.
+    """A tracker of a job's best round so far, by one evaluation metric.
 
-    Two rounds with the same sites are compared by the job's value. Otherwise they are compared by
-    the weighted mean over the sites that both have, so that no site's absence can decide.
+    Two rounds that the same sites evaluated are compared by the metric's overall value. Otherwise
+    they are compared by the weighted mean over the sites that both have, so that no site's absence
+    can decide.
     """
 
     goal: str
-    """max:NAME or min:NAME."""
+    """The metric that decides the best round, with its direction: max:NAME or min:NAME."""
     round: int | None = None
     value: float = 0.0
     passed_over: int = 0
-    """The rounds since the best that could not be compared with it."""
+    """How many rounds since the best one could not be compared with it, or were not evaluated."""
     _considered: int = -1
     _basis: tuple[bool, set[str]] | None = None
-    """Whether `value` is pooled, and over which sites."""
+    """How the best round's metric was computed: whether from summed statistics, and which sites
+    evaluated it."""
     _by_site: dict[str, float | None] = field(default_factory=dict)
-    """Each site's value in the best round, or else in the nearest one. None means undefined."""
+    """Each site's value of the metric in the best round, or else in the nearest round that the site
+    evaluated. None means that it is undefined there."""
     _unheard: set[str] = field(default_factory=set)
-    """The sites that failed to evaluate the best round, and have no value to stand in."""
+    """The sites that were asked to evaluate the best round, but have no value for any round."""
     _incomplete_in_a_row: int = 0
 
     @property
@@ -42,7 +46,10 @@ class BestRound:
         return 0 if self.round is None else round - self.round - self.passed_over
 
     def consider(self, record: EvaluationRecord) -> str | None:
-        """Compare the next round with the best. Return the reason if it cannot be compared."""
+        """Compare a round's evaluation with the best so far, and remember it if it is better.
+
+        Return the reason if the two cannot be compared, and otherwise None.
+        """
         if record.round <= self._considered:
             return None
         record = self._with_relayed_sites(record)
@@ -62,7 +69,7 @@ class BestRound:
         return None
 
     def _with_relayed_sites(self, record: EvaluationRecord) -> EvaluationRecord:
-        """Return the record with each relay's answer replaced by those of its sites."""
+        """Return an evaluation with each relay's result replaced by its sites' own results."""
         answers: dict[str, Contribution] = {}
         for name, answer in record.participants.items():
             # A relay that was stored without its sites has to be compared as one site throughout.
@@ -86,7 +93,7 @@ class BestRound:
         self._incomplete_in_a_row = self._incomplete_in_a_row + 1 if missing else 0
         if record.statistics is None or not missing:
             return None
-        # An answer without the metric is NaN, which is the model's fault: time does not excuse it.
+        # A site that replied without the metric got NaN, so the model is at fault: never ignore it.
         is_awaited = self._incomplete_in_a_row <= ROUNDS_AWAITED
         if is_awaited or missing & set(_answered(record)):
             names = sorted(missing)
@@ -97,7 +104,7 @@ class BestRound:
 
     def _is_beaten_by(self, record: EvaluationRecord, sites: dict[str, float | None]) -> bool:
         sign = 1 if self.goal.startswith("max:") else -1
-        # The first release compared the values as they were, and has pruned its models by that.
+        # Records without statistics are the first release's, which pruned by a direct comparison.
         if record.statistics is None or self._basis == self._basis_of(record, sites):
             return sign * record.metrics[self.metric] > sign * self.value
         heard = {*sites, *(name.partition("/")[0] for name in sites)}

@@ -29,7 +29,10 @@ EACH_SITE = "each site"
 
 
 class _LazyWeights:
-    """The `weights` field: it takes a list of arrays, or a function to call on first access."""
+    """The descriptor of `Checkpoint.weights`, which loads the weights on first access.
+
+    It is set to a list of arrays, or to a function that returns one.
+    """
 
     def __set__(self, checkpoint: object, weights: list[Array] | Callable[[], list[Array]]) -> None:
         vars(checkpoint)["weights"] = weights
@@ -49,36 +52,38 @@ class Checkpoint:
     round: int
     """The round's number. Round 0 is the starting model."""
     weights: _LazyWeights = _LazyWeights()
-    """A list of NumPy arrays, in the order of the estimator's `get_weights()`."""
+    """The global model's weights: NumPy arrays, in the order of the estimator's `get_weights()`."""
     workers: dict[str, int]
-    """The number of samples of each worker whose update counted."""
+    """The sample count of each worker whose update was aggregated in this round, by worker name."""
     rejected: dict[str, str]
-    """The reason for each worker whose update was refused."""
+    """The workers whose updates were refused in this round, each with the reason."""
     train_metrics: dict[str, float]
-    """What the workers' `train` reported, over all their rows. `recall/0` is one class's value."""
+    """The round's training metrics, over all workers' rows. `recall/0` is the value for class 0."""
     eval_metrics: dict[str, float]
-    """The same for `evaluate` on this model. Empty if no worker has evaluated it."""
+    """This model's evaluation metrics, over all workers' rows. Empty if no worker evaluated it."""
     site_train_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Each worker's own `train_metrics`."""
+    """Each worker's own training metrics in this round, by worker name."""
     site_eval_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
-    """Each worker's own `eval_metrics`, less those that its rows leave undefined."""
+    """Each worker's own evaluation metrics, by worker name, less any that are undefined there."""
     worst_sites: dict[str, str] = field(default_factory=dict)
-    """The worker with the worst value of each of `eval_metrics`, where that is known."""
+    """For each evaluation metric, the name of the worker with the worst value, if that is known."""
     train_means_of_sites: tuple[str, ...] = ()
-    """Those of `train_metrics` that are weighted means of the workers' values, and not pooled."""
+    """The names of the training metrics that are only weighted means of the workers' values, and
+    were not computed exactly over all their rows."""
     eval_means_of_sites: tuple[str, ...] = ()
-    """Those of `eval_metrics` that are weighted means of the workers' values, and not pooled."""
+    """The names of the evaluation metrics that are only weighted means of the workers' values, and
+    were not computed exactly over all their rows."""
     baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
-    """From `simulate(baselines=True)`, each site's metrics: `baselines["alone"][site]`, and the
-    same for "federated" and "pooled"."""
+    """The metrics by which `simulate(baselines=True)` compares ways to train:
+    `baselines["alone"][site]`, and the same for "federated" and "pooled"."""
     absent: dict[str, str] = field(default_factory=dict)
-    """The reason for each worker that was asked to train, and gave no answer."""
+    """The workers asked to train in this round that did not reply, each with the reason."""
     updates: dict[str, Contribution] = field(default_factory=dict)
-    """The stored record of each counted update: its samples, metrics, digest, bytes and time."""
+    """Details of each aggregated update, by worker: samples, metrics, digest, bytes and time."""
     evaluations: dict[str, Contribution] = field(default_factory=dict)
-    """The same for each worker's evaluation of this model."""
+    """Details of each worker's evaluation of this model, such as its samples, metrics and time."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
-    """The sums over all sites from which the pooled `eval_metrics` were computed."""
+    """The sums over all sites, such as a confusion matrix, from which `eval_metrics` come."""
     started_at: datetime = field(default_factory=partial(datetime.now, UTC))
     """When the round began, in UTC."""
     closed_at: datetime = field(default_factory=partial(datetime.now, UTC))
@@ -130,7 +135,7 @@ class Checkpoints:
         return [manifest.round for manifest in self._round_store.manifests(only_loadable=True)]
 
     def load(self, round: int | Literal["best"] | None = None) -> Checkpoint:
-        """Return a round with its weights, having checked their bytes against the stored digest.
+        """Load a round's `Checkpoint` with its weights, and verify them against their digest.
 
         Args:
             round: Its number, or "best" by the job's `best_metric`. By default, the last.
@@ -188,7 +193,7 @@ def privacy_spent(history: Iterable[Checkpoint]) -> dict[str, Spent]:
 
 
 def find_round(round_store: RoundStore, round: int | Literal["best"] | None) -> Manifest:
-    """Return the manifest of a numbered round, of the best round, or for None of the last."""
+    """Return the stored manifest of a round, given as its number, "best", or None for the last."""
     generations = round_store.generations()
     if not generations:
         raise _no_rounds_error(round_store)

@@ -1,4 +1,4 @@
-"""A job's stored records, and the versioned JSON in which every stored record is written."""
+"""The records that a job stores about its rounds, and their encoding as versioned JSON."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -13,17 +13,18 @@ from sedna_like.weights.layout import Layout
 
 Metrics = dict[str, float]
 Baselines = dict[str, dict[str, Metrics]]
-"""Each site's metrics for the models "alone", "federated" and "pooled"."""
+"""The type of a simulation's baseline metrics: by model ("alone", "federated" or "pooled"), then by
+site, then by metric name."""
 
 
 @dataclass(frozen=True)
 class StoredObject:
-    """A manifest's reference to an object of tensors."""
+    """A reference to a file of tensors in the job's store: its key and its checksum."""
 
     # The pattern keeps an edited manifest from pointing outside its job.
     key: Annotated[str, msgspec.Meta(pattern=r"\Aobjects/[0-9a-z][0-9a-z.-]{0,99}\Z")]
     digest: str
-    """XXH3-128 of the tensors' bytes."""
+    """The XXH3-128 checksum of the stored tensors' bytes."""
 
 
 @dataclass(frozen=True)
@@ -36,47 +37,56 @@ class Spent:
 
 @dataclass(frozen=True)
 class Contribution:
-    """One worker's answer in a round or an evaluation."""
+    """The stored record of one worker's training or evaluation result in one round."""
 
     samples: int
     metrics: Metrics = field(default_factory=dict)
     digest: str | None = None
-    """The digest of the worker's update, if it sent one."""
+    """The checksum of the weights that the worker uploaded, or None if it uploaded none."""
     identity: str | None = None
     """The fingerprint of the worker's certificate, under TLS."""
     uploaded_bytes: int = 0
     seconds: float = 0.0
-    """The time from the start of the round until the answer was accepted."""
+    """The seconds from the start of the round until the worker's result was accepted."""
     base: int | None = None
-    """The round whose model an update was trained from. The first release wrote none."""
+    """The number of the round whose global model this update was trained from. None in records that
+    the first release wrote."""
     undefined: tuple[str, ...] = ()
-    """The metrics that the worker's rows contribute to, but that are 0 / 0 on those rows alone."""
+    """The names of the metrics that have no value (0 / 0) at this worker alone, although its rows
+    count towards the value for all sites."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
-    """Emptied before the round is stored: only the pooled statistics are kept."""
+    """The sums behind each of this worker's metrics. They are removed before the round is stored,
+    and only their total over all sites is kept."""
     privacy: Spent | None = None
-    """The record-level privacy that the worker reports as spent."""
+    """The record-level privacy (epsilon and delta) that the worker reports as spent."""
     sites: dict[str, "Contribution"] = field(default_factory=dict)
-    """In a relay's evaluation, each of its sites' value of the job's `best_metric`."""
+    """If the worker is a relay (an intermediate aggregator), the evaluation result of each site
+    behind it, holding only the job's `best_metric`."""
     means_of_sites: tuple[str, ...] = ()
-    """Those of a relay's metrics that are weighted means of its sites' values, and not pooled."""
+    """If the worker is a relay, the names of its metrics that are weighted means of its sites'
+    values, and not computed from their summed statistics."""
 
 
 @dataclass(frozen=True)
 class Enrolment:
-    """What a restarted aggregator must know of a worker before it has reconnected."""
+    """The stored facts about an admitted worker, which an aggregator needs after a restart."""
 
     evaluates: bool
     farewell: str | None = None
-    """The reason that the worker gave for leaving, if it has left. It is then not waited for."""
+    """The reason that the worker gave for leaving the job, or None. A worker that has left is not
+    waited for."""
     state_round: int = 0
-    """The last round in which the worker saved state that it cannot go on without, or 0."""
+    """The last round in which the worker saved local state that it needs to continue, or 0."""
     epsilon: float = 0.0
     """How much of its record-level privacy budget the worker has spent on this job."""
 
 
 @dataclass(frozen=True)
 class RosterBase:
-    """Names the earlier manifest from whose roster a manifest stores only the difference."""
+    """A reference to the earlier round whose manifest holds the full list of workers.
+
+    A manifest with this reference stores only the workers that changed, and those `removed`.
+    """
 
     round: int
     generation: int
@@ -85,16 +95,20 @@ class RosterBase:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    """The record and audit trail of one round. A round exists exactly when its manifest does."""
+    """The stored record of one round: its settings, workers, metrics and the keys of its weights.
+
+    A round exists exactly when its manifest does.
+    """
 
     format_version: int = 3
-    """Version 2 added masks, site-level noise, `roster_base` and the framework. Version 3 added the
-    tensors' names, the adapted layers, and the state and budget that each site must still have."""
+    """The version of the manifest's JSON format. Version 2 added masks, site-level noise,
+    `roster_base` and the framework. Version 3 added the tensors' names, the adapted layers, and the
+    state and budget that each site must still have."""
     job_id: str
-    """Random, and the same in all of a job's rounds. It tells the job from another of its name."""
+    """A random id that all rounds of a job share, to tell it from another job of the same name."""
     round: int
     generation: int
-    """0, unless the round was redone because its stored model was damaged."""
+    """How often this round has been redone because its stored model was damaged. Usually 0."""
     started_at: datetime
     closed_at: datetime
     settings: dict[str, Any]
@@ -104,25 +118,27 @@ class Manifest:
     frozen: StoredObject | None
     strategy: str
     strategy_settings: dict[str, str] = field(default_factory=dict)
-    """A digest of each of the strategy's settings. The first release wrote none."""
+    """A hash of each setting of the aggregation strategy, by name, so that a resumed job can notice
+    a change. Empty in manifests that the first release wrote."""
     strategy_state: StoredObject | None
     hyperparameters: dict[str, Any]
     """The hyperparameters that the aggregator sent for this round."""
     enrolled: dict[str, Enrolment]
-    """The roster. With `roster_base`, only the entries that differ from that."""
+    """The workers admitted to the job, by name. If `roster_base` is set, only those whose entries
+    differ from that earlier round's."""
     roster_base: RosterBase | None = None
     participants: dict[str, Contribution]
     rejected: dict[str, str]
     absent: dict[str, str]
     metrics: Metrics
     statistics: dict[str, Statistics] | None = None
-    """The sums behind each pooled metric of training."""
+    """The sums over all sites from which the round's training metrics were computed, by metric."""
     site_privacy: Spent | None = None
     """The site-level privacy spent so far by the site that has taken part most often."""
     is_unchanged: bool = False
     """Whether every site sent back exactly the weights that it was given."""
     simulation_inputs: dict[str, str] = field(default_factory=dict)
-    """A digest of each input of the `simulate()` call that trained this round, by its name."""
+    """A hash of each argument of the `simulate()` call that trained this round, by name."""
 
     @property
     def samples(self) -> dict[str, int]:
@@ -135,10 +151,11 @@ class Manifest:
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationRecord:
-    """How a round's global model did on the sites' validation data."""
+    """The stored results of evaluating one round's global model on the sites' validation data."""
 
     format_version: int = 2
-    """Version 2 added the rows behind each metric, and the values of the sites behind a relay."""
+    """The version of this record's JSON format. Version 2 added the rows behind each metric, and
+    the values of the sites behind a relay."""
     round: int
     closed_at: datetime
     participants: dict[str, Contribution]
@@ -146,24 +163,29 @@ class EvaluationRecord:
     absent: dict[str, str]
     metrics: Metrics
     statistics: dict[str, Statistics] | None = None
-    """The sums behind each pooled metric. A metric without them is a mean of the sites' values."""
+    """The sums over all sites from which each evaluation metric was computed, by metric. A metric
+    without an entry is a weighted mean of the sites' values."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SiteCharge:
-    """The privacy cost of one noised sum of updates. It is stored before the resulting model."""
+    """The stored record of the site-level privacy that one noised sum of updates has spent.
+
+    It is written before the resulting model.
+    """
 
     format_version: int = 1
     round: int
     tag: str
-    """A keyed hash that identifies this sum, and reveals nothing without the privacy_key."""
+    """A keyed hash that identifies the sum of updates which this privacy cost is for. It reveals
+    nothing without the `privacy_key`."""
     sites: tuple[str, ...]
     noise_multiplier: Annotated[float, msgspec.Meta(gt=0)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BaselinesRecord:
-    """How a simulated job's model compares with those trained without federating."""
+    """The stored comparison of a simulated job's model with models trained without federating."""
 
     format_version: int = 1
     round: int
@@ -171,13 +193,19 @@ class BaselinesRecord:
 
 
 def means_of_sites(record: Manifest | EvaluationRecord) -> tuple[str, ...]:
-    """Name a record's metrics that are weighted means of the sites' values, and were not pooled."""
+    """Return the names of a round's metrics that are only weighted means of the sites' values.
+
+    The other metrics were computed exactly, from statistics summed over all sites.
+    """
     metrics, pooled = record.metrics, record.statistics or {}
     return tuple(name for name in metrics if (class_of(name, metrics) or [name])[0] not in pooled)
 
 
 class Versioned(Protocol):
-    """A dataclass whose default `format_version` is the newest that this release reads."""
+    """The protocol of a stored record: a dataclass with a `format_version` field.
+
+    The field's default is the newest version that this release can read.
+    """
 
     @property
     def format_version(self) -> int: ...
@@ -188,7 +216,7 @@ Record = TypeVar("Record", bound=Versioned)
 
 @dataclass(frozen=True)
 class _Head:
-    """The one field that every version of every record has."""
+    """The `format_version` of a stored JSON record, parsed first to check compatibility."""
 
     format_version: int
 
@@ -198,7 +226,7 @@ def encode(record: Versioned) -> bytes:
 
 
 def decode(content: bytes, kind: type[Record], url: str) -> Record:
-    """Parse a record of the dataclass `kind`. Refuse one that is damaged or of a newer format."""
+    """Parse a stored JSON record as the dataclass `kind`. Raise if it is damaged or too new."""
     newest: int = vars(kind)["format_version"]
     try:
         version = msgspec.json.decode(content, type=_Head).format_version

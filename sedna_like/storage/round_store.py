@@ -78,11 +78,11 @@ class RoundStore:
         return self._store.url(f"{self._job}/{key}")
 
     def check_writable(self) -> None:
-        """Raise unless rounds can be committed safely, so that this is known before training."""
+        """Raise unless the store can be written and supports create-if-absent. Call it early."""
         check_conditional_writes(self._store, f"{self._job}/objects")
 
     def generations(self) -> dict[int, int]:
-        """Return each stored round's newest generation, in the order of the rounds."""
+        """Map each stored round's number, ascending, to how often the round has been redone."""
         matches = map(_MANIFEST_KEY.search, self._store.keys(f"{self._job}/rounds"))
         return dict(sorted((int(match[1]), int(match[2])) for match in matches if match))
 
@@ -122,7 +122,7 @@ class RoundStore:
         return self._read("baselines", manifest, BaselinesRecord)
 
     def charges(self) -> list[SiteCharge]:
-        """Return the charges of site-level privacy, up to the first that is missing."""
+        """Read the job's records of site-level privacy spent, in order, up to the first gap."""
         records = (
             read_record(self._store, self._charge_key(number), SiteCharge) for number in count()
         )
@@ -152,8 +152,9 @@ class RoundStore:
         self._store.delete(f"{self._job}/{key}")
 
     def prune(self, recent: Sequence[Manifest], keeps: Callable[[int], bool]) -> None:
-        """Delete the tensors of the rounds that `keeps` rejects, and unused ones of `recent`.
+        """Delete the stored weights of old rounds: those whose number `keeps` returns False for.
 
+        Tensor files of the `recent` rounds that their manifests do not refer to are deleted too.
         Manifests and evaluations always stay.
         """
         kept = (manifest for manifest in recent if keeps(manifest.round))
@@ -167,14 +168,14 @@ class RoundStore:
                 self.delete(match[0])
 
     def discard(self, manifest: Manifest) -> None:
-        """Delete a round with its evaluation and tensors. No later round may be stored."""
+        """Delete the job's last round from the store, with its evaluation and its tensors."""
         for folder in ("evaluations", "rounds"):
             self._store.delete(self._key(folder, manifest.round, manifest.generation))
         for stored in manifest.objects:
             self.delete(stored.key)
 
     def clear_drafts(self) -> None:
-        """Delete the .draft objects that a killed write check, or the first release, has left."""
+        """Delete leftover temporary .draft objects, of a killed write test or the first release."""
         for folder in ("rounds", "evaluations", "objects"):
             for key in self._store.keys(f"{self._job}/{folder}"):
                 if key.endswith(".draft"):
@@ -217,13 +218,13 @@ class RoundStore:
 
 
 class RosterWriter:
-    """Stores a large roster as its difference from that of an earlier manifest."""
+    """A helper that keeps a round's manifest small, by storing only changes to its worker list."""
 
     def __init__(self) -> None:
         self._whole: Manifest | None = None
 
     def shortened(self, manifest: Manifest) -> Manifest:
-        """Return `manifest` with only the changed entries of its roster, if that saves space."""
+        """Return `manifest` with only the workers whose entries changed, if that saves space."""
         whole, enrolled = self._whole, manifest.enrolled
         # So many entries cost little beside the rest of a manifest.
         cheap = len(manifest.participants) + _CHEAP_ROSTER_ENTRIES
@@ -239,7 +240,7 @@ class RosterWriter:
 
 
 def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
-    """Return a round's whole roster, even if its manifest holds only a difference."""
+    """Return all workers enrolled at a stored round, even if its manifest lists only changes."""
     if (base := manifest.roster_base) is None:
         return manifest.enrolled
     try:
@@ -251,9 +252,9 @@ def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
 
 
 def header_of(packing: Packing) -> bytes:
-    """Return the safetensors header for a payload, which names each tensor by its position.
+    """Return the safetensors header for packed weights. It names each tensor by its position.
 
-    A payload already is the body of such a file. The library would copy the whole model twice.
+    The packed bytes already are the file's body. The library would copy the whole model twice.
     """
     entries = {
         f"{position:05d}": {

@@ -1,4 +1,4 @@
-"""A store in an S3 bucket."""
+"""The `Store` that keeps objects in an S3 bucket."""
 
 import base64
 import hashlib
@@ -22,7 +22,7 @@ from sedna_like.weights.packing import Bytes, allocate
 
 # minio's defaults would wait half an hour for a hung server.
 TIMEOUT = urllib3.Timeout(connect=10, read=30)
-# Only the answers by which S3 asks for a request again; 409 is a race between conditional writes.
+# Retry only the statuses by which S3 asks for that; 409 is a race between conditional writes.
 # An outage is for the caller to wait out, and urllib3 would log it with the presigned URL.
 RETRY = urllib3.Retry(
     total=4,
@@ -119,7 +119,7 @@ class S3Store:
     def create(self, key: str, content: bytes) -> bool:
         # minio has no conditional put. MinIO resets a connection that it has answered with 412.
         headers = {"If-None-Match": "*", "Connection": "close"}
-        # After a cut, as after a 412, only reading tells whether the object is this call's own.
+        # After a broken connection or a 412, only a read shows whether this call wrote the object.
         with self._explained(), suppress(urllib3.exceptions.ProtocolError):
             if self._put_whole(key, [content], len(content), headers):
                 return True
@@ -169,7 +169,7 @@ class S3Store:
     def _put_whole(
         self, key: str, parts: Iterable[bytes | memoryview], size: int, headers: dict[str, str]
     ) -> bool:
-        """Upload an object in one atomic PUT. Return False if its If-None-Match has failed."""
+        """Upload an object in one atomic PUT. Return False if If-None-Match finds it exists."""
         # In slices, because the timeout applies to each as a whole.
         slices = (
             part[start : start + _SLICE_BYTES]
@@ -188,7 +188,7 @@ class S3Store:
         )
         if response.status in (200, 412):
             return response.status == 200
-        # Object Lock demands it, and a stream cannot have one: from now on, none is streamed.
+        # Object Lock demands Content-MD5, which a stream cannot have, so stop streaming uploads.
         self._needs_checksums |= b"content-md5" in response.data.lower()
         if response.status == 413:
             raise InputError(f"Cannot write the {size:,} bytes of {self.url(key)}. {_RAISE_LIMIT}")
@@ -235,7 +235,7 @@ class S3Store:
 
 
 def _endpoint() -> tuple[str, bool]:
-    """Return the server's HOST[:PORT], and whether it speaks TLS."""
+    """Return the S3 server's HOST[:PORT] from the environment, and whether it uses TLS."""
     names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL")
     text = _variable(*names) or "s3.amazonaws.com"
     with suppress(ValueError):
@@ -273,7 +273,7 @@ def _checksum(parts: Iterable[bytes | memoryview]) -> str:
 
 
 def _body_of(response: urllib3.BaseHTTPResponse) -> Bytes:
-    """Return the bytes as they are stored, also if the object has a Content-Encoding."""
+    """Read an S3 response's body as it is stored, without undoing any Content-Encoding."""
     if "Content-Length" not in response.headers:
         return np.frombuffer(bytearray(response.read(decode_content=False)), np.uint8)
     data, filled = allocate(int(response.headers["Content-Length"])), 0
@@ -289,7 +289,7 @@ def _variable(*names: str) -> str | None:
 
 
 class _PartsReader:
-    """Reads several buffers as one file, without joining them."""
+    """A file-like object that reads several buffers in sequence, without joining them first."""
 
     def __init__(self, parts: Iterable[bytes | memoryview]) -> None:
         self._parts = deque(memoryview(part) for part in parts)

@@ -31,14 +31,14 @@ _LASTING = {
     errno.ENAMETOOLONG,
     errno.ELOOP,
 }
-"""The errors of a file system that waiting does not fix."""
+"""The errno values of file system errors that a retry would not fix, such as a denied access."""
 
 
 class Store(Protocol):
-    """Objects under '/'-separated keys. A write that has returned is durable.
+    """The interface of an object store, such as a folder or an S3 bucket, with '/'-separated keys.
 
-    Every method raises `UnavailableError` for what may pass (down, hung, full), and `InputError`
-    for what will not (no such bucket, access denied).
+    A write that has returned is durable. Every method raises `UnavailableError` for a temporary
+    failure (down, hung, full), and `InputError` for a permanent one (no bucket, access denied).
     """
 
     def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
@@ -54,13 +54,13 @@ class Store(Protocol):
         """
 
     def read(self, key: str) -> Bytes | None:
-        """Return an object, or None if there is none."""
+        """Return the bytes stored under `key`, or None if there is no such object."""
 
     def keys(self, folder: str) -> list[str]:
         """Return the keys directly inside `folder`, sorted."""
 
     def folders(self) -> list[str]:
-        """Return the names of the folders at the top, sorted."""
+        """Return the names of the store's top-level folders, sorted."""
 
     def walk(self, folder: str) -> list[str]:
         """Return the keys at any depth inside `folder`, sorted."""
@@ -73,9 +73,10 @@ class Store(Protocol):
 
 
 def check_conditional_writes(store: Store, folder: str, *, needs_delete: bool = True) -> None:
-    """Write a small object twice, and refuse a store that lets the second `create` overwrite it.
+    """Raise unless the store supports create-if-absent, which keeps two writers from colliding.
 
-    Without `needs_delete`, credentials that may not delete the object again are accepted.
+    The test writes a small object twice. Without `needs_delete`, credentials that may not delete
+    the object again are accepted.
     """
     key = f"{folder}/probe-{secrets.token_hex(8)}.draft"
     store.create(key, b"first")
@@ -94,7 +95,7 @@ def folders_with(store: Store, part: str, key: re.Pattern[str]) -> list[str]:
     """List a store's jobs or models: the top folders whose subfolder `part` has a matching key."""
     found = []
     for name in store.folders():
-        # A store may share its place with folders that are not ours to read.
+        # The store's folder or bucket may also hold folders that this user may not read.
         with suppress(InputError):
             if any(map(key.search, store.keys(f"{name}/{part}"))):
                 found.append(name)
@@ -143,7 +144,7 @@ def check_writable(location: str | Path, flag: str) -> None:
 
 
 def _as_path(location: str | Path) -> Path:
-    # pathlib makes this of a URL, and the rounds would stay on the local disk unnoticed.
+    # pathlib turns s3://x into s3:/x, and the rounds would stay on the local disk unnoticed.
     if match := _BROKEN_URL.match(str(location)):
         raise InputError(
             f"The location starts with '{match[0]}', like a URL that has lost a slash. "
