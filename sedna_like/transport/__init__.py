@@ -1,4 +1,4 @@
-"""gRPC: stubs, channels, servers and chunk streams."""
+"""The network layer: gRPC stubs, channels and servers, TLS certificates and chunked transfers."""
 
 import os
 
@@ -8,4 +8,4 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 PROTOCOL_VERSION = 2
-"""The version of the messages. Raise it with any change that a peer must not ignore."""
+"""The version of the gRPC protocol. Raise it with any change that a peer must not ignore."""

@@ -44,10 +44,11 @@ class SignedRequest(NamedTuple):
 
 
 class CertificateFolder:
-    """A job's authority and certificates, in one folder, as `sedna-like certs` keeps them.
+    """A folder with a job's certificate authority and TLS certificates (`sedna-like certs`).
 
-    `folder/aggregator` and `folder/workers/NAME` are for `tls_dir`. No method writes before all is
-    checked. `hosts` are where workers reach the aggregator, and a new certificate lasts `days`.
+    Pass `folder/aggregator` or `folder/workers/NAME` as `tls_dir`. Each method validates everything
+    before it writes. `hosts` are where workers reach the aggregator, and a new certificate lasts
+    `days`.
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -98,9 +99,10 @@ class CertificateFolder:
         workers: Sequence[str] = (),
         days: int = CERTIFICATE_DAYS,
     ) -> list[Path]:
-        """Issue new keys and certificates: the aggregator's, unless only workers are named.
+        """Issue new TLS keys and certificates to `workers`, and to the aggregator.
 
-        A site that has made its own key keeps it.
+        The aggregator is left out if `workers` are given without `hosts`. A site that has made its
+        own key keeps it.
         """
         authority = self._authority()
         self._certificates_of(workers)
@@ -230,7 +232,7 @@ class CertificateFolder:
     def _save(self, folders: Mapping[Path, Mapping[str, bytes]]) -> list[Path]:
         with self._explained():
             for folder, files in folders.items():
-                # On record before it exists, so that no certificate escapes a revocation.
+                # Recorded in issued/ first, so that every certificate can be revoked.
                 if pem := files.get("tls.crt"):
                     number = x509.load_pem_x509_certificate(pem).serial_number
                     _write(self._home / "issued" / f"{number:x}.crt", pem)

@@ -90,7 +90,7 @@ class Authority:
     def issue_aggregator(
         self, hosts: Sequence[str] = (), days: int = CERTIFICATE_DAYS
     ) -> dict[str, bytes]:
-        """Return a new key and certificate for the aggregator, as files by name.
+        """Issue a new key and certificate for the aggregator, as a dict of file name to bytes.
 
         `hosts` are the DNS names and addresses that workers dial. Loopback is always added.
         """

@@ -21,9 +21,10 @@ from sedna_like.weights.packing import Bytes, Payload, allocate
 
 CHUNK_BYTES = 2**20
 FIRST_CHUNK_BYTES = 2**16
-"""The size of a transfer's first chunks. It is small, so that a link that breaks often advances."""
+"""The size of a transfer's first chunks. It is small, so that even a flaky link makes progress."""
 INLINE_BYTES = 2**20
-"""The largest payload that is sent inside its task or offer message, which saves a round trip."""
+"""The size up to which weights are sent inside the message that announces them, and not as separate
+chunks. This saves a round trip."""
 
 _SHARED_FRAMES = 64
 _ACTIVITIES = {
@@ -46,7 +47,7 @@ class BrokenTransferError(UnavailableError):
 
 
 class Chunk(NamedTuple):
-    """A piece of a payload, with its offset and checksum."""
+    """One piece of a large transfer, such as a model's weights, with its offset and checksum."""
 
     offset: int
     checksum: int
@@ -93,7 +94,7 @@ def frames(data: Bytes, offset: int) -> Iterator[bytes]:
 
 
 class Broadcast:
-    """A payload that many workers download, with a cache of its recently serialised chunks."""
+    """Weights that many workers download, with a cache of their recently serialised chunks."""
 
     def __init__(self, payload: Payload) -> None:
         self.payload = payload
@@ -111,7 +112,7 @@ class Broadcast:
 
 
 class Download:
-    """The buffer of a payload that is being received. It is kept across reconnections."""
+    """A buffer for weights that arrive in chunks. It survives a reconnection, so as to resume."""
 
     def __init__(self, digest: str, size: int) -> None:
         self.digest = digest

@@ -1,6 +1,6 @@
 """Load and validate the TLS certificates and key in a `tls_dir`.
 
-gRPC closes a connection without a word when it rejects a client's certificate, which looks just
+gRPC closes a connection with no reason when it rejects a client's certificate, which looks just
 like a cut link. So each side checks its own certificate here.
 """
 
@@ -56,7 +56,8 @@ class Credentials:
                 f"{folder / 'tls.crt'} is from another authority than ca.crt. {_REMEDY}"
             )
         self.trusts_others = any(root not in issuers for root in roots)
-        """Whether a peer can be trusted that does not know this side's authority."""
+        """Whether ca.crt also trusts authorities other than the one that issued this side's
+        certificate. A trusted peer may then still reject that certificate."""
         self._check_purpose(serving)
         self.expires_at = min(
             *(link.not_valid_after_utc for link in chain),
@@ -68,7 +69,7 @@ class Credentials:
             logger.warning("The certificate in %s expires on %s.", folder, self.expires_at.date())
 
     def renewed(self) -> "Credentials":
-        """Return new credentials if the folder's files have changed, and otherwise these.
+        """Reload the TLS files if they have changed on disk, and otherwise return `self`.
 
         While the new files are faulty or only half copied, the present ones stay in use.
         """
@@ -136,7 +137,7 @@ class Revocations:
 
 
 def worker_name_in(tls_dir: str | Path) -> str:
-    """Return the name that a worker's certificate gives it."""
+    """Return the worker's name that is written in the TLS certificate in `tls_dir`."""
     path = Path(tls_dir).expanduser() / "tls.crt"
     name = name_of(load_pem(path, x509.load_pem_x509_certificate))
     if name == AGGREGATOR_NAME:

@@ -1,7 +1,7 @@
 """Turn the error of a failed gRPC call into a message with its cause and a remedy.
 
-gRPC gives all of these one status code, so only its words tell them apart. Each has a test against
-real sockets, which fails if a release of gRPC words it differently.
+gRPC gives most connection failures one status code, so only the error's text tells them apart. Each
+cause has a test against real sockets, which fails if a release of gRPC changes that text.
 """
 
 import re
@@ -16,9 +16,9 @@ _CLOSED = "Socket closed|reset by peer|Broken pipe|Stream removed|End of TCP"
 
 
 def is_rejection(error: grpc.aio.AioRpcError) -> bool:
-    """Say whether the server hung up right after the TLS handshake.
+    """Say whether a gRPC error shows that the server hung up right after the TLS handshake.
 
-    That is all that a client hears when its certificate is rejected, but a cut can look the same.
+    A client sees only this when its certificate is rejected, but a broken link can look the same.
     """
     details = error.details() or ""
     closed_early = "failed to connect" in details and re.search(_CLOSED, details)

@@ -28,7 +28,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_PREDICTION_BYTES = 128 * 2**20
 """The largest message to or from an inference server. A 4K frame of float32 has 95 MiB."""
 KEEPALIVE_SECONDS = 20.0
-"""A client that has heard no byte for this long pings, and hangs up after as long again.
+"""The seconds of silence after which a gRPC client pings, and then waits before it hangs up.
 
 The answer to a ping queues behind any weights, and gRPC hangs up on a late one even while bytes
 arrive. So a live link must give a client no cause to ping: the server pings sooner, and whoever
@@ -38,7 +38,8 @@ SLOW_LINK_PATIENCE = 5
 """How many keep-alive periods a connection attempt, or the reply to a server's ping, may take."""
 
 REJECTIONS_BELIEVED = 12
-"""How many disconnections in a row, each right after the handshake, mean a refused certificate."""
+"""How many disconnections in a row, each right after the TLS handshake, make a client conclude that
+the server rejects its certificate."""
 
 _ALL_WINDOWS_BYTES = 2**25
 _SMALLEST_WINDOW_BYTES = 2**20
@@ -155,9 +156,7 @@ class Listener(_Endpoint):
         return x509.load_pem_x509_certificate(pem)
 
     def ssl_context(self) -> ssl.SSLContext | None:
-        """Return an SSL context with the same mutual TLS, for the HTTP server, or None without
-        TLS.
-        """
+        """Return an SSL context with mutual TLS for the HTTP server, or None without TLS."""
         if self._served is None:
             return None
         first = latest = _context_of(self._served)
@@ -223,11 +222,11 @@ class Dialer(_Endpoint):
         self._rejections = 0
 
     def open(self) -> grpc.aio.Channel:
-        """Open an asynchronous gRPC channel, which dials on its first call."""
+        """Open an asynchronous gRPC channel to the server, which connects on its first call."""
         return cast(grpc.aio.Channel, self._open(1))
 
     def open_blocking(self, max_message_bytes: int, patience: float) -> grpc.Channel:
-        """Open a blocking channel, on which a dial or a ping may take `patience` seconds."""
+        """Open a blocking gRPC channel, on which connecting or a ping may take `patience` s."""
         periods = min(int(patience // KEEPALIVE_SECONDS) + 1, _MOST_PERIODS)
         return cast(grpc.Channel, self._open(periods, max_message_bytes, periods, api=grpc))
 
@@ -285,7 +284,7 @@ class Dialer(_Endpoint):
         return api.secure_channel(target, credentials, options)
 
     def explain(self, error: grpc.aio.AioRpcError, *, has_met: bool = False) -> SednaLikeError:
-        """Turn a failed call's error into one with a cause and a remedy.
+        """Convert a failed gRPC call's error to one whose message gives a cause and a remedy.
 
         Only an `UnavailableError` is worth another attempt.
         """

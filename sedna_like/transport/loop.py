@@ -84,7 +84,7 @@ class _CallingThread(Executor):
             while future := self._next():
                 if call := self._calls.get(future):
                     _fulfil(future, call)
-                # Nor must a finished call, while this thread waits.
+                # A finished call must not keep its model alive while this thread waits.
                 del future, call
         finally:
             self.is_serving = False
@@ -97,7 +97,8 @@ class _BlockingRun(Generic[T]):
         self.task: asyncio.Task[T]
         self.is_stopped = False
         self.has_interrupted = False
-        """Whether the caller's `KeyboardInterrupt` is our own doing, and not the user's."""
+        """Whether this class itself raised `KeyboardInterrupt` on the calling thread, to end user
+        code that outlasted the task. False if the user pressed Ctrl-C."""
         self._caller = caller
         self._signals = signals
         self._watch: asyncio.Task[None] | None = None
@@ -119,9 +120,7 @@ class _BlockingRun(Generic[T]):
         self.is_stopped = self.is_stopped or self.task.cancel()
 
     async def _watch_caller(self, signals: interrupts.StopSignals) -> None:
-        """Cancel the task on Ctrl-C or SIGTERM, and then interrupt the user's code if it runs
-        on.
-        """
+        """Cancel the task on Ctrl-C or SIGTERM, then interrupt user code that keeps running."""
         while not self.task.done():
             if signals.have_arrived():
                 self._stop()
