@@ -24,7 +24,8 @@ from sedna_like.weights.layout import (
 from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, allocate, counterpart
 
 Reader = Callable[[Segment], Array]
-"""A function that returns any block of a payload, which may be on disk or still encoded."""
+"""The type of a function that returns the values of any slice of packed weights. The weights may be
+on disk, or still compressed."""
 
 GROUP = 256
 """How many neighbouring weights share one scale under float16 and int8 compression."""
@@ -43,15 +44,16 @@ class Codec:
     """
 
     encodes_downloads: ClassVar[bool] = False
-    """Whether `encode_download` rounds the global model, which then cannot be stored before."""
+    """Whether the codec also compresses the global model that workers download. That rounds the
+    model, so it can be stored only after `encode_download`."""
 
     def __init__(self, packing: Packing, step: float = 1.0) -> None:
         self.packing = packing
-        """Where each tensor lies in the plain weights."""
+        """The byte offset of each tensor in the uncompressed weights."""
         self.step = step
-        """How coarsely to round: the job's `compression_step`."""
+        """The quantisation step, from the job's `compression_step`. A larger one is more lossy."""
         self.encoded = packing
-        """Where each array lies in an encoded upload."""
+        """The byte offset of each array, such as codes and scales, in an encoded upload."""
 
     @property
     def size(self) -> int:
@@ -62,7 +64,7 @@ class Codec:
         return size == self.size
 
     def encode(self, weights: Payload, base: Bytes, seed: int) -> Payload:
-        """Encode `weights`, which were trained from `base`. The same seed gives the same bytes."""
+        """Encode a worker's `weights`, trained from `base`, for upload. A seed fixes the bytes."""
         return weights
 
     def encode_blocks(
@@ -86,7 +88,7 @@ class Codec:
         return None
 
     def decode(self, read: Reader, base: Bytes) -> Reader:
-        """Return a reader of the weights in an upload that has passed `check`.
+        """Return a function that decodes any slice of the weights in an upload that passed `check`.
 
         `read` reads the upload, and `base` is the global model from which it was trained.
         """
@@ -126,7 +128,7 @@ def codec_for(
 
 
 class _RelayCodec(Codec):
-    """The codec for a relay's mean of its sites, precise enough to add almost no rounding.
+    """The codec with which a relay uploads the mean of its sites' weights, almost losslessly.
 
     Trainable weights travel as their change in float32. A change is far smaller than its weight,
     and so is its rounding error. Other floats travel whole in float64, because a statistic such as
@@ -180,7 +182,7 @@ class _Part:
 
 
 class _QuantisingCodec(Codec):
-    """A codec that uploads the change of each trainable weight as a small number of `dtype`.
+    """The base of the codecs that upload each trainable weight's change as an int8 or a float16.
 
     Each group of 256 changes is divided by a float32 scale of its own, and rounded up or down at
     random so that the expected error is zero (Alistarh et al., "QSGD", NeurIPS 2017). The errors
@@ -258,7 +260,7 @@ class Int8Codec(_QuantisingCodec):
 
 
 def _quantise(change: Array, codes: Array, randomness: np.random.Generator) -> Array:
-    """Round `change` at random into the array `codes`, and return the scale of each group."""
+    """Quantise weight changes into `codes` by stochastic rounding. Return each group's scale."""
     largest = _LARGEST_CODE[codes.dtype.name]
     peaks = np.maximum.reduceat(np.abs(change), np.arange(0, len(change), GROUP))
     # Rounded up, so that no code exceeds the largest and no scale is zero.

@@ -17,7 +17,7 @@ from sedna_like.errors import SetupError, printable
 Array = NDArray[Any]
 
 PYTORCH = "pytorch"
-"""The `framework` of a PyTorch module's layout."""
+"""The value of `Layout.framework` that marks a model as a PyTorch module."""
 
 MAX_TENSORS = 20_000
 MAX_DIMENSIONS = 16
@@ -61,13 +61,14 @@ class Role(StrEnum):
     """How a job treats a tensor when it combines the workers' updates."""
 
     TRAINABLE = "trainable"
-    """Averaged, and then stepped by the server optimiser if the job has one."""
+    """The role of an ordinary weight: averaged, then stepped by the server optimiser, if any."""
     STATISTIC = "statistic"
-    """Averaged but never stepped by a server optimiser, like BatchNorm's moving variance."""
+    """The role of a tensor such as BatchNorm's moving variance: averaged, but never stepped by a
+    server optimiser."""
     INTEGER = "integer"
-    """Combined by taking the largest value, like a counter of batches."""
+    """The role of an integer tensor, such as a batch counter: the largest value is kept."""
     FROZEN = "frozen"
-    """Never changed by training, so it is sent and stored only once."""
+    """The role of a tensor that training never changes, so it is sent and stored only once."""
 
 
 LOCAL = "local"
@@ -113,16 +114,18 @@ class AdaptedLayer:
 
 @dataclass(frozen=True)
 class Layout:
-    """All that two models must have in common for their weights to be averaged.
+    """A model's structure without its values: each tensor's shape, dtype, role and name.
 
-    Tensors are matched by their position. Their names are for people to read.
+    Two models' weights can be averaged only if their layouts match. Tensors are matched by their
+    position. Their names are for people to read.
     """
 
     tensors: tuple[TensorSpec, ...]
     framework: str = ""
-    """`PYTORCH`, or empty for every other model."""
+    """The model's framework: "pytorch" for a PyTorch module, and empty for every other model."""
     adapted: tuple[AdaptedLayer, ...] | None = None
-    """The model's adapted layers, in order. None in a stored job that did not record them."""
+    """The model's preprocessing layers that were fitted to data, as by Keras's `adapt()`, in order.
+    None in a stored job that did not record them."""
 
     def __post_init__(self) -> None:
         check_tensor_count(len(self.tensors))
@@ -179,7 +182,7 @@ class Layout:
         return [tensor.name or str(position) for position, tensor in enumerate(self.tensors)]
 
     def label(self, position: int) -> str:
-        """Return how a message refers to one of the tensors, such as "tensor 'head.bias'"."""
+        """Name the tensor at `position` for an error message, such as "tensor 'head.bias'"."""
         return tensor_label(position, self.tensors[position].name)
 
     def difference(self, expected: "Layout", owner: str) -> str | None:

@@ -73,7 +73,7 @@ class Segment:
 
 
 def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
-    """Return where a block of the plain weights lies in an encoded payload.
+    """Map a slice of the uncompressed weights to the matching slice of an encoded upload.
 
     `places` maps each segment of the plain weights, in order, to its segment in the encoded
     payload.
@@ -84,11 +84,11 @@ def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
 
 
 class Packing:
-    """The byte offsets at which a model's tensors lie in a payload. It covers only the given
-    `roles`.
+    """A map of the byte offsets at which a model's tensors lie when packed into one buffer.
 
-    Wide dtypes come first, which aligns every tensor without padding. Tensors of one dtype and role
-    are neighbours, so a thousand small ones are checked and averaged as one segment.
+    It covers only the tensors with the given `roles`. Wide dtypes come first, which aligns every
+    tensor without padding. Tensors of one dtype and role are neighbours, so a thousand small ones
+    are checked and averaged as one segment.
     """
 
     def __init__(self, layout: Layout, roles: Iterable[Role] = Role) -> None:
@@ -116,27 +116,27 @@ class Packing:
             self.segments.append(place)
 
     def views(self, data: Bytes) -> dict[int, Array]:
-        """Return the tensors in `data` by position, sharing its memory."""
+        """Unpack the bytes `data` as arrays, keyed by tensor index, that share its memory."""
         return {
             position: place.view(data).reshape(self.layout.tensors[position].shape)
             for position, place in self.places.items()
         }
 
     def pack(self, weights: Sequence[Array]) -> Payload:
-        """Copy this packing's tensors from a whole model's list of arrays into a new payload."""
+        """Copy the tensors that this packing covers from a model's `weights` into a new buffer."""
         data = allocate(self.size)
         for position, view in self.views(data).items():
             view[...] = weights[position]
         return Payload.of(data)
 
     def label_at(self, offset: int) -> str:
-        """Return how a message refers to the tensor that holds the payload's byte at `offset`."""
+        """Name the tensor that holds the packed weights' byte at `offset`, for an error message."""
         holders = (at for at, place in self.places.items() if offset < place.offset + place.nbytes)
         return self.layout.label(next(holders))
 
 
 class ModelPacking:
-    """How a model is packed: as one payload (`whole`), or as two (`changing` and `frozen`)."""
+    """The byte layouts of a model's packed tensors: all (`whole`), `changing` and `frozen` ones."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -147,7 +147,7 @@ class ModelPacking:
 
 @dataclass(frozen=True, eq=False)
 class PackedModel:
-    """A model's weights as two payloads, so that its frozen tensors are sent and stored once."""
+    """A model's weights as two byte buffers, changing and frozen, so frozen ones are sent once."""
 
     packings: ModelPacking
     changing: Payload
@@ -161,7 +161,7 @@ class PackedModel:
         return PackedModel(self.packings, self.changing.copy(), self.frozen.copy())
 
     def weights(self) -> list[Array]:
-        """Return the tensors in order, sharing the payloads' memory."""
+        """Return the model's weights as a list of arrays, which share the packed bytes' memory."""
         views = self.packings.changing.views(self.changing.data)
         views |= self.packings.frozen.views(self.frozen.data)
         return [views[position] for position in range(len(views))]
@@ -197,7 +197,7 @@ def _take_idle(size: int) -> Bytes | None:
 
 
 def _give_back(memory: Bytes) -> None:
-    """Keep a buffer for reuse, and free the oldest of those that exceed the limit."""
+    """Return a buffer to the pool for reuse, and free the oldest while the pool is too large."""
     _idle.append(memory)
     excess = sum(map(len, _idle.copy())) - _MOST_IDLE_BYTES
     with suppress(IndexError):

@@ -1,4 +1,4 @@
-"""The codec of `compression="strong"`: a coarsely rounded change, entropy-coded.
+"""The codec of `compression="strong"`, which quantises the weights' change and entropy-codes it.
 
 Each trainable tensor's change is divided by a step, a multiple of its root mean square, and rounded
 up or down at random so that the expected error is zero (Mitchell et al., "Optimizing the
@@ -42,7 +42,8 @@ class _Page:
 
     place: Segment
     tensors: list[tuple[int, slice]] = field(default_factory=list)
-    """For each tensor in the page: its index in the array of steps, and its slice of the page."""
+    """The tensors in this compressed page, each as the index of its quantisation step and its slice
+    of the page."""
 
     @property
     def working_dtype(self) -> np.dtype[Any]:
@@ -153,7 +154,7 @@ class StrongCodec(Codec):
 
 
 class _StrongDecoder:
-    """A reader of the weights in one `strong` stream, which caches the last page it decoded."""
+    """A decoder of any slice of weights sent with `strong` compression. It caches one page."""
 
     def __init__(self, codec: StrongCodec, read: Reader) -> None:
         self._codec = codec
@@ -182,8 +183,9 @@ class _StrongDecoder:
         return self._last[1]
 
     def _weights(self, base: Bytes, block: Segment) -> Iterator[Array]:
-        """Yield a block's weights page by page, as base + step * code, which rounds alike on any
-        CPU.
+        """Yield the decompressed weights of `block`, one page at a time.
+
+        Each is computed as base + step * code, which rounds alike on any CPU.
         """
         offset, end, width = block.offset, block.offset + block.nbytes, block.dtype.itemsize
         largest = LARGEST_VALUE[block.dtype.name]
