@@ -1,4 +1,4 @@
-"""How the workers' updates become the next global model."""
+"""Aggregation strategies: the rules that combine the workers' updates into a new global model."""
 
 from sedna_like.strategies.robust import Clipped, Median, TrimmedMean
 from sedna_like.strategies.server_optimizers import FedAdagrad, FedAdam, FedAvgM, FedYogi

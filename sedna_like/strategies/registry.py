@@ -30,7 +30,7 @@ BY_NAME: dict[str, Callable[..., Strategy]] = {
 }
 
 _DEEPEST = 16
-"""How deep into nested settings a digest looks, since they may refer to each other in a circle."""
+"""The nesting depth at which hashing a strategy's settings stops, since they may form a cycle."""
 
 
 def create_strategy(name: str, parameters: Mapping[str, Any]) -> Strategy:

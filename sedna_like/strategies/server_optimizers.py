@@ -26,7 +26,7 @@ class _ServerOptimizer(Strategy):
     learning_rate: float
     """The size of the aggregator's step. It is separate from the workers' learning rate."""
     momentum: float = 0.9
-    """How much of the earlier rounds' direction is kept, from 0 to below 1."""
+    """The server optimiser's momentum: the share of its past direction kept, from 0 to below 1."""
 
     def __post_init__(self) -> None:
         check_parameter(self, "learning_rate", zero=False)

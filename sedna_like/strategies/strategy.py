@@ -29,7 +29,8 @@ _ELEMENTS_PER_BLOCK = 2**17
 _SHORTEST_BLOCK = 2**10
 _EMITTED_BYTES = 2**21
 _OUTSIZED = 2.0**63
-"""The size from which a weight counts as absurd, because its square nearly overflows float32."""
+"""The magnitude from which a worker's weight is treated as corrupt, and left out of the mean. Its
+square nearly overflows float32."""
 
 Floats = NDArray[np.float64]
 _Combine = TypeVar("_Combine", bound=Callable[..., Floats])
@@ -44,16 +45,17 @@ class Block:
     """
 
     values: Floats
-    """The trained weights, with one row for each worker, in the order of the workers' names."""
+    """The workers' trained weights for this slice of the model: one row for each, in name order."""
     samples: Floats
-    """Each worker's sample count, above 0."""
+    """The number of samples that each worker trained on, which is its weight. Always above 0."""
     base: Floats
-    """The global weights that the round started from."""
+    """This slice of the global model's weights, as it was at the start of the round."""
     trainable: bool
-    """False for statistics such as BatchNorm's, which may be averaged but never stepped."""
+    """Whether this slice holds trainable weights. False for statistics such as BatchNorm's, which
+    may be averaged but never stepped by an optimiser."""
     state: Floats
-    """What the strategy remembers about these weights between rounds: `slots` rows, which start at
-    zero. Change them in place."""
+    """The strategy's state for this slice of the weights, such as momentum, kept between rounds. It
+    has `slots` rows, which start at zero. Change them in place."""
 
     def mean(self) -> Floats:
         """Return the mean of the workers' weights, with each worker weighted by its samples."""
@@ -70,7 +72,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def combine(self, block: Block) -> Floats:
-        """Return the new global weights for one block."""
+        """Aggregate one slice of the workers' weights, and return its new global weights."""
 
     @property
     def slots(self) -> int:
@@ -79,11 +81,11 @@ class Strategy(ABC):
 
     @property
     def _min_updates(self) -> int:
-        """The fewest updates in a round from which the strategy can compute what it promises."""
+        """The smallest number of worker updates that this strategy needs in a round."""
         return 1
 
     def survey(self, blocks: Iterable[Block]) -> "Strategy":
-        """Look at all blocks of a round first, and return the strategy that then combines them.
+        """Inspect all of a round's updates before aggregation, and return the strategy to apply.
 
         Override this for a rule that needs whole updates, as clipping needs their norms.
         """
@@ -127,7 +129,8 @@ class FedProx(FedAvg):
     """FedAvg, with each worker adding (mu / 2) * |w - w_global|^2 to its loss."""
 
     mu: float = 0.01
-    """How strongly a worker is held near the global model. Its `train` gets it as `proximal_mu`."""
+    """The weight of FedProx's proximal term, which keeps a worker near the global model. The
+    worker's `train` gets it as `proximal_mu`."""
 
     def __post_init__(self) -> None:
         check_parameter(self, "mu")
@@ -167,7 +170,7 @@ class WeightedUpdate(NamedTuple):
 
     samples: int
     read: Reader
-    """A function that returns any block of its weights."""
+    """A function that returns any requested slice of the update's weights."""
 
 
 def block_length(updates: int) -> int:
@@ -213,7 +216,7 @@ def fresh_state(strategy: Strategy, packing: Packing) -> Floats:
 
 
 class Reduction:
-    """The computation of the next global model from one round's updates and the model before.
+    """One round's aggregation, which computes the next global model from the workers' updates.
 
     Iterating over it yields the blocks of float weights, and can be repeated.
     """
@@ -263,7 +266,7 @@ class Reduction:
         return Payload(data, digest.hexdigest())
 
     def combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Array]]:
-        """Yield the place and the new values of each block, before floats are rounded."""
+        """Aggregate slice by slice, and yield each slice's location and new, unrounded weights."""
         with blamed_on(f"The strategy {type(strategy).__name__}"):
             surveyed = strategy.survey(self)
             for place, block in self._blocks(summed=not needs_each_update(strategy)):
@@ -273,7 +276,10 @@ class Reduction:
                     yield place, np.reshape(surveyed.combine(block), place.count)
 
     def _blocks(self, *, summed: bool) -> Iterator[tuple[Segment, Block | None]]:
-        """Yield the place and the `Block` of each slice, in order. Integers have no `Block`."""
+        """Yield each slice of the model as its location and a `Block` of the workers' values.
+
+        A slice of integers has None for its `Block`. With `summed`, a block holds only the mean.
+        """
         total = np.array([sum(update.samples for update in self.updates)], np.float64)
         kind, samples = (_SummedBlock, total) if summed else (Block, self._samples.copy())
         scratch = np.empty((len(self.updates) + 1, self._length))
@@ -294,7 +300,10 @@ class Reduction:
                 yield place, kind(values, samples, base, place.role == Role.TRAINABLE, state)
 
     def _mean(self, place: Segment, values: Floats) -> Array:
-        """Return a block's weighted mean, leaving out absurdly large values if others are sane."""
+        """Return the weighted mean of the workers' `values`, without overflowing outliers.
+
+        A trainable weight of 2^63 or more is left out, if another worker's is smaller.
+        """
         mean = weighted_mean(values, self._samples)
         if place.role != Role.TRAINABLE or -_OUTSIZED < mean.min() <= mean.max() < _OUTSIZED:
             return mean
