@@ -1,4 +1,4 @@
-"""From a table of sums to a metric's value for each class. 0 / 0 gives NaN, for "undefined".
+"""Formulas that compute a metric for each class from a table of sums. 0 / 0 gives NaN.
 
 The last axis of a table is the class. There are three kinds:
 
@@ -31,7 +31,10 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, table: Floats) -> "Counts":
-        """Derive the counts from a histogram, at each bin's edge, or from a confusion matrix."""
+        """Derive true and false positives and negatives from a histogram or a confusion matrix.
+
+        A histogram of scores gives them for a threshold at each bin's edge.
+        """
         if table.ndim == 2:
             hits, true, predicted = np.diag(table)[None], table.sum(axis=1), table.sum(axis=0)
             return cls(hits, predicted - hits, true - hits, table.sum() - true - predicted + hits)
@@ -105,7 +108,7 @@ def _cell(name: str, counts: Counts, _: float) -> Floats:
 
 
 def variation(moments: Floats) -> Floats:
-    """Return the labels' sum of squares about their mean, from the moments of R²."""
+    """Return the labels' total sum of squares about their mean, from the sums kept for R²."""
     weight, labels, squares = moments[:3]
     spread: Floats = squares - labels * labels / weight
     return np.where(spread > 1e-14 * squares, spread, 0)
@@ -121,14 +124,15 @@ def _r2(moments: Floats, regressors: float) -> Floats:
 
 @dataclass(frozen=True)
 class Formula:
-    """How one metric follows from its table and its one parameter."""
+    """The definition of one metric: the function that computes it from sums, and its properties."""
 
     compute: Callable[..., Floats]
     moments: int = 0
-    """How many sums it needs for each output. With 0, it takes the `Counts` of a table instead."""
+    """How many sums the metric needs for each output, such as 2 for a mean (total and weight). 0
+    for a classification metric, which is computed from `Counts`."""
     is_curve: bool = False
     direction: int = 1
-    """1 if higher is better, -1 if lower is, and 0 if the formula does not tell."""
+    """1 if a higher value of the metric is better, -1 if a lower one is, and 0 if it is unknown."""
 
 
 RATIOS: dict[str, Callable[[Any, Any], Any]] = {
@@ -137,7 +141,8 @@ RATIOS: dict[str, Callable[[Any, Any], Any]] = {
     "f_score": operator.or_,
     "iou": operator.or_,
 }
-"""The formulas whose value for a class rests on only some rows, each with the test for those."""
+"""The metrics, such as recall, whose value for a class depends on only some rows. Each maps to a
+function of (is_true, is_predicted) that says whether a row is among them."""
 
 FORMULAS = {
     "total": Formula(lambda sums, _: sums[0], moments=1, direction=0),

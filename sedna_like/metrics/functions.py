@@ -1,4 +1,4 @@
-"""The metric functions. Each returns its value together with the sums that a job pools."""
+"""Metric functions such as accuracy. Each result carries sums that can be added across sites."""
 
 from typing import Any, Literal, get_args
 
@@ -22,7 +22,7 @@ def accuracy(
     sample_weight: ArrayLike | None = None,
     threshold: float | None = None,
 ) -> float:
-    """Return the share of right answers. It also gives the report its confusion matrix.
+    """Return the share of correct predictions. The job's report gets its confusion matrix too.
 
     Args:
         labels: Each row's class as a number from 0, or a 0 or 1 for each class.
@@ -53,7 +53,7 @@ def precision(
     threshold: float | None = None,
     average: Average = "macro",
 ) -> float:
-    """Return the share of a class's predictions that are right.
+    """Return the precision: the share of the predictions of a class that are correct.
 
     The arguments are those of `accuracy`. With `average`, each class that occurs counts once
     ("macro") or by its rows ("weighted"), or all classes' counts are added first ("micro").
@@ -70,7 +70,10 @@ def recall(
     threshold: float | None = None,
     average: Average = "macro",
 ) -> float:
-    """Return the share of a class's rows that are found. The arguments are those of `precision`."""
+    """Return the recall: the share of a class's rows that are predicted as that class.
+
+    The arguments are those of `precision`.
+    """
     rows = _Predictions(labels, outputs, sample_weight)
     return rows.metric("recall", rows.decisions(threshold), 2, average)
 
@@ -212,14 +215,17 @@ class _Predictions:
         return 1 + np.searchsorted(edges, scores), count + 2
 
     def mean(self, values: NDArray[np.bool_]) -> float:
-        """Return the weighted mean of one value, or of several, for each position."""
+        """Return the weighted mean of `values`, such as whether each prediction is right."""
         by_row = values.reshape(*self._shape, *values.shape[1:]) * self.validity
         return mean(by_row, sample_weight=self.weights.reshape(self._shape))
 
     def metric(
         self, formula: str, bins: NDArray[Any], count: int, average: Average, parameter: float = 0.0
     ) -> Metric:
-        """Count each class's true and false rows in `count` bins, and apply `formula` to them."""
+        """Compute a classification metric from each class's histogram of positives and negatives.
+
+        `bins` gives each prediction's bin, of `count`, and `formula` names the metric.
+        """
         if average not in get_args(Average):
             raise SetupError(f"average is {average!r}. Give macro, weighted or micro.")
         cells = self.truth * count + bins
@@ -250,7 +256,7 @@ def _paired(labels: ArrayLike, outputs: ArrayLike) -> tuple[Floats, Floats]:
 
 
 def _summed(formula: str, values: ArrayLike, sample_weight: ArrayLike | None) -> Metric:
-    """Return a metric that follows from the weighted total of `values`, and their total weight."""
+    """Compute a total, mean or root mean of per-row `values`, with the sums needed to pool it."""
     numbers = _columns_of(values, "values")
     weights = _weights_of(sample_weight, numbers.shape)
     moments = [[(numbers.ravel() * weights).sum()], [weights.sum()]][: FORMULAS[formula].moments]

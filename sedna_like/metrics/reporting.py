@@ -29,9 +29,10 @@ def listed_values(metrics: Mapping[str, float], means_of_sites: Container[str]) 
 def worst_sites(
     by_site: Mapping[str, Mapping[str, float]], statistics: Mapping[str, Statistics], goal: str
 ) -> dict[str, str]:
-    """Name the worst site for each metric that several have, if it is known which way is worse.
+    """Map each metric that several sites report to the site with the worst value.
 
-    The job's `goal` tells that, or else the metric's formula, or else its name.
+    Whether higher is better is taken from the job's `goal`, or else the metric's formula, or else
+    its name. A metric is left out if none of them tells.
     """
     columns: dict[str, dict[str, float]] = {}
     for site in sorted(by_site):
@@ -45,7 +46,7 @@ def worst_sites(
 
 
 def direction(name: str, statistics: Mapping[str, Statistics], goal: str = "") -> int:
-    """Return 1 if a higher value is better, -1 if a lower is, and 0 if that is not known."""
+    """Return 1 if a higher value of a metric is better, -1 if lower is, or 0 if unknown."""
     whole = re.sub(r"/\d+\Z", "", name)
     if goal in (f"max:{name}", f"min:{name}"):
         return 1 if goal.startswith("max:") else -1
@@ -58,7 +59,7 @@ def direction(name: str, statistics: Mapping[str, Statistics], goal: str = "") -
 
 
 def by_class(metrics: Mapping[str, float], classes: Sequence[str]) -> list[list[str]]:
-    """Return a header, and a row for each class with a column for each metric that has classes."""
+    """Lay out per-class metrics as a table of strings: a header, then one row for each class."""
     columns: dict[str, dict[int, str]] = {}
     for name, value in metrics.items():
         if split := class_of(name, metrics):

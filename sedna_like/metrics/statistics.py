@@ -13,13 +13,16 @@ from sedna_like.metrics.formulas import FORMULAS, RATIOS, Counts, Floats, variat
 
 MAX_METRICS = 100
 MAX_SUMS = 2**16
-"""The most sums in all the statistics of one result."""
+"""The limit on how many numbers the metric statistics of one worker's result may hold in all."""
 MAX_LISTED_CLASSES = 100
-"""A metric with more classes shows only its average, and has no confusion matrix."""
+"""The most classes for which a metric reports per-class values and a confusion matrix."""
 
 
 class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A table of sums, and how a metric follows from it. It travels and is stored as JSON."""
+    """A metric's sufficient statistics: a table of sums, and the formula that gives its value.
+
+    The sums of several sites can be added. They are sent and stored as JSON.
+    """
 
     formula: str
     """The name of the formula in `FORMULAS` that turns the sums into the metric."""
@@ -29,13 +32,15 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     average: Literal["macro", "weighted"] = "macro"
     """How classes are averaged: equally, or weighted by their rows (for R², by their variance)."""
     class_weights: tuple[float, ...] = ()
-    """The weight of each class in the average. If given, they replace those of `average`."""
+    """The weight of each class when a metric is averaged over classes. It overrides `average`."""
     rows: int | None = None
-    """How many rows were summed, if they were counted. It never leaves the site."""
+    """How many rows of data the metric was computed on, if known. It never leaves the site."""
     class_rows: tuple[float, ...] = ()
-    """For a ratio such as recall, how many rows each class's value rests on. It is not stored."""
+    """For each class, how many rows its value of a metric such as recall is computed from. It is
+    not stored."""
     floor: int = 0
-    """A class's value is not shown if its `class_rows` are fewer than this. It is not stored."""
+    """The site's `min_count`: a class's value of the metric is hidden, for privacy, if it is
+    computed from fewer rows than this. It is not stored."""
 
     @classmethod
     def of(cls, formula: str, table: ArrayLike, **options: Any) -> Self:
@@ -52,7 +57,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
     @property
     def is_histogram(self) -> bool:
-        """Whether the table is a histogram of scores or a confusion matrix."""
+        """Whether the metric's sums are a histogram of scores or a confusion matrix."""
         return self.is_matrix or FORMULAS[self.formula].is_curve
 
     @property
@@ -60,7 +65,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return len(self.shape) == 2 and not FORMULAS[self.formula].moments
 
     def row_count(self) -> float:
-        """Return how many rows were summed, or infinity if the sums do not tell.
+        """Return how many rows of data the metric was computed on, or infinity if that is unknown.
 
         Keras counts no rows, so the total sample weight of its means stands for them.
         """
@@ -69,7 +74,11 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return self.table[-1].min() if FORMULAS[self.formula].moments > 1 else math.inf
 
     def with_floor(self, floor: int) -> Self:
-        """Return the statistics as a site sends them, marked with its `min_count`."""
+        """Return the copy of a metric's sums that a site sends to the aggregator.
+
+        It has no total row count, and carries the site's `min_count` as `floor`, so that the values
+        of smaller classes are hidden.
+        """
         class_rows = self.class_rows
         if self.formula in RATIOS and not class_rows:
             hits, false_alarms, misses, _ = (cells[0] for cells in Counts.of(self.table))
@@ -80,16 +89,16 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return msgspec.structs.replace(self, rows=None, class_rows=class_rows, floor=floor)
 
     def without_row_counts(self) -> Self:
-        """Return only the sums and their formula, which is what a job stores."""
+        """Return a copy of a metric's sums without row counts or `floor`, as a job stores it."""
         return msgspec.structs.replace(self, rows=None, class_rows=(), floor=0)
 
     @property
     def is_below_floor(self) -> bool:
-        """Whether the metric's value rests on too few rows to be shown, as a recall of one row."""
+        """Whether the metric comes from too few rows to be shown, such as a recall of one row."""
         return 0 < sum(self.class_rows) < self.floor
 
     def has_class_below(self, floor: int) -> bool:
-        """Say whether the counts show a class that has some rows, but fewer than `floor`."""
+        """Say whether the metric's counts reveal a class with some rows, but fewer than `floor`."""
         if FORMULAS[self.formula].moments:
             return False
         hits, _, misses, _ = (cells[0] for cells in Counts.of(self.table))
@@ -117,7 +126,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         )
 
     def value(self, *, undefined: float = 0.0) -> float:
-        """Return the average over the classes.
+        """Compute the metric's overall value from its sums, averaged over the classes.
 
         Args:
             undefined: What 0 / 0 counts as, such as recall without positive rows. Keras and
@@ -157,7 +166,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
 
 class Metric(float):
-    """A metric's value, with the statistics behind it."""
+    """A metric's value as a float that also carries its sums, so it can be pooled over sites."""
 
     statistics: Statistics
 
@@ -181,7 +190,7 @@ def pool(parts: Iterable[float]) -> float:
 
 
 def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
-    """Add up the statistics of one metric, in order. Return None if they are of different ones."""
+    """Add up one metric's sums from several sites or batches. Return None if they do not match."""
     if len({msgspec.structs.replace(part.without_row_counts(), sums=()) for part in parts}) != 1:
         return None
     with np.errstate(all="ignore"):
@@ -206,7 +215,7 @@ def named_classes(name: str, values: Floats) -> dict[str, float]:
 def with_class_values(
     metrics: Mapping[str, float], statistics: Mapping[str, Statistics]
 ) -> dict[str, float]:
-    """Add each class's value after its metric, as `name/0`, `name/1` and so on."""
+    """Return `metrics` with each one's per-class values added, as `name/0`, `name/1` and so on."""
     values = {}
     for name, value in metrics.items():
         values[name] = value
@@ -217,11 +226,14 @@ def with_class_values(
 
 
 def without_class_values(metrics: Mapping[str, float]) -> dict[str, float]:
-    """Keep each metric's average, and leave out its values by class."""
+    """Return `metrics` without the per-class entries, such as `recall/2`."""
     return {name: value for name, value in metrics.items() if not class_of(name, metrics)}
 
 
 def class_of(name: str, metrics: Mapping[str, float]) -> tuple[str, int] | None:
-    """Split a name such as `recall/2`, if it is one class of a metric in `metrics`."""
+    """Split a per-class metric's name, such as `recall/2`, into ("recall", 2), or return None.
+
+    The overall metric must be in `metrics`.
+    """
     metric, _, index = name.rpartition("/")
     return (metric, int(index)) if metric in metrics and index.isdecimal() else None
