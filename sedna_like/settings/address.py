@@ -45,7 +45,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class Proxy:
-    """An HTTP proxy to dial through."""
+    """An HTTP proxy through which connections are made: its address and its URL."""
 
     address: Address
     url: str = field(repr=False)

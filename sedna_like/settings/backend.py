@@ -1,4 +1,4 @@
-"""A backend's settings. Each is a worker's flag too."""
+"""The settings of a training backend (Keras, PyTorch and so on). Each is also a worker's flag."""
 
 from dataclasses import dataclass, fields
 from numbers import Real
@@ -13,7 +13,10 @@ MAX_THREADS = 1_024
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings:
-    """Where a model starts from and runs. Each is a keyword of backends and of `EdgeWorker`."""
+    """The settings for a model's starting weights and the hardware on which it runs.
+
+    Each is a keyword of backends and of `EdgeWorker`.
+    """
 
     fine_tune_from: str | Path | None = None
     """The stored model to start from, as a path or s3://: a Keras file, a TensorFlow checkpoint,
@@ -21,11 +24,11 @@ class BackendSettings:
     use_cuda: bool | None = None
     """Run on a GPU. By default, if the framework sees one."""
     memory_fraction: float | None = None
-    """The share of each GPU's memory that may be used. By default, 0.7 for a session."""
+    """The share of each GPU's memory that may be used. By default, 0.7 for a TensorFlow session."""
     intra_op_threads: int | None = None
-    """Threads within one operation. By default, one for each core."""
+    """How many CPU threads one tensor operation may use. By default, one for each core."""
     inter_op_threads: int | None = None
-    """Operations that run at the same time. By default, one for each core."""
+    """How many tensor operations may run at the same time. By default, one for each core."""
     log_device_placement: bool = False
     """Log the device on which each operation runs."""
     tpu: str | None = None
@@ -51,7 +54,7 @@ class BackendSettings:
 
 
 def chosen_settings(settings: BackendSettings) -> dict[str, Any]:
-    """Return those that are not at their default."""
+    """Return the backend settings that differ from their defaults, by name."""
     return {
         field.name: getattr(settings, field.name)
         for field in fields(BackendSettings)

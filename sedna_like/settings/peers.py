@@ -64,7 +64,7 @@ class _PeerSettings(_NetworkSettings):
     job: str
     """The job's name. The aggregator and its workers give the same one."""
     give_up_after: float = 86_400
-    """Seconds without progress, such as a peer or the store being away, before exiting with 1."""
+    """Seconds without progress, as when a peer or the store is down, before exiting with 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,7 +77,7 @@ class AggregatorSettings(_PeerSettings):
     """The settings of an aggregator."""
 
     store: str | Path = DEFAULT_STORE
-    """Where rounds are kept: a folder, file:// or s3://bucket/prefix."""
+    """Where each round's checkpoint is saved: a folder, file:// or s3://bucket/prefix."""
     listen: str = DEFAULT_ADDRESS
     """HOST:PORT on which workers connect."""
     rounds: int = 10
@@ -85,14 +85,15 @@ class AggregatorSettings(_PeerSettings):
     workers: int = 2
     """How many workers the first round waits for."""
     quorum: int | None = None
-    """Updates that a round needs. By default, a majority of `workers` (or of `sample_size`, or
-    `buffer_size`), less those with no samples. It does not shrink as workers vanish."""
+    """The fewest updates with which a round can close. By default, a majority of `workers` (or of
+    `sample_size`, or `buffer_size`), less those with no samples. It does not shrink as workers
+    vanish."""
     round_timeout: float = 3_600
     """Seconds after which a round that has its quorum stops waiting for the rest."""
     lost_after: float = 60
     """Seconds without a connection after which a worker is no longer waited for."""
     forget_after: float = 86_400
-    """Seconds without a connection after which a lost worker leaves the roster. It may return."""
+    """Seconds without a connection after which a worker is dropped from the job. It may rejoin."""
     strategy: str = "fedavg"
     """How updates are combined: fedavg, fedavgm, fedadam, fedyogi, fedadagrad, fedprox, median,
     trimmed_mean, or file.py:Name."""
@@ -105,15 +106,15 @@ class AggregatorSettings(_PeerSettings):
     """The job's columns, categories, classes and scaling: a .toml file that declares them, or a
     model's file or STORE/JOB that has them. By default those of initial_model, else the sites'."""
     classes: tuple[str, ...] = ()
-    """The text labels, in the order of their numbers. By default, the sites' sorted union."""
+    """The class names, in the order of the model's outputs. By default, the sites' sorted union."""
     standardize: bool = False
-    """Scale every column by the mean and deviation of all sites, which then share theirs."""
+    """Standardise each input column by the mean and deviation of all sites, which share theirs."""
     sample_size: int | None = None
     """How many workers train in each round, chosen at random. By default, all."""
     hyperparameters: str | None = None
     """A function from the round's number to hyperparameters for the workers, as file.py:Name."""
     after_round: str | None = None
-    """A function that is given each round's Checkpoint, as file.py:Name."""
+    """A callback that is called with each finished round's Checkpoint, as file.py:Name."""
     best_metric: str | None = None
     """The evaluation metric that decides the best round, such as max:accuracy or min:loss."""
     patience: int | None = None
@@ -129,18 +130,19 @@ class AggregatorSettings(_PeerSettings):
     """Make rounds asynchronous: each closes with this many updates, while slower workers train on
     for a later one. By default, a round waits for all."""
     max_staleness: int = DEFAULT_MAX_STALENESS
-    """With buffer_size, drop an update whose base has fallen more than this many rounds behind."""
+    """With buffer_size, drop an update that was trained from a model over this many rounds old."""
     secure_aggregation: bool = False
     """Have workers mask their updates, so the aggregator reads only sums of three or more."""
     secure_range: float = DEFAULT_SECURE_RANGE
     """With secure_aggregation, the most that a weight may change in one round at one site."""
     site_epsilon: float | None = None
-    """Add noise to each round, so that all that a site has is hidden by differential privacy with
-    this budget. It needs site_delta, privacy_key and the strategy's clip_norm."""
+    """The epsilon of site-level differential privacy, which adds noise to each round to hide any
+    one site's data. It needs site_delta, privacy_key and the strategy's clip_norm."""
     site_delta: float | None = None
     """The delta of site-level privacy, well below 1 / workers, such as 1e-5."""
     privacy_key: str | Path | None = None
-    """The file with the secret behind that noise, outside the store. It is made if it is absent."""
+    """The file with the secret from which the noise of site-level privacy is derived. Keep it
+    outside the store. It is made if it is absent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -197,7 +199,10 @@ def _check_masking(settings: AggregatorSettings) -> None:
 
 
 class Feature(StrEnum):
-    """A feature that changes how updates travel or are combined, as messages name it."""
+    """An optional feature of a job, such as compression, that may be incompatible with others.
+
+    Each value is the feature's name in error messages.
+    """
 
     SECURE_AGGREGATION = "secure aggregation"
     SITE_PRIVACY = "site-level privacy"
@@ -252,8 +257,8 @@ class WorkerSettings(PolicySettings, _PeerSettings):
     """The folder in which the site's local layers, optimiser state and last update survive a
     restart. By default the user's state folder, such as ~/.local/state/sedna-like."""
     start_afresh: tuple[Literal["state", "ledger"], ...] = ()
-    """Go on even if the state, or the ledger, that the job has relied on is lost. Otherwise the
-    worker stops. Nothing that is intact is discarded."""
+    """Let the worker continue even if its saved local state, or its privacy ledger, is lost.
+    Otherwise it stops. Nothing that is intact is discarded."""
 
     def __post_init__(self) -> None:
         _PeerSettings.__post_init__(self)
@@ -273,22 +278,26 @@ class WorkerSettings(PolicySettings, _PeerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class RelaySettings(_PeerSettings):
-    """The settings of a relay. Its `tls_dir` is a worker's, for the aggregator."""
+    """The settings of a relay, which aggregates nearby sites and joins the job as one worker.
+
+    Its `tls_dir` is a worker's folder of certificates, for the connection to the aggregator.
+    """
 
     aggregator: str = DEFAULT_ADDRESS
     """HOST:PORT of the aggregator."""
     name: str | None = None
-    """Its name as a worker of the job. By default that in its certificate, or the host name."""
+    """The relay's name as a worker of the job. By default its certificate's, or the host name."""
     listen: str
-    """HOST:PORT on which its sites connect."""
+    """HOST:PORT on which the relay accepts its sites' connections."""
     listen_tls_dir: str | Path | None = None
-    """An aggregator's folder of certificates, for mutual TLS with its sites."""
+    """An aggregator's folder of certificates, for mutual TLS between the relay and its sites."""
     workers: int = 2
-    """How many sites it waits for whenever it starts."""
+    """How many sites the relay waits for whenever it starts."""
     quorum: int | None = None
-    """Updates that its part of a round needs. By default, a majority of `workers`."""
+    """The fewest updates that the relay needs in a round. By default, a majority of `workers`."""
     round_timeout: float = 1_800
-    """Seconds after which it stops waiting for the rest. Keep it below the aggregator's."""
+    """Seconds after which the relay stops waiting for slow sites. Keep it below the
+    aggregator's."""
     lost_after: float = 60
     """Seconds without a connection after which a site is no longer waited for."""
 
@@ -305,15 +314,15 @@ class ServerSettings(_NetworkSettings):
     share: tuple[str, ...] = ()
     """The name of a stored model that edges may fetch through this server. May be repeated."""
     listen: str = "127.0.0.1:7364"
-    """HOST:PORT on which edges connect."""
+    """HOST:PORT on which the inference server accepts connections from edge devices."""
     http: str | None = None
     """HOST:PORT on which to answer over HTTP too, in the Open Inference Protocol (KServe's v2)."""
     max_batch: int = 64
-    """Rows up to which waiting requests are joined in one call. 1 turns batching off."""
+    """The most rows for which waiting requests are joined into one batch. 1 turns batching off."""
     max_queue: int = 128
-    """Requests that may wait for the model. Further ones are refused at once."""
+    """How many prediction requests may wait for the model. Further ones are refused at once."""
     poll_every: float = DEFAULT_POLL_SECONDS
-    """Seconds between looks at the alias."""
+    """Seconds between checks of whether the served model's alias points to another version."""
     job: str | None = None
     """Under TLS, admit only this job's certificates. By default, all that the authority signed."""
 

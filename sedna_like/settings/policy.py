@@ -1,4 +1,4 @@
-"""A site's policy: the settings by which it decides what leaves it."""
+"""A site's privacy policy: the settings and rules that decide what it sends to the aggregator."""
 
 import logging
 import re
@@ -13,46 +13,48 @@ from sedna_like.settings.checks import check_above_zero, check_budget, check_cou
 logger = logging.getLogger(__name__)
 
 Kind = Literal["categories", "statistics", "metrics", "histograms", "errors"]
-"""What a site may tell of its data, besides weights. Classes count as categories."""
+"""The kinds of information about its data, besides weights, that a site can send or withhold. Class
+names count as categories."""
 
 SMALLEST_GROUP, LARGEST_GROUP = 3, 32
-"""How many sites are in one masked sum."""
+"""The fewest and the most sites whose masked updates are summed together in secure aggregation."""
 
 DEFAULT_MIN_COUNT = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySettings:
-    """The settings that protect a site. Nothing that the aggregator sends can loosen them."""
+    """A worker's privacy settings. Nothing that the aggregator sends can loosen them."""
 
     min_count: int | None = None
     """Hold back categories, classes, statistics and metrics that rest on fewer rows than this. It
     is 3 unless given, and 1 turns it off. Giving more than 1 also withholds histograms and errors,
     and leaves out the rows of rare classes that the job lacks."""
     withhold: tuple[Kind, ...] = ()
-    """What must not leave this site. Of withheld errors, only the exception's type leaves."""
+    """The kinds of information that must not be sent to the aggregator. Of withheld errors, only
+    the exception's type is sent."""
     disclose: tuple[Kind, ...] = ()
-    """What may leave although it would otherwise stay, such as the texts of errors."""
+    """The kinds of information to send that would otherwise be withheld, such as error messages."""
     lock_params: bool = False
     """Keep this worker's own hyperparameters where the aggregator sends others."""
     audit_log: str | Path | None = None
-    """A file to which each message is added, as a line of JSON, before it leaves this site."""
+    """A file in which each message is logged, as a line of JSON, before it leaves this site."""
     require_secure_aggregation: bool = False
     """Take part only in a job with secure_aggregation, and never send an update unmasked."""
     peers: tuple[str, ...] = ()
-    """The hashes of the only keys with whose sites this one may be summed, as `certs request`
-    prints them. It implies require_secure_aggregation, as min_peers does."""
+    """The key hashes of the only sites with which secure aggregation may sum this one, as `certs
+    request` prints them. It implies require_secure_aggregation, as min_peers does."""
     min_peers: int = SMALLEST_GROUP - 1
-    """How many other sites must be in each sum with this one."""
+    """The fewest other sites whose updates secure aggregation must sum with this site's."""
     epsilon: float | None = None
-    """Train by DP-SGD, so that each row has differential privacy. It caps what the ledger may
-    spend, over all jobs. It needs delta and ledger."""
+    """Train by DP-SGD, so that each row has differential privacy. This is the total budget, over
+    all jobs in the ledger. It needs delta and ledger."""
     delta: float | None = None
-    """The delta of each job's privacy, well below 1 / rows, such as 1e-5."""
+    """The delta of DP-SGD's differential privacy in each job, well below 1 / rows, such as 1e-5."""
     ledger: str | Path | None = None
-    """The file that records what this data set has spent. Keep it secret, and for good."""
+    """The file that records the privacy spent on this data set. Keep it secret, and for good."""
     gradient_clip: float = 1.0
-    """With epsilon, the norm to which each row's gradient is shortened."""
+    """With epsilon, the norm to which DP-SGD clips each row's gradient."""
 
     def __post_init__(self) -> None:
         if self.min_count is not None:
@@ -85,34 +87,38 @@ def demands_masking(settings: PolicySettings) -> bool:
 
 
 class SitePolicy:
-    """The rules that follow from a site's settings: what may leave, and what the job may change."""
+    """A site's privacy rules: what it may send, and which hyperparameters the job may override."""
 
     def __init__(self, settings: PolicySettings) -> None:
         self.settings = settings
         self.floor = settings.min_count or DEFAULT_MIN_COUNT
-        """The fewest rows on which a category, class, statistic or metric may rest and leave."""
+        """The fewest rows that a category, class, statistic or metric must come from to be sent."""
         self.has_own_floor = (settings.min_count or 0) > 1
         self.withheld = _withheld_kinds(settings)
         self.is_strict = self.has_own_floor or "categories" in self.withheld
-        """Whether the site would rather leave rows out than show that it holds back their class."""
+        """Whether the site leaves out the rows of a withheld class that the job lacks, rather than
+        fail and so reveal that it has such a class."""
         self._overridden: set[str] = set()
 
     def enter_masked_job(self) -> None:
-        """Withhold histograms from now on, unless the site discloses them."""
+        """Withhold metric histograms, as the job uses secure aggregation, unless in `disclose`."""
         if "histograms" not in self.settings.disclose:
             self.withheld.add("histograms")
 
     def allows(self, kind: Kind, rows: float) -> bool:
-        """Say whether something of this kind, which rests on so many rows, may leave."""
+        """Say whether the site may send information of this `kind` that comes from `rows` rows."""
         return kind not in self.withheld and (rows >= self.floor or self.floor == 1)
 
     @property
     def allows_evaluation(self) -> bool:
-        """Whether the site evaluates. With epsilon, even a failure to do so could tell of a row."""
+        """Whether the site may evaluate models: not if it uses DP-SGD and withholds metrics.
+
+        Even a failed evaluation could reveal something about a row.
+        """
         return not (self.settings.epsilon and "metrics" in self.withheld)
 
     def text_of(self, error: BaseException | None) -> str:
-        """Return as much of an error's message as may leave the site."""
+        """Return as much of an error's message as the site may send to the aggregator."""
         if "errors" in self.settings.disclose:
             return str(error)
         if "errors" not in self.withheld and isinstance(error, SednaLikeError) and error.shareable:
@@ -146,7 +152,10 @@ class SitePolicy:
 
 
 def _withheld_kinds(settings: PolicySettings) -> set[Kind]:
-    """Return what `withhold` names, and what would otherwise leak around a protection."""
+    """Return the kinds of information that a site must not send, by `withhold` or by implication.
+
+    For example, `epsilon` implies all kinds, since they would leak what DP-SGD protects.
+    """
     implied: set[Kind] = set(get_args(Kind)) if settings.epsilon else set()
     if demands_masking(settings):
         implied |= {"histograms", "statistics"}

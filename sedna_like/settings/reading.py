@@ -12,7 +12,7 @@ MAX_IMAGE_SIDE = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingSettings:
-    """The settings by which a site's files are read."""
+    """The options for reading a site's data files, such as the label column and the image size."""
 
     label: str | None = None
     """The column, or the array of an .npz, that holds the targets. Separate several columns with
@@ -29,7 +29,7 @@ class ReadingSettings:
     missing: str = "refuse"
     """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark, for a file that leaves it open."""
+    """The decimal mark of a table's numbers, for a file in which it is ambiguous."""
     encoding: str = "utf-8"
     """The encoding of a text file that has no byte-order mark, such as windows-1252 or gbk."""
     sheet: str | None = None
@@ -37,13 +37,13 @@ class ReadingSettings:
     image_size: tuple[int, int] = (224, 224)
     """The height and width to which images are stretched."""
     channels: int = 3
-    """3 reads images in colour, and 1 in grey."""
+    """The number of channels with which images are read: 3 for colour, or 1 for grey."""
     pixel_range: tuple[float, float] = (0.0, 1.0)
-    """The values of black and of white."""
+    """The pixel values to which black and white are scaled when images are read."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any] | None) -> "ReadingSettings":
-        """Return the settings for a user's keywords, refusing any keyword that is not one."""
+        """Build the settings from the keywords of `data.load`, and refuse an unknown keyword."""
         known = [field.name for field in fields(cls)]
         for name in sorted((options or {}).keys() - known):
             raise SetupError(f"load() has no option {name!r}. It has {', '.join(known)}.")
