@@ -1,7 +1,7 @@
 """Write local files so that a crash leaves either the whole new file or the old one.
 
-Each write goes to a draft beside its target, which is synced and then moved into place. A writer
-holds a lock on its draft, so a draft without one is what a kill has left, and is removed.
+Each write goes to a temporary file (a draft) beside its target, which is synced and then renamed.
+A writer locks its draft, so an unlocked draft was left by a killed process, and is removed.
 """
 
 import errno
@@ -36,7 +36,7 @@ class DiskFullError(UnavailableError):
 def is_full(error: BaseException | None) -> bool:
     """Return whether `error`, or one of its causes, reports a full disk.
 
-    It reads the message, because libraries keep the system's words and drop its error number.
+    It reads the message, because libraries keep the system's text and drop its error number.
     """
     return error is not None and (any(s in str(error) for s in _FULL) or is_full(error.__cause__))
 
@@ -86,7 +86,7 @@ def drafted(path: Path) -> Iterator[Path]:
 
 
 def _link(draft: Path, path: Path) -> None:
-    """Give the finished draft its final name with a hard link, or raise if that name exists.
+    """Give a finished temporary file its final name by a hard link, or raise if that name exists.
 
     Unlike a rename, a link never replaces what is there.
     """
@@ -118,7 +118,7 @@ def _move_into(target: Path, source: Path) -> None:
 
 @contextmanager
 def _draft_in(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
-    """Yield the path and handle of a new, locked draft file in `folder`, and then remove it."""
+    """Yield the path and handle of a new, locked temporary file in `folder`, and then remove it."""
     # The names of private files can reveal data, so their folders are private too.
     _make_folder(folder, 0o777 if mode & 0o077 else 0o700)
     _remove_abandoned_drafts(folder)

@@ -33,12 +33,13 @@ class SednaLikeError(Exception):
 
     exit_code = 1
     shareable: str | None = None
-    """The text that a worker may tell its aggregator. None if it could quote the site's data."""
+    """The version of the error's message that a worker may send to its aggregator. None if the
+    message could quote the site's data."""
     outcome: str | None = None
-    """The text for `--outcome-file`, if that must not have the whole message."""
+    """A redacted message for `--outcome-file`, in place of the error's full text, or None."""
 
     def shared(self, text: str | None = None) -> Self:
-        """Mark `text`, or else the whole message, as free of data, and return this error."""
+        """Mark `text`, or the whole message, as safe to send to the aggregator. Return `self`."""
         self.shareable = text or str(self)
         return self
 
@@ -50,7 +51,7 @@ class InputError(SednaLikeError, ValueError):
 
 
 class ShareableError(SednaLikeError):
-    """An error whose message quotes none of a site's data, so a worker may tell its aggregator.
+    """An error whose message quotes none of a site's data, so it may be sent to the aggregator.
 
     The text of any other error stays in the worker's own log. The message must hold no cell, no
     label and no text of another exception. Those go in `private`, which only the site sees.
@@ -66,7 +67,7 @@ class SetupError(ShareableError, InputError):
 
 
 class EstimatorError(SednaLikeError):
-    """The user's own code raised. The original exception is the `__cause__`."""
+    """The user's own code raised an exception, which is this error's `__cause__`."""
 
 
 class UnavailableError(SednaLikeError):
@@ -78,12 +79,12 @@ class DamagedError(SednaLikeError):
 
 
 class JobError(SednaLikeError):
-    """The job cannot go on. What it has stored is safe."""
+    """A failure that stops the whole job. The rounds that it has stored are safe."""
 
 
 @contextmanager
 def blamed_on(culprit: str, when: str = "") -> Iterator[None]:
-    """Turn what the user's code raises into an `EstimatorError`. Our own errors pass."""
+    """Wrap any exception from the user's code in an `EstimatorError`, except sedna_like's own."""
     try:
         yield
     except SednaLikeError:
@@ -116,6 +117,6 @@ def _without_traces(text: str) -> str:
 
 
 def printable(text: str, limit: int = 500) -> str:
-    """Return another party's `text` as one bounded line that cannot steer a terminal."""
+    """Escape the control characters in untrusted `text`, and shorten it, for a log or a message."""
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."

@@ -17,7 +17,8 @@ from typing import NoReturn
 from sedna_like.errors import SednaLikeError, blame
 
 GRACE_SECONDS = 5.0
-"""The seconds that the user's code gets to end before it is interrupted, and again before exit."""
+"""The seconds that the user's code gets to finish at shutdown before it is interrupted, and again
+before the process exits."""
 
 last_resort: Callable[[BaseException], None] | None = None
 """The function that ends the process if the user's code ignores every interrupt.
@@ -87,9 +88,7 @@ def watching() -> Iterator[StopSignals | None]:
 
 
 def raise_if_stopped() -> None:
-    """Raise `KeyboardInterrupt` if a stop signal has arrived and the user's code has swallowed
-    it.
-    """
+    """Raise `KeyboardInterrupt` if Ctrl-C or SIGTERM arrived, but the user's code swallowed it."""
     if _watched and _is_main_thread():
         # An event loop of the user's may have taken the socket's place.
         signal.set_wakeup_fd(_watched.writer.fileno())
@@ -112,7 +111,7 @@ if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
 
     def _reset_signals() -> None:
-        """Have a forked child take signals as that of a plain script does."""
+        """Restore the default handling of signals in a forked child process."""
         global _watched
         if _watched:
             _watched = None
@@ -151,7 +150,7 @@ def contained(when: str) -> Iterator[None]:
 
 
 def _end_child(error: BaseException) -> NoReturn:
-    """End a process that the estimator has forked. It must not go on as a second worker."""
+    """Exit a child process that the estimator has forked, lest it go on as a second worker."""
     status = (error.code or 0) if isinstance(error, SystemExit) else None
     with suppress(Exception):
         if not isinstance(status, int):

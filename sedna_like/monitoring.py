@@ -35,7 +35,7 @@ def show_progress() -> None:
 
 
 def log_as_json() -> None:
-    """Write each record, warning and uncaught exception of the process as one line of JSON."""
+    """Write each log record, warning and uncaught exception of the process as one line of JSON."""
     from pythonjsonlogger.json import JsonFormatter
 
     names = {"levelname": "level", "name": "logger", "exc_info": "traceback"}
