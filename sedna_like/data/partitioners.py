@@ -158,15 +158,15 @@ def _rows_by_class(source: DataSource) -> list[RowNumbers]:
 def without_column(source: DataSource, column: str) -> tuple[DataSource, Any]:
     """Remove a column from the data. Return the remaining data, and the column's values."""
     x = source.x
-    is_frame = hasattr(x, "iloc")
-    names = list(x if is_frame or isinstance(x, Mapping) else source.columns or ())
+    is_pandas = hasattr(x, "iloc")
+    names = list(x if is_pandas or isinstance(x, Mapping) else source.columns or ())
     name = next((name for name in names if key_of(str(name)) == key_of(column)), None)
     if name is None:
         raise InputError(
             f"The data has no column {column!r}. It has: {listed(names) or 'none with a name'}. "
             "Name one of them, or give a value for each row."
         )
-    if is_frame:
+    if is_pandas:
         rest, values = x.drop(columns=name), x[name]
     elif isinstance(x, Mapping):
         rest, values = {key: x[key] for key in x if key != name}, x[name]

@@ -133,18 +133,27 @@ def is_frame(x: Any) -> bool:
 
 
 def as_table(source: DataSource) -> DataSource:
-    """Replace a DataFrame's text cells by category indices, and list the values in `categories`."""
+    """Replace a DataFrame's text cells by category indices, and list the values in `categories`.
+
+    A column of numbers that `categories` names holds indices already if its values are listed
+    there. If none are listed, its numbers are the values, as postcodes are.
+    """
     if not is_frame(source.x):
         return source
     frame, categories = source.x.copy(deep=False), {}
     for name, cells in source.x.items():
-        if cells.dtype.kind not in "biuf":
-            frame[name], values = cells.astype(str).where(cells.notna(), "").factorize(sort=True)
+        is_numeric = cells.dtype.kind in "biuf"
+        if is_numeric and source.categories.get(name):
+            categories[name] = source.categories[name]
+        elif name in source.categories or not is_numeric:
+            # A gap makes pandas keep whole numbers as floats, and 7.0 must match another site's 7.
+            texts = (cells.convert_dtypes() if is_numeric else cells).astype(str)
+            frame[name], values = texts.where(cells.notna(), "").factorize(sort=True)
             categories[name] = tuple(values)
     return replace(source, x=frame, columns=tuple(frame.columns), categories=categories)
 
 
-def without_weights(data: Any) -> Any:
+def without_sample_weights(data: Any) -> Any:
     """Drop the weights from `(x, y, sample_weight)`, giving a `DataSource`. Pass other data on."""
     if not (isinstance(data, tuple) and len(data) == 3):
         return data

@@ -37,7 +37,7 @@ class Credentials:
 
     def __init__(self, tls_dir: str | Path, *, serving: bool) -> None:
         self.folder = folder = Path(tls_dir).expanduser().absolute()
-        self._serving, self._fingerprint = serving, _fingerprint_of(folder)
+        self._serving, self._fingerprint = serving, _hash_of_files(folder)
         roots = load_pem(folder / "ca.crt", x509.load_pem_x509_certificates)
         chain = load_pem(folder / "tls.crt", x509.load_pem_x509_certificates)
         key = load_pem(folder / "tls.key", lambda pem: load_pem_private_key(pem, None))
@@ -73,7 +73,7 @@ class Credentials:
 
         While the new files are faulty or only half copied, the present ones stay in use.
         """
-        if (fingerprint := _fingerprint_of(self.folder)) == self._fingerprint:
+        if (fingerprint := _hash_of_files(self.folder)) == self._fingerprint:
             return self
         self._fingerprint = fingerprint
         try:
@@ -177,7 +177,7 @@ def load_pem(path: Path, parse: Callable[[bytes], T]) -> T:
         raise SetupError(f"{path} is not {kind} in PEM form. {_REMEDY}") from None
 
 
-def _fingerprint_of(folder: Path) -> int | None:
+def _hash_of_files(folder: Path) -> int | None:
     with suppress(OSError):
         return hash(
             tuple((folder / name).read_bytes() for name in ("ca.crt", "tls.crt", "tls.key"))

@@ -50,3 +50,10 @@ def test_ordinary_text_columns_need_no_flag(described, tmp_path, rows):
     }
     frame = pd.DataFrame({name: np.resize(values, rows) for name, values in columns.items()})
     assert described(frame, tmp_path / "a.csv", []).categories.keys() == columns.keys()
+
+
+def test_a_frames_column_of_numbers_becomes_categories_once_it_is_named():
+    frame = pd.DataFrame({"postcode": [7, 12, None, 7], "arm": [1, 0, 0, 1], "age": [1, 2, 3, 4]})
+    named = {"postcode": (), "arm": ("left", "right")}
+    categories = describe(DataSource(frame, categories=named)).categories
+    assert categories == {"postcode": ("", "12", "7"), "arm": ("left", "right")}

@@ -9,7 +9,7 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
 from sedna_like.compat.core.base import JobBase, PostProcess, callback
 from sedna_like.compat.environment import address, own_settings, variable
-from sedna_like.data.source import as_source, without_weights
+from sedna_like.data.source import as_source, without_sample_weights
 from sedna_like.federated.worker import EdgeWorker
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.weights.layout import Array
@@ -112,5 +112,5 @@ def _report(result: Any, data: Any) -> dict[str, Any]:
     metrics = getattr(result, "history", result)
     report = dict(metrics) if isinstance(metrics, Mapping) else {}
     if "num_samples" not in report:
-        report["num_samples"] = len(as_source(without_weights(data)))
+        report["num_samples"] = len(as_source(without_sample_weights(data)))
     return report

@@ -13,7 +13,7 @@ from sedna_like.data.source import (
     is_frame,
     numbers_in,
     text_labels,
-    without_weights,
+    without_sample_weights,
 )
 from sedna_like.errors import InputError, SetupError
 
@@ -66,7 +66,7 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
 
     Data that only the estimator can read gets an empty description.
     """
-    given = [without_weights(data) for data in (train_data, valid_data)]
+    given = [without_sample_weights(data) for data in (train_data, valid_data)]
     sources = [data for data in given if isinstance(data, DataSource)]
     for frame in (source.x for source in sources if is_frame(source.x)):
         _check_frame(frame, {name for source in sources for name in source.categories})

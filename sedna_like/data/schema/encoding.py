@@ -18,7 +18,7 @@ from sedna_like.data.source import (
     is_scaled_in_float64,
     numbers_in,
     text_labels,
-    without_weights,
+    without_sample_weights,
 )
 from sedna_like.errors import DamagedError, InputError, SetupError
 from sedna_like.weights.layout import Array
@@ -238,7 +238,7 @@ def _categories_in_order(schema: Schema) -> list[tuple[str, ...]]:
 def conform(data: Any, schema: Schema) -> Any:
     """Encode a site's `data` by the job's schema: inputs ordered and scaled, labels as indices."""
     if not isinstance(data, DataSource):
-        source = without_weights(data)
+        source = without_sample_weights(data)
         return data if source is data else (*conform(source, schema), data[2])
     _check_text_is_known(data, schema)
     columns = tuple(data.x.columns if is_frame(data.x) else data.columns or ())

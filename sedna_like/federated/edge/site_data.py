@@ -22,7 +22,7 @@ from sedna_like.data.source import (
     is_frame,
     numbers_in,
     text_labels,
-    without_weights,
+    without_sample_weights,
 )
 from sedna_like.errors import SetupError
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
@@ -144,7 +144,7 @@ class SiteData:
 
         `train` could report metrics on it, which must not rest on too few rows.
         """
-        source = without_weights(valid_data)
+        source = without_sample_weights(valid_data)
         return not isinstance(source, DataSource) or len(source) >= self._policy.floor
 
     def reported(self, result: Result, *, is_evaluation: bool = False) -> Result:
@@ -203,7 +203,7 @@ def conform_known(data: Any, schema: Schema) -> Any:
 
     A category value that the schema lacks is encoded as none of its categories.
     """
-    source = without_weights(data)
+    source = without_sample_weights(data)
     if not isinstance(source, DataSource):
         return data
     labels, rest = text_labels(source.y), () if source is data else data[2:]
@@ -251,7 +251,7 @@ def _has_unnamed_columns(data: Any) -> bool:
 
 
 def _table_in(data: Any) -> DataSource | None:
-    source = without_weights(data)
+    source = without_sample_weights(data)
     return as_table(source) if isinstance(source, DataSource) else None
 
 
