@@ -72,16 +72,19 @@ class Aggregator(AggregatorSettings):
     initial_model: str | Path | Checkpoint | Sequence[Array] | None = field(  # type: ignore[assignment]
         default=None, repr=False
     )
-    """The starting model: a list of arrays, a `Checkpoint`, a model's file, another job as
-    STORE/JOB[@ROUND], or a stored model as MODELS/NAME[@VERSION]. By default, the weights of the
-    first worker by name."""
+    """The weights that the job starts from. Give a list of arrays, a `Checkpoint`, a model's file,
+    another job as STORE/JOB[@ROUND] (its store and its name), or a model in a model store as
+    MODELS/NAME[@VERSION]. By default, the worker whose name sorts first supplies its weights."""
     schema: str | Path | Schema | None = None  # type: ignore[assignment]
-    """The job's columns, categories, classes and scaling: a `Schema`, a .toml file, or a model's
-    file or STORE/JOB that has them. By default those of `initial_model`, else the sites'."""
+    """The job's data schema: its columns, categories, classes and scaling. Give a `Schema`, a .toml
+    file, or a saved model to copy it from: a model's file, or another job as STORE/JOB (its store
+    and its name). By default it comes from `initial_model`, or else from the sites' data."""
     hyperparameters: str | Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None = None  # type: ignore[assignment]
-    """For the workers' `train`, overriding their own: a dict, or a function of the round."""
+    """The hyperparameters to pass to every worker's `train`, which override the worker's own. Give
+    a dict, or a function that takes the round number and returns a dict."""
     after_round: str | Callable[[Checkpoint], object] | None = None  # type: ignore[assignment]
-    """Called with each round's `Checkpoint` once it is evaluated, on the thread of `run()`."""
+    """A callback that gets each round's `Checkpoint`, once the workers have evaluated that round's
+    model. It runs on the thread that called `run()`."""
 
     def run(self) -> Checkpoint:
         """Block until the job has ended, and return its last round. Any thread may call this."""
@@ -100,8 +103,9 @@ async def listening(
 ) -> AsyncIterator[tuple[Address, "Coordinator"]]:
     """Check a job's settings, resume it from its store, and start listening for workers.
 
-    This yields the address and the coordinator, which the caller then runs. With `lingers`, a job
-    that is finished already serves its final model for `lost_after`.
+    This context manager yields the listening address and the `Coordinator`, which the caller then
+    runs. If `lingers` is true and the stored job has already finished, the coordinator keeps
+    serving the final model for `lost_after` seconds.
     """
     listener = Listener(job.listen, job.tls_dir, job.insecure)
     if listener.certificate and (jobs := jobs_of(listener.certificate)) and job.job not in jobs:
@@ -163,11 +167,13 @@ class Coordinator(RoundServer):
         self._publisher.required = code.required_hyperparameters
         self.metrics.rounds.set(settings.rounds)
         self.simulation_inputs: dict[str, str] = {}
-        """The digests of a simulation's inputs, which are stored in each round's manifest."""
+        """Digests of what a simulated job was run with, such as its data and estimator. They are
+        stored in each round's manifest, so that a resumed simulation can detect a change."""
         self.check_round: Callable[[ClosedRound], None] = lambda _: None
         """A callback run on each closed round before it is stored. A simulation raises from it."""
         self._states: dict[int, ServerState] = {}
-        """The model and strategy state of the last stored round, and of older ones still in use."""
+        """The aggregator's model and strategy state, by round number: for the last stored round,
+        and for older rounds whose models unfinished tasks still need."""
         self._settings = settings
         self._code = code
         self._declared = declared
@@ -361,7 +367,10 @@ class Coordinator(RoundServer):
             self.state.stop_after(record.round)
 
     def _rounds_to_keep(self) -> set[int | None]:
-        """Return the rounds whose models must not be deleted: the best, and one being evaluated."""
+        """Return the numbers of the rounds whose stored models must survive pruning.
+
+        They are the round with the best metric so far, and the round that workers are evaluating.
+        """
         return {self._best.round, self.state.round_in_evaluation}
 
     def _is_out_of_patience(self, round: int) -> bool:

@@ -131,7 +131,10 @@ class _Relay(RoundServer):
         return answer_message(asked.number, step.answer)
 
     async def prepare(self, welcome: pb.Welcome) -> pb.Ready:
-        """Adopt the job's schema and settings at a relay, and return its sites' model layout."""
+        """Set the relay up with the data schema and settings in the aggregator's `Welcome` message.
+
+        Return the `Ready` reply, which describes the tensors of the model that its sites train.
+        """
         state, terms, publisher = self.state, welcome.relay_terms, self._publisher
         schema, required = from_json(welcome.schema, Schema), [*welcome.required_hyperparameters]
         if state.schema is not None and (state.schema, publisher.required) != (schema, required):
@@ -201,7 +204,10 @@ class _Relay(RoundServer):
         await self._gathered.wait()
 
     async def _start_again(self) -> None:
-        """Make the relay's sites reconnect and rejoin, as the job's schema or settings changed."""
+        """Disconnect the relay's sites and discard its rounds, so that the sites join from scratch.
+
+        This is needed when the job's schema or required hyperparameters change.
+        """
         async with self._combining:
             self._drop_connections()
             self._abandon_rounds()

@@ -74,10 +74,10 @@ def encode_statistics(result: Result) -> bytes:
 
 
 def decode_statistics(content: bytes, metrics: Mapping[str, float]) -> dict[str, Statistics]:
-    """Decode the JSON sums behind a worker's metrics, by metric name, skipping invalid entries.
+    """Decode the JSON statistics, such as confusion counts, that a worker sends with its metrics.
 
-    Sums are kept only for a metric with a finite value, or for a ratio over too few rows, whose
-    value is sent as NaN.
+    Return them by metric name, skipping invalid entries. An entry is kept only if its metric has a
+    finite value in `metrics`, or was sent as NaN because it comes from too few rows to be shown.
     """
     kept, room = {}, MAX_SUMS
     unreadable = suppress(msgspec.MsgspecError, UnicodeDecodeError, RecursionError)

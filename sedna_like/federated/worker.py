@@ -58,7 +58,8 @@ class EdgeWorker(BackendSettings, WorkerSettings):
     """
 
     estimator: Any
-    """A class, an instance, a function that makes one, a compiled Keras model, or a backend."""
+    """The model to train, as an estimator: an object with methods such as `train`. Give its class,
+    an instance, a function that makes one, a compiled Keras model, or a backend that wraps one."""
 
     def __post_init__(self) -> None:
         WorkerSettings.__post_init__(self)

@@ -113,10 +113,11 @@ class Combiner:
     async def combine(
         self, closed: ClosedRound, uploads: Mapping[str, Upload], models: Mapping[int, PackedModel]
     ) -> Combined:
-        """Turn a closed round's uploads into the updates for the strategy.
+        """Turn a closed round's uploads into the weighted updates that the strategy combines.
 
-        `models` has, by round, each global model from which a worker has trained. In a buffered
-        job, an update from an older model is moved to the latest one, and discounted for its age.
+        `models` maps round numbers to the global models that the workers trained from. In an
+        asynchronous job, a worker may have trained from an older model. Its change is then applied
+        to the latest model instead, and discounted for its age.
         """
         updates, trained, latest = {}, [], closed.number - 1
         for name, answer in closed.answers.items():
@@ -242,7 +243,11 @@ class NoisedCombiner(Combiner):
         return Combined(closed, {"": mean})
 
     def record_fields(self, closed: ClosedRound) -> RecordFields:
-        """Return a round's fields to store, keeping of each site only its presence and epsilon."""
+        """Return a round's results to store, without the details that site-level privacy protects.
+
+        For each site, only its identity, whether it contributed and its spent privacy budget are
+        kept. Pooled metrics are kept only for an evaluation.
+        """
         fields = super().record_fields(closed)
         is_evaluation = closed.kind == TaskKind.EVALUATE
         return RecordFields(

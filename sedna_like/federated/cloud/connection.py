@@ -66,7 +66,8 @@ class Publisher:
         """The hyperparameter names that the strategy needs every worker's `train` to take."""
         self.latest: PublishedModel | None = None
         self.start_digest = ""
-        """The digest of round 0's weights, by which a worker checks its `fine_tune_from`."""
+        """The digest of the job's initial weights. A worker compares it with the digest of its own
+        `fine_tune_from` model, to detect that the job started from different weights."""
         self.rounds: dict[int, PublishedModel] = {}
         self.hyperparameters: dict[str, Any] = {}
         """The hyperparameters of the round in progress."""
@@ -98,11 +99,18 @@ class Publisher:
         return self._broadcasts.get(digest)
 
     def changes(self, after: int, up_to: int) -> dict[int, Change]:
-        """Return the cached model differences that lead from round `after` to round `up_to`."""
+        """Return the cached differences that turn round `after`'s model into round `up_to`'s.
+
+        Each is keyed by the round whose model it produces. The oldest may have been evicted.
+        """
         return {round: each for round, each in self._changes.items() if after < round <= up_to}
 
     def _add_change(self, latest: PublishedModel) -> None:
-        """Cache a new model's difference from the last, evicting old ones that exceed its size."""
+        """Cache the compressed difference between a new global model and the previous one.
+
+        The oldest differences are evicted while the cache is larger than one whole model, or has
+        more than `MAX_CHANGES` entries.
+        """
         changes = self._changes
         if self.latest is None or latest.change is None:
             changes.clear()

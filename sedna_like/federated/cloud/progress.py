@@ -169,7 +169,11 @@ class ProgressReporter:
         self.left_out(manifest.absent | manifest.rejected, manifest.participants)
 
     def left_out(self, reasons: Mapping[str, str], counted: Container[str]) -> None:
-        """Count the rounds that each worker has missed in a row, and warn if that keeps growing."""
+        """Update the count of consecutive rounds that each worker has missed, and log warnings.
+
+        `reasons` has the workers that missed this round, and `counted` those that took part. A
+        warning is logged after every `MISSES_BEFORE_WARNING` consecutive misses.
+        """
         for name, reason in reasons.items():
             self._misses[name] = self._misses.get(name, 0) + 1
             if self._misses[name] % MISSES_BEFORE_WARNING == 0:

@@ -79,7 +79,11 @@ class UpdateReceiver:
         self._staging.close()
 
     def layout(self, sender: Sender, layout: Layout, ready: pb.Ready) -> None:
-        """Record a worker's model layout. Raise `InputError` if it lacks needed tensor roles."""
+        """Record the tensor layout of a joining worker's model.
+
+        Raise `InputError` if the strategy must know which tensors are trainable, and the worker
+        does not say.
+        """
         if ready.roles_assumed:
             self._check_assumed_roles(sender)
             self.roles_assumed = True
@@ -166,7 +170,8 @@ class UpdateReceiver:
     def _check_assumed_roles(self, sender: Sender) -> None:
         """Refuse or warn about a worker that does not say which of its tensors are trainable.
 
-        It is refused if a server optimiser would then step statistics, such as a moving variance.
+        A new job whose strategy is a server optimiser, such as FedAdam, refuses it. The optimiser
+        would also update non-trainable tensors, and could make a moving variance negative.
         """
         # A stored job has recorded its roles, and a worker that gave others would not fit it.
         if self.needs_roles and self._state.stored_round is None:
@@ -289,7 +294,10 @@ def _reasons(by_site: Mapping[str, str]) -> dict[str, str]:
 
 
 def _score(score: pb.SiteScore, metric: str) -> Contribution:
-    """Convert one site's `best_metric` value, as forwarded by a relay, into a record to store."""
+    """Convert a relay's report of one site's evaluation into a `Contribution` to store.
+
+    It has the site's sample count, and its value of the `metric` that selects the best round.
+    """
     given = {metric: score.value} if score.HasField("value") else {}
     defined = finite_metrics(given)
     samples = min(max(score.samples, 0), MAX_SAMPLES)

@@ -121,7 +121,11 @@ class Upload:
         return [self.read(places[index]).reshape(spec.shape) for index, spec in enumerate(specs)]
 
     def weights(self, base: Bytes) -> Reader:
-        """Return a function that decodes blocks of the uploaded weights, given the `base` model."""
+        """Return a function that gives any block of a worker's uploaded weights, decoded.
+
+        `base` is the global model that the worker trained from. A compressed upload holds only the
+        difference from it.
+        """
         return self.codec.decode(self.read, base)
 
 

@@ -177,9 +177,11 @@ class RoundWriter:
     """Writes each round's model, manifest and evaluation to the store, retrying through outages.
 
     Args:
-        generations: The newest generation of each round that was stored at the start. It is not
-            listed again, so that two aggregators race for the same manifest.
-        resumed: The round that the job goes on from, where a crash may have left unused objects.
+        generations: For each round in the store at start-up, its latest generation: the number of
+            times that it has been redone. This is never refreshed, so that two aggregators on one
+            job try to write the same manifest, and one of them fails.
+        resumed: The manifest of the round that the job resumes from, or None for a new job. Unused
+            files that a crash left behind for that round are deleted.
     """
 
     def __init__(
@@ -218,10 +220,10 @@ class RoundWriter:
             await self._pruning
 
     def _write(self, state: ServerState, written: set[str]) -> None:
-        """Store a round's objects and then its manifest. `written` has the keys stored so far.
+        """Write a round's weights and strategy state to the store, and then its manifest.
 
-        A retry does not write those again, because the manifest may exist although its write seemed
-        to fail.
+        `written` collects the keys of the objects that have been stored. A retry skips them,
+        because a manifest that names them may exist even though its write seemed to fail.
         """
         objects = list(state.new_objects())
         for stored, packing, data in objects:

@@ -45,7 +45,8 @@ class UserCode:
         self.strategy_settings = setting_digests(self.strategy)
         self.has_slots = bool(self.strategy.slots)
         self.unclipped, self.clip_norm = _unwrapped(self.strategy)
-        """The strategy without its `Clipped` wrappers, and their smallest clip norm, or else 0."""
+        """The aggregation strategy with its `Clipped` wrappers removed, and the smallest
+        `clip_norm` of those wrappers. The norm is 0 if the strategy has no such wrapper."""
         self._needs_each_update = needs_each_update(self.unclipped)
         self.required_hyperparameters = list(self.strategy.hyperparameters())
         self.initial_model: InitialModel | None = None
@@ -85,9 +86,10 @@ class UserCode:
         self.initial_arrays = weights.arrays
 
     def initial_weights(self, layout: Layout) -> list[Array]:
-        """Return `initial_model` in the order of `layout`, with zeros for the classes it lacks.
+        """Return the tensors of the job's `initial_model`, in the order of the workers' `layout`.
 
-        The list is empty if the job has no initial model, or has freed its weights.
+        A tensor is padded with zeros where the job has more classes than the initial model. The
+        list is empty if the job has no initial model, or if its weights have already been freed.
         """
         if not (self.initial_model and self.initial_arrays):
             return []

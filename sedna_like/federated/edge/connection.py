@@ -99,7 +99,10 @@ class AggregatorConnection:
         self._has_news = asyncio.Event()
 
     def was_useful(self) -> bool:
-        """Return whether this connection moved weights or lasted a second, to reset the backoff."""
+        """Return whether this connection transferred any weights, or stayed up for over a second.
+
+        If so, the worker resets the delay between its attempts to reconnect.
+        """
         lasted = self._answered_at is not None and time.monotonic() > self._answered_at + 1
         return lasted or self._moved_weights
 
@@ -210,7 +213,7 @@ class AggregatorConnection:
         return self._tasks.popleft()
 
     def is_overtaken(self, task: pb.Task) -> bool:
-        """Return whether a task with a newer model than this one's has already arrived."""
+        """Return whether `task` is outdated: a task for a later global model has arrived."""
         return bool(self._tasks) and model_round(self._tasks[-1]) > model_round(task)
 
     async def until_overtaken(self, task: pb.Task) -> None:

@@ -26,14 +26,15 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 logger = logging.getLogger(__name__)
 
 STOPPED = "it was stopped"
-"""The reason that a worker gives for leaving when it is interrupted. As it is not an error message,
-the site's privacy filter lets it through."""
+"""The text that a worker sends as its reason for leaving the job when it is interrupted. The site's
+privacy filter, which redacts error messages, lets this text through."""
 
 
 class OutboundFilter:
-    """Removes from each message what the site's policy forbids, and logs the rest for an audit.
+    """Removes what a site's privacy policy forbids from each message to the aggregator.
 
-    Answers to queries pass unchanged. `SiteData` filters those, since only it can count their rows.
+    It writes what is sent to the site's audit log, if there is one. Answers to data queries pass
+    unchanged: `SiteData` filters them, since only it knows how many rows each value comes from.
     """
 
     def __init__(self, policy: SitePolicy) -> None:

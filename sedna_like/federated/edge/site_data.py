@@ -102,8 +102,10 @@ class SiteData:
     def conformed(self, schema: Schema) -> tuple[Any, Any]:
         """Return the site's training and validation data, encoded by the job's schema.
 
-        The schema may lack values that the site withheld. Such a category is encoded as none of the
-        job's. The rows of such a class are dropped only if the site's own settings ask for it.
+        The schema may lack category values or classes that the site withheld for privacy. A missing
+        category value is encoded as matching none of the job's categories. The rows of a missing
+        class are dropped if the site sets its own `min_count` or withholds its categories.
+        Otherwise a missing class raises `SetupError`.
         """
         if schema.columns and any(map(_has_unnamed_columns, self._given)):
             raise SetupError(
@@ -131,10 +133,10 @@ class SiteData:
         return train_data, valid_data
 
     def check_declared(self, schema: Schema) -> None:
-        """Raise `SetupError` if the job's declared schema lacks any category value of this site.
+        """Raise `SetupError` if the site has a category value that the job's declared schema lacks.
 
-        A site with its own `min_count` skips this check, since an error would reveal that it has a
-        withheld value which the schema does not name.
+        The check is skipped if the site sets its own `min_count` or withholds its categories, since
+        the error would reveal to the aggregator that the site has such a value.
         """
         if not self._policy.is_strict:
             _check_fits(replace(self.description, categories=self.whole.categories), schema)
@@ -148,10 +150,11 @@ class SiteData:
         return not isinstance(source, DataSource) or len(source) >= self._policy.floor
 
     def reported(self, result: Result, *, is_evaluation: bool = False) -> Result:
-        """Return a training or evaluation result with the row counts of withheld classes hidden.
+        """Return a training or evaluation result, adjusted to hide the sizes of withheld classes.
 
-        Its sample count is then that of all rows, whichever classes the job names. Its metrics lose
-        their sums, which count the rows that were used.
+        A site may drop the rows of a class whose name it withholds from the aggregator. So such a
+        site reports its total number of rows as the sample count. If it drops rows or has a rare
+        class, it also omits the sums behind its metrics, which would show how many rows were used.
         """
         table = self._valid if is_evaluation else self._train
         if table is None or not (self._policy.is_strict and self._held_back(_LABEL)):
@@ -240,9 +243,9 @@ def _check_fits(description: Description, schema: Schema) -> None:
 
 
 def _has_unnamed_columns(data: Any) -> bool:
-    """Say whether `data` holds rows without column names, as an array or a framework's dataset.
+    """Return whether `data` lacks column names, as a plain array or a framework's dataset does.
 
-    A path or a dict that the estimator reads itself is the estimator's to put in order.
+    A path or a dict gives false: the estimator reads it, and must order the columns itself.
     """
     if (table := _table_in(data)) is not None:
         return not table.columns

@@ -54,7 +54,10 @@ class UpdateKey:
 
 
 def hyperparameters_digest(hyperparameters: Mapping[str, Any]) -> str:
-    """Hash hyperparameters by their `repr`. If that varies, a round is only trained again."""
+    """Return a hash of the hyperparameters' `repr`, for the cache key of a trained update.
+
+    If equal values have different `repr`s, the only cost is a cache miss, which retrains a round.
+    """
     with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
         return xxhash.xxh3_128_hexdigest(ascii(sorted(hyperparameters.items())).encode())
 
@@ -76,12 +79,13 @@ class TrainedRound:
 class SiteState:
     """A worker's last trained round in one job, held in memory and saved to its state folder.
 
-    The round is always saved if the site carries state or the job is masked. Otherwise the file
-    would only save a restarted worker some training, and is written only if `state_dir` is set.
+    The round is always saved if the site keeps optimiser state or local layers between rounds, or
+    if the job uses secure aggregation. Otherwise it is saved only if `state_dir` is set, since the
+    file would only spare a restarted worker from training that round again.
 
     Args:
-        simulation_folder: The state folder of a simulated site, unless `state_dir` is set. Any
-            other site uses the operating system's folder for the state of a user's programs.
+        simulation_folder: The state folder of a simulated site, unless `state_dir` is set. A real
+            site defaults to the operating system's per-user folder for application state.
     """
 
     def __init__(self, settings: WorkerSettings, simulation_folder: Path | None = None) -> None:
@@ -93,8 +97,9 @@ class SiteState:
         self.is_masked = False
         """Whether the job uses secure aggregation."""
         self.saved_round = 0
-        """The last round whose essential state the site has saved to disk, or 0. The aggregator
-        records it, so that a lost state file is detected."""
+        """The last round that the site has saved to disk and needs after a restart, or 0. A round
+        is needed if it has optimiser state or local layers, or was masked. The aggregator records
+        this number, so that a lost state file is detected."""
         self._settings = settings
         self._path: Path
         self._last: TrainedRound | None = None
@@ -103,17 +108,27 @@ class SiteState:
         self.check_writable()
 
     def check_writable(self) -> None:
-        """Raise if the worker's state folder cannot be written, and is needed or was configured."""
+        """Raise an error if the worker will use its state folder, but cannot write to it.
+
+        It uses the folder if `state_dir` is set, if the estimator keeps state between rounds, or if
+        the job uses secure aggregation.
+        """
         if self._settings.state_dir or self._first_state or self.is_masked:
             check_writable(self._folder / str(self._settings.name), "--state-dir")
 
     def start_from(self, state: dict[str, Array]) -> None:
-        """Remember a new estimator's optimiser state and local layers, for its first round."""
+        """Record the optimiser state and site-local layers of a newly built estimator.
+
+        The site starts from these values until it has trained a round.
+        """
         _check_storable(state)
         self._first_state = state
 
     def load(self, job_id: str, expected_round: int) -> None:
-        """Read this job's state file, and raise `StateError` if state that is needed was lost.
+        """Load the site's last trained round for job `job_id` from its state file.
+
+        Raise `StateError` if the file is missing, damaged or out of date, and the site needs its
+        content to go on.
 
         Args:
             expected_round: The last round that, by the aggregator's record, this site has saved.
@@ -148,7 +163,10 @@ class SiteState:
             self.saved_round = self._last.key.round
 
     def recall(self, key: UpdateKey) -> TrainedRound | None:
-        """Return the cached result of the last local training if its inputs match, or None."""
+        """Return the site's last trained round if it has the cache key `key`, or else None.
+
+        The key covers the job, the round number, the global model and the hyperparameters.
+        """
         last = self._last
         if last is None or last.key.matches(key):
             return last
@@ -224,16 +242,23 @@ class SiteState:
 
 @dataclass(frozen=True, kw_only=True)
 class _Record:
-    """The JSON record in a state file's safetensors metadata: the round's inputs and metrics."""
+    """The JSON metadata in a worker's state file, which describes the saved round of training.
+
+    It has the job, round and model that the update was trained for, and the resulting metrics.
+    """
 
     format_version: int = 3
-    """Version 2 added the state from before the round, and 3 the rows behind each metric."""
+    """The version of the state file's format. Version 2 added the site's state from before the
+    round, and version 3 added the number of rows from which each metric was computed."""
     assignment: UpdateKey
     report: Result
 
 
 def _write(path: Path, trained: TrainedRound) -> None:
-    """Replace the state file atomically, so that its update and carried state always match."""
+    """Save a trained round to a worker's state file: its update, metrics and carried state.
+
+    The file is replaced atomically, so a crash cannot leave parts of two different rounds in it.
+    """
     tensors = {_CARRIED + name: array for name, array in trained.carried.items()}
     tensors |= {_BEFORE + name: array for name, array in trained.before.items()}
     if trained.update is not None:

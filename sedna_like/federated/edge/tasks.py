@@ -42,8 +42,9 @@ T = TypeVar("T")
 
 FAILURES_BEFORE_LEAVING = 3
 SHORTEST_HANG_SECONDS = 300.0
-"""The least time that a worker in a running job waits for an estimator that is busy with an
-outdated task, before treating it as hung. A longer `give_up_after` extends it."""
+"""The minimum time that a worker waits for its estimator to return, counted from when a task for a
+later model arrives. After that, the estimator is treated as hung. If `give_up_after` is longer, it
+applies instead."""
 
 _TRAINING = (pb.Task.TRAIN, pb.Task.TRAIN_MASKED)
 _ACTIVITIES = {
@@ -75,7 +76,8 @@ class TaskRunner:
         self.finished = False
         """Whether the worker has the final model, and needs nothing more from the aggregator."""
         self.masker: Masker | None = None
-        """The worker's secure aggregation handler. Once it is set, no unmasked update is sent."""
+        """The object that masks this worker's updates for secure aggregation, or None if the job
+        does not use that. Once it is set, the worker refuses to send an unmasked update."""
         self.job_id = ""
         """The id of the job that this worker has joined, or '' until a task has given it."""
         self.start_refusal: SetupError | None = None
@@ -85,7 +87,8 @@ class TaskRunner:
         self._executor = executor
         self._give_up_after = settings.give_up_after
         self._unwanted_since: float | None = None
-        """The time at which the still-running estimator call became outdated, or None."""
+        """The time at which the job moved on without the result of the estimator call that is still
+        running, or None. It is used to detect a hung estimator."""
         self._metrics = metrics
         self._fetcher = ModelFetcher(metrics)
         self._has_final = self._is_straggling = False
@@ -171,7 +174,10 @@ class TaskRunner:
                     raise StalledError(str(last)) from None
 
     async def _give_up_on_trainer(self, patience: float) -> None:
-        """Raise `StalledError` once an outdated estimator call has run `patience` more seconds."""
+        """Wait for a hung estimator call, and raise `StalledError` after `patience` seconds.
+
+        The time counts from when the job moved on without that call's result.
+        """
         while True:
             since = self._unwanted_since = self._unwanted_since or time.monotonic()
             if (remaining := since + patience - time.monotonic()) <= 0:
@@ -183,7 +189,10 @@ class TaskRunner:
             await asyncio.sleep(remaining)
 
     def _initial_weights(self) -> Update:
-        """Return the initial weights, and cache them so that round 0 need not be downloaded."""
+        """Return the estimator's untrained weights, to upload as the job's starting model.
+
+        They are also cached, so that this worker need not download the same model afterwards.
+        """
         update, packings = self._trainer.initial_weights(), self._trainer.packings
         assert update.payload is not None
         views = packings.whole.views(update.payload.data)

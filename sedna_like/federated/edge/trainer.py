@@ -63,9 +63,10 @@ class TrainRequest:
     """The aggregator's hyperparameters for this round, which override the worker's own."""
     compression: str
     context: bytes = b""
-    """The worker's own SHA-256 of a round's inputs under secure aggregation, or else empty. It is
-    part of the update's cache key: the model's digest is not cryptographic, so an aggregator could
-    otherwise make the worker reuse an update from another model."""
+    """Under secure aggregation, a SHA-256 of the job, round, global model and settings, which the
+    worker computes itself. Otherwise it is empty. It is part of the cache key of the trained
+    update: the model's usual digest is not cryptographic, so an aggregator could forge it to make
+    the worker reuse an update that was trained from another model."""
     compression_step: float = 1.0
     last_round: int = 0
     """The job's last round. A privacy budget is spread over the rounds up to it."""
@@ -235,7 +236,10 @@ class LocalTrainer:
         return self.data.reported(result, is_evaluation=True)
 
     def train(self, request: TrainRequest) -> Update:
-        """Train one round locally and return the encoded update, reused if the inputs repeat."""
+        """Train one round on the site's data, and return the update, encoded for upload.
+
+        If the last call had the same round, model and hyperparameters, its cached result is used.
+        """
         accepted = self.policy.overriding(
             self._hyperparameters, request.hyperparameters, is_masked=bool(request.context)
         )
@@ -348,10 +352,11 @@ class LocalTrainer:
         return self.site_state.is_masked or self.budget is not None
 
     def _check_taken(self, hyperparameters: Mapping[str, Any], *, refuse: bool) -> None:
-        """Raise for hyperparameters that the estimator does not take, or only warn once of them.
+        """Check that the estimator accepts each of the `hyperparameters`.
 
-        `refuse` chooses to raise. Those from an aggregator only draw a warning, since they may be
-        meant for other sites' estimators.
+        For one that it does not accept, raise `SetupError` if `refuse` is true, or else warn once.
+        Those that an aggregator sends only get the warning, since they may be meant for other
+        sites' estimators.
         """
         unused = set(hyperparameters and self.backend.methods.unused(hyperparameters))
         names = printable(", ".join(sorted(unused)))
@@ -370,7 +375,10 @@ class LocalTrainer:
         self.backend.set_state(self._local.without(carried))
 
     def _carried(self) -> dict[str, Array]:
-        """Return what the site keeps between rounds: the estimator's state, and local tensors."""
+        """Return the arrays that the site keeps from one round to the next, and never uploads.
+
+        They are the estimator's own state, such as optimiser moments, and its site-local weights.
+        """
         local = self._local.local(self.backend.get_weights()) if self._local.names else {}
         return self.backend.get_state() | local
 

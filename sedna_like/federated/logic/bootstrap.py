@@ -31,7 +31,8 @@ from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_dif
 from sedna_like.weights.packing import ModelPacking
 
 Polls = Generator[dict[str, Query], dict[str, Any], Any]
-"""A generator that yields data queries by site name, and is sent the sites' answers."""
+"""The type of a generator that runs a series of queries about the sites' data. It yields a dict of
+queries by site name, and receives the dict of answers through `send`."""
 _Averages = dict[tuple[str | int, bool], float]
 """A cache of column means and variances, keyed by (column, whether it is the variance)."""
 
@@ -48,7 +49,11 @@ class InitialModel:
     state_dict, whose tensors are matched by name."""
 
     def positions(self, offered: Layout) -> list[int]:
-        """Return the initial model's index for each tensor in a worker's layout, if it has one."""
+        """Match a worker's tensors to the tensors of the job's initial model, by name or by order.
+
+        Return their indices in the initial model, in the order of the worker's layout `offered`.
+        When matching by name, a tensor that the initial model lacks is skipped.
+        """
         names = self.layout.names
         has_same_keys = self.layout.framework == PYTORCH and set(names) == set(offered.names)
         if self.is_ordered and not has_same_keys:
@@ -59,7 +64,8 @@ class InitialModel:
     def difference(self, offered: Layout, classes: tuple[str, ...]) -> str | None:
         """Return why a worker's model cannot load the initial model's weights, or None if it can.
 
-        If the job has more `classes` than the initial model, an axis may be longer by that many.
+        If the job's `classes` extend the initial model's, a tensor's axis that has one entry per
+        class may be longer in the worker's model.
         """
         if self.is_framework_known and offered.framework != self.layout.framework:
             return framework_difference(offered.framework, self.layout.framework, "initial_model")
@@ -77,9 +83,10 @@ class InitialModel:
 
 
 class Bootstrap(Round):
-    """Round 0: it agrees on the schema and the model's layout, and gets the initial weights.
+    """The job's round 0, in which workers join and the starting model is chosen.
 
-    Workers are asked for their weights one at a time. With an `initial` model, none is asked.
+    It agrees on the data schema and the model's tensor layout. Then, unless the job has an
+    `initial` model, it asks one worker at a time for its weights, until one supplies them.
     """
 
     kind, phase = TaskKind.INITIALIZE, Phase.JOINING
@@ -102,9 +109,9 @@ class Bootstrap(Round):
         """The joining workers that are being queried about their data, to agree on the schema."""
         self._polls: Polls | None = None
         self._unmasked: _Averages = {}
-        """The column means and variances already computed from securely aggregated sums. None is
-        requested again after a site has left, since the difference between the two totals would be
-        that site's own sums."""
+        """A cache of the column means and variances computed from securely aggregated sums. They
+        are never requested twice: if a site left in between, the difference between the two totals
+        would reveal that site's own sums."""
 
     def advance(self, now: float) -> bool:
         admission, quorum = self._admission, quorum_of(self._settings)
@@ -156,7 +163,7 @@ class Bootstrap(Round):
         return quorum_of(self._settings) if is_late else self._settings.workers
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
-        """Return the generator of the data queries that the joining `sites` must answer."""
+        """Return a generator of the queries that ask the joining `sites` about their data."""
         known = self._unmasked if self._settings.secure_aggregation else {}
         return _settle_schema(self._admission, sites, self._settings, known)
 
@@ -197,7 +204,7 @@ class Bootstrap(Round):
         return False
 
     def _start_again(self, now: float) -> None:
-        """Discard the job's schema and model layout once all workers are lost, to agree on anew."""
+        """Restart the job's set-up after all workers are lost, discarding its schema and layout."""
         self._admission.schema = self._admission.packings = None
         self._roster.restore({}, now)
         self._failed.clear()
@@ -205,9 +212,10 @@ class Bootstrap(Round):
         self._ask_only(None, now)
 
     def _agree(self, needed: int, now: float) -> bool:
-        """Work towards the job's data schema, or then its model layout, if `needed` workers wait.
+        """Advance the joining workers' agreement on the data schema, and then the model layout.
 
-        Return whether this call has settled the schema or the layout.
+        Each of the two needs at least `needed` workers. Return whether this call has settled
+        either.
         """
         admission = self._admission
         applicants = admission.applicants.items()
@@ -276,9 +284,10 @@ def _settle_schema(
     settings: AggregatorSettings,
     known: _Averages,
 ) -> Polls:
-    """Agree on the job's data schema, querying the sites for the parts that are not declared.
+    """Work out the job's data schema, and set it as `admission.schema`.
 
-    It may instead refuse some sites and leave the schema open, to be run again without them.
+    This generator yields queries to the sites for the parts that the user has not declared. If it
+    has to refuse some sites, it sets no schema, and must be run again without those sites.
     """
     declared, standardize = admission.declared, settings.standardize
     is_inherited, may_ask = settings.schema is None, not settings.site_epsilon
@@ -317,9 +326,10 @@ def _settle_schema(
 
 
 def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[str, Query]:
-    """Return `query`, by site name, for each site with the category or class names it requests.
+    """Choose the sites that must be sent a data description `query`, and map their names to it.
 
-    Relays are always included, since they describe their sites' data only when queried.
+    A site is chosen if it has the categories or class names that the query asks for. A relay is
+    always chosen, since it describes its sites' data only when queried.
     """
     return {
         name: query
@@ -331,9 +341,10 @@ def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[s
 
 
 def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bool) -> Polls:
-    """Query the sites, and return `schema` with each numeric column's mean and deviation.
+    """Return `schema` with each numeric column's mean and standard deviation over all `sites`.
 
-    `known` caches the means and variances. Only missing ones are requested, and are added to it.
+    This generator yields the queries for them. `known` caches the means and variances: only the
+    missing ones are requested, and the answers are added to it.
     """
     names: Iterable[str | int] = schema.columns or range(len(schema.mean))
     numeric = {index: name for index, name in enumerate(names) if name not in schema.categories}
@@ -376,7 +387,10 @@ def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
 
 
 def _check_all_declared(schema: Schema, declared: Schema, *, has_classes: bool) -> None:
-    """Refuse a job with `site_epsilon` that would take a part of its schema from the sites."""
+    """Raise `InputError` unless the user has declared the job's classes, categories and scaling.
+
+    Site-level privacy (`site_epsilon`) requires this: values taken from the sites get no noise.
+    """
     for part, name in {"classes": "classes", "categories": "categories", "mean": "scaling"}.items():
         is_needed = getattr(schema, part) or (part == "classes" and has_classes)
         given = getattr(declared, part)

@@ -13,9 +13,10 @@ from sedna_like.settings.peers import AggregatorSettings
 class BufferedRound(TrainingRound):
     """An asynchronous training round, which closes once it has `buffer_size` updates.
 
-    A slower worker's update counts in a later round. A worker that has delivered waits for its
-    round to be stored, and starts again from that model. After a restart, all start from the last
-    stored model, which no stored update has as its base. So no update can count twice.
+    A slower worker's update counts in a later round. A worker that has sent its update waits until
+    the round is stored, and then trains from the new model. After the aggregator restarts, all
+    workers train from the last stored model. No stored update was trained from that model, so no
+    update can count twice.
     """
 
     def __init__(
@@ -38,7 +39,7 @@ class BufferedRound(TrainingRound):
             self.responses.forgive(name)
 
     def dismiss(self, name: str) -> None:
-        """Ignore a worker's departure, since `advance` gives an idle worker a task anyway."""
+        """Do nothing when a worker leaves: `advance` gives tasks to idle workers in any case."""
 
     def advance(self, now: float) -> bool:
         assert self._settings.buffer_size

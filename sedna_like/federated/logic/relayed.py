@@ -25,7 +25,11 @@ from sedna_like.weights.packing import ModelPacking
 
 
 class JoiningStep(Bootstrap):
-    """One step of round 0 at a relay: collect its sites' query answers, layouts or weights."""
+    """One step of a job's set-up (round 0) at a relay.
+
+    The step collects one thing from the relay's sites: their answers to a query about their data,
+    their models' tensor layouts, or one site's initial weights.
+    """
 
     query: DescriptionQuery | ColumnQuery | None = None
     answer: Description | Sums = ()
@@ -74,7 +78,10 @@ class RelayState(JobState):
         return self._next if isinstance(self._next, TrainingRound) and self._next.is_stuck else None
 
     def gather(self, query: DescriptionQuery | ColumnQuery | None) -> JoiningStep:
-        """Start collecting the sites' answers to a data `query`, or their model layouts if None."""
+        """Start collecting the answers of a relay's sites to a `query` about their data.
+
+        If `query` is None, collect the tensor layouts of the sites' models instead.
+        """
         # All steps share one deadline, so that a missing site is waited for only once.
         self._next = step = JoiningStep(self._admission, None, self.settings, self._started_at)
         step.query, step.asks_for_weights = query, False
@@ -83,7 +90,10 @@ class RelayState(JobState):
         return step
 
     def admit_sites(self, schema: Schema, layout: Layout | None, now: float) -> None:
-        """Adopt the job's schema and any known `layout`, and have the sites build their models."""
+        """Set the job's data schema at a relay, and ask the waiting sites to build their models.
+
+        `layout` is the tensor layout that those models must have, or None if the job has none yet.
+        """
         applicants = self._admission.applicants
         self._admission.schema = schema
         self.gather(None)

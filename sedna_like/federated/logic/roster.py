@@ -50,7 +50,8 @@ class Roster:
         self.departures: dict[str, Departure] = {}
         """The workers that have left the job in this round or the one before, by name."""
         self.recorded: dict[str, Enrolment] = {}
-        """The job's worker list as of the last closed round, including that round's leavers."""
+        """The job's workers when the last round closed, by name, as stored in that round's
+        manifest. It includes workers that left during the round."""
         self.state_rounds: dict[str, int] = {}
         """The last round in which each worker saved its local state. Kept after it leaves."""
         self.epsilons: dict[str, float] = {}
@@ -93,7 +94,10 @@ class Roster:
         return dict.fromkeys(names, f"no connection for {self._forget_after:g} s")
 
     def record(self) -> None:
-        """Snapshot the worker list for a round's manifest. Each departure is listed only once."""
+        """Copy the current list of workers into `recorded`, to be stored with the closing round.
+
+        Workers that have left are included. Their reason for leaving appears in one round only.
+        """
         self.departures = {n: gone for n, gone in self.departures.items() if not gone.is_recorded}
         self.recorded = {name: _PRESENT[each.evaluates] for name, each in self.members.items()}
         for name, gone in self.departures.items():
@@ -141,7 +145,11 @@ class Roster:
         return name in self.members and name not in self._away_since
 
     def deadlines(self, now: float) -> list[float]:
-        """Return the next times at which a disconnected worker counts as lost, and is removed."""
+        """Return the times of the next two timeouts for disconnected workers.
+
+        The first is when a worker will next count as lost, and the second is when one will next be
+        removed from the job. Each is `now` if no worker is due.
+        """
         return [
             next((since + wait for since in self._away_since.values() if since + wait > now), now)
             for wait in (self._lost_after, self._forget_after)
@@ -186,9 +194,10 @@ class Responses:
         return now >= self.deadline or all(self._roster.absence(n, now) for n in self.unanswered())
 
     def is_settled_and_quiet(self, now: float) -> bool:
-        """Return whether a round need wait no longer: each worker has answered, is lost or late.
+        """Return whether the round can stop waiting for its workers.
 
-        A worker that is still sending or receiving weights is waited for past the deadline.
+        It can once every worker has answered or is lost, or the deadline has passed. But a worker
+        that is still sending or receiving weights is waited for past the deadline.
         """
         return self.is_settled(now) and not any(
             self._roster.is_transferring(name, now) for name in self.awaited(now)
@@ -282,7 +291,8 @@ class Admission:
     def review(self, name: str) -> Arrival | None:
         """Admit a joining worker if its data and model match the job's, or refuse it if not.
 
-        A worker that cannot be checked yet is left waiting. Only an admitted one has an `Arrival`.
+        If it is admitted, return whether it is new, restarted or reconnected. Return None if it is
+        refused, or must wait because the job's schema or a model layout is not known yet.
         """
         applicant = self.applicants[name]
         # A relay checks its own sites' data, so that one unfit site does not shut out the rest.

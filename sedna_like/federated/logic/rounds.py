@@ -191,7 +191,10 @@ class Round:
         return ClosedRound(self.kind, self.number, given.opened_at, given.answers, rejected, absent)
 
     def successor(self, now: float) -> "Round | None":
-        """Return the next round if it inherits this one's unfinished tasks, or else None."""
+        """Return the next round, with this round's unfinished tasks carried over into it.
+
+        Only asynchronous rounds carry tasks over. Any other round returns None.
+        """
         return None
 
     def _ask(self, names: Iterable[str]) -> None:
@@ -203,8 +206,9 @@ class Round:
 class Evaluation(Round):
     """A round in which every worker with validation data evaluates a stored global model.
 
-    With `patience` and an explicit `quorum`, it waits for that many answers, or for all if fewer
-    workers evaluate. Otherwise a worker's restart could change where the job stops.
+    If the job sets both `patience` (early stopping) and `quorum`, the round waits for `quorum`
+    answers, or for every evaluating worker if there are fewer. Without that wait, a worker's
+    restart could change the round at which the job stops.
     """
 
     kind, phase = TaskKind.EVALUATE, Phase.EVALUATING
@@ -373,7 +377,12 @@ class TrainingRound(Round):
 
 
 def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
-    """Return how many updates a round needs, given how many of its workers have no samples."""
+    """Return the quorum: the least number of updates with which a training round can close.
+
+    Unless the `quorum` setting gives it, it is a majority of the round's workers, and at least what
+    the strategy and secure aggregation need. That majority leaves out the `without_samples` workers
+    that have reported no training samples.
+    """
     majority = max(0, _round_size(settings) - without_samples) // 2 + 1
     return settings.quorum or max(majority, _min_updates(settings))
 

@@ -52,7 +52,8 @@ class JobState:
         self._round_kind = BufferedRound if settings.buffer_size else round_kind
         self.settings = settings
         self.on_change: Callable[[], None] = lambda: None
-        """A callback run after each event from a worker, so that the main loop calls `advance`."""
+        """A callback that wakes the server's main loop whenever a worker's event changes this
+        state."""
         self._roster = Roster(settings.lost_after, settings.forget_after)
         self._admission = Admission(self._roster, declared or Schema())
         self.declares_categories = bool(settings.schema and self._admission.declared.columns)
@@ -121,11 +122,17 @@ class JobState:
         responses.absent_sites |= {f"{relay}/{site}": why for site, why in absent.items()}
 
     def note_provisional(self, relay: str, task: Task) -> None:
-        """Mark a relay's failure or empty answer as one that a later update may replace."""
+        """Mark a relay's answer to a task, a failure or a report of no samples, as provisional.
+
+        If the relay's sites deliver an update later in the round, it replaces that answer.
+        """
         self._round_of(task).responses.provisional.add(relay)
 
     def withdraw_provisional(self, relay: str, round: int) -> None:
-        """Forget a relay's provisional answer to a round, because it now offers an update."""
+        """Discard a relay's earlier report that it had too few sites or no samples in `round`.
+
+        This is called when the relay offers an update for that round after all.
+        """
         if self._next and self._next.number == round:
             self._next.responses.withdraw(relay)
 
@@ -157,7 +164,10 @@ class JobState:
     def resume(
         self, schema: Schema, packings: ModelPacking, enrolled: Mapping[str, Enrolment], now: float
     ) -> None:
-        """Restore a job's schema, layout and roster in place of round 0. Call `announce` next."""
+        """Restore a stored job's data schema, model layout and workers, skipping the joining round.
+
+        Call `announce` next, with the last stored round.
+        """
         self._admission.schema, self._admission.packings, self._next = schema, packings, None
         self._roster.restore(enrolled, now)
 
@@ -272,7 +282,10 @@ class JobState:
 
     @property
     def packings(self) -> ModelPacking:
-        """How the job's model is packed into bytes. This can change until round 0 is stored."""
+        """The byte layouts in which the model's tensors are sent and stored.
+
+        They can change until the job's initial model (round 0) is stored.
+        """
         assert self._admission.packings is not None
         return self._admission.packings
 
@@ -363,7 +376,10 @@ class JobState:
             round.dismiss(name)
 
     def _open_evaluation(self, now: float) -> None:
-        """Start evaluating the last stored model, unless begun or another evaluation is open."""
+        """Open a round in which the workers evaluate the last stored model.
+
+        Do nothing if that model's evaluation was already started, or an earlier one is still open.
+        """
         if self._evaluation or self._is_evaluated or self._stored_round is None:
             return
         evaluation = Evaluation(self._stored_round, self._roster, self.settings, now)

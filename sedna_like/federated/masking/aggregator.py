@@ -45,7 +45,8 @@ class Stage(IntEnum):
     MASK = auto()
     """The second masking step: upload the update, masked for the worker's assigned group."""
     CONFIRM = auto()
-    """The third masking step: send an empty reply, to show presence before any key is revealed."""
+    """The third step of secure aggregation: each worker sends an empty reply, to confirm that it is
+    still connected before any member of its group reveals a key."""
     UNMASK = auto()
     """The last masking step: reveal the key of the worker's own mask, to unmask the group's sum."""
 
@@ -75,11 +76,14 @@ class _Group:
 class MaskedRound(TrainingRound):
     """A training round in which the aggregator learns only the sums of groups of updates.
 
-    Workers first train and send a statement. The round then splits them into groups, and takes each
-    group through the other stages. If a member drops out, its group masks again without it. A
-    worker that may have revealed its key is sealed to its group: it can join no other in this
-    round, since two sums that differ by one member would reveal that member's update. If the groups
-    fall below the quorum, the round collects statements again. Nobody has to train again.
+    Each worker first trains, and sends a "statement": its signed public key and sample count. The
+    round then splits the workers into groups, and takes each group through the remaining steps of
+    `Stage`. If a member drops out, the rest of its group mask their updates again without it.
+
+    A worker that may have revealed its mask's key is "sealed" to its group: it can join no other in
+    this round, since two sums that differ by one member would reveal that member's update. If the
+    groups together have fewer members than the quorum, the round collects statements again. No
+    worker has to train again.
     """
 
     def __init__(
@@ -94,7 +98,9 @@ class MaskedRound(TrainingRound):
         """The trained workers that fit in no secure aggregation group, because they or others have
         committed to a group that is incomplete."""
         self._refused: dict[str, set[str]] = {}
-        """For each worker that has rejected a masking group, all the peers it was grouped with."""
+        """For each worker that has refused a secure aggregation group, the names of the workers
+        that it has been offered as members. It is asked again once a worker outside that set has
+        trained."""
         self._steps = count(1)
 
     def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
@@ -191,8 +197,9 @@ class MaskedRound(TrainingRound):
     def _is_forfeit(self, now: float) -> bool:
         """Return whether to abandon this secure aggregation round, and store the model unchanged.
 
-        That happens at the deadline if workers have committed to a group that cannot be completed,
-        unless the job's quorum requires every worker.
+        The round is abandoned if, at its deadline, some trained workers fit in no group because a
+        group that workers have committed to has lost a member. It is never abandoned if the job's
+        quorum requires every worker.
         """
         settings = self._settings
         needs_all = settings.quorum == (settings.sample_size or settings.workers)
@@ -202,7 +209,11 @@ class MaskedRound(TrainingRound):
         return sorted(name for name, answer in self.responses.answers.items() if answer.samples)
 
     def _plan(self) -> list[Names]:
-        """Split the trained workers into masking groups, keeping each complete committed group."""
+        """Divide the workers that have trained into groups for secure aggregation.
+
+        A group that workers have already committed to is kept if all its members are present. The
+        workers that have not committed to any group are divided into new groups.
+        """
         free, groups = set(self._stated()), []
         for names in sorted(set(self._seals.values())):
             if free.issuperset(names) and all(self._seals.get(n, names) == names for n in names):
@@ -320,7 +331,12 @@ class MaskedCombiner(Combiner):
     def _unmask(
         self, closed: ClosedMaskedRound, uploads: Mapping[str, Upload], base: PackedModel
     ) -> tuple[ClosedRound, dict[str, WeightedUpdate]]:
-        """Return the round with corrupted groups rejected, and each other group's unmasked mean."""
+        """Unmask each secure aggregation group's sum, and compute the group's mean update.
+
+        Return the round's outcome and the means. In the outcome, the members of a group whose sum
+        fails its checksum are marked as rejected. If the rest are fewer than the quorum, all are
+        rejected.
+        """
         ring, means, counted = self.codec(base.packings.changing), {}, set[str]()
         for keys in closed.self_keys:
             total = ring.unmasked_sum([uploads[name].read for name in keys], keys.values())

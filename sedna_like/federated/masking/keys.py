@@ -34,7 +34,10 @@ _UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 
 def labelled(purpose: str, *parts: object) -> bytes:
-    """Serialise values for hashing or signing, with a `purpose` that separates their uses."""
+    """Serialise `parts` to bytes for hashing or signing, prefixed with the label `purpose`.
+
+    The label keeps a hash or signature that was made for one purpose from being valid for another.
+    """
     return msgspec.msgpack.encode((_PROTOCOL, purpose, parts))
 
 

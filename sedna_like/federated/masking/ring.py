@@ -12,19 +12,20 @@ from sedna_like.weights.layout import Array, Layout, Role, TensorSpec
 from sedna_like.weights.packing import Bytes, Packing, Segment, allocate, counterpart
 
 STATISTIC_RANGE = 2.0**38
-"""The largest change to a statistic, such as a moving mean, that secure aggregation can encode.
-Such a change is sent in 64 bits, of which 24 are the fraction."""
+"""The most that a non-trainable weight, such as a moving mean, may change in one round of secure
+aggregation. The change is sent as a 64-bit fixed-point number with 24 fractional bits."""
 
 # The values that are processed at a time. A block and its masks fit in the CPU's cache.
 _BLOCK = 2**15
 
 
 class Ring(Codec):
-    """Converts a model's change to integers modulo 2^32 or 2^64, masks them, and sums them.
+    """The secure aggregation codec: it encodes weight changes as integers, masks and sums them.
 
-    A site sends round(share * change * scale), where the shares of a group add up to 1. The scale
-    turns the largest change into a quarter of the ring, so the signed sum cannot overflow. Integer
-    tensors do not travel. A checksum, the total of all the values, reveals a corrupted sum.
+    A site sends round(share * change * scale) modulo 2^32 or 2^64, where `share` is its fraction of
+    the group's samples. The scale maps the largest permitted change to a quarter of the modulus, so
+    the signed sum cannot overflow. The model's integer tensors are not sent. A checksum, the total
+    of all the values, reveals a corrupted sum.
     """
 
     def __init__(self, packing: Packing, trainable_range: float) -> None:

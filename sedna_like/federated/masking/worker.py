@@ -1,7 +1,8 @@
 """The worker's part of secure aggregation.
 
-In each round it signs a statement with its public key, uploads its masked update, and then reveals
-the key of its own mask. Before it reveals that, it records the group's members on disk, in a seal.
+In each round the worker sends a signed "statement" of its public key and sample count, uploads its
+masked update, and then reveals the key of its own mask. Before revealing the key, it writes its
+group's members to a file, the "seal", and from then on refuses any other group in that round.
 """
 
 import hashlib
@@ -64,8 +65,8 @@ class _Trained:
     keys: UpdateKeys
     statement: pb.Statement
     round: bytes
-    """The digest of the job, round number and base model. It names the file that records the site's
-    secure aggregation group for that round."""
+    """A digest that identifies the round, made from the job, round number and global model. It is
+    the name of the file in which the site records its secure aggregation group for that round."""
 
 
 class Masker:
@@ -113,9 +114,10 @@ class Masker:
         return MaskedAnswer(answer, trained.result)
 
     def _trained(self, task: pb.Task, request: TrainRequest) -> _Trained | Result:
-        """Train a round for secure aggregation, or return the cached update if the inputs repeat.
+        """Train locally for a secure aggregation round, and return the update and its mask keys.
 
-        A site without samples gets only a `Result`.
+        The round's later steps get the cached update, as long as the model and settings are the
+        same. If the site has no samples, return only the training `Result`.
         """
         terms, model = task.masking, request.model
         if not (0 < terms.range < math.inf and 0 <= terms.clip_norm < math.inf):
@@ -170,7 +172,11 @@ class Masker:
 
 
 def _masked(trained: _Trained, group: pb.Masking, digest: bytes) -> Payload:
-    """Mask an update. Of each pair of sites, the first by name adds and the second subtracts."""
+    """Return a site's update, encoded as integers and masked for secure aggregation.
+
+    The site adds a mask of its own, and one mask that it shares with each other group member. Of
+    each pair, the site whose name sorts first adds the shared mask, and the other subtracts it.
+    """
     own, keys = trained.statement, trained.keys
     added, subtracted = [keys.self_key(digest)], list[bytes]()
     for other in group.members:
@@ -252,9 +258,11 @@ class _Terms:
 
 
 class Seals:
-    """A site's write-once secure aggregation files: its secret, settings and each round's group.
+    """The folder in which a site records its secure aggregation commitments, in write-once files.
 
-    They keep the aggregator from isolating the site's update by comparing two sums.
+    The files hold the secret behind the site's masks, the `secure_range` and `clip_norm` that it
+    has accepted, and the members of its group in each round. They keep the aggregator from
+    isolating the site's update by comparing two different sums that include it.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -268,10 +276,11 @@ class Seals:
         return secret
 
     def pin(self, range: float, clip_norm: float) -> bool:
-        """Save the first masking range and clipping norm seen, and return whether these match them.
+        """Return whether `range` and `clip_norm` equal the secure aggregation settings on disk.
 
-        Two sums with different clipping would differ by the largest update alone. And a range
-        that could be varied would measure an update, by whether it fits.
+        The first call saves them, so the aggregator cannot change them later. Otherwise it could
+        isolate the largest update by comparing two sums with different clipping. Or it could
+        measure an update, by varying the range of encodable values until the update no longer fits.
         """
         terms = _Terms(range=range, clip_norm=clip_norm)
         return (self._read("terms", _Terms) or self._create("terms", terms)) == terms
