@@ -22,7 +22,11 @@ _LEAST_USEFUL_SHARE = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class RoundSize:
-    """The rows, batch size and epochs of a DP-SGD round, and the rounds left to budget for."""
+    """The sizes from which a site's DP-SGD noise is planned.
+
+    They are its number of training rows, the batch size, the epochs per round, and the number of
+    rounds that the remaining privacy budget must cover.
+    """
 
     rows: int
     batch_size: int
@@ -32,15 +36,19 @@ class RoundSize:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One try at training a round with DP-SGD, with the privacy ledger account that pays for it."""
+    """One DP-SGD training run for a round, and the privacy ledger account to charge it to.
+
+    A round needs a second attempt if a replay of an earlier run gives a different update.
+    """
 
     steps: DpSgd
     account: Account
     inputs: str
-    """The digest of a round's training inputs and DP-SGD settings, which seeds its noise."""
+    """A digest of the data, model and DP-SGD settings that this run trains from. The run's noise is
+    derived from it and from the privacy ledger's secret."""
     paid_outputs: str | None = None
-    """The digest of the update that this DP-SGD round gave when it was charged before, with the
-    same inputs and noise. It is None for an attempt with new noise."""
+    """The digest of the update from an earlier, already charged run that this attempt replays with
+    the same inputs and noise. It is None if the attempt draws new noise and must be charged."""
 
 
 class RecordLevelBudget:
@@ -88,10 +96,13 @@ class RecordLevelBudget:
         self.ledger.add_lost_spending(self._job, Spent(missing, self._delta))
 
     def attempts(self, inputs: str, size: RoundSize, usable_rows: int) -> Iterator[Attempt]:
-        """Yield the DP-SGD runs to try for a round: a free replay if paid for, then new noise.
+        """Yield the DP-SGD runs to try for a round, in order, until `settle` accepts one.
+
+        If the privacy ledger was already charged for the same inputs, the first run replays that
+        training with the same noise, at no cost. The last run draws new noise, and is charged.
 
         Args:
-            inputs: A digest of all that the round is trained from.
+            inputs: A digest of the data, model and settings that the round is trained from.
             usable_rows: How many of the site's rows the estimator can train on.
         """
         if account := self.ledger.account_of(self._job):
@@ -110,8 +121,9 @@ class RecordLevelBudget:
     def settle(self, attempt: Attempt, update: Array, carried: Mapping[str, Array]) -> bool:
         """Charge a DP-SGD run to the privacy ledger, and return whether its update may be sent.
 
-        A repeat is free, because the same update tells nothing new. If it came out differently it
-        must be dropped: it has the same noise on other gradients, so the noise could be subtracted.
+        A replay of an already charged run is free if it gives the same update, which reveals
+        nothing new. If its update differs, it must not be sent: both updates have the same noise,
+        which subtracting one from the other would cancel.
         """
         outputs = sha256_of([update, *chain.from_iterable(sorted(carried.items()))])
         if attempt.paid_outputs is not None:
@@ -120,16 +132,22 @@ class RecordLevelBudget:
         return True
 
     def _charges_for(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:
-        """Return the digest that seeds a round's noise, and the ledger's charges that have it."""
+        """Return the seed digest for a DP-SGD round's noise, and the earlier runs with that digest.
+
+        The digest covers the round's training `inputs` and the settings in `plan`. The earlier runs
+        are returned as their charges in the privacy ledger.
+        """
         planned = sha256_of(
             [inputs, plan.sampling_rate, plan.steps_per_round, plan.noise_multiplier]
         )
         return planned, [charge for charge in self.ledger.charges() if charge.inputs == planned]
 
     def _account_with_room(self, account: Account | None, size: RoundSize) -> Account:
-        """Return the job's privacy account if its plan has a round left, or else plan a new one.
+        """Return the privacy ledger account to which the next DP-SGD round will be charged.
 
-        Raise `BudgetExhaustedError` if the site's epsilon does not cover another round.
+        That is the job's current `account`, if its plan has rounds left. Otherwise it is a new
+        account, planned from the site's remaining epsilon. Raise `BudgetExhaustedError` if that
+        epsilon does not cover another round.
         """
         if account and len(account.charges) < account.plan.rounds:
             if account.plan.delta > self._delta:

@@ -73,7 +73,8 @@ class DpSgd:
     rows: int
     """The number of training rows at the site. DP-SGD treats it as public."""
     usable_rows: int
-    """How many of the site's rows have one of the job's classes, and can be trained on. Secret."""
+    """The number of the site's rows that DP-SGD can sample, which excludes rows of classes that the
+    job lacks. Unlike `rows`, this number must not be revealed to the aggregator."""
     clip: float
     """The clipping norm: the largest Euclidean norm of one row's gradient, over all tensors."""
     random: SecretRandom
@@ -82,11 +83,12 @@ class DpSgd:
         """Run one round's DP-SGD steps: sample rows, add noise to their gradients, and apply them.
 
         Args:
-            clipped_sum: Is given the numbers of some rows, perhaps none, and a seed for each row's
-                random layers. It returns the sum of their gradients, an array for each trainable
-                tensor. Each row's gradient is first shortened to `clip`, or is zero if it is not
-                finite, and depends on no other row. It must leave the model as it is.
-            apply: Has the optimiser take one step with these gradients.
+            clipped_sum: A function that takes row indices, possibly none, and a seed for each row's
+                random layers. It returns the sum of those rows' gradients, as one array per
+                trainable tensor. Each row's gradient must be clipped to the norm `clip`, or be zero
+                if it is not finite, and must depend on no other row. The function must not change
+                the model.
+            apply: A function that takes one optimiser step with the noised gradients.
         """
         plan = self.plan
         deviation = plan.noise_multiplier * self.clip
@@ -110,9 +112,10 @@ class DpSgd:
 
 
 class DryRun(DpSgd):
-    """A stand-in for a round of DP-SGD that computes every row's gradient and changes nothing.
+    """A trial of DP-SGD that computes every training row's gradient, but does not update the model.
 
-    It raises `InputError` if the model fails on a row, as for a label that it has no output for.
+    It raises `InputError` if the model fails on a row, for example because the row's label exceeds
+    the model's number of outputs.
     """
 
     def __init__(self, rows: int, clip: float) -> None:
@@ -135,9 +138,10 @@ class DryRun(DpSgd):
 def _without_failing_rows(
     clipped_sum: SumClippedGradients, rows: Array, seeds: Array, failures: dict[int, str]
 ) -> Sequence[Array]:
-    """Sum the rows' clipped gradients, skipping rows that raise and noting them in `failures`.
+    """Sum the rows' clipped gradients, skipping each row for which the model raises an exception.
 
-    The aggregator can choose weights for which one row raises, and a failed round would show it.
+    Each skipped row's error is added to `failures`. Failing the round instead would leak data: the
+    aggregator could choose weights that make one particular row raise, to test for that row.
     """
     try:
         return clipped_sum(rows, seeds)
@@ -159,7 +163,11 @@ class PrivateTraining(Protocol):
     def rows(self) -> int: ...
 
     def content(self) -> Iterable[Array]:
-        """Yield the training rows' inputs, targets and weights, to hash into the noise's key."""
+        """Yield the inputs, targets and sample weights of the site's training rows.
+
+        Their hash goes into the seed of the DP-SGD noise, so that different data gets different
+        noise.
+        """
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
         """Train one round with DP-SGD by calling `steps.run`, and use the rows in no other way.

@@ -33,12 +33,16 @@ class BudgetExhaustedError(LedgerError):
 
 @dataclass(frozen=True)
 class Charge:
-    """A privacy ledger's entry for one trained round, by which an exact repeat is recognised."""
+    """A privacy ledger's record of one DP-SGD round: the hashes of its inputs and of its result.
+
+    If a round is trained again and both hashes match, it costs no further privacy budget.
+    """
 
     inputs: str
     """The SHA-256 of everything that a DP-SGD round was trained from: data, model and settings."""
     outputs: str
-    """The SHA-256 of the update, and of the state that is carried to the next round."""
+    """The SHA-256 of a DP-SGD round's result: the trained weights, and the optimiser state and
+    local layers that the site keeps for its next round."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,9 @@ class Account:
     """One job's entry in a privacy ledger: its DP-SGD plan, charged rounds and spent epsilon."""
 
     job: str
-    """The name of the job that this privacy spending belongs to, as the site configured it. With
-    the job's id instead, an aggregator could open any number of accounts, each with its own
-    delta."""
+    """The name of the job that this privacy spending belongs to, as the site configured it. The
+    job's id is not used, because the aggregator chooses it, and could then open any number of
+    accounts, each with its own delta."""
     plan: Plan
     charges: tuple[Charge, ...] = ()
     epsilon: float = 0.0

@@ -19,16 +19,18 @@ from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
 
 _LARGEST_NOISE_FACTOR = 10
-"""The most by which a round's privacy noise may exceed the planned noise, as a factor. If the
-remaining budget would need more, the job ends."""
+"""The limit on a round's site-level privacy noise, as a multiple of the noise planned at the job's
+start. If the remaining privacy budget would need more noise, the job stops with an error."""
 
 
 class SiteCharges:
-    """Adds up a job's site-level privacy charges. Its epsilon is that of the most active site.
+    """Adds up the site-level privacy cost of a job's rounds, separately for each site.
 
-    Gaussian releases with noise multipliers z compose to one whose 1 / z^2 is the sum of theirs,
-    even if each z depends on earlier releases (Smith and Thakurta, "Fully Adaptive Composition for
-    Gaussian Differential Privacy", 2022). That sum is a site's exposure.
+    The job's epsilon is the largest of any site. A site's "exposure" is the sum of 1 / z^2 over the
+    rounds that it took part in, where z is the round's noise multiplier. Together those rounds cost
+    as much as one Gaussian release whose 1 / z^2 is that sum, even if each z depends on earlier
+    rounds (Smith and Thakurta, "Fully Adaptive Composition for Gaussian Differential Privacy",
+    2022).
     """
 
     def __init__(self, delta: float) -> None:
@@ -67,9 +69,10 @@ class SiteLevelBudget(SiteCharges):
         self.planned_noise = noise_for(epsilon, 1, rounds, delta)
 
     def charge_for(self, round: int, tag: str, sites: Iterable[str]) -> SiteCharge:
-        """Return a round's site-level privacy charge, with a noise multiplier that fits the budget.
+        """Return the record of a round's site-level privacy cost: its sites and noise multiplier.
 
-        If a round was charged twice, later rounds get more noise.
+        The multiplier is the planned one, unless the remaining budget needs more noise. That
+        happens after a round was redone with different updates, and so was charged twice.
         """
         names, planned = tuple(sorted(sites)), self.planned_noise
         if tag not in self._noise_of:
@@ -116,7 +119,10 @@ class ClippedSum:
         return cls(packing, base, clip_norm, totals)
 
     def tag(self, secret: bytes, round: int, sites: Iterable[str] = ()) -> str:
-        """Return a keyed hash of the summed updates, so a repeated round is not charged twice."""
+        """Return a keyed hash that identifies this sum of updates, its round and its base model.
+
+        A redone round with the same hash reuses its noise, and costs no further privacy budget.
+        """
         parts = round, *sorted(sites), self.clip_norm, self.base, *self.totals.values()
         return derive_key(secret, f"site-tag/{sha256_of(parts)}").hex()
 
