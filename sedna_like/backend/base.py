@@ -32,17 +32,22 @@ _Result = TypeVar("_Result")
 
 
 class BackendBase:
-    """Builds an estimator, calls it, and saves and loads it. `with` closes it.
+    """Builds a user's estimator, runs its methods, and saves and loads its model.
 
-    The stored model is `fine_tune_from`, or else `model_name` in `model_save_path`. It is loaded
-    at most once, and never over weights that were set or trained. A backend for another framework
-    sets `framework`, and overrides `construct`, `defaults_for`, `scope` and `close` as it needs.
+    Used in a `with` statement, the backend is closed at the end of the block.
+
+    A saved model is loaded automatically: the one that `fine_tune_from` names, or else the file
+    `model_name` in `model_save_path`. That happens at most once, and never over weights that were
+    set or trained. A backend for another framework sets `framework`, and overrides `construct`,
+    `defaults_for`, `scope` and `close` as it needs.
 
     Args:
-        estimator: A class, an instance, or a function that makes one.
-        fine_tune: Train from the stored model. Otherwise only `predict` and `evaluate` load it.
+        estimator: The estimator's class, an instance, or a function that creates one.
+        fine_tune: Whether training starts from the saved model. Otherwise only `predict` and
+            `evaluate` load it.
         model_save_path: The folder in which `save` and `load` look by default, or a file in it.
-        model_name: The file's name in that folder. If it is given, the file must exist to be used.
+        model_name: The model file's name in that folder. If a name is given, a missing file is an
+            error when the model is to be loaded.
         settings: `fine_tune_from` and the device settings, as `EdgeWorker` takes them. Each is then
             an attribute of `self.settings`.
     """
@@ -121,10 +126,12 @@ class BackendBase:
         return self.methods.estimator
 
     def build(self, schema: Schema | None = None, *, seed: int = 0, data: Any = None) -> None:
-        """Build the estimator for `schema`, unless that has been done. Loaded weights are kept.
+        """Create the estimator and its model, unless they already exist for this `schema`.
 
-        `seed` decides its first weights. `data` is the training data, which gives the input shape
-        of a model that declares none.
+        `schema` describes the input columns and the classes. If a new schema causes a rebuild,
+        weights that were loaded, set or trained are copied into the new model. `seed` decides the
+        initial weights. `data` is the training data, which gives the input shape of a model that
+        declares none.
         """
         schema, kept = schema or self._schema, None
         if self._methods is None or schema != self._schema:
@@ -206,8 +213,10 @@ class BackendBase:
         """Save the model, and return its path or URL. The file extension decides the format.
 
         Args:
-            model_url: A file or a folder, as a path or s3://. By default, `model_save_path`.
-            model_name: The name in a folder. By default the backend's, or such as model.keras.
+            model_url: The file or folder to save to, as a path or an s3:// URL. By default,
+                `model_save_path`.
+            model_name: The file's name, if `model_url` is a folder. By default, the backend's
+                `model_name`, or else "model" with the default extension, as in model.keras.
         """
         if self.fine_tune and not self.has_load and self._stored_model(must_exist=False):
             self.finetune()
@@ -220,11 +229,15 @@ class BackendBase:
     ) -> None:
         """Load a saved model's weights, and any optimiser state and seeds that were saved too.
 
-        On an error, nothing changes.
+        If loading fails, the model is left unchanged.
 
-        The arguments are those of `save`. The default is `fine_tune_from`, or else the file in
-        `model_save_path`. `model_url` may also be a job's round as STORE/JOB[@ROUND], or a stored
-        model as MODELS/NAME[@VERSION]. The estimator's `load` gets the `options` that it takes.
+        Args:
+            model_url: The file or folder to load from, as a path or an s3:// URL. It may also be a
+                job's checkpoint, as STORE/JOB[@ROUND], or a version in a model store, as
+                MODELS/NAME[@VERSION], where STORE and MODELS are the stores' folders or URLs. By
+                default, `fine_tune_from`, or else the model file in `model_save_path`.
+            model_name: The file's name, if `model_url` is a folder.
+            options: Keywords for the estimator's `load`, which receives those that it accepts.
         """
         self._load(self._source(model_url, model_name), options, weights_only=False)
 
@@ -243,10 +256,11 @@ class BackendBase:
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
-        """Describe the model file `model` in the form that KubeEdge Sedna reports.
+        """Return a saved model's format, URL and metrics, in the form that KubeEdge Sedna reports.
 
-        The result is a list of one dict: the file's `format`, its `url` relative to `relpath`, and
-        `result` as `metrics`.
+        The return value is a list of one dict. Its "format" is the extension of the file `model`,
+        its "url" is that file's path, relative to `relpath` if that is given, and its "metrics" is
+        the argument `result`.
         """
         is_path = "://" not in str(model)
         url = os.path.relpath(model, relpath) if relpath and is_path else str(model)

@@ -41,17 +41,20 @@ class Estimator:
     also receives them if it has a `schema` parameter."""
 
     def train(self, train_data: Any, valid_data: Any = None) -> Mapping[str, Any] | None:
-        """Train for one round, and return metrics.
+        """Train the model on `train_data` for one round, and return a dict of metrics.
 
-        Add a parameter for each hyperparameter. `round_number` and `seed` are always available.
-        Return `num_samples` too, unless `train_data` is a `DataSource` that was used whole.
+        In your override, add a parameter for each hyperparameter that you want to receive. You may
+        also add `round_number` and `seed`, which every job supplies. Include the number of rows
+        trained on as `num_samples`, unless `train_data` is a `DataSource` and you used all its
+        rows.
         """
         raise self._missing("train")
 
     def evaluate(self, data: Any) -> Mapping[str, Any] | None:
         """Evaluate the model on `data`, and return a dict of metrics.
 
-        Include the row count as `num_samples`, unless `data` is a `DataSource` that was used whole.
+        Include the number of rows evaluated as `num_samples`. It may be left out if `data` is a
+        `DataSource` and you used all its rows.
         """
         raise self._missing("evaluate")
 
@@ -96,9 +99,9 @@ class Hyperparameters:
 
     @classmethod
     def of(cls, offered: Mapping[str, Any], classes: Sequence[str]) -> Self:
-        """Build the hyperparameters from the matching keys of `offered`, and ignore the others.
+        """Create `Hyperparameters` from the dict `offered`, ignoring keys that are not fields.
 
-        Class names among the keys of `class_weight` become their indices in `classes`.
+        If `class_weight` has class names as keys, each is replaced by its index in `classes`.
         """
         given = {each.name: offered[each.name] for each in fields(cls) if each.name in offered}
         given["class_weight"] = _by_class_number(offered.get("class_weight"), classes)
@@ -147,25 +150,28 @@ class ReadyMadeEstimator(Estimator):
         seed: int | None = None,
         round_number: int = 1,
     ) -> dict[str, Any]:
-        """Train for one round. Return the last epoch's metrics, and `num_samples`, its row count.
+        """Train the model for one round, and return the last epoch's metrics.
+
+        The result also has `num_samples`, the number of rows in that epoch.
 
         Args:
-            train_data: A `DataSource`, `(x, y)`, `(x, y, sample_weight)` or a PyTorch `Dataset`.
-                Or batches: a list of such tuples, a `tf.data.Dataset`, a `PyDataset` or a
-                `DataLoader`.
+            train_data: A `DataSource`, `(x, y)`, `(x, y, sample_weight)` or a PyTorch `Dataset`. It
+                may also be batched already: a list of such tuples, a `tf.data.Dataset`, a
+                `PyDataset` or a `DataLoader`.
             valid_data: Not used here. A worker passes it to `evaluate`.
-            epochs: Passes over the data.
-            batch_size: Rows in a step. Data that is in batches already keeps them.
-            learning_rate: Replaces the optimiser's, for this call only.
+            epochs: The number of passes over the data.
+            batch_size: The number of rows in a step. It is ignored for data that is batched
+                already.
+            learning_rate: Replaces the optimiser's learning rate, for this call only.
             proximal_mu: Adds FedProx's term, (mu / 2) * ||w - w at the start of this call||^2, to
                 what is minimised, but not to the loss that is reported.
-            shuffle: Take the rows in a new order in every epoch. Batches keep their own order.
-            class_weight: A factor for the rows, or a mask's pixels, of each class that it has as a
-                key, by number or by name.
+            shuffle: Take the rows in a new order in every epoch. Batched data keeps its own order.
+            class_weight: Maps a class's index or name to a factor on the loss of that class's rows,
+                or of its pixels in a segmentation mask.
             seed: Decides the order of the rows and the noise of random layers. Without it, the
-                random generators go on from where they are.
-            round_number: A Keras learning-rate schedule goes on as if each earlier round had taken
-                as many steps as this one.
+                random generators continue from their current state.
+            round_number: The number of this round, from 1. A Keras learning-rate schedule continues
+                as if each earlier round had taken as many steps as this one.
         """
         return self._train(train_data, Hyperparameters.of(locals(), self.schema.classes))
 
@@ -194,10 +200,11 @@ class ReadyMadeEstimator(Estimator):
         return self._methods().with_local_layers(self._wrapper.weight_roles()) or []
 
     def save(self, path: str | Path) -> None:
-        """Save the model in the format that the name's ending says. The path may be s3://.
+        """Save the model to a local path or an s3:// URL, in the format of its file extension.
 
-        Keras writes .keras, .weights.h5, .h5 or .ckpt, with its optimiser and seeds, and PyTorch
-        writes its `state_dict` as .pt. A name that ends in .safetensors gets the weights alone.
+        A Keras model is saved as .keras, .weights.h5, .h5 or .ckpt, with its optimiser and seeds. A
+        PyTorch module's `state_dict` is saved as .pt. For either, a .safetensors file holds only
+        the weights.
         """
         saving.save(self._methods(), str(path))
 
@@ -207,14 +214,14 @@ class ReadyMadeEstimator(Estimator):
 
     @classmethod
     def _around(cls, model: Any) -> Self:
-        """Wrap a Keras model or PyTorch module that the user has already built in an estimator."""
+        """Create an estimator that wraps an existing Keras model or PyTorch module, `model`."""
         estimator = cls()
         estimator._given = model
         return estimator
 
     @cached_property
     def _wrapper(self) -> Any:
-        """The `ModelWrapper` that supplies the model's weights, predictions and files."""
+        """The `ModelWrapper` that runs the model's predictions, and saves and loads its weights."""
         raise NotImplementedError
 
     def _methods(self) -> EstimatorMethods:

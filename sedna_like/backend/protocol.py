@@ -28,17 +28,19 @@ logger = logging.getLogger(__name__)
 
 
 class ModelWrapper:
-    """The base of the classes that give a framework's model the methods of an estimator.
+    """The base class of the adapters that give a framework's model default estimator methods.
 
     A subclass defines `get_weights`, `save` and whichever other methods of `Estimator` its
-    framework can supply. A backend calls them where the user's estimator has none of its own. The
-    members here describe the model, and their defaults say that nothing is known.
+    framework can supply. A backend calls those where the user's estimator has none of its own. The
+    members of this base class describe the model, such as its tensors' names. By default they
+    return None or an empty value.
     """
 
     suffixes: tuple[str, ...] = ()
     """The file extensions in which this model can be saved, with the default first."""
     framework = ""
-    """The framework whose tensor layout the weights follow: "pytorch", or "" for any other."""
+    """The ML framework that the weights belong to: "pytorch", or "" for any other, such as Keras.
+    It matters because PyTorch stores its kernels transposed."""
 
     def weight_names(self) -> list[str] | None:
         """Return a unique name for each tensor, in the order of `get_weights`."""
@@ -89,7 +91,8 @@ class PreprocessingLayer:
     """Whether the layer's vocabulary, bins or statistics were fitted to data by Keras's `adapt`, as
     opposed to being passed to its constructor."""
     positions: tuple[int, ...]
-    """The indices of this layer's tensors in the model's weight list. A vocabulary has no index."""
+    """The indices of this layer's tensors in the model's list of weights. A vocabulary is not a
+    weight tensor, so it has no index here."""
 
 
 @dataclass(frozen=True)
@@ -153,14 +156,16 @@ class EstimatorMethods:
         """The file extensions that the estimator can be saved in if the user has written no `save`
         method, with the default first."""
         self.names_safetensors = ".safetensors" in suffixes
-        """Whether the framework's wrapper reads and writes .safetensors files itself, with tensors
-        keyed by name. Otherwise they are keyed by index."""
+        """Whether the estimator's .safetensors files key each tensor by its name, as opposed to its
+        index in `get_weights`. It is true if the `ModelWrapper` reads and writes that format
+        itself."""
         self._forms: list[Form] = []
 
     def resolve(self, *names: str, own: bool = True) -> Method:
-        """Return the estimator's method for the first of `names` that exists.
+        """Look up an estimator method that may have any of several `names`, tried in order.
 
-        A method that the user wrote is preferred to a default, unless `own` is false.
+        A method that the user wrote is preferred to the backend's default, unless `own` is false.
+        If there is neither, the returned `Method` is falsy.
         """
         missing = f"{type(self.estimator).__name__} has no {names[0]}()"
         for name in names if own else ():
@@ -262,7 +267,10 @@ class EstimatorMethods:
         return [each for each in layers if not (each.positions and local >= set(each.positions))]
 
     def _gives_the_models_weights(self) -> bool:
-        """Return whether `get_weights` gives the wrapped model's tensors, judging by shapes."""
+        """Return whether the estimator's `get_weights` returns the same tensors as its model has.
+
+        A `get_weights` that the user wrote may return others. Only the shapes are compared.
+        """
         if not (self.get_weights.is_own and hasattr(self._defaults, "get_weights")):
             return True
         of_model = self._defaults.get_weights()
@@ -310,9 +318,10 @@ def is_unbuilt(estimator: Any) -> bool:
 
 
 def instantiate(estimator: Any, **offered: Any) -> Any:
-    """Create an estimator from a class or function, passing the `offered` keywords it names.
+    """Create an estimator by calling its class or factory function.
 
-    An estimator that is already an instance is returned as it is.
+    Of the keywords `offered`, it is passed those for which it has a parameter. An estimator that is
+    already an instance is returned unchanged.
     """
     return estimator(**named(estimator, offered)) if is_unbuilt(estimator) else estimator
 
@@ -326,19 +335,20 @@ def takes_session(estimator: Any) -> bool:
 def read_result(
     result: Any, method: str, backend: "BackendBase | None" = None, *rows: int | None
 ) -> tuple[dict[str, float], dict[str, Statistics]]:
-    """Parse the result of `train` or `evaluate` into finite metric values and poolable sums.
+    """Parse what an estimator's `train` or `evaluate` returned into two dicts, by metric name.
 
-    The second dict has the `Statistics` of each value that is a `Metric`.
+    The first dict has each metric's value as a finite float. The second has, for each value that is
+    a `Metric`, its `Statistics`: the sums from which the metric is pooled across sites.
 
-    A list from `train` holds a value for each epoch, and the last one counts. Of any other array
-    only the mean counts, since its elements may be those of single rows.
+    A list from `train` is read as one value per epoch, and the last is used. Any other array is
+    replaced by its mean, since it may hold one value per row.
 
     Args:
         result: A dict, a Keras `History` or None.
-        method: The method that returned it, "train" or "evaluate".
+        method: The method that returned `result`, "train" or "evaluate".
         backend: The backend that has just run `method`. Its model may hold more statistics.
-        rows: The row counts of the data that `method` was given. A list of such a length is read
-            as one value per row, not per epoch.
+        rows: The row counts of the data that `method` was given. A list of such a length is read as
+            one value per row, not per epoch.
     """
     logs = {} if result is None else getattr(result, "history", result)
     if not isinstance(logs, Mapping):

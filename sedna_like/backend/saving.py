@@ -95,11 +95,11 @@ def _write_safetensors(methods: EstimatorMethods, path: str) -> None:
 
 @contextmanager
 def _restored_on_error(path: Path) -> Iterator[None]:
-    """Back up the model at `path` while the block overwrites it, and restore it on an error.
+    """Back up the model at `path` while a `with` block overwrites it, and restore it on errors.
 
-    The model is the file or folder `path`, and the files that add an extension to its name. The
-    backup is in the folder `.NAME.earlier`. If the process is killed, it stays there until a later
-    save has ended.
+    The backup covers the file or folder `path` and its companions, such as `path`.index. It is kept
+    beside them in the folder `.NAME.earlier`, where NAME is the last part of `path`. If the process
+    is killed, the backup stays there until a later save has ended.
     """
 
     def parts() -> list[Path]:

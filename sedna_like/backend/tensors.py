@@ -108,7 +108,11 @@ class LocalTensors:
         return local
 
     def joined(self, shared: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:
-        """Merge the `shared` tensors with copies of the site-local ones in `state`, in order."""
+        """Return the model's full list of weights, by merging shared and site-local tensors.
+
+        `shared` holds the tensors that the job aggregates. Each local tensor is copied from the
+        worker's saved `state`, and inserted at its position in the model.
+        """
         weights = list(shared)
         for position, name in self.names.items():
             if name not in state or state[name].shape != self._shapes[name]:
@@ -122,7 +126,10 @@ class LocalTensors:
         return weights
 
     def without(self, state: Mapping[str, Array]) -> dict[str, Array]:
-        """Return a worker's saved state without its site-local tensors, to pass to `set_state`."""
+        """Return a worker's saved `state` with the tensors that stay at the site removed.
+
+        What remains, such as optimiser moments, is for the estimator's `set_state`.
+        """
         local = set(self.names.values())
         return {name: array for name, array in state.items() if name not in local}
 
@@ -131,9 +138,10 @@ class LocalTensors:
 
 
 def mark_local(roles: list[str], local_layers: Any, selectors: list[set[str]]) -> list[str]:
-    """Return the tensors' `roles`, with "local" for each tensor that `local_layers` names.
+    """Return a copy of the weight tensors' `roles`, with the site-local ones set to "local".
 
-    `selectors` holds, for each tensor, the names that refer to it.
+    A tensor is local if `local_layers` contains one of its `selectors`, which are the names of the
+    tensor itself, of its layer and of its layer's class.
     """
     is_sequence = isinstance(local_layers, tuple | list)
     if not is_sequence or not all(isinstance(name, str) for name in local_layers):

@@ -17,8 +17,8 @@ from sedna_like.errors import InputError, cause_of, printable
 
 SAVED_MODEL = "saved_model"
 CALIBRATION = "calibration.npz"
-"""The name of the file of sample inputs that calibrates int8 quantisation. It holds the names of
-the model's inputs, and then an array of rows for each."""
+"""The name of the file of sample inputs that calibrates int8 quantisation. The file holds the names
+of the model's inputs, followed by one array of sample rows for each input."""
 RESULT = "model.tflite"
 _WEIGHTS = "weights.safetensors"
 _PROBLEM = "problem.txt"
@@ -35,7 +35,8 @@ def convert_in_child(folder: Path, quantize: str | None) -> None:
 def extract_weights(keras_file: Path) -> bytes:
     """Return the weights of a .keras file as the bytes of a .safetensors file.
 
-    The file must be named model.keras and lie in a temporary folder, since this writes beside it.
+    `keras_file` must be named model.keras. It should be in a temporary folder, because this
+    function writes the weights file into the same folder.
     """
     folder = keras_file.parent
     # A process that has Keras may also have registered the layers that the file needs.

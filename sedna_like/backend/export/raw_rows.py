@@ -64,7 +64,11 @@ def decoded(rows: Array, schema: Schema) -> Any:
 
 
 def _by_column(schema: Schema) -> tuple[dict[str, Any], Any]:
-    """Return a Keras input for each table column, and one tensor of them, encoded and scaled."""
+    """Build the Keras layers that preprocess a table which is given as one input per column.
+
+    Return the `keras.Input`s by column name, and the tensor that concatenates all columns after
+    one-hot encoding and scaling.
+    """
     inputs, parts = {}, []
     for index, name in enumerate(schema.columns):
         values = schema.categories.get(name)

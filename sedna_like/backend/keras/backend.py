@@ -156,7 +156,7 @@ def _model_of(estimator: Any) -> Any:
 
 
 class ModuleWrapper(ModelWrapper):
-    """Supplies predictions, weights and files for an estimator that is or holds a `tf.Module`."""
+    """Default estimator methods for a `tf.Module`: predict, and get, set, save and load weights."""
 
     suffixes = (".ckpt",)
 

@@ -63,20 +63,21 @@ def clone_and_build_model(
     optimizer_iterations: Any = None,
     optimizer_config: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Return a clone of a Keras 3 model, which shares no variable with it.
+    """Return a clone of a Keras 3 model, sharing no variable with the original.
 
-    It has fresh weights, its own metrics, and a new optimiser with the same settings. What `adapt`
-    has learnt, such as a vocabulary, is copied.
+    The clone has newly initialised weights, its own metrics, and a new optimiser with the same
+    settings. State that preprocessing layers learnt through `adapt`, such as a vocabulary, is
+    copied.
 
     Args:
         model: A Sequential, Functional or subclassed model.
         input_tensors: `keras.Input` tensors to build the clone on. By default, new ones.
-        custom_objects: The user's classes and functions, by the names that configs give them.
-        compile_clone: Compile it as `model` is, which must then be compiled.
+        custom_objects: The user's classes and functions, by their names in Keras configs.
+        compile_clone: Compile the clone with the same settings as `model`, which must be compiled.
         in_place_reset: If a subclass cannot be rebuilt faithfully, reset `model` and return it
             instead of raising. `in_place_subclassed_model_state_restoration` undoes that.
-        optimizer_iterations: The step at which the optimiser starts. If it is a variable, each of
-            the clone's steps adds one to it.
+        optimizer_iterations: The step count at which the clone's optimiser starts. If it is a
+            variable, each of the clone's steps adds one to it.
         optimizer_config: Settings of the optimiser that are to differ from the original's.
     """
     if not isinstance(model, keras.Model):
@@ -153,7 +154,10 @@ def _clone(model: Any, input_tensors: Any) -> Any:
 
 
 def _as_called_with(model: Any, tensors: Any) -> Any:
-    """Unwrap a list of one input tensor, as Keras does, unless the model takes a list."""
+    """Return the input `tensors` in the form that a Keras model's `call` expects.
+
+    A list of one tensor becomes that tensor, as in Keras, unless the model was built for a list.
+    """
     shape = (model.get_build_config() or {}).get("input_shape", ())
     takes_a_list = any(map(keras.tree.is_nested, shape))
     is_one = isinstance(tensors, list | tuple) and len(tensors) == 1
@@ -250,7 +254,11 @@ class _SavedState:
 
 
 def reset_in_place(model: Any, input_tensors: Any) -> Any:
-    """Give the model new random weights and leave it uncompiled. Save its state for an undo."""
+    """Reinitialise a Keras model's weights in place, mark it as uncompiled, and return it.
+
+    The earlier variable values and compile settings are kept on the model, so that the reset can be
+    undone.
+    """
     if input_tensors is not None:
         model(input_tensors)
     layers = [layer for layer in layers_of(model) if _own_weights(layer)]

@@ -130,7 +130,10 @@ class KerasEstimator(ReadyMadeEstimator):
         return self._kept_training
 
     def _note_fresh_optimizer(self) -> None:
-        """Record the optimiser's initial state, which rounds reset to, before a file is loaded."""
+        """Record the optimiser's initial state before loading a model file overwrites it.
+
+        Each training round resets the optimiser to that recorded state.
+        """
         if self.model.compiled:
             _ = self._training
 
@@ -143,7 +146,11 @@ class KerasEstimator(ReadyMadeEstimator):
 
 
 class TrainingState:
-    """A compiled Keras model's traced steps, optimisers and seeds, reused in every round."""
+    """What a `KerasEstimator` caches for its compiled model, to reuse in every round.
+
+    That is the `tf.function`s of the train and test steps, the optimisers, and the seed variables
+    of the random layers.
+    """
 
     def __init__(self, model: Any, earlier: "TrainingState | None") -> None:
         self._model = model

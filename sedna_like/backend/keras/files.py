@@ -1,4 +1,8 @@
-"""Read Keras model files safely, and add the seeds and dtypes that an exact restore needs."""
+"""Load weights from Keras model files, and store extra metadata in the files that are saved.
+
+Loading checks that the file's tensors fit the model. The metadata holds the random seeds and the
+input shapes and dtypes, which Keras does not save but an exact restore needs.
+"""
 
 import re
 import zipfile
@@ -93,7 +97,10 @@ def _read_extras(path: str) -> bytes | None:
 
 
 def load_variables(model: Any, path: str) -> None:
-    """Load a .keras or .h5 file into the model. After an error, some variables may have changed."""
+    """Load the variable values in a .keras or .h5 file into a Keras model.
+
+    This is not atomic: if it raises, some of the model's variables may already be overwritten.
+    """
     if not path.endswith((".keras", ".h5", ".hdf5")):
         raise ValueError("it is no .keras file, .h5 file, checkpoint or job")
     if not path.endswith(".keras"):
@@ -131,8 +138,9 @@ def check_h5_order(model: Any, path: str) -> None:
 def _spellings(paths: list[str]) -> tuple[list[str], list[str]]:
     """Normalise Keras weight paths, so that two builds of one model can be compared.
 
-    The first list has bare names ("kernel"). The second adds the layer's name, renumbered from zero
-    ("dense_0/kernel").
+    Return two lists, each with one name per path. The first has only the variable's name
+    ("kernel"). The second also has its layer's name, with the layers of each kind renumbered from
+    zero ("dense_0/kernel").
     """
     pairs = [f"/{path}".removesuffix(":0").split("/")[-2:] for path in paths]
     numbers: dict[str, str] = {}

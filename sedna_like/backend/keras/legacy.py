@@ -99,7 +99,7 @@ def prepare_training(model: Any, make_optimizer: Callable[[], Any] | None) -> No
 
 
 class LegacyWrapper(GraphWrapper):
-    """Supplies training, evaluation and files for an estimator that holds a tf_keras model."""
+    """Default estimator methods for a tf_keras model: train, evaluate, predict, save and load."""
 
     suffixes = (".h5", ".ckpt", ".pb")
 

@@ -29,7 +29,11 @@ _RESULT_NAMES: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 
 
 def logged_metrics(model: Any, logs: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert the logs of an epoch's last step to numbers, and the model's metrics to `Metric`s."""
+    """Return an epoch's metric values, given the `logs` that its last Keras step returned.
+
+    Tensors become numbers or arrays. Where possible, the value of one of the model's metrics
+    becomes a `Metric`, which also holds the sums needed to pool it across sites.
+    """
     values = {name: np.asarray(value) for name, value in logs.items()}
     plain = {name: value if value.ndim else value.item() for name, value in values.items()}
     # A step of the user's may log some other number under the name of one of the model's metrics.
@@ -38,9 +42,11 @@ def logged_metrics(model: Any, logs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_statistics(model: Any, logs: Mapping[str, Any], *, verify: bool) -> dict[str, Any]:
-    """Return `logs` with a `Metric`, which holds poolable sums, for each of the model's metrics.
+    """Return a copy of Keras `logs` in which the values of the model's metrics are `Metric`s.
 
-    With `verify`, a value is replaced only if it is exactly the metric's present result.
+    A `Metric` also holds the sums behind its value, so that it can be pooled across sites. With
+    `verify`, a logged value is replaced only if it equals the current result of the Keras metric of
+    that name, since a custom step may log something else under the name.
     """
     result = dict(logs)
     for name, metric in _named_metrics(model):
@@ -119,9 +125,10 @@ def _statistics(metric: Any) -> Statistics | None:
 
 
 def _by_class(formula: str, table: Floats, weights: Any = None, **options: Any) -> Statistics:
-    """Build a metric's poolable `Statistics` from a per-class table of counts.
+    """Build the `Statistics` of a metric that is averaged over classes, from per-class counts.
 
-    As in Keras, the average is over all classes, even those without rows.
+    `Statistics` are the sums from which a metric is pooled across sites. As in Keras, the average
+    includes classes that have no rows. `weights` holds each class's weight in the average.
     """
     weights = np.ones(table.shape[-1]) if weights is None else np.asarray(weights, np.float64)
     return Statistics.of(formula, table, class_weights=tuple(weights.tolist()), **options)
@@ -150,7 +157,10 @@ def _at_one_threshold(*counts: Floats) -> Floats:
 
 
 def _histogram(metric: Any) -> Floats:
-    """Convert a Keras metric's counts above each threshold to a histogram of scores."""
+    """Return histograms of the predicted scores of negative and of positive rows.
+
+    They are computed from the confusion counts that a Keras AUC metric keeps at each threshold.
+    """
     counts = Counts(*(part.reshape(len(part), -1) for part in _read(metric, *Counts._fields)))
     above = np.array([counts.false_positives, counts.true_positives])
     lowest = np.array([counts.true_negatives[:1], counts.false_negatives[:1]])
@@ -159,6 +169,9 @@ def _histogram(metric: Any) -> Floats:
 
 
 def _read(metric: Any, *names: str) -> list[Floats]:
-    """Return a metric's named variables, broadcast to one shape. A missing one counts as 0."""
+    """Return the values of a Keras metric's state variables `names`, as arrays of one shape.
+
+    A variable that the metric does not have is read as zeros.
+    """
     values = (getattr(metric, name).numpy() if hasattr(metric, name) else 0 for name in names)
     return list(np.broadcast_arrays(*(np.atleast_1d(v).astype(np.float64) for v in values)))

@@ -42,12 +42,15 @@ class Optimizers:
     def round(
         self, hyperparameters: Hyperparameters, is_kept: bool, count_steps: Callable[[], int]
     ) -> Iterator[None]:
-        """Prepare the optimisers for one training round, which the block runs.
+        """Prepare the optimisers for one training round, which runs inside the `with` block.
 
-        Afterwards, apply any leftover accumulated gradients and the weights' moving average.
+        After the block, any gradients that were accumulated but not yet applied are applied, unless
+        `is_kept`. With `use_ema`, the weights are then replaced by their moving average, if the
+        round had enough steps.
 
         Args:
-            is_kept: Whether their state carries over from the last round. Otherwise it is reset.
+            is_kept: Whether the optimisers keep their state from the last round. Otherwise they are
+                reset.
             count_steps: Returns the number of batches in a round, for learning-rate schedules.
         """
         if not is_kept:
@@ -74,9 +77,11 @@ class Optimizers:
                 self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
 
     def settle_loss_scale(self, try_step: Callable[[], object]) -> None:
-        """Lower the mixed-precision loss scale until a trial step succeeds, and undo the trials.
+        """Find a mixed-precision loss scale at which gradients do not overflow, before training.
 
-        Keras skips a batch each time it halves the scale, which could use up a small site's round.
+        `try_step` is run until the scale stops falling, and its other effects are undone. Keras
+        skips a batch each time it halves the scale, which could otherwise use up all of a small
+        site's batches.
         """
         scales = self.scales
         kept = {id(scale) for scale in scales}

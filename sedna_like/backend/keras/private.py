@@ -117,9 +117,10 @@ class _Traces:
         return totals
 
     def _gradients(self, row: Any, seed: Any) -> list[tuple[Any, ...]]:
-        """Return one training example's gradient for each trainable weight.
+        """Return the loss gradients of one training example, with one entry per trainable weight.
 
-        Each is a tuple: the whole gradient, or two vectors whose outer product it is.
+        Each entry is a tuple. It holds either the gradient itself, or two vectors whose outer
+        product is the gradient.
         """
         model = self._model
         batch = tf.nest.map_structure(lambda part: part[None], row)

@@ -43,7 +43,10 @@ def clone_optimizer(optimizer: Any, changes: Mapping[str, Any] | None, iteration
 
 
 def copy_decay_exclusions(original: Any, model: Any, clone: Any) -> None:
-    """Copy the weight-decay exclusions of `model`'s optimiser `original` to that of `clone`."""
+    """Make a cloned model's optimiser exempt the same weights from weight decay as the original.
+
+    `original` is the optimiser of `model`, and `clone` is the compiled clone of `model`.
+    """
     ours, theirs = (getattr(each, "inner_optimizer", each) for each in (original, clone.optimizer))
     if hasattr(ours, "_exclude_from_weight_decay"):
         pairs = zip(model.weights, clone.weights, strict=False)
@@ -60,7 +63,8 @@ def copy_decay_exclusions(original: Any, model: Any, clone: Any) -> None:
 def _count_steps_in(counter: Any, optimizer: Any) -> None:
     """Make `optimizer` add one to the variable `counter` at each step.
 
-    It cannot adopt the variable as its own counter, which has a fixed dtype and counts batches.
+    `counter` cannot simply replace the optimiser's own iteration variable, because that variable
+    has a fixed dtype and counts batches, not steps.
     """
     apply = optimizer.apply
 

@@ -27,10 +27,11 @@ STATEFUL_RANDOM = ("Random", "TruncatedNormal", "Multinomial")
 
 
 class Steps:
-    """Runs a Keras `train_step` or `test_step` over epochs of data, tracing it only once.
+    """Runs a Keras `train_step` or `test_step` over epochs of data, as a cached `tf.function`.
 
-    Rows in memory go to TensorFlow many batches at a time, which does not affect the result. The
-    context manager `around` is entered whenever the step's Python code runs.
+    For in-memory data, one TensorFlow call runs many batches, with the same result as one call per
+    batch. `around` returns a context manager that is entered whenever the step's Python code runs,
+    as it does during tracing.
     """
 
     def __init__(
@@ -53,7 +54,10 @@ class Steps:
     def epoch(
         self, data: Any, batch_size: int, shuffler: np.random.Generator | None = None
     ) -> dict[str, Any]:
-        """Run the Keras step over one epoch. Return its metrics, with the rows as `num_samples`."""
+        """Run the Keras train or test step on every batch of `data`, and return the metrics.
+
+        The result also has `num_samples`, the number of rows that were processed.
+        """
         self._model.reset_metrics()
         if isinstance(data, KerasRows):
             # fit(shuffle=True) would repeat one order in every epoch of every round.

@@ -51,7 +51,10 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 def seed_variables(model: Any) -> list[Any]:
-    """Return the states of random layers, which Keras leaves out of its weights and files."""
+    """Return the variables that hold the seed state of a Keras model's layers, such as Dropout.
+
+    Keras leaves these variables out of `model.weights` and out of saved files.
+    """
     weights = {id(weight) for weight in model.weights}
     return [variable for variable in model.variables if id(variable) not in weights]
 
@@ -96,7 +99,10 @@ def forget_traces(model: Any) -> None:
 
 @contextmanager
 def replaced(owners: Sequence[Any], attribute: str, value: Any) -> Iterator[None]:
-    """Set an attribute of each owner to `value` within the block, bypassing Keras's tracking."""
+    """Temporarily set `attribute` to `value` on each object in `owners`, for a `with` block.
+
+    The objects' `__dict__`s are written directly, so that Keras does not track the new value.
+    """
     before = [(vars(owner), vars(owner).get(attribute, _ABSENT)) for owner in owners]
     try:
         for attributes, _ in before:
@@ -123,7 +129,7 @@ def frozen_ids(model: Any) -> set[int]:
 def roles_of(model: Any, frozen: set[int]) -> list[str]:
     """Return the role (trainable, statistic, integer or frozen) of each weight of a Keras model.
 
-    `frozen` holds the `id` of each frozen weight.
+    `frozen` is the set of the Python `id()`s of the weights that are to get the role "frozen".
     """
     return [Role.FROZEN if id(v) in frozen else _changing_role(v) for v in model.weights]
 

@@ -45,11 +45,11 @@ from sedna_like.weights.layout import Array
 
 
 class KerasWrapper(ModelWrapper):
-    """Gives an estimator with a Keras 3 model default methods to predict, save and load.
+    """Default estimator methods for a Keras 3 model: predict, save, load, get and set weights.
 
-    It also gets and sets the weights, and reports each tensor's name and role.
+    The wrapper also reports each weight tensor's name and role.
 
-    Files are only ever read for their numbers. No model or code is rebuilt from them.
+    Loading reads only variable values from a file. It never rebuilds a model or runs code from it.
     """
 
     suffixes = (".keras", ".weights.h5", ".h5", ".ckpt")
@@ -76,7 +76,7 @@ class KerasWrapper(ModelWrapper):
         return roles_of(self._model, frozen_ids(self._model))
 
     def forms(self) -> list[Form]:
-        """Return the shape, the dtype and the name of each tensor, without reading its values."""
+        """Return each weight tensor's shape, dtype and name, without reading its values."""
         pairs = zip(forms_of_variables(self._model.weights), self.weight_names(), strict=True)
         return [form._replace(name=name) for form, name in pairs]
 
@@ -153,7 +153,11 @@ class KerasWrapper(ModelWrapper):
 
     @cached_property
     def _preprocessing_layers(self) -> list[PreprocessingLayer]:
-        """The preprocessing layers as `build()` left them, before other weights were loaded."""
+        """The model's preprocessing layers, each with a hash of its vocabulary or statistics.
+
+        The list is cached, so that it describes the layers as `build()` created them, even after
+        other weights have been loaded.
+        """
         positions = {id(weight): at for at, weight in enumerate(self._model.weights)}
         found = []
         for path, layer in _layer_paths(self._model):
@@ -165,11 +169,12 @@ class KerasWrapper(ModelWrapper):
         return found
 
     def _with_built_optimizer(self) -> AbstractContextManager[None]:
-        """Return a context in which the optimiser has its slots, so that a saved file holds them.
+        """Return a context manager for saving, in which the model's optimiser has been built.
 
-        Loading that file then resets a used optimiser. An unbuilt optimiser is swapped for a built
-        copy, since building the original would keep it from training layers that are unfrozen
-        later.
+        The saved file then holds the optimiser's initial variables, such as Adam's moments, so
+        loading it resets an optimiser that has trained since. An unbuilt optimiser is temporarily
+        replaced by a built copy, because building the original would keep it from training layers
+        that are unfrozen later.
         """
         optimizer = getattr(self._model, "optimizer", None)
         if optimizer is not None and not optimizer.built:
@@ -181,7 +186,10 @@ class KerasWrapper(ModelWrapper):
 
     @contextmanager
     def _loading(self, besides_weights: Sequence[Any]) -> Iterator[None]:
-        """Roll back the model's weights and the variables `besides_weights` if the block fails."""
+        """Guard a `with` block that loads a file: if it raises, restore the model's weights.
+
+        `besides_weights` lists further variables to restore, such as the optimiser's.
+        """
         variables = [*self._model.weights, *besides_weights]
         before = [variable.numpy() for variable in variables]
         try:
@@ -204,9 +212,10 @@ class KerasWrapper(ModelWrapper):
 
 
 def _content_of(layer: Any) -> tuple[list[Any], bool]:
-    """Return a preprocessing layer's vocabulary, bins or statistics, and whether they are adapted.
+    """Return a preprocessing layer's vocabulary, bins or statistics as a list, and a flag.
 
-    The list is empty for any other layer, and for a `Normalization` that has not been adapted.
+    The flag says whether Keras's `adapt` fitted those values to data. The list is empty for any
+    other kind of layer, and for a `Normalization` that has not been adapted.
     """
     layer = getattr(layer, "_lookup_layer", layer)  # A TextVectorization keeps its words there.
     if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
@@ -233,10 +242,11 @@ def _layer_paths(layer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _stable_names(siblings: Sequence[tuple[str, str]]) -> list[str]:
-    """Make the names of sibling layers or variables unique, and the same in every build.
+    """Return unique names for sibling layers or variables, which are the same in every build.
 
-    Each is given as its name and the stem of Keras's automatic names for its kind. Keras counts
-    those through the whole process ("dense_7"), so they are counted again from the first sibling.
+    Each sibling is a pair of its name and the prefix that Keras uses to name its kind
+    automatically, such as ("dense_7", "dense"). Keras numbers automatic names across the whole
+    process, so here they are renumbered among the siblings: "dense", "dense_1" and so on.
     """
     counts: Counter[str] = Counter()
     names = []

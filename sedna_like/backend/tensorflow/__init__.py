@@ -1,1 +1,4 @@
-"""The TensorFlow graph-mode backend, with checkpoint and device helpers that Keras's uses too."""
+"""The backend for TensorFlow in graph mode, and helpers for checkpoints and devices.
+
+The Keras backend uses those helpers too.
+"""

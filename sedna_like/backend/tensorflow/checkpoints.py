@@ -61,10 +61,11 @@ class StoredCheckpoint:
         return fitted([self.read(key) for _, key in pairs], forms)
 
     def match(self, model: Any, weights: Sequence[Any]) -> dict[int, tuple[Any, str]]:
-        """Match a model's variables to a checkpoint's keys, as {id(variable): (variable, key)}.
+        """Find the key under which this checkpoint stores each of a model's variables.
 
-        The model may have been saved as the root, or under any name. Raises `MisfitError` if one of
-        `weights` is missing, or if the checkpoint has more layers.
+        Return {id(variable): (variable, key)}. The model may have been saved as the checkpoint's
+        root object, or as an attribute of any name. Raises `MisfitError` if the checkpoint lacks
+        one of `weights`, or has layers that the model lacks.
         """
         if not self._nodes:
             raise MisfitError("it was written by a Saver, which names a graph's variables")
@@ -80,9 +81,10 @@ class StoredCheckpoint:
         return found
 
     def _walk(self, model: Any, root: int) -> tuple[dict[int, tuple[Any, str]], list[int]]:
-        """Follow the model and the checkpoint's object graph together, from the node `root`.
+        """Match a model's variables to checkpoint keys, by walking both object trees in parallel.
 
-        Return the variables that were matched, and the stored layers that the model lacks.
+        `root` is the checkpoint node that is taken to be the model. Return the matches, as
+        {id(variable): (variable, key)}, and the node IDs of the stored layers that the model lacks.
         """
         found, passed_over = {}, []
         seen, pending = {root}, deque([(model, root, "")])
@@ -117,7 +119,11 @@ def _variable_keys(node: Any) -> list[str]:
 
 
 def restore_objects(model: Any, weights: Sequence[Any], path: str, *, whole: bool) -> None:
-    """Load a checkpoint into an eager model's `weights`, or with `whole` into all variables."""
+    """Load a `tf.train.Checkpoint` file into an eager model.
+
+    Only the variables in `weights` are restored. If `whole` is true, so are all the model's other
+    variables that the checkpoint holds, such as its optimiser's.
+    """
     checkpoint = StoredCheckpoint(path)
     found = checkpoint.match(model, weights)
     pairs = list(found.values()) if whole else [found[id(weight)] for weight in weights]

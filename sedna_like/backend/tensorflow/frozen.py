@@ -27,7 +27,10 @@ _STATEFUL_BUT_SAFE = ("Assert", "If", "Random", "StatefulPartitionedCall", "Tens
 
 
 def write(sess: Any, model: Any, weights: Sequence[Any], path: str) -> None:
-    """Write a frozen .pb graph with what `model.outputs` needs, and all weights as constants."""
+    """Save a TensorFlow session's model as a frozen .pb graph, with its variables as constants.
+
+    The file keeps the operations that compute `model.outputs`, and every variable in `weights`.
+    """
     if getattr(model, "outputs", None) is None:
         raise SetupError(
             f"{type(model).__name__} cannot be saved as .pb, since its outputs are unknown. "

@@ -57,10 +57,10 @@ class GraphSession:
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
-        """Build a model within the block, and initialise its variables afterwards.
+        """Return a context manager for building a model in this graph, which then initialises it.
 
-        Variables that optimisers, metrics and random generators create are recorded as not being
-        weights.
+        Variables that optimisers, metrics and random generators create in the block are recorded,
+        so that they are not counted among the model's weights.
         """
         self.graph.seed = seed
         with self.entered(), tf.variable_creator_scope(self._create_variable):

@@ -18,9 +18,10 @@ logger = logging.getLogger(__name__)
 class TorchBackend(BackendBase):
     """The backend for a `TorchEstimator`, or for an estimator with an `nn.Module` as `model`.
 
-    The second kind has its own `train`, which runs with the random generators seeded. The backend
-    gets, sets, saves and loads its weights, and keeps the state of any optimisers and schedulers
-    among its attributes between rounds. A constructor with a `device` parameter gets the device.
+    An estimator that is no `TorchEstimator` must have its own `train`, which the backend runs with
+    the random generators seeded. The backend gets, sets, saves and loads the module's weights.
+    Between rounds, it keeps the state of any optimisers and schedulers that are attributes of the
+    estimator. If the estimator's constructor has a `device` parameter, it receives the device.
     """
 
     framework = "pytorch"

@@ -39,9 +39,10 @@ class DatasetRows(Rows):
 
 
 def batches_of(data: Any, size: int, *, shuffle: bool = False, pairs: bool = False) -> Any:
-    """Return an iterable over one epoch's batches of `data`, of `size` rows unless it is batched.
+    """Return an iterable over the batches of one epoch of `data`.
 
-    With `pairs`, a last batch of one row is merged into the one before it, as BatchNorm needs.
+    Each batch has up to `size` rows, unless `data` is batched already. If `pairs` is true, a last
+    batch of one row is merged into the previous batch, since BatchNorm needs at least two rows.
     """
     if isinstance(data, IterableDataset):
         return DataLoader(data, size)

@@ -23,7 +23,11 @@ class TorchEstimator(ReadyMadeEstimator):
     """
 
     def loss(self, output: Any, target: Any) -> Any:
-        """Return a batch's mean loss, or one loss per row, which sample and class weights need."""
+        """Compute a batch's loss from the model's `output` and the `target`. Override this.
+
+        Return either the mean loss or one loss per row. Sample weights and class weights work only
+        with one loss per row.
+        """
         raise SetupError(f"{type(self).__name__} has no loss(output, target). Define it.")
 
     def build_optimizer(self, parameters: Iterable[Any]) -> Any:

@@ -86,7 +86,10 @@ class OpacusGradients(RowGradients):
 
 
 def _each_row(batch: Any, seeds: Sequence[int]) -> Iterator[Any]:
-    """Split a batch into batches of one row each. There are as many rows as `seeds`."""
+    """Split a batch into batches of one row each.
+
+    `seeds` has one entry per row, and is used only to count the rows.
+    """
 
     def split(part: Any) -> Iterator[Any]:
         return iter(part.split([1] * len(seeds)) if torch.is_tensor(part) else [None] * len(seeds))
@@ -263,7 +266,10 @@ def _agree(found: Sequence[Any], expected: Sequence[Any]) -> bool:
 
 
 def _random_state() -> bytes:
-    """Return the state of PyTorch's random generators, to detect a model's draws."""
+    """Return the state of PyTorch's CPU and CUDA random generators, as bytes.
+
+    Comparing it before and after running a model shows whether the model drew random numbers.
+    """
     states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *states))
 

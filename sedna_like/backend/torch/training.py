@@ -46,7 +46,11 @@ class Training:
 
     @contextmanager
     def steps(self, hyperparameters: Hyperparameters) -> Iterator[Callable[[], None]]:
-        """Set up the module and optimiser for a round, and yield the optimiser step function."""
+        """Prepare the PyTorch module and its optimiser for one training round, in a `with` block.
+
+        Yield a function to call after each backward pass. It adds any FedProx term to the
+        gradients, steps the optimiser and clears the gradients.
+        """
         estimator, wrapper = self._estimator, self._estimator._wrapper
         learning_rate, proximal_mu = hyperparameters.learning_rate, hyperparameters.proximal_mu
         optimizer = estimator._kept_optimizer if estimator.keep_optimizer else self.new_optimizer()

@@ -32,16 +32,17 @@ _STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch
 
 
 class TorchWrapper(ModelWrapper):
-    """Gives an estimator with an `nn.Module` default methods to predict, save and load.
+    """Default estimator methods for an `nn.Module`: predict, and get, set, save and load weights.
 
-    It also gets and sets the weights and the optimiser's state, and reports each tensor's role.
+    The wrapper also gets and sets the optimiser's state, and reports each weight tensor's role.
 
-    The weights are the tensors of the `state_dict`, in its order. Tied ones count once.
+    The weights are the tensors of the `state_dict`, in its order. Tied tensors are listed once.
 
     Args:
-        carried: Attributes whose `state_dict` is carried between rounds, besides the optimisers and
-            schedulers that the estimator has by now.
-        holds_statistics: Whether training leaves the buffers of `frozen_layers` unchanged.
+        carried: The names of further attributes of the estimator whose `state_dict` is kept between
+            rounds. Optimisers and schedulers that it has when it is wrapped are always kept.
+        holds_statistics: Whether training leaves the buffers of frozen layers, such as BatchNorm's
+            running statistics, unchanged.
     """
 
     suffixes = (".safetensors", ".pt", ".pth")
@@ -93,7 +94,7 @@ class TorchWrapper(ModelWrapper):
         return [_role_of(tensor, frozen) for tensor, _ in self._weights()]
 
     def forms(self) -> list[Form]:
-        """Return the shape, the dtype and the name of each tensor, without reading its values."""
+        """Return each weight tensor's shape, dtype and name, without reading its values."""
         return [_form(tensor, keys[0]) for tensor, keys in self._weights()]
 
     def weight_names(self) -> list[str]:
