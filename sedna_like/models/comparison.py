@@ -1,4 +1,7 @@
-"""Check that an exported model predicts the same as its source, on the user's or random rows."""
+"""Check that an exported model gives the same predictions as the model it was exported from.
+
+Both are run on sample inputs that the user gives, or else on random inputs.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -24,10 +27,11 @@ _REMEDY = "Give typical rows as --data, another --format or --quantize, or a wid
 
 
 def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = False) -> Any:
-    """Return up to 1,000 encoded rows spread evenly over `data`, or with `whole` all of them.
+    """Return up to 1,000 evenly spaced input rows of `data`, scaled and encoded by `schema`.
 
-    If the model has several `inputs`, a tuple of that many arrays is read as those, and not as an
-    (x, y) pair.
+    If `whole` is true, return all rows. `inputs` is the number of inputs that the model takes. If
+    it takes several, a tuple of that many arrays is read as one array per input, and not as an (x,
+    y) pair.
     """
     if inputs > 1 and isinstance(data, list | tuple) and len(data) == len(leaves(data)) == inputs:
         data = DataSource(tuple(data))
@@ -52,7 +56,11 @@ def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = Fal
 
 
 def trial_rows(backend: BackendBase, schema: Schema) -> Any:
-    """Return random rows of the shapes that the model or the schema declares, or None."""
+    """Return random model inputs, on which to check an export when the user gives no data.
+
+    Their shapes are those that the model declares, or else the schema's. Return None if neither
+    gives a shape.
+    """
     forms = declared_inputs(backend)
     network = getattr(backend.estimator, "model", None)
     if network is not None and not forms and (schema.columns or schema.images):
@@ -71,10 +79,10 @@ def trial_rows(backend: BackendBase, schema: Schema) -> Any:
 
 
 def extreme_rows(network: BackendBase, rows: Any) -> list[Any]:
-    """Return `rows` scaled by 20 as an extra test batch, to reveal a `predict` that clips.
+    """Return very large test inputs, to reveal whether an estimator's `predict` clips values.
 
-    The result is a list of that one batch, or is empty if the network fails on it or gives outputs
-    that are not finite.
+    The result is a list of one batch: `rows` with its floats multiplied by 20. The list is empty if
+    `network` raises on that batch, or gives outputs that are not finite.
     """
     with suppress(Exception):
         large = mapped(lambda part: 20 * part if part.dtype.kind == "f" else part, rows)
@@ -94,9 +102,9 @@ def check_agreement(
 ) -> float:
     """Raise unless an exported model's outputs on `rows` match the original's within `tolerance`.
 
-    Return the difference between their outputs, as a fraction of the largest output: the worst
-    row's, or with `on_average` the mean over the rows. Of several outputs, each has its own scale,
-    and the worst counts.
+    Return the difference between the two models' outputs, as a fraction of the largest output
+    value. It is that of the worst row or, with `on_average`, the mean over the rows. If the model
+    has several outputs, each is compared on its own scale, and the largest difference is used.
     """
     with blamed_on("The estimator", "in predict"):
         expected = _outputs(original, rows)
@@ -133,9 +141,11 @@ def check_agreement(
 
 
 def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
-    """Raise if an exported classifier keeps under half the original's predictions of some class.
+    """Raise if exporting a classifier has made it mostly stop predicting one of its classes.
 
-    All rows of `data` are run, since a sample could miss a rare class.
+    That is the case if, of the rows that the original model assigns to some class, the exported
+    model assigns fewer than half to that class. All rows of `data` are run, since a sample could
+    miss a rare class.
     """
     rows = sample_rows(data, original.schema, whole=True)
     classes, before = classify(original, rows)

@@ -62,8 +62,8 @@ def converted(
 def _limit(tolerance: float | None, default: float, rounding: float = 0.0) -> float:
     """Return how far an export's outputs may differ from the original model's.
 
-    That is the user's `tolerance`, or else `default`, widened to allow for the float epsilon
-    `rounding`.
+    That is the user's `tolerance` if one is given. Otherwise it is `default`, or a small multiple
+    of `rounding`, the machine epsilon of the model's dtype, whichever is larger.
     """
     return max(default, _ROUNDINGS_ALLOWED * rounding) if tolerance is None else tolerance
 
@@ -130,9 +130,10 @@ def _from_keras(
 
 
 def _check_predict_adds_nothing(network: Any, source: ExportSource, tolerance: float) -> None:
-    """Raise if the estimator's own `predict` gives other outputs than its bare `network` does.
+    """Raise if an estimator's custom `predict` differs from calling its model directly.
 
-    An export holds only the network, so it would lose whatever `predict` adds.
+    `network` is that Keras model or PyTorch module. An export holds only the network, so it would
+    lose any processing that `predict` does before or after it.
     """
     if not source.model.backend.methods.predict.is_own:
         return
@@ -155,9 +156,10 @@ def _written(
 
 
 def _needing_estimator(artifact: StoredModel, source: ExportSource, raw_rows: bool) -> StoredModel:
-    """Record that an exported .keras file loads only with the user's estimator class, and warn.
+    """Return a .keras export with the name of the estimator class that is needed to load it.
 
-    That is the case if the model has code of its own, in a subclass or a Lambda layer.
+    This is for a model with custom code, in a subclass or a Lambda layer, which the file cannot
+    hold. Log a warning, or raise if `raw_rows` asked for preprocessing to be built into the file.
     """
     name = name_of(source.model.estimator)
     problem = f"The model has code of its own, so its .keras file runs only with {name}"

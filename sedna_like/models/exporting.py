@@ -62,36 +62,40 @@ def export(
 ) -> ModelVersion:
     """Export a job's checkpoint or a stored model to the model store, and return the new version.
 
-    The export is loaded again, and is published only if it predicts what the estimator does.
+    The exported file is loaded again, and is published only if its predictions match the
+    estimator's.
 
     Args:
-        estimator: The job's estimator. An instance is given the round's weights.
+        estimator: The job's estimator. If it is an instance, the exported weights are loaded into
+            it.
         job: The job's name.
-        store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
-        round: A round's number, or "best". By default, the last.
-        model: Instead of a job, a model to convert: "watch@production" from `models`, or a
-            model's file, STORE/JOB[@ROUND] or MODELS/NAME[@VERSION].
+        store: Where the job's checkpoints are kept: a folder, file:// or s3://bucket/prefix.
+        round: The round to export: a number, or "best". By default, the last.
+        model: A model to convert, instead of a job's round: a version in `models`, such as
+            "watch@production", or a model file's path, STORE/JOB[@ROUND] or MODELS/NAME[@VERSION].
+            STORE and MODELS are locations like `store` and `models`.
         models: The model store: a folder, file:// or s3://bucket/prefix.
-        name: The name to publish it under. By default, the job's.
-        alias: An alias to point at it, such as "production".
-        format: By default the one that `output` ends in, else litert when quantising, else keras,
-            or onnx for PyTorch.
+        name: The name to publish the export under. By default, the job's name.
+        alias: An alias to point at the new version, such as "production".
+        format: The format to export to. By default, the one that the extension of `output` stands
+            for. Failing that, litert when quantising, and otherwise keras, or onnx for PyTorch.
         quantize: For LiteRT: 8-bit weights ("dynamic"), or 8-bit arithmetic too ("int8", which
             needs `data`).
-        data: Typical rows as they were measured, or a file of them, on which the export is
-            checked. By default, random ones. Their statistics are kept, to measure drift from.
-        reading: The keywords with which `sedna_like.data.load` reads that file. A table's columns
-            are those that the model takes.
-        tolerance: The difference allowed, as a share of the largest output. By default 0.001 in
-            any row, or 0.05 on average when quantising.
-        output: A file to write it to as well, or a new folder for a SavedModel.
-        raw_rows: Put the job's scaling and encoding into the file, which then takes rows as they
-            were measured.
-        require: Conditions that the export must meet on labelled `data`, such as "accuracy>=0.9"
-            or "recall/*>=base", where the base is the model that it is made from.
+        data: Typical input rows, neither scaled nor encoded, or a file of them. The export is
+            checked on them, and their statistics are kept as the baseline for drift. By default, it
+            is checked on random rows.
+        reading: The keywords with which `sedna_like.data.load` reads the `data` file. Of a table,
+            the columns that the model takes are read.
+        tolerance: How far the export's outputs may differ from the original's, as a fraction of the
+            largest output. By default 0.001 in any row, or 0.05 on average when quantising.
+        output: A file to write the export to as well, or a new folder for a SavedModel.
+        raw_rows: Build the job's scaling and category encoding into the file, which then takes rows
+            that are neither scaled nor encoded.
+        require: Conditions that the export must meet on labelled `data`, such as "accuracy>=0.9" or
+            "recall/*>=base", where "base" is the original model's value.
 
     Raises:
-        InputError: The request is wrong, or the export fails its check. Nothing is published.
+        InputError: The arguments are invalid, or the export fails its check. Nothing is published.
     """
     path = Path(output).expanduser() if output else None
     asked = format or (path and format_named_by(path)) or ("litert" if quantize else None)
@@ -161,7 +165,10 @@ def _load_source(stored: StoredModel, estimator: Any, data: Any) -> ExportSource
 
 
 def _rows_for(backend: BackendBase, schema: Schema, data: Any) -> Any:
-    """Return the encoded rows on which to check an export: some of `data`, or else random ones."""
+    """Return the preprocessed inputs on which to compare an exported model with its original.
+
+    They are a sample of `data`, or random values if `data` is None.
+    """
     if formats := formats_in_use():
         formats.check_exportable(backend.estimator)
     if data is not None:
@@ -178,7 +185,8 @@ def _rows_for(backend: BackendBase, schema: Schema, data: Any) -> Any:
 def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str, float]:
     """Return the exported model's metrics on `data`, or an empty dict if it cannot be scored.
 
-    Raises `InputError` if the export fails one of the conditions in `gate`.
+    `gate` holds the user's conditions on those metrics, such as "accuracy>=0.9". If it has any,
+    raise `InputError` unless the export can be scored and meets them all.
     """
     classes = source.schema.classes
 
@@ -200,10 +208,11 @@ def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str,
 def _is_withdrawn(
     store: ModelStore, name: str, source: str, models: str | Path, number: int
 ) -> bool:
-    """Return whether version `number` of `name` was exported from a since rolled-back version.
+    """Return whether an earlier export was made from a model version that was later rolled back.
 
-    `source` is the reference that is being exported. Only an alias, as in NAME@production, has
-    rollbacks.
+    The earlier export is version `number` of the model `name` in `store`. `source` is the reference
+    that is being exported now, such as "watch@production", and the rollbacks of that alias are
+    consulted. If `source` names no alias, the result is False.
     """
     with suppress(DamagedError, InputError):
         origin = store.resolve(f"{name}@{number}").origin.get("model")

@@ -55,7 +55,7 @@ def check_destination(path: Path, format: str) -> None:
 def write(version: ModelVersion, content: bytes, path: Path) -> None:
     """Write a model version's file to `path`, and its metadata to `path`.json.
 
-    Unless both can be written, any existing files there are kept.
+    If either write fails, any files that already exist at those two paths are left unchanged.
     """
     check_destination(path, version.format)
     try:

@@ -43,7 +43,10 @@ def save_model(estimator: Any) -> StoredModel:
 
 
 def formats_in_use() -> Any:
-    """Return the module `tensorflow_formats`, or None if nothing has imported Keras yet."""
+    """Import and return the module that handles Keras and TensorFlow model formats.
+
+    Return None if this process has not imported Keras, to avoid loading TensorFlow needlessly.
+    """
     return import_tensorflow_formats() if "keras" in sys.modules else None
 
 
@@ -68,7 +71,10 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Store
 
 
 def write_record(saved: str, estimator: Any, schema: Schema) -> None:
-    """Write a saved model's metadata file, FILE.json, with its schema and any class it needs."""
+    """Write the JSON metadata file that goes beside the model file `saved`.
+
+    It holds the schema, and the name of the estimator's class if the model cannot run without it.
+    """
     is_needed = _needs_estimator(estimator, model_files.format_named_by(saved))
     model_files.write_record(saved, name_of(estimator) if is_needed else None, schema)
 
@@ -86,7 +92,11 @@ def read_weights(stored: StoredModel) -> NamedWeights:
 
 
 def load_model(stored: StoredModel, estimator: Any = None, rows: Any = None) -> Model:
-    """Load a stored model of any kind, ready to predict. The arguments are `load_backend`'s."""
+    """Load a stored model of any format, and return it as a `Model` that is ready to predict.
+
+    `estimator` is needed if the file cannot run by itself. `rows` are example inputs, from which a
+    model that declares no input shape creates its weights before a checkpoint is loaded.
+    """
     backend = load_backend(stored, estimator, rows)
     return Model(backend, stored.schema, stored.version, stored.output_kind)
 
@@ -95,9 +105,10 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
     """Load a stored model, and return the backend that runs it.
 
     Args:
-        estimator: The class, function or instance that the weights are for. It is ignored for the
-            `PREDICTION_FORMATS`, and a .keras file may do without.
-        rows: Some inputs, from which a model that declares none creates its weights for a round.
+        estimator: The class, function or instance that the weights belong to. It is ignored for
+            LiteRT, ONNX and SavedModel files, and is optional for a self-contained .keras file.
+        rows: Example inputs. A model that declares no input shape creates its weights from them,
+            before a job's checkpoint is loaded into it.
     """
     format, title = stored.format, stored.title
     if format not in (None, *SUFFIXES, *FOLDER_FORMATS):
@@ -131,7 +142,10 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
 
 
 def build_for(stored: StoredModel, estimator: Any) -> BackendBase:
-    """Build the estimator that a stored model needs, for its schema but without its weights."""
+    """Build `estimator` with a stored model's schema, and return the backend that runs it.
+
+    The stored weights are not loaded. If `estimator` is None, raise an error that asks for one.
+    """
     if estimator is None:
         remedy = f"Give {printable(stored.estimator or 'its class', 80)} as the estimator."
         if stored.checkpoint:
@@ -155,7 +169,7 @@ def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> 
 
 
 def _fill(backend: BackendBase, stored: StoredModel) -> None:
-    """Load a stored model's weights into the estimator that `backend` has built."""
+    """Load the weights of the stored model `stored` into the backend's estimator."""
     methods = backend.methods
     if problem := stored.framework_difference(methods.framework):
         raise InputError(f"{problem[0].upper()}{problem[1:]}.")

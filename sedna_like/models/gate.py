@@ -19,7 +19,10 @@ _ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class _Condition:
-    """A lower or upper bound on a metric: a number, or a margin from the baseline model's value."""
+    """One requirement on a model's metric, such as "accuracy>=0.9" or "loss<=base+0.01".
+
+    Its bound is either a fixed number, or the baseline model's value ("base") plus a margin.
+    """
 
     metric: str
     is_floor: bool
@@ -53,9 +56,10 @@ class Gate:
         return bool(self._conditions)
 
     def check_applies(self, base: Mapping[str, float], classes: Sequence[str]) -> None:
-        """Raise `InputError` if a condition names a metric or class that was not measured.
+        """Raise `InputError` if one of the quality gate's conditions cannot be checked.
 
-        `base` holds the baseline model's metrics.
+        That is the case if it names a metric that `base`, the baseline model's metrics, lacks, or a
+        class of which the data has no rows.
         """
         for condition in self._conditions:
             _names_in(condition.metric, base, classes)
@@ -71,7 +75,11 @@ class Gate:
                 )
 
     def names(self, base: Mapping[str, float], classes: Sequence[str]) -> set[str]:
-        """Return the names of the metrics in `base` that the conditions check, such as recall/2."""
+        """Return the names of the metrics that the quality gate's conditions refer to.
+
+        A pattern such as "recall/*" is expanded to the per-class names, such as "recall/2", that
+        occur in `base`, the baseline model's metrics.
+        """
         return {name for each in self._conditions for name in _names_in(each.metric, base, classes)}
 
     def unmet(
@@ -94,7 +102,11 @@ class Gate:
 
 
 def _names_in(metric: str, measured: Mapping[str, float], classes: Sequence[str]) -> list[str]:
-    """Return the metric names in `measured` that match METRIC, METRIC/CLASS or METRIC/*."""
+    """Return the keys of `measured` that the pattern `metric` selects. Raise if there are none.
+
+    The pattern is a metric ("accuracy"), a metric of one class ("recall/cat"), or a metric of every
+    class ("recall/*").
+    """
     stem, _, which = metric.partition("/")
     if which == "*":
         names = [name for name in measured if (class_of(name, measured) or [None])[0] == stem]

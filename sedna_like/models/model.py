@@ -105,7 +105,10 @@ def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
 
 
 def built(estimator: Any, schema: Schema) -> BackendBase:
-    """Return the backend that supports `estimator`, with the estimator built for `schema`."""
+    """Choose a backend for `estimator`, build the estimator in it, and return the backend.
+
+    `schema` describes the model's input columns and classes. A backend is returned unchanged.
+    """
     if isinstance(estimator, BackendBase):
         return estimator
     with blamed_on("The estimator", "while it was built"):

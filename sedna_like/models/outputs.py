@@ -39,11 +39,12 @@ class Classes:
         recorded: OutputKind | None = None,
         labels: Array | None = None,
     ) -> "Classes":
-        """Infer a model's class names and its kind of output, from its `outputs` for `rows`.
+        """Infer a model's class names, and its kind of output, such as scores or a probability.
 
-        The kind (scores, probability, logit and so on) is inferred from the rows' `labels`, if they
-        settle it. Otherwise it is the kind `recorded` with the model, or else it is inferred from
-        the model's behaviour. A recorded logit always wins.
+        `outputs` are the model's outputs for the inputs `rows`. Their kind is inferred by comparing
+        them with the true `labels`, where that is conclusive. Otherwise it is `recorded`, the kind
+        stored with the model, or failing that it is inferred from the model's behaviour. If
+        `recorded` is `LOGIT`, the labels never override it.
         """
         names = schema.classes
         # Labels cannot overrule a known logit, which may lie between 0 and 1 for a few rows.
@@ -108,10 +109,12 @@ class Classes:
         return [", ".join(names[row]) or None for row in above]
 
     def lost(self, before: Array, after: Array) -> dict[int, tuple[int, int]]:
-        """Find the classes for which under half of the predictions `before` are the same `after`.
+        """Find the classes that a changed model, such as a quantised one, mostly stops predicting.
 
-        Both arrays hold a predicted class index for each row. The result maps each such class to
-        how many rows it had, and how many of those it keeps.
+        `before` and `after` hold each row's predicted class index, from the original and from the
+        changed model. A class is lost if fewer than half of its rows in `before` have that class in
+        `after` too. Classes with fewer than `ROWS_TO_JUDGE` rows are ignored. The result maps each
+        lost class to its number of rows in `before`, and how many of those are unchanged.
         """
         lost = {}
         for number in np.unique(before[before >= 0]).tolist():
@@ -133,9 +136,9 @@ def classify(
 
 
 def outputs_of(backend: BackendBase, inputs: Array) -> Array | None:
-    """Return a model's outputs for `inputs` as one array with a row for each, or else None.
+    """Run a model on `inputs` in batches, and return its outputs as one array.
 
-    The model is run in batches.
+    Return None if the outputs do not form an array with one row per input row.
     """
     batches = in_batches(backend.predict, inputs)
     try:

@@ -24,10 +24,11 @@ outlier does not count as drift."""
 
 
 def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = None) -> StoredModel:
-    """Return `stored` with a drift baseline (`profile`) and an output kind, measured on `data`.
+    """Return a copy of the stored model with a baseline for drift detection, measured on `data`.
 
-    `data` should be typical inputs. `inputs` are the rows that `sample_rows` takes from it, if the
-    caller has them already.
+    The copy's `profile` has the statistics of the inputs and of `model`'s predictions for them, and
+    its `output_kind` says what the outputs mean. `data` should be typical inputs. `inputs` is the
+    preprocessed sample of `data` that `sample_rows` returns, if the caller has it already.
     """
     inputs = sample_rows(data, model.schema) if inputs is None else inputs
     if not isinstance(inputs, np.ndarray) or inputs.dtype.kind not in "biuf" or not inputs.size:
@@ -51,7 +52,11 @@ def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = Non
 
 
 def sample_positions(rows: Array) -> Array:
-    """Copy the input values used to measure drift: whole table rows, or sampled pixels or steps."""
+    """Return a copy of the part of a batch of model inputs on which drift is measured.
+
+    Table rows are copied whole. Of each image or time series, only a fixed sample of pixels or time
+    steps is copied.
+    """
     if rows.ndim < 3:
         return rows.copy()
     positions = rows.reshape(len(rows), -1, rows.shape[-1])
@@ -59,9 +64,10 @@ def sample_positions(rows: Array) -> Array:
 
 
 def input_drift(profile: Profile, inputs: Array) -> float:
-    """Return input drift: the largest shift of a feature's mean from the baseline `profile`.
+    """Return how far a model's recent `inputs` have drifted from the baseline in `profile`.
 
-    The shift is in standard deviations. The inputs are as `sample_positions` returns them.
+    That is the largest shift of any feature's mean, in standard deviations of the baseline. Images
+    and time series must have been reduced by `sample_positions` first.
     """
     features, mean = _features(inputs), np.array(profile.mean)
     if features.shape[1:] != mean.shape:
@@ -98,8 +104,9 @@ def _shares(numbers: Array, classes: int) -> Array:
 
 @lru_cache(maxsize=16)
 def _spread_over(count: int) -> Array:
-    """Return a fixed sample of indices below `count`, spread evenly by golden-ratio steps.
+    """Choose which of `count` pixels or time steps are sampled to measure drift.
 
-    There are `POSITIONS` of them. Unlike a constant stride, such steps miss no part of an image.
+    Return `POSITIONS` indices, always the same ones, spread evenly by steps of the golden ratio. A
+    constant stride could fall on the same columns in every row of an image, and miss the rest.
     """
     return np.array(np.arange(POSITIONS) * (5**0.5 - 1) / 2 % 1 * count, np.intp)

@@ -72,9 +72,10 @@ def score(
 ) -> dict[str, float]:
     """Score a model on labelled `data`, with standard classification or regression metrics.
 
-    `data` has been encoded by `labelled`. `classes` and `kind` are those stored with the model. The
-    estimator's own metrics are added, and replace those of the same name. With a `threshold` they
-    are left out, since they would not use it.
+    `data` must be scaled and encoded already, as `labelled` returns it. `classes` and `kind` are
+    the class names and the output kind that were stored with the model. The metrics from the
+    estimator's own `evaluate` are added, and replace standard ones of the same name. If a decision
+    `threshold` is given, `evaluate` is not called, since it would ignore the threshold.
     """
     usual = _usual_metrics(backend, data, classes, kind, threshold)
     values, statistics = read_result(usual, "evaluate")
@@ -107,7 +108,11 @@ def _usual_metrics(
     kind: OutputKind | None,
     threshold: float | None,
 ) -> dict[str, float]:
-    """Return the metrics of a classifier or of a regression, whichever the model is."""
+    """Compute a model's standard metrics on labelled `data`.
+
+    A classifier gets accuracy, precision, recall and so on, and a regression model gets MAE, RMSE
+    and R2. Return an empty dict if the outputs cannot be compared with the labels.
+    """
     outputs = outputs_of(backend, data.x) if backend.methods.predict else None
     labels = np.asarray(data.y)
     if outputs is None or {labels.dtype.kind, outputs.dtype.kind} - set("biuf"):

@@ -33,8 +33,9 @@ T = TypeVar("T")
 class ModelStore(VersionStore):
     """A registry of named, versioned models, which many processes may read and write at once.
 
-    A `reference` is NAME@NUMBER, NAME@ALIAS, NAME@latest, or a `ModelVersion`. A plain NAME is the
-    latest version that `retrain` has not rejected.
+    Methods take a model version as `reference`: NAME@NUMBER, NAME@ALIAS, NAME@latest, or a
+    `ModelVersion`. NAME alone means the latest version, skipping any that `retrain` produced and
+    found to be no better than the model it started from.
 
     Args:
         location: A folder, file:// or s3://bucket/prefix. The first `put` makes the folder.
@@ -56,20 +57,22 @@ class ModelStore(VersionStore):
     ) -> ModelVersion:
         """Store a model as the next version of `name`, and return its record.
 
-        A model with the latest version's bytes, schema, metrics and origin is not stored again.
+        If the latest version has the same bytes, schema, metrics and origin, no new one is added.
 
         Args:
             name: The model's name.
-            model: A trained estimator, a Keras model, the path of a .keras, .tflite, .onnx or
-                .safetensors file or of a SavedModel's folder, or MODELS/NAME@VERSION to copy.
-            metrics: Finite numbers to keep with it.
-            origin: Where it came from, as anything that JSON can hold.
-            schema: Its columns, scaling and classes. By default the estimator's `schema`, or the
-                one in FILE.json, which `download`, `export` and a worker's `output` write.
-            alias: An alias to point at it, such as "production".
-            data: Typical rows as they were measured, or a file of them. Only their statistics are
-                kept, as the `profile` from which an edge measures drift.
-            reading: The keywords with which `sedna_like.data.load` reads that file.
+            model: A trained estimator, a Keras model, or the path of a .keras, .tflite, .onnx or
+                .safetensors file or of a SavedModel's folder. Or a stored version to copy, as
+                MODELS/NAME@VERSION, where MODELS is its model store's folder or URL.
+            metrics: The model's metrics by name, which must be finite numbers.
+            origin: Where the model came from, as a dict of anything that JSON can hold.
+            schema: The model's columns, scaling and classes. By default the estimator's `schema`,
+                or the one in the .json file that `download`, `export` and a worker's `output` write
+                beside a model file.
+            alias: An alias to point at the version, such as "production".
+            data: Typical input rows, neither scaled nor encoded, or a file of them. Only their
+                statistics are kept, as the `profile` from which an edge device measures drift.
+            reading: The keywords with which `sedna_like.data.load` reads the `data` file.
         """
         check_name(name, "model")
         if alias is not None:
@@ -93,9 +96,9 @@ class ModelStore(VersionStore):
         """Load a model version from the store, ready to predict.
 
         Args:
-            reference: The version.
-            estimator: The class, function or instance that the weights are for. It is needed
-                where the file alone is not a whole model.
+            reference: The version to load, such as "watch@3" or "watch@production".
+            estimator: The class, function or instance that the weights belong to. It is needed if
+                the stored file cannot run by itself, as when it holds only weights.
         """
         version = self.resolve(reference)
         return load_model(StoredModel.of_version(version, self.read(version)), estimator)
@@ -103,7 +106,8 @@ class ModelStore(VersionStore):
     def download(self, reference: str | ModelVersion, path: str | Path) -> ModelVersion:
         """Write a model version's file to `path`, and its metadata beside it as `path`.json.
 
-        The path ends in the format's suffix. For saved_model and custom it is a new folder.
+        `path` must have the file extension of the model's format, such as .onnx. For the formats
+        "saved_model" and "custom", it must instead name a folder that does not exist yet.
         """
         version = self.resolve(reference)
         files.write(version, self.read(version), Path(path).expanduser())
@@ -169,7 +173,11 @@ class ModelStore(VersionStore):
             self._is_checked = True
 
     def _intact_twin(self, version: ModelVersion, number: int) -> ModelVersion | None:
-        """Return the stored version `number` if it is an intact duplicate of `version`, or None."""
+        """Return the model's stored version `number` if it duplicates the new `version`, or None.
+
+        The two records must be equal except for their number, file name and creation time, and the
+        stored file must be undamaged.
+        """
         try:
             twin = self._version(version.name, number)
             if twin != replace(version, number=number, file=twin.file, created_at=twin.created_at):
