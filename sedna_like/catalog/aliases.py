@@ -27,12 +27,15 @@ class Move:
     version: int
     moved_at: datetime
     undo: int | None
-    """The sequence number of the earlier entry in the alias's log that a rollback returns to, or
-    None if there is nothing to roll back to."""
+    """The log entry that a rollback of the model alias would return to, as its sequence number in
+    the alias's log. None if there is nothing to roll back to."""
 
 
 def is_alias(label: str) -> bool:
-    """Return whether the LABEL of NAME@LABEL is an alias: not empty, a number or "latest"."""
+    """Return whether `label`, the part after the @ in a model reference, names an alias.
+
+    Any label does, except an empty one, a version number and "latest".
+    """
     return label not in ("", LATEST) and not label.isdecimal()
 
 
@@ -65,10 +68,11 @@ class Alias:
         return self._read(number) if number else None
 
     def point_at(self, version: int, undoes: Callable[[int], bool] | None = None) -> None:
-        """Point the alias at `version`, and try again if another writer moves it meanwhile.
+        """Point the model alias at `version`, retrying if another writer changes it meanwhile.
 
-        If `undoes` is given, the alias's most recent versions for which `undoes(number)` is true
-        are recorded as rolled back.
+        `undoes` is an optional test on version numbers. Going back from the alias's current
+        version, each version is recorded as rolled back until one fails that test. A later rollback
+        skips those versions.
         """
         while True:
             try:
@@ -86,16 +90,20 @@ class Alias:
                 return
 
     def point_at_after(self, last: Move | None, version: int) -> bool:
-        """Point the alias at `version`, unless another writer has moved it since the entry `last`.
+        """Point the model alias at `version`, provided that `last` is still its latest log entry.
 
-        Return whether that succeeded. If `last` is at `version` already, nothing is written.
+        Return False if another writer has added an entry first, and otherwise True. If `last`
+        points at `version` already, nothing is written.
         """
         if last is None:
             return self._append(1, version, undo=None)
         return last.version == version or self._append(last.number + 1, version, last.number)
 
     def roll_back(self) -> int:
-        """Point the alias at its last earlier version not yet rolled back. Return its number."""
+        """Point the model alias back at its previous version, and return that version's number.
+
+        Versions that were rolled back earlier are skipped.
+        """
         while True:
             last = self.last_move()
             earlier = next((move for move in self._standing(last) if move != last), None)

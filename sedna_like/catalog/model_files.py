@@ -57,8 +57,9 @@ def record_beside(location: str) -> FileRecord | None:
 def write_record(location: str, estimator: str | None, schema: Schema) -> None:
     """Write the JSON metadata file for a model that has just been saved at `location`.
 
-    It is FILE.json, or FILE.record.json if the estimator's own `save` has taken that name. If there
-    is a schema, the model file gets a marker which says that it needs this metadata.
+    The metadata file is named like the model file plus ".json", or plus ".record.json" if the
+    estimator's own `save` has written a file of the first name. If `schema` is not empty, a marker
+    is also embedded in the model file, to say that it must not be used without its metadata.
     """
     store, name = split_location(location)
     format, key, digest = format_named_by(name), f"{name}.json", None
@@ -77,9 +78,10 @@ def write_record(location: str, estimator: str | None, schema: Schema) -> None:
 
 
 def marked(format: str, content: bytes, schema: Schema) -> bytes:
-    """Return a model file's bytes with an embedded marker that says it needs its JSON metadata.
+    """Return a model file's bytes with a marker added: "this model needs its JSON metadata file".
 
-    The marker goes where the format's runtime ignores it. With an empty `schema`, none is added.
+    The marker is placed where the format's runtime ignores it. If `schema` is empty, the model
+    needs no metadata, and the bytes are returned unchanged.
     """
     mark = NEEDS_RECORD.encode()
     if schema == Schema() or mark in content:
@@ -236,7 +238,11 @@ def published(location: str) -> Iterator[Path]:
 
 
 def _keys_of(location: str) -> list[str]:
-    """List the storage keys of a model: the files in the folder NAME, or else NAME and NAME.*."""
+    """List the storage keys of the files that make up the saved model at `location`.
+
+    For a folder, those are all the files in it. Otherwise they are the file itself and any that add
+    an extension to its name, such as model.ckpt.index for model.ckpt.
+    """
     store, name = split_location(location)
     files = [key for key in store.keys("") if key == name or key.startswith(f"{name}.")]
     return store.walk(name) or files

@@ -1,6 +1,9 @@
-"""Open a model by any kind of reference, without importing a learning framework.
+"""Read a saved model from a file, a job's checkpoint or a model store, without an ML framework.
 
-PATH                     a model's file or folder, with its record beside it as PATH.json
+A model is referred to in one of three forms. STORE is the folder or URL that holds jobs'
+checkpoints, and MODELS is that of a model store.
+
+PATH                     a model's file or folder, with its metadata beside it as PATH.json
 STORE/JOB[@ROUND]        a job's round: a number, "best", or by default "last"
 MODELS/NAME[@VERSION]    a version in a model store: a number, an alias or "latest"
 """
@@ -113,7 +116,10 @@ class StoredModel:
 
     @property
     def framework(self) -> str | None:
-        """The framework that the weights are for: "pytorch", "" (any other) or None (unknown)."""
+        """The ML framework that the stored weights belong to.
+
+        It is "pytorch", "" for any other framework, such as Keras, or None if it is unknown.
+        """
         if self.checkpoint:
             return self.checkpoint._layout.framework if self.checkpoint._layout else None
         if self.format == "safetensors":
@@ -121,7 +127,10 @@ class StoredModel:
         return "" if self.format == "keras" else None
 
     def framework_difference(self, framework: str) -> str | None:
-        """Explain why an estimator of `framework` cannot take these weights, or return None."""
+        """Return an error message if the stored weights do not belong to the ML `framework`.
+
+        Return None if they do, or if their framework is unknown.
+        """
         if self.framework is None:
             return None
         return framework_difference(self.framework, framework, "the estimator's model")
@@ -165,9 +174,11 @@ def open_model(
     """Read a model from a file, a job's checkpoint or a model store, without building it.
 
     Args:
-        reference: PATH, STORE/JOB[@ROUND], MODELS/NAME[@VERSION], or a `Checkpoint`.
-        models: The model store in which to look for a plain NAME[@VERSION].
-        schema: The schema of a model's file, in place of the one in its record.
+        reference: A model file's path, a job's checkpoint (a `Checkpoint`, or STORE/JOB[@ROUND]),
+            or a version in a model store (MODELS/NAME[@VERSION]). STORE and MODELS are the stores'
+            folders or URLs.
+        models: The model store to search if `reference` is only NAME[@VERSION].
+        schema: For a model file, the schema to use instead of the one in its JSON metadata file.
     """
     if isinstance(reference, Checkpoint):
         return StoredModel.of_round(reference)
@@ -199,7 +210,10 @@ def _open_round(store: str | Path, job: str, round: Any) -> StoredModel:
 def open_round_or_model(
     *, job: str | None, store: str | Path, round: object, model: str | None, models: str | Path
 ) -> StoredModel:
-    """Read the model that a command was given, either as --job and --round or as --model."""
+    """Read the model that a command's options select.
+
+    That is either a job's checkpoint (--job and --round) or any model reference (--model).
+    """
     if model is not None and job is None and round in (None, "last"):
         return open_model(model, models)
     if job is not None and model is None:
@@ -208,10 +222,11 @@ def open_round_or_model(
 
 
 def find_version(given: object, models: str | Path | None) -> tuple[str, Reference] | None:
-    """Parse a reference to a model version into its store's location and NAME@LABEL.
+    """Parse a reference to a stored model version into (store location, `Reference`).
 
-    Return None if it does not refer to a version. A plain name is looked up in the store `models`,
-    unless that store lacks it and it is a path that exists.
+    Return None if `given` refers to something else, such as a file or a job's round. A name with no
+    store before it, such as "watch@3", is taken to be in the model store `models`. The exception is
+    a name which that store lacks, and which is an existing local path.
     """
     reference = str(given)
     if models is not None and Path(reference).name == reference:
@@ -229,7 +244,10 @@ def find_version(given: object, models: str | Path | None) -> tuple[str, Referen
 
 
 def check_fine_tunes(location: str | Path, job: Schema) -> None:
-    """Refuse to fine-tune a model that was trained with other columns or scaling than the job."""
+    """Raise if a model to fine-tune was trained with input columns or scaling unlike the job's.
+
+    `location` is the saved model, and `job` is the job's schema.
+    """
     if job == Schema():
         return
     own = inherited(
@@ -247,7 +265,11 @@ def check_fine_tunes(location: str | Path, job: Schema) -> None:
 
 
 def parse_weights(content: bytes, title: str) -> NamedWeights:
-    """Read a .safetensors file whose tensors are numbered, or that holds a PyTorch state_dict."""
+    """Parse the bytes of a .safetensors file into model weights.
+
+    The tensors must be named "0", "1" and so on, in the order of `get_weights`, unless the file is
+    marked as a PyTorch state_dict. `title` names the file in error messages.
+    """
     try:
         tensors = parse_tensors(content)
     except (safetensors.SafetensorError, KeyError) as error:
@@ -267,7 +289,11 @@ def parse_weights(content: bytes, title: str) -> NamedWeights:
 
 
 def _framework_of(content: bytes) -> str | None:
-    """Return PYTORCH if a .safetensors file says so, "" if its keys are numbers, or else None."""
+    """Return the ML framework that wrote a .safetensors file, judging by the file's header.
+
+    That is "pytorch" if its metadata says so, "" (any other framework) if its tensors are named by
+    their indices, and None if it is unknown.
+    """
     header = model_files.safetensors_header(content)
     if header.pop("__metadata__", {}).get("format") == "pt":
         return PYTORCH
@@ -275,9 +301,10 @@ def _framework_of(content: bytes) -> str | None:
 
 
 def _find(reference: str, part: Literal["versions", "rounds"]) -> tuple[str, Reference] | None:
-    """Split STORE/NAME[@LABEL] into the store's URL and a parsed NAME@LABEL.
+    """Split a reference such as "models/watch@3" into the store's URL and a `Reference`.
 
-    Return None unless NAME has model versions or job rounds in that store, whichever `part` says.
+    Return None unless the store has records under that name of the kind `part`: "versions" for a
+    stored model, or "rounds" for a job.
     """
     store, rest = split_location(reference)
     name, path = rest.partition("@")[0], model_files.local_path(reference)

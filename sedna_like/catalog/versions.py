@@ -120,8 +120,9 @@ class ModelVersion:
     """What the model's outputs mean: scores, probability, logit, class, labels or values. If None,
     that is inferred from the outputs whenever it is needed."""
     means_of_sites: tuple[str, ...] = ()
-    """The names of the metrics that are only weighted means of each site's value, as opposed to
-    being computed exactly from sums pooled over all sites."""
+    """The names of the model's metrics that are approximate, because each is a weighted mean of the
+    values that the sites reported. The other metrics were computed exactly, from sums pooled over
+    all sites."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
@@ -139,7 +140,10 @@ def check_content(version: ModelVersion, content: bytes) -> None:
 
 
 class VersionStore:
-    """Reads a model store's records and files. `ModelStore` adds writing and loading to this."""
+    """Read-only access to a model store: its models' versions, aliases and files.
+
+    The subclass `ModelStore` can also store models, and load them to predict.
+    """
 
     def __init__(self, location: str | Path) -> None:
         self._store = open_store(location)
