@@ -13,8 +13,8 @@ from sedna_like.weights.layout import Array
 
 MANY_VALUES = 20
 _FEW_VALUES = 5
-"""The fewest distinct values from which a text column of mostly unique cells counts as ids. In a
-very short table, ordinary values can all differ too."""
+"""The fewest distinct values that a text column needs before it can be taken for a column of ids
+because most of its cells are unique. In a very short table, ordinary values can all differ too."""
 
 DATE = re.compile(
     r"(?!\d\d?\.\d\d?\.\d$)\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"

@@ -128,7 +128,10 @@ def decoded(content: bytes, title: str) -> Any:
 
 
 def at_size(image: Any, format: ImageFormat) -> tuple[Array, int]:
-    """Resize a Pillow image to the format's shape. Return its pixels, and the value of white."""
+    """Resize a Pillow image to the height, width and channels of `format`.
+
+    Return its unscaled pixels, and the pixel value of white: 255, or 65535 for a 16-bit image.
+    """
     height, width, channels = format.shape
     if image.mode.startswith("I;16"):
         # Converting to RGB would clip all but the darkest 256 levels.
@@ -156,9 +159,10 @@ def upright(image: Any) -> Any:
 
 
 def as_frames(data: Any) -> Array | None:
-    """Convert prediction input to an array with one image per row, or None if it holds no images.
+    """Convert the data given for a prediction to an array with one image per row.
 
-    Paths, files' bytes, Pillow images and arrays of unequal shape or dtype give an object array.
+    Return None if the data is not images. The array has the dtype `object` if the images are paths,
+    files' bytes or Pillow images, or are arrays that differ in shape or dtype.
     """
     if _is_picture(data):
         data = [data]
@@ -189,7 +193,10 @@ def converted(frames: Array, format: ImageFormat) -> Array:
 
 
 def resized(frames: Array, format: ImageFormat) -> Array:
-    """Resize images to the model's size, leaving 8-bit ones as unscaled uint8 to save memory."""
+    """Resize a batch of images to the height, width and channels that the model takes.
+
+    A batch of 8-bit images stays uint8, not yet scaled to the model's pixel range, to save memory.
+    """
     if _fits(frames.shape[1:], frames, format):
         if frames.dtype != np.uint8:
             _check_range(frames, format)
@@ -201,9 +208,10 @@ def resized(frames: Array, format: ImageFormat) -> Array:
 
 
 def detached(frames: Array) -> Array:
-    """Copy a batch's images, and read any paths, so that the caller may overwrite the originals.
+    """Return a copy of a batch of images that is safe from the caller overwriting them.
 
-    Only an array of objects is copied. An array of numbers is returned as it is.
+    An image that is given as a path is replaced by the file's bytes. Only a batch of dtype `object`
+    is copied. A numeric array is returned as it is.
     """
     if frames.dtype != object:
         return frames

@@ -46,9 +46,10 @@ def slips_among(counts: Mapping[str, int]) -> dict[str, str]:
 
 
 def union_of(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
-    """Return the sorted union of several sites' category values, each in its commonest spelling.
+    """Return the sorted union of several sites' category values.
 
-    Two spellings are both kept if one site has both.
+    Variants of one value, such as 'Cat' and 'cat', are merged into the spelling that most sites
+    use. They stay separate if any single site has more than one of them.
     """
     sets = [set(group) for group in groups]
     counts = Counter(text for texts in sets for text in texts)
@@ -63,7 +64,12 @@ def union_of(groups: Iterable[Iterable[str]]) -> tuple[str, ...]:
 
 
 def places_in(known: Iterable[str], texts: Iterable[str]) -> dict[str, int]:
-    """Map category values to their indices in `known`, despite spelling. Omit unknown values."""
+    """Return a dict that maps category values to their indices in the list `known`.
+
+    It holds every value of `known`, and each of `texts` that differs from exactly one of them only
+    in case, spacing, a final full stop or a number's trailing '.0'. Codes in which case matters,
+    such as 'Co' and 'CO', must match exactly.
+    """
     places = {text: index for index, text in enumerate(known)}
     if others := set(texts) - places.keys():
         words = _by_word(places)

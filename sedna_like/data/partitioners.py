@@ -37,8 +37,9 @@ def partition_by_dirichlet(
 ) -> list[DataSource]:
     """Split a data set into non-IID parts, dividing each class in shares from Dirichlet(`alpha`).
 
-    A smaller `alpha` gives more skew. A part that already holds an even share of all rows takes no
-    further class. The draw is repeated until every part has `min_rows`.
+    A smaller `alpha` gives more skew. Classes are dealt out one after another, and a part that
+    already has `len(data) / parts` rows gets none of the remaining classes. The whole split is
+    drawn again until every part has at least `min_rows` rows.
     """
     source, generator = _divisible(data, parts), _generator(seed)
     if not isinstance(alpha, Real) or not 0 < alpha < math.inf:
@@ -68,8 +69,9 @@ def partition_by_labels(
 ) -> list[DataSource]:
     """Split a data set into non-IID parts that each hold only `labels_each` classes.
 
-    A class is divided evenly among the parts that hold it. Part i holds class i, wrapping around
-    until every part has a class and every class a part. Its other classes are random.
+    Classes are first dealt to the parts in turn, until every part has a class and every class has a
+    part. Each part then gets random classes until it has `labels_each`. The rows of a class are
+    divided evenly among the parts that hold it.
     """
     source, generator = _divisible(data, parts), _generator(seed)
     classes = _rows_by_class(source)
@@ -97,9 +99,10 @@ def partition_by_labels(
 
 
 def partition_by_column(data: Any, column: str | ArrayLike) -> dict[str, DataSource]:
-    """Split a data set into one part for each value of `column`, such as each hospital, by value.
+    """Split a data set into one part for each value of `column`, such as each hospital.
 
-    `column` is a value for each row, or the name of a column, which the parts then leave out.
+    Return a dict that maps each value, as a string, to its part. `column` is an array with a value
+    for each row, or the name of one of the data's columns, which the parts then leave out.
     """
     source = _divisible(data, 1)
     if isinstance(column, str):

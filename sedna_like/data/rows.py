@@ -44,7 +44,10 @@ class Rows:
 
     @classmethod
     def check_batches(cls, data: Any) -> None:
-        """Raise `InputError` if iterating over `data` would not give one epoch of batches."""
+        """Raise `InputError` if training data cannot be iterated as batches in every epoch.
+
+        That rules out a path, a one-shot iterator, and a list whose items are not batches.
+        """
         if isinstance(data, str | Path):
             raise InputError(
                 f"The data is the path {data}. Read it with sedna_like.data.load(path, label=...)."
@@ -94,7 +97,10 @@ def take_rows(data: Any, rows: Any) -> Any:
 
 
 def _for_each_part(function: Callable[[Any], Any], data: Any) -> Any:
-    """Apply `function` to each array in nested tuples and dicts. A list is one array, of rows."""
+    """Apply `function` to each array in nested tuples and dicts, and keep the nesting.
+
+    A list counts as one array of rows, and is passed to `function` whole.
+    """
     if isinstance(data, Mapping):
         return {name: _for_each_part(function, part) for name, part in data.items()}
     if isinstance(data, tuple):

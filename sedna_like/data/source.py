@@ -13,8 +13,8 @@ EXACT_IN_FLOAT32 = 2**24
 """The size up to which float32 can represent every integer exactly."""
 
 _NARROW = 1000
-"""The ratio of a column's magnitude to its spread above which float32 may be too coarse for it.
-Such values differ only in float32's last four digits."""
+"""The ratio of a column's magnitude to its spread above which float32 may be too coarse for the
+column. Values such as 1000.1 and 1000.2 differ only in the last few of float32's seven digits."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,7 +83,10 @@ def as_source(data: Any) -> Any:
 
 
 def _is_list_of_parts(parts: Any, other: Any) -> bool:
-    """Say whether `parts` lists a model's several inputs or targets, and not its rows."""
+    """Say whether `parts` is a list with one array per model input or output, not a list of rows.
+
+    `parts` is a data set's x or y, and `other` is the other of the two, which gives the row count.
+    """
     if not isinstance(parts, list) or not parts or other is None:
         return False
     rows = _row_counts(other)[0]
@@ -109,7 +112,11 @@ def _row_counts(part: Any) -> list[int]:
 
 
 def needs_float64(column: Array) -> bool:
-    """Say whether float32 would round a column's large numbers, or merge its close ones."""
+    """Say whether a column of numbers must be kept as float64, because float32 is too coarse.
+
+    That is so if float32 would round values in a column that exceeds 2^24, such as timestamps, or
+    would make distinct values equal in a column whose values all lie close together.
+    """
     low, high = float(column.min()), float(column.max())
     largest = max(-low, high)
     if largest > EXACT_IN_FLOAT32:
@@ -120,9 +127,11 @@ def needs_float64(column: Array) -> bool:
 
 
 def is_scaled_in_float64(mean: float, deviation: float) -> bool:
-    """Say whether a column is standardised in float64, because float32 would lose its spread.
+    """Say whether a column with this mean and deviation must be standardised in float64.
 
-    Other columns are rounded to float32 first, so that a file and an array give the same inputs.
+    That is so if the mean is so large that float32 would lose the differences between the values.
+    Other columns are rounded to float32 before they are standardised, so that the model gets the
+    same inputs from a file as from a float32 array of the same data.
     """
     return abs(mean) > min(EXACT_IN_FLOAT32, _NARROW * deviation)
 
@@ -133,10 +142,12 @@ def is_frame(x: Any) -> bool:
 
 
 def as_table(source: DataSource) -> DataSource:
-    """Replace a DataFrame's text cells by category indices, and list the values in `categories`.
+    """Return a copy of `source` in which a DataFrame's text cells are category indices.
 
-    A column of numbers that `categories` names holds indices already if its values are listed
-    there. If none are listed, its numbers are the values, as postcodes are.
+    The copy's `categories` lists each text column's values. A numeric column that is named in
+    `source.categories` is categorical too. If values are listed for it there, its numbers already
+    are indices into them. If not, its numbers are the category values themselves, such as
+    postcodes.
     """
     if not is_frame(source.x):
         return source
@@ -168,7 +179,10 @@ def without_sample_weights(data: Any) -> Any:
 
 
 def by_column(x: Any) -> Any:
-    """Turn a list of row dicts, or one such dict, into a dict of columns. Pass other data on."""
+    """Turn a list of row dicts, or one such dict, into a dict of columns.
+
+    Data in any other form is returned unchanged.
+    """
     if isinstance(x, Mapping) and all(np.ndim(cell) == 0 for cell in x.values()):
         x = [x]
     if not (isinstance(x, list) and x and all(isinstance(record, Mapping) for record in x)):

@@ -61,9 +61,11 @@ def readings(text: str) -> dict[str, float]:
 
 
 def decimal_mark(cells: Iterable[dict[str, float]], default: str | None = None) -> str | None:
-    """Infer the decimal mark, '.' or ',', from the cells that parse with only one, as 0,5 does.
+    """Infer whether a table writes its numbers with '.' or ',' as the decimal mark.
 
-    `cells` are results of `readings`. Return None if they conflict, and `default` if none decides.
+    `cells` holds the result of `readings` for each cell. Only a cell that parses with just one of
+    the marks, such as 0,5, is evidence. Return None if there is evidence for both marks, and
+    `default` if there is none for either.
     """
     proven = {mark for cell in cells if len(cell) == 1 for mark in cell}
     return default if not proven else proven.pop() if len(proven) == 1 else None
@@ -75,7 +77,10 @@ def text_of(value: Any) -> str:
 
 
 def may_be_numbered_classes(numbers: "Array | pd.Series[Any]") -> bool:
-    """Say whether numeric labels may be class codes: few and fractional, as 250.1 and 250.10."""
+    """Say whether a numeric label column may hold class codes, such as the diagnosis 250.10.
+
+    That is so if it has at most 1,000 distinct values, and some are not whole numbers.
+    """
     distinct = pd.unique(numbers)
     return len(distinct) <= 1000 and bool((np.abs(np.modf(distinct)[0]) > 0).any())
 
@@ -138,7 +143,11 @@ class Column:
             self.numbers = np.where(huge, 0, self.numbers)
 
     def check_codes(self) -> None:
-        """Record a problem if numbers may be text codes, such as 01067, or labels 1.1 and 1.10."""
+        """Record a problem if a column that was parsed as numbers may really hold text codes.
+
+        The signs are a leading zero, as in the postcode 01067, or two labels such as 1.1 and 1.10,
+        which would become one class as numbers.
+        """
         if self.texts is not None or self.cells.dtype.kind in "biuf":
             return
         may_merge = self.is_label and may_be_numbered_classes(self.numbers)
@@ -158,10 +167,10 @@ class Column:
             break
 
     def doubt(self, rows: Array | None, problem: str, *remedies: Remedy) -> None:
-        """Record a problem with this column, for which loading the table will fail.
+        """Record a problem with this table column, which will make loading the table fail.
 
-        The message quotes the first cell in the mask `rows`, if given. Give the safest remedy
-        first.
+        `rows` is a boolean mask of the faulty cells, or None. The error message quotes the first
+        such cell, and suggests the `remedies`, of which the safest must come first.
         """
         subject = f"column {listed([self.name])}"
         if rows is not None:
@@ -180,7 +189,11 @@ class Column:
         return [place.get(text, np.nan) for text in texts]
 
     def _in_one_spelling(self, texts: list[str], counts: list[int]) -> list[str]:
-        """Replace variants such as 'Cat' and 'cat.' by the commonest, so a typo is no class."""
+        """Return a column's `texts` with each rare spelling replaced by the commonest one.
+
+        'Cat' and 'cat.' may both become 'cat', so that a typo does not make a class or category of
+        its own. `counts` is the number of rows with each text.
+        """
         rows: Counter[str] = Counter()
         for text, count in zip(texts, counts, strict=True):
             rows[text] += count
@@ -234,9 +247,11 @@ def _readings_of(value: Any, text: str) -> dict[str, float]:
 
 
 def _are_numbers(texts: list[str], cells: _Readings, counts: list[int]) -> bool:
-    """Say whether a column is numeric: half its filled cells, or most distinct values, look so.
+    """Say whether a table's column should be parsed as numbers, and not as categories.
 
-    The second test finds a measurement that most rows lack, written 'None' or 'not done'.
+    It should if at least half of its filled cells look like numbers, quantities or dates, or if
+    most of its distinct values are numbers. The second test finds a measurement that most rows
+    lack, written as 'None' or 'not done'.
     """
     by_rows, by_values, has_numbers = 0, 0, any(cells)
     for text, cell, count in zip(texts, cells, counts, strict=True):

@@ -21,7 +21,10 @@ HEAD_ROWS = 200
 
 
 def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
-    """Say whether a row holds the name of every label column."""
+    """Say whether a table's row contains all the column names in the `label` setting.
+
+    Such a row may be the table's header.
+    """
     keys = set(map(key_of, row))
     return settings.label is not None and keys.issuperset(map(key_of, _split(settings.label, keys)))
 
@@ -42,7 +45,8 @@ def find_header(
 ) -> tuple[Sequence[str], int]:
     """Find a table's header row. Return the column names, and the index of the first data row.
 
-    The header is the first row that fills as many cells as most rows do, which a title does not.
+    The header is normally the first row that has as many non-empty cells as a typical row. A title
+    above the table has fewer, and is skipped. A row that names the label column is preferred.
     """
     filled = [sum(bool(tidy(cell)) for cell in row) for row in rows]
     if not any(filled):

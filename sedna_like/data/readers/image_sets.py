@@ -65,7 +65,8 @@ def read_image_folder(location: str, settings: ReadingSettings) -> DataSource:
 def _check_classes(location: str, images: Sequence[str], *, is_confirmed: bool) -> None:
     """Raise if an image folder's subfolders may not be its classes, as with train/ and test/.
 
-    `is_confirmed` accepts such a layout. A class name that is not UTF-8 is always refused.
+    `is_confirmed` skips that check, because the user has said that they are the classes. A class
+    name that is not UTF-8 is always refused.
     """
     paths = [key.split("/") for key in images]
     tops = {path[0] for path in paths}

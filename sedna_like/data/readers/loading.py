@@ -19,8 +19,8 @@ from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
 
 _TAKEN = {"x", "output", "time", "version", "id"}
-"""The names of the arrays in an .npz that `sedna-like incremental take` writes. Such a file may be
-loaded without labels."""
+"""The names of the arrays in an .npz file of collected samples, as the command `sedna-like
+incremental take` writes it. A file with these arrays may be loaded without labels."""
 
 
 def load(
@@ -55,16 +55,16 @@ def read(
     """Read a data file or a folder of images. Every command reads its data through this function.
 
     Args:
-        location: A path or s3://.
-        settings: The user's reading flags.
-        schema: The schema of the model that gets the rows. Only its columns are read, and with
-            missing=mean, empty cells take its means.
-        training: The training data that goes with these rows. With missing=mean, and no means in
-            the schema, empty cells take its means, and not those of the file itself.
+        location: A path or an s3:// URL.
+        settings: The user's options for reading, such as the label column.
+        schema: The schema of the model for which the data is read. Only the schema's columns are
+            read. With missing=mean, empty cells are filled with the schema's column means.
+        training: The training data, when the file holds validation data. With missing=mean, and no
+            means in the schema, empty cells are filled with the training data's column means.
         keeps_rows: Whether each row needs a prediction. Then no row may be dropped, and no empty
             cell may be filled with the file's own means.
-        site_column: The column by which a simulation divides the rows. It may hold ids or names,
-            because it is taken out before training.
+        site_column: The column by which a simulation divides the rows among sites. It may hold ids
+            or names, because it is taken out before training.
     """
     location, means = str(location), None
     fixed = ["missing"] if keeps_rows else []

@@ -37,7 +37,8 @@ def to_source(
 ) -> DataSource:
     """Convert a table to a `DataSource`, or raise one `InputError` that lists all its problems.
 
-    The message suggests none of the `fixed` settings, which the user cannot change here.
+    `fixed` names the reading settings that the user cannot change in the current command, so that
+    the error does not suggest them as remedies.
     """
     file, settings, cells = table.file, table.settings, table.cells
     if all(cells[i].hasnans for i in cells):
@@ -159,9 +160,11 @@ def _check_quotes(column: Column, texts: list[str]) -> None:
 def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
     """Record a problem if the table seems to have a row of totals, which is not a sample.
 
-    That is a row labelled "total" or the like, if it is the only one or the rows above add up to
-    it. The word alone is no proof, since a knee replacement may be total, and a grade average. In a
-    column that is named in `categories`, every sum must hold, and at least two.
+    A row is suspect if its cell in `column` says "total" or the like. It is reported if no other
+    row says so, or if at least half of its numbers are the sums of the rows above. The word alone
+    is no proof, since "total" may be a kind of knee replacement, and "average" a grade. If the user
+    has named `column` in `categories`, the row is reported only if it has two or more numbers and
+    all are such sums.
     """
     words = [text for text in texts if _TOTAL_WITHIN.search(text)]
     if not words and _AVERAGE.fullmatch(last := str(column.cells.iloc[-1])):
@@ -228,7 +231,11 @@ def _drop_gaps(file: str, columns: Sequence[Column], *, can_ignore: bool) -> Non
 
 
 def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | None:
-    """Fill a column's empty cells as `missing` says. Return the number filled in, if any."""
+    """Fill a table column's empty cells, as the `missing` setting says.
+
+    Return the value that they were filled with. Return None if there were none, or if the column is
+    text, in which an empty cell becomes the category "".
+    """
     gaps, file, missing = np.isnan(column.numbers), column.table.file, column.table.settings.missing
     if not gaps.any():
         return None

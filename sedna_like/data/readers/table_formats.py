@@ -106,7 +106,10 @@ def _read_delimited(location: str, settings: ReadingSettings) -> Table:
 
 
 def _first_amounts(table: Table, rows: Sequence[Sequence[Any]]) -> list[str]:
-    """Return the cells of a table's first rows that may be numbers, to detect the decimal mark."""
+    """Return the strings in a table's first rows from which its decimal mark is detected.
+
+    They come from the columns that are loaded, except those that the user wants read as text.
+    """
     places = {*table.used} - table.as_text
     cells = (row[i] for row in rows[:HEAD_ROWS] for i in places if i < len(row))
     return [tidy(cell) for cell in cells if isinstance(cell, str)]
@@ -126,7 +129,11 @@ def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_l
 
 
 def _best_separator(text: str, settings: ReadingSettings) -> str:
-    """Guess a CSV file's delimiter, by whether it finds the label and gives equal-length rows."""
+    """Guess a CSV file's delimiter, by splitting its first rows with each candidate.
+
+    A delimiter that yields a row with the label column's name wins. Next comes the one that gives
+    the most rows of equal length.
+    """
 
     def fit(separator: str) -> tuple[bool, int]:
         split = [row for row in _first_rows(text, separator) if len(row) > 1]

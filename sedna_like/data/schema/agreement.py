@@ -16,7 +16,8 @@ from sedna_like.data.schema.encoding import Schema, with_classes
 from sedna_like.errors import InputError, printable
 
 MAX_SCALING_BYTES = 4 * 2**20 - 2**14
-"""The size limit, as JSON, of a schema with column means and deviations. It must fit a message."""
+"""The largest JSON size of a job's schema once it includes each column's mean and deviation. It is
+just under 4 MiB, so that the schema fits in one gRPC message."""
 
 
 def agree(
@@ -27,10 +28,11 @@ def agree(
 ) -> Schema:
     """Build the job's schema (columns, categories, classes) from the sites' data descriptions.
 
-    What the user has `declared` takes precedence. Otherwise the columns are those that most sites
-    have, ordered as at the first such site by name, and classes and categories are the sorted
-    union. Sites whose columns or images do not match contribute nothing. With `standardize`, an
-    undeclared scaling is mean 0 and deviation 1 for each column, until `with_scaling` sets it.
+    Whatever the user has `declared` takes precedence. Otherwise the columns are the set that most
+    sites have, in the order used by the alphabetically first of those sites. Classes and categories
+    are the sorted union of the sites' values. A site whose columns or image format do not match is
+    ignored. With `standardize` and no declared scaling, each column gets the placeholder mean 0 and
+    deviation 1, until `with_scaling` sets the real ones.
     """
     schema = declared or Schema()
     pools = standardize and not schema.mean
@@ -77,7 +79,10 @@ def agree(
 def with_scaling(
     schema: Schema, means: Mapping[int, float], variances: Mapping[int, float]
 ) -> Schema:
-    """Return `schema` with the means and standard deviations of all sites, by column index."""
+    """Return a copy of `schema` with the mean and deviation by which each column is standardised.
+
+    `means` and `variances` are computed over all sites' rows, and are keyed by column index.
+    """
     mean, deviation = list(schema.mean), list(schema.deviation)
     for index, own in means.items():
         spread = math.sqrt(variances[index])
@@ -90,7 +95,10 @@ def with_scaling(
 
 
 def merged(descriptions: Mapping[str, Description]) -> Description:
-    """Merge several sites' data descriptions into one, leaving out sites that do not match."""
+    """Merge several sites' data descriptions into one that describes them as a single site.
+
+    A site is left out if its data does not fit the schema that `agree` builds from all of them.
+    """
     schema = agree(descriptions)
     sites = [site for _, site in sorted(descriptions.items()) if not mismatch(site, schema)]
     return Description(
@@ -108,11 +116,12 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
 def inherited(
     schema: Schema, sites: Collection[Description], *, standardize: bool, keeps_classes: bool
 ) -> Schema:
-    """Return the parts of a starting model's schema that still apply to these sites' data.
+    """Return the schema of a job's starting model, without the parts that do not fit the sites.
 
-    Its inputs apply if the sites have any of its columns. Its classes apply if the sites have any
-    of them, and new classes are then appended. Arrays without names take its scaling only with
-    `standardize`, because they may have been scaled already.
+    Its columns, categories and scaling are kept if the sites have any of its columns. If the
+    columns have no names, the scaling is kept only with `standardize`, because such arrays may have
+    been scaled already. Its classes are kept if the sites have any of them, and the sites' new
+    classes are then appended. `keeps_classes` keeps the classes exactly as they are.
     """
     names = {key_of(name) for site in sites for name in site.columns}
     if names and schema.columns:
@@ -147,9 +156,10 @@ def mismatch(description: Description, schema: Schema) -> str | None:
 
 
 def _typical(sites: Sequence[Description], *, by_width: bool) -> Description:
-    """Return the description of the first site that has the commonest columns and image format.
+    """Return the data description that is most typical of the sites, to base the schema on.
 
-    In a tie, a site with named columns wins. `by_width` also compares the number of columns.
+    It is the first one with the commonest set of columns and image format. In a tie, a site with
+    named columns wins. `by_width` also compares the number of columns.
     """
 
     def form(site: Description) -> Hashable:

@@ -53,7 +53,10 @@ class Description:
             raise SetupError("The data's width and its column names differ in length.")
 
     def with_texts(self, *, categories: bool = False, classes: bool = False) -> Self:
-        """Return a copy without its category values and class names, except those asked for."""
+        """Return a copy of a site's data description, without its category values and class names.
+
+        `categories=True` keeps the category values, and `classes=True` keeps the class names.
+        """
         return replace(
             self,
             labels=self.labels if classes else (),

@@ -52,7 +52,8 @@ class Schema:
     """Whether a site may give its labels as indices into `classes`, in place of class names. This
     is allowed when the user has listed the classes, and so fixed their order."""
     label_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    """The names of the table columns that hold the label. Comparing two schemas ignores them."""
+    """The names of the table columns that hold the label. Two schemas that differ only in this
+    field are equal."""
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) != len(self.classes):
@@ -187,9 +188,10 @@ def stored_schema(content: Mapping[str, Any], round: int) -> Schema:
 
 
 def in_order(data: Any, schema: Schema) -> Array:
-    """Return a table's columns in the schema's order, checked but neither scaled nor one-hot.
+    """Return a table as one array, with its columns validated and put in the schema's order.
 
-    Numbers are float32 if that loses nothing. With any text column, every cell is text.
+    The values are neither scaled nor one-hot encoded. The array is float32 if that loses no
+    precision, and otherwise float64. If the schema has a text column, it is an array of strings.
     """
     columns = schema._read_columns(data)
     rows: Array = np.stack(list(columns.values()), axis=-1, dtype=np.float64)
@@ -208,7 +210,10 @@ def in_order(data: Any, schema: Schema) -> Array:
 
 
 def with_classes(schema: Schema, classes: tuple[str, ...]) -> Schema:
-    """Return `schema` with the class names that the user has listed, or unchanged without any."""
+    """Return a copy of `schema` with the user's list of `classes` as its class names.
+
+    If that list is empty, return `schema` unchanged.
+    """
     # With classes such as '1' and '2', the label 1 could be a name or a position.
     numbered = all(name == str(index) for index, name in enumerate(classes) if name.isdecimal())
     return replace(schema, classes=classes, takes_class_numbers=numbered) if classes else schema
@@ -340,7 +345,8 @@ def _as_cells(column: Any) -> Array:
 def _codes(name: str, cells: Array, own: Sequence[str] | None, known: Sequence[str]) -> Array:
     """Convert a text column's cells to indices into the job's `known` category values.
 
-    If the file's `own` category values are given, `cells` holds indices into those, and not text.
+    `cells` holds the values themselves if `own` is None. Otherwise it holds indices into `own`, the
+    list of category values of the file that it was read from.
     """
     if own is None and cells.dtype == object:
         # An empty cell must not pass for a category called None or nan.
