@@ -7,8 +7,8 @@ from sedna_like.storage.records import Contribution, EvaluationRecord
 from sedna_like.storage.round_store import RoundStore, unless_damaged
 
 ROUNDS_AWAITED = 2
-"""How many rounds in a row may be ruled out as the best because a site did not evaluate them. After
-that, rounds are compared without that site."""
+"""How many rounds in a row are barred from becoming the best round because a site that evaluated
+earlier rounds is missing. If it stays away longer, rounds are compared without it."""
 
 
 @dataclass
@@ -28,13 +28,15 @@ class BestRound:
     """How many rounds since the best one could not be compared with it, or were not evaluated."""
     _considered: int = -1
     _basis: tuple[bool, set[str]] | None = None
-    """How the best round's metric was computed: whether from summed statistics, and which sites
-    evaluated it."""
+    """A pair that says how the best round's metric was computed: whether it came from statistics
+    summed over the sites, and the names of the sites that evaluated the round."""
     _by_site: dict[str, float | None] = field(default_factory=dict)
-    """Each site's value of the metric in the best round, or else in the nearest round that the site
-    evaluated. None means that it is undefined there."""
+    """Each site's value of the deciding metric in the best round, by site name. A site that missed
+    that round has its value from another round. None means that the metric is undefined at the
+    site."""
     _unheard: set[str] = field(default_factory=set)
-    """The sites that were asked to evaluate the best round, but have no value for any round."""
+    """The names of the sites that were asked to evaluate the best round, but had not reported the
+    deciding metric for that round or any earlier one."""
     _incomplete_in_a_row: int = 0
 
     @property

@@ -97,7 +97,8 @@ class Checkpoint:
     site_privacy: Spent | None = None
     """The epsilon and delta of site-level privacy that the job has spent so far, if it uses it."""
     is_unchanged: bool = False
-    """Whether no site changed any weight in this round. Site-level privacy keeps this False."""
+    """Whether every site sent back exactly the weights that it was given, so that the round trained
+    nothing. Always False in a job with site-level differential privacy."""
     _job_id: str = ""
     _schema: dict[str, Any] = field(default_factory=dict)
     _layout: Layout | None = None
@@ -135,14 +136,15 @@ class Checkpoints:
         return [manifest.round for manifest in self._round_store.manifests(only_loadable=True)]
 
     def load(self, round: int | Literal["best"] | None = None) -> Checkpoint:
-        """Load a round's `Checkpoint` with its weights, and verify them against their digest.
+        """Load a round's `Checkpoint` with its weights, and verify them against their checksum.
 
         Args:
-            round: Its number, or "best" by the job's `best_metric`. By default, the last.
+            round: The round's number, or "best" for the round with the best value of the job's
+                `best_metric`. By default, the last round.
 
         Raises:
             InputError: There is no such round.
-            DamagedError: Its model was pruned, or is not as it was written.
+            DamagedError: The round's weights were pruned from the store, or are corrupt.
         """
         while True:
             manifest = find_round(self._round_store, round)
@@ -231,10 +233,10 @@ def checkpoint_of(
     *,
     is_brief: bool = False,
 ) -> Checkpoint:
-    """Build a round's `Checkpoint` from its stored records.
+    """Build a round's `Checkpoint` from its stored manifest and evaluation record.
 
     `model` is the round's model, or the store to read it from when the weights are first used.
-    `is_brief` leaves out the pooled statistics.
+    `is_brief` leaves `Checkpoint.statistics` empty, because those sums can be large.
     """
     place = manifest.round, manifest.generation
     site_values = _metrics_by_site(evaluation)

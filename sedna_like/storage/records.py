@@ -85,7 +85,8 @@ class Enrolment:
 class RosterBase:
     """A reference to the earlier round whose manifest holds the full list of workers.
 
-    A manifest with this reference stores only the workers that changed, and those `removed`.
+    A manifest with this reference lists only the workers whose entries have changed since that
+    round. `removed` names the workers that have been dropped from the list since then.
     """
 
     round: int
@@ -101,9 +102,9 @@ class Manifest:
     """
 
     format_version: int = 3
-    """The version of the manifest's JSON format. Version 2 added masks, site-level noise,
-    `roster_base` and the framework. Version 3 added the tensors' names, the adapted layers, and the
-    state and budget that each site must still have."""
+    """The version of the manifest's JSON format. Version 2 added secure aggregation, site-level
+    privacy, `roster_base` and the model's framework. Version 3 added the tensors' names, the layers
+    fitted by Keras's `adapt()`, and each worker's last saved round and spent privacy budget."""
     job_id: str
     """A random id that all rounds of a job share, to tell it from another job of the same name."""
     round: int
@@ -124,8 +125,8 @@ class Manifest:
     hyperparameters: dict[str, Any]
     """The hyperparameters that the aggregator sent for this round."""
     enrolled: dict[str, Enrolment]
-    """The workers admitted to the job, by name. If `roster_base` is set, only those whose entries
-    differ from that earlier round's."""
+    """The workers admitted to the job, by name. If `roster_base` refers to an earlier round with
+    the full list, this holds only the workers whose entries have changed since that round."""
     roster_base: RosterBase | None = None
     participants: dict[str, Contribution]
     rejected: dict[str, str]
@@ -134,9 +135,11 @@ class Manifest:
     statistics: dict[str, Statistics] | None = None
     """The sums over all sites from which the round's training metrics were computed, by metric."""
     site_privacy: Spent | None = None
-    """The site-level privacy spent so far by the site that has taken part most often."""
+    """The epsilon and delta of site-level differential privacy that the job has spent so far. Each
+    site spends only in the rounds that it takes part in, and this is the most that any has
+    spent."""
     is_unchanged: bool = False
-    """Whether every site sent back exactly the weights that it was given."""
+    """Whether the round trained nothing: every site sent back exactly the weights it was given."""
     simulation_inputs: dict[str, str] = field(default_factory=dict)
     """A hash of each argument of the `simulate()` call that trained this round, by name."""
 
@@ -169,9 +172,10 @@ class EvaluationRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class SiteCharge:
-    """The stored record of the site-level privacy that one noised sum of updates has spent.
+    """The stored record of one expense from the budget of site-level differential privacy.
 
-    It is written before the resulting model.
+    There is one for each sum of updates to which noise is added. It is stored before the model that
+    results from that sum.
     """
 
     format_version: int = 1

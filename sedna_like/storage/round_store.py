@@ -122,7 +122,10 @@ class RoundStore:
         return self._read("baselines", manifest, BaselinesRecord)
 
     def charges(self) -> list[SiteCharge]:
-        """Read the job's records of site-level privacy spent, in order, up to the first gap."""
+        """Read the job's `SiteCharge` records, each an expense from its site-level privacy budget.
+
+        They are numbered from 0, and are read in order until a number is missing.
+        """
         records = (
             read_record(self._store, self._charge_key(number), SiteCharge) for number in count()
         )
@@ -152,10 +155,10 @@ class RoundStore:
         self._store.delete(f"{self._job}/{key}")
 
     def prune(self, recent: Sequence[Manifest], keeps: Callable[[int], bool]) -> None:
-        """Delete the stored weights of old rounds: those whose number `keeps` returns False for.
+        """Delete the stored weights of each round for whose number `keeps` returns False.
 
-        Tensor files of the `recent` rounds that their manifests do not refer to are deleted too.
-        Manifests and evaluations always stay.
+        Also delete stray tensor files: those that were written for one of the `recent` rounds, but
+        are not named in its manifest. Manifests and evaluations are never deleted.
         """
         kept = (manifest for manifest in recent if keeps(manifest.round))
         referenced = {stored.key for manifest in kept for stored in manifest.objects}
@@ -175,14 +178,21 @@ class RoundStore:
             self.delete(stored.key)
 
     def clear_drafts(self) -> None:
-        """Delete leftover temporary .draft objects, of a killed write test or the first release."""
+        """Delete the job's leftover temporary objects, whose keys end in .draft.
+
+        A process that is killed while it tests the store leaves one. The first release left them
+        too.
+        """
         for folder in ("rounds", "evaluations", "objects"):
             for key in self._store.keys(f"{self._job}/{folder}"):
                 if key.endswith(".draft"):
                     self._store.delete(key)
 
     def commit(self, manifest: Manifest) -> None:
-        """Store a round's manifest, which makes the round exist. Put its objects first."""
+        """Store a round's manifest, which makes the round exist.
+
+        The tensor files that the manifest refers to must be stored before this call.
+        """
         self._create(self._key("rounds", manifest.round, manifest.generation), manifest)
 
     def record(self, manifest: Manifest, evaluation: EvaluationRecord) -> None:
@@ -252,9 +262,11 @@ def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
 
 
 def header_of(packing: Packing) -> bytes:
-    """Return the safetensors header for packed weights. It names each tensor by its position.
+    """Return the header that turns a model's packed weights into a safetensors file.
 
-    The packed bytes already are the file's body. The library would copy the whole model twice.
+    Each tensor is named by its position in the model. The header is built by hand because the
+    packed bytes can follow it as they are, whereas the safetensors library would copy the model
+    twice.
     """
     entries = {
         f"{position:05d}": {

@@ -169,7 +169,10 @@ class S3Store:
     def _put_whole(
         self, key: str, parts: Iterable[bytes | memoryview], size: int, headers: dict[str, str]
     ) -> bool:
-        """Upload an object in one atomic PUT. Return False if If-None-Match finds it exists."""
+        """Upload an S3 object in one atomic PUT, and return whether it was written.
+
+        It is not written if `headers` has If-None-Match and the key already exists.
+        """
         # In slices, because the timeout applies to each as a whole.
         slices = (
             part[start : start + _SLICE_BYTES]

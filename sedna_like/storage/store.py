@@ -42,15 +42,17 @@ class Store(Protocol):
     """
 
     def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
-        """Write `parts` as one object. Readers see the whole of it, or what was there before.
+        """Write the concatenated `parts` as the object under `key`, atomically.
 
-        Given their total `size`, parts are sent as they are produced.
+        Readers see either the whole new object or the previous one. If the total `size` in bytes is
+        given, the parts can be streamed as the iterable produces them.
         """
 
     def create(self, key: str, content: bytes) -> bool:
-        """Write a small object atomically, unless it exists. Return whether it holds `content`.
+        """Write a small object under `key` atomically, unless that key already exists.
 
-        Comparing the content makes it safe to repeat a call whose answer was lost.
+        Return whether the stored object equals `content`, whoever wrote it. So it is safe to repeat
+        a call that succeeded but whose reply was lost.
         """
 
     def read(self, key: str) -> Bytes | None:
@@ -75,8 +77,8 @@ class Store(Protocol):
 def check_conditional_writes(store: Store, folder: str, *, needs_delete: bool = True) -> None:
     """Raise unless the store supports create-if-absent, which keeps two writers from colliding.
 
-    The test writes a small object twice. Without `needs_delete`, credentials that may not delete
-    the object again are accepted.
+    The check creates a small test object, tries to create it again, and deletes it. If
+    `needs_delete` is False, it is no error when the store's credentials do not allow the deletion.
     """
     key = f"{folder}/probe-{secrets.token_hex(8)}.draft"
     store.create(key, b"first")
@@ -92,7 +94,10 @@ def check_conditional_writes(store: Store, folder: str, *, needs_delete: bool = 
 
 
 def folders_with(store: Store, part: str, key: re.Pattern[str]) -> list[str]:
-    """List a store's jobs or models: the top folders whose subfolder `part` has a matching key."""
+    """Return the names of the jobs, or of the models, that a store holds.
+
+    A top-level folder NAME is listed if some key in NAME/`part` matches the pattern `key`.
+    """
     found = []
     for name in store.folders():
         # The store's folder or bucket may also hold folders that this user may not read.
@@ -131,7 +136,10 @@ def split_location(location: str | Path) -> tuple[Store, str]:
 
 
 def check_writable(location: str | Path, flag: str) -> None:
-    """Refuse an output `location` that cannot be written. A full disk only draws a warning."""
+    """Raise `SetupError` if no file can be written at the output path or URL `location`.
+
+    A full disk is only logged as a warning. `flag` is the setting's name, for the message.
+    """
     store, _ = split_location(location)
     probe = f"{DRAFT_PREFIX}probe"
     try:
