@@ -76,10 +76,10 @@ def parse(envelope: type[Envelope], raw: bytes) -> Envelope | Chunk:
 
 
 def describe(payload: Payload, reference: pb.Payload, inline_up_to: int) -> int:
-    """Write the payload's size and digest into the message `reference`.
+    """Fill in `reference`, the gRPC message that announces a payload, with its size and digest.
 
-    A payload of at most `inline_up_to` bytes is included whole. Return the number of bytes
-    included.
+    A payload of at most `inline_up_to` bytes is also copied into the message. Return how many of
+    the payload's bytes the message holds: all of them, or 0.
     """
     reference.size, reference.digest = len(payload.data), payload.digest
     if len(payload.data) > inline_up_to:

@@ -56,8 +56,9 @@ class Credentials:
                 f"{folder / 'tls.crt'} is from another authority than ca.crt. {_REMEDY}"
             )
         self.trusts_others = any(root not in issuers for root in roots)
-        """Whether ca.crt also trusts authorities other than the one that issued this side's
-        certificate. A trusted peer may then still reject that certificate."""
+        """Whether ca.crt lists any authority besides the one that issued this process's own
+        certificate. If so, a peer that this process trusts may belong to another authority, and
+        reject its certificate."""
         self._check_purpose(serving)
         self.expires_at = min(
             *(link.not_valid_after_utc for link in chain),

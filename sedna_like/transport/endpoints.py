@@ -28,14 +28,16 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_PREDICTION_BYTES = 128 * 2**20
 """The largest message to or from an inference server. A 4K frame of float32 has 95 MiB."""
 KEEPALIVE_SECONDS = 20.0
-"""The seconds of silence after which a gRPC client pings, and then waits before it hangs up.
+"""The keep-alive period: a gRPC client pings the server after this many seconds of silence, and
+hangs up if no answer comes within as many seconds again.
 
-The answer to a ping queues behind any weights, and gRPC hangs up on a late one even while bytes
-arrive. So a live link must give a client no cause to ping: the server pings sooner, and whoever
-receives a long transfer keeps reporting its progress.
+The answer to a ping queues behind any weights being sent, and gRPC hangs up on a late answer even
+while bytes arrive. So a client on a live link must never need to ping: the server pings sooner, and
+whoever receives a long transfer keeps reporting its progress.
 """
 SLOW_LINK_PATIENCE = 5
-"""How many keep-alive periods a connection attempt, or the reply to a server's ping, may take."""
+"""The timeout for a connection attempt, and for the reply to a server's ping, as a multiple of
+`KEEPALIVE_SECONDS`."""
 
 REJECTIONS_BELIEVED = 12
 """How many disconnections in a row, each right after the TLS handshake, make a client conclude that
@@ -55,8 +57,9 @@ def _milliseconds(periods: float) -> int:
 def _shared_options(ping_after: float, patience: int, window: int) -> list[tuple[str, int]]:
     """Return the gRPC options that servers and clients both use.
 
-    `ping_after` and `patience` are in keep-alive periods. A peer can send about `window` bytes in
-    each round trip.
+    A ping is sent after `ping_after` of silence, and its reply may take `patience`. Both are
+    multiples of `KEEPALIVE_SECONDS`. `window` is the flow-control window: about how many bytes the
+    peer can send in each round trip.
     """
     return [
         # No compression, so that a message's limit holds before it takes up memory.

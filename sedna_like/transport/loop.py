@@ -97,8 +97,9 @@ class _BlockingRun(Generic[T]):
         self.task: asyncio.Task[T]
         self.is_stopped = False
         self.has_interrupted = False
-        """Whether this class itself raised `KeyboardInterrupt` on the calling thread, to end user
-        code that outlasted the task. False if the user pressed Ctrl-C."""
+        """Whether `run_blocking` itself raised `KeyboardInterrupt` on the calling thread, to stop
+        user code that was still running after the coroutine had ended. False if the user pressed
+        Ctrl-C."""
         self._caller = caller
         self._signals = signals
         self._watch: asyncio.Task[None] | None = None
