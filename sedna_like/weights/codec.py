@@ -44,8 +44,9 @@ class Codec:
     """
 
     encodes_downloads: ClassVar[bool] = False
-    """Whether the codec also compresses the global model that workers download. That rounds the
-    model, so it can be stored only after `encode_download`."""
+    """Whether the codec also compresses the global model that workers download. Compression changes
+    the model's weights slightly, so the aggregator must store the model that `encode_download`
+    returns."""
 
     def __init__(self, packing: Packing, step: float = 1.0) -> None:
         self.packing = packing
@@ -57,14 +58,17 @@ class Codec:
 
     @property
     def size(self) -> int:
-        """The largest size that an upload can have, in bytes."""
+        """The most bytes that a worker's weights can take once this codec has encoded them."""
         return self.encoded.size
 
     def allows_size(self, size: int) -> bool:
         return size == self.size
 
     def encode(self, weights: Payload, base: Bytes, seed: int) -> Payload:
-        """Encode a worker's `weights`, trained from `base`, for upload. A seed fixes the bytes."""
+        """Encode a worker's `weights` for upload. `base` is the model that they were trained from.
+
+        `seed` seeds any random rounding, so that the same arguments always give the same bytes.
+        """
         return weights
 
     def encode_blocks(
@@ -130,9 +134,10 @@ def codec_for(
 class _RelayCodec(Codec):
     """The codec with which a relay uploads the mean of its sites' weights, almost losslessly.
 
-    Trainable weights travel as their change in float32. A change is far smaller than its weight,
-    and so is its rounding error. Other floats travel whole in float64, because a statistic such as
-    a variance can shrink to far less than its change.
+    A trainable weight is sent as its change from the global model, in float32. The change is far
+    smaller than the weight, so its rounding error is far smaller too. Other floats are sent as
+    their full value in float64, because a statistic such as a variance can end up far smaller than
+    its change.
     """
 
     def __init__(self, packing: Packing) -> None:
@@ -171,9 +176,10 @@ def _sent_as(segment: Segment) -> str:
 
 @dataclass(frozen=True)
 class _Part:
-    """A segment of the plain weights, and where its codes and scales lie in a compressed upload.
+    """The location of one run of weights, both before and after it is quantised for upload.
 
-    `scales` is None for a segment that is sent as it is.
+    `plain` is its segment in the uncompressed weights. `codes` and `scales` are the segments of its
+    quantised values and their scale factors in the upload. `scales` is None if it is not quantised.
     """
 
     plain: Segment

@@ -188,7 +188,7 @@ class Layout:
     def difference(self, expected: "Layout", owner: str) -> str | None:
         """Describe the first way in which this layout differs from `expected`, or return None.
 
-        The text calls the expected model `owner`.
+        `owner` is the phrase by which the description refers to the expected model.
         """
         return (
             framework_difference(self.framework, expected.framework, owner)
@@ -216,9 +216,10 @@ def difference(
     owner: str,
     aspects: Sequence[str] = ("shape", "dtype"),
 ) -> str | None:
-    """Describe the first of `tensors` that differs from `expected` in `aspects`, or return None.
+    """Describe the first difference between two lists of tensors, or return None if there is none.
 
-    The text calls the expected model `owner`, and uses a tensor's `name` if either side has one.
+    `aspects` names the attributes to compare. `owner` is the phrase by which the description refers
+    to the model that has the `expected` tensors.
     """
     if len(tensors) != len(expected):
         return f"it has {len(tensors)} tensors, but {owner} has {len(expected)}"
@@ -261,9 +262,10 @@ def _adapted_difference(layout: Layout, expected: Layout, owner: str) -> str | N
 
 
 def _order_difference(layout: Layout, expected: Layout, owner: str) -> str | None:
-    """Describe a PyTorch module that lists the expected tensors in another order, or return None.
+    """Return a message if a PyTorch model has the expected tensor names, but in another order.
 
-    That happens if a module builds its layers from a set. Keras's automatic names prove nothing.
+    Otherwise return None. The order can vary if a module builds its layers from a set. Keras models
+    are not checked, because their automatic names differ from build to build.
     """
     ours, theirs = layout.names, expected.names
     if layout.framework != PYTORCH or ours == theirs or sorted(ours) != sorted(theirs):

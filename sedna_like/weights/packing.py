@@ -73,10 +73,10 @@ class Segment:
 
 
 def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
-    """Map a slice of the uncompressed weights to the matching slice of an encoded upload.
+    """Return the slice of an encoded upload that holds `block`, a slice of the plain weights.
 
-    `places` maps each segment of the plain weights, in order, to its segment in the encoded
-    payload.
+    `places` maps each segment of the plain (uncompressed) weights, in order, to its segment in the
+    encoded upload.
     """
     segment = next(each for each in places if block.offset < each.offset + each.nbytes)
     start = (block.offset - segment.offset) // block.dtype.itemsize
@@ -136,7 +136,10 @@ class Packing:
 
 
 class ModelPacking:
-    """The byte layouts of a model's packed tensors: all (`whole`), `changing` and `frozen` ones."""
+    """Three maps of where a model's tensors lie when they are packed into a byte buffer.
+
+    `whole` covers all tensors, `frozen` those that training never changes, and `changing` the rest.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout

@@ -1,12 +1,13 @@
 """The codec of `compression="strong"`, which quantises the weights' change and entropy-codes it.
 
-Each trainable tensor's change is divided by a step, a multiple of its root mean square, and rounded
-up or down at random so that the expected error is zero (Mitchell et al., "Optimizing the
-Communication-Accuracy Trade-off in Federated Learning with Rate-Distortion Theory", 2022).
+Each trainable tensor's change is divided by a step, which is a multiple of the change's root mean
+square. It is then rounded up or down at random to integer codes, so that the expected error is zero
+(Mitchell et al., "Optimizing the Communication-Accuracy Trade-off in Federated Learning with
+Rate-Distortion Theory", 2022).
 
-A stream is a head and then pages. The head has the statistics and integers as they are, each
-tensor's step, and each page's size. A page holds up to `PAGE` codes and is decoded alone, so memory
-does not grow with the model.
+The encoded bytes are a header followed by pages. The header holds the uncompressed statistics (such
+as BatchNorm's) and integer tensors, each tensor's step, and each page's size. A page holds up to
+`PAGE` codes and can be decoded by itself, so memory use does not grow with the model.
 """
 
 from bisect import bisect_right
