@@ -97,7 +97,10 @@ class Clipped(Strategy):
 
 @dataclass(frozen=True, eq=False)
 class _Scaled(Strategy):
-    """The strategy of `Clipped` for one round, which scales each worker's change by its factor."""
+    """A strategy that multiplies each worker's change by a fixed factor, then applies `inner`.
+
+    `Clipped` builds one for each round, with the factors that bring each change within `clip_norm`.
+    """
 
     inner: Strategy
     factors: Floats
@@ -108,7 +111,10 @@ class _Scaled(Strategy):
 
 @dataclass(frozen=True, eq=False)
 class _ScaledBlocks:
-    """An iterable of the clipped blocks. Unlike a generator, it can be iterated more than once."""
+    """An iterable of a round's weight blocks, with each worker's change scaled by its clip factor.
+
+    Unlike a generator, it can be iterated more than once.
+    """
 
     blocks: Iterable[Block]
     factors: Floats

@@ -92,9 +92,9 @@ class Strategy(ABC):
         return self
 
     def hyperparameters(self) -> dict[str, object]:
-        """Return the hyperparameters that this strategy sends to each worker's `train`.
+        """Return the hyperparameters that this strategy sends to each worker's `train` method.
 
-        A worker whose `train` does not name them in its signature is refused.
+        A worker is refused if its `train` lacks a parameter of the same name for any of them.
         """
         return {}
 
@@ -152,9 +152,9 @@ def weighted_mean(rows: Floats, samples: Floats) -> Floats:
 def check_parameter(
     strategy: object, name: str, *, below: float = math.inf, zero: bool = True
 ) -> None:
-    """Raise `InputError` unless the strategy's attribute `name` is a number from 0 to `below`.
+    """Raise `InputError` unless the strategy's attribute `name` is a number in [0, `below`).
 
-    `below` itself is never allowed, and 0 only with `zero`.
+    With `zero=False`, 0 is refused too.
     """
     value = getattr(strategy, name)
     if not isinstance(value, Real) or not 0 <= float(value) < below or not (zero or value):
@@ -179,7 +179,10 @@ def block_length(updates: int) -> int:
 
 
 class _SummedBlock(Block):
-    """A block whose only row is already the weighted mean, so `mean` need not round it again."""
+    """A `Block` that holds the workers' weighted mean as its only row, not a row per worker.
+
+    `mean` returns that row as it is, which avoids a second rounding error.
+    """
 
     def mean(self) -> Floats:
         row: Floats = self.values[0]
@@ -187,11 +190,13 @@ class _SummedBlock(Block):
 
 
 def rebased(update: WeightedUpdate, base: Bytes, newest: Bytes, staleness: int) -> WeightedUpdate:
-    """Adjust a stale update, trained from `base`, to the model `newest`, `staleness` rounds later.
+    """Convert an update that was trained from an old global model to one for the newest model.
 
-    A trainable weight w becomes newest + (w - base) / sqrt(1 + staleness), as in Nguyen et al.,
-    "Federated Learning with Buffered Asynchronous Aggregation", AISTATS 2022. Statistics stay as
-    they are, since a stale change could make a variance negative. Integers never decrease.
+    `base` is the old model, which is `staleness` rounds older than `newest`. A trainable weight w
+    becomes newest + (w - base) / sqrt(1 + staleness), as in Nguyen et al., "Federated Learning with
+    Buffered Asynchronous Aggregation", AISTATS 2022. Statistics such as BatchNorm's stay as they
+    are, since a stale change could make a variance negative. Integer tensors, such as batch
+    counters, take the larger of their own value and the newest model's.
     """
     if not staleness:
         return update
@@ -276,9 +281,10 @@ class Reduction:
                     yield place, np.reshape(surveyed.combine(block), place.count)
 
     def _blocks(self, *, summed: bool) -> Iterator[tuple[Segment, Block | None]]:
-        """Yield each slice of the model as its location and a `Block` of the workers' values.
+        """Yield each slice of the model as a pair: its location, and the workers' weights there.
 
-        A slice of integers has None for its `Block`. With `summed`, a block holds only the mean.
+        The weights are a `Block`, or None for a slice of integer tensors. With `summed`, the block
+        holds only the workers' weighted mean, in place of a row for each worker.
         """
         total = np.array([sum(update.samples for update in self.updates)], np.float64)
         kind, samples = (_SummedBlock, total) if summed else (Block, self._samples.copy())
@@ -300,9 +306,10 @@ class Reduction:
                 yield place, kind(values, samples, base, place.role == Role.TRAINABLE, state)
 
     def _mean(self, place: Segment, values: Floats) -> Array:
-        """Return the weighted mean of the workers' `values`, without overflowing outliers.
+        """Return the weighted mean of the workers' `values`, leaving out absurdly large weights.
 
-        A trainable weight of 2^63 or more is left out, if another worker's is smaller.
+        Where the mean of a trainable weight reaches 2^63 in magnitude, it is computed again from
+        only the workers whose value is below that, if there are any.
         """
         mean = weighted_mean(values, self._samples)
         if place.role != Role.TRAINABLE or -_OUTSIZED < mean.min() <= mean.max() < _OUTSIZED:
@@ -324,9 +331,10 @@ class Reduction:
 
 
 def _saturated(combined: Array, result: Array, strategy: Strategy) -> Array:
-    """Clip new weights to the largest value of their dtype, or raise if they are not finite.
+    """Clip the aggregated weights to the range that the model's dtype can represent.
 
-    To stop the job instead would not help, since every restart would overflow in the same way.
+    Raise `JobError` if any is NaN or infinite. Weights that are merely too large are clipped, and
+    do not stop the job, because a restarted job would overflow in the same way.
     """
     if not np.isfinite(combined).all():
         raise JobError(
