@@ -1,7 +1,8 @@
 """Metrics that a job computes as if all sites' rows were in one place.
 
-Each function returns a float that also carries the sums behind it. Return it from `train` or
-`evaluate` as it is, and the aggregator adds up the sites' sums. Arithmetic gives a bare float.
+Each function returns a float that also carries the sums from which it was computed. Return that
+float unchanged from `train` or `evaluate`, and the aggregator adds up the sites' sums. Doing
+arithmetic on it gives an ordinary float, without the sums.
 """
 
 from sedna_like.metrics.functions import (

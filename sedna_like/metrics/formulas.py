@@ -66,7 +66,11 @@ def _iou(counts: Counts, _: float) -> Floats:
 
 
 def _area(x: Floats, y: Floats, side: float) -> Floats:
-    """Return the area under a curve by trapezoids, or its lower (`side` -1) or upper (1) bound."""
+    """Return the area under the curve through the points (x, y), for each class.
+
+    With `side` 0 it uses the trapezoid rule. With -1 or 1, each interval takes the height of its
+    lower or its higher end, which gives a lower or an upper bound.
+    """
     heights = (y[:-1] + y[1:] + side * np.abs(np.diff(y, axis=0))) / 2
     area: Floats = (-np.diff(x, axis=0) * heights).sum(axis=0)
     return area
@@ -108,7 +112,10 @@ def _cell(name: str, counts: Counts, _: float) -> Floats:
 
 
 def variation(moments: Floats) -> Floats:
-    """Return the labels' total sum of squares about their mean, from the sums kept for R²."""
+    """Return the denominator of R²: the labels' sum of squared differences from their mean.
+
+    `moments` starts with the total weight, the sum of the labels and the sum of their squares.
+    """
     weight, labels, squares = moments[:3]
     spread: Floats = squares - labels * labels / weight
     return np.where(spread > 1e-14 * squares, spread, 0)
@@ -141,8 +148,9 @@ RATIOS: dict[str, Callable[[Any, Any], Any]] = {
     "f_score": operator.or_,
     "iou": operator.or_,
 }
-"""The metrics, such as recall, whose value for a class depends on only some rows. Each maps to a
-function of (is_true, is_predicted) that says whether a row is among them."""
+"""The classification metrics whose value for a class is computed from only some of the rows, as
+recall is from the rows that truly have the class. Each name maps to a function of (is_true,
+is_predicted) that says whether a row counts towards the class's value."""
 
 FORMULAS = {
     "total": Formula(lambda sums, _: sums[0], moments=1, direction=0),

@@ -100,7 +100,10 @@ def iou(
     threshold: float | None = None,
     average: Average = "macro",
 ) -> float:
-    """Return the intersection over the union. The arguments are those of `precision`."""
+    """Return the intersection over union (Jaccard index) of a class's predicted and true rows.
+
+    The arguments are those of `precision`.
+    """
     rows = _Predictions(labels, outputs, sample_weight)
     return rows.metric("iou", rows.decisions(threshold), 2, average)
 
@@ -124,7 +127,10 @@ def pr_auc(
     sample_weight: ArrayLike | None = None,
     average: Average = "macro",
 ) -> float:
-    """Return the area under the precision-recall curve, as average precision. See `roc_auc`."""
+    """Return the area under the precision-recall curve, computed as average precision.
+
+    As in `roc_auc`, `outputs` are probabilities, and each class is scored against the rest.
+    """
     rows = _Predictions(labels, outputs, sample_weight)
     return rows.metric("average_precision", *rows.score_bins(), average)
 
@@ -135,7 +141,10 @@ def mean(values: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
 
 
 def total(values: ArrayLike, *, sample_weight: ArrayLike | None = None) -> float:
-    """Return the sum of a value that each row has, such as whether it is a false alarm."""
+    """Return the sum of per-row `values`, as a metric that the job adds up over all sites.
+
+    For example, a value of 1 for each false alarm and 0 for other rows counts the false alarms.
+    """
     return _summed("total", values, sample_weight)
 
 
@@ -206,7 +215,11 @@ class _Predictions:
         return highest
 
     def score_bins(self) -> tuple[NDArray[np.intp], int]:
-        """Return each score's histogram bin, and the number of bins. The outer two stay empty."""
+        """Sort predicted probabilities into histogram bins, for ROC and precision-recall curves.
+
+        Return each probability's bin index, and the number of bins. The first and last bins stay
+        empty.
+        """
         count = min(max(_BINS_IN_ALL // self.scores.shape[1], _FEWEST_BINS), _MOST_BINS)
         # Even steps would put all the scores of a rare class into a few bins.
         reach = np.arcsinh(2 * _LARGEST_LOGIT)
@@ -222,9 +235,10 @@ class _Predictions:
     def metric(
         self, formula: str, bins: NDArray[Any], count: int, average: Average, parameter: float = 0.0
     ) -> Metric:
-        """Compute a classification metric from each class's histogram of positives and negatives.
+        """Compute the classification metric named `formula` from binned predictions.
 
-        `bins` gives each prediction's bin, of `count`, and `formula` names the metric.
+        `bins` holds each prediction's bin index, below `count`. The metric's sums are a histogram,
+        for each class, of how many positive and negative rows fall into each bin.
         """
         if average not in get_args(Average):
             raise SetupError(f"average is {average!r}. Give macro, weighted or micro.")
@@ -264,7 +278,10 @@ def _summed(formula: str, values: ArrayLike, sample_weight: ArrayLike | None) ->
 
 
 def _row_count(weights: Floats, shape: tuple[int, ...]) -> int:
-    """Count the rows, along the first axis of `shape`, in which some weight is above 0."""
+    """Count the rows of data that have any sample weight above 0.
+
+    `weights` is a flat array, and `shape` is its real shape, with the rows on the first axis.
+    """
     return int(weights.reshape(shape).any(axis=tuple(range(1, len(shape)))).sum())
 
 

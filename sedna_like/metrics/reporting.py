@@ -16,12 +16,16 @@ _HIGHER_IS_BETTER = re.compile(
 
 
 def marked(text: str, is_mean: bool) -> str:
-    """Return a metric's name or value, with a mark if it is a mean of sites and was not pooled."""
+    """Append "(mean of sites)" to a metric's name or value, if `is_mean`.
+
+    It tells the reader that the metric is an average of the sites' values, and was not computed
+    exactly over all their rows.
+    """
     return f"{text} (mean of sites)" if is_mean else text
 
 
 def listed_values(metrics: Mapping[str, float], means_of_sites: Container[str]) -> list[str]:
-    """Format each metric as its name and its value, without the values by class."""
+    """Format each metric as a string such as "loss 0.25". Omit per-class ones, such as recall/2."""
     shown = without_class_values(metrics).items()
     return [marked(f"{name} {value:.4g}", name in means_of_sites) for name, value in shown]
 
@@ -72,7 +76,10 @@ def by_class(metrics: Mapping[str, float], classes: Sequence[str]) -> list[list[
 
 
 def class_names(count: int, classes: Sequence[str]) -> list[str]:
-    """Return a label for each of `count` classes: its name if all have one, or else its number."""
+    """Return a display name for each of `count` classes.
+
+    These are the names in `classes` if it has exactly `count`, and otherwise the class numbers.
+    """
     return [
         printable(str(name), 32) for name in (classes if len(classes) == count else range(count))
     ]

@@ -30,14 +30,15 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     sums: tuple[float, ...]
     parameter: float = 0.0
     average: Literal["macro", "weighted"] = "macro"
-    """How classes are averaged: equally, or weighted by their rows (for R², by their variance)."""
+    """How the metric's per-class values are averaged into one: equally ("macro"), or "weighted" by
+    each class's rows. For R², "weighted" weights each output by the variance of its labels."""
     class_weights: tuple[float, ...] = ()
     """The weight of each class when a metric is averaged over classes. It overrides `average`."""
     rows: int | None = None
     """How many rows of data the metric was computed on, if known. It never leaves the site."""
     class_rows: tuple[float, ...] = ()
-    """For each class, how many rows its value of a metric such as recall is computed from. It is
-    not stored."""
+    """For each class, the number of rows from which the class's value of the metric is computed,
+    such as the rows that truly have the class, for recall. The job does not store these counts."""
     floor: int = 0
     """The site's `min_count`: a class's value of the metric is hidden, for privacy, if it is
     computed from fewer rows than this. It is not stored."""
@@ -67,7 +68,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     def row_count(self) -> float:
         """Return how many rows of data the metric was computed on, or infinity if that is unknown.
 
-        Keras counts no rows, so the total sample weight of its means stands for them.
+        A Keras metric has no row count. If it is a mean, its total sample weight is used instead.
         """
         if self.rows is not None:
             return self.rows
@@ -76,8 +77,8 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     def with_floor(self, floor: int) -> Self:
         """Return the copy of a metric's sums that a site sends to the aggregator.
 
-        It has no total row count, and carries the site's `min_count` as `floor`, so that the values
-        of smaller classes are hidden.
+        The copy has no total row count. It carries the site's `min_count` as `floor`, so that a
+        per-class value which is computed from fewer rows than that is not shown.
         """
         class_rows = self.class_rows
         if self.formula in RATIOS and not class_rows:
@@ -89,7 +90,11 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return msgspec.structs.replace(self, rows=None, class_rows=class_rows, floor=floor)
 
     def without_row_counts(self) -> Self:
-        """Return a copy of a metric's sums without row counts or `floor`, as a job stores it."""
+        """Return the copy of a metric's sums that a job stores.
+
+        It leaves out the row counts, and `floor`, the fewest rows for which a class's value is
+        shown.
+        """
         return msgspec.structs.replace(self, rows=None, class_rows=(), floor=0)
 
     @property
@@ -98,14 +103,17 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return 0 < sum(self.class_rows) < self.floor
 
     def has_class_below(self, floor: int) -> bool:
-        """Say whether the metric's counts reveal a class with some rows, but fewer than `floor`."""
+        """Say whether a metric's sums reveal a rare class: one with 1 to `floor` - 1 rows."""
         if FORMULAS[self.formula].moments:
             return False
         hits, _, misses, _ = (cells[0] for cells in Counts.of(self.table))
         return any(0 < rows < floor for rows in (*self.class_rows, *(hits + misses)))
 
     def is_valid(self) -> bool:
-        """Say whether the sums are finite and fit a known formula. Check a peer's before use."""
+        """Say whether a metric's sums are finite, and have the shape that its formula needs.
+
+        Call this on statistics that were received from another process, before using them.
+        """
         formula, shape = FORMULAS.get(self.formula), self.shape
         if formula is None or len(shape) not in (2, 3) or min(shape) < 1:
             return False
@@ -129,8 +137,8 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         """Compute the metric's overall value from its sums, averaged over the classes.
 
         Args:
-            undefined: What 0 / 0 counts as, such as recall without positive rows. Keras and
-                scikit-learn take 0. NaN leaves such classes out.
+            undefined: The value used for a class whose formula gives 0 / 0, as recall does without
+                positive rows. Keras and scikit-learn use 0. NaN leaves such classes out.
         """
         if not all(map(math.isfinite, self.sums)):
             return math.nan
@@ -178,7 +186,7 @@ class Metric(float):
 
 
 def pool(parts: Iterable[float]) -> float:
-    """Combine one metric's results for several batches into that for all their rows."""
+    """Combine a metric's results for several batches into one result for all their rows."""
     given = list(parts)
     statistics = [part.statistics for part in given if isinstance(part, Metric)]
     if not given or len(statistics) < len(given) or (whole := add_statistics(statistics)) is None:
@@ -231,9 +239,9 @@ def without_class_values(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def class_of(name: str, metrics: Mapping[str, float]) -> tuple[str, int] | None:
-    """Split a per-class metric's name, such as `recall/2`, into ("recall", 2), or return None.
+    """Split a per-class metric's name, such as `recall/2`, into ("recall", 2).
 
-    The overall metric must be in `metrics`.
+    Return None if `name` has another form, or if the part before the slash is not in `metrics`.
     """
     metric, _, index = name.rpartition("/")
     return (metric, int(index)) if metric in metrics and index.isdecimal() else None
