@@ -19,12 +19,15 @@ class BackendSettings:
     """
 
     fine_tune_from: str | Path | None = None
-    """The stored model to start from, as a path or s3://: a Keras file, a TensorFlow checkpoint,
-    a .safetensors or .pt file, a job's round as STORE/JOB[@ROUND], or MODELS/NAME[@VERSION]."""
+    """The saved model whose weights training starts from, as a path or an s3:// URL. Give a Keras
+    file, a TensorFlow checkpoint, or a .safetensors or .pt file. Or give STORE/JOB[@ROUND] for a
+    round of a job in its checkpoint store, or MODELS/NAME[@VERSION] for a model in a model
+    store."""
     use_cuda: bool | None = None
-    """Run on a GPU. By default, if the framework sees one."""
+    """Whether to run on a GPU. By default, a GPU is used if the framework finds one."""
     memory_fraction: float | None = None
-    """The share of each GPU's memory that may be used. By default, 0.7 for a TensorFlow session."""
+    """The fraction of each GPU's memory that the process may use. By default, a TensorFlow session
+    is limited to 0.7, and other models have no limit."""
     intra_op_threads: int | None = None
     """How many CPU threads one tensor operation may use. By default, one for each core."""
     inter_op_threads: int | None = None
@@ -32,7 +35,7 @@ class BackendSettings:
     log_device_placement: bool = False
     """Log the device on which each operation runs."""
     tpu: str | None = None
-    """Run on a TPU: local, or grpc://HOST:PORT."""
+    """The TPU to run on: local for one attached to this machine, or grpc://HOST:PORT."""
 
     def __post_init__(self) -> None:
         for name in ("intra_op_threads", "inter_op_threads"):

@@ -47,9 +47,10 @@ def check_delta(value: object, setting: str) -> None:
 
 
 def check_budget(settings: object, epsilon: str, delta: str, file: str) -> None:
-    """Validate the epsilon, delta and secret file of one kind of differential privacy.
+    """Validate the three settings of a differential privacy budget, which must be set together.
 
-    The last three arguments are the names of those settings. All must be given, or none.
+    `epsilon`, `delta` and `file` are the names of those attributes of `settings`. The file holds a
+    secret, so it must be local. It is valid to leave all three unset.
     """
     values = {name: getattr(settings, name) for name in (epsilon, delta, file)}
     missing = [name for name, value in values.items() if value in (None, "")]

@@ -48,7 +48,7 @@ class _NetworkSettings:
     tls_dir: str | Path | None = None
     """A folder with ca.crt, tls.crt and tls.key, for mutual TLS."""
     insecure: bool = False
-    """Allow plaintext beyond this machine."""
+    """Allow unencrypted connections, without TLS, to or from other machines."""
     metrics_listen: str | None = None
     """HOST:PORT on which to serve Prometheus metrics."""
 
@@ -64,7 +64,8 @@ class _PeerSettings(_NetworkSettings):
     job: str
     """The job's name. The aggregator and its workers give the same one."""
     give_up_after: float = 86_400
-    """Seconds without progress, as when a peer or the store is down, before exiting with 1."""
+    """Seconds without progress, as when a peer or the store is down, after which the process gives
+    up and exits with status 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,11 +86,12 @@ class AggregatorSettings(_PeerSettings):
     workers: int = 2
     """How many workers the first round waits for."""
     quorum: int | None = None
-    """The fewest updates with which a round can close. By default, a majority of `workers` (or of
-    `sample_size`, or `buffer_size`), less those with no samples. It does not shrink as workers
-    vanish."""
+    """The fewest worker updates that a round needs in order to finish. By default, it is a majority
+    of `workers`, or of `sample_size` or `buffer_size` if set, not counting workers that have no
+    samples. It does not shrink when workers disconnect."""
     round_timeout: float = 3_600
-    """Seconds after which a round that has its quorum stops waiting for the rest."""
+    """Seconds from the start of a round after which it stops waiting for slow workers, provided
+    that it has its quorum of updates."""
     lost_after: float = 60
     """Seconds without a connection after which a worker is no longer waited for."""
     forget_after: float = 86_400
@@ -98,17 +100,22 @@ class AggregatorSettings(_PeerSettings):
     """How updates are combined: fedavg, fedavgm, fedadam, fedyogi, fedadagrad, fedprox, median,
     trimmed_mean, or file.py:Name."""
     initial_model: str | Path | None = None
-    """The starting model: a .safetensors or .keras file, another job as STORE/JOB[@ROUND], or a
-    stored model as MODELS/NAME[@VERSION]. By default, the weights of the first worker by name."""
+    """The model that the job starts from. Give a .safetensors or .keras file, STORE/JOB[@ROUND] for
+    a round of another job in its checkpoint store, or MODELS/NAME[@VERSION] for a model in a model
+    store. By default, the initial weights come from the worker whose name sorts first."""
     seed: int = 0
-    """The source of all the job's randomness."""
+    """The random seed of the job, from which its random choices are derived."""
     schema: str | Path | None = None
-    """The job's columns, categories, classes and scaling: a .toml file that declares them, or a
-    model's file or STORE/JOB that has them. By default those of initial_model, else the sites'."""
+    """Where the job's columns, categories, classes and scaling come from. Give a .toml file that
+    declares them, or copy them from a model's file or from another job, as STORE/JOB (its
+    checkpoint store and its name). By default they come from initial_model, or else from the sites'
+    data."""
     classes: tuple[str, ...] = ()
-    """The class names, in the order of the model's outputs. By default, the sites' sorted union."""
+    """The class names, in the order of the model's outputs. By default, all the class names that
+    the sites report, sorted."""
     standardize: bool = False
-    """Standardise each input column by the mean and deviation of all sites, which share theirs."""
+    """Standardise each input column by its mean and standard deviation over all sites. To compute
+    these, each site sends statistics of its own columns to the aggregator."""
     sample_size: int | None = None
     """How many workers train in each round, chosen at random. By default, all."""
     hyperparameters: str | None = None
@@ -118,21 +125,25 @@ class AggregatorSettings(_PeerSettings):
     best_metric: str | None = None
     """The evaluation metric that decides the best round, such as max:accuracy or min:loss."""
     patience: int | None = None
-    """End the job early, after this many rounds without a new best."""
+    """End the job early, after this many rounds in which best_metric has not improved."""
     keep_last: int | None = None
-    """Keep the models of only this many rounds, and of the best. By default, all."""
+    """Keep the stored models of only this many latest rounds, and of the best round. By default,
+    every round's model is kept."""
     compression: Compression | None = None
-    """Send the trainable weights' change, rounded: uploads as float16 or int8, or both directions
-    in about two bits a weight with strong. It is lossy."""
+    """Lossy compression of the changes to the trainable weights. float16 and int8 compress only the
+    workers' uploads. strong compresses uploads and downloads, to about two bits a weight."""
     compression_step: float = 1.0
-    """How coarsely strong compression rounds, in multiples of a tensor's RMS change."""
+    """The rounding step of strong compression, as a multiple of the root mean square of each
+    tensor's change. A larger step sends fewer bytes and loses more precision."""
     buffer_size: int | None = None
-    """Make rounds asynchronous: each closes with this many updates, while slower workers train on
-    for a later one. By default, a round waits for all."""
+    """Make rounds asynchronous: a round finishes once this many updates have arrived, and the
+    updates of slower workers count in a later round. By default, a round waits for all workers."""
     max_staleness: int = DEFAULT_MAX_STALENESS
-    """With buffer_size, drop an update that was trained from a model over this many rounds old."""
+    """With buffer_size, drop an update if the model that it was trained from is more than this many
+    rounds older than the current global model."""
     secure_aggregation: bool = False
-    """Have workers mask their updates, so the aggregator reads only sums of three or more."""
+    """Have workers mask their updates, so that the aggregator can read only the sum of three or
+    more workers' updates, and never a single one."""
     secure_range: float = DEFAULT_SECURE_RANGE
     """With secure_aggregation, the most that a weight may change in one round at one site."""
     site_epsilon: float | None = None
@@ -249,16 +260,19 @@ class WorkerSettings(PolicySettings, _PeerSettings):
     """This site's name, which no other worker of the job has. By default, the name in its
     certificate, or else the host name."""
     backend: str | None = None
-    """The backend's name, or file.py:Name. By default, the one that supports the estimator."""
+    """The framework backend that runs the model: torch, tensorflow, keras, numpy, or your own as
+    file.py:Name. By default, it is detected from the estimator."""
     output: str | Path | None = None
-    """Where to save the final model: a path or s3://. Its columns, classes and scaling are written
-    beside it, as OUTPUT.json."""
+    """Where to save the final model: a path or an s3:// URL. The model's columns, classes and
+    scaling are written beside it, in a file with the same name plus .json."""
     state_dir: str | Path | None = None
-    """The folder in which the site's local layers, optimiser state and last update survive a
-    restart. By default the user's state folder, such as ~/.local/state/sedna-like."""
+    """The folder in which the worker saves what it needs after a restart: the layers that stay at
+    this site, its optimiser state and its last update. By default, it is the user's state folder,
+    such as ~/.local/state/sedna-like."""
     start_afresh: tuple[Literal["state", "ledger"], ...] = ()
-    """Let the worker continue even if its saved local state, or its privacy ledger, is lost.
-    Otherwise it stops. Nothing that is intact is discarded."""
+    """What the worker may start again from scratch if it has been lost: its saved local state, or
+    its privacy ledger. By default, such a loss stops the worker. Intact files are never
+    discarded."""
 
     def __post_init__(self) -> None:
         _PeerSettings.__post_init__(self)
@@ -286,20 +300,22 @@ class RelaySettings(_PeerSettings):
     aggregator: str = DEFAULT_ADDRESS
     """HOST:PORT of the aggregator."""
     name: str | None = None
-    """The relay's name as a worker of the job. By default its certificate's, or the host name."""
+    """The name under which the relay joins the job as a worker. By default, the name in its
+    certificate, or else the host name."""
     listen: str
     """HOST:PORT on which the relay accepts its sites' connections."""
     listen_tls_dir: str | Path | None = None
-    """An aggregator's folder of certificates, for mutual TLS between the relay and its sites."""
+    """The folder of certificates with which the relay serves its sites over mutual TLS. It must be
+    issued as for an aggregator, since the relay is its sites' aggregator."""
     workers: int = 2
-    """How many sites the relay waits for whenever it starts."""
+    """How many sites must connect to the relay before it begins work, also after a restart."""
     quorum: int | None = None
     """The fewest updates that the relay needs in a round. By default, a majority of `workers`."""
     round_timeout: float = 1_800
-    """Seconds after which the relay stops waiting for slow sites. Keep it below the
-    aggregator's."""
+    """Seconds from the start of a round after which the relay stops waiting for slow sites. Keep it
+    below the aggregator's round_timeout."""
     lost_after: float = 60
-    """Seconds without a connection after which a site is no longer waited for."""
+    """Seconds for which a site may be disconnected before the relay stops waiting for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -307,24 +323,28 @@ class ServerSettings(_NetworkSettings):
     """The settings of an inference server."""
 
     model: str | None = None
-    """The model to serve: NAME@NUMBER, a model's file, or a job's round as STORE/JOB[@ROUND].
-    NAME@ALIAS is followed as the alias moves."""
+    """The model to serve. Give NAME@NUMBER for a version in the model store, a model's file, or
+    STORE/JOB[@ROUND] for a round of a job in its checkpoint store. With NAME@ALIAS, the server
+    switches versions whenever the alias is pointed at another one."""
     models: str | Path = DEFAULT_MODELS
     """The model store: a folder, file:// or s3://bucket/prefix."""
     share: tuple[str, ...] = ()
-    """The name of a stored model that edges may fetch through this server. May be repeated."""
+    """The name of a model in the model store that edge devices may download through this server.
+    Give it once for each such model."""
     listen: str = "127.0.0.1:7364"
     """HOST:PORT on which the inference server accepts connections from edge devices."""
     http: str | None = None
     """HOST:PORT on which to answer over HTTP too, in the Open Inference Protocol (KServe's v2)."""
     max_batch: int = 64
-    """The most rows for which waiting requests are joined into one batch. 1 turns batching off."""
+    """The most rows in a batch that the server forms by joining waiting prediction requests. 1
+    turns batching off."""
     max_queue: int = 128
     """How many prediction requests may wait for the model. Further ones are refused at once."""
     poll_every: float = DEFAULT_POLL_SECONDS
     """Seconds between checks of whether the served model's alias points to another version."""
     job: str | None = None
-    """Under TLS, admit only this job's certificates. By default, all that the authority signed."""
+    """Under TLS, accept only clients whose certificate was issued for the job of this name. By
+    default, any certificate that the certificate authority signed is accepted."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

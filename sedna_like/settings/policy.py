@@ -13,8 +13,8 @@ from sedna_like.settings.checks import check_above_zero, check_budget, check_cou
 logger = logging.getLogger(__name__)
 
 Kind = Literal["categories", "statistics", "metrics", "histograms", "errors"]
-"""The kinds of information about its data, besides weights, that a site can send or withhold. Class
-names count as categories."""
+"""The kinds of information, other than weights, that a site can send to the aggregator or withhold.
+"categories" covers class names as well as the values of text columns."""
 
 SMALLEST_GROUP, LARGEST_GROUP = 3, 32
 """The fewest and the most sites whose masked updates are summed together in secure aggregation."""
@@ -27,32 +27,36 @@ class PolicySettings:
     """A worker's privacy settings. Nothing that the aggregator sends can loosen them."""
 
     min_count: int | None = None
-    """Hold back categories, classes, statistics and metrics that rest on fewer rows than this. It
-    is 3 unless given, and 1 turns it off. Giving more than 1 also withholds histograms and errors,
-    and leaves out the rows of rare classes that the job lacks."""
+    """Withhold any category, class, statistic or metric that comes from fewer rows than this. The
+    default is 3, and 1 turns the rule off. Setting it explicitly above 1 also withholds histograms
+    and error messages, and drops the rows of rare classes that are not among the job's classes."""
     withhold: tuple[Kind, ...] = ()
     """The kinds of information that must not be sent to the aggregator. Of withheld errors, only
     the exception's type is sent."""
     disclose: tuple[Kind, ...] = ()
-    """The kinds of information to send that would otherwise be withheld, such as error messages."""
+    """The kinds of information to send to the aggregator even though the defaults or other privacy
+    settings would withhold them, such as the full text of errors."""
     lock_params: bool = False
-    """Keep this worker's own hyperparameters where the aggregator sends others."""
+    """Keep the hyperparameters that this worker has set, even if the aggregator sends other values
+    for them."""
     audit_log: str | Path | None = None
     """A file in which each message is logged, as a line of JSON, before it leaves this site."""
     require_secure_aggregation: bool = False
     """Take part only in a job with secure_aggregation, and never send an update unmasked."""
     peers: tuple[str, ...] = ()
-    """The key hashes of the only sites with which secure aggregation may sum this one, as `certs
-    request` prints them. It implies require_secure_aggregation, as min_peers does."""
+    """The only other sites whose updates secure aggregation may sum with this site's. Give the hash
+    of each site's public key, as `certs request` prints it. Like min_peers, this setting implies
+    require_secure_aggregation."""
     min_peers: int = SMALLEST_GROUP - 1
     """The fewest other sites whose updates secure aggregation must sum with this site's."""
     epsilon: float | None = None
-    """Train by DP-SGD, so that each row has differential privacy. This is the total budget, over
-    all jobs in the ledger. It needs delta and ledger."""
+    """Train with DP-SGD, so that each row has differential privacy with this epsilon. It is the
+    total budget for all the jobs that the ledger file records. It needs delta and ledger."""
     delta: float | None = None
     """The delta of DP-SGD's differential privacy in each job, well below 1 / rows, such as 1e-5."""
     ledger: str | Path | None = None
-    """The file that records the privacy spent on this data set. Keep it secret, and for good."""
+    """The file that records how much of the privacy budget has been spent on this data set. Keep it
+    secret, and never delete it."""
     gradient_clip: float = 1.0
     """With epsilon, the norm to which DP-SGD clips each row's gradient."""
 
@@ -96,17 +100,24 @@ class SitePolicy:
         self.has_own_floor = (settings.min_count or 0) > 1
         self.withheld = _withheld_kinds(settings)
         self.is_strict = self.has_own_floor or "categories" in self.withheld
-        """Whether the site leaves out the rows of a withheld class that the job lacks, rather than
-        fail and so reveal that it has such a class."""
+        """Whether the site silently drops the rows of a class whose name it withholds, if the job's
+        classes do not include it. Otherwise the site fails, which reveals that it has such a
+        class."""
         self._overridden: set[str] = set()
 
     def enter_masked_job(self) -> None:
-        """Withhold metric histograms, as the job uses secure aggregation, unless in `disclose`."""
+        """Start withholding metric histograms, because the job uses secure aggregation.
+
+        They are still sent if the site's `disclose` setting lists them.
+        """
         if "histograms" not in self.settings.disclose:
             self.withheld.add("histograms")
 
     def allows(self, kind: Kind, rows: float) -> bool:
-        """Say whether the site may send information of this `kind` that comes from `rows` rows."""
+        """Say whether the site may send information of this `kind`, computed from `rows` rows.
+
+        It may not if the kind is withheld, or if `rows` is below the site's `min_count`.
+        """
         return kind not in self.withheld and (rows >= self.floor or self.floor == 1)
 
     @property
@@ -152,9 +163,10 @@ class SitePolicy:
 
 
 def _withheld_kinds(settings: PolicySettings) -> set[Kind]:
-    """Return the kinds of information that a site must not send, by `withhold` or by implication.
+    """Return the kinds of information that a site must not send to the aggregator.
 
-    For example, `epsilon` implies all kinds, since they would leak what DP-SGD protects.
+    They are those in its `withhold` setting, and those that its other privacy settings imply. For
+    example, `epsilon` implies all kinds, since they would leak what DP-SGD protects.
     """
     implied: set[Kind] = set(get_args(Kind)) if settings.epsilon else set()
     if demands_masking(settings):

@@ -1,4 +1,7 @@
-"""How a site's files are read. Each field is a keyword of `data.load` and a flag."""
+"""The options for reading a site's data files, such as the label column and the image size.
+
+Each option is both a keyword of `data.load` and a command-line flag.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,14 +21,15 @@ class ReadingSettings:
     """The column, or the array of an .npz, that holds the targets. Separate several columns with
     commas."""
     column_names: tuple[str, ...] = ()
-    """The names of all columns, in order, for a file without a header or an .npz's x."""
+    """The names of all columns, in order, for a table without a header row or for the array x of an
+    .npz file."""
     features: tuple[str, ...] = ()
     """The columns to learn from. By default, all but the label."""
     ignore: tuple[str, ...] = ()
     """Columns to leave out, such as an id."""
     categories: tuple[str, ...] = ()
-    """Columns, or the label, to read as text whatever they look like, such as postcodes. All sites
-    may see their values."""
+    """The columns to read as categories (text) even if they look like numbers, such as postcodes.
+    The label column may be one of them. Their distinct values may be shared with all sites."""
     missing: str = "refuse"
     """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
     decimal: Literal[".", ","] | None = None
