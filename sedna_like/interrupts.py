@@ -17,8 +17,8 @@ from typing import NoReturn
 from sedna_like.errors import SednaLikeError, blame
 
 GRACE_SECONDS = 5.0
-"""The seconds that the user's code gets to finish at shutdown before it is interrupted, and again
-before the process exits."""
+"""The seconds that the user's code gets to finish at shutdown before it is interrupted. If it is
+still running after as many seconds again, the process exits without waiting for it."""
 
 last_resort: Callable[[BaseException], None] | None = None
 """The function that ends the process if the user's code ignores every interrupt.

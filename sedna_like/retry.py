@@ -18,9 +18,10 @@ REMINDER_SECONDS = 30.0
 
 
 class Backoff:
-    """The delays between retries during one outage, which ends in an error after `give_up_after`.
+    """An exponential back-off, which times the retries of an operation that keeps failing.
 
-    It also logs the cause of the outage, when that changes and at intervals.
+    It raises once the failures have lasted `give_up_after` seconds. It logs their cause whenever
+    the cause changes, and repeats it at intervals.
     """
 
     def __init__(self, give_up_after: float) -> None:
