@@ -1,4 +1,4 @@
-"""Format --help, with the flags that a first run needs first, and the rest grouped by subject."""
+"""Format --help output: the essential flags come first, and the rest are grouped by subject."""
 
 from collections import defaultdict
 from dataclasses import fields

@@ -1,1 +1,4 @@
-"""The subcommands of `sedna-like`. Each module defines a function or cyclopts App of its name."""
+"""The subcommands of `sedna-like`, one per module.
+
+Each module defines its command as a function or a cyclopts `App` with the same name as the module.
+"""

@@ -15,10 +15,12 @@ if TYPE_CHECKING:
 def aggregator(
     *, settings: Annotated[AggregatorSettings, Flags], strategy_param: Pairs = (), param: Pairs = ()
 ) -> int:
-    """Run the cloud side of a job. Started again, it goes on from the last stored round.
+    """Run a job's aggregator, the server that combines the workers' updates in each round.
+
+    If it is restarted, it resumes from the last stored round.
 
     Args:
-        strategy_param: A parameter of the strategy. May be repeated.
+        strategy_param: A parameter of the aggregation strategy. May be repeated.
         param: A hyperparameter for every worker's train(). May be repeated.
     """
     from sedna_like.weights.packing import use_one_heap

@@ -18,8 +18,9 @@ def demo(
     """Train a model across four simulated clinics, on real smartwatch recordings.
 
     Args:
-        store: Where to keep the job "demo".
-        secure_aggregation: Mask the clinics' updates, in the job "demo-masked".
+        store: Where to keep the checkpoints of the demo's job, which is named "demo".
+        secure_aggregation: Use secure aggregation, so that the aggregator cannot read any one
+            clinic's update. The job is then named "demo-masked".
         json: Print the result as JSON.
     """
     logging.getLogger("sedna_like").setLevel(logging.WARNING)

@@ -25,19 +25,23 @@ def evaluate(
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     json: bool = False,
 ) -> None:
-    """Score a job's round or a stored model on a file of labelled rows.
+    """Print the metrics of a job's checkpoint, or of a stored model, on a file of labelled rows.
 
     Args:
-        file: A table, an .npz, a folder of images or an index of them, as a path or s3://.
-        estimator: The class that the weights are for, as file.py:Name. A Keras file needs none.
+        file: A table, an .npz file, a folder of images, or an index file that lists images and
+            their labels. Give a path or an s3:// URL.
+        estimator: The estimator class to load the weights into, as file.py:Name. A Keras file needs
+            none.
         job: The job's name.
-        store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
-        round: A round's number, last or best.
-        model: Instead of a job, a stored model as NAME[@VERSION], a model's file, or
-            STORE/JOB[@ROUND].
+        store: Where the job's checkpoints are kept: a folder, file:// or s3://bucket/prefix.
+        round: The round to evaluate: its number, last or best.
+        model: A model to evaluate instead of a job's: a stored version as NAME[@VERSION], a model
+            file, or STORE/JOB[@ROUND], which is the job's checkpoint store, its name and optionally
+            a round.
         models: The model store: a folder, file:// or s3://bucket/prefix.
-        threshold: Predict a class when its score is above this; of two classes, the second. By
-            default the highest score wins, and a single probability must be above 0.5.
+        threshold: Predict a class when its score is above this value. With two classes, it applies
+            to the second class's score. By default the highest score wins, and a single probability
+            must be above 0.5.
         json: Print JSON.
     """
     from sedna_like.catalog.references import open_round_or_model

@@ -1,4 +1,4 @@
-"""The command `export`, which turns a job's round into a model that runs elsewhere."""
+"""The command `export`, which converts a job's trained model to a format such as LiteRT or ONNX."""
 
 from typing import Annotated, Literal
 
@@ -27,30 +27,34 @@ def export(
     raw_rows: bool = False,
     require: tuple[str, ...] = (),
 ) -> None:
-    """Export a job's trained model to the model store, after checking that it predicts the same.
+    """Convert a job's trained model to a deployable format, and publish it in the model store.
+
+    The exported model is first checked to give the same outputs as the original.
 
     Args:
         estimator: The job's estimator, as file.py:Name or package.module:Name.
         job: The job's name.
-        store: Where its rounds are kept: a folder, file:// or s3://bucket/prefix.
-        round: A round's number, last or best.
-        model: Instead of a job, a model to convert: a stored one such as watch@production, a
-            model's file, or STORE/JOB[@ROUND].
+        store: Where the job's checkpoints are kept: a folder, file:// or s3://bucket/prefix.
+        round: The round to export: its number, last or best.
+        model: A model to convert instead of a job's: a stored version such as watch@production, a
+            model file, or STORE/JOB[@ROUND], which is the job's checkpoint store, its name and
+            optionally a round.
         models: The model store: a folder, file:// or s3://bucket/prefix.
-        name: The name to publish it under. By default, the job's.
-        alias: An alias to point at it, such as production.
-        format: By default the one that --output ends in, else litert when quantising, else keras,
-            or onnx for PyTorch.
+        name: The name to publish the model under. By default, the job's name.
+        alias: An alias to point at the new version, such as production.
+        format: The format to export to. By default it follows the extension of --output. Failing
+            that, it is litert when quantising, onnx for a PyTorch model, and otherwise keras.
         quantize: For LiteRT: 8-bit weights (dynamic), or 8-bit arithmetic too (int8, with --data).
-        data: Typical rows, on which the export is checked. By default, random ones. Their
-            statistics are kept, to measure drift from.
-        tolerance: The difference allowed, as a share of the largest output. By default 0.001 in
-            any row, or 0.05 on average when quantising.
-        output: A file to write it to as well, or a new folder for a SavedModel.
-        raw_rows: Put the job's scaling and encoding into the file, which then takes rows as they
-            were measured.
+        data: A file of typical input rows, on which the export is checked. By default, random rows
+            are used. The file's statistics are stored with the model, to measure drift against.
+        tolerance: How far the exported model's outputs may differ from the original's, as a
+            fraction of the largest output. By default 0.001 in any row, or 0.05 on average when
+            quantising.
+        output: A file to write the model to as well, or a new folder for a SavedModel.
+        raw_rows: Build the job's input scaling and encoding into the exported model, so that it
+            takes rows without preprocessing.
         require: A condition that the export must meet on labelled --data, such as 'accuracy>=0.9'
-            or 'recall/*>=base', where the base is the model that it is made from.
+            or 'recall/*>=base', where base is the original model's value.
     """
     from sedna_like import models as library
     from sedna_like.models.files import describe_written

@@ -42,21 +42,28 @@ def step(
     param: Pairs = (),
     json: bool = False,
 ) -> None:
-    """Fine-tune a stored model on new data, and promote it if it is better. Safe to repeat.
+    """Fine-tune a stored model on new data, and point its alias at the result if that is better.
+
+    The command is safe to interrupt and to run again.
 
     Args:
-        model: The alias to improve, as NAME@ALIAS or MODELS/NAME@ALIAS.
-        new_data: Labelled data that grows: a file, or a folder of files.
+        model: The model alias to improve, as NAME@ALIAS, or as MODELS/NAME@ALIAS where MODELS is
+            the model store's location.
+        new_data: A labelled file, or a folder of such files, to which rows are added over time.
         models: The model store: a folder, file:// or s3://bucket/prefix.
-        estimator: The class that the weights are for, as file.py:Name. A Keras file needs none.
+        estimator: The estimator class to load the weights into, as file.py:Name. A Keras file needs
+            none.
         old_data: Earlier data to mix in, so that the model does not forget it.
-        valid_data: Data on which both models are compared. By default, a fifth of the new.
-            Rows that equal one of these are left out of training.
-        metric: The metric of evaluate() that decides, such as max:accuracy or min:loss.
+        valid_data: The data on which the old and the new model are compared. By default, a fifth of
+            the new data. Rows that equal a validation row are left out of training.
+        metric: The metric of evaluate() by which the models are compared, such as max:accuracy or
+            min:loss.
         min_gain: The margin by which the new model must beat the old one on the metric.
-        require: A condition that it must meet too, such as 'accuracy>=0.9' or 'recall/*>=base'.
-            A candidate that loses a class is rejected, unless a condition bounds its recall.
-        min_samples: Do nothing until this many rows have arrived since the last candidate.
+        require: A further condition for the new model, such as 'accuracy>=0.9' or 'recall/*>=base',
+            where base is the old model's value. The new model is also rejected if it gets right
+            under half of a class's rows that the old model got right, unless a condition sets a
+            limit on that class's recall.
+        min_samples: Do nothing until this many new rows have arrived since the last retraining.
         param: A hyperparameter for the estimator's train(). May be repeated.
         json: Print the outcome as JSON.
     """
@@ -96,12 +103,14 @@ def step(
 
 @incremental.command
 def take(examples: str, output: str, /) -> None:
-    """Move the inputs that an edge's model was unsure of (hard examples) to files, to label them.
+    """Export the inputs that an edge's model was unsure of (hard examples) to files for labelling.
+
+    The exported examples are removed from the edge's database.
 
     Args:
-        examples: The file of a HardExamples. The edge may go on running.
-        output: A new .npz file, which gets the arrays x, output, time, version and id. Or, for
-            images, a folder, which gets CLASS/NAME.png by the class that each was given.
+        examples: The SQLite file in which `HardExamples` collects them. The edge may keep running.
+        output: A new .npz file, which gets the arrays x, output, time, version and id. For images
+            it may be a folder, which gets one file CLASS/NAME.png each, by predicted class.
     """
     from sedna_like.incremental import HardExamples
 

@@ -45,7 +45,8 @@ def inspect(
     """Show how a data file will be read: its rows, columns, types and label counts.
 
     Args:
-        file: A table, an .npz, a folder of images or an index of them, as a path or s3://.
+        file: A table, an .npz file, a folder of images, or an index file that lists images and
+            their labels. Give a path or an s3:// URL.
         json: Print JSON.
     """
     from sedna_like.data.images import Images

@@ -67,14 +67,14 @@ def put(
     metric: Pairs = (),
     alias: str | None = None,
 ) -> None:
-    """Store a file as the next version of a model.
+    """Add a model file to the model store, as the next version of the named model.
 
     Args:
         name: The model's name.
-        file: A .keras, .tflite, .onnx or .safetensors file, a SavedModel's folder, or a version
-            to copy as MODELS/NAME@VERSION.
-        metric: A metric to keep with it. May be repeated.
-        alias: An alias to point at it, such as production.
+        file: A .keras, .tflite, .onnx or .safetensors file, or a SavedModel's folder. To copy a
+            stored version, give MODELS/NAME@VERSION, where MODELS is its model store's location.
+        metric: A metric to store with the version, such as accuracy=0.9. May be repeated.
+        alias: An alias to point at the new version, such as production.
     """
     from sedna_like.models import ModelStore
 
@@ -93,8 +93,9 @@ def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> N
     """Download a stored model version, with a metadata file that has its classes and scaling.
 
     Args:
-        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest that was not rejected.
-        output: Where to write it.
+        reference: The model version: NAME@NUMBER, NAME@ALIAS, or just NAME for the latest version
+            that retraining has not rejected.
+        output: The path to write the model to. The metadata goes to the same path plus .json.
     """
     from sedna_like.models import ModelStore
     from sedna_like.models.files import describe_written
@@ -106,10 +107,13 @@ def get(reference: str, output: str, /, *, models: Models = DEFAULT_MODELS) -> N
 def promote(
     reference: str, /, *, alias: str = "production", models: Models = DEFAULT_MODELS
 ) -> None:
-    """Point an alias, such as production, at a model version. Servers that follow it switch over.
+    """Point an alias, such as production, at a model version.
+
+    Servers and devices that serve the alias then switch to that version.
 
     Args:
-        reference: NAME@NUMBER, NAME@ALIAS, or NAME for the latest that was not rejected.
+        reference: The model version: NAME@NUMBER, NAME@ALIAS, or just NAME for the latest version
+            that retraining has not rejected.
         alias: The alias to move.
     """
     from sedna_like.models import ModelStore
@@ -120,7 +124,9 @@ def promote(
 
 @models.command
 def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAULT_MODELS) -> None:
-    """Point a model's alias back at its previous version. Run again, it goes further back.
+    """Point a model's alias, such as production, back at the version that it named before.
+
+    Each further run goes back one more step in the alias's history.
 
     Args:
         name: The model's name.

@@ -13,11 +13,14 @@ def operator(
     images: Annotated[Images, Flags] = Images(),  # noqa: B008
     metrics_listen: str | None = None,
 ) -> None:
-    """Run the FederatedLearningJobs of a Kubernetes cluster, from a pod or from KUBECONFIG.
+    """Run the Kubernetes operator, which starts and monitors a cluster's FederatedLearningJobs.
+
+    It uses the credentials of the pod that it runs in, or those that KUBECONFIG names.
 
     Args:
-        namespace: The one namespace to serve. By default, all.
-        metrics_listen: HOST:PORT on which to serve the process's Prometheus metrics, for probes.
+        namespace: The only namespace to watch. By default, all namespaces.
+        metrics_listen: HOST:PORT on which to serve the operator's Prometheus metrics, which
+            Kubernetes health probes can request.
     """
     module = import_extra("sedna_like.k8s.operator", "k8s")
     module.run_operator(namespace or None, images, metrics_listen)

@@ -26,19 +26,25 @@ def predict(
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     json: bool = False,
 ) -> None:
-    """Print a served or a stored model's output, and its class, for each row of a file.
+    """Print a model's output and predicted class for each row of a file.
+
+    The model either runs on an inference server (--server) or is loaded here (--model).
 
     Args:
-        file: A table, an .npz, a folder of images or an index of them, as a path or s3://.
+        file: A table, an .npz file, a folder of images, or an index file that lists images and
+            their labels. Give a path or an s3:// URL.
         server: HOST:PORT of the `sedna-like serve` to ask.
-        model: Or else a model to run here: NAME[@VERSION], a model's file, or STORE/JOB[@ROUND].
+        model: A model to run on this machine: a stored version as NAME[@VERSION], a model file, or
+            STORE/JOB[@ROUND], which is the job's checkpoint store, its name and optionally a round.
         models: The model store: a folder, file:// or s3://bucket/prefix.
-        estimator: The class that the weights are for, as file.py:Name. A Keras file needs none.
-        threshold: Name a class when its score is above this; of two classes, the second. By default
-            the highest score wins, and a single probability must be above 0.5.
+        estimator: The estimator class to load the weights into, as file.py:Name. A Keras file needs
+            none.
+        threshold: Predict a class when its score is above this value. With two classes, it applies
+            to the second class's score. By default the highest score wins, and a single probability
+            must be above 0.5.
         timeout: Seconds to wait for each request to the server.
         tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS.
-        insecure: Allow plaintext beyond this machine.
+        insecure: Allow unencrypted connections to other machines.
         json: Print JSON.
     """
     import numpy as np

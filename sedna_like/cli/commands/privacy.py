@@ -25,15 +25,17 @@ def plan(
     epochs: int = 1,
     json: bool = False,
 ) -> None:
-    """Print the noise that a differential privacy budget needs, or the epsilon that a noise gives.
+    """Print the noise multiplier needed for a differential privacy budget (epsilon), or vice versa.
 
     Args:
-        epsilon: The budget, as a worker's epsilon or an aggregator's site_epsilon.
-        noise_multiplier: In its place, the noise's deviation over the clipping norm.
+        epsilon: The privacy budget, as set by a worker's epsilon or an aggregator's site_epsilon.
+        noise_multiplier: The noise's standard deviation divided by the clipping norm. Give it
+            instead of --epsilon, to learn the epsilon that it spends.
         delta: The budget's delta.
-        rounds: The job's rounds.
-        rows: The site's training rows. Without them, the plan is for site-level privacy.
-        batch_size: The rows in a step, on average.
+        rounds: The number of rounds in the job.
+        rows: The number of training rows at the site, to plan privacy for each record. Without it,
+            the plan is for site-level privacy, which protects a whole site.
+        batch_size: The average number of rows in a training step.
         epochs: The passes over the rows in each round.
         json: Print JSON.
     """
@@ -79,9 +81,10 @@ def spent(
     """Print the privacy budget (epsilon and delta) that a site or a job has spent so far.
 
     Args:
-        ledger: A worker's ledger. It may be in use.
-        job: Without a ledger, the job whose store is read.
-        store: A folder, file:// or s3://bucket/prefix.
+        ledger: The ledger file in which a worker records its privacy spending. The worker may keep
+            running.
+        job: The name of a job whose checkpoints to read, if no ledger is given.
+        store: Where the job's checkpoints are kept: a folder, file:// or s3://bucket/prefix.
         json: Print JSON.
     """
     from sedna_like.privacy.accounting import rounded_up

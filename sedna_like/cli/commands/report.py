@@ -11,11 +11,12 @@ def report(
     store: str = DEFAULT_STORE,
     output: Path = Path("report.html"),
 ) -> None:
-    """Write one HTML page about a job, or several side by side.
+    """Write an HTML report on one training job, or on several jobs side by side.
 
     Args:
-        job: A job's name, or STORE/JOB for one in another store. May be repeated.
-        store: A folder, file:// or s3://bucket/prefix.
+        job: The name of a job in --store. For a job in another store, give that store's location, a
+            slash and the name. May be repeated.
+        store: Where the jobs' checkpoints are kept: a folder, file:// or s3://bucket/prefix.
         output: Where to write the page.
     """
     from sedna_like.report.page import write_report

@@ -24,7 +24,10 @@ _JSON_FIELDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class _Settings(AggregatorSettings):
-    """The aggregator's settings as flags of `simulate`, with those that it sets itself hidden."""
+    """The aggregator's settings that the `simulate` command offers as flags.
+
+    The fields that the simulation decides itself, such as `listen`, are redeclared to hide them.
+    """
 
     listen: Annotated[str, _NO_FLAG] = "127.0.0.1:0"
     tls_dir: Annotated[str | Path | None, _NO_FLAG] = None
@@ -52,22 +55,26 @@ def simulate(
     baselines: bool = False,
     json: bool = False,
 ) -> None:
-    """Run a job on this machine, with simulated workers. Started again, it resumes the job.
+    """Run a whole federated job on this machine, with simulated workers.
+
+    Running the same command again resumes the job from its last stored round.
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
-        train_data: One data set to partition, or one for each worker: a table, an .npz, a folder
-            of images or an index of them, as a path or s3://.
+        train_data: One data set to divide among the workers, or one for each worker. A table, an
+            .npz file, a folder of images, or an index file that lists images and their labels. Give
+            a path or an s3:// URL.
         valid_data: One file on which to evaluate each round, or one for each worker.
         partition: How to divide one file: even (the default), dirichlet:ALPHA, labels:COUNT or
             column:NAME.
         workers: How many parts to divide one file into. By default, 10.
         processes: How many processes share the workers.
-        strategy_param: A parameter of the strategy. May be repeated.
+        strategy_param: A parameter of the aggregation strategy. May be repeated.
         param: A hyperparameter for every worker's train(). May be repeated.
-        backend: The backend's name, or file.py:Name.
+        backend: The ML framework backend that runs the estimator, by name or as file.py:Name.
         output: Where to save the final model.
-        state_dir: Where workers keep local layers and optimiser state. By default STORE-state.
+        state_dir: The folder in which workers keep their unshared layers and optimiser state. By
+            default, the path of --store with "-state" appended.
         min_count: Each site withholds any value that is computed from fewer rows than this. It is 3
             unless given, and 1 turns it off.
         baselines: Also train each site alone, and all rows pooled, and compare the models.

@@ -13,14 +13,15 @@ def status(
     insecure: bool = False,
     json: bool = False,
 ) -> None:
-    """Print a running job's round, the workers that it is waiting for, and what each is doing.
+    """Print a running job's current round, the workers it is waiting for, and what each is doing.
 
     Args:
         aggregator: HOST:PORT of the aggregator.
-        server: Instead, HOST:PORT of a `sedna-like serve`. It lists its devices, with the version
-            that each runs, when it was last seen, and what it refuses.
-        tls_dir: The folder of the job's aggregator, or of one of its workers.
-        insecure: Allow plaintext beyond this machine.
+        server: HOST:PORT of a `sedna-like serve`, to list that server's edge devices instead of a
+            job. For each device it shows the model version in use, when the device was last seen,
+            and why it refused a newer version, if it did.
+        tls_dir: A folder with the TLS certificate and key of the job's aggregator or of a worker.
+        insecure: Allow unencrypted connections to other machines.
         json: Print JSON.
     """
     if server is not None:

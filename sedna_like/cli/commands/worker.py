@@ -30,10 +30,11 @@ def worker(
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
-        train_data: A table, an .npz, a folder of images or an index of them, as a path or s3://.
+        train_data: A table, an .npz file, a folder of images, or an index file that lists images
+            and their labels. Give a path or an s3:// URL.
         valid_data: Data on which to evaluate each round's global model.
         param: A hyperparameter for the estimator's train(). May be repeated.
-        dry_run: Connect to nothing, and print all that this site would send.
+        dry_run: Print everything that this site would send to the aggregator, without connecting.
     """
     from sedna_like.data.readers.loading import read
     from sedna_like.federated.edge.outbound import dry_run_lines
