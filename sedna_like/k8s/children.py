@@ -43,9 +43,11 @@ def batch_jobs_of(api: Api, resource: Object) -> dict[str, Object]:
 def apply_children(
     api: Api, resource: Object, job: FederatedJob, images: Images, *, suspended: Container[str]
 ) -> set[str]:
-    """Apply a FederatedLearningJob's Secrets, Service and Jobs, and delete outdated ones.
+    """Create or update the Secrets, NetworkPolicy, Service and Jobs of a FederatedLearningJob.
 
-    Return the names of the Jobs that were deleted to be replaced. Call it again once one has gone.
+    The objects of removed sites are deleted. So are Kubernetes Jobs that must be replaced to match
+    the spec, and the names of those Jobs are returned. Once they are gone, call this function again
+    to create their replacements.
     """
     metadata = resource["metadata"]
     owner = {"apiVersion": API_VERSION, "kind": KIND, "name": job.name, "uid": metadata["uid"]}
@@ -113,9 +115,10 @@ def _stamped(batch_job: Object, generation: str, suspend: bool) -> Object:
 
 
 def _can_stay(old: Object, new: Object) -> bool:
-    """Return whether the existing Kubernetes Job can be kept, or must be replaced by `new`.
+    """Return whether the existing Kubernetes Job `old` can be kept instead of replaced by `new`.
 
-    A Job's pod template cannot be changed, and a Job that has ended runs again for a new spec.
+    An unfinished Job is kept if its pod template is unchanged, since Kubernetes cannot edit one. A
+    finished Job is kept only if the FederatedLearningJob's spec has not been edited since.
     """
     if is_terminating(old):
         return False

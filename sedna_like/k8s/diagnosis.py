@@ -145,7 +145,8 @@ class Diagnosis:
 def _order_of(event: Object) -> tuple[str, bool]:
     """Return a key that sorts Kubernetes events by time, to the second.
 
-    Within one second a warning sorts first, because one that still holds will be repeated.
+    Within one second, warnings sort before normal events, and so count as resolved. If the problem
+    persists, Kubernetes repeats the warning later.
     """
     repeated = event.get("series", {}).get("lastObservedTime")
     moment = repeated or event.get("lastTimestamp") or event.get("eventTime") or ""

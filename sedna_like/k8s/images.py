@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Images:
-    """The default container images of the aggregator and the workers, and their pods' user."""
+    """The defaults for a job's pods: their container images, and which Unix user they run as."""
 
     aggregator_image: str = "sedna-like-aggregator:0.2.0"
     """The aggregator's container image, for a job that does not name its own."""

@@ -26,9 +26,10 @@ Keys = dict[str, Files]
 def issue_keys(
     job: FederatedJob, existing: Callable[[str], Files] = lambda _: {}, removed: Sequence[str] = ()
 ) -> Keys:
-    """Return the files of all of a job's TLS Secrets, and revoke the `removed` sites' certificates.
+    """Return the TLS keys and certificates for each of a job's Secrets, issuing any it lacks.
 
-    `existing` gives the files that a Secret has now.
+    `existing` maps a Secret's name to the files that it holds now, which are reused if still
+    usable. The certificates of the sites named in `removed` are revoked.
     """
     kept = existing(authority_name(job.name))
     authority, revoked = _authority(job, kept), _revoked_by(kept)

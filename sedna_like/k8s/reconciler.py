@@ -26,7 +26,7 @@ FAREWELL = timedelta(minutes=5)
 class Reconciler:
     """Keeps one FederatedLearningJob's Kubernetes objects and status in line with its spec.
 
-    What it remembers only saves requests, so the operator may restart at any time.
+    Its in-memory state serves only to avoid API requests, so the operator may restart at any time.
     """
 
     def __init__(self, api: Api, name: str, uid: str, images: Images) -> None:
@@ -40,7 +40,10 @@ class Reconciler:
         self._resync_at = datetime.now(UTC)
 
     def reconcile(self) -> bool:
-        """Update the job's Kubernetes objects and status once. Return whether to repeat soon."""
+        """Bring the job's Kubernetes objects in line with its spec, and update its status, once.
+
+        Return True if the job is still active, so that the next call should come soon.
+        """
         resource = self._api.get(KIND, self._name)
         # A successor of the same name has its own reconciler, and two would both make keys.
         if resource is None or resource["metadata"]["uid"] != self._uid or is_terminating(resource):
@@ -101,10 +104,10 @@ class Reconciler:
         return [Workload(job, by_owner[job["metadata"]["uid"]]) for job in batch_jobs]
 
     def _stop(self, members: list[Workload]) -> set[str]:
-        """Stop a failed job's running pods, and return the Kubernetes Jobs that have none left.
+        """Stop a failed job's running pods. Return the names of the Jobs with no running pod.
 
-        Only those can be suspended: suspending would delete a running pod, and the log with it. A
-        deadline stops the pod and keeps both.
+        The pods are stopped by setting `activeDeadlineSeconds`, which keeps them and their logs.
+        Only the returned Kubernetes Jobs may be suspended, since suspending deletes running pods.
         """
         running = {member.name: member.newest("Running") for member in members}
         for pod in filter(None, running.values()):
@@ -165,7 +168,10 @@ class Reconciler:
 
 
 def _current(resource: Object, kind: str) -> Object | None:
-    """Return a Kubernetes status condition of this type if it is true for the latest spec."""
+    """Return the FederatedLearningJob's status condition of type `kind`, such as "Failed", or None.
+
+    The condition is returned only if it is true and was written for the latest version of the spec.
+    """
     condition = condition_of(resource, kind)
     generation = resource["metadata"]["generation"]
     return condition if condition and condition["observedGeneration"] == generation else None

@@ -76,8 +76,9 @@ class Outside(Section, kw_only=True):
     address: _HostPort
     """HOST:PORT at which TCP from outside the cluster reaches the aggregator's Service."""
     service_type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = "LoadBalancer"
-    """The type of the aggregator's Kubernetes Service. The port in address becomes the load
-    balancer's port, or the node port.
+    """The type of the Kubernetes Service that exposes the aggregator.
+
+    A LoadBalancer or a NodePort Service is exposed on the port given in outside.address.
     """
 
 
@@ -95,7 +96,10 @@ class Pod(Section, kw_only=True):
 
 
 class _Aggregator(Pod, kw_only=True):
-    """The aggregator's section of a FederatedLearningJob, less the fields made from its flags."""
+    """The explicitly declared fields of `spec.aggregator` in a FederatedLearningJob.
+
+    `_with_settings` adds the other fields, from the aggregator's command-line settings.
+    """
 
     strategy_params: Object = {}
     """Keyword arguments for the aggregation strategy."""
@@ -108,7 +112,10 @@ class _Aggregator(Pod, kw_only=True):
 
 
 class _Worker(Pod, kw_only=True):
-    """A worker's section of a FederatedLearningJob, less the fields made from its flags."""
+    """The explicitly declared fields of `spec.worker` in a FederatedLearningJob.
+
+    `_with_settings` adds the other fields, from the worker's command-line settings.
+    """
 
     estimator: _PythonObject | None = None
     """The user's model class that the worker trains, as file.py:Name or package.module:Name."""
@@ -125,7 +132,10 @@ class _Worker(Pod, kw_only=True):
     state_claim: _SiteReference | None = None
     """A PersistentVolumeClaim to mount at /state, so that the worker's state outlives its pod."""
     use_outside_address: bool | None = None
-    """Connect to the aggregator at outside.address, for a node without cluster DNS or Services."""
+    """Whether the worker connects to the aggregator's external address, spec.outside.address.
+
+    Use it on a node that cannot reach the cluster's DNS or Services.
+    """
 
 
 def settings_classes(section: type) -> tuple[type, ...]:
@@ -145,9 +155,10 @@ def _offered_settings(section: type) -> list[dataclasses.Field[Any]]:
 
 
 def _with_settings(base: type[Pod]) -> Any:
-    """Subclass a section of the FederatedLearningJob, adding a field for each command-line setting.
+    """Return a subclass of `base` with an optional field for each of its command-line settings.
 
-    A setting is thus defined once, for the command line and for Kubernetes.
+    `base` is the struct for `spec.aggregator` or `spec.worker` of a FederatedLearningJob. Each
+    setting is thus defined only once, for both the command line and Kubernetes.
     """
     fields = [(each.name, _type_of(each) | None, None) for each in _offered_settings(base)]
     return msgspec.defstruct(base.__name__.lstrip("_"), fields, bases=(base,), kw_only=True)
@@ -193,11 +204,14 @@ class Spec(Section, kw_only=True):
     store: Store
     """Where the job's checkpoints are kept. Deleting the FederatedLearningJob leaves them there."""
     aggregator: Aggregator = field(default_factory=Aggregator)
-    """The aggregator's settings. Its workers setting is the number of sites."""
+    """The aggregator's settings and pod. The number of workers is taken from the list of sites."""
     worker: Worker = field(default_factory=Worker)
-    """The worker settings that all sites share. Here and in a site, {site} is the site's name."""
+    """The worker settings that all sites share.
+
+    In these and in a site's own settings, the text {site} is replaced by the site's name.
+    """
     sites: Annotated[list[Site], Meta(min_length=1, max_length=MAX_SITES)]
-    """The sites that train. Each has a name, and may override the shared settings in worker."""
+    """The sites that train. Each has a name, and may override any setting in spec.worker."""
     outside: Outside | None = None
     """How sites reach the aggregator without the cluster's network."""
     backoff_limit: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 6
@@ -318,9 +332,10 @@ def _check_site(site: Site, outside: Outside | None) -> None:
 
 
 def _check_state(site: Site, *, is_masked: bool) -> None:
-    """Raise if a site with secure aggregation or a privacy ledger has no persistent volume.
+    """Raise `InputError` if a site needs a persistent volume for its state, and has none.
 
-    Without one, a restarted pod would forget what it has revealed or spent.
+    Secure aggregation and a privacy ledger both need one. Without it, a restarted pod would forget
+    which secrets it has revealed, or how much privacy budget it has spent.
     """
     ledger = settings_in(site).get("ledger")
     if site.external or not (is_masked or ledger):

@@ -15,7 +15,10 @@ Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 
 MAX_MESSAGE_CHARACTERS = 1_000
 GATHERING = timedelta(minutes=1)
-"""How long a round may lack its quorum without a warning, since workers need time to start."""
+"""How long a round may lack its quorum of workers before the job's status reports a problem.
+
+The delay gives the workers' pods time to start.
+"""
 _NAMES_SHOWN = 10
 
 
@@ -39,9 +42,10 @@ def assess(
     *,
     has_run: bool = False,
 ) -> StatusReport:
-    """Decide a job's phase, summary and problem from its pods and its aggregator's progress.
+    """Work out the status to report for a job, from its pods and its aggregator's progress.
 
-    `has_run` means that this spec has been Running before, so it does not go back to Pending.
+    `has_run` says that the job has already reached the phase Running with its current spec. The
+    phase then stays Running while the aggregator restarts, instead of going back to Pending.
     """
     members = sorted(members, key=lambda member: (member.site is not None, member.site))
     staying = [member for member in members if not is_terminating(member.job)]
