@@ -1,7 +1,7 @@
-"""Detect that a stored simulation was run with other data, code or settings than it is given now.
+"""Detect whether a simulation's data, code or settings have changed since its job was stored.
 
-Each manifest of a simulated job holds a digest of every input. A job is resumed, or its stored
-result returned, only if the digests still match.
+Each stored round of a simulated job records digests of the data, the code and the settings. The job
+is resumed, or its stored result returned, only if those digests still match.
 """
 
 import ast
@@ -76,11 +76,12 @@ def fingerprint(
 
 
 def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
-    """Raise `InputError` if a stored job of this name has other inputs than this simulation.
+    """Raise `InputError` if the job is already stored with different data, code or settings.
 
-    A simulation that never got past its starting model is discarded instead, so that a mistake in
-    `train` can be corrected without choosing another name. If it cannot be determined whether the
-    inputs match, return a message that says why, to pass to `check_unverified_job`.
+    `inputs` holds this simulation's digests of those, from `fingerprint`. A differing job that has
+    not trained a round yet is deleted instead, so that a mistake in `train` can be corrected
+    without choosing another job name. If the digests cannot settle the question, return a message
+    that says why, to pass to `check_unverified_job`. Otherwise return None.
     """
     store = RoundStore(open_store(job.store), job.job)
     for round, generation in reversed(store.generations().items()):
@@ -112,10 +113,11 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
 
 
 def check_unverified_job(why_unverified: str, state: JobState) -> None:
-    """Handle a stored job that may have had other inputs: raise if it is finished, else only warn.
+    """Warn or raise about a stored job whose data and code cannot be shown to match this run's.
 
-    A simulation may thus resume such a job, but never returns its old result. Only the resumed
-    `state` shows whether it is finished, since `patience` may have ended it early.
+    An unfinished job is resumed with a warning. A finished job raises `InputError`, so that its
+    result is never passed off as this simulation's. Whether it is finished is read from the resumed
+    `state`, since early stopping (`patience`) may have ended it before its last round.
     """
     if (state.stored_round or 0) >= state.last_round:
         raise InputError(
@@ -138,7 +140,11 @@ def _own_code_of(strategy: object) -> object:
 
 
 def _content_named_by(text: str) -> object:
-    """Return the code that "file.py:Name" or "module:Name" refers to, or a data file's digest."""
+    """Return the content of the file that a setting's text refers to, for hashing.
+
+    For "file.py:Name" or "module:Name" that is the parsed source code, with its local imports. For
+    the path of any other file it is a SHA-256 digest. If there is no such file, return None.
+    """
     source, _, name = text.rpartition(":")
     with suppress(OSError, ValueError, ImportError, SyntaxError):  # Loading it reports the error.
         if source and name.isidentifier():

@@ -22,23 +22,34 @@ from sedna_like.data.images import Images
 from sedna_like.data.source import is_frame
 
 _FRAMEWORKS = {"keras", "sklearn", "tensorflow", "tf_keras", "torch"}
-"""The ML libraries whose classes are hashed by name and not by code, even as the estimator."""
+"""The ML libraries whose classes and functions are always hashed by name, never by their code.
+
+This holds even if the estimator comes from one. Any other package that supplies the estimator is
+hashed by its code.
+"""
 _GENERATED_NAMES = {"name", "shared_object_id", "inbound_nodes", "input_layers", "output_layers"}
 """The keys of a Keras config that hashing skips, since Keras numbers them anew in each process."""
 _WRAPPED = ("__wrapped__", "fget", "func", "_func")
-"""The attributes in which decorators, properties and `tf.data` keep a function."""
+"""The names of the attributes under which a wrapper object stores the function that it wraps.
+
+Decorators, properties and `tf.data` use these. The hasher reads them to hash the function's code.
+"""
 
 
 class Hasher:
     """Hashes any Python value (data, code or settings) so that every process gets the same digest.
 
-    The user's functions and classes are hashed by their code and the globals that it uses. Those of
-    an installed library are hashed by name only, unless the library is one of `packages`.
+    The user's functions and classes are hashed by their code and by the globals that the code uses.
+    Functions and classes of an installed library are hashed by name only, unless the library is
+    listed in the constructor's `packages`.
     """
 
     def __init__(self, packages: set[str]) -> None:
         self.random_state = xxhash.xxh3_64()
-        """A separate hash of all model weights and random generators, which `digest` skips."""
+        """A running hash of the model weights and random generator states met while hashing.
+
+        They are kept out of `digest`'s result, because they may differ in every process.
+        """
         self._packages = packages - _FRAMEWORKS
         self._seen: dict[int, tuple[object, str]] = {}
 
@@ -125,7 +136,11 @@ class Hasher:
                 yield _pickled_state(value)
 
     def _numbers(self, tensor: Any) -> object:
-        """Return a framework's tensor as an array, or only its shape if it is a model's weight."""
+        """Convert a TensorFlow or PyTorch tensor to a NumPy array, so that it can be hashed.
+
+        For a model's weight, return only the shape, and hash the values into `random_state`. For a
+        symbolic tensor, return None.
+        """
         is_weight = getattr(tensor, "requires_grad", False) or hasattr(tensor, "trainable")
         try:
             if hasattr(tensor, "detach"):

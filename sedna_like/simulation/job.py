@@ -47,29 +47,34 @@ def simulate(
     baselines: bool = False,
     **settings: Any,
 ) -> Checkpoint:
-    """Run a job with one worker for each part of `train_data`, and return its last round.
+    """Run a whole federated job on this machine, and return the checkpoint of its last round.
 
-    Called again with the same store, job and inputs, it goes on from the last stored round. If the
-    data, the estimator or the settings differ, it raises `InputError`. If a site fails in a round,
-    it raises `JobError`, unless `quorum` says how many sites are enough.
+    There is one simulated worker for each data set in `train_data`. If the job is already in the
+    store, it resumes from the last stored round, or raises `InputError` if the data, the estimator
+    or the settings have changed. If a site fails in a round, `JobError` is raised, unless `quorum`
+    says how many sites are enough.
 
     Args:
-        estimator: As for `EdgeWorker`, or "file.py:Name". A list or a dict gives each worker its
-            own. An instance is copied, so it stays as it is.
-        train_data: A list of parts, or a dict from a worker's name to its part.
-        valid_data: Parts as for `train_data`, or one data set, which the first worker evaluates.
+        estimator: An estimator class, an instance, a function that makes one, a compiled Keras
+            model, a backend, or "file.py:Name". A list or a dict gives each worker its own. An
+            instance is copied, so it stays as it is.
+        train_data: The workers' training data sets, as a list or as a dict keyed by worker name.
+        valid_data: The workers' validation data sets, given like `train_data`, or a single data
+            set, which the first worker evaluates.
         processes: How many processes share the workers. With 1, they run in this one.
-        backend: As for `EdgeWorker`.
+        backend: The ML framework backend, by name or as "file.py:Name". By default, the one that
+            supports the estimator.
         output: Where to save the final model.
-        state_dir: Where the workers keep their local layers and optimiser state, for a resumed
-            job. By default it is the folder STORE-state, beside the store.
-        worker_settings: Keywords of `EdgeWorker` for every worker, such as `min_count`. In
-            string values, {site} stands for the worker's name.
-        baselines: Also train each site alone, and all rows pooled, for as many rounds. Their
-            metrics are in the result's `baselines`, and in the report.
-        settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`, less
-            `listen`, `tls_dir` and `insecure`. `workers` is the number of parts, and rounds have
-            no deadline unless `round_timeout` is given.
+        state_dir: The folder in which workers keep their unshared layers and optimiser state, for a
+            resumed job. By default, the path of `store` with "-state" appended.
+        worker_settings: Keywords of `EdgeWorker` for every worker, such as `min_count`. In string
+            values, {site} stands for the worker's name.
+        baselines: For comparison, also train a model on each site alone and one on all rows pooled,
+            for the same number of rounds. Their metrics are in the result's `baselines`, and in the
+            report.
+        settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`,
+            except `listen`, `tls_dir` and `insecure`. `workers` is the number of training data
+            sets, and rounds have no deadline unless `round_timeout` is given.
     """
     check_count(processes, "processes", 1, MAX_PROCESSES)
     workers = workers_of(estimator, train_data, valid_data, output)
@@ -98,9 +103,10 @@ def simulate(
 
 
 def _state_dir_beside(store: str | Path) -> Path | None:
-    """Return the folder STORE-state for simulated workers' state, or None if the store is in S3.
+    """Return the default folder for simulated workers' state: the store's path plus "-state".
 
-    It is not inside the store, which may be shared, and must not hold what stays at a site.
+    Return None if the checkpoint store is in S3. The folder is outside the store because a store
+    may be shared, and so must not hold a site's private state.
     """
     opened = open_store(store)
     return Path(f"{opened.root.resolve()}-state") if isinstance(opened, FolderStore) else None
@@ -175,7 +181,10 @@ def _check_no_site_failed(job: Aggregator, closed: ClosedRound) -> None:
 
 
 async def _watch(state: JobState) -> Checkpoint:
-    """Raise `JobError` once the job cannot reach its quorum, where a deployed job would wait."""
+    """Poll a simulated job, and raise `JobError` once too few workers are left for its quorum.
+
+    A deployed job would wait for more workers instead, but none can join a simulation.
+    """
     while True:
         await asyncio.sleep(WATCH_SECONDS)
         if state.is_hopeless(now := time.monotonic()):

@@ -28,7 +28,10 @@ _REMEDY = "Give a class or a function, with data in arrays, or use processes=1."
 
 
 class ChildTraceback(Exception):
-    """The traceback of an error in a child process, whose class may not exist in this one."""
+    """An exception that carries, as text, the traceback of an error in a child process.
+
+    Text is used because the original exception's class may not be importable in the parent process.
+    """
 
 
 async def run_in_process(group: WorkerGroup, aggregator: Address, processes: int) -> None:
@@ -79,7 +82,11 @@ def _environment(processes: int) -> dict[str, str]:
 
 
 def serve() -> NoReturn:
-    """Run a simulation's child process: read workers from stdin, and write any error to stdout."""
+    """Run simulated workers in a child process, as its entry point, and then exit.
+
+    The pickled workers are read from stdin. A `SednaLikeError` is pickled to stdout, for the
+    parent.
+    """
     outcome = os.fdopen(os.dup(1), "wb")
     # What an estimator prints must not mix with the outcome.
     os.dup2(2, 1)

@@ -17,11 +17,11 @@ from sedna_like.weights.layout import LOCAL, Array
 
 
 class EstimatorFactory:
-    """Makes the estimators of all the simulated workers in one process.
+    """Makes the estimator for each of the simulated workers that run in one process.
 
-    The first is built as a deployed worker builds it. If it is a `KerasEstimator`, the others are
-    copies that have their own attributes, but share its model and its traced steps. That is safe
-    because a site sets the weights and its own optimiser state before every use.
+    The first worker's estimator is built as in a real deployment. If it is a `KerasEstimator`,
+    later workers get copies that share its Keras model and traced TensorFlow functions. Sharing is
+    safe because each worker loads the weights and its own optimiser state before every use.
     """
 
     def __init__(self, given: Any) -> None:
@@ -32,7 +32,11 @@ class EstimatorFactory:
         self._first_weights: list[Array] = []
 
     def next_recipe(self) -> Any:
-        """Return the estimator for the next worker: a class or factory to build, or a copy."""
+        """Return the estimator for the next simulated worker.
+
+        It is the user's class or factory function, for the worker to call, or else a copy of an
+        estimator that is already built.
+        """
         if self._untrained is not None:
             twin = _copy_of(self._untrained, self._shared)
             if self._first_state:

@@ -45,7 +45,10 @@ class SimulatedWorker:
 def workers_of(
     estimator: Any, train_data: Parts, valid_data: Any, output: str | Path | None
 ) -> list[SimulatedWorker]:
-    """Return one worker for each part of `train_data`. The first of them saves `output`."""
+    """Build a `SimulatedWorker` for each partition of `train_data`, from `simulate()`'s arguments.
+
+    Only the first worker is given the path `output`, so it alone saves the final model.
+    """
     if not isinstance(train_data, list | Mapping):
         raise InputError(
             f"train_data is a {type(train_data).__name__}. Give a list or a dict with one part for "
@@ -78,7 +81,10 @@ def _names_from(keys: Sequence[Any], numbered: list[str]) -> list[str]:
 
 
 def _for_each(keys: Sequence[Any], given: Any, argument: str) -> list[Any] | None:
-    """Return a per-worker list or dict as a list in the workers' order, or None for other types."""
+    """Turn an argument that has one value per worker into a list, in the order of `keys`.
+
+    `given` may be a list, or a dict keyed by worker. For any other type, return None.
+    """
     if isinstance(given, Mapping):
         if strangers := sorted(map(repr, given.keys() - set(keys))):
             raise InputError(
@@ -161,7 +167,10 @@ async def _take_part(
 
 @contextmanager
 def quiet_workers() -> Iterator[None]:
-    """Hide the workers' progress messages, and log a warning that many share only once."""
+    """Filter the simulated workers' logs during a `with` block.
+
+    Messages below the level WARNING are dropped, and each distinct warning is logged only once.
+    """
     seen: set[str] = set()
 
     def is_news(record: logging.LogRecord) -> bool:
