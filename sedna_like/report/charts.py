@@ -35,7 +35,10 @@ LARGEST_DRAWN = 1e100
 
 
 def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
-    """Draw an SVG chart of a value by round, a line per job. With a `unit`, its axis is from 0."""
+    """Draw an SVG line chart of a value against the round number, with one line for each job.
+
+    If a `unit` such as "s" is given, the y-axis shows that unit and starts at 0.
+    """
     with _chart(3.1, 2.0) as axes:
         drawn = [_drawable(list(points.values())) for points in series]
         for points, values, colour in zip(series, drawn, JOB_COLOURS, strict=False):
@@ -49,7 +52,10 @@ def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
 
 
 def bands(series: Sequence[Mapping[int, Sequence[float]]]) -> bytes:
-    """Draw an SVG chart of a metric by round: per job, the sites' median in a min-to-max band."""
+    """Draw an SVG chart of how much a metric varies between sites in each round.
+
+    Each job gets a line for the median site, in a shaded band from the lowest value to the highest.
+    """
     with _chart(3.1, 2.0) as axes:
         drawn = []
         for points, colour in zip(series, JOB_COLOURS, strict=False):
@@ -113,7 +119,11 @@ def confusion(matrix: NDArray[np.float64], names: Sequence[str]) -> bytes:
 
 
 def roc(false_alarms: NDArray[np.float64], recall: NDArray[np.float64]) -> bytes:
-    """Draw a ROC curve for each of the first 8 classes, from rates by threshold and class."""
+    """Draw an SVG chart with a ROC curve for each of the first 8 classes.
+
+    `false_alarms` and `recall` are the false and the true positive rates, with a row for each
+    threshold and a column for each class.
+    """
     with _chart(4.6, 3.4) as axes:
         axes.plot((0, 1), (0, 1), color="#8b949e", linestyle=":")
         for x, y, colour in zip(false_alarms.T, recall.T, JOB_COLOURS, strict=False):

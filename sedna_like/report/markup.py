@@ -1,4 +1,7 @@
-"""HTML building blocks for the report. It is built as a tree, so users' text is always escaped."""
+"""HTML building blocks for the job report, such as tables and figures.
+
+The page is built as an element tree and not from strings, so users' text is always escaped.
+"""
 
 import base64
 from collections.abc import Sequence

@@ -31,9 +31,10 @@ Jobs = Sequence[JobSummary]
 
 
 def write_report(store: str | Path, jobs: str | Sequence[str], *, output: str | Path) -> None:
-    """Write one HTML page about a job, or several side by side, as `sedna-like report` does.
+    """Write an HTML report on one job, or on several side by side, as `sedna-like report` does.
 
-    Each of `jobs` is a name in `store`, or STORE/JOB.
+    Each of `jobs` is the name of a job in the checkpoint store `store`. For a job in another store,
+    give that store's location, a slash and the name.
     """
     jobs, output = [jobs] if isinstance(jobs, str) else jobs, Path(output).expanduser()
     if not 1 <= len(jobs) <= MAX_JOBS:
@@ -117,7 +118,11 @@ def _metrics(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Eleme
 
 
 def _last_models(jobs: Jobs) -> Iterator[Element]:
-    """Yield the report's HTML on each job's last evaluated model: sites, classes and baselines."""
+    """Yield an HTML section for each job, about the last of its rounds that was evaluated.
+
+    A section shows the metrics beside the worst site's, per-class results and charts, and any
+    comparison with non-federated baselines.
+    """
     for job in jobs:
         if evaluated := [entry for entry in job.history if entry.eval_metrics]:
             entry = evaluated[-1]
@@ -174,7 +179,11 @@ def _figures(entry: Checkpoint) -> Iterator[Element]:
 
 
 def _confusion_matrix(statistics: Mapping[str, Statistics]) -> Floats | None:
-    """Return a metric's confusion matrix, or else build one from Keras's four binary counts."""
+    """Return the confusion matrix in a round's metric statistics, or None if there is none.
+
+    If no metric holds a whole matrix, one is built from Keras's counts of true and false positives
+    and negatives, provided that all four are there.
+    """
     for each in statistics.values():
         if each.is_matrix:
             return each.table

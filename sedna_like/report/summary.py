@@ -50,7 +50,10 @@ class SiteSummary:
     outcomes: dict[int, Participation] = field(default_factory=dict)
     updates: list[Contribution] = field(default_factory=list)
     staleness: list[int] = field(default_factory=list)
-    """For each update in an asynchronous job, how many rounds old the model it started from was."""
+    """The age, in rounds, of the global model from which each of the site's updates was trained.
+
+    It is filled in only for an asynchronous job.
+    """
 
 
 @dataclass(frozen=True)
@@ -78,14 +81,20 @@ class JobSummary:
 
     @cached_property
     def means_of_sites(self) -> set[Metric]:
-        """The metrics that some round averaged over sites, instead of computing on pooled rows."""
+        """The metrics whose job-wide value is a mean of the sites' values, in at least one round.
+
+        All other metrics were computed exactly, as if on all sites' rows together.
+        """
         means = {Metric("Training", name) for e in self.history for name in e.train_means_of_sites}
         return means | {
             Metric("Evaluation", n) for e in self.history for n in e.eval_means_of_sites
         }
 
     def spread(self, metric: Metric) -> dict[int, list[float]]:
-        """Return the sites' own values of a metric, in each round in which two or more gave one."""
+        """Map each round to the list of values that the individual sites reported for `metric`.
+
+        Rounds in which fewer than two sites reported the metric are left out.
+        """
         return {
             entry.round: [answer.metrics[metric.name] for answer in answers.values()]
             for entry in self.history
@@ -116,7 +125,10 @@ class JobSummary:
 
     @cached_property
     def left_out(self) -> dict[tuple[str, Participation, str], list[int]]:
-        """The rounds that left a worker out, keyed by (worker, rejected or absent, reason)."""
+        """The numbers of the rounds in which a worker was rejected or absent.
+
+        Each key is (the worker's name, `REJECTED` or `ABSENT`, the reason).
+        """
         rounds = defaultdict(list)
         for entry in self.history:
             for case in _left_out(entry):
