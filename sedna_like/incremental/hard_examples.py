@@ -29,13 +29,16 @@ FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"SLHE")
 """The SQLite `application_id` that marks a database file as one written by `HardExamples`."""
 FEWEST_FRAMES = 32
-"""The fewest images that the hard-example database must fit. Larger images are scaled down.
+"""The minimum number of images that must fit within the hard-example database's size limit.
 
-They are then stored at the model's input size.
+An image larger than `max_bytes` divided by this number is stored at the model's input size.
 """
 
 UNSORTED = "unsorted"
-"""The folder for exported images whose predicted class is unknown or is no valid folder name."""
+"""The name of the fallback subfolder when hard examples are exported as images, by class.
+
+An image goes there if its predicted class is unknown, or cannot be used as a folder name.
+"""
 _OWNER_ONLY = 0o600
 
 _SETTINGS = """
@@ -125,14 +128,18 @@ class HardExamples:
         schema: Schema | None = None,
         _output_kind: OutputKind = OutputKind.SCORES,
     ) -> None:
-        """Store input rows with their outputs and the time. Usable as `JointInference`'s `on_hard`.
+        """Store inputs that a model was unsure of, with the model's outputs and the current time.
+
+        This method can be passed to `JointInference` as its `on_hard` callback.
 
         Args:
-            rows: An array of numbers or text. With the schema of images, they may be paths too.
+            rows: The inputs, as an array of numbers or text. If `schema` describes images, they may
+                also be the paths of image files.
             outputs: The model's output for each row.
-            ids: The caller's own id for each, which is kept as text.
-            version: The version of the model that found them hard.
-            schema: That model's data schema. Its images can be taken as PNG files, sorted by class.
+            ids: The caller's own id for each row, which is stored as text.
+            version: The version number of the model that was unsure of the rows.
+            schema: That model's data schema. If it describes images, `take` can export the rows as
+                PNG files, in a folder for each predicted class.
         """
         schema, now = schema or Schema(), datetime.now(UTC)
         frames = as_frames(rows) if schema.images else None
@@ -170,15 +177,17 @@ class HardExamples:
                 )
 
     def take(self, path: str | Path) -> int:
-        """Move the stored examples to files for labelling, and return how many were moved.
+        """Export the stored examples to files for labelling, delete them, and return their number.
 
-        With no examples, nothing is written. Only their owner can read the new files. A kill loses
-        no example, but may leave some both in the database and in the files.
+        If there are no examples, nothing is written. Only the current user can read the new files.
+        If the process is killed, no example is lost, but some may be both exported and still
+        stored.
 
         Args:
             path: A new .npz file, which gets the arrays `x`, `output`, `time`, `version` and `id`.
-                Examples of another shape or kind than the oldest stay for the next call. Or, for
-                images, a folder, which gets CLASS/NAME.png by the class that each was given.
+                Examples that differ from the oldest in shape or data type stay for the next call.
+                For images, `path` may be a folder, which gets one file CLASS/NAME.png each, by
+                predicted class.
         """
         target = Path(path).expanduser().absolute()
         is_folder = target.is_dir() or not (target.suffix or os.path.lexists(target))
@@ -294,7 +303,10 @@ class HardExamples:
 
 
 def _as_npz(examples: list[_Example]) -> bytes:
-    """Return examples of one shape as an .npz file, and empty the list to save memory."""
+    """Stack hard examples of the same shape into arrays, and return them as .npz file content.
+
+    The list `examples` is emptied along the way, to save memory.
+    """
     x, output, details = zip(*examples, strict=True)
     examples.clear()
     x, content = np.stack(x), io.BytesIO()  # type: ignore[assignment]
@@ -311,7 +323,10 @@ def _as_npz(examples: list[_Example]) -> bytes:
 
 
 def _as_png(example: _Example, number: int, format: ImageFormat) -> tuple[str, bytes]:
-    """Encode a stored image as (relative path, PNG bytes), with its time, model version and id."""
+    """Encode a hard example's image as a PNG file, and return (relative path, file content).
+
+    The example's time, model version and id go into the file's name and its PNG metadata.
+    """
     details, content = example.details, io.BytesIO()
     time = f"{details.time:%Y%m%dT%H%M%S.%f}Z" if details.time else ""
     notes = import_extra("PIL.PngImagePlugin", "images").PngInfo()
@@ -330,7 +345,11 @@ def _folder_for(guess: str) -> str:
 
 
 def _form(example: _Example) -> object:
-    """Return the shapes and types that examples must share to be stacked without a conversion."""
+    """Return a key that is equal for hard examples that can be stacked into the same arrays.
+
+    The key holds the shapes of the input and the output, whether each is text, and an image's
+    dtype.
+    """
     x, output, details = example
     kinds = x.dtype if details.images else x.dtype.kind in "SU", output.dtype.kind in "SU"
     return x.shape, output.shape, kinds

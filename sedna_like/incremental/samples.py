@@ -51,17 +51,22 @@ def _bytes_of(value: Any) -> bytes:
 
 
 def count_new(digests: Digests, seen: Digests) -> int:
-    """Count the row hashes in `digests` that are not in `seen`. Extra copies of a row are new."""
+    """Return how many rows are new, given hashes of the current rows and of those `seen` before.
+
+    Duplicates count: a row that was seen once and now occurs three times adds two new rows.
+    """
     return (Counter(digests.tolist()) - Counter(seen.tolist())).total()
 
 
 def for_training_and_validation(
     new: DataSource, digests: Digests, old: list[DataSource], valid: list[DataSource]
 ) -> tuple[DataSource, DataSource]:
-    """Split the retraining data into training rows, and held-out rows to compare old and new model.
+    """Split the data for a retraining, and return (training rows, held-out validation rows).
 
-    Without `valid`, a fifth of the `new` rows is held out. Their `digests` decide which, so a row
-    stays in the same split in every retraining. Rows that equal a held-out row are not trained on.
+    The validation rows are `valid` if given, or else a fifth of `new`. That fifth is chosen by the
+    rows' hashes, `digests`, so a row falls on the same side in every retraining. The training rows
+    are `new` and `old`, without those that equal a validation row. Such rows are kept only if
+    `valid` is given and the new data has so few distinct rows that repeats are to be expected.
     """
     if valid:
         held_out = joined(valid)
@@ -91,7 +96,10 @@ def rows_of(source: DataSource, chosen: NDArray[np.bool_ | np.int64]) -> DataSou
 
 
 def data_sets(data: Any, settings: ReadingSettings, schema: Schema) -> list[DataSource]:
-    """Return the labelled rows of arrays, a file, or each file in a folder, ready for the model."""
+    """Load labelled data as a list of non-empty data sets, preprocessed with the model's `schema`.
+
+    `data` is in-memory arrays, a file, a folder with one data set in each file, or None.
+    """
     if isinstance(data, str | Path):
         reader = partial(read, settings=settings, schema=schema)
         sources = [labelled(reader(file), schema, file) for file in _files_at(str(data), reader)]

@@ -65,7 +65,10 @@ class Outcome:
     candidate_metrics: dict[str, float] = field(default_factory=dict)
     """The metrics of the fine-tuned model, on the held-out validation rows."""
     unmet: tuple[str, ...] = ()
-    """Why the fine-tuned model was rejected: failed `require` conditions, and forgotten classes."""
+    """A message for each requirement that the fine-tuned model failed, causing its rejection.
+
+    The requirements are the `require` conditions, and that it does not forget a class.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,20 +77,21 @@ class _Attempt:
 
     format_version: int = 1
     retrained_for: str
-    """The model alias, such as "production", that the fine-tuned model was meant to take over."""
+    """The alias, such as "production", that is to point at the fine-tuned model if it is better."""
     base: int
     better: bool
     base_metrics: dict[str, float]
     new_samples: int
     move: int
-    """The sequence number of the model alias's latest change when the retraining began.
+    """The sequence number of the last entry in the model alias's history when retraining began.
 
-    If the alias has changed since, the fine-tuned model is not promoted, even if it is better.
+    If the alias has been moved since, the fine-tuned model is not promoted, even if it is better.
     """
     rows: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
-    """The digest that names the stored file of hashes of the new rows that this retraining saw.
+    """The id of a stored file that lists the rows of new data that this retraining has seen.
 
-    The file is NAME/rows/DIGEST, and holds a little-endian uint64 for each row.
+    The file is MODEL_NAME/rows/ID in the model store, and holds a hash of each row as a
+    little-endian uint64. The id is the digest of the file's content.
     """
     unmet: tuple[str, ...] = ()
 
@@ -107,25 +111,29 @@ def retrain(
     hyperparameters: Mapping[str, Any] | None = None,
     reading: Mapping[str, Any] | None = None,
 ) -> Outcome:
-    """Fine-tune a stored model, store the result, and move the alias to it if it is better.
+    """Fine-tune a stored model, store the result, and point the alias at it if it is better.
 
-    The step may be killed and repeated at any point. Storing the candidate commits it, together
-    with its verdict and the rows that it saw. Each kind of data is an (x, y) pair, a `DataSource`,
-    a file or a folder of files.
+    The call may be killed at any point and run again, because the fine-tuned model is stored in one
+    step with its verdict and a record of the rows that it saw. Each data argument is an (x, y)
+    pair, a `DataSource`, a file or a folder of files.
 
     Args:
-        model: The alias to improve, as NAME@ALIAS or MODELS/NAME@ALIAS.
-        new_data: Labelled data that grows.
+        model: The model alias to improve, as NAME@ALIAS, or as MODELS/NAME@ALIAS where MODELS is
+            the model store's location.
+        new_data: Labelled data to which rows are added over time.
         models: The model store: a folder, file:// or s3://bucket/prefix.
-        estimator: The class that the weights are for. A Keras file needs none.
+        estimator: The estimator class to load the weights into. A Keras file needs none.
         old_data: Earlier data to mix in, so that the model does not forget it.
-        valid_data: Data on which both models are compared. By default, a fifth of the new.
-            Rows that equal one of these are left out of training.
-        metric: The metric of `evaluate` that decides, such as max:accuracy or min:loss.
+        valid_data: The data on which the old and the new model are compared. By default, a fifth of
+            the new data. Rows that equal a validation row are left out of training.
+        metric: The metric of `evaluate` by which the models are compared, such as max:accuracy or
+            min:loss.
         min_gain: The margin by which the new model must beat the old one on `metric`.
-        require: Conditions that it must meet too, such as "accuracy>=0.9" or "recall/*>=base".
-            A candidate that loses a class is rejected, unless one of them bounds its recall.
-        min_samples: Do nothing until this many rows have arrived since the last candidate.
+        require: Further conditions for the new model, such as "accuracy>=0.9" or "recall/*>=base",
+            where base is the old model's value. The new model is also rejected if it gets right
+            under half of a class's rows that the old model got right, unless a condition sets a
+            limit on that class's recall.
+        min_samples: Do nothing until this many new rows have arrived since the last retraining.
         hyperparameters: Keywords for the estimator's `train`.
         reading: The keywords with which `sedna_like.data.load` reads files, such as `label`.
     """
@@ -218,7 +226,10 @@ def retrain(
 
 
 def _rows_found(model: Model, data: DataSource) -> tuple[Classes, Array]:
-    """Return a model's classes, and for each row its class if the model gets it right, else -1."""
+    """Classify labelled data, and return the model's classes and which rows it got right.
+
+    The second result holds, for each row, the class index if the prediction is correct, or else -1.
+    """
     classes, numbers = classify(model, data.x, data.y)
     labels = data.y.argmax(axis=-1) if is_one_hot(data.y) else data.y
     if not classes.names or labels.size != len(numbers):
@@ -253,7 +264,10 @@ def _scores(model: Model, data: DataSource, gate: Gate) -> dict[str, float]:
 
 
 def _has_finite_weights(model: Model) -> bool:
-    """Return whether a model's weights are all finite. NaN outputs would score as class 0."""
+    """Return whether none of a model's weights is NaN or infinite.
+
+    Metrics alone could miss this, since an output of NaN would be scored as predicting class 0.
+    """
     with blamed_on("The estimator", "in get_weights"):
         try:
             weights = model.backend.get_weights()
@@ -277,7 +291,10 @@ def _write_seen(store: Store, name: str, digests: Digests) -> str:
 
 
 def _read_seen(store: Store, name: str, attempt: _Attempt | None) -> Digests:
-    """Load the hashes of the rows that a past retraining saw. If they are lost, return none."""
+    """Load the hashes of the data rows that an earlier retraining, `attempt`, has already seen.
+
+    Return an empty array if there was no earlier retraining, or its file is missing or damaged.
+    """
     stored = store.read(f"{name}/rows/{attempt.rows}") if attempt else None
     if attempt is None or stored is None or digest_of(stored.tobytes()) != attempt.rows:
         return np.empty(0, "<u8")
@@ -285,7 +302,10 @@ def _read_seen(store: Store, name: str, attempt: _Attempt | None) -> Digests:
 
 
 def _conclude(alias: Alias, move: Move, candidate: ModelVersion, attempt: _Attempt) -> Outcome:
-    """Point the alias at a retrained model if it is better and the alias has not moved since."""
+    """Promote a fine-tuned model if it beat the old one, and return the retraining's `Outcome`.
+
+    Promoting points `alias` at `candidate`. It is skipped if the alias was moved during retraining.
+    """
     promoted = attempt.better and alias.point_at_after(move, candidate.number)
     return Outcome(
         status="promoted" if promoted else "overtaken" if attempt.better else "rejected",
