@@ -15,7 +15,11 @@ __all__ = ["BaseDataSource", "CSVDataParse", "TxtDataParse"]
 
 
 class BaseDataSource:
-    """The base of Sedna's parsers: holds inputs `x` and targets `y`. `func` preprocesses rows."""
+    """The base class of the Sedna-compatible data file parsers.
+
+    A parser reads files into the inputs `x` and the targets `y`. The optional function `func`
+    preprocesses each line or table that is read.
+    """
 
     def __init__(self, data_type: str = "train", func: Callable[[Any], Any] | None = None) -> None:
         self.data_type = data_type
@@ -45,10 +49,10 @@ class BaseDataSource:
         return FileOps.dump(self, output)
 
     def _existing(self, paths: Iterable[Any]) -> Iterator[Any]:
-        """Yield the given files, and raise for one that is missing.
+        """Yield each of `paths`, and raise `NoSuchFileError` if one names no existing file.
 
-        An unset path is passed over unless the data is for training, since a script's validation
-        data is often optional.
+        A path that is empty or None is skipped unless `data_type` is "train", since a script's
+        validation data is often optional.
         """
         for path in paths if self.data_type == "train" else filter(None, paths):
             if not (isinstance(path, Mapping) or (path and is_file(str(path)))):
@@ -60,13 +64,17 @@ class BaseDataSource:
 
 
 class TxtDataParse(BaseDataSource):
-    """Parses text files: each line, split at spaces or by `func`, is an input and a target."""
+    """A Sedna-compatible parser of text files that have one example per line.
+
+    Each line is split at whitespace, or by the function `func`, into an input and its target.
+    """
 
     def parse(self, *paths: Any, use_raw: bool = False, **options: Any) -> None:
         """Read text files into the inputs `x` and the targets `y`, one example per line.
 
-        With `use_raw`, `x` holds each whole line's items, and `y` is empty. If no line has a
-        target, each gets 0, as in Sedna. It is an error if only some have one.
+        Each line is split into fields: the first is the input, and the second is the target. With
+        `use_raw`, `x` holds all the fields of each line, and `y` is empty. If no line has a target,
+        every target is 0, as in Sedna. It is an error if only some lines have one.
         """
         split = self.process_func or str.split
         lines = [

@@ -27,7 +27,10 @@ def variable(name: str, kind: Any, default: Any = None) -> Any:
 
 
 def own_settings(settings: Any) -> dict[str, Any]:
-    """Return those fields of a settings class that are set by SEDNA_LIKE_* variables."""
+    """Read a settings dataclass's fields from environment variables, and return them as a dict.
+
+    A field such as `tls_dir` is read from SEDNA_LIKE_TLS_DIR, and is left out if that is not set.
+    """
     found = {}
     for field in fields(settings):
         kind = field.type
@@ -45,9 +48,10 @@ def security() -> dict[str, Any]:
 
 
 def address(prefix: str, default_port: int, host: str | None = None, port: Any = None) -> str:
-    """Return HOST:PORT from the variables PREFIX_IP and PREFIX_PORT.
+    """Return "HOST:PORT" from the environment variables <prefix>_IP and <prefix>_PORT.
 
-    A server binds every interface by default only with TLS or SEDNA_LIKE_INSECURE.
+    The arguments `host` and `port` override them. The default host is 127.0.0.1. For a server (a
+    prefix ending in _BIND) it is 0.0.0.0 instead, if TLS or SEDNA_LIKE_INSECURE is set.
     """
     may_leave = any(security().values())
     default_host = "0.0.0.0" if may_leave and prefix.endswith("_BIND") else "127.0.0.1"

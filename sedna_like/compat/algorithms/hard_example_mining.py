@@ -32,7 +32,10 @@ class BaseFilter(ABC):
     """
 
     def __init__(self, **unused: Any) -> None:  # noqa: B027
-        """Create the filter, ignoring keywords that HEM_PARAMETERS may hold for other filters."""
+        """Create a hard-example filter, accepting and ignoring any keyword arguments.
+
+        They come from the environment variable HEM_PARAMETERS, and may be meant for another filter.
+        """
 
     @abstractmethod
     def __call__(self, infer_result: Any = None) -> bool:
@@ -120,7 +123,10 @@ class EdgeOnlyFilter(BaseFilter):
 
 
 def _scores_of(boxes: Any) -> Array:
-    """Return the score of each detected bounding box, or an empty array if any item is no box."""
+    """Return the confidence scores of an object detector's bounding boxes, as an array.
+
+    The array is empty if any item is not a box of the form [x1, y1, x2, y2, score, ...].
+    """
     if boxes is None or any(not hasattr(box, "__len__") or len(box) < 5 for box in boxes):
         return np.empty(0)
     return np.array([box[4] for box in boxes], float)

@@ -13,7 +13,11 @@ __all__ = ["set_backend"]
 
 
 def set_backend(estimator: Any = None, config: Any = None) -> Any:
-    """Wrap `estimator` in the Sedna-style backend for its framework, which saves to MODEL_URL."""
+    """Return `estimator` wrapped in the Sedna-compatible backend for its ML framework.
+
+    The backend saves and loads the model at `config`'s "model_url", or else at the location in the
+    environment variable MODEL_URL.
+    """
     if estimator is None:
         return None
 

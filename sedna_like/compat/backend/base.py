@@ -20,7 +20,7 @@ __all__ = ["BackendBase"]
 class MissingModelError(InputError, FileExistsError):
     """The error for a saved model file that does not exist.
 
-    Sedna raises FileExistsError for a model that does not exist, and scripts catch that.
+    It is a `FileExistsError` because Sedna raises that type in this case, and scripts catch it.
     """
 
 
@@ -47,7 +47,10 @@ class BackendBase(backend.BackendBase):
         self.model_name = self._name_of_model(estimator, model_name)
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
-        """Call the estimator's `fit` or `train`. One that has only `fit(x, y)` is given those."""
+        """Train the wrapped estimator by calling its `fit` or `train` method.
+
+        A scikit-learn-style `fit(x, y)` gets the data source's inputs and targets as two arguments.
+        """
         fit = self.methods.resolve("fit")
         if not fit.is_own or (self.framework and self.methods.train):
             data = (_as_taken_by(self.methods.train, part) for part in (train_data, valid_data))
@@ -63,27 +66,28 @@ class BackendBase(backend.BackendBase):
             return fit(train_data, **keywords)
 
     def update(self, *arguments: Any, **options: Any) -> Any:
-        """Call the estimator's `update`, with the keywords that it takes."""
+        """Call the wrapped estimator's `update` method, and return its result."""
         return self._forward("update", *arguments, **options)
 
     def predict(self, *arguments: Any, **options: Any) -> Any:
-        """Call the estimator's `predict`, with the keywords that it takes."""
+        """Return the result of the wrapped estimator's `predict` method."""
         return self._forward("predict", *arguments, **options)
 
     def predict_proba(self, *arguments: Any, **options: Any) -> Any:
-        """Call the estimator's `predict_proba`, with the keywords that it takes."""
+        """Return the result of the wrapped estimator's `predict_proba` method."""
         return self._forward("predict_proba", *arguments, **options)
 
     def evaluate(self, *arguments: Any, **options: Any) -> Any:
-        """Call the estimator's `evaluate`, with the keywords that it takes."""
+        """Return the result of the wrapped estimator's `evaluate` method."""
         return self._forward("evaluate", *arguments, **options)
 
     def model_info(
         self, model: str | Path, relpath: str | Path | None = None, result: Any = None
     ) -> list[dict[str, Any]]:
-        """Describe a saved model: its format, its path without the prefix `relpath`, and metrics.
+        """Describe the model saved at the path `model`, as a list that holds one dict.
 
-        The metrics are `result`.
+        The dict has the file's "format", its path as "url", and `result` as "metrics". If the path
+        is inside the folder `relpath`, that prefix is removed from it.
         """
         # Sedna cuts the prefix off, and leaves a path that lies elsewhere as it is.
         inside = relpath and Path(model).is_relative_to(relpath)
@@ -142,7 +146,11 @@ def require_model(location: str) -> None:
 
 
 def _as_taken_by(method: Method, data: Any) -> Any:
-    """Convert Sedna's data source to a `DataSource`, unless the method is the user's own."""
+    """Return `data` in the form that the estimator method `method` expects.
+
+    For this package's default methods, a Sedna `BaseDataSource` is converted to a `DataSource`. A
+    method that the user wrote gets the data unchanged.
+    """
     if isinstance(data, BaseDataSource) and not method.is_own:
         return DataSource(data.x, data.y if data.y is not None and len(data.y) else None)
     return data

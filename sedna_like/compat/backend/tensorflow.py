@@ -20,11 +20,14 @@ class KerasBackend(BackendBase, keras_backend.KerasBackend):
     """The Sedna-compatible backend that runs a Keras model, or an estimator that holds one."""
 
     def get_weights(self) -> list[Any]:
-        """Return the weights as nested lists."""
+        """Return the Keras model's weight tensors, each converted to nested Python lists."""
         return [tensor.tolist() for tensor in super().get_weights()]
 
     def set_session(self) -> None:
-        """Do nothing. Sedna's scripts call this, but each call enters the session anyway."""
+        """Do nothing. This method exists only because scripts written for Sedna call it.
+
+        The backend itself activates any TensorFlow session whenever it calls the estimator.
+        """
 
     def _name_of_model(self, estimator: Any, given: str | None) -> str:
         name = super()._name_of_model(estimator, given)

@@ -14,7 +14,10 @@ __all__ = ["TorchBackend"]
 
 
 class TorchBackend(BackendBase, backend.TorchBackend):
-    """Sedna's backend for PyTorch. An estimator that holds a module needs no `get_weights`."""
+    """The Sedna-compatible backend that runs a PyTorch estimator.
+
+    If the estimator holds a `torch.nn.Module`, it need not define `get_weights` itself.
+    """
 
     framework = "pytorch"
 

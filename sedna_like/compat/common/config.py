@@ -53,7 +53,10 @@ class Context:
 
     @classmethod
     def get_parameters(cls, param: str, default: Any = None) -> Any:
-        """Return the environment variable `param` or `PARAM`, or `default` if unset or empty."""
+        """Return the value of the environment variable named `param`, as given or in upper case.
+
+        If the variable is unset or empty, return `default`.
+        """
         return os.environ.get(param) or os.environ.get(param.upper()) or default
 
     @classmethod

@@ -27,7 +27,7 @@ HTTP_TIMEOUT_SECONDS = 60
 class NoSuchFileError(InputError, RuntimeError):
     """The error for a local file or an S3 prefix that does not exist.
 
-    Sedna raises a RuntimeError for an S3 prefix that matches nothing.
+    It is a `RuntimeError` because Sedna raises that type for an S3 prefix that matches nothing.
     """
 
 
@@ -48,7 +48,11 @@ class FileOps:
     def upload(
         cls, src: Location, dst: Location | None, tar: bool = False, clean: bool = True
     ) -> str:
-        """Copy `src` to `dst`, as a .tar.gz with `tar`. With `clean`, then delete `src`."""
+        """Copy a local file or folder `src` to the path or S3 URL `dst`, and return `dst`.
+
+        If `tar` is true, it is packed as a .tar.gz first. If `clean` is true, `src` is then
+        deleted.
+        """
         source = _local(src)
         target = str(dst or Path(tempfile.mkdtemp(), source.name))
         with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,11 @@ PostProcess = Callable[[Any], Any] | str | None
 
 
 class JobBase:
-    """The base of every Sedna job, with `config`, `log`, and its backend as `estimator`."""
+    """The base class of the Sedna-compatible jobs, such as `FederatedLearning`.
+
+    It provides the environment's settings as `config`, a logger as `log`, and the user's estimator,
+    wrapped in a backend, as `estimator`.
+    """
 
     log = LOGGER
 
@@ -34,10 +38,10 @@ class JobBase:
 
     @property
     def model_path(self) -> str:
-        """The path of the job's model file, as the environment variables give it.
+        """The path at which the job saves and loads its model, taken from environment variables.
 
-        It is MODEL_URL if that is a file, else the variable `model_path`, else
-        MODEL_URL/MODEL_NAME.
+        It is MODEL_URL if that names an existing file. Otherwise it is MODEL_PATH if that is set,
+        or else the file MODEL_NAME in the folder MODEL_URL.
         """
         url: str = self.get_parameters("MODEL_URL", "")
         if not self._loads_files or (url and is_file(url)):
@@ -70,7 +74,8 @@ class JobBase:
 class MiningJob(JobBase):
     """The base of Sedna jobs that use a filter to pick out uncertain predictions (hard examples).
 
-    The filter is given as {"method": ..., "param": ...}, or by the variable HEM_NAME.
+    The argument `hard_example_mining` chooses the filter, as {"method": its registered name,
+    "param": its keyword arguments}. By default, the environment variable HEM_NAME names it.
     """
 
     def __init__(self, estimator: Any, hard_example_mining: dict[str, Any] | None = None) -> None:

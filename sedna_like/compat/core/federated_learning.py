@@ -61,7 +61,10 @@ class FederatedLearning(JobBase):
 
 
 class _Site:
-    """Wraps a Sedna script's model, data and keywords as the estimator that `EdgeWorker` trains."""
+    """An adapter that lets `EdgeWorker` train a Sedna script's estimator.
+
+    It holds the script's data and `train` keyword arguments, and passes them on in each round.
+    """
 
     def __init__(
         self, job: FederatedLearning, train_data: Any, valid_data: Any, keywords: dict[str, Any]
@@ -91,9 +94,10 @@ class _Site:
         return _report(result, self._train_data)
 
     def evaluate(self, _: object) -> dict[str, Any]:
-        """Call the Sedna script's `evaluate` after training. Disable it if the first call fails.
+        """Return the metrics of the Sedna script's `evaluate`, once the model has been trained.
 
-        Sedna's job never calls it, so it may be unfinished, or need `train` to compile.
+        Sedna itself never calls `evaluate` in a federated job, so a script's may be broken, or may
+        rely on `train` to compile the model. If its first call fails, it is not called again.
         """
         if self._has_trained and self.evaluates:
             try:

@@ -88,9 +88,10 @@ class IncrementalLearning(MiningJob):
         return raw, processed, bool(self.hard_example_mining_algorithm(processed))
 
     def _hand_over_checkpoints(self) -> bool:
-        """Copy the base model's TensorFlow checkpoints to where the script will look for its own.
+        """Copy TensorFlow 1 checkpoint files from BASE_MODEL_URL to the new model's folder.
 
-        A script with its own session resumes from MODEL_URL. Return whether there were any.
+        A script that manages its own TensorFlow session looks in that folder for weights to resume
+        from. Return whether the script is of that kind and the base model has checkpoint files.
         """
         base, backend = self.get_parameters("BASE_MODEL_URL", "./"), self.estimator
         if base == "./" or not backend._runs_own_session():

@@ -43,7 +43,7 @@ class BigModelService(JobBase):
         InferenceServer(_UnpackingEstimator(self), **own_settings(ServerSettings) | fixed).run()
 
     def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
-        """Return the model's post-processed prediction."""
+        """Run the cloud's large model on `data`, and return the result after `post_process`."""
         self._load_once()
         return callback(post_process)(self.estimator.predict(data, **kw))
 

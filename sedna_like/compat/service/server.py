@@ -57,7 +57,12 @@ class AggregationServer:
 
 
 class SednaAggregation(Strategy):
-    """Adapts a Sedna aggregation rule, which needs whole updates, to the block-wise `Strategy`."""
+    """An adapter that runs a Sedna aggregation rule as one of this package's `Strategy` objects.
+
+    A strategy combines the updates one block of weights at a time, but a Sedna rule needs them
+    whole. So the rule is run once on the whole updates, and its result is handed out block by
+    block.
+    """
 
     def __init__(self, rule: Any) -> None:
         self._rule = rule

@@ -38,7 +38,10 @@ class FedAvg(BaseAggregation):
     """Federated averaging: each layer's mean over the clients, weighted by their samples."""
 
     def aggregate(self, clients: Sequence[AggClient]) -> Any:
-        """Return the clients' weights averaged by samples, or with no samples the last result."""
+        """Return the mean of the clients' model weights, weighted by their sample counts.
+
+        If the clients have no samples at all, return the result of the previous call.
+        """
         self.total_size = sum(client.num_samples for client in clients)
         if self.total_size:
             samples = np.array([client.num_samples for client in clients], np.float64)
