@@ -66,7 +66,7 @@ def answers_for(
 
 
 def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array]:
-    """Return the model's outputs for the rows, and the model version that gave each."""
+    """Run a local or a served model on `rows`, and return (outputs, model version for each row)."""
     if isinstance(model, Model):
         return model.predict(rows), np.full(len(rows), version_number(model))
     return model._ask(rows)

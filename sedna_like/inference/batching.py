@@ -105,7 +105,10 @@ class Batcher:
             self._arriving -= _places(size)
 
     async def submit(self, rows: Array) -> BatchOutputs:
-        """Queue rows and return the model's outputs. Empty `rows` queue too, but skip the model."""
+        """Queue input rows for the served model, and return its outputs once they are computed.
+
+        A request with no rows waits its turn in the queue too, but the model is not called for it.
+        """
         request = _Request(rows, self._loop.create_future())
         self._check_room(rows.nbytes)
         with self._changed:
@@ -140,7 +143,11 @@ class Batcher:
             del batch  # Its rows must not stay in memory until the next one comes.
 
     def _next_batch(self) -> list[_Request]:
-        """Take the oldest request, and as many more of the same shape and dtype as fit."""
+        """Wait for a prediction request, and remove the next batch of requests from the queue.
+
+        The batch is the oldest request plus others whose rows have the same shape and dtype, up to
+        the limits on a batch's rows and bytes. It is empty once the batcher is closed.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._closed)
             if self._closed:

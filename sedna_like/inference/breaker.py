@@ -23,22 +23,29 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 15.0
-"""The shortest timeout of a probe, the empty request that tests whether the cloud is back.
+"""The minimum timeout, in seconds, of the health check that tests whether the cloud is back.
 
-Even with the longest back-off, probes are then under 30 s apart.
+With this timeout and the longest back-off, health checks are still under 30 s apart.
 """
 PROBE_ROUND_TRIPS = 5
-"""A health probe waits this many times as long as a prediction, since it must also connect."""
+"""The timeout of a health check of the cloud, as a multiple of the timeout of a prediction.
+
+A health check gets longer because it must also open a new connection.
+"""
 REFUSED_PROBE_SECONDS = 10.0
-"""The extra pause between probes of a cloud that refuses this edge, which a person must fix."""
+"""The extra seconds between health checks while the cloud's server rejects this edge device.
+
+A rejection, such as of a revoked certificate, lasts until a person fixes it.
+"""
 LONGEST_PAUSE_SECONDS = 600.0
 
 
 class UploadBudget:
     """Limits the size of an edge's requests to the cloud when they keep timing out.
 
-    One timeout may be an outage. From the second in a row, requests are limited to half the bytes
-    of the last late one, for a period that grows fourfold each time.
+    A single timeout may be an outage, so it sets no limit. After each further timeout in a row,
+    requests are limited for a while to half the size of the one that timed out. That period grows
+    fourfold each time.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -60,9 +67,9 @@ class UploadBudget:
 
 
 class CircuitBreaker:
-    """Asks the cloud's model through an `InferenceClient`, and stops asking when a call fails.
+    """A wrapper around `InferenceClient` that stops calling the cloud after a call has failed.
 
-    After that, no call is made until a probe in the background has got through.
+    Calls resume once a health check, which is retried in the background, succeeds.
     """
 
     def __init__(
@@ -84,7 +91,10 @@ class CircuitBreaker:
         self._closed = threading.Event()
         self._backoff = Backoff(math.inf)
         self._latest: tuple[Schema, pb.Device | None] = Schema(), None
-        """The latest call's data schema and device, for probes: the edge's model may change."""
+        """The edge model's schema and the device's details, as passed to the last `predict` call.
+
+        Health checks send these, so that they describe the model that the edge runs now.
+        """
 
     @property
     def is_up(self) -> bool:

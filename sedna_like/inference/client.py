@@ -59,15 +59,17 @@ class RemoteOutputs(NamedTuple):
 
 
 class InferenceClient:
-    """A client that gets predictions from `sedna-like serve`, and raises if no answer comes.
+    """A client that gets predictions from an inference server (`sedna-like serve`).
 
-    It connects on first use, and again after a failure. Many threads may share one.
+    It has no fallback model, so it raises an error if the server does not answer. It connects on
+    first use, and again after a failure. Many threads may share one client.
 
     Args:
         server: HOST:PORT of the server.
-        timeout: Seconds to wait for a sign of progress. A batch may take longer while it moves.
+        timeout: Seconds to wait without any response from the server. A large batch may take longer
+            in total, as long as its transfer keeps progressing.
         tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS.
-        insecure: Allow plaintext beyond this machine.
+        insecure: Allow unencrypted connections to other machines.
     """
 
     # gRPC's blocking calls are used, since a hop to the event loop would add to every latency.
@@ -97,17 +99,19 @@ class InferenceClient:
 
     @property
     def schema(self) -> Schema:
-        """The served model's columns and classes. The scaling stays with the server.
+        """The served model's schema: its input columns and classes, without its scaling statistics.
 
-        It is fetched once. If the server later has other columns or classes, `predict` raises.
+        It is fetched once and cached. If the server switches to a model whose columns or classes
+        differ from these, `predict` raises an error.
         """
         return self._schema or self._describe()
 
     def predict(self, batch: Any) -> Array:
-        """Return the model's output for each row of `batch`, which is as for `JointInference`.
+        """Return the served model's output for each row of `batch`.
 
-        Raises `UnavailableError` if the server is away, slow or overloaded, and `InputError` if it
-        refuses the rows or the certificate.
+        `batch` is an unscaled array, a DataFrame, a dict of columns, or images. Raises
+        `UnavailableError` if the server is unreachable, slow or overloaded, and `InputError` if it
+        refuses the rows or the client's certificate.
         """
         return self._ask(batch).output
 
@@ -142,14 +146,20 @@ class InferenceClient:
         return self._schema
 
     def _probe(self, request: pb.PredictRequest) -> None:
-        """Test that the server responds by sending no rows, and drop its cached data schema."""
+        """Check that the server responds, by sending it a prediction request that has no rows.
+
+        The client's cached schema of the served model is cleared, since the model may have changed.
+        """
         self._schema = None
         self._call("Predict", request, pb.PredictReply)
 
     def _predict(
         self, rows: Array, head: pb.PredictRequest, seconds: float | None = None
     ) -> RemoteOutputs:
-        """Send rows to the server, and return its outputs. `head` has the other request fields."""
+        """Send rows to the inference server, and return the model's outputs for them.
+
+        `head` is a request without rows, whose fields are copied into the requests that are sent.
+        """
         size = len(rows) * max(rows[:1].nbytes, self._output_bytes)
         if len(rows) <= MAX_CALL_ROWS and size <= PIECE_BYTES:
             # A plain call is quicker than a stream, but shows no progress.
@@ -171,7 +181,11 @@ class InferenceClient:
     def _predict_stream(
         self, rows: Array, head: pb.PredictRequest, seconds: float | None
     ) -> list[tuple[Array, int]]:
-        """Stream rows to the server, and return (outputs, model version) for each part."""
+        """Send a large batch of rows to the server over a gRPC stream, and collect the replies.
+
+        Return a list of (outputs, model version number), one for each run of rows that was
+        answered.
+        """
         count = min(max(1, CHUNK_BYTES // rows[:1].nbytes), MAX_CALL_ROWS)
         requests = (
             _request(head, piece) if piece.shape else pb.PredictRequest(rows=piece)
@@ -193,8 +207,9 @@ class InferenceClient:
         return parts
 
     def _resolve(self, reference: str, device: pb.Device) -> tuple[ModelVersion, bool]:
-        """Ask the server which model version `reference` names, and whether the version that
-        `device` runs was rolled back.
+        """Ask the server which model version a reference such as "watch@production" names.
+
+        Return that version, and whether the version that `device` runs now has been rolled back.
         """
         known = digest_of(self._record) if self._record else ""
         request = pb.ResolveRequest(reference=reference, device=device, known_record=known)

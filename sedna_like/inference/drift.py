@@ -18,12 +18,18 @@ from sedna_like.weights.layout import Array
 
 RECENT_ROWS = 200
 FEWEST_ROWS = 100
-"""The fewest observed rows from which data drift is reported. Fewer could drift by chance."""
+"""The number of input rows that must be observed before data drift is reported.
+
+A smaller sample could appear to have drifted purely by chance.
+"""
 MAX_WAITING = 8
 """The most batches queued for a spot check by the cloud's model. Further ones are not checked."""
 
 Check = Callable[[], NDArray[np.bool_]]
-"""A function that sends rows to the cloud, and returns whether it agrees with the edge on each."""
+"""The type of a queued spot check: a function that sends some rows to the cloud's model.
+
+It returns, for each row answered, whether the cloud predicts the same class as the edge's model.
+"""
 
 
 class DriftMonitor:

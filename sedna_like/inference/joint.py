@@ -49,34 +49,39 @@ class Prediction:
     """The result of `JointInference.predict`: each row's output, and which model gave it."""
 
     output: Array
-    """Each row's prediction: the cloud model's where that answered, and else the edge model's."""
+    """The prediction for each row: from the cloud's model if it answered, else from the edge's."""
     source: NDArray[np.str_]
     """For each row, which model gave the output: "edge" or "cloud"."""
     hard: NDArray[np.bool_]
-    """Whether the edge's model was unsure of each row, even if the cloud then did not answer it."""
+    """For each row, whether the edge's model was unsure of it, so that it was due for the cloud.
+
+    It is True even if the cloud failed to answer the row.
+    """
     version: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     """For each row, the version of the model that predicted, or 0 if not from the model store."""
 
 
 class JointInference:
-    """Predicts with a small edge model, and sends the rows it is unsure of (hard) to the cloud.
+    """Predicts with a small model on the edge, and asks a cloud model about uncertain (hard) rows.
 
-    The edge's answer is used whenever the cloud's does not come. After a timeout, no call waits for
-    the cloud until a probe in the background has got through.
+    If the cloud does not answer, the edge model's prediction is used. After a timeout, the cloud is
+    skipped until a health check in the background succeeds.
 
     Args:
-        edge_estimator: Anything with `predict`, a class that makes it, or a stored or live model.
+        edge_estimator: The edge's model: an object with `predict`, a class that makes one, a stored
+            `Model` or a `LiveModel`.
         cloud: HOST:PORT of `sedna-like serve`. Without it, no row leaves the device.
-        miner: A function from the edge's outputs to one boolean a row. By default,
-            `ConfidenceMiner()`.
+        miner: A function that takes the edge model's outputs, and returns for each row whether it
+            is hard. By default, `ConfidenceMiner()`.
         timeout: Seconds for which a call waits for the cloud.
-        on_hard: Called with the hard rows and their final outputs, such as `HardExamples(...).add`.
-            It also gets `ids`, `version` and `schema`, if it has parameters of those names. What it
-            raises is logged, and costs no answer.
-        audit: The share of easy rows, from 0 to 1, that go to the cloud in the background. Their
-            answers stay the edge's, and the metrics count how often the cloud disagrees.
+        on_hard: A callback, such as `HardExamples(...).add`, that gets the hard rows and their
+            final outputs. It also gets `ids`, `version` and `schema`, if it has parameters of those
+            names. If it raises, the error is logged and the predictions are still returned.
+        audit: The fraction of confident rows, from 0 to 1, that is also sent to the cloud in the
+            background as a spot check. The edge's predictions for them are still returned, and the
+            metrics count how often the cloud disagrees.
         tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS.
-        insecure: Allow plaintext beyond this machine.
+        insecure: Allow unencrypted connections to other machines.
         metrics_listen: HOST:PORT on which to serve Prometheus metrics.
     """
 
@@ -143,15 +148,16 @@ class JointInference:
         return self._monitor.input_drift() if self._monitor else math.nan
 
     def predict(self, batch: Any, *, ids: Any = None) -> Prediction:
-        """Predict each row on the edge, or in the cloud if uncertain. Cloud failures never raise.
+        """Predict each row with the edge's model, or with the cloud's where the edge is unsure.
 
-        Many threads may call this at once, if they may call the estimator.
+        If the cloud fails, the edge's prediction is returned and nothing is raised. Many threads
+        may call this at once, provided that the estimator is thread-safe.
 
         Args:
-            batch: An array of numbers or text, as measured: each model applies its own scaling.
-                For a model of a table it may also be a DataFrame or a dict, whose columns are found
-                by name. For one of images, frames of any size, paths or Pillow's images.
-            ids: The caller's own id for each row, such as a part's number, for `on_hard`.
+            batch: An array of numbers or text, unscaled, since each model applies its own scaling.
+                A tabular model also takes a DataFrame or a dict, whose columns are matched by name.
+                An image model takes pixel arrays of any size, file paths or Pillow images.
+            ids: The caller's own id for each row, such as a serial number, to pass to `on_hard`.
         """
         model = current(self._edge)
         schema = model.schema
@@ -236,7 +242,10 @@ class JointInference:
     def _ask(
         self, cloud: CircuitBreaker | None, model: Model, rows: Array, own: Array
     ) -> tuple[Array, RemoteOutputs]:
-        """Send rows to the cloud's model, and return its usable outputs with their indices."""
+        """Send rows to the cloud's model, and return (indices of the answered rows, their outputs).
+
+        Outputs that are not finite are dropped. If the request fails, both results are empty.
+        """
         stored = model.version.name if model.version else ""
         device = pb.Device(name=self._name, model=stored, version=version_number(model))
         try:
@@ -277,7 +286,10 @@ class JointInference:
 
 
 def _details_taken_by(on_hard: Callable[..., object]) -> set[str]:
-    """Return the names of the callback's parameters after the first two."""
+    """Return the names of the extra parameters, such as `ids`, that an `on_hard` callback takes.
+
+    Its first two parameters, which receive the rows and their outputs, are left out.
+    """
     try:
         return set(list(inspect.signature(on_hard).parameters)[2:])
     except ValueError:  # some built-in functions have no signature
@@ -285,7 +297,10 @@ def _details_taken_by(on_hard: Callable[..., object]) -> set[str]:
 
 
 def _finite_rows(output: Array) -> NDArray[np.bool_]:
-    """Return which rows of a model's output have no NaN or +inf. -inf is allowed, being log(0)."""
+    """Return a boolean mask of the rows of a model's output that contain no NaN and no +inf.
+
+    A value of -inf is accepted, because it is a valid log-probability.
+    """
     if output.dtype.kind in "biuU":
         return np.ones(len(output), bool)
     return np.array((output.reshape(len(output), -1) < math.inf).all(axis=1), bool)

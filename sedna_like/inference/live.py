@@ -39,7 +39,10 @@ from sedna_like.weights.layout import Array, is_finite
 logger = logging.getLogger(__name__)
 
 START_SECONDS = 3.0
-"""How long a device that starts from its cached model waits for the check for a newer version."""
+"""The longest that `LiveModel`'s constructor waits for its first check for a newer version.
+
+It applies when the model was loaded from the disk cache, which then serves in the meantime.
+"""
 REFUSAL_SECONDS = 600.0
 """The wait before a model version that failed to load or to pass its checks is tried again.
 
@@ -62,23 +65,25 @@ _Check = Callable[[Model, Trial], None]
 class LiveModel:
     """A model that follows an alias such as "watch@production", and hot-swaps to new versions.
 
-    A new version is loaded and tried beside the old one, which serves until then, and goes on
-    serving if the new one is damaged or has other inputs or outputs. Those may differ only if the
-    old version was rolled back. The constructor loads the first version, and a thread follows the
-    alias until `close()`.
+    A new version is loaded and tested while the old one keeps serving. It is refused if it is
+    damaged, or if its inputs or outputs differ from the old version's. Such a difference is allowed
+    only after a rollback of the old version. The constructor loads the first version, and a
+    background thread polls the alias until `close()`.
 
     Args:
-        reference: NAME@ALIAS, NAME@NUMBER, or NAME for the latest version that was not rejected.
+        reference: The model version: NAME@NUMBER, NAME@ALIAS, or just NAME for the latest version
+            that retraining has not rejected.
         models: The model store: a folder, file:// or s3://bucket/prefix. Give this or `cloud`.
-        cloud: HOST:PORT of a `sedna-like serve` that shares the model.
-        estimator: The class that the weights are for, if the stored format needs one.
-        cache_dir: A folder for the last good version, from which a start needs no link.
-        poll_every: Seconds between looks at the alias.
-        timeout: Seconds for which a look at the alias waits for `cloud`. A download has no limit.
+        cloud: HOST:PORT of a `sedna-like serve` from which to download the model.
+        estimator: The estimator class to load the weights into, if the stored format needs one.
+        cache_dir: A folder in which to keep the last working version, so that the device can start
+            without a network connection.
+        poll_every: Seconds between checks of which version the alias points at.
+        timeout: Seconds that each such check waits for `cloud`. A download has no time limit.
         name: What `sedna-like status --server` calls this device. By default, the name in its
             certificate, or else the host name.
         tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS with `cloud`.
-        insecure: Allow plaintext beyond this machine.
+        insecure: Allow unencrypted connections to other machines.
     """
 
     def __init__(
@@ -124,7 +129,10 @@ class LiveModel:
         self._refused: tuple[tuple[ModelVersion, bool], float, str] | None = None
         """The model version that failed to load or to pass its checks, with the time and why."""
         self._fetched: tuple[ModelVersion, bytes] | None = None
-        """A version that was downloaded but does not serve yet, kept to download it only once."""
+        """A model version and its file's bytes, downloaded but not yet accepted for serving.
+
+        They are kept so that another attempt to load the version needs no second download.
+        """
         self._uncached: tuple[ModelVersion, bytes] | None = None
         self._complaint = ""
         self._refreshing = threading.Lock()
@@ -281,7 +289,11 @@ class LiveModel:
 
 
 def look_up(store: ModelStore, reference: str, serving: int) -> tuple[ModelVersion, bool]:
-    """Return the model version that `reference` names, and whether `serving` was rolled back."""
+    """Resolve a reference such as "watch@production" to a version in the model store.
+
+    Return that version, and whether the alias has been rolled back from version number `serving`,
+    which the caller runs now.
+    """
     version, parsed = store.resolve(reference), Reference.parse(reference)
     if parsed.is_alias and serving not in (0, version.number):
         with suppress(DamagedError):
@@ -290,7 +302,10 @@ def look_up(store: ModelStore, reference: str, serving: int) -> tuple[ModelVersi
 
 
 def _first_trial(model: Model) -> Trial | None:
-    """Run a model on a row of ones, if it declares its input shape. This warms it up too."""
+    """Run a model on a dummy input row of ones, and return the row and the output as a `Trial`.
+
+    Return None if the model does not declare its input shape. The call also warms the model up.
+    """
     if (declared := declared_input(model)) is None:
         return None
     row = np.ones((1, *declared[0]), declared[1])
@@ -307,7 +322,11 @@ def _check_schema(version: ModelVersion, schema: Schema) -> None:
 
 
 def _check_fit(model: Model, trial: Trial) -> None:
-    """Raise `InputError` unless a new model's test output is finite and shaped like the old's."""
+    """Check that a new model version can replace the current one, or raise `InputError`.
+
+    The new model is run on the test row in `trial`. Its output must have the same shape as the
+    current model's output, and must be finite if that is.
+    """
     refused = f"{model.version} is refused"
     try:
         output = np.asarray(model.backend.predict(trial.row.copy()))
@@ -325,7 +344,10 @@ def _check_fit(model: Model, trial: Trial) -> None:
 
 
 def _check_sound(model: Model, trial: Trial) -> None:
-    """Raise `InputError` if a model's output for a test row is not finite. Shapes go unchecked."""
+    """Raise `InputError` if a new model version outputs NaN or infinity for a test row.
+
+    This is the check after a rollback, when the output's shape may differ from the old version's.
+    """
     if own := _first_trial(model):
         output = own.output
     else:
@@ -347,7 +369,10 @@ Served = Model | LiveModel
 
 
 def as_served(estimator: Any) -> Served:
-    """Wrap an estimator in a `Model`. A `LiveModel` stays as it is, or it would scale twice."""
+    """Return an estimator as a model that can be served: a `Model` or a `LiveModel`.
+
+    A `LiveModel` is returned unchanged, because wrapping it would scale its inputs twice.
+    """
     return estimator if isinstance(estimator, LiveModel) else as_model(estimator)
 
 
@@ -357,7 +382,11 @@ def current(served: Served) -> Model:
 
 
 def predict_with(served: Served, model: Model, rows: Array) -> Array:
-    """Run `model` on `rows`. It is the version of `served` that was pinned for this request."""
+    """Return the outputs of `model` for `rows`, as one array.
+
+    `model` is the result of `current(served)`, which the caller keeps for a whole request. If
+    `served` is a `LiveModel`, it may save a row, with which to test later versions.
+    """
     if isinstance(served, LiveModel):
         return served._predict_with(model, rows)
     return _output_of(model, rows)
@@ -382,6 +411,10 @@ def is_refusing(served: Served) -> bool:
 
 
 def device_name(served: Served | None, tls_dir: str | Path | None) -> str:
-    """Return the device's given name, else its host name, or "" if a TLS certificate names it."""
+    """Return the name by which this edge device reports itself to the inference server.
+
+    It is the `name` given to a `LiveModel`, if any. Otherwise it is the host name, or "" with TLS,
+    where the server takes the name from the device's certificate.
+    """
     given = served._name if isinstance(served, LiveModel) else None
     return given or ("" if tls_dir else socket.gethostname())

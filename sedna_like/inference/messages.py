@@ -24,9 +24,15 @@ from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 MAX_ROW_BYTES = MAX_PREDICTION_BYTES - 1024
 PIECE_BYTES = 2**16
-"""The bytes of array data per streamed message: few, so that even a slow link shows progress."""
+"""The maximum bytes of array data in one message of a gRPC prediction stream.
+
+It is small so that messages keep arriving on a slow link, which shows that the call is alive.
+"""
 MAX_CALL_ROWS = 256
-"""The most rows in one request of a stream, and by default in one call of the served model."""
+"""The maximum number of rows that a client puts in one prediction request.
+
+The server also passes at most this many rows to its model at once, unless `max_batch` is larger.
+"""
 
 _VERSION_KEY = "sedna-like-protocol"
 OWN_VERSION = ((_VERSION_KEY, str(PROTOCOL_VERSION)),)
@@ -48,7 +54,11 @@ class OverloadError(UnavailableError):
 
 
 class AdmissionError(InputError):
-    """A call is refused for its certificate or protocol version, or asks for an unshared model."""
+    """The inference server or its client rejects a call as not permitted.
+
+    The cause is a refused certificate, a mismatch of protocol versions, or a request to download a
+    model that the server does not share.
+    """
 
 
 STATUSES: dict[grpc.StatusCode, type[SednaLikeError]] = {
@@ -64,9 +74,10 @@ Metadata = Iterable[tuple[str, Any]]
 
 
 def check_version(*, client: Metadata = OWN_VERSION, server: Metadata = OWN_VERSION) -> None:
-    """Raise `AdmissionError` if the peer's metadata shows another protocol version.
+    """Raise `AdmissionError` if the inference client's and server's protocol versions differ.
 
-    A client need not state one, so that a tool such as grpcurl works as it is.
+    The versions are read from gRPC metadata. A client that states no version is accepted, so that
+    tools such as grpcurl work.
     """
     stated = [
         str(dict(tuple(metadata)).get(_VERSION_KEY, unstated))[:9]
@@ -82,10 +93,10 @@ def check_version(*, client: Metadata = OWN_VERSION, server: Metadata = OWN_VERS
 
 
 def as_array(batch: Any, schema: Schema) -> Array:
-    """Return a batch as one array that means the same to the edge's model and to the cloud's.
+    """Convert a batch of inputs to one unscaled array that both edge and cloud models can take.
 
-    Named columns are put in the schema's order, unscaled, since each model has its own scaling. A
-    table with text columns becomes an array of text. Images stay as they were given.
+    Named columns are put in the schema's order. They are not scaled, since each model applies its
+    own scaling. A table with text columns becomes an array of text. Images stay as they were given.
     """
     if schema.categories or (schema.columns and not isinstance(batch, np.ndarray)):
         return in_order(batch, schema)
@@ -103,7 +114,10 @@ def as_array(batch: Any, schema: Schema) -> Array:
 
 
 def are_frames(rows: Array, schema: Schema) -> bool:
-    """Return whether `rows` are images that are resized and converted before a model sees them."""
+    """Return whether `rows` holds raw images, for a model whose `schema` says that it takes images.
+
+    Such rows must be resized and converted to the model's image format before it is called.
+    """
     takes_images = schema.images and not (schema.columns or schema.mean)
     return bool(takes_images) and (rows.ndim > 2 or (rows.ndim == 1 and rows.dtype == object))
 
@@ -115,9 +129,10 @@ def unscaled(schema: Schema) -> Schema:
 def prepare_request(
     rows: Array, schema: Schema, served: Schema, device: pb.Device | None = None
 ) -> tuple[Array, pb.PredictRequest]:
-    """Return the rows ready to send, and a request header with hashes of their columns and classes.
+    """Prepare input rows for sending to the cloud, and return (rows, request header).
 
-    Images are first resized for the cloud's model (`served`), so large frames cost no bandwidth.
+    The header holds `device` and hashes of the columns and classes in `schema`. Images are resized
+    to the size in `served`, the cloud model's schema, so that large ones waste no bandwidth.
     """
     head = pb.PredictRequest(device=device, **fingerprints(schema))
     if schema.images and are_frames(rows, schema):
@@ -218,7 +233,10 @@ def _form_of(message: pb.Rows) -> tuple[np.dtype[Any], tuple[int, ...], int]:
 
 
 def fingerprints(schema: Schema) -> dict[str, Any]:
-    """Return hashes of the columns, classes and pixel range, on which both sides must agree."""
+    """Return hashes of a schema's column names, class names and pixel range, as a dict.
+
+    The client sends them with each request, so that the server can check that its model matches.
+    """
     pixel_range = tuple(map(float, schema.images.pixel_range)) if schema.images else ()
     return {
         "columns": _fingerprint(schema.columns),

@@ -23,7 +23,10 @@ class _Miner(ABC):
     threshold: float | None = 0.5
     """The score, from 0 to 1, that separates confident predictions from uncertain (hard) ones."""
     _hardest_first: ClassVar[int] = 1
-    """1 if a low score means an uncertain prediction, and -1 if a high score does."""
+    """The sort direction that puts the scores of the most uncertain predictions first.
+
+    It is 1 (ascending) if a low score means uncertain, and -1 (descending) if a high score does.
+    """
 
     def __post_init__(self) -> None:
         if self.threshold is not None or type(self).threshold is not None:
@@ -31,12 +34,12 @@ class _Miner(ABC):
 
     @classmethod
     def for_budget(cls, outputs: Any, *, share: float) -> Self:
-        """Return a miner whose threshold sends at most `share` of `outputs` to the cloud.
+        """Return a miner with a threshold that sends at most `share` of the rows to the cloud.
 
         Args:
-            outputs: The edge model's outputs for rows like those that it will meet. No labels are
+            outputs: The edge model's outputs for a sample of typical input rows. No labels are
                 needed.
-            share: The largest part of them that may go to the cloud, from 0 to 1.
+            share: The largest fraction of those rows that may be marked as hard, from 0 to 1.
         """
         check_fraction(share, "share")
         scores = cls._scores(_probabilities(outputs))
@@ -56,8 +59,10 @@ class ConfidenceMiner(_Miner):
     """Marks a row as hard (for the cloud) if its top class probability is NaN or < `threshold`."""
 
     threshold: float | None = None
-    """The top class probability below which a row goes to the cloud. By default, halfway between a
-    blind guess and certainty: 0.75 for two classes, 0.55 for ten.
+    """The confidence below which a row is sent to the cloud's model.
+
+    A row's confidence is its highest class probability. The default is halfway between a uniform
+    guess and certainty: 0.75 for two classes, 0.55 for ten.
     """
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:

@@ -168,7 +168,10 @@ class RestService:
             return await self._converted(is_slow, read_request, memoryview(body), json_size, schema)
 
     async def _converted(self, is_slow: bool, convert: Callable[..., T], *arguments: Any) -> T:
-        """Call `convert`, on a thread if `is_slow`. Slow calls take turns, to bound memory."""
+        """Run `convert`, which decodes a request or encodes a response, and return its result.
+
+        If `is_slow`, it runs on a background thread, one such call at a time to limit memory use.
+        """
         if not is_slow:
             return convert(*arguments)
         await self._converting.acquire()
@@ -192,7 +195,10 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _named(model: Model, request: web.Request) -> dict[str, str]:
-    """Return the model's name and version, or raise 404 if the URL asks for another model."""
+    """Return the served model's name and version, as fields for an HTTP response.
+
+    Raise HTTP 404 if the request's URL names a different model or version.
+    """
     stored, path = model.version, request.match_info
     name = stored.name if stored else type(model.estimator).__name__
     version = str(stored.number) if stored else None
@@ -204,7 +210,11 @@ def _named(model: Model, request: web.Request) -> dict[str, str]:
 
 
 def _typical_row(model: Model) -> tuple[dict[str, Array], Array | None]:
-    """Make up an example row, both as named inputs and as one array, if its shape is known."""
+    """Make a dummy input row for a model, to describe its inputs and outputs over HTTP.
+
+    Return the row both as a dict of named input tensors and as one array. If the model's input
+    shape is unknown, return ({}, None).
+    """
     schema, declared = model.schema, declared_input(model)
     if schema.images:
         row = np.zeros((1, *schema.images.shape), np.uint8)

@@ -180,7 +180,10 @@ class InferenceService:
     async def _handle(
         self, method: Callable[[Any, Call], Awaitable[Message | None]], request: Any, call: Call
     ) -> Message | None:
-        """Admit the caller, run one of the service's methods, and turn its error into a status."""
+        """Handle a gRPC call: check its certificate and protocol version, and then run `method`.
+
+        A `SednaLikeError` aborts the call with the matching gRPC status code.
+        """
         call.set_trailing_metadata(OWN_VERSION)
         try:
             certificate = self._listener.certificate_of(call)
@@ -224,7 +227,11 @@ class InferenceService:
                         await call.write(pb.PredictReply(output=piece, version=version))
 
     def _checked(self, request: pb.PredictRequest, call: Call) -> dict[str, int]:
-        """Return the caller's hashes of columns and classes. Raise if the served model's differ."""
+        """Check that the client's model has the served model's columns, classes and pixel range.
+
+        The request carries hashes of these. Return the hashes, or raise `MismatchError` if they
+        differ from the served model's. The calling device is also recorded as seen.
+        """
         self._note_device(request, call)
         model = self._serving().model
         expected = {field: getattr(request, field) for field in fingerprints(model.schema)}
@@ -277,7 +284,10 @@ class InferenceService:
 
 
 class Devices:
-    """The edge devices that have contacted an inference server. When full, it drops the stalest."""
+    """An inference server's record of the edge devices that have contacted it.
+
+    Beyond `MAX_DEVICES` entries, the device that has been silent for longest is dropped.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, str], tuple[int, float, str]] = {}
@@ -331,7 +341,10 @@ async def _next_request(call: Call) -> pb.PredictRequest | None:
 
 
 async def _receive(piece: pb.Rows, batcher: Batcher, call: Call) -> Array:
-    """Receive the array whose first message is `piece`, or raise if the request queue is full."""
+    """Read an array of input rows from a gRPC stream, starting with its first message, `piece`.
+
+    Raise `OverloadError` if the server's request queue has no room for the array.
+    """
     incoming = IncomingRows(piece)
     with batcher.room_for(incoming.size):
         while (rows := incoming.add(piece)) is None:

@@ -29,14 +29,20 @@ _DTYPES = {
 }
 _DATATYPES = {name: datatype for datatype, name in _DTYPES.items()}
 _TEXT_CELL_BYTES = 128
-"""The bytes that one number takes up in a NumPy array of text."""
+"""The bytes assumed for each element of a NumPy string array, to estimate a request's memory.
+
+It is the size of one number that NumPy has converted to a string.
+"""
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
 @dataclass(frozen=True)
 class _Parameters:
-    """The parameters of the protocol's extension for binary tensors. Any others are ignored."""
+    """The `parameters` object in an Open Inference Protocol request, or in one of its tensors.
+
+    Only the fields of the protocol's binary tensor extension are read. Any others are ignored.
+    """
 
     binary_data_size: Size | None = None
     binary_data: bool | None = None
@@ -115,7 +121,11 @@ def read_request(body: memoryview, json_size: int, schema: Schema) -> InferReque
 
 
 def write_response(head: dict[str, Any], output: Array, as_binary: bool) -> tuple[bytes, bytes]:
-    """Encode a model's output as a response: JSON with `head`'s fields, and any binary data."""
+    """Encode a model's output as an Open Inference Protocol response: (JSON, binary tensor data).
+
+    The JSON includes the fields in `head`, such as the model's name. Unless `as_binary` is true,
+    the output's values are in the JSON, and the binary part is empty.
+    """
     tensor, binary = description_of(OUTPUT, output), b""
     if not as_binary:
         if output.size > MAX_JSON_VALUES:
@@ -191,7 +201,10 @@ def _texts(items: list[str] | list[bytes]) -> Array:
 
 
 def _images(items: list[str] | list[bytes], schema: Schema) -> Array:
-    """Decode image files, which JSON carries in Base64. Text is never opened as a path."""
+    """Decode the image files in an HTTP request into pixel arrays of the model's input size.
+
+    Each item is a file's content, as bytes or as Base64 text. It is never treated as a file path.
+    """
     assert schema.images
     _check_size(4 * len(items) * math.prod(schema.images.shape))
     files = [base64.b64decode(item) if isinstance(item, str) else item for item in items]
