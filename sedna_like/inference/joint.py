@@ -252,7 +252,7 @@ class JointInference:
             if cloud and (answers := cloud.predict(rows, model.schema, device)):
                 output, version = answers
                 _check_alike(output, own[: len(output)])
-                usable = _finite_rows(output).nonzero()[0]
+                usable = _usable_rows(output).nonzero()[0]
                 if len(usable) < len(output):
                     self._warn("cloud", "The cloud's output is not finite. The edge's stands.")
                 return usable, RemoteOutputs(output[usable], version[usable])
@@ -296,7 +296,7 @@ def _details_taken_by(on_hard: Callable[..., object]) -> set[str]:
         return set()
 
 
-def _finite_rows(output: Array) -> NDArray[np.bool_]:
+def _usable_rows(output: Array) -> NDArray[np.bool_]:
     """Return a boolean mask of the rows of a model's output that contain no NaN and no +inf.
 
     A value of -inf is accepted, because it is a valid log-probability.

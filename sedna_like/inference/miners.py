@@ -22,7 +22,7 @@ class _Miner(ABC):
 
     threshold: float | None = 0.5
     """The score, from 0 to 1, that separates confident predictions from uncertain (hard) ones."""
-    _hardest_first: ClassVar[int] = 1
+    _order: ClassVar[int] = 1
     """The sort direction that puts the scores of the most uncertain predictions first.
 
     It is 1 (ascending) if a low score means uncertain, and -1 (descending) if a high score does.
@@ -47,7 +47,7 @@ class _Miner(ABC):
             raise InputError("The outputs are empty or hold NaN. Give those of typical rows.")
         # Rounded first, or 0.29 of 100 rows would be 28.
         allowed = math.floor(round(share * len(scores), 6))
-        return cls(float(np.sort(scores)[:: cls._hardest_first][min(allowed, len(scores) - 1)]))
+        return cls(float(np.sort(scores)[:: cls._order][min(allowed, len(scores) - 1)]))
 
     @staticmethod
     @abstractmethod
@@ -84,7 +84,7 @@ class EntropyMiner(_Miner):
     """
 
     threshold: float
-    _hardest_first = -1
+    _order = -1
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
         """Return whether each row is hard, given class probabilities or a sigmoid's output."""

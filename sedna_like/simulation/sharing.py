@@ -77,9 +77,9 @@ class SimulatedTrainer(LocalTrainer):
         settings: WorkerSettings,
         train_data: Any,
         valid_data: Any,
-        default_state_dir: Path | None,
+        simulation_folder: Path | None,
     ) -> None:
-        super().__init__(None, settings, train_data, valid_data, {}, default_state_dir)
+        super().__init__(None, settings, train_data, valid_data, {}, simulation_folder)
         self._factory = factory
 
     def recipe(self) -> Any:

@@ -113,7 +113,7 @@ class WorkerGroup:
     job: str
     backend: str | None
     state_dir: str | Path | None
-    default_state_dir: Path | None
+    simulation_folder: Path | None
     """The folder for workers' optimiser and secure aggregation state, if `state_dir` is unset."""
     settings: Mapping[str, Any]
     """Extra settings for every simulated worker. In a value, {site} becomes the worker's name."""
@@ -144,7 +144,7 @@ class WorkerGroup:
                 # All sites' data is here already, so their errors may be shown in full.
                 settings = replace(settings, disclose=(*settings.disclose, "errors"))
             factory = factories[id(worker.estimator)]
-            data = worker.train_data, worker.valid_data, self.default_state_dir
+            data = worker.train_data, worker.valid_data, self.simulation_folder
             workers.append((settings, SimulatedTrainer(factory, settings, *data)))
         return workers
 

@@ -94,7 +94,7 @@ class LocalTrainer:
         train_data: Any,
         valid_data: Any,
         hyperparameters: Mapping[str, Any],
-        default_state_dir: Path | None = None,
+        simulation_folder: Path | None = None,
     ) -> None:
         self._estimator = estimator
         self._settings = settings
@@ -120,7 +120,7 @@ class LocalTrainer:
             backend_named(settings.backend)
         if self._output:
             check_writable(self._output, "--output")
-        self.site_state = SiteState(settings, default_state_dir)
+        self.site_state = SiteState(settings, simulation_folder)
 
     def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
         return self.data.answer(query)
