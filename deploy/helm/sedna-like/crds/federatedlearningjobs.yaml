@@ -49,15 +49,17 @@ spec:
                 maxLength: 52
                 pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
           spec:
-            description: The resource's `spec`.
+            description: 'The `spec` of a FederatedLearningJob on Kubernetes: its store, aggregator and
+              sites.'
             type: object
             properties:
               store:
-                description: Where the job's rounds are kept.
+                description: The S3 bucket or the volume in which a job on Kubernetes keeps its checkpoints.
                 type: object
                 properties:
                   url:
-                    description: s3://bucket/prefix. The bucket must exist.
+                    description: The S3 location of the job's checkpoints, as s3://bucket/prefix. The
+                      bucket must exist.
                     type: string
                     maxLength: 1024
                     pattern: ^s3://[^/]+(/.*)?$
@@ -68,26 +70,29 @@ spec:
                     maxLength: 253
                     pattern: ^[-.a-z0-9]+$
                   endpoint:
-                    description: The S3 server, if it is not Amazon's.
+                    description: The URL of the S3 server, if it is not Amazon's.
                     type: string
                     maxLength: 1024
                     pattern: ^https?://[^/@]+/?$
                   region:
-                    description: The bucket's region.
+                    description: The region of the S3 bucket that holds the job's checkpoints.
                     type: string
                     maxLength: 4096
                     minLength: 1
                   claim:
-                    description: A PersistentVolumeClaim to keep the rounds in, in place of a bucket.
+                    description: A PersistentVolumeClaim to keep the job's checkpoints in, instead of
+                      an S3 bucket.
                     type: string
                     maxLength: 253
                     pattern: ^[-.a-z0-9]+$
               aggregator:
-                description: The aggregator's settings. Its workers setting is the number of sites.
+                description: The aggregator's settings and pod. The number of workers is taken from the
+                  list of sites.
                 type: object
                 properties:
                   image:
-                    description: The image. By default, the one that the operator was installed with.
+                    description: The pod's container image. By default, the one that the operator was
+                      installed with.
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -97,12 +102,12 @@ spec:
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
                   template:
-                    description: A pod template to lay over ours. The main container is named aggregator
-                      or worker.
+                    description: A pod template to merge over the generated one, whose main container
+                      is named aggregator or worker.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   strategyParams:
-                    description: Keywords for the strategy.
+                    description: Keyword arguments for the aggregation strategy.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   hyperparameters:
@@ -111,14 +116,14 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   hyperparameterSchedule:
-                    description: In their place, a function from the round's number to such keywords,
-                      as file.py:Name.
+                    description: Instead of fixed hyperparameters, a function from the round's number
+                      to the keyword arguments for train(), as file.py:Name.
                     type: string
                     maxLength: 4096
                     pattern: ^.+:[^:/.]+$
                   giveUpAfter:
-                    description: Seconds without progress, such as a peer or the store being away, before
-                      exiting with 1.
+                    description: Seconds without progress, as when a peer or the store is down, after
+                      which the process gives up and exits with status 1.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -129,14 +134,14 @@ spec:
                     minimum: 1
                     default: 10
                   quorum:
-                    description: Updates that a round needs. By default, a majority of `workers` (or of
-                      `sample_size`, or `buffer_size`), less those with no samples. It does not shrink
-                      as workers vanish.
+                    description: The fewest worker updates that a round needs in order to finish. By default,
+                      it is a majority of `workers`, or of `sample_size` or `buffer_size` if set, not
+                      counting workers that have no samples. It does not shrink when workers disconnect.
                     type: integer
                     minimum: 1
                   roundTimeout:
-                    description: Seconds after which a round that has its quorum stops waiting for the
-                      rest.
+                    description: Seconds from the start of a round after which it stops waiting for slow
+                      workers, provided that it has its quorum of updates.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -149,8 +154,8 @@ spec:
                     minimum: 0
                     default: 60
                   forgetAfter:
-                    description: Seconds without a connection after which a lost worker leaves the roster.
-                      It may return.
+                    description: Seconds without a connection after which a worker is dropped from the
+                      job. It may rejoin.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -163,33 +168,36 @@ spec:
                     minLength: 1
                     default: fedavg
                   initialModel:
-                    description: 'The starting model: a .safetensors or .keras file, another job as STORE/JOB[@ROUND],
-                      or a stored model as MODELS/NAME[@VERSION]. By default, the weights of the first
-                      worker by name.'
+                    description: The model that the job starts from. Give a .safetensors or .keras file,
+                      STORE/JOB[@ROUND] for a round of another job in its checkpoint store, or MODELS/NAME[@VERSION]
+                      for a model in a model store. By default, the initial weights come from the worker
+                      whose name sorts first.
                     type: string
                     maxLength: 4096
                     minLength: 1
                   seed:
-                    description: The source of all the job's randomness.
+                    description: The random seed of the job, from which its random choices are derived.
                     type: integer
                     minimum: 0
                     default: 0
                   schema:
-                    description: 'The job''s columns, categories, classes and scaling: a .toml file that
-                      declares them, or a model''s file or STORE/JOB that has them. By default those of
-                      initial_model, else the sites''.'
+                    description: Where the job's columns, categories, classes and scaling come from. Give
+                      a .toml file that declares them, or copy them from a model's file or from another
+                      job, as STORE/JOB (its checkpoint store and its name). By default they come from
+                      initial_model, or else from the sites' data.
                     type: string
                     maxLength: 4096
                     minLength: 1
                   classes:
-                    description: The text labels, in the order of their numbers. By default, the sites'
-                      sorted union.
+                    description: The class names, in the order of the model's outputs. By default, all
+                      the class names that the sites report, sorted.
                     type: array
                     items:
                       type: string
                   standardize:
-                    description: Scale every column by the mean and deviation of all sites, which then
-                      share theirs.
+                    description: Standardise each input column by its mean and standard deviation over
+                      all sites. To compute these, each site sends statistics of its own columns to the
+                      aggregator.
                     type: boolean
                     default: false
                   sampleSize:
@@ -197,7 +205,7 @@ spec:
                     type: integer
                     minimum: 1
                   afterRound:
-                    description: A function that is given each round's Checkpoint, as file.py:Name.
+                    description: A callback that is called with each finished round's Checkpoint, as file.py:Name.
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -208,43 +216,46 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   patience:
-                    description: End the job early, after this many rounds without a new best.
+                    description: End the job early, after this many rounds in which best_metric has not
+                      improved.
                     type: integer
                     minimum: 1
                   keepLast:
-                    description: Keep the models of only this many rounds, and of the best. By default,
-                      all.
+                    description: Keep the stored models of only this many latest rounds, and of the best
+                      round. By default, every round's model is kept.
                     type: integer
                     minimum: 1
                   compression:
-                    description: 'Send the trainable weights'' change, rounded: uploads as float16 or
-                      int8, or both directions in about two bits a weight with strong. It is lossy.'
+                    description: Lossy compression of the changes to the trainable weights. float16 and
+                      int8 compress only the workers' uploads. strong compresses uploads and downloads,
+                      to about two bits a weight.
                     enum:
                     - float16
                     - int8
                     - strong
                     type: string
                   compressionStep:
-                    description: How coarsely strong compression rounds, in multiples of a tensor's RMS
-                      change.
+                    description: The rounding step of strong compression, as a multiple of the root mean
+                      square of each tensor's change. A larger step sends fewer bytes and loses more precision.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
                     default: 1.0
                   bufferSize:
-                    description: 'Make rounds asynchronous: each closes with this many updates, while
-                      slower workers train on for a later one. By default, a round waits for all.'
+                    description: 'Make rounds asynchronous: a round finishes once this many updates have
+                      arrived, and the updates of slower workers count in a later round. By default, a
+                      round waits for all workers.'
                     type: integer
                     minimum: 1
                   maxStaleness:
-                    description: With buffer_size, drop an update whose base has fallen more than this
-                      many rounds behind.
+                    description: With buffer_size, drop an update if the model that it was trained from
+                      is more than this many rounds older than the current global model.
                     type: integer
                     minimum: 1
                     default: 100
                   secureAggregation:
-                    description: Have workers mask their updates, so the aggregator reads only sums of
-                      three or more.
+                    description: Have workers mask their updates, so that the aggregator can read only
+                      the sum of three or more workers' updates, and never a single one.
                     type: boolean
                     default: false
                   secureRange:
@@ -255,8 +266,9 @@ spec:
                     minimum: 0
                     default: 8.0
                   siteEpsilon:
-                    description: Add noise to each round, so that all that a site has is hidden by differential
-                      privacy with this budget. It needs site_delta, privacy_key and the strategy's clip_norm.
+                    description: The epsilon of site-level differential privacy, which adds noise to each
+                      round to hide any one site's data. It needs site_delta, privacy_key and the strategy's
+                      clip_norm.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -266,18 +278,20 @@ spec:
                     exclusiveMinimum: true
                     minimum: 0
                   privacyKey:
-                    description: The file with the secret behind that noise, outside the store. It is
-                      made if it is absent.
+                    description: The file with the secret from which the noise of site-level privacy is
+                      derived. Keep it outside the store. It is made if it is absent.
                     type: string
                     maxLength: 4096
                     minLength: 1
                 default: {}
               worker:
-                description: What the sites share. Here and in a site, {site} stands for the site's name.
+                description: The worker settings that all sites share. In these and in a site's own settings,
+                  the text {site} is replaced by the site's name.
                 type: object
                 properties:
                   image:
-                    description: The image. By default, the one that the operator was installed with.
+                    description: The pod's container image. By default, the one that the operator was
+                      installed with.
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -287,12 +301,12 @@ spec:
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
                   template:
-                    description: A pod template to lay over ours. The main container is named aggregator
-                      or worker.
+                    description: A pod template to merge over the generated one, whose main container
+                      is named aggregator or worker.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   estimator:
-                    description: The estimator, as file.py:Name or package.module:Name.
+                    description: The user's model class that the worker trains, as file.py:Name or package.module:Name.
                     type: string
                     maxLength: 4096
                     pattern: ^.+:[^:/.]+$
@@ -327,24 +341,25 @@ spec:
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
                   useOutsideAddress:
-                    description: Dial outside.address, for a node without the cluster's DNS or Services.
+                    description: Whether the worker connects to the aggregator's external address, spec.outside.address.
+                      Use it on a node that cannot reach the cluster's DNS or Services.
                     type: boolean
                   giveUpAfter:
-                    description: Seconds without progress, such as a peer or the store being away, before
-                      exiting with 1.
+                    description: Seconds without progress, as when a peer or the store is down, after
+                      which the process gives up and exits with status 1.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
                   minCount:
-                    description: Hold back categories, classes, statistics and metrics that rest on fewer
-                      rows than this. It is 3 unless given, and 1 turns it off. Giving more than 1 also
-                      withholds histograms and errors, and leaves out the rows of rare classes that the
-                      job lacks.
+                    description: Withhold any category, class, statistic or metric that comes from fewer
+                      rows than this. The default is 3, and 1 turns the rule off. Setting it explicitly
+                      above 1 also withholds histograms and error messages, and drops the rows of rare
+                      classes that are not among the job's classes.
                     type: integer
                     minimum: 1
                   withhold:
-                    description: What must not leave this site. Of withheld errors, only the exception's
-                      type leaves.
+                    description: The kinds of information that must not be sent to the aggregator. Of
+                      withheld errors, only the exception's type is sent.
                     type: array
                     items:
                       enum:
@@ -355,8 +370,8 @@ spec:
                       - statistics
                       type: string
                   disclose:
-                    description: What may leave although it would otherwise stay, such as the texts of
-                      errors.
+                    description: The kinds of information to send to the aggregator even though the defaults
+                      or other privacy settings would withhold them, such as the full text of errors.
                     type: array
                     items:
                       enum:
@@ -367,11 +382,12 @@ spec:
                       - statistics
                       type: string
                   lockParams:
-                    description: Keep this worker's own hyperparameters where the aggregator sends others.
+                    description: Keep the hyperparameters that this worker has set, even if the aggregator
+                      sends other values for them.
                     type: boolean
                   auditLog:
-                    description: A file to which each message is added, as a line of JSON, before it leaves
-                      this site.
+                    description: A file in which each message is logged, as a line of JSON, before it
+                      leaves this site.
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -380,53 +396,58 @@ spec:
                       unmasked.
                     type: boolean
                   peers:
-                    description: The hashes of the only keys with whose sites this one may be summed,
-                      as `certs request` prints them. It implies require_secure_aggregation, as min_peers
-                      does.
+                    description: The only other sites whose updates secure aggregation may sum with this
+                      site's. Give the hash of each site's public key, as `certs request` prints it. Like
+                      min_peers, this setting implies require_secure_aggregation.
                     type: array
                     items:
                       type: string
                   minPeers:
-                    description: How many other sites must be in each sum with this one.
+                    description: The fewest other sites whose updates secure aggregation must sum with
+                      this site's.
                     type: integer
                     minimum: 1
                   epsilon:
-                    description: Train by DP-SGD, so that each row has differential privacy. It caps what
-                      the ledger may spend, over all jobs. It needs delta and ledger.
+                    description: Train with DP-SGD, so that each row has differential privacy with this
+                      epsilon. It is the total budget for all the jobs that the ledger file records. It
+                      needs delta and ledger.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
                   delta:
-                    description: The delta of each job's privacy, well below 1 / rows, such as 1e-5.
+                    description: The delta of DP-SGD's differential privacy in each job, well below 1
+                      / rows, such as 1e-5.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
                   ledger:
-                    description: The file that records what this data set has spent. Keep it secret, and
-                      for good.
+                    description: The file that records how much of the privacy budget has been spent on
+                      this data set. Keep it secret, and never delete it.
                     type: string
                     maxLength: 4096
                     minLength: 1
                   gradientClip:
-                    description: With epsilon, the norm to which each row's gradient is shortened.
+                    description: With epsilon, the norm to which DP-SGD clips each row's gradient.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
                   backend:
-                    description: The backend's name, or file.py:Name. By default, the one that supports
-                      the estimator.
+                    description: 'The framework backend that runs the model: torch, tensorflow, keras,
+                      numpy, or your own as file.py:Name. By default, it is detected from the estimator.'
                     type: string
                     maxLength: 4096
                     minLength: 1
                   output:
-                    description: 'Where to save the final model: a path or s3://. Its columns, classes
-                      and scaling are written beside it, as OUTPUT.json.'
+                    description: 'Where to save the final model: a path or an s3:// URL. The model''s
+                      columns, classes and scaling are written beside it, in a file with the same name
+                      plus .json.'
                     type: string
                     maxLength: 4096
                     minLength: 1
                   startAfresh:
-                    description: Go on even if the state, or the ledger, that the job has relied on is
-                      lost. Otherwise the worker stops. Nothing that is intact is discarded.
+                    description: 'What the worker may start again from scratch if it has been lost: its
+                      saved local state, or its privacy ledger. By default, such a loss stops the worker.
+                      Intact files are never discarded.'
                     type: array
                     items:
                       enum:
@@ -440,8 +461,8 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   columnNames:
-                    description: The names of all columns, in order, for a file without a header or an
-                      .npz's x.
+                    description: The names of all columns, in order, for a table without a header row
+                      or for the array x of an .npz file.
                     type: array
                     items:
                       type: string
@@ -456,8 +477,9 @@ spec:
                     items:
                       type: string
                   categories:
-                    description: Columns, or the label, to read as text whatever they look like, such
-                      as postcodes. All sites may see their values.
+                    description: The columns to read as categories (text) even if they look like numbers,
+                      such as postcodes. The label column may be one of them. Their distinct values may
+                      be shared with all sites.
                     type: array
                     items:
                       type: string
@@ -468,7 +490,7 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   decimal:
-                    description: The decimal mark, for a file that leaves it open.
+                    description: The decimal mark of a table's numbers, for a file in which it is ambiguous.
                     enum:
                     - ','
                     - .
@@ -493,36 +515,38 @@ spec:
                     maxItems: 2
                     minItems: 2
                   channels:
-                    description: 3 reads images in colour, and 1 in grey.
+                    description: 'The number of channels with which images are read: 3 for colour, or
+                      1 for grey.'
                     type: integer
                     minimum: 1
                   pixelRange:
-                    description: The values of black and of white.
+                    description: The pixel values to which black and white are scaled when images are
+                      read.
                     type: array
                     items:
                       type: number
                     maxItems: 2
                     minItems: 2
                   fineTuneFrom:
-                    description: 'The stored model to start from, as a path or s3://: a Keras file, a
-                      TensorFlow checkpoint, a .safetensors or .pt file, a job''s round as STORE/JOB[@ROUND],
-                      or MODELS/NAME[@VERSION].'
+                    description: The saved model whose weights training starts from, as a path or an s3://
+                      URL. Give a Keras file, a TensorFlow checkpoint, or a .safetensors or .pt file.
+                      Or give STORE/JOB[@ROUND] for a round of a job in its checkpoint store, or MODELS/NAME[@VERSION]
+                      for a model in a model store.
                     type: string
                     maxLength: 4096
                     minLength: 1
                 default: {}
               sites:
-                description: Each has a name, and whatever differs from worker.
+                description: The sites that train. Each has a name, and may override any setting in spec.worker.
                 type: array
                 items:
-                  description: 'One site in the resource: its name, and the worker''s fields that differ
-                    from the shared
-
-                    ones.'
+                  description: 'One site of a FederatedLearningJob: its name, and its overrides of the
+                    worker settings.'
                   type: object
                   properties:
                     image:
-                      description: The image. By default, the one that the operator was installed with.
+                      description: The pod's container image. By default, the one that the operator was
+                        installed with.
                       type: string
                       maxLength: 4096
                       minLength: 1
@@ -532,12 +556,12 @@ spec:
                       maxLength: 253
                       pattern: ^([-.a-z0-9]|\{site\})+$
                     template:
-                      description: A pod template to lay over ours. The main container is named aggregator
-                        or worker.
+                      description: A pod template to merge over the generated one, whose main container
+                        is named aggregator or worker.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     estimator:
-                      description: The estimator, as file.py:Name or package.module:Name.
+                      description: The user's model class that the worker trains, as file.py:Name or package.module:Name.
                       type: string
                       maxLength: 4096
                       pattern: ^.+:[^:/.]+$
@@ -572,24 +596,25 @@ spec:
                       maxLength: 253
                       pattern: ^([-.a-z0-9]|\{site\})+$
                     useOutsideAddress:
-                      description: Dial outside.address, for a node without the cluster's DNS or Services.
+                      description: Whether the worker connects to the aggregator's external address, spec.outside.address.
+                        Use it on a node that cannot reach the cluster's DNS or Services.
                       type: boolean
                     giveUpAfter:
-                      description: Seconds without progress, such as a peer or the store being away, before
-                        exiting with 1.
+                      description: Seconds without progress, as when a peer or the store is down, after
+                        which the process gives up and exits with status 1.
                       type: number
                       exclusiveMinimum: true
                       minimum: 0
                     minCount:
-                      description: Hold back categories, classes, statistics and metrics that rest on
-                        fewer rows than this. It is 3 unless given, and 1 turns it off. Giving more than
-                        1 also withholds histograms and errors, and leaves out the rows of rare classes
-                        that the job lacks.
+                      description: Withhold any category, class, statistic or metric that comes from fewer
+                        rows than this. The default is 3, and 1 turns the rule off. Setting it explicitly
+                        above 1 also withholds histograms and error messages, and drops the rows of rare
+                        classes that are not among the job's classes.
                       type: integer
                       minimum: 1
                     withhold:
-                      description: What must not leave this site. Of withheld errors, only the exception's
-                        type leaves.
+                      description: The kinds of information that must not be sent to the aggregator. Of
+                        withheld errors, only the exception's type is sent.
                       type: array
                       items:
                         enum:
@@ -600,7 +625,8 @@ spec:
                         - statistics
                         type: string
                     disclose:
-                      description: What may leave although it would otherwise stay, such as the texts
+                      description: The kinds of information to send to the aggregator even though the
+                        defaults or other privacy settings would withhold them, such as the full text
                         of errors.
                       type: array
                       items:
@@ -612,10 +638,11 @@ spec:
                         - statistics
                         type: string
                     lockParams:
-                      description: Keep this worker's own hyperparameters where the aggregator sends others.
+                      description: Keep the hyperparameters that this worker has set, even if the aggregator
+                        sends other values for them.
                       type: boolean
                     auditLog:
-                      description: A file to which each message is added, as a line of JSON, before it
+                      description: A file in which each message is logged, as a line of JSON, before it
                         leaves this site.
                       type: string
                       maxLength: 4096
@@ -625,53 +652,58 @@ spec:
                         update unmasked.
                       type: boolean
                     peers:
-                      description: The hashes of the only keys with whose sites this one may be summed,
-                        as `certs request` prints them. It implies require_secure_aggregation, as min_peers
-                        does.
+                      description: The only other sites whose updates secure aggregation may sum with
+                        this site's. Give the hash of each site's public key, as `certs request` prints
+                        it. Like min_peers, this setting implies require_secure_aggregation.
                       type: array
                       items:
                         type: string
                     minPeers:
-                      description: How many other sites must be in each sum with this one.
+                      description: The fewest other sites whose updates secure aggregation must sum with
+                        this site's.
                       type: integer
                       minimum: 1
                     epsilon:
-                      description: Train by DP-SGD, so that each row has differential privacy. It caps
-                        what the ledger may spend, over all jobs. It needs delta and ledger.
+                      description: Train with DP-SGD, so that each row has differential privacy with this
+                        epsilon. It is the total budget for all the jobs that the ledger file records.
+                        It needs delta and ledger.
                       type: number
                       exclusiveMinimum: true
                       minimum: 0
                     delta:
-                      description: The delta of each job's privacy, well below 1 / rows, such as 1e-5.
+                      description: The delta of DP-SGD's differential privacy in each job, well below
+                        1 / rows, such as 1e-5.
                       type: number
                       exclusiveMinimum: true
                       minimum: 0
                     ledger:
-                      description: The file that records what this data set has spent. Keep it secret,
-                        and for good.
+                      description: The file that records how much of the privacy budget has been spent
+                        on this data set. Keep it secret, and never delete it.
                       type: string
                       maxLength: 4096
                       minLength: 1
                     gradientClip:
-                      description: With epsilon, the norm to which each row's gradient is shortened.
+                      description: With epsilon, the norm to which DP-SGD clips each row's gradient.
                       type: number
                       exclusiveMinimum: true
                       minimum: 0
                     backend:
-                      description: The backend's name, or file.py:Name. By default, the one that supports
-                        the estimator.
+                      description: 'The framework backend that runs the model: torch, tensorflow, keras,
+                        numpy, or your own as file.py:Name. By default, it is detected from the estimator.'
                       type: string
                       maxLength: 4096
                       minLength: 1
                     output:
-                      description: 'Where to save the final model: a path or s3://. Its columns, classes
-                        and scaling are written beside it, as OUTPUT.json.'
+                      description: 'Where to save the final model: a path or an s3:// URL. The model''s
+                        columns, classes and scaling are written beside it, in a file with the same name
+                        plus .json.'
                       type: string
                       maxLength: 4096
                       minLength: 1
                     startAfresh:
-                      description: Go on even if the state, or the ledger, that the job has relied on
-                        is lost. Otherwise the worker stops. Nothing that is intact is discarded.
+                      description: 'What the worker may start again from scratch if it has been lost:
+                        its saved local state, or its privacy ledger. By default, such a loss stops the
+                        worker. Intact files are never discarded.'
                       type: array
                       items:
                         enum:
@@ -685,8 +717,8 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     columnNames:
-                      description: The names of all columns, in order, for a file without a header or
-                        an .npz's x.
+                      description: The names of all columns, in order, for a table without a header row
+                        or for the array x of an .npz file.
                       type: array
                       items:
                         type: string
@@ -701,8 +733,9 @@ spec:
                       items:
                         type: string
                     categories:
-                      description: Columns, or the label, to read as text whatever they look like, such
-                        as postcodes. All sites may see their values.
+                      description: The columns to read as categories (text) even if they look like numbers,
+                        such as postcodes. The label column may be one of them. Their distinct values
+                        may be shared with all sites.
                       type: array
                       items:
                         type: string
@@ -713,7 +746,7 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     decimal:
-                      description: The decimal mark, for a file that leaves it open.
+                      description: The decimal mark of a table's numbers, for a file in which it is ambiguous.
                       enum:
                       - ','
                       - .
@@ -738,31 +771,35 @@ spec:
                       maxItems: 2
                       minItems: 2
                     channels:
-                      description: 3 reads images in colour, and 1 in grey.
+                      description: 'The number of channels with which images are read: 3 for colour, or
+                        1 for grey.'
                       type: integer
                       minimum: 1
                     pixelRange:
-                      description: The values of black and of white.
+                      description: The pixel values to which black and white are scaled when images are
+                        read.
                       type: array
                       items:
                         type: number
                       maxItems: 2
                       minItems: 2
                     fineTuneFrom:
-                      description: 'The stored model to start from, as a path or s3://: a Keras file,
-                        a TensorFlow checkpoint, a .safetensors or .pt file, a job''s round as STORE/JOB[@ROUND],
-                        or MODELS/NAME[@VERSION].'
+                      description: The saved model whose weights training starts from, as a path or an
+                        s3:// URL. Give a Keras file, a TensorFlow checkpoint, or a .safetensors or .pt
+                        file. Or give STORE/JOB[@ROUND] for a round of a job in its checkpoint store,
+                        or MODELS/NAME[@VERSION] for a model in a model store.
                       type: string
                       maxLength: 4096
                       minLength: 1
                     name:
-                      description: The worker's name, in the store, the metrics and its certificate.
+                      description: The site's worker name, as it appears in checkpoints, metrics and its
+                        TLS certificate.
                       type: string
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                     external:
-                      description: The site runs its own worker, outside the cluster. It gets a certificate,
-                        and no pod.
+                      description: Whether the site runs its own worker outside the cluster. It gets a
+                        certificate, no pod.
                       type: boolean
                       default: false
                   required:
@@ -783,8 +820,8 @@ spec:
                     maxLength: 260
                     pattern: ^[^/ ]+:[0-9]{1,5}$
                   serviceType:
-                    description: The Service's type. The address's port becomes a load balancer's port,
-                      or the node port.
+                    description: The type of the Kubernetes Service that exposes the aggregator. A LoadBalancer
+                      or a NodePort Service is exposed on the port given in outside.address.
                     enum:
                     - ClusterIP
                     - LoadBalancer
@@ -794,13 +831,14 @@ spec:
                 required:
                 - address
               backoffLimit:
-                description: How often a pod that fails is started again. Only its own failures count.
+                description: How many times a failed pod is restarted. Evictions and other disruptions
+                  do not count.
                 type: integer
                 minimum: 0
                 maximum: 2147483647
                 default: 6
               logFormat:
-                description: How the pods write their logs.
+                description: 'The format of the pods'' logs: plain text, or one JSON object per line.'
                 enum:
                 - json
                 - text
