@@ -20,7 +20,7 @@ from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, Running, finish, rows
 from tests.support.private_models import BACKEND, Mean
 from tests.support.relay import DOWN, UP, Relay
-from tests.support.waiting import PATIENCE_SECONDS, wait_until
+from tests.support.waiting import PATIENCE_SECONDS, is_listening, wait_until
 
 PLANTS = {"east": "abc", "west": "de"}
 
@@ -235,12 +235,14 @@ def test_a_relay_follows_an_aggregator_that_starts_again_before_round_0(job, cap
         assert release.wait(PATIENCE_SECONDS)
         return Adder()
 
-    first = job.aggregator(round_timeout=1, give_up_after=2)
+    first = job.aggregator(round_timeout=1, give_up_after=3)
+    wait_until(lambda: is_listening(job.address))
     started, below = relay(job, "plant", 1)
     running = (
         started,
         below.worker("a", data=table("a")),
-        job.worker("b", slow_to_build, table("b")),
+        # The Keras backend would keep every other worker in this process from building meanwhile.
+        job.worker("b", slow_to_build, table("b"), settings={"backend": "numpy"}),
     )
     with pytest.raises(JobError, match="gave up"):
         first.result()

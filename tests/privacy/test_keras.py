@@ -94,7 +94,9 @@ MODELS = {
         lambda k: [
             k.layers.Conv2D(4, (4, 3), strides=(2, 1), padding="same", kernel_regularizer="l2"),
             k.layers.Conv2D(4, 2, dilation_rate=2, padding="same", activation="tanh"),
-            k.layers.Conv2DTranspose(4, 3, strides=2, padding="same"),
+            # With under 16 channels, the next layer's gradient crashes oneDNN on some CPUs. The
+            # loop that we compare with uses that operation.
+            k.layers.Conv2DTranspose(16, 3, strides=2, padding="same"),
             k.layers.Conv2D(4, 1, strides=2),
             k.layers.Conv2D(2, 2, strides=3),
             k.layers.Flatten(),

@@ -66,7 +66,7 @@ class Namespace:
         for claim in ("data", "state", "store"):
             self.create("persistentvolumeclaims", claim, spec=size)
         self.data, self.store = (kubelet.claim_folder(self.name, c) for c in ("data", "store"))
-        np.savez(self.data / "rows.npz", x=np.zeros((2, 1)), y=np.zeros(2))
+        np.savez(self.data / "rows.npz", x=np.zeros((3, 1)), y=np.zeros(3))
 
     def release(self):
         (self.data / "open").touch()

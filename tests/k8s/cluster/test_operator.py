@@ -82,7 +82,7 @@ def test_a_finished_job_goes_on_with_more_rounds_though_a_worker_is_still_exitin
     namespace.wait_for(phase="Succeeded", round=3)
     namespace.apply(resource(sites, aggregator={"rounds": 5}))
     namespace.wait_for(phase="Succeeded", round=5)
-    assert Checkpoints(namespace.store, "job").load().workers == {"a": 2, "b": 2}
+    assert Checkpoints(namespace.store, "job").load().workers == {"a": 3, "b": 3}
 
 
 def test_a_deleted_certificate_is_issued_again_and_its_pod_replaced(namespace):
@@ -134,7 +134,7 @@ def test_sites_join_through_the_outside_address(namespace, kubelet, command, tmp
         env={"https_proxy": kubelet.services.proxy_url(namespace.name), "no_proxy": ""},
     ).wait()
     namespace.wait_for(phase="Succeeded")
-    assert Checkpoints(namespace.store, "job").load().workers == {"afar": 2, "edge": 2}
+    assert Checkpoints(namespace.store, "job").load().workers == {"afar": 3, "edge": 3}
 
 
 def test_rendered_manifests_train_without_the_operator(namespace, command, tmp_path):
@@ -142,7 +142,7 @@ def test_rendered_manifests_train_without_the_operator(namespace, command, tmp_p
     namespace.kubectl("apply", "-f", "-", stdin=command("render", "job.yaml").wait())
     namespace.kubectl("wait", "--for=condition=Complete", "--timeout=100s", "job/job-aggregator")
     assert not namespace.find("federatedlearningjobs")
-    assert Checkpoints(namespace.store, "job").load().workers == {"1e3": 2, "y": 2}
+    assert Checkpoints(namespace.store, "job").load().workers == {"1e3": 3, "y": 3}
 
 
 @pytest.fixture
