@@ -170,7 +170,8 @@ class Coordinator(RoundServer):
         """Digests of what a simulated job was run with, such as its data and estimator. They are
         stored in each round's manifest, so that a resumed simulation can detect a change."""
         self.check_round: Callable[[ClosedRound], None] = lambda _: None
-        """A callback run on each closed round before it is stored. A simulation raises from it."""
+        """A callback that gets each finished round before it is stored, and may raise to stop the
+        job. A simulation uses it to stop when one of its sites has failed."""
         self._states: dict[int, ServerState] = {}
         """The aggregator's model and strategy state, by round number: for the last stored round,
         and for older rounds whose models unfinished tasks still need."""
@@ -263,7 +264,10 @@ class Coordinator(RoundServer):
         return await in_background(self._next_state, combined, stream)
 
     def _first_state(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
-        """Build round 0's model and manifest, from `initial_model` or an upload. This is slow."""
+        """Build the aggregator's state for round 0: the job's starting weights and their manifest.
+
+        The weights come from `initial_model`, or else from one worker's upload. This is slow.
+        """
         packings = self.state.packings
         if not (weights := self._code.initial_weights(packings.layout)):
             (name,) = closed.answers

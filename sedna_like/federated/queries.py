@@ -62,7 +62,11 @@ class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
         )
 
     def answer(self, moments: Iterable[tuple[int, float, float]]) -> Sums:
-        """Turn each column's count, mean and variance into the fixed-point sums a site sends."""
+        """Compute a site's answer to this query from each data column's (count, mean, variance).
+
+        The answer has two fixed-point integers per column: its count, and its sum. If the query
+        includes `means`, the sum is that of the squared differences from the column's given mean.
+        """
         numbers: list[float] = []
         try:
             for index, (count, mean, variance) in enumerate(moments):
@@ -121,14 +125,17 @@ class Poll:
 
 
 def add_sums(answers: Iterable[Any]) -> Sums:
-    """Add the sites' plain or masked column sums elementwise. Masks cancel, as the total wraps."""
+    """Add several sites' per-column sums elementwise, with integer wraparound.
+
+    The wraparound makes secure aggregation masks cancel, so the sums may be plain or masked.
+    """
     parts = [unpack_sums(each) if isinstance(each, bytes) else each for each in answers]
     half = 2 ** (8 * SUM_BYTES - 1)
     return tuple((sum(each) + half) % (2 * half) - half for each in zip(*parts, strict=True))
 
 
 def as_floats(sums: Sums) -> list[float]:
-    """Round fixed-point sums to the nearest floats."""
+    """Convert the fixed-point integers in `sums` to the nearest floating-point numbers."""
     return [number / _ONE for number in sums]
 
 

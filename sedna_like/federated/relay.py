@@ -59,7 +59,10 @@ _KINDS = {sent: kind for kind, sent in TASK_KINDS.items()}
 
 
 def run_relay(settings: RelaySettings) -> None:
-    """Run a relay between a group of sites and the aggregator, until they have the final model."""
+    """Run a relay: an intermediate aggregator between a group of sites and the job's aggregator.
+
+    Block until those sites have the job's final model.
+    """
     shared = {name: getattr(settings, name) for name in ("job", "give_up_after", "insecure")}
     own = ("listen", "workers", "quorum", "round_timeout", "lost_after")
     as_aggregator = AggregatorSettings(
@@ -104,7 +107,8 @@ class _Relay(RoundServer):
         super().__init__(RelayState(settings, time.monotonic()), Combiner(settings, FedAvg()))
         self.outbox: asyncio.Queue[_Reply] = asyncio.Queue()
         self._tasks: dict[TaskKind, pb.Task] = {}
-        """The aggregator's tasks to this relay for the current global model, by kind."""
+        """The task messages, such as to train or to evaluate, that this relay has received from the
+        aggregator for the current global model. They are keyed by the kind of task."""
         self._replies: dict[TaskKind, _Reply] = {}
         """The relay's replies to its current tasks, kept to resend if the aggregator asks again."""
         self._gathered = asyncio.Event()
@@ -159,10 +163,10 @@ class _Relay(RoundServer):
         return ready
 
     async def take(self, task: pb.Task, model: PackedModel | None) -> None:
-        """Start a round in which the relay's sites do the aggregator's task, unless it is a repeat.
+        """Accept a task from the aggregator, and start a round in which the relay's sites do it.
 
-        For a repeat, any earlier reply is sent again. If `model` is None, the current model is
-        kept.
+        If the relay has received the same task before, only resend its reply, if it has one yet.
+        `model` is the task's global model, or None to keep the one that the relay already has.
         """
         kind = _KINDS[task.kind]
         async with self._combining:
@@ -260,7 +264,10 @@ class _Relay(RoundServer):
         self._send(kind, pb.WorkerMessage(failure=failure))
 
     async def _mean(self, closed: ClosedRound) -> Payload:
-        """Return the weighted mean of the sites' updates, encoded as the aggregator wants it."""
+        """Return the sample-weighted mean of a relay's sites' updates, to upload as one update.
+
+        The mean is encoded with the compression that the aggregator's task specifies.
+        """
         task, base = self._tasks[closed.kind], self._publisher.rounds[closed.number - 1]
         uploads, models = self.receiver.uploads(), {base.round: base.model}
         _, updates, is_unchanged = await self._combiner.combine(closed, uploads, models)
@@ -285,7 +292,10 @@ class _Relay(RoundServer):
 
 
 def _inputs_of(task: pb.Task) -> tuple[object, ...]:
-    """Return the fields of a task that determine its result, by which a repeat is recognised."""
+    """Return the fields of a task message that determine its result, such as its model and seed.
+
+    A relay compares them to detect that the aggregator has sent the same task twice.
+    """
     return (
         task.round,
         task.changing.digest,
@@ -307,7 +317,11 @@ def _offer(closed: ClosedRound) -> pb.Offer:
 
 
 def _add_results(report: pb.Offer | pb.Evaluation, closed: ClosedRound) -> None:
-    """Fill a relay's report with its sites' pooled samples and metrics, and the sites left out."""
+    """Write the results of a relay's `closed` round into its `report` to the aggregator.
+
+    They are the total sample count and combined metrics of its sites, and the names of the sites
+    that were rejected or did not answer.
+    """
     result = pool_results(closed.answers[name] for name in sorted(closed.answers))
     # One site's absurd count or metrics must not get the relay's whole report rejected.
     report.samples = min(result.samples, MAX_SAMPLES)

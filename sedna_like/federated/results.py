@@ -37,7 +37,10 @@ class Result:
     """The epsilon and delta that the job has spent at this site, if it trains with DP-SGD."""
 
     def permitted_by(self, policy: SitePolicy) -> "Result":
-        """Return the result without the metrics and the statistics that must stay at the site."""
+        """Return this result without the metrics that the site's privacy `policy` forbids sending.
+
+        The statistics from which metrics are computed, such as confusion counts, are filtered too.
+        """
         if not policy.allows("metrics", self.samples):
             return replace(self, metrics={}, statistics={})
         metrics, statistics = dict(self.metrics), {}
@@ -146,9 +149,10 @@ def _without_statistics(answer: Contribution) -> Contribution:
 
 
 def _own(site: Result | Contribution, name: str) -> float:
-    """Return one site's value of a metric, or NaN if it is undefined or rests on too few rows.
+    """Return one site's value of the metric `name`, or NaN if it has no value that may be shown.
 
-    A site without positive rows has no recall, rather than the 0 that Keras gives it.
+    That is so if the metric comes from too few rows to stay private, or is undefined. For example,
+    the recall of a site without positive examples is NaN, although Keras reports it as 0.
     """
     statistics = site.statistics.get(name)
     if statistics and statistics.is_below_floor:

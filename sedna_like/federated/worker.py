@@ -167,7 +167,7 @@ class WorkerSession(Session):
         self._terms: tuple[Schema, list[str], bool] | None = None
 
     async def run(self) -> None:
-        """Take part in the job until the trainer has its final model."""
+        """Join the job and do its tasks, until this worker has loaded the final global model."""
         trainer = self._trainer
         sent = outbound_summary(trainer.policy, trainer.description)
         logger.info("Besides weights, worker '%s' sends: %s.", self._settings.name, sent)

@@ -69,7 +69,8 @@ class Combiner:
     """Decodes workers' uploads into updates for the strategy. Subclasses add noise or masking."""
 
     round_kind: ClassVar[type[TrainingRound]] = TrainingRound
-    """The class that implements a synchronous training round with this kind of aggregation."""
+    """The class that the aggregator instantiates for each synchronous training round. Secure
+    aggregation overrides it, since its rounds have several steps."""
 
     def __init__(self, settings: AggregatorSettings, strategy: Strategy) -> None:
         self.settings = settings
@@ -78,7 +79,10 @@ class Combiner:
 
     @property
     def site_privacy(self) -> Spent | None:
-        """The site-level privacy budget that the job has spent so far, if it has one."""
+        """The epsilon and delta that the job has spent so far under site-level privacy.
+
+        It is None if the job does not use site-level differential privacy.
+        """
         return None
 
     async def resume(self, store: RetryingStore, last: Manifest | None) -> None:
@@ -93,7 +97,10 @@ class Combiner:
         return codec_for(compression, packing, step, from_relay=from_relay)
 
     def add_step(self, message: pb.Task, task: Task) -> None:
-        """Add a task's secure aggregation step to its message. Without masking, do nothing."""
+        """Write the details of a secure aggregation step from `task` into the protobuf `message`.
+
+        Do nothing if the job does not use secure aggregation.
+        """
 
     def step_reply(self, name: str, task: Task, offer: pb.Offer) -> StepReply:
         """Extract a worker's reply to a secure aggregation step from its upload message, if any.
@@ -136,13 +143,16 @@ class Combiner:
         slots: Floats,
         emit: Callable[[memoryview], None],
     ) -> tuple[Payload, Payload | None]:
-        """Compute the next global model with the strategy, updating its state `slots` in place.
+        """Compute the next global model by applying the aggregation strategy to a round's updates.
 
-        This is slow, so call it off the event loop.
+        The strategy's state, `slots`, is updated in place. This is slow, so call it off the event
+        loop. If downloads are not compressed, `emit` is called with each piece of the new model's
+        bytes as soon as that piece is final.
 
         Returns:
-            The new model's changing tensors, and their change from `base` if the codec compresses
-            downloads. If it does not, `emit` is also given each piece as soon as it is final.
+            The new model's non-frozen tensors, and their compressed difference from the previous
+            model `base`. The difference is None if downloads are not compressed or there are no
+            updates.
         """
         if not combined.updates:
             return base.changing, None

@@ -53,9 +53,11 @@ class PublishedModel(NamedTuple):
     round: int
     model: PackedModel
     change: Payload | None = None
-    """The compressed difference from the previous round's model, if the codec sends those."""
+    """The compressed difference between this global model and the previous round's, which workers
+    can download instead of the whole model. It is None if downloads are not compressed."""
     holders: tuple[str, ...] = ()
-    """The workers that need not download this model, because they supplied it as round 0."""
+    """The workers that need not download this global model, because it is the job's initial model
+    and they uploaded its weights."""
 
 
 class Publisher:
@@ -95,7 +97,10 @@ class Publisher:
         self._broadcasts = {payload.digest: Broadcast(payload) for payload in payloads}
 
     def broadcast(self, digest: str) -> Broadcast | None:
-        """Return the downloadable payload with this digest, or None if it is no longer kept."""
+        """Return the weights with hash `digest` for workers to download, or None if not cached.
+
+        They are part of a global model, or the compressed difference between two global models.
+        """
         return self._broadcasts.get(digest)
 
     def changes(self, after: int, up_to: int) -> dict[int, Change]:
@@ -160,7 +165,8 @@ class Publisher:
 PROBE_SECONDS = 10.0
 MAX_UNREAD_MESSAGES = 1000
 REPORTS_AWAITED = 3
-"""The number of missed progress reports after which a weight transfer counts as stalled."""
+"""How many progress reports in a row a worker may miss while it uploads or downloads weights,
+before the aggregator treats that transfer as stalled."""
 
 Stream = grpc.aio.ServicerContext[Any, Any]
 
@@ -194,7 +200,8 @@ class WorkerConnection:
         self._tasks_sent: list[Task] = []
         self._digests_sent: set[str] = set()
         self._held_round: int | None = None
-        """The newest round whose model the worker is known to hold, from its last answer."""
+        """The round number of the newest global model that the worker is known to have, or None. It
+        is inferred from the worker's last update or evaluation."""
         self._upload: Meter | None = None
         self._uploading = asyncio.Event()
         # A model inside a task message cannot resume after a cut, so only small ones go there
@@ -275,7 +282,10 @@ class WorkerConnection:
                 self._say_goodbye(message.goodbye)
 
     def _reply(self, reply: pb.AggregatorMessage | None) -> None:
-        """Send the worker any reply to its upload request or chunk, and track upload progress."""
+        """Send the worker the aggregator's `reply` to an upload message, unless `reply` is None.
+
+        Also record how many bytes of the worker's upload have arrived.
+        """
         if reply is None:
             return
         self.send(reply)
@@ -366,7 +376,11 @@ class WorkerConnection:
         return None if frame is None else pb.AggregatorMessage(expired=pb.Expired())
 
     def _attach(self, task: Task, message: pb.Task) -> None:
-        """Add the model's size and digest to a task's message, and its weights too if small."""
+        """Add the size and digest of a task's global model to the task's protobuf `message`.
+
+        Compressed differences from earlier models are listed too. Small weights or differences are
+        included in the message, which saves the worker a separate download.
+        """
         stored, held = self._publisher.rounds[task.model_round], self._held_round
         model, sent = stored.model, self._digests_sent
         if self.name in stored.holders:

@@ -82,10 +82,10 @@ class AggregatorMetrics:
             self._worker_awaited.labels(name).set(is_awaited)
 
     def show_model(self, stage: str, record: Manifest | EvaluationRecord) -> None:
-        """Publish a round's training or evaluation metrics in place of the previous round's.
+        """Set the Prometheus gauges of model quality to a round's training or evaluation metrics.
 
-        The `aggregation` label says whether a value was computed from all rows pooled, or is only
-        the weighted mean of the sites' own values.
+        They replace the previous round's. The gauges' `aggregation` label says whether a value was
+        computed over all sites' rows together, or is the weighted mean of the sites' own values.
         """
         metrics, means = record.metrics, means_of_sites(record)
         # Workers choose these names, so only a bounded number of the latest are kept as labels.

@@ -47,7 +47,8 @@ class Sender:
     """The fingerprint of the worker's TLS certificate, or None without TLS."""
     is_relay: bool = False
     pending: tuple[pb.Offer, Upload] | None = None
-    """The worker's unfinished chunked upload, with the message that announced it, or None."""
+    """The upload that the worker is still sending in chunks, as (the `Offer` message that announced
+    it, its buffer). It is None if no upload is in progress."""
 
 
 class UpdateReceiver:
@@ -145,7 +146,11 @@ class UpdateReceiver:
     def _answer_in(
         self, sender: Sender, task: Task, report: pb.Offer | pb.Evaluation
     ) -> Contribution:
-        """Return the samples and metrics in a worker's report, noting sites a relay left out."""
+        """Extract the sample count and metrics from a worker's training or evaluation `report`.
+
+        If the sender is a relay (an intermediate aggregator), also record which of its sites were
+        rejected or did not answer.
+        """
         sites = {}
         if sender.is_relay:
             rejected, absent = _reasons(report.sites.rejected), _reasons(report.sites.absent)
@@ -213,7 +218,11 @@ class UpdateReceiver:
     async def _append(
         self, sender: Sender, offer: pb.Offer, upload: Upload, data: bytes | memoryview
     ) -> None:
-        """Add bytes to an upload. On a full disk, wait for room while the round still wants it."""
+        """Append received bytes to the buffer of a worker's upload.
+
+        If the disk is full, retry for up to `give_up_after` seconds, as long as the round still
+        needs this upload.
+        """
         backoff = None
         while True:
             try:
@@ -294,9 +303,10 @@ def _reasons(by_site: Mapping[str, str]) -> dict[str, str]:
 
 
 def _score(score: pb.SiteScore, metric: str) -> Contribution:
-    """Convert a relay's report of one site's evaluation into a `Contribution` to store.
+    """Convert one site's evaluation score, as forwarded by a relay, into a record to store.
 
-    It has the site's sample count, and its value of the `metric` that selects the best round.
+    The record has the site's sample count, and its value of `metric`, which is the metric by which
+    the job chooses its best round.
     """
     given = {metric: score.value} if score.HasField("value") else {}
     defined = finite_metrics(given)

@@ -73,7 +73,10 @@ class RoundServer:
     async def connect(
         self, stream: Stream, sender: Sender, applicant: Applicant
     ) -> WorkerConnection:
-        """Add a worker's connection in place of any earlier one. Pass it to `disconnect` later."""
+        """Register and return a worker's new connection, closing any earlier one under its name.
+
+        The caller must pass the returned connection to `disconnect` when its stream ends.
+        """
         name = sender.name
         while earlier := self._connections.get(name):
             # After a power cut, the old connection looks open until its keep-alive runs out.
@@ -93,7 +96,11 @@ class RoundServer:
         return connection
 
     def disconnect(self, connection: WorkerConnection, farewell: str | None) -> None:
-        """Close a worker's connection. With a `farewell`, the worker also leaves the job."""
+        """Close a worker's connection.
+
+        `farewell` is the worker's reason for leaving the job. If it is None, the worker stays in
+        the job and may reconnect.
+        """
         connection.drop()
         name = connection.name
         if self._connections.get(name) is not connection:
@@ -124,7 +131,10 @@ class RoundServer:
             connection.send(pb.AggregatorMessage(notice=pb.Notice(text=text)))
 
     def _advance(self, now: float) -> ClosedRound | None:
-        """Apply the round rules, send out any new tasks, and return a round that has closed."""
+        """Open and close the job's rounds as they become due, and send workers their new tasks.
+
+        Return the round that has just closed, or None.
+        """
         self._changed.clear()
         closed = self.state.advance(now)
         self.metrics.enter(self.state.phase)
@@ -304,9 +314,10 @@ class FederationService:
             raise InputError(f"the job has reached its limit of {MAX_WORKERS:,} workers.")
 
     def _may_evaluate(self, hello: pb.Hello) -> bool:
-        """Return whether a worker should get evaluation tasks.
+        """Return whether a worker should be asked to evaluate global models.
 
-        Under site-level privacy it must have agreed to disclose its metrics, which get no noise.
+        Under site-level differential privacy, the worker must have agreed to disclose its metrics,
+        because no noise is added to metrics.
         """
         if not (hello.evaluates and self._settings.site_epsilon) or hello.discloses_metrics:
             return hello.evaluates

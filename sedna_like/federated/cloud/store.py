@@ -63,7 +63,10 @@ START_PATIENCE_SECONDS = 10.0
 
 
 class RetryingStore:
-    """Calls the job's store on a background thread, and retries for up to `give_up_after`."""
+    """Reads and writes a job's stored rounds on a background thread, and retries during outages.
+
+    It gives up on a call after `give_up_after` seconds.
+    """
 
     def __init__(self, settings: AggregatorSettings, metrics: AggregatorMetrics) -> None:
         self.rounds = RoundStore(open_store(settings.store), settings.job)
@@ -96,7 +99,10 @@ class RetryingStore:
             ) from None
 
     def _check_unless_full(self) -> None:
-        """Raise if the store is not writable. If it is only full, warn: writes wait for room."""
+        """Raise an error if the job's store is not writable, but only log a warning if it is full.
+
+        A full store is not fatal, because later writes wait for space to be freed.
+        """
         try:
             self.rounds.check_writable()
         except UnavailableError as error:
@@ -157,7 +163,10 @@ class ModelStream:
             self._loop.call_soon_threadsafe(self._start)
 
     async def is_stored(self) -> bool:
-        """Wait for the streamed write, and return whether it has stored the whole model."""
+        """Wait for the model's background write to the store, and return whether it succeeded.
+
+        Return false if no write was started, as for a model that is too small to be streamed.
+        """
         if self._writing is None:
             return False
         try:
@@ -274,7 +283,10 @@ def read_last_state(
 
 
 def read_evaluation(store: RoundStore, manifest: Manifest) -> tuple[bool, EvaluationRecord | None]:
-    """Return whether the round has an evaluation record, and the record if it is intact."""
+    """Read a round's stored evaluation results, and return (whether they exist, the results).
+
+    The results are None if they are missing or damaged.
+    """
     try:
         record = store.evaluation(manifest)
     except DamagedError as error:

@@ -29,10 +29,12 @@ from sedna_like.weights.layout import Array, Layout, is_finite
 
 
 class UserCode:
-    """Loads and checks a job's strategy, initial model, schedule and hook before workers join.
+    """Loads and validates the code and the model that the user gives the aggregator.
 
-    The constructor runs the user's code, so call it on a thread other than the event loop's. It
-    caches what the loop needs to know of the strategy, so that the loop never runs that code.
+    These are the aggregation strategy, the initial model, the hyperparameter schedule and the
+    `after_round` callback. The constructor runs the user's code, so call it on a thread other than
+    the event loop's. It caches the strategy's properties, so that the event loop never has to call
+    the strategy to read them.
     """
 
     def __init__(

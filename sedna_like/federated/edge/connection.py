@@ -293,7 +293,10 @@ class AggregatorConnection:
 
 
 def model_round(task: pb.Task) -> int:
-    """Return the round of the global model that comes with `task`."""
+    """Return the number of the round that produced the global model which `task` works on.
+
+    That is the task's own round for an evaluation or the final download, or else the round before.
+    """
     return task.round if task.kind in (pb.Task.EVALUATE, pb.Task.FINISH) else task.round - 1
 
 
@@ -343,7 +346,7 @@ class ModelFetcher:
         return task.changes[usable[-1] :]
 
     def _keep_for(self, task: pb.Task, changes: Iterable[pb.Change]) -> None:
-        """Free the cached models and downloads that this task does not need."""
+        """Free the worker's cached models and partial downloads that `task` does not need."""
         wanted = {task.changing.digest, task.frozen.digest}
         for change in changes:
             wanted |= {change.base_digest, change.payload.digest}
@@ -357,7 +360,11 @@ class ModelFetcher:
         packings: ModelPacking,
         connection: AggregatorConnection,
     ) -> bool:
-        """Download differences and apply them to the cached model. Return whether it worked."""
+        """Update the worker's cached global model by downloading and applying weight differences.
+
+        Return whether this produced the model that `task` needs. The differences are not downloaded
+        if they are larger than that model.
+        """
         references = [change.payload for change in changes]
         if sum(reference.size for reference in references) > task.changing.size:
             return False

@@ -32,11 +32,16 @@ from sedna_like.settings.policy import SitePolicy
 logger = logging.getLogger(__name__)
 
 _LABEL = None
-"""The key for the label column, in dicts and arguments that otherwise take a column's name."""
+"""The value that stands for the label column wherever a column name is expected, such as in a dict
+of value counts by column."""
 
 
 class SiteData:
-    """A site's training and validation data, with the row counts that limit what it discloses."""
+    """A site's training and validation data, which answers the aggregator's queries about it.
+
+    It counts the rows behind each category value, class and statistic, so that those which come
+    from too few rows can be withheld for privacy.
+    """
 
     def __init__(self, policy: SitePolicy, train_data: Any, valid_data: Any) -> None:
         self._policy = policy
@@ -64,13 +69,19 @@ class SiteData:
         self._hides_rows = False
 
     def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
-        """Answer the aggregator's query about the site's data, except what the policy withholds."""
+        """Answer the aggregator's query for a description or column sums of the site's data.
+
+        Anything that the site's privacy policy withholds is left out.
+        """
         if isinstance(query, DescriptionQuery):
             return self.description.with_texts(categories=query.categories, classes=query.classes)
         return query.answer(self.moments(query.columns))
 
     def moments(self, columns: Iterable[str | int]) -> list[tuple[int, float, float]]:
-        """Return each column's count, mean and variance, or zeros if the policy withholds them."""
+        """Return the count, mean and variance of each of `columns` in the site's training data.
+
+        A column gives three zeros if the site's privacy policy forbids sending its statistics.
+        """
         table = self._train
         if table is None or (numbers := numbers_in(table.x)) is None:
             raise SetupError(
@@ -144,7 +155,8 @@ class SiteData:
     def may_show_to_train(self, valid_data: Any) -> bool:
         """Return whether the validation data has enough rows to pass to the estimator's `train`.
 
-        `train` could report metrics on it, which must not rest on too few rows.
+        `train` could report validation metrics to the aggregator, and metrics from fewer rows than
+        the site's `min_count` could reveal individual rows.
         """
         source = without_sample_weights(valid_data)
         return not isinstance(source, DataSource) or len(source) >= self._policy.floor
@@ -152,9 +164,10 @@ class SiteData:
     def reported(self, result: Result, *, is_evaluation: bool = False) -> Result:
         """Return a training or evaluation result, adjusted to hide the sizes of withheld classes.
 
-        A site may drop the rows of a class whose name it withholds from the aggregator. So such a
-        site reports its total number of rows as the sample count. If it drops rows or has a rare
-        class, it also omits the sums behind its metrics, which would show how many rows were used.
+        A withheld class is one whose name the site keeps from the aggregator, and whose rows it may
+        therefore drop. A site with such a class reports its total number of rows as the sample
+        count. If it drops rows or has a rare class, it also omits the statistics from which its
+        metrics were computed, such as confusion counts, which would show how many rows were used.
         """
         table = self._valid if is_evaluation else self._train
         if table is None or not (self._policy.is_strict and self._held_back(_LABEL)):

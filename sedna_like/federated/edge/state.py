@@ -47,7 +47,8 @@ class UpdateKey:
     round: int
     base_digest: str
     hyperparameters_digest: str | None = None
-    """The digest of a round's seed and hyperparameters. None, from older files, matches any."""
+    """A hash of the seed and hyperparameters with which a cached update was trained. It is None if
+    read from an older state file that lacks it, and then matches any hash."""
 
     def matches(self, wanted: "UpdateKey") -> bool:
         return self in (wanted, replace(wanted, hyperparameters_digest=None))
@@ -64,7 +65,11 @@ def hyperparameters_digest(hyperparameters: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class TrainedRound:
-    """The outcome of one round of local training: its metrics, new weights and carried state."""
+    """The outcome of one round of local training.
+
+    It has the metrics, the new weights, and the state that the site keeps for the next round, such
+    as optimiser moments.
+    """
 
     key: UpdateKey
     result: Result
@@ -92,14 +97,16 @@ class SiteState:
         root = settings.state_dir or simulation_folder or platformdirs.user_state_dir("sedna-like")
         self._folder = Path(os.path.expanduser(root)).absolute() / settings.job  # noqa: PTH111
         self.seals_folder = self._folder / f"{settings.name}.seals"
-        """The folder of the site's secure aggregation secret, and of its group in each round."""
+        """The folder in which the site saves its secure aggregation secret, and the names of the
+        sites that its update is summed with in each round."""
         self._is_simulated = root is simulation_folder
         self.is_masked = False
         """Whether the job uses secure aggregation."""
         self.saved_round = 0
-        """The last round that the site has saved to disk and needs after a restart, or 0. A round
-        is needed if it has optimiser state or local layers, or was masked. The aggregator records
-        this number, so that a lost state file is detected."""
+        """The number of the last round whose saved state the site needs after a restart, or 0.
+        Saved state is needed if it includes optimiser state or site-local layers, or if the round
+        used secure aggregation. The aggregator records this number, so that a lost state file is
+        detected."""
         self._settings = settings
         self._path: Path
         self._last: TrainedRound | None = None
@@ -230,7 +237,11 @@ class SiteState:
         return self._is_needed(trained) or bool(self._settings.state_dir)
 
     def _refuse(self, problem: str) -> None:
-        """Raise `StateError` for lost state, unless the site has chosen to go on without it."""
+        """Raise `StateError` to report a `problem` with the worker's saved state, such as its loss.
+
+        Only log a warning if the site's `start_afresh` setting allows it to continue without that
+        state.
+        """
         if "state" not in self._settings.start_afresh:
             raise StateError(
                 f"{problem}. Without it, this site cannot go on as the job expects. Give "

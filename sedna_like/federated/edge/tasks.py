@@ -54,7 +54,10 @@ _ACTIVITIES = {
 
 
 class StalledError(ShareableError, EstimatorError):
-    """The trainer has made no progress for `give_up_after`, so the worker leaves the job."""
+    """The error that stops a worker whose estimator has hung, or whose disk has stayed full.
+
+    It is raised once that has lasted for at least `give_up_after` seconds.
+    """
 
 
 class TaskRunner:
@@ -152,7 +155,7 @@ class TaskRunner:
             logger.info("Worker '%s' has the final model, round %d.", self._name, self.held_round)
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Call one of the trainer's methods on the estimator's thread."""
+        """Run `function` on the thread reserved for the estimator, and return its result."""
 
         def run() -> T:
             try:
@@ -174,9 +177,10 @@ class TaskRunner:
                     raise StalledError(str(last)) from None
 
     async def _give_up_on_trainer(self, patience: float) -> None:
-        """Wait for a hung estimator call, and raise `StalledError` after `patience` seconds.
+        """Act as a watchdog for a running estimator call: raise `StalledError` after a timeout.
 
-        The time counts from when the job moved on without that call's result.
+        The timeout is `patience` seconds, counted from when the job stopped waiting for that call's
+        result.
         """
         while True:
             since = self._unwanted_since = self._unwanted_since or time.monotonic()
@@ -206,7 +210,10 @@ class TaskRunner:
         function: Callable[..., Any],
         *args: Any,
     ) -> None:
-        """Have the trainer do a task, and send the aggregator its result or its failure."""
+        """Call `function` to do a task, such as training, and send the result to the aggregator.
+
+        If the task fails, report the failure instead. An error that must stop the worker is raised.
+        """
         began = time.monotonic()
         try:
             with connection.busy_with(pb.Progress(activity=_ACTIVITIES.get(task.kind))):

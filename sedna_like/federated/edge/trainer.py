@@ -48,7 +48,8 @@ from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 logger = logging.getLogger(__name__)
 
 _trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""The estimators that this process has trained, by `id`, to recognise one that is reused."""
+"""The estimators that this process has trained, keyed by `id()`. A worker looks its estimator up
+here to detect that it has already been trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,8 @@ class TrainRequest:
     the worker reuse an update that was trained from another model."""
     compression_step: float = 1.0
     last_round: int = 0
-    """The job's last round. A privacy budget is spread over the rounds up to it."""
+    """The number of the job's final round. DP-SGD divides the site's privacy budget among the
+    rounds that remain until then."""
 
 
 class Update(NamedTuple):
@@ -126,7 +128,11 @@ class LocalTrainer:
         return self.data.answer(query)
 
     def recipe(self) -> Any:
-        """Return the estimator, or the class or function that makes it. A simulation copies it."""
+        """Return the `estimator` that the user gave: an instance, or a class or function to call.
+
+        The site's model is built from this value. A simulation overrides this method, so that its
+        sites do not train the user's own instance.
+        """
         return self._estimator
 
     def build(self, schema: Schema, seed: int) -> None:
@@ -202,7 +208,11 @@ class LocalTrainer:
             self.budget.check_spent(spent_epsilon)
 
     def check_start(self, digests: tuple[str, str]) -> None:
-        """Raise `SetupError` if the site's `fine_tune_from` is not the job's initial model."""
+        """Raise `SetupError` if the job did not start from the site's `fine_tune_from` model.
+
+        `fine_tune_from` is an optional setting that names a saved model to start from. `digests`
+        are the hashes of the job's initial weights.
+        """
         # Local tensors are taken from that model, whatever the job has started from.
         if self.backend.settings.fine_tune_from and not self._local.names:
             with contained("in get_weights"):
@@ -352,11 +362,11 @@ class LocalTrainer:
         return self.site_state.is_masked or self.budget is not None
 
     def _check_taken(self, hyperparameters: Mapping[str, Any], *, refuse: bool) -> None:
-        """Check that the estimator accepts each of the `hyperparameters`.
+        """Check that the estimator's `train` method accepts each of the `hyperparameters`.
 
         For one that it does not accept, raise `SetupError` if `refuse` is true, or else warn once.
-        Those that an aggregator sends only get the warning, since they may be meant for other
-        sites' estimators.
+        Outside a simulation, hyperparameters from the aggregator only get the warning, since they
+        may be meant for other sites' estimators.
         """
         unused = set(hyperparameters and self.backend.methods.unused(hyperparameters))
         names = printable(", ".join(sorted(unused)))

@@ -34,7 +34,8 @@ Polls = Generator[dict[str, Query], dict[str, Any], Any]
 """The type of a generator that runs a series of queries about the sites' data. It yields a dict of
 queries by site name, and receives the dict of answers through `send`."""
 _Averages = dict[tuple[str | int, bool], float]
-"""A cache of column means and variances, keyed by (column, whether it is the variance)."""
+"""The type of a cache of the data columns' means and variances over all sites. The key (column,
+False) gives a column's mean, and (column, True) its variance."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,10 @@ class Bootstrap(Round):
         return quorum_of(self._settings) if is_late else self._settings.workers
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
-        """Return a generator of the queries that ask the joining `sites` about their data."""
+        """Return a generator that works out the job's data schema by querying the joining `sites`.
+
+        It yields each batch of queries about the sites' data, and is sent their answers.
+        """
         known = self._unmasked if self._settings.secure_aggregation else {}
         return _settle_schema(self._admission, sites, self._settings, known)
 
@@ -212,10 +216,10 @@ class Bootstrap(Round):
         self._ask_only(None, now)
 
     def _agree(self, needed: int, now: float) -> bool:
-        """Advance the joining workers' agreement on the data schema, and then the model layout.
+        """Take the next step in choosing the job's data schema, and then its model's tensor layout.
 
-        Each of the two needs at least `needed` workers. Return whether this call has settled
-        either.
+        Both are chosen from what the joining workers report, once at least `needed` workers are
+        there to report it. Return whether this call has fixed the schema or the layout.
         """
         admission = self._admission
         applicants = admission.applicants.items()
@@ -258,9 +262,10 @@ class Bootstrap(Round):
         self._ask([name] if name else [])
 
     def _choose_layout(self, offers: Mapping[str, Layout]) -> Layout:
-        """Return the most common of the workers' model layouts that fit the initial model.
+        """Choose the job's tensor layout: the one that most workers' models have.
 
-        A tie goes to the first worker by name.
+        Layouts that cannot load the job's initial model are ignored. In a tie, the layout of the
+        worker whose name sorts first wins.
         """
         fitting = [offers[name] for name in sorted(offers) if not self._mismatch(offers[name])]
         if not fitting:
@@ -326,10 +331,10 @@ def _settle_schema(
 
 
 def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[str, Query]:
-    """Choose the sites that must be sent a data description `query`, and map their names to it.
+    """Return {site name: `query`} for the sites that must be asked to describe their data.
 
-    A site is chosen if it has the categories or class names that the query asks for. A relay is
-    always chosen, since it describes its sites' data only when queried.
+    A site is asked if it has the categories or class names that the query requests. A relay is
+    always asked, since it describes its sites' data only when queried.
     """
     return {
         name: query
@@ -343,8 +348,9 @@ def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[s
 def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bool) -> Polls:
     """Return `schema` with each numeric column's mean and standard deviation over all `sites`.
 
-    This generator yields the queries for them. `known` caches the means and variances: only the
-    missing ones are requested, and the answers are added to it.
+    This is a generator, which yields the queries to send to the sites and is sent their answers.
+    `known` caches each column's mean and variance: only the missing ones are requested, and they
+    are then added to the cache.
     """
     names: Iterable[str | int] = schema.columns or range(len(schema.mean))
     numeric = {index: name for index, name in enumerate(names) if name not in schema.categories}
@@ -364,7 +370,11 @@ def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bo
 
 
 def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
-    """Query the sites for column sums, masked or not, and return each column's mean or variance."""
+    """Query the `sites` for per-column sums, and return each column's overall mean or variance.
+
+    This generator yields the queries. It returns variances if `query` includes the columns' means.
+    With `is_masked`, the sums are collected by secure aggregation.
+    """
     asked: dict[str, Query] = dict.fromkeys(sites, MaskedQuery(query) if is_masked else query)
     answers = yield asked
     if is_masked:

@@ -39,7 +39,10 @@ class BufferedRound(TrainingRound):
             self.responses.forgive(name)
 
     def dismiss(self, name: str) -> None:
-        """Do nothing when a worker leaves: `advance` gives tasks to idle workers in any case."""
+        """Do nothing when a worker leaves the job during an asynchronous round.
+
+        No replacement need be chosen here, because `advance` gives training tasks to idle workers.
+        """
 
     def advance(self, now: float) -> bool:
         assert self._settings.buffer_size
@@ -68,9 +71,9 @@ class BufferedRound(TrainingRound):
         return following
 
     def _ask_first_workers(self) -> None:
-        """Assign no tasks when the round opens, and leave that to `advance`.
+        """Do nothing when an asynchronous round opens: `advance` assigns its training tasks later.
 
-        The previous round's model, which the tasks need, may not be stored yet.
+        The tasks need the previous round's global model, which may not be stored yet.
         """
 
     def _too_stale_and_silent(self) -> dict[str, str]:

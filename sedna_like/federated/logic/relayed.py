@@ -51,7 +51,10 @@ class JoiningStep(Bootstrap):
             self.answer = add_sums((yield dict.fromkeys(fitting, self.query)).values())
 
     def _start_again(self, now: float) -> None:
-        """Do nothing when all of a relay's sites are lost: the job's data schema still applies."""
+        """Do nothing, so that a relay keeps the job's data schema when all its sites disconnect.
+
+        This overrides the aggregator's behaviour, which is to restart the job's set-up.
+        """
 
 
 class RelayState(JobState):
@@ -61,7 +64,8 @@ class RelayState(JobState):
         super().__init__(settings, now, None)
         self._started_at = now
         self._unknown: list[str] = []
-        """Placeholders in the roster, for sites that have yet to reconnect after a restart."""
+        """Placeholder names for the sites that a restarted relay expects to reconnect. A relay does
+        not store its sites' names, so each site that connects replaces one placeholder."""
         self.gather(None)
 
     @property
@@ -74,7 +78,10 @@ class RelayState(JobState):
 
     @property
     def stuck_training(self) -> TrainingRound | None:
-        """The open training round, if it has too few sites to reach its quorum."""
+        """The relay's current training round if it is stuck, or else None.
+
+        A round is stuck if too few of the relay's sites can send updates for it to finish.
+        """
         return self._next if isinstance(self._next, TrainingRound) and self._next.is_stuck else None
 
     def gather(self, query: DescriptionQuery | ColumnQuery | None) -> JoiningStep:
@@ -142,7 +149,7 @@ class RelayState(JobState):
         self.on_change()
 
     def abandon_rounds(self) -> None:
-        """Discard a relay's open rounds, because the aggregator has moved past them."""
+        """Discard a relay's unfinished rounds, whose results the aggregator no longer needs."""
         self._next = self._evaluation = self._release = self._stuck_since = None
 
     def advance(self, now: float) -> ClosedRound | None:

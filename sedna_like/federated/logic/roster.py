@@ -50,8 +50,8 @@ class Roster:
         self.departures: dict[str, Departure] = {}
         """The workers that have left the job in this round or the one before, by name."""
         self.recorded: dict[str, Enrolment] = {}
-        """The job's workers when the last round closed, by name, as stored in that round's
-        manifest. It includes workers that left during the round."""
+        """A snapshot of the job's workers, by name, taken when the last round closed and stored in
+        that round's manifest. It includes workers that left during the round."""
         self.state_rounds: dict[str, int] = {}
         """The last round in which each worker saved its local state. Kept after it leaves."""
         self.epsilons: dict[str, float] = {}
@@ -94,9 +94,10 @@ class Roster:
         return dict.fromkeys(names, f"no connection for {self._forget_after:g} s")
 
     def record(self) -> None:
-        """Copy the current list of workers into `recorded`, to be stored with the closing round.
+        """Take a snapshot of the job's workers in `self.recorded`, to store with a finished round.
 
-        Workers that have left are included. Their reason for leaving appears in one round only.
+        Workers that have left are included. A worker's reason for leaving is stored only with the
+        first round after it left.
         """
         self.departures = {n: gone for n, gone in self.departures.items() if not gone.is_recorded}
         self.recorded = {name: _PRESENT[each.evaluates] for name, each in self.members.items()}
@@ -111,7 +112,7 @@ class Roster:
             )
 
     def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
-        """Record the round of a worker's saved local state, and the epsilon that it has spent."""
+        """Record the last round for which a worker saved its state, and its spent epsilon."""
         if state_round or name in self.state_rounds:
             self.state_rounds[name] = state_round
         if epsilon > self.epsilons.get(name, 0):
@@ -163,7 +164,8 @@ class Responses:
         self.asked: set[str] = set()
         self.opened_at = now
         self.asked_earlier: dict[str, float] = {}
-        """The time at which each worker still busy with an earlier round's task was given it."""
+        """For each worker that is still doing a task from an earlier asynchronous round, the time
+        at which it was given that task."""
         self.deadline = now + timeout
         self.answers: dict[str, Contribution] = {}
         self.rejected: dict[str, str] = {}
@@ -172,7 +174,9 @@ class Responses:
         self.retryable: set[str] = set()
         """The workers whose update was rejected for a failure that a retry might fix."""
         self.provisional: set[str] = set()
-        """The relays that have reported too few sites, and may yet send an update instead."""
+        """The names of the relays whose answer in this round was a failure or a report of no
+        samples. A relay may still replace such an answer with an update, if its sites deliver
+        one."""
         self.rejected_sites: dict[str, str] = {}
         """The sites whose answers their relay rejected, as RELAY/SITE, each with the reason."""
         self.absent_sites: dict[str, str] = {}
@@ -186,11 +190,17 @@ class Responses:
         return self.asked - self.answers.keys() - self.rejected.keys()
 
     def awaited(self, now: float) -> list[str]:
-        """List the workers that have not answered and are not lost."""
+        """List the workers whose answers to their tasks the round is still waiting for.
+
+        Workers that have left the job, or been disconnected for `lost_after` seconds, are excluded.
+        """
         return [name for name in self.unanswered() if not self._roster.absence(name, now)]
 
     def is_settled(self, now: float) -> bool:
-        """Say whether the deadline has passed, or every worker has answered or is lost."""
+        """Return whether a round has no more answers to wait for, or its deadline has passed.
+
+        It does not wait for workers that have left or been disconnected for `lost_after` seconds.
+        """
         return now >= self.deadline or all(self._roster.absence(n, now) for n in self.unanswered())
 
     def is_settled_and_quiet(self, now: float) -> bool:
@@ -211,7 +221,11 @@ class Responses:
         return self.asked_earlier.get(name, self.opened_at)
 
     def take_over(self, name: str, earlier: "Responses") -> None:
-        """Carry a worker's unfinished task over from an earlier round, and keep waiting for it."""
+        """Move a worker's unfinished task from the `earlier` asynchronous round into this round.
+
+        This round then waits for the worker's answer. The task keeps its start time and retry
+        count.
+        """
         self.asked.add(name)
         self.asked_earlier[name], self.retries[name] = earlier.asked_at(name), earlier.retries[name]
 
@@ -224,7 +238,10 @@ class Responses:
             self.retryable.add(name)
 
     def retry(self) -> set[str]:
-        """Let the workers whose failure may be temporary try again, and return their names."""
+        """Let workers redo their task if it failed for a reason that may be temporary.
+
+        Return the names of those workers.
+        """
         names, self.retryable = self.retryable, set()
         for name in names:
             del self.rejected[name]
@@ -232,13 +249,19 @@ class Responses:
         return names
 
     def forgive(self, name: str) -> None:
-        """Clear a worker's rejection and count of attempts, since a restart may have fixed it."""
+        """Forget that a worker's answer in this round was rejected, and reset its retry count.
+
+        The worker can then try its task again, for example after a restart that may have fixed it.
+        """
         self.rejected.pop(name, None)
         self.retryable.discard(name)
         del self.retries[name]
 
     def withdraw(self, relay: str) -> None:
-        """Discard a relay's provisional report of too few sites, and wait for its update again."""
+        """Discard a relay's earlier answer that it had no update, so the round waits for it again.
+
+        Do nothing unless that answer was marked as provisional.
+        """
         if relay in self.provisional:
             self.provisional.remove(relay)
             self.answers.pop(relay, None)
@@ -279,7 +302,8 @@ class Admission:
     def __init__(self, roster: Roster, declared: Schema) -> None:
         self.roster = roster
         self.declared = declared
-        """The parts of the data schema that the job's settings fix, so that sites are not asked."""
+        """The parts of the data schema, such as its classes, that the user has specified in
+        advance. The sites are not queried for those parts."""
         self.applicants: dict[str, Applicant] = {}
         self.refusals: dict[str, str] = {}
         self.schema: Schema | None = None

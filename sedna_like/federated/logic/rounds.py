@@ -27,7 +27,8 @@ class TaskKind(Enum):
     """What a worker can be asked to do."""
 
     QUERY = auto()
-    """The task of answering a query about the site's data. `Task.round` is the poll's number."""
+    """The task of answering the aggregator's query about the site's data. For this kind of task,
+    `Task.round` holds the id of the batch of queries, and not a round number."""
     BUILD = auto()
     """The task of building the model for the job's data schema, and sending its tensor layout."""
     INITIALIZE = auto()
@@ -43,10 +44,11 @@ class Step(NamedTuple):
 
     stage: int
     number: int = 0
-    """The step's id, which the worker echoes in its reply. It is 0 for the training step."""
+    """The id of one step in a secure aggregation round, which the worker echoes in its reply. It is
+    0 for the first step, in which the worker trains."""
     members: tuple[bytes, ...] = ()
-    """The signed public key and sample count of each worker in a secure aggregation group. The
-    aggregator only forwards them."""
+    """One signed message from each worker in a secure aggregation group, with that worker's public
+    key and sample count. The aggregator forwards these unchanged to the group's workers."""
 
 
 class StepReply(NamedTuple):
@@ -54,8 +56,8 @@ class StepReply(NamedTuple):
 
     content: bytes = b""
     sealed_to: tuple[str, ...] = ()
-    """The names of the only secure aggregation group that the worker may join in this round. It is
-    empty if the worker has not committed to a group."""
+    """The names of the workers in the secure aggregation group that this worker has committed to.
+    It may join no other group in this round. The tuple is empty if it has not committed to any."""
 
 
 class Task(NamedTuple):
@@ -157,13 +159,16 @@ class Round:
         """Tell this round that a worker has left the job."""
 
     def ask_instead(self, name: str, other: str) -> None:
-        """Reassign this round's task from the worker `other`, if it has one, to worker `name`."""
+        """Give worker `name` the task that worker `other` has in this round, if `other` has one."""
         if other in self.responses.asked:
             self.responses.asked.remove(other)
             self._ask([name])
 
     def advance(self, now: float) -> bool:
-        """Apply the round's rules at time `now`, and say whether it may close."""
+        """Update the round's progress at time `now`, and return whether the round can finish.
+
+        Each subclass decides when it has enough answers, and may give more workers a task.
+        """
         raise NotImplementedError
 
     def deadlines(self) -> list[float]:
@@ -308,7 +313,10 @@ class TrainingRound(Round):
             self._ask_reserves(1)
 
     def advance(self, now: float) -> bool:
-        """Return whether the round may close, first asking more workers to train if needed."""
+        """Return whether the training round has enough updates and need wait for no more.
+
+        If it is short of its quorum, first ask spare workers to train, or failed ones to retry.
+        """
         responses, shortfall = self.responses, self._quorum() - self._counted()
         if shortfall > 0 and (self._reserves or responses.retryable):
             self._ask_more(shortfall, now)
@@ -361,8 +369,8 @@ class TrainingRound(Round):
     def _expected_answers(self, now: float) -> int:
         """Count the workers that have a task in this round and may still send an update.
 
-        With an explicit `quorum`, lost workers count too, so that a crash cannot change which
-        workers are asked.
+        If the user has set `quorum`, workers that have long been disconnected count too. A worker's
+        crash then cannot change which other workers are asked to train.
         """
         if self._settings.quorum is None:
             return len(self.responses.awaited(now))
@@ -379,9 +387,9 @@ class TrainingRound(Round):
 def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
     """Return the quorum: the least number of updates with which a training round can close.
 
-    Unless the `quorum` setting gives it, it is a majority of the round's workers, and at least what
-    the strategy and secure aggregation need. That majority leaves out the `without_samples` workers
-    that have reported no training samples.
+    It is the `quorum` setting, if that is set. Otherwise it is a majority of the round's workers,
+    but no fewer than the aggregation strategy and secure aggregation need. `without_samples` is the
+    number of workers that have reported no training samples, who are not counted for the majority.
     """
     majority = max(0, _round_size(settings) - without_samples) // 2 + 1
     return settings.quorum or max(majority, _min_updates(settings))

@@ -57,7 +57,8 @@ class JobState:
         self._roster = Roster(settings.lost_after, settings.forget_after)
         self._admission = Admission(self._roster, declared or Schema())
         self.declares_categories = bool(settings.schema and self._admission.declared.columns)
-        """Whether the schema's categories come from the job's owner, and not from its sites."""
+        """Whether the user listed the values of the categorical columns in the job's `schema`
+        setting. If not, those values come from the initial model or from the sites' data."""
         self._stored_round: int | None = None
         self._last_round = settings.rounds
         self._next: Round | None = Bootstrap(self._admission, initial, settings, now)
@@ -80,7 +81,10 @@ class JobState:
         self._review(name)
 
     def take_answer(self, name: str, answer: Answer) -> None:
-        """Record a worker's answer to its open query about its data, as found by `open_query`."""
+        """Record a worker's answer to the aggregator's pending query about the worker's data.
+
+        The caller must first check with `open_query` that such a query is pending.
+        """
         assert self._admission.poll
         self._admission.poll.answers[name] = answer
         if isinstance(answer, Description):
@@ -122,9 +126,10 @@ class JobState:
         responses.absent_sites |= {f"{relay}/{site}": why for site, why in absent.items()}
 
     def note_provisional(self, relay: str, task: Task) -> None:
-        """Mark a relay's answer to a task, a failure or a report of no samples, as provisional.
+        """Mark a relay's answer to `task` as provisional, so that a later update can replace it.
 
-        If the relay's sites deliver an update later in the round, it replaces that answer.
+        This is for a relay that has reported a failure or no samples. Its sites may still deliver
+        an update before the round closes.
         """
         self._round_of(task).responses.provisional.add(relay)
 
@@ -137,14 +142,18 @@ class JobState:
             self._next.responses.withdraw(relay)
 
     def note_saved(self, name: str, state_round: int, epsilon: float) -> None:
-        """Record the round of a worker's saved state, and the epsilon that it has spent.
+        """Record the last round for which a worker saved its state, and its spent DP-SGD epsilon.
 
-        Both are sent back with its tasks, so that the worker can detect a lost state or ledger.
+        Both values are sent back with the worker's tasks, so that it can detect the loss of its
+        state file or privacy ledger.
         """
         self._roster.note_saved(name, state_round, epsilon)
 
     def note_transfer(self, name: str, until: float) -> None:
-        """Record that a worker is transferring weights, and is waited for up to time `until`."""
+        """Record that a worker is uploading or downloading weights.
+
+        A round may wait past its deadline for that transfer, up to the time `until`.
+        """
         self._roster.note_transfer(name, until)
 
     def confirm_final_model(self, name: str, now: float) -> None:
@@ -172,7 +181,10 @@ class JobState:
         self._roster.restore(enrolled, now)
 
     def advance(self, now: float) -> ClosedRound | None:
-        """Apply the rules at time `now`, and return a round that has closed, to be stored next."""
+        """Bring the job up to time `now`: remove long-absent workers, and open or close rounds.
+
+        Return the round that has just closed, which the caller must store next, or None.
+        """
         self._closing = None
         for name, reason in self._roster.overdue(now).items():
             self._remove(name, reason)
@@ -204,9 +216,10 @@ class JobState:
     def announce(
         self, round: int, now: float, *, evaluated: bool = False, may_stop: bool = False
     ) -> None:
-        """Record that `round`'s model is stored, so its evaluation and the next round can open.
+        """Record that the global model of `round` is stored, which lets the job move on.
 
-        With `may_stop`, the next round waits for that evaluation, which may stop the job early.
+        The workers can then evaluate that model, and train the next round. If `may_stop` is true,
+        the next round waits for the evaluation, whose result may stop the job early.
         """
         self._stored_round, self._stuck_since, self._may_stop = round, None, may_stop
         self._is_evaluated = evaluated
@@ -251,11 +264,17 @@ class JobState:
         return next((task for task in tasks if task.round == round and task.kind in kinds), None)
 
     def saved_by(self, name: str) -> tuple[int, float]:
-        """Return the round of a worker's saved state and its spent epsilon, as it last reported."""
+        """Return the last round for which a worker saved its state, and its spent epsilon.
+
+        Both are the values that the worker itself has reported.
+        """
         return self._roster.state_rounds.get(name, 0), self._roster.epsilons.get(name, 0.0)
 
     def open_query(self, name: str, number: int) -> Query | None:
-        """Return the data query that a worker has yet to answer in poll `number`, or None."""
+        """Return the query about its data that worker `name` has yet to answer, or None.
+
+        `number` is the id of the batch of queries. An outdated id gives None.
+        """
         poll = self._admission.poll
         return (
             poll.query_for(name) if poll and self.open_task(name, number, TaskKind.QUERY) else None
@@ -282,9 +301,9 @@ class JobState:
 
     @property
     def packings(self) -> ModelPacking:
-        """The byte layouts in which the model's tensors are sent and stored.
+        """The positions of the model's tensors in the byte buffers in which it is sent and stored.
 
-        They can change until the job's initial model (round 0) is stored.
+        The positions can change until the job's initial model (round 0) is stored.
         """
         assert self._admission.packings is not None
         return self._admission.packings
@@ -354,7 +373,11 @@ class JobState:
         )
 
     def _public(self, reason: str) -> str:
-        """Return a site's error message for storing, or a placeholder under site-level privacy."""
+        """Return the text to store for a site's error message `reason`.
+
+        Under site-level differential privacy it is a placeholder, since an error could reveal the
+        site's data. Otherwise it is the message itself.
+        """
         return WITHHELD if reason and self.settings.site_epsilon else reason
 
     def _open_rounds(self) -> list[Round]:
@@ -393,7 +416,11 @@ class JobState:
         return evaluation.close(now)
 
     def _open_next(self, now: float) -> None:
-        """Open the next training round, or the release of the final model, if either is due."""
+        """Open the job's next training round, if one is due.
+
+        After the last training round, open the step in which workers download the final model
+        instead.
+        """
         if self._release or self._stored_round is None:
             return
         self._open_evaluation(now)

@@ -41,14 +41,17 @@ class Stage(IntEnum):
     """The steps that a worker goes through in a secure aggregation round, in order."""
 
     SIGN = auto()
-    """The first masking step: train, then send a signed sample count and public key only."""
+    """The first step of secure aggregation: each worker trains, and sends its signed sample count
+    and public key, but no weights yet."""
     MASK = auto()
-    """The second masking step: upload the update, masked for the worker's assigned group."""
+    """The second step of secure aggregation: each worker uploads its update, hidden by random masks
+    that it shares with the other workers in its group."""
     CONFIRM = auto()
     """The third step of secure aggregation: each worker sends an empty reply, to confirm that it is
     still connected before any member of its group reveals a key."""
     UNMASK = auto()
-    """The last masking step: reveal the key of the worker's own mask, to unmask the group's sum."""
+    """The last step of secure aggregation: each worker reveals the key of the random mask that it
+    alone added, so that the aggregator can remove that mask from the sum of the updates."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +98,13 @@ class MaskedRound(TrainingRound):
         self._groups: list[_Group] = []
         self._group_of: dict[str, _Group] = {}
         self._stranded: set[str] = set()
-        """The trained workers that fit in no secure aggregation group, because they or others have
-        committed to a group that is incomplete."""
+        """The workers that have trained in this round, but cannot be put in a secure aggregation
+        group. Either they have committed to a group that has since lost a member, or too few
+        uncommitted workers are left to form a new group."""
         self._refused: dict[str, set[str]] = {}
-        """For each worker that has refused a secure aggregation group, the names of the workers
-        that it has been offered as members. It is asked again once a worker outside that set has
-        trained."""
+        """For each worker that has refused to join a secure aggregation group, the names of the
+        members of the groups that it refused. The refusing worker is asked again once a worker
+        outside that set has trained, since it may accept a group with a new member."""
         self._steps = count(1)
 
     def accept(self, name: str, answer: Contribution, now: float, reply: StepReply) -> None:
@@ -197,9 +201,9 @@ class MaskedRound(TrainingRound):
     def _is_forfeit(self, now: float) -> bool:
         """Return whether to abandon this secure aggregation round, and store the model unchanged.
 
-        The round is abandoned if, at its deadline, some trained workers fit in no group because a
-        group that workers have committed to has lost a member. It is never abandoned if the job's
-        quorum requires every worker.
+        A worker that has committed to a group can join no other in the round. So if that group
+        loses a member, some trained workers may be left without a group. The round is abandoned if
+        that is still so at its deadline, unless the job's quorum requires every worker.
         """
         settings = self._settings
         needs_all = settings.quorum == (settings.sample_size or settings.workers)

@@ -65,7 +65,10 @@ class UpdateKeys:
         return _derive(self._secret, "self mask", members)
 
     def pair_key(self, members: bytes, names: tuple[str, str], public_key: bytes) -> bytes:
-        """Derive the mask key that two sites share, by X25519. A bad key raises `ValueError`."""
+        """Derive the key of the random mask that this site shares with one other site, by X25519.
+
+        `public_key` is the other site's key. Raise `ValueError` if it is invalid.
+        """
         agreed = self._private.exchange(X25519PublicKey.from_public_bytes(public_key))
         return _derive(agreed, "pair mask", members, sorted(names))
 
@@ -134,7 +137,8 @@ class Membership:
     def _problem(self, member: pb.Statement, own: pb.Statement, holders: set[str]) -> str | None:
         """Return why another member of a secure aggregation group is unacceptable, or None.
 
-        The hash of its certificate's key is added to `holders`, to detect a key that is used twice.
+        `holders` collects the hashes of the TLS public keys of the members checked so far, to
+        detect two members with the same key. This member's hash is added to it.
         """
         if member.context != own.context:
             return "was given another job, round, model, schema or setting"

@@ -41,7 +41,11 @@ class Ring(Codec):
         self._range = trainable_range
 
     def clip_factor(self, weights: Bytes, base: Bytes, clip_norm: float) -> float:
-        """Return the factor that clips an update's trainable change to `clip_norm`, 1 if unset."""
+        """Return the factor that scales a weight update down to a norm of at most `clip_norm`.
+
+        The norm is the Euclidean norm of `weights - base` over the trainable tensors. The factor is
+        1 if `clip_norm` is 0, which turns clipping off.
+        """
         if not clip_norm:
             return 1.0
         changes = self._changes(weights, base)
@@ -49,7 +53,10 @@ class Ring(Codec):
         return clip_norm / max(math.sqrt(squares), clip_norm)
 
     def fits(self, weights: Bytes, base: Bytes, clip_factor: float) -> bool:
-        """Return whether every weight's change from `base` is finite and small enough to encode."""
+        """Return whether an update can be encoded as fixed-point integers for secure aggregation.
+
+        Each value of `weights - base`, after clipping, must be finite and within the allowed range.
+        """
         return all(
             np.abs(change, out=change).max() * clip_factor <= self._range
             if _is_trainable(block)
@@ -58,7 +65,11 @@ class Ring(Codec):
         )
 
     def integers(self, weights: Bytes, base: Bytes, clip_factor: float, share: float) -> Bytes:
-        """Encode a model's change as fixed-point integers, times the site's `share` of samples."""
+        """Encode `weights - base` as fixed-point integers, ready to mask for secure aggregation.
+
+        The difference is first clipped, and multiplied by `share`, which is the site's fraction of
+        all the training samples in its group.
+        """
         data = allocate(self.size)
         for block, change in self._changes(weights, base):
             change *= share * self._scale(block) * (clip_factor if _is_trainable(block) else 1)

@@ -72,8 +72,8 @@ class _Trained:
 class Masker:
     """Performs a worker's steps of a secure aggregation round, on the estimator's thread.
 
-    Every task carries all its inputs, and the trainer saves its update in the state folder, so a
-    restarted worker can go on at any step.
+    A restarted worker can resume at any step, because the aggregator's message for a step has all
+    of that step's inputs, and the trained update is saved in the worker's state folder.
     """
 
     def __init__(self, settings: WorkerSettings, trainer: LocalTrainer) -> None:
@@ -205,7 +205,11 @@ class QueryMasker:
         self._stated: tuple[ColumnQuery, UpdateKeys, pb.Statement] | None = None
 
     def answer(self, masked: MaskedQuery) -> bytes:
-        """Return the site's signed public key or, given its group's, its masked column sums."""
+        """Answer one of the two steps of a securely aggregated query for the site's column sums.
+
+        In the first step, return a new, signed public key. In the second, the query lists the keys
+        of all sites in the group: return the site's column sums, masked with those keys.
+        """
         query, stated, self._stated = masked.query, self._stated, None
         if not masked.members:
             context = labelled_sha256("query", self._settings.job, query)
@@ -234,7 +238,7 @@ class QueryMasker:
 
 @dataclass(frozen=True, kw_only=True)
 class _Secret:
-    """The file with the site's secret, from which all its mask keys are derived."""
+    """The content of the file with the secret behind a site's secure aggregation keys."""
 
     format_version: int = 1
     secret: bytes
@@ -242,7 +246,10 @@ class _Secret:
 
 @dataclass(frozen=True, kw_only=True)
 class _Seal:
-    """The file that names the only group of sites with which a round's update may be summed."""
+    """The content of the file that commits a site to one secure aggregation group for a round.
+
+    It names the group's members. The site's update may be summed with theirs, and with no others.
+    """
 
     format_version: int = 1
     names: tuple[str, ...]
@@ -250,7 +257,11 @@ class _Seal:
 
 @dataclass(frozen=True, kw_only=True)
 class _Terms:
-    """The file that fixes the `secure_range` and `clip_norm` a site accepts for masked updates."""
+    """The content of the file that fixes a site's secure aggregation settings for a job.
+
+    They are the largest weight change that can be encoded (`secure_range`), and `clip_norm`. The
+    site refuses to mask an update with any other values.
+    """
 
     format_version: int = 1
     range: float
@@ -276,11 +287,13 @@ class Seals:
         return secret
 
     def pin(self, range: float, clip_norm: float) -> bool:
-        """Return whether `range` and `clip_norm` equal the secure aggregation settings on disk.
+        """Save the secure aggregation `range` and `clip_norm` once, and return whether they match.
 
-        The first call saves them, so the aggregator cannot change them later. Otherwise it could
-        isolate the largest update by comparing two sums with different clipping. Or it could
-        measure an update, by varying the range of encodable values until the update no longer fits.
+        The first call writes both values to disk, and later calls compare theirs with those.
+        `range` is the largest weight change that can be encoded. An aggregator that could change
+        `clip_norm` could isolate the largest update, by comparing two sums with different clipping.
+        One that could change `range` could measure an update, by shrinking the range until the
+        update no longer fits.
         """
         terms = _Terms(range=range, clip_norm=clip_norm)
         return (self._read("terms", _Terms) or self._create("terms", terms)) == terms
@@ -291,7 +304,11 @@ class Seals:
         return seal.names if seal else None
 
     def seal(self, round: bytes, names: tuple[str, ...]) -> bool:
-        """Commit on disk to one masking group for a round. Return false if committed to another."""
+        """Record on disk that the site's update for `round` may be summed only with `names`.
+
+        `names` are the members of a secure aggregation group. Return false if the site has already
+        committed to a different group for that round.
+        """
         return self._create(round.hex(), _Seal(names=names)).names == names
 
     def _create(self, name: str, record: records.Record) -> records.Record:
