@@ -1,6 +1,7 @@
 """Convert between noise level and differential privacy epsilon, with Google's `dp-accounting`.
 
-The guarantee compares two data sets that differ in one row, or one site, being replaced by a blank.
+Epsilon is defined for zero-out adjacency: two data sets are neighbours if one results from the
+other by replacing a single row (or site) with one that contributes nothing.
 """
 
 import math
@@ -76,9 +77,10 @@ def noise_for(epsilon: float, sampling_rate: float, steps: int, delta: float) ->
 
 
 def check_delta_below(delta: float, setting: str, count: int, unit: str) -> None:
-    """Refuse a delta of 1 / `count` or more, where `count` is the number of rows or of sites.
+    """Raise `SetupError` unless the differential privacy `delta` is below 1 / `count`.
 
-    With such a delta, publishing one row or site outright would still meet the guarantee.
+    `count` is the number of rows or sites to protect. With a larger delta, publishing one row or
+    one site's data outright would still meet the privacy guarantee.
     """
     if delta * count >= 1:
         raise SetupError(

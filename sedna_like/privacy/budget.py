@@ -47,8 +47,9 @@ class Attempt:
     """A digest of the data, model and DP-SGD settings that this run trains from. The run's noise is
     derived from it and from the privacy ledger's secret."""
     paid_outputs: str | None = None
-    """The digest of the update from an earlier, already charged run that this attempt replays with
-    the same inputs and noise. It is None if the attempt draws new noise and must be charged."""
+    """The hash of the update that this DP-SGD run must reproduce in order to cost no privacy
+    budget. It is set if the run replays, with the same inputs and noise, an earlier run that the
+    privacy ledger was charged for. It is None if the run draws new noise and must be charged."""
 
 
 class RecordLevelBudget:
@@ -71,7 +72,11 @@ class RecordLevelBudget:
 
     @contextmanager
     def held(self, rows: int | None) -> Iterator[None]:
-        """Hold the privacy ledger's lock while the worker runs, and validate delta for `rows`."""
+        """Lock the site's privacy ledger for a `with` block, so that no other worker can use it.
+
+        For a new job, also check that the privacy parameter delta is below 1 / `rows`, where `rows`
+        is the number of training rows.
+        """
         with self.ledger.held():
             # A job that is under way keeps the delta of its plan.
             if rows and not self.ledger.account_of(self._job):
@@ -132,10 +137,10 @@ class RecordLevelBudget:
         return True
 
     def _charges_for(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:
-        """Return the seed digest for a DP-SGD round's noise, and the earlier runs with that digest.
+        """Hash a DP-SGD round's inputs, and find earlier runs with that hash in the privacy ledger.
 
-        The digest covers the round's training `inputs` and the settings in `plan`. The earlier runs
-        are returned as their charges in the privacy ledger.
+        Return the hash and those runs' ledger entries. The hash covers `inputs` and the sampling
+        and noise settings in `plan`, and the round's noise is derived from it.
         """
         planned = sha256_of(
             [inputs, plan.sampling_rate, plan.steps_per_round, plan.noise_multiplier]

@@ -170,7 +170,9 @@ class PrivateTraining(Protocol):
         """
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
-        """Train one round with DP-SGD by calling `steps.run`, and use the rows in no other way.
+        """Train the model for one round with DP-SGD, by calling `steps.run`.
 
-        The hyperparameters are those of a plain round, less `batch_size`, `epochs` and `seed`.
+        An implementation must not use the training rows in any other way, or the privacy guarantee
+        fails. `hyperparameters` are the round's usual ones, without `batch_size`, `epochs` and
+        `seed`.
         """

@@ -50,9 +50,9 @@ class Account:
     """One job's entry in a privacy ledger: its DP-SGD plan, charged rounds and spent epsilon."""
 
     job: str
-    """The name of the job that this privacy spending belongs to, as the site configured it. The
-    job's id is not used, because the aggregator chooses it, and could then open any number of
-    accounts, each with its own delta."""
+    """The name of the job that this privacy ledger entry belongs to, as the site configured it. The
+    job's id is not used, because the aggregator chooses that. By changing the id, it could open any
+    number of ledger entries, each with its own allowance of the privacy parameter delta."""
     plan: Plan
     charges: tuple[Charge, ...] = ()
     epsilon: float = 0.0
@@ -100,7 +100,10 @@ def read_ledger(path: Path) -> LedgerRecord:
 
 
 class Ledger:
-    """Locks, reads and writes a privacy ledger. Each charge is on disk before its update leaves."""
+    """Locks, reads and writes a privacy ledger: the file of the privacy budget a site has spent.
+
+    Each round's cost is written to disk before that round's update is sent to the aggregator.
+    """
 
     def __init__(self, path: str | Path) -> None:
         # Follow links, or a write would replace one by a second ledger with a lock of its own.
@@ -143,7 +146,7 @@ class Ledger:
         return [charge for account in self.record.accounts for charge in account.charges]
 
     def epsilon_beside(self, account: Account | None) -> float:
-        """Return the total epsilon in the privacy ledger, leaving out that of `account`."""
+        """Return the total epsilon of all the privacy ledger's entries other than `account`."""
         return sum(each.epsilon for each in self.record.accounts if each is not account)
 
     def random(self, inputs: str, attempt: int) -> SecretRandom:

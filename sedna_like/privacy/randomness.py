@@ -30,7 +30,11 @@ def derive_key(secret: bytes, purpose: str) -> bytes:
 
 
 class SecretRandom:
-    """A secure random generator for privacy noise (AES-256-CTR). Use a key for one computation."""
+    """A cryptographically secure random generator (AES-256-CTR) for differential privacy noise.
+
+    The same `key` always gives the same numbers, so never use one key for two different
+    computations.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._stream = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()

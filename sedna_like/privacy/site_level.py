@@ -69,10 +69,11 @@ class SiteLevelBudget(SiteCharges):
         self.planned_noise = noise_for(epsilon, 1, rounds, delta)
 
     def charge_for(self, round: int, tag: str, sites: Iterable[str]) -> SiteCharge:
-        """Return the record of a round's site-level privacy cost: its sites and noise multiplier.
+        """Choose a round's noise multiplier for site-level privacy, and return its cost record.
 
-        The multiplier is the planned one, unless the remaining budget needs more noise. That
-        happens after a round was redone with different updates, and so was charged twice.
+        The record names the round's `sites` and the multiplier. The multiplier is the one planned
+        at the job's start, unless the remaining privacy budget requires more noise. That happens
+        after an earlier round was redone with different updates, and so used up budget twice.
         """
         names, planned = tuple(sorted(sites)), self.planned_noise
         if tag not in self._noise_of:
@@ -127,7 +128,11 @@ class ClippedSum:
         return derive_key(secret, f"site-tag/{sha256_of(parts)}").hex()
 
     def noised_mean(self, secret: bytes, charge: SiteCharge, sites: int) -> WeightedUpdate:
-        """Return the new global weights: previous + (sum of changes + privacy noise) / `sites`."""
+        """Return the new global weights, with Gaussian noise added for site-level privacy.
+
+        They are the previous weights + (sum of the sites' clipped changes + noise) / `sites`, where
+        `sites` is the number of sites to average over.
+        """
         random = SecretRandom(
             derive_key(secret, f"site-noise/{charge.tag}/{charge.noise_multiplier}")
         )
