@@ -242,13 +242,17 @@ class BackendBase:
         self._load(self._source(model_url, model_name), options, weights_only=False)
 
     def load_weights(self, model_url: str | Path = "", model_name: str | None = None) -> None:
-        """Load a model's weights like `load`, but leave the optimiser and the seeds as they are."""
+        """Load only the weights of a saved model, not its optimiser state or random seeds.
+
+        The arguments say where the model is, as they do for `load`.
+        """
         self._load(self._source(model_url, model_name), {}, weights_only=True)
 
     def finetune(self) -> None:
-        """Load the saved model to start from, unless weights have been loaded, set or trained.
+        """Load a saved model's weights as the starting point for fine-tuning. Nothing is trained.
 
-        That model is `fine_tune_from`, or else the file in `model_save_path`.
+        The model is the one that the setting `fine_tune_from` names, or else the file in
+        `model_save_path`. Nothing is loaded if weights have already been loaded, set or trained.
         """
         if not self.has_load and (location := self._stored_model(bool(self.model_name))):
             self.load_weights(location)
@@ -269,7 +273,10 @@ class BackendBase:
 
     @staticmethod
     def parse_kwargs(func: Callable[..., Any], /, **keywords: Any) -> dict[str, Any]:
-        """Return the keywords that `func` names, or all of them if it takes `**kwargs`."""
+        """Filter `keywords` down to the keyword arguments that the function `func` accepts.
+
+        If `func` takes `**kwargs`, all are kept.
+        """
         return accepted(func, keywords)
 
     @property
@@ -287,14 +294,17 @@ class BackendBase:
             return action(methods, *arguments)
 
     def _prepare_for(self, data: Any, seed: int = 0) -> None:
-        """Create the weights of a model that takes its shapes from the first batch of `data`."""
+        """Create the model's weights if it has none yet, inferring its input shapes from `data`."""
         # Only a ready-made estimator is known to pass the data to its model as it is.
         if isinstance(estimator := self.estimator, ReadyMadeEstimator):
             with self.scope():
                 estimator._build_for(data, seed)
 
     def _private_training(self, data: Any) -> PrivateTraining:
-        """Return the DP-SGD trainer for `data`, or raise `InputError` if DP-SGD cannot be used."""
+        """Return an object that trains the model on `data` with differential privacy (DP-SGD).
+
+        Raise `InputError` if the estimator or the data does not allow DP-SGD.
+        """
         if isinstance(self.estimator, ReadyMadeEstimator) and not self.methods.train.is_own:
             return self.estimator._private_training(data)
         raise SetupError(

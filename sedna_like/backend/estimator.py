@@ -1,4 +1,8 @@
-"""`Estimator`, the base class for users' models, and the base of the Keras and PyTorch ones."""
+"""The base classes of estimators, which are users' models with their training code.
+
+`Estimator` is the general interface. `ReadyMadeEstimator` holds what `KerasEstimator` and
+`TorchEstimator` have in common.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -109,7 +113,10 @@ class Hyperparameters:
 
 
 class ReadyMadeEstimator(Estimator):
-    """The base of `KerasEstimator` and `TorchEstimator`, which train the model of `build()`.
+    """The base class of `KerasEstimator` and `TorchEstimator`, which have built-in training loops.
+
+    The user's subclass defines `build()` to return the model, and inherits the methods that train,
+    evaluate, save and load it.
 
     Each round starts from a fresh optimiser and from seeds derived from the round's seed, so its
     result depends only on the starting weights, the data and the seed.
@@ -189,7 +196,11 @@ class ReadyMadeEstimator(Estimator):
         return list(self._wrapper.get_weights())
 
     def set_weights(self, weights: Sequence[Array]) -> None:
-        """Replace the model's weights. Unless every tensor fits, none is changed."""
+        """Replace the model's weights with the arrays in `weights`.
+
+        If their number or a shape differs from the model's, or a value cannot be cast to the
+        model's dtype, raise an error and change nothing.
+        """
         self._wrapper.set_weights(fitted(weights, self._wrapper.forms()))
 
     def weight_roles(self) -> list[str]:
@@ -229,7 +240,7 @@ class ReadyMadeEstimator(Estimator):
         return EstimatorMethods(self, self._wrapper, own_files=False)
 
     def _build_for(self, data: Any, seed: int = 0) -> None:
-        """Create the weights of a model that takes its shapes from the first batch of `data`."""
+        """Create the model's weights if it has none yet, inferring its input shapes from `data`."""
         raise NotImplementedError
 
     def _train(self, data: Any, hyperparameters: Hyperparameters) -> dict[str, Any]:

@@ -39,8 +39,8 @@ class ModelWrapper:
     suffixes: tuple[str, ...] = ()
     """The file extensions in which this model can be saved, with the default first."""
     framework = ""
-    """The ML framework that the weights belong to: "pytorch", or "" for any other, such as Keras.
-    It matters because PyTorch stores its kernels transposed."""
+    """The ML framework of the wrapped model: "pytorch", or "" for any other, such as Keras. Weights
+    cannot be exchanged between these two groups, because PyTorch stores its kernels transposed."""
 
     def weight_names(self) -> list[str] | None:
         """Return a unique name for each tensor, in the order of `get_weights`."""
@@ -85,8 +85,8 @@ class PreprocessingLayer:
 
     name: str
     digest: str
-    """A hash of the layer's vocabulary, bins or statistics, to check that all sites have the
-    same."""
+    """A hash of the preprocessing layer's vocabulary, bin boundaries or statistics. Hashes are
+    compared to check that all sites preprocess their data in the same way."""
     is_adapted: bool
     """Whether the layer's vocabulary, bins or statistics were fitted to data by Keras's `adapt`, as
     opposed to being passed to its constructor."""
@@ -100,7 +100,8 @@ class Method:
     """A callable wrapper of one estimator method, which is falsy if the estimator lacks it."""
 
     missing: str
-    """The start of the error for a missing method, such as "Net has no train()"."""
+    """The start of the error message that is raised if this method is called but the estimator does
+    not define it, such as "Net has no train()"."""
     function: Callable[..., Any] | None = None
     is_own: bool = False
     """Whether the user wrote this estimator method, as opposed to it being a package default."""
@@ -156,9 +157,8 @@ class EstimatorMethods:
         """The file extensions that the estimator can be saved in if the user has written no `save`
         method, with the default first."""
         self.names_safetensors = ".safetensors" in suffixes
-        """Whether the estimator's .safetensors files key each tensor by its name, as opposed to its
-        index in `get_weights`. It is true if the `ModelWrapper` reads and writes that format
-        itself."""
+        """Whether the estimator's .safetensors files key each tensor by its name, as for a PyTorch
+        model. If false, they key each tensor by its index in `get_weights()`."""
         self._forms: list[Form] = []
 
     def resolve(self, *names: str, own: bool = True) -> Method:
@@ -180,7 +180,10 @@ class EstimatorMethods:
         return Method(missing)
 
     def without_own_files(self) -> "EstimatorMethods":
-        """Return a copy that uses the framework's default `save` and `load`, not the user's."""
+        """Return a copy of this `EstimatorMethods` that ignores any user-written `save` or `load`.
+
+        The copy saves and loads the model with the backend's default methods instead.
+        """
         return EstimatorMethods(self.estimator, self._defaults, own_files=False)
 
     def unused(self, hyperparameters: Mapping[str, Any]) -> list[str]:
@@ -200,7 +203,11 @@ class EstimatorMethods:
         return [np.asarray(tensor) for tensor in weights]
 
     def write_weights(self, weights: Sequence[Any]) -> None:
-        """Call `set_weights`, after checking every tensor's shape and casting it to its dtype."""
+        """Validate `weights`, and pass them to the estimator's `set_weights`.
+
+        Each array must have the shape of the model's corresponding tensor, and is cast to that
+        tensor's dtype.
+        """
         if isinstance(weights, Mapping | str) or not hasattr(weights, "__len__"):
             raise SetupError(f"The weights are a {type(weights).__name__}. Give a list of arrays.")
         arrays = None
@@ -234,9 +241,10 @@ class EstimatorMethods:
         return self.with_local_layers(list(self.weight_roles()) if are_known else None)
 
     def with_local_layers(self, roles: list[str] | None) -> list[str] | None:
-        """Give the role "local" to each tensor that the estimator's `local_layers` names.
+        """Return the weight tensors' `roles`, with "local" for each that must stay at the site.
 
-        Raises `InputError` if that cannot be done, since those tensors would otherwise be sent.
+        Those are the tensors that the estimator lists in `local_layers`. Raises `InputError` if
+        they cannot be identified, since they would then be sent to the aggregator.
         """
         if not (local_layers := getattr(self.estimator, "local_layers", None)):
             return roles
@@ -252,24 +260,34 @@ class EstimatorMethods:
         return mark_local(roles, local_layers, selectors)
 
     def layer_digests(self) -> dict[str, str]:
-        """Return a hash of each shared preprocessing layer's vocabulary or statistics, by name."""
+        """Map each preprocessing layer's name to a hash of its vocabulary, bins or statistics.
+
+        The hashes show whether all sites preprocess their data in the same way. A layer is left out
+        if all its weights are local, that is, never sent to the aggregator.
+        """
         return {layer.name: layer.digest for layer in self._shared_preprocessing()}
 
     def adapted_layers(self) -> list[str]:
-        """Return the names of the non-local preprocessing layers that `adapt` fitted to data."""
+        """Return the names of the preprocessing layers that Keras's `adapt` has fitted to data.
+
+        A layer is left out if all its weights are local, that is, never sent to the aggregator.
+        """
         return [layer.name for layer in self._shared_preprocessing() if layer.is_adapted]
 
     def _shared_preprocessing(self) -> list[PreprocessingLayer]:
-        """Return the preprocessing layers, without those whose tensors all stay at the site."""
+        """Return the model's preprocessing layers that must be identical at every site.
+
+        A layer is left out if all its weights are local, that is, never sent to the aggregator.
+        """
         layers = self.wrapper.preprocessing_layers()
         roles = self.roles() if layers and self._gives_the_models_weights() else None
         local = {position for position, role in enumerate(roles or ()) if role == LOCAL}
         return [each for each in layers if not (each.positions and local >= set(each.positions))]
 
     def _gives_the_models_weights(self) -> bool:
-        """Return whether the estimator's `get_weights` returns the same tensors as its model has.
+        """Return whether the estimator's `get_weights` returns exactly its model's weight tensors.
 
-        A `get_weights` that the user wrote may return others. Only the shapes are compared.
+        A user-written `get_weights` may add, omit or reorder tensors. Only shapes are compared.
         """
         if not (self.get_weights.is_own and hasattr(self._defaults, "get_weights")):
             return True
@@ -278,14 +296,20 @@ class EstimatorMethods:
 
 
 def has_own(estimator: Any, method: str) -> bool:
-    """Return whether the user wrote this method, as opposed to inheriting it from this package."""
+    """Return whether `estimator` has a user-written method whose name is `method`.
+
+    A method that it inherits from one of this package's base classes does not count.
+    """
     found = getattr(estimator, method, None)
     home = getattr(found, "__module__", None) or ""
     return callable(found) and not home.startswith(f"{__package__}.")
 
 
 def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `offered` keywords that `function` names, or all if it takes `**kwargs`."""
+    """Filter the keyword arguments `offered` down to those that `function` accepts.
+
+    If `function` takes `**kwargs`, all are kept.
+    """
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         return dict(offered)
@@ -293,7 +317,10 @@ def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[s
 
 
 def named(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `offered` keywords for which `function` has a parameter of that name."""
+    """Filter the keyword arguments `offered` down to those that `function` declares by name.
+
+    A `**kwargs` parameter does not count.
+    """
     parameters = inspect.signature(function).parameters.values()
     names = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return {name: value for name, value in offered.items() if name in names}

@@ -29,7 +29,10 @@ def check_name(methods: EstimatorMethods, location: str) -> None:
 
 
 def save(methods: EstimatorMethods, location: str) -> None:
-    """Save an estimator at a path or in S3. If that fails, the earlier file is kept."""
+    """Save an estimator's model to `location`, which is a local path or an S3 URL.
+
+    If saving fails, any file that was already at `location` is left unchanged.
+    """
     check_name(methods, location)
     write: Callable[[str], object] = methods.save
     if location.endswith(".safetensors"):
@@ -86,7 +89,7 @@ def load(
 
 
 def _write_safetensors(methods: EstimatorMethods, path: str) -> None:
-    """Write the estimator's weights as a .safetensors file whose keys are their positions."""
+    """Write an estimator's weights to a .safetensors file, keyed by index in `get_weights()`."""
     weights = methods.read_weights()
     # safetensors would scramble an array that is not in C order.
     tensors = {f"{i:05d}": np.asarray(tensor, order="C") for i, tensor in enumerate(weights)}

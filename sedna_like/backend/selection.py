@@ -23,7 +23,10 @@ BACKENDS = {
 
 @dataclass(frozen=True)
 class Configured:
-    """An estimator together with the settings for its backend, which is chosen later."""
+    """A user's estimator paired with backend settings, such as whether to use a GPU.
+
+    The settings are passed to the estimator's backend (Keras, PyTorch and so on) once it is chosen.
+    """
 
     estimator: Any
     settings: BackendSettings

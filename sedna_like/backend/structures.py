@@ -9,7 +9,10 @@ from sedna_like.errors import SetupError
 
 
 def leaves(parts: Any) -> list[Any]:
-    """Return all arrays of a nested structure, with a dict's in key order, as Keras does."""
+    """Flatten nested lists, tuples and dicts of arrays into one list of arrays.
+
+    A dict's values are taken in the order of its sorted keys, as in Keras.
+    """
     if isinstance(parts, Mapping):
         parts = [parts[key] for key in sorted(parts)]
     if isinstance(parts, list | tuple):
@@ -34,7 +37,10 @@ def mapped(function: Callable[..., Any], parts: Any, *others: Any) -> Any:
 
 
 def as_inputs(data: Any, names: Collection[str]) -> dict[str, Any]:
-    """Arrange `data` as a dict by the input names of an exported model."""
+    """Return a dict that maps each of an exported model's input `names` to its array in `data`.
+
+    `data` is a single array, a list or tuple of arrays in input order, or a dict of them by name.
+    """
     keys = {signature_name(str(key)): key for key in getattr(data, "keys", tuple)()}
     if all(signature_name(name) in keys for name in names):
         return {name: data[keys[signature_name(name)]] for name in names}
@@ -46,7 +52,11 @@ def as_inputs(data: Any, names: Collection[str]) -> dict[str, Any]:
 
 
 def from_outputs(outputs: Mapping[str, Any]) -> Any:
-    """Arrange an exported model's named outputs as the source model did: array, list or dict."""
+    """Convert an exported model's dict of `outputs` to what the original model would return.
+
+    A single output becomes one array, and outputs named "output_0", "output_1" and so on become a
+    list. Outputs with any other names stay a dict.
+    """
     if len(outputs) == 1:
         return next(iter(outputs.values()))
     in_order = numbered("output", len(outputs))

@@ -96,7 +96,11 @@ class LocalTensors:
         return [tensor for position, tensor in enumerate(tensors) if position not in self.names]
 
     def local(self, weights: Sequence[Array]) -> dict[str, Array]:
-        """Return copies of the tensors that stay at the site, by name, and record their shapes."""
+        """Return copies of those of a model's `weights` that are never sent to the aggregator.
+
+        The keys are "local tensor N", where N is the index in `weights`. The shapes are remembered,
+        so that `joined` can validate these tensors when it puts them back into the list of weights.
+        """
         local = {name: weights[position].copy() for position, name in self.names.items()}
         self._shapes = {name: tensor.shape for name, tensor in local.items()}
         # The aggregator never sees local tensors, so they must be checked for NaN here.

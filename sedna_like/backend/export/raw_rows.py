@@ -28,7 +28,10 @@ def taking_raw_rows(network: Any, schema: Schema, row_shape: tuple[int | None, .
 
 
 def remaining_schema(schema: Schema) -> Schema:
-    """Return `schema` without its scaling and encoding, for an export that has them built in."""
+    """Return a copy of `schema` with its feature scaling and category encoding removed.
+
+    The copy is the schema of an exported model that does this preprocessing in its own layers.
+    """
     if not (schema.categories or schema.mean or schema.images):
         raise InputError(
             "The model's schema has no scaling, categories or images, so its file takes raw rows "
@@ -45,7 +48,10 @@ def remaining_schema(schema: Schema) -> Schema:
 
 
 def decoded(rows: Array, schema: Schema) -> Any:
-    """Undo a schema's scaling and encoding, to get raw rows on which to check an export."""
+    """Convert preprocessed `rows` back to raw values, by undoing `schema`'s scaling and encoding.
+
+    The raw values serve as test inputs for an exported model that has the preprocessing built in.
+    """
     if schema.images:
         black, white = schema.images.pixel_range
         return ((rows - black) * (_WHITE / (white - black))).round().clip(0, _WHITE).astype("u1")

@@ -110,7 +110,11 @@ class KerasBackend(TensorFlowBase):
         return super().predict(data, **options)
 
     def _construct_in_graph(self, recipe: Any, eager: Any, schema: Schema, seed: int) -> Any:
-        """Rebuild an estimator in a TF1 graph, once an eager build shows that it uses tf_keras."""
+        """Recreate an estimator whose model uses tf_keras (Keras 2) in a TF1 graph and session.
+
+        `recipe` is the class, function or instance that the user gave. `eager` is the estimator
+        that was first created from it in eager mode, which revealed that the model uses tf_keras.
+        """
         session = self._open_session()
         optimizer = legacy.graph_optimizer(_model_of(eager))
         copy_into_graph = None if is_unbuilt(recipe) else legacy.graph_copier(_model_of(eager))

@@ -67,7 +67,10 @@ class MappedBatches:
 
 
 def given_batches(data: Any) -> Iterator[Any]:
-    """Yield one epoch of a list of batches, a `tf.data.Dataset` or a `PyDataset`."""
+    """Yield the batches of one pass over `data`, which is batched already.
+
+    `data` is a list of batches, a `tf.data.Dataset` or a Keras `PyDataset`.
+    """
     if isinstance(data, keras.utils.PyDataset):
         data.on_epoch_begin()
         yield from (data[index] for index in range(data.num_batches))
@@ -77,7 +80,11 @@ def given_batches(data: Any) -> Iterator[Any]:
 
 
 def first_batch(data: Any, rows: int = 1) -> Any:
-    """Return the first `rows` rows, or the first batch of batched data, or else None."""
+    """Return the first batch of the training data `data`.
+
+    If `data` is not batched yet, that is its first `rows` rows. If it is batched but has no
+    batches, return None.
+    """
     if isinstance(data, Rows):
         return data.take(np.arange(min(rows, len(data))))
     return next(given_batches(data), None)

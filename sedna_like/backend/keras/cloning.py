@@ -165,7 +165,10 @@ def _as_called_with(model: Any, tensors: Any) -> Any:
 
 
 def _copy_vocabularies(original: Any, clone: Any) -> None:
-    """Copy the vocabularies that `adapt` has learnt to the clone, since no config holds them."""
+    """Copy the vocabularies of the Keras lookup layers in `original` to those in `clone`.
+
+    Cloning loses a vocabulary that `adapt` has learnt, since it is not part of the layer's config.
+    """
     for ours, theirs in zip(layers_of(original), layers_of(clone), strict=False):
         if type(ours) is type(theirs) and is_adapted_lookup(ours):
             weights = ours.idf_weights.numpy() if ours.output_mode == "tf_idf" else None

@@ -1,4 +1,7 @@
-"""`KerasEstimator`, which trains a user's Keras model, and what it caches between rounds."""
+"""`KerasEstimator`, which trains a user's Keras model.
+
+`TrainingState` caches its traced steps and its optimisers from one round to the next.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -191,7 +194,11 @@ class TrainingState:
 
     @contextmanager
     def from_scratch(self) -> Iterator[None]:
-        """Make a block independent of earlier calls: reset RNN states and Keras's global seed."""
+        """Isolate the training or evaluation in a `with` block from state that earlier runs left.
+
+        Stateful RNN layers are reset. Within the block, Keras's global seed generator is replaced
+        by `spare_generator`, which `reseed` controls.
+        """
         self._reset_states()
         # What draws from keras.random without a seed uses the thread's generator.
         before = global_state.get_global_attribute(_GLOBAL_GENERATOR)

@@ -36,7 +36,8 @@ class Extras(msgspec.Struct, frozen=True, omit_defaults=True):
     layers: list[list[int]]
     """The seed generator's state for each of the model's random layers, such as Dropout."""
     inputs: dict[str, Any] | None = None
-    """The shapes and dtypes of the model's inputs, needed to build one without a `keras.Input`."""
+    """The shapes and dtypes of a saved Keras model's inputs. A model that declares no `keras.Input`
+    needs them to create its weights before the file can be loaded into it."""
 
 
 def encode_extras(model: Any, next_seed: int) -> bytes:
@@ -55,7 +56,10 @@ def add_extras(path: str, extras: bytes) -> None:
 
 
 def restore_seeds(model: Any, path: str) -> int | None:
-    """Restore the random layers' states from a model file, and return the next epoch's seed."""
+    """Restore the seed state of a Keras model's random layers, such as Dropout, from a saved file.
+
+    Return the seed that the file holds for the next training epoch, or None if it holds no seeds.
+    """
     if not (content := _read_extras(path)):
         return None
     if (version := msgspec.json.decode(content)["format_version"]) > FORMAT_VERSION:
@@ -69,7 +73,11 @@ def restore_seeds(model: Any, path: str) -> int | None:
 
 
 def read_input_record(path: str) -> Any:
-    """Return the input shapes that a model file records, with any dtypes, or None."""
+    """Read the input shapes and dtypes of the Keras model that is saved at `path`.
+
+    Return a dict with "input_shape" and, if the file records them, "dtypes". Return None if the
+    file records no input shapes.
+    """
     if (content := _read_extras(path)) and (record := msgspec.json.decode(content).get("inputs")):
         return record
     if not path.endswith(".keras"):
@@ -113,10 +121,11 @@ def load_variables(model: Any, path: str) -> None:
 
 
 def check_h5_order(model: Any, path: str) -> None:
-    """Refuse an .h5 file whose tensors Keras would put into the wrong variables.
+    """Raise if Keras would load the tensors of an .h5 file into the wrong variables of `model`.
 
-    It holds each layer's trainable tensors first and is read by position, so freezing part of a
-    nested model changes the order.
+    An .h5 file lists each layer's trainable tensors before its frozen ones, and Keras matches them
+    by position. The order therefore differs if the file was saved with other parts of a nested
+    model frozen.
     """
     with h5py.File(path) as file:
         root = file.get("model_weights", file)

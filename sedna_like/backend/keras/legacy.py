@@ -42,7 +42,10 @@ class BareModel:
 
 
 def graph_copier(model: Any) -> Callable[[], Any]:
-    """Return a function that copies an eager model, compiled and with its weights, into a graph."""
+    """Return a function that copies an eager tf_keras model into the current TF1 graph.
+
+    The copy has the weights of `model`, and is compiled with the same loss and metrics.
+    """
     import tf_keras
 
     if not model._is_graph_network:
@@ -74,7 +77,10 @@ def graph_copier(model: Any) -> Callable[[], Any]:
 
 
 def graph_optimizer(eager_model: Any) -> Callable[[], Any] | None:
-    """Return a function that creates the graph-mode equivalent of the model's optimiser."""
+    """Return a function that recreates an eager tf_keras model's optimiser for use in a TF1 graph.
+
+    Return None if the model has no optimiser.
+    """
     import tf_keras
 
     optimizer = eager_model.optimizer

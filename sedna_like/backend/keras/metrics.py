@@ -1,4 +1,7 @@
-"""Read the sums in a Keras model's metrics, so that a job can pool them across sites."""
+"""Read the raw totals behind Keras metrics, such as confusion counts or summed losses.
+
+A job adds up these totals over all sites, to compute each metric exactly for their combined data.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -42,11 +45,12 @@ def logged_metrics(model: Any, logs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_statistics(model: Any, logs: Mapping[str, Any], *, verify: bool) -> dict[str, Any]:
-    """Return a copy of Keras `logs` in which the values of the model's metrics are `Metric`s.
+    """Return a copy of Keras `logs` with each metric's value converted to a `Metric` if possible.
 
-    A `Metric` also holds the sums behind its value, so that it can be pooled across sites. With
-    `verify`, a logged value is replaced only if it equals the current result of the Keras metric of
-    that name, since a custom step may log something else under the name.
+    A `Metric` is a number that also holds the raw totals it was computed from, such as confusion
+    counts, so that it can be pooled across sites. With `verify`, a logged value is converted only
+    if it equals the current result of the model's Keras metric of that name, since a custom step
+    may log something else under the name.
     """
     result = dict(logs)
     for name, metric in _named_metrics(model):
@@ -86,10 +90,14 @@ def _named_metrics(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _statistics(metric: Any) -> Statistics | None:
-    """Return the sums behind a built-in Keras metric, or None if its formula is unknown."""
+    """Return the raw totals that a built-in Keras metric has accumulated, such as confusion counts.
+
+    They can be added up over all sites to compute the metric exactly. Return None for a metric
+    whose formula this package does not know.
+    """
 
     def is_a(kind: Any) -> bool:
-        """Return whether the metric is of the class `kind` and does not override its `result`."""
+        """Return whether the Keras metric is of the class `kind`, with `result` not overridden."""
         return isinstance(metric, kind) and type(metric).result is kind.result
 
     if not getattr(metric, "_built", True):
@@ -125,10 +133,11 @@ def _statistics(metric: Any) -> Statistics | None:
 
 
 def _by_class(formula: str, table: Floats, weights: Any = None, **options: Any) -> Statistics:
-    """Build the `Statistics` of a metric that is averaged over classes, from per-class counts.
+    """Return the `Statistics` of a metric that is averaged over classes, such as macro F1.
 
-    `Statistics` are the sums from which a metric is pooled across sites. As in Keras, the average
-    includes classes that have no rows. `weights` holds each class's weight in the average.
+    `Statistics` hold the raw counts that are added up over all sites to compute a metric exactly.
+    `formula` names the metric, `table` has the counts for each class, and `weights` has each
+    class's weight in the average. As in Keras, the average includes classes that have no rows.
     """
     weights = np.ones(table.shape[-1]) if weights is None else np.asarray(weights, np.float64)
     return Statistics.of(formula, table, class_weights=tuple(weights.tolist()), **options)

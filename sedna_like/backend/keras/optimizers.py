@@ -42,11 +42,12 @@ class Optimizers:
     def round(
         self, hyperparameters: Hyperparameters, is_kept: bool, count_steps: Callable[[], int]
     ) -> Iterator[None]:
-        """Prepare the optimisers for one training round, which runs inside the `with` block.
+        """Prepare a Keras model's optimisers for a training round, which runs in the `with` block.
 
-        After the block, any gradients that were accumulated but not yet applied are applied, unless
-        `is_kept`. With `use_ema`, the weights are then replaced by their moving average, if the
-        round had enough steps.
+        After the block, unless `is_kept` is true, any gradients left over from gradient
+        accumulation are applied. If the optimiser has Keras's `use_ema` set, the weights are then
+        replaced by their moving average, provided that the round had enough steps for the average
+        to have moved away from the starting weights.
 
         Args:
             is_kept: Whether the optimisers keep their state from the last round. Otherwise they are
@@ -79,9 +80,10 @@ class Optimizers:
     def settle_loss_scale(self, try_step: Callable[[], object]) -> None:
         """Find a mixed-precision loss scale at which gradients do not overflow, before training.
 
-        `try_step` is run until the scale stops falling, and its other effects are undone. Keras
-        skips a batch each time it halves the scale, which could otherwise use up all of a small
-        site's batches.
+        `try_step` runs one trial training step. It is called until Keras stops lowering the scale,
+        and its changes to all other variables are undone. Keras skips a batch each time it halves
+        the scale, so without these trials a site with little data could have all of its batches
+        skipped.
         """
         scales = self.scales
         kept = {id(scale) for scale in scales}
@@ -99,7 +101,7 @@ class Optimizers:
 
     @contextmanager
     def _learning_rate(self, rate: float) -> Iterator[None]:
-        """Replace the compiled optimiser's learning rate within the block."""
+        """Set the learning rate of the Keras model's optimiser to `rate`, for a `with` block."""
         variable = self._model.optimizer.learning_rate
         if not isinstance(variable, keras.Variable):
             raise SetupError(
@@ -114,9 +116,11 @@ class Optimizers:
             variable.assign(compiled)
 
     def _apply_leftover_gradients(self, optimizer: Any) -> None:
-        """Take an optimiser step with the mean of the gradients accumulated since the last step.
+        """Apply the gradients that a Keras optimiser has accumulated but not yet applied.
 
-        With `gradient_accumulation_steps`, the next round's reset would otherwise discard them.
+        With `gradient_accumulation_steps`, a training round can end between two weight updates. One
+        more update is made with the mean of the pending gradients, which would otherwise be lost
+        when the optimiser is reset for the next round.
         """
         if not (period := optimizer.gradient_accumulation_steps):
             return
@@ -143,7 +147,10 @@ class _Shifted(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore
 
 
 def _compact(value: Array) -> Array:
-    """Return a constant array as a view of one number, so that it takes no memory."""
+    """Save memory by replacing an array whose elements are all equal with a broadcast scalar.
+
+    Any other array is returned unchanged.
+    """
     if value.size and (value == value.flat[0]).all():
         return np.broadcast_to(value.flat[0], value.shape)
     return value

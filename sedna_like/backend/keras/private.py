@@ -81,8 +81,9 @@ class _Traces:
         self._weights = model.trainable_weights
         self._seeds = [*seed_variables(model), spare_generator.state]
         self._sums: dict[str, tuple[Any, int]] = {}
-        """Maps a batch's shapes and dtypes to the traced function that sums its clipped gradients,
-        and to the most rows that one call should take."""
+        """A cache of the traced functions that sum a batch's clipped per-row gradients for DP-SGD.
+        A key describes the batch's shapes and dtypes. Its value is the function, and the maximum
+        number of rows to pass in one call."""
         self.proximal = ProximalTerm(model)
         specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
         self.apply = tf.function(self._apply, input_signature=[specs], autograph=False)
@@ -180,9 +181,11 @@ def _for_each_row(function: Any, rows: Any) -> Any:
 
 
 def _vectorisable(gradient: Any) -> Any:
-    """Rewrite a convolution's gradient as an einsum, which TensorFlow can vectorise over rows.
+    """Rewrite the gradient of a convolution's kernel as an einsum, to speed up DP-SGD.
 
-    Its own operation would run once for each row, and take ten times as long.
+    TensorFlow can vectorise an einsum over the rows of a batch. The usual gradient operation,
+    `Conv2DBackpropFilter`, would run once for each row and take ten times as long. Any other
+    gradient is returned unchanged.
     """
     op = gradient.op
     if op.type == "AddN":  # with a regulariser's
@@ -206,10 +209,11 @@ def _vectorisable(gradient: Any) -> Any:
 
 
 def _factored(gradient: Any) -> tuple[Any, ...]:
-    """Return a dense layer's gradient as the two vectors whose outer product it is.
+    """Split one example's gradient of a dense kernel into two vectors, whose outer product it is.
 
-    Its norm is then the product of theirs (Goodfellow, "Efficient Per-Example Gradient
-    Computations", 2015). Any other gradient, as of a weight that is used twice, is kept whole.
+    The gradient's norm is then cheap to compute, as the product of the two vectors' norms
+    (Goodfellow, "Efficient Per-Example Gradient Computations", 2015). Any other gradient, such as
+    that of a weight which is used twice, is returned unsplit, in a tuple of one.
     """
     op = gradient.op
     if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):

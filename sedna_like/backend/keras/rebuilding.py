@@ -61,10 +61,10 @@ def copy_decay_exclusions(original: Any, model: Any, clone: Any) -> None:
 
 
 def _count_steps_in(counter: Any, optimizer: Any) -> None:
-    """Make `optimizer` add one to the variable `counter` at each step.
+    """Patch a Keras optimiser to add one to the variable `counter` at each weight update.
 
-    `counter` cannot simply replace the optimiser's own iteration variable, because that variable
-    has a fixed dtype and counts batches, not steps.
+    `counter` cannot simply replace the optimiser's own iteration variable. That variable has a
+    fixed dtype, and with gradient accumulation it counts batches, not weight updates.
     """
     apply = optimizer.apply
 

@@ -30,8 +30,8 @@ class Steps:
     """Runs a Keras `train_step` or `test_step` over epochs of data, as a cached `tf.function`.
 
     For in-memory data, one TensorFlow call runs many batches, with the same result as one call per
-    batch. `around` returns a context manager that is entered whenever the step's Python code runs,
-    as it does during tracing.
+    batch. The argument `around` is a function that returns a context manager, such as one that adds
+    FedProx's term to the gradients. It is entered whenever the step is traced or run eagerly.
     """
 
     def __init__(
@@ -126,7 +126,10 @@ class Steps:
 
 
 class _Traced:
-    """A `tf.function` that is traced once for all batch sizes, unless it needs a fixed size."""
+    """Wraps a Keras step in a `tf.function`, traced once for all batch sizes if possible.
+
+    If tracing with an unknown batch size fails, the step is traced again for each batch size.
+    """
 
     def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
         self._trace = partial(tf.function, function, autograph=False, jit_compile=jit_compile)
@@ -134,7 +137,10 @@ class _Traced:
         self._takes_any_rows: bool | None = None
 
     def takes_any_rows(self, example: Callable[[], tuple[Any, ...]]) -> bool:
-        """Return whether the function can be traced with an unknown batch size."""
+        """Return whether the wrapped Keras step can be traced once for batches of any size.
+
+        The first call tries such a trace, on the sample arguments that `example()` returns.
+        """
         if self._takes_any_rows is None:
             arguments = tf.nest.map_structure(as_tensor, example())
             try:
@@ -160,7 +166,10 @@ def _any_rows(part: Any) -> Any:
 
 
 class ReplicatedSteps(Steps):
-    """Runs a step with each batch split among the replicas of a `tf.distribute.Strategy`."""
+    """Runs a Keras `train_step` or `test_step` over epochs of data, on several devices at once.
+
+    Each batch is split among the replicas of the model's `tf.distribute.Strategy`.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -66,7 +66,10 @@ def stateful_layers(model: Any) -> list[Any]:
 
 
 def normalizations(model: Any) -> list[Any]:
-    """Return the adaptable `Normalization` layers, which cache their weights as constants."""
+    """Return a Keras model's `Normalization` layers that hold their mean and variance as weights.
+
+    Such a layer also caches those weights as constants, which go stale when the weights are set.
+    """
     layers = model._flatten_layers()
     return [
         each for each in layers if isinstance(each, keras.layers.Normalization) and each.weights
@@ -127,9 +130,11 @@ def frozen_ids(model: Any) -> set[int]:
 
 
 def roles_of(model: Any, frozen: set[int]) -> list[str]:
-    """Return the role (trainable, statistic, integer or frozen) of each weight of a Keras model.
+    """Return each weight's role in aggregation, for a Keras model.
 
-    `frozen` is the set of the Python `id()`s of the weights that are to get the role "frozen".
+    A weight whose Python `id()` is in the set `frozen` is "frozen". Any other is "integer" if it is
+    not a float, "trainable" if gradients update it, and otherwise "statistic", such as a
+    BatchNormalization layer's moving mean.
     """
     return [Role.FROZEN if id(v) in frozen else _changing_role(v) for v in model.weights]
 
@@ -142,7 +147,10 @@ def _changing_role(variable: Any) -> Role:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed Python's `random`, from which Keras's initialisers draw, and restore it afterwards."""
+    """Seed Python's `random` for a `with` block, so that Keras's initial weights are repeatable.
+
+    The generator's previous state is restored after the block.
+    """
     # The whole process shares that generator, so threads take turns to build.
     with _building:
         before = random.getstate()
@@ -154,7 +162,11 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def is_ready(model: Any) -> bool:
-    """Return whether the model has all its variables, even those that a custom step creates."""
+    """Return whether a Keras model is fully built, so that training will create no more weights.
+
+    A model with a custom `train_step` counts as built only once that step has been traced, since
+    the step may create variables of its own.
+    """
     return bool(model.built) and (model in _step_traced or not overrides(model, "train_step"))
 
 

@@ -1,4 +1,4 @@
-"""`KerasWrapper`, an estimator's default methods to get, set, save and load Keras 3 weights."""
+"""`KerasWrapper`, which gets, sets, saves and loads a Keras 3 model's weights for an estimator."""
 
 import hashlib
 import re
@@ -169,12 +169,12 @@ class KerasWrapper(ModelWrapper):
         return found
 
     def _with_built_optimizer(self) -> AbstractContextManager[None]:
-        """Return a context manager for saving, in which the model's optimiser has been built.
+        """Return a context manager within which the Keras model has a built optimiser, for saving.
 
-        The saved file then holds the optimiser's initial variables, such as Adam's moments, so
-        loading it resets an optimiser that has trained since. An unbuilt optimiser is temporarily
-        replaced by a built copy, because building the original would keep it from training layers
-        that are unfrozen later.
+        A file saved within it includes the optimiser's variables, such as Adam's moments, even if
+        the model has never trained. Loading that file later thus resets the optimiser too. An
+        unbuilt optimiser is temporarily replaced by a built copy, because building the original
+        would keep it from training layers that are unfrozen later.
         """
         optimizer = getattr(self._model, "optimizer", None)
         if optimizer is not None and not optimizer.built:

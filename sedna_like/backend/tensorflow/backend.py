@@ -33,7 +33,7 @@ class TensorFlowBase(BackendBase):
         self.strategy = strategy
         """The `tf.distribute.Strategy` in whose scope the estimator runs, or None."""
         self.session_config = devices.session_config(self.settings)
-        """The TensorFlow session's `ConfigProto`, made from the backend's device settings."""
+        """The `ConfigProto` for this backend's TF1 session, with the GPU and thread settings."""
         self._session: GraphSession | None = None
 
     @property
@@ -75,9 +75,9 @@ class TensorFlowBase(BackendBase):
 class TFBackend(TensorFlowBase):
     """The TensorFlow 1-style backend, which runs the estimator in its own `graph` and `sess`.
 
-    The estimator makes its graph in its constructor or in `build()`. Either gets `sess`, `graph`
-    and `schema` if it names them. With `None` for an estimator, the backend predicts with a frozen
-    .pb file alone.
+    The estimator builds its model in its constructor or in `build()`. Both are passed whichever of
+    `sess`, `graph` and `schema` they have parameters for. If the estimator is None, the backend can
+    only load a frozen .pb graph and predict with it.
 
     Args:
         options: Those of `BackendBase`, and `strategy`: a `tf.distribute.Strategy` in whose scope

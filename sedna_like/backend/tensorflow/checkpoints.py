@@ -1,6 +1,7 @@
-"""Read TensorFlow checkpoints into arrays.
+"""Read TensorFlow checkpoints into NumPy arrays, and match those to a model's variables.
 
-TensorFlow's own restore changes variables as it goes, and passes over those that it cannot match.
+TensorFlow's own restore is not used, because it can fail with the model half overwritten, and it
+silently skips variables that it cannot match.
 """
 
 from collections import deque
@@ -56,7 +57,10 @@ class StoredCheckpoint:
         return np.asarray(value, object if isinstance(value, bytes) else None)
 
     def values(self, pairs: Sequence[tuple[Any, str]]) -> list[Array]:
-        """Read the checkpoint's tensor for each (variable, key) pair, checked for its shape."""
+        """Read the tensor that the checkpoint holds under the key of each (variable, key) pair.
+
+        Each tensor is cast to its variable's dtype. Raise `MisfitError` if their shapes differ.
+        """
         forms = forms_of_variables(variable for variable, _ in pairs)
         return fitted([self.read(key) for _, key in pairs], forms)
 
@@ -81,10 +85,11 @@ class StoredCheckpoint:
         return found
 
     def _walk(self, model: Any, root: int) -> tuple[dict[int, tuple[Any, str]], list[int]]:
-        """Match a model's variables to checkpoint keys, by walking both object trees in parallel.
+        """Match a model's variables to their keys in a `tf.train.Checkpoint` file.
 
-        `root` is the checkpoint node that is taken to be the model. Return the matches, as
-        {id(variable): (variable, key)}, and the node IDs of the stored layers that the model lacks.
+        The model's tree of attributes is walked in parallel with the tree of objects saved in the
+        checkpoint, starting at the saved node whose ID is `root`. Return the matches, as
+        {id(variable): (variable, key)}, and the node IDs of the saved layers that the model lacks.
         """
         found, passed_over = {}, []
         seen, pending = {root}, deque([(model, root, "")])

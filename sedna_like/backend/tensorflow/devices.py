@@ -1,4 +1,8 @@
-"""Apply the device settings to TensorFlow: as a session's `ConfigProto`, or through `tf.config`."""
+"""Apply the user's GPU, TPU and CPU thread settings to TensorFlow.
+
+A TF1 session gets the GPU and thread settings as a `ConfigProto`, and eager TensorFlow gets them
+through `tf.config`.
+"""
 
 import logging
 import subprocess
@@ -18,7 +22,10 @@ SESSION_MEMORY_FRACTION = 0.7
 
 
 def session_config(settings: BackendSettings) -> Any:
-    """Return the `ConfigProto` for the device settings, and warn if a wanted GPU is absent."""
+    """Return a TF1 session's `ConfigProto`, with the GPU and thread options in `settings`.
+
+    Log a warning if `use_cuda` is set but TensorFlow finds no GPU.
+    """
     config = tf.compat.v1.ConfigProto(
         allow_soft_placement=True,
         log_device_placement=settings.log_device_placement,
@@ -41,7 +48,10 @@ def session_config(settings: BackendSettings) -> Any:
 
 
 def configure_eager(settings: BackendSettings) -> None:
-    """Apply the GPU and thread settings to eager TensorFlow, for the whole process."""
+    """Apply the GPU and CPU thread options in `settings` to TensorFlow's eager mode.
+
+    They take effect for the whole process.
+    """
     tf.config.set_soft_device_placement(True)
     if settings.log_device_placement:
         tf.debugging.set_log_device_placement(True)
@@ -75,7 +85,10 @@ def warn_of_no_tpu(tpu: str, cause: str) -> None:
 
 @cache
 def _log_device(is_gpu: bool) -> None:
-    """Log once whether TensorFlow uses a GPU, since the commands hide TensorFlow's own log."""
+    """Log once whether TensorFlow runs on the GPU or on the CPU.
+
+    TensorFlow's own log would say so, but the `sedna-like` commands hide it.
+    """
     logger.info("TensorFlow runs on the %s.", "GPU" if is_gpu else "CPU")
 
 

@@ -27,9 +27,10 @@ _STATEFUL_BUT_SAFE = ("Assert", "If", "Random", "StatefulPartitionedCall", "Tens
 
 
 def write(sess: Any, model: Any, weights: Sequence[Any], path: str) -> None:
-    """Save a TensorFlow session's model as a frozen .pb graph, with its variables as constants.
+    """Save the model in the TF1 session `sess` to `path`, as a frozen .pb graph.
 
-    The file keeps the operations that compute `model.outputs`, and every variable in `weights`.
+    The file holds the operations that compute `model.outputs`, and the value of every variable in
+    `weights` as a constant.
     """
     if getattr(model, "outputs", None) is None:
         raise SetupError(
@@ -49,7 +50,10 @@ def write(sess: Any, model: Any, weights: Sequence[Any], path: str) -> None:
 
 
 def read_weights(path: str, weights: Sequence[Any]) -> list[Array]:
-    """Read the values of `weights` from the constants of a frozen .pb graph, without running it."""
+    """Read the values of the TensorFlow variables `weights` from a frozen .pb graph file.
+
+    Each value is taken from the constant that has the variable's name. The graph is not run.
+    """
     constants = {node.name: node for node in _parse(path).node if node.op == "Const"}
     names = [weight.op.name for weight in weights]
     if missing := [name for name in names if name not in constants]:
@@ -61,7 +65,7 @@ def read_weights(path: str, weights: Sequence[Any]) -> list[Array]:
 
 
 class FrozenGraph:
-    """Loads a frozen .pb graph and predicts with it. `TFBackend(None)` uses it as its estimator."""
+    """Loads a frozen .pb graph and predicts with it, for a `TFBackend` that has no estimator."""
 
     suffixes = (".pb",)
 

@@ -57,7 +57,9 @@ class GraphSession:
 
     @contextmanager
     def building(self, seed: int) -> Iterator[None]:
-        """Return a context manager for building a model in this graph, which then initialises it.
+        """Make this TF1 graph the default for a `with` block in which a model is built.
+
+        After the block, the graph's lookup tables and uninitialised variables are initialised.
 
         Variables that optimisers, metrics and random generators create in the block are recorded,
         so that they are not counted among the model's weights.
@@ -113,7 +115,10 @@ class GraphSession:
 
 
 class GraphWrapper(ModelWrapper):
-    """Gets, sets, saves and loads the weights and optimiser state of a TF1 graph's estimator."""
+    """Default estimator methods for a model that is built in a TF1 graph.
+
+    They get, set, save and load the model's weights and its optimiser's state.
+    """
 
     suffixes: tuple[str, ...] = (".ckpt", ".pb")
 

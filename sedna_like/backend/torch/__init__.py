@@ -1,1 +1,4 @@
-"""The PyTorch backend. Its two public classes can be imported where PyTorch is not installed."""
+"""The PyTorch backend, which trains, evaluates, saves and loads PyTorch models.
+
+`TorchBackend` and `TorchEstimator` can be imported even where PyTorch is not installed.
+"""

@@ -69,7 +69,7 @@ class Feeder:
         self.device = tensors[0].device if tensors else torch.device("cpu")
 
     def unpack(self, batch: Any) -> Sequence[Any]:
-        """Split a batch into inputs, targets and sample weights, on the module's device.
+        """Split a batch into inputs, targets and sample weights, on the PyTorch model's device.
 
         The targets and the sample weights are None if the batch has none.
         """

@@ -18,7 +18,7 @@ _GENERATORS = threading.RLock()
 
 
 def configure(settings: BackendSettings) -> str:
-    """Apply the device settings, and return "cuda", "mps" or "cpu"."""
+    """Apply GPU and thread `settings` to PyTorch, and return its device: "cuda", "mps" or "cpu"."""
     device = "cpu"
     if settings.use_cuda is not False:
         available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}

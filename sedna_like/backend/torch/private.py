@@ -86,9 +86,9 @@ class OpacusGradients(RowGradients):
 
 
 def _each_row(batch: Any, seeds: Sequence[int]) -> Iterator[Any]:
-    """Split a batch into batches of one row each.
+    """Split a batch of PyTorch tensors into batches of one row each.
 
-    `seeds` has one entry per row, and is used only to count the rows.
+    `seeds` holds a random seed for each row. Only its length is used, as the number of rows.
     """
 
     def split(part: Any) -> Iterator[Any]:
@@ -100,7 +100,11 @@ def _each_row(batch: Any, seeds: Sequence[int]) -> Iterator[Any]:
 
 @contextmanager
 def _dropout_by_row(model: Any, seeds: Sequence[int]) -> Iterator[None]:
-    """Make `nn.Dropout` draw each row's mask from the row's own seed, whatever the batch holds."""
+    """Within a `with` block, make a model's `nn.Dropout` layers seed each row separately.
+
+    `seeds` holds one seed per row of the batch. A row's dropout mask thus does not depend on which
+    other rows are in the batch.
+    """
     layers = [m for m in model.modules() if type(m) is torch.nn.Dropout and m.training and m.p < 1]
     generators = [torch.Generator().manual_seed(seed) for seed in seeds] if layers else []
 
@@ -215,7 +219,11 @@ class PrivateTorchTraining:
             self._model.load_state_dict(original)
 
     def _single_gradients(self, batch: Any) -> list[Any]:
-        """Compute gradients one row at a time. Raise if running the model changes its state."""
+        """Return the per-row gradients of a trial `batch`, running the model on one row at a time.
+
+        Raise if running the model changes its own state, such as a buffer, since DP-SGD's noise
+        would not hide what that state reveals about the data.
+        """
         single = RowGradients(self._model, self._training.mean_loss)
         before = {name: tensor.clone() for name, tensor in self._model.state_dict().items()}
         first, second = (single.gradients(batch, _TRIAL_SEEDS) for _ in range(2))
@@ -249,7 +257,10 @@ def _norms(rows: Any) -> Any:
 
 
 def _synthetic_rows(row: Any) -> Any:
-    """Return random rows in the shape and dtype of `row`, with values from 0 to 1."""
+    """Return a small batch of random values from 0 to 1, as a stand-in for real training data.
+
+    `row` is a batch of one real row. Only its shape and dtype are used.
+    """
     row = row if torch.is_tensor(row) else as_tensor(np.asarray(row))
     values = torch.rand(len(_TRIAL_SEEDS), *row.shape[1:])
     return (values if row.is_floating_point() else values.round()).to(row.dtype)
@@ -275,7 +286,11 @@ def _random_state() -> bytes:
 
 
 def _tensor_versions(model: Any) -> dict[str, tuple[int, int]]:
-    """Return each tensor's identity and version counter, to detect a model's writes to it."""
+    """Map each parameter and buffer of a PyTorch model, by name, to its `id` and version counter.
+
+    Comparing the results from before and after running the model shows whether it replaced one of
+    these tensors or modified one in place.
+    """
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {name: (id(tensor), tensor._version) for name, tensor in tensors}
 

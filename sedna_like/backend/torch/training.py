@@ -154,7 +154,11 @@ class Training:
 
 
 def _weighted(class_weight: Mapping[int, float], target: Any, given: Any) -> Any:
-    """Return the class weight of each row or pixel, multiplied by the `given` sample weights."""
+    """Return a loss weight for each label in `target`, looked up by its class in `class_weight`.
+
+    There is one label per row, or one per pixel of a segmentation mask. If `given` holds sample
+    weights, the result is multiplied by them.
+    """
     if not torch.is_tensor(target):
         raise SetupError(
             "class_weight needs data with one target. Give (x, y, sample_weight) instead."
@@ -185,9 +189,10 @@ def default_metrics(output: Any, target: Any) -> dict[str, float]:
 
 
 class EpochMetrics:
-    """Collects an epoch's losses, outputs and targets, and computes its pooled loss and metrics.
+    """Collects each batch's loss, outputs and targets, and computes the whole epoch's metrics.
 
-    Metrics are computed for many batches at once, since each costs as much as a small model's step.
+    Batches are buffered and their metrics are computed together, because computing metrics for
+    every batch would take as long as training a small model.
     """
 
     def __init__(self, measure: Callable[..., Mapping[str, float]]) -> None:

@@ -1,4 +1,4 @@
-"""`TorchWrapper`, an estimator's default methods to get, set, save and load PyTorch weights."""
+"""`TorchWrapper`, which gets, sets, saves and loads a PyTorch model's weights for an estimator."""
 
 import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -114,7 +114,11 @@ class TorchWrapper(ModelWrapper):
         return [{name for key in keys for name in names_of(key)} for _, keys in self._weights()]
 
     def frozen_layers(self) -> list[Any]:
-        """Return the layers with buffers, such as BatchNorm, that lie in a frozen submodule."""
+        """Return the PyTorch model's frozen layers that have buffers, such as a frozen BatchNorm.
+
+        A layer is frozen if it is, or is inside, a module whose parameters all have
+        `requires_grad=False`.
+        """
         return [
             layer
             for part in self.module.modules()
@@ -251,7 +255,10 @@ def _flattened(state: Any) -> dict[str, Array]:
 
 
 def _nested(arrays: Mapping[str, Array]) -> Any:
-    """Rebuild the nested `state_dict`s that `_flattened` converted to arrays."""
+    """Rebuild the `state_dict`s of PyTorch optimisers and schedulers from a flat dict of arrays.
+
+    This is the inverse of `_flattened`.
+    """
     return msgspec.msgpack.decode(
         arrays[_OUTLINE].tobytes(),
         ext_hook=lambda _, name: as_tensor(arrays[bytes(name).decode()].copy()),
