@@ -58,8 +58,8 @@ def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = Fal
 def trial_rows(backend: BackendBase, schema: Schema) -> Any:
     """Return random model inputs, on which to check an export when the user gives no data.
 
-    Their shapes are those that the model declares, or else the schema's. Return None if neither
-    gives a shape.
+    Their shapes are the model's declared input shapes. If it declares none, the shape comes from
+    the table columns or the image size in `schema`. Return None if neither gives a shape.
     """
     forms = declared_inputs(backend)
     network = getattr(backend.estimator, "model", None)
@@ -79,10 +79,11 @@ def trial_rows(backend: BackendBase, schema: Schema) -> Any:
 
 
 def extreme_rows(network: BackendBase, rows: Any) -> list[Any]:
-    """Return very large test inputs, to reveal whether an estimator's `predict` clips values.
+    """Return scaled-up test inputs, to reveal whether an estimator's `predict` clips values.
 
-    The result is a list of one batch: `rows` with its floats multiplied by 20. The list is empty if
-    `network` raises on that batch, or gives outputs that are not finite.
+    The result is a list that holds one batch: the inputs `rows`, with their floats multiplied by
+    20. The list is empty if `network`, the model without the estimator's `predict`, raises on that
+    batch or gives outputs that are not finite.
     """
     with suppress(Exception):
         large = mapped(lambda part: 20 * part if part.dtype.kind == "f" else part, rows)

@@ -156,10 +156,11 @@ def _written(
 
 
 def _needing_estimator(artifact: StoredModel, source: ExportSource, raw_rows: bool) -> StoredModel:
-    """Return a .keras export with the name of the estimator class that is needed to load it.
+    """Mark the exported .keras model `artifact` as loadable only with the user's estimator class.
 
     This is for a model with custom code, in a subclass or a Lambda layer, which the file cannot
-    hold. Log a warning, or raise if `raw_rows` asked for preprocessing to be built into the file.
+    hold. Log a warning, and return a copy of `artifact` that records the class's name. Raise
+    instead if `raw_rows` is true, which asks for preprocessing to be built into the file.
     """
     name = name_of(source.model.estimator)
     problem = f"The model has code of its own, so its .keras file runs only with {name}"

@@ -208,11 +208,12 @@ def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str,
 def _is_withdrawn(
     store: ModelStore, name: str, source: str, models: str | Path, number: int
 ) -> bool:
-    """Return whether an earlier export was made from a model version that was later rolled back.
+    """Return whether an earlier export was converted from a model version that was rolled back.
 
-    The earlier export is version `number` of the model `name` in `store`. `source` is the reference
-    that is being exported now, such as "watch@production", and the rollbacks of that alias are
-    consulted. If `source` names no alias, the result is False.
+    The earlier export is version `number` of the model `name` in `store`. `source` is an alias of
+    the model that it was converted from, such as "watch@production". The result is True if that
+    alias has been rolled back from the version that was converted. It is False if `source` is not
+    an alias.
     """
     with suppress(DamagedError, InputError):
         origin = store.resolve(f"{name}@{number}").origin.get("model")

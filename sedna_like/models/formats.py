@@ -191,7 +191,7 @@ def _fill(backend: BackendBase, stored: StoredModel) -> None:
 
 
 def _set_exactly(backend: BackendBase, weights: NamedWeights) -> None:
-    """Set the estimator's weights, raising on a dtype mismatch where `set_weights` would cast."""
+    """Set an estimator's weights without casting: raise if any shape or dtype differs."""
     own = backend.get_weights()
     if own and (problem := difference(weights.layout.tensors, own, "the estimator")):
         raise InputError(f"{problem[0].upper()}{problem[1:]}.")

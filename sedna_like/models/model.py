@@ -36,7 +36,7 @@ class Model:
 
     @property
     def estimator(self) -> Any:
-        """The estimator that holds the weights."""
+        """The object that holds this model's weights and computes its predictions."""
         return self.backend.estimator
 
     def predict(self, rows: Any) -> Any:
@@ -54,7 +54,10 @@ class Model:
 
 
 def as_outputs(result: Any, backend: BackendBase) -> Any:
-    """Convert the result of `backend`'s `predict` to a NumPy array, or a list or dict of them."""
+    """Convert `result`, which a model's `predict` returned, to a NumPy array.
+
+    For a model with several outputs, return a list, tuple or dict of arrays.
+    """
     if isinstance(result, Mapping):
         return {name: np.asarray(part) for name, part in result.items()}
     if isinstance(result, list | tuple):
@@ -87,9 +90,10 @@ def as_model(estimator: Any) -> Model:
 
 
 def declared_inputs(backend: BackendBase) -> list[tuple[tuple[int, ...], str]]:
-    """Return the row shape and dtype of each input that the model declares.
+    """Return the shape (without the batch axis) and the dtype of each of a model's inputs.
 
-    The list is empty unless all inputs are numeric and have a fixed shape.
+    The list is empty unless the model declares its inputs, as with `keras.Input`, and all of them
+    are numeric and have a fixed shape.
     """
     inputs = getattr(getattr(backend.estimator, "model", backend.estimator), "inputs", None)
     if not isinstance(inputs, list) or not all(hasattr(each, "dtype") for each in inputs):
@@ -99,7 +103,10 @@ def declared_inputs(backend: BackendBase) -> list[tuple[tuple[int, ...], str]]:
 
 
 def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
-    """Return the row shape and dtype of the model's input, or None unless it declares just one."""
+    """Return the shape (without the batch axis) and the dtype of a model's only input.
+
+    Return None unless the model declares exactly one input, which is numeric and of a fixed shape.
+    """
     forms = declared_inputs(model.backend)
     return forms[0] if len(forms) == 1 else None
 
@@ -107,7 +114,8 @@ def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
 def built(estimator: Any, schema: Schema) -> BackendBase:
     """Choose a backend for `estimator`, build the estimator in it, and return the backend.
 
-    `schema` describes the model's input columns and classes. A backend is returned unchanged.
+    `schema` describes the model's input columns and classes. If `estimator` is itself a backend, it
+    is returned unchanged.
     """
     if isinstance(estimator, BackendBase):
         return estimator

@@ -16,8 +16,9 @@ from sedna_like.models.model import Model, in_batches
 from sedna_like.weights.layout import Array
 
 ROWS_TO_JUDGE = 5
-"""The fewest rows that must be predicted as a class before a later model can be said to have
-stopped predicting it. With fewer, the change could be chance."""
+"""The minimum number of rows that an original model must predict as a class, for that class to be
+checked in a changed model, such as a quantised one. The check finds classes that the changed model
+has stopped predicting, and with fewer rows that could be chance."""
 _MADE_UP_ROWS = 32
 
 
@@ -60,7 +61,10 @@ class Classes:
         return cls(names or tuple(map(str, range(count))), kind)
 
     def numbers(self, outputs: Array) -> NDArray[np.intp]:
-        """Return each row's predicted class index, or -1 where its output matches no class."""
+        """Convert a classifier's `outputs` to each row's predicted class index.
+
+        The index is -1 where the output is NaN or stands for none of the known classes.
+        """
         count, dtype = len(self.names), outputs.dtype.kind
         if outputs.shape[1:] == (1,):
             outputs = outputs[:, 0]
@@ -81,9 +85,10 @@ class Classes:
         return np.where((outputs >= 0) & (outputs <= 1), outputs > 0.5, -1)
 
     def thresholded_scores(self, outputs: Array) -> Array:
-        """Return the class scores to compare with a decision threshold, as columns.
+        """Return the columns of a classifier's `outputs` to which a decision threshold applies.
 
-        For a binary classifier with two scores, that is only the second class's column.
+        The result has one row per input row. If a binary classifier outputs two scores, only the
+        score of the positive (second) class is returned. Otherwise all scores are.
         """
         if outputs.dtype.kind != "f":
             raise threshold_error()
@@ -127,7 +132,11 @@ class Classes:
 def classify(
     model: Model, inputs: Array, labels: Array | None = None
 ) -> tuple[Classes, NDArray[np.intp]]:
-    """Run a model on preprocessed inputs. Return its classes and each row's predicted class."""
+    """Run a model on preprocessed `inputs`, and predict the class of each row.
+
+    Return a `Classes`, which holds the class names, and an array with each row's predicted class
+    index. The index is -1 where the output matches no class.
+    """
     if (outputs := outputs_of(model.backend, inputs)) is None:
         return Classes(()), np.full(len(inputs), -1)
     schema = Schema(classes=model.schema.classes)
@@ -201,10 +210,10 @@ def _kind_from_outputs(
 
 
 def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows: Array) -> bool:
-    """Return whether a model's single output is a probability, as opposed to a logit.
+    """Return whether a single-output model appears to output a probability, and not a logit.
 
-    It is if it stays between 0 and 1 for extreme inputs. Those inputs are always the same, so the
-    answer depends on the model alone.
+    The model is run on synthetic inputs with extreme values, and its output counts as a probability
+    if it stays between 0 and 1. The inputs come from a fixed seed, so the result is repeatable.
     """
     random = np.random.default_rng(0)
     made_up: Any

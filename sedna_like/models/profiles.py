@@ -19,8 +19,8 @@ MAX_FEATURES = 256
 POSITIONS = 64
 """How many pixels of an image, or time steps of a series, are sampled to measure drift."""
 _OUTLIER = 5
-"""The cap, in standard deviations, on one value's contribution to input drift, so that a single
-outlier does not count as drift."""
+"""The limit to which an input value's z-score is clipped when input drift is measured, so that a
+single outlier does not count as drift."""
 
 
 def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = None) -> StoredModel:
@@ -79,10 +79,10 @@ def input_drift(profile: Profile, inputs: Array) -> float:
 
 
 def prediction_drift(profile: Profile, numbers: Array) -> float:
-    """Return prediction drift: how far the predicted classes' shares are from the baseline's.
+    """Return how far the distribution of predicted classes has drifted from the one in `profile`.
 
-    It is the fraction of rows that would have to change class to match `profile`. `numbers` holds
-    each row's predicted class index.
+    `numbers` holds each recent row's predicted class index. The result is the total variation
+    distance: the fraction of rows that would have to change class for the distributions to match.
     """
     if not profile.shares:
         return np.nan

@@ -30,7 +30,10 @@ from sedna_like.weights.layout import Array
 
 
 def labelled(data: Any, schema: Schema, name: str = "The data") -> DataSource:
-    """Encode and scale rows and their labels as in training, refusing data that has no labels."""
+    """Preprocess labelled `data` with the scaling and the category encoding in `schema`.
+
+    Return the inputs and labels as a `DataSource`. Raise `InputError` if `data` has no labels.
+    """
     source = as_source(data)
     if not isinstance(source, DataSource) or source.y is None:
         raise InputError(f"{name} has no labels. Give x and y, or name the label's column.")

@@ -173,10 +173,11 @@ class ModelStore(VersionStore):
             self._is_checked = True
 
     def _intact_twin(self, version: ModelVersion, number: int) -> ModelVersion | None:
-        """Return the model's stored version `number` if it duplicates the new `version`, or None.
+        """Return an already stored model version that is a duplicate of `version`, or None.
 
-        The two records must be equal except for their number, file name and creation time, and the
-        stored file must be undamaged.
+        Only the model's version `number` is considered. It is a duplicate if its file is undamaged,
+        and its metadata equals that of `version` except for the number, file name and creation
+        time.
         """
         try:
             twin = self._version(version.name, number)
