@@ -1,7 +1,8 @@
 """Model aliases such as `production`, each stored as an append-only log of its changes.
 
-Each change, called a move, is written only if its sequence number is unused. If two writers saw the
-same last move, one of them therefore loses, and a reader never sees half a move.
+Each change is a numbered log entry (a `Move`), which is created atomically and only if its number
+is unused. If two writers try to add the same entry, only one succeeds, and a reader never sees a
+partly written entry.
 """
 
 import re
@@ -70,9 +71,9 @@ class Alias:
     def point_at(self, version: int, undoes: Callable[[int], bool] | None = None) -> None:
         """Point the model alias at `version`, retrying if another writer changes it meanwhile.
 
-        `undoes` is an optional test on version numbers. Going back from the alias's current
-        version, each version is recorded as rolled back until one fails that test. A later rollback
-        skips those versions.
+        `undoes` optionally marks earlier versions as rolled back, so that a later rollback skips
+        them. It is called with each version number in the alias's history, newest first. Versions
+        are marked until it first returns False.
         """
         while True:
             try:

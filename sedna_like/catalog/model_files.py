@@ -57,9 +57,10 @@ def record_beside(location: str) -> FileRecord | None:
 def write_record(location: str, estimator: str | None, schema: Schema) -> None:
     """Write the JSON metadata file for a model that has just been saved at `location`.
 
-    The metadata file is named like the model file plus ".json", or plus ".record.json" if the
-    estimator's own `save` has written a file of the first name. If `schema` is not empty, a marker
-    is also embedded in the model file, to say that it must not be used without its metadata.
+    For a model NAME, the metadata file is NAME.json. If the estimator's own `save` has already
+    written a NAME.json, it is NAME.record.json instead. If `schema` (the columns, scaling and
+    classes) is not empty, a marker is also embedded in the model file, to say that the model must
+    not be used without its metadata file.
     """
     store, name = split_location(location)
     format, key, digest = format_named_by(name), f"{name}.json", None
@@ -136,7 +137,10 @@ def read_content(location: str, format: str | None) -> tuple[str | None, bytes]:
 
 
 def format_named_by(path: str | Path) -> str | None:
-    """Return the format that a file's ending stands for, or None for any other ending."""
+    """Return the model format for a path's file extension, such as "litert" for .tflite.
+
+    Return None if the extension is not that of a known model format.
+    """
     ending = Path(path).suffix.lower()
     return next((format for format, suffix in SUFFIXES.items() if suffix == ending), None)
 
@@ -155,7 +159,11 @@ def target(location: str | Path, name: str) -> str:
 
 
 def source(location: str | Path, name: str) -> str:
-    """Return the path to load a model from: `location`/`name` if that exists, else `location`."""
+    """Return the path or URL from which to load a model, given a file or folder `location`.
+
+    If `location` is a folder that holds a model called `name`, that is `location`/`name`. Otherwise
+    it is `location` itself.
+    """
     inside = target(location, name)
     if not exists(inside):
         return str(location)

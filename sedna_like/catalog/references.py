@@ -47,8 +47,9 @@ class NamedWeights:
     """The framework whose tensor layout these weights follow: "pytorch", "" for any other, or None
     if it is not known, as for a bare list of arrays."""
     is_ordered: bool = True
-    """Whether the arrays are in the model's `get_weights` order. It is false for a PyTorch
-    state_dict, whose tensors must be matched by name."""
+    """Whether `arrays` lists the weights in the order of the model's `get_weights()`. It is false
+    if they came from a PyTorch `state_dict`, whose tensors must be matched to the model's by
+    name."""
 
     @property
     def layout(self) -> Layout:
@@ -77,8 +78,8 @@ class StoredModel:
     metrics: dict[str, float] = field(default_factory=dict)
     means_of_sites: tuple[str, ...] = ()
     origin: dict[str, Any] = field(default_factory=dict)
-    """The file, job round or model version that this model was read from. A version exported from
-    this model records it as its `origin`."""
+    """A dict that names the file, the job and round, or the model version that this model was read
+    from. If the model is exported, the dict is copied into the new `ModelVersion.origin`."""
     has_record: bool = True
     """Whether the model came with its metadata. It is false for a file without FILE.json beside it,
     such as one that another program wrote."""
@@ -224,9 +225,9 @@ def open_round_or_model(
 def find_version(given: object, models: str | Path | None) -> tuple[str, Reference] | None:
     """Parse a reference to a stored model version into (store location, `Reference`).
 
-    Return None if `given` refers to something else, such as a file or a job's round. A name with no
-    store before it, such as "watch@3", is taken to be in the model store `models`. The exception is
-    a name which that store lacks, and which is an existing local path.
+    Return None if `given` refers to something else, such as a file or a job's checkpoint. A bare
+    reference such as "watch@3" is taken to be in the model store `models`, unless that store has no
+    model "watch" and a local file or folder of that name exists.
     """
     reference = str(given)
     if models is not None and Path(reference).name == reference:

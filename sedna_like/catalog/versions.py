@@ -35,7 +35,10 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: object) -> "Reference":
-        """Read NAME or NAME@LABEL. A `ModelVersion` is read as NAME@NUMBER."""
+        """Parse text such as "watch" or "watch@production" into a name and the label after the @.
+
+        A `ModelVersion` is accepted too, and gives its name and version number.
+        """
         name, at, label = str(text).partition("@")
         check_name(name, "model")
         if at:
@@ -62,16 +65,18 @@ class OutputKind(StrEnum):
     CLASS = "class"
     """The model outputs the predicted class itself, as its index or its name."""
     LABELS = "labels"
-    """The model outputs a probability for each of several independent labels, or for each pixel."""
+    """The model outputs several independent probabilities for each row: one per label in
+    multi-label classification, or one per pixel in a segmentation mask."""
     VALUES = "values"
     """The model outputs plain numbers that are not known to stand for classes, as in regression."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Statistics of a model's typical inputs and predictions, from which drift is measured.
+    """A baseline for drift detection: statistics of a model's typical inputs and predictions.
 
-    A feature is one input of a table, or the mean or spread of a channel of an image or series.
+    Input statistics are kept per feature. For a table, a feature is one preprocessed column. For an
+    image or a time series, it is the mean or the standard deviation of one channel.
     """
 
     mean: tuple[float, ...]
@@ -79,7 +84,8 @@ class Profile:
     deviation: tuple[float, ...]
     """The standard deviation of each input feature on typical data, as a baseline for drift."""
     shares: tuple[float, ...]
-    """The fraction of typical rows predicted as each class. Empty if the model is no classifier."""
+    """For each class, the fraction of the baseline data's rows that the model predicted as that
+    class. Prediction drift is measured against it. Empty if the model is not a classifier."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +93,7 @@ class ModelVersion:
     """The record of one version of a model, which never changes. `str()` gives NAME@NUMBER."""
 
     format_version: int = FORMAT_VERSION
-    """The version of this record's own format."""
+    """The version number of the JSON layout in which this metadata record is written."""
     name: str
     """The model's name."""
     number: int
@@ -120,9 +126,9 @@ class ModelVersion:
     """What the model's outputs mean: scores, probability, logit, class, labels or values. If None,
     that is inferred from the outputs whenever it is needed."""
     means_of_sites: tuple[str, ...] = ()
-    """The names of the model's metrics that are approximate, because each is a weighted mean of the
-    values that the sites reported. The other metrics were computed exactly, from sums pooled over
-    all sites."""
+    """The names of this model version's metrics that are only approximate, because each is a
+    weighted mean of the values that the sites reported. Any other metric that a job reported is
+    exact: it was computed from raw totals, such as confusion counts, added up over all sites."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.number}"
