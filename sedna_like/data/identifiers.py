@@ -1,7 +1,8 @@
-"""Recognise columns that identify a row, such as names, ids and dates, and do not describe it.
+"""Recognise table columns that identify a person or a record, such as names, ids and dates.
 
-A text column's values leave the site as the job's categories, so such a column would leak them.
-As numbers they stay at the site, but a model would learn the rows by heart.
+Such columns should not be model inputs. The distinct values of a text column are shared with the
+other sites as categories, so names would leak. Numeric ids stay at the site, but would let a model
+memorise the rows.
 """
 
 import re
@@ -13,8 +14,8 @@ from sedna_like.weights.layout import Array
 
 MANY_VALUES = 20
 _FEW_VALUES = 5
-"""The fewest distinct values that a text column needs before it can be taken for a column of ids
-because most of its cells are unique. In a very short table, ordinary values can all differ too."""
+"""The fewest distinct values at which a text column of mostly unique cells is suspected of holding
+ids. With fewer, the table may just be so short that its ordinary values all differ."""
 
 DATE = re.compile(
     r"(?!\d\d?\.\d\d?\.\d$)\d{1,4}([-/.])\d{1,2}\1\d{1,4}([T ].*)?|\d{1,2}:\d\d(:[\d.]+)?( ?[AP]M)?"

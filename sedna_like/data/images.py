@@ -89,7 +89,7 @@ class Images:
         return Images([self.locations[row] for row in np.arange(len(self))[rows]], self.format)
 
     def _read(self, location: str) -> bytes:
-        """Return one file's bytes. The files in an S3 bucket share one client."""
+        """Return the bytes of an image file at a path or s3:// URL, with one client per bucket."""
         if not location.startswith("s3://"):
             return files.read(location)
         bucket, _, key = location.removeprefix("s3://").partition("/")

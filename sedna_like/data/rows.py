@@ -12,10 +12,11 @@ from sedna_like.errors import InputError, SetupError
 
 
 class Rows:
-    """Inputs, targets and sample weights, from which any rows can be taken as one batch.
+    """A training data set (inputs, targets, sample weights) that yields batches by row index.
 
-    The parts become NumPy arrays, except those that are read on demand, such as `Images`. Each
-    framework has a subclass that also keeps its own tensors and data sets as they are.
+    The inputs, targets and weights are converted to NumPy arrays, unless they are read on demand,
+    as `Images` are. Each ML framework has a subclass that also leaves that framework's own tensors
+    and data sets unconverted.
     """
 
     def __init__(self, x: Any, y: Any = None, sample_weight: Any = None) -> None:
@@ -64,11 +65,17 @@ class Rows:
             )
 
     def take(self, rows: Any) -> Any:
-        """Return the batch at the indices `rows`, as a tuple of inputs, targets and weights."""
+        """Return a batch of the data set's rows at the indices `rows`.
+
+        The batch is a tuple of the inputs, and of the targets and sample weights if there are any.
+        """
         return _for_each_part(lambda part: self.rows_of(part, rows), self.parts)
 
     def indexable(self, part: Any) -> Any:
-        """Convert one array of inputs or targets to a form from which `rows_of` can take rows."""
+        """Convert a data set's inputs or targets to a form that can be indexed by row numbers.
+
+        That is a NumPy array, except for a sparse matrix and for data that is read on demand.
+        """
         if hasattr(part, "tocsr"):
             return part.tocsr()
         if hasattr(part, "iloc") and part.ndim == 2 and all(t.kind in "biuf" for t in part.dtypes):
@@ -79,7 +86,10 @@ class Rows:
         return part if is_read_on_demand else np.asarray(part)
 
     def rows_of(self, part: Any, rows: Any) -> Any:
-        """Index one array of inputs or targets, as prepared by `indexable`, with `rows`."""
+        """Return the rows at the indices `rows` from `part`, an array of inputs or targets.
+
+        `part` must have been converted by `indexable`.
+        """
         return part[rows]
 
 

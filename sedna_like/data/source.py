@@ -76,7 +76,7 @@ class MeanFilledSource(DataSource):
 
 
 def as_source(data: Any) -> Any:
-    """Turn an `(x, y)` pair into a `DataSource`, and pass anything else through."""
+    """Convert an `(x, y)` tuple to a `DataSource`. Return any other data unchanged."""
     if isinstance(data, tuple) and len(data) == 2 and _has_rows(data[0]):
         return DataSource(*data) if data[1] is None or _has_rows(data[1]) else data
     return data
@@ -142,12 +142,12 @@ def is_frame(x: Any) -> bool:
 
 
 def as_table(source: DataSource) -> DataSource:
-    """Return a copy of `source` in which a DataFrame's text cells are category indices.
+    """Return a copy of a DataFrame-based `DataSource` with its text cells replaced by integers.
 
-    The copy's `categories` lists each text column's values. A numeric column that is named in
-    `source.categories` is categorical too. If values are listed for it there, its numbers already
-    are indices into them. If not, its numbers are the category values themselves, such as
-    postcodes.
+    Each integer is an index into the column's list of values, which is in the copy's `categories`.
+    A numeric column that is named in `source.categories` is categorical too. If values are listed
+    for that column, its numbers are taken as indices into them. Otherwise its numbers are taken as
+    the category values themselves, such as postcodes.
     """
     if not is_frame(source.x):
         return source
@@ -165,7 +165,10 @@ def as_table(source: DataSource) -> DataSource:
 
 
 def without_sample_weights(data: Any) -> Any:
-    """Drop the weights from `(x, y, sample_weight)`, giving a `DataSource`. Pass other data on."""
+    """Convert an `(x, y, sample_weight)` tuple to a `DataSource` of only `x` and `y`.
+
+    Data in any other form is returned unchanged.
+    """
     if not (isinstance(data, tuple) and len(data) == 3):
         return data
     try:
@@ -192,7 +195,10 @@ def by_column(x: Any) -> Any:
 
 
 def numbers_in(x: Any) -> Array | None:
-    """Return the inputs `x` as a numeric array of two or more axes, or None if they are not one."""
+    """Return a data set's inputs `x`, an array or a DataFrame, as a numeric NumPy array.
+
+    Return None if `x` is anything else, is not all numbers, or has fewer than two axes.
+    """
     if isinstance(x, np.ndarray) or hasattr(x, "iloc"):
         array = x if isinstance(x, np.ndarray) else x.infer_objects().to_numpy()
         if is_frame(x) and array.dtype == object:  # booleans or nullable columns among them

@@ -106,8 +106,9 @@ class Column:
     """One column of a table that is being loaded: its parsed cells, and any problems found."""
 
     numbers: Array
-    """Each cell's parsed number, or in a text column its index in `texts`. An empty cell is NaN.
-    `read` sets it."""
+    """A table column's cells as an array of numbers, which is set by `read`. In a text column, each
+    number is the index of the cell's value in `texts`, the column's distinct values. An empty cell
+    is NaN."""
     texts: tuple[str, ...] | None = None
 
     def __init__(self, table: "Table", index: int) -> None:
@@ -118,7 +119,11 @@ class Column:
         self.doubts: list[tuple[str, list[Remedy]]] = []
 
     def read(self) -> None:
-        """Parse the cells as numbers or as categories, and store them in `numbers` and `texts`."""
+        """Parse a table column's raw cells, as numbers or as text categories.
+
+        It sets `numbers` to each cell's number or category index, and for a text column it sets
+        `texts` to the distinct category values.
+        """
         if self.cells.dtype.kind in "biuf" and not self.is_text:
             self.numbers = self.cells.to_numpy(np.float64)
         else:

@@ -1,4 +1,4 @@
-"""Find the header among a table's first rows, and the columns that the user named in it."""
+"""Find a data table's header row, and look up in it the columns named in the user's settings."""
 
 import csv
 import difflib
@@ -115,7 +115,11 @@ def _holds_numbers(row: Sequence[str]) -> bool:
 
 
 class Table:
-    """A file's cells, its column names, and the positions of the columns that the user named."""
+    """A table as read from a CSV, Excel or Parquet file, before its cells are validated.
+
+    It holds the raw cells, the column names, and the positions of the columns that the user's
+    settings refer to, such as the label.
+    """
 
     cells: pd.DataFrame
     """The table's unparsed data rows, with columns keyed by position and rows by their number in

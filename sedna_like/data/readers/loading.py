@@ -19,8 +19,9 @@ from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
 
 _TAKEN = {"x", "output", "time", "version", "id"}
-"""The names of the arrays in an .npz file of collected samples, as the command `sedna-like
-incremental take` writes it. A file with these arrays may be loaded without labels."""
+"""The names of the arrays in an .npz file that `sedna-like incremental take` writes, which holds
+inputs that were collected during inference. A file with no other arrays may be loaded without
+labels."""
 
 
 def load(

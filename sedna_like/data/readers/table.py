@@ -83,7 +83,11 @@ def to_source(
 
 
 def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> str:
-    """Build the error message for a table: every problem, its advice, and the flags to paste."""
+    """Build the error message for a data table that cannot be loaded.
+
+    It lists every problem with advice on fixing it, and then the command-line flags that apply
+    those fixes, ready to paste.
+    """
     problems: dict[str, list[str]] = {}
     # A flag replaces the list in a --config file, so it repeats what the user has given.
     given = {"ignore": table.settings.ignore, "categories": table.settings.categories}
@@ -114,9 +118,11 @@ def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> 
 
 
 def _check_meaning(column: Column) -> None:
-    """Record a problem if a column looks like names, ids, dates or codes, or is hidden in Excel.
+    """Record an error if a table's column seems unfit to be loaded as it is.
 
-    If the user has listed `features`, the input columns that hold numbers are trusted.
+    That is so if it looks like people's names, ids, dates, or codes such as postcodes, or if it is
+    hidden in Excel. If the user has listed the input columns in `features`, those that hold numbers
+    are not checked.
     """
     has_features = column.table.settings.features
     if column.is_label or not has_features:
@@ -185,7 +191,10 @@ def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
 
 
 def _check_gaps(column: Column, means: Mapping[str, float] | None) -> None:
-    """Record a problem if a column has empty cells that the `missing` setting cannot handle."""
+    """Record an error for a table column whose empty cells can be neither dropped nor filled.
+
+    The user's `missing` setting says whether empty cells are refused, dropped or filled.
+    """
     missing, gaps = column.table.settings.missing, np.isnan(column.numbers)
     if not gaps.any():
         return
@@ -231,9 +240,9 @@ def _drop_gaps(file: str, columns: Sequence[Column], *, can_ignore: bool) -> Non
 
 
 def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | None:
-    """Fill a table column's empty cells, as the `missing` setting says.
+    """Fill a table column's empty cells with its mean or a fixed number, by the `missing` setting.
 
-    Return the value that they were filled with. Return None if there were none, or if the column is
+    Return the number that was filled in. Return None if no cell was empty, or if the column is
     text, in which an empty cell becomes the category "".
     """
     gaps, file, missing = np.isnan(column.numbers), column.table.file, column.table.settings.missing

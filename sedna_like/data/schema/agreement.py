@@ -116,12 +116,13 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
 def inherited(
     schema: Schema, sites: Collection[Description], *, standardize: bool, keeps_classes: bool
 ) -> Schema:
-    """Return the schema of a job's starting model, without the parts that do not fit the sites.
+    """Return the data schema of a job's initial model, less the parts that do not fit the sites.
 
-    Its columns, categories and scaling are kept if the sites have any of its columns. If the
-    columns have no names, the scaling is kept only with `standardize`, because such arrays may have
-    been scaled already. Its classes are kept if the sites have any of them, and the sites' new
-    classes are then appended. `keeps_classes` keeps the classes exactly as they are.
+    The model's columns, categories and scaling are kept if the sites' data has any of those
+    columns. If the columns have no names, the scaling is kept only with `standardize`, because
+    unnamed arrays may have been scaled already. The model's classes are kept if the sites have any
+    of them, and the sites' new classes are then appended. With `keeps_classes`, the model's classes
+    stay exactly as they are.
     """
     names = {key_of(name) for site in sites for name in site.columns}
     if names and schema.columns:
@@ -156,10 +157,11 @@ def mismatch(description: Description, schema: Schema) -> str | None:
 
 
 def _typical(sites: Sequence[Description], *, by_width: bool) -> Description:
-    """Return the data description that is most typical of the sites, to base the schema on.
+    """Choose the site whose data is most typical, and return the description of its data.
 
-    It is the first one with the commonest set of columns and image format. In a tie, a site with
-    named columns wins. `by_width` also compares the number of columns.
+    The job's schema is based on it. It is the first site with the commonest combination of columns
+    and image format. In a tie, a site with named columns wins. With `by_width`, the number of
+    columns is part of that combination.
     """
 
     def form(site: Description) -> Hashable:

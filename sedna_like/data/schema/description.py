@@ -103,7 +103,11 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
 
 
 def too_large(subject: str, size: int) -> str:
-    """Return the error message for a site whose columns and labels exceed the size limit."""
+    """Return the error message for a site whose column and label names are too large to send.
+
+    `size` is their size in bytes, which exceeds `MAX_DESCRIPTION_BYTES`. The message begins with
+    `subject`.
+    """
     return (
         f"{subject} {size:,} bytes, but the limit is {MAX_DESCRIPTION_BYTES:,}. "
         "Check --label, or give the data as arrays, with classes as numbers."

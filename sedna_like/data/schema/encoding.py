@@ -277,7 +277,10 @@ def conform(data: Any, schema: Schema) -> Any:
 
 
 def missing_classes_hint(data: Any, schema: Schema) -> str:
-    """Return a phrase for an error message that explains why the schema has no classes, or ""."""
+    """Return a phrase for an error message that explains why a job's list of classes is empty.
+
+    Either the data has no labels, or its labels were read as numbers. In any other case, return "".
+    """
     if not isinstance(data, DataSource) or schema.classes:
         return ""
     if data.y is None:
@@ -306,9 +309,10 @@ def warn_if_unscaled(data: Any, schema: Schema) -> None:
 
 
 def _check_text_is_known(data: Any, schema: Schema) -> None:
-    """Raise if the data has text columns, but the model's schema has no columns to encode them.
+    """Raise `SetupError` if the data has text columns, but the model has no schema to encode them.
 
-    Each file numbers its own category values, so those numbers would mean nothing to the model.
+    Loading a file replaces each text value by an index that is specific to that file, so without a
+    schema these indices would mean nothing to the model.
     """
     if not schema.columns and isinstance(data, DataSource) and data.categories:
         raise SetupError(
