@@ -7,17 +7,18 @@ from sedna_like.storage.records import Contribution, EvaluationRecord
 from sedna_like.storage.round_store import RoundStore, unless_damaged
 
 ROUNDS_AWAITED = 2
-"""How many rounds in a row are barred from becoming the best round because a site that evaluated
-earlier rounds is missing. If it stays away longer, rounds are compared without it."""
+"""How many rounds in a row the choice of a job's best round waits for a site that has stopped
+evaluating. Those rounds cannot become the best. If the site stays away longer, later rounds are
+compared without it."""
 
 
 @dataclass
 class BestRound:
     """A tracker of a job's best round so far, by one evaluation metric.
 
-    Two rounds that the same sites evaluated are compared by the metric's overall value. Otherwise
-    they are compared by the weighted mean over the sites that both have, so that no site's absence
-    can decide.
+    Two rounds that were evaluated by the same sites are compared by the metric's overall value.
+    Otherwise they are compared by the metric's weighted mean over the sites that evaluated both
+    rounds, so that a round cannot win or lose merely because a site was absent.
     """
 
     goal: str
@@ -25,18 +26,21 @@ class BestRound:
     round: int | None = None
     value: float = 0.0
     passed_over: int = 0
-    """How many rounds since the best one could not be compared with it, or were not evaluated."""
+    """The number of rounds after the job's best round that do not count towards early stopping,
+    because they were not evaluated or their evaluation could not be compared with the best."""
     _considered: int = -1
     _basis: tuple[bool, set[str]] | None = None
-    """A pair that says how the best round's metric was computed: whether it came from statistics
-    summed over the sites, and the names of the sites that evaluated the round."""
+    """How the metric of the job's best round so far was computed, as a pair: whether it was
+    computed exactly over all sites' rows (and not as a mean of their values), and the names of the
+    sites that evaluated the round. Two rounds' overall values are comparable if their pairs are
+    equal."""
     _by_site: dict[str, float | None] = field(default_factory=dict)
-    """Each site's value of the deciding metric in the best round, by site name. A site that missed
-    that round has its value from another round. None means that the metric is undefined at the
-    site."""
+    """Each site's value, in the job's best round so far, of the metric that ranks the rounds, by
+    site name. A site that missed the best round has its value from another round. None means that
+    the metric is undefined (0 / 0) at the site."""
     _unheard: set[str] = field(default_factory=set)
-    """The names of the sites that were asked to evaluate the best round, but had not reported the
-    deciding metric for that round or any earlier one."""
+    """The names of the sites that were asked to evaluate the job's best round so far, but had not
+    reported the metric that ranks the rounds, for that round or any earlier one."""
     _incomplete_in_a_row: int = 0
 
     @property
@@ -44,7 +48,10 @@ class BestRound:
         return self.goal.partition(":")[2]
 
     def rounds_without_gain(self, round: int) -> int:
-        """Count the rounds after the best, up to `round`, that were compared and were no better."""
+        """Count the rounds since the job's best one, up to `round`, for early stopping.
+
+        Rounds that were not evaluated, or could not be compared with the best one, do not count.
+        """
         return 0 if self.round is None else round - self.round - self.passed_over
 
     def consider(self, record: EvaluationRecord) -> str | None:
@@ -71,7 +78,11 @@ class BestRound:
         return None
 
     def _with_relayed_sites(self, record: EvaluationRecord) -> EvaluationRecord:
-        """Return an evaluation with each relay's result replaced by its sites' own results."""
+        """Return a round's evaluation record with one result per site, even behind a relay.
+
+        A relay is an intermediate aggregator. Its combined result is replaced by its sites' own,
+        under the names RELAY/SITE.
+        """
         answers: dict[str, Contribution] = {}
         for name, answer in record.participants.items():
             # A relay that was stored without its sites has to be compared as one site throughout.
@@ -127,9 +138,10 @@ class BestRound:
 
 
 def find_best(round_store: RoundStore, goal: str, last: int) -> BestRound:
-    """Replay a job's stored evaluations up to round `last`, and return the best round by `goal`.
+    """Find a job's best round up to round `last`, by reading its stored evaluations.
 
-    If that round's model has been pruned, return the best of the rounds that can still be loaded.
+    `goal` is the metric to rank by, such as max:accuracy. If the best round's weights have been
+    deleted from the store, return the best of the rounds that can still be loaded.
     """
     stored = {manifest.round for manifest in round_store.manifests(only_loadable=True)}
     best = _best_of(round_store, goal, range(last + 1))

@@ -74,8 +74,9 @@ class Checkpoint:
     """The names of the evaluation metrics that are only weighted means of the workers' values, and
     were not computed exactly over all their rows."""
     baselines: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
-    """The metrics by which `simulate(baselines=True)` compares ways to train:
-    `baselines["alone"][site]`, and the same for "federated" and "pooled"."""
+    """The metrics by which `simulate(baselines=True)` compares three ways to train. Read them as
+    `baselines[way][site]`, where `way` is "alone" (on that site's data only), "federated", or
+    "pooled" (on all sites' data in one place)."""
     absent: dict[str, str] = field(default_factory=dict)
     """The workers asked to train in this round that did not reply, each with the reason."""
     updates: dict[str, Contribution] = field(default_factory=dict)
@@ -83,7 +84,8 @@ class Checkpoint:
     evaluations: dict[str, Contribution] = field(default_factory=dict)
     """Details of each worker's evaluation of this model, such as its samples, metrics and time."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
-    """The sums over all sites, such as a confusion matrix, from which `eval_metrics` come."""
+    """The sufficient statistics from which each of the round's evaluation metrics was computed,
+    such as a confusion matrix, added up over all sites. They are keyed by metric name."""
     started_at: datetime = field(default_factory=partial(datetime.now, UTC))
     """When the round began, in UTC."""
     closed_at: datetime = field(default_factory=partial(datetime.now, UTC))
@@ -195,7 +197,11 @@ def privacy_spent(history: Iterable[Checkpoint]) -> dict[str, Spent]:
 
 
 def find_round(round_store: RoundStore, round: int | Literal["best"] | None) -> Manifest:
-    """Return the stored manifest of a round, given as its number, "best", or None for the last."""
+    """Read the stored record (`Manifest`) of one of a job's rounds.
+
+    `round` is the round's number, "best" for the round with the best evaluation, or None for the
+    last round.
+    """
     generations = round_store.generations()
     if not generations:
         raise _no_rounds_error(round_store)
@@ -233,10 +239,11 @@ def checkpoint_of(
     *,
     is_brief: bool = False,
 ) -> Checkpoint:
-    """Build a round's `Checkpoint` from its stored manifest and evaluation record.
+    """Build the `Checkpoint` that users see from a round's stored training and evaluation records.
 
-    `model` is the round's model, or the store to read it from when the weights are first used.
-    `is_brief` leaves `Checkpoint.statistics` empty, because those sums can be large.
+    `model` is the round's weights, or the store to read them from when they are first used.
+    `is_brief` leaves out `Checkpoint.statistics` (confusion matrices and the like), which can be
+    large.
     """
     place = manifest.round, manifest.generation
     site_values = _metrics_by_site(evaluation)

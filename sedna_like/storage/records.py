@@ -49,22 +49,27 @@ class Contribution:
     seconds: float = 0.0
     """The seconds from the start of the round until the worker's result was accepted."""
     base: int | None = None
-    """The number of the round whose global model this update was trained from. None in records that
-    the first release wrote."""
+    """The number of the round whose global model a worker's update was trained from. It is None in
+    records that the first release of sedna_like wrote."""
     undefined: tuple[str, ...] = ()
-    """The names of the metrics that have no value (0 / 0) at this worker alone, although its rows
-    count towards the value for all sites."""
+    """The names of the metrics that are undefined (0 / 0) on one worker's own data, as recall is
+    without positive rows. The worker's rows still count towards the metric's value over all
+    sites."""
     statistics: dict[str, Statistics] = field(default_factory=dict)
-    """The sums behind each of this worker's metrics. They are removed before the round is stored,
-    and only their total over all sites is kept."""
+    """The sufficient statistics, such as a confusion matrix, of each metric that one worker
+    reported, by metric name. They are removed before the round is stored, and only their total over
+    all sites is kept."""
     privacy: Spent | None = None
-    """The record-level privacy (epsilon and delta) that the worker reports as spent."""
+    """The differential privacy budget (epsilon and delta) that a worker reports having spent by
+    training with DP-SGD, which protects each row of its data."""
     sites: dict[str, "Contribution"] = field(default_factory=dict)
-    """If the worker is a relay (an intermediate aggregator), the evaluation result of each site
-    behind it, holding only the job's `best_metric`."""
+    """The evaluation result of each site behind a relay, by site name, with only the metric by
+    which the job chooses its best round. A relay is an intermediate aggregator that joins the job
+    as one worker. For any other worker, this is empty."""
     means_of_sites: tuple[str, ...] = ()
-    """If the worker is a relay, the names of its metrics that are weighted means of its sites'
-    values, and not computed from their summed statistics."""
+    """The names of a relay's metrics that are only weighted means of its sites' values, and were
+    not computed exactly over all their rows. A relay is an intermediate aggregator that joins the
+    job as one worker. For any other worker, this is empty."""
 
 
 @dataclass(frozen=True)
@@ -76,17 +81,21 @@ class Enrolment:
     """The reason that the worker gave for leaving the job, or None. A worker that has left is not
     waited for."""
     state_round: int = 0
-    """The last round in which the worker saved local state that it needs to continue, or 0."""
+    """The last round in which a worker saved its local state, such as optimiser state or layers
+    that stay at its site, which it must restore after a restart. It is 0 if the worker has saved
+    none."""
     epsilon: float = 0.0
-    """How much of its record-level privacy budget the worker has spent on this job."""
+    """The differential privacy epsilon that a worker has spent on this job by training with DP-SGD,
+    which protects each row of its data."""
 
 
 @dataclass(frozen=True)
 class RosterBase:
-    """A reference to the earlier round whose manifest holds the full list of workers.
+    """A reference from a round's stored record to an earlier one that lists all the job's workers.
 
-    A manifest with this reference lists only the workers whose entries have changed since that
-    round. `removed` names the workers that have been dropped from the list since then.
+    To save space, a record (`Manifest`) with such a reference lists only the workers whose entries
+    have changed since the earlier round. `removed` names the workers that have been dropped from
+    the job since then.
     """
 
     round: int
@@ -102,9 +111,11 @@ class Manifest:
     """
 
     format_version: int = 3
-    """The version of the manifest's JSON format. Version 2 added secure aggregation, site-level
-    privacy, `roster_base` and the model's framework. Version 3 added the tensors' names, the layers
-    fitted by Keras's `adapt()`, and each worker's last saved round and spent privacy budget."""
+    """The version of the JSON format in which a round's record is stored. Version 2 added secure
+    aggregation, site-level privacy, abbreviated lists of workers (`roster_base`) and the model's
+    framework. Version 3 added the tensors' names, the layers fitted by Keras's `adapt()`, and for
+    each worker the round in which it last saved its local state and the privacy budget it has
+    spent."""
     job_id: str
     """A random id that all rounds of a job share, to tell it from another job of the same name."""
     round: int
@@ -120,20 +131,22 @@ class Manifest:
     strategy: str
     strategy_settings: dict[str, str] = field(default_factory=dict)
     """A hash of each setting of the aggregation strategy, by name, so that a resumed job can notice
-    a change. Empty in manifests that the first release wrote."""
+    a changed setting. It is empty in rounds that the first release of sedna_like stored."""
     strategy_state: StoredObject | None
     hyperparameters: dict[str, Any]
     """The hyperparameters that the aggregator sent for this round."""
     enrolled: dict[str, Enrolment]
-    """The workers admitted to the job, by name. If `roster_base` refers to an earlier round with
-    the full list, this holds only the workers whose entries have changed since that round."""
+    """The workers that had been admitted to the job by this round, by name. To save space, it may
+    hold only the workers whose entries have changed since an earlier round. `roster_base` then
+    refers to that round, whose record has the full list."""
     roster_base: RosterBase | None = None
     participants: dict[str, Contribution]
     rejected: dict[str, str]
     absent: dict[str, str]
     metrics: Metrics
     statistics: dict[str, Statistics] | None = None
-    """The sums over all sites from which the round's training metrics were computed, by metric."""
+    """The sufficient statistics from which each of a round's training metrics was computed, such as
+    a confusion matrix, added up over all sites. They are keyed by metric name."""
     site_privacy: Spent | None = None
     """The epsilon and delta of site-level differential privacy that the job has spent so far. Each
     site spends only in the rounds that it takes part in, and this is the most that any has
@@ -157,8 +170,8 @@ class EvaluationRecord:
     """The stored results of evaluating one round's global model on the sites' validation data."""
 
     format_version: int = 2
-    """The version of this record's JSON format. Version 2 added the rows behind each metric, and
-    the values of the sites behind a relay."""
+    """The version of the JSON format in which a round's evaluation is stored. Version 2 added the
+    results of the individual sites behind a relay (an intermediate aggregator)."""
     round: int
     closed_at: datetime
     participants: dict[str, Contribution]
@@ -172,17 +185,17 @@ class EvaluationRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class SiteCharge:
-    """The stored record of one expense from the budget of site-level differential privacy.
+    """The stored record of one expense from a job's budget of site-level differential privacy.
 
-    There is one for each sum of updates to which noise is added. It is stored before the model that
-    results from that sum.
+    The aggregator writes such a record for each sum of workers' updates to which it adds noise. The
+    record is stored before the model that is computed from the noisy sum.
     """
 
     format_version: int = 1
     round: int
     tag: str
-    """A keyed hash that identifies the sum of updates which this privacy cost is for. It reveals
-    nothing without the `privacy_key`."""
+    """A keyed hash that identifies the sum of workers' updates on which differential privacy budget
+    was spent. It reveals nothing without the aggregator's secret `privacy_key`."""
     sites: tuple[str, ...]
     noise_multiplier: Annotated[float, msgspec.Meta(gt=0)]
 
@@ -246,6 +259,6 @@ def decode(content: bytes, kind: type[Record], url: str) -> Record:
 
 
 def read_record(store: Store, key: str, kind: type[Record]) -> Record | None:
-    """Read and parse the record under `key`, or return None if there is none."""
+    """Read the JSON object under `key` in `store` as the dataclass `kind`, or None if absent."""
     content = store.read(key)
     return None if content is None else decode(content.tobytes(), kind, store.url(key))

@@ -68,7 +68,11 @@ def unless_damaged(read: Callable[..., T], *arguments: Any) -> T | None:
 
 
 class RoundStore:
-    """Reads and writes one job's manifests, evaluations and tensors."""
+    """The reader and writer of one job's checkpoints in a folder or an S3 bucket.
+
+    For each round it stores the weights, a JSON record of the round (its manifest), and the
+    evaluation results.
+    """
 
     def __init__(self, store: Store, job: str) -> None:
         self._store = store
@@ -82,7 +86,11 @@ class RoundStore:
         check_conditional_writes(self._store, f"{self._job}/objects")
 
     def generations(self) -> dict[int, int]:
-        """Map each stored round's number, ascending, to how often the round has been redone."""
+        """Return the generation of each stored round, by round number in ascending order.
+
+        A round's generation is how often it has been redone because its stored model was damaged.
+        It is usually 0.
+        """
         matches = map(_MANIFEST_KEY.search, self._store.keys(f"{self._job}/rounds"))
         return dict(sorted((int(match[1]), int(match[2])) for match in matches if match))
 
@@ -178,10 +186,10 @@ class RoundStore:
             self.delete(stored.key)
 
     def clear_drafts(self) -> None:
-        """Delete the job's leftover temporary objects, whose keys end in .draft.
+        """Delete the job's leftover temporary files, whose names end in .draft, from its store.
 
-        A process that is killed while it tests the store leaves one. The first release left them
-        too.
+        A process leaves such a file if it is killed while it checks that the store is writable.
+        Stores that the first release of sedna_like wrote may hold them too.
         """
         for folder in ("rounds", "evaluations", "objects"):
             for key in self._store.keys(f"{self._job}/{folder}"):
@@ -189,9 +197,10 @@ class RoundStore:
                     self._store.delete(key)
 
     def commit(self, manifest: Manifest) -> None:
-        """Store a round's manifest, which makes the round exist.
+        """Commit a finished round by storing its manifest, the JSON record that describes it.
 
-        The tensor files that the manifest refers to must be stored before this call.
+        Readers see the round only from then on. The tensor files that the manifest refers to must
+        be stored before this call.
         """
         self._create(self._key("rounds", manifest.round, manifest.generation), manifest)
 
@@ -228,13 +237,21 @@ class RoundStore:
 
 
 class RosterWriter:
-    """A helper that keeps a round's manifest small, by storing only changes to its worker list."""
+    """A helper that shortens the list of workers in each round's stored record (its manifest).
+
+    It remembers the last manifest with the full list, so that later ones need hold only the changes
+    to that list.
+    """
 
     def __init__(self) -> None:
         self._whole: Manifest | None = None
 
     def shortened(self, manifest: Manifest) -> Manifest:
-        """Return `manifest` with only the workers whose entries changed, if that saves space."""
+        """Return a round's record, `manifest`, with its list of workers cut down to the changes.
+
+        The changes are those since the last manifest that has the full list. If that would save
+        little space, return `manifest` unchanged.
+        """
         whole, enrolled = self._whole, manifest.enrolled
         # So many entries cost little beside the rest of a manifest.
         cheap = len(manifest.participants) + _CHEAP_ROSTER_ENTRIES
@@ -250,7 +267,11 @@ class RosterWriter:
 
 
 def read_roster(store: RoundStore, manifest: Manifest) -> dict[str, Enrolment]:
-    """Return all workers enrolled at a stored round, even if its manifest lists only changes."""
+    """Return all the workers that had been admitted to the job at a stored round, by name.
+
+    If the round's record, `manifest`, lists only the changes since an earlier round, the earlier
+    round's list is read from `store` and merged with them.
+    """
     if (base := manifest.roster_base) is None:
         return manifest.enrolled
     try:
@@ -282,7 +303,11 @@ def header_of(packing: Packing) -> bytes:
 
 
 def payload_of(content: Bytes | None, packing: Packing, digest: str, url: str) -> Payload:
-    """Return the tensors' bytes in a stored file, after checking its header and its digest."""
+    """Return the packed weights in a stored safetensors file, after checking that it is intact.
+
+    Raise `DamagedError` if the file is missing, if its header does not match `packing`, or if the
+    weights' checksum is not `digest`.
+    """
     if content is None:
         raise DamagedError(f"{url} is missing: it was pruned or deleted.")
     header = header_of(packing)

@@ -71,7 +71,7 @@ class Store(Protocol):
         """Remove an object, if it exists."""
 
     def url(self, key: str = "") -> str:
-        """Return the path or URL of a key."""
+        """Return the full file path or s3:// URL of the object that is stored under `key`."""
 
 
 def check_conditional_writes(store: Store, folder: str, *, needs_delete: bool = True) -> None:
@@ -94,9 +94,10 @@ def check_conditional_writes(store: Store, folder: str, *, needs_delete: bool = 
 
 
 def folders_with(store: Store, part: str, key: re.Pattern[str]) -> list[str]:
-    """Return the names of the jobs, or of the models, that a store holds.
+    """List a store's top-level folders whose subfolder `part` has a key that matches `key`.
 
-    A top-level folder NAME is listed if some key in NAME/`part` matches the pattern `key`.
+    `key` is a regular expression. This finds the names of the jobs in a checkpoint store, or of the
+    models in a model store.
     """
     found = []
     for name in store.folders():
