@@ -55,12 +55,20 @@ class Chunk(NamedTuple):
 
 
 def serialize(message: Message | bytes) -> bytes:
-    """Serialise a message for a gRPC stream. A chunk is bytes already, and passes unchanged."""
+    """Serialise a protobuf message for a gRPC stream.
+
+    A chunk of model weights is given as bytes that are already serialised, and is returned as it
+    is.
+    """
     return message if isinstance(message, bytes) else message.SerializeToString()
 
 
 def parse(envelope: type[Envelope], raw: bytes) -> Envelope | Chunk:
-    """Parse a message from a gRPC stream. A chunk is returned as a `Chunk`, without a copy."""
+    """Parse bytes from a gRPC stream as a protobuf message of the type `envelope`.
+
+    A message that carries a piece of a large transfer, such as model weights, is returned as a
+    `Chunk` instead, without copying its data.
+    """
     if len(raw) > _HEAD.size:
         _, _, _, offset, _, checksum, _, _ = _HEAD.unpack_from(raw)
         if raw.startswith(_head(offset, checksum, len(raw) - _HEAD.size)):
@@ -76,10 +84,10 @@ def parse(envelope: type[Envelope], raw: bytes) -> Envelope | Chunk:
 
 
 def describe(payload: Payload, reference: pb.Payload, inline_up_to: int) -> int:
-    """Fill in `reference`, the gRPC message that announces a payload, with its size and digest.
+    """Write the size and checksum of packed weights, `payload`, into the gRPC message `reference`.
 
-    A payload of at most `inline_up_to` bytes is also copied into the message. Return how many of
-    the payload's bytes the message holds: all of them, or 0.
+    If the weights take at most `inline_up_to` bytes, they are copied into the message too, and need
+    not be sent as separate chunks. Return how many bytes were copied: all of them, or 0.
     """
     reference.size, reference.digest = len(payload.data), payload.digest
     if len(payload.data) > inline_up_to:
@@ -89,12 +97,19 @@ def describe(payload: Payload, reference: pb.Payload, inline_up_to: int) -> int:
 
 
 def frames(data: Bytes, offset: int) -> Iterator[bytes]:
-    """Yield `data` from `offset` on, as serialised messages that hold one Chunk each."""
+    """Split the bytes of `data` from `offset` on into chunks, and yield each as a gRPC message.
+
+    The messages are already serialised.
+    """
     return _frames(partial(_frame, data), len(data), offset)
 
 
 class Broadcast:
-    """Weights that many workers download, with a cache of their recently serialised chunks."""
+    """A sender of the same model weights to many workers, in chunks.
+
+    It caches the most recently serialised chunks, so that workers who download at the same time
+    share them.
+    """
 
     def __init__(self, payload: Payload) -> None:
         self.payload = payload

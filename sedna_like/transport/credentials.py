@@ -56,9 +56,9 @@ class Credentials:
                 f"{folder / 'tls.crt'} is from another authority than ca.crt. {_REMEDY}"
             )
         self.trusts_others = any(root not in issuers for root in roots)
-        """Whether ca.crt lists any authority besides the one that issued this process's own
-        certificate. If so, a peer that this process trusts may belong to another authority, and
-        reject its certificate."""
+        """Whether the file ca.crt lists a certificate authority besides the one that issued this
+        process's own TLS certificate. If it does, a trusted peer may belong to that other
+        authority, and so reject this process's certificate."""
         self._check_purpose(serving)
         self.expires_at = min(
             *(link.not_valid_after_utc for link in chain),
@@ -70,9 +70,10 @@ class Credentials:
             logger.warning("The certificate in %s expires on %s.", folder, self.expires_at.date())
 
     def renewed(self) -> "Credentials":
-        """Reload the TLS files if they have changed on disk, and otherwise return `self`.
+        """Return new `Credentials` if the TLS certificate files have changed, or else `self`.
 
-        While the new files are faulty or only half copied, the present ones stay in use.
+        While the changed files are invalid or only half copied, it also returns `self`, so the last
+        good certificate stays in use.
         """
         if (fingerprint := _hash_of_files(self.folder)) == self._fingerprint:
             return self

@@ -36,8 +36,8 @@ while bytes arrive. So a client on a live link must never need to ping: the serv
 whoever receives a long transfer keeps reporting its progress.
 """
 SLOW_LINK_PATIENCE = 5
-"""The timeout for a connection attempt, and for the reply to a server's ping, as a multiple of
-`KEEPALIVE_SECONDS`."""
+"""How long a gRPC connection attempt may take, and how long a server waits for the reply to its
+ping. It is in units of `KEEPALIVE_SECONDS`, and is generous so that slow links are not cut off."""
 
 REJECTIONS_BELIEVED = 12
 """How many disconnections in a row, each right after the TLS handshake, make a client conclude that
@@ -55,11 +55,11 @@ def _milliseconds(periods: float) -> int:
 
 
 def _shared_options(ping_after: float, patience: int, window: int) -> list[tuple[str, int]]:
-    """Return the gRPC options that servers and clients both use.
+    """Return the gRPC keep-alive and flow-control options that servers and clients both use.
 
-    A ping is sent after `ping_after` of silence, and its reply may take `patience`. Both are
-    multiples of `KEEPALIVE_SECONDS`. `window` is the flow-control window: about how many bytes the
-    peer can send in each round trip.
+    `ping_after` is how long a connection may be silent before a ping is sent, and `patience` is how
+    long the reply may take. Both are in units of `KEEPALIVE_SECONDS`. `window` is the flow-control
+    window: about how many bytes the peer can send in each round trip.
     """
     return [
         # No compression, so that a message's limit holds before it takes up memory.

@@ -91,7 +91,11 @@ class _CallingThread(Executor):
 
 
 class _BlockingRun(Generic[T]):
-    """The asyncio task of one `run_blocking` call, with the watcher that cancels it on a signal."""
+    """The state of one `run_blocking` call, which runs a coroutine from synchronous code.
+
+    It holds the coroutine's asyncio task, and a second task that cancels the first on Ctrl-C or
+    SIGTERM.
+    """
 
     def __init__(self, caller: _CallingThread, signals: interrupts.StopSignals | None) -> None:
         self.task: asyncio.Task[T]
@@ -121,7 +125,11 @@ class _BlockingRun(Generic[T]):
         self.is_stopped = self.is_stopped or self.task.cancel()
 
     async def _watch_caller(self, signals: interrupts.StopSignals) -> None:
-        """Cancel the task on Ctrl-C or SIGTERM, then interrupt user code that keeps running."""
+        """Wait for Ctrl-C or SIGTERM, and cancel the coroutine of `run_blocking` if one arrives.
+
+        Once the coroutine has ended, for any reason, user code that is still running on the calling
+        thread is interrupted after a grace period.
+        """
         while not self.task.done():
             if signals.have_arrived():
                 self._stop()
@@ -137,11 +145,12 @@ class _BlockingRun(Generic[T]):
 
 
 def run_blocking(start: Callable[[Executor], Coroutine[Any, Any, T]]) -> T:
-    """Run the coroutine `start(executor)` on the shared event loop, and return its result.
+    """Run the coroutine `start(executor)` on a background event loop, and wait for its result.
 
-    Ctrl-C cancels the coroutine, and lets it clean up. The executor runs calls on the calling
-    thread. The user's code belongs there, where Ctrl-C reaches it and where its thread-local state
-    is. On the main thread, a call that outlasts the coroutine is interrupted.
+    Ctrl-C cancels the coroutine, and lets it clean up. `executor` runs functions on the thread that
+    called `run_blocking`. The coroutine should run the user's code through it, so that Ctrl-C
+    reaches that code and its thread-local state is available. If that thread is the main one, a
+    function that keeps running after the coroutine has ended is interrupted.
     """
     loop, caller = _shared_loop(), _CallingThread()
     with interrupts.watching() as signals:
