@@ -28,7 +28,8 @@ Reader = Callable[[Segment], Array]
 on disk, or still compressed."""
 
 GROUP = 256
-"""How many neighbouring weights share one scale under float16 and int8 compression."""
+"""How many neighbouring weights share one scale factor when an update is quantised to float16 or
+int8."""
 
 _CHECKED_ELEMENTS = 2**18
 _QUANTISED_ELEMENTS = 256 * GROUP
@@ -50,11 +51,15 @@ class Codec:
 
     def __init__(self, packing: Packing, step: float = 1.0) -> None:
         self.packing = packing
-        """The byte offset of each tensor in the uncompressed weights."""
+        """The byte layout of the model's uncompressed weights: where each tensor lies in the one
+        buffer into which they are packed."""
         self.step = step
-        """The quantisation step, from the job's `compression_step`. A larger one is more lossy."""
+        """The rounding step of `strong` compression, as a multiple of the root mean square of each
+        tensor's change. It is the job's `compression_step` setting. A larger step is more lossy."""
         self.encoded = packing
-        """The byte offset of each array, such as codes and scales, in an encoded upload."""
+        """The byte layout of the weights as a worker uploads them. With compression, it locates
+        arrays such as the quantised values and their scale factors. Without, it equals
+        `packing`."""
 
     @property
     def size(self) -> int:
@@ -74,14 +79,21 @@ class Codec:
     def encode_blocks(
         self, blocks: Iterable[tuple[Segment, Array]], base: Bytes, seed: int
     ) -> Payload:
-        """Encode weights that are computed one block at a time, such as a relay's float64 mean."""
+        """Encode model weights for upload, given as (location, values) pairs of one slice each.
+
+        A relay (an intermediate aggregator) uses it, since it computes the float64 mean of its
+        sites' weights slice by slice.
+        """
         data = allocate(self.packing.size)
         for block, values in blocks:
             block.view(data)[:] = values
         return self.encode(Payload.of(data), base, seed)
 
     def check(self, read: Reader, size: int) -> str | None:
-        """Return why a complete upload cannot be decoded to finite weights, or None if it can."""
+        """Validate a worker's uploaded weights, and return what is wrong with them, or None.
+
+        An upload is invalid if it cannot be decoded, or if it holds NaN or infinity.
+        """
         for segment in self.encoded.segments:
             for block in segment.blocks(_CHECKED_ELEMENTS) if is_float(segment.dtype.name) else ():
                 if not (finite := np.isfinite(read(block))).all():
@@ -92,21 +104,22 @@ class Codec:
         return None
 
     def decode(self, read: Reader, base: Bytes) -> Reader:
-        """Return a function that decodes any slice of the weights in an upload that passed `check`.
+        """Return a function that gives any slice of the weights in a worker's upload, decompressed.
 
-        `read` reads the upload, and `base` is the global model from which it was trained.
+        `read` reads the upload's encoded bytes, which `check` must have validated. `base` is the
+        global model from which the worker trained.
         """
         return read
 
     def encode_download(
         self, model: Payload, base: Bytes, seed: int
     ) -> tuple[Payload, Payload | None]:
-        """Encode a new global model for the workers that hold the previous one, `base`.
+        """Compress a new global `model` as its change from the previous one, `base`, for download.
 
         Returns:
-            The model exactly as they will decode it, which is the one to store, and the encoded
-            change. The change is None if they must download the whole model. The memory of `model`
-            may be reused for the result.
+            A pair. The first item is the model exactly as the workers will decode it, which is the
+            version that the aggregator must store. It may reuse the memory of `model`. The second
+            is the encoded change, or None if the workers must download the whole model.
         """
         return model, None
 
@@ -122,7 +135,11 @@ class Codec:
 def codec_for(
     compression: str | None, packing: Packing, step: float = 1.0, *, from_relay: bool = False
 ) -> Codec:
-    """Return the codec for a job's `compression` setting, as a worker or a relay uses it."""
+    """Return the `Codec` that encodes and decodes model weights for a `compression` setting.
+
+    `from_relay` means that the weights are uploaded by a relay (an intermediate aggregator), which
+    has a codec of its own when there is no compression.
+    """
     if not compression:
         return _RelayCodec(packing) if from_relay else Codec(packing)
     if compression not in CODECS:
@@ -132,12 +149,12 @@ def codec_for(
 
 
 class _RelayCodec(Codec):
-    """The codec with which a relay uploads the mean of its sites' weights, almost losslessly.
+    """The codec with which a relay (an intermediate aggregator) uploads its sites' mean weights.
 
-    A trainable weight is sent as its change from the global model, in float32. The change is far
-    smaller than the weight, so its rounding error is far smaller too. Other floats are sent as
-    their full value in float64, because a statistic such as a variance can end up far smaller than
-    its change.
+    It is almost lossless. A trainable weight is sent as its change from the global model, in
+    float32. The change is far smaller than the weight, so its rounding error is far smaller too.
+    Other floats are sent as their full value in float64, because a statistic such as BatchNorm's
+    variance can end up far smaller than its change.
     """
 
     def __init__(self, packing: Packing) -> None:
@@ -176,10 +193,10 @@ def _sent_as(segment: Segment) -> str:
 
 @dataclass(frozen=True)
 class _Part:
-    """The location of one run of weights, both before and after it is quantised for upload.
+    """The location of a contiguous range of weights, before and after it is quantised for upload.
 
-    `plain` is its segment in the uncompressed weights. `codes` and `scales` are the segments of its
-    quantised values and their scale factors in the upload. `scales` is None if it is not quantised.
+    `plain` locates the range in the uncompressed weights. `codes` locates its quantised values in
+    the upload, and `scales` their scale factors. `scales` is None if the range is sent unquantised.
     """
 
     plain: Segment
@@ -266,7 +283,11 @@ class Int8Codec(_QuantisingCodec):
 
 
 def _quantise(change: Array, codes: Array, randomness: np.random.Generator) -> Array:
-    """Quantise weight changes into `codes` by stochastic rounding. Return each group's scale."""
+    """Quantise the weight changes `change` to int8 or float16, writing them into the array `codes`.
+
+    Each group of 256 changes is divided by its own scale factor, and rounded up or down at random.
+    Return the scale factors.
+    """
     largest = _LARGEST_CODE[codes.dtype.name]
     peaks = np.maximum.reduceat(np.abs(change), np.arange(0, len(change), GROUP))
     # Rounded up, so that no code exceeds the largest and no scale is zero.

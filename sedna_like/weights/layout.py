@@ -72,7 +72,8 @@ class Role(StrEnum):
 
 
 LOCAL = "local"
-"""The role of a tensor that stays at its site. It is not a `Role`, since layouts leave it out."""
+"""The role that marks a model's tensor as private to its site, so that it is never sent or
+averaged. It is not a member of `Role`, because a `Layout` lists only the shared tensors."""
 
 
 def is_float(dtype_name: str) -> bool:
@@ -125,7 +126,7 @@ class Layout:
     """The model's framework: "pytorch" for a PyTorch module, and empty for every other model."""
     adapted: tuple[AdaptedLayer, ...] | None = None
     """The model's preprocessing layers that were fitted to data, as by Keras's `adapt()`, in order.
-    None in a stored job that did not record them."""
+    It is None if the layout comes from a checkpoint that did not record such layers."""
 
     def __post_init__(self) -> None:
         check_tensor_count(len(self.tensors))
@@ -152,14 +153,16 @@ class Layout:
         names: Sequence[str] | None = None,
         adapted: Mapping[str, str] | None = None,
     ) -> "Layout":
-        """Return the layout of a list of arrays.
+        """Return the `Layout` (each tensor's shape, dtype, role and name) of a model's weights.
 
         Args:
-            weights: The model's shared tensors.
-            roles: Each tensor's role. By default, all floats are trainable.
+            weights: The model's tensors that are shared between sites.
+            roles: Each tensor's `Role`, such as trainable or frozen. By default, all floats are
+                trainable.
             framework: `PYTORCH`, or empty.
             names: Each tensor's name. By default, tensors are known by their positions.
-            adapted: The digest of each adapted layer, by the layer's name, in the model's order.
+            adapted: For each layer that Keras's `adapt()` has fitted to data, a hash of the fitted
+                values, by the layer's name, in the model's order.
         """
         if roles is None:
             roles = [Role.TRAINABLE] * len(weights)

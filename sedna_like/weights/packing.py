@@ -44,9 +44,10 @@ class Payload:
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of elements of one dtype and role in a payload, which starts at the byte `offset`.
+    """The location of a flat array of weights in a byte buffer of packed tensors.
 
-    It may hold a part of one tensor, or several neighbouring tensors.
+    The array has `count` elements of one dtype and one role (such as trainable or frozen), and
+    starts at the byte `offset`. It may cover a part of one tensor, or several neighbouring tensors.
     """
 
     offset: int
@@ -59,24 +60,24 @@ class Segment:
         return self.count * self.dtype.itemsize
 
     def view(self, data: Bytes) -> Array:
-        """Return this segment of the payload `data` as a flat array that shares its memory."""
+        """Return a flat NumPy view of the weights that a `Segment` locates in the bytes `data`."""
         return data[self.offset : self.offset + self.nbytes].view(self.dtype)
 
     def part(self, start: int, count: int) -> "Segment":
-        """Return `count` of this segment's elements, beginning with the one at index `start`."""
+        """Return the location of a sub-range of packed weights: `count` elements from `start`."""
         return Segment(self.offset + start * self.dtype.itemsize, count, self.dtype, self.role)
 
     def blocks(self, length: int) -> Iterator["Segment"]:
-        """Split this segment into blocks of at most `length` elements."""
+        """Split a range of packed weights into `Segment`s of at most `length` elements each."""
         for start in range(0, self.count, length):
             yield self.part(start, min(length, self.count - start))
 
 
 def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
-    """Return the slice of an encoded upload that holds `block`, a slice of the plain weights.
+    """Return where a slice of the uncompressed weights, `block`, lies in an encoded upload.
 
-    `places` maps each segment of the plain (uncompressed) weights, in order, to its segment in the
-    encoded upload.
+    `places` maps each segment (contiguous range) of the uncompressed weights, in order, to the
+    segment of the upload that holds the same weights.
     """
     segment = next(each for each in places if block.offset < each.offset + each.nbytes)
     start = (block.offset - segment.offset) // block.dtype.itemsize
@@ -86,9 +87,9 @@ def counterpart(block: Segment, places: Mapping[Segment, Segment]) -> Segment:
 class Packing:
     """A map of the byte offsets at which a model's tensors lie when packed into one buffer.
 
-    It covers only the tensors with the given `roles`. Wide dtypes come first, which aligns every
-    tensor without padding. Tensors of one dtype and role are neighbours, so a thousand small ones
-    are checked and averaged as one segment.
+    It covers only the tensors with the given `roles`, such as trainable or frozen. The dtypes with
+    the most bytes come first, which aligns every tensor without padding. Tensors of the same dtype
+    and role lie next to each other, so a thousand small ones are checked and averaged as one array.
     """
 
     def __init__(self, layout: Layout, roles: Iterable[Role] = Role) -> None:
@@ -116,21 +117,25 @@ class Packing:
             self.segments.append(place)
 
     def views(self, data: Bytes) -> dict[int, Array]:
-        """Unpack the bytes `data` as arrays, keyed by tensor index, that share its memory."""
+        """Return a NumPy view of each tensor in the packed buffer `data`, by tensor index."""
         return {
             position: place.view(data).reshape(self.layout.tensors[position].shape)
             for position, place in self.places.items()
         }
 
     def pack(self, weights: Sequence[Array]) -> Payload:
-        """Copy the tensors that this packing covers from a model's `weights` into a new buffer."""
+        """Copy a model's tensors, `weights`, into one new byte buffer with a checksum.
+
+        Only the tensors whose roles (such as trainable or frozen) the `Packing` was built for are
+        copied.
+        """
         data = allocate(self.size)
         for position, view in self.views(data).items():
             view[...] = weights[position]
         return Payload.of(data)
 
     def label_at(self, offset: int) -> str:
-        """Name the tensor that holds the packed weights' byte at `offset`, for an error message."""
+        """Return the name of the tensor at byte `offset` of the packed weights, for an error."""
         holders = (at for at, place in self.places.items() if offset < place.offset + place.nbytes)
         return self.layout.label(next(holders))
 
@@ -150,7 +155,10 @@ class ModelPacking:
 
 @dataclass(frozen=True, eq=False)
 class PackedModel:
-    """A model's weights as two byte buffers, changing and frozen, so frozen ones are sent once."""
+    """A model's weights packed into two byte buffers: the frozen tensors, and all the others.
+
+    Training never changes the frozen tensors, so their buffer is sent and stored only once.
+    """
 
     packings: ModelPacking
     changing: Payload
@@ -200,7 +208,10 @@ def _take_idle(size: int) -> Bytes | None:
 
 
 def _give_back(memory: Bytes) -> None:
-    """Return a buffer to the pool for reuse, and free the oldest while the pool is too large."""
+    """Put an unused byte buffer into the pool from which `allocate` reuses memory.
+
+    If the pool then exceeds its size limit, its oldest buffers are freed.
+    """
     _idle.append(memory)
     excess = sum(map(len, _idle.copy())) - _MOST_IDLE_BYTES
     with suppress(IndexError):

@@ -39,12 +39,16 @@ _FOUR_CODES = ((np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3) - 1).astype(n
 
 @dataclass
 class _Page:
-    """A run of up to `PAGE` trainable weights that is compressed as one zstd frame."""
+    """A contiguous range of trainable weights that is compressed as one unit, a zstd frame.
+
+    It holds at most `PAGE` weights.
+    """
 
     place: Segment
     tensors: list[tuple[int, slice]] = field(default_factory=list)
-    """The tensors in this compressed page, each as the index of its quantisation step and its slice
-    of the page."""
+    """The tensors that have weights in one page, which is a range of weights that is compressed as
+    a unit. Each is a pair: the tensor's index in the array of quantisation step sizes, and the
+    slice of the page that the tensor occupies."""
 
     @property
     def working_dtype(self) -> np.dtype[Any]:
@@ -155,7 +159,11 @@ class StrongCodec(Codec):
 
 
 class _StrongDecoder:
-    """A decoder of any slice of weights sent with `strong` compression. It caches one page."""
+    """A decoder that returns any slice of the weights sent with `compression="strong"`.
+
+    Those weights are compressed in independent pieces, called pages. It caches the page that it
+    decompressed last.
+    """
 
     def __init__(self, codec: StrongCodec, read: Reader) -> None:
         self._codec = codec
@@ -184,9 +192,10 @@ class _StrongDecoder:
         return self._last[1]
 
     def _weights(self, base: Bytes, block: Segment) -> Iterator[Array]:
-        """Yield the decompressed weights of `block`, one page at a time.
+        """Decompress the slice `block` of a model's weights, and yield it piece by piece.
 
-        Each is computed as base + step * code, which rounds alike on any CPU.
+        Each weight is its value in the previous model, `base`, plus its quantised integer change
+        times the quantisation step. That arithmetic rounds alike on any CPU.
         """
         offset, end, width = block.offset, block.offset + block.nbytes, block.dtype.itemsize
         largest = LARGEST_VALUE[block.dtype.name]
