@@ -32,7 +32,8 @@ class TrimmedMean(Strategy):
     """
 
     fraction: float = 0.2
-    """The share of the workers that is cut from each end, below 0.5."""
+    """The share of the workers' values that is discarded at the low end, and again at the high end,
+    before each model weight is averaged. It must be below 0.5."""
 
     def __post_init__(self) -> None:
         check_parameter(self, "fraction", below=0.5)
@@ -97,9 +98,10 @@ class Clipped(Strategy):
 
 @dataclass(frozen=True, eq=False)
 class _Scaled(Strategy):
-    """A strategy that multiplies each worker's change by a fixed factor, then applies `inner`.
+    """A wrapper strategy that scales each worker's weight change by that worker's own factor.
 
-    `Clipped` builds one for each round, with the factors that bring each change within `clip_norm`.
+    The strategy `inner` then aggregates the scaled updates. `Clipped` builds a `_Scaled` for each
+    round, with the factors that bring the norm of each change within `clip_norm`.
     """
 
     inner: Strategy
@@ -111,8 +113,9 @@ class _Scaled(Strategy):
 
 @dataclass(frozen=True, eq=False)
 class _ScaledBlocks:
-    """An iterable of a round's weight blocks, with each worker's change scaled by its clip factor.
+    """An iterable of the workers' weights after norm clipping, one slice of the model at a time.
 
+    Each worker's change from the global model is multiplied by that worker's entry in `factors`.
     Unlike a generator, it can be iterated more than once.
     """
 

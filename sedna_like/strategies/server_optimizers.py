@@ -24,7 +24,8 @@ class _ServerOptimizer(Strategy):
     """The base of the strategies that apply an optimiser to the trainable weights' mean change."""
 
     learning_rate: float
-    """The size of the aggregator's step. It is separate from the workers' learning rate."""
+    """The learning rate of the optimiser with which the aggregator updates the global model. It is
+    separate from the learning rate with which the workers train."""
     momentum: float = 0.9
     """The server optimiser's momentum: the share of its past direction kept, from 0 to below 1."""
 
@@ -65,7 +66,8 @@ class _Adaptive(_ServerOptimizer):
 
     learning_rate: float = 0.01
     epsilon: float = 1e-3
-    """A small number added to sqrt(v), which limits the step of a weight that hardly changes."""
+    """A small number added to the denominator of the optimiser's step, as in Adam. It limits the
+    step of a weight that hardly changes."""
     slots = 2
 
     def __post_init__(self) -> None:

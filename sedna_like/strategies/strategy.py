@@ -29,8 +29,8 @@ _ELEMENTS_PER_BLOCK = 2**17
 _SHORTEST_BLOCK = 2**10
 _EMITTED_BYTES = 2**21
 _OUTSIZED = 2.0**63
-"""The magnitude from which a worker's weight is treated as corrupt, and left out of the mean. Its
-square nearly overflows float32."""
+"""The absolute value at or above which a model weight in a worker's update is treated as corrupt,
+and left out of the average over workers. The square of this value nearly overflows float32."""
 
 Floats = NDArray[np.float64]
 _Combine = TypeVar("_Combine", bound=Callable[..., Floats])
@@ -45,20 +45,24 @@ class Block:
     """
 
     values: Floats
-    """The workers' trained weights for this slice of the model: one row for each, in name order."""
+    """Every worker's trained weights for one slice of the model, as a matrix with one row per
+    worker, sorted by the workers' names."""
     samples: Floats
-    """The number of samples that each worker trained on, which is its weight. Always above 0."""
+    """The number of samples that each worker trained on, by which its update is weighted in an
+    average. Always above 0."""
     base: Floats
-    """This slice of the global model's weights, as it was at the start of the round."""
+    """The global model's weights at the start of the round, for the slice of the model that is
+    being aggregated."""
     trainable: bool
-    """Whether this slice holds trainable weights. False for statistics such as BatchNorm's, which
-    may be averaged but never stepped by an optimiser."""
+    """Whether a slice of the model holds trainable weights. It is False for statistics such as
+    BatchNorm's moving mean, which may be averaged but must never be stepped by an optimiser."""
     state: Floats
-    """The strategy's state for this slice of the weights, such as momentum, kept between rounds. It
-    has `slots` rows, which start at zero. Change them in place."""
+    """What an aggregation strategy keeps between rounds for one slice of the model, such as
+    momentum. It is a matrix with `Strategy.slots` rows and a column for each weight, and starts as
+    zeros. Change it in place."""
 
     def mean(self) -> Floats:
-        """Return the mean of the workers' weights, with each worker weighted by its samples."""
+        """Average one slice of the model over all workers, weighted by their sample counts."""
         return weighted_mean(self.values, self.samples)
 
 
@@ -72,7 +76,7 @@ class Strategy(ABC):
 
     @abstractmethod
     def combine(self, block: Block) -> Floats:
-        """Aggregate one slice of the workers' weights, and return its new global weights."""
+        """Combine all workers' weights for one slice of the model into that slice's new weights."""
 
     @property
     def slots(self) -> int:
@@ -170,18 +174,23 @@ class WeightedUpdate(NamedTuple):
 
     samples: int
     read: Reader
-    """A function that returns any requested slice of the update's weights."""
+    """A function that takes the location of a slice of the model (a `Segment`), and returns a
+    worker's trained weights for that slice."""
 
 
 def block_length(updates: int) -> int:
-    """Return how many weights are combined at a time in a round with this many updates."""
+    """Return how many model weights the aggregator combines at a time, to bound its memory use.
+
+    `updates` is the number of workers' updates in the round. More updates give shorter slices.
+    """
     return max(_SHORTEST_BLOCK, _ELEMENTS_PER_BLOCK // updates)
 
 
 class _SummedBlock(Block):
-    """A `Block` that holds the workers' weighted mean as its only row, not a row per worker.
+    """A slice of the model (a `Block`) that holds only the weighted mean of the workers' weights.
 
-    `mean` returns that row as it is, which avoids a second rounding error.
+    An ordinary `Block` has one row of weights for each worker. Here the mean is the only row, and
+    `mean` returns it unchanged, which avoids a second rounding error.
     """
 
     def mean(self) -> Floats:
@@ -215,7 +224,10 @@ def rebased(update: WeightedUpdate, base: Bytes, newest: Bytes, staleness: int) 
 
 
 def fresh_state(strategy: Strategy, packing: Packing) -> Floats:
-    """Return a strategy's initial state: zeros, with a row per slot and a column per weight."""
+    """Return the all-zero state with which an aggregation strategy starts, such as its momentum.
+
+    It has `strategy.slots` rows, and a column for each float weight in `packing`.
+    """
     floats = sum(segment.count for segment in packing.segments if segment.role != Role.INTEGER)
     return np.zeros((strategy.slots, floats))
 
@@ -245,10 +257,11 @@ class Reduction:
     def apply(
         self, strategy: Strategy, emit: Callable[[memoryview], object] = lambda _: None
     ) -> Payload:
-        """Return the next global model, with floats combined by `strategy`.
+        """Aggregate a round's updates, and return the next global model as packed bytes.
 
-        Integers take their maximum. The strategy's state is updated in place. `emit` is called with
-        each piece of the result as soon as it is final, so that storing can begin early.
+        Float tensors are combined by `strategy`, whose state is updated in place. Integer tensors
+        take the maximum over the workers. `emit` is called with each piece of the result as soon as
+        that piece is final, so that storing can begin early.
         """
         data, emitted, digest = allocate(self.packing.size), 0, xxhash.xxh3_128()
         has_overflowed = False
@@ -271,7 +284,11 @@ class Reduction:
         return Payload(data, digest.hexdigest())
 
     def combined(self, strategy: Strategy) -> Iterator[tuple[Segment, Array]]:
-        """Aggregate slice by slice, and yield each slice's location and new, unrounded weights."""
+        """Aggregate the workers' updates with `strategy`, one slice of the model at a time.
+
+        Yield each slice's location and its new global weights, not yet rounded to the model's
+        dtype.
+        """
         with blamed_on(f"The strategy {type(strategy).__name__}"):
             surveyed = strategy.survey(self)
             for place, block in self._blocks(summed=not needs_each_update(strategy)):
@@ -281,10 +298,10 @@ class Reduction:
                     yield place, np.reshape(surveyed.combine(block), place.count)
 
     def _blocks(self, *, summed: bool) -> Iterator[tuple[Segment, Block | None]]:
-        """Yield each slice of the model as a pair: its location, and the workers' weights there.
+        """Yield each slice of the model as a pair: its location, and all workers' weights for it.
 
-        The weights are a `Block`, or None for a slice of integer tensors. With `summed`, the block
-        holds only the workers' weighted mean, in place of a row for each worker.
+        The second item is a `Block`, or None for a slice of integer tensors. With `summed`, the
+        `Block` holds only the workers' weighted mean, in place of one row for each worker.
         """
         total = np.array([sum(update.samples for update in self.updates)], np.float64)
         kind, samples = (_SummedBlock, total) if summed else (Block, self._samples.copy())
@@ -306,10 +323,10 @@ class Reduction:
                 yield place, kind(values, samples, base, place.role == Role.TRAINABLE, state)
 
     def _mean(self, place: Segment, values: Floats) -> Array:
-        """Return the weighted mean of the workers' `values`, leaving out absurdly large weights.
+        """Average a slice of the model over the workers, by sample count, ignoring corrupt values.
 
-        Where the mean of a trainable weight reaches 2^63 in magnitude, it is computed again from
-        only the workers whose value is below that, if there are any.
+        `values` has one row for each worker. If the mean of a trainable weight reaches 2^63 in
+        magnitude, it is computed again from only the workers whose value is below that, if any is.
         """
         mean = weighted_mean(values, self._samples)
         if place.role != Role.TRAINABLE or -_OUTSIZED < mean.min() <= mean.max() < _OUTSIZED:
