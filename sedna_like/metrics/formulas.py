@@ -22,7 +22,10 @@ Floats = NDArray[np.float64]
 
 
 class Counts(NamedTuple):
-    """The true and false positives and negatives, each by threshold and class."""
+    """A classifier's counts of true positives, false positives, false negatives and true negatives.
+
+    Each is an array with a row for each decision threshold and a column for each class.
+    """
 
     true_positives: Floats
     false_positives: Floats
@@ -131,12 +134,17 @@ def _r2(moments: Floats, regressors: float) -> Floats:
 
 @dataclass(frozen=True)
 class Formula:
-    """The definition of one metric: the function that computes it from sums, and its properties."""
+    """The definition of a metric, such as recall: how to compute it, and whether higher is better.
+
+    `compute` takes the metric's sufficient statistics, such as counts of true and false positives,
+    and returns the metric's value for each class.
+    """
 
     compute: Callable[..., Floats]
     moments: int = 0
-    """How many sums the metric needs for each output, such as 2 for a mean (total and weight). 0
-    for a classification metric, which is computed from `Counts`."""
+    """How many sums over the data rows a metric needs for each of the model's outputs, such as 2
+    for a mean (the total and the weight). It is 0 for a classification metric, which is computed
+    from counts of true and false positives and negatives."""
     is_curve: bool = False
     direction: int = 1
     """1 if a higher value of the metric is better, -1 if a lower one is, and 0 if it is unknown."""

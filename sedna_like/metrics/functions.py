@@ -206,7 +206,11 @@ class _Predictions:
         self.validity = np.nan if np.isnan(scores).any() else 1.0
 
     def decisions(self, threshold: float | None) -> NDArray[np.bool_]:
-        """Return whether each class is predicted, by `threshold` or else by the highest score."""
+        """Convert a classifier's scores to booleans that mark each row's predicted classes.
+
+        A class is predicted if its score is above `threshold`. Without a threshold, the class with
+        the highest score is predicted, and a single probability must be above 0.5.
+        """
         if threshold is not None:
             return self.scores > threshold
         if self.scores.shape[1] == 1:
@@ -228,17 +232,21 @@ class _Predictions:
         return 1 + np.searchsorted(edges, scores), count + 2
 
     def mean(self, values: NDArray[np.bool_]) -> float:
-        """Return the weighted mean of `values`, such as whether each prediction is right."""
+        """Return the mean of one boolean per prediction, such as whether it is right, as a metric.
+
+        Each prediction counts by its sample weight.
+        """
         by_row = values.reshape(*self._shape, *values.shape[1:]) * self.validity
         return mean(by_row, sample_weight=self.weights.reshape(self._shape))
 
     def metric(
         self, formula: str, bins: NDArray[Any], count: int, average: Average, parameter: float = 0.0
     ) -> Metric:
-        """Compute the classification metric named `formula` from binned predictions.
+        """Compute the classification metric named `formula`, such as recall, from binned scores.
 
-        `bins` holds each prediction's bin index, below `count`. The metric's sums are a histogram,
-        for each class, of how many positive and negative rows fall into each bin.
+        `bins` holds the index of each predicted score's bin, and `count` is the number of bins. The
+        result carries a histogram that can be added across sites: for each class, how many positive
+        and how many negative rows fall into each bin.
         """
         if average not in get_args(Average):
             raise SetupError(f"average is {average!r}. Give macro, weighted or micro.")
@@ -270,7 +278,11 @@ def _paired(labels: ArrayLike, outputs: ArrayLike) -> tuple[Floats, Floats]:
 
 
 def _summed(formula: str, values: ArrayLike, sample_weight: ArrayLike | None) -> Metric:
-    """Compute a total, mean or root mean of per-row `values`, with the sums needed to pool it."""
+    """Compute the total, the mean or the root of the mean of per-row `values`, as `formula` says.
+
+    The result carries the sums that it was computed from, so that the results of several sites can
+    be combined exactly.
+    """
     numbers = _columns_of(values, "values")
     weights = _weights_of(sample_weight, numbers.shape)
     moments = [[(numbers.ravel() * weights).sum()], [weights.sum()]][: FORMULAS[formula].moments]
@@ -278,9 +290,10 @@ def _summed(formula: str, values: ArrayLike, sample_weight: ArrayLike | None) ->
 
 
 def _row_count(weights: Floats, shape: tuple[int, ...]) -> int:
-    """Count the rows of data that have any sample weight above 0.
+    """Count the rows of data that have a sample weight above 0.
 
-    `weights` is a flat array, and `shape` is its real shape, with the rows on the first axis.
+    `weights` is the flattened form of an array of `shape`, whose first axis is the rows. A row may
+    have several weights, such as one for each pixel, and counts if any of them is above 0.
     """
     return int(weights.reshape(shape).any(axis=tuple(range(1, len(shape)))).sum())
 

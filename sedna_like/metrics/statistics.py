@@ -13,7 +13,8 @@ from sedna_like.metrics.formulas import FORMULAS, RATIOS, Counts, Floats, variat
 
 MAX_METRICS = 100
 MAX_SUMS = 2**16
-"""The limit on how many numbers the metric statistics of one worker's result may hold in all."""
+"""The most numbers that a worker may send with one result as its metrics' sufficient statistics,
+such as confusion matrices and histograms, counted over all its metrics."""
 MAX_LISTED_CLASSES = 100
 """The most classes for which a metric reports per-class values and a confusion matrix."""
 
@@ -25,7 +26,8 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     """
 
     formula: str
-    """The name of the formula in `FORMULAS` that turns the sums into the metric."""
+    """The name of the metric's formula, such as "recall". It is a key of `FORMULAS`, whose entry
+    computes the metric from its sufficient statistics."""
     shape: tuple[int, ...]
     sums: tuple[float, ...]
     parameter: float = 0.0
@@ -40,8 +42,9 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     """For each class, the number of rows from which the class's value of the metric is computed,
     such as the rows that truly have the class, for recall. The job does not store these counts."""
     floor: int = 0
-    """The site's `min_count`: a class's value of the metric is hidden, for privacy, if it is
-    computed from fewer rows than this. It is not stored."""
+    """The fewest data rows from which a metric's value for one class must be computed in order to
+    be shown. It protects privacy, and comes from the site's `min_count` setting. Checkpoints do not
+    store it."""
 
     @classmethod
     def of(cls, formula: str, table: ArrayLike, **options: Any) -> Self:
@@ -58,7 +61,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
     @property
     def is_histogram(self) -> bool:
-        """Whether the metric's sums are a histogram of scores or a confusion matrix."""
+        """Whether a metric's sufficient statistics are a score histogram or a confusion matrix."""
         return self.is_matrix or FORMULAS[self.formula].is_curve
 
     @property
@@ -66,19 +69,21 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return len(self.shape) == 2 and not FORMULAS[self.formula].moments
 
     def row_count(self) -> float:
-        """Return how many rows of data the metric was computed on, or infinity if that is unknown.
+        """Return how many rows of data a metric was computed on, or infinity if that is unknown.
 
-        A Keras metric has no row count. If it is a mean, its total sample weight is used instead.
+        Keras metrics record no row count. For a Keras metric that is a mean, the total sample
+        weight is returned instead.
         """
         if self.rows is not None:
             return self.rows
         return self.table[-1].min() if FORMULAS[self.formula].moments > 1 else math.inf
 
     def with_floor(self, floor: int) -> Self:
-        """Return the copy of a metric's sums that a site sends to the aggregator.
+        """Return a copy of a metric's sufficient statistics that is fit to send to the aggregator.
 
-        The copy has no total row count. It carries the site's `min_count` as `floor`, so that a
-        per-class value which is computed from fewer rows than that is not shown.
+        The copy omits the site's total row count. It carries `floor`, the site's `min_count`
+        setting, so that a class's value of the metric is hidden if it is computed from fewer rows
+        than that.
         """
         class_rows = self.class_rows
         if self.formula in RATIOS and not class_rows:
@@ -90,20 +95,25 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return msgspec.structs.replace(self, rows=None, class_rows=class_rows, floor=floor)
 
     def without_row_counts(self) -> Self:
-        """Return the copy of a metric's sums that a job stores.
+        """Return a copy of a metric's sufficient statistics without row counts, for a checkpoint.
 
-        It leaves out the row counts, and `floor`, the fewest rows for which a class's value is
-        shown.
+        The copy also omits `floor`, the privacy threshold with which those counts are compared.
         """
         return msgspec.structs.replace(self, rows=None, class_rows=(), floor=0)
 
     @property
     def is_below_floor(self) -> bool:
-        """Whether the metric comes from too few rows to be shown, such as a recall of one row."""
+        """Whether a metric's value must be hidden for privacy, as too few data rows determine it.
+
+        An example is a recall computed from a single positive row. `floor` is the minimum number.
+        """
         return 0 < sum(self.class_rows) < self.floor
 
     def has_class_below(self, floor: int) -> bool:
-        """Say whether a metric's sums reveal a rare class: one with 1 to `floor` - 1 rows."""
+        """Say whether a metric's sufficient statistics reveal a class of fewer than `floor` rows.
+
+        A class with no rows does not count.
+        """
         if FORMULAS[self.formula].moments:
             return False
         hits, _, misses, _ = (cells[0] for cells in Counts.of(self.table))
@@ -149,7 +159,7 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return float(average) if np.isfinite(average) else undefined
 
     def by_class(self) -> Floats:
-        """Return the metric's value for each class, with NaN where it is undefined."""
+        """Compute a metric's value for each class, with NaN where it is undefined (0 / 0)."""
         formula = FORMULAS[self.formula]
         with np.errstate(all="ignore"):
             table = self.table if formula.moments else Counts.of(self.table)
@@ -223,7 +233,10 @@ def named_classes(name: str, values: Floats) -> dict[str, float]:
 def with_class_values(
     metrics: Mapping[str, float], statistics: Mapping[str, Statistics]
 ) -> dict[str, float]:
-    """Return `metrics` with each one's per-class values added, as `name/0`, `name/1` and so on."""
+    """Return `metrics` plus an entry for each class of each metric, such as `recall/0`.
+
+    The per-class values are computed from the metric's entry in `statistics`.
+    """
     values = {}
     for name, value in metrics.items():
         values[name] = value
