@@ -145,12 +145,14 @@ class AggregatorSettings(_PeerSettings):
     """Have workers mask their updates, so that the aggregator can read only the sum of three or
     more workers' updates, and never a single one."""
     secure_range: float = DEFAULT_SECURE_RANGE
-    """With secure_aggregation, the most that a weight may change in one round at one site."""
+    """With secure_aggregation, the largest change that one site may make to any one trainable
+    weight in a round. A site whose update exceeds it, after any clipping, reports an error."""
     site_epsilon: float | None = None
     """The epsilon of site-level differential privacy, which adds noise to each round to hide any
     one site's data. It needs site_delta, privacy_key and the strategy's clip_norm."""
     site_delta: float | None = None
-    """The delta of site-level privacy, well below 1 / workers, such as 1e-5."""
+    """The delta of site-level (epsilon, delta) differential privacy, which hides any one site's
+    data. Keep it well below 1 / the number of workers, such as 1e-5."""
     privacy_key: str | Path | None = None
     """The file with the secret from which the noise of site-level privacy is derived. Keep it
     outside the store. It is made if it is absent."""
@@ -233,7 +235,8 @@ COMPATIBLE = {
         Feature.EACH_UPDATE,
     ),
 }
-"""The pairs of features that one job may combine. Every other pair is refused."""
+"""The pairs of optional features, such as compression and asynchronous rounds, that one job may use
+together. Each key may be combined with each feature in its value. Every other pair is refused."""
 
 
 def are_compatible(one: Feature, other: Feature) -> bool:

@@ -27,12 +27,13 @@ class PolicySettings:
     """A worker's privacy settings. Nothing that the aggregator sends can loosen them."""
 
     min_count: int | None = None
-    """Withhold any category, class, statistic or metric that comes from fewer rows than this. The
-    default is 3, and 1 turns the rule off. Setting it explicitly above 1 also withholds histograms
-    and error messages, and drops the rows of rare classes that are not among the job's classes."""
+    """Do not send the aggregator any category value, class name, column statistic or metric that
+    comes from fewer of this site's rows than this. The default is 3, and 1 turns the rule off.
+    Setting it explicitly above 1 also withholds histograms and error messages, and drops the rows
+    of rare classes that are not among the job's classes."""
     withhold: tuple[Kind, ...] = ()
-    """The kinds of information that must not be sent to the aggregator. Of withheld errors, only
-    the exception's type is sent."""
+    """The kinds of information, such as metrics or error messages, that this site must not send to
+    the aggregator. If errors are withheld, a failure is reported only by its exception's type."""
     disclose: tuple[Kind, ...] = ()
     """The kinds of information to send to the aggregator even though the defaults or other privacy
     settings would withhold them, such as the full text of errors."""
@@ -96,19 +97,22 @@ class SitePolicy:
     def __init__(self, settings: PolicySettings) -> None:
         self.settings = settings
         self.floor = settings.min_count or DEFAULT_MIN_COUNT
-        """The fewest rows that a category, class, statistic or metric must come from to be sent."""
+        """The fewest of the site's data rows that a category value, class name, column statistic or
+        metric must come from before it may be sent to the aggregator. It is the `min_count`
+        setting."""
         self.has_own_floor = (settings.min_count or 0) > 1
         self.withheld = _withheld_kinds(settings)
         self.is_strict = self.has_own_floor or "categories" in self.withheld
-        """Whether the site silently drops the rows of a class whose name it withholds, if the job's
-        classes do not include it. Otherwise the site fails, which reveals that it has such a
-        class."""
+        """Whether the site silently drops its rows of any class that the job does not list, and
+        whose name the site keeps private. If False, such rows make the worker fail, which reveals
+        to the aggregator that the site has an unlisted class."""
         self._overridden: set[str] = set()
 
     def enter_masked_job(self) -> None:
-        """Start withholding metric histograms, because the job uses secure aggregation.
+        """Stop sending a site's confusion matrices and score histograms, for secure aggregation.
 
-        They are still sent if the site's `disclose` setting lists them.
+        A worker calls this when it joins a job that uses secure aggregation. They are still sent if
+        the site's `disclose` setting lists "histograms".
         """
         if "histograms" not in self.settings.disclose:
             self.withheld.add("histograms")
@@ -140,7 +144,11 @@ class SitePolicy:
     def overriding(
         self, own: Mapping[str, Any], sent: Mapping[str, Any], is_masked: bool
     ) -> dict[str, Any]:
-        """Return those of the aggregator's hyperparameters that the site accepts."""
+        """Return the hyperparameters `sent` by the aggregator, except any the site has locked.
+
+        `own` holds the values that the site has set itself. With `lock_params` all of these are
+        locked, and with DP-SGD `batch_size` and `epochs` are.
+        """
         planned = {"batch_size", "epochs"} if self.settings.epsilon else set()
         locked = own.keys() if self.settings.lock_params else own.keys() & planned
         disputed = [name for name in sent if name in own and repr(own[name]) != repr(sent[name])]
