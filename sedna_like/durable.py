@@ -149,7 +149,8 @@ def _remove_abandoned_drafts(folder: Path) -> None:
 def _lock(file: BinaryIO, *, wait: bool) -> bool:
     """Lock `file` exclusively, and return whether that succeeded.
 
-    On a system without file locks this is always False, so no draft is removed as abandoned.
+    On a system without file locks this is always False. Another process's temporary file is then
+    never taken for abandoned and deleted.
     """
     if sys.platform != "win32":
         with suppress(OSError):

@@ -36,7 +36,9 @@ class SednaLikeError(Exception):
     """The version of the error's message that a worker may send to its aggregator. None if the
     message could quote the site's data."""
     outcome: str | None = None
-    """A redacted message for `--outcome-file`, in place of the error's full text, or None."""
+    """The error's message with any of the site's data removed. The command line writes it to the
+    `--outcome-file`, which records how a command ended. If it is None, the full message is
+    written."""
 
     def shared(self, text: str | None = None) -> Self:
         """Mark `text`, or the whole message, as safe to send to the aggregator. Return `self`."""

@@ -51,7 +51,7 @@ class StopSignals:
         return self._arrived
 
     def interrupt(self) -> None:
-        """Raise `KeyboardInterrupt` on the main thread, also in a call that is blocked."""
+        """Raise `KeyboardInterrupt` on the main thread, even if it is blocked in a system call."""
         if signal.SIGINT not in self._stops or not callable(signal.getsignal(signal.SIGINT)):
             return
         if sys.platform == "win32":
