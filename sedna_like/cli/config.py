@@ -51,7 +51,10 @@ class ConfigFile:
 
 
 def _as_flag(value: Any) -> Any:
-    """Turn a TOML table, such as [param], into KEY=VALUE strings. Other values stay as they are."""
+    """Convert a value from the `--config` TOML file to the form that its command-line flag takes.
+
+    A table, such as [param], becomes a list of KEY=VALUE strings. Other values stay as they are.
+    """
     if isinstance(value, dict):
         return [f"{key}={each!r}" for key, each in value.items()]
     return value

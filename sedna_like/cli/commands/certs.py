@@ -21,7 +21,7 @@ def add(
     folder: str = _FOLDER,
     days: int = CERTIFICATE_DAYS,
 ) -> None:
-    """Make a job's certificates for mutual TLS. Run again, it adds workers and replaces nothing.
+    """Make a job's certificates for mutual TLS. A later run adds workers and replaces nothing.
 
     Args:
         job: The job's name. Needed only the first time.

@@ -17,7 +17,7 @@ JSON_FIELDS = (
     *("worst_sites", "train_means_of_sites", "eval_means_of_sites", "site_privacy"),
     *("baselines", "classes", "statistics", "is_unchanged"),
 )
-"""The attributes of each round's `Checkpoint` that `--json` prints."""
+"""The attributes of each round's `Checkpoint` that `sedna-like history --json` prints."""
 
 
 def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None:

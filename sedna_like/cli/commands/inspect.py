@@ -10,7 +10,10 @@ from sedna_like.errors import printable
 from sedna_like.settings.reading import ReadingSettings
 
 MAX_COUNTED_NUMBERS = 100
-"""The most distinct numeric labels whose rows `inspect` counts. More are shown as a range."""
+"""The most distinct numeric labels for which `sedna-like inspect` prints a row count per label.
+
+If a data file has more, the labels are only summarised by their range and mean.
+"""
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,10 @@ def _averages(metrics: dict[str, float], means_of_sites: tuple[str, ...]) -> str
 
 
 def _brief(origin: dict[str, Any]) -> str:
-    """Format a model version's provenance as one table cell, without hashes, ids or nested data."""
+    """Format a record of where a model version came from as one cell of the `models list` table.
+
+    Hashes, ids and nested data are left out.
+    """
     shown = (
         f"{key} {value}"
         for key, value in origin.items()
