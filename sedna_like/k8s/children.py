@@ -99,7 +99,8 @@ def apply_children(
 def _is_rerun(aggregator: Object | None, generation: str) -> bool:
     """Return whether the FederatedLearningJob was edited after its aggregator had finished.
 
-    All of its Jobs are then replaced, since any worker that still runs is about to exit.
+    The training job then runs again, so all of its Kubernetes Jobs are replaced. That includes
+    those of workers that still run, since they are about to exit.
     """
     if aggregator is None or is_terminating(aggregator):
         return False

@@ -72,7 +72,7 @@ class Diagnosis:
     """Finds out why an aggregator's or a worker's pod does not run, from its status and events."""
 
     exists: Callable[[str, str], bool]
-    """A function that returns whether the cluster has an object of this kind and name."""
+    """A function that takes a Kubernetes kind and name, and returns whether that object exists."""
     events: Callable[[Object], list[Object]]
     """A function that returns the Kubernetes events about an object."""
     now: datetime
@@ -145,8 +145,8 @@ class Diagnosis:
 def _order_of(event: Object) -> tuple[str, bool]:
     """Return a key that sorts Kubernetes events by time, to the second.
 
-    Within one second, warnings sort before normal events, and so count as resolved. If the problem
-    persists, Kubernetes repeats the warning later.
+    Within one second, warnings sort before normal events, so a warning is taken as resolved by a
+    normal event of the same second. If the problem persists, Kubernetes repeats the warning later.
     """
     repeated = event.get("series", {}).get("lastObservedTime")
     moment = repeated or event.get("lastTimestamp") or event.get("eventTime") or ""
@@ -175,7 +175,8 @@ def _failure(member: Workload) -> Problem | None:
 def _deletion(member: Workload) -> Problem | None:
     """Return a `Problem` if a Kubernetes Job's pod was evicted or deleted, or else None.
 
-    The only trace of such a pod is a Job that has started and has no pod.
+    A deleted pod leaves no status to read, so this is inferred from a Job that has started, but has
+    no pod that is not being deleted.
     """
     has_started = "startTime" in member.job["status"] and not member.job["spec"].get("suspend")
     if has_started and all(map(is_terminating, member.pods)):
@@ -220,7 +221,7 @@ def _outcome(end: Object) -> ExitRecord | None:
 
 
 def _references(pod: Object) -> Iterator[tuple[str, str]]:
-    """Yield the kind and name of each object that the pod cannot start without."""
+    """Yield (kind, name) for each ConfigMap, Secret and volume claim that a pod spec requires."""
     containers = [*pod.get("initContainers", []), *pod["containers"]]
     sources = [
         *pod["volumes"],

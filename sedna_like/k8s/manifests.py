@@ -60,10 +60,10 @@ def _secret(job: FederatedJob, name: str, files: Files) -> Object:
 
 
 def _network_policy(job: FederatedJob, operator_namespace: str | None) -> Object:
-    """Return the NetworkPolicy that says who may reach the training port and the metrics port.
+    """Return the NetworkPolicy that limits who may reach a job's gRPC and Prometheus ports.
 
-    The metrics show the sites' names and the model's scores without TLS, so only the operator and
-    the namespaces that carry `METRICS_LABEL` are admitted to them.
+    The Prometheus metrics show the sites' names and the model's scores without TLS, so only the
+    operator and the namespaces that carry `METRICS_LABEL` may read them.
     """
     scrapers: list[Object] = [{"namespaceSelector": {"matchLabels": METRICS_LABEL}}]
     if operator_namespace:
@@ -108,10 +108,10 @@ def _job(job: FederatedJob, name: str, pod: Object, keys: Files) -> Object:
 
 
 def _failure_rules(containers: list[str]) -> list[Object]:
-    """Return the rules of a Job's podFailurePolicy, which ignore evictions and kills.
+    """Return the podFailurePolicy rules that decide which pod failures count against a Job.
 
-    Only the program's own failures count towards the backoff limit. The first matching rule
-    decides.
+    Only the program's own failures count towards the Kubernetes Job's backoff limit. A pod that was
+    evicted or killed from outside does not. The first matching rule decides.
     """
 
     def on_exit(action: str, container: str, operator: str, statuses: list[int]) -> Object:

@@ -6,7 +6,7 @@ from typing import Any
 from sedna_like.errors import InputError
 
 Object = dict[str, Any]
-"""A Kubernetes object, or a part of one."""
+"""The type of a Kubernetes object, or of a part of one, as a dict parsed from JSON."""
 
 
 def is_owned(child: Object, owner: Object) -> bool:

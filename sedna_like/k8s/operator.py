@@ -107,9 +107,10 @@ class _Followers:
 
 
 def _check_access(api: Api) -> None:
-    """Raise unless the custom resource is installed and the operator may list it.
+    """Raise `InputError` unless the operator can list the cluster's FederatedLearningJobs.
 
-    Otherwise kopf, the operator framework, would wait for ever.
+    Listing fails if the custom resource is not installed, or if permission is denied. Without this
+    check kopf, the operator framework, would wait for ever.
     """
     try:
         api.find(KIND, limit="1")
@@ -123,9 +124,10 @@ def _check_access(api: Api) -> None:
 
 
 def _login(**_: Any) -> kopf.ConnectionInfo:
-    """Return the cluster's address and credentials for kopf, which asks again when they expire.
+    """Return the Kubernetes cluster's address and credentials to kopf, the operator framework.
 
-    kopf's own login would prefer a pod's token to KUBECONFIG.
+    kopf calls this again when the credentials expire. Its built-in login is not used, because that
+    would prefer a pod's token to KUBECONFIG.
     """
     configuration = load_configuration()
     authorization = configuration.get_api_key_with_prefix("BearerToken") or ""

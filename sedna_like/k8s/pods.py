@@ -10,7 +10,10 @@ GRPC_PORT = 7363
 METRICS_PORT = 7364
 
 STOPPED_STATUS = 143
-"""The exit status of a pod that was told to stop, which its Job does not count as a failure."""
+"""The exit status of an aggregator or a worker that was asked to stop, such as by SIGTERM.
+
+Its Kubernetes Job does not count this status as a failure.
+"""
 
 _USER = {
     "runAsUser": 65532,
@@ -99,9 +102,9 @@ def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
 def _pod(
     name: str, section: Pod, container: Object, volumes: dict[str, Object], images: Images
 ) -> Object:
-    """Return the part of a pod template that aggregators and workers share.
+    """Return the part of a Kubernetes pod template that is common to aggregators and workers.
 
-    Each volume is mounted at /NAME.
+    `volumes` maps each volume's name to its source. A volume is mounted at "/" plus its name.
     """
     volumes = volumes | {
         "tls": {"secret": {"secretName": tls_name(name), "defaultMode": 0o440}},
@@ -141,7 +144,10 @@ def _pod(
 
 
 def _finished(ours: Object, template: Object, image: str) -> Object:
-    """Merge the user's pod template over the generated one, and fill in containers' defaults."""
+    """Return the final pod template: the user's `template` merged over the generated one, `ours`.
+
+    Each container gets defaults for its image, security context and resource requests.
+    """
     pod = overlay(overlay(ours, template), {"metadata": ours["metadata"]})
     spec = pod["spec"]
     main, *others = spec["containers"]
@@ -178,7 +184,10 @@ def _claim(name: str | None, **options: bool) -> Object:
 
 
 class _Expanded(str):
-    """A command-line argument in which the kubelet is meant to expand $(VARIABLE)."""
+    """A string that marks a pod's argument as exempt from the escaping of "$".
+
+    Kubernetes then replaces each $(VARIABLE) in it with that environment variable's value.
+    """
 
 
 def _on_own_address(port: int) -> _Expanded:

@@ -24,7 +24,7 @@ class Progress:
     round_started: datetime
     connected: int
     awaited: dict[str, bool]
-    """For each worker that has joined, whether the aggregator is waiting for its answer."""
+    """Maps each joined worker's name to whether the aggregator is waiting for a result from it."""
     below_quorum: bool
     store_failing: bool
 
@@ -45,7 +45,10 @@ class Progress:
 
 
 def read_progress(api: Api, pod: Object) -> Progress | None:
-    """Fetch the job's progress from the aggregator in `pod`, or None if that does not answer."""
+    """Read a training job's progress from the Prometheus metrics of its aggregator's `pod`.
+
+    Return None if the metrics cannot be fetched or parsed.
+    """
     try:
         return Progress.parse(_scrape(api, pod).decode())
     except (urllib3.exceptions.HTTPError, ValueError, KeyError):

@@ -1,4 +1,4 @@
-"""Reconcile one FederatedLearningJob: apply its objects, observe them, and write its status."""
+"""Keep one FederatedLearningJob's Kubernetes objects and status in line with its spec."""
 
 import logging
 from collections import defaultdict
@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 RESYNC = timedelta(minutes=1)
 FAREWELL = timedelta(minutes=5)
-"""How long workers have to save the model and exit, once the aggregator has succeeded."""
+"""How long the operator lets workers' pods keep running after the aggregator has succeeded.
+
+They need this time to save the final model and exit. Those that still run are then deleted.
+"""
 
 
 class Reconciler:

@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """The YAML writer for manifests, which writes no aliases."""
+    """A YAML writer for Kubernetes manifests that repeats values instead of using YAML anchors."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True

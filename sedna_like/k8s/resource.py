@@ -52,7 +52,10 @@ _HostPort = Annotated[str, Meta(pattern="^[^/ ]+:[0-9]{1,5}$", max_length=260)]
 class Section(
     msgspec.Struct, kw_only=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True
 ):
-    """The base class of the parts of a FederatedLearningJob: camelCase, and no unknown fields."""
+    """The base class of the structs that describe parts of a FederatedLearningJob's spec.
+
+    Their fields are written in camelCase, and an unknown field is an error.
+    """
 
 
 class Store(Section, kw_only=True):
@@ -61,7 +64,10 @@ class Store(Section, kw_only=True):
     url: _Bucket | None = None
     """The S3 location of the job's checkpoints, as s3://bucket/prefix. The bucket must exist."""
     credentials_secret: _Reference | None = None
-    """A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Each key becomes a variable."""
+    """The name of a Secret with the AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the S3 bucket.
+
+    Each of the Secret's keys becomes an environment variable of the aggregator.
+    """
     endpoint: _Endpoint | None = None
     """The URL of the S3 server, if it is not Amazon's."""
     region: _Text | None = None
@@ -90,31 +96,39 @@ class Pod(Section, kw_only=True):
     config_map: _SiteReference | None = None
     """A ConfigMap whose files appear in the working directory, /code."""
     template: Object = {}
-    """A pod template to merge over the generated one, whose main container is named aggregator or
-    worker.
+    """A Kubernetes pod template that is merged over the pod that is generated for the job.
+
+    To change the main container, give it the name aggregator or worker.
     """
 
 
 class _Aggregator(Pod, kw_only=True):
-    """The explicitly declared fields of `spec.aggregator` in a FederatedLearningJob.
+    """The `spec.aggregator` section of a FederatedLearningJob, which configures the aggregator.
 
-    `_with_settings` adds the other fields, from the aggregator's command-line settings.
+    Only some of its fields are declared here. `_with_settings` generates the others from the
+    aggregator's command-line settings.
     """
 
     strategy_params: Object = {}
     """Keyword arguments for the aggregation strategy."""
     hyperparameters: Object = {}
-    """Keywords for train() that the aggregator sends to every site, external ones too."""
+    """Keyword arguments for the estimator's train(), which the aggregator sends to every site.
+
+    Sites outside the cluster get them too.
+    """
     hyperparameter_schedule: _PythonObject | None = None
-    """Instead of fixed hyperparameters, a function from the round's number to the keyword arguments
-    for train(), as file.py:Name.
+    """A function, as file.py:Name, that returns each round's hyperparameters.
+
+    It takes the round's number, and returns keyword arguments for the estimator's train(). Give it
+    instead of fixed hyperparameters.
     """
 
 
 class _Worker(Pod, kw_only=True):
-    """The explicitly declared fields of `spec.worker` in a FederatedLearningJob.
+    """The `spec.worker` section of a FederatedLearningJob, which configures the workers.
 
-    `_with_settings` adds the other fields, from the worker's command-line settings.
+    Only some of its fields are declared here. `_with_settings` generates the others from the
+    worker's command-line settings.
     """
 
     estimator: _PythonObject | None = None
@@ -124,9 +138,9 @@ class _Worker(Pod, kw_only=True):
     valid_data: _Text | None = None
     """The data on which to evaluate each round's global model."""
     hyperparameters: Object = {}
-    """Keywords for the estimator's train()."""
+    """Keyword arguments that the worker passes to its estimator's train() in each round."""
     node: _SiteReference | None = None
-    """The kubernetes.io/hostname of the node to run on."""
+    """The Kubernetes node that must run the worker's pod, by its kubernetes.io/hostname label."""
     data_claim: _SiteReference | None = None
     """A PersistentVolumeClaim to mount at /data, read-only."""
     state_claim: _SiteReference | None = None
@@ -139,7 +153,11 @@ class _Worker(Pod, kw_only=True):
 
 
 def settings_classes(section: type) -> tuple[type, ...]:
-    """Return the settings dataclasses for a FederatedLearningJob's aggregator or worker section."""
+    """Return the dataclasses that define the command-line settings of an aggregator or a worker.
+
+    `section` is the class of a part of a FederatedLearningJob's spec. For a part that configures
+    neither an aggregator nor a worker, the result is empty.
+    """
     if issubclass(section, _Aggregator):
         return (AggregatorSettings,)
     return (
@@ -195,7 +213,10 @@ class Site(Worker, kw_only=True):
     name: _SiteName
     """The site's worker name, as it appears in checkpoints, metrics and its TLS certificate."""
     external: bool = False
-    """Whether the site runs its own worker outside the cluster. It gets a certificate, no pod."""
+    """Whether the site runs its own worker outside the Kubernetes cluster.
+
+    Such a site is issued a TLS certificate, but no pod is created for it.
+    """
 
 
 class Spec(Section, kw_only=True):
@@ -206,14 +227,14 @@ class Spec(Section, kw_only=True):
     aggregator: Aggregator = field(default_factory=Aggregator)
     """The aggregator's settings and pod. The number of workers is taken from the list of sites."""
     worker: Worker = field(default_factory=Worker)
-    """The worker settings that all sites share.
+    """The default worker settings for all of the job's sites. Each site may override them.
 
-    In these and in a site's own settings, the text {site} is replaced by the site's name.
+    In these defaults and in a site's own settings, the text {site} is replaced by the site's name.
     """
     sites: Annotated[list[Site], Meta(min_length=1, max_length=MAX_SITES)]
     """The sites that train. Each has a name, and may override any setting in spec.worker."""
     outside: Outside | None = None
-    """How sites reach the aggregator without the cluster's network."""
+    """The address and Service type by which sites outside the cluster reach the aggregator."""
     backoff_limit: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 6
     """How many times a failed pod is restarted. Evictions and other disruptions do not count."""
     log_format: Literal["text", "json"] = "text"
@@ -278,7 +299,10 @@ class FederatedJob:
 
 
 def settings_in(section: Pod) -> Object:
-    """Return the command-line settings that a section of a FederatedLearningJob sets, by name."""
+    """Return the settings given in a job spec's aggregator or site `section`, keyed by name.
+
+    They become the command-line flags of that pod. Settings that are not given are left out.
+    """
     values = {each.name: getattr(section, each.name) for each in _offered_settings(type(section))}
     return {name: value for name, value in values.items() if value is not None}
 

@@ -112,9 +112,10 @@ def status_of(resource: Object, report: StatusReport, now: datetime) -> Object:
 
 
 def _first_problem(members: list[Workload], diagnosis: Diagnosis) -> Problem | None:
-    """Return why the first troubled aggregator or worker pod does not run, or None if all are fine.
+    """Return why an aggregator's or a worker's pod does not run, or None if none has a problem.
 
-    One is enough: a cause is often shared, and the next shows once this one is fixed.
+    Only the first problem found in `members` is returned. Pods often fail for the same cause, and
+    any other problem is reported once the first is fixed.
     """
     return next(filter(None, map(diagnosis.problem_of, members)), None)
 
