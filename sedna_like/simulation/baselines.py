@@ -135,7 +135,10 @@ def _compare(
 
 
 def _evaluate(backend: BackendBase, data: Any) -> Metrics:
-    """Evaluate a non-federated comparison model, and return metrics in the form a job stores."""
+    """Evaluate a baseline (a model trained without federation) on `data`, and return its metrics.
+
+    They are processed as a site's metrics are, so they can be compared with the federated model's.
+    """
     rows = len(data) if isinstance(data, DataSource) else None
     with contained("in a baseline"):
         metrics, statistics = read_result(backend.evaluate(data), "evaluate", backend, rows)

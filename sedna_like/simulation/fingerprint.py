@@ -43,7 +43,8 @@ def fingerprint(
 ) -> dict[str, str]:
     """Hash a simulation's data, code and settings, to detect changes when it is resumed.
 
-    Each digest is keyed by the name that an error message gives that input.
+    Return a dict that maps a readable name for each input, such as "the training data", to its
+    digest. Error messages use these names to say what has changed.
     """
     content_of = cache(_content_named_by)
 
@@ -113,11 +114,12 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
 
 
 def check_unverified_job(why_unverified: str, state: JobState) -> None:
-    """Warn or raise about a stored job whose data and code cannot be shown to match this run's.
+    """Warn or raise if a stored job cannot be confirmed to have this simulation's data and code.
 
-    An unfinished job is resumed with a warning. A finished job raises `InputError`, so that its
-    result is never passed off as this simulation's. Whether it is finished is read from the resumed
-    `state`, since early stopping (`patience`) may have ended it before its last round.
+    Call this only for such a job, with the reason as `why_unverified`. An unfinished job is resumed
+    with a warning. A finished job raises `InputError`, so that its result is never passed off as
+    this simulation's. Whether it is finished is read from the resumed `state`, since early stopping
+    (`patience`) may have ended it before its last round.
     """
     if (state.stored_round or 0) >= state.last_round:
         raise InputError(
@@ -133,7 +135,10 @@ def check_unverified_job(why_unverified: str, state: JobState) -> None:
 
 
 def _own_code_of(strategy: object) -> object:
-    """Return the class or the file that defines a strategy, or None for a built-in strategy."""
+    """Return the code of a user's aggregation strategy for hashing: its class or "file.py:Name".
+
+    Return None for a built-in strategy.
+    """
     if isinstance(strategy, str):
         return strategy if ":" in strategy else None
     return None if package_of(strategy) == "sedna_like" else type(strategy)
@@ -173,7 +178,10 @@ def _parsed_with_imports(script: Path) -> Iterator[str]:
 
 
 def _modules_imported_by(tree: ast.AST) -> Iterator[str]:
-    """Yield the paths that a file may import: "a", "a/b" and "a/b/c" for `from a.b import c`."""
+    """Yield the relative path, without ".py", of each module that a Python file's AST may import.
+
+    For `from a.b import c`, the paths are "a", "a/b" and "a/b/c".
+    """
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             up = [".."] * (getattr(node, "level", 0) - 1)

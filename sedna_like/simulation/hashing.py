@@ -28,7 +28,10 @@ This holds even if the estimator comes from one. Any other package that supplies
 hashed by its code.
 """
 _GENERATED_NAMES = {"name", "shared_object_id", "inbound_nodes", "input_layers", "output_layers"}
-"""The keys of a Keras config that hashing skips, since Keras numbers them anew in each process."""
+"""The keys of a Keras model's config that are left out when the model is hashed.
+
+They hold names and ids that Keras generates, such as "dense_3", which vary between processes.
+"""
 _WRAPPED = ("__wrapped__", "fget", "func", "_func")
 """The names of the attributes under which a wrapper object stores the function that it wraps.
 
@@ -46,15 +49,15 @@ class Hasher:
 
     def __init__(self, packages: set[str]) -> None:
         self.random_state = xxhash.xxh3_64()
-        """A running hash of the model weights and random generator states met while hashing.
+        """A separate hash of all model weights and random generator states in the hashed values.
 
-        They are kept out of `digest`'s result, because they may differ in every process.
+        These may differ in every process, so they are kept out of the result of `Hasher.digest`.
         """
         self._packages = packages - _FRAMEWORKS
         self._seen: dict[int, tuple[object, str]] = {}
 
     def digest(self, value: Any) -> str:
-        """Return a hash of any Python value, as a short string that changes whenever it does."""
+        """Return a short string that identifies a Python value by content, to detect changes."""
         if value is None or isinstance(value, Number | np.generic | np.dtype):
             return str(value)
         if isinstance(value, str | PurePath):
@@ -98,7 +101,11 @@ class Hasher:
             yield from self._contents(value)
 
     def _definition(self, value: Any) -> Iterator[Any]:
-        """Yield the code of a class or a function, and the outside values that it refers to."""
+        """Yield the parts by which a user's class or function is hashed.
+
+        For a class, these are its bases and attributes. For a function, they are its code, its
+        default arguments, and the globals and closure variables that it uses.
+        """
         if isinstance(value, type):
             yield value.__bases__
             yield {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
@@ -116,7 +123,10 @@ class Hasher:
             yield used
 
     def _contents(self, value: Any) -> Iterator[Any]:
-        """Yield the parts of an object's state to hash. For most, that is what pickle stores."""
+        """Yield the values by which a class instance is hashed: usually what pickle would store.
+
+        A tensor is hashed by its numbers, and a Keras object by its config.
+        """
         kind = type(value)
         packages = {package_of(base) for base in kind.__mro__}
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):

@@ -139,7 +139,10 @@ async def _run(
     groups: list[WorkerGroup],
     caller: Executor,
 ) -> Checkpoint:
-    """Run the aggregator and all workers until the job ends or one of them raises."""
+    """Run a simulation's aggregator and workers, and return the checkpoint of the last round.
+
+    If the aggregator or a worker raises an error, the others are cancelled and it is re-raised.
+    """
     # A job that was finished already need not wait for stragglers: there are none.
     async with listening(aggregator, caller, lingers=False) as (address, coordinator):
         if why_unverified:
@@ -167,7 +170,10 @@ async def _run(
 
 
 def _check_no_site_failed(job: Aggregator, closed: ClosedRound) -> None:
-    """Raise `JobError` if a site failed or missed the deadline, so that the round is not stored."""
+    """Raise `JobError` if any simulated site failed or timed out in the round that has just ended.
+
+    The error stops the simulation before that round is stored.
+    """
     # Buffered rounds leave out stale updates by design.
     failed = closed.rejected | ({} if job.buffer_size else closed.absent)
     # A site that gives no starting weights yields to the next, and the job loses none of its rows.

@@ -121,6 +121,9 @@ def _run_group() -> None:
 
 
 def _end_with_parent() -> None:
-    """Exit when the parent's pipe closes, which it does even if the parent is killed."""
+    """Block until the parent process has gone, and then exit this child process.
+
+    It waits for stdin, a pipe from the parent, which closes even if the parent is killed.
+    """
     os.read(0, 1)
     os._exit(1)

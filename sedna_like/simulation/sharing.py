@@ -32,10 +32,10 @@ class EstimatorFactory:
         self._first_weights: list[Array] = []
 
     def next_recipe(self) -> Any:
-        """Return the estimator for the next simulated worker.
+        """Return the next simulated worker's estimator, or a class or function that builds it.
 
-        It is the user's class or factory function, for the worker to call, or else a copy of an
-        estimator that is already built.
+        If the user gave an estimator instance, or an earlier worker has built a Keras estimator
+        that can be shared, the result is a copy of that estimator.
         """
         if self._untrained is not None:
             twin = _copy_of(self._untrained, self._shared)

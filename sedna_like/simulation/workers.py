@@ -45,7 +45,7 @@ class SimulatedWorker:
 def workers_of(
     estimator: Any, train_data: Parts, valid_data: Any, output: str | Path | None
 ) -> list[SimulatedWorker]:
-    """Build a `SimulatedWorker` for each partition of `train_data`, from `simulate()`'s arguments.
+    """Build one `SimulatedWorker` for each data set in `train_data`, as given to `simulate()`.
 
     Only the first worker is given the path `output`, so it alone saves the final model.
     """
@@ -81,9 +81,10 @@ def _names_from(keys: Sequence[Any], numbered: list[str]) -> list[str]:
 
 
 def _for_each(keys: Sequence[Any], given: Any, argument: str) -> list[Any] | None:
-    """Turn an argument that has one value per worker into a list, in the order of `keys`.
+    """Convert a per-worker argument of `simulate()` to a list with one value for each worker.
 
-    `given` may be a list, or a dict keyed by worker. For any other type, return None.
+    The list is in the order of `keys`, which identify the workers. `given` may be a list, or a dict
+    with those keys. For any other type, return None.
     """
     if isinstance(given, Mapping):
         if strangers := sorted(map(repr, given.keys() - set(keys))):
@@ -108,21 +109,27 @@ def _for_first(keys: Sequence[Any], value: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """The simulated workers of one process, which take turns on its one training thread."""
+    """The simulated workers that run in one process, and train one at a time on one thread."""
 
     job: str
     backend: str | None
     state_dir: str | Path | None
     simulation_folder: Path | None
-    """The folder for workers' optimiser and secure aggregation state, if `state_dir` is unset."""
+    """The default folder for the state that simulated workers keep between rounds.
+
+    That includes optimiser and secure aggregation state. It is used if `state_dir` is unset.
+    """
     settings: Mapping[str, Any]
-    """Extra settings for every simulated worker. In a value, {site} becomes the worker's name."""
+    """Keyword arguments of `WorkerSettings` that every simulated worker gets.
+
+    In a string or a path, the text {site} is replaced by the worker's name.
+    """
     workers: list[SimulatedWorker]
 
     async def work(
         self, aggregator: Address, executor: Executor
     ) -> list[Coroutine[Any, Any, None]]:
-        """Return a coroutine for each worker, which takes part in the job until it ends."""
+        """Return a coroutine per simulated worker, which runs that worker until the job ends."""
         # Not on the event loop, since making a trainer reads the user's data and backend.
         workers = await asyncio.wrap_future(executor.submit(self._trainers, aggregator))
         return [_take_part(*worker, executor) for worker in workers]
