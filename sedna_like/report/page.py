@@ -118,10 +118,10 @@ def _metrics(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Eleme
 
 
 def _last_models(jobs: Jobs) -> Iterator[Element]:
-    """Yield an HTML section for each job, about the last of its rounds that was evaluated.
+    """Yield the report's HTML sections on each job's most recently evaluated global model.
 
-    A section shows the metrics beside the worst site's, per-class results and charts, and any
-    comparison with non-federated baselines.
+    A section shows each overall metric beside that of the worst site, per-class results and charts,
+    and any comparison with non-federated baselines.
     """
     for job in jobs:
         if evaluated := [entry for entry in job.history if entry.eval_metrics]:

@@ -22,13 +22,16 @@ class Metric(NamedTuple):
         return f"{self.stage} {self.name}"
 
     def answers_in(self, entry: Checkpoint) -> dict[str, Contribution]:
-        """Return the results, by site, of the sites that reported this metric in a round."""
+        """Map each site that reported this metric in the round `entry` to its `Contribution`.
+
+        A contribution is the site's training or evaluation result, with all of its metrics.
+        """
         answers = entry.evaluations if self.stage == "Evaluation" else entry.updates
         return {site: answer for site, answer in answers.items() if self.name in answer.metrics}
 
 
 class Participation(IntEnum):
-    """How a site took part in one round."""
+    """A site's outcome in one round, such as counted, absent or rejected, for the HTML report."""
 
     NOT_ASKED = 0
     COUNTED = 1
@@ -70,7 +73,10 @@ class JobSummary:
 
     @cached_property
     def values(self) -> dict[Metric, dict[int, float]]:
-        """The job's value of each metric, by round. Per-class values are left out."""
+        """Maps each metric to its value over all sites, by round number.
+
+        Per-class metrics, such as the recall of one class, are left out.
+        """
         values: dict[Metric, dict[int, float]] = defaultdict(dict)
         for entry in self.history:
             for name, value in without_class_values(entry.eval_metrics).items():
@@ -81,7 +87,7 @@ class JobSummary:
 
     @cached_property
     def means_of_sites(self) -> set[Metric]:
-        """The metrics whose job-wide value is a mean of the sites' values, in at least one round.
+        """The metrics that, in some round, are only an average of the values the sites reported.
 
         All other metrics were computed exactly, as if on all sites' rows together.
         """
@@ -102,7 +108,7 @@ class JobSummary:
         }
 
     def latest(self, metric: Metric) -> dict[str, Contribution]:
-        """Return, for each site, its most recent result that includes the given metric."""
+        """Map each site to its latest training or evaluation result that includes `metric`."""
         return {site: a for entry in self.trained for site, a in metric.answers_in(entry).items()}
 
     @cached_property
@@ -125,9 +131,9 @@ class JobSummary:
 
     @cached_property
     def left_out(self) -> dict[tuple[str, Participation, str], list[int]]:
-        """The numbers of the rounds in which a worker was rejected or absent.
+        """The numbers of the rounds from which each worker was left out, grouped by cause.
 
-        Each key is (the worker's name, `REJECTED` or `ABSENT`, the reason).
+        Each key is (the worker's name, `REJECTED` or `ABSENT`, the reason as text).
         """
         rounds = defaultdict(list)
         for entry in self.history:
@@ -145,7 +151,7 @@ class JobSummary:
 
 
 def metrics_of(jobs: Iterable[JobSummary]) -> list[Metric]:
-    """List all metrics that the jobs have, starting with those reported in the most rounds."""
+    """List every metric that the given training jobs recorded, the most often recorded first."""
     counts: Counter[Metric] = Counter()
     for job in jobs:
         counts.update({metric: len(values) for metric, values in job.values.items()})
