@@ -29,9 +29,10 @@ FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"SLHE")
 """The SQLite `application_id` that marks a database file as one written by `HardExamples`."""
 FEWEST_FRAMES = 32
-"""The minimum number of images that must fit within the hard-example database's size limit.
+"""The number of full-size images that the database of uncertain inputs should have room for.
 
-An image larger than `max_bytes` divided by this number is stored at the model's input size.
+An image larger than the database's `max_bytes` divided by this number is scaled down to the model's
+input size before it is stored.
 """
 
 UNSORTED = "unsorted"
@@ -235,7 +236,10 @@ class HardExamples:
                     database.execute("ALTER TABLE examples ADD COLUMN details BLOB")
 
     def _pixels(self, frame: Any, format: ImageFormat) -> Array:
-        """Return an image as a pixel array to store: at full size, or scaled down if too large."""
+        """Convert an input image to the pixel array that is saved in the database for labelling.
+
+        An image that would fill too much of the database is scaled down to the model's input size.
+        """
         if not isinstance(frame, np.ndarray):
             picture = picture_of(frame, format)
             is_plain = picture.mode in ("L", "RGB") or picture.mode.startswith("I;16")
@@ -339,7 +343,10 @@ def _as_png(example: _Example, number: int, format: ImageFormat) -> tuple[str, b
 
 
 def _folder_for(guess: str) -> str:
-    """Return the folder for a class: its name if that is a safe file name, or else `UNSORTED`."""
+    """Return the name of the subfolder to which images of the predicted class `guess` are exported.
+
+    It is the class name if that is a safe file name, or else `UNSORTED`.
+    """
     is_plain = re.fullmatch(r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]{0,59}', guess)
     return guess if is_plain else UNSORTED
 

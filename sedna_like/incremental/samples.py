@@ -37,7 +37,10 @@ def check_same_columns(sources: Sequence[DataSource]) -> None:
 
 
 def digests_of(source: DataSource) -> Digests:
-    """Return a hash of each row with its label, to recognise the row whichever file it is in."""
+    """Return a 64-bit hash of each row of a data set, computed from its inputs and its label.
+
+    The hashes let a row be recognised again, whichever file it is in.
+    """
     # In one dtype, or a file of float64 would make all that it is joined with look new.
     x, y = (
         part.astype("<f4") if part.dtype.kind in "fiub" else part.astype(str) for part in source
@@ -63,10 +66,11 @@ def for_training_and_validation(
 ) -> tuple[DataSource, DataSource]:
     """Split the data for a retraining, and return (training rows, held-out validation rows).
 
-    The validation rows are `valid` if given, or else a fifth of `new`. That fifth is chosen by the
-    rows' hashes, `digests`, so a row falls on the same side in every retraining. The training rows
-    are `new` and `old`, without those that equal a validation row. Such rows are kept only if
-    `valid` is given and the new data has so few distinct rows that repeats are to be expected.
+    The validation rows are `valid` if given, or else a fifth of the new data, `new`. That fifth is
+    chosen by the rows' hashes, `digests`, so a row falls on the same side in every retraining.
+
+    The training rows are `new` and the earlier data, `old`. Rows that equal a validation row are
+    removed, unless `valid` is given and `new` has so few distinct rows that repeats are expected.
     """
     if valid:
         held_out = joined(valid)
@@ -109,7 +113,11 @@ def data_sets(data: Any, settings: ReadingSettings, schema: Schema) -> list[Data
 
 
 def _files_at(location: str, reader: Callable[[str], DataSource]) -> list[str]:
-    """List the paths of the data sets at `location`: files, or one folder of images by class."""
+    """List the paths of the data sets in `location`, which is a file or a folder.
+
+    Each file in a folder is one data set. A folder with a subfolder of images for each class is
+    itself a single data set.
+    """
     if "://" not in location and not Path(location).expanduser().is_dir():
         return [location]
     store = open_store(location)
@@ -135,7 +143,7 @@ def _is_index(file: str, reader: Callable[[str], DataSource]) -> bool:
 
 
 def _is_data(file: str, reader: Callable[[str], DataSource]) -> bool:
-    """Return whether a file holds labelled data, as opposed to a note beside folders of images."""
+    """Return whether a file can be read as labelled data, unlike a README, for example."""
     try:
         return file.lower().endswith(".npz") or reader(file).y is not None
     except InputError:

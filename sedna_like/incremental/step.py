@@ -50,9 +50,11 @@ class Outcome:
     """The result of `retrain`: whether the fine-tuned model was promoted, and its metrics."""
 
     status: Literal["waiting", "promoted", "rejected", "overtaken"]
-    """How the retraining ended: "promoted" or "rejected" for the fine-tuned model, or "waiting" if
-    there were too few new rows to train. With "overtaken", the new model is better, but someone
-    moved the alias meanwhile, and it stays where they put it.
+    """How a retraining ended.
+
+    "promoted": the fine-tuned model is better, and the alias (such as production) now points at it.
+    "rejected": it is not better, or fails a requirement. "overtaken": it is better, but someone
+    moved the alias meanwhile, so that is left alone. "waiting": too few rows were new to train on.
     """
     new_samples: int
     """The number of labelled rows that have arrived since the model was last retrained."""
@@ -67,13 +69,18 @@ class Outcome:
     unmet: tuple[str, ...] = ()
     """A message for each requirement that the fine-tuned model failed, causing its rejection.
 
-    The requirements are the `require` conditions, and that it does not forget a class.
+    The requirements are the conditions given to `retrain` as `require`, and that no class is
+    forgotten. A class is forgotten if the model gets right under half of the class's rows that the
+    old model got right.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Attempt:
-    """The record of one retraining and its verdict, stored as the fine-tuned model's `origin`."""
+    """The record of one retraining: the version it began from, and whether the result is better.
+
+    It is stored in the model store, as the `origin` metadata of the fine-tuned model's version.
+    """
 
     format_version: int = 1
     retrained_for: str
@@ -83,9 +90,10 @@ class _Attempt:
     base_metrics: dict[str, float]
     new_samples: int
     move: int
-    """The sequence number of the last entry in the model alias's history when retraining began.
+    """The number of the latest change to a model's alias at the time when retraining began.
 
-    If the alias has been moved since, the fine-tuned model is not promoted, even if it is better.
+    An alias such as "production" numbers each change of the version that it points at. If there has
+    been a later change, the fine-tuned model is not promoted, even if it is better.
     """
     rows: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     """The id of a stored file that lists the rows of new data that this retraining has seen.
@@ -226,9 +234,10 @@ def retrain(
 
 
 def _rows_found(model: Model, data: DataSource) -> tuple[Classes, Array]:
-    """Classify labelled data, and return the model's classes and which rows it got right.
+    """Run a classifier on labelled data, to find which rows of each class it predicts correctly.
 
-    The second result holds, for each row, the class index if the prediction is correct, or else -1.
+    Return the model's classes, and an array that holds for each row the class index if the
+    prediction is correct, or else -1.
     """
     classes, numbers = classify(model, data.x, data.y)
     labels = data.y.argmax(axis=-1) if is_one_hot(data.y) else data.y
@@ -291,9 +300,10 @@ def _write_seen(store: Store, name: str, digests: Digests) -> str:
 
 
 def _read_seen(store: Store, name: str, attempt: _Attempt | None) -> Digests:
-    """Load the hashes of the data rows that an earlier retraining, `attempt`, has already seen.
+    """Load the hashes of the data rows that the previous retraining used, to tell which are new.
 
-    Return an empty array if there was no earlier retraining, or its file is missing or damaged.
+    `attempt` is that retraining's record. Return an empty array if it is None, or if the file of
+    hashes is missing or damaged.
     """
     stored = store.read(f"{name}/rows/{attempt.rows}") if attempt else None
     if attempt is None or stored is None or digest_of(stored.tobytes()) != attempt.rows:
