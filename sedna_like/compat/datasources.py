@@ -1,4 +1,7 @@
-"""Sedna's parsers of text and CSV files. `sedna_like.data.load` checks the data far better."""
+"""Sedna-compatible parsers of text and CSV data files.
+
+New code should use `sedna_like.data.load`, which validates the data more thoroughly.
+"""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,7 +32,7 @@ class BaseDataSource:
         self.meta_attr: Any = None
 
     def num_examples(self) -> int:
-        """Return the number of rows."""
+        """Return the number of examples that have been parsed into the inputs `x`."""
         return 0 if self.x is None else len(self.x)
 
     def __len__(self) -> int:
@@ -37,7 +40,7 @@ class BaseDataSource:
 
     @property
     def is_test_data(self) -> bool:
-        """Whether `data_type` is "test", in which case no targets are needed."""
+        """Whether this data source was created with `data_type="test"`, and so needs no labels."""
         return self.data_type == "test"
 
     def parse(self, *paths: Any, **options: Any) -> None:
@@ -45,14 +48,14 @@ class BaseDataSource:
         raise NotImplementedError("Use TxtDataParse or CSVDataParse, or set x and y yourself.")
 
     def save(self, output: str = "") -> str:
-        """Pickle the data source, and return where it is."""
+        """Pickle this data source to `output` or a temporary file, and return that location."""
         return FileOps.dump(self, output)
 
     def _existing(self, paths: Iterable[Any]) -> Iterator[Any]:
         """Yield each of `paths`, and raise `NoSuchFileError` if one names no existing file.
 
-        A path that is empty or None is skipped unless `data_type` is "train", since a script's
-        validation data is often optional.
+        A path that is empty or None is skipped unless this data source holds training data, since a
+        script's validation data is often optional.
         """
         for path in paths if self.data_type == "train" else filter(None, paths):
             if not (isinstance(path, Mapping) or (path and is_file(str(path)))):
@@ -98,9 +101,10 @@ class CSVDataParse(BaseDataSource):
     """Parses CSV files with `pandas.read_csv`, into a DataFrame `x` and the `label` column `y`."""
 
     def parse(self, *paths: Any, label: str = "", usecols: Any = None, **options: Any) -> None:
-        """Read CSV files with a header, or dicts as one row each, into `x` and the labels `y`.
+        """Read CSV files that have a header line into the inputs `x` and the labels `y`.
 
-        `usecols` picks the columns.
+        `label` names the label column, and `usecols` the columns to read. A dict may be given in
+        place of a path, and is read as one row.
         """
         import pandas as pd
 

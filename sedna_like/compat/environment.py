@@ -12,7 +12,10 @@ from sedna_like.settings.address import Address
 
 
 def parsed(value: object, kind: Any, name: str) -> Any:
-    """Convert a parameter, which Sedna gives as text, to `kind`, or raise `InputError`."""
+    """Convert a setting's value, such as an environment variable's text, to the type `kind`.
+
+    If it cannot be converted, raise an `InputError` that calls the setting `name`.
+    """
     try:
         plain = value.item() if hasattr(value, "item") else value
         return msgspec.convert(plain, kind, strict=False)

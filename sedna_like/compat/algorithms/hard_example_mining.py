@@ -43,7 +43,7 @@ class BaseFilter(ABC):
 
     @classmethod
     def data_check(cls, data: Any) -> bool:
-        """Say whether `data` lies from 0 to 1."""
+        """Return whether the number `data` is a valid probability, from 0 to 1 inclusive."""
         return 0 <= float(data) <= 1
 
 

@@ -25,7 +25,10 @@ class MissingModelError(InputError, FileExistsError):
 
 
 class BackendBase(backend.BackendBase):
-    """Wraps a user's estimator, and calls it as Sedna does. The saved model loads on first use."""
+    """The base class of backends that call a user's estimator as the Sedna library does.
+
+    If a saved model is configured, it is loaded when the estimator first predicts or evaluates.
+    """
 
     _extension = ".pkl"
     """The default file extension of a saved model, used when MODEL_NAME is not set."""
@@ -107,7 +110,7 @@ class BackendBase(backend.BackendBase):
         return "" if is_named else self._extension
 
     def _runs_own_session(self) -> bool:
-        """Say whether the estimator is TensorFlow 1 code that makes and saves its own graph."""
+        """Return whether the estimator is TensorFlow 1 code that runs and saves its own graph."""
         return False
 
     def _forward(self, name: str, *arguments: Any, **options: Any) -> Any:
@@ -146,10 +149,10 @@ def require_model(location: str) -> None:
 
 
 def _as_taken_by(method: Method, data: Any) -> Any:
-    """Return `data` in the form that the estimator method `method` expects.
+    """Return a data set in the form that one of the estimator's methods, such as `train`, expects.
 
-    For this package's default methods, a Sedna `BaseDataSource` is converted to a `DataSource`. A
-    method that the user wrote gets the data unchanged.
+    A method that the user wrote gets `data` unchanged. For a default method that sedna_like
+    supplies, a Sedna `BaseDataSource` is converted to a `DataSource`.
     """
     if isinstance(data, BaseDataSource) and not method.is_own:
         return DataSource(data.x, data.y if data.y is not None and len(data.y) else None)

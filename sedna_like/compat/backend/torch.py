@@ -23,7 +23,7 @@ class TorchBackend(BackendBase, backend.TorchBackend):
 
     @cached_property
     def device(self) -> str:
-        """The device to use: "cuda" where it is available and wanted, or else "cpu"."""
+        """The PyTorch device: "cuda" if it is available and the settings allow it, else "cpu"."""
         # Sedna's estimators know only these two.
         return "cuda" if super().device == "cuda" else "cpu"
 

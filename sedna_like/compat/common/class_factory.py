@@ -49,7 +49,10 @@ class ClassFactory:
 
     @classmethod
     def is_exists(cls, type_name: str, cls_name: str | None = None) -> bool:
-        """Return whether `cls_name` (or, if None, anything) is registered in the category."""
+        """Return whether a class named `cls_name` is registered in the category `type_name`.
+
+        If `cls_name` is None, return whether the category has any registered class.
+        """
         return type_name in cls._registry and cls_name in (None, *cls._registry[type_name])
 
     @classmethod

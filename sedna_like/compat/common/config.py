@@ -40,7 +40,7 @@ class BaseConfig:
         return only
 
     def get(self, item: str, default: Any = "") -> Any:
-        """Return the attribute `item`, or else `default`."""
+        """Return the Sedna setting `item`, such as "model_url", or `default` if it is unknown."""
         return getattr(self, item, default)
 
     if TYPE_CHECKING:

@@ -96,12 +96,12 @@ class FileOps:
 
     @classmethod
     def dump_pickle(cls, obj: Any, filename: Location) -> str:
-        """Pickle `obj` to `filename`, as `dump` does."""
+        """Pickle `obj` to the path or S3 URL `filename`, and return that location."""
         return cls.dump(obj, filename)
 
     @classmethod
     def load_pickle(cls, filename: Location) -> Any:
-        """Unpickle a local file, as `load` does."""
+        """Unpickle the local file `filename`, and return the object. A remote URL is refused."""
         return cls.load(filename)
 
     @classmethod
@@ -156,17 +156,17 @@ class FileOps:
 
     @classmethod
     def remove_path_prefix(cls, org_str: str, prefix: str) -> str:
-        """Return `org_str` without `prefix`."""
+        """Return the path `org_str` with `prefix` removed from its start, if it is there."""
         return org_str.removeprefix(prefix)
 
     @classmethod
     def is_local(cls, src: Location) -> bool:
-        """Say whether `src` is a path or file://."""
+        """Return whether `src` is on this machine: a plain path or a file:// URL."""
         return not cls.is_remote(src)
 
     @classmethod
     def is_remote(cls, src: Location) -> bool:
-        """Say whether `src` is a URL other than file://."""
+        """Return whether `src` is a remote location: any URL other than a file:// one."""
         return "://" in str(src) and not str(src).startswith("file://")
 
     @classmethod
@@ -176,7 +176,7 @@ class FileOps:
 
     @classmethod
     def s3_upload(cls, src: Location, dst: Location) -> str:
-        """Copy `src` to `dst`, and keep `src`."""
+        """Copy the local file or folder `src` to the S3 URL or path `dst`, leaving `src` intact."""
         return cls.upload(src, dst, clean=False)
 
     copy_folder = s3_download = http_download = copy_file

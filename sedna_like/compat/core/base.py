@@ -33,7 +33,10 @@ class JobBase:
         self.estimator = set_backend(estimator)
 
     def get_parameters(self, param: str, default: Any = None) -> Any:
-        """Return an environment variable, as `Context.get_parameters` does."""
+        """Return the environment variable `param`, or `default` if it is unset or empty.
+
+        The name is tried as given, and then in upper case.
+        """
         return Context.get_parameters(param, default)
 
     @property

@@ -40,7 +40,7 @@ class FederatedLearning(JobBase):
         return finish(self.estimator)
 
     def inference(self, x: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
-        """Return the saved model's post-processed prediction."""
+        """Predict on `x` with the job's saved model, and return the result after `post_process`."""
         self._load_once()
         return callback(post_process)(self.estimator.predict(x, **kw))
 

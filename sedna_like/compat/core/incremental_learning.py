@@ -36,7 +36,10 @@ class IncrementalLearning(MiningJob):
     def train(
         self, train_data: Any, valid_data: Any = None, post_process: PostProcess = None, **kw: Any
     ) -> Any:
-        """Fine-tune the model at BASE_MODEL_URL, save it to `model_path`, return the backend."""
+        """Fine-tune the model that the environment variable BASE_MODEL_URL names, and save it.
+
+        The new model goes to `model_path`. Return the backend that wraps the trained estimator.
+        """
         finish = callback(post_process)
         check_save_path(self.estimator, self.model_path)
         has_checkpoints = self._hand_over_checkpoints()

@@ -22,7 +22,7 @@ __all__ = ["BigModelService", "JointInference"]
 
 TIMEOUT_SECONDS = 10.0
 _ARRAY = 1
-"""The MessagePack extension type under which a NumPy array travels."""
+"""The MessagePack extension type code that marks a NumPy array sent between edge and cloud."""
 _MODES = ("inference-then-mining", "mining-then-inference")
 
 
@@ -49,7 +49,11 @@ class BigModelService(JobBase):
 
 
 class _UnpackingEstimator:
-    """Adapts a Sedna model to the inference server, by decoding requests and encoding results."""
+    """A wrapper that lets the inference server serve the cloud model of a Sedna script.
+
+    Its `predict` decodes the script's input from MessagePack bytes, runs the model, and encodes the
+    result in the same way.
+    """
 
     def __init__(self, service: BigModelService) -> None:
         self._service = service
@@ -105,7 +109,10 @@ class JointInference(MiningJob):
 
 
 def _pack(value: Any) -> Array:
-    """Encode any input or result of a Sedna script as one row of bytes, without pickle."""
+    """Encode a Sedna script's model input or output as MessagePack, to send between edge and cloud.
+
+    Return the bytes as a uint8 array of one row. Pickle is not used.
+    """
     return np.frombuffer(msgspec.msgpack.encode(value, enc_hook=_encoded), np.uint8)[None]
 
 

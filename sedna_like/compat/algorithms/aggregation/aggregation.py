@@ -15,7 +15,7 @@ __all__ = ["AggClient", "BaseAggregation", "FedAvg"]
 
 @dataclass(eq=False)
 class AggClient:
-    """One worker's update: its sample count and its layers."""
+    """One worker's update to aggregate: its number of training samples, and its weight arrays."""
 
     num_samples: int = 0
     weights: list[Any] = field(default_factory=list)
@@ -30,7 +30,10 @@ class BaseAggregation(ABC):
 
     @abstractmethod
     def aggregate(self, clients: Sequence[AggClient]) -> Any:
-        """Return the clients' combined weights, and set `total_size` to their total samples."""
+        """Combine the workers' model weights into new global weights, and return those.
+
+        A subclass also sets `self.total_size` to the sum of the workers' sample counts.
+        """
 
 
 @ClassFactory.register(ClassType.FL_AGG)
