@@ -19,7 +19,10 @@ def name_of(*, is_masked: bool) -> str:
 
 
 def finished_job(store: str | Path, job: str) -> Checkpoint | None:
-    """Return the last checkpoint of the demo job if it is finished and has baselines, or None."""
+    """Return the last checkpoint of a demo job that has already run to its end, or else None.
+
+    The job counts as ended only once its non-federated comparison models have been scored too.
+    """
     checkpoints = Checkpoints(store, job)
     if ROUNDS not in checkpoints.rounds():
         return None

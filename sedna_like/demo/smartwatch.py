@@ -19,9 +19,9 @@ _WINDOW, _STRIDE = 40, 20
 
 
 def windows(subjects: Collection[int]) -> DataSource:
-    """Cut these people's smartwatch recordings into windows of 40 steps by 6 axes.
+    """Return the smartwatch recordings of the people with the ids `subjects`, cut into windows.
 
-    Each window's label is its exercise, from 0 to 6.
+    A window has 40 time steps of 6 sensor axes. Its label is the exercise performed, from 0 to 6.
     """
     with (files(__package__) / "smartwatch.npz").open("rb") as file:
         data = dict(np.load(file))
