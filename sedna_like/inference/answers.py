@@ -21,7 +21,7 @@ from sedna_like.weights.layout import Array
 
 
 class Answer(msgspec.Struct):
-    """A model's output for one row, and the name of its class."""
+    """One row of `sedna-like predict`'s result: the model's output and the predicted class name."""
 
     row: int | str
     """The input row's number in its file, counted from 1, or the path of the input image."""

@@ -1,4 +1,7 @@
-"""The served model's queue, which runs waiting gRPC and HTTP requests together on one thread."""
+"""Queue an inference server's prediction requests, and run them through the model in batches.
+
+Requests over gRPC and HTTP share the queue, and the model is called on one thread.
+"""
 
 import asyncio
 import logging
@@ -29,9 +32,15 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 QUEUE_BYTES_PER_PLACE = 4 * 2**20
-"""The bytes per slot of the server's request queue. A larger request takes several slots."""
+"""The bytes of input rows that count as one slot in the inference server's request queue.
+
+The queue has `max_queue` slots, and a larger request takes several.
+"""
 MAX_BATCH_BYTES = 64 * 2**20
-"""The largest batch into which waiting requests are merged, since merging copies their rows."""
+"""The maximum size in bytes of a batch that is made by merging queued prediction requests.
+
+It limits memory use, since merging copies the requests' rows.
+"""
 
 
 class BatchOutputs(NamedTuple):
@@ -63,7 +72,7 @@ class Batcher:
         self._metrics = metrics
         self._logged_failures: set[type] = set()
         self._arriving = 0
-        """The number of queue slots reserved for requests that are still being received."""
+        """The slots of the prediction queue that are reserved for requests still being uploaded."""
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Request] = deque()
         self._changed = threading.Condition()
@@ -79,7 +88,11 @@ class Batcher:
 
     @contextmanager
     def counted(self) -> Iterator[None]:
-        """Count a request as answered, refused or failed, and log the first error of each type."""
+        """Count the prediction request that a `with` block handles in the Prometheus metrics.
+
+        It counts as answered, as refused if the queue is full, or as failed. The first failure of
+        each exception type is logged.
+        """
         try:
             yield
         except OverloadError:
@@ -96,7 +109,10 @@ class Batcher:
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[None]:
-        """Reserve queue slots while a request of `size` bytes arrives, or raise `OverloadError`."""
+        """Reserve space in the prediction queue while a request of `size` bytes is being uploaded.
+
+        The reservation lasts for the `with` block. Raise `OverloadError` if the queue is too full.
+        """
         self._check_room(size)
         self._arriving += _places(size)
         try:

@@ -23,9 +23,9 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 15.0
-"""The minimum timeout, in seconds, of the health check that tests whether the cloud is back.
+"""The minimum timeout, in seconds, of the health check that an edge sends to a failed cloud.
 
-With this timeout and the longest back-off, health checks are still under 30 s apart.
+With this timeout and the longest pause between retries, checks are still under 30 s apart.
 """
 PROBE_ROUND_TRIPS = 5
 """The timeout of a health check of the cloud, as a multiple of the timeout of a prediction.
@@ -43,9 +43,9 @@ LONGEST_PAUSE_SECONDS = 600.0
 class UploadBudget:
     """Limits the size of an edge's requests to the cloud when they keep timing out.
 
-    A single timeout may be an outage, so it sets no limit. After each further timeout in a row,
-    requests are limited for a while to half the size of the one that timed out. That period grows
-    fourfold each time.
+    A single timeout may be an outage, so it sets no limit. After each further consecutive timeout,
+    requests are temporarily limited to half the size of the one that timed out. Each such limit
+    lasts four times as long as the one before.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -91,9 +91,10 @@ class CircuitBreaker:
         self._closed = threading.Event()
         self._backoff = Backoff(math.inf)
         self._latest: tuple[Schema, pb.Device | None] = Schema(), None
-        """The edge model's schema and the device's details, as passed to the last `predict` call.
+        """The edge model's schema and the device's name and model version, from the last `predict`.
 
-        Health checks send these, so that they describe the model that the edge runs now.
+        Health checks of the cloud send these, so that they describe the model that the edge runs
+        now.
         """
 
     @property

@@ -52,7 +52,7 @@ class LateError(UnavailableError):
 
 
 class RemoteOutputs(NamedTuple):
-    """An inference server's output for each input row, and the model version that gave it."""
+    """An inference server's predictions: for each input row, the output and the model's version."""
 
     output: Array
     version: NDArray[np.int64]
@@ -92,9 +92,17 @@ class InferenceClient:
         self._schema: Schema | None = None
         self._output_kind: OutputKind | None = None
         self._output_bytes = CHUNK_BYTES
-        """The bytes of model output per input row, assumed large until the first reply."""
+        """The size in bytes of the served model's output for one row, as last received.
+
+        It decides whether a request needs a gRPC stream. Until the first reply, it is assumed
+        large.
+        """
         self._record = b""
-        """The model version's metadata as last received, so the server need not resend it."""
+        """The encoded metadata of the model version that the inference server last sent.
+
+        Each poll for a new version sends its hash, so the server need not resend unchanged
+        metadata.
+        """
         self._partial: Download | None = None
 
     @property
@@ -158,7 +166,8 @@ class InferenceClient:
     ) -> RemoteOutputs:
         """Send rows to the inference server, and return the model's outputs for them.
 
-        `head` is a request without rows, whose fields are copied into the requests that are sent.
+        `head` is a template request, with the device's details and the hashes of its model's
+        schema. Its fields are copied into the requests that carry the rows.
         """
         size = len(rows) * max(rows[:1].nbytes, self._output_bytes)
         if len(rows) <= MAX_CALL_ROWS and size <= PIECE_BYTES:
@@ -209,7 +218,8 @@ class InferenceClient:
     def _resolve(self, reference: str, device: pb.Device) -> tuple[ModelVersion, bool]:
         """Ask the server which model version a reference such as "watch@production" names.
 
-        Return that version, and whether the version that `device` runs now has been rolled back.
+        Return that version, and a flag that is True if the model's alias has been rolled back from
+        the version that the edge device described by `device` runs now.
         """
         known = digest_of(self._record) if self._record else ""
         request = pb.ResolveRequest(reference=reference, device=device, known_record=known)
@@ -256,7 +266,10 @@ class InferenceClient:
 
     @contextmanager
     def _method(self, kind: str, name: str, reply: type[Message]) -> Iterator[Any]:
-        """Yield a gRPC method, connecting if needed, and turn its failures into our errors."""
+        """Yield a callable for the inference server's gRPC method `name`, connecting if needed.
+
+        A gRPC error inside the `with` block is re-raised as the matching `SednaLikeError`.
+        """
         with self._dialling:
             if self._is_closed:
                 raise InputError(f"{self._name} cannot be asked after close(). Make a new client.")
@@ -277,7 +290,7 @@ class InferenceClient:
             raise UnavailableError(f"{self._name} was hung up on before a call.") from error
 
     def _hang_up(self) -> None:
-        """Close the connection, so that the next call dials again."""
+        """Close the gRPC connection to the inference server. The next call opens a new one."""
         with self._dialling:
             channel, self._channel = self._channel, None
         if channel:
@@ -304,7 +317,7 @@ class Device(msgspec.Struct):
     model: str
     version: int
     seconds_ago: float
-    """The seconds since the device last contacted the server."""
+    """The seconds since the edge device last contacted the inference server."""
     refusal: str
     """Why the device refused the model version that it should run, or "" if it refused none."""
 
@@ -326,9 +339,9 @@ def _request(head: pb.PredictRequest, rows: pb.Rows) -> pb.PredictRequest:
 
 
 def _while_progressing(call: Any, seconds: float) -> Iterator[pb.PredictReply]:
-    """Yield a stream's replies, and cancel it after `seconds` without one.
+    """Yield the replies of a streaming gRPC call, and cancel the call if none comes for `seconds`.
 
-    gRPC has a deadline only for a whole call.
+    gRPC's own deadline applies only to a whole call, and not to the wait between replies.
     """
     heard = threading.Event()
 

@@ -1,4 +1,8 @@
-"""Detect that the edge's model gets worse, by data drift and by spot checks against the cloud's."""
+"""Detect signs that the model on an edge device is getting less accurate.
+
+The signs are drift in its inputs and predicted classes, and disagreement with the cloud's model on
+a random sample of rows.
+"""
 
 import math
 import queue
@@ -23,7 +27,10 @@ FEWEST_ROWS = 100
 A smaller sample could appear to have drifted purely by chance.
 """
 MAX_WAITING = 8
-"""The most batches queued for a spot check by the cloud's model. Further ones are not checked."""
+"""The maximum number of batches that wait to be spot-checked against the cloud's model.
+
+While that many are waiting, no further edge predictions are chosen for a check.
+"""
 
 Check = Callable[[], NDArray[np.bool_]]
 """The type of a queued spot check: a function that sends some rows to the cloud's model.
@@ -84,7 +91,11 @@ class Audit:
         threading.Thread(target=self._work, name="sedna-like audit", daemon=True).start()
 
     def choose(self, hard: NDArray[np.bool_]) -> Array:
-        """Return the indices of a random sample of the rows that are not `hard`, to spot-check."""
+        """Return the indices of randomly chosen rows to double-check with the cloud's model.
+
+        Rows that the mask `hard` marks as uncertain are never chosen, since they go to the cloud
+        anyway.
+        """
         chosen = (self._random.random(len(hard)) < self._share).nonzero()[0]
         if len(chosen) and self._waiting.qsize() < MAX_WAITING:
             return chosen[~hard[chosen]]

@@ -49,7 +49,10 @@ class Prediction:
     """The result of `JointInference.predict`: each row's output, and which model gave it."""
 
     output: Array
-    """The prediction for each row: from the cloud's model if it answered, else from the edge's."""
+    """The model output for each input row of a joint inference call.
+
+    It comes from the cloud's model for rows that the cloud answered, and otherwise from the edge's.
+    """
     source: NDArray[np.str_]
     """For each row, which model gave the output: "edge" or "cloud"."""
     hard: NDArray[np.bool_]
@@ -58,7 +61,10 @@ class Prediction:
     It is True even if the cloud failed to answer the row.
     """
     version: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
-    """For each row, the version of the model that predicted, or 0 if not from the model store."""
+    """For each input row, the version number of the edge or cloud model that gave its output.
+
+    It is 0 if that model was not loaded from the model store.
+    """
 
 
 class JointInference:
@@ -263,7 +269,10 @@ class JointInference:
     def _report(
         self, rows: Array, result: Prediction, model: Model, classes: Classes, ids: Any
     ) -> None:
-        """Pass the uncertain rows to the user's `on_hard` callback, and only log its errors."""
+        """Call the user's `on_hard` callback with the rows that the edge's model was unsure of.
+
+        An error that the callback raises is logged, and not re-raised.
+        """
         if self._on_hard is None:
             return
         details = {

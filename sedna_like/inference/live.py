@@ -39,21 +39,22 @@ from sedna_like.weights.layout import Array, is_finite
 logger = logging.getLogger(__name__)
 
 START_SECONDS = 3.0
-"""The longest that `LiveModel`'s constructor waits for its first check for a newer version.
+"""The longest that a `LiveModel` that starts from its disk cache waits for a newer version.
 
-It applies when the model was loaded from the disk cache, which then serves in the meantime.
+After this time its constructor returns, and the cached version serves until the check is done.
 """
 REFUSAL_SECONDS = 600.0
-"""The wait before a model version that failed to load or to pass its checks is tried again.
+"""The seconds that `LiveModel` waits before it retries a model version that it has refused.
 
-It must not be loaded at every poll, but the cause may pass: a file is restored, memory freed.
+A version is refused if it fails to load or to pass its checks. Loading it at every poll would be
+wasteful, but the cause may be temporary, such as a damaged file or a lack of memory.
 """
 
 _REMEDY = "Roll the alias back, and publish a model for another task under another name."
 
 
 class Trial(NamedTuple):
-    """One input row and the current model's output for it, with which a new version is tested."""
+    """A test case for new model versions: an input row, and the serving version's output for it."""
 
     row: Array
     output: Array
@@ -127,7 +128,10 @@ class LiveModel:
         self._cache_key = f"{self._reference.name}@{self._reference.label or LATEST}.model"
         self._trial: Trial | None = None
         self._refused: tuple[tuple[ModelVersion, bool], float, str] | None = None
-        """The model version that failed to load or to pass its checks, with the time and why."""
+        """The last model version that failed to load or to pass its checks, or None.
+
+        It is kept as ((the version, whether it came from a rollback), the time, the error message).
+        """
         self._fetched: tuple[ModelVersion, bytes] | None = None
         """A model version and its file's bytes, downloaded but not yet accepted for serving.
 
@@ -160,11 +164,14 @@ class LiveModel:
 
     @property
     def schema(self) -> Schema:
-        """The current version's columns, classes and scaling."""
+        """The input columns, class names and input scaling of the model version that is in use."""
         return self._model.schema
 
     def predict(self, rows: Any) -> Array:
-        """Return the current version's outputs for raw `rows`, to which it applies its scaling."""
+        """Return the predictions of the model version in use for `rows` of unscaled inputs.
+
+        The version's own input scaling is applied first.
+        """
         # Read once: a swap replaces the attribute, and never touches the model that is in use.
         return self._predict_with(self._model, rows)
 
@@ -178,7 +185,10 @@ class LiveModel:
         return output
 
     def refresh(self) -> None:
-        """Switch to the version that the alias names now. On failure, log it and keep the old."""
+        """Check which model version the followed alias points at, and switch to it if it is new.
+
+        If that fails, the error is logged and the old version keeps serving.
+        """
         try:
             with self._refreshing:
                 self._update()
@@ -210,7 +220,10 @@ class LiveModel:
             self._source._hang_up()
 
     def _from_cache(self) -> Model | None:
-        """Load the model from the disk cache: a line of version metadata, then the model file."""
+        """Load the model version that is cached on disk, or return None if there is no usable one.
+
+        The cache file holds one line of version metadata, followed by the model file's bytes.
+        """
         try:
             if self._cache and (stored := self._cache.read(self._cache_key)) is not None:
                 record, _, content = stored.tobytes().partition(b"\n")
@@ -222,7 +235,10 @@ class LiveModel:
         return None
 
     def _fill_cache(self) -> None:
-        """Write the version in use to the cache. If that fails, each poll tries again."""
+        """Save the model version in use to the disk cache, so that the device can start offline.
+
+        If the write fails, it is tried again at each poll for a new version.
+        """
         if self._cache and self._uncached:
             version, content = self._uncached
             self._cache.put(self._cache_key, [encode(version), content])
@@ -291,8 +307,8 @@ class LiveModel:
 def look_up(store: ModelStore, reference: str, serving: int) -> tuple[ModelVersion, bool]:
     """Resolve a reference such as "watch@production" to a version in the model store.
 
-    Return that version, and whether the alias has been rolled back from version number `serving`,
-    which the caller runs now.
+    Return that version, and a flag that is True if the alias in the reference has been rolled back
+    from version number `serving`, which is the version that the caller runs now.
     """
     version, parsed = store.resolve(reference), Reference.parse(reference)
     if parsed.is_alias and serving not in (0, version.number):
@@ -313,7 +329,10 @@ def _first_trial(model: Model) -> Trial | None:
 
 
 def _check_schema(version: ModelVersion, schema: Schema) -> None:
-    """Raise `InputError` unless a model version has the inputs, classes and image format given."""
+    """Raise `InputError` if a new model version's data format differs from the one in use.
+
+    Its inputs, classes and image format are compared with `schema`, that of the version in use.
+    """
     for kind in ("inputs", "classes", "images"):
         ours, theirs = getattr(schema, kind), getattr(version.schema, kind)
         if ours and ours != theirs:
@@ -346,7 +365,8 @@ def _check_fit(model: Model, trial: Trial) -> None:
 def _check_sound(model: Model, trial: Trial) -> None:
     """Raise `InputError` if a new model version outputs NaN or infinity for a test row.
 
-    This is the check after a rollback, when the output's shape may differ from the old version's.
+    It replaces the usual check once the version in use has been rolled back. It does not compare
+    output shapes, since the new version need not match a version that was withdrawn.
     """
     if own := _first_trial(model):
         output = own.output
@@ -377,15 +397,19 @@ def as_served(estimator: Any) -> Served:
 
 
 def current(served: Served) -> Model:
-    """Return the `Model` now in use. Keep it for a whole request, as a `LiveModel` may swap it."""
+    """Return the `Model` that `served` predicts with now: itself, or a `LiveModel`'s current one.
+
+    Keep the result for a whole request, since a `LiveModel` may switch versions at any time.
+    """
     return served._model if isinstance(served, LiveModel) else served
 
 
 def predict_with(served: Served, model: Model, rows: Array) -> Array:
     """Return the outputs of `model` for `rows`, as one array.
 
-    `model` is the result of `current(served)`, which the caller keeps for a whole request. If
-    `served` is a `LiveModel`, it may save a row, with which to test later versions.
+    `served` is the possibly hot-swapping model, and `model` is the version of it that the caller
+    got from `current(served)` and keeps for a whole request. If `served` is a `LiveModel`, it may
+    keep one of the rows, to test later versions with.
     """
     if isinstance(served, LiveModel):
         return served._predict_with(model, rows)

@@ -36,7 +36,10 @@ The server also passes at most this many rows to its model at once, unless `max_
 
 _VERSION_KEY = "sedna-like-protocol"
 OWN_VERSION = ((_VERSION_KEY, str(PROTOCOL_VERSION)),)
-"""The gRPC metadata with which each call and each answer states its protocol version."""
+"""The gRPC metadata that holds this package's version of the inference protocol.
+
+It is attached to every call and every response, so that each side can detect a mismatch.
+"""
 
 _TEXT = re.compile("U[1-9][0-9]{0,6}")
 
@@ -46,7 +49,10 @@ class RefusedError(InputError):
 
 
 class MismatchError(InputError):
-    """The cloud's model has other columns, classes or pixel range than the caller's model."""
+    """The error for a cloud model that does not match the model of the edge device that calls it.
+
+    The two differ in their input columns, their classes or their range of pixel values.
+    """
 
 
 class OverloadError(UnavailableError):
@@ -68,7 +74,10 @@ STATUSES: dict[grpc.StatusCode, type[SednaLikeError]] = {
     grpc.StatusCode.ABORTED: UnavailableError,
     grpc.StatusCode.INVALID_ARGUMENT: RefusedError,
 }
-"""The error that each gRPC status stands for, with subclasses before their bases."""
+"""Maps a gRPC status code of the inference service to the exception class that it stands for.
+
+Subclasses are listed before their bases, because the server uses the first class that matches.
+"""
 
 Metadata = Iterable[tuple[str, Any]]
 
@@ -129,10 +138,11 @@ def unscaled(schema: Schema) -> Schema:
 def prepare_request(
     rows: Array, schema: Schema, served: Schema, device: pb.Device | None = None
 ) -> tuple[Array, pb.PredictRequest]:
-    """Prepare input rows for sending to the cloud, and return (rows, request header).
+    """Return (rows, request header) for a prediction request from an edge device to the cloud.
 
-    The header holds `device` and hashes of the columns and classes in `schema`. Images are resized
-    to the size in `served`, the cloud model's schema, so that large ones waste no bandwidth.
+    The header identifies `device`, and holds hashes of the columns and classes in `schema`, the
+    edge model's schema. Images are resized to the size in `served`, the cloud model's schema, so
+    that large ones waste no bandwidth.
     """
     head = pb.PredictRequest(device=device, **fingerprints(schema))
     if schema.images and are_frames(rows, schema):
@@ -182,7 +192,10 @@ def decode_rows(message: pb.Rows) -> Array:
 
 
 def in_pieces(rows: Array) -> Iterator[pb.Rows]:
-    """Encode rows as several small messages, of which the first has the shape and the dtype."""
+    """Split an array into protobuf `Rows` messages that are small enough for a gRPC stream.
+
+    Only the first message holds the array's shape and dtype.
+    """
     name = _name_of(rows)
     data = np.ascontiguousarray(rows, _dtype(name)).reshape(-1).view(np.uint8)
     yield pb.Rows(shape=rows.shape, dtype=name, data=data[:PIECE_BYTES].tobytes())
@@ -199,7 +212,10 @@ class IncomingRows:
         self._received = 0
 
     def add(self, piece: pb.Rows) -> Array | None:
-        """Append the next message's bytes. Return the array once it is complete, and else None."""
+        """Append the bytes of one streamed gRPC message to the array that is being reassembled.
+
+        Return the array if it is now complete, or else None.
+        """
         data = np.frombuffer(piece.data, np.uint8)
         start, self._received = self._received, self._received + len(data)
         if not start < self._received <= self.size:
@@ -220,7 +236,7 @@ def _dtype(name: str) -> np.dtype[Any] | None:
 
 
 def _form_of(message: pb.Rows) -> tuple[np.dtype[Any], tuple[int, ...], int]:
-    """Return the dtype, the shape and the size in bytes that a message declares."""
+    """Return the dtype, shape and size in bytes of the array that a `Rows` message describes."""
     dtype, shape = _dtype(message.dtype), tuple(message.shape[: MAX_DIMENSIONS + 1])
     size = math.prod(shape) * dtype.itemsize if dtype is not None else 0
     if dtype is None or not (0 < len(shape) <= MAX_DIMENSIONS and 0 < size <= MAX_PREDICTION_BYTES):

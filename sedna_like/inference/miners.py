@@ -18,7 +18,11 @@ _SLACK = 0.01
 
 @dataclass(frozen=True)
 class _Miner(ABC):
-    """The base class of hard-example miners that compare each row's score with a threshold."""
+    """The base class of hard-example miners, which find the rows that a classifier is unsure of.
+
+    A subclass computes a confidence or uncertainty score from each row's class probabilities, and
+    compares it with `threshold`.
+    """
 
     threshold: float | None = 0.5
     """The score, from 0 to 1, that separates confident predictions from uncertain (hard) ones."""
@@ -34,7 +38,9 @@ class _Miner(ABC):
 
     @classmethod
     def for_budget(cls, outputs: Any, *, share: float) -> Self:
-        """Return a miner with a threshold that sends at most `share` of the rows to the cloud.
+        """Return a miner whose threshold marks at most a fraction `share` of inputs as uncertain.
+
+        The uncertain (hard) inputs are the ones that joint inference sends to the cloud's model.
 
         Args:
             outputs: The edge model's outputs for a sample of typical input rows. No labels are
@@ -66,7 +72,11 @@ class ConfidenceMiner(_Miner):
     """
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
-        """Return whether each row is hard, given class probabilities or a sigmoid's output."""
+        """Return a boolean mask of the rows whose top class probability is below the threshold.
+
+        `outputs` holds a model's class probabilities, or one sigmoid output, for each row. A row
+        with NaN is marked too.
+        """
         probabilities = _probabilities(outputs)
         halfway = (1 + 1 / probabilities.shape[1]) / 2
         threshold = halfway if self.threshold is None else self.threshold
@@ -87,7 +97,11 @@ class EntropyMiner(_Miner):
     _order = -1
 
     def __call__(self, outputs: Any) -> NDArray[np.bool_]:
-        """Return whether each row is hard, given class probabilities or a sigmoid's output."""
+        """Return a boolean mask of the rows whose predictions have an entropy above the threshold.
+
+        `outputs` holds a model's class probabilities, or one sigmoid output, for each row. A row
+        with NaN is marked too.
+        """
         return ~(self._scores(_probabilities(outputs)) <= self.threshold)
 
     @staticmethod
@@ -99,7 +113,11 @@ class EntropyMiner(_Miner):
 
 
 def _probabilities(outputs: Any) -> Array:
-    """Return one row of probabilities for each input. A sigmoid's output becomes two classes."""
+    """Convert a classifier's outputs to a (rows, classes) array of probabilities.
+
+    A single sigmoid output p becomes the two columns 1 - p and p. Raise `InputError` if the outputs
+    are not probabilities.
+    """
     array = np.asarray(outputs)
     if array.dtype.kind != "f" or array.ndim not in (1, 2):
         raise _not_probabilities(f"are {array.dtype} of shape {array.shape}")

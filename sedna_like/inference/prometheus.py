@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 
 class EdgeMetrics:
-    """An edge's Prometheus metrics, in a registry of their own."""
+    """The Prometheus metrics of an edge device that serves predictions, with their own registry."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()

@@ -35,7 +35,10 @@ from sedna_like.weights.layout import Array
 T = TypeVar("T")
 
 SILENCE_SECONDS = 100.0
-"""How long an upload may stall before its request fails and frees its places in the queue."""
+"""The seconds for which an HTTP prediction request's upload may stall before it is rejected.
+
+Rejecting it frees the space that it had reserved in the server's request queue.
+"""
 
 _JSON_SIZE = "Inference-Header-Content-Length"
 
@@ -86,7 +89,10 @@ class RestService:
     async def _admit_and_explain(
         self, request: web.Request, handler: Handler
     ) -> web.StreamResponse:
-        """Check the caller's certificate, and return any failure as the protocol's JSON error."""
+        """Handle an HTTP request as middleware: refuse a bad client certificate, or run `handler`.
+
+        A refusal, or an error from `handler`, is returned as the JSON response {"error": message}.
+        """
         tls = request.get_extra_info("ssl_object")
         if tls is None and self._listener.certificate:  # The caller has hung up already.
             raise web.HTTPForbidden
@@ -168,9 +174,10 @@ class RestService:
             return await self._converted(is_slow, read_request, memoryview(body), json_size, schema)
 
     async def _converted(self, is_slow: bool, convert: Callable[..., T], *arguments: Any) -> T:
-        """Run `convert`, which decodes a request or encodes a response, and return its result.
+        """Call `convert`, a function that decodes an HTTP request or encodes a response.
 
-        If `is_slow`, it runs on a background thread, one such call at a time to limit memory use.
+        Return its result. If the flag `is_slow` is true, the function runs on a background thread,
+        and only one such call runs at a time, to limit memory use.
         """
         if not is_slow:
             return convert(*arguments)

@@ -54,7 +54,7 @@ from sedna_like.weights.layout import Array
 logger = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 3.0
-"""How long a server that is stopping lets its open requests finish."""
+"""The seconds that an inference server gives open requests to finish when it shuts down."""
 MAX_DEVICES = 10_000
 
 Call = grpc.aio.ServicerContext[Any, Any]
@@ -70,8 +70,10 @@ class InferenceServer(ServerSettings):
     """
 
     estimator: Any = None
-    """The model to serve: anything with `predict`, a class or function that makes it, or a stored
-    or live model. If `model` is set, this is the class into which its weights are loaded.
+    """The model to serve: an object with `predict`, or a class or function that makes one.
+
+    It may also be a `Model` from the model store, or a `LiveModel`. If the setting `model` names a
+    stored version or a model file, this is instead the class into which those weights are loaded.
     """
 
     def run(self) -> None:
@@ -139,7 +141,7 @@ class InferenceServer(ServerSettings):
 
 
 class InferenceService:
-    """The inference server's gRPC service: predictions, and stored models for the edges."""
+    """The inference server's gRPC service, which answers prediction and model download requests."""
 
     def __init__(
         self, settings: ServerSettings, batcher: Batcher | None, listener: Listener
@@ -152,7 +154,10 @@ class InferenceService:
         self._last_read: dict[str, tuple[ModelVersion, bytes]] = {}
         self._reading = asyncio.Lock()
         self._output_bytes = QUEUE_BYTES_PER_PLACE
-        """The bytes of model output per input row, assumed large until the first prediction."""
+        """The size in bytes of the served model's output for one row, as last streamed.
+
+        It limits how many rows of a stream are predicted at once. At first, it is assumed large.
+        """
 
     async def add_to(self, server: grpc.aio.Server) -> None:
         # Not through the generated stub, whose serialiser would refuse chunks that are framed.
@@ -274,7 +279,10 @@ class InferenceService:
             self._devices.note(request.device, name_of(certificate) if certificate else None)
 
     def _store_sharing(self, reference: str) -> ModelStore:
-        """Return the model store, or raise if `--share` does not list the requested model."""
+        """Return the model store from which an edge device may download the model in `reference`.
+
+        Raise `AdmissionError` unless the server was started with `--share` for that model's name.
+        """
         name = Reference.parse(reference).name
         if self._store is None or name not in self._settings.share:
             raise AdmissionError(
@@ -293,7 +301,11 @@ class Devices:
         self._seen: dict[tuple[str, str], tuple[int, float, str]] = {}
 
     def note(self, device: pb.Device, certified_name: str | None) -> None:
-        """Record a device's contact under its certificate's name, so it cannot pose as another."""
+        """Record that an edge device has contacted the server, and which model version it runs.
+
+        With TLS, the recorded name starts with the name in the device's certificate, so that one
+        device cannot pose as another.
+        """
         own = printable(device.name, 100)
         name = "/".join(dict.fromkeys(filter(None, (certified_name, own))))
         key = name, printable(device.model, 100)
@@ -316,7 +328,7 @@ class Devices:
 def _refusal_of(
     listener: Listener, job: str | None, certificate: x509.Certificate | None
 ) -> str | None:
-    """Return why a client's certificate is refused although TLS has verified it, or None."""
+    """Return an error message if a client certificate is revoked or for another job, else None."""
     if certificate is None:
         return None
     if listener.is_revoked(certificate):

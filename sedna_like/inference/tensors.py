@@ -19,7 +19,10 @@ from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
 OUTPUT = "output"
 MAX_JSON_BYTES = 16 * 2**20
 MAX_JSON_VALUES = 2**22
-"""The most values in an output that is sent as JSON, which takes much memory to build."""
+"""The maximum number of values in a model output that the HTTP API returns as JSON.
+
+JSON takes much memory to build, so a larger output must be requested as binary data.
+"""
 
 _DTYPES = {
     "BOOL": "bool",
@@ -31,7 +34,7 @@ _DATATYPES = {name: datatype for datatype, name in _DTYPES.items()}
 _TEXT_CELL_BYTES = 128
 """The bytes assumed for each element of a NumPy string array, to estimate a request's memory.
 
-It is the size of one number that NumPy has converted to a string.
+When a column of numbers is joined with text, NumPy turns each number into a string of this size.
 """
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -80,7 +83,7 @@ class _Request:
 
 @dataclass(frozen=True)
 class InferRequest:
-    """A decoded request: its rows, its id, and whether the output is wanted as binary data."""
+    """A decoded HTTP prediction request: its input rows, its id, and whether to reply in binary."""
 
     rows: Array
     id: str | None
