@@ -119,7 +119,7 @@ class LegacyWrapper(GraphWrapper):
     def train(
         self, data: Any, *, epochs: int = 1, batch_size: int = 32, seed: int | None = None
     ) -> dict[str, Any]:
-        Hyperparameters(epochs, batch_size)  # This refuses values that are out of range.
+        Hyperparameters(epochs=epochs, batch_size=batch_size)  # This checks their ranges.
         source, randomness = _source(data), np.random.default_rng(seed)
         for _ in range(epochs):
             order = randomness.permutation(len(source))

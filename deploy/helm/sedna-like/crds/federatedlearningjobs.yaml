@@ -64,8 +64,9 @@ spec:
                     maxLength: 1024
                     pattern: ^s3://[^/]+(/.*)?$
                   credentialsSecret:
-                    description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Each key becomes
-                      a variable.
+                    description: The name of a Secret with the AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY
+                      for the S3 bucket. Each of the Secret's keys becomes an environment variable of
+                      the aggregator.
                     type: string
                     maxLength: 253
                     pattern: ^[-.a-z0-9]+$
@@ -102,8 +103,8 @@ spec:
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
                   template:
-                    description: A pod template to merge over the generated one, whose main container
-                      is named aggregator or worker.
+                    description: A Kubernetes pod template that is merged over the pod that is generated
+                      for the job. To change the main container, give it the name aggregator or worker.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   strategyParams:
@@ -111,13 +112,14 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   hyperparameters:
-                    description: Keywords for train() that the aggregator sends to every site, external
-                      ones too.
+                    description: Keyword arguments for the estimator's train(), which the aggregator sends
+                      to every site. Sites outside the cluster get them too.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   hyperparameterSchedule:
-                    description: Instead of fixed hyperparameters, a function from the round's number
-                      to the keyword arguments for train(), as file.py:Name.
+                    description: A function, as file.py:Name, that returns each round's hyperparameters.
+                      It takes the round's number, and returns keyword arguments for the estimator's train().
+                      Give it instead of fixed hyperparameters.
                     type: string
                     maxLength: 4096
                     pattern: ^.+:[^:/.]+$
@@ -259,8 +261,9 @@ spec:
                     type: boolean
                     default: false
                   secureRange:
-                    description: With secure_aggregation, the most that a weight may change in one round
-                      at one site.
+                    description: With secure_aggregation, the largest change that one site may make to
+                      any one trainable weight in a round. A site whose update exceeds it, after any clipping,
+                      reports an error.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -273,7 +276,9 @@ spec:
                     exclusiveMinimum: true
                     minimum: 0
                   siteDelta:
-                    description: The delta of site-level privacy, well below 1 / workers, such as 1e-5.
+                    description: The delta of site-level (epsilon, delta) differential privacy, which
+                      hides any one site's data. Keep it well below 1 / the number of workers, such as
+                      1e-5.
                     type: number
                     exclusiveMinimum: true
                     minimum: 0
@@ -285,8 +290,9 @@ spec:
                     minLength: 1
                 default: {}
               worker:
-                description: The worker settings that all sites share. In these and in a site's own settings,
-                  the text {site} is replaced by the site's name.
+                description: The default worker settings for all of the job's sites. Each site may override
+                  them. In these defaults and in a site's own settings, the text {site} is replaced by
+                  the site's name.
                 type: object
                 properties:
                   image:
@@ -301,8 +307,8 @@ spec:
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
                   template:
-                    description: A pod template to merge over the generated one, whose main container
-                      is named aggregator or worker.
+                    description: A Kubernetes pod template that is merged over the pod that is generated
+                      for the job. To change the main container, give it the name aggregator or worker.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   estimator:
@@ -321,11 +327,13 @@ spec:
                     maxLength: 4096
                     minLength: 1
                   hyperparameters:
-                    description: Keywords for the estimator's train().
+                    description: Keyword arguments that the worker passes to its estimator's train() in
+                      each round.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   node:
-                    description: The kubernetes.io/hostname of the node to run on.
+                    description: The Kubernetes node that must run the worker's pod, by its kubernetes.io/hostname
+                      label.
                     type: string
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
@@ -351,15 +359,17 @@ spec:
                     exclusiveMinimum: true
                     minimum: 0
                   minCount:
-                    description: Withhold any category, class, statistic or metric that comes from fewer
-                      rows than this. The default is 3, and 1 turns the rule off. Setting it explicitly
-                      above 1 also withholds histograms and error messages, and drops the rows of rare
-                      classes that are not among the job's classes.
+                    description: Do not send the aggregator any category value, class name, column statistic
+                      or metric that comes from fewer of this site's rows than this. The default is 3,
+                      and 1 turns the rule off. Setting it explicitly above 1 also withholds histograms
+                      and error messages, and drops the rows of rare classes that are not among the job's
+                      classes.
                     type: integer
                     minimum: 1
                   withhold:
-                    description: The kinds of information that must not be sent to the aggregator. Of
-                      withheld errors, only the exception's type is sent.
+                    description: The kinds of information, such as metrics or error messages, that this
+                      site must not send to the aggregator. If errors are withheld, a failure is reported
+                      only by its exception's type.
                     type: array
                     items:
                       enum:
@@ -556,8 +566,8 @@ spec:
                       maxLength: 253
                       pattern: ^([-.a-z0-9]|\{site\})+$
                     template:
-                      description: A pod template to merge over the generated one, whose main container
-                        is named aggregator or worker.
+                      description: A Kubernetes pod template that is merged over the pod that is generated
+                        for the job. To change the main container, give it the name aggregator or worker.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     estimator:
@@ -576,11 +586,13 @@ spec:
                       maxLength: 4096
                       minLength: 1
                     hyperparameters:
-                      description: Keywords for the estimator's train().
+                      description: Keyword arguments that the worker passes to its estimator's train()
+                        in each round.
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     node:
-                      description: The kubernetes.io/hostname of the node to run on.
+                      description: The Kubernetes node that must run the worker's pod, by its kubernetes.io/hostname
+                        label.
                       type: string
                       maxLength: 253
                       pattern: ^([-.a-z0-9]|\{site\})+$
@@ -606,15 +618,17 @@ spec:
                       exclusiveMinimum: true
                       minimum: 0
                     minCount:
-                      description: Withhold any category, class, statistic or metric that comes from fewer
-                        rows than this. The default is 3, and 1 turns the rule off. Setting it explicitly
-                        above 1 also withholds histograms and error messages, and drops the rows of rare
-                        classes that are not among the job's classes.
+                      description: Do not send the aggregator any category value, class name, column statistic
+                        or metric that comes from fewer of this site's rows than this. The default is
+                        3, and 1 turns the rule off. Setting it explicitly above 1 also withholds histograms
+                        and error messages, and drops the rows of rare classes that are not among the
+                        job's classes.
                       type: integer
                       minimum: 1
                     withhold:
-                      description: The kinds of information that must not be sent to the aggregator. Of
-                        withheld errors, only the exception's type is sent.
+                      description: The kinds of information, such as metrics or error messages, that this
+                        site must not send to the aggregator. If errors are withheld, a failure is reported
+                        only by its exception's type.
                       type: array
                       items:
                         enum:
@@ -798,8 +812,8 @@ spec:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                     external:
-                      description: Whether the site runs its own worker outside the cluster. It gets a
-                        certificate, no pod.
+                      description: Whether the site runs its own worker outside the Kubernetes cluster.
+                        Such a site is issued a TLS certificate, but no pod is created for it.
                       type: boolean
                       default: false
                   required:
