@@ -346,7 +346,7 @@ class _Uplink(Session):
         self._rules: asyncio.Task[None]
 
     async def run(self) -> None:
-        """Keep the relay connected to the aggregator until its sites have the final model."""
+        """Stay connected to the aggregator until this relay's sites have the final model."""
         logger.info(
             "Besides the mean of its sites' weights, relay '%s' sends: their combined schema, "
             "samples and metrics, the sites that it leaves out and why, and each site's value of "

@@ -1,11 +1,11 @@
 """Present metrics to a reader: the site with the worst value, and a table of values by class."""
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from sedna_like.errors import printable
 from sedna_like.metrics.formulas import FORMULAS
-from sedna_like.metrics.statistics import Statistics, class_of, without_class_values
+from sedna_like.metrics.statistics import Statistics, class_of
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|entropy|divergence|hinge|perplexity|(?<![a-z])(r?ms|ma|map|msl)e(?![a-z])"
@@ -13,21 +13,6 @@ _LOWER_IS_BETTER = re.compile(
 _HIGHER_IS_BETTER = re.compile(
     r"accuracy|precision|recall|sensitivity|specificity|(?<![a-z])(acc|auc|f1|r2|iou|dice)(?![a-z])"
 )
-
-
-def marked(text: str, is_mean: bool) -> str:
-    """Append "(mean of sites)" to a metric's name or value, if `is_mean`.
-
-    It tells the reader that the metric is an average of the sites' values, and was not computed
-    exactly over all their rows.
-    """
-    return f"{text} (mean of sites)" if is_mean else text
-
-
-def listed_values(metrics: Mapping[str, float], means_of_sites: Container[str]) -> list[str]:
-    """Format each metric as a string such as "loss 0.25". Omit per-class ones, such as recall/2."""
-    shown = without_class_values(metrics).items()
-    return [marked(f"{name} {value:.4g}", name in means_of_sites) for name, value in shown]
 
 
 def worst_sites(

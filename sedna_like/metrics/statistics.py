@@ -1,7 +1,7 @@
 """A metric's sufficient statistics: sums over rows, which add up from site to site."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import msgspec
@@ -249,6 +249,21 @@ def with_class_values(
 def without_class_values(metrics: Mapping[str, float]) -> dict[str, float]:
     """Return `metrics` without the per-class entries, such as `recall/2`."""
     return {name: value for name, value in metrics.items() if not class_of(name, metrics)}
+
+
+def marked(text: str, is_mean: bool) -> str:
+    """Append "(mean of sites)" to a metric's name or value, if `is_mean`.
+
+    It tells the reader that the metric is an average of the sites' values, and was not computed
+    exactly over all their rows.
+    """
+    return f"{text} (mean of sites)" if is_mean else text
+
+
+def listed_values(metrics: Mapping[str, float], means_of_sites: Container[str]) -> list[str]:
+    """Format each metric as a string such as "loss 0.25". Omit per-class ones, such as recall/2."""
+    shown = without_class_values(metrics).items()
+    return [marked(f"{name} {value:.4g}", name in means_of_sites) for name, value in shown]
 
 
 def class_of(name: str, metrics: Mapping[str, float]) -> tuple[str, int] | None:

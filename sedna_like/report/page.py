@@ -13,8 +13,8 @@ from rich.filesize import decimal
 from sedna_like.durable import write_file
 from sedna_like.errors import InputError
 from sedna_like.metrics.formulas import Counts, Floats
-from sedna_like.metrics.reporting import by_class, class_names, direction, marked
-from sedna_like.metrics.statistics import Statistics, without_class_values
+from sedna_like.metrics.reporting import by_class, class_names, direction
+from sedna_like.metrics.statistics import Statistics, marked, without_class_values
 from sedna_like.privacy.accounting import rounded_up
 from sedna_like.report import charts
 from sedna_like.report.markup import Content, document, element, figure, key, number, omitted, table

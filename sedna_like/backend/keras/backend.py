@@ -23,10 +23,10 @@ from sedna_like.weights.layout import Array, Role
 
 
 class KerasBackend(TensorFlowBase):
-    """The backend for a `KerasEstimator`, a Keras model, or an estimator with one as `model`.
+    """Builds and runs a `KerasEstimator`, a Keras model, or an estimator with one as `model`.
 
     The model may be Keras 3 or a `tf.Module`, which run eagerly, or tf_keras, which gets a `graph`
-    and a `sess` of its own. An estimator without any of them runs as in `BackendBase`.
+    and a `sess` of its own. An estimator that holds no such model runs as in `BackendBase`.
 
     Args:
         options: Those of `BackendBase`, and `strategy`: a `tf.distribute.Strategy` in whose scope

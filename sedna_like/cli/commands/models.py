@@ -140,7 +140,7 @@ def rollback(name: str, /, *, alias: str = "production", models: Models = DEFAUL
 
 def _averages(metrics: dict[str, float], means_of_sites: tuple[str, ...]) -> str:
     """Format a model version's metrics as one table cell, without the per-class values."""
-    from sedna_like.metrics.reporting import listed_values
+    from sedna_like.metrics.statistics import listed_values
 
     return printable(", ".join(listed_values(metrics, means_of_sites)))
 

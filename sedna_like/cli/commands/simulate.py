@@ -81,8 +81,7 @@ def simulate(
         json: Print the last round as JSON.
     """
     from sedna_like import simulate
-    from sedna_like.metrics.reporting import marked
-    from sedna_like.metrics.statistics import without_class_values
+    from sedna_like.metrics.statistics import marked, without_class_values
     from sedna_like.simulation.files import load_parts
 
     training, validation = load_parts(

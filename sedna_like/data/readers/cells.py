@@ -86,7 +86,7 @@ def may_be_numbered_classes(numbers: "Array | pd.Series[Any]") -> bool:
 
 
 class Remedy(NamedTuple):
-    """A suggested fix for a problem in a data file, with the command-line flag that applies it.
+    """A suggested fix for a problem in one column of a table, with the flag that applies it.
 
     `flag` is empty if there is none. The flag's `value` defaults to the column's name.
     """

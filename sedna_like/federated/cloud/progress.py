@@ -9,8 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from sedna_like.federated.logic.rounds import JobStatus, Phase
 from sedna_like.federated.logic.state import JobState
-from sedna_like.metrics.reporting import listed_values
-from sedna_like.metrics.statistics import MAX_METRICS, class_of
+from sedna_like.metrics.statistics import MAX_METRICS, class_of, listed_values
 from sedna_like.storage.records import EvaluationRecord, Manifest, means_of_sites
 
 logger = logging.getLogger(__name__)

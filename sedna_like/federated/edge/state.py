@@ -97,8 +97,8 @@ class SiteState:
         root = settings.state_dir or simulation_folder or platformdirs.user_state_dir("sedna-like")
         self._folder = Path(os.path.expanduser(root)).absolute() / settings.job  # noqa: PTH111
         self.seals_folder = self._folder / f"{settings.name}.seals"
-        """The folder in which the site saves its secure aggregation secret, and the names of the
-        sites that its update is summed with in each round."""
+        """The folder for two things that secure aggregation saves: the site's secret, and for each
+        round the names of the sites that its update is summed with."""
         self._is_simulated = root is simulation_folder
         self.is_masked = False
         """Whether the job uses secure aggregation."""
