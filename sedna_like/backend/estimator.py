@@ -12,6 +12,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from sedna_like.backend import saving
 from sedna_like.backend.protocol import EstimatorMethods
 from sedna_like.backend.tensors import fitted
@@ -130,6 +132,9 @@ class ReadyMadeEstimator(Estimator):
     a layer's name, a layer class's name, or one tensor, such as "head/bias" in Keras and
     "head.bias" in PyTorch."""
 
+    _has_learnt = False
+    """Whether the model's initial weights have been replaced, by training, loading or setting."""
+
     _given: Any
     """The Keras model or PyTorch module that the user passed in place of an estimator. The
     attribute exists only on an estimator that was created to wrap such a model."""
@@ -180,6 +185,7 @@ class ReadyMadeEstimator(Estimator):
             round_number: The number of this round, from 1. A Keras learning-rate schedule continues
                 as if each earlier round had taken as many steps as this one.
         """
+        self._has_learnt = True
         return self._train(train_data, Hyperparameters.of(locals(), self.schema.classes))
 
     def evaluate(self, data: Any, *, batch_size: int = 32) -> dict[str, Any]:
@@ -201,7 +207,10 @@ class ReadyMadeEstimator(Estimator):
         If their number or a shape differs from the model's, or a value cannot be cast to the
         model's dtype, raise an error and change nothing.
         """
-        self._wrapper.set_weights(fitted(weights, self._wrapper.forms()))
+        weights = fitted(weights, self._wrapper.forms())
+        if not self._has_learnt:
+            self._has_learnt = not all(map(np.array_equal, weights, self._wrapper.get_weights()))
+        self._wrapper.set_weights(weights)
 
     def weight_roles(self) -> list[str]:
         """Return each weight tensor's role in aggregation, such as "trainable" or "local".
@@ -222,6 +231,7 @@ class ReadyMadeEstimator(Estimator):
     def load(self, path: str | Path) -> None:
         """Load a saved model file, or a job's checkpoint. On an error, nothing changes."""
         saving.load(self._methods(), str(path), {})
+        self._has_learnt = True
 
     @classmethod
     def _around(cls, model: Any) -> Self:

@@ -1,5 +1,6 @@
 """Save an estimator and load it, so that a failure changes neither the file nor the model."""
 
+import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -101,20 +102,19 @@ def _restored_on_error(path: Path) -> Iterator[None]:
     """Back up the model at `path` while a `with` block overwrites it, and restore it on errors.
 
     The backup covers the file or folder `path` and its companions, such as `path`.index. It is kept
-    beside them in the folder `.NAME.earlier`, where NAME is the last part of `path`. If the process
-    is killed, the backup stays there until a later save has ended.
+    beside them in the folder `.NAME.earlier-RANDOM`, where NAME is the last part of `path`. If the
+    process is killed, the backup stays there, and no later save touches it.
     """
 
     def parts() -> list[Path]:
         entries = path.parent.iterdir()
         return [each for each in entries if f"{each.name}.".startswith(f"{path.name}.")]
 
-    earlier = path.with_name(f".{path.name}.earlier")
-    if not earlier.exists():
-        with drafted(earlier) as draft:
-            draft.mkdir()
-            for part in filter(Path.exists, parts()):
-                (shutil.copytree if part.is_dir() else shutil.copy2)(part, draft / part.name)
+    earlier = path.with_name(f".{path.name}.earlier-{secrets.token_hex(4)}")
+    with drafted(earlier) as draft:
+        draft.mkdir()
+        for part in filter(Path.exists, parts()):
+            (shutil.copytree if part.is_dir() else shutil.copy2)(part, draft / part.name)
     try:
         yield
     except BaseException:

@@ -94,7 +94,8 @@ def read_ledger(path: Path) -> LedgerRecord:
     except DamagedError as error:
         raise LedgerError(
             f"{error} Without its ledger, a site cannot tell what it has spent. Name the right "
-            "file, or restore its latest copy."
+            "file, or restore its latest copy. If it is lost for good, move the damaged file away "
+            "and give --start-afresh ledger, which forgets what other jobs spent."
         ) from error
     return record
 

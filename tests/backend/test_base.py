@@ -354,6 +354,22 @@ def test_a_failure_in_the_estimators_own_save_keeps_the_earlier_model(tmp_path, 
     assert files() == dict.fromkeys(names, "later")
 
 
+def test_a_failed_save_restores_its_own_backup_and_not_that_of_an_unfinished_save(tmp_path):
+    def fail(_, path):
+        raise OSError
+
+    def save_and_meet_a_failure(_, path):
+        for name in ("m", "m.csv"):
+            (tmp_path / name).write_text("later")
+        with pytest.raises(OSError):
+            BackendBase(type("Failing", (Adder,), {"save": fail})).save(path)
+
+    (tmp_path / "m").write_text("earlier")
+    BackendBase(type("Slow", (Adder,), {"save": save_and_meet_a_failure})).save(tmp_path / "m")
+    found = {each.name: each.read_text() for each in tmp_path.iterdir()}
+    assert found == {"m": "later", "m.csv": "later"}
+
+
 def test_a_failed_save_through_a_link_keeps_the_link_and_its_file(tmp_path):
     def save(_, path):
         link.write_text("half")

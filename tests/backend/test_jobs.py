@@ -127,6 +127,22 @@ def test_sites_whose_layers_are_adapted_differently_are_refused_by_name(keras, t
     assert list(last.names)[-2:] == ["dense/kernel", "dense/bias"]
 
 
+def test_sites_whose_scaling_constants_differ_are_refused_by_name(keras, tmp_path):
+    def scaled_by(mean):
+        def build():
+            scaling = keras.layers.Normalization(mean=mean, variance=1.0, name="scaling")
+            model = keras.Sequential([keras.Input((4,)), scaling, keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            return model
+
+        return estimator_class(build)
+
+    options = {"store": tmp_path, "rounds": 1, "processes": 1}
+    with pytest.raises(SednaLikeError, match="'scaling' has been adapted to other values"):
+        simulate([scaled_by(0.0), scaled_by(9.0)], [(X, Y)] * 2, job="differ", **options)
+    assert simulate([scaled_by(9.0), scaled_by(9)], [(X, Y)] * 2, job="agree", **options).round == 1
+
+
 def test_a_site_with_epsilon_does_not_give_away_an_adapted_layer(keras, job, tmp_path):
     aggregator = job.aggregator(workers=1, rounds=1)
     private = {"epsilon": 1, "delta": 1e-5, "ledger": tmp_path / "ledger"}

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 from sedna_like import simulate
 from sedna_like.backend.tensors import LocalTensors
 from sedna_like.errors import InputError, JobError
-from tests.support.jobs import Adder, finish, rows
+from tests.support.jobs import Adder, Job, finish, rows
 
 
 class Headed(Adder):
@@ -140,3 +140,22 @@ def test_simulated_keras_sites_that_share_a_model_keep_their_own(tmp_path):
         estimator, parts, valid_data=parts, job="j", rounds=10, store=tmp_path, processes=1
     )
     assert last.eval_metrics["loss"] < 0.01
+
+
+def test_a_rerun_under_another_name_does_not_replace_the_trained_output(job, tmp_path):
+    settings = {"output": tmp_path / "model.safetensors"}
+    finish(job.aggregator(workers=1), job.worker("a", Headed, settings=settings))
+    aggregator = job.aggregator(workers=1, lost_after=2)
+    with pytest.raises(InputError, match=r"untrained local layers.*--name"):
+        job.worker("b", Headed, settings=settings).result()
+    assert load_file(settings["output"])["00001"][0] == 102
+    finish(aggregator)
+
+
+def test_a_round_as_fine_tune_from_has_no_local_tensors_and_is_not_ignored(job, tmp_path):
+    earlier = Job(tmp_path / "earlier")
+    finish(earlier.aggregator(workers=1), earlier.worker("a", Headed))
+    aggregator = job.aggregator(workers=1, initial_model=[np.zeros(3), np.zeros(1)])
+    with pytest.raises(InputError, match="other weights than this site's fine_tune_from"):
+        job.worker("a", Headed, settings={"fine_tune_from": f"{earlier.store}/job"}).result()
+    finish(aggregator, job.worker("a", Headed))

@@ -95,3 +95,35 @@ def test_a_masked_site_gives_no_keras_model_that_was_fitted_or_adapted(tmp_path)
         simulate(fitted, [rows(4)] * 3, job="fitted", **options)
     assert not list(tmp_path.glob("*/objects/*"))
     assert simulate(keras_model(), [rows(4)] * 3, job="fresh", **options).round == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["train", "load", "set_weights", "fit and compile"])
+def test_a_masked_site_gives_no_weights_that_were_changed_before_the_job(job, tmp_path, change):
+    import torch
+
+    from sedna_like import TorchEstimator
+
+    class Line(TorchEstimator):
+        def build(self):
+            return torch.nn.Linear(1, 1)
+
+        def loss(self, outputs, targets):
+            return (outputs[:, 0] - targets) ** 2
+
+    fresh, own, data = Line, Line(), (np.ones((4, 1), "f4"), np.ones(4, "f4"))
+    if change == "train":
+        own.train(data)
+    elif change == "load":
+        Line().save(tmp_path / "own.pt")
+        own.load(tmp_path / "own.pt")
+    elif change == "set_weights":
+        own.set_weights([tensor + 1 for tensor in own.get_weights()])
+    else:
+        fresh, own = keras_model, keras_model()
+        own.fit(*data, verbose=0)
+        own.compile("sgd", "mse")
+    aggregator = job.aggregator(workers=3, rounds=1, secure_aggregation=True)
+    sites = {"a": own, "b": fresh, "c": fresh}
+    finish(aggregator, *(job.worker(name, each, data) for name, each in sites.items()))
+    assert list(job.checkpoints.load(0).workers) == ["b"]

@@ -93,7 +93,9 @@ class KerasWrapper(ModelWrapper):
         return self._preprocessing_layers
 
     def shows_training(self) -> bool:
-        return int(getattr(getattr(self._model, "optimizer", None), "iterations", 0)) > 0
+        steps = int(getattr(getattr(self._model, "optimizer", None), "iterations", 0))
+        # The history of `fit` outlasts another `compile`, which replaces the optimiser.
+        return steps > 0 or getattr(self._model, "history", None) is not None
 
     def selectors(self) -> list[set[str]]:
         names: dict[int, set[str]] = {id(weight): set() for weight in self._model.weights}
@@ -215,7 +217,7 @@ def _content_of(layer: Any) -> tuple[list[Any], bool]:
     """Return a preprocessing layer's vocabulary, bins or statistics as a list, and a flag.
 
     The flag says whether Keras's `adapt` fitted those values to data. The list is empty for any
-    other kind of layer, and for a `Normalization` that has not been adapted.
+    other kind of layer, and for a `Normalization` that has been given no values yet.
     """
     layer = getattr(layer, "_lookup_layer", layer)  # A TextVectorization keeps its words there.
     if isinstance(layer, keras.layers.StringLookup | keras.layers.IntegerLookup):
@@ -224,6 +226,9 @@ def _content_of(layer: Any) -> tuple[list[Any], bool]:
         return [*map(str, words), *idf], is_adapted_lookup(layer)
     if isinstance(layer, keras.layers.Discretization) and layer.bin_boundaries is not None:
         return np.float32(layer.bin_boundaries).ravel().tolist(), bool(layer.num_bins)
+    if isinstance(layer, keras.layers.Normalization) and layer.input_mean is not None:
+        constants = layer.input_mean, layer.input_variance
+        return [np.asarray(each, np.float32).ravel().tolist() for each in constants], False
     if isinstance(layer, keras.layers.Normalization) and layer.weights:
         mean, variance = layer.adapt_mean.numpy(), layer.adapt_variance.numpy()
         if mean.any() or (variance != 1).any():

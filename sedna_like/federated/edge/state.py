@@ -169,6 +169,19 @@ class SiteState:
         if self._last and self._is_needed(self._last):
             self.saved_round = self._last.key.round
 
+    def check_trained(self, output: str | Path) -> None:
+        """Raise `StateError` unless this site has trained in the job, and so may replace `output`.
+
+        A worker that is run again under another name finds no state, and the aggregator expects
+        none. Its untrained local layers would then replace the trained ones in the file `output`.
+        """
+        if self._last is None:
+            self._refuse(
+                f"{output} would be replaced by a model with untrained local layers, since "
+                f"{self._path} is missing. Check that --name is the same as before, or give "
+                "another --output"
+            )
+
     def recall(self, key: UpdateKey) -> TrainedRound | None:
         """Return the site's last trained round if it has the cache key `key`, or else None.
 

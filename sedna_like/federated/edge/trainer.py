@@ -17,7 +17,8 @@ from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import backend_named, build_backend
 from sedna_like.backend.tensors import LocalTensors
-from sedna_like.catalog.references import check_fine_tunes
+from sedna_like.catalog.model_files import exists
+from sedna_like.catalog.references import check_fine_tunes, open_from_store
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import missing_classes_hint, warn_if_unscaled
@@ -158,7 +159,9 @@ class LocalTrainer:
                 names, digests = methods.weight_names(), methods.layer_digests()
                 self._adapted_layers = methods.adapted_layers()
                 self._was_trained = (
-                    id(backend.estimator) in _trained_here or methods.wrapper.shows_training()
+                    id(backend.estimator) in _trained_here
+                    or getattr(backend.estimator, "_has_learnt", False)
+                    or methods.wrapper.shows_training()
                 )
             self._local = local = LocalTensors(roles, names)
             layout = Layout.of(
@@ -213,8 +216,7 @@ class LocalTrainer:
         `fine_tune_from` is an optional setting that names a saved model to start from. `digests`
         are the hashes of the job's initial weights.
         """
-        # Local tensors are taken from that model, whatever the job has started from.
-        if self.backend.settings.fine_tune_from and not self._local.names:
+        if self.backend.settings.fine_tune_from and not self._loads_local_tensors():
             with contained("in get_weights"):
                 own = PackedModel.of(self.packings, self._weights())
             if (own.changing.digest, own.frozen.digest) != digests:
@@ -223,6 +225,16 @@ class LocalTrainer:
                     "would be ignored. Leave it out, or start a new job with that model as the "
                     "aggregator's initial_model."
                 )
+
+    def _loads_local_tensors(self) -> bool:
+        """Return whether `fine_tune_from` supplies the tensors that stay at this site.
+
+        It is then of use whatever the job has started from. A job's round holds no such tensors.
+        """
+        if not self._local.names:
+            return False
+        stored = open_from_store(self.backend._source())
+        return not (stored and stored.checkpoint)
 
     def initial_weights(self) -> Update:
         """Return the untrained estimator's weights, which the aggregator wants as round 0."""
@@ -268,6 +280,13 @@ class LocalTrainer:
         return Update(trained.result, codec.encode(trained.update, base.data, request.seed))
 
     def finish(self, model: PackedModel, round: int) -> None:
+        has_untrained_tensors = self._local.names and not self.has_loaded_model
+        if (
+            self._output
+            and has_untrained_tensors
+            and exists(self.backend._target(self._output, None))
+        ):
+            self.site_state.check_trained(self._output)
         with contained("while it took the final model"):
             self._restore(model, self.site_state.carried_at(round))
             if self._output:
