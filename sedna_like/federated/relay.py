@@ -144,6 +144,7 @@ class _Relay(RoundServer):
         if state.schema is not None and (state.schema, publisher.required) != (schema, required):
             await self._start_again()
         publisher.required, self.receiver.needs_roles = required, terms.needs_roles
+        publisher.job_id = welcome.job_id
         state.declares_categories = welcome.declares_categories
         state.settings = replace(
             state.settings,

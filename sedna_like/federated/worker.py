@@ -213,6 +213,7 @@ class WorkerSession(Session):
         return QueryMasker(self._settings, self._trainer.answer)
 
     async def _answer(self, asked: pb.Query) -> pb.Answer:
+        self._tasks.check_job("")  # Only a job without an initial model sends queries.
         query = query_from(asked)
         answerer = self._query_masker if isinstance(query, MaskedQuery) else self._trainer
         return answer_message(asked.number, await self._tasks.call(answerer.answer, query))
@@ -243,6 +244,7 @@ class WorkerSession(Session):
             ),
             self._answer,
         )
+        self._tasks.check_job(welcome.job_id)
         self._check_masking(welcome)
         schema = from_json(welcome.schema, Schema)
         if welcome.declares_categories:

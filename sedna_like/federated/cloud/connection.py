@@ -67,6 +67,8 @@ class Publisher:
         self.required: Sequence[str] = ()
         """The hyperparameter names that the strategy needs every worker's `train` to take."""
         self.latest: PublishedModel | None = None
+        self.job_id = ""
+        """The job's random id, which is empty until the job's initial model has been stored."""
         self.start_digest = ""
         """The digest of the job's initial weights. A worker compares it with the digest of its own
         `fine_tune_from` model, to detect that the job started from different weights."""
@@ -86,7 +88,7 @@ class Publisher:
         self._add_change(latest)
         if latest.round == 0:
             self.start_digest = latest.model.changing.digest
-        self.latest, self.hyperparameters = latest, hyperparameters
+        self.latest, self.job_id, self.hyperparameters = latest, latest.job_id, hyperparameters
         needed = self._state.model_rounds() & self.rounds.keys()
         self.rounds = {round: self.rounds[round] for round in needed}
         self.rounds[latest.round] = latest
@@ -143,6 +145,7 @@ class Publisher:
             # All build with the same seed, so that it does not matter whose weights are round 0.
             message.welcome.seed = seed_for(settings.seed, 0, "")
             message.welcome.required_hyperparameters.extend(self.required)
+            message.welcome.job_id = self.job_id
             message.welcome.is_masked = settings.secure_aggregation
             message.welcome.declares_categories = self._state.declares_categories
             return message

@@ -61,8 +61,8 @@ class RoundServer:
 
     @property
     def job_id(self) -> str:
-        """The job's random id, which is empty until its first model has been published."""
-        return self._publisher.latest.job_id if self._publisher.latest else ""
+        """The job's random id, which is empty until the job's initial model has been stored."""
+        return self._publisher.job_id
 
     def status(self) -> JobStatus:
         """Return the job's current status, including the activity that each worker reports."""

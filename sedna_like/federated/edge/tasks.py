@@ -97,14 +97,21 @@ class TaskRunner:
         self._has_final = self._is_straggling = False
         self._failures = 0
 
-    async def perform(self, task: pb.Task, connection: AggregatorConnection) -> None:
-        is_start = task.kind == pb.Task.INITIALIZE
-        # Once the estimator has trained, its weights must not leave as another job's start.
-        if self.job_id and (is_start or task.job_id != self.job_id):
+    def check_job(self, job_id: str) -> None:
+        """Raise `SetupError` if this worker has already worked for a job with another id.
+
+        `job_id` is empty for a job that has not stored its initial model yet.
+        """
+        if self.job_id not in ("", job_id):
             raise SetupError(
                 "The aggregator now runs another job than the one that this worker joined, under "
                 "the same name. To take part in the new job, start the worker again."
             )
+
+    async def perform(self, task: pb.Task, connection: AggregatorConnection) -> None:
+        is_start = task.kind == pb.Task.INITIALIZE
+        # Once the estimator has trained, its weights must not leave as another job's start.
+        self.check_job("" if is_start else task.job_id)
         if is_start:
             await self._attempt(task, connection, self._initial_weights)
             return

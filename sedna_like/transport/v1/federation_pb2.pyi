@@ -104,20 +104,22 @@ class Answer(_message.Message):
     def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories")
+    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
     IS_MASKED_FIELD_NUMBER: _ClassVar[int]
     RELAY_TERMS_FIELD_NUMBER: _ClassVar[int]
     DECLARES_CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    JOB_ID_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
     required_hyperparameters: _containers.RepeatedScalarFieldContainer[str]
     is_masked: bool
     relay_terms: RelayTerms
     declares_categories: bool
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ...) -> None: ...
+    job_id: str
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ...) -> None: ...
 
 class RelayTerms(_message.Message):
     __slots__ = ("seed", "rounds", "best_metric", "patience", "needs_roles", "layout")

@@ -1,0 +1,42 @@
+"""Faults and odd sites, with which a job through a relay must end as the flat job does."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from sedna_like.catalog.references import open_model
+from sedna_like.data import DataSource
+from sedna_like.errors import InputError
+from tests.federated.test_relays import relay
+from tests.support.jobs import Adder, Job, finish, rows
+from tests.support.relay import Relay
+from tests.support.waiting import PATIENCE_SECONDS, is_listening, wait_until
+
+flat_and_relayed = pytest.mark.parametrize("is_relayed", [False, True], ids=["flat", "relayed"])
+
+
+def table(value, label="ok", columns=("age",)):
+    x = np.full((4, len(columns)), float(value)) + np.arange(4)[:, None]
+    return DataSource(x, np.array([label] * 4), columns=list(columns))
+
+
+@flat_and_relayed
+def test_a_site_of_an_earlier_job_tells_a_new_job_nothing(tmp_path, is_relayed):
+    old, new = Job(tmp_path / "old"), Job(tmp_path / "new")
+    aggregator = new.aggregator(workers=1, rounds=1, standardize=True)
+    below = relay(new, "plant", 1)[1] if is_relayed else new
+
+    class Moved(Adder):
+        def train(self, data):
+            link.target = below.address
+            link.cut()
+
+    first = old.aggregator(workers=1, lost_after=1, give_up_after=1)
+    with Relay(old.address) as link:
+        stale = old.worker("old", Moved, table(1000, "secret"), None, {"aggregator": link.address})
+        with pytest.raises(InputError, match="another job"):
+            stale.result()
+    schema = open_model(finish(aggregator, below.worker("new", data=table(0)))).schema
+    assert (schema.classes, schema.mean) == (("ok",), (1.5,))
+    assert first.future.exception(PATIENCE_SECONDS)
