@@ -191,9 +191,9 @@ class _Relay(RoundServer):
             self.state.open(wanted, time.monotonic(), is_final=task.final)
 
     def _publish(self, task: pb.Task, round: int, model: PackedModel) -> None:
-        hyperparameters = (
-            msgspec.msgpack.decode(task.hyperparameters) if task.hyperparameters else {}
-        )
+        # Only a training task has hyperparameters, and an evaluation may arrive after it.
+        packed = self._tasks.get(TaskKind.TRAIN, task).hyperparameters
+        hyperparameters = msgspec.msgpack.decode(packed) if packed else {}
         self._publisher.start_digest = task.start_digest
         self._publisher.publish(PublishedModel(task.job_id, round, model), hyperparameters)
         self.metrics.round.set(round)

@@ -40,3 +40,25 @@ def test_a_site_of_an_earlier_job_tells_a_new_job_nothing(tmp_path, is_relayed):
     schema = open_model(finish(aggregator, below.worker("new", data=table(0)))).schema
     assert (schema.classes, schema.mean) == (("ok",), (1.5,))
     assert first.future.exception(PATIENCE_SECONDS)
+
+
+@pytest.mark.slow
+def test_hyperparameters_outlast_restarts_of_the_relay_and_the_aggregator(job, command, caplog):
+    class Failing(Adder):
+        def train(self, data, step=1):
+            raise ValueError
+
+    below, shared = Job(job.store), ("--job=job", "--workers=1")
+    flags = f"--store={job.store}", f"--listen={job.address}", "--rounds=1", "--param=step=10"
+    first = command("aggregator", *shared, *flags)
+    flags = "--name=plant", f"--aggregator={job.address}", f"--listen={below.address}"
+    process = command("relay", *shared, *flags)
+    assert below.worker("a", Failing).future.exception(PATIENCE_SECONDS)
+    process.kill()
+    started, _ = relay(job, "plant", 1, listen=below.address, lost_after=1)
+    first.wait_for_line("unknown site")
+    first.kill()
+    # The relay has the training task, and only now is it asked to evaluate round 0.
+    aggregator = job.aggregator(workers=1, rounds=1, hyperparameters={"step": 10})
+    wait_until(lambda: "rejects the update of 'plant'" in caplog.text)
+    assert finish(aggregator, started, below.worker("b")).weights[0][0] == 10
