@@ -329,6 +329,8 @@ def _add_results(report: pb.Offer | pb.Evaluation, closed: ClosedRound) -> None:
     sites_with = Counter(name for answer in closed.answers.values() for name in answer.metrics)
     kept = sorted(result.metrics, key=lambda name: -sites_with[name])[:MAX_METRICS]
     report.metrics.update({name: result.metrics[name] for name in kept})
+    for name in result.metric_samples.keys() & kept:
+        report.sites.metric_samples[name] = min(result.metric_samples[name], MAX_SAMPLES)
     report.statistics = encode_statistics(result)
     report.sites.rejected.update(islice(closed.rejected.items(), MAX_SITES_LISTED))
     report.sites.absent.update(islice(closed.absent.items(), MAX_SITES_LISTED))

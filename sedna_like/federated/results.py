@@ -35,6 +35,9 @@ class Result:
     metric without such sums is averaged over the sites instead."""
     privacy: Spent | None = None
     """The epsilon and delta that the job has spent at this site, if it trains with DP-SGD."""
+    metric_samples: dict[str, int] = field(default_factory=dict)
+    """In a result that combines several sites, the number of samples behind each metric that only
+    some of them have reported. Every other metric rests on all of `samples`."""
 
     def permitted_by(self, policy: SitePolicy) -> "Result":
         """Return this result without the metrics that the site's privacy `policy` forbids sending.
@@ -103,15 +106,19 @@ def pool_results(results: Iterable[Result | Contribution]) -> Result:
     be pooled again.
     """
     given = [result for result in results if result.samples]
-    metrics, statistics = {}, {}
+    samples = sum(result.samples for result in given)
+    metrics, statistics, metric_samples = {}, {}, {}
     for name in sorted({name for result in given for name in result.metrics}):
         sites = [result for result in given if name in result.metrics]
         parts = [site.statistics[name] for site in sites if name in site.statistics]
         if len(parts) == len(sites) and (whole := add_statistics(parts)) and whole.is_valid():
             metrics[name], statistics[name] = whole.value(), whole
         else:
-            metrics |= mean_metrics((site.samples, {name: _own(site, name)}) for site in sites)
-    return Result(sum(result.samples for result in given), metrics, statistics)
+            sites = [site for site in sites if math.isfinite(_own(site, name))]
+            metrics |= mean_metrics((_samples(s, name), {name: _own(s, name)}) for s in sites)
+        if 0 < (count := sum(_samples(site, name) for site in sites)) < samples:
+            metric_samples[name] = count
+    return Result(samples, metrics, statistics, metric_samples=metric_samples)
 
 
 def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str, float]:
@@ -146,6 +153,11 @@ def _without_statistics(answer: Contribution) -> Contribution:
         undefined=tuple(sorted(own.keys() - defined.keys())),
         statistics={},
     )
+
+
+def _samples(site: Result | Contribution, name: str) -> int:
+    """Return the number of samples behind one site's or relay's value of the metric `name`."""
+    return site.metric_samples.get(name, site.samples)
 
 
 def _own(site: Result | Contribution, name: str) -> float:

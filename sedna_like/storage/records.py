@@ -70,6 +70,9 @@ class Contribution:
     """The names of a relay's metrics that are only weighted means of its sites' values, and were
     not computed exactly over all their rows. A relay is an intermediate aggregator that joins the
     job as one worker. For any other worker, this is empty."""
+    metric_samples: dict[str, int] = field(default_factory=dict)
+    """The number of samples behind each metric that only some of a relay's sites have reported, by
+    metric name. Every other metric rests on all of `samples`."""
 
 
 @dataclass(frozen=True)

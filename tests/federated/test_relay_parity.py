@@ -62,3 +62,18 @@ def test_hyperparameters_outlast_restarts_of_the_relay_and_the_aggregator(job, c
     aggregator = job.aggregator(workers=1, rounds=1, hyperparameters={"step": 10})
     wait_until(lambda: "rejects the update of 'plant'" in caplog.text)
     assert finish(aggregator, started, below.worker("b")).weights[0][0] == 10
+
+
+@flat_and_relayed
+def test_a_site_without_a_metric_adds_no_weight_to_it(job, is_relayed):
+    class Scoring(Adder):
+        def evaluate(self, data):
+            losses = {1000: [np.nan] * 3, 10: [5, 1, 3], 100: [5, 4, 3]}[len(data)]
+            return {"loss": losses[int(self.weights[0][0])]}
+
+    aggregator = job.aggregator(workers=3 - is_relayed, best_metric="min:loss")
+    below = relay(job, "plant", 2)[1] if is_relayed else job
+    sites = (below, "a", 1000), (below, "b", 10), (job, "f", 100)
+    finish(aggregator, *(at.worker(name, Scoring, valid=rows(n)) for at, name, n in sites))
+    assert job.checkpoints.load(1).eval_metrics == {"loss": pytest.approx(410 / 110)}
+    assert job.checkpoints.load("best").round == 2

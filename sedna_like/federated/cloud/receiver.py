@@ -151,7 +151,7 @@ class UpdateReceiver:
         If the sender is a relay (an intermediate aggregator), also record which of its sites were
         rejected or did not answer.
         """
-        sites = {}
+        sites, metric_samples = {}, {}
         if sender.is_relay:
             rejected, absent = _reasons(report.sites.rejected), _reasons(report.sites.absent)
             self._state.note_left_out(sender.name, task, rejected, absent)
@@ -159,6 +159,11 @@ class UpdateReceiver:
                 self._state.note_provisional(sender.name, task)
             metric = (self._state.settings.best_metric or "").partition(":")[2]
             sites = {printable(each.name, 80): _score(each, metric) for each in report.sites.scores}
+            metric_samples = {
+                printable(name): count
+                for name, count in sorted(report.sites.metric_samples.items())
+                if name in report.metrics and 0 < count < report.samples
+            }
         statistics = decode_statistics(report.statistics, report.metrics)
         # A ratio of too few rows comes without a value. It is pooled, and never shown by itself.
         unvalued = {name: 0.0 for name, each in statistics.items() if each.is_below_floor}
@@ -169,6 +174,7 @@ class UpdateReceiver:
             statistics=statistics,
             identity=sender.identity,
             sites=sites,
+            metric_samples=metric_samples,
             means_of_sites=tuple(sorted(metrics.keys() - statistics)) if sender.is_relay else (),
         )
 

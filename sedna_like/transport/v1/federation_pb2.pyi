@@ -138,7 +138,7 @@ class RelayTerms(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., rounds: _Optional[int] = ..., best_metric: _Optional[str] = ..., patience: _Optional[int] = ..., needs_roles: bool = ..., layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class RelayedSites(_message.Message):
-    __slots__ = ("rejected", "absent", "scores", "has_no_evaluators")
+    __slots__ = ("rejected", "absent", "scores", "has_no_evaluators", "metric_samples")
     class RejectedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -153,15 +153,24 @@ class RelayedSites(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class MetricSamplesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     REJECTED_FIELD_NUMBER: _ClassVar[int]
     ABSENT_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     HAS_NO_EVALUATORS_FIELD_NUMBER: _ClassVar[int]
+    METRIC_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     rejected: _containers.ScalarMap[str, str]
     absent: _containers.ScalarMap[str, str]
     scores: _containers.RepeatedCompositeFieldContainer[SiteScore]
     has_no_evaluators: bool
-    def __init__(self, rejected: _Optional[_Mapping[str, str]] = ..., absent: _Optional[_Mapping[str, str]] = ..., scores: _Optional[_Iterable[_Union[SiteScore, _Mapping]]] = ..., has_no_evaluators: bool = ...) -> None: ...
+    metric_samples: _containers.ScalarMap[str, int]
+    def __init__(self, rejected: _Optional[_Mapping[str, str]] = ..., absent: _Optional[_Mapping[str, str]] = ..., scores: _Optional[_Iterable[_Union[SiteScore, _Mapping]]] = ..., has_no_evaluators: bool = ..., metric_samples: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class SiteScore(_message.Message):
     __slots__ = ("name", "samples", "value")
