@@ -77,3 +77,23 @@ def test_a_site_without_a_metric_adds_no_weight_to_it(job, is_relayed):
     finish(aggregator, *(at.worker(name, Scoring, valid=rows(n)) for at, name, n in sites))
     assert job.checkpoints.load(1).eval_metrics == {"loss": pytest.approx(410 / 110)}
     assert job.checkpoints.load("best").round == 2
+
+
+@pytest.mark.parametrize("report", [{}, {"num_samples": 0}], ids=["failed", "empty"])
+def test_an_update_that_recovers_while_the_uplink_is_down_counts(job, caplog, report):
+    class Useless(Adder):
+        def train(self, data):
+            self.weights[0] += 0 if report else np.nan
+            return report
+
+    aggregator = job.aggregator(workers=1, rounds=1, give_up_after=30)
+    with Relay(job.address) as link:
+        started, below = relay(job, "plant", 1, aggregator=link.address)
+        useless = below.worker("a", Useless)
+        wait_until(lambda: "plant (rejected" in caplog.text or "plant (no samples" in caplog.text)
+        link.target = None
+        link.cut()
+        recovered = below.worker("b")
+        wait_until(lambda: "'b' has trained" in caplog.text)
+        link.target = job.address
+        assert finish(aggregator, started, useless, recovered).weights[0][0] == 1

@@ -301,6 +301,8 @@ class TrainingRound(Round):
         self._ask_reserves(settings.sample_size)
 
     def admit(self, name: str, arrival: Arrival) -> None:
+        # A relay that was short of sites is asked again, since they may have recovered meanwhile.
+        self.responses.withdraw(name)
         if arrival == Arrival.RECONNECTED:
             return
         if name in self.responses.asked:
