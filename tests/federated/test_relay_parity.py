@@ -97,3 +97,26 @@ def test_an_update_that_recovers_while_the_uplink_is_down_counts(job, caplog, re
         wait_until(lambda: "'b' has trained" in caplog.text)
         link.target = job.address
         assert finish(aggregator, started, useless, recovered).weights[0][0] == 1
+
+
+@flat_and_relayed
+def test_an_empty_site_stays_through_a_round_that_outlasts_give_up_after(job, is_relayed):
+    release = threading.Event()
+
+    class Empty(Adder):
+        def train(self, data):
+            return {"num_samples": 0}
+
+    class Hanging(Adder):
+        def train(self, data):
+            assert release.wait(PATIENCE_SECONDS)
+
+    aggregator = job.aggregator(workers=3, quorum=1, rounds=1, round_timeout=6)
+    wait_until(lambda: is_listening(job.address))
+    below = relay(job, "plant", 1, give_up_after=3)[1] if is_relayed else job
+    wait_until(lambda: is_listening(below.address))
+    empty = below.worker("empty", Empty, settings={"give_up_after": 3})
+    others = job.worker("a"), job.worker("b", Hanging)
+    assert empty.result().weights[0][0] == 1
+    release.set()
+    finish(aggregator, *others)

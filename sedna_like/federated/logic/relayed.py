@@ -164,5 +164,11 @@ class RelayState(JobState):
             return self._close_evaluation(now)
         return closed
 
+    def _give_up_if_stuck_too_long(self, stuck: bool, now: float) -> None:
+        # The aggregator is told of a stuck training round, and decides how long the job waits.
+        if self.stuck_training:
+            self._stuck_since = now
+        super()._give_up_if_stuck_too_long(stuck, now)
+
     def _open_next(self, now: float) -> None:
         """Do nothing: a relay opens its next round only when the aggregator sends it a task."""
