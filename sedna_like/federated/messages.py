@@ -1,5 +1,6 @@
 """Conversions between the protobuf messages on the wire and the framework's Python types."""
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -12,12 +13,16 @@ from sedna_like.federated.masking import MAX_STATEMENT_BYTES
 from sedna_like.federated.queries import (
     SUM_BYTES,
     Answer,
+    Choice,
     ColumnQuery,
     MaskedQuery,
     Query,
+    Vote,
     pack_sums,
     unpack_sums,
 )
+from sedna_like.settings.peers import MAX_WORKERS
+from sedna_like.transport.endpoints import MAX_MESSAGE_BYTES
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import AdaptedLayer, Layout, Role, TensorSpec, check_tensor_count
 
@@ -49,12 +54,14 @@ def query_from(message: pb.Query) -> Query:
 def answer_message(number: int, answer: Answer) -> pb.Answer:
     if isinstance(answer, Description):
         return pb.Answer(number=number, data_description=msgspec.json.encode(answer))
+    if isinstance(answer, list):
+        return pb.Answer(number=number, votes=vote_messages(answer))
     if isinstance(answer, bytes):
         return pb.Answer(number=number, masked=answer)
     return pb.Answer(number=number, sums=pack_sums(answer))
 
 
-def answer_from(message: pb.Answer, query: Query) -> Answer:
+def answer_from(message: pb.Answer, query: Query, *, from_relay: bool = False) -> Answer:
     """Decode a worker's answer to a data query. Raise `InputError` if it does not fit the query."""
     if isinstance(query, MaskedQuery):
         size = len(message.masked)
@@ -62,10 +69,37 @@ def answer_from(message: pb.Answer, query: Query) -> Answer:
         if is_sums if query.members else size <= MAX_STATEMENT_BYTES:
             return message.masked
     elif not isinstance(query, ColumnQuery):
+        if from_relay:
+            return votes_from(message.votes, lambda vote: description_from(vote.data_description))
         return description_from(message.data_description)
     elif query.is_possible(sums := unpack_sums(message.sums)):
         return sums
     raise InputError("its answer to a query is malformed.")
+
+
+def vote_messages(votes: Iterable[Vote[Description] | Vote[Layout]]) -> list[pb.Vote]:
+    """Encode a relay's votes. If they overflow one message, leave out those of the fewest sites."""
+    messages, room = [], MAX_MESSAGE_BYTES - 2**17  # The margin is for each vote's framing.
+    for vote in sorted(votes, key=lambda vote: -vote.sites):
+        message = pb.Vote(first_site=vote.first_site, sites=vote.sites)
+        if isinstance(vote.choice, Layout):
+            message.layout.CopyFrom(layout_message(vote.choice))
+        else:
+            message.data_description = msgspec.json.encode(vote.choice)
+        if message.ByteSize() <= room or not messages:
+            room -= message.ByteSize()
+            messages.append(message)
+    return messages
+
+
+def votes_from(
+    messages: Sequence[pb.Vote], decode: Callable[[pb.Vote], Choice]
+) -> list[Vote[Choice]]:
+    """Decode a relay's votes. Raise `InputError` if they count more sites than a relay can have."""
+    counts = [message.sites for message in messages]
+    if not (all(counts) and 0 < sum(counts) <= MAX_WORKERS):
+        raise InputError("its count of its sites is malformed.")
+    return [Vote(printable(each.first_site, 80), each.sites, decode(each)) for each in messages]
 
 
 def description_from(content: bytes) -> Description:

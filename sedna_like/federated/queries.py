@@ -7,10 +7,11 @@ through relays, and under masks.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import SetupError
 
@@ -24,6 +25,21 @@ _LARGEST_VALUE, _MOST_ROWS = 2**128, 10**15
 COLUMNS_PER_QUERY = 10_000
 """The most columns in one `ColumnQuery`, so that its answer fits in one message."""
 
+Choice = TypeVar("Choice")
+
+
+class Vote(NamedTuple, Generic[Choice]):
+    """A data description or a model layout, with the number of sites that have it.
+
+    The job takes the columns and the layout that most sites have. A relay sends one vote for each
+    that occurs among its sites.
+    """
+
+    first_site: str
+    """The name that sorts first among those sites. In a tie, the earlier name wins."""
+    sites: int
+    choice: Choice
+
 
 class DescriptionQuery(msgspec.Struct, frozen=True, tag="description"):
     """A request for a description of a site's data, optionally with category and class names."""
@@ -32,7 +48,7 @@ class DescriptionQuery(msgspec.Struct, frozen=True, tag="description"):
     classes: bool
 
 
-class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
+class ColumnQuery(msgspec.Struct, frozen=True, omit_defaults=True, tag="columns"):
     """A request for each column's count and sum at a site, from which to standardise the data.
 
     With `means`, the sum is that of the squared differences from those means. `standardize` asks
@@ -43,6 +59,8 @@ class ColumnQuery(msgspec.Struct, frozen=True, tag="columns"):
     columns: tuple[str | int, ...]
     """The columns to summarise: their names, or their indices in an array without names."""
     means: tuple[float, ...] = ()
+    schema: Schema | None = None
+    """The job's data schema, which is sent only to a relay. It asks the sites that fit it."""
 
     def __post_init__(self) -> None:
         if len(self.means) not in (0, len(self.columns)):
@@ -102,7 +120,7 @@ class MaskedQuery(msgspec.Struct, frozen=True, tag="masked"):
 
 
 Query = DescriptionQuery | ColumnQuery | MaskedQuery
-Answer = Description | Sums | bytes
+Answer = Description | list[Vote[Description]] | Sums | bytes
 
 
 @dataclass

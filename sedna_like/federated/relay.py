@@ -31,6 +31,7 @@ from sedna_like.federated.messages import (
     layout_from,
     layout_message,
     query_from,
+    vote_messages,
 )
 from sedna_like.federated.queries import MaskedQuery
 from sedna_like.federated.results import MAX_SAMPLES, encode_statistics, pool_results
@@ -138,10 +139,14 @@ class _Relay(RoundServer):
         """Set the relay up with the data schema and settings in the aggregator's `Welcome` message.
 
         Return the `Ready` reply, which describes the tensors of the model that its sites train.
+        If the job has not chosen its model yet, the reply lists the sites' different models.
         """
         state, terms, publisher = self.state, welcome.relay_terms, self._publisher
         schema, required = from_json(welcome.schema, Schema), [*welcome.required_hyperparameters]
-        if state.schema is not None and (state.schema, publisher.required) != (schema, required):
+        layout = layout_from(terms.layout) if terms.HasField("layout") else None
+        if (
+            state.schema is not None and (state.schema, publisher.required) != (schema, required)
+        ) or (state.has_layout and state.packings.layout != layout):
             await self._start_again()
         publisher.required, self.receiver.needs_roles = required, terms.needs_roles
         publisher.job_id = welcome.job_id
@@ -154,10 +159,12 @@ class _Relay(RoundServer):
             patience=terms.patience or None,
         )
         if not state.has_layout:
-            layout = layout_from(terms.layout) if terms.HasField("layout") else None
-            state.admit_sites(schema, layout, time.monotonic())
-            if layout is None:
+            is_resuming = state.schema is None and layout is not None
+            step = state.admit_sites(schema, layout, time.monotonic())
+            if not is_resuming:
                 await self._until_gathered()
+            if layout is None:
+                return pb.Ready(votes=vote_messages(step.layouts))
         ready = layout_message(state.packings.layout)
         ready.roles_assumed = self.receiver.roles_assumed
         ready.has_loaded_model = state.has_loaded_model
@@ -211,7 +218,7 @@ class _Relay(RoundServer):
     async def _start_again(self) -> None:
         """Disconnect the relay's sites and discard its rounds, so that the sites join from scratch.
 
-        This is needed when the job's schema or required hyperparameters change.
+        This is needed when the job's schema, model layout or required hyperparameters change.
         """
         async with self._combining:
             self._drop_connections()
@@ -351,9 +358,10 @@ class _Uplink(Session):
     async def run(self) -> None:
         """Stay connected to the aggregator until this relay's sites have the final model."""
         logger.info(
-            "Besides the mean of its sites' weights, relay '%s' sends: their combined schema, "
-            "samples and metrics, the sites that it leaves out and why, and each site's value of "
-            "the job's best_metric.",
+            "Besides the mean of its sites' weights, relay '%s' sends: each form of their data "
+            "and model, with a count of sites and one site's name, their combined samples and "
+            "metrics, the sites that it leaves out and why, and each site's value of the job's "
+            "best_metric.",
             self._settings.name,
         )
         self._rules = asyncio.create_task(self._relay.run())
@@ -400,6 +408,9 @@ class _Uplink(Session):
         hello = self._hello(is_relay=True, job_id=relay.job_id, evaluates=True)
         ready = await relay.prepare(await connection.greet(hello, relay.answer))
         await self._say_ready(connection, ready)
+        if ready.votes:
+            ready = await relay.prepare(await connection.next_welcome())
+            await connection.send(pb.WorkerMessage(ready=ready))
         await first_of(self._take_tasks(connection), self._send_replies(connection))
 
     async def _take_tasks(self, connection: AggregatorConnection) -> None:

@@ -120,3 +120,74 @@ def test_an_empty_site_stays_through_a_round_that_outlasts_give_up_after(job, is
     assert empty.result().weights[0][0] == 1
     release.set()
     finish(aggregator, *others)
+
+
+def odd_model():
+    return Adder([np.zeros(5, np.float32)])
+
+
+def with_plant(job, is_relayed, direct, relayed, **settings):
+    """Start a one-round job for so many sites. Return it, and the job as its plant sees it."""
+    settings |= {"quorum": 1, "rounds": 1}
+    if not is_relayed:
+        return job.aggregator(workers=direct + relayed, round_timeout=3, **settings), job
+    aggregator = job.aggregator(workers=direct + 1, round_timeout=6, **settings)
+    return aggregator, relay(job, "plant", relayed, quorum=1, round_timeout=3)[1]
+
+
+def assert_refused(sites, match):
+    for site in sites:
+        with pytest.raises(InputError, match=match):
+            site.result()
+
+
+@flat_and_relayed
+def test_a_fit_site_takes_part_although_most_of_its_plant_has_another_model(job, is_relayed):
+    aggregator, below = with_plant(job, is_relayed, 2, 3)
+    fit = job.worker("a"), job.worker("b"), below.worker("d", step=4)
+    assert_refused([below.worker(name, odd_model) for name in "xy"], r"has shape \(5,\)")
+    assert finish(aggregator, *fit).weights[0].tolist() == [2, 2, 2]
+
+
+@flat_and_relayed
+def test_a_fit_site_is_in_the_schema_although_most_of_its_plant_has_other_columns(job, is_relayed):
+    aggregator, below = with_plant(job, is_relayed, 2, 3, standardize=True)
+    fit = [job.worker(name, data=table(0)) for name in "ab"]
+    fit.append(below.worker("d", data=table(30, "rare")))
+    odd = [below.worker(name, data=table(1000, "odd", ("age", "junk"))) for name in "xy"]
+    assert_refused(odd, "has the columns 'junk'")
+    last = finish(aggregator, *fit)
+    schema = open_model(last).schema
+    assert (schema.classes, schema.mean, sum(last.workers.values())) == (
+        ("ok", "rare"),
+        (11.5,),
+        12,
+    )
+
+
+@flat_and_relayed
+@pytest.mark.parametrize(
+    "odd", [{"estimator": odd_model}, {"data": table(0, columns=["junk"])}], ids=["model", "data"]
+)
+def test_the_sites_of_a_plant_outvote_one_odd_worker(job, is_relayed, odd):
+    aggregator, below = with_plant(job, is_relayed, 1, 2)
+    fit = [below.worker(name, data=table(0)) for name in "bc"]
+    assert_refused([job.worker("a", **{"data": table(0)} | odd)], "cannot join")
+    last = finish(aggregator, *fit)
+    assert (last.weights[0].shape, open_model(last).schema.columns) == ((3,), ("age",))
+
+
+@flat_and_relayed
+def test_the_first_site_by_name_orders_the_columns(job, is_relayed):
+    aggregator, below = with_plant(job, is_relayed, 1, 1)
+    first = below.worker("a", data=table(0, columns=["weight", "age"]))
+    last = finish(aggregator, first, job.worker("b", data=table(0, columns=["age", "weight"])))
+    assert open_model(last).schema.columns == ("weight", "age")
+
+
+def test_a_plant_without_a_fit_site_adds_nothing_and_its_sites_hear_why(job):
+    aggregator = job.aggregator(workers=3, quorum=2, rounds=1, round_timeout=3, standardize=True)
+    _, below = relay(job, "plant", 1, give_up_after=5)
+    fit = [job.worker(name, data=table(0)) for name in "ab"]
+    assert_refused([below.worker("x", data=table(1000, columns=["junk"]))], "lacks the job's")
+    assert open_model(finish(aggregator, *fit)).schema.mean == (1.5,)

@@ -17,7 +17,13 @@ from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.logic.rounds import Task, TaskKind, seed_for
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.messages import TASK_KINDS, answer_from, layout_from, layout_message
+from sedna_like.federated.messages import (
+    TASK_KINDS,
+    answer_from,
+    layout_from,
+    layout_message,
+    votes_from,
+)
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
     INLINE_BYTES,
@@ -278,7 +284,8 @@ class WorkerConnection:
                 self._start_download(message.fetch)
             case "answer":
                 if query := self._state.open_query(self.name, message.answer.number):
-                    self._state.take_answer(self.name, answer_from(message.answer, query))
+                    answer = answer_from(message.answer, query, from_relay=self._sender.is_relay)
+                    self._state.take_answer(self.name, answer)
             case "ready":
                 self._take_layout(message.ready)
             case "goodbye":
@@ -316,8 +323,11 @@ class WorkerConnection:
                 self.send(pb.AggregatorMessage(progress=self.progress))
 
     def _take_layout(self, ready: pb.Ready) -> None:
-        layout = layout_from(ready)
-        self._receiver.layout(self._sender, layout, ready)
+        if self._sender.is_relay and ready.votes:
+            votes = votes_from(ready.votes, lambda vote: layout_from(vote.layout))
+            self._state.take_layout_votes(self.name, votes)
+        else:
+            self._receiver.layout(self._sender, layout_from(ready), ready)
         self.wake()
 
     def _say_goodbye(self, goodbye: pb.Goodbye) -> None:
@@ -346,6 +356,9 @@ class WorkerConnection:
         if refusal := self._state.refusal_of(self.name):
             raise InputError(refusal)
         tasks = self._state.tasks_for(self.name)
+        if self._sender.is_relay and self._state.has_layout:
+            # A relay that was welcomed before the job had a layout is welcomed again, with it.
+            tasks = [t._replace(attempt=1) if t.kind == TaskKind.BUILD else t for t in tasks]
         self._tasks_sent = [task for task in self._tasks_sent if task in tasks]
         for task in tasks:
             if task not in self._tasks_sent:

@@ -231,6 +231,10 @@ class AggregatorConnection:
             await self.send(pb.WorkerMessage(answer=await answer(reply.query)))
         return reply.welcome
 
+    async def next_welcome(self) -> pb.Welcome:
+        """Wait for the second `Welcome` message, which tells a relay the job's model layout."""
+        return (await self._reply("welcome")).welcome
+
     async def fetch(self, downloads: Sequence[Download]) -> bool:
         """Finish downloading model weights. Return false if the aggregator no longer has them."""
         size, done = sum(d.size for d in downloads), sum(d.received for d in downloads)

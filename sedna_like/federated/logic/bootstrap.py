@@ -1,7 +1,6 @@
 """Round 0, in which the first workers settle the job's schema, layout and initial weights."""
 
 import math
-from collections import Counter
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +10,7 @@ import msgspec
 from sedna_like.data import Schema
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.schema.agreement import agree, inherited, mismatch, with_scaling
-from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, too_large
+from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, Description, too_large
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.logic.roster import Admission, Applicant, Responses
 from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons, quorum_of
@@ -23,9 +22,10 @@ from sedna_like.federated.queries import (
     MaskedQuery,
     Poll,
     Query,
+    Vote,
     add_sums,
 )
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.peers import MAX_WORKERS, AggregatorSettings
 from sedna_like.settings.policy import SMALLEST_GROUP
 from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_difference
 from sedna_like.weights.packing import ModelPacking
@@ -222,16 +222,30 @@ class Bootstrap(Round):
         there to report it. Return whether this call has fixed the schema or the layout.
         """
         admission = self._admission
-        applicants = admission.applicants.items()
+        applicants = admission.applicants
         if admission.schema is None:
             return (bool(self._polls) or len(applicants) >= needed) and self._poll(needed, now)
-        if admission.packings is not None:
-            return False
-        offers = {name: a.layout for name, a in applicants if a.layout is not None}
-        if len(offers) >= needed:
-            admission.packings = ModelPacking(self._choose_layout(offers))
+        if admission.packings is None and (votes := self._layout_votes(needed)):
+            admission.packings = ModelPacking(self._choose_layout(votes))
             return True
         return False
+
+    def _layout_votes(self, needed: int) -> list[Vote[Layout]]:
+        """Return each distinct layout of the joining sites' models, in the order of their names.
+
+        The list is empty until at least `needed` workers have reported their layouts.
+        """
+        applicants = self._admission.applicants.items()
+        offers = {name: each for name, each in applicants if each.layout or each.layout_votes}
+        if len(offers) < needed:
+            return []
+        votes = [Vote(name, 1, each.layout) for name, each in offers.items() if each.layout]
+        votes += [vote for name in sorted(offers) for vote in offers[name].layout_votes]
+        totals: dict[Layout, Vote[Layout]] = {}
+        for vote in sorted(votes, key=lambda vote: vote.first_site):
+            total = totals.get(vote.choice, vote._replace(sites=0))
+            totals[vote.choice] = total._replace(sites=total.sites + vote.sites)
+        return list(totals.values())
 
     def _ask_next(self, now: float) -> None:
         """Ask the next worker to upload its weights as the job's initial model.
@@ -261,20 +275,20 @@ class Bootstrap(Round):
         self.responses = Responses(self._roster, now, self._settings.round_timeout)
         self._ask([name] if name else [])
 
-    def _choose_layout(self, offers: Mapping[str, Layout]) -> Layout:
-        """Choose the job's tensor layout: the one that most workers' models have.
+    def _choose_layout(self, votes: list[Vote[Layout]]) -> Layout:
+        """Choose the job's tensor layout: the one that most sites' models have.
 
         Layouts that cannot load the job's initial model are ignored. In a tie, the layout of the
-        worker whose name sorts first wins.
+        site whose name sorts first wins.
         """
-        fitting = [offers[name] for name in sorted(offers) if not self._mismatch(offers[name])]
+        fitting = [vote for vote in votes if not self._mismatch(vote.choice)]
         if not fitting:
-            first = min(offers)
+            first, _, layout = votes[0]
             raise InputError(
                 f"initial_model fits no worker's model. On '{first}', "
-                f"{self._mismatch(offers[first])}. Give weights of the workers' model."
+                f"{self._mismatch(layout)}. Give weights of the workers' model."
             )
-        return Counter(fitting).most_common(1)[0][0]
+        return max(fitting, key=lambda vote: vote.sites).choice
 
     def _mismatch(self, layout: Layout) -> str | None:
         if self._initial is None:
@@ -299,7 +313,7 @@ def _settle_schema(
     classes = may_ask and (not declared.classes or (is_inherited and not settings.classes))
     yield _describe(sites, DescriptionQuery(may_ask and not declared.columns, classes))
     if is_inherited:
-        told, keeps = [each.description for each in sites.values()], bool(settings.classes)
+        told, keeps = _descriptions(sites).values(), bool(settings.classes)
         declared = inherited(declared, told, standardize=standardize, keeps_classes=keeps)
         if standardize and declared.columns and not declared.mean:
             raise InputError(
@@ -309,7 +323,7 @@ def _settle_schema(
             )
         if admission.declared.columns and not declared.columns:
             yield _describe(sites, DescriptionQuery(may_ask, classes))
-    described = {name: each.description for name, each in sites.items()}
+    described = _descriptions(sites)
     schema = agree(described, declared, standardize=standardize)
     if settings.site_epsilon:
         has_classes = any(each.text_labels for each in described.values())
@@ -317,17 +331,42 @@ def _settle_schema(
     # A schema that outgrew a message would shut out every site, and not only the largest.
     size = len(msgspec.json.encode(replace(schema, mean=(), deviation=())))
     if size > MAX_DESCRIPTION_BYTES >= len(msgspec.json.encode(declared)):
-        largest = max(sorted(sites), key=lambda name: len(msgspec.json.encode(described[name])))
+        sent = {name: each.description_votes or each.description for name, each in sites.items()}
+        largest = max(sorted(sites), key=lambda name: len(msgspec.json.encode(sent[name])))
         admission.refuse(largest, too_large("with its labels, the job's schema would take", size))
         return
     if standardize and not declared.mean:
-        fitting = sorted(name for name in sites if not mismatch(described[name], schema))
+        # A relay is always asked, and leaves out those of its sites that do not fit.
+        fitting = {
+            name: site
+            for name, site in sorted(sites.items())
+            if site.is_relay or not mismatch(site.description, schema)
+        }
         if settings.secure_aggregation and len(fitting) < min(SMALLEST_GROUP, len(sites)):
             for name in sites.keys() - set(fitting):
-                admission.refuse(name, f"{mismatch(described[name], schema)}.")
+                admission.refuse(name, f"{mismatch(sites[name].description, schema)}.")
             return
         schema = yield from _scaled(schema, fitting, known, is_masked=settings.secure_aggregation)
     admission.schema = schema
+
+
+def _descriptions(workers: Mapping[str, Applicant]) -> dict[str, Description]:
+    """Return one data description for each site of the `workers`, including those behind relays.
+
+    The keys sort as the sites' names do. If there are more sites than a flat job can have, the
+    relays' counts are scaled down in proportion, which bounds the work of agreeing on a schema.
+    """
+    votes = [
+        (name, vote)
+        for name, each in workers.items()
+        for vote in each.description_votes or [Vote(name, 1, each.description)]
+    ]
+    scale = math.ceil(sum(vote.sites for _, vote in votes) / MAX_WORKERS)
+    return {
+        f"{vote.first_site} {name} {copy}": vote.choice
+        for name, vote in votes
+        for copy in range(math.ceil(vote.sites / scale))
+    }
 
 
 def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[str, Query]:
@@ -345,7 +384,9 @@ def _describe(sites: Mapping[str, Applicant], query: DescriptionQuery) -> dict[s
     }
 
 
-def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bool) -> Polls:
+def _scaled(
+    schema: Schema, sites: Mapping[str, Applicant], known: _Averages, *, is_masked: bool
+) -> Polls:
     """Return `schema` with each numeric column's mean and standard deviation over all `sites`.
 
     This is a generator, which yields the queries to send to the sites and is sent their answers.
@@ -360,7 +401,7 @@ def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bo
         for start in range(0, len(wanted), COLUMNS_PER_QUERY):
             columns = tuple(wanted[start : start + COLUMNS_PER_QUERY])
             centres = tuple(known[keys[name], False] for name in columns if is_variance)
-            found = yield from _averages(ColumnQuery(columns, centres), sites, is_masked)
+            found = yield from _averages(ColumnQuery(columns, centres), schema, sites, is_masked)
             known |= zip(((keys[name], is_variance) for name in columns), found, strict=True)
     means, variances = (
         {index: known[keys[name], is_variance] for index, name in numeric.items()}
@@ -369,16 +410,20 @@ def _scaled(schema: Schema, sites: list[str], known: _Averages, *, is_masked: bo
     return with_scaling(schema, means, variances)
 
 
-def _averages(query: ColumnQuery, sites: list[str], is_masked: bool) -> Polls:
+def _averages(
+    query: ColumnQuery, schema: Schema, sites: Mapping[str, Applicant], is_masked: bool
+) -> Polls:
     """Query the `sites` for per-column sums, and return each column's overall mean or variance.
 
     This generator yields the queries. It returns variances if `query` includes the columns' means.
     With `is_masked`, the sums are collected by secure aggregation.
     """
     asked: dict[str, Query] = dict.fromkeys(sites, MaskedQuery(query) if is_masked else query)
+    for_relays = msgspec.structs.replace(query, schema=schema)
+    asked |= {name: for_relays for name, site in sites.items() if site.is_relay}
     answers = yield asked
     if is_masked:
-        for group in split_into_groups(sites):
+        for group in split_into_groups(list(sites)):
             members = tuple(answers[name] for name in group)
             asked = asked | dict.fromkeys(group, MaskedQuery(query, members))
         answers = yield asked

@@ -3,8 +3,10 @@
 The job's aggregator decides when a relay's rounds open, and the usual rules close them.
 """
 
+import msgspec
+
 from sedna_like.data import Schema
-from sedna_like.data.schema.agreement import agree, merged, mismatch
+from sedna_like.data.schema.agreement import merged, mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.logic.bootstrap import Bootstrap, Polls
 from sedna_like.federated.logic.roster import Applicant, Member
@@ -17,7 +19,7 @@ from sedna_like.federated.logic.rounds import (
     TrainingRound,
 )
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums, add_sums
+from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums, Vote, add_sums
 from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings
 from sedna_like.storage.records import Enrolment
 from sedna_like.weights.layout import Layout
@@ -32,29 +34,48 @@ class JoiningStep(Bootstrap):
     """
 
     query: DescriptionQuery | ColumnQuery | None = None
-    answer: Description | Sums = ()
+    answer: list[Vote[Description]] | Sums = ()
     """The combined answer of a relay's sites to a data query, once all of them have answered."""
+    layouts: list[Vote[Layout]]
+    """The layouts of the sites' models, if this step has collected them for the aggregator."""
 
     def advance(self, now: float) -> bool:
-        if self._admission.schema is not None:
-            return super().advance(now)
-        is_answered = self.query is not None and self._poll(self._needed(now), now)
-        self.is_stuck = not is_answered
-        return is_answered
+        admission, needed = self._admission, self._needed(now)
+        if admission.schema is None:
+            is_answered = self.query is not None and self._poll(needed, now)
+            self.is_stuck = not is_answered
+            return is_answered
+        # Only the aggregator chooses a layout, since it alone hears from all sites of the job.
+        self.layouts = [] if admission.packings else self._layout_votes(needed)
+        return bool(self.layouts) or super().advance(now)
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
         if isinstance(self.query, DescriptionQuery):
-            self.answer = merged((yield dict.fromkeys(sites, self.query)))
+            self.answer = _merged_by_form((yield dict.fromkeys(sites, self.query)))
         elif self.query:
-            schema = agree({name: each.description for name, each in sites.items()})
+            schema = self.query.schema or Schema()
+            query = msgspec.structs.replace(self.query, schema=None)
             fitting = [n for n, each in sites.items() if not mismatch(each.description, schema)]
-            self.answer = add_sums((yield dict.fromkeys(fitting, self.query)).values())
+            answers = yield dict.fromkeys(fitting, query)
+            self.answer = add_sums([(0,) * query.length, *answers.values()])
 
     def _start_again(self, now: float) -> None:
         """Do nothing, so that a relay keeps the job's data schema when all its sites disconnect.
 
         This overrides the aggregator's behaviour, which is to restart the job's set-up.
         """
+
+
+def _merged_by_form(descriptions: dict[str, Description]) -> list[Vote[Description]]:
+    """Merge the data descriptions of sites that differ only in their classes and category values.
+
+    Return one vote for each merged description, with the number of sites behind it.
+    """
+    groups: dict[tuple[bytes, bool], dict[str, Description]] = {}
+    for name, each in descriptions.items():
+        form = msgspec.json.encode(each.with_texts()), bool(each.labels)
+        groups.setdefault(form, {})[name] = each
+    return [Vote(min(group), len(group), merged(group)) for group in groups.values()]
 
 
 class RelayState(JobState):
@@ -96,15 +117,19 @@ class RelayState(JobState):
         self.on_change()
         return step
 
-    def admit_sites(self, schema: Schema, layout: Layout | None, now: float) -> None:
+    def admit_sites(self, schema: Schema, layout: Layout | None, now: float) -> JoiningStep:
         """Set the job's data schema at a relay, and ask the waiting sites to build their models.
 
         `layout` is the tensor layout that those models must have, or None if the job has none yet.
+        Without it, no site is admitted: the returned step only collects the sites' layouts, and
+        this is called again with the layout that the aggregator has chosen.
         """
-        applicants = self._admission.applicants
+        applicants, is_second_call = self._admission.applicants, self.schema is not None
         self._admission.schema = schema
-        self.gather(None)
-        if layout is not None:
+        step = self.gather(None)
+        if layout is not None and is_second_call:
+            self._admission.packings = ModelPacking(layout)
+        elif layout is not None:
             # A restarted aggregator waits `lost_after` for the workers in its stored roster. A
             # relay stores no names, so it waits in the same way for `workers` sites.
             self._unknown = [f"unknown site {n}" for n in range(self.settings.workers, 0, -1)]
@@ -112,6 +137,7 @@ class RelayState(JobState):
             self.resume(schema, ModelPacking(layout), roster, now)
         for name, applicant in list(applicants.items()):
             self.connect(name, applicant)
+        return step
 
     def forget_sites(self, now: float) -> None:
         """Clear a relay's schema, model layout and list of sites. Disconnect the sites first."""

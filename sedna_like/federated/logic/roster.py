@@ -2,14 +2,14 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description
-from sedna_like.federated.queries import Poll
+from sedna_like.federated.queries import Poll, Vote
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
@@ -286,6 +286,10 @@ class Applicant:
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
+    description_votes: list[Vote[Description]] = field(default_factory=list)
+    """The descriptions of the data at a relay's sites. It is empty for any other worker."""
+    layout_votes: list[Vote[Layout]] = field(default_factory=list)
+    """The layouts of the models at a relay's sites. It is empty for any other worker."""
 
 
 class Arrival(Enum):

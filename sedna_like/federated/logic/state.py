@@ -20,7 +20,7 @@ from sedna_like.federated.logic.rounds import (
     TaskKind,
     TrainingRound,
 )
-from sedna_like.federated.queries import Answer, Query
+from sedna_like.federated.queries import Answer, Query, Vote
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
@@ -89,7 +89,18 @@ class JobState:
         self._admission.poll.answers[name] = answer
         if isinstance(answer, Description):
             self._admission.applicants[name].description = answer
+        elif isinstance(answer, list):
+            self._admission.applicants[name].description_votes = answer
         self.on_change()
+
+    def take_layout_votes(self, relay: str, votes: list[Vote[Layout]]) -> None:
+        """Record the layouts of the models at a relay's sites, for the choice of the job's layout.
+
+        This does not admit the relay. It offers the chosen layout once enough of its sites have it.
+        """
+        if applicant := self._admission.applicants.get(relay):
+            applicant.layout_votes = votes
+            self.on_change()
 
     def offer_layout(self, name: str, layout: Layout, has_loaded_model: bool = False) -> None:
         if applicant := self._admission.applicants.get(name):

@@ -92,16 +92,30 @@ class Query(_message.Message):
     def __init__(self, number: _Optional[int] = ..., request: _Optional[bytes] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("number", "data_description", "sums", "masked")
+    __slots__ = ("number", "data_description", "sums", "masked", "votes")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     SUMS_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
+    VOTES_FIELD_NUMBER: _ClassVar[int]
     number: int
     data_description: bytes
     sums: bytes
     masked: bytes
-    def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ...) -> None: ...
+    votes: _containers.RepeatedCompositeFieldContainer[Vote]
+    def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ..., votes: _Optional[_Iterable[_Union[Vote, _Mapping]]] = ...) -> None: ...
+
+class Vote(_message.Message):
+    __slots__ = ("first_site", "sites", "data_description", "layout")
+    FIRST_SITE_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
+    DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    first_site: str
+    sites: int
+    data_description: bytes
+    layout: Ready
+    def __init__(self, first_site: _Optional[str] = ..., sites: _Optional[int] = ..., data_description: _Optional[bytes] = ..., layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id")
@@ -183,18 +197,20 @@ class SiteScore(_message.Message):
     def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("layout", "roles_assumed", "framework", "adapted", "has_loaded_model")
+    __slots__ = ("layout", "roles_assumed", "framework", "adapted", "has_loaded_model", "votes")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     ROLES_ASSUMED_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
     ADAPTED_FIELD_NUMBER: _ClassVar[int]
     HAS_LOADED_MODEL_FIELD_NUMBER: _ClassVar[int]
+    VOTES_FIELD_NUMBER: _ClassVar[int]
     layout: _containers.RepeatedCompositeFieldContainer[Tensor]
     roles_assumed: bool
     framework: str
     adapted: _containers.RepeatedCompositeFieldContainer[AdaptedLayer]
     has_loaded_model: bool
-    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ..., has_loaded_model: bool = ...) -> None: ...
+    votes: _containers.RepeatedCompositeFieldContainer[Vote]
+    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ..., has_loaded_model: bool = ..., votes: _Optional[_Iterable[_Union[Vote, _Mapping]]] = ...) -> None: ...
 
 class AdaptedLayer(_message.Message):
     __slots__ = ("name", "digest")
