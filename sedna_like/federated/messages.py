@@ -79,7 +79,8 @@ def answer_from(message: pb.Answer, query: Query, *, from_relay: bool = False) -
 
 def vote_messages(votes: Iterable[Vote[Description] | Vote[Layout]]) -> list[pb.Vote]:
     """Encode a relay's votes. If they overflow one message, leave out those of the fewest sites."""
-    messages, room = [], MAX_MESSAGE_BYTES - 2**17  # The margin is for each vote's framing.
+    messages: list[pb.Vote] = []
+    room = MAX_MESSAGE_BYTES - 2**17  # The margin is for each vote's framing.
     for vote in sorted(votes, key=lambda vote: -vote.sites):
         message = pb.Vote(first_site=vote.first_site, sites=vote.sites)
         if isinstance(vote.choice, Layout):

@@ -191,3 +191,10 @@ def test_a_plant_without_a_fit_site_adds_nothing_and_its_sites_hear_why(job):
     fit = [job.worker(name, data=table(0)) for name in "ab"]
     assert_refused([below.worker("x", data=table(1000, columns=["junk"]))], "lacks the job's")
     assert open_model(finish(aggregator, *fit)).schema.mean == (1.5,)
+
+
+def test_a_relay_stays_while_the_job_waits_for_its_other_workers(job):
+    aggregator = job.aggregator(workers=3, quorum=2, rounds=1, round_timeout=5)
+    wait_until(lambda: is_listening(job.address))
+    started, below = relay(job, "plant", 1, give_up_after=2)
+    assert finish(started, aggregator, below.worker("a"), job.worker("b")) is None

@@ -42,9 +42,10 @@ class JoiningStep(Bootstrap):
     def advance(self, now: float) -> bool:
         admission, needed = self._admission, self._needed(now)
         if admission.schema is None:
-            is_answered = self.query is not None and self._poll(needed, now)
-            self.is_stuck = not is_answered
-            return is_answered
+            if self.query is None:
+                return False  # The relay is waiting for the aggregator, and not for its sites.
+            self.is_stuck = not self._poll(needed, now)
+            return not self.is_stuck
         # Only the aggregator chooses a layout, since it alone hears from all sites of the job.
         self.layouts = [] if admission.packings else self._layout_votes(needed)
         return bool(self.layouts) or super().advance(now)
