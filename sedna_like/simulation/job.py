@@ -26,6 +26,8 @@ from sedna_like.transport.endpoints import allow_connections
 from sedna_like.transport.loop import first_of, run_blocking
 
 MAX_PROCESSES = 256
+LEAVING_SECONDS = 3.0
+"""How long a failed simulation waits for a worker that has left it to raise its own error."""
 WATCH_SECONDS = 0.25
 NETWORK_SETTINGS = ("listen", "tls_dir", "insecure")
 _DECIDED = {*NETWORK_SETTINGS, "metrics_listen", "job", "aggregator", "name"}
@@ -158,6 +160,11 @@ async def _run(
         tasks = [job, *map(asyncio.create_task, work)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            if job in done and isinstance(job.exception(), JobError):
+                # A worker says goodbye before it raises, and its own error has the whole cause.
+                done, _ = await asyncio.wait(
+                    tasks[1:], timeout=LEAVING_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
             for task in filter(done.__contains__, tasks):
                 task.result()
             return job.result()
