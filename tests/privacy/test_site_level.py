@@ -89,9 +89,9 @@ def test_the_noise_has_its_closed_form_and_leaves_a_variance_positive(run, tmp_p
 
 
 def test_no_site_is_evaluated_unless_it_discloses_metrics(run, tmp_path):
-    valid = [rows(9, 41.375)] * 2
+    valid = [rows(9, 641.375)] * 2  # Above 60, so that no timestamp holds it.
     assert run(valid=valid).eval_metrics == {}
-    assert not any("41.375" in each.read_text() for each in tmp_path.glob("store/**/*.json"))
+    assert not any("641.375" in each.read_text() for each in tmp_path.glob("store/**/*.json"))
     with pytest.raises(InputError, match="best_metric needs its evaluations"):
         run(valid=valid, job="best", best_metric="max:level")
 
