@@ -163,7 +163,11 @@ class RestService:
         with self._batcher.room_for(limit if declared is None else declared):
             body = bytearray()
             try:
-                while data := await asyncio.wait_for(request.content.readany(), SILENCE_SECONDS):
+                while True:
+                    async with asyncio.timeout(SILENCE_SECONDS):
+                        data = await request.content.readany()
+                    if not data:
+                        break
                     body += data
                     _check_size(len(body), limit)
             except (TimeoutError, web.RequestPayloadError) as error:

@@ -102,7 +102,8 @@ class _Followers:
                 logger.warning("%s/%s: %s", namespace, name, error, exc_info=not is_ours)
                 is_active = is_ours
             with suppress(TimeoutError):
-                await asyncio.wait_for(edited.wait(), ACTIVE_SECONDS if is_active else IDLE_SECONDS)
+                async with asyncio.timeout(ACTIVE_SECONDS if is_active else IDLE_SECONDS):
+                    await edited.wait()
         del self._following[uid]
 
 

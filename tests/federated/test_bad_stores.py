@@ -1,5 +1,6 @@
 """No round is announced before it is durable, and damage destroys nothing further."""
 
+import asyncio
 import json
 import resource
 import threading
@@ -10,7 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sedna_like.errors import DamagedError, InputError, JobError, UnavailableError
+from sedna_like.federated.cloud.progress import AggregatorMetrics
+from sedna_like.federated.cloud.store import RetryingStore
 from sedna_like.federated.status import read_status
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage import records
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.round_store import RoundStore
@@ -193,3 +197,20 @@ def test_a_stored_update_is_not_sent_for_a_round_that_now_has_another_base(job, 
     finish(job.aggregator(rounds=1, **impatient), job.worker("b", step=10))
     last = finish(job.aggregator(**impatient), job.worker("a", settings=remembering))
     assert last.weights[0][0] == 10 + 1
+
+
+def test_a_stop_is_not_lost_when_the_store_answers_at_the_same_moment(tmp_path):
+    settings = AggregatorSettings(job="job", store=tmp_path, rounds=1)
+
+    async def stop_as_it_answers():
+        answer = asyncio.get_running_loop().create_future()
+        call = asyncio.create_task(
+            RetryingStore(settings, AggregatorMetrics()).with_timeout(answer)
+        )
+        await asyncio.sleep(0)
+        answer.set_result(None)
+        call.cancel()
+        await asyncio.wait([call])
+        return call.cancelled()
+
+    assert asyncio.run(stop_as_it_answers())

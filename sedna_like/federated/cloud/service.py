@@ -220,7 +220,8 @@ class FederationService:
         # which fails, and leaves the stream open with nobody at this end.
         await stream.send_initial_metadata(())
         try:
-            message = await asyncio.wait_for(stream.read(), HELLO_SECONDS)
+            async with asyncio.timeout(HELLO_SECONDS):
+                message = await stream.read()
         except TimeoutError:
             return
         if message is grpc.aio.EOF:

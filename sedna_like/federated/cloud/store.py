@@ -91,7 +91,8 @@ class RetryingStore:
         """Await a call to the store with a time limit, since a hung network mount has none."""
         seconds = max(self._give_up_after, START_PATIENCE_SECONDS)
         try:
-            return await asyncio.wait_for(call, seconds)
+            async with asyncio.timeout(seconds):
+                return await call
         except TimeoutError:
             raise JobError(
                 f"{self.rounds.url()} has not answered for {seconds:g} s. Check the store, and "
