@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from sedna_like.errors import InputError, SetupError
 from sedna_like.transport.certificates import AGGREGATOR_NAME, name_of, pem_of_key
+from sedna_like.transport.chains import ChainVerifier
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -46,7 +48,7 @@ class Credentials:
         self.ca_pem = b"".join(root.public_bytes(Encoding.PEM) for root in roots)
         self.chain_pem = b"".join(link.public_bytes(Encoding.PEM) for link in chain)
         self.key_pem = pem_of_key(key)
-        self.certificate = chain[0]
+        self.chain, self.certificate = chain, chain[0]
         self.authorities = roots + chain[1:]
         if key.public_key() != self.certificate.public_key():
             raise SetupError(f"{folder / 'tls.key'} is not the key of tls.crt. {_REMEDY}")
@@ -68,6 +70,11 @@ class Credentials:
             raise error
         if self.expires_at - datetime.now(UTC) < EXPIRY_WARNING:
             logger.warning("The certificate in %s expires on %s.", folder, self.expires_at.date())
+
+    @cached_property
+    def verifier(self) -> ChainVerifier:
+        """The judge of other clients' certificates, under the authorities in ca.crt."""
+        return ChainVerifier(self.ca_pem)
 
     def renewed(self) -> "Credentials":
         """Return new `Credentials` if the TLS certificate files have changed, or else `self`.

@@ -77,6 +77,7 @@ class Hostile(ScriptedAggregator):
         statement = pb.Statement(name=name, samples=1, public_key=keys.public_key, context=context)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("sedna_like.federated.masking.keys._is_only_a_client", lambda _: True)
+            patch.setattr(credentials.ChainVerifier, "problem", lambda *_: None)
             Membership(WorkerSettings(job="job", tls_dir=tls_dir)).sign(statement)
         return statement
 
@@ -182,7 +183,7 @@ def test_members_of_the_aggregators_making_are_refused(hostile, tmp_path):
     authority = hostile.certs.authority
     of_other_job = type(authority).create("job").issue_worker("x")
     folders = {
-        "no valid signature": write_folder(tmp_path / "foreign", of_other_job),
+        "unable to get local issuer": write_folder(tmp_path / "foreign", of_other_job),
         "has a server's certificate": tmp_path / "certs/aggregator",
         "certificate of another worker": hostile.tls["c"],
     }
@@ -197,7 +198,7 @@ def test_a_sites_certificate_cannot_vouch_for_a_member(hostile, tmp_path):
     x = hostile.invented("x", a.context, write_folder(tmp_path / "x", posing.issue_worker("x")))
     x.certificates += pem
     b = hostile.invented("b", a.context, hostile.tls["b"])
-    assert "'x' has no valid signature" in hostile.refusal("a", [a, b, x])
+    assert "'x' has a certificate that is not valid" in hostile.refusal("a", [a, b, x])
 
 
 def test_a_site_whose_certificate_has_expired_makes_no_statement(hostile):

@@ -14,7 +14,6 @@ from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from cryptography.x509 import verification
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from sedna_like.errors import SetupError, printable
@@ -30,7 +29,10 @@ logger = logging.getLogger(__name__)
 KEY_BYTES = 32
 
 _PROTOCOL = "sedna-like secure aggregation 1"
-_UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
+_UNREADABLE = (
+    *(ValueError, TypeError, UnsupportedAlgorithm),
+    *(x509.InvalidVersion, x509.DuplicateExtension, x509.UnsupportedGeneralNameType),
+)
 
 
 def labelled(purpose: str, *parts: object) -> bytes:
@@ -97,6 +99,11 @@ class Membership:
                 f"{self._own.folder / 'tls.crt'} could also be a server's, so the other sites "
                 "would take it for the aggregator's. Have it issued for clientAuth alone."
             )
+        elif refusal := self._own.verifier.problem(self._own.chain):
+            raise SetupError(
+                f"The other sites would refuse {self._own.folder / 'tls.crt'}: {refusal}. Have it "
+                "issued anew, by an authority that may vouch for clients."
+            )
 
     def sign(self, statement: pb.Statement) -> None:
         if own := self._credentials():
@@ -147,14 +154,17 @@ class Membership:
         if self._own is None:
             return None
         try:
-            certificate, *intermediates = x509.load_pem_x509_certificates(member.certificates)
-            _verifier(self._own).verify(certificate, intermediates)
+            chain = x509.load_pem_x509_certificates(member.certificates)
+            certificate = chain[0]
+            if refusal := self._own.verifier.problem(chain):
+                return f"has a certificate that is not valid under this site's ca.crt: {refusal}"
             key: Any = certificate.public_key()
-            key.verify(member.signature, _signed(member), *_scheme_of(key))
-        except (*_UNREADABLE, verification.VerificationError, InvalidSignature):
-            return "has no valid signature under this site's ca.crt"
-        if not _is_only_a_client(certificate):
-            return "has a server's certificate, as the aggregator has"
+            scheme = _scheme_of(key)
+            key.verify(member.signature, _signed(member), *scheme)
+            if not _is_only_a_client(certificate):
+                return "has a server's certificate, as the aggregator has"
+        except (*_UNREADABLE, InvalidSignature):
+            return "has no valid signature on its statement, or no certificate that can be read"
         if name_of(certificate) != member.name or self._settings.job not in jobs_of(certificate):
             return "has the certificate of another worker or job"
         if (holder := key_hash_of(certificate)) in holders:
@@ -174,26 +184,9 @@ def _scheme_of(key: object) -> tuple[object, ...]:
     if isinstance(key, rsa.RSAPublicKey):
         pss = padding.PSS(padding.MGF1(hashes.SHA256()), padding.PSS.DIGEST_LENGTH)
         return pss, hashes.SHA256()
-    return (ec.ECDSA(hashes.SHA256()),)
-
-
-def _verifier(own: Credentials) -> verification.ClientVerifier:
-    # The default policies are the public web's, which wants a host name in each certificate.
-    anything = verification.ExtensionPolicy.permit_all()
-    authority = anything.require_present(
-        x509.BasicConstraints, verification.Criticality.AGNOSTIC, _check_is_authority
-    )
-    return (
-        verification.PolicyBuilder()
-        .store(verification.Store(x509.load_pem_x509_certificates(own.ca_pem)))
-        .extension_policies(ca_policy=authority, ee_policy=anything)
-        .build_client_verifier()
-    )
-
-
-def _check_is_authority(policy: object, issuer: object, constraints: x509.BasicConstraints) -> None:
-    if not constraints.ca:
-        raise ValueError("A site's certificate cannot vouch for another.")
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return (ec.ECDSA(hashes.SHA256()),)
+    raise UnsupportedAlgorithm("gRPC takes only RSA and ECDSA keys.")
 
 
 def _is_only_a_client(certificate: x509.Certificate) -> bool:
