@@ -25,7 +25,9 @@ from sedna_like.errors import (
     printable,
 )
 from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMetrics
-from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter, outbound_summary
+from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter
+from sedna_like.federated.edge.outbound_table import outbound_summary, outbound_table
+from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import Masker, QueryMasker
@@ -91,12 +93,23 @@ def worker_name(name: str | None, tls_dir: str | Path | None) -> str:
 
 
 class Session:
-    """The base class for a worker's or relay's link to the aggregator: connect, join and leave."""
+    """The base class for a worker's or relay's link to the aggregator: connect, join and leave.
 
-    def __init__(self, settings: WorkerSettings, policy: SitePolicy) -> None:
+    A worker gives its `data`, and whether it `evaluates`. A relay has no data of its own.
+    """
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        policy: SitePolicy,
+        data: SiteData | None = None,
+        *,
+        evaluates: bool = True,
+    ) -> None:
         self._settings = settings
         self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
-        self._outbound = OutboundFilter(policy)
+        table = outbound_table(policy, data, evaluates=evaluates)
+        self._outbound, self._sends = OutboundFilter(policy, table), outbound_summary(table)
         self._metrics = WorkerMetrics()
         self._instance = secrets.token_hex(8)
         self._backoff = Backoff(settings.give_up_after)
@@ -160,7 +173,7 @@ class WorkerSession(Session):
     """
 
     def __init__(self, settings: WorkerSettings, trainer: LocalTrainer, executor: Executor) -> None:
-        super().__init__(settings, trainer.policy)
+        super().__init__(settings, trainer.policy, trainer.data, evaluates=trainer.evaluates)
         self._trainer = trainer
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
@@ -169,8 +182,7 @@ class WorkerSession(Session):
     async def run(self) -> None:
         """Join the job and do its tasks, until this worker has loaded the final global model."""
         trainer = self._trainer
-        sent = outbound_summary(trainer.policy, trainer.description)
-        logger.info("Besides weights, worker '%s' sends: %s.", self._settings.name, sent)
+        logger.info("Worker '%s' can send: %s.", self._settings.name, self._sends)
         expiry = self._dialer.certificate_expires_at
         with ExitStack() as stack:
             if budget := trainer.budget:

@@ -100,7 +100,20 @@ def test_a_dry_run_lists_what_would_leave_and_connects_to_nothing(worker, capsys
         less = capsys.readouterr().out
         with pytest.raises(BlockingIOError):
             server.accept()
-    for told in ("'attic', 'east', 'west'", "'age': 40 and 100", "text of the exception", "AUC"):
+    for told in ("'attic', 'east', 'west'", "'age': 6, 40 and 100", "text of the exception", "AUC"):
         assert told in everything and told not in less
     assert "'ward': 'east', 'west' (1 held back)" in less
-    assert "'ward': 'east' (2 held back)" in by_default and "without its text" in by_default
+    assert "'ward': 'east' (2 held back)" in by_default and "the types of errors" in by_default
+
+
+def test_a_dry_run_claims_no_more_than_holds(worker, capsys):
+    def said(*flags):
+        assert worker("", "--dry-run", *flags) == 0
+        return " ".join(capsys.readouterr().out.split())
+
+    masked = said("--require-secure-aggregation")
+    assert "by subtracting two jobs or rounds" in masked and "make up the other sites" in masked
+    for told in ("how long it works", "labels are text", "hash of its vocabulary", "100 names"):
+        assert told in masked
+    assert "evaluated on" not in masked and "evaluated on" in said("--valid-data", "visits.csv")
+    assert "matrices of 2 x 2" not in masked and "matrices of 2 x 2" in said()

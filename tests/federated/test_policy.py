@@ -1,7 +1,6 @@
 """A site decides what leaves it."""
 
 import json
-import logging
 
 import numpy as np
 import pandas as pd
@@ -132,14 +131,17 @@ def test_an_overridden_hyperparameter_is_logged_or_forbidden(job, caplog, locked
     assert said in message and "step=2" in message
 
 
-def test_the_audit_log_has_each_message_as_it_left(job, tmp_path, monkeypatch, caplog):
+def test_the_audit_log_has_each_message_as_it_left(job, tmp_path, monkeypatch):
     from sedna_like.federated.cloud import service
 
-    caplog.set_level(logging.INFO)
     log, arrived, parse = tmp_path / "logs/audit.jsonl", [], service.parse
 
+    def sent():
+        whole_lines = log.read_text().split("\n")[:-1]
+        return [entry for entry in map(json.loads, whole_lines) if "received" not in entry]
+
     def note(kind, raw):
-        arrived.append(len(log.read_bytes().splitlines()))
+        arrived.append(len(sent()))
         return parse(kind, raw)
 
     monkeypatch.setattr(service, "parse", note)
@@ -147,7 +149,7 @@ def test_the_audit_log_has_each_message_as_it_left(job, tmp_path, monkeypatch, c
     settings = {"audit_log": log, "min_count": 2}
     worker = job.worker("a", Adder([np.zeros(50_000, "f4")]), data, data, settings)
     finish(job.aggregator(workers=1, rounds=1), worker)
-    entries = [json.loads(line) for line in log.read_text().splitlines()]
+    entries = sent()
     wait_until(lambda: len(arrived) == len(entries))
     assert all(recorded > index for index, recorded in enumerate(arrived))
     assert entries[0]["hello"]["data_description"]["categories"] == {"ward": []}
@@ -156,7 +158,6 @@ def test_the_audit_log_has_each_message_as_it_left(job, tmp_path, monkeypatch, c
     offer = [entry["offer"] for entry in entries if "offer" in entry][-1]
     assert (offer["metrics"], offer["payload"]["data"]) == ({"step": 1}, "200000 bytes")
     assert {"chunk", "evaluation", "goodbye"} <= {key for entry in entries for key in entry}
-    assert "sends: its name, sample counts, 2 column names, 1 classes if asked" in caplog.text
 
 
 def test_nothing_leaves_without_the_audit_log(job, tmp_path):

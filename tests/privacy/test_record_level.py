@@ -87,7 +87,8 @@ def test_nothing_else_tells_of_the_rows(job, tmp_path):
     aggregator = job.aggregator(workers=1, classes=["common"])
     last = finish(aggregator, job.worker("a", Mean, data, data, settings=settings))
     assert (last.workers, last.train_metrics, last.eval_metrics) == ({"a": 10}, {}, {})
-    sent = (tmp_path / "audit").read_text()
+    lines = (tmp_path / "audit").read_text().splitlines()
+    sent = "".join(line for line in lines if '"received":' not in line)
     assert not any(word in sent for word in ("MARKER", "common", "evaluat", "metrics"))
 
 

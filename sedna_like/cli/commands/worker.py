@@ -37,7 +37,8 @@ def worker(
         dry_run: Print everything that this site would send to the aggregator, without connecting.
     """
     from sedna_like.data.readers.loading import read
-    from sedna_like.federated.edge.outbound import dry_run_lines
+    from sedna_like.federated.edge.outbound_table import dry_run_lines, outbound_table
+    from sedna_like.federated.edge.site_data import SiteData
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
@@ -47,7 +48,10 @@ def worker(
             logger.warning("No --label was given, so every column is an input.")
         validation = read(valid_data, reading, training=[training]) if valid_data else None
         if dry_run:
-            print(*dry_run_lines(settings, training, validation), sep="\n")
+            policy = SitePolicy(settings)
+            data = SiteData(policy, training, validation)
+            evaluates = validation is not None and policy.allows_evaluation
+            print(*dry_run_lines(outbound_table(policy, data, evaluates=evaluates)), sep="\n")
             return
         keywords = with_absolute_paths(settings) | with_absolute_paths(backend_settings)
         EdgeWorker(load_object(estimator), **keywords).run(training, validation, **hyperparameters)

@@ -127,6 +127,8 @@ class AggregatorConnection:
             if isinstance(message, Chunk):
                 self._replies.put_nowait(message)
                 continue
+            if audit_log := self._outbound.audit_log:
+                await audit_log.record_received(message)
             match message.WhichOneof("kind"):
                 case "task":
                     self._queue(message.task)

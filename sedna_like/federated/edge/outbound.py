@@ -1,26 +1,23 @@
-"""Filter and audit every message that leaves a site, and preview what a site would send."""
+"""The filter that every message passes before it leaves a site."""
 
 import logging
 import math
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from google.protobuf.message import Message
+from msgspec import inspect
 
 from sedna_like.data.schema.description import Description
-from sedna_like.errors import InputError, SetupError, printable
-from sedna_like.federated.edge.site_data import SiteData
+from sedna_like.errors import SetupError, printable
+from sedna_like.federated.edge.audit import AuditLog
+from sedna_like.federated.edge.outbound_table import Row
 from sedna_like.federated.messages import from_json
-from sedna_like.federated.queries import as_floats, unpack_sums
 from sedna_like.federated.results import Result, decode_statistics, encode_statistics
-from sedna_like.settings.policy import PolicySettings, SitePolicy, demands_masking
+from sedna_like.metrics.statistics import Statistics
+from sedna_like.settings.policy import SitePolicy
 from sedna_like.transport.chunks import Chunk, parse
-from sedna_like.transport.loop import in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -29,31 +26,46 @@ STOPPED = "it was stopped"
 """The text that a worker sends as its reason for leaving the job when it is interrupted. The site's
 privacy filter, which redacts error messages, lets this text through."""
 
+JSON_CONTENTS = {
+    "data_description": inspect.type_info(Description),
+    "statistics": inspect.type_info(dict[str, Statistics]),
+}
+"""The type of the JSON in each protobuf field that holds some, by the field's name."""
+
 
 class OutboundFilter:
     """Removes what a site's privacy policy forbids from each message to the aggregator.
 
-    It writes what is sent to the site's audit log, if there is one. Answers to data queries pass
-    unchanged: `SiteData` filters them, since only it knows how many rows each value comes from.
+    It then blocks the message if a field is left that the site's `table`, and so its dry run, does
+    not list as leaving. The values in an answer to a data query are filtered earlier, by
+    `SiteData`, since only it knows how many rows each comes from.
     """
 
-    def __init__(self, policy: SitePolicy) -> None:
+    def __init__(self, policy: SitePolicy, table: Sequence[Row]) -> None:
         self._policy = policy
+        self._listed = {name for row in table if row.leaves for name in row.field_names()}
+        self._known = {name for row in table for name in row.field_names()}
         self._held_metrics: set[str] = set()
         log = policy.settings.audit_log
-        self._audit_log = Path(log).expanduser() if log else None
-        self._record(b"")  # so that a log that cannot be written is found at the start
+        self.audit_log = AuditLog(log) if log else None
 
     async def let_out(self, message: pb.WorkerMessage | bytes, cause: Exception | None) -> None:
         """Strip what the site's policy forbids from an outgoing message, and log it for audit.
 
-        `message` is changed in place. `cause` is the error that it reports, if any.
+        `message` is changed in place, unless it is a chunk of weights, which comes serialised.
+        `cause` is the error that it reports, if any. Raise `SetupError` if it must not be sent.
         """
-        if not isinstance(message, bytes):
-            self._filter(message, cause)
-        if self._audit_log:
-            entry = {"time": datetime.now(UTC), **_audit_entry(message)}
-            await in_background(self._record, msgspec.json.encode(entry) + b"\n")
+        if isinstance(message, bytes):
+            sent = parse(pb.WorkerMessage, message)
+            if not isinstance(sent, Chunk):
+                raise _blocked("a message that is already serialised")
+        else:
+            self._filter(sent := message, cause)
+            message.DiscardUnknownFields()
+            if unlisted := set(self._fields_in(message)) - self._listed:
+                raise _blocked(printable(", ".join(sorted(unlisted))))
+        if self.audit_log:
+            await self.audit_log.record_sent(sent)
 
     def _filter(self, message: pb.WorkerMessage, cause: Exception | None) -> None:
         kind = message.WhichOneof("kind")
@@ -82,132 +94,54 @@ class OutboundFilter:
             self._held_metrics |= new
             logger.warning(
                 "This site holds back %s: each rests on fewer than %d rows. See min_count.",
-                *(_quoted(sorted(new)), self._policy.floor),
+                *(printable(", ".join(map(repr, sorted(new))), 2000), self._policy.floor),
             )
 
-    def _record(self, line: bytes) -> None:
-        if self._audit_log is None:
-            return
-        try:
-            self._audit_log.parent.mkdir(parents=True, exist_ok=True)
-            with open(self._audit_log, "ab", opener=_open_for_owner) as file:
-                file.write(line)
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise SetupError(
-                f"Cannot write the audit log {self._audit_log}: {error.strerror}. Nothing leaves "
-                "without it. Free some space, or give another --audit-log."
-            ) from error
+    def _fields_in(self, message: Message) -> Iterator[str]:
+        """Yield the full name of each field that is set in `message`, at any depth."""
+        kind = message.DESCRIPTOR.name
+        for field, value in message.ListFields():
+            yield f"{kind}.{field.name}"
+            if field.message_type:
+                for each in _items_of(value):
+                    if isinstance(each, Message):
+                        yield from self._fields_in(each)
+            elif value and field.name in JSON_CONTENTS:
+                yield from self._fields_in_json(
+                    msgspec.json.decode(value), JSON_CONTENTS[field.name]
+                )
+
+    def _fields_in_json(self, value: Any, kind: inspect.Type) -> Iterator[str]:
+        """Yield the full name of each field that is set in decoded JSON of the type `kind`."""
+        match kind, value:
+            case inspect.DataclassType() | inspect.StructType(), dict():
+                types = {field.encode_name: field.type for field in kind.fields}
+                for key, each in value.items():
+                    name = f"{kind.cls.__name__}.{key}"
+                    # JSON has empty fields too. One without any row could tell something by that.
+                    if each or name not in self._known:
+                        yield name
+                    yield from self._fields_in_json(each, types.get(key, inspect.AnyType()))
+            case inspect.UnionType(), _:
+                for choice in kind.types:
+                    yield from self._fields_in_json(value, choice)
+            case inspect.DictType(), dict():
+                for each in value.values():
+                    yield from self._fields_in_json(each, kind.value_type)
+            case inspect.CollectionType(), [dict() | list(), *_]:
+                for each in value:
+                    yield from self._fields_in_json(each, kind.item_type)
 
 
-def _open_for_owner(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
-def _audit_entry(message: pb.WorkerMessage | bytes) -> dict[str, Any]:
-    parsed = parse(pb.WorkerMessage, message) if isinstance(message, bytes) else message
-    if isinstance(parsed, Chunk):
-        return {"chunk": {"offset": parsed.offset, "data": _readable(bytes(parsed.data))}}
-    return {field.name: _readable(value) for field, value in parsed.ListFields()}
-
-
-def _readable(value: Any, name: str = "") -> Any:
-    """Convert a protobuf field to plain values for the audit log. Weights and keys become sizes."""
+def _items_of(value: Any) -> Any:
+    """Return the items of a protobuf field that is a map or is repeated, or else its one value."""
     if isinstance(value, Message):
-        return {field.name: _readable(each, field.name) for field, each in value.ListFields()}
-    if isinstance(value, bytes) and name == "sums":
-        return as_floats(unpack_sums(value))
-    if isinstance(value, bytes):
-        is_json = name in ("data_description", "statistics")
-        return msgspec.Raw(value) if is_json else f"{len(value)} bytes"
-    if isinstance(value, str | int | float):
-        return value
-    if hasattr(value, "items"):
-        return {key: _readable(each) for key, each in value.items()}
-    return [_readable(each) for each in value]
+        return (value,)
+    return value.values() if isinstance(value, Mapping) else value
 
 
-def outbound_summary(policy: SitePolicy, told: Description) -> str:
-    """Say in one line what leaves the site besides weights, for its log."""
-    withheld = policy.withheld
-    counts = {
-        "column names": len(told.columns),
-        "classes if asked": len(told.labels),
-        "categories if asked": sum(map(len, told.categories.values())),
-    }
-    parts = ["its name", "sample counts", *(f"{n:,} {what}" for what, n in counts.items() if n)]
-    optional = {
-        "statistics of its columns if asked": "statistics" not in withheld,
-        "metrics": "metrics" not in withheld,
-        "their histograms": not withheld & {"metrics", "histograms"},
-        "the texts of errors": "errors" in policy.settings.disclose,
-    }
-    return ", ".join(parts + [what for what, leaves in optional.items() if leaves])
-
-
-def dry_run_lines(settings: PolicySettings, train_data: Any, valid_data: Any) -> Iterator[str]:
-    """Yield the lines of a report of everything that this site would send to the aggregator."""
-    policy = SitePolicy(settings)
-    data = SiteData(policy, train_data, valid_data)
-    told, withheld = data.description, policy.withheld
-    yield "This site would send the following, and nothing else."
-    yield "When it joins:"
-    yield "  - its name and certificate, the job's name, and whether it has validation data"
-    if told.columns:
-        yield f"  - the names of its columns: {_quoted(told.columns)}"
-    elif told.width or told.images:
-        yield f"  - the form of its inputs: {told.images or f'{told.width} numbers wide'}"
-    if told.label_columns:
-        yield f"  - the name of its label: {_quoted(told.label_columns)}"
-    yield "  - the shape and type of each tensor of its model"
-    yield "If the aggregator asks:"
-    if told.text_labels:
-        yield f"  - its classes: {_with_rest(told.labels, data.whole.labels)}"
-    for name, texts in data.whole.categories.items():
-        yield f"  - the values in {_quoted([name])}: {_with_rest(told.categories[name], texts)}"
-    yield "  - as the starting model, the weights that it holds before it trains"
-    yield from _moment_lines(data)
-    yield "In each round:"
-    if demands_masking(settings):
-        yield f"  - its trained weights, masked: only their sum with {settings.min_peers} or more"
-        yield "    other sites can be read. Those sites see its name, certificate and row count."
-    else:
-        yield "  - its trained weights, which the aggregator can read unless the job masks them"
-    if settings.epsilon:
-        yield "  - they are trained with noise, which gives each row differential privacy within"
-        yield f"    epsilon {settings.epsilon:g}. How much of that the job has spent leaves too."
-    yield "  - how many rows it has trained and evaluated on"
-    if "metrics" not in withheld:
-        yield "  - its estimator's metrics, and the sums and counts by class behind them" + (
-            f", if of {policy.floor:,} rows or more" if policy.floor > 1 else ""
-        )
-        if "histograms" not in withheld:
-            yield "  - confusion matrices, and the histograms of scores behind metrics such as AUC"
-    yield "If something fails:"
-    if "errors" in settings.disclose:
-        yield "  - the text of the exception, which can quote rows"
-    else:
-        yield "  - the type of the exception, without its text"
-        if "errors" not in withheld:
-            yield "  - sedna_like's own message, if it quotes no data"
-
-
-def _moment_lines(data: SiteData) -> Iterator[str]:
-    names: Sequence[str | int] = data.whole.columns or range(data.whole.width or 0)
-    with suppress(InputError):  # images, for one, have no statistics
-        told = [pair for pair in zip(names, data.moments(names), strict=True) if pair[1][0]]
-        if told:
-            rows = told[0][1][0]
-            yield f"  - for standardize, the mean and variance of each column, over {rows:,} rows:"
-        for name, (_, mean, variance) in told:
-            yield f"      {_quoted([str(name)])}: {mean:.6g} and {variance:.6g}"
-
-
-def _quoted(texts: Sequence[str]) -> str:
-    return ", ".join(printable(repr(text), 2**20) for text in texts)
-
-
-def _with_rest(told: Sequence[str], all_texts: Sequence[str]) -> str:
-    held = len(all_texts) - len(told)
-    return (_quoted(told) or "none") + (f" ({held:,} held back)" if held else "")
+def _blocked(what: str) -> SetupError:
+    return SetupError(
+        f"This site was about to send {what}, which its dry run does not list, so it has sent "
+        "nothing of that message. Tell the job's owner, and report it as a fault in sedna_like."
+    )

@@ -1,0 +1,336 @@
+"""The table of everything that a site can send to the aggregator, and the dry run that prints it.
+
+`OutboundFilter` lets a field leave only if a row of this table lists it. So whoever adds a field to
+a worker's message must add it here, in words for the person who answers for the site's data.
+"""
+
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+
+from sedna_like.data.schema.description import Description
+from sedna_like.errors import InputError, printable
+from sedna_like.federated.edge.site_data import SiteData
+from sedna_like.federated.results import MAX_METRIC_NAME
+from sedna_like.metrics.statistics import MAX_METRICS, MAX_SUMS
+from sedna_like.settings.policy import SitePolicy, demands_masking
+
+_WIDTH = 100
+
+
+class When(Enum):
+    """The occasions on which something leaves a site. They are the dry run's headings."""
+
+    JOINING = "When it joins"
+    ASKED = "If the aggregator asks"
+    ROUND = "In each round"
+    FAILURE = "If something fails"
+    ALWAYS = "Throughout"
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kind of information that can leave a site, with the fields that carry it."""
+
+    when: When
+    what: str
+    """A few words that name it. The worker's log has only these."""
+    details: str | Callable[[], str]
+    """What the dry run adds to `what`. A function is called only for the dry run."""
+    fields: Sequence[str]
+    """Entries such as "Offer: round samples", each with a type's name and some of its fields.
+
+    The type is a protobuf message, or a class that is sent as JSON. A field that holds another type
+    does not cover that type's fields. A field may be in several rows, and leaves if any does.
+    """
+    leaves: bool = True
+    """Whether this site would send it, given its policy and its data."""
+
+    def field_names(self) -> Iterator[str]:
+        """Yield each field's full name, such as "Offer.round"."""
+        for kind, names in (entry.split(":") for entry in self.fields):
+            yield from (f"{kind}.{name}" for name in names.split())
+
+
+def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool) -> list[Row]:
+    """Return all rows, as they hold for one site. `data` is None for a relay, which has none.
+
+    The rows depend on nothing that the aggregator sends, so the dry run holds for every job.
+    """
+    settings, withheld, is_relay = policy.settings, policy.withheld, data is None
+    whole, told = (data.whole, data.description) if data else (Description(), Description())
+    if_enough = f", if of {policy.floor:,} rows or more" if policy.floor > 1 else ""
+    classes = f"{len(whole.labels):,}" if whole.labels else "n"
+    values = sum(map(len, told.categories.values()))
+    return [
+        Row(
+            When.JOINING,
+            "its name",
+            "with the job's name, its network address, and its TLS certificate if it has one",
+            ["Hello: name job"],
+        ),
+        Row(
+            When.JOINING,
+            "its terms",
+            "whether it has validation data to use, requires masks, and discloses its metrics",
+            ["Hello: evaluates requires_masking discloses_metrics"],
+        ),
+        Row(
+            When.JOINING,
+            "the form of its data",
+            lambda: _form_of(told),
+            [
+                "Hello: data_description",
+                "Answer: data_description",
+                "Description: columns categories width images",
+                "Description: label_columns text_labels numeric_labels",
+                "ImageFormat: shape pixel_range",
+            ],
+        ),
+        Row(
+            When.JOINING,
+            "the form of its model",
+            "the framework; each tensor's name, shape, type and role; whether it has loaded a "
+            "stored model; and each preprocessing layer's name, with a hash of its vocabulary or "
+            "statistics, by which a guess at those can be confirmed",
+            [
+                "Ready: framework layout roles_assumed has_loaded_model adapted",
+                "Tensor: name shape dtype role",
+                "AdaptedLayer: name digest",
+            ],
+        ),
+        Row(
+            When.ASKED,
+            f"its classes ({len(told.labels):,})" if data else "its sites' classes",
+            lambda: "\n" + _with_rest(told.labels, whole.labels),
+            ["Description: labels"],
+            leaves="categories" not in withheld and (is_relay or whole.text_labels),
+        ),
+        Row(
+            When.ASKED,
+            f"the values of its text columns ({values:,})" if data else "its sites' text values",
+            lambda: "".join(
+                f"\n{_quoted([name])}: {_with_rest(told.categories[name], texts)}"
+                for name, texts in whole.categories.items()
+            ),
+            ["Description: categories"],
+            leaves="categories" not in withheld and (is_relay or bool(whole.categories)),
+        ),
+        Row(
+            When.ASKED,
+            "statistics of its columns",
+            lambda: "each one's count, mean and variance, for standardize" + _moments_of(data),
+            ["Answer: sums masked"],
+            leaves="statistics" not in withheld,
+        ),
+        Row(
+            When.ASKED,
+            "zeros in place of its columns' statistics",
+            "",
+            ["Answer: sums masked"],
+            leaves="statistics" in withheld,
+        ),
+        Row(
+            When.ASKED,
+            "its weights before training",
+            "as the job's starting model, without masks or noise. Under masks or epsilon, it "
+            "refuses if it has loaded or trained them",
+            _WEIGHTS,
+        ),
+        Row(
+            When.ROUND,
+            "its trained weights",
+            "the aggregator can read them, unless the job masks them",
+            _WEIGHTS,
+            leaves=not demands_masking(settings),
+        ),
+        Row(
+            When.ROUND,
+            "its trained weights, masked",
+            f"the aggregator reads their sum with those of {settings.min_peers} or more other "
+            "sites. Unless every site's min_peers counts all the others, it can still get this "
+            "site's own, by subtracting two jobs or rounds that differ by this site"
+            + ("" if settings.peers else ". Without peers, it may also make up the other sites"),
+            _WEIGHTS,
+            leaves=demands_masking(settings),
+        ),
+        Row(
+            When.ROUND,
+            "in a masked job, its keys",
+            "a signed public key, with its name, certificate, row count and a hash of the round's "
+            "settings, which the other sites see too; its group's names; and the key of its own "
+            "mask",
+            [
+                "Offer: masking",
+                "MaskingAnswer: statement sealed_to self_key",
+                "Statement: name samples public_key context signature certificates",
+            ],
+            leaves=not is_relay,
+        ),
+        Row(
+            When.ROUND,
+            "the privacy budget that it has spent",
+            "its weights are trained with noise, which gives each training row differential "
+            f"privacy within epsilon {settings.epsilon}. The noise covers nothing else here",
+            ["Offer: epsilon delta"],
+            leaves=is_relay or bool(settings.epsilon),
+        ),
+        Row(When.ROUND, "how many rows it has trained on", "", ["Offer: samples"]),
+        Row(
+            When.ROUND,
+            "how many rows it has evaluated on",
+            "",
+            ["WorkerMessage: evaluation", "Evaluation: round samples"],
+            leaves=evaluates,
+        ),
+        Row(
+            When.ROUND,
+            "metrics",
+            f"each name and number that its estimator returns{if_enough}, with the formula, and "
+            "the sums and counts for each class or output, from which it is pooled. A count can be "
+            "of a single row. The estimator chooses the names as it runs, so only the audit log "
+            f"shows them: at most {MAX_METRICS} names of up to {MAX_METRIC_NAME} characters, with "
+            f"{MAX_SUMS:,} sums in all",
+            [
+                "Offer: metrics statistics",
+                "Evaluation: metrics statistics",
+                "Statistics: formula parameter average class_weights",
+                "Statistics: shape sums class_rows floor",
+            ],
+            leaves="metrics" not in withheld,
+        ),
+        Row(
+            When.ROUND,
+            "histograms",
+            f"confusion matrices of {classes} x {classes} classes, and for metrics such as AUC, "
+            "each class's rows in each band of scores",
+            ["Statistics: shape sums"],
+            leaves=not withheld & {"metrics", "histograms"},
+        ),
+        Row(
+            When.ROUND,
+            "the exact row count behind each metric",
+            "",
+            ["Statistics: rows"],
+            leaves=False,  # `Statistics.with_floor` removes it.
+        ),
+        Row(
+            When.ROUND,
+            "its sites' votes and absences",
+            "each form of their data and model, with a count of sites and one site's name; the "
+            "sites that it leaves out, and why; and each site's value of the job's best_metric",
+            [
+                "Hello: is_relay",
+                "Answer: votes",
+                "Ready: votes",
+                "Vote: first_site sites data_description layout",
+                "Offer: sites",
+                "Evaluation: sites",
+                "RelayedSites: rejected absent scores has_no_evaluators metric_samples",
+                "SiteScore: name samples value",
+            ],
+            leaves=is_relay,
+        ),
+        Row(
+            When.FAILURE,
+            "the texts of errors" if "errors" in settings.disclose else "the types of errors",
+            "which task failed, or why it leaves, with " + _error_details(policy),
+            ["WorkerMessage: failure", "Failure: kind round step reason", "Goodbye: reason"],
+        ),
+        Row(
+            When.ALWAYS,
+            "its progress",
+            "whether it is downloading, training, evaluating or uploading, and a transfer's size "
+            "and speed. The time of each message shows how long it works",
+            ["WorkerMessage: progress", "Progress: activity size done bytes_per_second"],
+        ),
+        Row(
+            When.ALWAYS,
+            "the protocol's bookkeeping",
+            "the versions of the protocol and of gRPC; the job's id, and a random id of this run; "
+            "the numbers of rounds, steps and queries; the last round that it has saved; which "
+            "model it fetches; checksums; and signs of life",
+            [
+                "WorkerMessage: hello answer ready fetch offer chunk probe goodbye",
+                "Hello: protocol_version job_id instance",
+                "Answer: number",
+                "Offer: round step state_round",
+                "Fetch: digest offset",
+                "Payload: size digest",
+                "Chunk: offset checksum",
+            ],
+        ),
+    ]
+
+
+_WEIGHTS = ("Offer: payload", "Payload: data", "Chunk: data")
+
+
+def outbound_summary(table: Sequence[Row]) -> str:
+    """Say in one line what leaves a site, for its log."""
+    return "; ".join(row.what for row in table if row.leaves)
+
+
+def dry_run_lines(table: Sequence[Row]) -> Iterator[str]:
+    """Yield the lines of a report of everything that a site would send to the aggregator."""
+    yield "This site would send the aggregator the following. The worker blocks any other field."
+    for when in When:
+        yield f"{when.value}:"
+        for row in (row for row in table if row.leaves and row.when is when):
+            details = row.details if isinstance(row.details, str) else row.details()
+            # The lines after the first hold the site's own values, which must not be rewrapped.
+            text, *values = f"{row.what}: {details}".removesuffix(": ").split("\n")
+            yield from textwrap.wrap(text, _WIDTH, initial_indent="  - ", subsequent_indent=" " * 4)
+            yield from (f"      {line}" for line in values)
+    yield "Weights and metrics can reveal the rows behind them, as can a sum over several sites."
+    yield "Nothing checks what the estimator's own code puts in them, or sends by itself."
+
+
+def _form_of(told: Description) -> str:
+    lines = []
+    if told.columns:
+        lines.append(f"the names of its columns: {_quoted(told.columns)}")
+    if told.categories:
+        lines.append(f"which of them hold text: {_quoted(list(told.categories))}")
+    if told.images:
+        lines.append(f"that its inputs are images of {told.images}")
+    if told.width and not told.columns:
+        lines.append(f"that its inputs are {told.width:,} numbers wide")
+    if told.label_columns:
+        lines.append(f"the name of its label: {_quoted(told.label_columns)}")
+    kind = "text" if told.text_labels else "numbers" if told.numeric_labels else "absent"
+    return "".join(f"\n{line}" for line in (*lines, f"that its labels are {kind}"))
+
+
+def _moments_of(data: SiteData | None) -> str:
+    with suppress(InputError):  # Images, for one, have no statistics.
+        if data:
+            names: Sequence[str | int] = data.whole.columns or range(data.whole.width or 0)
+            moments = zip(map(str, names), data.moments(names), strict=True)
+            lines = (
+                f"\n{_quoted([name])}: {count:,}, {mean:.6g} and {variance:.6g}"
+                for name, (count, mean, variance) in moments
+                if count
+            )
+            return "".join(lines) or "\nnone"
+    return "\nnone"
+
+
+def _error_details(policy: SitePolicy) -> str:
+    if "errors" in policy.settings.disclose:
+        return "the text of the exception, which can quote rows"
+    own = (
+        "" if "errors" in policy.withheld else ", or sedna_like's own message if it quotes no data"
+    )
+    return f"the type of the exception without its text{own}"
+
+
+def _quoted(texts: Sequence[str]) -> str:
+    return ", ".join(printable(repr(text), 2**20) for text in texts)
+
+
+def _with_rest(told: Sequence[str], all_texts: Sequence[str]) -> str:
+    held = len(all_texts) - len(told)
+    return (_quoted(told) or "none") + (f" ({held:,} held back)" if held else "")
