@@ -103,7 +103,7 @@ def test_a_dry_run_lists_what_would_leave_and_connects_to_nothing(worker, capsys
     for told in ("'attic', 'east', 'west'", "'age': 6, 40 and 100", "text of the exception", "AUC"):
         assert told in everything and told not in less
     assert "'ward': 'east', 'west' (1 held back)" in less
-    assert "'ward': 'east' (2 held back)" in by_default and "the types of errors" in by_default
+    assert "'ward': 'east' (2 held back)" in by_default and "without its text" in by_default
 
 
 def test_a_dry_run_claims_no_more_than_holds(worker, capsys):

@@ -236,7 +236,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
         Row(
             When.FAILURE,
             "the texts of errors" if "errors" in settings.disclose else "the types of errors",
-            "which task failed, or why it leaves, with " + _error_details(policy),
+            _error_details(policy) + ". It says which task failed, or that it leaves the job",
             ["WorkerMessage: failure", "Failure: kind round step reason", "Goodbye: reason"],
         ),
         Row(
