@@ -46,8 +46,8 @@ SCENARIOS = [
     Scenario(
         "masked",
         "Carrying",
-        chaos.ANYWHERE,
-        options={"flags": ("--quorum", 3, "--secure-aggregation")},
+        chaos.ANYWHERE + chaos.WITH_MASKS,
+        options={"flags": ("--quorum", 3, "--secure-aggregation", *chaos.PATIENT)},
     ),
     Scenario(
         "buffered and strong",

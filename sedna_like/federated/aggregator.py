@@ -159,9 +159,8 @@ class Coordinator(RoundServer):
         self, settings: AggregatorSettings, code: UserCode, caller: Executor, declared: Schema
     ) -> None:
         combiner = _combiner_for(settings, code)
-        state = JobState(
-            settings, time.monotonic(), code.initial_model, declared, combiner.round_kind
-        )
+        kinds = combiner.round_kind, combiner.evaluation_kind
+        state = JobState(settings, time.monotonic(), code.initial_model, declared, *kinds)
         super().__init__(state, combiner)
         self.receiver.needs_roles = code.has_slots
         self._publisher.required = code.required_hyperparameters

@@ -142,13 +142,13 @@ class Poll:
         return any(isinstance(q, MaskedQuery) and q.members for q in self.queries.values())
 
 
-def add_sums(answers: Iterable[Any]) -> Sums:
-    """Add several sites' per-column sums elementwise, with integer wraparound.
+def add_sums(answers: Iterable[Any], width: int = SUM_BYTES) -> Sums:
+    """Add several sites' sums elementwise, as signed integers of `width` bytes that wrap around.
 
     The wraparound makes secure aggregation masks cancel, so the sums may be plain or masked.
     """
-    parts = [unpack_sums(each) if isinstance(each, bytes) else each for each in answers]
-    half = 2 ** (8 * SUM_BYTES - 1)
+    parts = [unpack_sums(each, width) if isinstance(each, bytes) else each for each in answers]
+    half = 2 ** (8 * width - 1)
     return tuple((sum(each) + half) % (2 * half) - half for each in zip(*parts, strict=True))
 
 
@@ -157,10 +157,10 @@ def as_floats(sums: Sums) -> list[float]:
     return [number / _ONE for number in sums]
 
 
-def pack_sums(sums: Sums) -> bytes:
-    return b"".join(number.to_bytes(SUM_BYTES, "little", signed=True) for number in sums)
+def pack_sums(sums: Sums, width: int = SUM_BYTES) -> bytes:
+    return b"".join(number.to_bytes(width, "little", signed=True) for number in sums)
 
 
-def unpack_sums(content: bytes) -> Sums:
-    parts = (content[start : start + SUM_BYTES] for start in range(0, len(content), SUM_BYTES))
+def unpack_sums(content: bytes, width: int = SUM_BYTES) -> Sums:
+    parts = (content[start : start + width] for start in range(0, len(content), width))
     return tuple(int.from_bytes(part, "little", signed=True) for part in parts)

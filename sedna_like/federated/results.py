@@ -1,7 +1,7 @@
 """The sample counts and metrics that workers report: validate, filter and pool them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -39,19 +39,21 @@ class Result:
     """In a result that combines several sites, the number of samples behind each metric that only
     some of them have reported. Every other metric rests on all of `samples`."""
 
-    def permitted_by(self, policy: SitePolicy) -> "Result":
+    def permitted_by(self, policy: SitePolicy, *, in_the_clear: bool = False) -> "Result":
         """Return this result without the metrics that the site's privacy `policy` forbids sending.
 
         The statistics from which metrics are computed, such as confusion counts, are filtered too.
+        With `in_the_clear`, what may leave only under masks is removed as well.
         """
-        if not policy.allows("metrics", self.samples):
+        withheld = policy.withheld | policy.masked_only if in_the_clear else policy.withheld
+        if "metrics" in withheld or not policy.allows("metrics", self.samples):
             return replace(self, metrics={}, statistics={})
         metrics, statistics = dict(self.metrics), {}
         for name, own in self.statistics.items():
             sums = own.with_floor(policy.floor)
             # A small class's counts are confusion matrix cells, and are withheld like histograms.
             shows_few = policy.has_own_floor and sums.has_class_below(policy.floor)
-            stays = (sums.is_histogram or shows_few) and "histograms" in policy.withheld
+            stays = (sums.is_histogram or shows_few) and "histograms" in withheld
             is_too_small = own.row_count() > 0 and not policy.allows("metrics", own.row_count())
             if is_too_small or (stays and sums.is_below_floor):
                 del metrics[name]
@@ -60,7 +62,7 @@ class Result:
         return replace(self, metrics=metrics, statistics=statistics)
 
 
-def result_problem(samples: int, metrics: Mapping[str, float]) -> str | None:
+def result_problem(samples: int, metrics: Collection[str]) -> str | None:
     """Return an error message if a worker's sample count or metrics exceed the limits, or None."""
     if not 0 <= samples <= MAX_SAMPLES:
         return f"its sample count is {samples}, not from 0 to {MAX_SAMPLES:,}"
@@ -114,8 +116,8 @@ def pool_results(results: Iterable[Result | Contribution]) -> Result:
         if len(parts) == len(sites) and (whole := add_statistics(parts)) and whole.is_valid():
             metrics[name], statistics[name] = whole.value(), whole
         else:
-            sites = [site for site in sites if math.isfinite(_own(site, name))]
-            metrics |= mean_metrics((_samples(s, name), {name: _own(s, name)}) for s in sites)
+            sites = [site for site in sites if math.isfinite(own_value(site, name))]
+            metrics |= mean_metrics((_samples(s, name), {name: own_value(s, name)}) for s in sites)
         if 0 < (count := sum(_samples(site, name) for site in sites)) < samples:
             metric_samples[name] = count
     return Result(samples, metrics, statistics, metric_samples=metric_samples)
@@ -133,10 +135,18 @@ def mean_metrics(reports: Iterable[tuple[int, Mapping[str, float]]]) -> dict[str
 
 
 def metrics_to_store(
-    answers: Mapping[str, Contribution],
+    answers: Mapping[str, Contribution], masked_totals: Iterable[Result] = ()
 ) -> tuple[dict[str, Contribution], dict[str, float], dict[str, Statistics]]:
-    """Return a round's per-site results, overall metrics and pooled statistics, for storing."""
-    whole = pool_results(answers[name] for name in sorted(answers))
+    """Return a round's per-site results, overall metrics and pooled statistics, for storing.
+
+    `masked_totals` are the results of the groups of a job with secure aggregation. A value that a
+    site has also disclosed is counted only there.
+    """
+    unmasked = (
+        replace(each, metrics={n: x for n, x in each.metrics.items() if n not in each.masked})
+        for _, each in sorted(answers.items())
+    )
+    whole = pool_results([*masked_totals, *unmasked])
     sites = {name: _without_statistics(answer) for name, answer in answers.items()}
     hidden = {name for name, sums in whole.statistics.items() if sums.is_below_floor}
     metrics = {name: value for name, value in whole.metrics.items() if name not in hidden}
@@ -145,7 +155,7 @@ def metrics_to_store(
 
 
 def _without_statistics(answer: Contribution) -> Contribution:
-    own = {name: _own(answer, name) for name in answer.metrics}
+    own = {name: own_value(answer, name) for name in answer.metrics}
     defined = {name: value for name, value in own.items() if math.isfinite(value)}
     return replace(
         answer,
@@ -160,7 +170,7 @@ def _samples(site: Result | Contribution, name: str) -> int:
     return site.metric_samples.get(name, site.samples)
 
 
-def _own(site: Result | Contribution, name: str) -> float:
+def own_value(site: Result | Contribution, name: str) -> float:
     """Return one site's value of the metric `name`, or NaN if it has no value that may be shown.
 
     That is so if the metric comes from too few rows to stay private, or is undefined. For example,

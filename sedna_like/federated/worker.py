@@ -32,7 +32,7 @@ from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import Masker, QueryMasker
 from sedna_like.federated.messages import answer_message, from_json, layout_message, query_from
-from sedna_like.federated.queries import MaskedQuery
+from sedna_like.federated.queries import ColumnQuery, MaskedQuery
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
@@ -50,6 +50,7 @@ logger = logging.getLogger(__name__)
 GOODBYE_SECONDS = 2.0
 # A worker that has the final model waits less long, since only its last evaluation can be lost.
 FINAL_PATIENCE_SECONDS = 60.0
+_SUMMED = ("metrics", "statistics")
 
 
 @dataclass(frozen=True)
@@ -226,7 +227,12 @@ class WorkerSession(Session):
 
     async def _answer(self, asked: pb.Query) -> pb.Answer:
         self._tasks.check_job("")  # Only a job without an initial model sends queries.
-        query = query_from(asked)
+        query, policy = query_from(asked), self._trainer.policy
+        if isinstance(query, ColumnQuery) and "statistics" in policy.masked_only:
+            raise SetupError("The aggregator asks for unmasked statistics. Tell the job's owner.")
+        # A member that added only zeros would make the others' group smaller than it looks.
+        if isinstance(query, MaskedQuery) and "statistics" in policy.withheld:
+            raise SetupError("The aggregator asks for statistics, which this site withholds.")
         answerer = self._query_masker if isinstance(query, MaskedQuery) else self._trainer
         return answer_message(asked.number, await self._tasks.call(answerer.answer, query))
 
@@ -251,7 +257,8 @@ class WorkerSession(Session):
                 requires_masking=self._requires_masking,
                 job_id=self._tasks.job_id,
                 evaluates=trainer.evaluates,
-                discloses_metrics="metrics" in settings.disclose,
+                disclosed=[kind for kind in _SUMMED if kind in settings.disclose],
+                withheld=[kind for kind in _SUMMED if kind in trainer.policy.withheld],
                 data_description=msgspec.json.encode(trainer.description),
             ),
             self._answer,

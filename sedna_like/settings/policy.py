@@ -19,6 +19,9 @@ Kind = Literal["categories", "statistics", "metrics", "histograms", "errors"]
 SMALLEST_GROUP, LARGEST_GROUP = 3, 32
 """The fewest and the most sites whose masked updates are summed together in secure aggregation."""
 
+MASKABLE: frozenset[Kind] = frozenset(("statistics", "metrics", "histograms"))
+"""The kinds of information that are sums over rows, and which secure aggregation can hide."""
+
 DEFAULT_MIN_COUNT = 3
 
 
@@ -36,14 +39,16 @@ class PolicySettings:
     the aggregator. If errors are withheld, a failure is reported only by its exception's type."""
     disclose: tuple[Kind, ...] = ()
     """The kinds of information to send to the aggregator even though the defaults or other privacy
-    settings would withhold them, such as the full text of errors."""
+    settings would withhold them, such as the full text of errors, or this site's own metrics in a
+    job with secure_aggregation."""
     lock_params: bool = False
     """Keep the hyperparameters that this worker has set, even if the aggregator sends other values
-    for them."""
+    for them. A site that requires secure aggregation then also refuses any that it has not set."""
     audit_log: str | Path | None = None
     """A file in which each message is logged, as a line of JSON, before it leaves this site."""
     require_secure_aggregation: bool = False
-    """Take part only in a job with secure_aggregation, and never send an update unmasked."""
+    """Take part only in a job with secure_aggregation, and never send an update, a metric or a
+    column statistic unmasked, unless `disclose` names it."""
     peers: tuple[str, ...] = ()
     """The only other sites whose updates secure aggregation may sum with this site's. Give the hash
     of each site's public key, as `certs request` prints it. Like min_peers, this setting implies
@@ -102,6 +107,10 @@ class SitePolicy:
         setting."""
         self.has_own_floor = (settings.min_count or 0) > 1
         self.withheld = _withheld_kinds(settings)
+        self.masked_only: set[Kind] = set()
+        """The kinds of information that may leave only inside a masked sum."""
+        if demands_masking(settings):
+            self.enter_masked_job()
         self.is_strict = self.has_own_floor or "categories" in self.withheld
         """Whether the site silently drops its rows of any class that the job does not list, and
         whose name the site keeps private. If False, such rows make the worker fail, which reveals
@@ -109,13 +118,8 @@ class SitePolicy:
         self._overridden: set[str] = set()
 
     def enter_masked_job(self) -> None:
-        """Stop sending a site's confusion matrices and score histograms, for secure aggregation.
-
-        A worker calls this when it joins a job that uses secure aggregation. They are still sent if
-        the site's `disclose` setting lists "histograms".
-        """
-        if "histograms" not in self.settings.disclose:
-            self.withheld.add("histograms")
+        """From now on, let metrics and statistics leave only under masks, unless disclosed."""
+        self.masked_only = set(MASKABLE) - self.withheld - set(self.settings.disclose)
 
     def allows(self, kind: Kind, rows: float) -> bool:
         """Say whether the site may send information of this `kind`, computed from `rows` rows.
@@ -167,6 +171,15 @@ class SitePolicy:
                 f"The aggregator sets {printable(disputed[0], 80)}, which this site has locked to "
                 "another value. In a masked job that could single out its update. Agree on one."
             )
+        # Any other hyperparameter, such as a class weight, could reduce the sum to a single row.
+        is_listed_only = self.settings.lock_params and demands_masking(self.settings)
+        if is_listed_only and (unlisted := sorted(sent.keys() - own.keys())):
+            raise SetupError(
+                f"The aggregator sets {printable(unlisted[0], 80)}, which this site has not "
+                "listed. With masks and lock_params, it takes only hyperparameters that it has set "
+                "itself. Give the worker the same value with --param, or leave it out at the "
+                "aggregator."
+            )
         return {name: value for name, value in sent.items() if name not in locked}
 
 
@@ -177,8 +190,6 @@ def _withheld_kinds(settings: PolicySettings) -> set[Kind]:
     example, `epsilon` implies all kinds, since they would leak what DP-SGD protects.
     """
     implied: set[Kind] = set(get_args(Kind)) if settings.epsilon else set()
-    if demands_masking(settings):
-        implied |= {"histograms", "statistics"}
     if (settings.min_count or 0) > 1:
         # An exception can quote one row, and a histogram's bin can hold just one.
         implied |= {"errors", "histograms"}

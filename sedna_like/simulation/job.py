@@ -16,10 +16,11 @@ from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import SMALLEST_GROUP
 from sedna_like.simulation.baselines import check_comparable, with_baselines
 from sedna_like.simulation.fingerprint import check_stored_job, check_unverified_job, fingerprint
 from sedna_like.simulation.processes import run_in_process
-from sedna_like.simulation.workers import WorkerGroup, quiet_workers, workers_of
+from sedna_like.simulation.workers import SimulatedWorker, WorkerGroup, quiet_workers, workers_of
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.store import FolderStore, open_store
 from sedna_like.transport.endpoints import allow_connections
@@ -95,13 +96,29 @@ def simulate(
     inputs = fingerprint(aggregator, workers, {"backend": backend} | shared)
     why_unverified = check_stored_job(aggregator, inputs)
     state = state_dir, _state_dir_beside(aggregator.store)
+    disclosing = _disclosing(workers, baselines) if aggregator.secure_aggregation else frozenset()
     with quiet_workers():
         groups = [
-            WorkerGroup(aggregator.job, backend, *state, shared, workers[first::processes])
+            WorkerGroup(
+                aggregator.job, backend, *state, shared, disclosing, workers[first::processes]
+            )
             for first in range(min(processes, len(workers)))
         ]
         last = run_blocking(lambda caller: _run(aggregator, inputs, why_unverified, groups, caller))
     return with_baselines(last, aggregator, workers, backend) if baselines else last
+
+
+def _disclosing(workers: list[SimulatedWorker], has_baselines: bool) -> frozenset[str]:
+    """Return the workers of a masked simulation whose own metrics must be seen for it to work.
+
+    They are the evaluating workers, if there are too few for a masked sum, or if baselines compare
+    the models at each site. A single other worker joins them, since no sum could hide its metrics.
+    """
+    evaluators = frozenset(each.name for each in workers if each.valid_data is not None)
+    if len(evaluators) >= SMALLEST_GROUP and not has_baselines:
+        return frozenset()
+    everyone = frozenset(each.name for each in workers)
+    return everyone if len(everyone - evaluators) == 1 else evaluators
 
 
 def _state_dir_beside(store: str | Path) -> Path | None:

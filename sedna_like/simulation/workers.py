@@ -15,7 +15,7 @@ from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS, WorkerSettings
-from sedna_like.settings.policy import SitePolicy
+from sedna_like.settings.policy import Kind, SitePolicy
 from sedna_like.simulation.sharing import EstimatorFactory, SimulatedTrainer
 
 logger = logging.getLogger(__name__)
@@ -124,6 +124,8 @@ class WorkerGroup:
 
     In a string or a path, the text {site} is replaced by the worker's name.
     """
+    disclosing: frozenset[str]
+    """The names of the workers that disclose their own metrics, although the job has masks."""
     workers: list[SimulatedWorker]
 
     async def work(
@@ -147,9 +149,12 @@ class WorkerGroup:
             settings = WorkerSettings(
                 job=self.job, aggregator=str(aggregator), name=worker.name, **own | given
             )
-            if "errors" not in SitePolicy(settings).withheld:
-                # All sites' data is here already, so their errors may be shown in full.
-                settings = replace(settings, disclose=(*settings.disclose, "errors"))
+            # All sites' data is here already, so their errors may be shown in full.
+            shown: list[Kind] = ["errors"]
+            shown += ["metrics", "histograms"] if worker.name in self.disclosing else []
+            withheld = SitePolicy(settings).withheld
+            disclose = (*settings.disclose, *(kind for kind in shown if kind not in withheld))
+            settings = replace(settings, disclose=disclose)
             factory = factories[id(worker.estimator)]
             data = worker.train_data, worker.valid_data, self.simulation_folder
             workers.append((settings, SimulatedTrainer(factory, settings, *data)))

@@ -37,7 +37,7 @@ class BestRound:
     _by_site: dict[str, float | None] = field(default_factory=dict)
     """Each site's value, in the job's best round so far, of the metric that ranks the rounds, by
     site name. A site that missed the best round has its value from another round. None means that
-    the metric is undefined (0 / 0) at the site."""
+    the metric is undefined (0 / 0) at the site, or that masks hide its value."""
     _unheard: set[str] = field(default_factory=set)
     """The names of the sites that were asked to evaluate the job's best round so far, but had not
     reported the metric that ranks the rounds, for that round or any earlier one."""
@@ -96,7 +96,7 @@ class BestRound:
         return {
             name: answer.metrics.get(self.metric)
             for name, answer in answers.items()
-            if self.metric in answer.metrics or self.metric in answer.undefined
+            if self.metric in (*answer.metrics, *answer.undefined, *answer.masked)
         }
 
     def _obstacle(self, record: EvaluationRecord, sites: dict[str, float | None]) -> str | None:

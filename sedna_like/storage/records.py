@@ -73,6 +73,9 @@ class Contribution:
     metric_samples: dict[str, int] = field(default_factory=dict)
     """The number of samples behind each metric that only some of a relay's sites have reported, by
     metric name. Every other metric rests on all of `samples`."""
+    masked: tuple[str, ...] = ()
+    """The names of the metrics that the worker added to a sum under secure aggregation. Its own
+    values of them are in `metrics` only if the site has disclosed them."""
 
 
 @dataclass(frozen=True)

@@ -135,14 +135,32 @@ def test_a_masked_job_gets_the_same_scaling_and_no_sites_own_sums(
     assert len(masked) == 6 and all(abs(count) > 2**500 for sums in masked for count in sums)
 
 
-def test_a_site_that_withholds_its_statistics_still_sends_its_masks(job):
-    aggregator = job.aggregator(workers=3, rounds=1, standardize=True, secure_aggregation=True)
-    workers = [
-        job.worker(name, data=data, settings={"require_secure_aggregation": name == "c"})
-        for name, data in SITES.items()
-    ]
+def scaled_under_masks(job, data, **settings_by_site):
+    aggregator = job.aggregator(
+        workers=len(data), rounds=1, standardize=True, secure_aggregation=True
+    )
+    workers = [job.worker(n, data=data[n], settings=settings_by_site.get(n)) for n in data]
     stored = finish(aggregator, *workers)._schema
-    assert (stored["mean"], stored["deviation"]) == pooled_by_hand([SITES["a"], SITES["b"]])
+    return stored["mean"], stored["deviation"]
+
+
+WITHHOLDS = {"withhold": ["statistics"]}
+
+
+def test_sites_that_require_masks_give_masked_statistics_and_one_that_withholds_is_not_asked(job):
+    data, demands = SITES | {"d": unlike_columns(4, 5)}, {"require_secure_aggregation": True}
+    found = scaled_under_masks(job, data, **dict.fromkeys("abc", demands), d=WITHHOLDS)
+    assert found == pooled_by_hand(SITES.values())
+
+
+def test_too_few_sites_to_hide_their_statistics_are_not_asked_for_them(job):
+    with pytest.raises(InputError, match="fewer than 3 sites give column statistics"):
+        scaled_under_masks(job, SITES, a={"disclose": ["statistics"]}, c=WITHHOLDS)
+
+
+def test_too_few_sites_for_a_masked_sum_may_disclose_their_statistics(job):
+    found = scaled_under_masks(job, SITES, a={"disclose": ["statistics"]}, b=WITHHOLDS, c=WITHHOLDS)
+    assert found == pooled_by_hand([SITES["a"]])
 
 
 def masked_job(data, **settings):

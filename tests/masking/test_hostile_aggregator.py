@@ -8,6 +8,7 @@ from msgspec import msgpack
 
 from sedna_like.errors import InputError
 from sedna_like.federated.masking.keys import Membership, UpdateKeys
+from sedna_like.federated.masking.metric_sums import MetricLayout, StatedMetrics
 from sedna_like.federated.masking.ring import Ring
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport import credentials
@@ -19,7 +20,7 @@ from tests.support.tls import Folders, clock_moved, write_folder
 
 SIZE = 64
 STEPS = {"a": 1, "b": 2, "c": 3, "d": 6}
-STATE, MASK, UNMASK = pb.Task.TRAIN_MASKED, pb.Task.MASK, pb.Task.UNMASK
+SIGN, MASK, UNMASK = pb.Masking.SIGN, pb.Masking.MASK, pb.Masking.UNMASK
 
 
 class Hostile(ScriptedAggregator):
@@ -34,7 +35,7 @@ class Hostile(ScriptedAggregator):
         settings |= {"tls_dir": self.tls[name], "require_secure_aggregation": True}
         estimator = Adder([np.zeros(SIZE, "f4")])
         self.workers[name] = self.job.worker(
-            name, estimator, rows(1), None, settings, step=STEPS[name]
+            name, estimator, rows(1), rows(1, STEPS[name]), settings, step=STEPS[name]
         )
 
     def gather(self, names="abcd", **settings):
@@ -44,8 +45,11 @@ class Hostile(ScriptedAggregator):
         assert all(isinstance(self.welcome(name), pb.Ready) for name in names)
         return [self.statement(name) for name in names]
 
+    def step(self, name, stage, members=(), kind=pb.Task.TRAIN, **fields):
+        return self.ask(name, kind, members, stage=stage, **fields)
+
     def statement(self, name, **fields):
-        return self.ask(name, STATE, **fields).masking.statement
+        return self.step(name, SIGN, **fields).masking.statement
 
     def restart(self, name):
         """Start a worker again. It then takes the job's id from its first task."""
@@ -56,14 +60,14 @@ class Hostile(ScriptedAggregator):
         self.welcome(name)
 
     def upload(self, name, members, **fields):
-        return np.frombuffer(self.ask(name, MASK, members, **fields).payload.data, np.uint8)
+        return np.frombuffer(self.step(name, MASK, members, **fields).payload.data, np.uint8)
 
     def key(self, name, members, **fields):
-        return self.ask(name, UNMASK, members, **fields).masking.self_key
+        return self.step(name, UNMASK, members, **fields).masking.self_key
 
     def refusal(self, name, members, **fields):
         """Return why the worker gives neither an upload nor a key for this list."""
-        (reason,) = {self.ask(name, kind, members, **fields).reason for kind in (MASK, UNMASK)}
+        (reason,) = {self.step(name, stage, members, **fields).reason for stage in (MASK, UNMASK)}
         return reason
 
     def read(self, uploads, keys):
@@ -71,6 +75,13 @@ class Hostile(ScriptedAggregator):
         ring, base = Ring(self.packings.changing, 8), np.zeros(4 * SIZE, np.uint8)
         total = ring.unmasked_sum([lambda at, each=each: at.view(each) for each in uploads], keys)
         return None if total is None else ring.mean(total, base, ring.packing.places[0])[0]
+
+    def metrics(self, members, **fields):
+        """Take a group through its steps, and return the total of its metrics."""
+        answers = [self.step(each.name, MASK, members, **fields).masking for each in members]
+        keys = [self.key(each.name, members, **fields) for each in members]
+        layout = MetricLayout([StatedMetrics.parse(each.metrics) for each in members])
+        return layout.total([each.metric_sums for each in answers], keys, len(members)).metrics
 
     def invented(self, name, context, tls_dir):
         keys = UpdateKeys(bytes(32), context, memoryview(name.encode()))
@@ -104,7 +115,7 @@ def test_a_false_dropout_opens_no_second_sum_not_even_after_a_restart(hostile):
     assert all("sealed to other members" in hostile.refusal(name, three) for name in "abc")
     assert hostile.read(without_d, keys[:3]) is None and hostile.read(without_d, []) is None
     assert (hostile.upload("a", four) == with_d[0]).all() and hostile.key("a", four) == keys[0]
-    assert hostile.ask("a", STATE).masking.sealed_to == list("abcd")
+    assert hostile.step("a", SIGN).masking.sealed_to == list("abcd")
 
 
 def test_keys_that_are_asked_for_early_bind_the_site_and_open_no_part_of_a_sum(hostile):
@@ -123,7 +134,7 @@ def test_the_clipping_and_the_range_cannot_be_varied_not_even_after_a_restart(ho
     hostile.restart("a")
     assert "changed secure_range or clip_norm" in hostile.refusal("a", three, **terms)
     hostile.restart("b")
-    assert "changed secure_range" in hostile.ask("b", STATE, job_id="other", **terms).reason
+    assert "changed secure_range" in hostile.step("b", SIGN, job_id="other", **terms).reason
     hostile.restart("b")
     uploads = [hostile.upload(name, three) for name in "abc"]
     assert hostile.read(uploads, [hostile.key(name, three) for name in "abc"]) == pytest.approx(2)
@@ -132,9 +143,48 @@ def test_the_clipping_and_the_range_cannot_be_varied_not_even_after_a_restart(ho
 def test_a_site_does_not_train_alone_on_a_locked_value(hostile):
     hostile.gather("a", lock_params=True)
     assert (
-        "has locked" in hostile.ask("a", STATE, hyperparameters=msgpack.encode({"step": 0})).reason
+        "has locked" in hostile.step("a", SIGN, hyperparameters=msgpack.encode({"step": 0})).reason
     )
     assert hostile.statement("a", hyperparameters=msgpack.encode({"step": 1})).samples == 1
+
+
+def test_a_site_that_locks_its_hyperparameters_takes_none_that_it_has_not_listed(hostile):
+    hostile.gather("a", lock_params=True)
+    sent = msgpack.encode({"step": 1, "class_weight": {0: 0, 1: 1}})
+    assert "class_weight, which this site has not listed" in (
+        hostile.step("a", SIGN, hyperparameters=sent).reason
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "total"), [(pb.Task.TRAIN, {"step": 2}), (pb.Task.EVALUATE, {"level": 2})]
+)
+def test_a_round_gives_its_metrics_for_one_model_and_only_as_a_total(hostile, kind, total):
+    def signed(**fields):
+        answers = [hostile.step(name, SIGN, kind=kind, **fields) for name in "abc"]
+        assert not any(answer.metrics or answer.statistics for answer in answers)
+        return [answer.masking.statement for answer in answers]
+
+    hostile.gather("abc")
+    assert hostile.metrics(signed(), kind=kind) == total
+    hostile.restart("a")
+    for other in ({"base": 5.0}, {"seed": 1}, {"hyperparameters": msgpack.encode({"step": 2})}):
+        assert not any(StatedMetrics.parse(each.metrics).forms for each in signed(**other))
+    assert hostile.metrics(signed(), kind=kind) == total
+    assert hostile.metrics(signed(round=2), kind=kind, round=2) == total
+
+
+def test_an_evaluation_is_summed_with_one_group_only(hostile):
+    hostile.gather()
+    four = [hostile.statement(name, kind=pb.Task.EVALUATE) for name in "abcd"]
+    assert hostile.metrics(four, kind=pb.Task.EVALUATE) == {"level": 3}
+    assert "sealed to other members" in hostile.refusal("a", four[:3], kind=pb.Task.EVALUATE)
+
+
+def test_the_statement_of_an_update_does_not_count_in_an_evaluation(hostile):
+    _, b, c = hostile.gather("abc")
+    members = [hostile.statement("a", kind=pb.Task.EVALUATE), b, c]
+    assert "was given another job" in hostile.refusal("a", members, kind=pb.Task.EVALUATE)
 
 
 def test_members_that_are_given_different_lists_open_nothing(hostile):
@@ -160,6 +210,7 @@ def test_a_list_that_is_short_altered_or_replayed_is_refused(hostile):
         ("no valid signature", [a, altered(b, samples=7), c]),
         ("no valid signature", [a, altered(b, public_key=c.public_key), c]),
         ("no valid signature", [a, b, altered(b, name="c")]),
+        ("no valid signature", [a, altered(b, metrics=b"{}"), c]),
         ("has 0 samples", [a, altered(b, samples=0), c]),
     ]
     others = [{"round": 2}, {"base": 1.0}]
@@ -204,7 +255,7 @@ def test_a_sites_certificate_cannot_vouch_for_a_member(hostile, tmp_path):
 def test_a_site_whose_certificate_has_expired_makes_no_statement(hostile):
     hostile.gather("a")
     with clock_moved(credentials, days=1000):
-        assert "expired on" in hostile.ask("a", STATE).reason
+        assert "expired on" in hostile.step("a", SIGN).reason
 
 
 def test_pinned_peers_resist_the_authority_and_a_round_that_is_repeated_without_one(hostile):
@@ -215,19 +266,30 @@ def test_pinned_peers_resist_the_authority_and_a_round_that_is_repeated_without_
     assert len(hostile.upload("a", [a, b, c, d])) == 4 * SIZE + 8
 
 
-def test_a_demanding_site_gives_no_plain_update_or_statistics(hostile):
+def test_a_demanding_site_gives_no_plain_statistics(hostile):
     hostile.start("a")
     query = pb.Query(request=b'{"type": "columns", "columns": [0]}')
-    assert hostile.exchange("a", query=query).sums == bytes(160)
+    assert "asks for unmasked statistics" in hostile.exchange("a", query=query).reason
+
+
+def test_a_site_that_withholds_its_statistics_fills_no_place_in_a_group(hostile):
+    hostile.start("a", withhold=["statistics"])
+    query = pb.Query(request=b'{"type": "masked", "query": {"type": "columns", "columns": [0]}}')
+    assert "which this site withholds" in hostile.exchange("a", query=query).reason
+
+
+@pytest.mark.parametrize("kind", [pb.Task.TRAIN, pb.Task.EVALUATE])
+def test_a_demanding_site_gives_no_plain_update_or_evaluation(hostile, kind):
+    hostile.start("a")
     hostile.welcome("a")
     assert hostile.ask("a", pb.Task.INITIALIZE).payload.data == bytes(4 * SIZE)
-    assert not hostile.ask("a", STATE).HasField("payload")
-    assert "asks for a plain update" in hostile.ask("a", pb.Task.TRAIN).reason
+    assert not hostile.step("a", SIGN).HasField("payload")
+    assert "asks for a plain update" in hostile.ask("a", kind).reason
     with pytest.raises(InputError, match="asks for a plain update"):
         hostile.workers["a"].result()
 
 
-@pytest.mark.parametrize(("kind", "job_id"), [(pb.Task.INITIALIZE, "id"), (STATE, "other")])
+@pytest.mark.parametrize(("kind", "job_id"), [(pb.Task.INITIALIZE, "id"), (pb.Task.TRAIN, "other")])
 def test_a_site_that_has_trained_gives_no_start_and_works_for_no_other_job(hostile, kind, job_id):
     hostile.gather("a")
     assert isinstance(hostile.ask("a", kind, job_id=job_id), pb.Goodbye)
@@ -250,6 +312,6 @@ def test_a_seal_that_cannot_be_read_stops_the_worker(hostile, tmp_path, damage):
     (seal,) = (tmp_path / "state/job/a.seals").glob("?" * 64 + ".json")
     seal.unlink()
     seal.touch() if damage == "emptied" else seal.mkdir()
-    assert isinstance(hostile.ask("a", UNMASK, four[:3]), pb.Goodbye)
+    assert isinstance(hostile.step("a", UNMASK, four[:3]), pb.Goodbye)
     with pytest.raises(InputError, match="Cannot use the seals"):
         hostile.workers["a"].result()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import xxhash
 
-from sedna_like import Checkpoints, EdgeWorker, metrics, simulate
+from sedna_like import Checkpoints, EdgeWorker, TorchEstimator, simulate
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud import service
 from sedna_like.federated.masking.worker import Masker
@@ -65,8 +65,8 @@ def test_the_masked_mean_is_the_plain_one(tmp_path, strategy, caplog):
     bounds = 3 * 8 / 2**31 * (100 if strategy.slots else 1), 3 / 2**25
     for exact, found, bound in zip(plain.weights, masked.weights, bounds, strict=False):
         assert (np.abs(found - exact) <= bound + np.spacing(np.abs(exact))).all()
-    assert masked.weights[2].tolist() == [1, 1]
-    assert (masked.workers, masked.train_metrics) == (plain.workers, plain.train_metrics)
+    assert masked.workers == plain.workers
+    assert masked.train_metrics == pytest.approx(plain.train_metrics, rel=1e-12)
     assert "keys of the masks are not signed" in caplog.text
 
 
@@ -102,13 +102,13 @@ def test_no_plain_update_and_no_digest_of_one_reaches_the_aggregator(
     assert len(updates) == 6 and "not signed" not in caplog.text
 
 
-@pytest.mark.parametrize("kind", [pb.Task.MASK, pb.Task.UNMASK], ids=["mask", "unmask"])
+@pytest.mark.parametrize("stage", [pb.Masking.MASK, pb.Masking.UNMASK], ids=["mask", "unmask"])
 def test_a_site_that_drops_out_or_is_started_again_makes_nobody_train_twice(
-    job, site, monkeypatch, kind
+    job, site, monkeypatch, stage
 ):
     def answer(self, task, request):
-        if (self._settings.name, task.kind) == ("d", kind) and not stopped:
-            stopped.append(kind)
+        if (self._settings.name, task.masking.stage) == ("d", stage) and not stopped:
+            stopped.append(stage)
             raise KeyboardInterrupt
         return honest(self, task, request)
 
@@ -118,9 +118,9 @@ def test_a_site_that_drops_out_or_is_started_again_makes_nobody_train_twice(
     sites = [site(name, step=step) for name, step in {"a": 1, "b": 2, "c": 3}.items()]
     with pytest.raises(KeyboardInterrupt):
         site("d", step=6).result()
-    if kind == pb.Task.UNMASK:
+    if stage == pb.Masking.UNMASK:
         assert site("d", step=6).result().rounds_trained == []
-    assert finish(aggregator, *sites).weights[0][0] == (3 if kind == pb.Task.UNMASK else 2)
+    assert finish(aggregator, *sites).weights[0][0] == (3 if stage == pb.Masking.UNMASK else 2)
     assert [each.result().rounds_trained for each in sites] == [[1]] * 3
 
 
@@ -134,7 +134,7 @@ def test_a_change_beyond_the_range_costs_its_site_the_round_and_tells_no_value(j
 def test_a_corrupted_sum_is_dropped_and_the_job_goes_on(tmp_path, monkeypatch):
     def answer(self, task, request):
         given = honest(self, task, request)
-        if (self._settings.name, task.kind, task.round) == ("b", pb.Task.UNMASK, 1):
+        if (self._settings.name, task.masking.stage, task.round) == ("b", pb.Masking.UNMASK, 1):
             given.masking.self_key = bytes(32)
         return given
 
@@ -154,20 +154,28 @@ def test_a_masked_job_cannot_be_resumed_without_masks(job):
         job.aggregator(workers=3, rounds=3).result()
 
 
-@pytest.mark.parametrize("disclose", [(), ("histograms",)])
-def test_histograms_leave_a_masked_job_only_if_the_site_allows_it(tmp_path, disclose):
-    class Scoring(Adder):
-        def evaluate(self, data):
-            return {
-                "auc": metrics.roc_auc([0, 1, 1], [0.2, 0.1, 0.9]),
-                "rmse": metrics.rmse([1], [2]),
-            }
+@pytest.mark.slow
+def test_a_batch_norm_that_averages_by_its_counter_gets_the_plain_jobs_statistics(tmp_path):
+    import torch
 
-    options = {"secure_aggregation": True, "worker_settings": {"disclose": disclose}}
-    last = simulate(
-        Scoring, PARTS, dict.fromkeys("ab", rows(3)), job="job", store=tmp_path, rounds=1, **options
+    class Normalised(TorchEstimator):
+        def build(self):
+            return torch.nn.Sequential(
+                torch.nn.BatchNorm1d(2, momentum=None), torch.nn.Linear(2, 1)
+            )
+
+        def loss(self, output, target):
+            return (output[:, 0] - target).square().mean()
+
+    x = np.random.default_rng(0).normal(size=(3, 64, 2)).astype("f4")
+    parts = [(rows + shift, rows[:, 0]) for shift, rows in enumerate(x)]
+    plain, masked = (
+        simulate(Normalised, parts, job=str(on), store=tmp_path, rounds=3, secure_aggregation=on)
+        for on in (False, True)
     )
-    assert last.eval_means_of_sites == (() if disclose else ("auc",))
+    assert masked.weights[masked.names.index("0.num_batches_tracked")] == 6
+    for exact, found in zip(plain.weights, masked.weights, strict=True):
+        np.testing.assert_allclose(found, exact, atol=1e-5)
 
 
 def test_a_site_that_has_lost_its_seals_stops_until_it_starts_afresh(job, default_state_dir):

@@ -6,7 +6,7 @@ import pytest
 
 from sedna_like.federated.logic.roster import Arrival, Member, Roster
 from sedna_like.federated.logic.rounds import StepReply
-from sedna_like.federated.masking.aggregator import MaskedRound, Stage
+from sedna_like.federated.masking.rounds import MaskedRound, Stage
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
 
@@ -71,7 +71,7 @@ class Job:
     def groups(self):
         assert self.may_close
         closed = self.round.close(self.now)
-        groups = sorted(sorted(keys) for keys in closed.self_keys)
+        groups = sorted(sorted(keys) for keys in closed.groups)
         assert sorted(closed.answers) == sorted(name for group in groups for name in group)
         return groups
 

@@ -52,7 +52,25 @@ def test_the_mean_is_within_the_bound_and_cannot_overflow(samples, limit, dtype,
     for position, bound in enumerate([len(samples) * limit / 2**31, len(samples) / 2**25 + 1e-9]):
         exact = np.average([m[position].astype(float) for m in models], axis=0, weights=samples)
         assert np.abs(means[position] - exact).max() <= bound
-    assert means[2] == 5
+    assert means[2] == 9
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (np.array([2**60, 7]), [[2**60, 8], [2**60, 9], [2**60, 11]], [2**60, 10]),
+        (np.array([200], "u1"), [[100], [100], [100]], [100]),
+        (np.array([False, True, True]), [[0, 0, 0], [0, 1, 0], [1, 0, 0]], [True, True, False]),
+    ],
+)
+def test_an_integer_tensor_takes_its_mean_rounded_up(before, after, expected):
+    packing, base = packed(before, roles=["integer"])
+    ring, updates = (
+        Ring(packing, 8),
+        [packing.pack([np.array(x, before.dtype)]).data for x in after],
+    )
+    total = unmasked(ring, *summed(ring, base, updates, [1, 1, 1]))
+    assert ring.mean(total, base, packing.places[0]).tolist() == expected
 
 
 def test_the_encoding_by_hand():

@@ -27,8 +27,9 @@ class Cluster:
     """Every chosen worker is needed for the quorum, so the same workers count in every round.
 
     `flags` are the aggregator's. By default it has `patience` too, so its evaluations must match as
-    well. In `worker_flags`, {name} and {folder} stand for the worker's name and the job's folder.
-    The workers in `relayed` reach the aggregator through a relay, which needs all of them too.
+    well. They also must if `flags` ask for `patience`. In `worker_flags`, {name} and {folder} stand
+    for the worker's name and the job's folder. The workers in `relayed` reach the aggregator
+    through a relay, which needs all of them too.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Cluster:
         self.dice = random.Random(seed)
         self.estimator, self.names, self.flags = estimator, names, flags
         self.worker_flags, self.relayed = worker_flags, relayed
+        self.is_masked = "--secure-aggregation" in flags
         self.relay, self.relay_address = None, free_address()
         self.job, self.rounds, self.pause = "chaos", 10**6, 0.1
         self.address = free_address()
@@ -109,10 +111,13 @@ class Cluster:
     def start_worker(self, name, estimator=None, parameter=None):
         data = self.folder / f"{name if name in self.names else 'extra'}.npz"
         address = self.relay_address if self.is_relayed(name) else self.link.address
+        # A visitor's metrics could not be told from the others' in a masked total.
+        evaluates = name in self.names or not self.is_masked
         return self._start(
             *("worker", "--name", name, "--aggregator", address),
             *("--estimator", f"{SITE}:{estimator or self.estimator}", "--train-data", data),
-            *("--valid-data", data, "--param", parameter or f"pause={self.pause}"),
+            *(("--valid-data", data) if evaluates else ()),
+            *("--param", parameter or f"pause={self.pause}"),
             *("--state-dir", self.folder / "state"),
             *(str(flag).format(name=name, folder=self.folder) for flag in self.worker_flags),
             env={"CHAOS_ORDERS": str(self.folder / name)},
@@ -171,7 +176,11 @@ class Cluster:
         }
 
     def _evaluated(self, round_store, manifest):
-        """Return each worker's metrics, but no visitor's."""
+        """Return each worker's metrics, but no visitor's. Under masks, return their total."""
+        if self.is_masked and "--patience" in self.flags:
+            evaluation = round_store.evaluation(manifest)
+            assert "level" in evaluation.metrics, evaluation
+            return str(evaluation.metrics)
         answers = {} if self.flags else round_store.evaluation(manifest).participants
         answers = answers | (answers["plant"].sites if "plant" in answers else {})
         return str([(name, answers[name].metrics) for name in self.names if name in answers])
@@ -285,6 +294,18 @@ def worker_restarted_during_evaluation(cluster):
 
 def aggregator_killed_during_evaluation(cluster):
     _interrupt(cluster, "evaluate", meanwhile=aggregator_killed)
+
+
+def worker_killed_in_a_masked_evaluation(cluster, meanwhile=lambda _: None):
+    """The worker has masked its metrics, or sealed their group, but has not sent its answer."""
+    name = cluster.order("hang", cluster.dice.choice(["MASK", "UNMASK"]))
+    meanwhile(cluster)
+    cluster.workers[name].kill()
+    cluster.restart_worker(name)
+
+
+def both_killed_in_a_masked_evaluation(cluster):
+    worker_killed_in_a_masked_evaluation(cluster, meanwhile=aggregator_killed)
 
 
 def estimator_swallows_the_interrupt(cluster):
@@ -446,6 +467,7 @@ ANYWHERE = [
 WITH_A_RELAY = [
     *(relay_killed, relay_stopped, relay_hung, relay_killed_during_evaluation, plant_loses_power)
 ]
+WITH_MASKS = [worker_killed_in_a_masked_evaluation, both_killed_in_a_masked_evaluation]
 ON_S3 = [aggregator_killed_in_a_checkpoint, store_down, store_hung, store_slow, tmpdir_full]
 # Workers may be a round past a damaged one, and past its carried state. So these run without any.
 ON_A_FOLDER = [store_full, store_damaged]

@@ -11,7 +11,9 @@ import numpy as np
 
 from sedna_like.cli import main
 from sedna_like.federated.cloud import staging
+from sedna_like.federated.masking.worker import Masker
 from sedna_like.transport import endpoints
+from sedna_like.transport.v1 import federation_pb2 as pb
 
 
 def take_order(method):
@@ -127,7 +129,15 @@ def keras_estimator():
     return Normalised()
 
 
+def answer_when_ordered(masker, task, request, honest=Masker.answer):
+    answer = honest(masker, task, request)
+    if task.kind == pb.Task.EVALUATE:
+        misbehave(take_order(pb.Masking.Stage.Name(task.masking.stage)))
+    return answer
+
+
 if __name__ == "__main__":
+    Masker.answer = answer_when_ordered
     endpoints.KEEPALIVE_SECONDS, endpoints.SLOW_LINK_PATIENCE = 1.0, 2
     staging.MEMORY_BUDGET_BYTES = 2_000_000  # so that uploads are staged in TMPDIR too
     main()

@@ -57,8 +57,8 @@ class ScriptedAggregator:
         welcome = pb.Welcome(schema=schema, is_masked=is_masked)
         return self.exchange(name, welcome=welcome)
 
-    def ask(self, name, kind, members=(), *, base=0.0, limit=8, clip_norm=0, **fields):
-        masking = pb.Masking(range=limit, clip_norm=clip_norm, members=members)
+    def ask(self, name, kind, members=(), *, stage=None, base=0.0, limit=8, clip_norm=0, **fields):
+        masking = pb.Masking(stage=stage, range=limit, clip_norm=clip_norm, members=members)
         task = pb.Task(kind=kind, masking=masking, **{"round": 1, "job_id": "id"} | fields)
         model = PackedModel.of(self.packings, [np.full(self.size, base)])
         describe(model.changing, task.changing, 2**16)

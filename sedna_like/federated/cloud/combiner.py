@@ -19,6 +19,7 @@ from sedna_like.federated.cloud.staging import Upload
 from sedna_like.federated.cloud.store import RetryingStore
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
+    Evaluation,
     StepReply,
     Task,
     TaskKind,
@@ -26,7 +27,7 @@ from sedna_like.federated.logic.rounds import (
     seed_for,
 )
 from sedna_like.federated.logic.state import WITHHELD
-from sedna_like.federated.results import metrics_to_store
+from sedna_like.federated.results import Result, metrics_to_store
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.privacy.accounting import check_delta_below
 from sedna_like.privacy.site_level import ClippedSum, SiteLevelBudget
@@ -71,6 +72,7 @@ class Combiner:
     round_kind: ClassVar[type[TrainingRound]] = TrainingRound
     """The class that the aggregator instantiates for each synchronous training round. Secure
     aggregation overrides it, since its rounds have several steps."""
+    evaluation_kind: ClassVar[type[Evaluation]] = Evaluation
 
     def __init__(self, settings: AggregatorSettings, strategy: Strategy) -> None:
         self.settings = settings
@@ -102,8 +104,8 @@ class Combiner:
         Do nothing if the job does not use secure aggregation.
         """
 
-    def step_reply(self, name: str, task: Task, offer: pb.Offer) -> StepReply:
-        """Extract a worker's reply to a secure aggregation step from its upload message, if any.
+    def step_reply(self, name: str, task: Task, report: pb.Offer | pb.Evaluation) -> StepReply:
+        """Extract a worker's reply to a secure aggregation step from its `report`, if any.
 
         Raises:
             InputError: If the reply is malformed.
@@ -163,9 +165,13 @@ class Combiner:
         seed = seed_for(self.settings.seed, combined.closed.number, "")
         return codec.encode_download(reduction.apply(self.strategy), data, seed)
 
+    def unmask_metrics(self, closed: ClosedRound) -> tuple[dict[str, Contribution], list[Result]]:
+        """Return a closed round's answers, and the total of the metrics of each masked group."""
+        return closed.answers, []
+
     def record_fields(self, closed: ClosedRound) -> RecordFields:
         """Return the participants, rejections, absences and metrics to store for a closed round."""
-        participants, metrics, statistics = metrics_to_store(closed.answers)
+        participants, metrics, statistics = metrics_to_store(*self.unmask_metrics(closed))
         return RecordFields(
             participants=participants,
             rejected=closed.rejected,

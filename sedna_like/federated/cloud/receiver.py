@@ -126,19 +126,26 @@ class UpdateReceiver:
         return await self._stage(sender, offer, upload, data)
 
     def evaluation(self, sender: Sender, result: pb.Evaluation) -> None:
-        if problem := result_problem(result.samples, result.metrics):
-            self._reject_evaluation(sender, result.round, problem)
-        elif task := self._state.open_task(sender.name, result.round, TaskKind.EVALUATE):
-            if sender.is_relay and result.sites.has_no_evaluators:
-                self._state.excuse(sender.name, task)
-            else:
-                answer = self._answer_in(sender, task, result)
-                self._state.accept(sender.name, task, answer, time.monotonic())
+        if (task := self._task_of(sender, result)) is None:
+            return
+        if sender.is_relay and result.sites.has_no_evaluators:
+            self._state.excuse(sender.name, task)
+            return
+        try:
+            if problem := result_problem(result.samples, result.metrics):
+                raise InputError(problem)
+            reply = self._combiner.step_reply(sender.name, task, result)
+        except InputError as error:
+            self._reject_evaluation(sender, task, str(error))
+            return
+        answer = self._answer_in(sender, task, result)
+        self._state.accept(sender.name, task, answer, time.monotonic(), reply)
 
     def failure(self, sender: Sender, failure: pb.Failure) -> None:
-        if failure.kind == pb.Task.EVALUATE:
-            self._reject_evaluation(sender, failure.round, printable(failure.reason))
-        elif task := self._task_of(sender, failure):
+        task = self._task_of(sender, failure)
+        if task and task.kind == TaskKind.EVALUATE:
+            self._reject_evaluation(sender, task, printable(failure.reason))
+        elif task:
             if sender.is_relay:
                 self._state.note_provisional(sender.name, task)
             self._reject(sender, task, Rejection.ESTIMATOR, printable(failure.reason))
@@ -242,8 +249,14 @@ class UpdateReceiver:
                 if not (is_held and self._task_of(sender, offer)):
                     raise
 
-    def _task_of(self, sender: Sender, answer: pb.Offer | pb.Failure) -> Task | None:
-        task = self._state.open_task(sender.name, answer.round, TaskKind.INITIALIZE, TaskKind.TRAIN)
+    def _task_of(
+        self, sender: Sender, answer: pb.Offer | pb.Evaluation | pb.Failure
+    ) -> Task | None:
+        """Return the open task to which a worker's message is the answer, or None if it is late."""
+        is_failed_evaluation = isinstance(answer, pb.Failure) and answer.kind == pb.Task.EVALUATE
+        is_evaluation = is_failed_evaluation or isinstance(answer, pb.Evaluation)
+        kinds = [TaskKind.EVALUATE] if is_evaluation else [TaskKind.INITIALIZE, TaskKind.TRAIN]
+        task = self._state.open_task(sender.name, answer.round, *kinds)
         return None if task and task.step and task.step.number != answer.step else task
 
     def _codec_of(self, task: Task, sender: Sender) -> Codec:
@@ -297,10 +310,9 @@ class UpdateReceiver:
         self._metrics.rejected.labels(kind).inc()
         return _verdict(sender, reason)
 
-    def _reject_evaluation(self, sender: Sender, round: int, reason: str) -> None:
-        if task := self._state.open_task(sender.name, round, TaskKind.EVALUATE):
-            logger.warning("'%s' did not evaluate round %d: %s", sender.name, round, reason)
-            self._state.reject(sender.name, task, reason)
+    def _reject_evaluation(self, sender: Sender, task: Task, reason: str) -> None:
+        logger.warning("'%s' did not evaluate round %d: %s", sender.name, task.round, reason)
+        self._state.reject(sender.name, task, reason)
 
 
 def _reasons(by_site: Mapping[str, str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.connection import Publisher, Stream, WorkerConnection
 from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
-from sedna_like.federated.logic.roster import Applicant
+from sedna_like.federated.logic.roster import Applicant, Sharing
 from sedna_like.federated.logic.rounds import ClosedRound, JobStatus
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.messages import description_from
@@ -246,6 +246,7 @@ class FederationService:
             self._may_evaluate(hello),
             description_from(hello.data_description),
             hello.is_relay,
+            Sharing(tuple(hello.disclosed), tuple(hello.withheld)),
         )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)
@@ -320,7 +321,7 @@ class FederationService:
         Under site-level differential privacy, the worker must have agreed to disclose its metrics,
         because no noise is added to metrics.
         """
-        if not (hello.evaluates and self._settings.site_epsilon) or hello.discloses_metrics:
+        if not (hello.evaluates and self._settings.site_epsilon) or "metrics" in hello.disclosed:
             return hello.evaluates
         reason = (
             "site_epsilon adds no noise to metrics. If the site's validation rows may be seen, "

@@ -82,7 +82,7 @@ class OutboundFilter:
     def _filter_metrics(self, report: pb.Offer | pb.Evaluation) -> None:
         metrics = dict(report.metrics)
         result = Result(report.samples, metrics, decode_statistics(report.statistics, metrics))
-        permitted = result.permitted_by(self._policy)
+        permitted = result.permitted_by(self._policy, in_the_clear=True)
         report.statistics = encode_statistics(permitted)
         held = metrics.keys() - permitted.metrics.keys()
         for name in held:
@@ -90,7 +90,8 @@ class OutboundFilter:
         for name, statistics in permitted.statistics.items():
             if statistics.is_below_floor:
                 report.metrics[name] = math.nan  # Only its confusion cells leave, to be pooled.
-        if (new := held - self._held_metrics) and "metrics" not in self._policy.withheld:
+        rare = metrics.keys() - result.permitted_by(self._policy).metrics.keys()
+        if (new := rare - self._held_metrics) and "metrics" not in self._policy.withheld:
             self._held_metrics |= new
             logger.warning(
                 "This site holds back %s: each rests on fewer than %d rows. See min_count.",

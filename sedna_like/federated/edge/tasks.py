@@ -28,7 +28,7 @@ from sedna_like.federated.edge.connection import (
 from sedna_like.federated.edge.state import StateError
 from sedna_like.federated.edge.trainer import LocalTrainer, TrainRequest, Update
 from sedna_like.federated.masking.worker import MaskedAnswer, Masker
-from sedna_like.federated.results import encode_statistics
+from sedna_like.federated.results import Result, encode_statistics
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
 from sedna_like.settings.checks import check_name
@@ -46,11 +46,7 @@ SHORTEST_HANG_SECONDS = 300.0
 later model arrives. After that, the estimator is treated as hung. If `give_up_after` is longer, it
 applies instead."""
 
-_TRAINING = (pb.Task.TRAIN, pb.Task.TRAIN_MASKED)
-_ACTIVITIES = {
-    **dict.fromkeys(_TRAINING, pb.Progress.TRAINING),
-    pb.Task.EVALUATE: pb.Progress.EVALUATING,
-}
+_ACTIVITIES = {pb.Task.TRAIN: pb.Progress.TRAINING, pb.Task.EVALUATE: pb.Progress.EVALUATING}
 
 
 class StalledError(ShareableError, EstimatorError):
@@ -127,19 +123,10 @@ class TaskRunner:
         self.held_round, self.final = model_round(task), model if task.final else None
         self._metrics.round.set(self.held_round)
         match task.kind:
+            case pb.Task.TRAIN | pb.Task.EVALUATE if self.masker:
+                await self._take_masked_step(self.masker, task, model, connection)
             case pb.Task.EVALUATE:
                 await self._attempt(task, connection, self._trainer.evaluate, model, task.round)
-            case pb.Task.TRAIN_MASKED | pb.Task.MASK | pb.Task.UNMASK if self.masker:
-                await self._attempt(
-                    task, connection, self.masker.answer, task, _request_of(task, model)
-                )
-            case pb.Task.CONFIRM:
-                await self._upload(task, connection, MaskedAnswer(pb.MaskingAnswer()))
-            case pb.Task.TRAIN if self.masker:
-                raise SetupError(
-                    "The aggregator asks for a plain update, in a job with secure aggregation. "
-                    "Tell the job's owner."
-                )
             case pb.Task.TRAIN:
                 await self._attempt(task, connection, self._trainer.train, _request_of(task, model))
             case pb.Task.FINISH if self._is_straggling:
@@ -150,6 +137,19 @@ class TaskRunner:
                 with suppress(DiskFullError):
                     await self.finish(patiently=False)
                 self.finished = True
+
+    async def _take_masked_step(
+        self, masker: Masker, task: pb.Task, model: PackedModel, connection: AggregatorConnection
+    ) -> None:
+        if not task.masking.stage:
+            raise SetupError(
+                "The aggregator asks for a plain update or evaluation, in a job with secure "
+                "aggregation. Tell the job's owner."
+            )
+        if task.masking.stage == pb.Masking.CONFIRM:
+            await self._send(task, connection, MaskedAnswer(pb.MaskingAnswer()))
+        else:
+            await self._attempt(task, connection, masker.answer, task, _request_of(task, model))
 
     async def finish(self, *, patiently: bool = True) -> None:
         """Load the final model into the estimator and save it, unless that has been done."""
@@ -233,31 +233,37 @@ class TaskRunner:
         finally:
             spent = self._metrics.task_seconds.labels(pb.Task.Kind.Name(task.kind).lower())
             spent.inc(time.monotonic() - began)
-        if isinstance(result, Update | MaskedAnswer):
-            self._failures = 0
-            await self._upload(task, connection, result)
-        elif result is not None:
-            report = pb.Evaluation(round=task.round, samples=result.samples, metrics=result.metrics)
-            report.statistics = encode_statistics(result)
-            await connection.send(pb.WorkerMessage(evaluation=report))
+        if result is not None:
+            answer = Update(result, None) if isinstance(result, Result) else result
+            await self._send(task, connection, answer)
 
-    async def _upload(
-        self, task: pb.Task, connection: AggregatorConnection, update: Update | MaskedAnswer
+    async def _send(
+        self, task: pb.Task, connection: AggregatorConnection, answer: Update | MaskedAnswer
     ) -> None:
-        result = update.result
-        offer = pb.Offer(round=task.round, samples=result.samples, metrics=result.metrics)
-        offer.statistics, offer.step = encode_statistics(result), task.masking.step
+        result = answer.result
+        fields: dict[str, Any] = {
+            "round": task.round,
+            "samples": result.samples,
+            "metrics": result.metrics,
+            "statistics": encode_statistics(result),
+            "step": task.masking.step,
+            "masking": answer.masking if isinstance(answer, MaskedAnswer) else None,
+        }
+        if task.kind == pb.Task.EVALUATE:
+            await connection.send(pb.WorkerMessage(evaluation=pb.Evaluation(**fields)))
+            return
+        if _is_training(task):
+            self._failures = 0
+        offer = pb.Offer(**fields)
         offer.state_round = self._trainer.site_state.saved_round
         if result.privacy:
             offer.epsilon, offer.delta = result.privacy.epsilon, result.privacy.delta
-        if isinstance(update, MaskedAnswer):
-            offer.masking.CopyFrom(update.masking)
-        if rejection := await connection.upload(pb.WorkerMessage(offer=offer), update.payload):
+        if rejection := await connection.upload(pb.WorkerMessage(offer=offer), answer.payload):
             self._metrics.failures.inc()
             logger.warning(
                 "Round %d rejected the update of '%s': %s.", task.round, self._name, rejection
             )
-        elif task.kind in _TRAINING:
+        elif _is_training(task):
             logger.info(
                 "Round %d: '%s' has trained on %d samples.", task.round, self._name, result.samples
             )
@@ -271,7 +277,7 @@ class TaskRunner:
             self.start_refusal = error
         await connection.send(pb.WorkerMessage(failure=failure), error)
         self._metrics.failures.inc()
-        self._failures += task.kind in _TRAINING
+        self._failures += _is_training(task)
         if self._failures >= FAILURES_BEFORE_LEAVING:
             leaving = f"Worker '{self._name}' is leaving after {self._failures} failures in a row."
             told = f"{leaving} {self._trainer.policy.text_of(error)}"
@@ -296,6 +302,11 @@ class TaskRunner:
             await self._give_up_on_trainer(max(self._give_up_after, SHORTEST_HANG_SECONDS))
 
         return await first_of(self._call_until_disk_has_room(function, *args), job_ended(), hung())
+
+
+def _is_training(task: pb.Task) -> bool:
+    """Return whether `task` has the estimator train, unlike the later steps of a masked round."""
+    return task.kind == pb.Task.TRAIN and task.masking.stage <= pb.Masking.SIGN
 
 
 def _request_of(task: pb.Task, model: PackedModel) -> TrainRequest:

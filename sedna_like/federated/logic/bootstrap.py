@@ -346,8 +346,29 @@ def _settle_schema(
             for name in sites.keys() - set(fitting):
                 admission.refuse(name, f"{mismatch(sites[name].description, schema)}.")
             return
-        schema = yield from _scaled(schema, fitting, known, is_masked=settings.secure_aggregation)
+        is_masked = settings.secure_aggregation
+        if is_masked:
+            fitting = {n: s for n, s in fitting.items() if "statistics" not in s.sharing.withheld}
+            is_masked = _needs_masks(fitting)
+        schema = yield from _scaled(schema, fitting, known, is_masked=is_masked)
     admission.schema = schema
+
+
+def _needs_masks(sites: Mapping[str, Applicant]) -> bool:
+    """Return whether the `sites` that give a masked job its column statistics are to mask them.
+
+    Too few for a group send them unmasked if all disclose them. Otherwise raise `InputError`.
+    """
+    if len(sites) >= SMALLEST_GROUP:
+        return True
+    if sites and all("statistics" in site.sharing.disclosed for site in sites.values()):
+        return False
+    raise InputError(
+        f"standardize is set, but fewer than {SMALLEST_GROUP} sites give column statistics, "
+        "so no masked sum can hide them. The others withhold them, as sites with epsilon do. "
+        "Declare the scaling in the job's schema, or give --disclose statistics to the sites "
+        "whose own may be seen."
+    )
 
 
 def _descriptions(workers: Mapping[str, Applicant]) -> dict[str, Description]:

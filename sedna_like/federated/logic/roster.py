@@ -1,15 +1,18 @@
 """A job's workers: who is admitted, who is connected, and who has answered a round."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
+from typing import NamedTuple
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.queries import Poll, Vote
+from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.policy import SMALLEST_GROUP
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
@@ -19,6 +22,13 @@ MAX_ATTEMPTS = 3
 _PRESENT = {evaluates: Enrolment(evaluates) for evaluates in (False, True)}
 
 
+class Sharing(NamedTuple):
+    """Which of its metrics and column statistics a site discloses, and which it never sends."""
+
+    disclosed: Container[str] = ()
+    withheld: Container[str] = ()
+
+
 @dataclass
 class Member:
     """A worker that has been admitted to the job."""
@@ -26,6 +36,7 @@ class Member:
     evaluates: bool
     instance: str = ""
     has_loaded_model: bool = False
+    sharing: Sharing = field(default_factory=Sharing)
 
 
 @dataclass
@@ -283,6 +294,7 @@ class Applicant:
     evaluates: bool
     description: Description
     is_relay: bool = False
+    sharing: Sharing = field(default_factory=Sharing)
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
@@ -303,8 +315,9 @@ class Arrival(Enum):
 class Admission:
     """Admits connecting workers to the job once their data and model match the job's."""
 
-    def __init__(self, roster: Roster, declared: Schema) -> None:
+    def __init__(self, roster: Roster, declared: Schema, settings: AggregatorSettings) -> None:
         self.roster = roster
+        self._settings = settings
         self.declared = declared
         """The parts of the data schema, such as its classes, that the user has specified in
         advance. The sites are not queried for those parts."""
@@ -333,7 +346,10 @@ class Admission:
         elif self.packings is not None and applicant.layout is not None:
             difference = applicant.layout.difference(self.packings.layout, "the job's model")
             if difference is None:
-                return self._admit(name)
+                arrival = self._admit(name)
+                if self._settings.secure_aggregation and arrival != Arrival.RECONNECTED:
+                    self._refuse_exposed_evaluators(name)
+                return None if name in self.refusals else arrival
             self.refuse(
                 name,
                 f"{difference}. Run the same estimator on every site, or start a new job with "
@@ -352,11 +368,39 @@ class Admission:
     def _admit(self, name: str) -> Arrival:
         applicant, known = self.applicants.pop(name), self.roster.members.get(name)
         self.roster.members[name] = Member(
-            applicant.evaluates, applicant.instance, applicant.has_loaded_model
+            applicant.evaluates, applicant.instance, applicant.has_loaded_model, applicant.sharing
         )
         if known is None:
             return Arrival.NEW
         return Arrival.RECONNECTED if known.instance == applicant.instance else Arrival.RESTARTED
+
+    def _refuse_exposed_evaluators(self, newcomer: str) -> None:
+        """Once a masked job has all its workers, refuse those whose metrics no sum could hide.
+
+        A worker that is already at work stays, if the job loses other evaluating sites later.
+        """
+        roster, evaluators, hidden = self.roster, 0, []
+        if len(roster.members) < self._settings.workers:
+            return
+        for name, member in roster.members.items():
+            if member.evaluates and "metrics" not in member.sharing.withheld:
+                evaluators += 1
+                hidden += [] if "metrics" in member.sharing.disclosed else [name]
+            if evaluators >= SMALLEST_GROUP and len(hidden) > 1:
+                return
+        cause = "the other sites that evaluate disclose their metrics"
+        if evaluators < SMALLEST_GROUP:
+            cause = f"fewer than {SMALLEST_GROUP} of the job's sites evaluate"
+        for name in hidden:
+            is_at_work = name in roster.recorded and roster.recorded[name].farewell is None
+            has_joined = roster.is_connected(name) and name not in self.applicants
+            if name == newcomer or (has_joined and not is_at_work):
+                self.refusals[name] = reason = (
+                    f"{cause}, so no masked sum can hide this site's metrics. If they may be seen, "
+                    "give it --disclose metrics, and --disclose histograms for a pooled AUC. "
+                    "Otherwise leave out its --valid-data, or have more sites evaluate."
+                )
+                roster.remove(name, reason)
 
     def refuse(self, name: str, reason: str) -> None:
         del self.applicants[name]

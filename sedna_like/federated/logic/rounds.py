@@ -238,6 +238,10 @@ class Evaluation(Round):
         self.is_stuck = settled and self._is_short()
         return settled and not self.is_stuck
 
+    def is_complete(self) -> bool:
+        """Return whether every worker has answered, so that waiting longer could add nothing."""
+        return not self.responses.unanswered()
+
     def is_hopeless(self, now: float) -> bool:
         return self.is_stuck and not self.responses.awaited(now)
 

@@ -39,6 +39,7 @@ class JobState:
         initial: The job's `initial_model`, if it has one.
         declared: The parts of the data schema that the job's settings fix in advance.
         round_kind: The class that implements a synchronous training round.
+        evaluation_kind: The class that implements the evaluation of a stored model.
     """
 
     def __init__(
@@ -48,14 +49,16 @@ class JobState:
         initial: InitialModel | None,
         declared: Schema | None = None,
         round_kind: type[TrainingRound] = TrainingRound,
+        evaluation_kind: type[Evaluation] = Evaluation,
     ) -> None:
+        self._evaluation_kind = evaluation_kind
         self._round_kind = BufferedRound if settings.buffer_size else round_kind
         self.settings = settings
         self.on_change: Callable[[], None] = lambda: None
         """A callback that wakes the server's main loop whenever a worker's event changes this
         state."""
         self._roster = Roster(settings.lost_after, settings.forget_after)
-        self._admission = Admission(self._roster, declared or Schema())
+        self._admission = Admission(self._roster, declared or Schema(), settings)
         self.declares_categories = bool(settings.schema and self._admission.declared.columns)
         """Whether the user listed the values of the categorical columns in the job's `schema`
         setting. If not, those values come from the initial model or from the sites' data."""
@@ -211,7 +214,7 @@ class JobState:
         if evaluation:
             # While a synchronous round trains, a late evaluation costs nothing to wait for.
             is_due = evaluation.advance(now) if is_buffered else not holding_up
-            if is_due or not evaluation.responses.unanswered():
+            if is_due or evaluation.is_complete():
                 return self._close_evaluation(now)
         if round and not holding_up:
             self._newly_tasked |= round.newly_tasked  # A successor takes their tasks over.
@@ -242,7 +245,7 @@ class JobState:
 
     def take_newly_tasked(self) -> set[str]:
         """Return the names of the workers whose tasks have changed since the last call."""
-        names, self._newly_tasked = self._newly_tasked, set()
+        names, self._newly_tasked = self._newly_tasked | self._admission.refusals.keys(), set()
         for round in self._open_rounds():
             names |= round.newly_tasked
             round.newly_tasked = set()
@@ -416,7 +419,7 @@ class JobState:
         """
         if self._evaluation or self._is_evaluated or self._stored_round is None:
             return
-        evaluation = Evaluation(self._stored_round, self._roster, self.settings, now)
+        evaluation = self._evaluation_kind(self._stored_round, self._roster, self.settings, now)
         self._evaluation = evaluation if evaluation.responses.asked else None
         self._is_evaluated = True
 

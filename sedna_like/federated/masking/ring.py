@@ -1,5 +1,6 @@
-"""Encode an update as fixed-point integers that wrap around, so that masks cancel in a sum."""
+"""Mask updates and sums as fixed-point integers that wrap around, so masks cancel in a total."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,6 +8,9 @@ from dataclasses import replace
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
+from sedna_like.federated.masking.keys import labelled
+from sedna_like.federated.queries import Sums, add_sums, unpack_sums
+from sedna_like.settings.policy import LARGEST_GROUP
 from sedna_like.weights.codec import Codec, Reader
 from sedna_like.weights.layout import Array, Layout, Role, TensorSpec
 from sedna_like.weights.packing import Bytes, Packing, Segment, allocate, counterpart
@@ -24,20 +28,20 @@ class Ring(Codec):
 
     A site sends round(share * change * scale) modulo 2^32 or 2^64, where `share` is its fraction of
     the group's samples. The scale maps the largest permitted change to a quarter of the modulus, so
-    the signed sum cannot overflow. The model's integer tensors are not sent. A checksum, the total
-    of all the values, reveals a corrupted sum.
+    the signed sum cannot overflow. A checksum, the total of all the values, reveals a corrupted
+    sum.
     """
 
     def __init__(self, packing: Packing, trainable_range: float) -> None:
         super().__init__(packing)
-        floats = [segment for segment in packing.segments if segment.role != Role.INTEGER]
+        segments = packing.segments
         specs = [
             TensorSpec((each.count,), "int32" if _is_trainable(each) else "int64", Role.INTEGER)
-            for each in floats
+            for each in segments
         ]
         self.encoded = Packing(Layout((*specs, TensorSpec((1,), "int64", Role.INTEGER))))
-        self._places = {segment: self.encoded.places[i] for i, segment in enumerate(floats)}
-        self._total = self.encoded.places[len(floats)]
+        self._places = {segment: self.encoded.places[i] for i, segment in enumerate(segments)}
+        self._total = self.encoded.places[len(segments)]
         self._range = trainable_range
 
     def clip_factor(self, weights: Bytes, base: Bytes, clip_norm: float) -> float:
@@ -104,10 +108,16 @@ class Ring(Codec):
         return data if self._total.view(data) == self._total_of(data) else None
 
     def mean(self, total: Bytes, base: Bytes, block: Segment) -> Array:
-        """Decode one block of a group's unmasked integer sum into the group's mean weights."""
-        if block.role == Role.INTEGER:
-            return block.view(base)
+        """Decode one block of a group's unmasked integer sum into the group's mean weights.
+
+        A sum cannot give the maximum that integer tensors take in other jobs. Their mean is rounded
+        up instead, which is the same for flags, and for counters on which the sites agree.
+        """
         values: Array = counterpart(block, self._places).view(total) / self._scale(block)
+        if block.role == Role.INTEGER:
+            before = block.view(base)
+            change = np.ceil(values - LARGEST_GROUP / self._scale(block)).astype(np.int64)
+            return (before.astype(np.int64) + change).astype(before.dtype)
         values += block.view(base)
         return values
 
@@ -128,6 +138,17 @@ class Ring(Codec):
         sums = [place.view(data).sum(dtype=np.int64) for place in self._places.values()]
         total: Array = np.array(sums, np.int64).sum(keepdims=True)
         return total
+
+
+def mask_sums(sums: Sums, width: int, added: Iterable[bytes], subtracted: Iterable[bytes]) -> Sums:
+    """Mask integers of `width` bytes, by adding or subtracting each key's SHAKE256 stream."""
+
+    def mask(key: bytes) -> Sums:
+        stream = hashlib.shake_256(labelled("sums", key)).digest(len(sums) * width)
+        return unpack_sums(stream, width)
+
+    negated = ([-number for number in mask(key)] for key in subtracted)
+    return add_sums([sums, *map(mask, added), *negated], width)
 
 
 def _is_trainable(block: Segment) -> bool:

@@ -60,7 +60,7 @@ class AggregatorMessage(_message.Message):
     def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "discloses_metrics")
+    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "disclosed", "withheld")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -70,7 +70,8 @@ class Hello(_message.Message):
     REQUIRES_MASKING_FIELD_NUMBER: _ClassVar[int]
     IS_RELAY_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
-    DISCLOSES_METRICS_FIELD_NUMBER: _ClassVar[int]
+    DISCLOSED_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     name: str
@@ -80,8 +81,9 @@ class Hello(_message.Message):
     requires_masking: bool
     is_relay: bool
     job_id: str
-    discloses_metrics: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., discloses_metrics: bool = ...) -> None: ...
+    disclosed: _containers.RepeatedScalarFieldContainer[str]
+    withheld: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., disclosed: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("number", "request")
@@ -329,19 +331,11 @@ class Task(_message.Message):
         EVALUATE: _ClassVar[Task.Kind]
         TRAIN: _ClassVar[Task.Kind]
         FINISH: _ClassVar[Task.Kind]
-        TRAIN_MASKED: _ClassVar[Task.Kind]
-        MASK: _ClassVar[Task.Kind]
-        CONFIRM: _ClassVar[Task.Kind]
-        UNMASK: _ClassVar[Task.Kind]
     KIND_UNSPECIFIED: Task.Kind
     INITIALIZE: Task.Kind
     EVALUATE: Task.Kind
     TRAIN: Task.Kind
     FINISH: Task.Kind
-    TRAIN_MASKED: Task.Kind
-    MASK: Task.Kind
-    CONFIRM: Task.Kind
-    UNMASK: Task.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CHANGING_FIELD_NUMBER: _ClassVar[int]
@@ -377,42 +371,60 @@ class Task(_message.Message):
     def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., changing: _Optional[_Union[Payload, _Mapping]] = ..., frozen: _Optional[_Union[Payload, _Mapping]] = ..., seed: _Optional[int] = ..., final: bool = ..., job_id: _Optional[str] = ..., hyperparameters: _Optional[bytes] = ..., compression: _Optional[str] = ..., compression_step: _Optional[float] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., last_round: _Optional[int] = ..., masking: _Optional[_Union[Masking, _Mapping]] = ..., start_digest: _Optional[str] = ..., state_round: _Optional[int] = ..., spent_epsilon: _Optional[float] = ...) -> None: ...
 
 class Masking(_message.Message):
-    __slots__ = ("range", "clip_norm", "step", "members")
+    __slots__ = ("stage", "range", "clip_norm", "step", "members")
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STAGE_UNSPECIFIED: _ClassVar[Masking.Stage]
+        SIGN: _ClassVar[Masking.Stage]
+        MASK: _ClassVar[Masking.Stage]
+        CONFIRM: _ClassVar[Masking.Stage]
+        UNMASK: _ClassVar[Masking.Stage]
+    STAGE_UNSPECIFIED: Masking.Stage
+    SIGN: Masking.Stage
+    MASK: Masking.Stage
+    CONFIRM: Masking.Stage
+    UNMASK: Masking.Stage
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     RANGE_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    stage: Masking.Stage
     range: float
     clip_norm: float
     step: int
     members: _containers.RepeatedCompositeFieldContainer[Statement]
-    def __init__(self, range: _Optional[float] = ..., clip_norm: _Optional[float] = ..., step: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Statement, _Mapping]]] = ...) -> None: ...
+    def __init__(self, stage: _Optional[_Union[Masking.Stage, str]] = ..., range: _Optional[float] = ..., clip_norm: _Optional[float] = ..., step: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Statement, _Mapping]]] = ...) -> None: ...
 
 class Statement(_message.Message):
-    __slots__ = ("name", "samples", "public_key", "context", "signature", "certificates")
+    __slots__ = ("name", "samples", "public_key", "context", "metrics", "signature", "certificates")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATES_FIELD_NUMBER: _ClassVar[int]
     name: str
     samples: int
     public_key: bytes
     context: bytes
+    metrics: bytes
     signature: bytes
     certificates: bytes
-    def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., public_key: _Optional[bytes] = ..., context: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., certificates: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., public_key: _Optional[bytes] = ..., context: _Optional[bytes] = ..., metrics: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., certificates: _Optional[bytes] = ...) -> None: ...
 
 class MaskingAnswer(_message.Message):
-    __slots__ = ("statement", "sealed_to", "self_key")
+    __slots__ = ("statement", "sealed_to", "self_key", "metric_sums")
     STATEMENT_FIELD_NUMBER: _ClassVar[int]
     SEALED_TO_FIELD_NUMBER: _ClassVar[int]
     SELF_KEY_FIELD_NUMBER: _ClassVar[int]
+    METRIC_SUMS_FIELD_NUMBER: _ClassVar[int]
     statement: Statement
     sealed_to: _containers.RepeatedScalarFieldContainer[str]
     self_key: bytes
-    def __init__(self, statement: _Optional[_Union[Statement, _Mapping]] = ..., sealed_to: _Optional[_Iterable[str]] = ..., self_key: _Optional[bytes] = ...) -> None: ...
+    metric_sums: bytes
+    def __init__(self, statement: _Optional[_Union[Statement, _Mapping]] = ..., sealed_to: _Optional[_Iterable[str]] = ..., self_key: _Optional[bytes] = ..., metric_sums: _Optional[bytes] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("round", "samples", "metrics", "payload", "statistics", "epsilon", "delta", "step", "masking", "state_round", "sites")
@@ -460,7 +472,7 @@ class Verdict(_message.Message):
     def __init__(self, rejection: _Optional[str] = ...) -> None: ...
 
 class Evaluation(_message.Message):
-    __slots__ = ("round", "samples", "metrics", "statistics", "sites")
+    __slots__ = ("round", "samples", "metrics", "statistics", "sites", "step", "masking")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -473,12 +485,16 @@ class Evaluation(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    MASKING_FIELD_NUMBER: _ClassVar[int]
     round: int
     samples: int
     metrics: _containers.ScalarMap[str, float]
     statistics: bytes
     sites: RelayedSites
-    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., statistics: _Optional[bytes] = ..., sites: _Optional[_Union[RelayedSites, _Mapping]] = ...) -> None: ...
+    step: int
+    masking: MaskingAnswer
+    def __init__(self, round: _Optional[int] = ..., samples: _Optional[int] = ..., metrics: _Optional[_Mapping[str, float]] = ..., statistics: _Optional[bytes] = ..., sites: _Optional[_Union[RelayedSites, _Mapping]] = ..., step: _Optional[int] = ..., masking: _Optional[_Union[MaskingAnswer, _Mapping]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("kind", "round", "reason", "step")

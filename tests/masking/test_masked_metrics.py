@@ -1,0 +1,249 @@
+"""A masked job gets its pooled metrics, and its aggregator sees no single site's."""
+
+import logging
+import struct
+
+import numpy as np
+import pytest
+from sklearn.metrics import confusion_matrix
+
+from sedna_like import Checkpoints, metrics, simulate
+from sedna_like.errors import InputError
+from sedna_like.federated.cloud import service
+from sedna_like.federated.masking.metric_sums import (
+    NUMBER_BYTES,
+    MetricLayout,
+    StatedMetrics,
+)
+from sedna_like.federated.masking.worker import Masker
+from sedna_like.federated.queries import pack_sums
+from sedna_like.federated.results import Result
+from sedna_like.settings.policy import PolicySettings, SitePolicy
+from sedna_like.transport.v1 import federation_pb2 as pb
+from tests.support.jobs import Adder, finish, rows
+
+DISCLOSES = {"disclose": ["metrics", "histograms"]}
+
+
+def patients(seed, count):
+    """Return scores and labels. Sites differ in how many are ill, so a mean of AUCs is far off."""
+    dice = np.random.default_rng(seed)
+    ill = (dice.random(count) < 0.1 + 0.2 * seed).astype(int)
+    return 1 / (1 + np.exp(2 - seed - ill - dice.normal(size=count)))[:, None], ill
+
+
+SITES = {name: patients(seed, 60 + 37 * seed) for seed, name in enumerate("abcd")}
+POOLED = tuple(map(np.concatenate, zip(*SITES.values(), strict=True)))
+
+
+def scores(x, y):
+    return {
+        "auc": metrics.roc_auc(y, x[:, 0]),
+        "recall": metrics.recall(y, x[:, 0]),
+        "accuracy": metrics.accuracy(y, x[:, 0]),
+        "tiny": metrics.rmse(y * 1e-9, x[:, 0] * 1e-9),
+        "huge": metrics.r2(y * 1e12, x[:, 0] * 1e12),
+        "bare": float(x.mean()),
+    }
+
+
+class Scoring(Adder):
+    def train(self, data):
+        super().train(data)
+        return scores(data.x, data.y)
+
+    def evaluate(self, data):
+        return scores(data.x, data.y)
+
+
+def start(job, names="abcd", evaluating="abcd", settings_by_site=(), **settings):
+    options = {"workers": len(names), "rounds": 1, "secure_aggregation": True} | settings
+    aggregator, by_site = job.aggregator(**options), dict(settings_by_site)
+    return aggregator, *(site(job, name, name in evaluating, by_site.get(name)) for name in names)
+
+
+def site(job, name, evaluates=True, settings=None):
+    settings = {"min_count": None} | (settings or {})
+    return job.worker(name, Scoring, SITES[name], SITES[name] if evaluates else None, settings)
+
+
+def assert_pooled(found, data=POOLED):
+    expected = scores(*data)
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-9)
+
+
+def test_the_metrics_are_those_of_all_rows_together(job):
+    last = finish(*start(job))
+    assert_pooled(last.eval_metrics)
+    assert_pooled(last.train_metrics)
+    assert last.eval_means_of_sites == last.train_means_of_sites == ("bare",)
+    expected = confusion_matrix(POOLED[1], POOLED[0][:, 0] > 0.5)
+    assert last.confusion_matrix.tolist() == expected.tolist()
+    assert last.site_eval_metrics == {name: {} for name in SITES} and not last.worst_sites
+
+
+def test_no_value_of_a_site_is_on_the_wire_in_the_store_or_in_the_log(
+    job, tmp_path, monkeypatch, caplog
+):
+    def found(**settings):
+        del wire[:]
+        caplog.clear()
+        store = tmp_path / str(len(settings))
+        finish(*start(job, store=store, **settings))
+        stored = [path.read_bytes() for path in store.rglob("*") if path.is_file()]
+        seen, count = b"".join([*wire, *stored, caplog.text.encode()]), 0
+        for data in SITES.values():
+            own = scores(*data)
+            numbers = [own["auc"], own["bare"], own["huge"], own["tiny"].statistics.sums[0]]
+            for number in map(float, numbers):
+                fixed = pack_sums([round(number * 2**128)], NUMBER_BYTES)
+                forms = struct.pack("<d", number), repr(number)[:12].encode(), fixed
+                count += any(form in seen for form in forms)
+        return count
+
+    wire, parse = [], service.parse
+    monkeypatch.setattr(service, "parse", lambda kind, raw: wire.append(raw) or parse(kind, raw))
+    caplog.set_level(logging.DEBUG, "sedna_like")
+    assert found(secure_aggregation=False) == 16
+    assert found() == 0
+    messages = [pb.WorkerMessage.FromString(raw) for raw in wire]
+    reports = [report for each in messages for report in (each.offer, each.evaluation)]
+    assert not any(report.metrics or report.statistics for report in reports)
+    masked = [report.masking.metric_sums for report in reports if report.masking.metric_sums]
+    assert len(masked) == 3 * len(SITES) and not any(bytes(8) in each for each in masked)
+
+
+def test_a_site_that_discloses_is_shown_and_counted_once(job):
+    last = finish(*start(job, settings_by_site={"a": {"disclose": ["metrics"]}}))
+    assert_pooled(last.eval_metrics)
+    assert [name for name, own in last.site_eval_metrics.items() if own] == ["a"]
+    assert_pooled(last.site_eval_metrics["a"], SITES["a"])
+
+
+def test_a_site_that_keeps_its_histograms_makes_the_auc_a_masked_mean_of_sites(job):
+    last = finish(*start(job, settings_by_site={"a": {"min_count": 2}}))
+    own = [(scores(*data)["auc"], len(data[1])) for data in SITES.values()]
+    values, weights = zip(*own, strict=True)
+    assert last.eval_metrics["auc"] == pytest.approx(np.average(values, weights=weights))
+    assert "auc" in last.eval_means_of_sites and "huge" not in last.eval_means_of_sites
+
+
+@pytest.mark.parametrize(
+    ("evaluating", "others", "cause"),
+    [
+        ("ab", {"b": DISCLOSES}, "fewer than 3 of the job's sites evaluate"),
+        ("abc", {"b": DISCLOSES, "c": {"withhold": ["metrics"]}}, "fewer than 3"),
+        ("abc", {"b": DISCLOSES, "c": DISCLOSES}, "the other sites that evaluate disclose"),
+    ],
+)
+def test_a_site_whose_metrics_no_sum_can_hide_is_refused_until_it_discloses_them(
+    job, evaluating, others, cause
+):
+    aggregator, exposed, *rest = start(job, "abc", evaluating, others)
+    with pytest.raises(InputError, match=f"{cause}.* --disclose metrics"):
+        exposed.result()
+    assert job.checkpoints.rounds() == []
+    last = finish(aggregator, site(job, "a", settings=DISCLOSES), *rest)
+    shown = [SITES[name] for name in evaluating if "withhold" not in others.get(name, ())]
+    assert_pooled(last.eval_metrics, tuple(map(np.concatenate, zip(*shown, strict=True))))
+
+
+@pytest.mark.parametrize("evaluating", ["a", "ab", "abc", "abcd"])
+def test_a_simulation_discloses_only_where_too_few_sites_evaluate(tmp_path, evaluating):
+    valid = {name: SITES[name] for name in evaluating}
+    last = simulate(
+        Scoring, SITES, valid, job="job", store=tmp_path, rounds=1, secure_aggregation=True
+    )
+    assert_pooled(last.train_metrics)
+    assert_pooled(last.eval_metrics, tuple(map(np.concatenate, zip(*valid.values(), strict=True))))
+    shown = "".join(name for name, own in last.site_train_metrics.items() if own)
+    assert shown == (evaluating if len(evaluating) < 3 else "")
+
+
+def test_baselines_compare_the_models_at_each_site_of_a_masked_simulation(tmp_path):
+    options = {"store": tmp_path, "rounds": 1, "secure_aggregation": True, "baselines": True}
+    last = simulate(Scoring, SITES, SITES, job="job", **options)
+    assert_pooled(last.baselines["federated"]["c"], SITES["c"])
+
+
+@pytest.mark.parametrize("stage", [pb.Masking.MASK, pb.Masking.UNMASK], ids=["mask", "unmask"])
+def test_an_evaluation_goes_on_without_a_site_that_leaves_unless_its_group_is_sealed(
+    job, monkeypatch, stage
+):
+    def answer(self, task, request):
+        step = self._settings.name, task.kind, task.round, task.masking.stage
+        if step == ("d", pb.Task.EVALUATE, 1, stage):
+            raise KeyboardInterrupt
+        return honest(self, task, request)
+
+    honest = Masker.answer
+    monkeypatch.setattr(Masker, "answer", answer)
+    *staying, leaving = start(job)
+    with pytest.raises(KeyboardInterrupt):
+        leaving.result()
+    found = finish(*staying).eval_metrics
+    if stage == pb.Masking.UNMASK:
+        assert found == {}
+    else:
+        rest = [SITES[name] for name in "abc"]
+        assert_pooled(found, tuple(map(np.concatenate, zip(*rest, strict=True))))
+
+
+def test_a_round_does_not_become_the_best_because_a_hard_site_is_missing(tmp_path):
+    class Peaking(Adder):
+        def evaluate(self, data):
+            round, is_hard = self.weights[0][0], data.x.mean() < 0
+            if is_hard and round > 2.5:
+                raise RuntimeError("away")
+            return {"score": float(data.x.mean() - abs(round - 1))}
+
+    sites = {name: rows(5) for name in "abc"} | {"hard": rows(5, -100)}
+    options = {"rounds": 3, "quorum": 3, "best_metric": "max:score", "secure_aggregation": True}
+    last = simulate(Peaking, sites, sites, job="job", store=tmp_path, **options)
+    assert last.eval_metrics["score"] == pytest.approx(-2)
+    assert Checkpoints(tmp_path, "job").load("best").round == 1
+
+
+def stated(result, **settings):
+    return StatedMetrics.of(result, SitePolicy(PolicySettings(**settings)))
+
+
+def result_of(**values):
+    sums = {name: each.statistics for name, each in values.items() if hasattr(each, "statistics")}
+    return Result(10, {name: float(each) for name, each in values.items()}, sums)
+
+
+@pytest.mark.parametrize(
+    ("third", "settings", "is_summed"),
+    [
+        (metrics.mean([1, 2, 3]), {}, True),
+        (metrics.mean([1, 2, 3]), {"disclose": ["metrics"]}, True),
+        (metrics.mean([1, 2, 3]), {"min_peers": 3}, False),
+        (metrics.mean([1, 2, 3]), {"withhold": ["metrics"]}, False),
+        (metrics.mean([1, 2]), {}, False),
+        (metrics.mean([]), {}, False),
+        (float("nan"), {}, False),
+        (1e300, {}, False),
+    ],
+)
+def test_a_metric_is_summed_only_if_enough_sites_add_rows_to_it(third, settings, is_summed):
+    two = [stated(result_of(subgroup=metrics.mean([4, 5, 6])))] * 2
+    layout = MetricLayout([*two, stated(result_of(subgroup=third), **settings)])
+    assert list(layout.forms) == ["subgroup"] * is_summed
+
+
+def test_a_metric_is_not_summed_if_all_parts_but_one_are_disclosed():
+    result = result_of(**scores(*SITES["a"]))
+    values, everything = stated(result, disclose=["metrics"]), stated(result, **DISCLOSES)
+    assert not MetricLayout([everything, everything, stated(result)]).forms
+    assert "auc" not in MetricLayout([everything, everything, values]).forms
+    assert "auc" in MetricLayout([everything, values, values]).forms
+
+
+@pytest.mark.parametrize("damage", [lambda sums: sums[:-1], lambda sums: b"\x07" + sums[1:]])
+def test_a_corrupted_total_is_no_result(damage):
+    result = result_of(loss=0.5)
+    layout = MetricLayout([stated(result)] * 3)
+    sums = pack_sums(layout.sums(result, stated(result)), NUMBER_BYTES)
+    assert layout.total([sums] * 3, [], 30).metrics == {"loss": 0.5}
+    assert layout.total([sums, sums, damage(sums)], [], 30) is None
