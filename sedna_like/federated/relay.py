@@ -357,13 +357,7 @@ class _Uplink(Session):
 
     async def run(self) -> None:
         """Stay connected to the aggregator until this relay's sites have the final model."""
-        logger.info(
-            "Besides the mean of its sites' weights, relay '%s' sends: each form of their data "
-            "and model, with a count of sites and one site's name, their combined samples and "
-            "metrics, the sites that it leaves out and why, and each site's value of the job's "
-            "best_metric.",
-            self._settings.name,
-        )
+        logger.info("Relay '%s' can send: %s.", self._settings.name, self._sends)
         self._rules = asyncio.create_task(self._relay.run())
         try:
             while not self._rules.done():

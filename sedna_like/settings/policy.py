@@ -45,7 +45,8 @@ class PolicySettings:
     """Keep the hyperparameters that this worker has set, even if the aggregator sends other values
     for them. A site that requires secure aggregation then also refuses any that it has not set."""
     audit_log: str | Path | None = None
-    """A file in which each message is logged, as a line of JSON, before it leaves this site."""
+    """A file in which each message is logged as a line of JSON, before it leaves this site or, if
+    it is from the aggregator, before the site acts on it."""
     require_secure_aggregation: bool = False
     """Take part only in a job with secure_aggregation, and never send an update, a metric or a
     column statistic unmasked, unless `disclose` names it."""

@@ -185,7 +185,9 @@ def test_the_audit_log_has_the_schema_the_queries_the_tasks_and_the_group(tmp_pa
     first, *_, last = (query["request"] for query in asked(log, "query"))
     assert first == {"type": "description", "categories": True, "classes": True}
     assert last["query"]["means"] == [4.5]
-    (task,) = (task for task in asked(log, "task") if task["kind"] == "MASK")
+    (task,) = (
+        task for task in asked(log, "task") if task.get("masking", {}).get("stage") == "MASK"
+    )
     assert (task["hyperparameters"], task["changing"]["size"]) == ({"step": 2}, 12)
     for members in (last["members"], task["masking"]["members"]):
         keys = {member["name"]: member["public_key"] for member in members}

@@ -218,6 +218,15 @@ def test_a_site_whose_masked_sums_are_late_is_refused_before_the_others_are_aske
     assert (state.schema.mean, state.schema.deviation) == pooled_by_hand(SITES.values())
 
 
+def test_a_site_that_requires_masks_gives_its_sums_to_one_group_only():
+    state, sites = masked_job(SITES | {"d": unlike_columns(4, 5)}, require_secure_aggregation=True)
+    answer_queries(state, sites)
+    without_d, _ = masked_job(SITES)
+    del sites["d"]
+    with pytest.raises(InputError, match="statistics again, with other sites"):
+        answer_queries(without_d, sites)
+
+
 def test_the_audit_log_shows_the_sums_as_numbers(tmp_path):
     log, data = tmp_path / "audit.jsonl", (np.array([[1.0], [2], [6]]), np.zeros(3))
     options = {"store": tmp_path, "rounds": 1, "worker_settings": {"audit_log": log}}

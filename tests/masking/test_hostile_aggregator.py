@@ -80,7 +80,7 @@ class Hostile(ScriptedAggregator):
         """Take a group through its steps, and return the total of its metrics."""
         answers = [self.step(each.name, MASK, members, **fields).masking for each in members]
         keys = [self.key(each.name, members, **fields) for each in members]
-        layout = MetricLayout([StatedMetrics.parse(each.metrics) for each in members])
+        layout = MetricLayout([StatedMetrics.parse(each.metric_forms) for each in members])
         return layout.total([each.metric_sums for each in answers], keys, len(members)).metrics
 
     def invented(self, name, context, tls_dir):
@@ -169,7 +169,7 @@ def test_a_round_gives_its_metrics_for_one_model_and_only_as_a_total(hostile, ki
     assert hostile.metrics(signed(), kind=kind) == total
     hostile.restart("a")
     for other in ({"base": 5.0}, {"seed": 1}, {"hyperparameters": msgpack.encode({"step": 2})}):
-        assert not any(StatedMetrics.parse(each.metrics).forms for each in signed(**other))
+        assert not any(StatedMetrics.parse(each.metric_forms).forms for each in signed(**other))
     assert hostile.metrics(signed(), kind=kind) == total
     assert hostile.metrics(signed(round=2), kind=kind, round=2) == total
 
@@ -210,7 +210,7 @@ def test_a_list_that_is_short_altered_or_replayed_is_refused(hostile):
         ("no valid signature", [a, altered(b, samples=7), c]),
         ("no valid signature", [a, altered(b, public_key=c.public_key), c]),
         ("no valid signature", [a, b, altered(b, name="c")]),
-        ("no valid signature", [a, altered(b, metrics=b"{}"), c]),
+        ("no valid signature", [a, altered(b, metric_forms=b"{}"), c]),
         ("has 0 samples", [a, altered(b, samples=0), c]),
     ]
     others = [{"round": 2}, {"base": 1.0}]

@@ -78,7 +78,7 @@ def test_the_metrics_are_those_of_all_rows_together(job):
     assert_pooled(last.train_metrics)
     assert last.eval_means_of_sites == last.train_means_of_sites == ("bare",)
     expected = confusion_matrix(POOLED[1], POOLED[0][:, 0] > 0.5)
-    assert last.confusion_matrix.tolist() == expected.tolist()
+    assert last.statistics["recall"].table.reshape(2, 2).tolist() == expected.tolist()
     assert last.site_eval_metrics == {name: {} for name in SITES} and not last.worst_sites
 
 

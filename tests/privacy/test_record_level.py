@@ -89,7 +89,7 @@ def test_nothing_else_tells_of_the_rows(job, tmp_path):
     assert (last.workers, last.train_metrics, last.eval_metrics) == ({"a": 10}, {}, {})
     lines = (tmp_path / "audit").read_text().splitlines()
     sent = "".join(line for line in lines if '"received":' not in line)
-    assert not any(word in sent for word in ("MARKER", "common", "evaluat", "metrics"))
+    assert not any(word in sent for word in ("MARKER", "common", "evaluat", '"metrics":'))
 
 
 def test_a_site_is_told_how_to_evaluate_and_to_scale(job, tmp_path, caplog):

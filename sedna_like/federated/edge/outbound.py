@@ -13,6 +13,7 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import SetupError, printable
 from sedna_like.federated.edge.audit import AuditLog
 from sedna_like.federated.edge.outbound_table import Row
+from sedna_like.federated.masking.metric_sums import StatedMetrics
 from sedna_like.federated.messages import from_json
 from sedna_like.federated.results import Result, decode_statistics, encode_statistics
 from sedna_like.metrics.statistics import Statistics
@@ -29,6 +30,7 @@ privacy filter, which redacts error messages, lets this text through."""
 JSON_CONTENTS = {
     "data_description": inspect.type_info(Description),
     "statistics": inspect.type_info(dict[str, Statistics]),
+    "metric_forms": inspect.type_info(StatedMetrics),
 }
 """The type of the JSON in each protobuf field that holds some, by the field's name."""
 
@@ -90,7 +92,7 @@ class OutboundFilter:
         for name, statistics in permitted.statistics.items():
             if statistics.is_below_floor:
                 report.metrics[name] = math.nan  # Only its confusion cells leave, to be pooled.
-        rare = metrics.keys() - result.permitted_by(self._policy).metrics.keys()
+        rare = held and held - result.permitted_by(self._policy).metrics.keys()
         if (new := rare - self._held_metrics) and "metrics" not in self._policy.withheld:
             self._held_metrics |= new
             logger.warning(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
@@ -60,10 +61,13 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
     The rows depend on nothing that the aggregator sends, so the dry run holds for every job.
     """
     settings, withheld, is_relay = policy.settings, policy.withheld, data is None
+    never_unmasked = withheld | policy.masked_only
     whole, told = (data.whole, data.description) if data else (Description(), Description())
     if_enough = f", if of {policy.floor:,} rows or more" if policy.floor > 1 else ""
     classes = f"{len(whole.labels):,}" if whole.labels else "n"
     values = sum(map(len, told.categories.values()))
+    summed = f"the aggregator reads only the total, with {settings.min_peers} or more other sites,"
+    moments = partial(_moments_of, data)
     return [
         Row(
             When.JOINING,
@@ -74,8 +78,9 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
         Row(
             When.JOINING,
             "its terms",
-            "whether it has validation data to use, requires masks, and discloses its metrics",
-            ["Hello: evaluates requires_masking discloses_metrics"],
+            "whether it has validation data to use, requires masks, and discloses or withholds "
+            "its metrics and statistics",
+            ["Hello: evaluates requires_masking disclosed withheld"],
         ),
         Row(
             When.JOINING,
@@ -121,15 +126,22 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
         Row(
             When.ASKED,
             "statistics of its columns",
-            lambda: "each one's count, mean and variance, for standardize" + _moments_of(data),
+            lambda: "each one's count, mean and variance, for standardize" + moments(),
             ["Answer: sums masked"],
-            leaves="statistics" not in withheld,
+            leaves="statistics" not in never_unmasked,
+        ),
+        Row(
+            When.ASKED,
+            "statistics of its columns, masked",
+            lambda: f"for standardize, {summed} of each one's count, mean and variance{moments()}",
+            ["Answer: masked"],
+            leaves="statistics" in policy.masked_only,
         ),
         Row(
             When.ASKED,
             "zeros in place of its columns' statistics",
             "",
-            ["Answer: sums masked"],
+            ["Answer: sums"],
             leaves="statistics" in withheld,
         ),
         Row(
@@ -160,11 +172,15 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             When.ROUND,
             "in a masked job, its keys",
             "a signed public key, with its name, certificate, row count and a hash of the round's "
-            "settings, which the other sites see too; its group's names; and the key of its own "
-            "mask",
+            "settings, which the other sites see too, as they do its min_peers and what it "
+            "discloses; its group's names; its masks for the group's metrics; and the key of its "
+            "own mask",
             [
                 "Offer: masking",
-                "MaskingAnswer: statement sealed_to self_key",
+                "Evaluation: masking step",
+                "MaskingAnswer: statement sealed_to self_key metric_sums",
+                "Statement: metric_forms",
+                "StatedMetrics: disclosed min_peers",
                 "Statement: name samples public_key context signature certificates",
             ],
             leaves=not is_relay,
@@ -199,7 +215,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
                 "Statistics: formula parameter average class_weights",
                 "Statistics: shape sums class_rows floor",
             ],
-            leaves="metrics" not in withheld,
+            leaves="metrics" not in never_unmasked,
         ),
         Row(
             When.ROUND,
@@ -207,7 +223,20 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             f"confusion matrices of {classes} x {classes} classes, and for metrics such as AUC, "
             "each class's rows in each band of scores",
             ["Statistics: shape sums"],
-            leaves=not withheld & {"metrics", "histograms"},
+            leaves=not never_unmasked & {"metrics", "histograms"},
+        ),
+        Row(
+            When.ROUND,
+            "in a masked job, its metrics, masked",
+            f"{summed} of each metric{'' if 'histograms' in withheld else ' and histogram'}. The "
+            "aggregator and the other sites see the name, formula and shape of each metric that it "
+            f"has{if_enough}: at most {MAX_METRICS} names, which its estimator chooses",
+            [
+                "MaskingAnswer: metric_sums",
+                "StatedMetrics: forms",
+                "Statistics: formula parameter average class_weights shape floor",
+            ],
+            leaves="metrics" not in withheld and not is_relay,
         ),
         Row(
             When.ROUND,

@@ -81,7 +81,7 @@ class MaskedCombiner(Combiner):
         ):
             raise InputError("its statement is malformed")
         try:
-            StatedMetrics.parse(stated.metrics)
+            StatedMetrics.parse(stated.metric_forms)
         except ValueError:
             raise InputError("its list of metrics is malformed") from None
         is_group = SMALLEST_GROUP <= len(sealed) <= LARGEST_GROUP and sealed == sorted(set(sealed))
@@ -115,7 +115,7 @@ class MaskedCombiner(Combiner):
     ) -> list[Result]:
         """Return the total of a group's metrics, and note in `answers` which each member added."""
         stated = {
-            name: StatedMetrics.parse(pb.Statement.FromString(member.statement).metrics)
+            name: StatedMetrics.parse(pb.Statement.FromString(member.statement).metric_forms)
             for name, member in group.items()
         }
         layout = MetricLayout(list(stated.values()))

@@ -177,7 +177,7 @@ class Membership:
 
 def _signed(statement: pb.Statement) -> bytes:
     parts = statement.name, statement.samples, statement.public_key, statement.context
-    return labelled("statement", *parts, statement.metrics)
+    return labelled("statement", *parts, statement.metric_forms)
 
 
 def _scheme_of(key: object) -> tuple[object, ...]:

@@ -33,6 +33,7 @@ from sedna_like.federated.masking.seals import Seals
 from sedna_like.federated.queries import SUM_BYTES, ColumnQuery, MaskedQuery, pack_sums
 from sedna_like.federated.results import Result
 from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.policy import demands_masking
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import Bytes, Payload
 
@@ -176,7 +177,7 @@ class Masker:
             samples=result.samples,
             public_key=keys.public_key,
             context=context,
-            metrics=msgspec.json.encode(stated),
+            metric_forms=msgspec.json.encode(stated),
         )
         return _Prepared(result, permitted, stated, update, keys, statement, seal, turn, question)
 
@@ -216,7 +217,7 @@ def _masked(own: _Prepared, members: Sequence[pb.Statement], digest: bytes) -> M
     added, subtracted = _pair_keys(own.keys, own.statement.name, members, digest)
     added.append(own.keys.self_key(digest))
     try:
-        layout = MetricLayout([StatedMetrics.parse(member.metrics) for member in members])
+        layout = MetricLayout([StatedMetrics.parse(member.metric_forms) for member in members])
     except ValueError:
         raise GroupRefusedError("A member's list of metrics is malformed.") from None
     sums = mask_sums(layout.sums(own.permitted, own.stated), NUMBER_BYTES, added, subtracted)
@@ -259,6 +260,8 @@ class QueryMasker:
         self._plain_answer = answer
         self._membership = Membership(settings)
         self._stated: tuple[ColumnQuery, UpdateKeys, pb.Statement] | None = None
+        self._group: list[str] = []
+        """The members for whom the site has last masked its sums."""
 
     def answer(self, masked: MaskedQuery) -> bytes:
         """Answer one of the two steps of a securely aggregated query for the site's column sums.
@@ -284,4 +287,12 @@ class QueryMasker:
         except DecodeError:
             raise GroupRefusedError("A member's statement is malformed.") from None
         pair_keys = _pair_keys(keys, own.name, members, self._membership.check(members, own))
+        names = [member.name for member in members]
+        if demands_masking(self._settings) and self._group not in ([], names):
+            raise GroupRefusedError(
+                "The aggregator asks for this site's statistics again, with other sites. The "
+                "difference between the two totals could give a site's own away. If the job's "
+                "sites have really changed, start the worker again."
+            )
+        self._group = names
         return pack_sums(mask_sums(self._plain_answer(query), SUM_BYTES, *pair_keys))

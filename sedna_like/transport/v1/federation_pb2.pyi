@@ -397,22 +397,22 @@ class Masking(_message.Message):
     def __init__(self, stage: _Optional[_Union[Masking.Stage, str]] = ..., range: _Optional[float] = ..., clip_norm: _Optional[float] = ..., step: _Optional[int] = ..., members: _Optional[_Iterable[_Union[Statement, _Mapping]]] = ...) -> None: ...
 
 class Statement(_message.Message):
-    __slots__ = ("name", "samples", "public_key", "context", "metrics", "signature", "certificates")
+    __slots__ = ("name", "samples", "public_key", "context", "metric_forms", "signature", "certificates")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_KEY_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
-    METRICS_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FORMS_FIELD_NUMBER: _ClassVar[int]
     SIGNATURE_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATES_FIELD_NUMBER: _ClassVar[int]
     name: str
     samples: int
     public_key: bytes
     context: bytes
-    metrics: bytes
+    metric_forms: bytes
     signature: bytes
     certificates: bytes
-    def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., public_key: _Optional[bytes] = ..., context: _Optional[bytes] = ..., metrics: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., certificates: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., public_key: _Optional[bytes] = ..., context: _Optional[bytes] = ..., metric_forms: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., certificates: _Optional[bytes] = ...) -> None: ...
 
 class MaskingAnswer(_message.Message):
     __slots__ = ("statement", "sealed_to", "self_key", "metric_sums")

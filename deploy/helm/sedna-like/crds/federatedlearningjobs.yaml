@@ -381,7 +381,8 @@ spec:
                       type: string
                   disclose:
                     description: The kinds of information to send to the aggregator even though the defaults
-                      or other privacy settings would withhold them, such as the full text of errors.
+                      or other privacy settings would withhold them, such as the full text of errors,
+                      or this site's own metrics in a job with secure_aggregation.
                     type: array
                     items:
                       enum:
@@ -393,17 +394,18 @@ spec:
                       type: string
                   lockParams:
                     description: Keep the hyperparameters that this worker has set, even if the aggregator
-                      sends other values for them.
+                      sends other values for them. A site that requires secure aggregation then also refuses
+                      any that it has not set.
                     type: boolean
                   auditLog:
-                    description: A file in which each message is logged, as a line of JSON, before it
-                      leaves this site.
+                    description: A file in which each message is logged as a line of JSON, before it leaves
+                      this site or, if it is from the aggregator, before the site acts on it.
                     type: string
                     maxLength: 4096
                     minLength: 1
                   requireSecureAggregation:
-                    description: Take part only in a job with secure_aggregation, and never send an update
-                      unmasked.
+                    description: Take part only in a job with secure_aggregation, and never send an update,
+                      a metric or a column statistic unmasked, unless `disclose` names it.
                     type: boolean
                   peers:
                     description: The only other sites whose updates secure aggregation may sum with this
@@ -641,7 +643,7 @@ spec:
                     disclose:
                       description: The kinds of information to send to the aggregator even though the
                         defaults or other privacy settings would withhold them, such as the full text
-                        of errors.
+                        of errors, or this site's own metrics in a job with secure_aggregation.
                       type: array
                       items:
                         enum:
@@ -653,17 +655,18 @@ spec:
                         type: string
                     lockParams:
                       description: Keep the hyperparameters that this worker has set, even if the aggregator
-                        sends other values for them.
+                        sends other values for them. A site that requires secure aggregation then also
+                        refuses any that it has not set.
                       type: boolean
                     auditLog:
-                      description: A file in which each message is logged, as a line of JSON, before it
-                        leaves this site.
+                      description: A file in which each message is logged as a line of JSON, before it
+                        leaves this site or, if it is from the aggregator, before the site acts on it.
                       type: string
                       maxLength: 4096
                       minLength: 1
                     requireSecureAggregation:
                       description: Take part only in a job with secure_aggregation, and never send an
-                        update unmasked.
+                        update, a metric or a column statistic unmasked, unless `disclose` names it.
                       type: boolean
                     peers:
                       description: The only other sites whose updates secure aggregation may sum with
