@@ -1,4 +1,4 @@
-"""The masked round's rules, under dropouts and restarts at every step."""
+"""The rules of masked training and evaluation, under dropouts and restarts at every step."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 from sedna_like.federated.logic.roster import Arrival, Member, Roster
 from sedna_like.federated.logic.rounds import StepReply
-from sedna_like.federated.masking.rounds import MaskedRound, Stage
+from sedna_like.federated.masking.rounds import MaskedEvaluation, MaskedRound, Stage
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.storage.records import Contribution
 
@@ -16,7 +16,8 @@ LOST_AFTER, TIMEOUT = 10, 100
 class Job:
     """One round, and honest workers that remember their seals."""
 
-    def __init__(self, count, **settings):
+    def __init__(self, count, kind=MaskedRound, **settings):
+        self.kind, self.disclosed = kind, {}
         self.names = [f"w{index:03}" for index in range(count)]
         settings |= {"lost_after": LOST_AFTER, "round_timeout": TIMEOUT, "secure_aggregation": True}
         self.settings = AggregatorSettings(job="job", workers=count, **settings)
@@ -25,11 +26,11 @@ class Job:
 
     def restart(self):
         self.roster = Roster(LOST_AFTER, 10**9)
-        self.roster.members = {name: Member(False) for name in self.names}
+        self.roster.members = {name: Member(True) for name in self.names}
         self.roster.record()
         for name in self.away:
             self.roster.disconnect(name, self.now)
-        self.round = MaskedRound(1, self.roster, self.settings, self.now)
+        self.round = self.kind(1, self.roster, self.settings, self.now)
         self.uploads.clear()
         self.wait(0)
 
@@ -42,10 +43,10 @@ class Job:
         self.roster.disconnect(name, self.now)
         self.wait(0)
 
-    def come_back(self, name):
+    def come_back(self, name, arrival=Arrival.RECONNECTED):
         self.away.discard(name)
         self.roster.connect(name)
-        self.round.admit(name, Arrival.RECONNECTED)
+        self.round.admit(name, arrival)
         self.wait(0)
 
     def answer(self, name, up_to=Stage.UNMASK):
@@ -60,12 +61,35 @@ class Job:
             assert all(self.uploads[member] == members for member in members)
             self.seals[name] = members
         reply = StepReply(name.encode(), self.seals.get(name, ()))
-        self.round.accept(name, Contribution(1), self.now, reply)
+        self.round.accept(name, Contribution(1, self.disclosed.get(name, {})), self.now, reply)
         self.wait(0)
         return True
 
     def run(self, up_to=Stage.UNMASK):
         while sum(self.answer(name, up_to) for name in self.names):
+            pass
+
+    def suffer(self, seed, waits):
+        """Mix answers with random faults, and then bring every worker back."""
+        dice = random.Random(seed)
+        for _ in range(dice.randrange(120)):
+            if self.may_close:
+                return
+            name, luck = dice.choice(self.names), dice.random()
+            if luck < 0.02:
+                self.restart()
+            elif luck < 0.05:
+                self.vanish(name)
+            elif luck < 0.15:
+                self.come_back(name, dice.choice([Arrival.RECONNECTED, Arrival.RESTARTED]))
+            elif luck < 0.17:
+                self.wait(dice.choice(waits))
+            else:
+                self.answer(name)
+        for name in self.names:
+            if not self.may_close:
+                self.come_back(name)
+        while not self.may_close and any(map(self.answer, self.names)):
             pass
 
     def groups(self):
@@ -179,29 +203,61 @@ def test_at_random_no_seal_is_contradicted_and_the_round_closes_once_all_are_bac
     calm = Job(5, **settings)
     calm.run()
     for seed in range(150):
-        dice, job = random.Random(seed), Job(5, **settings)
-        for _ in range(dice.randrange(120)):
-            if job.may_close:
-                break
-            name, luck = dice.choice(job.names), dice.random()
-            if luck < 0.02:
-                job.restart()
-            elif luck < 0.05:
-                job.vanish(name)
-            elif luck < 0.15:
-                job.come_back(name)
-            elif luck < 0.17:
-                job.wait(
-                    dice.choice([LOST_AFTER, LOST_AFTER, TIMEOUT])
-                    if "sample_size" not in settings
-                    else 1
-                )
-            else:
-                job.answer(name)
-        if not job.may_close:
-            for name in job.names:
-                job.come_back(name)
-            job.run()
+        job = Job(5, **settings)
+        job.suffer(seed, [1] if "sample_size" in settings else [LOST_AFTER, LOST_AFTER, TIMEOUT])
         groups = job.groups()
         assert all(job.seals[name] == tuple(group) for group in groups for name in group)
         assert not settings or groups == calm.groups()
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+@pytest.mark.parametrize("waits_for_all", [False, True])
+def test_at_random_an_evaluation_closes_and_accounts_for_each_site_once(count, waits_for_all):
+    # A masked job needs three workers, but fewer may evaluate.
+    size, outcomes = max(count, 3), set()
+    patient = {"patience": 1, "best_metric": "min:loss", "quorum": size} if waits_for_all else {}
+    for seed in range(150):
+        job = Job(size, MaskedEvaluation, **patient)
+        del job.names[count:]
+        job.restart()
+        job.suffer(seed, [LOST_AFTER, LOST_AFTER, TIMEOUT])
+        groups, closed = job.groups(), job.round.close(job.now)
+        assert all(job.seals[name] == tuple(group) for group in groups for name in group)
+        assert sorted([*closed.answers, *closed.absent]) == job.names
+        assert job.round.is_complete() or not groups
+        outcomes.add(len(closed.answers))
+    everyone = count if count >= 3 else 0
+    assert outcomes == ({everyone} if waits_for_all else {0, *range(3, count + 1)})
+
+
+def test_a_site_that_restarts_before_the_groups_are_formed_evaluates_again():
+    # Its keys follow from its metrics, which may not come out the same a second time.
+    job = Job(3, MaskedEvaluation)
+    job.answer("w000")
+    job.come_back("w000")
+    assert job.round.task_for("w000") is None
+    job.come_back("w000", Arrival.RESTARTED)
+    assert job.round.task_for("w000").step.stage == Stage.SIGN
+    job.run()
+    assert job.groups() == [job.names]
+
+
+def test_a_member_that_restarts_without_validation_data_is_asked_for_nothing_more():
+    job = Job(4, MaskedEvaluation)
+    job.run(Stage.SIGN)
+    job.roster.members["w000"] = Member(False)
+    job.round.admit("w000", Arrival.RESTARTED)
+    assert job.round.task_for("w000") is None
+    job.run()
+    assert job.groups() == [job.names[1:]]
+
+
+def test_what_a_site_has_disclosed_counts_although_it_refuses_its_group():
+    job = Job(4, MaskedEvaluation)
+    job.disclosed["w000"] = {"loss": 0.5}
+    job.run(Stage.SIGN)
+    job.round.responses.reject("w000", "this site needs 5", retryable=False)
+    job.run()
+    closed = job.round.close(job.now)
+    assert job.may_close and [sorted(group) for group in closed.groups] == [job.names[1:]]
+    assert closed.answers["w000"].metrics == {"loss": 0.5} and not closed.rejected

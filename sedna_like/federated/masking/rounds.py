@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 from itertools import count
 from typing import NamedTuple
 
-from sedna_like.federated.logic.roster import Roster
+from sedna_like.federated.logic.roster import Arrival, Roster
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
     Evaluation,
@@ -125,7 +125,7 @@ class _MaskedSteps(Round):
             task = super().task_for(name)
             return task and task._replace(step=Step(Stage.SIGN))
         group = self._group_of.get(name)
-        if group is None or name in group.answers or name in self.responses.rejected:
+        if group is None or name in group.answers or self._has_declined(name):
             return None
         return Task(self.kind, self.number, step=group.step)
 
@@ -184,6 +184,14 @@ class _MaskedSteps(Round):
         """Wait for statements as a plain round waits for answers. Return whether that is over."""
         return super().advance(now)
 
+    def _has_declined(self, name: str) -> bool:
+        """Return whether a member has failed a step, or has come back unable to do this task."""
+        return name in self.responses.rejected or name not in self.responses.asked
+
+    def _withdraw(self, name: str) -> None:
+        """Discard the answer of a member that has dropped out of its group."""
+        del self.responses.answers[name]
+
     def _revealed(self, group: _Group) -> dict[str, Revealed]:
         return {
             name: Revealed(self._statements[name], self._metric_sums[name], group.answers[name])
@@ -218,7 +226,7 @@ class _MaskedSteps(Round):
             if has_answered and group.step.stage == Stage.UNMASK:
                 continue
             is_late = now >= group.deadline and not has_answered
-            if is_late or name in responses.rejected or self._roster.absence(name, now):
+            if is_late or self._has_declined(name) or self._roster.absence(name, now):
                 dropouts.add(name)
             if name in responses.rejected:
                 self._refused.setdefault(name, set()).update(group.names)
@@ -227,12 +235,11 @@ class _MaskedSteps(Round):
         groups = [group for group in self._groups if dropouts.isdisjoint(group.names)]
         for group in self._groups:
             rest = tuple(name for name in group.names if name not in dropouts)
-            if SMALLEST_GROUP <= len(rest) < len(group.names) and self._seals.keys().isdisjoint(
-                rest
-            ):
+            is_free = self._seals.keys().isdisjoint(rest)
+            if is_free and SMALLEST_GROUP <= len(rest) < len(group.names):
                 groups.append(self._group(rest, Stage.MASK, now))
         for name in dropouts:
-            del responses.answers[name]
+            self._withdraw(name)
         self.newly_tasked |= responses.unanswered()
         self._set_groups(groups)
 
@@ -305,6 +312,12 @@ class MaskedRound(_MaskedSteps, TrainingRound):
 class MaskedEvaluation(_MaskedSteps, Evaluation):
     """An evaluation under secure aggregation. If no group can be formed, it closes without sums."""
 
+    def admit(self, name: str, arrival: Arrival) -> None:
+        # A worker does not save its metrics. If they come out differently now, so do its keys.
+        if arrival != Arrival.RECONNECTED and not self._groups:
+            self.responses.answers.pop(name, None)
+        super().admit(name, arrival)
+
     def is_complete(self) -> bool:
         if not self._groups:
             return super().is_complete() and not self._plan()
@@ -312,6 +325,15 @@ class MaskedEvaluation(_MaskedSteps, Evaluation):
 
     def _lacks_members(self) -> bool:
         return not self._groups or self._is_short()
+
+    def _withdraw(self, name: str) -> None:
+        responses = self.responses
+        if name in responses.rejected and responses.answers[name].metrics:
+            # The site refuses the group, as for its min_peers, but what it has disclosed counts.
+            del responses.rejected[name]
+            self._statements[name] = b""
+        else:
+            super()._withdraw(name)
 
     def _left_out(self) -> dict[str, str]:
         hidden = [name for name in self._ungrouped() if not self.responses.answers[name].metrics]
