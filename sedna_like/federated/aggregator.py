@@ -347,7 +347,7 @@ class Coordinator(RoundServer):
     async def _store_evaluation(self, closed: ClosedRound) -> None:
         if closed.is_empty:
             return
-        fields = self._combiner.record_fields(closed)
+        fields = await in_background(self._combiner.record_fields, closed)  # Unmasking is slow.
         record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
         await self._writer.record(self._states[closed.number].manifest, record)
         self._progress.evaluated(record)

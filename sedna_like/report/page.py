@@ -150,12 +150,16 @@ def _beside_the_worst_site(entry: Checkpoint) -> Element:
                 f"{number(min(own))} to {number(max(own))}" if own else "",
             )
         )
+    if any(site.masked and not site.metrics for site in entry.evaluations.values()):
+        return table(("Metric", "Value", "From", "Worst disclosed", "All disclosed"), rows)
     return table(("Metric", "Value", "From", "Worst site", "All sites"), rows)
 
 
 def _own_value(answer: Contribution | None, name: str) -> str:
     if answer is None:
         return ""
+    if name not in answer.metrics:
+        return "masked"
     return marked(number(answer.metrics[name]), name in answer.means_of_sites)
 
 
@@ -232,9 +236,10 @@ def _spread(jobs: Jobs, metrics: Sequence[Metric]) -> Iterator[Element]:
     spreads = {metric: [job.spread(metric) for job in jobs] for metric in metrics}
     return _section(
         "Spread between sites",
-        "The line is the median site. The band reaches from the lowest to the highest.",
+        "The line is the median site. The band reaches from the lowest to the highest. A site "
+        "whose values are masked is not shown.",
         [figure(str(m), charts.bands(series)) for m, series in spreads.items() if any(series)],
-        otherwise="No two sites have reported the same metric.",
+        otherwise="No two sites have reported the same metric unmasked.",
     )
 
 

@@ -24,10 +24,11 @@ class Metric(NamedTuple):
     def answers_in(self, entry: Checkpoint) -> dict[str, Contribution]:
         """Map each site that reported this metric in the round `entry` to its `Contribution`.
 
-        A contribution is the site's training or evaluation result, with all of its metrics.
+        A contribution is the site's training or evaluation result, with all of its metrics. It
+        lacks the value of a metric that the site has only added to a masked sum.
         """
         answers = entry.evaluations if self.stage == "Evaluation" else entry.updates
-        return {site: answer for site, answer in answers.items() if self.name in answer.metrics}
+        return {s: a for s, a in answers.items() if self.name in a.metrics or self.name in a.masked}
 
 
 class Participation(IntEnum):
@@ -101,11 +102,13 @@ class JobSummary:
 
         Rounds in which fewer than two sites reported the metric are left out.
         """
-        return {
-            entry.round: [answer.metrics[metric.name] for answer in answers.values()]
-            for entry in self.history
-            if len(answers := metric.answers_in(entry)) > 1
-        }
+        spread = {}
+        for entry in self.history:
+            answers = metric.answers_in(entry).values()
+            values = [each.metrics[metric.name] for each in answers if metric.name in each.metrics]
+            if len(values) > 1:
+                spread[entry.round] = values
+        return spread
 
     def latest(self, metric: Metric) -> dict[str, Contribution]:
         """Map each site to its latest training or evaluation result that includes `metric`."""

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sedna_like.data.source import DataSource, as_source, without_sample_weights
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind, format_reasons
@@ -16,7 +17,7 @@ from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.settings.policy import SMALLEST_GROUP
+from sedna_like.settings.policy import PolicySettings, SitePolicy
 from sedna_like.simulation.baselines import check_comparable, with_baselines
 from sedna_like.simulation.fingerprint import check_stored_job, check_unverified_job, fingerprint
 from sedna_like.simulation.processes import run_in_process
@@ -96,7 +97,8 @@ def simulate(
     inputs = fingerprint(aggregator, workers, {"backend": backend} | shared)
     why_unverified = check_stored_job(aggregator, inputs)
     state = state_dir, _state_dir_beside(aggregator.store)
-    disclosing = _disclosing(workers, baselines) if aggregator.secure_aggregation else frozenset()
+    is_masked = aggregator.secure_aggregation
+    disclosing = _disclosing(workers, shared, baselines) if is_masked else frozenset()
     with quiet_workers():
         groups = [
             WorkerGroup(
@@ -108,16 +110,23 @@ def simulate(
     return with_baselines(last, aggregator, workers, backend) if baselines else last
 
 
-def _disclosing(workers: list[SimulatedWorker], has_baselines: bool) -> frozenset[str]:
+def _disclosing(
+    workers: list[SimulatedWorker], shared: Mapping[str, Any], has_baselines: bool
+) -> frozenset[str]:
     """Return the workers of a masked simulation whose own metrics must be seen for it to work.
 
-    They are the evaluating workers, if there are too few for a masked sum, or if baselines compare
-    the models at each site. A single other worker joins them, since no sum could hide its metrics.
+    They are the evaluating workers, if baselines compare the models at each site, or if too few
+    have enough rows for a masked sum under the `shared` settings. A single other worker joins them,
+    since no sum could hide its training metrics.
     """
-    evaluators = frozenset(each.name for each in workers if each.valid_data is not None)
-    if len(evaluators) >= SMALLEST_GROUP and not has_baselines:
+    limits = PolicySettings(**{key: shared[key] for key in {"min_count", "min_peers"} & {*shared}})
+    valid = {each.name: each.valid_data for each in workers if each.valid_data is not None}
+    floor = SitePolicy(limits).floor
+    sources = (without_sample_weights(as_source(data)) for data in valid.values())
+    too_small = sum(isinstance(rows, DataSource) and len(rows) < floor for rows in sources)
+    if len(valid) - too_small > limits.min_peers and not has_baselines:
         return frozenset()
-    everyone = frozenset(each.name for each in workers)
+    everyone, evaluators = frozenset(each.name for each in workers), frozenset(valid)
     return everyone if len(everyone - evaluators) == 1 else evaluators
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
+from sedna_like.metrics.statistics import class_of
 from sedna_like.storage.records import Contribution, EvaluationRecord
 from sedna_like.storage.round_store import RoundStore, unless_damaged
 
@@ -93,10 +94,11 @@ class BestRound:
 
     def _values_in(self, record: EvaluationRecord) -> dict[str, float | None]:
         answers = {name: record.participants[name] for name in _answered(record)}
+        whole, _ = class_of(self.metric, record.metrics) or (self.metric, None)
         return {
             name: answer.metrics.get(self.metric)
             for name, answer in answers.items()
-            if self.metric in (*answer.metrics, *answer.undefined, *answer.masked)
+            if self.metric in (*answer.metrics, *answer.undefined) or whole in answer.masked
         }
 
     def _obstacle(self, record: EvaluationRecord, sites: dict[str, float | None]) -> str | None:

@@ -1,15 +1,24 @@
 """A masked job gets its pooled metrics, and its aggregator sees no single site's."""
 
 import logging
+import re
 import struct
+from datetime import UTC, datetime
 
+import msgspec
 import numpy as np
 import pytest
 from sklearn.metrics import confusion_matrix
 
 from sedna_like import Checkpoints, metrics, simulate
+from sedna_like.cli.commands.history import history
+from sedna_like.data import Schema
+from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud import service
+from sedna_like.federated.logic.roster import Applicant
+from sedna_like.federated.logic.state import JobState
+from sedna_like.federated.masking import MAX_STATEMENT_BYTES
 from sedna_like.federated.masking.metric_sums import (
     NUMBER_BYTES,
     MetricLayout,
@@ -18,8 +27,17 @@ from sedna_like.federated.masking.metric_sums import (
 from sedna_like.federated.masking.worker import Masker
 from sedna_like.federated.queries import pack_sums
 from sedna_like.federated.results import Result
+from sedna_like.metrics.statistics import Metric, Statistics
+from sedna_like.report.page import render
+from sedna_like.report.summary import JobSummary
+from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.settings.policy import PolicySettings, SitePolicy
+from sedna_like.storage.best import BestRound
+from sedna_like.storage.checkpoints import read_history
+from sedna_like.storage.records import Contribution, Enrolment, EvaluationRecord
 from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.layout import Layout
+from sedna_like.weights.packing import ModelPacking
 from tests.support.jobs import Adder, finish, rows
 
 DISCLOSES = {"disclose": ["metrics", "histograms"]}
@@ -33,7 +51,13 @@ def patients(seed, count):
 
 
 SITES = {name: patients(seed, 60 + 37 * seed) for seed, name in enumerate("abcd")}
-POOLED = tuple(map(np.concatenate, zip(*SITES.values(), strict=True)))
+
+
+def together(names):
+    return tuple(map(np.concatenate, zip(*(SITES[name] for name in names), strict=True)))
+
+
+POOLED = together(SITES)
 
 
 def scores(x, y):
@@ -144,8 +168,56 @@ def test_a_site_whose_metrics_no_sum_can_hide_is_refused_until_it_discloses_them
         exposed.result()
     assert job.checkpoints.rounds() == []
     last = finish(aggregator, site(job, "a", settings=DISCLOSES), *rest)
-    shown = [SITES[name] for name in evaluating if "withhold" not in others.get(name, ())]
-    assert_pooled(last.eval_metrics, tuple(map(np.concatenate, zip(*shown, strict=True))))
+    shown = [name for name in evaluating if "withhold" not in others.get(name, ())]
+    assert_pooled(last.eval_metrics, together(shown))
+
+
+def test_a_site_cannot_be_worked_out_from_a_total_and_the_values_of_the_others(job):
+    shown = {name: {"disclose": ["metrics"]} for name in "ab"}
+    last = finish(*start(job, "abc", "ab", shown))
+    assert last.train_metrics["accuracy"] == pytest.approx(scores(*together("ab"))["accuracy"])
+    assert last.updates["c"].masked == ()
+
+
+def test_sites_that_disclose_are_evaluated_although_too_few_for_their_min_peers(job):
+    strict = {name: DISCLOSES | {"min_peers": 3} for name in SITES}
+    last = finish(*start(job, "abcd", "abc", strict))
+    assert_pooled(last.eval_metrics, together("abc"))
+
+
+def test_a_worker_at_work_is_not_refused_by_a_restarted_aggregator():
+    def is_refused(is_at_work):
+        settings = AggregatorSettings(job="job", workers=3, secure_aggregation=True)
+        state, layout = JobState(settings, 0, None), Layout.of(Adder().weights)
+        enrolled = {"a": Enrolment(True), "b": Enrolment(True), "c": Enrolment(False)}
+        state.resume(Schema(), ModelPacking(layout), enrolled, 0)
+        state.connect("a", Applicant("run", True, Description(), is_at_work=is_at_work))
+        state.offer_layout("a", layout)
+        return bool(state.refusal_of("a"))
+
+    assert is_refused(is_at_work=False) and not is_refused(is_at_work=True)
+
+
+@pytest.mark.parametrize(
+    ("last_rows", "settings"), [(2, {}), (9, {"min_count": 10}), (50, {"min_peers": 3})]
+)
+def test_a_simulation_discloses_if_the_sites_settings_leave_too_few_for_a_sum(
+    tmp_path, last_rows, settings
+):
+    valid = {"a": SITES["a"], "b": SITES["b"], "c": tuple(part[:last_rows] for part in SITES["c"])}
+    options = {"rounds": 1, "secure_aggregation": True, "worker_settings": settings}
+    last = simulate(Scoring, SITES, valid, job="job", store=tmp_path, **options)
+    assert last.site_eval_metrics["a"]["bare"] == pytest.approx(SITES["a"][0].mean())
+
+
+def test_history_and_report_say_which_sites_values_are_masked(job, capsys):
+    finish(*start(job, settings_by_site=dict.fromkeys("ab", DISCLOSES)))
+    history(job=job.name, store=str(job.store))
+    printed = capsys.readouterr().out
+    assert re.search(r"^c +masked +masked *$", printed, re.MULTILINE)
+    assert "(worst disclosed: " in printed and "(worst: " not in printed
+    page = render([JobSummary(job.name, read_history(job.store, job.name))])
+    assert "Worst disclosed" in page and "All sites<" not in page and ">masked<" in page
 
 
 @pytest.mark.parametrize("evaluating", ["a", "ab", "abc", "abcd"])
@@ -155,7 +227,7 @@ def test_a_simulation_discloses_only_where_too_few_sites_evaluate(tmp_path, eval
         Scoring, SITES, valid, job="job", store=tmp_path, rounds=1, secure_aggregation=True
     )
     assert_pooled(last.train_metrics)
-    assert_pooled(last.eval_metrics, tuple(map(np.concatenate, zip(*valid.values(), strict=True))))
+    assert_pooled(last.eval_metrics, together(valid))
     shown = "".join(name for name, own in last.site_train_metrics.items() if own)
     assert shown == (evaluating if len(evaluating) < 3 else "")
 
@@ -185,8 +257,7 @@ def test_an_evaluation_goes_on_without_a_site_that_leaves_unless_its_group_is_se
     if stage == pb.Masking.UNMASK:
         assert found == {}
     else:
-        rest = [SITES[name] for name in "abc"]
-        assert_pooled(found, tuple(map(np.concatenate, zip(*rest, strict=True))))
+        assert_pooled(found, together("abc"))
 
 
 def test_a_round_does_not_become_the_best_because_a_hard_site_is_missing(tmp_path):
@@ -202,6 +273,18 @@ def test_a_round_does_not_become_the_best_because_a_hard_site_is_missing(tmp_pat
     last = simulate(Peaking, sites, sites, job="job", store=tmp_path, **options)
     assert last.eval_metrics["score"] == pytest.approx(-2)
     assert Checkpoints(tmp_path, "job").load("best").round == 1
+
+
+def test_a_missing_site_is_noticed_if_the_best_round_goes_by_the_value_of_one_class():
+    def record(round, value, names):
+        sites = dict.fromkeys(names, Contribution(5, masked=("recall",)))
+        values = {"recall": value, "recall/1": value}
+        rest = {"closed_at": datetime.now(UTC), "rejected": {}, "absent": {}, "statistics": {}}
+        return EvaluationRecord(round=round, participants=sites, metrics=values, **rest)
+
+    best = BestRound("max:recall/1")
+    best.consider(record(0, 0.5, "abcd"))
+    assert best.consider(record(1, 0.9, "abc")) == "it has no recall/1 from d"
 
 
 def stated(result, **settings):
@@ -238,6 +321,17 @@ def test_a_metric_is_not_summed_if_all_parts_but_one_are_disclosed():
     assert not MetricLayout([everything, everything, stated(result)]).forms
     assert "auc" not in MetricLayout([everything, everything, values]).forms
     assert "auc" in MetricLayout([everything, values, values]).forms
+    assert not MetricLayout([values, values, stated(result)]).forms
+
+
+def test_a_metric_with_too_many_class_weights_for_a_statement_is_a_mean_of_sites():
+    def f_score(classes):
+        table, weights = np.ones((2, 2, classes)), (1.0,) * classes
+        return Metric.of(Statistics.of("f_score", table, class_weights=weights))
+
+    own = stated(result_of(many=f_score(10_000), few=f_score(1_000)))
+    assert len(msgspec.json.encode(own)) < MAX_STATEMENT_BYTES
+    assert own.forms["few"] and own.forms["many"] is None
 
 
 @pytest.mark.parametrize("damage", [lambda sums: sums[:-1], lambda sums: b"\x07" + sums[1:]])

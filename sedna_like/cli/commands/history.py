@@ -67,16 +67,18 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
 
 def _worst(entry: "Checkpoint") -> dict[str, str]:
     notes = {}
+    is_partly_masked = any(site.masked and not site.metrics for site in entry.evaluations.values())
     for name, site in entry.worst_sites.items():
         own = entry.evaluations[site]
-        notes[name] = (
-            f" (worst: {site} {own.metrics[name]:.4g}{'*' * (name in own.means_of_sites)})"
-        )
+        value = f"{own.metrics[name]:.4g}{'*' * (name in own.means_of_sites)}"
+        notes[name] = f" (worst{' disclosed' * is_partly_masked}: {site} {value})"
     return notes
 
 
 def _metrics_of(site: "Contribution | None") -> str:
-    return _metrics(site.metrics, site.means_of_sites) if site else ""
+    if site is None:
+        return ""
+    return _metrics(site.metrics, site.means_of_sites) or ("masked" if site.masked else "")
 
 
 def _metrics(

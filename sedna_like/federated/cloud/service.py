@@ -247,6 +247,7 @@ class FederationService:
             description_from(hello.data_description),
             hello.is_relay,
             Sharing(tuple(hello.disclosed), tuple(hello.withheld)),
+            is_at_work=bool(hello.job_id),
         )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)

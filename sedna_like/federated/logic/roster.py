@@ -295,6 +295,8 @@ class Applicant:
     description: Description
     is_relay: bool = False
     sharing: Sharing = field(default_factory=Sharing)
+    is_at_work: bool = False
+    """Whether this process has already had a task of the job, as after the aggregator's restart."""
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
@@ -347,7 +349,7 @@ class Admission:
             difference = applicant.layout.difference(self.packings.layout, "the job's model")
             if difference is None:
                 arrival = self._admit(name)
-                if self._settings.secure_aggregation and arrival != Arrival.RECONNECTED:
+                if self._settings.secure_aggregation and not applicant.is_at_work:
                     self._refuse_exposed_evaluators(name)
                 return None if name in self.refusals else arrival
             self.refuse(

@@ -8,8 +8,9 @@ from itertools import pairwise
 
 from sedna_like.settings.policy import LARGEST_GROUP
 
-MAX_STATEMENT_BYTES = 2**15
-"""The size limit of the signed message in which a site states its public key for masking."""
+MAX_STATEMENT_BYTES = 48 * 2**10
+"""The size limit of the signed message in which a site states its public key for masking. Half of
+it is for the list of the site's metrics. A whole group's statements must fit in one task."""
 
 
 def split_into_groups(names: list[str]) -> list[tuple[str, ...]]:

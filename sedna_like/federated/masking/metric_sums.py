@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sedna_like.errors import printable
+from sedna_like.federated.masking import MAX_STATEMENT_BYTES
 from sedna_like.federated.masking.ring import mask_sums
 from sedna_like.federated.queries import Sums, add_sums
 from sedna_like.federated.results import Result, own_value, result_problem
@@ -48,6 +49,11 @@ class StatedMetrics(msgspec.Struct, frozen=True, omit_defaults=True):
                     forms[name] = None
             elif sums.is_valid() and max(map(abs, sums.sums)) < _LARGEST:
                 forms[name] = replace(sums, sums=(), class_rows=())
+        # Forms with thousands of class weights do not fit in a statement, so they become means.
+        for name in sorted(forms, key=lambda name: -len(msgspec.json.encode(forms[name]))):
+            if len(msgspec.json.encode(forms)) <= MAX_STATEMENT_BYTES // 2:
+                break
+            forms[name] = None
         disclosed = tuple(sorted(MASKABLE.intersection(policy.settings.disclose)))
         return cls(forms, disclosed, policy.settings.min_peers)
 
@@ -62,11 +68,6 @@ class StatedMetrics(msgspec.Struct, frozen=True, omit_defaults=True):
         if result_problem(0, stated.forms) or not all(map(_is_plausible, forms)):
             raise ValueError
         return stated
-
-    def hides(self, form: Form) -> bool:
-        """Return whether the site's own numbers for a metric of this form stay hidden."""
-        kinds = {"metrics", "histograms"} if form and form.is_histogram else {"metrics"}
-        return not kinds.issubset(self.disclosed)
 
 
 class MetricLayout:
@@ -83,9 +84,7 @@ class MetricLayout:
             holders = [member for member in members if name in member.forms]
             form = _common_form([holder.forms[name] for holder in holders])
             form = form if _length(form) <= room else None
-            peers = max(SMALLEST_GROUP - 1, *(holder.min_peers for holder in holders))
-            # A single hidden part would be the total less the parts that are disclosed.
-            if len(holders) > peers and sum(holder.hides(form) for holder in holders) > 1:
+            if _may_be_summed(form, holders):
                 self.forms[name] = form
                 room -= _length(form)
 
@@ -128,6 +127,19 @@ class MetricLayout:
             if whole.is_valid():
                 result.metrics[name], result.statistics[name] = whole.value(), whole
         return result
+
+
+def _may_be_summed(form: Form, holders: Sequence[StatedMetrics]) -> bool:
+    """Return whether a metric's total over the sites `holders` is needed, and hides each part.
+
+    A single hidden part would be the total less the parts that are disclosed. That goes for the
+    metric's value too, even if the histograms from which it is pooled all stay hidden.
+    """
+    peers = max(SMALLEST_GROUP - 1, *(holder.min_peers for holder in holders))
+    in_the_sums = {"metrics", "histograms"} if form and form.is_histogram else {"metrics"}
+    hidden_sums = sum(not in_the_sums.issubset(holder.disclosed) for holder in holders)
+    hidden_values = sum("metrics" not in holder.disclosed for holder in holders)
+    return len(holders) > peers and hidden_sums > 1 and hidden_values != 1
 
 
 def _is_plausible(form: Statistics) -> bool:
