@@ -1,10 +1,10 @@
 """A site's record-level privacy budget: plan a job's noise, and charge each round to the ledger."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
+from functools import partial
 
 from sedna_like.privacy.accounting import check_delta_below, rounded_up
 from sedna_like.privacy.dpsgd import DpSgd, Plan
@@ -12,7 +12,6 @@ from sedna_like.privacy.ledger import Account, BudgetExhaustedError, Charge, Led
 from sedna_like.privacy.randomness import sha256_of
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.records import Spent
-from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
@@ -34,29 +33,8 @@ class RoundSize:
     rounds: int
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One DP-SGD training run for a round, and the privacy ledger account to charge it to.
-
-    A round needs a second attempt if a replay of an earlier run gives a different update.
-    """
-
-    steps: DpSgd
-    account: Account
-    inputs: str
-    """A digest of the data, model and DP-SGD settings that this run trains from. The run's noise is
-    derived from it and from the privacy ledger's secret."""
-    paid_outputs: str | None = None
-    """The hash of the update that this DP-SGD run must reproduce in order to cost no privacy
-    budget. It is set if the run replays, with the same inputs and noise, an earlier run that the
-    privacy ledger was charged for. It is None if the run draws new noise and must be charged."""
-
-
 class RecordLevelBudget:
-    """A site's DP-SGD budget for one job: plans the noise, and charges rounds to the ledger.
-
-    To train a round, run each of its `attempts` until `settle` returns true.
-    """
+    """A site's DP-SGD budget for one job: plans the noise, and charges rounds to the ledger."""
 
     def __init__(self, settings: WorkerSettings) -> None:
         assert settings.ledger and settings.epsilon and settings.delta
@@ -100,40 +78,70 @@ class RecordLevelBudget:
             )
         self.ledger.add_lost_spending(self._job, Spent(missing, self._delta))
 
-    def attempts(self, inputs: str, size: RoundSize, usable_rows: int) -> Iterator[Attempt]:
-        """Yield the DP-SGD runs to try for a round, in order, until `settle` accepts one.
+    def spend(
+        self,
+        inputs: str,
+        size: RoundSize,
+        usable_rows: int,
+        train: Callable[[DpSgd], Iterable[object]],
+    ) -> None:
+        """Train a DP-SGD round, which is charged to the ledger before it reads a row.
 
-        If the privacy ledger was already charged for the same inputs, the first run replays that
-        training with the same noise, at no cost. The last run draws new noise, and is charged.
+        If the ledger was already charged for the same inputs, that round is replayed with the same
+        noise. The replay is free if it ends as before, or if the first run never ended, since it
+        then reveals nothing new. Any other result is dropped, and the round is trained with new
+        noise and charged again: subtracting two updates with the same noise would cancel it.
 
         Args:
             inputs: A digest of the data, model and settings that the round is trained from.
             usable_rows: How many of the site's rows the estimator can train on.
+            train: A function that resets the model to the round's start, trains it with the given
+                steps, and returns all that the training has changed. The result of its last call
+                may be sent, and an error of its last call is raised.
         """
         if account := self.ledger.account_of(self._job):
             planned, earlier = self._charges_for(account.plan, inputs)
             if earlier:
                 random = self.ledger.random(planned, len(earlier) - 1)
                 steps = DpSgd(account.plan, size.rows, usable_rows, self.clip, random)
-                yield Attempt(steps, account, planned, earlier[-1].outputs)
+                if self._attempt(train, steps, earlier[-1]):
+                    return
                 logger.warning("A round came out differently this time, so it is charged again.")
         account = self._account_with_room(account, size)
         planned, earlier = self._charges_for(account.plan, inputs)
-        random = self.ledger.random(planned, len(earlier))
-        steps = DpSgd(account.plan, size.rows, usable_rows, self.clip, random)
-        yield Attempt(steps, account, planned)
+        random, charge = self.ledger.random(planned, len(earlier)), Charge(planned)
+        pay = partial(self.ledger.charge, account, charge)
+        self._attempt(
+            train, DpSgd(account.plan, size.rows, usable_rows, self.clip, random, pay), charge
+        )
 
-    def settle(self, attempt: Attempt, update: Array, carried: Mapping[str, Array]) -> bool:
-        """Charge a DP-SGD run to the privacy ledger, and return whether its update may be sent.
+    def _attempt(
+        self, train: Callable[[DpSgd], Iterable[object]], steps: DpSgd, charge: Charge
+    ) -> bool:
+        """Call `train` once, and return whether its outcome is the one that `charge` pays for.
 
-        A replay of an already charged run is free if it gives the same update, which reveals
-        nothing new. If its update differs, it must not be sent: both updates have the same noise,
-        which subtracting one from the other would cancel.
+        If so, and the outcome is an error, raise that. Once rows have been read, an error tells of
+        them as an update does, so it is recorded and compared in the same way.
         """
-        outputs = sha256_of([update, *chain.from_iterable(sorted(carried.items()))])
-        if attempt.paid_outputs is not None:
-            return outputs == attempt.paid_outputs
-        self.ledger.charge(attempt.account, Charge(attempt.inputs, outputs))
+        has_begun, failure = False, None
+
+        def begin() -> None:
+            nonlocal has_begun
+            steps.charge()
+            has_begun = True
+
+        try:
+            outputs = sha256_of(train(replace(steps, charge=begin)))
+        except Exception as error:
+            if not has_begun:
+                raise
+            outputs, failure = sha256_of([type(error).__name__]), error
+        if not charge.outputs:
+            self.ledger.record_outputs(Charge(charge.inputs, outputs))
+        elif outputs != charge.outputs:
+            return False
+        if failure:
+            raise failure
         return True
 
     def _charges_for(self, plan: Plan, inputs: str) -> tuple[str, list[Charge]]:

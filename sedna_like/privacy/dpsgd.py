@@ -78,9 +78,15 @@ class DpSgd:
     clip: float
     """The clipping norm: the largest Euclidean norm of one row's gradient, over all tensors."""
     random: SecretRandom
+    charge: Callable[[], object] = lambda: None
+    """Records the round's cost in the privacy ledger. `run` calls it before it reads any row."""
 
     def run(self, clipped_sum: SumClippedGradients, apply: Callable[[list[Array]], object]) -> None:
         """Run one round's DP-SGD steps: sample rows, add noise to their gradients, and apply them.
+
+        A row for which `clipped_sum` raises adds nothing, whatever the exception. To refuse a round
+        at no cost, raise before calling this method, or when `clipped_sum` is first called, which
+        is without rows.
 
         Args:
             clipped_sum: A function that takes row indices, possibly none, and a seed for each row's
@@ -94,17 +100,18 @@ class DpSgd:
         deviation = plan.noise_multiplier * self.clip
         # Divide by the expected batch size, since the actual one shows whether a row was taken.
         expected_rows = plan.sampling_rate * self.rows
-        failures: dict[int, str] = {}
+        row_sums = _RowSums(clipped_sum)
+        self.charge()
         for _ in range(plan.steps_per_round):
             taken = self.random.sample(self.usable_rows, plan.sampling_rate)
             gradients = []
             seeds = self.random.seeds(len(taken))
-            for total in _without_failing_rows(clipped_sum, taken, seeds, failures):
+            for total in row_sums.of(taken, seeds):
                 noise = deviation * self.random.normal(total.size).reshape(total.shape)
                 # Rounded only after the addition, so that the low bits do not show the sum.
                 gradients.append(np.asarray((total + noise) / expected_rows, total.dtype))
             apply(gradients)
-        if failures:
+        if failures := row_sums.failures:
             logger.warning(
                 "The model raised for %d rows, so it has not learnt from them. For row %d: %s.",
                 *(len(failures), *min(failures.items())),
@@ -122,12 +129,14 @@ class DryRun(DpSgd):
         super().__init__(Plan.without_steps(0.0), rows, rows, clip, SecretRandom(bytes(32)))
 
     def run(self, clipped_sum: SumClippedGradients, apply: Callable[[list[Array]], object]) -> None:
+        row_sums = _RowSums(clipped_sum)
         for start in range(0, self.rows, _ROWS_TRIED_AT_ONCE):
             rows = np.arange(start, min(start + _ROWS_TRIED_AT_ONCE, self.rows))
-            failures: dict[int, str] = {}
-            _without_failing_rows(clipped_sum, rows, self.random.seeds(len(rows)), failures)
-            if failures:
-                row, cause = min(failures.items())
+            row_sums.of(rows, self.random.seeds(len(rows)))
+            if row_sums.refusal:
+                raise row_sums.refusal
+            if row_sums.failures:
+                row, cause = min(row_sums.failures.items())
                 raise InputError(
                     f"the model fails on row {row} (counting from 0), and would learn nothing from "
                     f"such rows: {cause}. Check that the labels match the model's outputs. "
@@ -135,25 +144,36 @@ class DryRun(DpSgd):
                 )
 
 
-def _without_failing_rows(
-    clipped_sum: SumClippedGradients, rows: Array, seeds: Array, failures: dict[int, str]
-) -> Sequence[Array]:
-    """Sum the rows' clipped gradients, skipping each row for which the model raises an exception.
+class _RowSums:
+    """Sums rows' clipped gradients, and skips each row for which the model raises an exception.
 
-    Each skipped row's error is added to `failures`. Failing the round instead would leak data: the
-    aggregator could choose weights that make one particular row raise, to test for that row.
+    Failing the round instead would leak data: the aggregator could choose weights or
+    hyperparameters that make one particular row raise, to test for that row.
     """
-    try:
-        return clipped_sum(rows, seeds)
-    except Exception as error:
-        if isinstance(error, InputError) or not len(rows):
-            raise
-        cause = cause_of(error)
-    if len(rows) == 1:
-        failures[int(rows[0])] = cause
-        return clipped_sum(rows[:0], seeds[:0])
-    halves = [_without_failing_rows(clipped_sum, rows[i::2], seeds[i::2], failures) for i in (0, 1)]
-    return [first + second for first, second in zip(*halves, strict=True)]
+
+    def __init__(self, clipped_sum: SumClippedGradients) -> None:
+        self._clipped_sum = clipped_sum
+        # The backend gets no empty sample later, since an error would then show that it was empty.
+        empty = clipped_sum(np.empty(0, np.intp), np.empty(0, np.int32))
+        self._zeros = [np.zeros(each.shape, each.dtype) for each in empty]
+        self.failures: dict[int, str] = {}
+        """The cause of the error of each row that was skipped, by the row's number."""
+        self.refusal: InputError | None = None
+        """The first of sedna_like's own errors that a row has raised. It names its remedy."""
+
+    def of(self, rows: Array, seeds: Array) -> Sequence[Array]:
+        if not len(rows):
+            return self._zeros
+        try:
+            return self._clipped_sum(rows, seeds)
+        except Exception as error:
+            if isinstance(error, InputError):
+                self.refusal = self.refusal or error
+            if len(rows) == 1:
+                self.failures[int(rows[0])] = cause_of(error)
+                return self._zeros
+        halves = [self.of(rows[half::2], seeds[half::2]) for half in (0, 1)]
+        return [first + second for first, second in zip(*halves, strict=True)]
 
 
 class PrivateTraining(Protocol):
@@ -173,6 +193,7 @@ class PrivateTraining(Protocol):
         """Train the model for one round with DP-SGD, by calling `steps.run`.
 
         An implementation must not use the training rows in any other way, or the privacy guarantee
-        fails. `hyperparameters` are the round's usual ones, without `batch_size`, `epochs` and
-        `seed`.
+        fails. Nothing is charged for an error that is raised before `steps.run`, so such an error
+        must depend on no row. `hyperparameters` are the round's usual ones, without `batch_size`,
+        `epochs` and `seed`.
         """

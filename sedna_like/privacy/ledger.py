@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, JobError
@@ -40,9 +43,10 @@ class Charge:
 
     inputs: str
     """The SHA-256 of everything that a DP-SGD round was trained from: data, model and settings."""
-    outputs: str
+    outputs: str = ""
     """The SHA-256 of a DP-SGD round's result: the trained weights, and the optimiser state and
-    local layers that the site keeps for its next round."""
+    local layers that the site keeps for its next round, or else the type of its error. It is empty
+    from the round's start until it has a result, and nothing of the round leaves meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,28 @@ class Account:
     epsilon: float = 0.0
 
 
+@dataclass(frozen=True)
+class Pin:
+    """The first schema and seed that a site was offered for a job, which it keeps for that job.
+
+    Whether a site can join shows whether all its rows fit the schema, and the model that is built
+    with the seed. An aggregator that could change either could ask any number of such questions.
+    """
+
+    schema: dict[str, Any]
+    seed: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class LedgerRecord:
     """The content of a privacy ledger file: the noise's secret seed, and each job's spending."""
 
-    format_version: int = 1
+    format_version: int = 2
+    """The version of the ledger's format. Version 2 added pins, and charges without outputs."""
     secret: bytes = field(repr=False)
     accounts: tuple[Account, ...] = ()
+    pins: dict[str, Pin] = field(default_factory=dict)
+    """Each job's schema and seed, by the name that the site has given the job."""
     checksum: str = ""
 
     @property
@@ -79,15 +98,19 @@ class LedgerRecord:
         own = replace(self, accounts=tuple(each for each in self.accounts if each.job == job))
         return Spent(own.epsilon, own.delta)
 
-    def with_checksum(self) -> "LedgerRecord":
-        content = records.encode(replace(self, checksum=""))
-        return replace(self, checksum=hashlib.sha256(content).hexdigest())
+
+def _checksum_of(content: bytes) -> str:
+    """Return the SHA-256 of a ledger's JSON, as it is with an empty checksum."""
+    # From the JSON itself, since a record that is read from an older version gains new fields.
+    unsigned = msgspec.json.decode(content) | {"checksum": ""}
+    return hashlib.sha256(msgspec.json.encode(unsigned) + b"\n").hexdigest()
 
 
 def read_ledger(path: Path) -> LedgerRecord:
     try:
-        record = records.decode(path.read_bytes(), LedgerRecord, str(path))
-        if record != record.with_checksum():
+        content = path.read_bytes()
+        record = records.decode(content, LedgerRecord, str(path))
+        if record.checksum != _checksum_of(content):
             raise DamagedError(f"{path} is damaged: it does not match its checksum.")
     except OSError as error:
         raise LedgerError(f"Cannot read the ledger {path}: {error.strerror}.") from error
@@ -103,7 +126,7 @@ def read_ledger(path: Path) -> LedgerRecord:
 class Ledger:
     """Locks, reads and writes a privacy ledger: the file of the privacy budget a site has spent.
 
-    Each round's cost is written to disk before that round's update is sent to the aggregator.
+    Each round's cost is written to disk before that round reads a row.
     """
 
     def __init__(self, path: str | Path) -> None:
@@ -127,13 +150,13 @@ class Ledger:
         except OSError as error:
             raise self._unwritable(error) from error
         try:
+            self._is_held = True
             if self.path.exists():
                 # Write it back, to test that it is writable and to flush what a kill left behind.
                 self._write(read_ledger(self.path))
             else:
                 self._write(LedgerRecord(secret=secrets.token_bytes(32)))
                 logger.info("Started the ledger %s. Keep it secret, and for good.", self.path)
-            self._is_held = True
             yield
         finally:
             self._is_held = False
@@ -157,11 +180,24 @@ class Ledger:
         """Add one round's privacy cost to a job's account, and write the ledger to disk."""
         charges = (*account.charges, charge)
         epsilon = account.plan.epsilon_after(len(charges))
-        if not self._is_held:
-            raise LedgerError(f"The ledger {self.path} was let go of while a round was trained.")
         others = [each for each in self.record.accounts if each is not account]
         charged = replace(account, charges=charges, epsilon=epsilon)
         self._write(replace(self.record, accounts=(*others, charged)))
+
+    def record_outputs(self, finished: Charge) -> None:
+        """Fill in the outputs of the unfinished charge that has the same inputs as `finished`."""
+        unfinished = Charge(finished.inputs)
+        accounts = tuple(
+            replace(each, charges=tuple(finished if c == unfinished else c for c in each.charges))
+            for each in self.record.accounts
+        )
+        self._write(replace(self.record, accounts=accounts))
+
+    def pin(self, job: str, offered: Pin) -> Pin:
+        """Return a job's pinned schema and seed. If it has none, first write `offered` to disk."""
+        if job not in self.record.pins:
+            self._write(replace(self.record, pins=self.record.pins | {job: offered}))
+        return self.record.pins[job]
 
     def add_lost_spending(self, job: str, spent: Spent) -> None:
         """Record the epsilon that a job spent under a lost privacy ledger, so it still counts."""
@@ -169,7 +205,10 @@ class Ledger:
         self._write(replace(self.record, accounts=(account, *self.record.accounts)))
 
     def _write(self, record: LedgerRecord) -> None:
-        record = record.with_checksum()
+        if not self._is_held:
+            raise LedgerError(f"The ledger {self.path} was let go of while it was still in use.")
+        record = replace(record, format_version=LedgerRecord.format_version)
+        record = replace(record, checksum=_checksum_of(records.encode(record)))
         try:
             write_file(self.path, [records.encode(record)], mode=0o600)
         except OSError as error:

@@ -43,3 +43,15 @@ def test_a_stored_job_knows_what_its_sites_must_still_have(feature, lost, messag
 def test_a_ledger_has_what_was_spent():
     ledger = read_ledger(min(STORED_FEATURES.glob("record-level/*.ledger")))
     assert (ledger.epsilon, ledger.delta) == pytest.approx((8, 1e-5), rel=0.01)
+
+
+@pytest.mark.parametrize("feature", ["recorded-budget", "pinned-schema"])
+def test_a_ledgers_last_round_is_trained_again_for_free(feature, tmp_path):
+    stored = shutil.copytree(STORED_FEATURES / feature, tmp_path / feature)
+    before = read_ledger(stored / "worker-1.ledger")
+    for each in (*stored.glob("jobs/job/[re]*/00000002-000.json"), *stored.glob("state/job/*")):
+        each.unlink()
+    run_job(feature, stored)
+    after = read_ledger(stored / "worker-1.ledger")
+    assert (after.secret, after.accounts) == (before.secret, before.accounts)
+    assert list(after.pins) == ["job"] and before.pins in ({}, after.pins)

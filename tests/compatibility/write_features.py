@@ -39,6 +39,7 @@ def settings_of(feature, folder):
         "site-level": {"strategy": Clipped(FedAvg(), 3), **budget},
         "record-level": private,
         "recorded-budget": private,
+        "pinned-schema": private,
     }[feature]
 
 

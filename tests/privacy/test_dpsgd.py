@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from sedna_like.errors import InputError
 from sedna_like.privacy.dpsgd import DpSgd, Plan
 from sedna_like.privacy.randomness import SecretRandom, sha256_of
 
@@ -18,7 +19,7 @@ def steps_of(rate, rows, steps, size=1, key=bytes(32)):
         return [np.full(size, len(taken), np.float32)]
 
     DpSgd(plan, rows, rows, 0.5, SecretRandom(key)).run(clipped_sum, gradients.extend)
-    return samples, np.array(gradients)
+    return samples[1:], np.array(gradients)  # The first call has no rows, and is no step.
 
 
 def test_each_row_is_taken_on_its_own():
@@ -33,8 +34,8 @@ def test_each_row_is_taken_on_its_own():
 
 def test_every_step_is_noised_and_divided_by_the_expected_size_even_if_it_is_empty():
     samples, gradients = steps_of(0.02, 100, 30, size=20_000)
-    sizes = np.array([len(taken) for taken in samples])
-    assert 0 in sizes
+    sizes = np.round(2 * gradients.mean(axis=1))
+    assert 0 in sizes and [len(taken) for taken in samples] == sizes[sizes > 0].tolist()
     assert gradients.mean(axis=1) == pytest.approx(sizes / 2, abs=0.03)
     assert gradients.std(axis=1) == pytest.approx(3 * 0.5 / 2, rel=0.03)
     assert abs(np.corrcoef(gradients)[np.triu_indices(30, 1)]).max() < 0.04
@@ -58,10 +59,11 @@ def test_a_digest_tells_apart_what_has_the_same_bytes():
     assert len({sha256_of(parts) for parts in cases}) == len(cases)
 
 
-def test_a_row_that_raises_adds_nothing_and_costs_no_other_row(caplog):
+@pytest.mark.parametrize("error", [RuntimeError, InputError])
+def test_a_row_that_raises_adds_nothing_and_costs_no_other_row(caplog, error):
     def clipped_sum(taken, seeds):
         if {2, 7} & set(taken):
-            raise RuntimeError("a chosen row")
+            raise error("a chosen row")
         return [np.bincount(taken, minlength=10).astype(np.float32)]
 
     plan = Plan(sampling_rate=1, steps_per_round=1, rounds=1, noise_multiplier=0, delta=0.1)

@@ -27,14 +27,22 @@ def budget_in(path, job="a", epsilon=3, delta=1e-5):
         yield budget
 
 
-def spend(budget, inputs, gradient=0.0, rounds=3):
-    """Return an update as its gradient and its noise."""
-    size = RoundSize(rows=9, batch_size=9, epochs=1, rounds=rounds)
-    for attempt in budget.attempts(str(inputs), size, usable_rows=9):
-        update = gradient, float(attempt.steps.random.normal(1)[0])
-        if budget.settle(attempt, np.array(update), {}):
-            return update
-    raise AssertionError("No attempt was charged.")
+def spend(budget, inputs, gradient=0.0, rounds=3, error=None):
+    """Return an update as its gradient and its noise, or raise `error` after reading the rows."""
+    noises = []
+
+    def train(steps):
+        steps.run(lambda rows, seeds: [np.zeros(1)], noises.extend)
+        if error:
+            raise error
+        return gradient, noises[-1]
+
+    budget.spend(str(inputs), size_of(rounds), 9, train)
+    return gradient, float(noises[-1][0])
+
+
+def size_of(rounds):
+    return RoundSize(rows=9, batch_size=9, epochs=1, rounds=rounds)
 
 
 def charges_in(path):
@@ -77,6 +85,53 @@ def test_the_same_update_is_free_and_any_other_gets_new_noise_and_a_charge(path)
         assert spend(budget, 0) == first and charges_in(path) == 1
         other = spend(budget, 0, gradient=1.0)
         assert other[1] != first[1] and charges_in(path) == 2
+
+
+def test_a_round_is_on_disk_before_it_reads_a_row(path):
+    seen = []
+
+    def clipped_sum(rows, _):
+        seen.append((len(rows), charges_in(path)))
+        return [np.zeros(1)]
+
+    with budget_in(path) as budget:
+        budget.spend("0", size_of(3), 9, lambda steps: [steps.run(clipped_sum, list)])
+    assert seen == [(0, 0), (9, 1)]
+
+
+def test_a_round_that_fails_is_charged_and_only_the_same_failure_is_free(path):
+    with budget_in(path) as budget:
+        for _ in range(2):
+            with pytest.raises(OverflowError):
+                spend(budget, 0, error=OverflowError())
+            assert charges_in(path) == 1
+        spend(budget, 0)
+        assert charges_in(path) == 2
+        with pytest.raises(OverflowError):
+            spend(budget, 0, error=OverflowError())
+        assert charges_in(path) == 3
+
+
+def test_a_round_that_is_refused_before_its_steps_is_free(path):
+    def refuse(steps):
+        raise InputError("no such learning rate")
+
+    with budget_in(path) as budget, pytest.raises(InputError, match="no such"):
+        budget.spend("0", size_of(3), 9, refuse)
+    assert read_ledger(path).accounts == ()
+
+
+def test_a_round_that_was_stopped_is_repeated_for_free_with_the_same_noise(path):
+    with budget_in(path):
+        shutil.copy(path, calm := path.with_name("calm"))
+    with budget_in(calm) as budget:
+        expected = spend(budget, 0)
+    with budget_in(path) as budget, pytest.raises(KeyboardInterrupt):
+        spend(budget, 0, error=KeyboardInterrupt())
+    assert charges_in(path) == 1
+    with budget_in(path) as budget:
+        assert spend(budget, 0) == expected
+    assert path.read_bytes() == calm.read_bytes()
 
 
 def test_the_noise_follows_from_the_ledgers_secret(path):
@@ -138,12 +193,12 @@ def test_a_kill_at_any_step_of_a_charge_neither_undercharges_nor_reuses_noise(tm
     assert status == 0 and step > 30 and counts == {0, 1, 2}
 
 
-def test_a_charge_is_synced_with_its_folder_before_the_update_is_returned(path, monkeypatch):
+def test_a_charge_is_synced_with_its_folder_and_so_is_its_result(path, monkeypatch):
     synced, fsync = [], os.fsync
     with budget_in(path) as budget:
         monkeypatch.setattr(os, "fsync", lambda fd: (synced.append(os.fstat(fd).st_ino), fsync(fd)))
         spend(budget, 0)
-    assert synced == [path.stat().st_ino, path.parent.stat().st_ino]
+    assert synced[1:] == [path.parent.stat().st_ino, path.stat().st_ino, path.parent.stat().st_ino]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +220,7 @@ def test_a_damaged_ledger_stops_the_worker_and_is_left_as_it_is(path, damage):
 
 
 def test_a_ledger_of_a_later_release_is_refused(path):
-    path.write_text('{"format_version": 2}')
+    path.write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="Upgrade"), budget_in(path):
         pass
 

@@ -8,12 +8,10 @@ import pytest
 
 from sedna_like import Checkpoints, EdgeWorker, simulate
 from sedna_like.cli.app import run
-from sedna_like.data import DataSource, Schema, load
+from sedna_like.data import DataSource, load
 from sedna_like.errors import InputError
-from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.privacy.accounting import noise_for
 from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, LedgerError, read_ledger
-from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage.checkpoints import read_history
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.private_models import BACKEND, Mean
@@ -185,20 +183,12 @@ def test_labels_that_the_model_has_no_output_for_are_refused_before_any_charge(t
 def test_swapping_a_class_that_no_row_has_gives_new_noise_and_is_charged(tmp_path):
     def trained(*classes):
         data, store = DataSource(np.ones((4, 1)), np.array(["cat"] * 4)), tmp_path / classes[-1]
-        settings = private(tmp_path, epsilon=len(list(tmp_path.glob("*/job"))) + 1)
-        options = {"job": "job", "store": store, "rounds": 1, "worker_settings": settings}
+        settings = private(tmp_path, epsilon=len(list(tmp_path.glob("*/*/rounds"))) + 1)
+        options = {"job": classes[-1], "store": store, "rounds": 1, "worker_settings": settings}
         return simulate(Mean, [data], classes=classes, **options).weights[0]
 
     assert (trained("cat", "dog") != trained("cat", "eel")).all()
     assert len(read_ledger(tmp_path / "worker-1.ledger").accounts) == 2
-
-
-def test_a_worker_takes_only_one_schema(tmp_path):
-    trainer = LocalTrainer(Mean, WorkerSettings(job="job", **site(tmp_path)), rows(3), None, {})
-    for _ in range(2):
-        trainer.prepare(Schema(mean=(0,), deviation=(1,)), 0, [])
-    with pytest.raises(InputError, match="has changed the job's schema"):
-        trainer.prepare(Schema(mean=(0,), deviation=(1e-30,)), 0, [])
 
 
 def test_gaps_may_not_take_the_mean_of_other_rows(tmp_path):

@@ -45,9 +45,14 @@ class SiteData:
 
     def __init__(self, policy: SitePolicy, train_data: Any, valid_data: Any) -> None:
         self._policy = policy
+        self._has_epsilon = bool(policy.settings.epsilon)
+        # With epsilon, no refusal may show a rare value, even if the common ones are disclosed.
+        self._is_strict = policy.is_strict or self._has_epsilon
+        if not policy.allows_evaluation:
+            valid_data = None  # Not even whether the site can join may depend on these rows.
         self._given = as_source(train_data), as_source(valid_data)
         self._train, self._valid = (_table_in(data) for data in self._given)
-        if policy.settings.epsilon and isinstance(self._train, MeanFilledSource):
+        if self._has_epsilon and isinstance(self._train, MeanFilledSource):
             raise SetupError(
                 "With missing=mean, one row changes every row that has a gap, and epsilon would "
                 "not hold. Set `missing` to a number, or to drop."
@@ -67,6 +72,9 @@ class SiteData:
         """The description of the site's data, without the category values and class names that its
         privacy policy withholds."""
         self._hides_rows = False
+        self.has_stand_ins = False
+        """Whether the job lacks the class of every training row of a site with epsilon, so that
+        `conformed` has returned rows with made-up labels, which must not be trained on."""
 
     def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
         """Answer the aggregator's query for a description or column sums of the site's data.
@@ -110,13 +118,10 @@ class SiteData:
                 moments.append((0, 0.0, 0.0))
         return moments
 
-    def conformed(self, schema: Schema) -> tuple[Any, Any]:
-        """Return the site's training and validation data, encoded by the job's schema.
+    def check_form(self, schema: Schema) -> None:
+        """Raise `SetupError` if the job's schema lacks columns, classes or categories of the site.
 
-        The schema may lack category values or classes that the site withheld for privacy. A missing
-        category value is encoded as matching none of the job's categories. The rows of a missing
-        class are dropped if the site sets its own `min_count` or withholds its categories.
-        Otherwise a missing class raises `SetupError`.
+        With epsilon, the outcome follows from what the site tells the aggregator anyway.
         """
         if schema.columns and any(map(_has_unnamed_columns, self._given)):
             raise SetupError(
@@ -124,6 +129,16 @@ class SiteData:
                 f"{listed(schema.columns)}. Name them, as in DataSource(x, y, columns=...)."
             )
         self._check_texts(schema)
+
+    def conformed(self, schema: Schema) -> tuple[Any, Any]:
+        """Return the site's training and validation data, encoded by the job's schema.
+
+        The schema may lack category values or classes that the site withheld for privacy. A missing
+        category value is encoded as matching none of the job's categories. The rows of a missing
+        class are dropped if the site has epsilon, sets its own `min_count` or withholds its
+        categories. Otherwise a missing class raises `SetupError`.
+        """
+        self.check_form(schema)
         for name, known in schema.categories.items():
             if unknown := self._unknown(name, known):
                 logger.warning(
@@ -137,19 +152,37 @@ class SiteData:
                 "To use them, give the aggregator --classes.",
                 len(unknown),
             )
-        rows_by_class = self._counts[_LABEL].values()
-        has_rare_class = min(rows_by_class, default=self._policy.floor) < self._policy.floor
-        self._hides_rows = bool(unknown) or (self._policy.is_strict and has_rare_class)
-        train_data, valid_data = (conform_known(data, schema) for data in self._given)
-        return train_data, valid_data
+        rows_by_class, (train_data, valid_data) = self._counts[_LABEL], self._given
+        if self._has_epsilon:
+            # Only the validation rows are reported on, and no training row may change that report.
+            rows_by_class = Counter(text_labels(self._valid.y) if self._valid is not None else ())
+            train_data = self._with_a_known_class(train_data, schema.classes)
+        has_rare_class = any(rows < self._policy.floor for rows in rows_by_class.values())
+        drops_rows = bool(_unknown(rows_by_class, schema.classes))
+        self._hides_rows = drops_rows or (self._is_strict and has_rare_class)
+        return conform_known(train_data, schema), conform_known(valid_data, schema)
+
+    def _with_a_known_class(self, data: Any, classes: tuple[str, ...]) -> Any:
+        """Return the training data, with made-up labels if the job lacks all of its classes.
+
+        A backend builds and checks a model in other ways if it gets no rows. Its errors would then
+        show whether the site has a row of one of the job's classes.
+        """
+        source = without_sample_weights(data)
+        labels = text_labels(source.y) if isinstance(source, DataSource) else []
+        self.has_stand_ins = bool(labels) and _unknown(labels, classes) == set(labels)
+        if not self.has_stand_ins:
+            return data
+        relabelled = replace(source, y=[classes[0]] * len(source))
+        return relabelled if source is data else (*relabelled, data[2])
 
     def check_declared(self, schema: Schema) -> None:
         """Raise `SetupError` if the site has a category value that the job's declared schema lacks.
 
-        The check is skipped if the site sets its own `min_count` or withholds its categories, since
-        the error would reveal to the aggregator that the site has such a value.
+        The check is skipped if the site has epsilon, sets its own `min_count` or withholds its
+        categories, since the error would reveal to the aggregator that the site has such a value.
         """
-        if not self._policy.is_strict:
+        if not self._is_strict:
             _check_fits(replace(self.description, categories=self.whole.categories), schema)
 
     def may_show_to_train(self, valid_data: Any) -> bool:
@@ -165,12 +198,14 @@ class SiteData:
         """Return a training or evaluation result, adjusted to hide the sizes of withheld classes.
 
         A withheld class is one whose name the site keeps from the aggregator, and whose rows it may
-        therefore drop. A site with such a class reports its total number of rows as the sample
-        count. If it drops rows or has a rare class, it also omits the statistics from which its
-        metrics were computed, such as confusion counts, which would show how many rows were used.
+        therefore drop. A site with such a class, or with epsilon, reports its total number of rows
+        as the sample count. If it drops rows or has a rare class, it also omits the statistics from
+        which its metrics were computed, such as confusion counts, which would show how many rows
+        were used.
         """
         table = self._valid if is_evaluation else self._train
-        if table is None or not (self._policy.is_strict and self._held_back(_LABEL)):
+        hides_counts = self._has_epsilon or (self._is_strict and self._held_back(_LABEL))
+        if table is None or not hides_counts:
             return result
         if self._hides_rows:
             result = replace(result.permitted_by(self._policy), statistics={})
@@ -180,7 +215,7 @@ class SiteData:
         """Raise `SetupError` if the job's schema lacks classes or categories the site needs."""
         policy = self._policy
         _check_fits(self.description, schema)
-        if (unknown := self._unknown(_LABEL, schema.classes)) and not policy.is_strict:
+        if (unknown := self._unknown(_LABEL, schema.classes)) and not self._is_strict:
             raise SetupError(
                 f"This site has a class with fewer than {policy.floor} rows, which it does not "
                 "name, and the job lacks it. Give the aggregator all classes in `classes`, or set "
@@ -192,7 +227,7 @@ class SiteData:
                 "This site holds back its classes, and the job has none. Give the aggregator "
                 "the --classes that the sites have agreed on."
             )
-        may_lose_column = policy.is_strict and "categories" not in policy.withheld
+        may_lose_column = self._is_strict and "categories" not in policy.withheld
         for name, known in schema.categories.items():
             if not known and self._held_back(name) and not may_lose_column:
                 raise SetupError(

@@ -8,9 +8,11 @@ import logging
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import platformdirs
@@ -31,6 +33,12 @@ from sedna_like.weights.packing import Packing, Payload
 logger = logging.getLogger(__name__)
 
 _UPDATE, _CARRIED, _BEFORE = "update", "carried/", "before/"
+
+_trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The estimators that this process has trained, and their models, keyed by `id()`. A worker looks
+its own up here to detect that they have already been trained."""
+_trained_with_slots: dict[int, Any] = {}
+"""The same for trained estimators with `__slots__`, which cannot be referred to weakly."""
 
 
 class StateError(InputError):
@@ -262,6 +270,23 @@ class SiteState:
                 "the file. To go on without it, give --start-afresh state."
             )
         logger.warning("%s. Going on without it, as start_afresh allows.", problem)
+
+
+def note_trained(estimator: Any) -> None:
+    """Remember, for as long as this process runs, that an estimator's weights may be trained."""
+    try:
+        _trained_here[id(estimator)] = estimator
+    except TypeError:
+        _trained_with_slots[id(estimator)] = estimator
+    # The model is noted too, since a later run may put a new estimator around it.
+    with suppress(AttributeError, TypeError):
+        _trained_here[id(estimator.model)] = estimator.model
+
+
+def was_trained_here(estimator: Any) -> bool:
+    """Return whether an earlier worker of this process has trained an estimator or its model."""
+    parts = estimator, getattr(estimator, "model", None)
+    return any(id(part) in _trained_here or id(part) in _trained_with_slots for part in parts)
 
 
 @dataclass(frozen=True, kw_only=True)

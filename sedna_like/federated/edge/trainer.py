@@ -2,18 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, replace
-from itertools import chain
 from operator import length_hint
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
-from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import backend_named, build_backend
 from sedna_like.backend.tensors import LocalTensors
@@ -24,21 +19,22 @@ from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import missing_classes_hint, warn_if_unscaled
 from sedna_like.data.source import DataSource
 from sedna_like.durable import DiskFullError, is_full
-from sedna_like.errors import InputError, SetupError, printable
+from sedna_like.errors import SednaLikeError, SetupError, printable
+from sedna_like.federated.edge.private import PrivateRounds, RoundState, pinned_seed
 from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.federated.edge.state import (
     SiteState,
     TrainedRound,
     UpdateKey,
     hyperparameters_digest,
+    note_trained,
+    was_trained_here,
 )
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums
 from sedna_like.federated.results import Result, result_problem
 from sedna_like.interrupts import contained
 from sedna_like.models.formats import write_record
-from sedna_like.privacy.budget import RecordLevelBudget, RoundSize
-from sedna_like.privacy.dpsgd import DryRun
-from sedna_like.privacy.randomness import sha256_of
+from sedna_like.privacy.budget import RecordLevelBudget
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.store import check_writable
@@ -47,10 +43,6 @@ from sedna_like.weights.layout import Array, Layout, difference
 from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 
 logger = logging.getLogger(__name__)
-
-_trained_here: WeakValueDictionary[int, Any] = WeakValueDictionary()
-"""The estimators that this process has trained, keyed by `id()`. A worker looks its estimator up
-here to detect that it has already been trained."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,12 +132,9 @@ class LocalTrainer:
         """Build the site's estimator for the job's data schema, unless that has been done."""
         if schema == self.schema:
             return
-        if self.budget and self.schema is not None:
-            raise SetupError(
-                "The aggregator has changed the job's schema. Which schemas fit would tell of "
-                "single rows, so a worker with epsilon takes only one. If this site agrees to the "
-                "change, start the worker again."
-            )
+        self.data.check_form(schema)
+        if self.budget:
+            seed = pinned_seed(self.budget.ledger, self._settings.job, schema, seed)
         self._train_data, self._valid_data = self.data.conformed(schema)
         warn_if_unscaled(self._train_data, schema)
         hint = missing_classes_hint(self._train_data, schema)
@@ -159,7 +148,7 @@ class LocalTrainer:
                 names, digests = methods.weight_names(), methods.layer_digests()
                 self._adapted_layers = methods.adapted_layers()
                 self._was_trained = (
-                    id(backend.estimator) in _trained_here
+                    was_trained_here(backend.estimator)
                     or getattr(backend.estimator, "_has_learnt", False)
                     or methods.wrapper.shows_training()
                 )
@@ -175,7 +164,9 @@ class LocalTrainer:
             self.site_state.start_from(self._carried())
             self._check_taken(self._hyperparameters, refuse=True)
             if self.budget:
-                self._prepare_dpsgd(self.budget, schema)
+                self._private = PrivateRounds(
+                    self.budget, backend, self.data, self._train_data, schema, self._hyperparameters
+                )
         if hint and any(0 in tensor.shape for tensor in layout.tensors):
             logger.warning("The model has an empty tensor. It was built%s.", hint)
         if self._output:
@@ -251,10 +242,27 @@ class LocalTrainer:
             return Update(Result(0, {}), self.packings.whole.pack(self._weights()))
 
     def evaluate(self, model: PackedModel, round: int) -> Result:
+        """Evaluate a global model on the site's validation data, or refuse if it does not evaluate.
+
+        With `epsilon`, an error of the estimator's `evaluate` is only logged, and the result has no
+        metrics. The aggregator could otherwise choose weights for which one particular row raises.
+        """
+        if not self.evaluates:
+            raise SetupError(
+                "The aggregator asks for an evaluation, but this site has told it that it does not "
+                "evaluate. Tell the job's owner."
+            )
         with contained("in evaluate"):
             self._restore(model, self.site_state.carried_at(round))
-            returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
-            result = _result_of(self.backend, returned, self._valid_data, "evaluate")
+        try:
+            with contained("in evaluate"):
+                returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
+                result = _result_of(self.backend, returned, self._valid_data, "evaluate")
+        except SednaLikeError as error:
+            if not self.budget:
+                raise
+            logger.error("Round %d has no metrics: %s", round, error, exc_info=error.__cause__)
+            result = Result(0, {})
         return self.data.reported(result, is_evaluation=True)
 
     def train(self, request: TrainRequest) -> Update:
@@ -308,15 +316,15 @@ class LocalTrainer:
         sent = request.hyperparameters
         offered = {"seed": request.seed, **self._hyperparameters, **sent, "round_number": key.round}
         before = self.site_state.carried_at(key.round - 1)
-        with suppress(TypeError):  # An object with __slots__ cannot be referred to weakly.
-            _trained_here[id(self.backend.estimator)] = self.backend.estimator
+        self._was_trained = True
         with contained("in train"):
+            note_trained(self.backend.estimator)
             self._check_taken(sent, refuse=self.is_simulated)
-            # The state is restored in every round, since one that failed may have changed it.
-            self._restore(request.model, before)
             if self.budget:
-                result = self._fit_privately(self.budget, request, before, offered)
+                result = self._fit_privately(request, before, offered)
             else:
+                # The state is restored in every round, since one that failed may have changed it.
+                self._restore(request.model, before)
                 result = self._fit(offered)
             update = self.packings.changing.pack(self._weights()) if result.samples else None
             trained = TrainedRound(key, result, update, self._carried(), before)
@@ -330,51 +338,19 @@ class LocalTrainer:
         result = _result_of(self.backend, returned, self._train_data, "train", valid_data)
         return self.data.reported(result)
 
-    def _prepare_dpsgd(self, budget: RecordLevelBudget, schema: Schema) -> None:
-        """Set the estimator up for DP-SGD, and refuse a model or labels that it cannot train on.
-
-        Every row is tried once now, because a row that raises during the job is skipped silently.
-        """
-        try:
-            self._dpsgd = dpsgd = self.backend._private_training(self._train_data)
-            weights, state = deepcopy((self.backend.get_weights(), self.backend.get_state()))
-            dpsgd.train(DryRun(dpsgd.rows, budget.clip), {"round_number": 1})
-        except InputError as error:
-            raise InputError(f"Cannot train with epsilon: {error}") from error
-        self.backend.set_weights(weights)
-        self.backend.set_state(state)
-        # Without the schema, a free repeat would show that no row has a class that was swapped.
-        self._data_digest = sha256_of(chain([schema], dpsgd.content()))
-
     def _fit_privately(
-        self,
-        budget: RecordLevelBudget,
-        request: TrainRequest,
-        before: dict[str, Array],
-        hyperparameters: Mapping[str, Any],
+        self, request: TrainRequest, before: dict[str, Array], hyperparameters: Mapping[str, Any]
     ) -> Result:
-        """Train a round with DP-SGD, and record its privacy cost in the ledger before returning."""
-        # Count all rows: the number that fit the job's classes would reveal the class sizes.
-        if not (rows := self.data.rows or self._dpsgd.rows):
-            return Result(0, {})
-        assert self.schema is not None
-        checked = Hyperparameters.of(hyperparameters, self.schema.classes)
-        planned = ("seed", "batch_size", "epochs")
-        rest = {name: value for name, value in hyperparameters.items() if name not in planned}
-        model, rounds = request.model, max(1, request.last_round - request.round + 1)
-        size = RoundSize(
-            rows=rows, batch_size=checked.batch_size, epochs=checked.epochs, rounds=rounds
+        model = request.model
+        return self._private.train(
+            hyperparameters,
+            rounds=max(1, request.last_round - request.round + 1),
+            start=RoundState([model.changing.data, model.frozen.data], before),
+            restore=lambda: self._restore(model, before),
+            trained=lambda: RoundState(
+                [self.packings.changing.pack(self._weights()).data], self._carried()
+            ),
         )
-        # The job's id and seed are left out, so a job that is started again repeats for free.
-        start = model.changing.data, model.frozen.data, *chain.from_iterable(sorted(before.items()))
-        inputs = sha256_of([self._data_digest, budget.clip, sorted(rest.items()), *start])
-        for attempt in budget.attempts(inputs, size, self._dpsgd.rows):
-            self._dpsgd.train(attempt.steps, rest)
-            update = self.packings.changing.pack(self._weights())
-            if budget.settle(attempt, update.data, self._carried()):
-                return Result(rows, {}, privacy=budget.spent)
-            self._restore(model, before)
-        raise AssertionError("The last attempt is always charged.")
 
     @property
     def _is_protected(self) -> bool:
