@@ -62,7 +62,17 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     @property
     def is_histogram(self) -> bool:
         """Whether a metric's sufficient statistics are a score histogram or a confusion matrix."""
-        return self.is_matrix or FORMULAS[self.formula].is_curve
+        return self.is_matrix or FORMULAS[self.formula].is_curve or self._is_by_threshold
+
+    @property
+    def _is_by_threshold(self) -> bool:
+        """Whether the table has a column for each of several thresholds, and not for each class.
+
+        The differences between such columns are a histogram of the scores. Keras's counts, and its
+        precision and recall, have no other columns, and only Keras's metrics have `class_weights`.
+        """
+        is_keras_ratio = self.formula in ("precision", "recall") and bool(self.class_weights)
+        return self.shape[-1] > 1 and (self.formula in Counts._fields or is_keras_ratio)
 
     @property
     def is_matrix(self) -> bool:
@@ -107,7 +117,9 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
         An example is a recall computed from a single positive row. `floor` is the minimum number.
         """
-        return 0 < sum(self.class_rows) < self.floor
+        # The same rows are counted at each threshold.
+        rows = max(self.class_rows, default=0) if self._is_by_threshold else sum(self.class_rows)
+        return 0 < rows < self.floor
 
     def has_class_below(self, floor: int) -> bool:
         """Say whether a metric's sufficient statistics reveal a class of fewer than `floor` rows.

@@ -5,6 +5,7 @@ from sedna_like import simulate
 from sedna_like.backend.protocol import read_result
 from sedna_like.federated.results import Result, pool_results
 from sedna_like.metrics.statistics import with_class_values
+from sedna_like.settings.policy import PolicySettings, SitePolicy
 from tests.metrics.test_functions import skewed_rows
 
 pytestmark = pytest.mark.slow
@@ -106,3 +107,29 @@ def test_an_estimator_that_calls_keras_itself_is_pooled_where_its_numbers_are_th
     assert last.train_metrics == {"doubled": 8, "loss": 25, "rmse": 5}
     assert last.eval_metrics == {"doubled": 8, "loss": 100, "rmse": 5}
     assert last.eval_means_of_sites == ("doubled", "loss")
+
+
+@pytest.mark.parametrize("policy", [{"min_count": 10}, {"withhold": ["histograms"]}])
+def test_counts_at_several_thresholds_are_held_back_as_the_histogram_that_they_are(policy):
+    from keras import metrics as m
+
+    from sedna_like.backend import KerasBackend
+
+    kinds = m.Recall, m.Precision, m.TruePositives, m.TrueNegatives
+    kinds += m.FalsePositives, m.FalseNegatives
+    thresholds = [band / 20 for band in range(1, 20)]
+    several = [kind(thresholds, name=f"{kind.__name__}_by_band") for kind in kinds]
+    single = [kind(name=kind.__name__) for kind in kinds]
+    backend = KerasBackend(echo(1, "mse", metrics=[*several, *single]))
+    scores = np.linspace(0, 1, 100, dtype="f4")[:, None]
+
+    def sent(labels):
+        returned = backend.evaluate((scores, labels.astype("f4")))
+        result = Result(100, *read_result(returned, "evaluate"))
+        return result.permitted_by(SitePolicy(PolicySettings(**policy)))
+
+    result = sent(np.arange(100) % 2)
+    assert result.statistics.keys() == {"loss", *(each.name for each in single)}
+    assert result.metrics["Recall_by_band"] == pytest.approx(0.5, abs=0.02)
+    # One row's recall, averaged over the thresholds, is that row's score.
+    assert "Recall_by_band" not in sent(np.arange(100) == 70).metrics
