@@ -1,11 +1,14 @@
 """DP-SGD for Keras: the clipped gradients, the noise in the weights, and what is refused."""
 
+from unittest.mock import MagicMock
+
 import numpy as np
 import pytest
 
 from sedna_like.errors import InputError
 from sedna_like.privacy.dpsgd import DpSgd, Plan
 from sedna_like.privacy.randomness import SecretRandom
+from tests.privacy.keras_layers import cases
 
 pytestmark = pytest.mark.slow
 RANDOM = np.random.default_rng(0)
@@ -53,16 +56,23 @@ def flat(tensors):
     return np.concatenate([np.ravel(tensor) for tensor in tensors])
 
 
-def gradients_by_a_loop(model, x, y):
+def gradients_by_a_loop(model, *data, seeds=None):
+    """Return each row's gradient, as Keras computes it eagerly for a batch of that row alone."""
+    import keras
     import tensorflow as tf
 
-    @tf.function(autograph=False)
-    def gradient(x, y):
-        with tf.GradientTape() as tape:
-            loss = model.compute_loss(x, y, model(x, training=True))
-        return [tf.convert_to_tensor(each) for each in tape.gradient(loss, model.trainable_weights)]
+    from sedna_like.backend.keras.variables import seed_variables
 
-    return np.array([flat(gradient(x[i : i + 1], y[i : i + 1])) for i in range(len(x))])
+    gradients, weights = [], [weight.value for weight in model.trainable_weights]
+    for row in range(len(keras.tree.flatten(data)[0])):
+        x, y, *sample_weight = keras.tree.map_structure(lambda p, r=row: tf.constant(p[[r]]), data)
+        for index, state in enumerate(seed_variables(model) if seeds is not None else ()):
+            state.assign(np.array([seeds[row], index << 16], state.dtype))
+        with tf.GradientTape() as tape:
+            loss = model.compute_loss(x, y, model(x, training=True), *sample_weight)
+        found = tape.gradient(loss, weights, unconnected_gradients="zero")
+        gradients.append(flat([tf.cast(tf.convert_to_tensor(each), "float64") for each in found]))
+    return np.array(gradients)
 
 
 def clipped_mean(gradients, clip):
@@ -123,6 +133,201 @@ def test_clipped_gradients_are_those_of_a_loop_over_the_rows(keras, name):
     clip = float(np.median(np.linalg.norm(gradients, axis=1)))
     change = change_of(model, private(model, (x, LABELS)), clip)
     assert change == pytest.approx(clipped_mean(gradients, clip), abs=2e-6)
+
+
+def seeds_of(rows):
+    """Return the seeds that the rows get in the first step of `change_of`."""
+    random = SecretRandom(bytes(32))
+    return random.seeds(len(random.sample(rows, 1)))
+
+
+def assert_as_in_a_loop(model, *data, tolerance=2e-5):
+    """Check one step on all rows, of which half are clipped, against a plain loop over them."""
+    rows = len(data[1])
+    gradients = gradients_by_a_loop(model, *data, seeds=seeds_of(rows))
+    clip = float(np.median(np.linalg.norm(gradients, axis=1)))
+    expected = clipped_mean(gradients, clip)
+    change = change_of(model, private(model, data), clip, rows=rows)
+    assert change == pytest.approx(expected, abs=tolerance * abs(expected).max() + 2e-7)
+    assert abs(expected).max() > 1e-3
+
+
+def built(keras, x, steps):
+    dtype = "string" if x.dtype.kind == "U" else x.dtype.name
+    inputs = outputs = keras.Input(x.shape[1:], dtype=dtype)
+    for step in (*steps, keras.layers.Flatten(), keras.layers.Dense(3, "softmax")):
+        outputs = step(outputs)
+    model = keras.Model(inputs, outputs)
+    model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
+    return model
+
+
+@pytest.mark.parametrize("name", cases(MagicMock()))
+def test_each_layer_gives_the_gradients_of_a_loop_over_the_rows(keras, name):
+    x, steps = cases(keras)[name]
+    tolerance = 0.02 if "precision" in name else 2e-5
+    assert_as_in_a_loop(built(keras, x, steps()), x, LABELS[: len(x)], tolerance=tolerance)
+
+
+def predicting(keras, loss, width=3, activation="softmax", x=FLAT):
+    """Return a model that starts at zero, as a trial on its first weights would find it."""
+    head = keras.layers.Dense(width, activation, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input(x.shape[1:]), head])
+    model.compile(keras.optimizers.SGD(1.0), loss)
+    return model
+
+
+ONE_HOT = np.eye(3, dtype="float32")[LABELS]
+WEIGHTS = np.linspace(0, 3, 12, dtype="float32")
+LOSSES_BY_ROW = {
+    "sum": lambda k: (k.losses.SparseCategoricalCrossentropy(reduction="sum"), LABELS),
+    "none": lambda k: (k.losses.SparseCategoricalCrossentropy(reduction=None), LABELS),
+    "an ignored class": lambda k: (k.losses.SparseCategoricalCrossentropy(ignore_class=0), LABELS),
+    "smoothed": lambda k: (k.losses.CategoricalCrossentropy(label_smoothing=0.1), ONE_HOT),
+    "focal": lambda k: (k.losses.CategoricalFocalCrossentropy([0.1, 0.2, 0.9]), ONE_HOT),
+    "binary": lambda k: (k.losses.BinaryFocalCrossentropy(True), ONE_HOT),
+    "Dice by row": lambda k: (k.losses.Dice(axis=1), ONE_HOT),
+    "cosine": lambda k: ("cosine_similarity", ONE_HOT),
+    "Huber": lambda k: ("huber", ONE_HOT),
+    "Poisson": lambda k: ("poisson", ONE_HOT),
+    "weights of its own": lambda k: (
+        lambda y, p: -k.ops.sum(y * [1, 1, 9] * k.ops.log(p), 1),
+        ONE_HOT,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES_BY_ROW)
+def test_a_loss_by_row_trains_as_in_a_loop_with_its_sample_weights(keras, name):
+    loss, y = LOSSES_BY_ROW[name](keras)
+    assert_as_in_a_loop(predicting(keras, loss), FLAT, y, WEIGHTS)
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight"])
+def test_a_loss_over_padded_steps_trains_as_in_a_loop(keras, reduction):
+    layers = [keras.layers.Embedding(9, 4, mask_zero=True), keras.layers.Dropout(0.2)]
+    model = compiled(keras, TOKENS, layers)
+    loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=0, reduction=reduction)
+    model.compile(model.optimizer, loss)
+    assert_as_in_a_loop(model, TOKENS, np.roll(TOKENS, 1, 0) % 3)
+
+
+def test_several_inputs_and_outputs_and_a_sampled_added_loss_train_as_in_a_loop(keras):
+    class Sampling(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seeds = keras.random.SeedGenerator()
+
+        def call(self, mean):
+            self.add_loss(keras.ops.sum(mean**2))
+            return mean + keras.random.normal(keras.ops.shape(mean), seed=self.seeds)
+
+    inputs = {name: keras.Input((4,), name=name) for name in "ab"}
+    code = Sampling()(keras.layers.Dense(2)(inputs["a"] * inputs["b"]))
+    outputs = {"again": keras.layers.Dense(4)(code), "ill": keras.layers.Dense(1, "sigmoid")(code)}
+    model = keras.Model(inputs, outputs)
+    losses = {"again": keras.losses.MeanSquaredError("sum"), "ill": "binary_crossentropy"}
+    model.compile(keras.optimizers.SGD(1.0), losses, {"again": 0.1, "ill": 3})
+    x, y = {"a": FLAT, "b": FLAT[::-1]}, {"again": FLAT, "ill": ONE_HOT[:, :1]}
+    gradients = gradients_by_a_loop(model, x, y, seeds=seeds_of(12))
+    change = change_of(model, private(model, (x, y)), 1)
+    assert change == pytest.approx(clipped_mean(gradients, 1), abs=2e-6)
+
+
+def cox(keras):
+    ops = keras.ops
+
+    def loss(times, risks):
+        at_risk = ops.cast(ops.transpose(times) >= times, "float32")
+        return ops.log(at_risk @ ops.exp(risks)) - risks
+
+    return predicting(keras, loss, 1, None), FLAT[:, :1]
+
+
+def normalised_class_weights(keras):
+    def loss(y, scores):
+        weights = keras.ops.take([1.0, 1.0, 9.0], keras.ops.cast(keras.ops.ravel(y), "int32"))
+        losses = keras.losses.sparse_categorical_crossentropy(y, scores)
+        return keras.ops.sum(weights * losses) / keras.ops.sum(weights)
+
+    return predicting(keras, loss), LABELS.astype("float32")
+
+
+def sparse_activity(keras):
+    def penalty(outputs):
+        return 100 * keras.ops.sum((keras.ops.mean(outputs, 0) - 0.1) ** 2)
+
+    return compiled(keras, FLAT, [keras.layers.Dense(3, activity_regularizer=penalty)]), LABELS
+
+
+def of_the_batch(loss):
+    return lambda k: (predicting(k, loss(k), activation="sigmoid"), ONE_HOT)
+
+
+LOSSES_OF_THE_BATCH = {
+    "Cox": cox,
+    "normalised class weights": normalised_class_weights,
+    "an activity's mean": sparse_activity,
+    "Dice": of_the_batch(lambda k: "dice"),
+    "Tversky": of_the_batch(lambda k: "tversky"),
+    "a root": of_the_batch(lambda k: lambda y, p: k.ops.sqrt(k.ops.mean((y - p) ** 2))),
+    "MixUp": lambda k: (
+        compiled(k, FLAT, [k.layers.Reshape((2, 2, 1)), k.layers.MixUp(), k.layers.Flatten()]),
+        LABELS,
+    ),
+    "circle": lambda k: (predicting(k, k.losses.Circle(), activation=None), LABELS),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES_OF_THE_BATCH)
+def test_a_loss_that_is_no_sum_over_rows_is_refused(keras, name):
+    model, y = LOSSES_OF_THE_BATCH[name](keras)
+    with pytest.raises(InputError, match=r"DP-SGD takes each row alone\. Use a loss"):
+        private(model, (FLAT, y))
+
+
+def test_weights_that_would_cancel_are_refused_before_the_charge(keras):
+    loss = keras.losses.SparseCategoricalCrossentropy(reduction="mean_with_sample_weight")
+    model = predicting(keras, loss)
+    with pytest.raises(InputError, match="other than mean_with_sample_weight"):
+        private(model, (FLAT, LABELS, WEIGHTS))
+    steps = DpSgd(Plan.without_steps(0.1), 12, 12, 1, SecretRandom(bytes(32)), pytest.fail)
+    with pytest.raises(InputError, match="other than mean_with_sample_weight"):
+        private(model, (FLAT, LABELS)).train(steps, {"class_weight": {2: 9}})
+
+
+def test_a_layer_that_mixes_rows_unnoticed_still_sees_one_row_at_a_time(keras):
+    def scaled(x):
+        return x / keras.ops.maximum(keras.ops.max(keras.ops.abs(x)), 1)
+
+    assert_as_in_a_loop(compiled(keras, FLAT, [keras.layers.Lambda(scaled)]), FLAT, LABELS)
+
+
+def test_a_segment_id_that_is_too_large_does_not_reach_the_next_row(keras):
+    import tensorflow as tf
+
+    def counts(ids):
+        return tf.math.unsorted_segment_sum(tf.ones(5), ids[0], 9)[None]
+
+    model = compiled(keras, TOKENS, [keras.layers.Lambda(counts, output_shape=(9,))])
+    x = TOKENS.copy()
+    x[0] += 9
+    expected = clipped_mean(gradients_by_a_loop(model, x[1:], LABELS[1:]), 1) * 11 / 12
+    assert change_of(model, private(model, (x, LABELS)), 1) == pytest.approx(expected, abs=1e-6)
+
+
+def test_only_trainable_weights_change_and_they_keep_their_constraints(keras):
+    layers = [
+        keras.layers.Dense(4, trainable=False),
+        keras.layers.BatchNormalization(trainable=False),
+        constrained := keras.layers.Dense(4, kernel_constraint="non_neg"),
+    ]
+    model = compiled(keras, FLAT, layers)
+    before = flat(model.non_trainable_weights)
+    plan = Plan(sampling_rate=0.5, steps_per_round=3, rounds=1, noise_multiplier=1, delta=0.1)
+    private(model, (FLAT, LABELS)).train(DpSgd(plan, 12, 12, 1, SecretRandom(bytes(32))), {})
+    assert (flat(model.non_trainable_weights) == before).all()
+    assert constrained.kernel.numpy().min() == 0
 
 
 def test_a_row_that_is_not_finite_adds_nothing_and_a_huge_one_no_more_than_the_clip(keras):
@@ -199,7 +404,17 @@ def test_what_cannot_honour_it_is_refused_with_the_reason(keras):
     stateful.add(keras.layers.GRU(1, stateful=True))
     stateful.compile("sgd", "mse")
     noisy = keras.layers.Lambda(lambda x: x + tf.random.normal(()), output_shape=(4,))
+    generator = tf.random.Generator.from_seed(0)
+    drawing = keras.layers.Lambda(lambda x: x + generator.normal(()), output_shape=(4,))
+
+    def in_python(x):
+        return tf.ensure_shape(tf.numpy_function(np.tanh, [x], x.dtype, stateful=False), x.shape)
+
     for estimator, reason in [
+        (of(drawing), "operation RngReadAndSkip"),
+        (of(keras.layers.Lambda(in_python, output_shape=(4,))), "operation PyFunc"),
+        (of(keras.layers.SpectralNormalization(keras.layers.Dense(2))), "changes .*kernel"),
+        (of(keras.layers.Dense(2, dtype="float8_from_float32")), "changes .*scale"),
         (of(keras.layers.BatchNormalization(name="norm")), "changes .*norm/moving_mean"),
         (of(Counting()), "changes a tf.Variable"),
         (stateful, "changes gru"),

@@ -74,7 +74,10 @@ class KerasBackend(TensorFlowBase):
                 return self._construct_in_graph(recipe, estimator, schema, seed)
         if isinstance(model, keras.Model):
             self._check_scope_of(model)
-        return KerasEstimator._around(model) if isinstance(estimator, keras.Model) else estimator
+        if isinstance(estimator, keras.Model):
+            estimator = KerasEstimator._around(model)
+            estimator.schema = schema
+        return estimator
 
     def defaults_for(self, estimator: Any) -> Any:
         model = _model_of(estimator)

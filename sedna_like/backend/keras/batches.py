@@ -99,8 +99,13 @@ def count_batches(data: Any, batch_size: int) -> int:
         return sum(1 for _ in given_batches(data))
 
 
-def weighted(model: Any, data: Any, class_weight: Mapping[int, float]) -> Any:
-    """Return the data with sample weights that apply `class_weight` to each row or pixel."""
+def weighted(
+    model: Any, data: Any, class_weight: Mapping[int, float], output_shape: Any = None
+) -> Any:
+    """Return the data with sample weights that apply `class_weight` to each row or pixel.
+
+    Unless the shape of the model's output is given, the model is run on the first row to find it.
+    """
     if not class_weight or (batch := first_batch(data)) is None:
         return data
     x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
@@ -109,7 +114,7 @@ def weighted(model: Any, data: Any, class_weight: Mapping[int, float]) -> Any:
             "class_weight needs data with one target. Give (x, y, sample_weight) instead."
         )
     # Class numbers have one axis fewer than the scores for them. One-hot targets have as many.
-    outputs = keras.tree.flatten(model(x))[0].shape
+    outputs = keras.tree.flatten(model(x))[0].shape if output_shape is None else output_shape
 
     def with_weights(batch: Any) -> Any:
         x, y, given = keras.utils.unpack_x_y_sample_weight(batch)

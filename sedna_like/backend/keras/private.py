@@ -1,17 +1,24 @@
-"""DP-SGD for a `KerasEstimator`: compute each row's gradient separately, clip it, and sum them."""
+"""DP-SGD for a `KerasEstimator`: compute each row's gradient separately, clip it, and sum them.
+
+The model is traced for a batch of one row, with its variables as constants, and that trace is
+mapped over the rows. So no row can reach another's gradient or change a variable.
+"""
 
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
 from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.keras.batches import KerasRows, as_tensor, weighted
+from sedna_like.backend.keras.loss_trial import check_loss_is_by_row
 from sedna_like.backend.keras.optimizers import ProximalTerm
 from sedna_like.backend.keras.steps import STATEFUL_RANDOM, operations_in
 from sedna_like.backend.keras.variables import overrides, seed_variables, stateful_layers
@@ -22,6 +29,14 @@ from sedna_like.weights.layout import Array
 _ROWS_AT_ONCE = 1024
 _GRADIENT_VALUES_AT_ONCE = 2**20
 _WRITING = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
+_READING_OR_CALLING = (
+    *("ReadVariableOp", "ResourceGather", "VariableShape", "VarIsInitializedOp"),
+    *("LookupTableFind", "LookupTableSize", "LookupTableExport", "StatelessRandomGet"),
+    *("Assert", "CheckNumerics", "Print", "CudnnRNN"),
+    *("Case", "If", "While", "StatefulPartitionedCall"),
+)
+"""The beginnings of the names of those operations that TensorFlow marks as stateful, but that keep
+nothing from one row for the next. The functions that they call are checked too."""
 
 
 class PrivateKerasTraining:
@@ -38,6 +53,9 @@ class PrivateKerasTraining:
             raise SetupError("the model has a train_step of its own. Use compute_loss instead.")
         if stateful := stateful_layers(model):
             raise _stateful_model_error(stateful[0].name)
+        # As in float8 training, the "gradient" of such a weight is a statistic of the rows.
+        if scales := [each for each in model.trainable_weights if each.overwrite_with_gradient]:
+            raise _stateful_model_error(scales[0].path)
         if model.distribute_strategy.num_replicas_in_sync > 1:
             raise SetupError("the model is spread over several devices. Train on one.")
         self._estimator = estimator
@@ -52,7 +70,9 @@ class PrivateKerasTraining:
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
         estimator = self._estimator
         checked = Hyperparameters.of(hyperparameters, estimator.schema.classes)
-        data = weighted(estimator.model, self._data, checked.class_weight)
+        # The shape is that of the trace, since running the model on a row could raise for that row.
+        output_shape = self._traces_for(self._data).output_shape
+        data = weighted(estimator.model, self._data, checked.class_weight, output_shape)
         traces, optimizers = self._traces_for(data), estimator._training.optimizers
         traces.proximal.anchor(checked.proximal_mu)
         with optimizers.round(
@@ -80,12 +100,12 @@ class _Traces:
         self._model = model
         self._weights = model.trainable_weights
         self._seeds = [*seed_variables(model), spare_generator.state]
-        self._sums: dict[str, tuple[Any, int]] = {}
-        """A cache of the traced functions that sum a batch's clipped per-row gradients for DP-SGD.
-        A key describes the batch's shapes and dtypes. Its value is the function, and the maximum
-        number of rows to pass in one call."""
+        self._sums: dict[str, _ClippedSum] = {}
+        """The function that sums a batch's clipped gradients, by the batch's shapes and dtypes."""
+        self.output_shape: Any = None
+        """The shape of the model's first output for one row, once a row has been traced."""
         self.proximal = ProximalTerm(model)
-        specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self._weights]
+        specs = [tf.TensorSpec(weight.shape, _summed_as(weight.dtype)) for weight in self._weights]
         self.apply = tf.function(self._apply, input_signature=[specs], autograph=False)
 
     def prepare(self, no_rows: Any) -> None:
@@ -98,21 +118,16 @@ class _Traces:
         one = tf.function(self._gradients, autograph=False)
         one = one.get_concrete_function(row, tf.TensorSpec((), tf.int32))
         _check_operations(operations_in(one.graph))
-        values = sum(
-            part.shape.num_elements() or 0 for part in tf.nest.flatten(one.structured_outputs)
-        )
-        function = tf.function(partial(_clipped_sum, one), autograph=False).get_concrete_function(
-            specs, tf.TensorSpec([None], tf.int32), tf.TensorSpec((), tf.float64)
-        )
-        self._sums[form] = function, min(_ROWS_AT_ONCE, 1 + _GRADIENT_VALUES_AT_ONCE // values)
+        check_loss_is_by_row(self._loss, self._weights, row, self.output_shape)
+        self._sums[form] = _ClippedSum(one, specs)
 
     def clipped_sum(self, data: KerasRows, clip: float, rows: Array, seeds: Array) -> list[Array]:
-        function, at_once = self._sums[_form_of(data.take(rows[:0]))]
-        totals = [np.zeros(weight.shape, weight.dtype) for weight in self._weights]
-        pieces = math.ceil(len(rows) / at_once)
+        function = self._sums[_form_of(data.take(rows[:0]))]
+        totals = [np.zeros(weight.shape, _summed_as(weight.dtype)) for weight in self._weights]
+        pieces = math.ceil(len(rows) / function.most_rows)
         for piece in range(pieces):
-            batch = data.take(rows[piece::pieces]), seeds[piece::pieces]
-            sums = function(*tf.nest.map_structure(as_tensor, batch), tf.constant(clip, tf.float64))
+            batch = tf.nest.map_structure(as_tensor, data.take(rows[piece::pieces]))
+            sums = function(batch, as_tensor(seeds[piece::pieces]), tf.constant(clip, tf.float64))
             for total, part in zip(totals, sums, strict=True):
                 total += np.asarray(part)
         return totals
@@ -123,38 +138,87 @@ class _Traces:
         Each entry is a tuple. It holds either the gradient itself, or two vectors whose outer
         product is the gradient.
         """
-        model = self._model
         batch = tf.nest.map_structure(lambda part: part[None], row)
+        weights = [tf.convert_to_tensor(each.value) for each in self._weights]
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            loss, *_ = self._loss(weights, batch, seed)
+        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+        return [_factored(_vectorisable(_dense(gradient))) for gradient in gradients]
+
+    def _loss(self, weights: list[Any], batch: Any, seed: Any) -> list[Any]:
+        """Return a batch's training loss, and then the terms in it that the layers have added.
+
+        `weights` stand in for the trainable weights, and `seed` decides what random layers draw.
+        """
+        model = self._model
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        values = {id(each): tf.convert_to_tensor(each) for each in model.weights}
-        weights = [values[id(each)] for each in self._weights]
+        values = dict(zip(map(id, self._weights), weights, strict=True))
+        values |= {
+            id(w): tf.convert_to_tensor(w.value) for w in model.weights if id(w) not in values
+        }
         state = [(each, values[id(each)]) for each in model.weights]
         for index, each in enumerate(self._seeds):
             state.append((each, tf.cast(tf.stack([seed, index << 16]), each.dtype)))
         # This scope records assignments to variables and does not carry them out.
-        with keras.StatelessScope(state, collect_losses=True) as scope, tf.GradientTape() as tape:
-            tape.watch(weights)
+        with keras.StatelessScope(state, collect_losses=True) as scope:
             outputs = model(x, training=True) if model._call_has_training_arg else model(x)
             loss = model._compute_loss(x, y, outputs, sample_weight, training=True)
         for each in model.weights:
             if scope.get_current_value(each) is not values[id(each)]:
                 raise _stateful_model_error(each.path)
-        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-        return [_factored(_vectorisable(tf.convert_to_tensor(gradient))) for gradient in gradients]
+        if self.output_shape is None:
+            self.output_shape = keras.tree.flatten(outputs)[0].shape
+        return [loss, *scope.losses]
 
     def _apply(self, gradients: list[Any]) -> None:
-        optimizer = self._model.optimizer
+        optimizer, pairs = self._model.optimizer, zip(gradients, self._weights, strict=True)
+        scaled = [optimizer.scale_loss(tf.cast(each, weight.dtype)) for each, weight in pairs]
         with self.proximal.applied():
-            optimizer.apply([optimizer.scale_loss(each) for each in gradients], self._weights)
+            optimizer.apply(scaled, self._weights)
 
 
-def _clipped_sum(gradients_of: Any, batch: Any, seeds: Any, clip: Any) -> list[Any]:
-    gradients = _for_each_row(gradients_of, (batch, seeds))
+class _ClippedSum:
+    """Sums a batch's clipped gradients: vectorised where that is safe and works, or in a loop.
+
+    Args:
+        gradients_of: The traced function that gives the gradients of one row, with its seed.
+        specs: The `TensorSpec`s of a batch.
+    """
+
+    def __init__(self, gradients_of: Any, specs: Any) -> None:
+        signature = specs, tf.TensorSpec([None], tf.int32), tf.TensorSpec((), tf.float64)
+        trace = partial(tf.function, input_signature=signature, autograph=False)
+        self._looped = trace(partial(_clipped_sum, partial(_looped, gradients_of)))
+        self._vectorised = None
+        # TensorFlow vectorises a segment sum by numbering all rows' segments in one run, without a
+        # check, so a row with too large a segment id would add to the next row's result.
+        if not any("Segment" in kind for kind in operations_in(gradients_of.graph)):
+            # It cannot vectorise some sound models, such as a recurrent layer with a mask.
+            with suppress(Exception):
+                vectorised = trace(partial(_clipped_sum, partial(_vectorised, gradients_of)))
+                self._vectorised = vectorised.get_concrete_function()
+        parts = tf.nest.flatten(gradients_of.structured_outputs)
+        values = sum(part.shape.num_elements() or 0 for part in parts)
+        self.most_rows = min(_ROWS_AT_ONCE, 1 + _GRADIENT_VALUES_AT_ONCE // values)
+        """The most rows to pass in one call."""
+
+    def __call__(self, batch: Any, seeds: Any, clip: Any) -> Any:
+        if self._vectorised is not None:
+            # This also fails if the rows' tensors differ in shape, as those of split texts do.
+            with suppress(tf.errors.OpError):
+                return self._vectorised(batch, seeds, clip)
+        return self._looped(batch, seeds, clip)
+
+
+def _clipped_sum(gradients_of_rows: Any, batch: Any, seeds: Any, clip: Any) -> list[Any]:
+    gradients = gradients_of_rows((batch, seeds))
     squares = tf.add_n([math.prod(map(_squared_norms, parts)) for parts in gradients])
     is_finite = tf.math.is_finite(squares)
     factors = tf.where(is_finite, clip / tf.maximum(tf.sqrt(squares), clip), 0)
     sums = []
-    for parts in gradients:
+    for given in gradients:
+        parts = [tf.cast(part, _summed_as(part.dtype)) for part in given]
         shares = tf.reshape(
             tf.cast(factors, parts[0].dtype), [-1, *[1] * (parts[0].shape.rank - 1)]
         )
@@ -167,17 +231,32 @@ def _clipped_sum(gradients_of: Any, batch: Any, seeds: Any, clip: Any) -> list[A
     return sums
 
 
-def _for_each_row(function: Any, rows: Any) -> Any:
+def _summed_as(dtype: Any) -> str:
+    """Return the dtype in which gradients are clipped, summed and noised, float32 at the least."""
+    # In half precision, one row could move the rounded sum by more than the clip.
+    return "float64" if tf.as_dtype(dtype) == tf.float64 else "float32"
+
+
+def _vectorised(function: Any, rows: Any) -> Any:
     # TensorFlow warns of each operation that it cannot vectorise.
     (logger := tf.get_logger()).addFilter(_is_no_fallback)
     try:
         return tf.vectorized_map(lambda row: function(*row), rows)
-    except (TypeError, ValueError, NotImplementedError):
-        # As for a recurrent layer with a mask. One row has been traced, so the model is sound.
-        specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, function.structured_outputs)
-        return tf.map_fn(lambda row: function(*row), rows, fn_output_signature=specs)
     finally:
         logger.removeFilter(_is_no_fallback)
+
+
+def _looped(function: Any, rows: Any) -> Any:
+    specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, function.structured_outputs)
+    return tf.map_fn(lambda row: function(*row), rows, fn_output_signature=specs)
+
+
+def _dense(gradient: Any) -> Any:
+    """Convert an embedding's sparse gradient to a tensor, without the usual segment sum."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    shape = tf.cast(gradient.dense_shape, gradient.indices.dtype)
+    return tf.scatter_nd(gradient.indices[:, None], gradient.values, shape)
 
 
 def _vectorisable(gradient: Any) -> Any:
@@ -237,12 +316,21 @@ def _check_operations(kinds: set[str]) -> None:
         raise _stateful_model_error("a tf.Variable")
     if any(kind.startswith(STATEFUL_RANDOM) for kind in kinds):
         raise SetupError("the model draws from tf.random, which is no secret. Use keras.random.")
+    for kind in sorted(kinds):
+        is_stateful = getattr(op_def_registry.get(kind), "is_stateful", False)
+        if "PyFunc" in kind or (is_stateful and not kind.startswith(_READING_OR_CALLING)):
+            raise SetupError(
+                f"the model runs the operation {kind}, which could carry something from one row to "
+                "the next. Write that part with keras.ops and keras.random, or do it to the data "
+                "beforehand."
+            )
 
 
 def _stateful_model_error(name: str) -> SetupError:
     return SetupError(
         f"the model changes {name} as it reads rows, and no noise would hide that. Freeze a "
-        "BatchNormalization or use LayerNormalization, and give no layer stateful=True."
+        "BatchNormalization or use LayerNormalization, and leave out SpectralNormalization, float8 "
+        "and stateful=True."
     )
 
 
