@@ -42,10 +42,9 @@ def cases(keras):
         layer = k.ReversibleEmbedding(9, 2, logit_soft_cap=5.0)
         return lambda x: layer(layer(x), reverse=True)
 
-    def zoomed_if_bright(x):
-        zoom = [[0.5, 0, 0, 0, 0.5, 0, 0, 0]]
-        branches = [lambda x: x, lambda x: ops.image.affine_transform(x, zoom)]
-        return ops.switch(ops.cast(x[0, 0, 0, 0] > 0, "int32"), branches, x)
+    def scaled_if_negative(x):
+        branches = [lambda x: x, lambda x: x * ops.mean(x[x > 0])]
+        return ops.switch(ops.cast(x[0, 0, 0, 0] < 0, "int32"), branches, x)
 
     def adapted(layer, data):
         layer.adapt(data)
@@ -289,7 +288,10 @@ def cases(keras):
                 k.Rescaling(1 / 255),
             ],
         ),
-        "a branch that each row chooses": (IMAGES, lambda: [k.Lambda(zoomed_if_bright, (6, 6, 3))]),
+        "a branch that each row chooses": (
+            IMAGES,
+            lambda: [k.Lambda(scaled_if_negative, (6, 6, 3))],
+        ),
         "local contrast": (
             PIXELS,
             lambda: [

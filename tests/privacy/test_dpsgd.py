@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sedna_like.errors import InputError
-from sedna_like.privacy.dpsgd import DpSgd, Plan
+from sedna_like.privacy.dpsgd import DpSgd, DryRun, Plan
 from sedna_like.privacy.randomness import SecretRandom, sha256_of
 
 
@@ -71,3 +71,13 @@ def test_a_row_that_raises_adds_nothing_and_costs_no_other_row(caplog, error):
     DpSgd(plan, 10, 10, 1, SecretRandom(bytes(32))).run(clipped_sum, gradients.extend)
     assert 10 * gradients[0] == pytest.approx([1, 1, 0, 1, 1, 1, 1, 0, 1, 1])
     assert "raised for 2 rows" in caplog.text and "row 2: a chosen row" in caplog.text
+
+
+def test_the_trial_of_the_rows_passes_on_a_refusal_with_its_remedy():
+    def clipped_sum(taken, seeds):
+        if 3 in taken:
+            raise InputError("Give labels.")
+        return [np.zeros(1)]
+
+    with pytest.raises(InputError, match=r"^Give labels\.$"):
+        DryRun(9, 1).run(clipped_sum, pytest.fail)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sedna_like.errors import InputError
-from sedna_like.privacy.dpsgd import DpSgd, Plan
+from sedna_like.privacy.dpsgd import DpSgd, DryRun, Plan
 from sedna_like.privacy.randomness import SecretRandom
 from tests.privacy.keras_layers import cases
 
@@ -167,6 +167,20 @@ def test_each_layer_gives_the_gradients_of_a_loop_over_the_rows(keras, name):
     x, steps = cases(keras)[name]
     tolerance = 0.02 if "precision" in name else 2e-5
     assert_as_in_a_loop(built(keras, x, steps()), x, LABELS[: len(x)], tolerance=tolerance)
+
+
+def test_rows_that_fail_only_when_they_are_vectorised_are_not_taken_for_failing_rows(keras):
+    x, steps = cases(keras)["text"]
+    sums = []
+
+    class AllAtOnce(DryRun):
+        def run(self, clipped_sum, apply):
+            sums.extend(clipped_sum(np.arange(self.rows), seeds_of(self.rows)))
+
+    model = built(keras, x, steps())
+    private(model, (x, LABELS[:5])).train(AllAtOnce(5, 1), {})
+    expected = clipped_mean(gradients_by_a_loop(model, x, LABELS[:5]), 1)
+    assert flat(sums) / 5 == pytest.approx(expected, abs=1e-6)
 
 
 def predicting(keras, loss, width=3, activation="softmax", x=FLAT):
