@@ -252,13 +252,17 @@ class WorkerSession(Session):
 
     async def _join(self, connection: AggregatorConnection) -> None:
         settings, trainer = self._settings, self._trainer
+        withheld = trainer.policy.withheld | (
+            {"metrics"} if trainer.data.has_few_valid_rows else set()
+        )
         welcome = await connection.greet(
             self._hello(
                 requires_masking=self._requires_masking,
                 job_id=self._tasks.job_id,
                 evaluates=trainer.evaluates,
                 disclosed=[kind for kind in _SUMMED if kind in settings.disclose],
-                withheld=[kind for kind in _SUMMED if kind in trainer.policy.withheld],
+                withheld=[kind for kind in _SUMMED if kind in withheld],
+                min_peers=settings.min_peers,
                 data_description=msgspec.json.encode(trainer.description),
             ),
             self._answer,

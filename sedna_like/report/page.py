@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from sedna_like.durable import write_file
 from sedna_like.errors import InputError
-from sedna_like.metrics.formulas import Counts, Floats
+from sedna_like.metrics.formulas import FORMULAS, Counts, Floats
 from sedna_like.metrics.reporting import by_class, class_names, direction
 from sedna_like.metrics.statistics import Statistics, marked, without_class_values
 from sedna_like.privacy.accounting import rounded_up
@@ -168,7 +168,7 @@ def _figures(entry: Checkpoint) -> Iterator[Element]:
     if (matrix := _confusion_matrix(statistics)) is not None:
         names = class_names(len(matrix), entry.classes)
         yield figure("Confusion matrix", charts.confusion(matrix, names))
-    curves = [name for name, each in statistics.items() if each.is_histogram and not each.is_matrix]
+    curves = [name for name, each in statistics.items() if FORMULAS[each.formula].is_curve]
     if curves:
         name = max(curves, key=lambda name: statistics[name].formula == "roc_auc")
         counts = Counts.of(statistics[name].table)

@@ -142,8 +142,8 @@ class AggregatorSettings(_PeerSettings):
     """With buffer_size, drop an update if the model that it was trained from is more than this many
     rounds older than the current global model."""
     secure_aggregation: bool = False
-    """Have workers mask their updates, so that the aggregator can read only the sum of three or
-    more workers' updates, and never a single one."""
+    """Have workers mask their updates, metrics and column statistics, so that the aggregator can
+    read only the sum of three or more workers', and never a single one's."""
     secure_range: float = DEFAULT_SECURE_RANGE
     """With secure_aggregation, the largest change that one site may make to any one trainable
     weight in a round. A site whose update exceeds it, after any clipping, reports an error."""

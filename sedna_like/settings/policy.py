@@ -112,7 +112,9 @@ class SitePolicy:
         """The kinds of information that may leave only inside a masked sum."""
         if demands_masking(settings):
             self.enter_masked_job()
-        self.is_strict = self.has_own_floor or "categories" in self.withheld
+        # With epsilon, no refusal may show a rare value, even if the common ones are disclosed.
+        hides_classes = "categories" in self.withheld or bool(settings.epsilon)
+        self.is_strict = self.has_own_floor or hides_classes
         """Whether the site silently drops its rows of any class that the job does not list, and
         whose name the site keeps private. If False, such rows make the worker fail, which reveals
         to the aggregator that the site has an unlisted class."""

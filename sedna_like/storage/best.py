@@ -20,6 +20,10 @@ class BestRound:
     Two rounds that were evaluated by the same sites are compared by the metric's overall value.
     Otherwise they are compared by the metric's weighted mean over the sites that evaluated both
     rounds, so that a round cannot win or lose merely because a site was absent.
+
+    Where masks hide the sites' values, a change of sites is taken to change nothing: the first
+    round with the new sites counts as equal to the round before, and later rounds gain or lose from
+    there.
     """
 
     goal: str
@@ -43,6 +47,9 @@ class BestRound:
     """The names of the sites that were asked to evaluate the job's best round so far, but had not
     reported the metric that ranks the rounds, for that round or any earlier one."""
     _incomplete_in_a_row: int = 0
+    _previous: tuple[object, float, float] = (None, 0.0, 0.0)
+    """The last round that could be compared: its basis, its value, and how far it is behind the
+    best round."""
 
     @property
     def metric(self) -> str:
@@ -68,7 +75,10 @@ class BestRound:
         if obstacle := self._obstacle(record, sites):
             self.passed_over += 1
             return obstacle
-        if self.round is None or self._is_beaten_by(record, sites):
+        lag = self._lag_of(record, sites)
+        is_masked = any(answer.masked for answer in record.participants.values())
+        if self.round is None or (lag < 0 if is_masked else self._is_beaten_by(record, sites)):
+            lag = 0
             self.round, self.value, self.passed_over = record.round, record.metrics[self.metric], 0
             self._basis = self._basis_of(record, sites)
             self._by_site |= sites
@@ -76,7 +86,20 @@ class BestRound:
             self._unheard = asked - self._by_site.keys()
         else:
             self._by_site = sites | self._by_site
+        self._previous = self._basis_of(record, sites), record.metrics[self.metric], lag
         return None
+
+    @property
+    def _sign(self) -> int:
+        return 1 if self.goal.startswith("max:") else -1
+
+    def _lag_of(self, record: EvaluationRecord, sites: dict[str, float | None]) -> float:
+        """Return how far a round is behind the best, using only totals over the same sites."""
+        basis, value = self._basis_of(record, sites), record.metrics[self.metric]
+        if basis == self._basis:
+            return self._sign * (self.value - value)
+        previous_basis, previous_value, lag = self._previous
+        return lag + (self._sign * (previous_value - value) if basis == previous_basis else 0)
 
     def _with_relayed_sites(self, record: EvaluationRecord) -> EvaluationRecord:
         """Return a round's evaluation record with one result per site, even behind a relay.
@@ -118,7 +141,7 @@ class BestRound:
         return None
 
     def _is_beaten_by(self, record: EvaluationRecord, sites: dict[str, float | None]) -> bool:
-        sign = 1 if self.goal.startswith("max:") else -1
+        sign = self._sign
         # Records without statistics are the first release's, which pruned by a direct comparison.
         if record.statistics is None or self._basis == self._basis_of(record, sites):
             return sign * record.metrics[self.metric] > sign * self.value

@@ -155,7 +155,7 @@ def test_a_site_that_keeps_its_histograms_makes_the_auc_a_masked_mean_of_sites(j
 @pytest.mark.parametrize(
     ("evaluating", "others", "cause"),
     [
-        ("ab", {"b": DISCLOSES}, "fewer than 3 of the job's sites evaluate"),
+        ("ab", {"b": DISCLOSES}, "fewer than 3 of the job's sites give"),
         ("abc", {"b": DISCLOSES, "c": {"withhold": ["metrics"]}}, "fewer than 3"),
         ("abc", {"b": DISCLOSES, "c": DISCLOSES}, "the other sites that evaluate disclose"),
     ],
@@ -273,6 +273,43 @@ def test_a_round_does_not_become_the_best_because_a_hard_site_is_missing(tmp_pat
     last = simulate(Peaking, sites, sites, job="job", store=tmp_path, **options)
     assert last.eval_metrics["score"] == pytest.approx(-2)
     assert Checkpoints(tmp_path, "job").load("best").round == 1
+
+
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [
+        ([("abc", 0.9), ("abc", 0.2), ("abcd", 0.95), ("abcd", 0.99)], 0),
+        ([("abc", 0.5), ("abc", 0.6), ("abcd", 0.3), ("abcd", 0.4)], 3),
+        ([("abcd", 0.9), ("abcd", 0.5), *[("abc", 0.95)] * 4, ("abcd", 0.1)], 0),
+        ([("abcd", 0.5), *[("abc", 0.2)] * 3, ("abc", 0.3)], 4),
+    ],
+)
+def test_only_gains_on_the_same_sites_make_a_masked_round_the_best(history, expected):
+    best = BestRound("max:auc")
+    for round, (names, value) in enumerate(history):
+        answers = dict.fromkeys(names, Contribution(9, masked=("auc",)))
+        fields = {"rejected": {}, "absent": {}, "statistics": {}, "closed_at": None}
+        best.consider(
+            EvaluationRecord(round=round, participants=answers, metrics={"auc": value}, **fields)
+        )
+    assert best.round == expected
+
+
+def test_a_site_whose_min_peers_the_evaluating_sites_cannot_meet_is_refused(job):
+    aggregator, choosy, *rest = start(job, "abcd", "abc", {"a": {"min_peers": 3}})
+    with pytest.raises(InputError, match="fewer than 4 of the job's sites give"):
+        choosy.result()
+    assert finish(aggregator, site(job, "a"), *rest).eval_metrics
+
+
+def test_a_site_with_too_few_validation_rows_hides_no_other_sites_metrics(job):
+    aggregator = job.aggregator(workers=3, rounds=1, secure_aggregation=True)
+    few = tuple(part[:2] for part in SITES["c"])
+    rest = [site(job, "b", settings=DISCLOSES)]
+    rest.append(job.worker("c", Adder, SITES["c"], few, {"min_count": None}))
+    with pytest.raises(InputError, match="fewer than 3 of the job's sites give"):
+        site(job, "a").result()
+    assert finish(aggregator, site(job, "a", settings=DISCLOSES), *rest).eval_metrics
 
 
 def test_a_missing_site_is_noticed_if_the_best_round_goes_by_the_value_of_one_class():

@@ -246,7 +246,7 @@ class FederationService:
             self._may_evaluate(hello),
             description_from(hello.data_description),
             hello.is_relay,
-            Sharing(tuple(hello.disclosed), tuple(hello.withheld)),
+            Sharing(tuple(hello.disclosed), tuple(hello.withheld), hello.min_peers),
             is_at_work=bool(hello.job_id),
         )
         identity = fingerprint_of(certificate) if certificate else None

@@ -79,8 +79,8 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             When.JOINING,
             "its terms",
             "whether it has validation data to use, requires masks, and discloses or withholds "
-            "its metrics and statistics",
-            ["Hello: evaluates requires_masking disclosed withheld"],
+            "its metrics and statistics; and its min_peers",
+            ["Hello: evaluates requires_masking disclosed withheld min_peers"],
         ),
         Row(
             When.JOINING,

@@ -46,8 +46,6 @@ class SiteData:
     def __init__(self, policy: SitePolicy, train_data: Any, valid_data: Any) -> None:
         self._policy = policy
         self._has_epsilon = bool(policy.settings.epsilon)
-        # With epsilon, no refusal may show a rare value, even if the common ones are disclosed.
-        self._is_strict = policy.is_strict or self._has_epsilon
         if not policy.allows_evaluation:
             valid_data = None  # Not even whether the site can join may depend on these rows.
         self._given = as_source(train_data), as_source(valid_data)
@@ -59,6 +57,8 @@ class SiteData:
             )
         self.rows = None if self._train is None else len(self._train)
         """The number of training rows, or None if the data is in a form that cannot be counted."""
+        self.has_few_valid_rows = not self.may_show_to_train(self._given[1])
+        """Whether the validation data has too few rows for any metric of it to leave."""
         self.whole = describe(*self._given)
         """The full description of the site's data, with every category value and class name. It
         must not leave the site."""
@@ -159,7 +159,7 @@ class SiteData:
             train_data = self._with_a_known_class(train_data, schema.classes)
         has_rare_class = any(rows < self._policy.floor for rows in rows_by_class.values())
         drops_rows = bool(_unknown(rows_by_class, schema.classes))
-        self._hides_rows = drops_rows or (self._is_strict and has_rare_class)
+        self._hides_rows = drops_rows or (self._policy.is_strict and has_rare_class)
         return conform_known(train_data, schema), conform_known(valid_data, schema)
 
     def _with_a_known_class(self, data: Any, classes: tuple[str, ...]) -> Any:
@@ -182,7 +182,7 @@ class SiteData:
         The check is skipped if the site has epsilon, sets its own `min_count` or withholds its
         categories, since the error would reveal to the aggregator that the site has such a value.
         """
-        if not self._is_strict:
+        if not self._policy.is_strict:
             _check_fits(replace(self.description, categories=self.whole.categories), schema)
 
     def may_show_to_train(self, valid_data: Any) -> bool:
@@ -204,7 +204,7 @@ class SiteData:
         were used.
         """
         table = self._valid if is_evaluation else self._train
-        hides_counts = self._has_epsilon or (self._is_strict and self._held_back(_LABEL))
+        hides_counts = self._has_epsilon or (self._policy.is_strict and self._held_back(_LABEL))
         if table is None or not hides_counts:
             return result
         if self._hides_rows:
@@ -215,7 +215,7 @@ class SiteData:
         """Raise `SetupError` if the job's schema lacks classes or categories the site needs."""
         policy = self._policy
         _check_fits(self.description, schema)
-        if (unknown := self._unknown(_LABEL, schema.classes)) and not self._is_strict:
+        if (unknown := self._unknown(_LABEL, schema.classes)) and not self._policy.is_strict:
             raise SetupError(
                 f"This site has a class with fewer than {policy.floor} rows, which it does not "
                 "name, and the job lacks it. Give the aggregator all classes in `classes`, or set "
@@ -227,7 +227,7 @@ class SiteData:
                 "This site holds back its classes, and the job has none. Give the aggregator "
                 "the --classes that the sites have agreed on."
             )
-        may_lose_column = self._is_strict and "categories" not in policy.withheld
+        may_lose_column = self._policy.is_strict and "categories" not in policy.withheld
         for name, known in schema.categories.items():
             if not known and self._held_back(name) and not may_lose_column:
                 raise SetupError(

@@ -12,7 +12,7 @@ from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.queries import Poll, Vote
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.settings.policy import SMALLEST_GROUP
+from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
@@ -23,10 +23,12 @@ _PRESENT = {evaluates: Enrolment(evaluates) for evaluates in (False, True)}
 
 
 class Sharing(NamedTuple):
-    """Which of its metrics and column statistics a site discloses, and which it never sends."""
+    """A site's terms for its metrics and column statistics: what it discloses and withholds, and
+    with how many other sites the rest must be summed."""
 
     disclosed: Container[str] = ()
     withheld: Container[str] = ()
+    min_peers: int = 0
 
 
 @dataclass
@@ -388,12 +390,16 @@ class Admission:
             if member.evaluates and "metrics" not in member.sharing.withheld:
                 evaluators += 1
                 hidden += [] if "metrics" in member.sharing.disclosed else [name]
-            if evaluators >= SMALLEST_GROUP and len(hidden) > 1:
+            if evaluators >= LARGEST_GROUP and len(hidden) > 1:
                 return
-        cause = "the other sites that evaluate disclose their metrics"
-        if evaluators < SMALLEST_GROUP:
-            cause = f"fewer than {SMALLEST_GROUP} of the job's sites evaluate"
         for name in hidden:
+            needed = max(SMALLEST_GROUP, roster.members[name].sharing.min_peers + 1)
+            if evaluators < needed:
+                cause = f"fewer than {needed} of the job's sites give validation metrics"
+            elif len(hidden) == 1:
+                cause = "the other sites that evaluate disclose their metrics"
+            else:
+                continue
             is_at_work = name in roster.recorded and roster.recorded[name].farewell is None
             has_joined = roster.is_connected(name) and name not in self.applicants
             if name == newcomer or (has_joined and not is_at_work):
