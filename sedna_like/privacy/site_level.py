@@ -3,6 +3,7 @@
 After McMahan et al., "Learning Differentially Private Recurrent Language Models", 2018.
 """
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,9 +16,12 @@ from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
 from sedna_like.privacy.randomness import SecretRandom, derive_key, sha256_of
 from sedna_like.storage.records import SiteCharge, Spent
 from sedna_like.strategies.strategy import Floats, WeightedUpdate, block_length
-from sedna_like.weights.layout import Array, Role
+from sedna_like.weights.layout import PYTORCH, Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
 
+logger = logging.getLogger(__name__)
+
+_NORMALISATION_STATISTICS = ("running_mean", "running_var")
 _LARGEST_NOISE_FACTOR = 10
 """The limit on a round's site-level privacy noise, as a multiple of the noise planned at the job's
 start. If the remaining privacy budget would need more noise, the job stops with an error."""
@@ -95,7 +99,8 @@ class SiteLevelBudget(SiteCharges):
 class ClippedSum:
     """The sum of the sites' weight changes in a round, each clipped to `clip_norm`.
 
-    The norm is the Euclidean norm over all of a change's float tensors.
+    The norm is the Euclidean norm over all of a change's float tensors, apart from the buffers
+    that the job keeps constant.
     """
 
     packing: Packing
@@ -109,14 +114,25 @@ class ClippedSum:
     ) -> "ClippedSum":
         floats = [segment for segment in packing.segments if segment.role != Role.INTEGER]
         totals = {segment: np.zeros(segment.count) for segment in floats}
+        constants, changed = _constant_buffers(packing), set()
         # In name order: float addition is not associative, and a resumed job must match.
         for name in sorted(updates):
             with np.errstate(over="ignore"):
-                changes = [_change_of(updates[name], segment, base) for segment in floats]
-                norm = math.sqrt(sum(np.square(change).sum() for change in changes))
+                changes = {segment: _change_of(updates[name], segment, base) for segment in floats}
+                for position, place in constants.items():
+                    if _part_of(changes, place).any():
+                        changed.add(packing.layout.label(position))
+                        _part_of(changes, place)[:] = 0
+                norm = math.sqrt(sum(np.square(change).sum() for change in changes.values()))
             if math.isfinite(norm):
-                for total, change in zip(totals.values(), changes, strict=True):
-                    total += change * (clip_norm / max(norm, clip_norm))
+                for segment, change in changes.items():
+                    totals[segment] += change * (clip_norm / max(norm, clip_norm))
+        if changed:
+            logger.warning(
+                "A site has changed %s, but under site-level privacy such a buffer keeps its first "
+                "value. To learn it, make it a parameter, or name it in local_layers.",
+                min(changed),
+            )
         return cls(packing, base, clip_norm, totals)
 
     def tag(self, secret: bytes, round: int, sites: Iterable[str] = ()) -> str:
@@ -142,18 +158,44 @@ class ClippedSum:
             + (total + deviation * random.normal(len(total))) / sites
             for segment, total in self.totals.items()
         }
+        for place in _constant_buffers(self.packing).values():
+            _part_of(means, place)[:] = place.view(self.base)
 
         def read(place: Segment) -> Array:
-            for segment, mean in means.items():
-                if 0 <= (start := place.offset - segment.offset) < segment.nbytes:
-                    return mean[start // segment.dtype.itemsize :][: place.count]
-            return place.view(self.base)  # integers can take no noise, so they stay as they are
+            # Integers can take no noise, so they stay as they are.
+            return place.view(self.base) if place.role == Role.INTEGER else _part_of(means, place)
 
         for place in self.packing.places.values():
             # Noise must not make a variance negative.
             if place.role == Role.STATISTIC and ((before := place.view(self.base)) > 0).all():
                 np.maximum(read(place), before / 2, out=read(place))
         return WeightedUpdate(1, read)
+
+
+def _constant_buffers(packing: Packing) -> dict[int, Segment]:
+    """Return the places of the PyTorch buffers that keep their first values, by tensor index.
+
+    They are all float buffers but a normalisation layer's statistics. Most are constants, such as
+    attention masks, which noise would ruin. The choice goes by name, since choosing by whether the
+    sites have changed a buffer would reveal that fact without noise.
+    """
+    layout = packing.layout
+    return {
+        position: place
+        for position, place in packing.places.items()
+        if layout.framework == PYTORCH
+        and place.role == Role.STATISTIC
+        and (name := layout.tensors[position].name)
+        and not name.endswith(_NORMALISATION_STATISTICS)
+    }
+
+
+def _part_of(arrays: Mapping[Segment, Floats], place: Segment) -> Floats:
+    """Return a view of the values at `place`, given an array for each segment of the weights."""
+    for segment, array in arrays.items():
+        if 0 <= (start := place.offset - segment.offset) < segment.nbytes:
+            return array[start // segment.dtype.itemsize :][: place.count]
+    return np.empty(0)  # An empty tensor may lie after the last segment.
 
 
 def _change_of(update: WeightedUpdate, segment: Segment, base: Bytes) -> Floats:
