@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from sedna_like import TorchEstimator
+from sedna_like.backend import TorchBackend
 
 
 def blobs(count=40, seed=0):
@@ -59,3 +60,37 @@ class OwnLoop:
 
 def same(left, right):
     return [tensor.tobytes() for tensor in left] == [tensor.tobytes() for tensor in right]
+
+
+class Wired(nn.Module):
+    """A module of the named parts, whose forward is `function(module, x)`."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def private(recipe, data):
+    backend = TorchBackend(recipe, use_cuda=False)
+    return backend, backend._private_training(data)
+
+
+class Sums:
+    """Stands in for `DpSgd`, to see the sums of some samples of rows before their noise."""
+
+    def __init__(self, training, *samples, clip=0.1):
+        self._samples, self.clip = [np.array(rows, int) for rows in samples], clip
+        training.train(self, {})
+
+    @staticmethod
+    def seed_of(row):
+        return row + 100
+
+    def run(self, clipped_sum, apply):
+        sums = [clipped_sum(rows, self.seed_of(rows)) for rows in self._samples]
+        self.vectors = [np.concatenate([part.ravel() for part in each]) for each in sums]

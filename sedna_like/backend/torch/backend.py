@@ -11,6 +11,7 @@ from sedna_like.backend.selection import is_torch_module, needs_torch_backend
 from sedna_like.backend.torch.estimator import TorchEstimator
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError
+from sedna_like.privacy.dpsgd import PrivateTraining
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +77,16 @@ class TorchBackend(BackendBase):
     def evaluate(self, data: Any, **options: Any) -> Any:
         with self._seeded(0 if self.methods.evaluate.is_own else None):
             return super().evaluate(data, **options)
+
+    def _private_training(self, data: Any) -> PrivateTraining:
+        # On a GPU, a row that fails a kernel's check breaks every later call of the process. The
+        # failed round would show that row, so a GPU is used only by a site that asks for it.
+        is_on_unasked_gpu = self.device != "cpu" and not self.settings.use_cuda
+        if is_on_unasked_gpu and isinstance(self.estimator, TorchEstimator):
+            logger.info("With epsilon, PyTorch runs on the CPU unless use_cuda is set.")
+            self.device = "cpu"
+            self.estimator.model.to("cpu")
+        return super()._private_training(data)
 
     def _seeded(self, seed: int | None) -> Any:
         device = self.device

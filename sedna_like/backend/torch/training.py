@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -38,11 +39,15 @@ class Training:
         return optimizer
 
     def build_for(self, data: Any, seed: int = 0) -> None:
-        """Create the parameters of lazy layers, by running the module on one row of `data`."""
+        """Create the parameters of lazy layers, by running the module on a row of ones.
+
+        The row has the shapes of those in `data`. A real one could leave a trace in the weights.
+        """
         if any(map(torch.nn.parameter.is_lazy, self._model.parameters())):
             with self._seeded(seed):
-                first = next(iter(batches_of(TorchRows.of(data), 1)), None)
-                self._estimator._wrapper.predict_batches([] if first is None else [first])
+                first = islice(batches_of(TorchRows.of(data), 1), 1)
+                rows = mapped(_ones_like, [*map(Feeder(self._model).unpack, first)])
+                self._estimator._wrapper.predict_batches(rows)
 
     @contextmanager
     def steps(self, hyperparameters: Hyperparameters) -> Iterator[Callable[[], None]]:
@@ -153,6 +158,10 @@ class Training:
         return seeded(seed, Feeder(self._model).device.type)
 
 
+def _ones_like(part: Any) -> Any:
+    return torch.ones_like(part) if torch.is_tensor(part) else part
+
+
 def _weighted(class_weight: Mapping[int, float], target: Any, given: Any) -> Any:
     """Return a loss weight for each label in `target`, looked up by its class in `class_weight`.
 
@@ -168,7 +177,7 @@ def _weighted(class_weight: Mapping[int, float], target: Any, given: Any) -> Any
         target = target.argmax(1) if is_one_hot else target.round()
     weights = torch.ones(target.shape, device=target.device)
     for number, weight in class_weight.items():
-        weights[target == number] = weight
+        weights = weights.masked_fill(target == number, weight)
     if given is not None:
         weights *= given.reshape(*given.shape, *[1] * (target.ndim - given.ndim))
     return weights
