@@ -256,8 +256,9 @@ spec:
                     minimum: 1
                     default: 100
                   secureAggregation:
-                    description: Have workers mask their updates, so that the aggregator can read only
-                      the sum of three or more workers' updates, and never a single one.
+                    description: Have workers mask their updates, metrics and column statistics, so that
+                      the aggregator can read only the sum of three or more workers', and never a single
+                      one's.
                     type: boolean
                     default: false
                   secureRange:
