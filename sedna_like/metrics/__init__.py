@@ -5,23 +5,22 @@ float unchanged from `train` or `evaluate`, and the aggregator adds up the sites
 arithmetic on it gives an ordinary float, without the sums.
 """
 
-from sedna_like.metrics.functions import (
+from sedna_like.metrics.classification import (
     accuracy,
+    dice,
     f_score,
     iou,
-    mean,
     pr_auc,
     precision,
-    r2,
     recall,
-    rmse,
     roc_auc,
-    total,
 )
+from sedna_like.metrics.regression import mean, r2, rmse, total
 from sedna_like.metrics.statistics import pool
 
 __all__ = [
     "accuracy",
+    "dice",
     "f_score",
     "iou",
     "mean",

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sedna_like.metrics.moments import PARTS, split_variation
+
 Floats = NDArray[np.float64]
 
 
@@ -118,14 +120,17 @@ def variation(moments: Floats) -> Floats:
     """Return the denominator of R²: the labels' sum of squared differences from their mean.
 
     `moments` starts with the total weight, the sum of the labels and the sum of their squares.
+    Keras keeps each as one number, and `sedna_like.metrics.r2` splits each into several.
     """
+    if len(moments) > 3 * PARTS:
+        return split_variation(moments)
     weight, labels, squares = moments[:3]
     spread: Floats = squares - labels * labels / weight
     return np.where(spread > 1e-14 * squares, spread, 0)
 
 
 def _r2(moments: Floats, regressors: float) -> Floats:
-    errors, rows = moments[3:]
+    errors, rows = moments[-2:]
     unexplained = np.where((errors == 0) & (rows > 0), 0, errors / variation(moments))
     freedom = rows - regressors - 1
     explained: Floats = 1 - unexplained * np.where(freedom > 0, (rows - 1) / freedom, 1)
@@ -165,6 +170,7 @@ FORMULAS = {
     "mean": Formula(lambda sums, _: sums[0] / sums[1], moments=2, direction=0),
     "root_mean": Formula(lambda sums, _: np.sqrt(sums[0] / sums[1]), moments=2, direction=-1),
     "r2": Formula(_r2, moments=5),
+    "split_r2": Formula(_r2, moments=3 * PARTS + 2),
     "accuracy": Formula(lambda counts, _: counts.true_positives.sum() / np.sum(counts, 0)[:, :1]),
     **{name: Formula(partial(_cell, name), direction=0) for name in Counts._fields},
     "precision": Formula(partial(_cell, "precision")),

@@ -41,6 +41,12 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     class_rows: tuple[float, ...] = ()
     """For each class, the number of rows from which the class's value of the metric is computed,
     such as the rows that truly have the class, for recall. The job does not store these counts."""
+    true_rows: tuple[float, ...] = ()
+    """For each class, the number of rows that truly have it, if known. The sums do not tell, where
+    rows have weights or many pixels. It never leaves the site."""
+    is_multi_label: bool = False
+    """Whether a row may have no class or several, so that `class_rows` may all count the same few
+    rows. Checkpoints do not store it."""
     floor: int = 0
     """The fewest data rows from which a metric's value for one class must be computed in order to
     be shown. It protects privacy, and comes from the site's `min_count` setting. Checkpoints do not
@@ -91,9 +97,8 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     def with_floor(self, floor: int) -> Self:
         """Return a copy of a metric's sufficient statistics that is fit to send to the aggregator.
 
-        The copy omits the site's total row count. It carries `floor`, the site's `min_count`
-        setting, so that a class's value of the metric is hidden if it is computed from fewer rows
-        than that.
+        The copy omits `rows` and `true_rows`. It carries `floor`, the site's `min_count` setting,
+        so that a class's value of the metric is hidden if it is computed from fewer rows than that.
         """
         class_rows = self.class_rows
         if self.formula in RATIOS and not class_rows:
@@ -102,14 +107,18 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
             behind = hits + is_behind(False, True) * false_alarms + is_behind(True, False) * misses
             class_rows = tuple(behind.tolist())
         floor = max(floor, self.floor) if class_rows and floor > 1 else self.floor
-        return msgspec.structs.replace(self, rows=None, class_rows=class_rows, floor=floor)
+        return msgspec.structs.replace(
+            self, rows=None, true_rows=(), class_rows=class_rows, floor=floor
+        )
 
     def without_row_counts(self) -> Self:
         """Return a copy of a metric's sufficient statistics without row counts, for a checkpoint.
 
         The copy also omits `floor`, the privacy threshold with which those counts are compared.
         """
-        return msgspec.structs.replace(self, rows=None, class_rows=(), floor=0)
+        return msgspec.structs.replace(
+            self, rows=None, class_rows=(), true_rows=(), is_multi_label=False, floor=0
+        )
 
     @property
     def is_below_floor(self) -> bool:
@@ -117,8 +126,8 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
 
         An example is a recall computed from a single positive row. `floor` is the minimum number.
         """
-        # The same rows are counted at each threshold.
-        rows = max(self.class_rows, default=0) if self._is_by_threshold else sum(self.class_rows)
+        may_recur = self.is_multi_label or self._is_by_threshold
+        rows = max(self.class_rows, default=0) if may_recur else sum(self.class_rows)
         return 0 < rows < self.floor
 
     def has_class_below(self, floor: int) -> bool:
@@ -129,7 +138,8 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         if FORMULAS[self.formula].moments:
             return False
         hits, _, misses, _ = (cells[0] for cells in Counts.of(self.table))
-        return any(0 < rows < floor for rows in (*self.class_rows, *(hits + misses)))
+        counts = (*self.with_floor(floor).class_rows, *self.true_rows, *(hits + misses))
+        return any(0 < rows < floor for rows in counts)
 
     def is_valid(self) -> bool:
         """Say whether a metric's sums are finite, and have the shape that its formula needs.
@@ -182,8 +192,10 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         formula = FORMULAS[self.formula]
         weights = np.array(self.class_weights or [1.0])
         if formula.moments:
-            is_by_variance = self.average == "weighted" and self.formula == "r2"
-            return variation(self.table) if is_by_variance else weights
+            if self.average != "weighted" or self.formula not in ("r2", "split_r2"):
+                return weights
+            variances = variation(self.table)
+            return variances if variances.any() else weights
         if not formula.direction or self.formula == "accuracy":
             return np.ones(1)
         hits, false_alarms, misses, _ = (cells[0] for cells in Counts.of(self.table))
@@ -201,8 +213,16 @@ class Metric(float):
     statistics: Statistics
 
     @classmethod
-    def of(cls, statistics: Statistics) -> Self:
-        metric = cls(statistics.value())
+    def of(cls, statistics: Statistics, value: float | None = None) -> Self:
+        """Return the metric with these sums. It is NaN if it has no rows, unless it is a total.
+
+        Args:
+            statistics: The sums.
+            value: The metric's value, if a framework has computed it already.
+        """
+        if not statistics.row_count() and statistics.formula != "total":
+            value = math.nan
+        metric = cls(statistics.value() if value is None else value)
         metric.statistics = statistics
         return metric
 
@@ -231,6 +251,8 @@ def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
         sums=tuple(sums.tolist()),
         rows=sum(rows) if len(rows) == len(parts) else None,
         class_rows=tuple(map(sum, zip(*(part.class_rows for part in parts), strict=False))),
+        true_rows=tuple(map(sum, zip(*(part.true_rows for part in parts), strict=False))),
+        is_multi_label=any(part.is_multi_label for part in parts),
         floor=max(part.floor for part in parts),
     )
 

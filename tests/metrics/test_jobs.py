@@ -111,3 +111,28 @@ def test_statistics_that_cannot_be_used_cost_only_themselves(change):
     content = msgspec.json.encode({"good": good, "bad": msgspec.to_builtins(good) | change})
     assert decode_statistics(content, {"good": 0.5, "bad": 0.5}) == {"good": good}
     assert decode_statistics(content[:-1], {"good": 0.5}) == {}
+
+
+def test_a_mean_that_no_site_has_rows_for_is_left_out(tmp_path):
+    class Subgroups(Adder):
+        def evaluate(self, data):
+            nobody, ill = (metrics.mean(data.x, sample_weight=data.y == y) for y in (2, 1))
+            return {"nobody": nobody, "ill": ill}
+
+    last = simulate(Subgroups, SITES, SITES, store=tmp_path, **SETTINGS)
+    assert last.eval_metrics == pytest.approx({"ill": 2.9 / 4})
+    assert not last.eval_means_of_sites
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_r2_of_labels_far_from_zero_survives_a_job(tmp_path, is_masked):
+    class Regressor(Adder):
+        def evaluate(self, data):
+            return {"r2": metrics.r2(data.y, data.y + 0.5)}
+
+    labels = 1e9 + np.arange(12.0) / 3
+    sites = [(np.ones((4, 1)), part) for part in np.split(labels, 3)]
+    options = {"job": "j", "rounds": 1, "secure_aggregation": is_masked}
+    last = simulate(Regressor, sites, sites, store=tmp_path, **options)
+    assert last.eval_metrics["r2"] == pytest.approx(1 - 0.25 / labels.var(), rel=1e-12)
+    assert last.statistics["r2"].value() == last.eval_metrics["r2"]

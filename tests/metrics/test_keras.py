@@ -109,6 +109,16 @@ def test_an_estimator_that_calls_keras_itself_is_pooled_where_its_numbers_are_th
     assert last.eval_means_of_sites == ("doubled", "loss")
 
 
+def test_a_mean_of_no_rows_is_left_out():
+    from sedna_like.backend import KerasBackend
+
+    backend = KerasBackend(echo(1, "mse", weighted_metrics=["mae"]))
+    x, y = np.zeros((4, 1), "f4"), np.ones((4, 1), "f4")
+    for weight, expected in (1, 1), (0, None):
+        returned = backend.evaluate((x, y, np.full(4, weight, "f4")))
+        assert read_result(returned, "evaluate")[0].get("mae") == expected
+
+
 @pytest.mark.parametrize("policy", [{"min_count": 10}, {"withhold": ["histograms"]}])
 def test_counts_at_several_thresholds_are_held_back_as_the_histogram_that_they_are(policy):
     from keras import metrics as m

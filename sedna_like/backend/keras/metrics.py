@@ -65,8 +65,7 @@ def with_statistics(model: Any, logs: Mapping[str, Any], *, verify: bool) -> dic
             value = value[-1]
         # A site's rows count in the pool even where Keras can make no number of them alone.
         is_number = np.size(value) == 1 and np.isfinite(value).all()
-        result[name] = Metric(np.asarray(value).item() if is_number else statistics.value())
-        result[name].statistics = statistics
+        result[name] = Metric.of(statistics, np.asarray(value).item() if is_number else None)
     return result
 
 
@@ -121,10 +120,11 @@ def _statistics(metric: Any) -> Statistics | None:
         if is_a(kind):
             return _by_class(formula, _at_one_threshold(*_read(metric, *Counts._fields)))
     if is_a(metrics.FBetaScore):
-        table, beta = _at_one_threshold(*_read(metric, *Counts._fields)), float(metric.beta)
+        table = _at_one_threshold(*_read(metric, *Counts._fields))
+        options = {"parameter": float(metric.beta), "is_multi_label": metric.threshold is not None}
         if metric.average == "weighted":
-            return Statistics.of("f_score", table, parameter=beta, average="weighted")
-        return _by_class("f_score", table, parameter=beta)
+            return Statistics.of("f_score", table, average="weighted", **options)
+        return _by_class("f_score", table, **options)
     if is_a(metrics.AUC) and metric.curve.name in ("ROC", "PR"):
         formula, side = f"{metric.curve.name.lower()}_auc", _SIDES[metric.summation_method.value]
         weights = metric.label_weights if metric.multi_label else None
