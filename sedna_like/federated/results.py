@@ -52,7 +52,7 @@ class Result:
         for name, own in self.statistics.items():
             sums = own.with_floor(policy.floor)
             # A small class's counts are confusion matrix cells, and are withheld like histograms.
-            shows_few = policy.has_own_floor and sums.has_class_below(policy.floor)
+            shows_few = policy.has_own_floor and own.has_class_below(policy.floor)
             stays = (sums.is_histogram or shows_few) and "histograms" in withheld
             is_too_small = own.row_count() > 0 and not policy.allows("metrics", own.row_count())
             if is_too_small or (stays and sums.is_below_floor):

@@ -135,7 +135,7 @@ def _usual_metrics(
     return {
         "mae": metrics.mean(np.abs(labels.astype(np.float64) - outputs)),
         "rmse": metrics.rmse(labels, outputs),
-        "r2": metrics.r2(labels, outputs),
+        "r2": metrics.r2(labels, outputs, class_axis=-1),
     }
 
 
@@ -165,19 +165,14 @@ def _classification_metrics(
         if labels.max() > 1 or (threshold is None and not are_probabilities(outputs)):
             return {}
         labels, threshold = labels.reshape(outputs.shape), 0.5 if threshold is None else threshold
+    options: dict[str, Any] = {"threshold": threshold, "class_axis": -1}
     values = {
-        "accuracy": metrics.accuracy(labels, outputs, threshold=threshold),
-        "precision": metrics.precision(labels, outputs, threshold=threshold),
-        "recall": metrics.recall(labels, outputs, threshold=threshold),
-        "f1_score": metrics.f_score(labels, outputs, threshold=threshold),
+        "accuracy": metrics.accuracy(labels, outputs, **options),
+        "precision": metrics.precision(labels, outputs, **options),
+        "recall": metrics.recall(labels, outputs, **options),
+        "f1_score": metrics.f_score(labels, outputs, **options),
     }
-    if has_one_class and threshold is not None:
-        # A row is right if its class alone is predicted. By label, answering nothing scores well.
-        predicted = outputs.reshape(-1, width).astype(np.float64) > threshold
-        values["accuracy"] = metrics.mean(
-            (predicted == (labels.reshape(-1, 1) == range(width))).all(1)
-        )
     if are_scores and are_probabilities(outputs):
-        values["roc_auc"] = metrics.roc_auc(labels, outputs)
-        values["pr_auc"] = metrics.pr_auc(labels, outputs)
+        values["roc_auc"] = metrics.roc_auc(labels, outputs, class_axis=-1)
+        values["pr_auc"] = metrics.pr_auc(labels, outputs, class_axis=-1)
     return values

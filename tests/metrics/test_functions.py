@@ -171,6 +171,7 @@ def test_a_class_of_one_patient_is_small_however_many_pixels_it_has():
     assert metrics.pool([everywhere] * 2).statistics.has_class_below(3)
     assert not metrics.pool([everywhere] * 3).statistics.has_class_below(3)
     assert not sent(everywhere).statistics["m"].true_rows
+    assert not sent(everywhere, min_count=3).statistics
 
 
 @pytest.mark.slow

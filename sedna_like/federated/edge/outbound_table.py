@@ -213,7 +213,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
                 "Offer: metrics statistics",
                 "Evaluation: metrics statistics",
                 "Statistics: formula parameter average class_weights",
-                "Statistics: shape sums class_rows floor",
+                "Statistics: shape sums class_rows true_rows is_multi_label floor",
             ],
             leaves="metrics" not in never_unmasked,
         ),
