@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from sedna_like.data import DataSource, Schema, load
-from sedna_like.data.schema.agreement import agree, mismatch
+from sedna_like.data.schema.agreement import agree, merged, mismatch
 from sedna_like.data.schema.description import Description, describe
 from sedna_like.data.schema.encoding import conform, with_classes
 from sedna_like.errors import InputError
@@ -133,10 +133,10 @@ def test_sites_scale_as_if_their_rows_were_in_one_place():
 
 
 def test_an_array_is_scaled_along_its_last_axis():
-    data = DataSource(np.array([[[0, 10], [2, 30]]]))
+    data = DataSource(np.array([[[0, 10], [2, 30]] * 2]))
     schema = schema_of(True, a=data)
-    assert conform(data, schema).x.tolist() == [[[-1, -1], [1, 1]]]
-    assert schema.transform(data.x).tolist() == [[[-1, -1], [1, 1]]]
+    assert conform(data, schema).x.tolist() == [[[-1, -1], [1, 1]] * 2]
+    assert schema.transform(data.x).tolist() == [[[-1, -1], [1, 1]] * 2]
 
 
 def test_only_finite_columns_of_numbers_are_scaled():
@@ -266,3 +266,26 @@ def test_without_columns_a_schema_does_not_pass_on_a_file_s_own_numbers_for_text
     table = DataSource(np.zeros((1, 1)), columns=("arm",), categories={"arm": ("right",)})
     with pytest.raises(InputError, match="text in 'arm'"):
         Schema().transform(table)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 16), (1, 50), (3, 3), (64, 32), (128, 16), (28, 28), (3, 8, 8), (64, 4, 4)]
+)
+def test_standardize_refuses_a_shape_whose_channels_may_come_first(shape):
+    x = np.arange(shape[-1]) * np.ones((4, *shape))
+    with pytest.raises(InputError, match=r"columns=.* numpy\.moveaxis\(x, 1, -1\)"):
+        schema_of(standardize=True, a=DataSource(x))
+    with pytest.raises(InputError, match="leaves open"):
+        agree({"relay": merged({"a": describe(DataSource(x))})}, standardize=True)
+    named = DataSource(x, columns=tuple(f"c{number}" for number in range(shape[-1])))
+    assert schema_of(standardize=True, a=named).mean == tuple(range(shape[-1]))
+    # A scaling that a job has stored, or that a user has declared, still fits.
+    stored = Schema(mean=(1.0,) * shape[-1], deviation=(2.0,) * shape[-1])
+    assert settled({"a": DataSource(x)}, stored, standardize=True) == stored
+    assert (conform(DataSource(x), stored).x == (x - 1) / 2).all()
+
+
+@pytest.mark.parametrize("shape", [(300,), (16, 2), (50, 1), (40, 6), (500, 12), (8, 8, 3)])
+def test_standardize_scales_a_last_axis_that_can_only_be_the_channels(shape):
+    x = np.arange(shape[-1]) * np.ones((4, *shape))
+    assert schema_of(standardize=True, a=DataSource(x)).mean == tuple(range(shape[-1]))

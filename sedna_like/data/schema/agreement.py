@@ -52,6 +52,7 @@ def agree(
         categories: dict[str, tuple[str, ...]] = dict.fromkeys(leader.categories, ())
         schema = replace(schema, columns=leader.columns, categories=categories)
     if pools:
+        _check_channels_are_last(sites, leader)
         width = len(schema.columns) or leader.width or 0
         schema = replace(schema, mean=(0.0,) * width, deviation=(1.0,) * width)
     if leader.images:
@@ -109,6 +110,7 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
         label_columns=schema.label_columns,
         categories=schema.categories,
         width=_typical(sites, by_width=True).width,
+        channels_may_come_first=any(site.channels_may_come_first for site in sites),
         images=schema.images,
     )
 
@@ -154,6 +156,22 @@ def mismatch(description: Description, schema: Schema) -> str | None:
                 f"categories are {listed(known)}"
             )
     return None
+
+
+def _check_channels_are_last(sites: Sequence[Description], leader: Description) -> None:
+    """Raise `InputError` if standardising along the last axis might scale steps, not channels.
+
+    The sites that are as wide as `leader` train one model, so one clear shape settles it for all.
+    """
+    if all(site.channels_may_come_first for site in sites if site.width == leader.width):
+        raise InputError(
+            f"standardize scales each of the {leader.width:,} places of the inputs' last axis, but "
+            "their shape leaves open whether those are the channels, or steps or pixels. If they "
+            "are the channels, name them at every site, with DataSource(x, y, columns=...) or "
+            "--column-names. If the channels come first, give numpy.moveaxis(x, 1, -1) as the "
+            "data, and begin the model's forward() with x = x.movedim(-1, 1). If there is only "
+            "one channel and no axis for it, give x[..., None]."
+        )
 
 
 def _typical(sites: Sequence[Description], *, by_width: bool) -> Description:

@@ -10,6 +10,7 @@ from sedna_like.data.names import key_of, listed, repeated, union_of
 from sedna_like.data.source import (
     DataSource,
     as_table,
+    channels_may_come_first,
     is_frame,
     numbers_in,
     text_labels,
@@ -39,6 +40,9 @@ class Description:
     """The distinct values that occur in each of the site's text columns, by column name."""
     width: int | None = None
     """The number of input columns (the last axis), if the site's inputs are one numeric array."""
+    channels_may_come_first: bool = False
+    """Whether the inputs are an array without column names, whose shape leaves open which axis
+    holds the channels."""
     images: ImageFormat | None = None
 
     def __post_init__(self) -> None:
@@ -86,7 +90,7 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
             "Write both in the same way."
         )
     more = {key_of(name): values for name, values in last.categories.items()}
-    numbers = numbers_in(first.x)
+    shape = () if (numbers := numbers_in(first.x)) is None else numbers.shape
     return Description(
         columns=tuple(first.columns or ()),
         labels=union_of(labels),
@@ -97,7 +101,8 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
             name: union_of([values, more[key_of(name)]])
             for name, values in first.categories.items()
         },
-        width=None if numbers is None else numbers.shape[-1],
+        width=shape[-1] if shape else None,
+        channels_may_come_first=not first.columns and channels_may_come_first(shape),
         images=first.x.format if isinstance(first.x, Images) else None,
     )
 

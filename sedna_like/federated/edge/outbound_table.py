@@ -89,7 +89,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             [
                 "Hello: data_description",
                 "Answer: data_description",
-                "Description: columns categories width images",
+                "Description: columns categories width channels_may_come_first images",
                 "Description: label_columns text_labels numeric_labels",
                 "ImageFormat: shape pixel_range",
             ],
@@ -327,6 +327,8 @@ def _form_of(told: Description) -> str:
         lines.append(f"that its inputs are images of {told.images}")
     if told.width and not told.columns:
         lines.append(f"that its inputs are {told.width:,} numbers wide")
+    if told.channels_may_come_first:
+        lines.append("that their shape leaves open which axis holds the channels")
     if told.label_columns:
         lines.append(f"the name of its label: {_quoted(told.label_columns)}")
     kind = "text" if told.text_labels else "numbers" if told.numeric_labels else "absent"
