@@ -17,7 +17,14 @@ from sedna_like.data.images import in_pixel_range
 from sedna_like.inference.prometheus import EdgeMetrics
 from sedna_like.models import Model
 from sedna_like.models.outputs import Classes
-from sedna_like.models.profiles import input_drift, prediction_drift, sample_positions
+from sedna_like.models.profiles import (
+    describes_inputs,
+    features_for,
+    features_of_samples,
+    input_drift,
+    prediction_drift,
+    sample_positions,
+)
 from sedna_like.weights.layout import Array
 
 RECENT_ROWS = 200
@@ -47,12 +54,17 @@ class DriftMonitor:
         self.classes = classes
         self._profile = model.version.profile if model.version else None
         self._counters = [metrics.class_rows.labels(name) for name in classes.names]
+        self._is_described = describes_inputs(model.schema)
         self._rows: deque[Array] = deque(maxlen=RECENT_ROWS)
+        """The recent rows: samples that the schema has yet to scale, or else their features."""
         self._numbers: deque[int] = deque(maxlen=RECENT_ROWS)
 
     def observe(self, rows: Array, outputs: Array) -> None:
-        if self._profile:
+        if self._profile and self._is_described:
             self._rows.extend(sample_positions(rows[-RECENT_ROWS:]))
+        elif self._profile and rows.dtype.kind in "biuf" and rows.size:
+            with np.errstate(invalid="ignore", over="ignore"):
+                self._rows.extend(features_for(self._profile, rows[-RECENT_ROWS:]))
         if self._counters:
             numbers = self.classes.numbers(outputs).tolist()
             self._numbers.extend(numbers)
@@ -64,13 +76,17 @@ class DriftMonitor:
         rows, schema = list(self._rows), self.model.schema
         if not self._profile or len(rows) < FEWEST_ROWS or len({row.shape for row in rows}) > 1:
             return math.nan
+        if not self._is_described:
+            return input_drift(self._profile, np.array(rows))
         if format := schema.images:
             inputs = np.array(
                 [in_pixel_range(row, 255, format) if row.dtype == np.uint8 else row for row in rows]
             )
         else:
             inputs = schema.transform(np.array(rows))
-        return input_drift(self._profile, inputs) if inputs.dtype.kind in "biuf" else math.nan
+        if inputs.dtype.kind not in "biuf":
+            return math.nan
+        return input_drift(self._profile, features_of_samples(inputs))
 
     def prediction_drift(self) -> float:
         numbers = list(self._numbers)

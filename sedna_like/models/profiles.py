@@ -9,7 +9,7 @@ import numpy as np
 from sedna_like.catalog.references import StoredModel
 from sedna_like.catalog.versions import Profile
 from sedna_like.data import Schema
-from sedna_like.data.source import as_source
+from sedna_like.data.source import as_source, channels_may_come_first
 from sedna_like.models.comparison import sample_rows
 from sedna_like.models.model import Model
 from sedna_like.models.outputs import classify
@@ -39,7 +39,8 @@ def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = Non
         if labels.dtype == object:  # Only the labels' form matters, so any numbering will do.
             labels = np.unique(labels.astype(str), return_inverse=True)[1]
     classes, numbers = classify(model, inputs, labels if isinstance(labels, np.ndarray) else None)
-    features = _features(sample_positions(inputs))
+    is_in_doubt = not describes_inputs(model.schema) and channels_may_come_first(inputs.shape)
+    features = _at_both_ends(inputs) if is_in_doubt else _features(inputs)
     features = features[np.isfinite(features).all(axis=1)]
     if len(features) < 2:
         return replace(stored, profile=None, output_kind=classes.kind)
@@ -49,6 +50,31 @@ def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = Non
         shares=tuple(_shares(numbers, len(classes.names)).tolist()),
     )
     return replace(stored, profile=profile, output_kind=classes.kind)
+
+
+def describes_inputs(schema: Schema) -> bool:
+    """Say whether `schema` has columns, a scaling or an image format, all with channels last."""
+    return bool(schema.columns or schema.mean or schema.images)
+
+
+def features_for(profile: Profile, inputs: Array) -> Array:
+    """Return the features that `profile` describes, for each row of a batch of model inputs.
+
+    Where the profile is of both ends, an axis whose length has changed since holds steps or pixels.
+    Its features are given as the profile's means, so that they show no shift.
+    """
+    lengths = _lengths_in(profile)
+    if inputs.ndim < 3 or not lengths:
+        return _features(inputs)
+    last, first = lengths
+    if inputs.shape[-1] != last and inputs.shape[1] != first:
+        return np.empty((len(inputs), 0))
+    features, boundary = np.tile(profile.mean, (len(inputs), 1)), _feature_count(last)
+    if inputs.shape[-1] == last:
+        features[:, :boundary] = _features(inputs)
+    if inputs.shape[1] == first:
+        features[:, boundary:-2] = _features(np.moveaxis(inputs, 1, -1))
+    return features
 
 
 def sample_positions(rows: Array) -> Array:
@@ -63,13 +89,21 @@ def sample_positions(rows: Array) -> Array:
     return positions.take(_spread_over(positions.shape[1]), axis=1)
 
 
-def input_drift(profile: Profile, inputs: Array) -> float:
-    """Return how far a model's recent `inputs` have drifted from the baseline in `profile`.
+def features_of_samples(samples: Array) -> Array:
+    """Return each row's features, for model inputs that `sample_positions` has reduced."""
+    numbers = samples.astype(np.float64)
+    if numbers.ndim == 3:
+        numbers = np.hstack([numbers.mean(axis=1), numbers.std(axis=1)])
+    numbers = numbers.reshape(len(numbers), -1)
+    return numbers[:, _watched(numbers.shape[1])]
 
-    That is the largest shift of any feature's mean, in standard deviations of the baseline. Images
-    and time series must have been reduced by `sample_positions` first.
+
+def input_drift(profile: Profile, features: Array) -> float:
+    """Return how far the `features` of recent inputs have drifted from the baseline in `profile`.
+
+    That is the largest shift of any feature's mean, in standard deviations of the baseline.
     """
-    features, mean = _features(inputs), np.array(profile.mean)
+    mean = np.array(profile.mean)
     if features.shape[1:] != mean.shape:
         return np.nan
     # A constant feature has a deviation near 0, so floor it at the size of rounding errors.
@@ -90,11 +124,47 @@ def prediction_drift(profile: Profile, numbers: Array) -> float:
 
 
 def _features(inputs: Array) -> Array:
-    numbers = inputs.astype(np.float64)
-    if numbers.ndim == 3:
-        numbers = np.hstack([numbers.mean(axis=1), numbers.std(axis=1)])
-    numbers = numbers.reshape(len(numbers), -1)
-    return numbers[:, :: -(-numbers.shape[1] // MAX_FEATURES)]
+    """Return each row's watched columns, or the mean and deviation of its last axis's channels.
+
+    Only the watched channels are sampled, since the last axis may be a long recording's steps.
+    """
+    if inputs.ndim < 3:
+        return features_of_samples(inputs)
+    count = inputs.shape[-1]
+    watched = np.arange(2 * count)[_watched(2 * count)]
+    channels, places = np.unique(watched % count, return_inverse=True)
+    samples = sample_positions(inputs[..., channels] if len(channels) < count else inputs)
+    numbers = samples.astype(np.float64)
+    means, deviations = numbers.mean(axis=1)[:, places], numbers.std(axis=1)[:, places]
+    features: Array = np.where(watched < count, means, deviations)
+    return features
+
+
+def _at_both_ends(inputs: Array) -> Array:
+    """Return each row's features with the last axis as its channels, and then with the first.
+
+    Neither set moves while the inputs stay alike, so the wrong one raises no false alarm. The last
+    two features are the lengths of those two axes, by which the sets can be found again.
+    """
+    lengths = np.tile([inputs.shape[-1], inputs.shape[1]], (len(inputs), 1))
+    return np.hstack([_features(inputs), _features(np.moveaxis(inputs, 1, -1)), lengths])
+
+
+def _lengths_in(profile: Profile) -> list[int]:
+    """Return the two axes' lengths if `profile` is of the features of `_at_both_ends`, or []."""
+    if profile.deviation[-2:] != (0, 0):
+        return []
+    lengths = [int(mean) for mean in profile.mean[-2:] if mean >= 1 and mean % 1 == 0]
+    fits = len(lengths) == 2 and sum(map(_feature_count, lengths)) + 2 == len(profile.mean)
+    return lengths if fits else []
+
+
+def _feature_count(channels: int) -> int:
+    return len(range(2 * channels)[_watched(2 * channels)])
+
+
+def _watched(count: int) -> slice:
+    return slice(None, None, -(-count // MAX_FEATURES))
 
 
 def _shares(numbers: Array, classes: int) -> Array:

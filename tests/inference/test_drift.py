@@ -8,10 +8,12 @@ import pytest
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from sedna_like.catalog.versions import Profile
 from sedna_like.data import ImageFormat, Schema
 from sedna_like.inference import JointInference
 from sedna_like.models import ModelStore
 from sedna_like.models.outputs import Classes
+from sedna_like.models.profiles import features_for, input_drift
 from tests.support.linear_models import EASY, HARD, Constant, Held, Softmax
 from tests.support.waiting import free_address, wait_until
 
@@ -59,6 +61,30 @@ def test_darker_frames_drift_and_others_do_not(tmp_path):
         assert edge.drift < 0.4
     edge.predict(frames(200, light=0.7))
     assert edge.drift > 2
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize(("shape", "later"), [((6, 40), 40), ((6, 40), 46), ((3, 20, 200), 150)])
+def test_one_channel_that_moves_shows_at_either_end(tmp_path, axis, shape, later):
+    def rows(length, shift=0.0):
+        x = random.normal(size=(200, *shape[:-1], length))
+        x[:, 0] *= 1000  # This channel would drown the others in any feature that mixes them.
+        x[:, 1] += shift
+        return np.moveaxis(x, 1, axis)
+
+    random, store = np.random.default_rng(0), ModelStore(tmp_path)
+    store.put("m", Constant(1, 0), data=rows(shape[-1]))
+    edge = JointInference(store.get("m", estimator=Constant))
+    edge.predict(rows(later))
+    assert edge.drift < 0.5
+    edge.predict(rows(later, shift=1))
+    assert edge.drift > 4
+
+
+def test_a_profile_of_the_last_axis_alone_is_measured_along_it():
+    rows = np.tile([1.0, 2, 3], (100, 2, 1))
+    profile = Profile(mean=(1, 2, 1, 0, 0, 0), deviation=(1, 1, 1, 0, 0, 0), shares=())
+    assert input_drift(profile, features_for(profile, rows)) == 2
 
 
 def test_an_audit_counts_disagreement_and_changes_no_answer(serve, opened):
