@@ -5,8 +5,10 @@ white at their largest value, as in a file. Other numbers must be in the model's
 """
 
 import io
+import re
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
 from os import PathLike
@@ -15,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from sedna_like.data.readers import files
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError, SetupError, cause_of, printable
 from sedna_like.loading import import_extra
 from sedna_like.settings.reading import check_image_format
 from sedna_like.storage.store import Store, open_store
@@ -23,12 +25,20 @@ from sedna_like.weights.layout import Array
 
 MAX_PIXELS = 80_000_000
 SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+_MOVE = "model.register_forward_pre_hook(lambda _, x: x[0].movedim(-1, 1).repeat(1, 1, 1, 1))"
+"""The line that makes any PyTorch module take images with their channels last. Unlike a layer in
+front of the module, it leaves the names of the weights as they are. `repeat` makes a plain copy:
+`contiguous` keeps a grey image's strides, and `view` then fails on a convolution's output."""
 # Pillow hands some other formats to outside programs.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _OVERSHOOT = 0.5
 """How far an image's values may lie outside the model's pixel range, as a fraction of that range.
 Filters and noise cause such values."""
-_ORIENTATION_TAG = 274
+_GROUNDS = (255, 0, 128)
+"""The grey levels on which a transparent image may be laid, in order of preference."""
+_LEAST_CONTRAST = 16
+_MOST_HIDDEN_SHARE = 0.02
+_SUBFILE_TYPE_TAG, _ORIENTATION_TAG, _CHANNEL_COUNT_TAG = 254, 274, 277
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -88,6 +98,10 @@ class Images:
         """Return the images at the indices `rows` as a new `Images`, without reading any file."""
         return Images([self.locations[row] for row in np.arange(len(self))[rows]], self.format)
 
+    def opened(self, location: str, *, any_depth: bool = False) -> Any:
+        """Read and decode the file at a path or an s3:// URL, as `decoded` does."""
+        return decoded(self._read(location), location, any_depth=any_depth)
+
     def _read(self, location: str) -> bytes:
         """Return the bytes of an image file at a path or s3:// URL, with one client per bucket."""
         if not location.startswith("s3://"):
@@ -98,12 +112,41 @@ class Images:
         return files.read_key(self._buckets[bucket], key)
 
     def _pixels(self, location: str) -> Array:
-        image = decoded(self._read(location), location)
-        return in_pixel_range(*at_size(image, self.format), self.format)
+        return in_pixel_range(*at_size(self.opened(location), self.format), self.format)
 
 
-def decoded(content: bytes, title: str) -> Any:
-    """Decode a file's bytes into an upright Pillow image. `title` names the file in errors."""
+@contextmanager
+def explaining_channel_order(inputs: Any) -> Iterator[None]:
+    """Name the line to add, if a PyTorch module fails on `inputs` because their channels are last.
+
+    Call the module inside the `with` block. Any other error passes unchanged.
+    """
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        shape = tuple(getattr(inputs, "shape", ()))
+        if len(shape) != 4 or shape[3] not in (1, 3) or shape[1] == shape[3]:
+            raise
+        _, height, width, channels = shape
+        # How convolutions, norms and broadcasting say that they took the height for the channels.
+        signs = (
+            rf"but got {height} channels|should contain {height} elements|channel dimension"
+            rf"|tensor [ab] \({height}\).* dimension 1|channels.* {height}, {width}, {channels}\]"
+        )
+        if not re.search(signs, str(error)):
+            raise
+        raise SetupError(
+            f"Each image has the shape {shape[1:]}, with its channels last, but the model takes "
+            f"them first. Add this line to build(), before it returns the model: {_MOVE}",
+            private=f"  # The model raised: {cause_of(error)}",
+        ) from error
+
+
+def decoded(content: bytes, title: str, *, any_depth: bool = False) -> Any:
+    """Decode a file's bytes into an upright Pillow image. `title` names the file in errors.
+
+    32-bit pixels are refused unless `any_depth` is set, because no value of theirs is white.
+    """
     pillow = import_extra("PIL.Image", "images")
     try:
         # Pillow warns only of sizes above MAX_PIXELS, which are refused just below.
@@ -111,11 +154,14 @@ def decoded(content: bytes, title: str) -> Any:
             image = pillow.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise pillow.DecompressionBombError
+        _check_is_one_picture(image, printable(title))
         if (image.format, image.mode) == ("PPM", "I"):  # how Pillow opens a 16-bit PGM
             image = image.convert("I;16")
-        if image.mode in ("I", "F"):
+        if image.mode in ("I", "F") and not any_depth:
             raise ValueError("its 32-bit pixels have no fixed range")
         return upright(image)
+    except InputError:
+        raise
     except pillow.DecompressionBombError:
         raise InputError(
             f"{printable(title)} has more than {MAX_PIXELS:,} pixels. Scale it down."
@@ -125,6 +171,49 @@ def decoded(content: bytes, title: str) -> Any:
         raise InputError(
             f"Cannot read {printable(title)}: {cause}. Save it again as PNG, or remove it."
         ) from error
+
+
+def _check_is_one_picture(image: Any, title: str) -> None:
+    """Raise `InputError` if an open file has pages, frames or channels that would not be read."""
+    # The further pictures in a camera's JPEG, which Pillow calls MPO, are previews and the like.
+    count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
+    if image.format == "TIFF":
+        if (channels := image.tag_v2.get(_CHANNEL_COUNT_TAG, 1)) > len(image.getbands()):
+            raise InputError(
+                f"{title} has {channels} channels, but an image is read as grey or as colour. "
+                "Give such images as an array, or in an .npz file."
+            )
+        shown = image.tell()
+        for page in range(1, count):
+            image.seek(page)
+            count -= image.tag_v2.get(_SUBFILE_TYPE_TAG, 0) & 1  # a smaller copy of another page
+        image.seek(shown)
+    if count > 1:
+        raise InputError(
+            f"{title} has {count:,} pages or frames, but is read as one image. Save each as a file "
+            "of its own, or give them as an array. Of an open Pillow image, give a frame's copy()."
+        )
+
+
+def _flattened(image: Any) -> Any:
+    """Lay a Pillow image with transparency on a plain ground, and return it in mode RGB.
+
+    The ground is white, as in most viewers. If that would hide the outline of what is drawn, as
+    with white strokes, it is black, and if that would too, it is grey.
+    """
+    image = image.convert("RGBA")
+    alpha = np.asarray(image.getchannel("A"))
+    # An alpha that is the same everywhere draws nothing. Screen captures often leave it at 0.
+    if alpha.min() == alpha.max():
+        return image.convert("RGB")
+    around = np.pad(alpha, 1, mode="edge")
+    neighbours = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    outline = np.asarray(image.convert("L"))[alpha > np.minimum.reduce(neighbours)].astype(int)
+    hidden = [np.mean(abs(outline - ground) < _LEAST_CONTRAST) for ground in _GROUNDS]
+    level = _GROUNDS[np.maximum(hidden, _MOST_HIDDEN_SHARE).argmin()]
+    ground = import_extra("PIL.Image", "images").new("RGB", image.size, (level,) * 3)
+    ground.paste(image, mask=image)
+    return ground
 
 
 def at_size(image: Any, format: ImageFormat) -> tuple[Array, int]:
@@ -137,7 +226,7 @@ def at_size(image: Any, format: ImageFormat) -> tuple[Array, int]:
         # Converting to RGB would clip all but the darkest 256 levels.
         image, white = image.convert("I").convert("F"), 65535
     else:
-        image = image.convert("RGBA") if image.has_transparency_data else image
+        image = _flattened(image) if image.has_transparency_data else image
         image, white = image.convert("RGB" if channels == 3 else "L"), 255
     bilinear = import_extra("PIL.Image", "images").Resampling.BILINEAR
     pixels = np.asarray(image.resize((width, height), bilinear)).reshape(height, width, -1)
@@ -239,7 +328,10 @@ def picture_of(frame: Any, format: ImageFormat) -> Any:
         if frame.mode in ("I", "F"):
             raise InputError("An image's 32-bit pixels have no fixed range. Give it as an array.")
         try:
+            _check_is_one_picture(frame, "An image")
             return upright(frame)
+        except InputError:
+            raise
         except Exception as error:  # A damaged file raises whatever its decoder happens to.
             raise InputError(
                 f"Cannot read an image: {error}. Give one that is open and whole."

@@ -4,6 +4,7 @@ Each option is both a keyword of `data.load` and a command-line flag.
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -11,6 +12,8 @@ from typing import Any, Literal
 from sedna_like.errors import SetupError
 
 MAX_IMAGE_SIDE = 8192
+MASK_VALUE = re.compile(r"#[0-9a-fA-F]{6}|(?P<low>[0-9]{1,5})(-(?P<high>[0-9]{1,5}))?")
+"""One entry of `mask_values`: a colour, a number or a range of numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +22,8 @@ class ReadingSettings:
 
     label: str | None = None
     """The column, or the array of an .npz, that holds the targets. Separate several columns with
-    commas."""
+    commas. For images with segmentation masks, it is the masks' folder or the ending of their
+    names, which is needed only if that is not a usual one, such as masks."""
     column_names: tuple[str, ...] = ()
     """The names of all columns, in order, for a table without a header row or for the array x of an
     .npz file."""
@@ -44,6 +48,10 @@ class ReadingSettings:
     """The number of channels with which images are read: 3 for colour, or 1 for grey."""
     pixel_range: tuple[float, float] = (0.0, 1.0)
     """The pixel values to which black and white are scaled when images are read."""
+    mask_values: tuple[str, ...] = ()
+    """What stands for class 0, 1, 2 and so on in segmentation masks: for each, a grey level or
+    palette index such as 128, a range such as 128-255, or a colour such as #ff0000. Masks of class
+    numbers, or in black and white, need none."""
 
     @classmethod
     def of(cls, options: Mapping[str, Any] | None) -> "ReadingSettings":
@@ -60,12 +68,18 @@ class ReadingSettings:
             object.__setattr__(self, "label", one or None)
         elif not isinstance(label, str | None):
             raise SetupError(f"label is {label!r}. Give a column's name, or a list of names.")
-        for setting in ("column_names", "features", "ignore", "categories"):
+        for setting in ("column_names", "features", "ignore", "categories", "mask_values"):
             names = getattr(self, setting)
             names = [names] if isinstance(names, str) else () if names is None else names
             object.__setattr__(self, setting, tuple(map(str, names)))
-        if len(self.column_names) == 1:
-            object.__setattr__(self, "column_names", tuple(self.column_names[0].split(",")))
+        for setting in ("column_names", "mask_values"):
+            if len(names := getattr(self, setting)) == 1:
+                object.__setattr__(self, setting, tuple(names[0].split(",")))
+        if not all(MASK_VALUE.fullmatch(value.strip()) for value in self.mask_values):
+            raise SetupError(
+                f"mask_values is {list(self.mask_values)}. Give one entry for each class: a number "
+                "such as 128, a range such as 128-255, or a colour such as '#ff0000'."
+            )
         if self.missing not in ("refuse", "drop", "mean") and not _is_number(self.missing):
             raise SetupError(f"missing is {self.missing!r}. Give refuse, drop, mean or a number.")
         if self.decimal not in (None, ".", ","):

@@ -4,9 +4,10 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
-from sedna_like.data import load
+from sedna_like.data import ImageFormat, Schema, load
+from sedna_like.data.images import explaining_channel_order
 from sedna_like.data.schema.agreement import agree, mismatch
 from sedna_like.data.schema.description import describe
 from sedna_like.data.schema.encoding import conform
@@ -203,3 +204,76 @@ def test_every_orientation_is_undone(tmp_path, form):
         x = load(tmp_path, image_size=(2, 2), channels=1, pixel_range=(0, 255)).x
         with Image.open(tmp_path / "a.png") as stored:
             assert x[0][..., 0].tolist() == np.asarray(ImageOps.exif_transpose(stored)).tolist()
+
+
+@pytest.mark.parametrize("form", ["PNG", "GIF", "TIFF"])
+@pytest.mark.parametrize(("strokes", "ground"), [((0, 0), 255), ((255, 255), 0), ((0, 255), 128)])
+def test_strokes_on_a_transparent_ground_stay_visible(tmp_path, form, strokes, ground):
+    pixels = np.zeros((1, 5, 4), np.uint8)
+    pixels[0, [1, 3]] = [[level] * 3 + [255] for level in strokes]
+    Image.fromarray(pixels).save(tmp_path / "a.png", form)
+    x = load(tmp_path, image_size=(1, 5), channels=1, pixel_range=(0, 255)).x
+    assert x[0].ravel().tolist() == [ground, strokes[0], ground, strokes[1], ground]
+
+
+def test_partial_transparency_is_blended(tmp_path):
+    Image.fromarray(np.uint8([[[0, 0], [0, 51], [0, 255]]])).save(tmp_path / "a.png")
+    x = load(tmp_path, image_size=(1, 3), channels=1, pixel_range=(0, 255)).x
+    assert x[0].ravel().tolist() == [255, 204, 0]
+
+
+def save_pages(path, form):
+    first, *rest = (Image.new("RGB", (8, 8), colour) for colour in ("white", "red", "blue"))
+    first.save(path, form, save_all=True, append_images=rest)
+    return path
+
+
+@pytest.mark.parametrize("form", ["TIFF", "GIF", "PNG", "WEBP"])
+def test_a_file_of_several_pages_is_refused(tmp_path, form):
+    path, schema = (
+        save_pages(tmp_path / "a.png", form),
+        Schema(images=ImageFormat((1, 1, 3), (0, 1))),
+    )
+    with pytest.raises(InputError, match=r"a\.png has 3 pages or frames"):
+        load(tmp_path)
+    with Image.open(path) as opened:
+        for frame in (path, path.read_bytes(), opened):
+            with pytest.raises(InputError, match="has 3 pages or frames"):
+                schema.transform([frame])
+        assert schema.transform([opened.copy()]).min() == pytest.approx(1, abs=0.02)
+
+
+def test_a_preview_is_no_page(tmp_path):
+    save_pages(tmp_path / "camera.jpg", "MPO")
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "scanner.tif", new=True) as file:
+        for is_preview, colour in enumerate(("white", "red")):
+            Image.new("RGB", (8, 8), colour).save(file, "TIFF", tiffinfo={254: is_preview})
+            file.newFrame()
+    assert load(tmp_path).x[:].min() == 1
+
+
+def test_a_tiff_with_a_fourth_band_is_refused(tmp_path):
+    Image.new("RGBX", (2, 2)).save(tmp_path / "infrared.tif")
+    with pytest.raises(InputError, match="has 4 channels"):
+        load(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("first", ["Identity", "BatchNorm2d", "ZeroPad2d"])
+def test_the_line_that_the_error_names_makes_a_stock_convolution_work(channels, first):
+    import torch
+    from torch import nn
+
+    images = torch.ones(2, 8, 10, channels)
+    model = nn.Sequential(getattr(nn, first)(channels), nn.Conv2d(channels, 5, 3))
+    with (
+        pytest.raises(InputError, match="channels last") as raised,
+        explaining_channel_order(images),
+    ):
+        model(images)
+    exec(raised.value.shareable.partition("returns the model: ")[2], {"model": model})
+    assert len(model(images).view(2, -1)) == 2
+    # A model that fails for another reason keeps its own error.
+    with pytest.raises(RuntimeError, match="to have 2 channels"), explaining_channel_order(images):
+        nn.Conv2d(2, 5, 3)(images.movedim(-1, 1))

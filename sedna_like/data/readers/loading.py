@@ -34,12 +34,14 @@ def load(
 
     Args:
         source: A CSV or TSV file, which may be in a .gz or .zip; an Excel, Parquet or .npz file; a
-            folder of images by class; or a .txt file of `path label` lines.
+            folder of images by class, or of images and their segmentation masks; or a .txt file
+            of `path label` or `image mask` lines.
         label: The column, or the array of an .npz, that holds the targets. With a list of
-            columns, the targets have one column for each.
+            columns, the targets have one column for each. For segmentation, the masks' folder, if
+            its name is not a usual one.
         options: The flags of `sedna-like inspect`, as keywords: `column_names`, `features`,
             `ignore`, `categories`, `missing`, `decimal`, `encoding`, `sheet`, `image_size`,
-            `channels`, `pixel_range`.
+            `channels`, `pixel_range`, `mask_values`.
     """
     return read(source, ReadingSettings.of({"label": label, **options}))
 
@@ -79,6 +81,9 @@ def read(
             text.append(settings.label)
         settings = replace(settings, features=schema.columns, categories=tuple(text))
         fixed += ["features", "ignore", "categories"]
+    if schema and schema.images:
+        # Unlike images, masks are resized as they are loaded.
+        settings = replace(settings, image_size=schema.images.shape[:2])
     if schema and schema.mean:
         means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
     elif keeps_rows or (training is not None and settings.missing == "mean"):

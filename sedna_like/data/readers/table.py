@@ -24,6 +24,7 @@ _DROP = Remedy("set `missing` to drop such rows", "missing", "drop")
 _MEAN = Remedy("set `missing` to mean")
 _FILL = Remedy("give `missing` a number to fill in")
 _ONE_HEADER = Remedy("remove the rows that repeat the header")
+_PAIRS = Remedy("for segmentation, save the `image,mask` lines as .txt and give no `label`")
 _ONE_LABEL = Remedy("write numbers there, or make it the only label")
 
 _TOTAL = r"((grand |sub-? ?)?total[es]?|sum|(zwischen|gesamt)?summe|gesamt|totaal)"
@@ -128,6 +129,8 @@ def _check_meaning(column: Column) -> None:
     if column.is_label or not has_features:
         column.check_codes()
     if column.is_label:
+        if column.texts and all(text.lower().endswith(SUFFIXES) for text in column.texts):
+            column.doubt(None, "names image files, which would be read as classes", _PAIRS, AS_TEXT)
         return
     if column.texts:
         rows = np.bincount(column.numbers[~np.isnan(column.numbers)].astype(np.intp)).tolist()
