@@ -144,7 +144,14 @@ def main() -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # Only `main` may force the process to exit. `_launch` then adds the error message.
     interrupts.last_resort = lambda _: os._exit(1)
-    if status := run(sys.argv[1:]):
+    try:
+        status = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has all that it wants. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    if status:
         # Python would wait for each thread that the user's code has left running.
         deadline = threading.Timer(interrupts.GRACE_SECONDS, os._exit, [status])
         deadline.daemon = True
