@@ -16,7 +16,7 @@ def test_a_closed_pipe_ends_a_command_without_a_traceback(tmp_path, unbuffered):
     flags = "--job job --estimator model.py:Model --train-data rows.csv --label y --dry-run"
     reader, writer = os.pipe()
     os.close(reader)
-    with open(writer, "wb") as closed:
+    with os.fdopen(writer, "wb") as closed:
         ended = subprocess.run(
             [*COMMAND, "worker", *flags.split()],
             cwd=tmp_path,
