@@ -5,6 +5,7 @@ After McMahan et al., "Learning Differentially Private Recurrent Language Models
 
 import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ from sedna_like.privacy.accounting import epsilon_of, noise_for, rounded_up
 from sedna_like.privacy.randomness import SecretRandom, derive_key, sha256_of
 from sedna_like.storage.records import SiteCharge, Spent
 from sedna_like.strategies.strategy import Floats, WeightedUpdate, block_length
-from sedna_like.weights.layout import PYTORCH, Array, Role
+from sedna_like.weights.layout import Array, Role
 from sedna_like.weights.packing import Bytes, Packing, Segment
 
 logger = logging.getLogger(__name__)
 
-_NORMALISATION_STATISTICS = ("running_mean", "running_var")
+_LEARNT_STATISTIC = re.compile(r"(running|moving)_(mean|var)|\.weights\.\d+$")
+"""Matches the names of a normalisation layer's statistics. It also matches those of a Keras layer's
+weights inside a `tf.Module`, which are only numbered, and so may be such statistics."""
 _LARGEST_NOISE_FACTOR = 10
 """The limit on a round's site-level privacy noise, as a multiple of the noise planned at the job's
 start. If the remaining privacy budget would need more noise, the job stops with an error."""
@@ -117,12 +120,13 @@ class ClippedSum:
         constants, changed = _constant_buffers(packing), set()
         # In name order: float addition is not associative, and a resumed job must match.
         for name in sorted(updates):
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 changes = {segment: _change_of(updates[name], segment, base) for segment in floats}
                 for position, place in constants.items():
-                    if _part_of(changes, place).any():
+                    # The change of an infinite value that has stayed the same is NaN.
+                    if (abs(_part_of(changes, place)) > 0).any():
                         changed.add(packing.layout.label(position))
-                        _part_of(changes, place)[:] = 0
+                    _part_of(changes, place)[:] = 0
                 norm = math.sqrt(sum(np.square(change).sum() for change in changes.values()))
             if math.isfinite(norm):
                 for segment, change in changes.items():
@@ -130,7 +134,7 @@ class ClippedSum:
         if changed:
             logger.warning(
                 "A site has changed %s, but under site-level privacy such a buffer keeps its first "
-                "value. To learn it, make it a parameter, or name it in local_layers.",
+                "value. To learn it, make it trainable, or name it in local_layers.",
                 min(changed),
             )
         return cls(packing, base, clip_norm, totals)
@@ -173,20 +177,19 @@ class ClippedSum:
 
 
 def _constant_buffers(packing: Packing) -> dict[int, Segment]:
-    """Return the places of the PyTorch buffers that keep their first values, by tensor index.
+    """Return the places of the buffers that keep their first values, by tensor index.
 
-    They are all float buffers but a normalisation layer's statistics. Most are constants, such as
-    attention masks, which noise would ruin. The choice goes by name, since choosing by whether the
-    sites have changed a buffer would reveal that fact without noise.
+    They are all named tensors with the role "statistic", except a normalisation layer's running
+    statistics. Most are constants, such as attention masks or an adapted scaling, which noise would
+    ruin. The choice goes by name, since choosing by whether the sites have changed a buffer would
+    reveal that fact without noise.
     """
-    layout = packing.layout
     return {
         position: place
         for position, place in packing.places.items()
-        if layout.framework == PYTORCH
-        and place.role == Role.STATISTIC
-        and (name := layout.tensors[position].name)
-        and not name.endswith(_NORMALISATION_STATISTICS)
+        if place.role == Role.STATISTIC
+        and (name := packing.layout.tensors[position].name)
+        and not _LEARNT_STATISTIC.search(name)
     }
 
 

@@ -11,9 +11,13 @@ from sedna_like.cli.app import run as cli
 from sedna_like.data import DataSource
 from sedna_like.errors import DamagedError, EstimatorError, InputError, JobError
 from sedna_like.privacy.accounting import noise_for
+from sedna_like.privacy.site_level import ClippedSum
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.round_store import RoundStore
 from sedna_like.strategies import Clipped, FedAvg, FedAvgM, Median
+from sedna_like.strategies.strategy import WeightedUpdate
+from sedna_like.weights.layout import Layout
+from sedna_like.weights.packing import Packing
 from tests.support.jobs import finish, rows
 from tests.support.waiting import wait_until
 
@@ -86,6 +90,27 @@ def test_the_noise_has_its_closed_form_and_leaves_a_variance_positive(run, tmp_p
     assert variance.min() > 0
     spent = [entry.site_privacy.epsilon for entry in read_history(tmp_path / "store", "job")]
     assert spent == sorted(set(spent)) and spent[0] == 0 and 7.99 < spent[-1] <= 8
+
+
+@pytest.mark.parametrize(
+    ("name", "is_learnt"),
+    [
+        ("norm.running_var", True),
+        ("norm/moving_variance", True),
+        ("norm.weights.2", True),
+        ("", True),
+        ("attention.mask", False),
+        ("normalization/mean", False),
+    ],
+)
+def test_a_statistic_is_learnt_or_kept_constant_by_its_name(name, is_learnt, caplog):
+    before, after = [np.array([-np.inf]), np.zeros(1)], [np.array([-np.inf]), np.ones(1)]
+    packing = Packing(Layout.of(before, ["statistic"] * 2, names=["mask", name]))
+    base, trained = (packing.pack(weights).data for weights in (before, after))
+    update = WeightedUpdate(1, lambda place: place.view(trained))
+    (total,) = ClippedSum.of(packing, base, {"site": update}, 10).totals.values()
+    assert total.tolist() == [0, is_learnt]
+    assert ("has changed" not in caplog.text) == is_learnt and "'mask'" not in caplog.text
 
 
 def test_no_site_is_evaluated_unless_it_discloses_metrics(run, tmp_path):
