@@ -5,8 +5,8 @@ The sampling and the noise are here. A backend supplies only clipped gradients a
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -21,6 +21,10 @@ logger = logging.getLogger(__name__)
 SumClippedGradients = Callable[[Array, Array], Sequence[Array]]
 
 _ROWS_TRIED_AT_ONCE = 256
+_NON_FINITE_REMEDY = (
+    "Look for missing or huge values in the data, and for a division by 0, a root or a logarithm "
+    "in the model and its loss."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,13 @@ def sampling_for(rows: int, batch_size: int, epochs: int) -> tuple[float, int]:
     return batch_size / rows, math.ceil(epochs * rows / batch_size)
 
 
+def in_pieces(rows: Array, seeds: Array, most_rows: int) -> Iterator[tuple[Array, Array]]:
+    """Split a sample of rows and their seeds into the fewest, about equal, pieces that fit."""
+    pieces = math.ceil(len(rows) / most_rows)
+    for piece in range(pieces):
+        yield rows[piece::pieces], seeds[piece::pieces]
+
+
 @dataclass(frozen=True)
 class DpSgd:
     """One round of DP-SGD: it samples rows, adds noise to their clipped gradients, and steps."""
@@ -80,6 +91,11 @@ class DpSgd:
     random: SecretRandom
     charge: Callable[[], object] = lambda: None
     """Records the round's cost in the privacy ledger. `run` calls it before it reads any row."""
+    _non_finite: list[int] = field(default_factory=list, init=False)
+
+    def count_non_finite(self, rows: int) -> None:
+        """Note, for the site's own log, that a sum has left out so many gradients as not finite."""
+        self._non_finite.append(rows)
 
     def run(self, clipped_sum: SumClippedGradients, apply: Callable[[list[Array]], object]) -> None:
         """Run one round's DP-SGD steps: sample rows, add noise to their gradients, and apply them.
@@ -92,8 +108,8 @@ class DpSgd:
             clipped_sum: A function that takes row indices, possibly none, and a seed for each row's
                 random layers. It returns the sum of those rows' gradients, as one array per
                 trainable tensor. Each row's gradient must be clipped to the norm `clip`, or be zero
-                if it is not finite, and must depend on no other row. The function must not change
-                the model.
+                if it is not finite, and must depend on no other row. The function tells
+                `count_non_finite` of those that are not finite, and must not change the model.
             apply: A function that takes one optimiser step with the noised gradients.
         """
         plan = self.plan
@@ -116,13 +132,22 @@ class DpSgd:
                 "The model raised for %d rows, so it has not learnt from them. For row %d: %s.",
                 *(len(failures), *min(failures.items())),
             )
+        self._warn_of_non_finite()
+
+    def _warn_of_non_finite(self) -> None:
+        if count := sum(self._non_finite):
+            logger.warning(
+                "%d gradients of single rows are not finite, so the model learns nothing from "
+                "them. %s",
+                *(count, _NON_FINITE_REMEDY),
+            )
 
 
 class DryRun(DpSgd):
     """A trial of DP-SGD that computes every training row's gradient, but does not update the model.
 
     It raises `InputError` if the model fails on a row, for example because the row's label exceeds
-    the model's number of outputs.
+    the model's number of outputs, or if no row has a finite gradient.
     """
 
     def __init__(self, rows: int, clip: float) -> None:
@@ -142,6 +167,12 @@ class DryRun(DpSgd):
                     f"such rows: {cause}. Check that the labels match the model's outputs. "
                     "Classes are numbered from 0."
                 )
+        if 0 < self.rows == sum(self._non_finite):
+            raise InputError(
+                "no row has a finite gradient, so the model would learn only noise. "
+                + _NON_FINITE_REMEDY
+            )
+        self._warn_of_non_finite()
 
 
 class _RowSums:
@@ -166,7 +197,7 @@ class _RowSums:
             return self._zeros
         try:
             return self._clipped_sum(rows, seeds)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if isinstance(error, InputError):
                 self.refusal = self.refusal or error
             if len(rows) == 1:

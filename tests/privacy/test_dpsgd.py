@@ -59,7 +59,7 @@ def test_a_digest_tells_apart_what_has_the_same_bytes():
     assert len({sha256_of(parts) for parts in cases}) == len(cases)
 
 
-@pytest.mark.parametrize("error", [RuntimeError, InputError])
+@pytest.mark.parametrize("error", [RuntimeError, InputError, SystemExit])
 def test_a_row_that_raises_adds_nothing_and_costs_no_other_row(caplog, error):
     def clipped_sum(taken, seeds):
         if {2, 7} & set(taken):

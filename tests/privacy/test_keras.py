@@ -5,9 +5,11 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
+from sedna_like import simulate
 from sedna_like.errors import InputError
 from sedna_like.privacy.dpsgd import DpSgd, DryRun, Plan
 from sedna_like.privacy.randomness import SecretRandom
+from sedna_like.strategies import Clipped, FedAvg
 from tests.privacy.keras_layers import cases
 
 pytestmark = pytest.mark.slow
@@ -354,6 +356,52 @@ def test_a_row_that_is_not_finite_adds_nothing_and_a_huge_one_no_more_than_the_c
     model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
     row = np.full((1, 4), 1e30, "f"), LABELS[:1], np.full(1, 1e-25, "f")
     assert np.linalg.norm(change_of(model, private(model, row), 1, rows=1)) == pytest.approx(1)
+
+
+def test_rows_without_a_finite_gradient_are_counted(keras, caplog):
+    x, model = FLAT.copy(), compiled(keras, FLAT, [])
+    x[3:, 0] = np.nan
+    private(model, (x, LABELS)).train(DryRun(12, 1), {})
+    assert "9 gradients of single rows are not finite" in caplog.text
+    with pytest.raises(InputError, match="no row has a finite gradient"):
+        private(model, (x[3:], LABELS[3:])).train(DryRun(9, 1), {})
+
+
+def test_a_subclassed_model_is_built_without_a_real_row(keras):
+    class Centring(keras.Model):
+        centre = None
+
+        def build(self, shape):
+            self.head = keras.layers.Dense(3, "softmax")
+            self.head.build(shape)
+
+        def call(self, x):
+            if self.centre is None:
+                self.centre = keras.ops.mean(x, 0)
+            return self.head(x - self.centre)
+
+    model = Centring()
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    private(model, (FLAT, LABELS))
+    assert np.asarray(model.centre).tolist() == [1, 1, 1, 1]
+
+
+def test_site_level_noise_leaves_an_adapted_scaling_alone(keras, tmp_path):
+    from sedna_like import KerasEstimator
+
+    class Scaled(KerasEstimator):
+        def build(self):
+            scaling = keras.layers.Normalization()
+            scaling.adapt(np.array([[1.0] * 4, [5.0] * 4]))
+            return compiled(keras, FLAT, [scaling, keras.layers.BatchNormalization()])
+
+    settings = {"job": "job", "store": tmp_path / "store", "strategy": Clipped(FedAvg(), 1)}
+    settings |= {"site_epsilon": 8, "site_delta": 1e-5, "privacy_key": tmp_path / "key"}
+    last = simulate(Scaled, [(FLAT, LABELS)] * 2, rounds=1, **settings)
+    tensors = dict(zip(last.names, last.weights, strict=True))
+    assert (tensors["normalization/mean"] == 3).all()
+    assert (tensors["normalization/variance"] == 4).all()
+    assert tensors["batch_normalization/moving_mean"].all()
 
 
 def test_the_noise_in_the_weights_has_the_deviation_of_the_closed_form(keras):

@@ -1,7 +1,10 @@
 """DP-SGD with PyTorch."""
 
+import shutil
 import sys
 from collections import deque
+from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -10,15 +13,17 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from sedna_like import simulate
 from sedna_like.backend import TorchBackend
 from sedna_like.backend.torch.clipping import add_clipped, dense, products
 from sedna_like.errors import InputError
-from sedna_like.privacy.dpsgd import DpSgd, Plan
+from sedna_like.privacy.dpsgd import DpSgd, DryRun, Plan
+from sedna_like.privacy.ledger import Ledger, read_ledger
 from sedna_like.privacy.randomness import SecretRandom, sha256_of
 from sedna_like.strategies import Clipped, FedAvg
+from tests.support.jobs import Job, finish
 from tests.support.torch_models import (
     Classifier,
     Line,
@@ -103,6 +108,14 @@ def test_rounding_does_not_carry_a_gradient_past_the_clip():
         assert 0 < total.double().norm() <= 1 + 1e-5
 
 
+@pytest.mark.parametrize("size", np.geomspace(1e17, 1e27, 21))
+def test_a_huge_gradient_is_not_carried_past_the_clip_by_the_rounding_of_its_scale(size):
+    total, left = torch.zeros(1, 1), torch.full((1, 1, 1), 1.4e19)
+    left_out = add_clipped([total], [products(left, torch.full((1, 1, 1), size))], 1.0)
+    assert total.item() == pytest.approx(1 - left_out)
+    assert size > 1e18 or not left_out
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_several_inputs_sample_weights_and_a_penalty_are_recorded(dtype, caplog):
     class Two(nn.Linear):
@@ -168,6 +181,42 @@ def test_a_row_that_raises_leaves_no_trace_in_the_others(layer, value, label):
     assert change(8) == pytest.approx(change(7), abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x, at: x.index_fill(0, at, 9),
+        lambda x, at: x.index_add(0, at, x[:1]),
+        lambda x, at: x.index_put((at,), x[:1]),
+        lambda x, at: x.scatter(0, at, x[:1]),
+        lambda x, at: x * x.index_select(0, at),
+        lambda x, at: x * x[at],
+        lambda x, at: x * F.embedding(at, x[:, None])[0],
+    ],
+)
+def test_an_index_beyond_a_rows_own_values_does_not_reach_its_neighbours(pick):
+    class Picking(nn.Linear):
+        def forward(self, x, at):
+            return torch.stack([*map(pick, super().forward(x), at)])
+
+    (x, y), places = blobs(5), np.array([[5], [2], [1], [-1], [0]])
+    members = {"build": lambda _: Picking(4, 4), "build_optimizer": Line.build_optimizer}
+    backend, training = private(type("Picked", (Classifier,), members), ((x, places), y))
+
+    def change(*rows):
+        plan = Plan(sampling_rate=1, steps_per_round=1, rounds=1, noise_multiplier=0, delta=0.1)
+        sample = SimpleNamespace(
+            sample=lambda *_: np.array(rows), seeds=lambda n: np.zeros(n, int), normal=np.zeros
+        )
+        backend.set_weights(start)
+        training.train(DpSgd(plan, 1, 5, 0.1, sample), {})
+        return backend.get_weights()[0] - start[0]
+
+    start = backend.get_weights()
+    for rows in ((0, 1), (2, 3, 4)):
+        assert change(*rows) == pytest.approx(sum(map(change, rows)), abs=1e-6)
+    assert change(1).any()
+
+
 @pytest.mark.parametrize("layer", [nn.Dropout(), function(lambda x: x * np.random.rand())])
 def test_random_layers_repeat_with_the_secret_alone(layer):
     def trained(key, public_seed):
@@ -181,6 +230,19 @@ def test_random_layers_repeat_with_the_secret_alone(layer):
     start = TorchBackend(recipe, use_cuda=False).get_weights()
     assert same(trained(1, public_seed=1), trained(1, public_seed=2))
     assert not same(trained(1, public_seed=1), trained(2, public_seed=1))
+
+
+def test_what_an_optimiser_draws_does_not_depend_on_the_sample():
+    def build_optimizer(_, parameters):
+        optimizer = torch.optim.SGD(parameters)
+        optimizer.register_step_post_hook(lambda *_: draws.append(torch.rand(1).item()))
+        return optimizer
+
+    draws, noisy = [], function(lambda x: x + torch.randn_like(x))
+    _, training = private(around(noisy, build_optimizer=build_optimizer), blobs())
+    for rows in (0, 1, 2):
+        training.train(one_step(40, rows), {})
+    assert draws == [draws[0]] * 3
 
 
 def test_each_row_and_each_dropout_layer_has_a_mask_of_its_own():
@@ -205,12 +267,35 @@ def test_a_dataset_augments_each_row_by_its_own_seed():
     assert sha256_of(training.content()) == sha256_of(training.content())
 
 
+def test_a_datasets_item_of_another_form_changes_no_other_row():
+    def item(values, dtype=torch.uint8, order=1):
+        inputs = {"x": torch.tensor(values, dtype=dtype), "factor": torch.ones(1, dtype=dtype)}
+        return dict([*inputs.items()][::order]), 0
+
+    class Negating(nn.Linear):
+        def forward(self, x, factor):
+            return super().forward((-x[:, :2] * factor).float())  # An unsigned byte wraps around.
+
+    items = [item([9, 2]), item([1, 1], torch.float32), item([9, 2], order=-1), item([9, 2, 5])]
+    members = {"build": lambda _: Negating(2, 1), "loss": lambda _, output, target: output.sum()}
+    _, training = private(type("Bytes", (Classifier,), members), Subset(items, range(4)))
+    together, *alone = Sums(training, range(4), *zip(range(4))).vectors
+    assert together == pytest.approx(sum(alone), abs=1e-6) and alone[0].all()
+    assert alone[0] == pytest.approx(alone[2]) and alone[0] == pytest.approx(alone[3])
+    assert len([*training.content()]) == 4 * 3
+
+
 class Remembering(nn.Module):
     total = 0
 
     def forward(self, x):
         self.total += x.detach().mean()
         return x + self.total
+
+
+@dataclass(slots=True)
+class Slotted:
+    largest: float
 
 
 class Keeping(nn.Module):
@@ -226,6 +311,7 @@ class Keeping(nn.Module):
         self.frozen = nn.Parameter(torch.tensor(50.0), requires_grad=False)
         self.trained = nn.Parameter(torch.tensor(60.0))
         self.notes = SimpleNamespace(array=np.array(50.0), seen={"largest": 50.0})
+        self.slotted, self.bound = Slotted(50.0), partial(max, [50.0])
 
     def forward(self, x):
         self.write(self, x.detach().abs().max().clamp(min=50))
@@ -268,6 +354,8 @@ def in_a_closure():
         if_large(lambda m, v: setattr(Keeping, "new", v), lambda m: getattr(m, "new", 50)),
         if_large(lambda m, v: m.trained.register_hook(lambda g: g * v), lambda m: m.trained),
         if_large(*in_a_closure()),
+        if_large(lambda m, v: setattr(m.slotted, "largest", v), lambda m: m.slotted.largest),
+        if_large(lambda m, value: m.bound.args[0].append(value), lambda m: m.bound()),
     ],
 )
 def test_what_a_row_writes_reaches_neither_another_row_nor_the_weights(write, read):
@@ -352,6 +440,36 @@ def test_a_loss_of_single_rows_is_accepted(loss, labels, caplog):
     assert "one at a time" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("loss", "labels"),
+    [
+        (lambda o, t: -torch.distributions.Bernoulli(logits=o[:, 0]).log_prob(t), np.ones(40)),
+        (lambda o, t: F.cross_entropy(o, t - 1), blobs()[1] + 1),
+    ],
+)
+def test_a_loss_that_rejects_some_made_up_rows_is_accepted(loss, labels):
+    _, training = private(with_loss(loss), (blobs()[0], labels))
+    training.train(DryRun(40, 1), {})
+    assert Sums(training, range(40)).vectors[0].any()
+
+
+def test_a_label_that_one_hot_rejects_fails_as_in_a_plain_loop():
+    x, y = blobs()
+    y[5] = 3
+    _, training = private(with_loss(lambda o, t: (o * F.one_hot(t, num_classes=3)).sum(1)), (x, y))
+    with pytest.raises(InputError, match="fails on row 5"):
+        training.train(DryRun(40, 1), {})
+
+
+def test_rows_without_a_finite_gradient_are_counted(caplog):
+    x, y = blobs()
+    x[3:, 0] = np.nan
+    private(around(nn.Tanh()), (x, y))[1].train(DryRun(40, 1), {})
+    assert "37 gradients of single rows are not finite" in caplog.text
+    with pytest.raises(InputError, match="no row has a finite gradient"):
+        private(around(nn.Tanh()), (x[3:], y[3:]))[1].train(DryRun(37, 1), {})
+
+
 def test_class_weights_that_the_loss_cannot_take_fail_without_any_row():
     x, y = blobs()
     _, training = private(around(nn.Tanh()), (x[:0], y[:0]))
@@ -410,3 +528,64 @@ def test_site_level_noise_leaves_constant_buffers_alone(tmp_path, caplog):
     assert tensors["1.total"] == 0 and "A site has changed tensor '1.total'" in caplog.text
     # The buffer that is held has not used up the clip, or the statistics could not have moved.
     assert np.abs(tensors["2.running_mean"]).max() > 0.5
+
+
+KILLED_IN_ROUND_TWO = """
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from sedna_like import TorchEstimator
+
+
+class Model(TorchEstimator):
+    keep_optimizer = True
+
+    def build(self):
+        return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 3))
+
+    def loss(self, output, target):
+        return nn.functional.cross_entropy(output, target, reduction="none")
+
+    def build_optimizer(self, parameters):
+        optimizer = torch.optim.Adam(parameters)
+        optimizer.register_step_post_hook(die_once)
+        return optimizer
+
+
+def die_once(optimizer, *_):
+    if next(iter(optimizer.state.values()))["step"] == 6 and Path("armed").exists():
+        Path("armed").unlink()
+        os._exit(9)
+"""
+
+
+def test_a_worker_that_is_killed_within_a_round_repeats_it_for_free(tmp_path, command):
+    def worker(job, name):
+        return command(
+            *("worker", "--job", "job", "--aggregator", job.address, "--name", "a"),
+            *("--estimator", "model.py:Model", "--train-data", "data.npz", "--state-dir", name),
+            *("--epsilon", 3, "--delta", 1e-5, "--ledger", f"{name}.ledger"),
+        )
+
+    def trained(name):
+        job, sent = Job(tmp_path / f"{name}-store"), {"batch_size": 10, "class_weight": {1: 2}}
+        aggregator = job.aggregator(workers=1, rounds=3, hyperparameters=sent)
+        if (tmp_path / "armed").exists():
+            worker(job, name).wait(9)
+            charges = read_ledger(tmp_path / f"{name}.ledger").accounts[0].charges
+            assert [bool(charge.outputs) for charge in charges] == [True, False]
+        worker(job, name).wait()
+        return finish(aggregator).weights, (tmp_path / f"{name}.ledger").read_bytes()
+
+    x, y = blobs()
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    (tmp_path / "model.py").write_text(KILLED_IN_ROUND_TWO)
+    with Ledger(tmp_path / "calm.ledger").held():
+        shutil.copy(tmp_path / "calm.ledger", tmp_path / "killed.ledger")
+    calm_weights, calm_ledger = trained("calm")
+    (tmp_path / "armed").touch()
+    weights, ledger = trained("killed")
+    assert same(weights, calm_weights) and ledger == calm_ledger

@@ -144,6 +144,10 @@ RECORDED = {
     ),
     "transposed conv1d": lambda: behind_linear(nn.ConvTranspose1d(2, 3, 3, dilation=2), 2, 5),
     "transposed conv2d": lambda: behind_linear(nn.ConvTranspose2d(4, 2, 3, 2, 1, 1, 2), 4, 3, 3),
+    "one-hot": lambda: (
+        Wired(lambda m, x: m.a(F.one_hot(x, 6).float()), a=nn.Linear(6, 2)),
+        TOKENS,
+    ),
     "embedding": lambda: (nn.Embedding(6, 4), TOKENS),
     "embedding with padding": lambda: (nn.Embedding(6, 4, padding_idx=-4), TOKENS),
     "embedding by frequency": lambda: (nn.Embedding(6, 4, scale_grad_by_freq=True), TOKENS),

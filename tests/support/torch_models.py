@@ -83,6 +83,8 @@ def private(recipe, data):
 class Sums:
     """Stands in for `DpSgd`, to see the sums of some samples of rows before their noise."""
 
+    non_finite = 0
+
     def __init__(self, training, *samples, clip=0.1):
         self._samples, self.clip = [np.array(rows, int) for rows in samples], clip
         training.train(self, {})
@@ -90,6 +92,9 @@ class Sums:
     @staticmethod
     def seed_of(row):
         return row + 100
+
+    def count_non_finite(self, rows):
+        self.non_finite += rows
 
     def run(self, clipped_sum, apply):
         sums = [clipped_sum(rows, self.seed_of(rows)) for rows in self._samples]

@@ -23,7 +23,7 @@ from sedna_like.backend.keras.optimizers import ProximalTerm
 from sedna_like.backend.keras.steps import STATEFUL_RANDOM, operations_in
 from sedna_like.backend.keras.variables import overrides, seed_variables, stateful_layers
 from sedna_like.errors import SetupError
-from sedna_like.privacy.dpsgd import DpSgd
+from sedna_like.privacy.dpsgd import DpSgd, in_pieces
 from sedna_like.weights.layout import Array
 
 _ROWS_AT_ONCE = 1024
@@ -78,7 +78,7 @@ class PrivateKerasTraining:
         with optimizers.round(
             checked, estimator.keep_optimizer, lambda: steps.plan.steps_per_round
         ):
-            steps.run(partial(traces.clipped_sum, data, steps.clip), traces.apply)
+            steps.run(partial(traces.clipped_sum, data, steps), traces.apply)
 
     def _traces_for(self, data: KerasRows) -> "_Traces":
         training = self._estimator._training
@@ -121,13 +121,14 @@ class _Traces:
         check_loss_is_by_row(self._loss, self._weights, row, self.output_shape)
         self._sums[form] = _ClippedSum(one, specs)
 
-    def clipped_sum(self, data: KerasRows, clip: float, rows: Array, seeds: Array) -> list[Array]:
+    def clipped_sum(self, data: KerasRows, steps: DpSgd, rows: Array, seeds: Array) -> list[Array]:
         function = self._sums[_form_of(data.take(rows[:0]))]
         totals = [np.zeros(weight.shape, _summed_as(weight.dtype)) for weight in self._weights]
-        pieces = math.ceil(len(rows) / function.most_rows)
-        for piece in range(pieces):
-            batch = tf.nest.map_structure(as_tensor, data.take(rows[piece::pieces]))
-            sums = function(batch, as_tensor(seeds[piece::pieces]), tf.constant(clip, tf.float64))
+        clip = tf.constant(steps.clip, tf.float64)
+        for piece, own_seeds in in_pieces(rows, seeds, function.most_rows):
+            batch = tf.nest.map_structure(as_tensor, data.take(piece))
+            sums, non_finite = function(batch, as_tensor(own_seeds), clip)
+            steps.count_non_finite(int(non_finite))
             for total, part in zip(totals, sums, strict=True):
                 total += np.asarray(part)
         return totals
@@ -211,7 +212,8 @@ class _ClippedSum:
         return self._looped(batch, seeds, clip)
 
 
-def _clipped_sum(gradients_of_rows: Any, batch: Any, seeds: Any, clip: Any) -> list[Any]:
+def _clipped_sum(gradients_of_rows: Any, batch: Any, seeds: Any, clip: Any) -> Any:
+    """Return the sums of a batch's clipped gradients, and how many of those were not finite."""
     gradients = gradients_of_rows((batch, seeds))
     squares = tf.add_n([math.prod(map(_squared_norms, parts)) for parts in gradients])
     is_finite = tf.math.is_finite(squares)
@@ -228,7 +230,7 @@ def _clipped_sum(gradients_of_rows: Any, batch: Any, seeds: Any, clip: Any) -> l
         else:
             inputs = tf.where(is_finite[:, None], parts[0], 0)
             sums.append(tf.matmul(inputs, shortened, transpose_a=True))
-    return sums
+    return sums, tf.math.count_nonzero(~is_finite)
 
 
 def _summed_as(dtype: Any) -> str:

@@ -171,8 +171,9 @@ def is_ready(model: Any) -> bool:
 
 
 def build_for(model: Any, data: Any) -> None:
-    """Create the weights of a model that has none yet, by running it on the first row of `data`.
+    """Create the weights of a model that has none yet, by running it on a row of ones.
 
+    The row has the shapes of those in `data`. A real one could leave a trace in the weights.
     A custom `train_step` is traced too, which creates the slots of its own optimisers.
     """
     if is_ready(model) or (batch := first_batch(KerasRows.of(data))) is None:
@@ -180,9 +181,15 @@ def build_for(model: Any, data: Any) -> None:
     batch = tf.nest.map_structure(as_tensor, batch)
     with model.distribute_strategy.scope():
         if not model.built and overrides(model, "call"):
-            build_on(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
+            inputs, *_ = keras.utils.unpack_x_y_sample_weight(batch)
+            build_on(model, tf.nest.map_structure(_ones_like, inputs))
         if overrides(model, "train_step") and model.compiled:
             _trace_train_step(model, batch)
+
+
+def _ones_like(part: Any) -> Any:
+    # Text stays as it is, since a model may parse it, as it does an encoded image.
+    return tf.ones_like(part) if isinstance(part, tf.Tensor) and part.dtype != tf.string else part
 
 
 def build_on(model: Any, inputs: Any) -> None:

@@ -91,18 +91,22 @@ def lookups(indices: Any, vectors: Any) -> Lookups:
     return Lookups(ordered, vectors.new_zeros(vectors.shape).scatter_add_(1, places, vectors))
 
 
-def add_clipped(totals: Sequence[Any], gradients: Sequence[Gradients], clip: float) -> None:
+def add_clipped(totals: Sequence[Any], gradients: Sequence[Gradients], clip: float) -> int:
     """Add each row's gradient to `totals`, shortened to the norm `clip` over all parameters.
 
-    A row whose gradient is not finite adds nothing.
+    Return the number of rows that have added nothing, because their gradient is not finite.
     """
     norms = torch.stack([each.squared_norms() for each in gradients]).sum(0).sqrt()
-    if not (are_finite := norms.isfinite()).all():
+    # A longer gradient counts as infinite. Its scale would be a subnormal number, which can be
+    # rounded up to twice its size.
+    are_finite = clip / norms >= max(torch.finfo(total.dtype).tiny for total in totals)
+    if not are_finite.all():
         gradients = [type(each)(*(part[are_finite] for part in each)) for each in gradients]
         norms = norms[are_finite]
     scales = clip / norms.clamp(min=clip)
     for total, each in zip(totals, gradients, strict=True):
         each.add_to(total, scales.to(total))
+    return len(are_finite) - len(norms)
 
 
 def at_least_float32(tensor: Any) -> Any:

@@ -6,7 +6,8 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from functools import partial
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from sedna_like.backend.torch.estimator import TorchEstimator
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "sedna_like", "torch"}
+_UNSET = object()
 _SKIPPED = bool | int | float | str | TorchEstimator | None
 
 
@@ -24,8 +26,9 @@ def isolated(estimator: Any) -> Iterator[None]:
 
     That covers its module's parameters and buffers, however they are written, and the attributes,
     containers, arrays, random generators and closures that can be reached from it. It does not
-    cover global variables or files. Nothing is compared or reported, since under DP-SGD it must
-    stay secret whether a row has changed anything.
+    cover global variables, files, or the standard library's other objects, such as a queue. Nothing
+    is compared or reported, since under DP-SGD it must stay secret whether a row has changed
+    anything.
     """
     with ExitStack() as undo:
         # build() reads no rows. In a simulation, its closure may hold other sites' models.
@@ -65,8 +68,10 @@ def _protect(value: Any, undo: ExitStack) -> Iterable[Any]:
         undo.callback(value.setstate, value.getstate())
     elif isinstance(value, MethodType):
         return value.__self__, value.__func__
+    elif isinstance(value, partial):
+        return value.func, value.args, value.keywords
     elif isinstance(value, FunctionType) and _is_users(value):
-        return value.__closure__, value.__defaults__
+        return value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
     elif isinstance(value, CellType):
         with suppress(ValueError):  # The variable has no value yet.
             undo.callback(setattr, value, "cell_contents", value.cell_contents)
@@ -76,7 +81,9 @@ def _protect(value: Any, undo: ExitStack) -> Iterable[Any]:
             undo.callback(_reset_class, value, dict(vars(value)))
             return *vars(value).values(), *value.__bases__
     elif isinstance(value, torch.nn.Module | SimpleNamespace) or _is_users(type(value)):
-        return getattr(value, "__dict__", None), type(value)
+        slots = _slots_of(value)
+        undo.callback(_reset_slots, value, slots)
+        return getattr(value, "__dict__", None), type(value), *slots.values()
     return ()
 
 
@@ -106,6 +113,25 @@ def _refill(container: Any, contents: list[Any]) -> None:
         container.update(contents)
     else:
         container.extend(contents)
+
+
+def _slots_of(owner: Any) -> dict[Any, Any]:
+    """Return the value in each of an object's `__slots__`, by the slot's descriptor."""
+    values = {}
+    for kind in type(owner).__mro__:
+        for slot in vars(kind).values() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, MemberDescriptorType):
+                values[slot] = _UNSET
+                with suppress(AttributeError):
+                    values[slot] = slot.__get__(owner)
+    return values
+
+
+def _reset_slots(owner: Any, values: dict[Any, Any]) -> None:
+    for slot, value in values.items():
+        slot.__set__(owner, value)
+        if value is _UNSET:
+            slot.__delete__(owner)
 
 
 def _reset_class(kind: type, attributes: dict[str, Any]) -> None:

@@ -9,15 +9,15 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from sedna_like.backend.estimator import Hyperparameters
-from sedna_like.backend.structures import leaves
+from sedna_like.backend.structures import leaves, mapped
 from sedna_like.backend.torch.batches import (
     DatasetRows,
     Feeder,
@@ -35,7 +35,7 @@ from sedna_like.backend.torch.training import is_training_batch_norm
 from sedna_like.backend.torch.trials import TRIAL_ROWS, agree, made_up, refuse_joint_rows
 from sedna_like.data.rows import Rows
 from sedna_like.errors import InputError, SetupError, cause_of
-from sedna_like.privacy.dpsgd import DpSgd
+from sedna_like.privacy.dpsgd import DpSgd, in_pieces
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
@@ -62,10 +62,10 @@ class PrivateTorchTraining:
             self._gradients = self._row_gradients()
 
     def content(self) -> Iterator[Array]:
-        for start in range(0, self.rows, _ROWS_HASHED_AT_ONCE):
-            rows = np.arange(start, min(start + _ROWS_HASHED_AT_ONCE, self.rows))
-            parts = leaves(self._take(rows, [0] * len(rows)))
-            yield from (as_array(p) if torch.is_tensor(p) else np.asarray(p) for p in parts)
+        at_once = 1 if isinstance(self._data, DatasetRows) else _ROWS_HASHED_AT_ONCE
+        for rows, seeds in in_pieces(np.arange(self.rows), np.zeros(self.rows, int), at_once):
+            ((batch, _),) = self._batches(rows, seeds)
+            yield from (as_array(p) if torch.is_tensor(p) else np.asarray(p) for p in leaves(batch))
 
     def train(self, steps: DpSgd, hyperparameters: Mapping[str, Any]) -> None:
         checked = Hyperparameters.of({**hyperparameters, "seed": 0}, self._estimator.schema.classes)
@@ -79,39 +79,40 @@ class PrivateTorchTraining:
                     weight.grad = as_tensor(gradient).to(weight)
                 step()
 
-            steps.run(partial(self._clipped_sum, steps.clip), apply)
+            steps.run(partial(self._clipped_sum, steps), apply)
 
-    def _clipped_sum(self, clip: float, rows: Array, seeds: Array) -> list[Array]:
+    def _clipped_sum(self, steps: DpSgd, rows: Array, seeds: Array) -> list[Array]:
         totals = _zeros_like(self._training.trainable())
-        if self._gradients and len(rows):
-            pieces = -(-len(rows) // self._gradients.rows_at_once)
-            try:
-                for piece in np.array_split(np.arange(len(rows)), pieces):
-                    own = seeds[piece].tolist()
-                    for gradients in self._gradients.of(self._take(rows[piece], own), own):
-                        add_clipped(totals, gradients, clip)
-            except (InputError, SystemExit) as error:
-                # These would end the round, and so show that such a row exists.
-                raise RuntimeError(cause_of(error)) from error
+        if self._gradients:
+            for piece in in_pieces(rows, seeds, self._gradients.rows_at_once):
+                for batch, own_seeds in self._batches(*piece):
+                    for gradients in self._gradients.of(batch, own_seeds):
+                        steps.count_non_finite(add_clipped(totals, gradients, steps.clip))
         return [as_array(total) for total in totals]
 
-    def _take(self, rows: Array, seeds: Sequence[int]) -> Any:
+    def _batches(self, rows: Array, seeds: Array) -> list[tuple[Any, list[int]]]:
+        """Return the given rows in one or more batches, each with the seeds of its rows.
+
+        A `Dataset`'s items share a batch only if their structures, shapes and dtypes are the same.
+        Otherwise one item's dtype would change the values that the model gets for the others.
+        """
         if not isinstance(self._data, DatasetRows):
-            return self._data.take(rows)
-        taken = []
-        for index, seed in enumerate(seeds):
+            return [(self._data.take(rows), seeds.tolist())]
+        groups: dict[str, tuple[list[Any], list[int]]] = {}
+        for index, seed in enumerate(seeds.tolist()):
             with seeded(seed, "cpu"):  # It may augment the row.
-                taken.append(self._data.take(rows[index : index + 1]))
-        return joined(taken)
+                item = self._data.take(rows[index : index + 1])
+            items, own_seeds = groups.setdefault(str(mapped(_form_of, item)), ([], []))
+            items.append(item)
+            own_seeds.append(seed)
+        return [(joined(items), own_seeds) for items, own_seeds in groups.values()]
 
     def _row_gradients(self) -> "RowGradients | None":
         """Prepare the per-row gradients. Return None for a `Dataset` without any items."""
-        if not isinstance(self._data, DatasetRows):
-            # Arrays have shapes without a row, so a refusal does not show that there is one.
-            return RowGradients(self._estimator, self._take(np.arange(0), []))
-        if not self.rows:
-            return None
-        return RowGradients(self._estimator, self._take(np.arange(1), [0]))
+        # Arrays have shapes without a row, so a refusal does not show that there is one.
+        rows = np.arange(min(1, self.rows) if isinstance(self._data, DatasetRows) else 0)
+        batches = self._batches(rows, np.zeros_like(rows))
+        return RowGradients(self._estimator, batches[0][0]) if batches else None
 
 
 class RowGradients:
@@ -134,6 +135,7 @@ class RowGradients:
         with self._seeded(0):
             self._made_up = [made_up(part) for part in filter(torch.is_tensor, parts)]
         with self._trial():
+            self._replace_rejected_rows()
             self._refuse_state()
             inputs, target, _ = self._assembled(self._made_up)
             loss = partial(estimator._training.mean_loss, weights=None)
@@ -155,7 +157,9 @@ class RowGradients:
 
         `seeds` holds a seed for each row's random layers.
         """
-        parts = [*filter(torch.is_tensor, tree_leaves(self._feeder.unpack(batch)))]
+        # By the example's structure, since a dict's keys may come in another order.
+        flat = self._structure.flatten_up_to(self._feeder.unpack(batch))
+        parts = [*compress(flat, self._are_tensors)]
         if self._traced and self._traced.fits(parts):
             yield self._traced(parts, seeds)
         else:
@@ -193,6 +197,19 @@ class RowGradients:
             for weight in self._weights:
                 weight.detach().add_(torch.randn_like(weight), alpha=0.01)
             yield
+
+    def _replace_rejected_rows(self) -> None:
+        """Fill with ones each made-up row for which the model or its loss raises.
+
+        A sound model may reject a length of 0, or a fraction where it expects a count or a flag.
+        """
+        for index in range(TRIAL_ROWS):
+            try:
+                with isolated(self._estimator):
+                    self._gradient(_row(self._made_up, index), index)
+            except Exception:
+                for part in self._made_up:
+                    part[index] = 1
 
     def _refuse_state(self) -> None:
         """Raise if the model learns from a made-up row other than by gradients."""
@@ -246,6 +263,10 @@ class RowGradients:
 def _row(batch: Sequence[Any], index: int) -> list[Any]:
     """Copy one row out of a batch. Through a view, a model could reach the other rows."""
     return [part[index : index + 1].clone() for part in batch]
+
+
+def _form_of(part: Any) -> Any:
+    return (part.shape, part.dtype) if torch.is_tensor(part) else None
 
 
 def _zeros_like(weights: Sequence[Any]) -> list[Any]:

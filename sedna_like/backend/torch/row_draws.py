@@ -32,11 +32,15 @@ class RowDraws:
         if operation is _MASK:
             return self.masks(columns[0][0], arguments[1])
         owner = torch if self._device.type == "cpu" else getattr(torch, self._device.type)
-        results = []
-        for row, own in enumerate(zip(*columns, strict=True)):
-            owner.set_rng_state(self._states[row])
-            results.append(operation(*own, **options))
-            self._states[row] = owner.get_rng_state()
+        results, before = [], owner.get_rng_state()
+        try:
+            for row, own in enumerate(zip(*columns, strict=True)):
+                owner.set_rng_state(self._states[row])
+                results.append(operation(*own, **options))
+                self._states[row] = owner.get_rng_state()
+        finally:
+            # Otherwise an optimiser that draws random numbers would show which rows were sampled.
+            owner.set_rng_state(before)
         if torch.is_tensor(results[0]):
             return torch.stack(results)
         return tuple(map(torch.stack, zip(*results, strict=True)))

@@ -23,6 +23,9 @@ aten = torch.ops.aten
 
 _MOST_ROWS_AT_ONCE = 512
 _VALUES_AT_ONCE = 2**25
+_REACHING_OTHER_ROWS = ("as_strided", "index_fill")
+"""The operations by which a row could reach another's values under vmap. For `index_fill`, vmap
+joins the rows, so a negative or too large index would write into a neighbour."""
 
 
 class TracedGradients:
@@ -96,7 +99,14 @@ class _Recordable(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function is torch.nn.functional.adaptive_avg_pool2d:
             # With the channels last in memory, global pooling would use as_strided.
             args = args[0].contiguous(), *args[1:]
+        if function is torch.nn.functional.one_hot:
+            function = _one_hot
         return function(*args, **kwargs or {})
+
+
+def _one_hot(tensor: Any, num_classes: int = -1) -> Any:
+    """Encode labels as `one_hot` does, whose recording would not raise for one out of range."""
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter(-1, tensor[..., None], 1)
 
 
 def _record(model: Any, loss_of: Callable[[Any], Any], row: Sequence[Any]) -> Any:
@@ -173,7 +183,7 @@ def _lookups(padding_index: int, vectors: Any, indices: Any) -> Gradients:
 def _adapt_to_vmap(graph: Any) -> None:
     """Rewrite a recording to run under vmap, with a `RowDraws` as a new first input.
 
-    Raise if an operation is not PyTorch's own, or if it writes or addresses memory directly.
+    Raise if an operation is not PyTorch's own, or if it could write to or read another row.
     """
     row = next(iter(graph.nodes))
     with graph.inserting_before(row):
@@ -181,7 +191,8 @@ def _adapt_to_vmap(graph: Any) -> None:
     for node in [each for each in graph.nodes if each.op == "call_function"]:
         target = node.target
         is_builtin = getattr(target, "namespace", None) == "aten" or target is operator.getitem
-        if not is_builtin or _is_in_place(target) or "as_strided" in str(target):
+        reaches_others = any(name in str(target) for name in _REACHING_OTHER_ROWS)
+        if not is_builtin or _is_in_place(target) or reaches_others:
             raise ValueError(f"it uses the operation {target}")
         if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
             node.target, node.args = draw, (draws, row, target, *node.args)
