@@ -267,6 +267,12 @@ def test_a_dataset_augments_each_row_by_its_own_seed():
     assert sha256_of(training.content()) == sha256_of(training.content())
 
 
+def test_a_field_that_is_no_tensor_is_refused_and_not_dropped():
+    items = [({"input": torch.ones(4), "ward": "east"}, 0)] * 4
+    with pytest.raises(InputError, match="the rows hold a str"):
+        private(around(nn.ReLU()), Subset(items, range(4)))
+
+
 def test_a_datasets_item_of_another_form_changes_no_other_row():
     def item(values, dtype=torch.uint8, order=1):
         inputs = {"x": torch.tensor(values, dtype=dtype), "factor": torch.ones(1, dtype=dtype)}

@@ -132,6 +132,11 @@ class RowGradients:
         self._is_prepared = False
         parts, self._structure = tree_flatten(self._feeder.unpack(example))
         self._are_tensors = [torch.is_tensor(part) for part in parts]
+        if others := [part for part in parts if not (part is None or torch.is_tensor(part))]:
+            raise SetupError(
+                f"the rows hold a {type(others[0]).__name__}, but only tensors reach a model that "
+                "is trained privately. Encode that field as numbers, or leave it out of the items."
+            )
         with self._seeded(0):
             self._made_up = [made_up(part) for part in filter(torch.is_tensor, parts)]
         with self._trial():
