@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
+from sedna_like.backend.export.named_tensors import as_records
 from sedna_like.data import Schema
 from sedna_like.data.images import resized
 from sedna_like.data.names import key_of, listed
@@ -219,14 +220,27 @@ def _rows(tensors: dict[str, Array], schema: Schema) -> Array:
     if not others and (first.ndim > 1 or key_of(name) not in map(key_of, schema.columns)):
         return first
     if not schema.columns:
-        raise InputError(
-            f"The request has the inputs {listed(list(tensors))}, but the model names no columns. "
-            "Give one input."
-        )
+        return _several_inputs(tensors, schema)
     if any(each.shape not in ((len(first),), (len(first), 1)) for each in tensors.values()):
         raise InputError("The columns differ in shape. Give each as [ROWS] or [ROWS, 1].")
     _check_size(len(first) * len(schema.inputs) * (_TEXT_CELL_BYTES if schema.categories else 8))
     return as_array({name: each.ravel() for name, each in tensors.items()}, schema)
+
+
+def _several_inputs(tensors: dict[str, Array], schema: Schema) -> Array:
+    """Join the inputs of a model that takes several into one array, which a queue can batch."""
+    if schema.images or schema.mean:
+        raise InputError(
+            f"The request has the inputs {listed(list(tensors))}, but the model names no columns. "
+            "Give one input."
+        )
+    if "" in tensors or len(set(map(len, tensors.values()))) > 1:
+        raise InputError(
+            f"The inputs {listed(list(tensors))} do not go together. Give each a name, and the "
+            "same number of rows."
+        )
+    records: Array = as_records(tensors)
+    return records
 
 
 def _check_size(size: int) -> None:

@@ -3,13 +3,16 @@
 Both are run on sample inputs that the user gives, or else on random inputs.
 """
 
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.export.named_tensors import from_records, named_outputs
 from sedna_like.backend.structures import leaves, mapped
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
@@ -37,7 +40,7 @@ def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = Fal
         data = DataSource(tuple(data))
     elif isinstance(data, tuple) and len(data) == 3:
         data = data[:2]
-    rows = schema.transform(as_source(data))
+    rows = from_records(schema.transform(as_source(data)))
     parts = rows.values() if isinstance(rows, dict) else rows if isinstance(rows, tuple) else [rows]
     if not all(hasattr(part, "__getitem__") for part in parts) or not len(DataSource(rows)):
         raise InputError("The data is empty, or is in batches. Give its inputs as arrays.")
@@ -108,37 +111,58 @@ def check_agreement(
     has several outputs, each is compared on its own scale, and the largest difference is used.
     """
     with blamed_on("The estimator", "in predict"):
-        expected = _outputs(original, rows)
-    try:
-        actual = _outputs(exported, rows)
-    except Exception as error:
-        raise InputError(
-            f"{_REFUSED}: it raised {type(error).__name__}: {cause_of(error)}. {remedy}"
-        ) from error
-    if not (expected and actual):
-        raise InputError(f"{_REFUSED}: the outputs are not arrays of numbers. {remedy}")
-    if not all(np.isfinite(part).all() for part in expected):
-        raise InputError(
-            f"{_REFUSED}: the estimator's outputs are not finite. "
-            "Give typical rows as --data, or export another round."
-        )
-    if _shapes(actual) != _shapes(expected):
-        raise InputError(
-            f"{_REFUSED}: its outputs have the shape {_shapes(actual)}, but the estimator's have "
-            f"{_shapes(expected)}. {remedy}"
-        )
-    difference = _difference(actual, expected, on_average)
-    if not difference <= tolerance:
-        if _difference(_outputs(original, rows), expected, on_average) > tolerance:
-            remedy = (
-                "The estimator's own outputs vary from call to call, as when it samples or keeps "
-                "a state. Have it do that only in training, or export it as saved_model."
+        cases = [(rows, _outputs(original, rows))]
+    predictors = partial(_outputs, original), partial(_outputs, exported)
+    return check_outputs(cases, *predictors, tolerance, remedy, on_average=on_average)
+
+
+def check_outputs(
+    cases: Sequence[tuple[Any, list[Array]]],
+    original: Callable[[Any], list[Array]],
+    exported: Callable[[Any], list[Array]],
+    tolerance: float,
+    remedy: str = _REMEDY,
+    *,
+    on_average: bool = False,
+) -> float:
+    """Do the work of `check_agreement` for several batches, and return the largest difference.
+
+    Each of `cases` is a batch with the outputs that `original` gave for it. An output's scale is
+    never less than in the first batch, since a small batch may hold only values near zero.
+    """
+    worst, scales = 0.0, [np.abs(part).max(initial=0) for part in cases[0][1]]
+    for rows, expected in cases:
+        try:
+            actual = exported(rows)
+        except Exception as error:
+            raise InputError(
+                f"{_REFUSED}: it raised {type(error).__name__}: {cause_of(error)}. {remedy}"
+            ) from error
+        if not (expected and actual):
+            raise InputError(f"{_REFUSED}: the outputs are not arrays of numbers. {remedy}")
+        if not all(np.isfinite(part).all() for part in expected):
+            raise InputError(
+                f"{_REFUSED}: the estimator's outputs are not finite. "
+                "Give typical rows as --data, or export another round."
             )
-        raise InputError(
-            f"{_REFUSED}: its outputs differ from the estimator's by {difference:.2g} of the "
-            f"largest, where {tolerance:.2g} is allowed. {remedy}"
-        )
-    return difference
+        if _shapes(actual) != _shapes(expected):
+            raise InputError(
+                f"{_REFUSED}: its outputs have the shape {_shapes(actual)}, but the estimator's "
+                f"have {_shapes(expected)}. {remedy}"
+            )
+        difference = _difference(actual, expected, scales, on_average)
+        if not difference <= tolerance:
+            if _difference(original(rows), expected, scales, on_average) > tolerance:
+                remedy = (
+                    "The estimator's own outputs vary from call to call, as when it samples or "
+                    "keeps a state. Have it do that only in training, or export it as saved_model."
+                )
+            raise InputError(
+                f"{_REFUSED}: its outputs differ from the estimator's by {difference:.2g} of the "
+                f"largest, where {tolerance:.2g} is allowed. {remedy}"
+            )
+        worst = max(worst, difference)
+    return worst
 
 
 def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
@@ -165,6 +189,8 @@ def check_keeps_classes(original: Model, exported: Model, data: Any) -> None:
 def _outputs(predictor: BackendBase | Model, rows: Any) -> list[Array]:
     """Return a model's outputs for `rows` as float arrays, or an empty list if not all numeric."""
     result = predictor.predict(mapped(np.copy, rows))
+    if not isinstance(result, list | tuple | dict):
+        result = named_outputs(result) or result
     try:
         if isinstance(predictor, BackendBase):
             result = as_outputs(result, predictor)
@@ -178,9 +204,12 @@ def _shapes(parts: list[Array]) -> str:
     return " and ".join(str(part.shape) for part in parts)
 
 
-def _difference(actual: list[Array], expected: list[Array], on_average: bool) -> float:
+def _difference(
+    actual: list[Array], expected: list[Array], scales: list[float], on_average: bool
+) -> float:
     shares = []
-    for ours, theirs in zip(actual, expected, strict=True):
+    for ours, theirs, least in zip(actual, expected, scales, strict=True):
         by_row = np.abs(ours - theirs).reshape(len(theirs), -1).max(axis=1)
-        shares.append((by_row.mean() if on_average else by_row.max()) / (np.abs(theirs).max() or 1))
+        scale = max(np.abs(theirs).max(), least) or 1
+        shares.append((by_row.mean() if on_average else by_row.max()) / scale)
     return float(np.max(shares))

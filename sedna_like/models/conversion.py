@@ -7,13 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.protocol import is_unbuilt
 from sedna_like.backend.selection import is_torch_module
 from sedna_like.catalog.model_files import zipped
 from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.models.comparison import check_agreement, extreme_rows
-from sedna_like.models.formats import formats_in_use, load_backend, name_of, save_as
+from sedna_like.models.formats import (
+    build_seed,
+    formats_in_use,
+    load_backend,
+    load_model,
+    name_of,
+    save_as,
+)
 from sedna_like.models.model import Model, built
 
 logger = logging.getLogger(__name__)
@@ -41,7 +49,12 @@ class ExportSource:
 
 
 def converted(
-    source: ExportSource, format: str, quantize: str | None, tolerance: float | None, raw_rows: bool
+    source: ExportSource,
+    format: str,
+    quantize: str | None,
+    tolerance: float | None,
+    raw_rows: bool,
+    keep_output: str | None,
 ) -> tuple[StoredModel, BackendBase, float]:
     """Convert a model to `format`, and check that the result predicts the same.
 
@@ -49,12 +62,13 @@ def converted(
     outputs and the original's. The file is loaded as a user would load it, which reveals a model
     that runs only in this process.
     """
-    if format == "safetensors":
-        artifact, limit = save_as(source.model, format), _limit(tolerance, FLOAT_TOLERANCE)
-    elif format == "onnx":
-        artifact, limit = _from_torch(source, tolerance)
-    else:
+    if format == "onnx":
+        return _from_torch(source, tolerance, keep_output)
+    if keep_output is not None:
+        raise InputError("keep_output is only for the format onnx. Leave it out.")
+    if format != "safetensors":
         return _from_keras(source, format, quantize, tolerance, raw_rows)
+    artifact, limit = save_as(source.model, format), _limit(tolerance, FLOAT_TOLERANCE)
     exported = _load_export(artifact, source)
     return artifact, exported, check_agreement(source.model.backend, exported, source.rows, limit)
 
@@ -79,18 +93,43 @@ def module_of(source: ExportSource) -> Any:
     return module if is_torch_module(module) else None
 
 
-def _from_torch(source: ExportSource, tolerance: float | None) -> tuple[StoredModel, float]:
+def check_reproducible(
+    source: ExportSource, stored: StoredModel, format: str, tolerance: float | None
+) -> None:
+    """Raise if a PyTorch model's predictions depend on state that its stored weights do not hold.
+
+    The model is built again, run once in training mode, and given the weights of `stored`. Only a
+    job's round records the seed, and only ONNX holds what was drawn from it, so in any other case
+    the second build gets another seed.
+    """
+    if (module := module_of(source)) is None or not is_unbuilt(source.estimator):
+        return
+    from sedna_like.backend.torch.onnx import rounding_of, run_as_in_training
+    from sedna_like.models.onnx_export import check_built_alike
+
+    seed = build_seed(stored) if stored.checkpoint and format == "onnx" else build_seed(stored) + 1
+    backend = built(source.estimator, stored.schema, seed)
+    run_as_in_training(backend.estimator.model, source.rows)
+    again = load_model(stored, backend, source.rows)
+    limit = _limit(tolerance, FLOAT_TOLERANCE, rounding_of(module))
+    check_built_alike(source.model, again, source.rows, limit)
+
+
+def _from_torch(
+    source: ExportSource, tolerance: float | None, keep_output: str | None
+) -> tuple[StoredModel, BackendBase, float]:
     model, module = source.model, module_of(source)
     if module is None:
         raise InputError(
             f"{name_of(model.estimator)} holds no PyTorch module as `model`, so it cannot become "
             "onnx. Give another --format."
         )
-    from sedna_like.backend.torch.onnx import convert_to_onnx, rounding_of
+    from sedna_like.backend.torch.onnx import rounding_of
+    from sedna_like.models.onnx_export import export_to_onnx
 
     limit = _limit(tolerance, FLOAT_TOLERANCE, rounding_of(module))
     _check_predict_adds_nothing(module, source, limit)
-    return StoredModel("onnx", convert_to_onnx(module, source.rows), model.schema), limit
+    return export_to_onnx(model, source.rows, limit, keep_output)
 
 
 def _from_keras(

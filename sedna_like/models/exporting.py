@@ -11,16 +11,17 @@ from typing import Any, Literal
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.export.named_tensors import as_records
 from sedna_like.catalog.aliases import Alias, check_alias
 from sedna_like.catalog.model_files import format_named_by
 from sedna_like.catalog.references import StoredModel, find_version, open_round_or_model
-from sedna_like.catalog.versions import ModelVersion, VersionStore
+from sedna_like.catalog.versions import ModelVersion, OutputKind, VersionStore
 from sedna_like.data import Schema
 from sedna_like.data.readers.loading import read
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.models import files
 from sedna_like.models.comparison import check_keeps_classes, sample_rows, trial_rows
-from sedna_like.models.conversion import ExportSource, converted, module_of
+from sedna_like.models.conversion import ExportSource, check_reproducible, converted, module_of
 from sedna_like.models.formats import (
     PREDICTION_FORMATS,
     RAW_ROW_FORMATS,
@@ -58,6 +59,7 @@ def export(
     tolerance: float | None = None,
     output: str | Path | None = None,
     raw_rows: bool = False,
+    keep_output: str | None = None,
     require: Sequence[str] = (),
 ) -> ModelVersion:
     """Export a job's checkpoint or a stored model to the model store, and return the new version.
@@ -91,6 +93,8 @@ def export(
         output: A file to write the export to as well, or a new folder for a SavedModel.
         raw_rows: Build the job's scaling and category encoding into the file, which then takes rows
             that are neither scaled nor encoded.
+        keep_output: For ONNX: the name of the only output to export, such as "logits", or
+            "output_0" for the first of a tuple. To be served or evaluated, a model must have one.
         require: Conditions that the export must meet on labelled `data`, such as "accuracy>=0.9" or
             "recall/*>=base", where "base" is the original model's value.
 
@@ -121,12 +125,20 @@ def export(
     source = _load_source(stored, estimator, data)
     if not asked and not raw_rows and module_of(source) is not None:
         chosen = "onnx"
-    artifact, backend, difference = converted(source, chosen, quantize, tolerance, raw_rows)
+    check_reproducible(source, stored, chosen, tolerance)
+    artifact, backend, difference = converted(
+        source, chosen, quantize, tolerance, raw_rows, keep_output
+    )
     origin = stored.origin | ({"quantize": quantize} if quantize else {})
     origin |= {"raw_rows": True} if raw_rows else {}
     origin["difference"] = float(f"{difference:.2g}")
+    origin |= {"output": keep_output} if keep_output else {}
     has_one_input = isinstance(source.rows, np.ndarray)
-    kind = classify(source.model, source.rows)[0].kind if has_one_input else None
+    kind: OutputKind | None
+    if chosen == "onnx":  # The file may give one array where its source gives an object.
+        kind = classify(replace(source.model, backend=backend), as_records(source.rows))[0].kind
+    else:
+        kind = classify(source.model, source.rows)[0].kind if has_one_input else None
     # Raw rows are not the inputs that the source's profile describes.
     artifact = replace(artifact, output_kind=kind, profile=None if raw_rows else stored.profile)
     exported = Model(backend, artifact.schema, None, stored.output_kind)

@@ -5,10 +5,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import converter, import_tensorflow_formats
+from sedna_like.backend.export.named_tensors import from_records
+from sedna_like.backend.export.onnx_model import CheckedOnnxModel
 from sedna_like.backend.protocol import has_own, is_unbuilt
-from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
+from sedna_like.backend.runtimes import LiteRTModel
 from sedna_like.backend.structures import mapped
 from sedna_like.catalog import model_files
 from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES
@@ -117,7 +121,7 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
             "run. Upgrade sedna_like."
         )
     if format in ("litert", "onnx"):
-        runtime = LiteRTModel if format == "litert" else OnnxModel
+        runtime = LiteRTModel if format == "litert" else CheckedOnnxModel
         return built(runtime(stored.content, title), stored.schema)
     if format == "saved_model" or (
         format == "keras" and not stored.estimator and estimator is None
@@ -151,7 +155,19 @@ def build_for(stored: StoredModel, estimator: Any) -> BackendBase:
         if stored.checkpoint:
             remedy = "A round holds only weights. Give the job's --estimator."
         raise InputError(f"{stored.title} does not run without its estimator. {remedy}")
-    return built(estimator, stored.schema)
+    return built(estimator, stored.schema, build_seed(stored))
+
+
+def build_seed(stored: StoredModel) -> int:
+    """Return the seed with which a job's sites built their model, or 0 if `stored` is no round.
+
+    It decides the random values that a model keeps outside its weights, such as a projection.
+    """
+    if not stored.checkpoint:
+        return 0
+    # This must equal the aggregator's seed_for(seed, 0, ""), which is in a layer above this one.
+    seed = stored.checkpoint.settings.get("seed", 0)
+    return xxhash.xxh3_64_intdigest(f"{seed}/0/".encode()) >> 33
 
 
 def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> None:
@@ -160,7 +176,7 @@ def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> 
     if rows is not None and backend.methods.predict:
         # A model that declares no input gets its weights from the first rows that it sees.
         with blamed_on("The estimator", "in predict"):
-            backend.predict(mapped(lambda part: part[:1], rows))
+            backend.predict(mapped(lambda part: part[:1], from_records(rows)))
     if LOCAL in (backend.weight_roles() or ()):
         raise InputError(
             f"{stored.title} lacks the local tensors, which stay at each site. Give a site's "

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.export.named_tensors import from_records
 from sedna_like.backend.selection import build_backend
 from sedna_like.backend.structures import leaves, mapped
 from sedna_like.catalog.versions import ModelVersion, OutputKind
@@ -50,7 +51,8 @@ class Model:
             # Call the estimator directly: the backend's overhead can exceed a small model's time.
             predictor.finetune()
             predictor = predictor.estimator
-        return as_outputs(predictor.predict(self.schema.transform(rows)), self.backend)
+        inputs = from_records(self.schema.transform(rows))
+        return as_outputs(predictor.predict(inputs), self.backend)
 
 
 def as_outputs(result: Any, backend: BackendBase) -> Any:
@@ -111,7 +113,7 @@ def declared_input(model: Model) -> tuple[tuple[int, ...], str] | None:
     return forms[0] if len(forms) == 1 else None
 
 
-def built(estimator: Any, schema: Schema) -> BackendBase:
+def built(estimator: Any, schema: Schema, seed: int = 0) -> BackendBase:
     """Choose a backend for `estimator`, build the estimator in it, and return the backend.
 
     `schema` describes the model's input columns and classes. If `estimator` is itself a backend, it
@@ -120,7 +122,7 @@ def built(estimator: Any, schema: Schema) -> BackendBase:
     if isinstance(estimator, BackendBase):
         return estimator
     with blamed_on("The estimator", "while it was built"):
-        return build_backend(estimator, None, schema)
+        return build_backend(estimator, None, schema, seed=seed)
 
 
 def _schema_of(estimator: Any) -> Schema:

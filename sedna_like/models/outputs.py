@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sedna_like.backend import BackendBase
+from sedna_like.backend.export.named_tensors import from_records
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES
-from sedna_like.models.model import Model, in_batches
+from sedna_like.models.model import Model, as_outputs, in_batches
 from sedna_like.weights.layout import Array
 
 ROWS_TO_JUDGE = 5
@@ -149,8 +150,10 @@ def outputs_of(backend: BackendBase, inputs: Array) -> Array | None:
 
     Return None if the outputs do not form an array with one row per input row.
     """
-    batches = in_batches(backend.predict, inputs)
+    batches = in_batches(lambda rows: backend.predict(from_records(rows)), inputs)
     try:
+        if not all(isinstance(as_outputs(batch, backend), np.ndarray) for batch in batches):
+            return None
         outputs: Array = np.concatenate(batches)
     except ValueError:
         return None
@@ -204,7 +207,7 @@ def _kind_from_outputs(
         return OutputKind.SCORES if count or add_up_to_1 else OutputKind.VALUES
     if not is_float or count not in (0, 2):
         return OutputKind.CLASS
-    if _stays_within_0_and_1(predict, schema, rows):
+    if not _leaves_0_and_1(outputs) and _stays_within_0_and_1(predict, schema, rows):
         return OutputKind.PROBABILITY
     return OutputKind.LOGIT if count else OutputKind.VALUES
 
@@ -222,6 +225,8 @@ def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows:
         made_up = 255 * np.uint8(random.random((_MADE_UP_ROWS, *schema.images.shape)) < brightness)
     else:
         made_up = np.float32(1000 * random.normal(size=(_MADE_UP_ROWS, *rows.shape[1:])))
+    if rows.dtype.kind in "iu" and not schema.images:
+        made_up = made_up.round()
     if schema.categories:
         made_up = {
             name: np.resize(schema.categories.get(name) or column, column.shape)
@@ -232,4 +237,8 @@ def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows:
             outputs = np.asarray(predict(made_up))
     except Exception:  # A model need not take such rows. Most single outputs are probabilities.
         return True
-    return not ((outputs < -0.01) | (outputs > 1.01)).any()
+    return not _leaves_0_and_1(outputs)
+
+
+def _leaves_0_and_1(outputs: Array) -> bool:
+    return bool(((outputs < -0.01) | (outputs > 1.01)).any())

@@ -8,6 +8,7 @@ import numpy as np
 
 from sedna_like import metrics
 from sedna_like.backend import BackendBase
+from sedna_like.backend.export.named_tensors import from_records
 from sedna_like.backend.protocol import read_result
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import DataSource, Schema
@@ -84,7 +85,7 @@ def score(
     values, statistics = read_result(usual, "evaluate")
     if threshold is None and _has_evaluate(backend):
         with blamed_on("The estimator", "in evaluate"):
-            returned = backend.evaluate(data)
+            returned = backend.evaluate(replace(data, x=from_records(data.x)))
         own, behind = read_result(returned, "evaluate", backend)
         own.pop("num_samples", None)
         values |= own
@@ -92,7 +93,8 @@ def score(
     if not values:
         raise InputError(
             "The model's outputs are NaN, or are neither class scores nor numbers like the labels. "
-            "Check the labels, or give an --estimator with an evaluate()."
+            "Check the labels, or give an --estimator with an evaluate(). Of a PyTorch model's "
+            "several outputs, export one with --keep-output."
         )
     return with_class_values(values, statistics)
 

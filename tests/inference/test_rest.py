@@ -153,7 +153,7 @@ def test_bad_requests_are_explained_and_counted(serve):
         ([tensor([1], datatype="FLOAT")], "none of BYTES"),
         ([tensor([])], "empty"),
         ([tensor([1]), tensor([1])], "twice"),
-        ([tensor([1], "a"), tensor([1], "b")], "names no columns"),
+        ([tensor([1], "a"), tensor([1, 2], "b")], "same number of rows"),
         ([tensor([-1])], "a negative reading"),
     ]
     for inputs, message in cases:

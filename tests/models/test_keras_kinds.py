@@ -69,3 +69,16 @@ def test_a_kind_trains_resumes_exports_and_predicts(name, tmp_path):
             assert ours.shape == theirs.shape
             if "samples" not in name:
                 np.testing.assert_allclose(ours, theirs, atol=0.05 if "float16" in name else 1e-4)
+
+
+def test_a_convolution_over_any_length_keeps_it_open_in_litert(tmp_path):
+    import keras
+
+    layers = [keras.layers.Conv1D(3, 2), keras.layers.GlobalMaxPooling1D()]
+    network = keras.Sequential([keras.Input((None, 2)), *layers])
+    rows, store = np.random.default_rng(0).normal(size=(6, 9, 2)).astype("f4"), ModelStore(tmp_path)
+    store.put("m", network)
+    export(model="m", name="edge", models=tmp_path, format="litert", data=rows[:, :5])
+    for length in (2, 9):
+        expected = network.predict(rows[:, :length], verbose=0)
+        assert store.get("edge").predict(rows[:, :length]) == pytest.approx(expected, abs=1e-5)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+import torch
 from torch import nn
 
 from sedna_like import DataSource
@@ -10,6 +11,7 @@ from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.models import ModelStore, export
+from tests.models.torch_kinds import Calling
 from tests.support.jobs import Adder, finish
 from tests.support.processes import ROOT
 from tests.support.torch_models import Classifier, blobs, same
@@ -114,3 +116,66 @@ def test_a_file_from_elsewhere_may_take_single_rows_but_reads_no_other_file(tmp_
     tensor.ClearField("raw_data")
     with pytest.raises(InputError, match="ONNX Runtime cannot run"):
         store.get(store.put("m", adding(tensor)))
+
+
+class Projecting(Classifier):
+    """Keeps a random projection in a plain attribute, which is not in the `state_dict`."""
+
+    def draw(self):
+        return torch.randn(4, 4)
+
+    def build(self):
+        projection = self.draw()
+        return Calling(lambda head, x: head(x @ projection), nn.Linear(4, 3))
+
+
+def test_a_random_tensor_outside_the_weights_is_the_job_s_own(job, tmp_path):
+    output = tmp_path / "site.safetensors"
+    site = job.worker("a", Projecting, (X, Y), settings={"output": output})
+    site = finish(site, job.aggregator(workers=1, seed=7))
+    options = {"models": tmp_path / "models", "data": X}
+    export(Projecting, job=job.name, store=job.store, **options)
+    model = ModelStore(tmp_path / "models").get(job.name)
+    assert model.predict(X) == pytest.approx(site.predict(X), abs=1e-4)
+
+    class Unseeded(Projecting):
+        def draw(self):
+            return torch.tensor(np.random.default_rng().normal(size=(4, 4)), dtype=torch.float32)
+
+    for estimator, source in (
+        (Unseeded, {"job": job.name, "store": job.store}),
+        (Projecting, {"job": job.name, "store": job.store, "format": "safetensors"}),
+        (Projecting, {"model": str(output), "name": "site"}),
+    ):
+        with pytest.raises(InputError, match=r"not in its state_dict.*register_buffer"):
+            export(estimator, **source, **options)
+
+
+def test_a_statistic_outside_the_weights_stops_the_export(job, tmp_path):
+    class Centring(nn.Linear):
+        mean = 0.0
+
+        def forward(self, x):
+            if self.training:
+                self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            return super().forward(x - self.mean)
+
+    recipe = type("Centred", (Classifier,), {"build": lambda _: Centring(4, 3)})
+    finish(job.worker("a", recipe, (X + 1, Y)), job.aggregator(workers=1))
+    with pytest.raises(InputError, match="not in its state_dict"):
+        export(recipe, job=job.name, store=job.store, models=tmp_path, data=X + 1)
+
+
+def test_the_estimator_is_compared_without_tf32(tmp_path):
+    class Rounding(nn.Linear):
+        """Is as far off as a GPU may be, whenever its convolutions would use TF32."""
+
+        def forward(self, x):
+            is_exact = torch.compiler.is_exporting() or convolutions.fp32_precision == "ieee"
+            return super().forward(x) * (1 if is_exact else 1.01)
+
+    convolutions, module = torch.backends.cudnn.conv, Rounding(4, 2)
+    ModelStore(tmp_path).put("m", module)
+    version = export(module, model="m", name="edge", models=tmp_path, data=X)
+    assert version.origin["difference"] < 1e-5
+    assert convolutions.fp32_precision == "tf32"

@@ -1,4 +1,4 @@
-"""Export Keras models as .keras, SavedModel and LiteRT. TensorFlow is imported only on demand."""
+"""Export models as .keras, SavedModel, LiteRT and ONNX. A framework is imported only on demand."""
 
 from importlib import import_module
 from importlib.util import find_spec

@@ -4,6 +4,7 @@ The LiteRT converter can crash its process. Reading the weights of a .keras file
 which an aggregator must not import.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -19,6 +20,8 @@ SAVED_MODEL = "saved_model"
 CALIBRATION = "calibration.npz"
 """The name of the file of sample inputs that calibrates int8 quantisation. The file holds the names
 of the model's inputs, followed by one array of sample rows for each input."""
+SHAPES = "shapes.json"
+"""The name of the file that gives the shape of a typical row for each of the model's inputs."""
 RESULT = "model.tflite"
 _WEIGHTS = "weights.safetensors"
 _PROBLEM = "problem.txt"
@@ -88,7 +91,26 @@ def convert(folder: Path, quantize: str | None) -> None:
             {str(name): part[row : row + 1] for name, part in zip(names, inputs, strict=True)}
             for row in range(len(inputs[0]))
         )
-    (folder / RESULT).write_bytes(converter.convert())
+    shapes = json.loads((folder / SHAPES).read_text("utf-8"))
+    (folder / RESULT).write_bytes(_with_default_shapes(converter.convert(), shapes))
+
+
+def _with_default_shapes(content: bytes, shapes: dict[str, list[int]]) -> bytearray:
+    """Return a .tflite file whose inputs have the given `shapes` until they are resized.
+
+    The converter gives an open length the default 1, with which a convolution cannot even be
+    prepared. The length stays open, since that is recorded in the tensor's shape signature.
+    """
+    from tensorflow.lite.python.schema_py_generated import Model
+
+    edited = bytearray(content)
+    model = Model.GetRootAs(edited)
+    signature = model.SignatureDefs(0)
+    graph = model.Subgraphs(signature.SubgraphIndex())
+    for end in map(signature.Inputs, range(signature.InputsLength())):
+        # The array is a view of `edited`.
+        graph.Tensors(end.TensorIndex()).ShapeAsNumpy()[1:] = shapes[end.Name().decode()]
+    return edited
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ from sedna_like.backend.structures import (
 from sedna_like.errors import InputError, cause_of
 
 CALIBRATION_ROWS = 500
+_ONLY_INPUT = "args_0"
+"""The name that TensorFlow gives to a SavedModel's single input."""
 _EPSILON = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
@@ -175,6 +178,7 @@ def convert_to_litert(model: Any, rows: Any, quantize: str | None) -> bytes:
                 _in_mixed_precision(model), "_dtype_policy", keras.DTypePolicy("float32")
             ):
                 write_saved_model(model, folder / converter.SAVED_MODEL, rows, batch_size)
+            _write_shapes(folder / converter.SHAPES, model, rows)
             if quantize == "int8":
                 _write_calibration(folder / converter.CALIBRATION, model, rows)
             try:
@@ -210,6 +214,18 @@ def _input_specs(model: Any, rows: Any, batch_size: int | None) -> Any:
     return tf.nest.pack_sequence_as(rows, specs)
 
 
+def _write_shapes(path: Path, model: Any, rows: Any) -> None:
+    shapes = {
+        spec.name or _ONLY_INPUT: [
+            part.shape[axis] if size is None else size
+            for axis, size in enumerate(spec.shape)
+            if axis
+        ]
+        for spec, part in zip(leaves(_input_specs(model, rows, None)), leaves(rows), strict=True)
+    }
+    path.write_text(json.dumps(shapes), "utf-8")
+
+
 def _write_calibration(path: Path, model: Any, rows: Any) -> None:
     specs, parts = leaves(_input_specs(model, rows, None)), leaves(rows)
     step = max(1, len(parts[0]) // CALIBRATION_ROWS)
@@ -217,4 +233,4 @@ def _write_calibration(path: Path, model: Any, rows: Any) -> None:
         part[::step].astype(str if spec.dtype == tf.string else spec.dtype.as_numpy_dtype)
         for spec, part in zip(specs, parts, strict=True)
     ]
-    np.savez(path, [spec.name or "args_0" for spec in specs], *arrays)
+    np.savez(path, [spec.name or _ONLY_INPUT for spec in specs], *arrays)

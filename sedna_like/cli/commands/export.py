@@ -25,6 +25,7 @@ def export(
     tolerance: float | None = None,
     output: str | None = None,
     raw_rows: bool = False,
+    keep_output: str | None = None,
     require: tuple[str, ...] = (),
 ) -> None:
     """Convert a job's trained model to a deployable format, and publish it in the model store.
@@ -53,6 +54,8 @@ def export(
         output: A file to write the model to as well, or a new folder for a SavedModel.
         raw_rows: Build the job's input scaling and encoding into the exported model, so that it
             takes rows without preprocessing.
+        keep_output: For ONNX: the name of the only output to export, such as logits, or output_0
+            for the first of a tuple. To be served or evaluated, a model must have one.
         require: A condition that the export must meet on labelled --data, such as 'accuracy>=0.9'
             or 'recall/*>=base', where base is the original model's value.
     """
@@ -75,6 +78,7 @@ def export(
         tolerance=tolerance,
         output=output,
         raw_rows=raw_rows,
+        keep_output=keep_output,
         require=require,
     )
     print(
