@@ -207,16 +207,19 @@ def _kind_from_outputs(
         return OutputKind.SCORES if count or add_up_to_1 else OutputKind.VALUES
     if not is_float or count not in (0, 2):
         return OutputKind.CLASS
-    if not _leaves_0_and_1(outputs) and _stays_within_0_and_1(predict, schema, rows):
+    if _stays_within_0_and_1(predict, schema, rows, outputs):
         return OutputKind.PROBABILITY
     return OutputKind.LOGIT if count else OutputKind.VALUES
 
 
-def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows: Array) -> bool:
+def _stays_within_0_and_1(
+    predict: Callable[[Any], Array], schema: Schema, rows: Array, outputs: Array
+) -> bool:
     """Return whether a single-output model appears to output a probability, and not a logit.
 
     The model is run on synthetic inputs with extreme values, and its output counts as a probability
     if it stays between 0 and 1. The inputs come from a fixed seed, so the result is repeatable.
+    If a model of token ids or of several inputs refuses them, its `outputs` for `rows` decide.
     """
     random = np.random.default_rng(0)
     made_up: Any
@@ -236,9 +239,6 @@ def _stays_within_0_and_1(predict: Callable[[Any], Array], schema: Schema, rows:
         with np.errstate(all="ignore"):
             outputs = np.asarray(predict(made_up))
     except Exception:  # A model need not take such rows. Most single outputs are probabilities.
-        return True
-    return not _leaves_0_and_1(outputs)
-
-
-def _leaves_0_and_1(outputs: Array) -> bool:
-    return bool(((outputs < -0.01) | (outputs > 1.01)).any())
+        if rows.dtype.kind not in "iuV":
+            return True
+    return not ((outputs < -0.01) | (outputs > 1.01)).any()
