@@ -1,13 +1,16 @@
 """Run exported LiteRT and ONNX models, without TensorFlow or PyTorch."""
 
 import os
+import re
 import threading
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from sedna_like.backend.structures import as_inputs, from_outputs, mapped
-from sedna_like.errors import InputError, printable
+from sedna_like.backend.export.named_tensors import from_records
+from sedna_like.backend.structures import as_inputs, from_outputs, mapped, signature_name
+from sedna_like.data.names import listed
+from sedna_like.errors import InputError, cause_of, printable
 from sedna_like.weights.layout import DTYPES, Array
 
 # Otherwise ONNX Runtime may report its use to Microsoft. It reads this when it is first imported.
@@ -104,8 +107,16 @@ class LiteRTModel:
         self._allocated = shapes
 
 
+ONNX_REFUSAL = "refused: "
+"""The start of the name of a node that fails for bad inputs. The rest of it gives the reason."""
+_FATAL = 4
+
+
 class OnnxModel:
-    """Predicts with an .onnx file, in ONNX Runtime. It cannot be trained."""
+    """Predicts with an .onnx file, in ONNX Runtime. It cannot be trained.
+
+    It never rounds or wraps a number to fit an input of whole numbers.
+    """
 
     def __init__(self, content: bytes, title: str) -> None:
         try:
@@ -127,19 +138,56 @@ class OnnxModel:
         self._names = [each.name for each in self._session.get_inputs()]
         self._outputs = [each.name for each in self._session.get_outputs()]
         self.inputs = [_declared(each, title) for each in self._session.get_inputs()]
+        # A run that fails raises, so it need not also write its error to stderr.
+        self._quiet = onnxruntime.RunOptions()
+        self._quiet.log_severity_level = _FATAL
 
     def predict(self, data: Any) -> Any:
-        parts = zip(as_inputs(data, self._names).values(), self.inputs, strict=True)
-        batch = [np.asarray(part, declared.dtype) for part, declared in parts]
+        data = from_records(data)
+        if isinstance(data, dict) and (unknown := self._unknown_names(data)):
+            raise InputError(
+                f"The model has no input {listed(unknown)}, only {listed(self._names)}. "
+                "Leave it out, or export the model with --data that has it."
+            )
+        parts = {name: np.asarray(part) for name, part in as_inputs(data, self._names).items()}
+        for (name, part), (_, dtype) in zip(parts.items(), self.inputs, strict=True):
+            if dtype.kind in "biu" and not np.can_cast(part.dtype, dtype):
+                with np.errstate(invalid="ignore"):
+                    is_exact = (part.astype(dtype) == part).all()
+                if not is_exact:
+                    raise InputError(
+                        f"The model takes {listed([name])} as {dtype}, which cannot hold all the "
+                        "values given. Give whole numbers in its range, or export the model with "
+                        "--data of floats."
+                    )
+        batch = [
+            np.asarray(p, own.dtype) for p, own in zip(parts.values(), self.inputs, strict=True)
+        ]
         _check_shapes([part.shape for part in batch], self.inputs)
         # A file from elsewhere may be fixed to one row at a time.
         pieces = len(batch[0]) if self.inputs[0].shape[0] == 1 else 1
         answers = [
-            self._session.run(None, dict(zip(self._names, piece, strict=True)))
+            self._run(dict(zip(self._names, piece, strict=True)))
             for piece in zip(*(np.split(part, pieces) for part in batch), strict=True)
         ]
         outputs = answers[0] if pieces == 1 else map(np.concatenate, zip(*answers, strict=True))
         return from_outputs(dict(zip(self._outputs, outputs, strict=True)))
+
+    def _run(self, inputs: dict[str, Any]) -> Any:
+        try:
+            return self._session.run(None, inputs, self._quiet)
+        except Exception as error:
+            if not type(error).__module__.startswith("onnxruntime"):
+                raise
+            named = re.search(f"Name:'{ONNX_REFUSAL}([^']*)'", str(error))
+            raise InputError(
+                f"The model refuses the batch: {named[1] if named else cause_of(error, 300)}. "
+                "Give inputs like those that it was trained on."
+            ) from error
+
+    def _unknown_names(self, data: dict[Any, Any]) -> list[str]:
+        known = set(map(signature_name, self._names))
+        return [str(name) for name in data if signature_name(str(name)) not in known]
 
 
 def _declared(end: Any, title: str) -> Input:

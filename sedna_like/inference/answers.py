@@ -11,7 +11,7 @@ from sedna_like.data.images import Images
 from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.inference.client import InferenceClient
-from sedna_like.inference.live import version_number
+from sedna_like.inference.live import predict_with, version_number
 from sedna_like.inference.messages import as_array
 from sedna_like.models import Model
 from sedna_like.models.model import BATCH_ROWS, in_batches
@@ -68,5 +68,5 @@ def answers_for(
 def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array]:
     """Run a local or a served model on `rows`, and return (outputs, model version for each row)."""
     if isinstance(model, Model):
-        return model.predict(rows), np.full(len(rows), version_number(model))
+        return predict_with(model, model, rows), np.full(len(rows), version_number(model))
     return model._ask(rows)

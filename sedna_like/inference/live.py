@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from sedna_like.backend.export.named_tensors import from_records
 from sedna_like.backend.protocol import is_unbuilt
 from sedna_like.catalog.aliases import LATEST, Alias
 from sedna_like.catalog.references import StoredModel
@@ -348,7 +349,7 @@ def _check_fit(model: Model, trial: Trial) -> None:
     """
     refused = f"{model.version} is refused"
     try:
-        output = np.asarray(model.backend.predict(trial.row.copy()))
+        output = np.asarray(model.backend.predict(from_records(trial.row.copy())))
     except Exception as error:
         raise InputError(
             f"{refused}: it raised {type(error).__name__} for a row of the shape "
@@ -372,7 +373,7 @@ def _check_sound(model: Model, trial: Trial) -> None:
         output = own.output
     else:
         try:
-            output = np.asarray(model.backend.predict(trial.row.copy()))
+            output = np.asarray(model.backend.predict(from_records(trial.row.copy())))
         except Exception:
             return
     _check_finite(model, output, trial)
@@ -421,7 +422,7 @@ def _output_of(model: Model, rows: Any) -> Array:
     if not isinstance(output, np.ndarray):
         raise InputError(
             "The model has several outputs, but a served model must have one. Join them in its "
-            "predict(), or use ModelStore.get."
+            "predict(), export one with --keep-output, or use ModelStore.get."
         )
     return output
 

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from sedna_like.backend.export.named_tensors import as_records
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import as_frames, converted, resized
 from sedna_like.data.schema.encoding import in_order
@@ -114,7 +115,7 @@ def as_array(batch: Any, schema: Schema) -> Array:
     if schema.images and not schema.columns and (frames := as_frames(batch)) is not None:
         return frames
     try:
-        rows = np.asarray(batch)
+        rows = np.asarray(as_records(batch) if isinstance(batch, dict) and batch else batch)
     except ValueError as error:
         raise InputError(f"The batch is not an array: {error} Give rows of one shape.") from error
     if not rows.ndim:
@@ -159,6 +160,8 @@ def prepare_request(
 
 
 def can_travel(rows: Array) -> bool:
+    if rows.dtype.names:
+        return all(rows[name].dtype.name in DTYPES for name in rows.dtype.names)
     return rows.dtype.kind == "U" or rows.dtype.name in DTYPES
 
 
@@ -226,10 +229,19 @@ class IncomingRows:
 
 
 def _name_of(rows: Array) -> str:
+    if rows.dtype.names:  # Several inputs, as JSON: each one's name, dtype and shape of a row.
+        fields = [(key, rows[key].dtype.name, rows.dtype[key].shape) for key in rows.dtype.names]
+        return msgspec.json.encode(fields).decode()
     return f"U{rows.itemsize // 4}" if rows.dtype.kind == "U" else rows.dtype.name
 
 
 def _dtype(name: str) -> np.dtype[Any] | None:
+    if name.startswith("["):
+        try:
+            fields = msgspec.json.decode(name, type=list[tuple[str, str, tuple[int, ...]]])
+            return np.dtype([(key, DTYPES[kind], shape) for key, kind, shape in fields])
+        except (msgspec.MsgspecError, KeyError, ValueError):
+            return None
     if _TEXT.fullmatch(name):
         return np.dtype(f"<{name}")
     return DTYPES.get(name)

@@ -10,9 +10,8 @@ import xxhash
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import converter, import_tensorflow_formats
 from sedna_like.backend.export.named_tensors import from_records
-from sedna_like.backend.export.onnx_model import CheckedOnnxModel
 from sedna_like.backend.protocol import has_own, is_unbuilt
-from sedna_like.backend.runtimes import LiteRTModel
+from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
 from sedna_like.backend.structures import mapped
 from sedna_like.catalog import model_files
 from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES
@@ -121,7 +120,7 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
             "run. Upgrade sedna_like."
         )
     if format in ("litert", "onnx"):
-        runtime = LiteRTModel if format == "litert" else CheckedOnnxModel
+        runtime = LiteRTModel if format == "litert" else OnnxModel
         return built(runtime(stored.content, title), stored.schema)
     if format == "saved_model" or (
         format == "keras" and not stored.estimator and estimator is None

@@ -14,7 +14,7 @@ from torch.nn import functional
 from sedna_like import DataSource
 from sedna_like.cli.app import run
 from sedna_like.errors import InputError
-from sedna_like.inference import InferenceServer, LiveModel
+from sedna_like.inference import InferenceClient, InferenceServer, LiveModel
 from sedna_like.models import ModelStore, export
 from tests.models.torch_kinds import (
     PICTURES,
@@ -259,6 +259,13 @@ def test_several_inputs_are_served_over_http_through_an_update(exported, tmp_pat
             ask(**MASKED | {"input_ids": -TOKENS})
         with refusal.value as reply:
             assert "negative or too large" in json.load(reply)["error"]
+
+
+def test_several_inputs_are_served_over_grpc(exported):
+    module = encoder()
+    server = InferenceServer(exported(module, MASKED), listen="127.0.0.1:0")
+    with server.running() as address, InferenceClient(address) as client:
+        assert client.predict(MASKED) == close(answer(module, **MASKED).logits)
 
 
 def test_a_single_logit_of_several_positional_inputs_is_no_probability(exported):

@@ -10,7 +10,7 @@ import sympy  # type: ignore[import-untyped]
 from onnx_ir.passes.common import NameFixPass
 
 from sedna_like.backend.export.named_tensors import Axis
-from sedna_like.backend.export.onnx_model import REFUSAL
+from sedna_like.backend.runtimes import ONNX_REFUSAL
 
 _OPERATORS = {
     **{name: (name,) for name in ("Add", "Mul", "Max", "Min", "And", "Or", "Not", "Abs", "Pow")},
@@ -52,7 +52,7 @@ def enforce(graph: Any, reasons: Sequence[str], conditions: Collection[Any]) -> 
     one, two, passed = nodes.constant([1]), nodes.constant([2]), []
     for reason, holds in checks.items():
         passed.append(nodes.add("Reshape", one, nodes.add("Where", holds, one, two)))
-        passed[-1].producer().name = f"{REFUSAL}{reason}"
+        passed[-1].producer().name = f"{ONNX_REFUSAL}{reason}"
     for index, output in enumerate(graph.outputs):
         shape = nodes.folded("Mul", [nodes.add("Shape", output), *passed])
         checked = nodes.add("Reshape", output, shape, allowzero=1)
