@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import safetensors
 
 from sedna_like.catalog import model_files
@@ -98,7 +99,7 @@ class StoredModel:
             profile=version.profile,
             metrics=version.metrics,
             means_of_sites=version.means_of_sites,
-            origin={"model": str(version)},
+            origin={"model": str(version)} | record_in(version.origin),
             version=version,
         )
 
@@ -111,7 +112,12 @@ class StoredModel:
             title=f"Round {checkpoint.round} of {job}",
             metrics=checkpoint.eval_metrics,
             means_of_sites=checkpoint.eval_means_of_sites,
-            origin={"job": job, "round": checkpoint.round, "job_id": checkpoint._job_id},
+            origin={
+                "job": job,
+                "round": checkpoint.round,
+                "job_id": checkpoint._job_id,
+                "record": msgspec.to_builtins(checkpoint.record),
+            },
             checkpoint=checkpoint,
         )
 
@@ -164,6 +170,11 @@ class StoredModel:
                 first, *others = [*folder.iterdir()] or [path]
                 path = folder if self.format == "saved_model" else path if others else first
             yield path
+
+
+def record_in(origin: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a model's origin that its copies and exports keep: its job's record."""
+    return {"record": origin["record"]} if "record" in origin else {}
 
 
 def open_model(

@@ -30,6 +30,7 @@ from sedna_like.federated.cloud.store import (
     read_last_state,
 )
 from sedna_like.federated.cloud.user_code import UserCode
+from sedna_like.federated.edge.site_record import own_versions
 from sedna_like.federated.logic.rounds import ClosedRound, TaskKind, check_round_size
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.masking.aggregator import MaskedCombiner
@@ -38,6 +39,7 @@ from sedna_like.settings.address import Address
 from sedna_like.settings.peers import AggregatorSettings, check_compatible
 from sedna_like.storage.best import BestRound, find_best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
+from sedna_like.storage.job_record import RecordEntry, RecordLog
 from sedna_like.storage.records import EvaluationRecord, Manifest, StoredObject
 from sedna_like.storage.round_store import RosterWriter, new_object, read_roster
 from sedna_like.strategies import Strategy
@@ -181,6 +183,7 @@ class Coordinator(RoundServer):
         self._store = RetryingStore(settings, self.metrics)
         self._writer: RoundWriter
         self._rosters = RosterWriter()
+        self._record_entries: tuple[RecordEntry, ...] = ()
         self._best = BestRound(settings.best_metric or "")
         self._evaluation: EvaluationRecord | None = None
         self._hooked_round: int | None = None
@@ -200,6 +203,8 @@ class Coordinator(RoundServer):
         if settings.schema is not None:
             check_declared(self._declared, last.schema, rounds.url())
         round = last.manifest.round
+        self._record_entries = (await store.read(rounds.record_log, last.manifest)).entries
+        self.recorder.restore(site for entry in self._record_entries for site in entry.sites)
         evaluated, evaluation = await store.read(read_evaluation, rounds, last.manifest)
         if self._best.goal:
             self._best = await store.read(find_best, rounds, self._best.goal, round)
@@ -225,6 +230,7 @@ class Coordinator(RoundServer):
     async def run(self) -> Checkpoint:
         """Run rounds until the workers have the final model, and return the last checkpoint."""
         while True:
+            await self._record_end()
             now = time.monotonic()
             if closed := self._advance(now):
                 self.check_round(closed)
@@ -236,6 +242,7 @@ class Coordinator(RoundServer):
             if closed:
                 await self._store_round(closed)
             elif self.state.is_over(now) and now >= self._serve_until:
+                await self._record_end()
                 await self._writer.pruned()
                 return self._checkpoint()
             else:
@@ -248,6 +255,7 @@ class Coordinator(RoundServer):
         self.receiver.free_uploads()
         state.begin_storing()
         self.metrics.enter(state.phase)
+        await self._record_sites(latest.manifest)
         with self.metrics.checkpoint_seconds.time():
             await self._writer.commit(latest, stream)
         self._progress.round_stored(latest.manifest, self._store.rounds.url(), time.monotonic())
@@ -349,9 +357,34 @@ class Coordinator(RoundServer):
             return
         fields = await in_background(self._combiner.record_fields, closed)  # Unmasking is slow.
         record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
-        await self._writer.record(self._states[closed.number].manifest, record)
+        manifest = self._states[closed.number].manifest
+        await self._record_sites(manifest)
+        await self._writer.record(manifest, record)
         self._progress.evaluated(record)
         self._take_evaluation(record)
+
+    async def _record_sites(self, manifest: Manifest) -> None:
+        """Add the sites that have joined or changed to the job's record, ahead of their results."""
+        sites, versions = self.recorder.take_news(), own_versions()
+        stored = next((e.versions for e in reversed(self._record_entries) if e.versions), None)
+        if sites or versions != stored:
+            await self._add_to_record(manifest, versions=versions, sites=sites)
+
+    async def _record_end(self) -> None:
+        """Add the job's end to its record, if it has ended and the record does not say so yet."""
+        if self.state.has_ended and self._record_log().status == "not finished":
+            manifest = self._states[max(self._states)].manifest
+            is_early = manifest.round < self._settings.rounds
+            await self._add_to_record(manifest, ended="stopped early" if is_early else "finished")
+
+    async def _add_to_record(self, manifest: Manifest, **change: Any) -> None:
+        entry = RecordEntry(job_id=manifest.job_id, round=manifest.round, **change)
+        await self._store.write(self._store.rounds.add_to_record, entry)
+        self._record_entries += (entry,)
+
+    def _record_log(self) -> RecordLog:
+        last = self._states[max(self._states)].manifest
+        return RecordLog(self._record_entries, last.round, last.settings)
 
     def _take_evaluation(self, record: EvaluationRecord) -> None:
         """Update the best round from an evaluation, and stop the job if `patience` is used up."""
@@ -393,4 +426,4 @@ class Coordinator(RoundServer):
 
     def _checkpoint(self) -> Checkpoint:
         latest = self._states[max(self._states)]
-        return checkpoint_of(latest.manifest, latest.model, self._evaluation)
+        return checkpoint_of(latest.manifest, latest.model, self._evaluation, self._record_log())

@@ -22,6 +22,7 @@ from sedna_like.federated.queries import (
     unpack_sums,
 )
 from sedna_like.settings.peers import MAX_WORKERS
+from sedna_like.storage.job_record import SiteRecord
 from sedna_like.transport.endpoints import MAX_MESSAGE_BYTES
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import AdaptedLayer, Layout, Role, TensorSpec, check_tensor_count
@@ -33,7 +34,9 @@ TASK_KINDS = {
     TaskKind.FINISH: pb.Task.FINISH,
 }
 
-Json = TypeVar("Json", Description, Schema)
+MAX_SITE_RECORD_BYTES = 2**17
+
+Json = TypeVar("Json", Description, Schema, SiteRecord)
 
 
 def from_json(content: bytes, kind: type[Json]) -> Json:
@@ -107,6 +110,18 @@ def description_from(content: bytes) -> Description:
     if len(content) > MAX_DESCRIPTION_BYTES:
         raise InputError(too_large("its columns and labels take", len(content)))
     return from_json(content, Description)
+
+
+def site_record_from(content: bytes) -> SiteRecord:
+    if len(content) > MAX_SITE_RECORD_BYTES:
+        raise InputError(f"its record takes more than {MAX_SITE_RECORD_BYTES:,} bytes.")
+    site = from_json(content, SiteRecord)
+    # Deep nesting would decode here, and then fail in whoever stores or reads the job's record.
+    for value in site.hyperparameters.values():
+        items = value.values() if isinstance(value, dict) else value
+        if isinstance(value, dict | list) and any(isinstance(x, dict | list) for x in items):
+            raise InputError("its record has nested hyperparameters.")
+    return site
 
 
 def layout_message(layout: Layout) -> pb.Ready:

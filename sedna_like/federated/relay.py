@@ -398,6 +398,7 @@ class _Uplink(Session):
         relay = self._relay
         # The aggregator asks again for every reply that it still wants.
         relay.outbox = asyncio.Queue()
+        relay.recorder.repeat()
         # It cannot be known yet whether any site evaluates, so the relay says so in each round.
         hello = self._hello(is_relay=True, job_id=relay.job_id, evaluates=True)
         ready = await relay.prepare(await connection.greet(hello, relay.answer))
@@ -423,6 +424,9 @@ class _Uplink(Session):
     async def _send_replies(self, connection: AggregatorConnection) -> None:
         while True:
             message, payload = await self._relay.outbox.get()
+            for name, site in self._relay.recorder.take_news():
+                record = pb.RelayedRecord(name=name, site_record=msgspec.json.encode(site))
+                await connection.send(pb.WorkerMessage(relayed_record=record))
             if not message.HasField("offer"):
                 await connection.send(message, JobError(message.failure.reason))
                 continue

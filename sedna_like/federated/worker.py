@@ -28,11 +28,13 @@ from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMet
 from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter
 from sedna_like.federated.edge.outbound_table import outbound_summary, outbound_table
 from sedna_like.federated.edge.site_data import SiteData
+from sedna_like.federated.edge.site_record import identify
 from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import Masker, QueryMasker
 from sedna_like.federated.messages import answer_message, from_json, layout_message, query_from
 from sedna_like.federated.queries import ColumnQuery, MaskedQuery
+from sedna_like.loading import load_object
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
@@ -62,7 +64,8 @@ class EdgeWorker(BackendSettings, WorkerSettings):
 
     estimator: Any
     """The model to train, as an estimator: an object with methods such as `train`. Give its class,
-    an instance, a function that makes one, a compiled Keras model, or a backend that wraps one."""
+    an instance, a function that makes one, a compiled Keras model, a backend that wraps one, or
+    "file.py:Name"."""
 
     def __post_init__(self) -> None:
         WorkerSettings.__post_init__(self)
@@ -80,8 +83,12 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         given = with_absolute_paths(self, WorkerSettings)
         given["name"] = worker_name(self.name, self.tls_dir)
         named = WorkerSettings(**given)
-        estimator = Configured(self.estimator, self)
+        is_reference = isinstance(self.estimator, str)
+        estimator = Configured(
+            load_object(self.estimator) if is_reference else self.estimator, self
+        )
         trainer = LocalTrainer(estimator, named, train_data, valid_data, hyperparameters)
+        trainer.code = identify(self.estimator)
         run_blocking(lambda caller: WorkerSession(named, trainer, caller).run())
         return trainer.backend.estimator
 
@@ -179,6 +186,7 @@ class WorkerSession(Session):
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
         self._terms: tuple[Schema, list[str], bool] | None = None
+        self._record = b""
 
     async def run(self) -> None:
         """Join the job and do its tasks, until this worker has loaded the final global model."""
@@ -276,8 +284,10 @@ class WorkerSession(Session):
         # Skip preparing after a mere reconnection, when the trainer may still be busy with a round.
         if (terms := (schema, required, welcome.is_masked)) != self._terms:
             await self._tasks.call(trainer.prepare, schema, welcome.seed, required)
+            self._record = msgspec.json.encode(await self._tasks.call(trainer.record))
             self._terms = terms
         ready = layout_message(trainer.packings.layout)
+        ready.site_record = self._record
         ready.roles_assumed = trainer.roles_assumed
         ready.has_loaded_model = trainer.has_loaded_model
         await self._say_ready(connection, ready)

@@ -13,7 +13,7 @@ import msgspec
 
 from sedna_like.catalog.aliases import Alias, check_alias
 from sedna_like.catalog.model_files import marked
-from sedna_like.catalog.references import StoredModel
+from sedna_like.catalog.references import StoredModel, record_in
 from sedna_like.catalog.versions import ModelVersion, VersionStore, digest_of, version_key
 from sedna_like.data import Schema
 from sedna_like.data.readers.loading import read
@@ -87,7 +87,7 @@ class ModelStore(VersionStore):
             stored = with_profile(stored, replace(loaded, schema=stored.schema), data)
         if metrics is not None:
             stored = replace(stored, metrics=_checked(metrics), means_of_sites=())
-        version = self._add(name, stored, origin or {})
+        version = self._add(name, stored, {**(origin or {}), **record_in(stored.origin)})
         if alias:
             self._point(alias, version)
         return version

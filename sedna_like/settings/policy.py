@@ -148,16 +148,22 @@ class SitePolicy:
         raised = error.__cause__ if isinstance(error, EstimatorError) else None
         return f"{type(raised or error).__name__} (its text is only in the site's own log)"
 
+    def locked(self, own: Mapping[str, Any]) -> set[str]:
+        """Return the names of the site's `own` hyperparameters that the aggregator cannot override.
+
+        With `lock_params` all are locked, and with DP-SGD `batch_size` and `epochs` are.
+        """
+        planned = {"batch_size", "epochs"} if self.settings.epsilon else set()
+        return set(own) if self.settings.lock_params else own.keys() & planned
+
     def overriding(
         self, own: Mapping[str, Any], sent: Mapping[str, Any], is_masked: bool
     ) -> dict[str, Any]:
         """Return the hyperparameters `sent` by the aggregator, except any the site has locked.
 
-        `own` holds the values that the site has set itself. With `lock_params` all of these are
-        locked, and with DP-SGD `batch_size` and `epochs` are.
+        `own` holds the values that the site has set itself.
         """
-        planned = {"batch_size", "epochs"} if self.settings.epsilon else set()
-        locked = own.keys() if self.settings.lock_params else own.keys() & planned
+        locked = self.locked(own)
         disputed = [name for name in sent if name in own and repr(own[name]) != repr(sent[name])]
         for name in sorted(set(disputed) - self._overridden):
             self._overridden.add(name)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.errors import EstimatorError, InputError, printable
+from sedna_like.federated.edge.site_record import Code, identify
 from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_count
@@ -40,6 +41,8 @@ class SimulatedWorker:
     train_data: Any
     valid_data: Any
     output: str | Path | None
+    code: Code
+    """The estimator's name and hash, taken here since its copy in another process has no file."""
 
 
 def workers_of(
@@ -66,7 +69,9 @@ def workers_of(
     for name, given in zip(names, estimators, strict=True):
         if given is None:
             raise InputError(f"Worker '{name}' has no estimator. Give one for each part.")
-    columns = (names, estimators, parts, validation, _for_first(keys, output))
+    codes = {key: identify(each) for key, each in {id(e): e for e in estimators}.items()}
+    identified = [codes[id(each)] for each in estimators]
+    columns = (names, estimators, parts, validation, _for_first(keys, output), identified)
     return [SimulatedWorker(*row) for row in zip(*columns, strict=True)]
 
 
@@ -157,7 +162,9 @@ class WorkerGroup:
             settings = replace(settings, disclose=disclose)
             factory = factories[id(worker.estimator)]
             data = worker.train_data, worker.valid_data, self.simulation_folder
-            workers.append((settings, SimulatedTrainer(factory, settings, *data)))
+            trainer = SimulatedTrainer(factory, settings, *data)
+            trainer.code = worker.code
+            workers.append((settings, trainer))
         return workers
 
 

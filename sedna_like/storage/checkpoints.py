@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from sedna_like.metrics.reporting import worst_sites
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.checks import check_name
 from sedna_like.storage.best import find_best
+from sedna_like.storage.job_record import JobRecord, RecordLog
 from sedna_like.storage.records import (
     Contribution,
     EvaluationRecord,
@@ -104,6 +105,15 @@ class Checkpoint:
     _job_id: str = ""
     _schema: dict[str, Any] = field(default_factory=dict)
     _layout: Layout | None = None
+    _record_log: RecordLog = field(default_factory=RecordLog)
+
+    @cached_property
+    def record(self) -> JobRecord:
+        """What the job had run by this round: the label, the inputs, each site's code, versions,
+        protections and hyperparameters, and whether the job has finished."""
+        return self._record_log.record_of(
+            self.round, self._schema, self.settings, self.hyperparameters
+        )
 
     @property
     def names(self) -> list[str]:
@@ -168,14 +178,15 @@ def read_history(store: str | Path, job: str) -> list[Checkpoint]:
     check_name(job, "job")
     round_store = RoundStore(open_store(store), job)
     rounds: list[Checkpoint] = []
-    last_evaluated = None
+    last_evaluated = log = None
     for manifest in round_store.manifests():
+        log = log or _record_log(round_store, manifest)
         if rounds and rounds[0]._layout:  # Both are equal in all rounds, so one copy serves.
             manifest = replace(manifest, layout=rounds[0]._layout, schema=rounds[0]._schema)
         evaluation = unless_damaged(round_store.evaluation, manifest)
         if evaluation and evaluation.metrics:
             last_evaluated = len(rounds), manifest
-        rounds.append(checkpoint_of(manifest, round_store, evaluation, is_brief=True))
+        rounds.append(checkpoint_of(manifest, round_store, evaluation, log, is_brief=True))
     if not rounds:
         raise _no_rounds_error(round_store)
     if last_evaluated:
@@ -226,16 +237,28 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Read a round's evaluation and baselines from the store, and return its `Checkpoint`."""
     evaluation = unless_damaged(round_store.evaluation, manifest)
-    checkpoint = checkpoint_of(manifest, model or round_store, evaluation)
+    log = _record_log(round_store, manifest)
+    checkpoint = checkpoint_of(manifest, model or round_store, evaluation, log)
     if baselines := unless_damaged(round_store.baselines, manifest):
         checkpoint.baselines.update(baselines.models)
     return checkpoint
+
+
+def _record_log(round_store: RoundStore, known: Manifest) -> RecordLog:
+    """Read a job's record up to its last intact round. `known` is any round that has been read."""
+    for round, generation in reversed(round_store.generations().items()):
+        if round <= known.round:
+            break
+        with suppress(DamagedError):
+            return round_store.record_log(round_store.manifest(round, generation))
+    return round_store.record_log(known)
 
 
 def checkpoint_of(
     manifest: Manifest,
     model: PackedModel | RoundStore,
     evaluation: EvaluationRecord | None,
+    record_log: RecordLog,
     *,
     is_brief: bool = False,
 ) -> Checkpoint:
@@ -276,6 +299,7 @@ def checkpoint_of(
         _job_id=manifest.job_id,
         _schema=manifest.schema,
         _layout=manifest.layout,
+        _record_log=record_log,
     )
 
 

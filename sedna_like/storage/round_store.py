@@ -4,6 +4,7 @@ JOB/rounds/ROUND-GENERATION.json           manifests, created only if absent
 JOB/evaluations/ROUND-GENERATION.json      evaluation records, likewise
 JOB/baselines/ROUND-GENERATION.json        a simulation's baselines, likewise
 JOB/privacy/NUMBER.json                    the charges of site-level privacy, likewise
+JOB/record/NUMBER.json                     the changes to the job's record, likewise
 JOB/objects/ROUND-GENERATION-RANDOM.safetensors
                                            tensors, under keys that are never reused
 """
@@ -21,6 +22,7 @@ import numpy as np
 import safetensors
 
 from sedna_like.errors import DamagedError, JobError
+from sedna_like.storage.job_record import RecordEntry, RecordLog
 from sedna_like.storage.records import (
     BaselinesRecord,
     Enrolment,
@@ -44,6 +46,7 @@ T = TypeVar("T")
 _ALIGNMENT = 64
 _CHEAP_ROSTER_ENTRIES = 100
 _MANIFEST_KEY = re.compile(r"/(\d{8})-(\d{3,})\.json$")
+_ENTRY_KEY = re.compile(r"/\d{8}\.json$")
 _OBJECT_KEY = re.compile(r"objects/(\d{8})-(\d{3,})-[0-9a-f]+\.safetensors")
 
 
@@ -138,6 +141,25 @@ class RoundStore:
             read_record(self._store, self._charge_key(number), SiteCharge) for number in count()
         )
         return list(filter(None, takewhile(bool, records)))
+
+    def record_log(self, last: Manifest) -> RecordLog:
+        """Read the changes to the record of the job whose last stored round is `last`."""
+        entries = (
+            unless_damaged(read_record, self._store, key, RecordEntry) for key in self._entry_keys()
+        )
+        # A job that was interrupted before round 0 has left entries under another id.
+        own = tuple(entry for entry in entries if entry and entry.job_id == last.job_id)
+        return RecordLog(own, last.round, last.settings)
+
+    def add_to_record(self, entry: RecordEntry) -> None:
+        """Store a change to the job's record, under the first free number after all others."""
+        keys = self._entry_keys()
+        for number in count(int(keys[-1][-13:-5]) + 1 if keys else 0):
+            if self._store.create(f"{self._job}/record/{number:08d}.json", encode(entry)):
+                return
+
+    def _entry_keys(self) -> list[str]:
+        return sorted(filter(_ENTRY_KEY.search, self._store.keys(f"{self._job}/record")))
 
     def _read(self, folder: str, manifest: Manifest, kind: type[Record]) -> Record | None:
         return read_record(

@@ -9,6 +9,7 @@ from sedna_like.settings.peers import DEFAULT_STORE
 
 if TYPE_CHECKING:
     from sedna_like.storage.checkpoints import Checkpoint
+    from sedna_like.storage.job_record import JobRecord, SiteRecord
     from sedna_like.storage.records import Contribution
 
 JSON_FIELDS = (
@@ -21,7 +22,7 @@ JSON_FIELDS = (
 
 
 def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None:
-    """Print a job's rounds, their metrics, and who contributed what.
+    """Print a job's rounds, their metrics, who contributed what, and the record of what was run.
 
     Args:
         job: The job's name.
@@ -32,7 +33,9 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
 
     rounds = read_history(store, job)
     if json:
-        print_json([{name: getattr(entry, name) for name in JSON_FIELDS} for entry in rounds])
+        entries = [{name: getattr(entry, name) for name in JSON_FIELDS} for entry in rounds]
+        entries[-1]["record"] = rounds[-1].record  # Only once, since it lists every site.
+        print_json(entries)
         return
     print_table(
         ("Round", "Closed (UTC)", "Training", "Evaluation", "Samples", "Left out"),
@@ -54,7 +57,7 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
         print(f"No site changed any weight in these rounds: {', '.join(unchanged)}.")
     last = ([entry for entry in rounds if entry.round and entry.evaluations] or rounds)[-1]
     stages = last.updates, last.evaluations
-    if last.round:
+    if last.round or last.evaluations:
         print()
         print_table(
             (f"Site in round {last.round}", "Training", "Evaluation"),
@@ -63,6 +66,51 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
                 for name in sorted({*last.updates, *last.evaluations})
             ),
         )
+    _print_record(rounds[-1].record)
+
+
+def _print_record(record: "JobRecord") -> None:
+    facts = {
+        "Status": f"{record.status}, with round {record.last_round} as the last",
+        "Label": ", ".join(record.label),
+        "Inputs": ", ".join(record.inputs),
+        "Protections": _settings(record.protections),
+        "Aggregator": _listed(record.versions, "{} {}"),
+    }
+    print()
+    for name, text in facts.items():
+        if text:
+            print(f"{name}: {printable(text, 2000)}")
+    if len(record.code) > 1:
+        print("The sites' code differs:")
+        for code, names in record.code.items():
+            print(f"  {printable(code)} at {printable(', '.join(names))}")
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, site in record.sites.items():
+        for earlier in record.earlier.get(name, ()):
+            alike.setdefault(_facts_of(earlier), []).append(f"{name} (before a restart)")
+        alike.setdefault(_facts_of(site), []).append(name)
+    for lines, sites in alike.items():
+        print(f"\n{printable(', '.join(sites), 2000)}:", *lines, sep="\n  ")
+
+
+def _facts_of(site: "SiteRecord") -> tuple[str, ...]:
+    digest = f"SHA-256 {site.sha256}" if site.sha256 else "which has no file to compare"
+    return (
+        f"{'Trains' if site.trains else 'Only evaluates'} {printable(site.estimator)}, {digest}",
+        f"Versions: {_listed(site.versions, '{} {}')}",
+        f"Protections: {_settings(site.protections) or 'none'}",
+        f"Hyperparameters: {_listed(site.hyperparameters, '{}={}') or 'none'}",
+    )
+
+
+def _settings(values: Mapping[str, object]) -> str:
+    """Format settings as a list, in which a switch that is on appears by its name alone."""
+    shown = {
+        name: "" if x is True else f" {' '.join(x) if isinstance(x, list) else x}"
+        for name, x in values.items()
+    }
+    return _listed(shown, "{}{}")
 
 
 def _worst(entry: "Checkpoint") -> dict[str, str]:

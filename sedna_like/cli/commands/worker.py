@@ -5,7 +5,6 @@ from typing import Annotated
 
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
 from sedna_like.errors import SednaLikeError
-from sedna_like.loading import load_object
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
@@ -54,7 +53,7 @@ def worker(
             print(*dry_run_lines(outbound_table(policy, data, evaluates=evaluates)), sep="\n")
             return
         keywords = with_absolute_paths(settings) | with_absolute_paths(backend_settings)
-        EdgeWorker(load_object(estimator), **keywords).run(training, validation, **hyperparameters)
+        EdgeWorker(estimator, **keywords).run(training, validation, **hyperparameters)
     except SednaLikeError as error:
         # On Kubernetes the outcome becomes the job's status, which is read outside the site.
         error.outcome = SitePolicy(settings).text_of(error)

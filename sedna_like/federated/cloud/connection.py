@@ -22,8 +22,10 @@ from sedna_like.federated.messages import (
     answer_from,
     layout_from,
     layout_message,
+    site_record_from,
     votes_from,
 )
+from sedna_like.settings.checks import check_name
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
     INLINE_BYTES,
@@ -288,6 +290,10 @@ class WorkerConnection:
                     self._state.take_answer(self.name, answer)
             case "ready":
                 self._take_layout(message.ready)
+            case "relayed_record" if self._sender.is_relay:
+                check_name(site := message.relayed_record.name, "worker")
+                record = site_record_from(message.relayed_record.site_record)
+                self._state.take_relayed_record(self.name, site, record)
             case "goodbye":
                 self._say_goodbye(message.goodbye)
 

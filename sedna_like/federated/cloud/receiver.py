@@ -14,6 +14,7 @@ from sedna_like.federated.cloud.progress import AggregatorMetrics, Rejection
 from sedna_like.federated.cloud.staging import Staging, Upload
 from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
+from sedna_like.federated.messages import site_record_from
 from sedna_like.federated.results import (
     MAX_SAMPLES,
     decode_statistics,
@@ -88,7 +89,8 @@ class UpdateReceiver:
         if ready.roles_assumed:
             self._check_assumed_roles(sender)
             self.roles_assumed = True
-        self._state.offer_layout(sender.name, layout, ready.has_loaded_model)
+        record = None if sender.is_relay else site_record_from(ready.site_record)
+        self._state.offer_layout(sender.name, layout, ready.has_loaded_model, record)
 
     async def offer(self, sender: Sender, offer: pb.Offer) -> pb.AggregatorMessage | None:
         sender.pending = None

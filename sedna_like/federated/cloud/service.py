@@ -18,6 +18,7 @@ from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.connection import Publisher, Stream, WorkerConnection
 from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
+from sedna_like.federated.cloud.recorder import Recorder
 from sedna_like.federated.logic.roster import Applicant, Sharing
 from sedna_like.federated.logic.rounds import ClosedRound, JobStatus
 from sedna_like.federated.logic.state import JobState
@@ -52,12 +53,13 @@ class RoundServer:
         self.state = state
         self.metrics = AggregatorMetrics()
         self.receiver = UpdateReceiver(state, combiner, self.metrics)
+        self.recorder = Recorder()
         self._combiner = combiner
         self._publisher = Publisher(state, combiner)
         self._progress = ProgressReporter(state, self.metrics, self._notify, time.monotonic())
         self._connections: dict[str, WorkerConnection] = {}
         self._changed = asyncio.Event()
-        state.on_change = self._changed.set
+        state.on_change, state.on_record = self._changed.set, self.recorder.note
 
     @property
     def job_id(self) -> str:

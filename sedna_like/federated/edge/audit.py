@@ -96,7 +96,7 @@ def _readable_bytes(name: str, content: bytes) -> Any:
                 return as_floats(unpack_sums(content))
             case "hyperparameters":
                 return _as_json(msgspec.msgpack.decode(content))
-            case "data_description" | "statistics" | "schema" | "metric_forms":
+            case "data_description" | "statistics" | "schema" | "metric_forms" | "site_record":
                 return _as_json(msgspec.json.decode(content))
             case "request":
                 return _with_readable_members(_as_json(msgspec.json.decode(content)))

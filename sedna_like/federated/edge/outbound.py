@@ -18,6 +18,7 @@ from sedna_like.federated.messages import from_json
 from sedna_like.federated.results import Result, decode_statistics, encode_statistics
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.policy import SitePolicy
+from sedna_like.storage.job_record import SiteRecord
 from sedna_like.transport.chunks import Chunk, parse
 from sedna_like.transport.v1 import federation_pb2 as pb
 
@@ -30,6 +31,7 @@ privacy filter, which redacts error messages, lets this text through."""
 JSON_CONTENTS = {
     "data_description": inspect.type_info(Description),
     "statistics": inspect.type_info(dict[str, Statistics]),
+    "site_record": inspect.type_info(SiteRecord),
     "metric_forms": inspect.type_info(StatedMetrics),
 }
 """The type of the JSON in each protobuf field that holds some, by the field's name."""

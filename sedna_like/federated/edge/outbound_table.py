@@ -14,6 +14,7 @@ from functools import partial
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.edge.site_data import SiteData
+from sedna_like.federated.edge.site_record import shows_own_numbers
 from sedna_like.federated.results import MAX_METRIC_NAME
 from sedna_like.metrics.statistics import MAX_METRICS, MAX_SUMS
 from sedna_like.settings.policy import SitePolicy, demands_masking
@@ -105,6 +106,36 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
                 "Tensor: name shape dtype role",
                 "AdaptedLayer: name digest",
             ],
+        ),
+        Row(
+            When.JOINING,
+            "its code and versions",
+            "its estimator's name, and the SHA-256 of the estimator's file, by which a guess at "
+            "that file can be confirmed; the versions of sedna_like, Python, NumPy and its "
+            "frameworks",
+            ["Ready: site_record", "SiteRecord: estimator sha256 versions"],
+        ),
+        Row(
+            When.JOINING,
+            "its settings",
+            "whether it trains; its privacy settings, without any path or key; the names of its "
+            "hyperparameters, and which are locked; and the values of "
+            + (
+                "those"
+                if shows_own_numbers(policy)
+                else "epochs, batch_size, learning_rate, proximal_mu, shuffle and the estimator's "
+                "defaults"
+            )
+            + " that are numbers, or choices that the estimator lists. No other text or object "
+            "leaves, nor a value under a name such as seed, key or token",
+            ["SiteRecord: trains protections hyperparameters locked takes_any"],
+        ),
+        Row(
+            When.JOINING,
+            "its sites' code, versions and settings",
+            "as each has sent them, with its name",
+            ["WorkerMessage: relayed_record", "RelayedRecord: name site_record"],
+            leaves=is_relay,
         ),
         Row(
             When.ASKED,

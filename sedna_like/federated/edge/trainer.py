@@ -22,6 +22,7 @@ from sedna_like.durable import DiskFullError, is_full
 from sedna_like.errors import SednaLikeError, SetupError, printable
 from sedna_like.federated.edge.private import PrivateRounds, RoundState, pinned_seed
 from sedna_like.federated.edge.site_data import SiteData
+from sedna_like.federated.edge.site_record import Code, site_record
 from sedna_like.federated.edge.state import (
     SiteState,
     TrainedRound,
@@ -37,6 +38,7 @@ from sedna_like.models.formats import write_record
 from sedna_like.privacy.budget import RecordLevelBudget
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import SitePolicy
+from sedna_like.storage.job_record import SiteRecord
 from sedna_like.storage.store import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
@@ -92,6 +94,8 @@ class LocalTrainer:
         simulation_folder: Path | None = None,
     ) -> None:
         self._estimator = estimator
+        self.code = Code()
+        """The name and hash of the estimator in the form that the user gave, for the record."""
         self._settings = settings
         self._hyperparameters = hyperparameters
         self._own_digest = hyperparameters_digest(hyperparameters)
@@ -119,6 +123,11 @@ class LocalTrainer:
 
     def answer(self, query: DescriptionQuery | ColumnQuery) -> Description | Sums:
         return self.data.answer(query)
+
+    def record(self) -> SiteRecord:
+        """Return what the job's record says of this site. The estimator must have been built."""
+        own, method = self._hyperparameters, self.backend.methods.train
+        return site_record(self.code, self._settings, self.policy, own, method, trains=True)
 
     def recipe(self) -> Any:
         """Return the `estimator` that the user gave: an instance, or a class or function to call.

@@ -1,7 +1,7 @@
 """A job's workers: who is admitted, who is connected, and who has answered a round."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count
@@ -13,6 +13,7 @@ from sedna_like.data.schema.description import Description
 from sedna_like.federated.queries import Poll, Vote
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
+from sedna_like.storage.job_record import SiteRecord
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
@@ -302,6 +303,8 @@ class Applicant:
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
+    record: SiteRecord | None = None
+    """What the worker has said about its code and settings. A relay has none of its own."""
     description_votes: list[Vote[Description]] = field(default_factory=list)
     """The descriptions of the data at a relay's sites. It is empty for any other worker."""
     layout_votes: list[Vote[Layout]] = field(default_factory=list)
@@ -332,6 +335,8 @@ class Admission:
         self.poll: Poll | None = None
         """The open queries to joining workers about their data, until the job has a schema."""
         self.poll_numbers = count(1)
+        self.on_record: Callable[[str, SiteRecord], None] = lambda name, record: None
+        """A callback that gets the name and the record of each site that is admitted."""
 
     def review(self, name: str) -> Arrival | None:
         """Admit a joining worker if its data and model match the job's, or refuse it if not.
@@ -353,7 +358,11 @@ class Admission:
                 arrival = self._admit(name)
                 if self._settings.secure_aggregation and not applicant.is_at_work:
                     self._refuse_exposed_evaluators(name)
-                return None if name in self.refusals else arrival
+                if name in self.refusals:
+                    return None
+                if applicant.record:
+                    self.on_record(name, applicant.record)
+                return arrival
             self.refuse(
                 name,
                 f"{difference}. Run the same estimator on every site, or start a new job with "

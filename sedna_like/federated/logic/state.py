@@ -22,6 +22,7 @@ from sedna_like.federated.logic.rounds import (
 )
 from sedna_like.federated.queries import Answer, Query, Vote
 from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.storage.job_record import SiteRecord
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
@@ -59,6 +60,9 @@ class JobState:
         state."""
         self._roster = Roster(settings.lost_after, settings.forget_after)
         self._admission = Admission(self._roster, declared or Schema(), settings)
+        self.on_record: Callable[[str, SiteRecord], None] = lambda name, record: None
+        """A callback that gets the name and the record of each site that is admitted."""
+        self._admission.on_record = lambda name, record: self.on_record(name, record)
         self.declares_categories = bool(settings.schema and self._admission.declared.columns)
         """Whether the user listed the values of the categorical columns in the job's `schema`
         setting. If not, those values come from the initial model or from the sites' data."""
@@ -105,10 +109,22 @@ class JobState:
             applicant.layout_votes = votes
             self.on_change()
 
-    def offer_layout(self, name: str, layout: Layout, has_loaded_model: bool = False) -> None:
+    def offer_layout(
+        self,
+        name: str,
+        layout: Layout,
+        has_loaded_model: bool = False,
+        record: SiteRecord | None = None,
+    ) -> None:
         if applicant := self._admission.applicants.get(name):
             applicant.layout, applicant.has_loaded_model = layout, has_loaded_model
+            applicant.record = record
             self._review(name)
+
+    def take_relayed_record(self, relay: str, site: str, record: SiteRecord) -> None:
+        """Note the record of a site behind a relay, if that relay has been admitted."""
+        if relay in self._roster.members:
+            self.on_record(f"{relay}/{site}", record)
 
     def accept(
         self,
@@ -330,6 +346,12 @@ class JobState:
     def last_round(self) -> int:
         """The round with which the job ends: its `rounds`, or an earlier one if it stops early."""
         return self._last_round
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the job's last model is stored, and so is its evaluation if it gets one."""
+        is_last = self._stored_round is not None and self._stored_round >= self._last_round
+        return is_last and self._is_evaluated and self._evaluation is None
 
     @property
     def phase(self) -> Phase:

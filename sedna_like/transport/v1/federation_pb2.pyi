@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerMessage(_message.Message):
-    __slots__ = ("chunk", "hello", "ready", "fetch", "offer", "evaluation", "failure", "goodbye", "probe", "answer", "progress")
+    __slots__ = ("chunk", "hello", "ready", "fetch", "offer", "evaluation", "failure", "goodbye", "probe", "answer", "relayed_record", "progress")
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class WorkerMessage(_message.Message):
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_RECORD_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     chunk: Chunk
     hello: Hello
@@ -30,8 +31,9 @@ class WorkerMessage(_message.Message):
     goodbye: Goodbye
     probe: Probe
     answer: Answer
+    relayed_record: RelayedRecord
     progress: Progress
-    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., fetch: _Optional[_Union[Fetch, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., evaluation: _Optional[_Union[Evaluation, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., relayed_record: _Optional[_Union[RelayedRecord, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class AggregatorMessage(_message.Message):
     __slots__ = ("chunk", "welcome", "task", "expired", "proceed", "verdict", "refusal", "notice", "probe", "query", "progress")
@@ -190,6 +192,14 @@ class RelayedSites(_message.Message):
     metric_samples: _containers.ScalarMap[str, int]
     def __init__(self, rejected: _Optional[_Mapping[str, str]] = ..., absent: _Optional[_Mapping[str, str]] = ..., scores: _Optional[_Iterable[_Union[SiteScore, _Mapping]]] = ..., has_no_evaluators: bool = ..., metric_samples: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
+class RelayedRecord(_message.Message):
+    __slots__ = ("name", "site_record")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SITE_RECORD_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    site_record: bytes
+    def __init__(self, name: _Optional[str] = ..., site_record: _Optional[bytes] = ...) -> None: ...
+
 class SiteScore(_message.Message):
     __slots__ = ("name", "samples", "value")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -201,20 +211,22 @@ class SiteScore(_message.Message):
     def __init__(self, name: _Optional[str] = ..., samples: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("layout", "roles_assumed", "framework", "adapted", "has_loaded_model", "votes")
+    __slots__ = ("layout", "roles_assumed", "framework", "adapted", "has_loaded_model", "votes", "site_record")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     ROLES_ASSUMED_FIELD_NUMBER: _ClassVar[int]
     FRAMEWORK_FIELD_NUMBER: _ClassVar[int]
     ADAPTED_FIELD_NUMBER: _ClassVar[int]
     HAS_LOADED_MODEL_FIELD_NUMBER: _ClassVar[int]
     VOTES_FIELD_NUMBER: _ClassVar[int]
+    SITE_RECORD_FIELD_NUMBER: _ClassVar[int]
     layout: _containers.RepeatedCompositeFieldContainer[Tensor]
     roles_assumed: bool
     framework: str
     adapted: _containers.RepeatedCompositeFieldContainer[AdaptedLayer]
     has_loaded_model: bool
     votes: _containers.RepeatedCompositeFieldContainer[Vote]
-    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ..., has_loaded_model: bool = ..., votes: _Optional[_Iterable[_Union[Vote, _Mapping]]] = ...) -> None: ...
+    site_record: bytes
+    def __init__(self, layout: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., roles_assumed: bool = ..., framework: _Optional[str] = ..., adapted: _Optional[_Iterable[_Union[AdaptedLayer, _Mapping]]] = ..., has_loaded_model: bool = ..., votes: _Optional[_Iterable[_Union[Vote, _Mapping]]] = ..., site_record: _Optional[bytes] = ...) -> None: ...
 
 class AdaptedLayer(_message.Message):
     __slots__ = ("name", "digest")
