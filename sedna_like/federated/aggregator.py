@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from sedna_like.data import Schema
-from sedna_like.errors import DamagedError, InputError, blamed_on, printable
+from sedna_like.errors import DamagedError, InputError, JobError, blamed_on, printable
 from sedna_like.federated.cloud.combiner import Combined, Combiner, NoisedCombiner
 from sedna_like.federated.cloud.connection import PublishedModel
 from sedna_like.federated.cloud.service import FederationService, RoundServer
@@ -31,7 +31,12 @@ from sedna_like.federated.cloud.store import (
 )
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.federated.edge.site_record import own_versions
-from sedna_like.federated.logic.rounds import ClosedRound, TaskKind, check_round_size
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    TaskKind,
+    check_round_size,
+    format_reasons,
+)
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.masking.aggregator import MaskedCombiner
 from sedna_like.monitoring import serving_metrics, show_progress
@@ -209,7 +214,9 @@ class Coordinator(RoundServer):
         if self._best.goal:
             self._best = await store.read(find_best, rounds, self._best.goal, round)
         enrolled, now = await store.read(read_roster, rounds, last.manifest), time.monotonic()
-        self.state.resume(last.schema, last.model.packings, enrolled, now)
+        has_same_size = last.manifest.settings.get("workers") == settings.workers
+        places = last.manifest.evaluating_places if has_same_size else None
+        self.state.resume(last.schema, last.model.packings, enrolled, now, places)
         with suppress(DamagedError):
             start = await store.read(rounds.manifest, 0, generations.get(0, 0))
             self._publisher.start_digest = start.changing.digest
@@ -327,6 +334,7 @@ class Coordinator(RoundServer):
             strategy_state=strategy_state,
             hyperparameters=msgspec.to_builtins(self._publisher.hyperparameters, str_keys=True),
             enrolled=self.state.enrolments(),
+            evaluating_places=self.state.evaluating_places,
             site_privacy=self._combiner.site_privacy,
             simulation_inputs=self.simulation_inputs,
             is_unchanged=combined.is_unchanged,
@@ -340,7 +348,7 @@ class Coordinator(RoundServer):
         if round < self.state.last_round and self._code.has_hyperparameters:
             hyperparameters = await in_background(self._code.hyperparameters_of, round + 1)
         self._code.initial_arrays = []  # Round 0 is stored, so their memory can be freed.
-        self._evaluation = None
+        self._evaluation, self._combiner.evaluating_places = None, self.state.evaluating_places
         holders = tuple(latest.manifest.participants) if round == 0 else ()
         published = PublishedModel(
             latest.manifest.job_id, round, latest.model, latest.change, holders
@@ -353,6 +361,12 @@ class Coordinator(RoundServer):
         self.state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
 
     async def _store_evaluation(self, closed: ClosedRound) -> None:
+        if self._settings.rounds == 0 and not any(e.samples for e in closed.answers.values()):
+            # Nothing is stored, so that the job is not finished without its only result.
+            raise JobError(
+                f"No site has evaluated the model{format_reasons(closed.rejected | closed.absent)}"
+                ". Fix the cause, and start the same command again."
+            )
         if closed.is_empty:
             return
         fields = await in_background(self._combiner.record_fields, closed)  # Unmasking is slow.

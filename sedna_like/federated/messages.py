@@ -72,6 +72,8 @@ def answer_from(message: pb.Answer, query: Query, *, from_relay: bool = False) -
         if is_sums if query.members else size <= MAX_STATEMENT_BYTES:
             return message.masked
     elif not isinstance(query, ColumnQuery):
+        if from_relay and not message.votes:
+            return []  # All its sites only evaluate.
         if from_relay:
             return votes_from(message.votes, lambda vote: description_from(vote.data_description))
         return description_from(message.data_description)

@@ -154,7 +154,7 @@ class _Relay(RoundServer):
         state.settings = replace(
             state.settings,
             seed=terms.seed,
-            rounds=terms.rounds,
+            rounds=max(terms.rounds, 1),  # 0 would need the aggregator's initial_model.
             best_metric=terms.best_metric or None,
             patience=terms.patience or None,
         )

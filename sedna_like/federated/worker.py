@@ -71,12 +71,12 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         WorkerSettings.__post_init__(self)
         BackendSettings.__post_init__(self)
 
-    def run(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
+    def run(self, train_data: Any = None, valid_data: Any = None, **hyperparameters: Any) -> Any:
         """Block until the job has ended, and return the estimator with the final global model.
 
         The data is a `DataSource`, an `(x, y)` pair, or anything that the estimator takes. With
-        `valid_data`, this site evaluates every round's global model. The estimator's `train` gets
-        those `hyperparameters` that it names.
+        `valid_data`, this site evaluates every round's global model, and with `valid_data` alone it
+        does nothing else. The estimator's `train` gets those `hyperparameters` that it names.
         """
         show_progress()
         # dataclasses.replace is not used, because it would call a subclass's constructor.
@@ -268,6 +268,7 @@ class WorkerSession(Session):
                 requires_masking=self._requires_masking,
                 job_id=self._tasks.job_id,
                 evaluates=trainer.evaluates,
+                only_evaluates=not trainer.trains,
                 disclosed=[kind for kind in _SUMMED if kind in settings.disclose],
                 withheld=[kind for kind in _SUMMED if kind in withheld],
                 min_peers=settings.min_peers,

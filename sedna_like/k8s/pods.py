@@ -70,7 +70,7 @@ def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
         "name": site.name,
         "aggregator": outside.address if outside else f"{aggregator_host(job)}:{GRPC_PORT}",
         "estimator": site.estimator,
-        "train_data": site.train_data,
+        "train_data": site.train_data or None,
         "valid_data": site.valid_data,
         "state_dir": "/state",
     }

@@ -15,7 +15,7 @@ from sedna_like.errors import InputError, printable
 from sedna_like.k8s.objects import Object, overlay
 from sedna_like.settings.address import Address
 from sedna_like.settings.backend import BackendSettings
-from sedna_like.settings.peers import AggregatorSettings, WorkerSettings
+from sedna_like.settings.peers import AggregatorSettings, WorkerSettings, for_training
 from sedna_like.settings.policy import PolicySettings
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.strategies.registry import create_strategy
@@ -133,8 +133,11 @@ class _Worker(Pod, kw_only=True):
 
     estimator: _PythonObject | None = None
     """The user's model class that the worker trains, as file.py:Name or package.module:Name."""
-    train_data: _Text | None = None
-    """The data to train on, such as /data/train.npz."""
+    train_data: Annotated[str, Meta(max_length=4096)] | None = None
+    """The data to train on, such as /data/train.npz.
+
+    A site without it only evaluates. To override that of spec.worker with none, give "".
+    """
     valid_data: _Text | None = None
     """The data on which to evaluate each round's global model."""
     hyperparameters: Object = {}
@@ -192,7 +195,7 @@ def _type_of(setting: dataclasses.Field[Any]) -> Any:
             GenericAlias(list, items[0]), Meta(min_length=len(items), max_length=len(items))
         ]
     bounded: dict[Any, Any] = {
-        int: Annotated[int, Meta(ge=0 if setting.default == 0 else 1)],
+        int: Annotated[int, Meta(ge=0 if setting.default == 0 or setting.name == "rounds" else 1)],
         float: Annotated[float, Meta(ge=0) if setting.default == 0 else Meta(gt=0)],
         str: _Text,
     }
@@ -232,7 +235,7 @@ class Spec(Section, kw_only=True):
     In these defaults and in a site's own settings, the text {site} is replaced by the site's name.
     """
     sites: Annotated[list[Site], Meta(min_length=1, max_length=MAX_SITES)]
-    """The sites that train. Each has a name, and may override any setting in spec.worker."""
+    """The job's sites. Each has a name, and may override any setting in spec.worker."""
     outside: Outside | None = None
     """The address and Service type by which sites outside the cluster reach the aggregator."""
     backoff_limit: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 6
@@ -296,6 +299,11 @@ class FederatedJob:
         for site in spec.sites:
             _check_site(site, spec.outside)
             _check_state(site, is_masked=self.settings.secure_aggregation)
+        # The resource need not say what data a site outside the cluster has.
+        trainers = sum(
+            bool(s.train_data) or (s.external and s.train_data is None) for s in spec.sites
+        )
+        for_training(self.settings, trainers)
 
 
 def settings_in(section: Pod) -> Object:
@@ -336,9 +344,10 @@ def _completed(site: Site, shared: Worker) -> Site:
 def _check_site(site: Site, outside: Outside | None) -> None:
     if (site.external or site.use_outside_address) and outside is None:
         raise InputError(f"Site '{site.name}' joins from outside. Give outside.address.")
-    if not (site.external or (site.estimator and site.train_data)):
+    if not (site.external or (site.estimator and (site.train_data or site.valid_data))):
         raise InputError(
-            f"Site '{site.name}' needs an estimator and trainData. Give them there, or in worker."
+            f"Site '{site.name}' needs an estimator and trainData, or validData if it only "
+            "evaluates. Give them there, or in worker."
         )
     if site.data_claim and site.data_claim == site.state_claim:
         raise InputError(

@@ -1,7 +1,7 @@
 """The settings of an aggregator, a worker, a relay and an inference server."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import combinations
 from numbers import Real
@@ -82,13 +82,13 @@ class AggregatorSettings(_PeerSettings):
     listen: str = DEFAULT_ADDRESS
     """HOST:PORT on which workers connect."""
     rounds: int = 10
-    """How many rounds to train."""
+    """How many rounds to train. With 0, the workers only evaluate initial_model."""
     workers: int = 2
-    """How many workers the first round waits for."""
+    """How many workers the first round waits for, including those that only evaluate."""
     quorum: int | None = None
     """The fewest worker updates that a round needs in order to finish. By default, it is a majority
     of `workers`, or of `sample_size` or `buffer_size` if set, not counting workers that have no
-    samples. It does not shrink when workers disconnect."""
+    samples or only evaluate. It does not shrink when workers disconnect."""
     round_timeout: float = 3_600
     """Seconds from the start of a round after which it stops waiting for slow workers, provided
     that it has its quorum of updates."""
@@ -160,7 +160,14 @@ class AggregatorSettings(_PeerSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         Address.parse(self.listen, "listen")
-        check_count(self.rounds, "rounds", 1, MAX_ROUNDS)
+        check_count(self.rounds, "rounds", 0, MAX_ROUNDS)
+        if self.rounds == 0 and self.initial_model is None:
+            raise InputError(
+                "rounds is 0, so the job trains nothing. Give the model to evaluate as "
+                "initial_model, or give 1 round or more."
+            )
+        if self.rounds == 0 and self.site_epsilon:
+            raise InputError("site_epsilon has no effect with 0 rounds: it hides only training.")
         check_count(self.workers, "workers", 1, MAX_WORKERS)
         if self.sample_size is not None:
             check_count(self.sample_size, "sample_size", 1, self.workers)
@@ -195,6 +202,22 @@ class AggregatorSettings(_PeerSettings):
             check_goal(self.best_metric, "best_metric")
         _check_masking(self)
         check_budget(self, "site_epsilon", "site_delta", "privacy_key")
+
+
+def for_training(settings: AggregatorSettings, trainers: int) -> AggregatorSettings:
+    """Return the settings as they apply if only `trainers` of the job's `workers` train.
+
+    Raise `InputError` if that is too few for the job's quorum, sample, buffer or masks.
+    """
+    if trainers == settings.workers or settings.rounds == 0:
+        return settings
+    try:
+        return replace(settings, workers=trainers)
+    except InputError as error:
+        raise InputError(
+            f"Of the job's {settings.workers} sites, {trainers} have training data, and only "
+            f"those count here: {error}"
+        ) from None
 
 
 def _check_masking(settings: AggregatorSettings) -> None:

@@ -36,6 +36,8 @@ logger = logging.getLogger(__name__)
 def check_comparable(workers: Sequence[SimulatedWorker]) -> None:
     if all(worker.valid_data is None for worker in workers):
         raise InputError("baselines needs rows on which to compare the models. Give valid_data.")
+    if not any(worker.trains for worker in workers):
+        raise InputError("baselines needs rows on which to train other models. Give train_data.")
 
 
 def with_baselines(
@@ -100,7 +102,8 @@ def _compare(
     def conformed(data: Any) -> Any:
         return conform_known(as_source(data), training.schema)
 
-    train = {worker.name: conformed(worker.train_data) for worker in workers}
+    trainers = [worker for worker in workers if worker.trains]
+    train = {worker.name: conformed(worker.train_data) for worker in trainers}
     valid = {w.name: conformed(w.valid_data) for w in workers if last.site_eval_metrics.get(w.name)}
     # If there is only one validation set, every site's model is scored on it.
     is_shared = len(valid) == sum(w.valid_data is not None for w in workers) == 1
@@ -109,7 +112,7 @@ def _compare(
         "alone": {},
         "federated": {site: last.site_eval_metrics[by] for site, by in judges.items()},
     }
-    for worker in (w for w in workers if w.name in judges and _has_rows(train[w.name])):
+    for worker in (w for w in trainers if w.name in judges and _has_rows(train[w.name])):
         logger.info("Training '%s' alone, for comparison.", worker.name)
         rows = valid[judges[worker.name]]
         with training.trained(worker, train[worker.name], valid.get(worker.name)) as backend:
@@ -125,7 +128,7 @@ def _compare(
     logger.info("Training on all sites' rows together, for comparison.")
     try:
         all_rows = _joined(list(filter(_has_rows, train.values())))
-        with training.trained(workers[0], all_rows, valid.get(workers[0].name)) as backend:
+        with training.trained(trainers[0], all_rows, valid.get(trainers[0].name)) as backend:
             scores = {name: _evaluate(backend, rows) for name, rows in valid.items()}
         models["pooled"] = {site: scores[by] for site, by in judges.items()}
     except (TypeError, ValueError, KeyError, SednaLikeError) as error:

@@ -14,7 +14,6 @@ from sedna_like.data import (
     partition_by_labels,
     partition_evenly,
 )
-from sedna_like.data.partitioners import without_column
 from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
@@ -35,53 +34,70 @@ def load_parts(
     seed: int,
 ) -> tuple[Parts, Any]:
     """Read data files, and split them into each simulated worker's training and validation data."""
+    if len(train_files) != 1:
+        if partition is not None:
+            raise InputError("--partition divides one file of --train-data. Leave out --partition.")
+        return _sites_of_files(train_files, valid_files, reading)
     kind, _, column = (partition or "").partition(":")
-    is_divided = len(train_files) == 1 and (kind != "column" or not column)
+    is_divided = kind != "column" or not column
     parts = DEFAULT_WORKERS if workers is None else workers
-    if len(valid_files) not in (0, 1, parts if is_divided else len(train_files)):
-        holders = f"{parts} workers" if is_divided else f"{len(train_files)} of --train-data"
+    if len(valid_files) not in (0, 1, parts if is_divided else 1):
+        holders = f"{parts} workers" if is_divided else "1 of --train-data"
         raise InputError(
             f"There are {len(valid_files)} files of --valid-data for {holders}. "
             "Give one for each, or one in all."
         )
-    if len(train_files) > 1 and partition is not None:
-        raise InputError("Several files of --train-data are a partition. Leave out --partition.")
     reader = partial(read, settings=reading, site_column="" if is_divided else column)
-    training = [reader(file) for file in train_files]
-    are_paired = len(valid_files) == len(training)
-    validation = [
-        reader(file, training=[training[index]] if are_paired else training)
-        for index, file in enumerate(valid_files)
-    ]
-    if training[0].columns and training[0].y is None:
-        logger.warning("No --label was given, so every column is an input.")
+    training = reader(train_files[0])
+    validation = [reader(file, training=[training]) for file in valid_files]
+    _warn_if_unlabelled(training)
     shared = validation[0] if len(validation) == 1 else None
-    if len(training) > 1:
-        stems = [Path(file).stem for file in train_files]
-        names = stems if len(set(stems)) == len(stems) else _numbered(stems)
-        own = dict(zip(names, validation, strict=True)) if len(validation) > 1 else shared
-        return dict(zip(names, training, strict=True)), own
     if is_divided:
-        divided = _divided(training[0], partition or "even", parts, seed)
+        divided = _divided(training, partition or "even", parts, seed)
         return divided, validation if len(validation) > 1 else shared
-    sites = _by_column(train_files[0], training[0], column)
+    sites = _by_column(train_files[0], training, column)
     if shared is None:
         return sites, None
     try:
-        own = _by_column(valid_files[0], shared, column)
+        return sites, _by_column(valid_files[0], shared, column)
     except InputError:
         # The validation file does not say which site each row belongs to.
         return sites, shared
-    if own.keys() <= sites.keys():
-        return sites, own
-    if shared.columns:
-        # The validation file has sites that do not train, so it is used whole, without the column.
-        shared = without_column(shared, column)[0]
-    return sites, shared
 
 
-def _numbered(stems: Sequence[str]) -> list[str]:
-    return [f"{stem}-{number}" for number, stem in enumerate(stems, 1)]
+def _sites_of_files(
+    train_files: Sequence[str], valid_files: Sequence[str], reading: ReadingSettings
+) -> tuple[dict[str, DataSource], dict[str, DataSource]]:
+    """Read one site's rows from each file, and name the site after its file.
+
+    If there is a validation file for each site that trains, those come first, in the same order.
+    Any other belongs to the site of its name, which may be a site that only evaluates.
+    """
+    if not (train_files or valid_files):
+        raise InputError("Give --train-data, or --valid-data alone with --rounds 0.")
+    names = _names_of(train_files, 1)
+    training = {name: read(file, reading) for name, file in zip(names, train_files, strict=True)}
+    paired = names if len(valid_files) >= len(names) else []
+    others = _names_of(valid_files[len(paired) :], len(names) + 1, taken=paired)
+    validation = {}
+    for name, file in zip([*paired, *others], valid_files, strict=True):
+        known = [training[name]] if name in training else list(training.values())
+        validation[name] = read(file, reading, training=known or None)
+    _warn_if_unlabelled(next(iter((training or validation).values())))
+    return training, validation
+
+
+def _names_of(files: Sequence[str], first: int, taken: Sequence[str] = ()) -> list[str]:
+    """Return the files' stems, numbered from `first` if they would clash."""
+    stems = [Path(file).stem for file in files]
+    if len({*stems, *taken}) == len(stems) + len(taken):
+        return stems
+    return [f"{stem}-{number}" for number, stem in enumerate(stems, first)]
+
+
+def _warn_if_unlabelled(data: DataSource) -> None:
+    if data.columns and data.y is None:
+        logger.warning("No --label was given, so every column is an input.")
 
 
 def _divided(data: DataSource, partition: str, parts: int, seed: int) -> list[DataSource]:

@@ -99,10 +99,11 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
     if not (stored := last.simulation_inputs):
         return f"{store.url()} has no record of its data and estimator."
     changed = [name for name in {**inputs, **stored} if inputs.get(name) != stored.get(name)]
+    has_result = last.round or (last.settings.get("rounds") == 0 and store.evaluation(last))
     # An instance may draw new random weights in each process, and must still be able to resume.
-    if changed == [_RANDOM_STATE] and last.round:
+    if changed == [_RANDOM_STATE] and has_result:
         return f"{store.url()} differs from this simulation in {_RANDOM_STATE}."
-    if changed and last.round == 0 and not store.charges():
+    if changed and not has_result and not store.charges():
         store.discard(last)
     elif changed:
         raise InputError(

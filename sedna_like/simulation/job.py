@@ -12,11 +12,16 @@ from typing import Any
 from sedna_like.data.source import DataSource, as_source, without_sample_weights
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
-from sedna_like.federated.logic.rounds import ClosedRound, TaskKind, format_reasons
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    TaskKind,
+    check_round_size,
+    format_reasons,
+)
 from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
-from sedna_like.settings.peers import WorkerSettings
+from sedna_like.settings.peers import WorkerSettings, for_training
 from sedna_like.settings.policy import PolicySettings, SitePolicy
 from sedna_like.simulation.baselines import check_comparable, with_baselines
 from sedna_like.simulation.fingerprint import check_stored_job, check_unverified_job, fingerprint
@@ -64,7 +69,8 @@ def simulate(
             instance is copied, so it stays as it is.
         train_data: The workers' training data sets, as a list or as a dict keyed by worker name.
         valid_data: The workers' validation data sets, given like `train_data`, or a single data
-            set, which the first worker evaluates.
+            set, which the first worker evaluates. In a dict, a name that `train_data` lacks is a
+            site that only evaluates.
         processes: How many processes share the workers. With 1, they run in this one.
         backend: The ML framework backend, by name or as "file.py:Name". By default, the one that
             supports the estimator.
@@ -77,12 +83,12 @@ def simulate(
             for the same number of rounds. Their metrics are in the result's `baselines`, and in the
             report.
         settings: The keywords of `Aggregator`, such as `job`, `rounds` and `hyperparameters`,
-            except `listen`, `tls_dir` and `insecure`. `workers` is the number of training data
-            sets, and rounds have no deadline unless `round_timeout` is given.
+            except `listen`, `tls_dir` and `insecure`. `workers` is the number of sites,
+            and rounds have no deadline unless `round_timeout` is given.
     """
     check_count(processes, "processes", 1, MAX_PROCESSES)
     workers = workers_of(estimator, train_data, valid_data, output)
-    aggregator = _aggregator_of(settings, len(workers))
+    aggregator = _aggregator_of(settings, len(train_data), len(workers))
     if baselines:
         check_comparable(workers)
     # Each worker's connection has two ends.
@@ -140,15 +146,15 @@ def _state_dir_beside(store: str | Path) -> Path | None:
     return Path(f"{opened.root.resolve()}-state") if isinstance(opened, FolderStore) else None
 
 
-def _aggregator_of(settings: dict[str, Any], workers: int) -> Aggregator:
+def _aggregator_of(settings: dict[str, Any], parts: int, workers: int) -> Aggregator:
     _check_names(settings, "simulate()", Aggregator, NETWORK_SETTINGS)
-    if settings.get("workers", workers) != workers:
+    if settings.get("workers", parts) not in (parts, workers):
         raise InputError(
-            f"workers is {settings['workers']!r}, but train_data has {workers} parts. "
+            f"workers is {settings['workers']!r}, but train_data has {parts} parts. "
             "Leave workers out: each part gets one."
         )
-    defaults = {"listen": "127.0.0.1:0", "workers": workers, "round_timeout": NO_DEADLINE_SECONDS}
-    keywords: dict[str, Any] = defaults | settings
+    defaults = {"listen": "127.0.0.1:0", "round_timeout": NO_DEADLINE_SECONDS}
+    keywords: dict[str, Any] = defaults | settings | {"workers": workers}
     return Aggregator(**keywords)
 
 
@@ -173,6 +179,9 @@ async def _run(
     """
     # A job that was finished already need not wait for stragglers: there are none.
     async with listening(aggregator, caller, lingers=False) as (address, coordinator):
+        # A deployed job would wait for more sites that train, but none can join a simulation.
+        trainers = sum(worker.trains for group in groups for worker in group.workers)
+        check_round_size(for_training(coordinator.state.settings, trainers))
         if why_unverified:
             check_unverified_job(why_unverified, coordinator.state)
         coordinator.simulation_inputs = inputs

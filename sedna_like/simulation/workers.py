@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.errors import EstimatorError, InputError, printable
+from sedna_like.federated.edge.site_data import is_training_site
 from sedna_like.federated.edge.site_record import Code, identify
 from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.address import Address
@@ -44,26 +45,31 @@ class SimulatedWorker:
     code: Code
     """The estimator's name and hash, taken here since its copy in another process has no file."""
 
+    @property
+    def trains(self) -> bool:
+        return is_training_site(self.train_data, self.valid_data)
+
 
 def workers_of(
     estimator: Any, train_data: Parts, valid_data: Any, output: str | Path | None
 ) -> list[SimulatedWorker]:
     """Build one `SimulatedWorker` for each data set in `train_data`, as given to `simulate()`.
 
-    Only the first worker is given the path `output`, so it alone saves the final model.
+    A key that only `valid_data` has gives a worker that only evaluates. Only the first worker is
+    given the path `output`, so it alone saves the final model.
     """
     if not isinstance(train_data, list | Mapping):
         raise InputError(
             f"train_data is a {type(train_data).__name__}. Give a list or a dict with one part for "
             "each worker, such as sedna_like.data.partition_evenly((x, y), 10) returns."
         )
-    check_count(len(train_data), "The number of parts", 1, MAX_WORKERS)
-    names = [f"worker-{i:0{len(str(len(train_data)))}}" for i in range(1, len(train_data) + 1)]
-    if isinstance(train_data, Mapping):
-        keys, parts = list(train_data), list(train_data.values())
-        names = _names_from(keys, names)
-    else:
-        keys, parts = list(names), train_data
+    width = len(str(len(train_data)))
+    if isinstance(train_data, list):
+        train_data = {f"worker-{i:0{width}}": part for i, part in enumerate(train_data, 1)}
+    keys = list({**train_data, **(valid_data if isinstance(valid_data, Mapping) else {})})
+    check_count(len(keys), "The number of parts", 1, MAX_WORKERS)
+    names = _names_from(keys, [f"worker-{i:0{width}}" for i in range(1, len(keys) + 1)])
+    parts = [train_data.get(key) for key in keys]
     estimators = _for_each(keys, estimator, "estimator") or [estimator] * len(keys)
     validation = _for_each(keys, valid_data, "valid_data") or _for_first(keys, valid_data)
     for name, given in zip(names, estimators, strict=True):
@@ -94,14 +100,14 @@ def _for_each(keys: Sequence[Any], given: Any, argument: str) -> list[Any] | Non
     if isinstance(given, Mapping):
         if strangers := sorted(map(repr, given.keys() - set(keys))):
             raise InputError(
-                f"{argument} has the keys {printable(', '.join(strangers))}, which train_data "
-                "has not. Key both by worker."
+                f"{argument} has the keys {printable(', '.join(strangers))}, which the data has "
+                "not. Key both by worker."
             )
         return [given.get(key) for key in keys]
     if isinstance(given, list):
         if len(given) != len(keys):
             raise InputError(
-                f"{argument} is a list of {len(given)}, but train_data has {len(keys)} parts. "
+                f"{argument} is a list of {len(given)}, but the data has {len(keys)} parts. "
                 "Give one for each part."
             )
         return given

@@ -93,6 +93,8 @@ class Enrolment:
     epsilon: float = 0.0
     """The differential privacy epsilon that a worker has spent on this job by training with DP-SGD,
     which protects each row of its data."""
+    trains: bool = True
+    """Whether the worker has training data. If not, it only evaluates."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,8 @@ class Manifest:
     hold only the workers whose entries have changed since an earlier round. `roster_base` then
     refers to that round, whose record has the full list."""
     roster_base: RosterBase | None = None
+    evaluating_places: int = 0
+    """How many of the job's `workers` were sites that only evaluate, when the job started."""
     participants: dict[str, Contribution]
     rejected: dict[str, str]
     absent: dict[str, str]

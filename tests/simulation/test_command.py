@@ -102,7 +102,7 @@ def test_a_column_of_text_gives_each_site_its_own_rows_of_both_files(last_round,
     ("table", "evaluators"),
     [
         ("value,ward,y\n1,east,0\n2,west,1\n", {"east": 1, "west": 1}),
-        ("value,ward,y\n1,north,0\n2,west,1\n", {"east": 2}),
+        ("value,ward,y\n1,north,0\n2,west,1\n", {"north": 1, "west": 1}),
         ("value,y\n1,0\n2,1\n", {"east": 2}),
     ],
     ids=["the same sites", "an unseen site", "no sites"],

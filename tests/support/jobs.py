@@ -95,11 +95,14 @@ class RelayedJob(Job):
             # The relay ends just after its job, unless that ended before the relay had joined.
             wait([self._relay.future], timeout=5)
         if self._relay is None or self._relay.future.done():
-            addresses = {"aggregator": self.address, "listen": self.workers_address}
-            given = RelaySettings(job=self.name, name="plant", give_up_after=60, **addresses | own)
-            self._relay = Running(run_relay, given)
+            self._relay = self.relay(**own)
         self._aggregator = super().aggregator(workers=1, quorum=1, **settings)
         return self._aggregator
+
+    def relay(self, **settings):
+        addresses = {"aggregator": self.address, "listen": self.workers_address}
+        given = RelaySettings(job=self.name, name="plant", give_up_after=60, **addresses | settings)
+        return Running(run_relay, given)
 
     def recorded(self, name):
         return f"plant/{name}"

@@ -40,7 +40,7 @@ def simulate(
     *,
     settings: Annotated[_Settings, Flags],
     estimator: str,
-    train_data: tuple[str, ...],
+    train_data: tuple[str, ...] = (),
     valid_data: tuple[str, ...] = (),
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     partition: str | None = None,
@@ -64,7 +64,8 @@ def simulate(
         train_data: One data set to divide among the workers, or one for each worker. A table, an
             .npz file, a folder of images, or an index file that lists images and their labels. Give
             a path or an s3:// URL.
-        valid_data: One file on which to evaluate each round, or one for each worker.
+        valid_data: One file on which to evaluate each round, or one for each worker. If there are
+            several files of training data, any other file is a site that only evaluates.
         partition: How to divide one file: even (the default), dirichlet:ALPHA, labels:COUNT or
             column:NAME.
         workers: How many parts to divide one file into. By default, 10.

@@ -4,7 +4,7 @@ import logging
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags, Pairs, parse_pairs
-from sedna_like.errors import SednaLikeError
+from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
@@ -18,20 +18,21 @@ def worker(
     *,
     settings: Annotated[WorkerSettings, Flags],
     estimator: str,
-    train_data: str,
+    train_data: str | None = None,
     valid_data: str | None = None,
     param: Pairs = (),
     dry_run: bool = False,
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     backend_settings: Annotated[BackendSettings, Flags] = BackendSettings(),  # noqa: B008
 ) -> None:
-    """Train on this site's data, as one worker of a job.
+    """Train or evaluate on this site's data, as one worker of a job.
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
         train_data: A table, an .npz file, a folder of images, or an index file that lists images
             and their labels. Give a path or an s3:// URL.
-        valid_data: Data on which to evaluate each round's global model.
+        valid_data: Data on which to evaluate each round's global model. With this alone, the site
+            only evaluates, and never trains.
         param: A hyperparameter for the estimator's train(). May be repeated.
         dry_run: Print everything that this site would send to the aggregator, without connecting.
     """
@@ -41,11 +42,16 @@ def worker(
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
+    if train_data is None and not valid_data:
+        raise InputError("Give --train-data, or --valid-data alone for a site that only evaluates.")
     try:
-        training = read(train_data, reading)
-        if training.columns and training.y is None:
+        training = None if train_data is None else read(train_data, reading)
+        trained_on = None if training is None else [training]
+        validation = read(valid_data, reading, training=trained_on) if valid_data else None
+        if any(
+            data is not None and data.columns and data.y is None for data in (training, validation)
+        ):
             logger.warning("No --label was given, so every column is an input.")
-        validation = read(valid_data, reading, training=[training]) if valid_data else None
         if dry_run:
             policy = SitePolicy(settings)
             data = SiteData(policy, training, validation)

@@ -35,7 +35,7 @@ class FederatedLearning(JobBase):
         self._start_from("PRETRAINED_MODEL_URL")
         site = _Site(self, train_data, valid_data, kw)
         # The data stays with `site`, so that the estimator gets the very objects it was given.
-        EdgeWorker(site, **settings).run(None, site if site.evaluates else None)
+        EdgeWorker(site, **settings).run(site, site if site.evaluates else None)
         self.estimator.save(self.model_path)
         return finish(self.estimator)
 
@@ -86,7 +86,7 @@ class _Site:
     def set_weights(self, weights: Sequence[Array]) -> None:
         self._backend.set_weights(weights)
 
-    def train(self, _: None) -> dict[str, Any]:
+    def train(self, _: object) -> dict[str, Any]:
         if self._has_trained:
             self._backend.save(self._job.model_path)  # the last round's global model
         result = self._backend.train(self._train_data, self._valid_data, **self._keywords)

@@ -24,6 +24,7 @@ from sedna_like.federated.logic.rounds import (
     Task,
     TaskKind,
     TrainingRound,
+    round_size,
     seed_for,
 )
 from sedna_like.federated.logic.state import WITHHELD
@@ -78,6 +79,8 @@ class Combiner:
         self.settings = settings
         self.strategy = strategy
         """The aggregation strategy, such as FedAvg, that turns the updates into the next model."""
+        self.evaluating_places = 0
+        """How many of the job's `workers` only evaluate. It is set once the job has started."""
 
     @property
     def site_privacy(self) -> Spent | None:
@@ -207,8 +210,11 @@ class NoisedCombiner(Combiner):
                 "--strategy-param clip_norm=NORM, or in Python Clipped(strategy, clip_norm)."
             )
         self._clip_norm = clip_norm
-        self._sites = settings.sample_size or settings.workers
         self._secret = _secret_of(settings)
+
+    @property
+    def _sites(self) -> int:
+        return round_size(self.settings, self.evaluating_places)
 
     @property
     def site_privacy(self) -> Spent:

@@ -250,7 +250,12 @@ class FederationService:
             hello.is_relay,
             Sharing(tuple(hello.disclosed), tuple(hello.withheld), hello.min_peers),
             is_at_work=bool(hello.job_id),
+            trains=not hello.only_evaluates,
         )
+        if not applicant.evaluates and self._settings.rounds == 0:
+            raise InputError(
+                "the job has 0 rounds, and this worker does not evaluate. Give it --valid-data."
+            )
         identity = fingerprint_of(certificate) if certificate else None
         sender = Sender(hello.name, identity, hello.is_relay)
         connection = await self._server.connect(stream, sender, applicant)
@@ -332,5 +337,7 @@ class FederationService:
         )
         if self._settings.best_metric:
             raise InputError(f"best_metric needs its evaluations, but {reason}.")
+        if hello.only_evaluates:
+            raise InputError(f"it only evaluates, but {reason}.")
         logger.warning("'%s' is not asked to evaluate, since %s.", hello.name, reason)
         return False

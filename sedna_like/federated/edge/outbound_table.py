@@ -62,6 +62,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
     The rows depend on nothing that the aggregator sends, so the dry run holds for every job.
     """
     settings, withheld, is_relay = policy.settings, policy.withheld, data is None
+    trains = data is None or data.trains
     never_unmasked = withheld | policy.masked_only
     whole, told = (data.whole, data.description) if data else (Description(), Description())
     if_enough = f", if of {policy.floor:,} rows or more" if policy.floor > 1 else ""
@@ -79,9 +80,9 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
         Row(
             When.JOINING,
             "its terms",
-            "whether it has validation data to use, requires masks, and discloses or withholds "
-            "its metrics and statistics; and its min_peers",
-            ["Hello: evaluates requires_masking disclosed withheld min_peers"],
+            "whether it has training and validation data to use, requires masks, and discloses "
+            "or withholds its metrics and statistics; and its min_peers",
+            ["Hello: evaluates only_evaluates requires_masking disclosed withheld min_peers"],
         ),
         Row(
             When.JOINING,
@@ -159,21 +160,21 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             "statistics of its columns",
             lambda: "each one's count, mean and variance, for standardize" + moments(),
             ["Answer: sums masked"],
-            leaves="statistics" not in never_unmasked,
+            leaves=trains and "statistics" not in never_unmasked,
         ),
         Row(
             When.ASKED,
             "statistics of its columns, masked",
             lambda: f"for standardize, {summed} of each one's count, mean and variance{moments()}",
             ["Answer: masked"],
-            leaves="statistics" in policy.masked_only,
+            leaves=trains and "statistics" in policy.masked_only,
         ),
         Row(
             When.ASKED,
             "zeros in place of its columns' statistics",
             "",
             ["Answer: sums"],
-            leaves="statistics" in withheld,
+            leaves=trains and "statistics" in withheld,
         ),
         Row(
             When.ASKED,
@@ -181,13 +182,14 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             "as the job's starting model, without masks or noise. Under masks or epsilon, it "
             "refuses if it has loaded or trained them",
             _WEIGHTS,
+            leaves=trains,
         ),
         Row(
             When.ROUND,
             "its trained weights",
             "the aggregator can read them, unless the job masks them",
             _WEIGHTS,
-            leaves=not demands_masking(settings),
+            leaves=trains and not demands_masking(settings),
         ),
         Row(
             When.ROUND,
@@ -197,7 +199,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             "site's own, by subtracting two jobs or rounds that differ by this site"
             + ("" if settings.peers else ". Without peers, it may also make up the other sites"),
             _WEIGHTS,
-            leaves=demands_masking(settings),
+            leaves=trains and demands_masking(settings),
         ),
         Row(
             When.ROUND,
@@ -222,9 +224,9 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             "its weights are trained with noise, which gives each training row differential "
             f"privacy within epsilon {settings.epsilon}. The noise covers nothing else here",
             ["Offer: epsilon delta"],
-            leaves=is_relay or bool(settings.epsilon),
+            leaves=is_relay or (trains and bool(settings.epsilon)),
         ),
-        Row(When.ROUND, "how many rows it has trained on", "", ["Offer: samples"]),
+        Row(When.ROUND, "how many rows it has trained on", "", ["Offer: samples"], leaves=trains),
         Row(
             When.ROUND,
             "how many rows it has evaluated on",

@@ -46,6 +46,13 @@ class SiteData:
     def __init__(self, policy: SitePolicy, train_data: Any, valid_data: Any) -> None:
         self._policy = policy
         self._has_epsilon = bool(policy.settings.epsilon)
+        self.trains = is_training_site(train_data, valid_data)
+        if not self.trains and "metrics" in policy.withheld:
+            raise SetupError(
+                "This site has only validation data, but withholds its metrics, as it does with "
+                "epsilon, whose noise covers only training. If its metrics may be seen, name them "
+                "in `disclose` and not in `withhold`. Otherwise it has nothing to give the job."
+            )
         if not policy.allows_evaluation:
             valid_data = None  # Not even whether the site can join may depend on these rows.
         self._given = as_source(train_data), as_source(valid_data)
@@ -247,6 +254,11 @@ class SiteData:
     def _unknown(self, column: str | None, known: Iterable[str]) -> set[str]:
         """Return the distinct values of a category or label column that are not in `known`."""
         return _unknown(self._counts.get(column and key_of(column), ()), known)
+
+
+def is_training_site(train_data: Any, valid_data: Any) -> bool:
+    """Return whether a site trains. With no data at all it does: its estimator reads its own."""
+    return train_data is not None or valid_data is None
 
 
 def conform_known(data: Any, schema: Schema) -> Any:

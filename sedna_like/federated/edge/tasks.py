@@ -116,6 +116,8 @@ class TaskRunner:
             await self.call(self._trainer.enter, task.job_id, task.state_round, task.spent_epsilon)
             if task.start_digest:
                 await self.call(self._trainer.check_start, (task.start_digest, task.frozen.digest))
+            if task.kind == pb.Task.EVALUATE and task.final and task.round == 0:
+                await self.call(self._trainer.check_evaluates_untrained)
             self.job_id, self.start_refusal = task.job_id, None
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)
         if model is None:

@@ -103,7 +103,8 @@ class LocalTrainer:
         self.policy = SitePolicy(settings)
         self.data = SiteData(self.policy, train_data, valid_data)
         self.description = self.data.description
-        self.budget = RecordLevelBudget(settings) if settings.epsilon else None
+        self.trains = self.data.trains
+        self.budget = RecordLevelBudget(settings) if settings.epsilon and self.trains else None
         self.evaluates = valid_data is not None and self.policy.allows_evaluation
         if valid_data is not None and not self.evaluates:
             logger.warning(
@@ -126,8 +127,9 @@ class LocalTrainer:
 
     def record(self) -> SiteRecord:
         """Return what the job's record says of this site. The estimator must have been built."""
-        own, method = self._hyperparameters, self.backend.methods.train
-        return site_record(self.code, self._settings, self.policy, own, method, trains=True)
+        own, methods, trains = self._hyperparameters, self.backend.methods, self.trains
+        method = methods.train if trains else methods.evaluate
+        return site_record(self.code, self._settings, self.policy, own, method, trains=trains)
 
     def recipe(self) -> Any:
         """Return the `estimator` that the user gave: an instance, or a class or function to call.
@@ -145,11 +147,12 @@ class LocalTrainer:
         if self.budget:
             seed = pinned_seed(self.budget.ledger, self._settings.job, schema, seed)
         self._train_data, self._valid_data = self.data.conformed(schema)
-        warn_if_unscaled(self._train_data, schema)
-        hint = missing_classes_hint(self._train_data, schema)
+        data = self._train_data if self.trains else self._valid_data
+        warn_if_unscaled(data, schema)
+        hint = missing_classes_hint(data, schema)
         with contained(f"while it was built{hint}"):
             self.backend = backend = build_backend(
-                self.recipe(), self._settings.backend, schema, seed=seed, data=self._train_data
+                self.recipe(), self._settings.backend, schema, seed=seed, data=data
             )
             roles = backend.weight_roles()
             with backend.scope():
@@ -193,13 +196,32 @@ class LocalTrainer:
                 "agreed on, or declare the scaling in the job's --schema. If the data may be "
                 "seen, as with a public model, name statistics in `disclose`."
             )
-        for name in required:
+        if not self.trains:
+            self.check_evaluates_untrained()
+        for name in required if self.trains else ():
             if not self.backend.methods.train.takes(name):
                 raise SetupError(
                     f"The job's strategy depends on the hyperparameter {printable(name)}, which "
                     f"{type(self.backend.estimator).__name__}.train() does not name. Add it and "
                     "honour it, or give the aggregator another --strategy."
                 )
+
+    def check_evaluates_untrained(self) -> None:
+        """Raise `SetupError` unless the estimator can evaluate the job's model without training."""
+        if not self.backend.methods.evaluate:
+            raise SetupError(f"{self.backend.methods.evaluate.missing}. Define it.")
+        if self._local.names and not self.has_loaded_model:
+            raise SetupError(
+                "The model has local tensors, which this site does not train, so its score would "
+                "mean nothing. Load them with fine_tune_from, or have a site that trains evaluate."
+            )
+
+    def _check_trains(self) -> None:
+        if not self.trains:
+            raise SetupError(
+                "The aggregator asks for weights, but this site has told it that it only "
+                "evaluates. Tell the job's owner."
+            )
 
     def enter(self, job_id: str, state_round: int, spent_epsilon: float) -> None:
         """Load the site's saved state for a job, and raise if its state or privacy ledger was lost.
@@ -239,6 +261,7 @@ class LocalTrainer:
     def initial_weights(self) -> Update:
         """Return the untrained estimator's weights, which the aggregator wants as round 0."""
         assert self.schema is not None
+        self._check_trains()
         if self._is_protected and (self.has_loaded_model or self._was_trained):
             raise SetupError(
                 "This site's model was loaded or trained before the job, so it may have learnt "
@@ -268,7 +291,7 @@ class LocalTrainer:
                 returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
                 result = _result_of(self.backend, returned, self._valid_data, "evaluate")
         except SednaLikeError as error:
-            if not self.budget:
+            if not self._settings.epsilon:
                 raise
             logger.error("Round %d has no metrics: %s", round, error, exc_info=error.__cause__)
             result = Result(0, {})
@@ -279,6 +302,7 @@ class LocalTrainer:
 
         If the last call had the same round, model and hyperparameters, its cached result is used.
         """
+        self._check_trains()
         accepted = self.policy.overriding(
             self._hyperparameters, request.hyperparameters, is_masked=bool(request.context)
         )
@@ -372,7 +396,10 @@ class LocalTrainer:
         Outside a simulation, hyperparameters from the aggregator only get the warning, since they
         may be meant for other sites' estimators.
         """
-        unused = set(hyperparameters and self.backend.methods.unused(hyperparameters))
+        methods = self.backend.methods
+        # A site that only evaluates needs no `train`.
+        can_tell = hyperparameters and (self.trains or methods.train)
+        unused = set(methods.unused(hyperparameters) if can_tell else ())
         names = printable(", ".join(sorted(unused)))
         if unused and refuse:
             raise SetupError(

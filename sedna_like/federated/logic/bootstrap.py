@@ -1,7 +1,7 @@
 """Round 0, in which the first workers settle the job's schema, layout and initial weights."""
 
 import math
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,16 @@ from sedna_like.data.names import key_of, listed
 from sedna_like.data.schema.agreement import agree, inherited, mismatch, with_scaling
 from sedna_like.data.schema.description import MAX_DESCRIPTION_BYTES, Description, too_large
 from sedna_like.errors import InputError, JobError
-from sedna_like.federated.logic.roster import Admission, Applicant, Responses
-from sedna_like.federated.logic.rounds import Phase, Round, TaskKind, format_reasons, quorum_of
+from sedna_like.federated.logic.roster import Admission, Applicant, Member, Responses
+from sedna_like.federated.logic.rounds import (
+    ClosedRound,
+    Phase,
+    Round,
+    TaskKind,
+    format_reasons,
+    min_updates,
+    quorum_of,
+)
 from sedna_like.federated.masking import split_into_groups
 from sedna_like.federated.queries import (
     COLUMNS_PER_QUERY,
@@ -88,6 +96,9 @@ class Bootstrap(Round):
 
     It agrees on the data schema and the model's tensor layout. Then, unless the job has an
     `initial` model, it asks one worker at a time for its weights, until one supplies them.
+
+    Workers that only evaluate are waited for, but have no say in any of this. The job is therefore
+    the same with and without them.
     """
 
     kind, phase = TaskKind.INITIALIZE, Phase.JOINING
@@ -103,6 +114,7 @@ class Bootstrap(Round):
         self._admission = admission
         self._initial = initial
         self.asks_for_weights = initial is None
+        self._needs_trainers = settings.rounds > 0
         self._quorum_suffices_at = now + settings.round_timeout
         self._failed: dict[str, str] = {}
         """The workers that could not give initial weights, and why."""
@@ -116,19 +128,19 @@ class Bootstrap(Round):
 
     def advance(self, now: float) -> bool:
         admission, quorum = self._admission, quorum_of(self._settings)
-        late, needed = now >= self._quorum_suffices_at, self._needed(now)
+        late, members = now >= self._quorum_suffices_at, self._roster.members
         if admission.schema is not None and not (
             admission.applicants or self._roster.remaining(now)
         ):
             self._start_again(now)
-        while self._agree(needed, now):
+        while self._agree(now):
             self.newly_tasked |= admission.applicants.keys()
             for name in list(admission.applicants):
                 admission.review(name)
         # Check the cheap count first, since this runs each time that a worker joins.
-        may_suffice = len(self._roster.members) >= needed
+        may_suffice = self._suffice(members.values(), now)
         enough = bool(self.responses.asked) or (
-            may_suffice and len(self._roster.remaining(now)) >= needed
+            may_suffice and self._suffice([members[n] for n in self._roster.remaining(now)], now)
         )
         if enough and not self.asks_for_weights:
             self._ask_only(None, now)
@@ -153,15 +165,42 @@ class Bootstrap(Round):
         if poll := self._admission.poll:
             silent = {name: "no answer yet" for name in poll.queries if poll.query_for(name)}
             return f"Waiting for the first workers to describe their data{format_reasons(silent)}."
-        joined = dict.fromkeys(self._admission.connected(), "connected")
+        known = self._roster.members | self._admission.applicants
+        joined = {
+            name: "connected" if known[name].trains else "only evaluates"
+            for name in self._admission.connected()
+        }
+        trainers = ""
+        if self._needs_trainers and "only evaluates" in joined.values():
+            trainers = f", with training data at {self._fewest_trainers()} or more"
         return (
-            f"Waiting for {self._settings.workers} workers to join: "
+            f"Waiting for {self._settings.workers} workers to join{trainers}: "
             f"{len(joined)} so far{format_reasons(joined)}."
         )
 
-    def _needed(self, now: float) -> int:
-        is_late = now >= self._quorum_suffices_at
-        return quorum_of(self._settings) if is_late else self._settings.workers
+    def close(self, now: float) -> ClosedRound:
+        self._roster.count_places(self._settings.workers)
+        return super().close(now)
+
+    def _suffice(self, workers: Collection[Applicant | Member], now: float) -> bool:
+        """Return whether these workers are enough: all at first, and a quorum after the timeout."""
+        settings, is_late = self._settings, now >= self._quorum_suffices_at
+        if not is_late and len(workers) < settings.workers:
+            return False
+        if not self._needs_trainers:
+            return len(workers) >= quorum_of(settings) or not is_late
+        trainers = sum(each.trains for each in workers)
+        places = max(0, min(len(workers), settings.workers) - trainers)
+        return trainers >= (quorum_of(settings, 0, places) if is_late else self._fewest_trainers())
+
+    def _fewest_trainers(self) -> int:
+        return self._settings.quorum or min_updates(self._settings)
+
+    def _voters(self, sites: dict[str, Applicant]) -> dict[str, Applicant]:
+        """Return the sites whose data decides the schema: those that train, if the job does."""
+        return {
+            name: each for name, each in sites.items() if each.trains or not self._settings.rounds
+        }
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
         """Return a generator that works out the job's data schema by querying the joining `sites`.
@@ -171,7 +210,7 @@ class Bootstrap(Round):
         known = self._unmasked if self._settings.secure_aggregation else {}
         return _settle_schema(self._admission, sites, self._settings, known)
 
-    def _poll(self, needed: int, now: float) -> bool:
+    def _poll(self, now: float) -> bool:
         """Advance the queries to the joining sites about their data. Return whether all are done.
 
         The queries restart if a site leaves, or does not answer in time while enough others can.
@@ -180,7 +219,8 @@ class Bootstrap(Round):
         poll = admission.poll
         if poll and now >= poll.deadline:
             silent = [name for name in sites if poll.query_for(name)]
-            for name in silent if len(sites) - len(silent) >= needed else ():
+            others = [each for name, each in sites.items() if not poll.query_for(name)]
+            for name in silent if self._suffice(others, now) else ():
                 del sites[name]
                 if poll.is_for_masked_sums:
                     # Late sums would complete a second total, and the difference would reveal them.
@@ -192,9 +232,10 @@ class Bootstrap(Round):
             self._polled, self._polls = {}, None
         if self._polls is None:
             admission.poll = None
-            if len(sites) < needed:
+            if not self._suffice(sites.values(), now):
                 return False
-            self._polled, self._polls = sites, self._questions(sites)
+            self._polled = self._voters(sites)
+            self._polls = self._questions(self._polled)
         while not (poll := admission.poll) or len(poll.answers) == len(poll.queries):
             try:
                 queries = self._polls.send(poll.answers) if poll else next(self._polls)
@@ -215,30 +256,32 @@ class Bootstrap(Round):
         self._unmasked.clear()
         self._ask_only(None, now)
 
-    def _agree(self, needed: int, now: float) -> bool:
+    def _agree(self, now: float) -> bool:
         """Take the next step in choosing the job's data schema, and then its model's tensor layout.
 
-        Both are chosen from what the joining workers report, once at least `needed` workers are
-        there to report it. Return whether this call has fixed the schema or the layout.
+        Both are chosen from what the joining workers report, once enough of them are there to
+        report it. Return whether this call has fixed the schema or the layout.
         """
         admission = self._admission
         applicants = admission.applicants
         if admission.schema is None:
-            return (bool(self._polls) or len(applicants) >= needed) and self._poll(needed, now)
-        if admission.packings is None and (votes := self._layout_votes(needed)):
+            may_ask = bool(self._polls) or self._suffice(applicants.values(), now)
+            return may_ask and self._poll(now)
+        if admission.packings is None and (votes := self._layout_votes(now)):
             admission.packings = ModelPacking(self._choose_layout(votes))
             return True
         return False
 
-    def _layout_votes(self, needed: int) -> list[Vote[Layout]]:
+    def _layout_votes(self, now: float) -> list[Vote[Layout]]:
         """Return each distinct layout of the joining sites' models, in the order of their names.
 
-        The list is empty until at least `needed` workers have reported their layouts.
+        The list is empty until enough workers have reported their layouts.
         """
         applicants = self._admission.applicants.items()
         offers = {name: each for name, each in applicants if each.layout or each.layout_votes}
-        if len(offers) < needed:
+        if not self._suffice(offers.values(), now):
             return []
+        offers = self._voters(offers) or offers  # A relay may have no site that trains.
         votes = [Vote(name, 1, each.layout) for name, each in offers.items() if each.layout]
         votes += [vote for name in sorted(offers) for vote in offers[name].layout_votes]
         totals: dict[Layout, Vote[Layout]] = {}
@@ -257,7 +300,8 @@ class Bootstrap(Round):
         self._failed |= self.responses.rejected
         self._failed |= {name: why for name, why in absent.items() if not roster.absence(name, now)}
         candidates = {*roster.members, *roster.departures} - self._failed.keys()
-        loaded = {name for name, member in roster.members.items() if member.has_loaded_model}
+        candidates = {name for name in candidates if not roster.only_evaluates(name)}
+        loaded = {n for n, each in roster.members.items() if each.has_loaded_model and each.trains}
         if loaded and not (candidates := candidates & loaded):
             raise InputError(
                 f"No worker that has loaded a stored model could give it as the starting model"
@@ -309,7 +353,16 @@ def _settle_schema(
     has to refuse some sites, it sets no schema, and must be run again without those sites.
     """
     declared, standardize = admission.declared, settings.standardize
-    is_inherited, may_ask = settings.schema is None, not settings.site_epsilon
+    if settings.rounds == 0 and standardize and not declared.mean:
+        raise InputError(
+            "With 0 rounds, initial_model is evaluated as it was trained, and it has no scaling. "
+            "Leave out --standardize, or give the scaling that it was trained with as --schema."
+        )
+    if settings.rounds == 0 and (declared.columns or declared.mean or declared.images):
+        admission.schema = declared  # Nothing is trained, so no site can add to the model's schema.
+        return
+    is_inherited = settings.schema is None and settings.rounds > 0
+    may_ask = not settings.site_epsilon
     classes = may_ask and (not declared.classes or (is_inherited and not settings.classes))
     yield _describe(sites, DescriptionQuery(may_ask and not declared.columns, classes))
     if is_inherited:

@@ -35,7 +35,7 @@ class BufferedRound(TrainingRound):
         return set(self._bases.values())
 
     def admit(self, name: str, arrival: Arrival) -> None:
-        if arrival != Arrival.RECONNECTED:
+        if arrival != Arrival.RECONNECTED and not self._excuse_evaluator(name):
             self.responses.forgive(name)
 
     def dismiss(self, name: str) -> None:
@@ -83,7 +83,8 @@ class BufferedRound(TrainingRound):
     def _ask_the_idle(self, now: float) -> None:
         """Give a training task to every idle worker, or to enough to reach `sample_size`."""
         responses, settings = self.responses, self._settings
-        idle = self._roster.members.keys() - responses.asked
+        members = self._roster.members
+        idle = {name for name in members.keys() - responses.asked if members[name].trains}
         room = None
         if idle and settings.sample_size:
             idle = {name for name in idle if not self._roster.absence(name, now)}

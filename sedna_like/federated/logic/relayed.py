@@ -9,7 +9,7 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import merged, mismatch
 from sedna_like.data.schema.description import Description
 from sedna_like.federated.logic.bootstrap import Bootstrap, Polls
-from sedna_like.federated.logic.roster import Applicant, Member
+from sedna_like.federated.logic.roster import Admission, Applicant, Member
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
     Evaluation,
@@ -39,15 +39,19 @@ class JoiningStep(Bootstrap):
     layouts: list[Vote[Layout]]
     """The layouts of the sites' models, if this step has collected them for the aggregator."""
 
+    def __init__(self, admission: Admission, settings: AggregatorSettings, now: float) -> None:
+        super().__init__(admission, None, settings, now)
+        self._needs_trainers = False  # The job's sites that train may all be elsewhere.
+
     def advance(self, now: float) -> bool:
-        admission, needed = self._admission, self._needed(now)
+        admission = self._admission
         if admission.schema is None:
             if self.query is None:
                 return False  # The relay is waiting for the aggregator, and not for its sites.
-            self.is_stuck = not self._poll(needed, now)
+            self.is_stuck = not self._poll(now)
             return not self.is_stuck
         # Only the aggregator chooses a layout, since it alone hears from all sites of the job.
-        self.layouts = [] if admission.packings else self._layout_votes(needed)
+        self.layouts = [] if admission.packings else self._layout_votes(now)
         return bool(self.layouts) or super().advance(now)
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
@@ -92,7 +96,7 @@ class RelayState(JobState):
 
     @property
     def has_loaded_model(self) -> bool:
-        return any(member.has_loaded_model for member in self._roster.members.values())
+        return any(each.has_loaded_model and each.trains for each in self._roster.members.values())
 
     @property
     def is_asking_for_weights(self) -> bool:
@@ -112,7 +116,7 @@ class RelayState(JobState):
         If `query` is None, collect the tensor layouts of the sites' models instead.
         """
         # All steps share one deadline, so that a missing site is waited for only once.
-        self._next = step = JoiningStep(self._admission, None, self.settings, self._started_at)
+        self._next = step = JoiningStep(self._admission, self.settings, self._started_at)
         step.query, step.asks_for_weights = query, False
         self._newly_tasked |= self._admission.applicants.keys()
         self.on_change()
@@ -151,7 +155,8 @@ class RelayState(JobState):
         if is_new and self._unknown and (unknown := self._unknown.pop()) in roster.members:
             roster.remove(unknown, "")
             del roster.departures[unknown]
-            roster.members[name] = Member(applicant.evaluates)
+            roster.members[name] = Member(applicant.evaluates, trains=applicant.trains)
+            roster.evaluating_places += not applicant.trains
             for round in self._open_rounds():
                 round.ask_instead(name, unknown)
         super().connect(name, applicant)

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from itertools import count
+from itertools import count, product
 from typing import NamedTuple
 
 from sedna_like.data import Schema
@@ -19,8 +19,11 @@ from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
 
 MAX_ATTEMPTS = 3
-# These two records are reused, since a large roster is copied in every round.
-_PRESENT = {evaluates: Enrolment(evaluates) for evaluates in (False, True)}
+# These records are reused, since a large roster is copied in every round.
+_PRESENT = {
+    (evaluates, trains): Enrolment(evaluates, trains=trains)
+    for evaluates, trains in product((False, True), repeat=2)
+}
 
 
 class Sharing(NamedTuple):
@@ -40,6 +43,7 @@ class Member:
     instance: str = ""
     has_loaded_model: bool = False
     sharing: Sharing = field(default_factory=Sharing)
+    trains: bool = True
 
 
 @dataclass
@@ -50,6 +54,7 @@ class Departure:
     reason: str
     is_recorded: bool = False
     """Whether a worker's departure has already been written into a round's manifest."""
+    trains: bool = True
 
 
 class Roster:
@@ -70,6 +75,9 @@ class Roster:
         """The last round in which each worker saved its local state. Kept after it leaves."""
         self.epsilons: dict[str, float] = {}
         """The privacy budget that each worker has spent. Kept after the worker leaves."""
+        self.evaluating_places = 0
+        """How many of the job's `workers` are sites that only evaluate. It is fixed when the job
+        starts, so that no such site changes the training quorum by coming or going."""
         self._away_since: OrderedDict[str, float] = OrderedDict()
         """The time at which each disconnected worker lost its connection, earliest first."""
         self._transferring_until: dict[str, float] = {}
@@ -80,16 +88,27 @@ class Roster:
         """Mark a known worker as connected again, although it may still be building its model."""
         self._away_since.pop(name, None)
         if departure := self.departures.pop(name, None):
-            self.members[name] = Member(departure.evaluates)
+            self.members[name] = Member(departure.evaluates, trains=departure.trains)
 
     def disconnect(self, name: str, now: float) -> None:
         if name in self.members:
             self._away_since.setdefault(name, now)
 
     def remove(self, name: str, reason: str) -> None:
-        self.departures[name] = Departure(self.members.pop(name).evaluates, reason)
+        member = self.members.pop(name)
+        self.departures[name] = Departure(member.evaluates, reason, trains=member.trains)
         self._away_since.pop(name, None)
         self._transferring_until.pop(name, None)
+
+    def only_evaluates(self, name: str) -> bool:
+        """Return whether a worker, which may have left, is known to have no training data."""
+        known = self.members.get(name) or self.departures.get(name)
+        return known is not None and not known.trains
+
+    def count_places(self, workers: int) -> None:
+        """Set `evaluating_places` from the members. Those that train fill the `workers` first."""
+        trainers = sum(member.trains for member in self.members.values())
+        self.evaluating_places = max(0, min(len(self.members), workers) - trainers)
 
     def note_transfer(self, name: str, until: float) -> None:
         if name in self.members:
@@ -114,9 +133,12 @@ class Roster:
         first round after it left.
         """
         self.departures = {n: gone for n, gone in self.departures.items() if not gone.is_recorded}
-        self.recorded = {name: _PRESENT[each.evaluates] for name, each in self.members.items()}
+        self.recorded = {
+            n: _PRESENT[each.evaluates, each.trains] for n, each in self.members.items()
+        }
         for name, gone in self.departures.items():
-            self.recorded[name], gone.is_recorded = Enrolment(gone.evaluates, gone.reason), True
+            self.recorded[name] = Enrolment(gone.evaluates, gone.reason, trains=gone.trains)
+            gone.is_recorded = True
         # Keep these for workers that have left, so that one can detect a lost state or ledger.
         for name in self.state_rounds.keys() | self.epsilons.keys():
             self.recorded[name] = replace(
@@ -139,9 +161,11 @@ class Roster:
         for name, known in recorded.items():
             self.note_saved(name, known.state_round, known.epsilon)
             if known.farewell is None:
-                self.members[name] = Member(known.evaluates)
+                self.members[name] = Member(known.evaluates, trains=known.trains)
             else:
-                self.departures[name] = Departure(known.evaluates, known.farewell, is_recorded=True)
+                self.departures[name] = Departure(
+                    known.evaluates, known.farewell, is_recorded=True, trains=known.trains
+                )
         self._away_since = OrderedDict.fromkeys(self.members, now)
 
     def absence(self, name: str, now: float) -> str | None:
@@ -300,6 +324,7 @@ class Applicant:
     sharing: Sharing = field(default_factory=Sharing)
     is_at_work: bool = False
     """Whether this process has already had a task of the job, as after the aggregator's restart."""
+    trains: bool = True
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
@@ -381,7 +406,11 @@ class Admission:
     def _admit(self, name: str) -> Arrival:
         applicant, known = self.applicants.pop(name), self.roster.members.get(name)
         self.roster.members[name] = Member(
-            applicant.evaluates, applicant.instance, applicant.has_loaded_model, applicant.sharing
+            applicant.evaluates,
+            applicant.instance,
+            applicant.has_loaded_model,
+            applicant.sharing,
+            applicant.trains,
         )
         if known is None:
             return Arrival.NEW

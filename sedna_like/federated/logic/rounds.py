@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from itertools import filterfalse
 from typing import ClassVar, NamedTuple
 
 import xxhash
@@ -307,12 +308,23 @@ class TrainingRound(Round):
     def admit(self, name: str, arrival: Arrival) -> None:
         # A relay that was short of sites is asked again, since they may have recovered meanwhile.
         self.responses.withdraw(name)
-        if arrival == Arrival.RECONNECTED:
+        if arrival == Arrival.RECONNECTED or self._excuse_evaluator(name):
             return
         if name in self.responses.asked:
             self.responses.forgive(name)
         else:
             self._reserves.append(name)
+
+    def _excuse_evaluator(self, name: str) -> bool:
+        """Return whether a worker only evaluates. If it trained before a restart, drop its task."""
+        if only_evaluates := self._roster.only_evaluates(name):
+            self.dismiss(name)
+            if self.responses.expects(name):
+                self.responses.asked.remove(name)
+        return only_evaluates
+
+    def _ask(self, names: Iterable[str]) -> None:
+        super()._ask(filterfalse(self._roster.only_evaluates, names))
 
     def dismiss(self, name: str) -> None:
         if self._settings.sample_size and self.responses.expects(name):
@@ -338,7 +350,7 @@ class TrainingRound(Round):
         given = self.responses
         gone = self._roster.departures.items() if self.is_stuck else ()
         missing = {
-            n: f"left: {each.reason}" for n, each in gone if n not in given.answers
+            n: f"left: {each.reason}" for n, each in gone if each.trains and n not in given.answers
         } | missing
         missing |= {name: f"rejected: {why}" for name, why in given.rejected.items()}
         missing |= {name: "no samples" for name, each in given.answers.items() if not each.samples}
@@ -348,14 +360,17 @@ class TrainingRound(Round):
         )
 
     def has_only_empty_answers(self) -> bool:
-        """Say whether every worker that was asked has answered that it has no samples."""
+        """Say whether every worker only evaluates, or has answered that it has no samples."""
+        if not self.responses.asked:
+            return self._roster.evaluating_places >= self._settings.workers
         return not self._counted() and 0 < len(self.responses.answers) == len(self.responses.asked)
 
     def _counted(self) -> int:
         return sum(answer.samples > 0 for answer in self.responses.answers.values())
 
     def _quorum(self) -> int:
-        return quorum_of(self._settings, len(self.responses.answers) - self._counted())
+        empty = sum(answer.samples == 0 for answer in self.responses.answers.values())
+        return quorum_of(self._settings, empty, self._roster.evaluating_places)
 
     def _ask_more(self, shortfall: int, now: float) -> None:
         responses = self.responses
@@ -390,30 +405,35 @@ class TrainingRound(Round):
                 self._ask([name])
 
 
-def quorum_of(settings: AggregatorSettings, without_samples: int = 0) -> int:
+def quorum_of(
+    settings: AggregatorSettings, without_samples: int = 0, evaluating_places: int = 0
+) -> int:
     """Return the quorum: the least number of updates with which a training round can close.
 
     It is the `quorum` setting, if that is set. Otherwise it is a majority of the round's workers,
     but no fewer than the aggregation strategy and secure aggregation need. `without_samples` is the
     number of workers that have reported no training samples, who are not counted for the majority.
+    Nor are the `evaluating_places` of the job's `workers`, which sites that only evaluate hold.
     """
-    majority = max(0, _round_size(settings) - without_samples) // 2 + 1
-    return settings.quorum or max(majority, _min_updates(settings))
+    majority = max(0, round_size(settings, evaluating_places) - without_samples) // 2 + 1
+    return settings.quorum or max(majority, min_updates(settings))
 
 
-def _min_updates(settings: AggregatorSettings) -> int:
+def min_updates(settings: AggregatorSettings) -> int:
     """Return the fewest updates per round that the strategy and secure aggregation need."""
     of_strategy: int = getattr(settings.strategy, "_min_updates", 1)
     return max(of_strategy, SMALLEST_GROUP if settings.secure_aggregation else 1)
 
 
-def _round_size(settings: AggregatorSettings) -> int:
-    return settings.buffer_size or settings.sample_size or settings.workers
+def round_size(settings: AggregatorSettings, evaluating_places: int = 0) -> int:
+    """Return how many updates a round has if no worker fails."""
+    trainers = max(1, settings.workers - evaluating_places)
+    return min(settings.buffer_size or settings.sample_size or trainers, trainers)
 
 
 def check_round_size(settings: AggregatorSettings) -> None:
     """Raise `InputError` if a round could close with fewer updates than the strategy needs."""
-    if (size := settings.quorum or _round_size(settings)) < (least := _min_updates(settings)):
+    if (size := settings.quorum or round_size(settings)) < (least := min_updates(settings)):
         raise InputError(
             f"trimmed_mean needs {least} updates or more in each round, to trim the lowest and "
             f"the highest value, but a round of this job may have {size}. Raise workers, "

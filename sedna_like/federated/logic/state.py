@@ -201,14 +201,24 @@ class JobState:
     # Events from the aggregator.
 
     def resume(
-        self, schema: Schema, packings: ModelPacking, enrolled: Mapping[str, Enrolment], now: float
+        self,
+        schema: Schema,
+        packings: ModelPacking,
+        enrolled: Mapping[str, Enrolment],
+        now: float,
+        evaluating_places: int | None = None,
     ) -> None:
         """Restore a stored job's data schema, model layout and workers, skipping the joining round.
 
-        Call `announce` next, with the last stored round.
+        Call `announce` next, with the last stored round. Without `evaluating_places`, they are
+        counted anew from the `enrolled` workers.
         """
         self._admission.schema, self._admission.packings, self._next = schema, packings, None
         self._roster.restore(enrolled, now)
+        if evaluating_places is None:
+            self._roster.count_places(self.settings.workers)
+        else:
+            self._roster.evaluating_places = evaluating_places
 
     def advance(self, now: float) -> ClosedRound | None:
         """Bring the job up to time `now`: remove long-absent workers, and open or close rounds.
@@ -348,6 +358,11 @@ class JobState:
         return self._last_round
 
     @property
+    def evaluating_places(self) -> int:
+        """How many of the job's `workers` were sites that only evaluate, when it started."""
+        return self._roster.evaluating_places
+
+    @property
     def has_ended(self) -> bool:
         """Whether the job's last model is stored, and so is its evaluation if it gets one."""
         is_last = self._stored_round is not None and self._stored_round >= self._last_round
@@ -424,7 +439,15 @@ class JobState:
         return next(round for round in self._open_rounds() if round.kind == task.kind)
 
     def _review(self, name: str) -> None:
-        if arrival := self._admission.review(name):
+        applicant = self._admission.applicants[name]
+        is_known = applicant.is_at_work or name in self._roster.members
+        if self._release and not (applicant.trains or is_known):
+            self._admission.refuse(
+                name,
+                "the job has ended, so no score of this site would be stored. To evaluate its "
+                "model here, start a new job with --rounds 0, and this one as --initial-model.",
+            )
+        elif arrival := self._admission.review(name):
             for round in self._open_rounds():
                 round.admit(name, arrival)
         self.on_change()

@@ -172,7 +172,8 @@ class MaskedCombiner(Combiner):
             )
             counted.update(keys)
         trained = {name for name, answer in closed.answers.items() if answer.samples}
-        if len(counted) < quorum_of(self.settings, len(closed.answers) - len(trained)):
+        empty = len(closed.answers) - len(trained)
+        if len(counted) < quorum_of(self.settings, empty, self.evaluating_places):
             logger.warning(
                 "Round %d has too few sums, and leaves the model as it is.", closed.number
             )

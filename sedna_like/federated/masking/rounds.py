@@ -15,7 +15,7 @@ from sedna_like.federated.logic.rounds import (
     Task,
     TrainingRound,
     format_reasons,
-    quorum_of,
+    round_size,
 )
 from sedna_like.federated.masking import split_into_groups
 from sedna_like.settings.peers import AggregatorSettings
@@ -286,9 +286,6 @@ class MaskedRound(_MaskedSteps, TrainingRound):
     def _counted(self) -> int:
         return super()._counted() - len(self._stranded)
 
-    def _quorum(self) -> int:
-        return quorum_of(self._settings, len(self.responses.answers) - super()._counted())
-
     def _collect_statements(self, now: float) -> bool:
         # A restarted aggregator may not have sampled every member of the committed groups.
         self._ask(self._roster.members.keys() & set().union(*set(self._seals.values())))
@@ -305,7 +302,7 @@ class MaskedRound(_MaskedSteps, TrainingRound):
         that is still so at its deadline, unless the job's quorum requires every worker.
         """
         settings = self._settings
-        needs_all = settings.quorum == (settings.sample_size or settings.workers)
+        needs_all = settings.quorum == round_size(settings, self._roster.evaluating_places)
         return bool(self._stranded) and now >= self.responses.deadline and not needs_all
 
 

@@ -62,7 +62,7 @@ class AggregatorMessage(_message.Message):
     def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "disclosed", "withheld", "min_peers")
+    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "disclosed", "withheld", "min_peers", "only_evaluates")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class Hello(_message.Message):
     DISCLOSED_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
     MIN_PEERS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_EVALUATES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     name: str
@@ -87,7 +88,8 @@ class Hello(_message.Message):
     disclosed: _containers.RepeatedScalarFieldContainer[str]
     withheld: _containers.RepeatedScalarFieldContainer[str]
     min_peers: int
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., disclosed: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Iterable[str]] = ..., min_peers: _Optional[int] = ...) -> None: ...
+    only_evaluates: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., disclosed: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Iterable[str]] = ..., min_peers: _Optional[int] = ..., only_evaluates: bool = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("number", "request")

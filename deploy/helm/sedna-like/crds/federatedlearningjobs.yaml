@@ -131,14 +131,15 @@ spec:
                     minimum: 0
                     default: 86400
                   rounds:
-                    description: How many rounds to train.
+                    description: How many rounds to train. With 0, the workers only evaluate initial_model.
                     type: integer
-                    minimum: 1
+                    minimum: 0
                     default: 10
                   quorum:
                     description: The fewest worker updates that a round needs in order to finish. By default,
                       it is a majority of `workers`, or of `sample_size` or `buffer_size` if set, not
-                      counting workers that have no samples. It does not shrink when workers disconnect.
+                      counting workers that have no samples or only evaluate. It does not shrink when
+                      workers disconnect.
                     type: integer
                     minimum: 1
                   roundTimeout:
@@ -318,10 +319,10 @@ spec:
                     maxLength: 4096
                     pattern: ^.+:[^:/.]+$
                   trainData:
-                    description: The data to train on, such as /data/train.npz.
+                    description: The data to train on, such as /data/train.npz. A site without it only
+                      evaluates. To override that of spec.worker with none, give "".
                     type: string
                     maxLength: 4096
-                    minLength: 1
                   validData:
                     description: The data on which to evaluate each round's global model.
                     type: string
@@ -550,7 +551,7 @@ spec:
                     minLength: 1
                 default: {}
               sites:
-                description: The sites that train. Each has a name, and may override any setting in spec.worker.
+                description: The job's sites. Each has a name, and may override any setting in spec.worker.
                 type: array
                 items:
                   description: 'One site of a FederatedLearningJob: its name, and its overrides of the
@@ -579,10 +580,10 @@ spec:
                       maxLength: 4096
                       pattern: ^.+:[^:/.]+$
                     trainData:
-                      description: The data to train on, such as /data/train.npz.
+                      description: The data to train on, such as /data/train.npz. A site without it only
+                        evaluates. To override that of spec.worker with none, give "".
                       type: string
                       maxLength: 4096
-                      minLength: 1
                     validData:
                       description: The data on which to evaluate each round's global model.
                       type: string
