@@ -36,6 +36,7 @@ def test_the_tutorial(start, tmp_path):
 
 def test_the_job_in_python(start, tmp_path):
     assert "[ 2. -3.]" in run_document("docs/python.md", start, tmp_path)
+    assert Checkpoints(tmp_path / "checkpoints", "external").load().eval_metrics["mse"] < 1e-3
 
 
 @pytest.mark.parametrize(

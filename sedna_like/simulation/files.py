@@ -81,8 +81,8 @@ def _sites_of_files(
     others = _names_of(valid_files[len(paired) :], len(names) + 1, taken=paired)
     validation = {}
     for name, file in zip([*paired, *others], valid_files, strict=True):
-        known = [training[name]] if name in training else list(training.values())
-        validation[name] = read(file, reading, training=known or None)
+        own = [training[name]] if name in training else None
+        validation[name] = read(file, reading, training=own)
     _warn_if_unlabelled(next(iter((training or validation).values())))
     return training, validation
 

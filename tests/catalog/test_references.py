@@ -127,7 +127,7 @@ def test_a_name_that_is_both_a_job_and_a_model_is_not_guessed(trained):
     shutil.copytree("models/j", "checkpoints/j", dirs_exist_ok=True)
     with pytest.raises(InputError, match="could be a job's round or a stored model"):
         open_model("checkpoints/j@1")
-    assert open_model("checkpoints/j@latest").origin == {"model": "j@1"}
+    assert open_model("checkpoints/j@latest").origin["model"] == "j@1"
 
 
 def test_a_mean_of_sites_is_marked_in_every_record_of_an_export(trained, capsys):

@@ -102,7 +102,8 @@ def test_history_shows_who_contributed_what(job, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert lines[3].startswith("2 ")
     assert lines[3].endswith("step 4* level 8* a 1, b 3")
-    assert lines[-2:] == ["a step 1 level 8", "b step 5"]
+    sites = lines.index("Site in round 2 Training Evaluation")
+    assert lines[sites + 1 : sites + 4] == ["a step 1 level 8", "b step 5", ""]
 
 
 def test_the_aggregator_and_the_command_never_import_tensorflow(start):

@@ -12,8 +12,9 @@ from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, JobError, SetupError
 from sedna_like.federated.edge.outbound_table import outbound_table
 from sedna_like.federated.edge.trainer import LocalTrainer
+from sedna_like.federated.logic.relayed import RelayState
 from sedna_like.federated.logic.roster import Applicant
-from sedna_like.federated.logic.rounds import TaskKind
+from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings, WorkerSettings
 from sedna_like.storage.checkpoints import read_history
@@ -22,6 +23,7 @@ from sedna_like.strategies import Clipped, FedAvg
 from sedna_like.weights.layout import Layout
 from sedna_like.weights.packing import ModelPacking
 from tests.support.jobs import Adder, Job, RelayedJob, Running, finish, rows
+from tests.support.processes import COMMAND, ROOT
 
 TRAINERS = {"b": rows(3, 1), "c": rows(3, 2), "d": rows(3, 3)}
 LAYOUT = Layout.of(Adder().weights)
@@ -129,6 +131,18 @@ def test_a_site_that_comes_back_only_to_evaluate_is_not_waited_for():
     assert list(state.advance(1).answers) == ["a", "b"]
 
 
+def test_a_restarted_relay_needs_no_update_from_it():
+    state = RelayState(AggregatorSettings(job="job", workers=2), 0)
+    state.admit_sites(Schema(), LAYOUT, 0)
+    state.open(Task(TaskKind.TRAIN, 1), 0, is_final=False)
+    for name in "ab":
+        state.connect(name, Applicant(name, True, Description(), trains=name == "b"))
+        state.offer_layout(name, LAYOUT)
+    assert state.open_task("a", 1, TaskKind.TRAIN) is None
+    state.accept("b", state.open_task("b", 1, TaskKind.TRAIN), Contribution(1), 0)
+    assert list(state.advance(1).answers) == ["b"]
+
+
 def test_a_job_does_not_start_without_enough_sites_that_train(tmp_path):
     state = JobState(AggregatorSettings(job="job", quorum=2), 0, None)
     for name in "ab":
@@ -217,3 +231,31 @@ def test_a_validation_without_a_score_does_not_finish(job):
     broken.result()
     assert job.checkpoints.load().record.status == "not finished"
     assert finish(job.aggregator(**options), evaluator(job)).eval_metrics == {"level": 100}
+
+
+@pytest.mark.slow
+def test_three_hospitals_train_and_a_fourth_validates_by_commands(job, start, tmp_path):
+    def run(line):
+        return start(*COMMAND, *line.split(), env={"PYTHONPATH": str(ROOT)})
+
+    def worker(job_name, name, flag):
+        site = f"--name {name} {flag} {name}.csv --label outcome"
+        model = f"--estimator {__file__}:FirstColumn"
+        return run(f"worker --job {job_name} --aggregator {job.address} {site} {model}")
+
+    for name in "abcd":
+        frame, labels = table([50, 70] if name == "a" else [10, 30])
+        frame.assign(outcome=labels).to_csv(tmp_path / f"{name}.csv", index=False)
+    aggregator = f"aggregator --listen {job.address} --job"
+    study = [run(f"{aggregator} study --workers 4 --rounds 2 --standardize")]
+    study += [worker("study", name, "--train-data") for name in "bcd"]
+    for process in (*study, worker("study", "a", "--valid-data")):
+        process.wait()
+    again = run(f"{aggregator} again --workers 1 --rounds 0 --initial-model checkpoints/study")
+    for process in (again, worker("again", "a", "--valid-data")):
+        process.wait()
+    for name, trainers in (("study", "bcd"), ("again", "")):
+        last = Checkpoints(tmp_path / "checkpoints", name).load()
+        assert list(last.workers) == list(trainers)
+        assert last.site_eval_metrics == {"a": {"first": 4, "level": 2}}
+        assert list(last.record.code.values()) == [("a", *trainers)]

@@ -11,7 +11,7 @@ from sedna_like import simulate
 from sedna_like.data import DataSource, Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud import service
-from sedna_like.federated.logic import bootstrap
+from sedna_like.federated.logic import schema_polls
 from sedna_like.federated.masking.worker import QueryMasker
 from sedna_like.federated.messages import answer_from, answer_message
 from sedna_like.federated.queries import ColumnQuery, add_sums, as_floats, unpack_sums
@@ -47,7 +47,7 @@ SITES = {"a": unlike_columns(1, 3), "b": unlike_columns(2, 1000), "c": unlike_co
 
 @pytest.mark.parametrize("columns_per_query", [2, 10_000])
 def test_the_scaling_is_that_of_exact_sums(monkeypatch, columns_per_query):
-    monkeypatch.setattr(bootstrap, "COLUMNS_PER_QUERY", columns_per_query)
+    monkeypatch.setattr(schema_polls, "COLUMNS_PER_QUERY", columns_per_query)
     schema = settled(SITES, standardize=True)
     assert (schema.mean, schema.deviation) == pooled_by_hand(SITES.values())
 

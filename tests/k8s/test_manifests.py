@@ -319,3 +319,13 @@ def test_a_workers_log_reaches_the_status_only_if_it_discloses_errors():
     for worker, policy in (({}, "File"), ({"disclose": ["errors"]}, "FallbackToLogsOnError")):
         pod = pod_of(objects_of(resource(worker=worker)), "job-worker-a")
         assert pod["containers"][0]["terminationMessagePolicy"] == policy
+
+
+def test_a_site_without_training_data_only_evaluates():
+    sites = ["a", "b", {"name": "c", "trainData": "", "validData": "/data/rows.npz"}]
+    flags = " ".join(pod_of(objects_of(resource(sites)), "job-worker-c")["containers"][0]["args"])
+    assert "--valid-data" in flags and "--train-data" not in flags
+    with pytest.raises(InputError, match="2 have training data"):
+        objects_of(resource(sites, aggregator={"quorum": 3}))
+    validation = resource(sites[2:], aggregator={"rounds": 0, "initialModel": "/store/first"})
+    assert "--rounds=0" in pod_of(objects_of(validation), "job-aggregator")["containers"][0]["args"]

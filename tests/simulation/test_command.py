@@ -85,6 +85,25 @@ def test_workers_are_named_by_a_column_or_by_their_files(last_round, line, worke
     assert last_round(f"--train-data {line}")["workers"] == workers
 
 
+@pytest.mark.parametrize(
+    ("files", "evaluators"),
+    [
+        ("new.npz", {"new": 1}),
+        ("one.npz", {"one": 1}),
+        ("one.npz all.npz new.npz", {"all": 1, "one": 100, "new": 1}),
+        ("one.npz one.npz one.npz", {"all": 1, "one": 1, "one-3": 1}),
+    ],
+)
+def test_a_further_validation_file_is_a_site_of_its_own(last_round, files, evaluators):
+    np.savez("new.npz", x=[[1.0]], y=[0])
+    assert list(last_round(f"--train-data all.npz one.npz --valid-data {files}")["workers"]) == [
+        "all",
+        "one",
+    ]
+    evaluations = read_history("checkpoints", "job")[-1].evaluations
+    assert {name: given.samples for name, given in evaluations.items()} == evaluators
+
+
 def test_the_column_that_names_the_sites_may_hold_ids(last_round, tmp_path):
     (tmp_path / "ids.csv").write_text("value,site id,y\n1,7,0\n2,8,1\n6,7,1\n")
     flags = "--train-data ids.csv --valid-data ids.csv --label y --partition column:site_id"

@@ -193,7 +193,7 @@ def locked():
         ({"train_data": rows(2)}, "partition_evenly"),
         ({"train_data": []}, "number of parts is 0"),
         ({"valid_data": [rows(1)]}, "a list of 1"),
-        ({"valid_data": {"nobody": rows(1)}}, "'nobody'"),
+        ({"estimator": {"nobody": Adder}}, "'nobody'"),
         ({"estimator": {"worker-1": Adder}}, "'worker-2' has no estimator"),
         ({"estimator": "missing.py:Model"}, "there is no file"),
         ({"estimator": locked()}, "Cannot copy the Adder"),

@@ -339,8 +339,9 @@ def dry_run_lines(table: Sequence[Row]) -> Iterator[str]:
     """Yield the lines of a report of everything that a site would send to the aggregator."""
     yield "This site would send the aggregator the following. The worker blocks any other field."
     for when in When:
-        yield f"{when.value}:"
-        for row in (row for row in table if row.leaves and row.when is when):
+        if rows := [row for row in table if row.leaves and row.when is when]:
+            yield f"{when.value}:"
+        for row in rows:
             details = row.details if isinstance(row.details, str) else row.details()
             # The lines after the first hold the site's own values, which must not be rewrapped.
             text, *values = f"{row.what}: {details}".removesuffix(": ").split("\n")

@@ -8,7 +8,7 @@ import msgspec
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import merged, mismatch
 from sedna_like.data.schema.description import Description
-from sedna_like.federated.logic.bootstrap import Bootstrap, Polls
+from sedna_like.federated.logic.bootstrap import Bootstrap
 from sedna_like.federated.logic.roster import Admission, Applicant, Member
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
@@ -18,6 +18,7 @@ from sedna_like.federated.logic.rounds import (
     TaskKind,
     TrainingRound,
 )
+from sedna_like.federated.logic.schema_polls import Polls
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, Sums, Vote, add_sums
 from sedna_like.settings.peers import MAX_ROUNDS, AggregatorSettings
