@@ -99,6 +99,15 @@ def test_a_relay_whose_sites_all_only_evaluate_has_no_say(tmp_path):
     assert (last.workers, last.eval_metrics) == ({"plant": 0, "z": 6}, {"first": 4, "level": 2})
 
 
+@pytest.mark.parametrize(("trainers", "rounds"), [(TRAINERS, 2), ({}, 0)])
+def test_its_score_is_hidden_in_a_masked_sum(trainers, rounds, tmp_path):
+    options = {"rounds": rounds, "initial_model": Adder().weights, "secure_aggregation": True}
+    valid = TRAINERS | {"a": rows(3, 10)}
+    last = simulate(Adder, trainers, valid, job="job", store=tmp_path, **options)
+    assert last.eval_metrics == pytest.approx({"level": rounds + 4})
+    assert (last.evaluations["a"].masked, last.evaluations["a"].metrics) == (("level",), {})
+
+
 def test_it_adds_no_class_or_category_to_the_job(tmp_path):
     for job, odd in enumerate((table([1, 2], ["ill", "dead"]), table([1, 2], ward="west"))):
         with pytest.raises(InputError, match="values that the job's schema lacks"):

@@ -86,7 +86,7 @@ def test_workers_are_named_by_a_column_or_by_their_files(last_round, line, worke
 
 
 @pytest.mark.parametrize(
-    ("files", "evaluators"),
+    ("valid", "evaluators"),
     [
         ("new.npz", {"new": 1}),
         ("one.npz", {"one": 1}),
@@ -94,12 +94,10 @@ def test_workers_are_named_by_a_column_or_by_their_files(last_round, line, worke
         ("one.npz one.npz one.npz", {"all": 1, "one": 1, "one-3": 1}),
     ],
 )
-def test_a_further_validation_file_is_a_site_of_its_own(last_round, files, evaluators):
+def test_a_further_validation_file_is_a_site_of_its_own(last_round, valid, evaluators):
     np.savez("new.npz", x=[[1.0]], y=[0])
-    assert list(last_round(f"--train-data all.npz one.npz --valid-data {files}")["workers"]) == [
-        "all",
-        "one",
-    ]
+    last = last_round(f"--train-data all.npz one.npz --valid-data {valid}")
+    assert list(last["workers"]) == ["all", "one"]
     evaluations = read_history("checkpoints", "job")[-1].evaluations
     assert {name: given.samples for name, given in evaluations.items()} == evaluators
 
