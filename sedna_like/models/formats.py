@@ -5,8 +5,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import converter, import_tensorflow_formats
 from sedna_like.backend.export.named_tensors import from_records
@@ -20,6 +18,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import EstimatorError, InputError, blamed_on, printable
 from sedna_like.models.comparison import trial_rows
 from sedna_like.models.model import Model, as_model, built, declared_inputs
+from sedna_like.settings.peers import seed_for
 from sedna_like.weights.layout import LOCAL, difference
 
 PREDICTION_FORMATS = ("litert", "onnx", "saved_model")
@@ -162,11 +161,7 @@ def build_seed(stored: StoredModel) -> int:
 
     It decides the random values that a model keeps outside its weights, such as a projection.
     """
-    if not stored.checkpoint:
-        return 0
-    # This must equal the aggregator's seed_for(seed, 0, ""), which is in a layer above this one.
-    seed = stored.checkpoint.settings.get("seed", 0)
-    return xxhash.xxh3_64_intdigest(f"{seed}/0/".encode()) >> 33
+    return seed_for(stored.checkpoint.settings.get("seed", 0), 0, "") if stored.checkpoint else 0
 
 
 def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> None:

@@ -8,6 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+import xxhash
+
 from sedna_like.errors import InputError
 from sedna_like.settings.address import DEFAULT_ADDRESS, Address
 from sedna_like.settings.checks import (
@@ -386,3 +388,8 @@ class ServerSettings(_NetworkSettings):
             check_name(name, "model")
         if self.job is not None:
             check_name(self.job, "job")
+
+
+def seed_for(seed: int, round: int, name: str) -> int:
+    """Derive a worker's random seed for a round. It has 31 bits, which all frameworks accept."""
+    return xxhash.xxh3_64_intdigest(f"{seed}/{round}/{name}".encode()) >> 33

@@ -19,9 +19,9 @@ from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.federated.edge.site_data import conform_known
-from sedna_like.federated.logic.rounds import seed_for
 from sedna_like.federated.results import metrics_to_store
 from sedna_like.interrupts import contained
+from sedna_like.settings.peers import seed_for
 from sedna_like.simulation.sharing import EstimatorFactory
 from sedna_like.simulation.workers import SimulatedWorker
 from sedna_like.storage.checkpoints import Checkpoint

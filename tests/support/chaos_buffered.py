@@ -3,7 +3,7 @@
 Instead, each round is computed again in this process, from the updates that its manifest lists.
 """
 
-from sedna_like.federated.logic.rounds import seed_for
+from sedna_like.settings.peers import seed_for
 from sedna_like.strategies import FedAdam
 from sedna_like.strategies.strategy import Reduction, WeightedUpdate, fresh_state, rebased
 from sedna_like.weights.codec import codec_for

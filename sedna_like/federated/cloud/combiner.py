@@ -25,14 +25,13 @@ from sedna_like.federated.logic.rounds import (
     TaskKind,
     TrainingRound,
     round_size,
-    seed_for,
 )
 from sedna_like.federated.logic.state import WITHHELD
 from sedna_like.federated.results import Result, metrics_to_store
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.privacy.accounting import check_delta_below
 from sedna_like.privacy.site_level import ClippedSum, SiteLevelBudget
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings, seed_for
 from sedna_like.storage.records import Contribution, Manifest, Spent
 from sedna_like.strategies import Strategy
 from sedna_like.strategies.strategy import Floats, Reduction, WeightedUpdate, block_length, rebased

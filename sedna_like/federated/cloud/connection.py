@@ -15,7 +15,7 @@ from sedna_like.errors import InputError, printable
 from sedna_like.federated.cloud.combiner import Combiner
 from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
-from sedna_like.federated.logic.rounds import Task, TaskKind, seed_for
+from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.messages import (
     TASK_KINDS,
@@ -26,6 +26,7 @@ from sedna_like.federated.messages import (
     votes_from,
 )
 from sedna_like.settings.checks import check_name
+from sedna_like.settings.peers import seed_for
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
     INLINE_BYTES,

@@ -7,11 +7,9 @@ from enum import Enum, StrEnum, auto
 from itertools import filterfalse
 from typing import ClassVar, NamedTuple
 
-import xxhash
-
 from sedna_like.errors import InputError
 from sedna_like.federated.logic.roster import Arrival, Responses, Roster
-from sedna_like.settings.peers import AggregatorSettings
+from sedna_like.settings.peers import AggregatorSettings, seed_for
 from sedna_like.settings.policy import SMALLEST_GROUP
 from sedna_like.storage.records import Contribution
 
@@ -439,11 +437,6 @@ def check_round_size(settings: AggregatorSettings) -> None:
             f"the highest value, but a round of this job may have {size}. Raise workers, "
             "sample_size or quorum, or use fedavg with clip_norm."
         )
-
-
-def seed_for(seed: int, round: int, name: str) -> int:
-    """Derive a worker's random seed for a round. It has 31 bits, which all frameworks accept."""
-    return xxhash.xxh3_64_intdigest(f"{seed}/{round}/{name}".encode()) >> 33
 
 
 def sample(names: Iterable[str], size: int | None, seed: int, round: int) -> list[str]:

@@ -470,7 +470,9 @@ spec:
                       type: string
                   label:
                     description: The column, or the array of an .npz, that holds the targets. Separate
-                      several columns with commas.
+                      several columns with commas. For images with segmentation masks, it is the masks'
+                      folder or the ending of their names, which is needed only if that is not a usual
+                      one, such as masks.
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -541,6 +543,13 @@ spec:
                       type: number
                     maxItems: 2
                     minItems: 2
+                  maskValues:
+                    description: 'What stands for class 0, 1, 2 and so on in segmentation masks: for each,
+                      a grey level or palette index such as 128, a range such as 128-255, or a colour
+                      such as #ff0000. Masks of class numbers, or in black and white, need none.'
+                    type: array
+                    items:
+                      type: string
                   fineTuneFrom:
                     description: The saved model whose weights training starts from, as a path or an s3://
                       URL. Give a Keras file, a TensorFlow checkpoint, or a .safetensors or .pt file.
@@ -731,7 +740,9 @@ spec:
                         type: string
                     label:
                       description: The column, or the array of an .npz, that holds the targets. Separate
-                        several columns with commas.
+                        several columns with commas. For images with segmentation masks, it is the masks'
+                        folder or the ending of their names, which is needed only if that is not a usual
+                        one, such as masks.
                       type: string
                       maxLength: 4096
                       minLength: 1
@@ -802,6 +813,13 @@ spec:
                         type: number
                       maxItems: 2
                       minItems: 2
+                    maskValues:
+                      description: 'What stands for class 0, 1, 2 and so on in segmentation masks: for
+                        each, a grey level or palette index such as 128, a range such as 128-255, or a
+                        colour such as #ff0000. Masks of class numbers, or in black and white, need none.'
+                      type: array
+                      items:
+                        type: string
                     fineTuneFrom:
                       description: The saved model whose weights training starts from, as a path or an
                         s3:// URL. Give a Keras file, a TensorFlow checkpoint, or a .safetensors or .pt
