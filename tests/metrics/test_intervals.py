@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+from statsmodels.stats.proportion import proportion_confint
+
+from sedna_like import metrics
+from sedna_like.metrics.intervals import calibration, intervals
+
+
+def patients(rows, shift=0.0, strength=1.5, seed=0):
+    """Return labels, and the very probabilities with which they were drawn."""
+    random = np.random.default_rng(seed)
+    risk = 1 / (1 + np.exp(-shift - strength * random.normal(size=rows)))
+    return (random.random(rows) < risk).astype(int), risk
+
+
+def found(rows, by=intervals, **results):
+    return by(
+        {name: each.statistics for name, each in results.items()}, dict.fromkeys(results, rows)
+    )
+
+
+def wilson(is_right):
+    return pytest.approx(proportion_confint(is_right.sum(), len(is_right), method="wilson"))
+
+
+def delong(labels, scores):
+    """DeLong's interval as the paper defines it, from every pair of rows and without any bins."""
+    wins = (1 + np.sign(scores[labels == 1, None] - scores[labels == 0])) / 2
+    variance = sum(np.var(wins.mean(axis), ddof=1) / wins.shape[1 - axis] for axis in (0, 1))
+    ends = wins.mean() + np.array([-1.959964, 1.959964]) * np.sqrt(variance)
+    return pytest.approx(np.clip(ends, 0, 1), abs=0.005)
+
+
+@pytest.mark.parametrize(("rows", "strength"), [(12, 1), (300, 1.5), (50, 100)])
+def test_proportions_get_wilsons_interval(rows, strength):
+    y, risk = patients(rows, strength=strength)
+    names = "accuracy", "precision", "recall", "iou", "f_score"
+    ends = found(rows, **{name: getattr(metrics, name)(y, risk) for name in names})
+    said, is_right = risk > 0.5, (risk > 0.5) == y
+    assert ends["accuracy"] == wilson(is_right)
+    assert ends["precision"] == wilson(is_right[said])
+    assert ends["recall"] == wilson(is_right[y == 1])
+    assert ends["iou"] == wilson(is_right[said | (y == 1)])
+    assert ends["f_score"] == pytest.approx([2 * end / (1 + end) for end in ends["iou"]])
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("rows", "shift", "strength"), [(40, 0, 1), (300, 0, 1.5), (3000, -5.5, 1), (1000, 0, 8)]
+)
+def test_a_pooled_auc_is_within_half_a_point_of_delongs_interval(rows, shift, strength, seed):
+    y, risk = patients(rows, shift, strength, seed)
+    sites = zip(np.array_split(y, 4), np.array_split(risk, 4), strict=True)
+    auc = metrics.pool(metrics.roc_auc(*site) for site in sites)
+    assert found(rows, auc=auc)["auc"] == delong(y, risk)
+
+
+def test_tied_scores_count_as_half():
+    y, risk = patients(200)
+    assert found(200, auc=metrics.roc_auc(y, risk.round(1)))["auc"] == delong(y, risk.round(1))
+
+
+def test_each_class_has_an_interval_and_their_average_has_none():
+    random = np.random.default_rng(0)
+    y, scores = random.integers(3, size=200), random.dirichlet([1, 1, 1], 200)
+    ends = found(200, recall=metrics.recall(y, scores), auc=metrics.roc_auc(y, scores))
+    assert ends.keys() == {f"{name}/{index}" for name in ("recall", "auc") for index in range(3)}
+    assert ends["recall/2"] == wilson(scores.argmax(1)[y == 2] == 2)
+    assert ends["auc/1"] == delong(y == 1, scores[:, 1])
+
+
+def test_the_two_columns_of_a_softmax_have_one_auc():
+    y, risk = patients(200)
+    assert found(200, auc=metrics.roc_auc(y, np.c_[1 - risk, risk]))["auc"] == delong(y, risk)
+
+
+@pytest.mark.parametrize("function", [metrics.accuracy, metrics.recall, metrics.roc_auc])
+def test_weights_and_pixels_get_no_interval_and_no_curve(function):
+    y, risk = patients(400)
+    results = {
+        "fractions": function(
+            y, risk, sample_weight=np.where(y, 200 / y.sum(), 200 / (1 - y).sum())
+        ),
+        "whole_weights": function(y, risk, sample_weight=1 + y),
+    }
+    images = function(y.reshape(25, 4, 4), risk.reshape(25, 4, 4, 1))
+    for by in intervals, calibration:
+        assert found(400, by, **results) == found(25, by, images=images) == {}
+
+
+def test_what_cannot_be_estimated_gets_no_interval():
+    y, risk = patients(100)
+    results = {
+        "separated": metrics.roc_auc(y, y),
+        "four_positives": metrics.roc_auc(np.arange(100) < 4, risk),
+        "no_positives": metrics.recall(0 * y, risk),
+        "f2": metrics.f_score(y, risk, beta=2),
+        "pr_auc": metrics.pr_auc(y, risk),
+        "days": metrics.mean(np.r_[30, np.zeros(99)]),
+    }
+    assert found(100, **results) == {}
+
+
+@pytest.mark.parametrize(("rows", "shift", "groups"), [(5000, 0, 10), (5000, -4, 10), (70, 0, 3)])
+def test_a_calibration_curve_is_that_of_the_sorted_rows(rows, shift, groups):
+    y, risk = patients(rows, shift)
+    curve = found(rows, calibration, auc=metrics.roc_auc(y, risk))["auc"]
+    ends = np.cumsum([point.rows for point in curve])
+    assert (len(curve), ends[-1]) == (groups, rows)
+    for point, group in zip(curve, np.split(np.argsort(risk), ends[:-1]), strict=True):
+        assert point.predicted == pytest.approx(risk[group].mean(), abs=0.001)
+        assert (point.observed, point.interval) == (y[group].mean(), wilson(y[group]))
+
+
+def test_too_few_rows_give_no_calibration_curve():
+    assert found(19, calibration, auc=metrics.roc_auc(*patients(19))) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_metrics_of_keras_get_intervals_unless_they_are_weighted(is_weighted):
+    import keras
+
+    from sedna_like.backend.keras.metrics import with_statistics
+
+    y, risk = patients(400)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    own_thresholds = keras.metrics.AUC(name="coarse", thresholds=[0.1, 0.2])
+    model.compile(
+        loss="mse", weighted_metrics=["accuracy", "auc", "precision", "recall", own_thresholds]
+    )
+    weights = 1.0 + y if is_weighted else None
+    logs = model.evaluate(risk[:, None], y, sample_weight=weights, return_dict=True, verbose=0)
+    results = with_statistics(model, logs, verify=False)
+    ends, curves = found(400, **results), found(400, calibration, **results)
+    if is_weighted:
+        assert ends == curves == {}
+        return
+    is_right = (risk > 0.5) == y
+    assert ends.keys() == results.keys() - {"loss"}
+    assert (ends["accuracy"], ends["auc"]) == (wilson(is_right), delong(y, risk))
+    assert ends["recall"] == wilson(is_right[y == 1])
+    assert ends["precision"] == wilson(is_right[risk > 0.5])
+    assert curves.keys() == {"auc"}
+    lowest = curves["auc"][0]
+    assert lowest.predicted == pytest.approx(np.sort(risk)[: lowest.rows].mean(), abs=0.002)
