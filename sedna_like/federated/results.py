@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from sedna_like.errors import printable
+from sedna_like.metrics.intervals import Interval, intervals
 from sedna_like.metrics.statistics import (
     MAX_METRICS,
     MAX_SUMS,
@@ -162,7 +163,26 @@ def _without_statistics(answer: Contribution) -> Contribution:
         metrics=with_class_values(defined, answer.statistics),
         undefined=tuple(sorted(own.keys() - defined.keys())),
         statistics={},
+        # An answer with weights is from training, whose metrics are no estimate for new rows.
+        intervals={} if answer.digest else _own_intervals(answer, defined),
     )
+
+
+def _own_intervals(answer: Contribution, shown: Collection[str]) -> dict[str, Interval]:
+    """Return the confidence intervals of the metrics `shown`, from a site's own sums.
+
+    An interval tells how many rows are behind a value, and so how many are not. It is left out if
+    either number, or the size of a class, is below the site's `min_count`.
+    """
+    statistics = {n: s for n, s in answer.statistics.items() if n in shown}
+    found = intervals(statistics, {name: _samples(answer, name) for name in statistics})
+    return {
+        name: found[name]
+        for name, sums in statistics.items()
+        if name in found
+        and not sums.has_class_below(sums.floor)
+        and not any(0 < _samples(answer, name) - rows < sums.floor for rows in sums.class_rows)
+    }
 
 
 def _samples(site: Result | Contribution, name: str) -> int:

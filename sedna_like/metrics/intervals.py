@@ -18,8 +18,9 @@ from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, Statistics
 Interval = tuple[float, float]
 """The lower and the upper end of a 95% confidence interval."""
 
-FEWEST_ROWS_OF_A_CLASS = 5
-"""An AUC has an interval only if it has this many positive rows, and as many negative ones."""
+FEWEST_ROWS_OF_A_CLASS = 10
+"""An AUC has an interval only if it has this many positive rows, and as many negative ones. With
+fewer, DeLong's interval misses the true value far more often than one time in twenty."""
 MOST_GROUPS, FEWEST_ROWS_OF_A_GROUP = 10, 20
 
 T = TypeVar("T")
@@ -55,12 +56,9 @@ def intervals(
         statistics: The sums behind each metric of one evaluation.
         samples: For each metric, the number of rows that were evaluated.
     """
-    found = {}
+    found: dict[str, Interval] = {}
     for name, sums in _counting_rows(statistics, samples).items():
-        by_class = list(_class_intervals(name, sums))
-        found |= _named(name, by_class)
-        if sums.formula == "roc_auc" and _has_two_sides(sums) and by_class[1]:
-            found[name] = by_class[1]
+        found |= _named(name, sums, list(_class_intervals(name, sums)))
     return found
 
 
@@ -71,11 +69,11 @@ def calibration(
 
     The arguments and the names in the result are those of `intervals`.
     """
-    curves = {}
+    curves: dict[str, list[CalibrationPoint]] = {}
     for name, sums in _counting_rows(statistics, samples).items():
         if (scores := _bin_scores(sums)) is not None:
-            by_class = [list(_points(*each, scores)) for each in np.moveaxis(sums.table, 2, 0)]
-            curves |= _named(name, by_class)
+            by_class = [list(_points(each, scores)) for each in np.moveaxis(sums.table, 2, 0)]
+            curves |= _named(name, sums, by_class)
     return curves
 
 
@@ -87,10 +85,13 @@ def score_edges(bins: int) -> Floats:
     return edges
 
 
-def _named(name: str, by_class: Sequence[T | None]) -> dict[str, T]:
+def _named(name: str, sums: Statistics, by_class: Sequence[T | None]) -> dict[str, T]:
     """Name each class's result as the class's value of the metric is named. Skip empty ones."""
     listed = enumerate(by_class if len(by_class) <= MAX_LISTED_CLASSES else ())
-    return {f"{name}/{i}" if len(by_class) > 1 else name: each for i, each in listed if each}
+    named = {f"{name}/{i}" if len(by_class) > 1 else name: each for i, each in listed if each}
+    if f"{name}/1" in named and _has_two_sides(sums):
+        named[name] = named[f"{name}/1"]
+    return named
 
 
 def _counting_rows(
@@ -142,7 +143,7 @@ def _class_intervals(name: str, sums: Statistics) -> Iterator[Interval | None]:
 
 def _has_two_sides(sums: Statistics) -> bool:
     """Say whether an AUC's two classes are opposites with one curve, as after a softmax."""
-    if sums.shape[-1] != 2:
+    if sums.formula != "roc_auc" or sums.shape[-1] != 2:
         return False
     rows, areas = sums.table.sum(axis=1), sums.by_class()
     return bool(rows[0, 0] == rows[1, 1] and abs(areas[0] - areas[1]) < 0.001)
@@ -191,9 +192,9 @@ def _bin_scores(sums: Statistics) -> Floats | None:
     return scores
 
 
-def _points(negatives: Floats, positives: Floats, scores: Floats) -> Iterator[CalibrationPoint]:
+def _points(histogram: Floats, scores: Floats) -> Iterator[CalibrationPoint]:
     """Join a histogram's bins into groups with about equally many rows, and yield their points."""
-    rows = negatives + positives
+    rows, positives = histogram.sum(axis=0), histogram[1]
     reached, start, done = np.cumsum(rows), 0, 0.0
     size = max(reached[-1] // MOST_GROUPS, FEWEST_ROWS_OF_A_GROUP)
     while reached[-1] - done >= FEWEST_ROWS_OF_A_GROUP:

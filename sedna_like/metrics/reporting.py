@@ -1,10 +1,11 @@
-"""Present metrics to a reader: the site with the worst value, and a table of values by class."""
+"""Present metrics to a reader: the worst site, values with intervals, and a table by class."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from sedna_like.errors import printable
 from sedna_like.metrics.formulas import FORMULAS
+from sedna_like.metrics.intervals import Interval
 from sedna_like.metrics.statistics import Statistics, class_of
 
 _LOWER_IS_BETTER = re.compile(
@@ -16,22 +17,35 @@ _HIGHER_IS_BETTER = re.compile(
 
 
 def worst_sites(
-    by_site: Mapping[str, Mapping[str, float]], statistics: Mapping[str, Statistics], goal: str
+    values: Mapping[str, Mapping[str, float]],
+    intervals: Mapping[str, Mapping[str, Interval]],
+    goal: str,
 ) -> dict[str, str]:
-    """Map each metric that several sites report to the site with the worst value.
+    """Map each metric to the site that is clearly the worst in it, if there is such a site.
 
-    Whether higher is better is taken from the job's `goal`, or else the metric's formula, or else
-    its name. A metric is left out if none of them tells.
+    That site's whole confidence interval is worse than the interval of every other site that has a
+    value. Any smaller difference could be chance, as could one between values without intervals.
+
+    Args:
+        values: Each site's metrics, by site.
+        intervals: The intervals of those metrics that have one, by site.
+        goal: The job's `best_metric`, which may say that a lower value is better.
     """
-    columns: dict[str, dict[str, float]] = {}
-    for site in sorted(by_site):
-        for name, value in by_site[site].items():
-            columns.setdefault(name, {})[site] = value
-    return {
-        name: (min if way > 0 else max)(values, key=values.__getitem__)
-        for name, values in sorted(columns.items())
-        if len(values) > 1 and (way := direction(name, statistics, goal))
-    }
+    worst = {}
+    for name in sorted({name for own in intervals.values() for name in own}):
+        # A site without an interval could be anywhere.
+        ends = {s: intervals[s].get(name, (0, 1)) for s, own in values.items() if name in own}
+        if goal == f"min:{name}":
+            ends = {site: (-high, -low) for site, (low, high) in ends.items()}
+        ranked = sorted(ends, key=ends.__getitem__)
+        if len(ranked) > 1 and ends[ranked[0]][1] < ends[ranked[1]][0]:
+            worst[name] = ranked[0]
+    return worst
+
+
+def with_interval(value: float, interval: Interval | None) -> str:
+    """Format a metric's value, as "0.812 (0.774 to 0.851)" if it has a confidence interval."""
+    return f"{value:.3f} ({interval[0]:.3f} to {interval[1]:.3f})" if interval else f"{value:.4g}"
 
 
 def direction(name: str, statistics: Mapping[str, Statistics], goal: str = "") -> int:
@@ -47,12 +61,14 @@ def direction(name: str, statistics: Mapping[str, Statistics], goal: str = "") -
     return 1 if _HIGHER_IS_BETTER.search(whole.lower()) else 0
 
 
-def by_class(metrics: Mapping[str, float], classes: Sequence[str]) -> list[list[str]]:
+def by_class(
+    metrics: Mapping[str, float], classes: Sequence[str], intervals: Mapping[str, Interval] = {}
+) -> list[list[str]]:
     """Lay out per-class metrics as a table of strings: a header, then one row for each class."""
     columns: dict[str, dict[int, str]] = {}
     for name, value in metrics.items():
         if split := class_of(name, metrics):
-            columns.setdefault(split[0], {})[split[1]] = f"{value:.4g}"
+            columns.setdefault(split[0], {})[split[1]] = with_interval(value, intervals.get(name))
     rows = [["Class", *map(printable, columns)]]
     for index in sorted({index for column in columns.values() for index in column}):
         label = printable(classes[index]) if index < len(classes) else str(index)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, printable
+from sedna_like.metrics.intervals import CalibrationPoint, Interval, calibration, intervals
 from sedna_like.metrics.reporting import worst_sites
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.checks import check_name
@@ -67,7 +68,11 @@ class Checkpoint:
     site_eval_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
     """Each worker's own evaluation metrics, by worker name, less any that are undefined there."""
     worst_sites: dict[str, str] = field(default_factory=dict)
-    """For each evaluation metric, the name of the worker with the worst value, if that is known."""
+    """The worker that is clearly the worst, for each evaluation metric that has one: its whole
+    confidence interval is worse than every other worker's."""
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    """The 95% confidence interval, as (low, high), of each of `eval_metrics` that has one: a
+    proportion such as accuracy, or a ROC AUC, over rows that each count once."""
     train_means_of_sites: tuple[str, ...] = ()
     """The names of the training metrics that are only weighted means of the workers' values, and
     were not computed exactly over all their rows."""
@@ -114,6 +119,12 @@ class Checkpoint:
         return self._record_log.record_of(
             self.round, self._schema, self.settings, self.hyperparameters
         )
+
+    @property
+    def calibration(self) -> dict[str, list[CalibrationPoint]]:
+        """The calibration curve behind each AUC in `eval_metrics`: up to ten groups of rows, each
+        with its mean `predicted` probability, `observed` share, `interval` and `rows`."""
+        return calibration(self.statistics, _samples_by_metric(self.evaluations, self.statistics))
 
     @property
     def names(self) -> list[str]:
@@ -271,6 +282,8 @@ def checkpoint_of(
     place = manifest.round, manifest.generation
     site_values = _metrics_by_site(evaluation)
     pooled = (evaluation.statistics if evaluation else None) or {}
+    evaluations = evaluation.participants if evaluation else {}
+    site_intervals = {name: evaluations[name].intervals for name in site_values}
     return Checkpoint(
         round=manifest.round,
         weights=model.weights()
@@ -282,12 +295,15 @@ def checkpoint_of(
         eval_metrics=evaluation.metrics if evaluation else {},
         site_train_metrics=_metrics_by_site(manifest),
         site_eval_metrics=site_values,
-        worst_sites=worst_sites(site_values, pooled, manifest.settings.get("best_metric") or ""),
+        worst_sites=worst_sites(
+            site_values, site_intervals, manifest.settings.get("best_metric") or ""
+        ),
+        intervals=intervals(pooled, _samples_by_metric(evaluations, pooled)),
         train_means_of_sites=means_of_sites(manifest),
         eval_means_of_sites=means_of_sites(evaluation) if evaluation else (),
         absent=manifest.absent,
         updates=manifest.participants,
-        evaluations=evaluation.participants if evaluation else {},
+        evaluations=evaluations,
         statistics={} if is_brief else pooled,
         started_at=manifest.started_at,
         closed_at=manifest.closed_at,
@@ -306,6 +322,18 @@ def checkpoint_of(
 def _metrics_by_site(record: Manifest | EvaluationRecord | None) -> dict[str, dict[str, float]]:
     answers = sorted(record.participants.items()) if record else []
     return {name: answer.metrics for name, answer in answers if answer.samples}
+
+
+def _samples_by_metric(answers: dict[str, Contribution], names: Iterable[str]) -> dict[str, int]:
+    """Return the number of samples at the sites whose sums were pooled, for each of the metrics."""
+    return {
+        name: sum(
+            each.metric_samples.get(name, each.samples)
+            for each in answers.values()
+            if name in each.metrics or name in each.undefined or name in each.masked
+        )
+        for name in names
+    }
 
 
 def _no_rounds_error(round_store: RoundStore) -> InputError:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 import msgspec
 
 from sedna_like.errors import DamagedError, InputError, printable
+from sedna_like.metrics.intervals import Interval
 from sedna_like.metrics.statistics import Statistics, class_of
 from sedna_like.storage.store import Store
 from sedna_like.weights.layout import Layout
@@ -76,6 +77,9 @@ class Contribution:
     masked: tuple[str, ...] = ()
     """The names of the metrics that the worker added to a sum under secure aggregation. Its own
     values of them are in `metrics` only if the site has disclosed them."""
+    intervals: dict[str, Interval] = field(default_factory=dict)
+    """The 95% confidence interval of each of the worker's own evaluation metrics that has one, as
+    (low, high). Values for single classes have none."""
 
 
 @dataclass(frozen=True)
@@ -181,7 +185,8 @@ class EvaluationRecord:
 
     format_version: int = 2
     """The version of the JSON format in which a round's evaluation is stored. Version 2 added the
-    results of the individual sites behind a relay (an intermediate aggregator)."""
+    results of the individual sites behind a relay (an intermediate aggregator), and each site's
+    confidence intervals."""
     round: int
     closed_at: datetime
     participants: dict[str, Contribution]

@@ -215,9 +215,9 @@ def test_history_and_report_say_which_sites_values_are_masked(job, capsys):
     history(job=job.name, store=str(job.store))
     printed = capsys.readouterr().out
     assert re.search(r"^c +masked +masked *$", printed, re.MULTILINE)
-    assert "(worst disclosed: " in printed and "(worst: " not in printed
     page = render([JobSummary(job.name, read_history(job.store, job.name))])
-    assert "Worst disclosed" in page and "All sites<" not in page and ">masked<" in page
+    assert "sites that disclose it" in page and "Range of the sites<" not in page
+    assert ">masked<" in page
 
 
 @pytest.mark.parametrize("evaluating", ["a", "ab", "abc", "abcd"])

@@ -90,21 +90,21 @@ def test_evaluate_explains_bad_input(output_of, arguments, message):
     assert message in output_of("evaluate", "rows.csv", *arguments, status=2)
 
 
-def test_history_shows_the_worst_site_each_site_and_what_is_a_mean(output_of):
+def test_history_shows_each_site_the_intervals_and_what_is_a_mean(output_of):
     text = output_of("history", "--job=j")
-    assert "accuracy 0.6 (worst: a 0.5), auc 0.8333, f1" in text
-    assert "loss 2.6* (worst: b 3)" in text
+    assert "accuracy 0.6, auc 0.8333, f1 0.5833, loss 2.6*" in text
+    assert "0.600 (0.231 to 0.882)" in text and "accuracy 0.5 (0.095 to 0.905)" in text
     assert "* A mean of the sites' values" in text
     assert any(line.startswith("b ") and "accuracy 0.6667" in line for line in text.splitlines())
 
 
-def test_the_report_shows_the_worst_site_the_classes_and_both_figures(output_of, folder):
+def test_the_report_shows_the_intervals_the_classes_and_both_figures(output_of, folder):
     output_of("report", "--job=j")
     page = Page((folder / "report.html").read_text())
-    assert ["accuracy", "0.6", "Pooled rows", "a: 0.5", "0.5 to 0.6667"] in page.rows
-    assert ["loss", "2.6", "Mean of sites", "b: 3", "2 to 3"] in page.rows
-    assert ["ill", "0.6667"] in page.rows
-    assert {"Confusion matrix", "ROC curve of auc", "Evaluation auc"} <= {*page.captions}
+    assert ["accuracy", "0.600 (0.231 to 0.882)", "0.5 to 0.667"] in page.rows
+    assert ["loss", "2.6 (mean of sites)", "2 to 3"] in page.rows
+    assert ["ill", "0.667 (0.261 to 0.919)"] in page.rows
+    assert {"Confusion matrix", "ROC curve", "Scores"} <= {*page.captions}
 
 
 class Echo(Adder):

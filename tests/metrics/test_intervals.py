@@ -1,9 +1,18 @@
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from statsmodels.stats.proportion import proportion_confint
 
-from sedna_like import metrics
+from sedna_like import Checkpoints, metrics, simulate
+from sedna_like.cli.app import run
+from sedna_like.cli.commands.history import _worst
 from sedna_like.metrics.intervals import calibration, intervals
+from sedna_like.metrics.reporting import worst_sites
+from sedna_like.storage.records import Contribution
+from tests.support.delong import exact_delong
+from tests.support.jobs import Adder
 
 
 def patients(rows, shift=0.0, strength=1.5, seed=0):
@@ -24,11 +33,7 @@ def wilson(is_right):
 
 
 def delong(labels, scores):
-    """DeLong's interval as the paper defines it, from every pair of rows and without any bins."""
-    wins = (1 + np.sign(scores[labels == 1, None] - scores[labels == 0])) / 2
-    variance = sum(np.var(wins.mean(axis), ddof=1) / wins.shape[1 - axis] for axis in (0, 1))
-    ends = wins.mean() + np.array([-1.959964, 1.959964]) * np.sqrt(variance)
-    return pytest.approx(np.clip(ends, 0, 1), abs=0.005)
+    return pytest.approx(exact_delong(labels, scores), abs=0.005)
 
 
 @pytest.mark.parametrize(("rows", "strength"), [(12, 1), (300, 1.5), (50, 100)])
@@ -92,7 +97,7 @@ def test_what_cannot_be_estimated_gets_no_interval():
     y, risk = patients(100)
     results = {
         "separated": metrics.roc_auc(y, y),
-        "four_positives": metrics.roc_auc(np.arange(100) < 4, risk),
+        "nine_positives": metrics.roc_auc(np.arange(100) < 9, risk),
         "no_positives": metrics.recall(0 * y, risk),
         "f2": metrics.f_score(y, risk, beta=2),
         "pr_auc": metrics.pr_auc(y, risk),
@@ -144,3 +149,99 @@ def test_the_metrics_of_keras_get_intervals_unless_they_are_weighted(is_weighted
     assert curves.keys() == {"auc"}
     lowest = curves["auc"][0]
     assert lowest.predicted == pytest.approx(np.sort(risk)[: lowest.rows].mean(), abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("others", "goal", "expected"),
+    [
+        ([(0.61, 0.8), (0.7, 0.9)], "", "a"),
+        ([(0.59, 0.8), (0.7, 0.9)], "", None),
+        ([(0.7, 0.9), (0.3, 1.0)], "", None),
+        ([(0.7, 0.9), None], "", None),
+        ([(0.7, 0.9), (0.5, 0.6)], "min:score", "b"),
+        ([], "", None),
+    ],
+)
+def test_a_site_is_the_worst_only_if_its_interval_is_apart_from_all_others(others, goal, expected):
+    ends = dict(zip("abc", [(0.4, 0.6), *others], strict=False))
+    values = {
+        site: {"score": np.mean(each or 0.9), "loss": ord(site)} for site, each in ends.items()
+    }
+    by_site = {site: {"score": each} if each else {} for site, each in ends.items()}
+    assert worst_sites(values, by_site, goal) == ({"score": expected} if expected else {})
+
+
+class Given(Adder):
+    """Its probability is its first column."""
+
+    def train(self, data):
+        super().train(data)
+        return self.evaluate(data)
+
+    def evaluate(self, data):
+        y, risk = data.y, np.asarray(data.x)[:, 0]
+        functions = {"auc": metrics.roc_auc, "accuracy": metrics.accuracy, "recall": metrics.recall}
+        bare = float(metrics.accuracy(y, risk))
+        return {name: function(y, risk) for name, function in functions.items()} | {
+            "bare_acc": bare
+        }
+
+
+def hospitals():
+    """Return three sites' rows. The last site's labels are inverted."""
+    drawn = {name: patients(200, seed=seed) for seed, name in enumerate("abc")}
+    return {n: (risk[:, None], 1 - y if n == "c" else y) for n, (y, risk) in drawn.items()}
+
+
+def evaluated(store, sites=None, **settings):
+    sites = sites or hospitals()
+    simulate(Given, sites, sites, job="j", store=store, rounds=1, **settings)
+    return Checkpoints(store, "j").load()
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_a_job_has_the_intervals_of_all_rows_and_of_each_unmasked_site(tmp_path, is_masked):
+    last = evaluated(tmp_path, secure_aggregation=is_masked)
+    risk, y = (np.concatenate(part).ravel() for part in zip(*hospitals().values(), strict=True))
+    is_right = (risk > 0.5) == y
+    assert last.intervals == {
+        "auc": delong(y, risk),
+        "accuracy": wilson(is_right),
+        "recall": wilson(is_right[y == 1]),
+    }
+    assert sum(point.rows for point in last.calibration["auc"]) == 600
+    assert not any(update.intervals for update in last.updates.values())
+    if is_masked:
+        assert not any(site.intervals for site in last.evaluations.values())
+    else:
+        assert last.evaluations["a"].intervals["auc"] == delong(y[:200], risk[:200])
+    assert last.worst_sites == dict.fromkeys(() if is_masked else last.intervals, "c")
+
+
+def test_history_prints_the_worst_site_and_the_calibration(tmp_path, capsys):
+    last, arguments = evaluated(tmp_path), ["history", "--job=j", f"--store={tmp_path}"]
+    assert run(arguments) == 0
+    text = capsys.readouterr().out
+    assert f"(worst: c {last.site_eval_metrics['c']['auc']:.4g})" in text
+    assert f"{last.calibration['auc'][0].observed:.3f} (" in text.partition("Calibration")[2]
+    masked = last.evaluations | {"d": Contribution(200, masked=("auc",))}
+    assert _worst(replace(last, evaluations=masked))["auc"].startswith(" (worst disclosed: c ")
+    assert run([*arguments, "--json"]) == 0
+    entry = json.loads(capsys.readouterr().out)[-1]
+    assert entry["intervals"]["auc"] == list(last.intervals["auc"])
+    assert entry["calibration"]["auc"][0]["rows"] == last.calibration["auc"][0].rows
+
+
+@pytest.mark.parametrize("positives", [2, 198])
+def test_a_sites_interval_does_not_reveal_a_class_below_its_minimum_count(tmp_path, positives):
+    sites = hospitals()
+    sites["c"] = sites["c"][0], (np.arange(200) < positives).astype(int)
+    last = evaluated(tmp_path, sites)
+    assert last.evaluations["c"].intervals.keys() == {"accuracy"}
+    assert last.intervals.keys() == {"auc", "accuracy", "recall"}
+
+
+def test_a_metric_whose_sums_stay_at_the_sites_has_no_interval(tmp_path):
+    last = evaluated(tmp_path, worker_settings={"min_count": 10})
+    assert {"auc", "accuracy"} <= set(last.eval_means_of_sites)
+    assert (last.intervals.keys(), last.calibration) == ({"recall"}, {})

@@ -49,8 +49,7 @@ def test_a_job_has_the_pooled_values_and_each_sites_own(tmp_path):
         recalls = {site: own.get("recall") for site, own in last.site_eval_metrics.items()}
         assert recalls == {"healthy": None, "ill": 1, "mixed": 2 / 3}
         assert last.site_train_metrics == last.site_eval_metrics
-        assert (last.worst_sites["recall"], last.worst_sites["accuracy"]) == ("mixed", "healthy")
-        assert "rows" not in last.worst_sites
+        assert not last.worst_sites  # So few rows show no difference.
 
 
 def test_the_log_says_which_value_is_a_mean_of_sites(tmp_path, caplog):

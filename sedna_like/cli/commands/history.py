@@ -16,7 +16,7 @@ JSON_FIELDS = (
     *("round", "started_at", "closed_at", "workers", "rejected", "absent", "train_metrics"),
     *("eval_metrics", "updates", "evaluations", "settings", "strategy", "hyperparameters"),
     *("worst_sites", "train_means_of_sites", "eval_means_of_sites", "site_privacy"),
-    *("baselines", "classes", "statistics", "is_unchanged"),
+    *("baselines", "classes", "statistics", "is_unchanged", "intervals", "calibration"),
 )
 """The attributes of each round's `Checkpoint` that `sedna-like history --json` prints."""
 
@@ -66,7 +66,35 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None
                 for name in sorted({*last.updates, *last.evaluations})
             ),
         )
+        _print_all_sites(last)
     _print_record(rounds[-1].record)
+
+
+def _print_all_sites(entry: "Checkpoint") -> None:
+    """Print a round's pooled metrics with their intervals, and its first calibration curve."""
+    from sedna_like.metrics.reporting import with_interval
+    from sedna_like.metrics.statistics import without_class_values
+
+    values = without_class_values(entry.eval_metrics)
+    if entry.intervals:
+        print()
+        print_table(
+            (f"All sites in round {entry.round}", "Evaluation (95% interval)"),
+            (
+                (printable(name), with_interval(entry.eval_metrics[name], ends))
+                for name, ends in entry.intervals.items()
+                if name in entry.eval_metrics
+            ),
+        )
+    for curve in [curve for name, curve in entry.calibration.items() if name in values][:1]:
+        print()
+        print_table(
+            ("Calibration: predicted", "Observed (95% interval)", "Rows"),
+            (
+                (f"{p.predicted:.3g}", with_interval(p.observed, p.interval), str(p.rows))
+                for p in curve
+            ),
+        )
 
 
 def _print_record(record: "JobRecord") -> None:
@@ -126,7 +154,8 @@ def _worst(entry: "Checkpoint") -> dict[str, str]:
 def _metrics_of(site: "Contribution | None") -> str:
     if site is None:
         return ""
-    return _metrics(site.metrics, site.means_of_sites) or ("masked" if site.masked else "")
+    notes = {n: f" ({low:.3f} to {high:.3f})" for n, (low, high) in site.intervals.items()}
+    return _metrics(site.metrics, site.means_of_sites, notes) or ("masked" if site.masked else "")
 
 
 def _metrics(
