@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -13,6 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.errors import printable
+from sedna_like.metrics.intervals import CalibrationPoint
 from sedna_like.report.summary import JobSummary, Participation
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -34,15 +36,23 @@ LOGARITHMIC_RATIO = 1000
 LARGEST_DRAWN = 1e100
 
 
-def lines(series: Sequence[Mapping[int, float]], unit: str = "") -> bytes:
-    """Draw an SVG line chart of a value against the round number, with one line for each job.
+class Line(NamedTuple):
+    """One line of a chart: its values by round, and how it is drawn."""
+
+    points: Mapping[int, float]
+    colour: str
+    is_dashed: bool = False
+
+
+def lines(series: Sequence[Line], unit: str = "") -> bytes:
+    """Draw an SVG line chart of values against the round number.
 
     If a `unit` such as "s" is given, the y-axis shows that unit and starts at 0.
     """
     with _chart(3.1, 2.0) as axes:
-        drawn = [_drawable(list(points.values())) for points in series]
-        for points, values, colour in zip(series, drawn, JOB_COLOURS, strict=False):
-            _line(axes, list(points), values, colour)
+        drawn = [_drawable(list(line.points.values())) for line in series]
+        for line, values in zip(series, drawn, strict=True):
+            _line(axes, list(line.points), values, line.colour, line.is_dashed)
         if unit:
             axes.set_ylim(0, 1.08 * np.concatenate(drawn).max() or 1)
             axes.yaxis.set_major_formatter(EngFormatter(unit))
@@ -124,13 +134,35 @@ def roc(false_alarms: NDArray[np.float64], recall: NDArray[np.float64]) -> bytes
     `false_alarms` and `recall` are the false and the true positive rates, with a row for each
     threshold and a column for each class.
     """
-    with _chart(4.6, 3.4) as axes:
-        axes.plot((0, 1), (0, 1), color="#8b949e", linestyle=":")
+    with _unit_square("False positive rate", "True positive rate") as axes:
         for x, y, colour in zip(false_alarms.T, recall.T, JOB_COLOURS, strict=False):
             axes.plot(x, y, color=colour)
-        axes.set_xticks(np.linspace(0, 1, 6))
-        axes.set(xlabel="False positive rate", ylabel="True positive rate")
         return _svg(axes)
+
+
+def calibration(curves: Sequence[Sequence[CalibrationPoint]]) -> bytes:
+    """Draw an SVG chart with a calibration curve for each of the first 8 classes.
+
+    A single curve also gets a bar for each point's confidence interval.
+    """
+    with _unit_square("Predicted probability", "Observed share") as axes:
+        for curve, colour in zip(curves, JOB_COLOURS, strict=False):
+            x, y = [point.predicted for point in curve], [point.observed for point in curve]
+            axes.plot(x, y, color=colour, marker="o", markersize=3, linewidth=1)
+            if len(curves) == 1:
+                low, high = np.transpose([point.interval for point in curve])
+                axes.vlines(x, low, high, color=colour, alpha=0.4)
+        return _svg(axes)
+
+
+@contextmanager
+def _unit_square(x_label: str, y_label: str) -> Iterator[Axes]:
+    """Yield axes from 0 to 1, with the diagonal drawn."""
+    with _chart(2.5, 2.2) as axes:
+        axes.plot((0, 1), (0, 1), color="#8b949e", linestyle=":")
+        axes.set_xticks(np.linspace(0, 1, 6))
+        axes.set(xlabel=x_label, ylabel=y_label)
+        yield axes
 
 
 @contextmanager
@@ -154,9 +186,20 @@ def _drawable(values: ArrayLike) -> NDArray[np.float64]:
     return np.clip(np.asarray(values, np.float64), -LARGEST_DRAWN, LARGEST_DRAWN)
 
 
-def _line(axes: Axes, rounds: list[int], values: ArrayLike, colour: str) -> None:
-    marker = "o" if len(rounds) <= MAX_MARKED_POINTS else ""
-    axes.plot(rounds, values, color=colour, marker=marker, markersize=2.5)
+def _line(
+    axes: Axes, rounds: list[int], values: ArrayLike, colour: str, is_dashed: bool = False
+) -> None:
+    marker = "o" if len(rounds) <= (1 if is_dashed else MAX_MARKED_POINTS) else ""
+    style, width = ("--", 1) if is_dashed else ("-", 1.5)
+    axes.plot(
+        rounds,
+        values,
+        color=colour,
+        marker=marker,
+        markersize=2.5,
+        linestyle=style,
+        linewidth=width,
+    )
 
 
 def _choose_scale(axes: Axes, drawn: Sequence[NDArray[np.float64]]) -> None:

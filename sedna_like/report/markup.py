@@ -4,7 +4,8 @@ The page is built as an element tree and not from strings, so users' text is alw
 """
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from xml.etree.ElementTree import Element, tostring
 
 from sedna_like.errors import printable
@@ -12,7 +13,8 @@ from sedna_like.errors import printable
 Content = Element | str
 
 MAX_TABLE_ROWS = 500
-MAX_UNWRAPPED_LENGTH = 20
+MAX_UNWRAPPED_LENGTH = 24
+MAX_LISTED_SPANS = 12
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -28,16 +30,59 @@ img { width: 100% }
 .charts, .wide { display: grid; gap: 12px 20px }
 .charts { grid-template-columns: repeat(auto-fill, minmax(min(280px, 100%), 1fr)) }
 .wide { grid-template-columns: repeat(auto-fill, minmax(min(460px, 100%), 1fr)) }
-.table { overflow-x: auto; margin-bottom: 8px }
+/* A shadow shows at the right edge for as long as there is more to scroll to. */
+.table { overflow-x: auto; margin-bottom: 8px;
+  background: linear-gradient(white, white) right / 16px 100% no-repeat local,
+    linear-gradient(to left, #0004, #0000) right / 12px 100% no-repeat }
 table { border-collapse: collapse; width: 100%; font-size: 14px;
   font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: 5px 14px 5px 0;
   border-bottom: 1px solid #e3e6ea; max-width: 40em }
 th { color: #59636e; font-weight: 500; vertical-align: bottom }
 .short { white-space: nowrap }
-.key { display: inline-block; margin-right: 14px; white-space: nowrap }
+.key { display: inline-block; margin-right: 14px; max-width: 100% }
 .key span { display: inline-block; width: 11px; height: 11px; margin-right: 6px;
   border-radius: 2px }
+figure p, .note { font-size: 13px; margin: 2px 0 0 }
+.card { margin-bottom: 28px }
+.card h3 { font-size: 15px; margin: 14px 0 2px }
+.card th, .card td { padding-block: 3px }
+dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 2px 20px; margin: 0;
+  padding: 10px 14px; background: #f6f8fa; border-radius: 6px }
+dt { color: #59636e }
+dd { margin: 0 }
+.results { display: grid; grid-template-columns: minmax(0, 2.4fr) 1fr 1fr; gap: 0 20px }
+.results figure { margin-top: 14px }
+.alert { color: #b3261e; font-weight: 600; margin: 8px 0 0 }
+@media screen and (max-width: 860px) {
+  .results { grid-template-columns: 1fr 1fr }
+  .results > div { grid-column: 1 / -1; min-width: 0 }
+}
+@media screen and (max-width: 560px) {
+  dl { display: block }
+  dd + dt { margin-top: 6px }
+  body { padding: 0 12px }
+  table { font-size: 12px }
+  th, td { padding-right: 8px }
+}
+@page { margin: 14mm }
+@media print {
+  body { font-size: 11px; margin: 0; padding: 0; print-color-adjust: exact }
+  table, figcaption, summary, figure p, .note { font-size: 10px }
+  h2 { font-size: 15px; margin-top: 16px }
+  .card h3 { font-size: 12px }
+  .card { break-after: page; margin: 0 }
+  h2, h3, h2 + p, summary { break-after: avoid }
+  figure, tr { break-inside: avoid }
+  .charts { grid-template-columns: repeat(3, 1fr) }
+  .wide, .results { grid-template-columns: 1fr 1fr }
+  .results > div { grid-column: 1 / -1 }
+  .results figure { max-width: 70mm }
+  .table { overflow: visible; background: none }
+  .short { white-space: normal }
+  td:not(.short) { overflow-wrap: anywhere }
+  ::details-content { content-visibility: visible }
+}
 """
 
 
@@ -58,20 +103,35 @@ def key(label: str, colour: str) -> Element:
     return element("span", element("span", style=f"background: {colour}"), label, class_="key")
 
 
+def legend(labels: Iterable[str], colours: Iterable[str]) -> Element:
+    return element("p", *map(key, labels, colours))
+
+
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:.4g}"
 
 
-def figure(caption: str, svg: bytes) -> Element:
+def spans(rounds: Sequence[int]) -> str:
+    """Format a list of round numbers as ranges, such as 1, 2, 3, 7 as "1-3, 7"."""
+    runs = []
+    for _, run in groupby(enumerate(rounds), lambda pair: pair[1] - pair[0]):
+        first, *rest = (round for _, round in run)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    if len(runs) > MAX_LISTED_SPANS:
+        runs[MAX_LISTED_SPANS:] = [f"... ({len(rounds)} in all)"]
+    return ", ".join(runs)
+
+
+def figure(caption: str, svg: bytes, *below: Element) -> Element:
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     image = element("img", src=source, alt=f"Chart: {printable(caption)}")
-    return element("figure", element("figcaption", caption), image)
+    return element("figure", element("figcaption", caption), image, *below)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[Content]]) -> Element:
-    lines = [element("tr", *(element("th", name) for name in header))]
-    lines += [element("tr", *map(_cell, row)) for row in rows[:MAX_TABLE_ROWS]]
-    frame = element("div", element("table", *lines), class_="table")
+    head = element("thead", element("tr", *(element("th", name) for name in header)))
+    lines = [element("tr", *map(_cell, row)) for row in rows[:MAX_TABLE_ROWS]]
+    frame = element("div", element("table", head, *lines), class_="table")
     if len(rows) > MAX_TABLE_ROWS:
         frame.append(omitted(len(rows) - MAX_TABLE_ROWS, "rows"))
     return frame

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from itertools import accumulate, groupby
+from itertools import accumulate
 from pathlib import Path
 from statistics import median
 from xml.etree.ElementTree import Element
@@ -12,20 +12,31 @@ from rich.filesize import decimal
 
 from sedna_like.durable import write_file
 from sedna_like.errors import InputError
-from sedna_like.metrics.formulas import FORMULAS, Counts, Floats
+from sedna_like.metrics.formulas import Counts, Floats
 from sedna_like.metrics.reporting import by_class, class_names, direction
 from sedna_like.metrics.statistics import Statistics, marked, without_class_values
 from sedna_like.privacy.accounting import rounded_up
 from sedna_like.report import charts
-from sedna_like.report.markup import Content, document, element, figure, key, number, omitted, table
+from sedna_like.report.card import card, own_value
+from sedna_like.report.markup import (
+    Content,
+    document,
+    element,
+    figure,
+    key,
+    legend,
+    number,
+    omitted,
+    spans,
+    table,
+)
 from sedna_like.report.summary import JobSummary, Metric, Participation, metrics_of
-from sedna_like.storage.checkpoints import Checkpoint, privacy_spent, read_history
-from sedna_like.storage.records import Contribution
+from sedna_like.storage.checkpoints import Checkpoint, privacy_spent
 
 MAX_JOBS = len(charts.JOB_COLOURS)
 MAX_METRICS = 16
 MAX_METRIC_COLUMNS = 4
-MAX_LISTED_SPANS = 12
+MAX_SHARING_A_CHART = 5
 
 Jobs = Sequence[JobSummary]
 
@@ -39,11 +50,7 @@ def write_report(store: str | Path, jobs: str | Sequence[str], *, output: str | 
     jobs, output = [jobs] if isinstance(jobs, str) else jobs, Path(output).expanduser()
     if not 1 <= len(jobs) <= MAX_JOBS:
         raise InputError(f"A report cannot show {len(jobs)} jobs. Give 1 to {MAX_JOBS}.")
-    summaries = []
-    for job in jobs:
-        elsewhere, slash, name = job.rstrip("/").rpartition("/")
-        summaries.append(JobSummary(job, read_history(elsewhere + slash or store, name)))
-    page = render(summaries)
+    page = render([JobSummary.read(store, job) for job in jobs])
     try:
         if output.exists() and not output.is_file():
             output.write_text(page, encoding="utf-8")  # such as /dev/stdout
@@ -56,130 +63,112 @@ def write_report(store: str | Path, jobs: str | Sequence[str], *, output: str | 
 
 
 def render(jobs: Jobs) -> str:
+    """Return the page: each job's model card, and then how the training went."""
     metrics = metrics_of(jobs)
     shown = sorted(metrics[:MAX_METRICS])
-    body = [
-        _overview(jobs, shown[:MAX_METRIC_COLUMNS]),
-        *_unchanged(jobs),
-        *_metrics(jobs, shown, len(metrics) - len(shown)),
-        *_last_models(jobs),
-        *_spread(jobs, shown),
-        *_attendance(jobs, shown[:MAX_METRIC_COLUMNS]),
-        *_costs(jobs),
-        *_privacy(jobs),
+    if len(jobs) == 1:
+        title, cards = f"Model card: {jobs[0].label}", [card(jobs[0])]
+    else:
+        title = f"Report on {', '.join(job.label for job in jobs)}"
+        cards = [_comparison(jobs), *(card(job, f"Model card: {job.label}") for job in jobs)]
+    sections = [
+        _training(jobs, shown, len(metrics) - len(shown)),
+        *map(_by_class, jobs),
+        *(_worth_it(job.label, e) for job in jobs for e in job.history if e.baselines),
+        _spread(jobs, shown),
+        _attendance(jobs, shown[:MAX_METRIC_COLUMNS]),
+        _costs(jobs),
+        _privacy(jobs),
     ]
-    return document(f"Report on {', '.join(job.label for job in jobs)}", body)
+    return document(title, [*cards, *(element("section", *each) for each in sections)])
 
 
-def _overview(jobs: Jobs, metrics: Sequence[Metric]) -> Element:
-    rows: list[list[Content]] = []
-    for job, colour in zip(jobs, charts.JOB_COLOURS, strict=False):
-        last = job.history[-1]
-        latest = {metric: values[max(values)] for metric, values in job.values.items()}
-        rows.append(
-            [
-                key(job.label, colour),
-                last.strategy,
-                f"{last.round} of {last.settings.get('rounds')}",
-                str(len(job.sites)),
-                *(number(latest.get(metric)) for metric in metrics),
-                _duration(sum(job.seconds.values())),
-                decimal(int(sum(job.uploaded_bytes.values()))),
-            ]
-        )
-    titles = [_title(jobs, metric) for metric in metrics]
-    return table(["Job", "Strategy", "Round", "Workers", *titles, "Time", "Uploaded"], rows)
-
-
-def _unchanged(jobs: Jobs) -> Iterator[Element]:
-    for job in jobs:
-        if rounds := [entry.round for entry in job.history if entry.is_unchanged]:
-            text = f"In these rounds of {job.label}, no site changed any weight: {_spans(rounds)}."
-            yield element("p", element("strong", text))
-
-
-def _title(jobs: Jobs, metric: Metric) -> str:
-    return marked(str(metric), any(metric in job.means_of_sites for job in jobs))
-
-
-def _metrics(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Element]:
-    yield from _section(
-        "Metrics",
-        "Each is that of all sites' rows together, or else says that it is a mean of the sites' "
-        "values, weighted by their samples.",
+def _comparison(jobs: Jobs) -> Element:
+    """Return a table of the jobs' results, each for the round that its model card shows."""
+    names = list(dict.fromkeys(name for job in jobs for name in job.results))[:MAX_METRIC_COLUMNS]
+    rows: list[list[Content]] = [
         [
-            figure(_title(jobs, m), charts.lines([job.values.get(m, {}) for job in jobs]))
-            for m in metrics
-        ],
+            key(job.label, colour),
+            job.chosen.strategy,
+            f"{job.chosen.round} of {job.history[-1].settings.get('rounds')}",
+            str(len(job.sites)),
+            *(job.results.get(name, "") for name in names),
+            _duration(sum(job.seconds.values())),
+            decimal(int(sum(job.uploaded_bytes.values()))),
+        ]
+        for job, colour in zip(jobs, charts.JOB_COLOURS, strict=False)
+    ]
+    return table(["Job", "Strategy", "Round", "Workers", *names, "Time", "Uploaded"], rows)
+
+
+def _training(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Element]:
+    heading, *rest = _section(
+        "Training",
+        "Solid lines are on all sites' validation rows, and dashed ones on their training rows.",
+        [_curves(jobs, related) for related in _related(jobs, metrics)],
         otherwise="No worker has reported a metric.",
     )
+    yield heading
+    if len(jobs) > 1:
+        yield legend((job.label for job in jobs), charts.JOB_COLOURS)
+    yield from rest
     if more:
         yield omitted(more, "metrics")
 
 
-def _last_models(jobs: Jobs) -> Iterator[Element]:
-    """Yield the report's HTML sections on each job's most recently evaluated global model.
+def _related(jobs: Jobs, metrics: Sequence[Metric]) -> list[list[Metric]]:
+    """Group the metrics that share a chart.
 
-    A section shows each overall metric beside that of the worst site, per-class results and charts,
-    and any comparison with non-federated baselines.
+    A metric's training and evaluation values always do. So do a single job's scores from 0 to 1,
+    such as accuracy and recall, since no colours are then needed to tell jobs apart.
     """
-    for job in jobs:
-        if evaluated := [entry for entry in job.history if entry.eval_metrics]:
-            entry = evaluated[-1]
-            yield element("h2", f"Round {entry.round} of {job.label}")
-            yield _beside_the_worst_site(entry)
-            header, *rows = by_class(entry.eval_metrics, entry.classes)
-            if rows:
-                yield table(header, rows)
-            yield element("div", *_figures(entry), class_="wide")
-            if entry.baselines:
-                yield from _worth_it(job.label, entry)
+    by_name: dict[str, list[Metric]] = {}
+    for metric in metrics:
+        by_name.setdefault(metric.name, []).append(metric)
+    job = jobs[0]
+    scores = [
+        name
+        for name, stages in by_name.items()
+        if len(jobs) == 1
+        and direction(name, job.chosen.statistics) > 0
+        and all(0 <= value <= 1 for stage in stages for value in job.values[stage].values())
+    ][:MAX_SHARING_A_CHART]
+    shared = [metric for name in scores for metric in by_name.pop(name)]
+    return list(filter(None, [shared, *by_name.values()]))
 
 
-def _beside_the_worst_site(entry: Checkpoint) -> Element:
-    rows = []
-    for name, value in without_class_values(entry.eval_metrics).items():
-        own = [a.metrics[name] for a in entry.evaluations.values() if name in a.metrics]
-        worst = entry.worst_sites.get(name)
-        rows.append(
-            (
-                name,
-                number(value),
-                "Mean of sites" if name in entry.eval_means_of_sites else "Pooled rows",
-                f"{worst}: {_own_value(entry.evaluations[worst], name)}" if worst else "",
-                f"{number(min(own))} to {number(max(own))}" if own else "",
-            )
-        )
-    if any(site.masked and not site.metrics for site in entry.evaluations.values()):
-        return table(("Metric", "Value", "From", "Worst disclosed", "All disclosed"), rows)
-    return table(("Metric", "Value", "From", "Worst site", "All sites"), rows)
+def _curves(jobs: Jobs, metrics: Sequence[Metric]) -> Element:
+    series, labels = [], dict[str, str]()
+    for metric in metrics:
+        is_mean = any(metric in job.means_of_sites for job in jobs)
+        # Evaluation comes first, so a label is qualified if only the training value is a mean.
+        if metric.name not in labels:
+            labels[metric.name] = marked(metric.name, is_mean)
+        elif is_mean and labels[metric.name] == metric.name:
+            labels[metric.name] += " (in training, mean of sites)"
+        colours = charts.JOB_COLOURS[list(labels).index(metric.name) :]
+        series += [
+            charts.Line(job.values.get(metric, {}), colour, metric.stage == "Training")
+            for job, colour in zip(jobs, colours, strict=False)
+        ]
+    if len(labels) > 1:
+        return figure("Scores", charts.lines(series), legend(labels.values(), charts.JOB_COLOURS))
+    return figure(labels[metrics[0].name], charts.lines(series))
 
 
-def _own_value(answer: Contribution | None, name: str) -> str:
-    if answer is None:
-        return ""
-    if name not in answer.metrics:
-        return "masked"
-    return marked(number(answer.metrics[name]), name in answer.means_of_sites)
-
-
-def _figures(entry: Checkpoint) -> Iterator[Element]:
+def _by_class(job: JobSummary) -> Iterator[Element]:
+    """Yield the section with the per-class values and the confusion matrix of the chosen round."""
+    entry, parts = job.chosen, []
+    header, *rows = by_class(entry.eval_metrics, entry.classes, entry.intervals)
+    if rows:
+        parts.append(table(header, rows))
     statistics = {name: each for name, each in entry.statistics.items() if each.is_valid()}
     if (matrix := _confusion_matrix(statistics)) is not None:
-        names = class_names(len(matrix), entry.classes)
-        yield figure("Confusion matrix", charts.confusion(matrix, names))
-    curves = [name for name, each in statistics.items() if FORMULAS[each.formula].is_curve]
-    if curves:
-        name = max(curves, key=lambda name: statistics[name].formula == "roc_auc")
-        counts = Counts.of(statistics[name].table)
-        with np.errstate(invalid="ignore"):
-            drawn = figure(
-                f"ROC curve of {name}", charts.roc(1 - counts.specificity, counts.recall)
-            )
-        if (classes := counts.true_positives.shape[1]) > 1:
-            names = class_names(classes, entry.classes)
-            drawn.append(element("p", *map(key, names, charts.JOB_COLOURS)))
-        yield drawn
+        drawn = charts.confusion(matrix, class_names(len(matrix), entry.classes))
+        parts.append(element("div", figure("Confusion matrix", drawn), class_="wide"))
+    if parts:
+        yield element("h2", f"Results by class in round {entry.round} of {job.label}")
+        yield from parts
 
 
 def _confusion_matrix(statistics: Mapping[str, Statistics]) -> Floats | None:
@@ -233,12 +222,16 @@ def _worth_it(label: str, entry: Checkpoint) -> Iterator[Element]:
 
 
 def _spread(jobs: Jobs, metrics: Sequence[Metric]) -> Iterator[Element]:
-    spreads = {metric: [job.spread(metric) for job in jobs] for metric in metrics}
+    spreads: dict[str, Element] = {}
+    for metric in metrics:
+        # Evaluation comes first, and a training value is drawn only in its absence.
+        if metric.name not in spreads and any(series := [job.spread(metric) for job in jobs]):
+            spreads[metric.name] = figure(str(metric), charts.bands(series))
     return _section(
         "Spread between sites",
         "The line is the median site. The band reaches from the lowest to the highest. A site "
         "whose values are masked is not shown.",
-        [figure(str(m), charts.bands(series)) for m, series in spreads.items() if any(series)],
+        list(spreads.values()),
         otherwise="No two sites have reported the same metric unmasked.",
     )
 
@@ -249,7 +242,7 @@ def _attendance(jobs: Jobs, metrics: Sequence[Metric]) -> Iterator[Element]:
     trained = [job for job in jobs if job.sites]
     yield element("div", *(figure(j.label, charts.attendance(j)) for j in trained), class_="wide")
     left_out = [
-        (job.label, name, outcome.label, _spans(rounds), reason)
+        (job.label, name, outcome.label, spans(rounds), reason)
         for job in jobs
         for (name, outcome, reason), rounds in job.left_out.items()
     ]
@@ -269,7 +262,7 @@ def _sites(job: JobSummary, metrics: Sequence[Metric]) -> Element:
             name,
             str(list(site.outcomes.values()).count(Participation.COUNTED)),
             f"{site.updates[-1].samples:,}" if site.updates else "",
-            *(_own_value(latest[metric].get(name), metric.name) for metric in metrics),
+            *(own_value(latest[metric].get(name), metric.name) for metric in metrics),
             _duration(median(u.seconds for u in site.updates)) if site.updates else "",
             decimal(sum(update.uploaded_bytes for update in site.updates)),
             *[f"{median(site.staleness):g}" if site.staleness else ""] * is_buffered,
@@ -291,7 +284,11 @@ def _costs(jobs: Jobs) -> Iterator[Element]:
     return _section(
         "Time and bytes",
         "The bytes are those of the updates that counted.",
-        [figure(title, charts.lines(series, unit)) for title, series, unit in costs if any(series)],
+        [
+            figure(title, charts.lines(list(map(charts.Line, series, charts.JOB_COLOURS)), unit))
+            for title, series, unit in costs
+            if any(series)
+        ],
         otherwise="No round has been trained.",
     )
 
@@ -316,14 +313,3 @@ def _section(title: str, note: str, figures: list[Element], otherwise: str) -> I
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 120 else str(timedelta(seconds=round(seconds)))
-
-
-def _spans(rounds: Sequence[int]) -> str:
-    """Format a list of round numbers as ranges, such as 1, 2, 3, 7 as "1-3, 7"."""
-    spans = []
-    for _, run in groupby(enumerate(rounds), lambda pair: pair[1] - pair[0]):
-        first, *rest = (round for _, round in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    if len(spans) > MAX_LISTED_SPANS:
-        spans[MAX_LISTED_SPANS:] = [f"... ({len(rounds)} in all)"]
-    return ", ".join(spans)

@@ -5,11 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple, Self
 
-from sedna_like.metrics.statistics import without_class_values
-from sedna_like.storage.checkpoints import Checkpoint
+from sedna_like.metrics.reporting import with_interval
+from sedna_like.metrics.statistics import marked, without_class_values
+from sedna_like.storage.best import find_best
+from sedna_like.storage.checkpoints import Checkpoint, find_round, read_checkpoint, read_history
 from sedna_like.storage.records import Contribution
+from sedna_like.storage.round_store import RoundStore
+from sedna_like.storage.store import open_store
 
 
 class Metric(NamedTuple):
@@ -66,6 +71,46 @@ class JobSummary:
 
     label: str
     history: Sequence[Checkpoint]
+    best: Checkpoint | None = None
+    """The best round, if the job has a `best_metric` that was reported."""
+
+    @classmethod
+    def read(cls, store: str | Path, job: str) -> Self:
+        """Read the job that is named `job` in `store`, or in another store if it is STORE/JOB."""
+        elsewhere, slash, name = job.rstrip("/").rpartition("/")
+        store = elsewhere + slash or store
+        history, best = read_history(store, name), None
+        if goal := history[-1].settings.get("best_metric"):
+            rounds = RoundStore(open_store(store), name)
+            # Not `Checkpoints.load`, which would download the weights.
+            if (round := find_best(rounds, goal, history[-1].round).round) is not None:
+                best = read_checkpoint(rounds, find_round(rounds, round))
+        return cls(job, history, best)
+
+    @cached_property
+    def chosen(self) -> Checkpoint:
+        """The round that the report describes: the best, or else the last that was evaluated."""
+        evaluated = [entry for entry in self.history if entry.eval_metrics]
+        return self.best or (evaluated or self.history)[-1]
+
+    @cached_property
+    def results(self) -> dict[str, str]:
+        """The chosen round's evaluation metrics as text, with their intervals.
+
+        AUCs come first, then the others that have an interval, and then the job's `best_metric`.
+        """
+        entry = self.chosen
+        values = without_class_values(entry.eval_metrics)
+        goal = (entry.settings.get("best_metric") or "").partition(":")[2]
+        aucs = [name for name, sums in entry.statistics.items() if sums.formula == "roc_auc"]
+        return {
+            n: marked(
+                with_interval(values[n], entry.intervals.get(n)), n in entry.eval_means_of_sites
+            )
+            for n in sorted(
+                values, key=lambda n: (n not in aucs, n not in entry.intervals, n != goal)
+            )
+        }
 
     @cached_property
     def trained(self) -> list[Checkpoint]:

@@ -1,0 +1,116 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sedna_like import Checkpoints, DataSource, simulate
+from sedna_like.metrics.reporting import with_interval
+from sedna_like.report.page import render, write_report
+from sedna_like.report.summary import JobSummary
+from sedna_like.storage.records import Spent
+from sedna_like.strategies.registry import create_strategy
+from tests.metrics.test_intervals import Given, hospitals
+from tests.report.test_page import MARKUP, Page
+
+
+def page_of(store, estimator=Given, train=None, valid=None, **settings):
+    train = train or hospitals()
+    simulate(estimator, train, valid or train, job="j", store=store, **{"rounds": 2} | settings)
+    write_report(store, "j", output=store / "report.html")
+    return Page((store / "report.html").read_text(encoding="utf-8"))
+
+
+def test_the_card_comes_first_and_says_what_was_run_and_how_well(tmp_path):
+    page = page_of(tmp_path)
+    last = Checkpoints(tmp_path, "j").load()
+    card = page.text.partition("\nTraining\n")[0]
+    assert f"Finished. Round 2 of 2 closed on {last.closed_at:%Y-%m-%d at %H:%M} UTC" in card
+    assert f"All sites: Given, SHA-256 {last.record.sites['a'].sha256[:12]}" in card
+    assert "No secure aggregation. No differential privacy.\nAll sites: minimum count 3" in card
+    assert "same code" not in card
+    name, value, sites = page.rows[1]
+    assert (name, value) == ("auc", with_interval(last.eval_metrics["auc"], last.intervals["auc"]))
+    assert sites.endswith("worst at c")
+    own = with_interval(last.site_eval_metrics["a"]["auc"], last.evaluations["a"].intervals["auc"])
+    starts = [row[:5] for row in page.rows]
+    assert ["a", "Trained", "200", "200", own] in starts
+    assert ["All 3 sites", "", "600", "600", value] in starts
+    assert page.captions[:3] == ["ROC curve", "Calibration", "Scores"]
+    assert not {"auc", "recall"} & {*page.captions}  # They share the chart of scores.
+
+
+def test_users_text_stays_text_in_the_card(tmp_path):
+    class Marked(Given):
+        def evaluate(self, data):
+            return {MARKUP: super().evaluate(data)["auc"]}
+
+    names = np.array([f"no {MARKUP}", f"yes {MARKUP}"])
+    sites = {
+        site: DataSource(x, names[y], columns=[f"x {MARKUP}"], label_columns=[f"y {MARKUP}"])
+        for site, (x, y) in hospitals().items()
+    }
+    page = page_of(tmp_path, Marked, sites, best_metric=f"max:{MARKUP}")
+    assert f"y {MARKUP} (no {MARKUP}, yes {MARKUP})" in page.text
+    assert f"1 column: x {MARKUP}" in page.text and f"the best {MARKUP} on" in page.text
+    assert page.rows[1][0] == MARKUP
+    assert "script" not in page.tags
+    assert all(link.startswith("data:") for link in page.links)
+
+
+def test_the_card_shows_the_best_round_with_its_curves(tmp_path):
+    class Peaking(Given):
+        round = 0
+
+        def train(self, data, round_number):
+            self.round = round_number
+            super().train(data)
+
+        def evaluate(self, data):
+            return super().evaluate(data) | {"loss": abs(self.round - 1)}
+
+    page = page_of(tmp_path, Peaking, rounds=3, best_metric="min:loss")
+    assert "Results of round 1\n" in page.text and "Round 3 of 3" in page.text
+    assert ["loss", "0 (mean of sites)", "0 to 0"] in page.rows
+    assert "Calibration" in page.captions
+
+
+def test_a_site_with_other_code_is_named(tmp_path):
+    class Other(Given):
+        pass
+
+    page = page_of(tmp_path, {"a": Given, "b": Given, "c": Other})
+    assert "\na, b: Given, SHA-256 " in page.text and "\nc: Other, SHA-256 " in page.text
+    assert "The sites did not all run the same code." in page.text
+
+
+def test_a_site_that_only_validated_is_shown_as_such(tmp_path):
+    train = hospitals()
+    page = page_of(tmp_path, train=train, valid={"c": train.pop("c")})
+    assert ["c", "Only validated", "", "200"] in [row[:4] for row in page.rows]
+
+
+def test_a_masked_job_shows_pooled_results_alone(tmp_path):
+    page = page_of(tmp_path, secure_aggregation=True)
+    assert "Secure aggregation. No differential privacy." in page.text
+    assert ["a", "Trained", "200", "200", "masked", "masked", "masked"] in page.rows
+    assert " to " in page.rows[1][1] and not page.rows[1][2]
+
+
+def test_record_level_privacy_says_at_how_many_sites_it_holds(tmp_path):
+    page_of(tmp_path)
+    last = Checkpoints(tmp_path, "j").load()
+    spent = {"a": Spent(2, 1e-5), "b": Spent(3, 1e-6)}
+    updates = {name: replace(each, privacy=spent.get(name)) for name, each in last.updates.items()}
+    text = Page(render([JobSummary("j", [replace(last, updates=updates)])])).text
+    assert "for each row, at 2 of 3 training sites: at most ε = 3" in text and "δ = 1e-05." in text
+
+
+@pytest.mark.slow
+def test_site_level_privacy_shows_its_budget_and_no_counts(tmp_path):
+    private = {"site_epsilon": 8, "site_delta": 1e-3, "privacy_key": tmp_path / "key"}
+    private["worker_settings"] = {"disclose": ["metrics", "histograms"]}
+    page = page_of(
+        tmp_path / "store", strategy=create_strategy("fedavg", {"clip_norm": 1}), **private
+    )
+    assert "Differential privacy for each site: ε = " in page.text
+    assert ["a", "Trained", "not stored", "not stored"] in [row[:4] for row in page.rows]
