@@ -72,18 +72,18 @@ def _facts(job: JobSummary) -> dict[str, list[str]]:
     inputs = f"{len(record.inputs)} column{'s' * (len(record.inputs) > 1)}: {_names(record.inputs)}"
     unnamed = "Images" if entry._schema.get("images") else "Inputs that the data does not name"
     status = "Stored" if record.status == "unknown" else record.status.capitalize()
+    rounds = last.settings.get("rounds")
+    event = f"Round {last.round} of {rounds} closed" if rounds else "It began"
+    method = entry.strategy.removesuffix("()") if rounds else "It only validates a given model."
     release = record.versions.get("sedna_like")
     return {
         "Predicts": [f"{label} ({_names(entry.classes)})" if entry.classes else label],
         "From": [inputs if record.inputs else unnamed],
         "Job": [
-            f"{status}. Round {last.round} of {last.settings.get('rounds')} closed on "
-            f"{last.closed_at:%Y-%m-%d at %H:%M} UTC"
+            f"{status}. {event} on {last.closed_at:%Y-%m-%d at %H:%M} UTC"
             + (f", with sedna_like {release}." if release else "."),
         ],
-        "Method": [
-            entry.strategy.removesuffix("()") if last.round else "Nothing was trained in this job."
-        ],
+        "Method": [method],
         "Code": _grouped(record, _code),
         "Protections": [_job_protections(job), *_grouped(record, _site_protections)],
     }

@@ -72,15 +72,16 @@ dd { margin: 0 }
   h2 { font-size: 15px; margin-top: 16px }
   .card h3 { font-size: 12px }
   .card { break-after: page; margin: 0 }
+  .table + .card { break-before: page }
   h2, h3, h2 + p, summary { break-after: avoid }
   figure, tr { break-inside: avoid }
   .charts { grid-template-columns: repeat(3, 1fr) }
   .wide, .results { grid-template-columns: 1fr 1fr }
   .results > div { grid-column: 1 / -1 }
-  .results figure { max-width: 70mm }
+  .results figure { max-width: 52mm }
   .table { overflow: visible; background: none }
   .short { white-space: normal }
-  td:not(.short) { overflow-wrap: anywhere }
+  td:not(.short) { overflow-wrap: anywhere; min-width: 7em }
   ::details-content { content-visibility: visible }
 }
 """

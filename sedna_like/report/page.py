@@ -91,7 +91,7 @@ def _comparison(jobs: Jobs) -> Element:
             key(job.label, colour),
             job.chosen.strategy,
             f"{job.chosen.round} of {job.history[-1].settings.get('rounds')}",
-            str(len(job.sites)),
+            str(len({*job.sites, *job.chosen.evaluations})),
             *(job.results.get(name, "") for name in names),
             _duration(sum(job.seconds.values())),
             decimal(int(sum(job.uploaded_bytes.values()))),

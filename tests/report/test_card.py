@@ -89,6 +89,14 @@ def test_a_site_that_only_validated_is_shown_as_such(tmp_path):
     assert ["c", "Only validated", "", "200"] in [row[:4] for row in page.rows]
 
 
+def test_a_job_of_no_rounds_shows_how_a_given_model_does(tmp_path):
+    sites, model = hospitals(), Given().get_weights()
+    simulate(Given, {}, sites, job="j", store=tmp_path, rounds=0, initial_model=model)
+    page = Page(render([JobSummary.read(tmp_path, "j")]))
+    assert "It only validates a given model." in page.text and "worst at c" in page.text
+    assert [row[1] for row in page.rows if row[0] in sites] == ["Only validated"] * 3
+
+
 def test_a_masked_job_shows_pooled_results_alone(tmp_path):
     page = page_of(tmp_path, secure_aggregation=True)
     assert "Secure aggregation. No differential privacy." in page.text
