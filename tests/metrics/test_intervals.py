@@ -88,7 +88,7 @@ def test_weights_and_pixels_get_no_interval_and_no_curve(function):
         ),
         "whole_weights": function(y, risk, sample_weight=1 + y),
     }
-    images = function(y.reshape(25, 4, 4), risk.reshape(25, 4, 4, 1))
+    images = function(y.reshape(25, 4, 4), risk.reshape(25, 4, 4, 1), class_axis=-1)
     for by in intervals, calibration:
         assert found(400, by, **results) == found(25, by, images=images) == {}
 
