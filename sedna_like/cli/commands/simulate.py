@@ -18,7 +18,7 @@ _NO_FLAG = Parameter(parse=False)
 _JSON_FIELDS = (
     *("round", "workers", "rejected", "train_metrics", "eval_metrics", "site_train_metrics"),
     *("site_eval_metrics", "worst_sites", "train_means_of_sites", "eval_means_of_sites"),
-    "baselines",
+    *("intervals", "baselines"),
 )
 
 
