@@ -86,6 +86,8 @@ class LocalTensors:
         self._tensor_names = dict(enumerate(tensor_names or ()))
         self._roles = roles or ()
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._infinite: set[int] | None = None
+        """The local tensors that were not finite to begin with, such as a causal mask."""
         self.names = {at: f"local tensor {at}" for at, r in enumerate(self._roles) if r == LOCAL}
 
     def shared(self, tensors: Sequence[_Item]) -> list[_Item]:
@@ -104,11 +106,11 @@ class LocalTensors:
         local = {name: weights[position].copy() for position, name in self.names.items()}
         self._shapes = {name: tensor.shape for name, tensor in local.items()}
         # The aggregator never sees local tensors, so they must be checked for NaN here.
-        for position in self.names:
-            if not is_finite(weights[position]):
-                raise SetupError(
-                    f"The {self._label(position)} is not finite. Lower the learning rate."
-                )
+        infinite = {position for position in self.names if not is_finite(weights[position])}
+        if self._infinite is None:
+            self._infinite = infinite
+        if new := infinite - self._infinite:
+            raise SetupError(f"The {self._label(min(new))} is not finite. Lower the learning rate.")
         return local
 
     def joined(self, shared: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:

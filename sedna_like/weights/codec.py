@@ -92,9 +92,12 @@ class Codec:
     def check(self, read: Reader, size: int) -> str | None:
         """Validate a worker's uploaded weights, and return what is wrong with them, or None.
 
-        An upload is invalid if it cannot be decoded, or if it holds NaN or infinity.
+        An upload is invalid if it cannot be decoded, or if it holds NaN or infinity. A PyTorch
+        model's frozen tensors may hold those, as a causal mask does, since nothing averages them.
         """
         for segment in self.encoded.segments:
+            if self.packing.layout.allows_infinity(segment.role):
+                continue
             for block in segment.blocks(_CHECKED_ELEMENTS) if is_float(segment.dtype.name) else ():
                 if not (finite := np.isfinite(read(block))).all():
                     offset = block.offset + int(finite.argmin()) * block.dtype.itemsize

@@ -188,6 +188,10 @@ class Layout:
         """Name the tensor at `position` for an error message, such as "tensor 'head.bias'"."""
         return tensor_label(position, self.tensors[position].name)
 
+    def allows_infinity(self, role: str) -> bool:
+        """Return whether the tensors of a `role` may hold infinity or NaN without being damaged."""
+        return role == Role.FROZEN and self.framework == PYTORCH
+
     def difference(self, expected: "Layout", owner: str) -> str | None:
         """Describe the first way in which this layout differs from `expected`, or return None.
 

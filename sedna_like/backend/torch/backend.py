@@ -1,6 +1,8 @@
 """The backend for PyTorch."""
 
 import logging
+from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -27,6 +29,9 @@ class TorchBackend(BackendBase):
 
     framework = "pytorch"
 
+    _roles: list[str] | None = None
+    """The roles that the tensors had when the model was new, which a job keeps to throughout."""
+
     @classmethod
     def supports(cls, estimator: Any) -> bool:
         """Return whether the PyTorch backend can run `estimator`.
@@ -46,13 +51,14 @@ class TorchBackend(BackendBase):
         return configure(self.settings)
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
+        self._roles = None
         with self._seeded(seed):
             made = instantiate(recipe, schema=schema, device=self.device)
             estimator = super().construct(made, schema, seed)
             if is_torch_module(estimator) and needs_torch_backend(estimator):
                 estimator = TorchEstimator._around(estimator)
             if isinstance(estimator, TorchEstimator):
-                estimator.model.to(self.device)
+                self._place(estimator)
             elif self.settings.use_cuda and not (
                 is_unbuilt(recipe) and named(recipe, {"device": 0})
             ):
@@ -71,7 +77,8 @@ class TorchBackend(BackendBase):
         return TorchWrapper(estimator)
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
-        with self._seeded(hyperparameters.get("seed") if self.methods.train.is_own else None):
+        seed = hyperparameters.get("seed") if self.methods.train.is_own else None
+        with self._seeded(seed), self._keeping_constants(train_data, hyperparameters):
             return super().train(train_data, valid_data, **hyperparameters)
 
     def evaluate(self, data: Any, **options: Any) -> Any:
@@ -85,8 +92,30 @@ class TorchBackend(BackendBase):
         if is_on_unasked_gpu and isinstance(self.estimator, TorchEstimator):
             logger.info("With epsilon, PyTorch runs on the CPU unless use_cuda is set.")
             self.device = "cpu"
-            self.estimator.model.to("cpu")
+            self._place(self.estimator)
         return super()._private_training(data)
+
+    def _place(self, estimator: TorchEstimator) -> None:
+        """Move an estimator's module, and its parameters outside that, to the device."""
+        from sedna_like.backend.torch.devices import device_for
+
+        self.device = device_for(estimator.model, self.device)
+        estimator.model.to(self.device)
+        estimator._wrapper.outside.holder.to(self.device)
+
+    def _keeping_constants(self, data: Any, hyperparameters: Mapping[str, Any]) -> Any:
+        """Return a context that refuses changes to frozen tensors in a job's round.
+
+        Outside a job, nothing depends on the roles, so training may change any tensor.
+        """
+        keeping = getattr(self.methods.wrapper, "keeping_constants", None)
+        if not keeping or "round_number" not in hyperparameters:
+            return nullcontext()
+        self._prepare_for(data)
+        if self.fine_tune:
+            self.finetune()
+        self._roles = self._roles or self.weight_roles()
+        return keeping(self._roles or ())
 
     def _seeded(self, seed: int | None) -> Any:
         device = self.device

@@ -1,18 +1,34 @@
 """Turn training data into batches of tensors, on a PyTorch module's device and in its dtype."""
 
-from collections.abc import Sequence
-from typing import Any
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from sedna_like.backend.structures import leaves, mapped
+from sedna_like.data.names import listed
 from sedna_like.data.rows import Rows
 from sedna_like.errors import SetupError
 from sedna_like.weights.layout import DTYPES, Array
 
-_WIDENED = (torch.int8, torch.int16, torch.int32)
+Collate = Callable[[list[Any]], Any]
+
+_WIDENED = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+
+
+class Batch(NamedTuple):
+    """A batch, and the number of rows in it. That is None if the user has made the batch."""
+
+    content: Any
+    rows: int | None = None
 
 
 class TorchRows(Rows):
@@ -31,31 +47,115 @@ class TorchRows(Rows):
 class DatasetRows(Rows):
     """The items of a map-style `Dataset`, which are collated into a batch as they are taken."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self._count = dataset, len(dataset)
+    def __init__(self, dataset: Any, collate: Collate = default_collate) -> None:
+        self._dataset, self._count, self._collate = dataset, len(dataset), collate
 
     def take(self, rows: Any) -> Any:
-        return default_collate([self._dataset[row] for row in rows.tolist()])
+        if take_all := getattr(self._dataset, "__getitems__", None):
+            return self._collate(take_all(rows.tolist()))
+        return self._collate([self._dataset[row] for row in rows.tolist()])
 
 
-def batches_of(data: Any, size: int, *, shuffle: bool = False, pairs: bool = False) -> Any:
-    """Return an iterable over the batches of one epoch of `data`.
+class _CollatedRows(TorchRows):
+    """Arrays, or lists of rows of any length, that reach `collate` as a `TensorDataset`'s rows."""
 
-    Each batch has up to `size` rows, unless `data` is batched already. If `pairs` is true, a last
-    batch of one row is merged into the previous batch, since BatchNorm needs at least two rows.
+    collate: Collate
+
+    def indexable(self, part: Any) -> Any:
+        return part if isinstance(part, list) else super().indexable(part)
+
+    def rows_of(self, part: Any, rows: Any) -> Any:
+        row = part[rows] if isinstance(part, list) else part[[rows]][0]
+        is_numeric = isinstance(row, np.ndarray | np.generic) and row.dtype.kind not in "OSU"
+        return as_tensor(np.array(row)) if is_numeric else row
+
+    def take(self, rows: Any) -> Any:
+        return self.collate([TorchRows.take(self, row) for row in rows.tolist()])
+
+
+class Batches:
+    """Divides data in any of its forms into batches, once for each epoch.
+
+    Args:
+        size: The most rows in a batch, unless `data` is batched already.
+        collate: The user's function that turns a list of rows into a batch, if there is one.
     """
-    if isinstance(data, IterableDataset):
-        return DataLoader(data, size)
-    if not isinstance(data, Rows):
-        # A loader's own generator would otherwise go on from wherever the process last left it.
-        for owner in (data, getattr(data, "sampler", None)):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                generator.manual_seed(int(torch.randint(2**62, ())))
-        return data
-    count = len(data)
-    order = torch.randperm(count).numpy() if shuffle else np.arange(count)
-    starts = range(size, count - 1 if pairs else count, size)
-    return map(data.take, np.split(order, starts) if count else ())
+
+    def __init__(self, data: Any, size: int, collate: Collate | None = None) -> None:
+        self._size = size
+        if isinstance(data, IterableDataset):
+            data = DataLoader(data, size)
+        if isinstance(data, DataLoader):
+            self.source = _counting(data, collate)
+        elif collate and isinstance(data, Dataset | list):
+            self.source = DatasetRows(data, collate)
+        elif collate:
+            self.source = _CollatedRows.of(data)
+            if not isinstance(self.source, Rows):
+                raise _batched_already_error()
+            self.source.collate = collate  # type: ignore[attr-defined]
+        else:
+            self.source = TorchRows.of(data)
+
+    def epoch(
+        self, number: int | None = None, *, shuffle: bool = False, pairs: bool = False
+    ) -> Iterable[Batch]:
+        """Return one epoch's batches.
+
+        Args:
+            number: The epoch's number in the whole job, from 0, for a sampler's `set_epoch`.
+            pairs: Whether a last batch of one row is merged into the batch before it.
+        """
+        if not isinstance(self.source, Rows):
+            _start_epoch(self.source, number)
+            return (each if isinstance(each, Batch) else Batch(each) for each in self.source)
+        count = len(self.source)
+        order = torch.randperm(count).numpy() if shuffle else np.arange(count)
+        starts = range(self._size, count - 1 if pairs else count, self._size)
+        groups = np.split(order, starts) if count else ()
+        return (Batch(self.source.take(rows), len(rows)) for rows in groups)
+
+
+def _counting(loader: Any, collate: Collate | None) -> Any:
+    """Return a copy of a `DataLoader` whose batches say how many rows they were collated from.
+
+    A batch's shape cannot tell that, since time may come first. The copy starts its own worker
+    processes, which therefore get this round's seeds even if they are persistent.
+    """
+    if type(loader).__iter__ is not DataLoader.__iter__ or loader.batch_sampler is None:
+        if collate:
+            raise _batched_already_error()
+        return loader
+    counting = copy.copy(loader)
+    chosen = collate if collate and loader.collate_fn is default_collate else loader.collate_fn
+    counting.collate_fn, counting._iterator = partial(_counted, chosen), None
+    return counting
+
+
+def _counted(collate: Collate, rows: list[Any]) -> Batch:
+    return Batch(collate(rows), len(rows) if isinstance(rows, list) else None)
+
+
+def _batched_already_error() -> SetupError:
+    return SetupError(
+        "The data is in batches already, so collate() would never be called. Give its rows: "
+        "(x, y), a list, a Dataset, or a DataLoader with a batch_size."
+    )
+
+
+def _start_epoch(loader: Any, number: int | None) -> None:
+    """Seed the generators of a loader and its samplers, and tell them the epoch's `number`."""
+    owners = [loader]
+    for owner in owners:
+        for name in ("sampler", "batch_sampler", "dataset"):
+            part = getattr(owner, name, None)
+            if part is not None and all(part is not each for each in owners):
+                owners.append(part)
+        # A generator would otherwise go on from wherever the process last left it.
+        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+            generator.manual_seed(int(torch.randint(2**62, ())))
+        if number is not None and hasattr(owner, "set_epoch"):
+            owner.set_epoch(number)
 
 
 class Feeder:
@@ -64,73 +164,192 @@ class Feeder:
     def __init__(self, module: Any) -> None:
         self._module = module
         tensors = [*module.parameters(), *module.buffers()]
-        floats = (tensor.dtype for tensor in tensors if tensor.is_floating_point())
+        dtypes = (tensor.dtype.to_real() for tensor in tensors)
+        floats = (dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1)
         self._dtype = next(floats, torch.get_default_dtype())
         self.device = tensors[0].device if tensors else torch.device("cpu")
 
     def unpack(self, batch: Any) -> Sequence[Any]:
         """Split a batch into inputs, targets and sample weights, on the PyTorch model's device.
 
-        The targets and the sample weights are None if the batch has none.
+        The targets and the sample weights are None if the batch has none. Float targets are never
+        rounded to the model's dtype.
         """
-        parts = mapped(self._placed, batch if isinstance(batch, tuple | list) else (batch,))
-        if not 1 <= len(parts) <= 3:
+        if isinstance(batch, Mapping):
+            batch = self._split(batch)
+        elif isinstance(batch, PackedSequence) or not isinstance(batch, tuple | list):
+            batch = (batch,)
+        if not 1 <= len(batch) <= 3:
             raise SetupError(
-                f"A batch has {len(parts)} parts. Give (x, y) or (x, y, sample_weight), with "
-                "several inputs as a tuple or a dict in x."
+                f"A batch has {len(batch)} parts. Give (x, y) or (x, y, sample_weight), with "
+                "several inputs as a tuple or a dict in x, or arrange them so in collate(rows)."
             )
-        return (*parts, None, None)[:3]
+        inputs, target, weights = (*batch, None, None)[:3]
+        return (
+            map_tensors(self._placed, inputs),
+            map_tensors(partial(self._placed, is_label=True), target),
+            map_tensors(self._placed, weights),
+        )
 
     def call(self, inputs: Any) -> Any:
-        if isinstance(inputs, tuple | list):
+        if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
             return self._module(*inputs)
-        return self._module(**inputs) if isinstance(inputs, dict) else self._module(inputs)
+        return self._module(**inputs) if isinstance(inputs, Mapping) else self._module(inputs)
 
-    def _placed(self, part: Any) -> Any:
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        with suppress(ValueError):  # A traced module has no signature.
+            module = getattr(self._module, "_orig_mod", self._module)
+            return inspect.signature(module.forward).parameters
+        return {}
+
+    def _split(self, batch: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+        """Divide a batch that is one dict into inputs, target and sample weights, by its keys."""
+        labels = [key for key in batch if key in _LABEL_KEYS]
+        rest = [key for key in batch if key not in (*labels, "sample_weight")]
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in self._parameters.values())
+        inputs = {
+            key: part
+            for key, part in batch.items()
+            if key in self._parameters or (takes_any and key in rest)
+        }
+        if inputs.keys() & rest:
+            labels = labels or [key for key in rest if key not in inputs]
+        elif len(rest) == 1:
+            inputs = batch[rest[0]]
+        else:
+            raise SetupError(
+                "A batch is a dict whose keys do not tell the inputs from the target. Name the "
+                f"inputs as forward() does and the target as one of {listed(_LABEL_KEYS)}, or "
+                "define collate(rows) to return (x, y).",
+                private=f"The keys are {listed(map(str, batch))}.",
+            )
+        target = batch[labels[0]] if len(labels) == 1 else {key: batch[key] for key in labels}
+        return inputs, target if labels else None, batch.get("sample_weight")
+
+    def _placed(self, part: Any, *, is_label: bool = False) -> Any:
+        if isinstance(part, PackedSequence):  # Its batch sizes must stay on the CPU.
+            return part.to(self.device)._replace(data=self._placed(part.data, is_label=is_label))
         if not isinstance(part, torch.Tensor):
-            if not hasattr(part, "shape"):
-                return part
             array = np.asarray(part.toarray() if hasattr(part, "toarray") else part)
             if array.dtype.kind in "OSU":
                 raise SetupError(
-                    "The data holds text or objects, which are no tensors. Give numbers. A worker "
-                    "numbers the text labels of a DataSource or an (x, y) pair."
+                    "The data holds text or objects, which are no tensors. Give numbers, or define "
+                    "collate(rows) to make them. A worker numbers the text labels of a DataSource "
+                    "or an (x, y) pair."
                 )
             part = as_tensor(array)
-        dtype = part.dtype
-        # Losses take class numbers only as int64.
-        wanted = (
-            self._dtype if dtype.is_floating_point else torch.int64 if dtype in _WIDENED else dtype
-        )
+        wanted = dtype = part.dtype
+        if dtype in _WIDENED or (is_label and dtype == torch.uint8):
+            wanted = torch.int64  # Losses take class numbers only as int64.
+        elif dtype.is_floating_point:
+            wanted = torch.promote_types(dtype, self._dtype) if is_label else self._dtype
+            if wanted == torch.float64 and self.device.type == "mps":
+                wanted = torch.float32
         return (
             part if (wanted, self.device) == (dtype, part.device) else part.to(self.device, wanted)
         )
 
 
-def joined(batches: Sequence[Any]) -> Any:
-    """Concatenate batches of PyTorch tensors on the CPU, casting bfloat16 to float32 for NumPy."""
+def map_tensors(function: Callable[..., Any], parts: Any, *others: Any) -> Any:
+    """Map `function` over the tensors and arrays in nested containers and objects.
+
+    Unlike `structures.mapped`, it keeps each container's class, so that `output.logits` still
+    works. A `PackedSequence` is passed whole. `others` have the structure of `parts`, and their
+    tensors are passed as further arguments.
+    """
+    if isinstance(parts, torch.Tensor | PackedSequence):
+        return function(parts, *others)
+    if isinstance(parts, list | tuple):
+        items = [map_tensors(function, *group) for group in zip(parts, *others, strict=True)]
+        return getattr(parts, "_make", type(parts))(items)
+    if isinstance(parts, Mapping):
+        result = copy.copy(parts) if isinstance(parts, MutableMapping) else {}
+        for key, part in parts.items():
+            result[key] = map_tensors(function, part, *(other[key] for other in others))
+        return result
+    if hasattr(parts, "shape"):
+        return function(parts, *others)
+    if is_dataclass(parts):
+        names = [name for name in parts.__dataclass_fields__ if hasattr(parts, name)]
+    else:
+        attributes = {} if callable(parts) else getattr(parts, "__dict__", {})
+        names = [name for name, part in attributes.items() if _is_tensor(part)]
+    changed = copy.copy(parts) if names else parts
+    for name in names:
+        value = map_tensors(function, *(getattr(each, name) for each in (parts, *others)))
+        object.__setattr__(changed, name, value)  # A dataclass may be frozen.
+    return changed
+
+
+def _is_tensor(part: Any) -> bool:
+    """Return whether `part` is a tensor, or a list or tuple with one."""
+    return any(map(torch.is_tensor, part if isinstance(part, list | tuple) else [part]))
+
+
+def tensors_in(parts: Any) -> list[Any]:
+    """List the tensors, arrays and packed sequences in nested containers and objects."""
+    found: list[Any] = []
+
+    def note(part: Any) -> Any:
+        found.append(part)
+        return part
+
+    map_tensors(note, parts)
+    return found
+
+
+def on_cpu(part: Any) -> Any:
+    """Detach a tensor and move it to the CPU, casting bfloat16 to float32 for NumPy."""
+    if isinstance(part, PackedSequence):
+        return part.cpu()._replace(data=on_cpu(part.data))
+    if not torch.is_tensor(part):
+        return part
+    return part.detach().cpu().float() if part.dtype == torch.bfloat16 else part.detach().cpu()
+
+
+def joined(batches: Sequence[Any], rows: Sequence[int] | None = None) -> Any:
+    """Concatenate batches of PyTorch tensors on the CPU.
+
+    `rows` has each batch's number of rows. With it, tensors that have time first are joined along
+    their second axis, and one whose single row was squeezed gets that axis back.
+    """
 
     def join(*parts: Any) -> Any:
         if not torch.is_tensor(parts[0]):
+            if len(parts) > 1 and isinstance(parts[0], PackedSequence):
+                raise SetupError("The model returns a PackedSequence. Pad it in forward().")
             return parts[0]
-        whole = torch.cat(parts) if parts[0].ndim else torch.stack(parts)
-        return whole.cpu().float() if whole.dtype == torch.bfloat16 else whole.cpu()
+        dimensions = max(1, *(part.ndim for part in parts))
+        padded = [part if part.ndim == dimensions else part[None] for part in parts]
+        sizes = [[part.shape[axis] for part in padded] for axis in range(min(dimensions, 2))]
+        return on_cpu(torch.cat(padded, sizes.index(rows) if rows in sizes else 0))
 
-    return mapped(join, *batches)
+    return map_tensors(join, *batches)
 
 
-def count_rows(inputs: Any) -> int:
-    first = inputs if isinstance(inputs, torch.Tensor) else leaves(inputs)[0]
-    return int(first.shape[0] if hasattr(first, "shape") else len(inputs))
+def count_rows(inputs: Any, target: Any = None) -> int:
+    """Count the rows of a batch that the user has made.
+
+    They lie on the inputs' first axis, unless there is one label for each index of the second.
+    """
+    first = inputs if torch.is_tensor(inputs) else next(iter(tensors_in(inputs)), None)
+    if isinstance(first, PackedSequence):
+        return int(first.batch_sizes[0])
+    if first is None or not first.ndim:
+        return len(inputs) if first is None else 1
+    if torch.is_tensor(target) and target.ndim == 1 and target.shape == first.shape[1:2]:
+        return len(target)
+    return int(first.shape[0])
 
 
 def as_array(tensor: Any) -> Array:
     """Copy a PyTorch tensor from any device into a NumPy array in C order."""
-    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    own = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     # PyTorch and NumPy each have a bfloat16, but know nothing of the other's.
-    if copy.dtype == torch.bfloat16:
-        return np.asarray(copy.view(torch.int16).numpy()).view(DTYPES["bfloat16"])
-    return np.asarray(copy.numpy())
+    if own.dtype == torch.bfloat16:
+        return np.asarray(own.view(torch.int16).numpy()).view(DTYPES["bfloat16"])
+    return np.asarray(own.numpy())
 
 
 def as_tensor(array: Array) -> Any:

@@ -41,6 +41,15 @@ def configure(settings: BackendSettings) -> str:
     return device
 
 
+def device_for(module: torch.nn.Module, device: str) -> str:
+    """Return `device`, or "cpu" if that is Apple's MPS and `module` has float64, which it lacks."""
+    dtypes = {tensor.dtype.to_real() for tensor in (*module.parameters(), *module.buffers())}
+    if device == "mps" and torch.float64 in dtypes:
+        logger.info("The model has float64, which MPS lacks. Running on the CPU.")
+        return "cpu"
+    return device
+
+
 @contextmanager
 def seeded(seed: int | None, device: str) -> Iterator[None]:
     """Seed the random generators of PyTorch, NumPy and Python in the block, then restore them.

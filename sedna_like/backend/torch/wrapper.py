@@ -1,34 +1,40 @@
 """`TorchWrapper`, which gets, sets, saves and loads a PyTorch model's weights for an estimator."""
 
-import pickle
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import msgspec
-import numpy as np
-import safetensors.torch
 import torch
+import xxhash
+from torch.nn.modules.batchnorm import _NormBase
 
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
 from sedna_like.backend.protocol import EstimatorMethods, ModelWrapper
-from sedna_like.backend.structures import mapped
-from sedna_like.backend.tensors import Form, MisfitError, fitted
+from sedna_like.backend.tensors import Form
+from sedna_like.backend.torch import files
 from sedna_like.backend.torch.batches import (
+    Batch,
+    Batches,
+    Collate,
     Feeder,
-    TorchRows,
-    as_array,
-    as_tensor,
-    batches_of,
+    count_rows,
     joined,
+    map_tensors,
+)
+from sedna_like.backend.torch.carried import OutsideTensors, flattened, nested, stateful_attributes
+from sedna_like.backend.torch.weights import (
+    Weight,
+    copies_in,
+    frozen_parts,
+    is_weight,
+    plain_key,
+    weights_of,
 )
 from sedna_like.data import DataSource
-from sedna_like.data.names import listed
 from sedna_like.errors import SetupError
-from sedna_like.weights.layout import DTYPES, LOCAL, PYTORCH, Array, Role
+from sedna_like.weights.layout import LOCAL, PYTORCH, Array, Role
 
-_OUTLINE = "outline"
-_STATEFUL = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler | torch.amp.GradScaler
+_OUTSIDE = "tensors outside the model"
 
 
 class TorchWrapper(ModelWrapper):
@@ -36,230 +42,227 @@ class TorchWrapper(ModelWrapper):
 
     The wrapper also gets and sets the optimiser's state, and reports each weight tensor's role.
 
-    The weights are the tensors of the `state_dict`, in its order. Tied tensors are listed once.
+    The weights are the dense tensors of the `state_dict`, in its order. Tied ones are listed once.
 
     Args:
         carried: The names of further attributes of the estimator whose `state_dict` is kept between
-            rounds. Optimisers and schedulers that it has when it is wrapped are always kept.
+            rounds. The optimisers, schedulers and parameters that it has when it is wrapped are
+            always kept.
         holds_statistics: Whether training leaves the buffers of frozen layers, such as BatchNorm's
             running statistics, unchanged.
+        collate: The user's function that turns a list of rows into a batch, if there is one.
     """
 
     suffixes = (".safetensors", ".pt", ".pth")
     framework = PYTORCH
 
     def __init__(
-        self, estimator: Any, carried: Sequence[str] = (), *, holds_statistics: bool = False
+        self,
+        estimator: Any,
+        carried: Sequence[str] = (),
+        *,
+        holds_statistics: bool = False,
+        collate: Collate | None = None,
     ) -> None:
-        self._estimator = estimator
+        self._estimator, self.collate = estimator, collate
         # Without the wrapper of `torch.compile`, which would rename every key.
         self.module = getattr(estimator.model, "_orig_mod", estimator.model)
-        attributes = getattr(estimator, "__dict__", {})
-        self._carried = {*carried, *(n for n, a in attributes.items() if isinstance(a, _STATEFUL))}
+        self.outside = OutsideTensors(estimator, self.module)
+        self._carried = {*carried, *stateful_attributes(estimator)}
         self._holds_statistics = holds_statistics
+        # By key, since moving a module to a device replaces its buffers.
+        copies, state = copies_in(self.module), self.module.state_dict(keep_vars=True)
+        self._copies = {key for key, tensor in state.items() if id(tensor) in copies}
+        self._infinite = {key for key, tensor in state.items() if _is_infinite_buffer(tensor)}
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
         check_batch_size(batch_size)
-        if isinstance(data, DataSource | tuple | list):
+        # Arrays are the module's inputs, as they are for an export. Rows need to be collated.
+        are_rows = isinstance(data, torch.utils.data.Dataset | torch.utils.data.DataLoader | list)
+        collate = self.collate if are_rows else None
+        if isinstance(data, DataSource | tuple | list) and not collate:
             data = DataSource(data.x if isinstance(data, DataSource) else data)
-        rows = TorchRows.of(data)
-        outputs = self.predict_batches(batches_of(rows, batch_size))
-        whole = joined(outputs or self.predict_batches([rows.take([])]))
-        return mapped(lambda part: part.numpy() if torch.is_tensor(part) else part, whole)
+        batches = Batches(data, batch_size, collate)
+        outputs = self.predict_batches(batches.epoch())
+        outputs = outputs or self.predict_batches([Batch(batches.source.take([]), 0)])
+        whole = joined(*map(list, zip(*outputs, strict=True)))
+        return map_tensors(lambda part: part.numpy() if torch.is_tensor(part) else part, whole)
 
     def shows_training(self) -> bool:
         return any(parameter.grad is not None for parameter in self.module.parameters())
 
-    def predict_batches(self, batches: Iterable[Any]) -> list[Any]:
-        model = self._estimator.model
+    def predict_batches(self, batches: Iterable[Batch]) -> list[tuple[Any, int]]:
+        """Return the module's output in evaluation mode, and the number of rows, for each batch."""
+        model, outputs = self._estimator.model, []
         feeder, training = Feeder(model), [layer for layer in model.modules() if layer.training]
         model.eval()
         try:
             with torch.no_grad():
-                return [feeder.call(feeder.unpack(batch)[0]) for batch in batches]
+                for content, rows in batches:
+                    inputs, target, _ = feeder.unpack(content)
+                    outputs.append((feeder.call(inputs), rows or count_rows(inputs, target)))
         finally:
             for layer in training:
                 layer.training = True
+        return outputs
 
     def get_weights(self) -> list[Array]:
-        return [as_array(tensor) for tensor, _ in self._weights()]
+        return [weight.read() for weight in weights_of(self.module)]
 
     def set_weights(self, weights: Sequence[Array]) -> None:
-        for (tensor, _), array in zip(self._weights(), weights, strict=True):
-            tensor.detach().copy_(as_tensor(array))
+        for weight, array in zip(weights_of(self.module), weights, strict=True):
+            weight.write(array)
+            layer, _, name = weight.keys[0].rpartition(".")
+            if name == "_extra_state":  # The layer may have given only a copy.
+                self.module.get_submodule(layer).set_extra_state(weight.tensor)
 
     def weight_roles(self) -> list[str]:
-        layers = self.frozen_layers() if self._holds_statistics else []
+        layers = self._frozen_layers() if self._holds_statistics else []
         frozen = {id(buffer) for layer in layers for buffer in layer.buffers(recurse=False)}
-        return [_role_of(tensor, frozen) for tensor, _ in self._weights()]
+        return [self._role_of(weight, frozen) for weight in weights_of(self.module)]
 
     def forms(self) -> list[Form]:
         """Return each weight tensor's shape, dtype and name, without reading its values."""
-        return [_form(tensor, keys[0]) for tensor, keys in self._weights()]
+        return [weight.form() for weight in weights_of(self.module)]
 
     def weight_names(self) -> list[str]:
-        return [keys[0] for _, keys in self._weights()]
+        return [weight.name for weight in weights_of(self.module)]
 
     def selectors(self) -> list[set[str]]:
         layers = dict(self.module.named_modules(remove_duplicate=False))
 
         def names_of(key: str) -> Iterator[str]:
             while key:
-                yield key
+                yield from (key, plain_key(key))
                 # With its base classes, so that "BatchNorm" stands for all of its kinds.
                 kinds = type(layers[key]).__mro__[:-2] if key in layers else ()
                 yield from (kind.__name__.lstrip("_") for kind in kinds)
                 key = key.rpartition(".")[0]
 
-        return [{name for key in keys for name in names_of(key)} for _, keys in self._weights()]
+        weights = weights_of(self.module)
+        return [{name for key in weight.keys for name in names_of(key)} for weight in weights]
 
-    def frozen_layers(self) -> list[Any]:
-        """Return the PyTorch model's frozen layers that have buffers, such as a frozen BatchNorm.
+    def hold_frozen_statistics(self) -> None:
+        """Put PyTorch's layers that keep statistics into evaluation mode, where they are frozen.
 
-        A layer is frozen if it is, or is inside, a module whose parameters all have
-        `requires_grad=False`.
+        A layer of the user's own stays in training mode, since that may be how it learns.
         """
-        return [
-            layer
-            for part in self.module.modules()
-            if {parameter.requires_grad for parameter in part.parameters()} == {False}
-            for layer in part.modules()
-            if any(True for _ in layer.buffers(recurse=False))
-        ]
+        for layer in self._frozen_layers():
+            if isinstance(layer, _NormBase) or type(layer).__module__.startswith("torch."):
+                layer.training = False
+
+    @contextmanager
+    def keeping_constants(self, roles: Sequence[str]) -> Iterator[None]:
+        """Raise `SetupError` if a `with` block changes what a job would not pass on.
+
+        That is a weight that is frozen by `roles`, or an entry of the `state_dict` that is no
+        weight, such as a sparse buffer.
+        """
+        before = self._constants(roles)
+        yield
+        for key, digest in self._constants(roles).items():
+            if digest != before.get(key):
+                raise SetupError(
+                    f"Training has changed {plain_key(key)!r}, which a job takes for a constant, "
+                    f"so the change would be lost. {self._remedy_for(key)} Then start a new job."
+                )
 
     def local_ids(self) -> set[int]:
+        """Return the ids of the tensors that stay at the site."""
+        if any(map(torch.nn.parameter.is_lazy, self.module.parameters())):
+            return set()
         roles = EstimatorMethods(self._estimator, self).roles() or ()
-        pairs = zip(self._weights(), roles, strict=False)
-        return {id(tensor) for (tensor, _), role in pairs if role == LOCAL}
+        pairs = zip(weights_of(self.module), roles, strict=False)
+        return {id(weight.tensor) for weight, role in pairs if role == LOCAL}
 
     def get_state(self) -> dict[str, Array]:
-        parts = {name: getattr(self._estimator, name) for name in sorted(self._carried)}
-        return (
-            _flattened({name: part.state_dict() for name, part in parts.items()}) if parts else {}
-        )
+        state = {name: part.state_dict() for name, part in self._carried_parts().items()}
+        return flattened(state) if state else {}
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        stored = _nested(state) if state else {}
-        for name in sorted(self._carried & stored.keys()):
-            getattr(self._estimator, name).load_state_dict(stored[name])
+        stored = nested(state) if state else {}
+        for name, part in self._carried_parts().items():
+            if name in stored:
+                part.load_state_dict(stored[name])
 
     def save(self, path: str) -> None:
-        # Copies, since safetensors refuses tied tensors, and plain PyTorch wants all their keys.
-        state = {key: as_tensor(as_array(tensor)) for key, tensor in self._state_dict().items()}
-        if path.endswith(".safetensors"):
-            safetensors.torch.save_file(state, path, {"format": "pt"})
-        else:
-            torch.save(state, path)
+        weights_of(self.module)  # It refuses a lazy layer that has not run.
+        files.save(self.module, path)
 
     def load(self, path: str) -> None:
-        self._load(path, optional=())
+        files.load(self.module, path)
 
     def load_weights(self, path: str) -> None:
         """Load the module's weights from a file.
 
         A site-local tensor keeps its value if the file lacks it or has it in another shape.
         """
-        self._load(path, optional=self.local_ids())
+        files.load(self.module, path, self.local_ids())
 
-    def _load(self, path: str, optional: Collection[int]) -> None:
-        stored, arrays, expected = _read(path), [], set(self.module.state_dict())
-        for tensor, keys in self._weights():
-            found = next((stored[key] for key in keys if key in stored), None)
-            if found is not None and found.shape == tensor.shape:
-                arrays.append(as_array(found))
-            elif id(tensor) in optional:
-                arrays.append(as_array(tensor))
-            elif found is None:
-                raise MisfitError(f"it lacks {keys[0]!r}, and has the keys {listed(stored)}")
-            else:
-                raise MisfitError(
-                    f"{keys[0]!r} has shape {tuple(found.shape)}, but the model's has "
-                    f"{tuple(tensor.shape)}"
-                )
-        if unknown := sorted(stored.keys() - expected):
-            raise MisfitError(f"the model has no {listed(unknown)}")
-        self.set_weights(fitted(arrays, self.forms()))
+    def _carried_parts(self) -> dict[str, Any]:
+        parts = {name: getattr(self._estimator, name) for name in sorted(self._carried)}
+        return parts | ({_OUTSIDE: self.outside} if self.outside.state_dict() else {})
 
-    def _state_dict(self) -> dict[str, Any]:
-        state = self.module.state_dict(keep_vars=True)
-        if odd := [key for key, value in state.items() if not torch.is_tensor(value)]:
-            raise SetupError(f"{listed(odd)} in the state_dict is no tensor. Make it a buffer.")
-        return dict(state)
+    def _frozen_layers(self) -> list[Any]:
+        """Return the layers of the module's frozen parts that have buffers, as BatchNorm does."""
+        state = self.module.state_dict(keep_vars=True) if self._copies else {}
+        copies = {id(tensor) for key, tensor in state.items() if key in self._copies}
+        return [
+            layer
+            for part in frozen_parts(self.module)
+            for layer in part.modules()
+            if any(id(buffer) not in copies for buffer in layer.buffers(recurse=False))
+        ]
 
-    def _weights(self) -> list[tuple[Any, list[str]]]:
-        """Return each distinct tensor of the `state_dict` with its keys. A tied one has several."""
-        found: dict[int, tuple[Any, list[str]]] = {}
-        for key, tensor in self._state_dict().items():
-            if torch.nn.parameter.is_lazy(tensor):
-                raise SetupError(
-                    f"{key!r} has no shape until its lazy layer has run. Call the model once where "
-                    "it is built."
-                )
-            found.setdefault(id(tensor), (tensor, []))[1].append(key)
-        return list(found.values())
+    def _role_of(self, weight: Weight, frozen_buffers: set[int]) -> str:
+        tensor, key = weight.tensor, weight.keys[0]
+        if key in self._infinite:
+            return Role.FROZEN
+        if isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad:
+            return Role.TRAINABLE
+        is_frozen = isinstance(tensor, torch.nn.Parameter) or id(tensor) in frozen_buffers
+        if is_frozen and key not in self._copies:
+            return Role.FROZEN
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        return Role.STATISTIC if is_float else Role.INTEGER
 
+    def _constants(self, roles: Sequence[str]) -> dict[str, object]:
+        """Return a hash of each frozen weight, and of each other entry that a job cannot share."""
+        pairs = zip(weights_of(self.module), roles, strict=False)
+        constants = {weight.keys[0]: weight.tensor for weight, role in pairs if role == Role.FROZEN}
+        state = self.module.state_dict()
+        constants |= {key: value for key, value in state.items() if not is_weight(value)}
+        return {key: repr(map_tensors(_digest, value)) for key, value in constants.items()}
 
-def _form(tensor: Any, key: str) -> Form:
-    name = str(tensor.dtype).removeprefix("torch.")
-    if name not in DTYPES:
-        raise SetupError(f"The model's {key!r} is {name}. Use one of {', '.join(DTYPES)}.")
-    return Form(tuple(tensor.shape), DTYPES[name], key)
-
-
-def _role_of(tensor: Any, frozen_buffers: set[int]) -> str:
-    if isinstance(tensor, torch.nn.Parameter):
-        return Role.TRAINABLE if tensor.requires_grad else Role.FROZEN
-    if id(tensor) in frozen_buffers:
-        return Role.FROZEN
-    return Role.STATISTIC if tensor.is_floating_point() else Role.INTEGER
-
-
-def _read(path: str) -> Mapping[str, Any]:
-    if path.endswith(".safetensors"):
-        return safetensors.torch.load_file(path)
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        # PyTorch's own message advises turning weights_only off.
-        stored = None
-    if not (isinstance(stored, Mapping) and all(map(torch.is_tensor, stored.values()))):
-        raise SetupError(
-            f"{Path(path).name} is not a state_dict: it is damaged, or holds more than tensors, "
-            "such as a whole model or a checkpoint. Write it with "
-            "torch.save(model.state_dict(), path)."
+    def _remedy_for(self, key: str) -> str:
+        if key in self._infinite:
+            return "Give it a finite first value, as by calling the model once where it is built."
+        if not is_weight(self.module.state_dict()[key]):
+            return "Keep it in a dense buffer."
+        return (
+            "Leave requires_grad on for that layer where the model is built. A train() of your own "
+            "may turn it off and on."
         )
-    return stored
 
 
-def _flattened(state: Any) -> dict[str, Array]:
-    """Flatten nested `state_dict`s into a dict of NumPy arrays, for saving between rounds.
+def _is_infinite_buffer(tensor: Any) -> bool:
+    """Return whether this is a buffer with infinity or NaN, as a causal mask is.
 
-    There is one array for each tensor, and one of MessagePack bytes for the structure around them.
+    It cannot be averaged, so it must be a constant. Parameters with such values are damaged.
     """
-    arrays: dict[str, Array] = {}
-
-    def set_aside(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if not torch.is_tensor(value):
-            raise SetupError(
-                f"The state of an optimiser or a scheduler holds a {type(value).__name__}, which "
-                "cannot be carried between rounds. Define get_state() and set_state(state)."
-            )
-        name = str(len(arrays))
-        arrays[name] = as_array(value)
-        return msgspec.msgpack.Ext(0, name.encode())
-
-    outline = msgspec.msgpack.encode(state, enc_hook=set_aside)
-    return arrays | {_OUTLINE: np.frombuffer(outline, np.uint8)}
+    is_buffer = is_weight(tensor) and not isinstance(tensor, torch.nn.Parameter)
+    if not is_buffer or torch.nn.parameter.is_lazy(tensor) or tensor.element_size() == 1:
+        return False
+    return not tensor.isfinite().all()
 
 
-def _nested(arrays: Mapping[str, Array]) -> Any:
-    """Rebuild the `state_dict`s of PyTorch optimisers and schedulers from a flat dict of arrays.
-
-    This is the inverse of `_flattened`.
-    """
-    return msgspec.msgpack.decode(
-        arrays[_OUTLINE].tobytes(),
-        ext_hook=lambda _, name: as_tensor(arrays[bytes(name).decode()].copy()),
-    )
+def _digest(part: Any) -> object:
+    if not torch.is_tensor(part):
+        return part
+    if part.is_quantized:
+        part = part.dequantize()
+    if part.layout != torch.strided:
+        entries = part.detach().to_sparse_coo().coalesce()
+        return _digest(entries.indices()), _digest(entries.values())
+    flat = part.detach().cpu().contiguous().reshape(-1)
+    return xxhash.xxh3_128_hexdigest(flat.view(torch.uint8).numpy())
