@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend import BackendBase
-from sedna_like.backend.export.named_tensors import from_records
+from sedna_like.backend.export.named_tensors import from_records, named_outputs
 from sedna_like.backend.selection import build_backend
-from sedna_like.backend.structures import leaves, mapped
+from sedna_like.backend.structures import from_outputs, leaves, mapped
 from sedna_like.catalog.versions import ModelVersion, OutputKind
 from sedna_like.data import Schema
 from sedna_like.errors import InputError, blamed_on
@@ -62,6 +62,9 @@ def as_outputs(result: Any, backend: BackendBase) -> Any:
     """
     if isinstance(result, Mapping):
         return {name: np.asarray(part) for name, part in result.items()}
+    is_object = not (hasattr(result, "shape") or isinstance(result, list | tuple))
+    if is_object and (outputs := named_outputs(result)):
+        return from_outputs(outputs)  # A PyTorch module's own class, read as its ONNX file is.
     if isinstance(result, list | tuple):
         # From an estimator's own predict, it may be a list of rows, which all have one shape.
         shapes = {getattr(part, "shape", None) for part in result}

@@ -86,9 +86,8 @@ class Noisy(TensorDataset):
 
 
 def test_a_loader_with_worker_processes_gives_the_same_bytes_each_time(tmp_path):
-    loader = DataLoader(
-        Noisy(*map(torch.tensor, blobs())), 8, True, num_workers=2, generator=torch.Generator()
-    )
+    options = {"num_workers": 2, "persistent_workers": True, "generator": torch.Generator()}
+    loader = DataLoader(Noisy(*map(torch.tensor, blobs())), 8, True, **options)
 
     def run(name):
         job = Job(tmp_path / name)

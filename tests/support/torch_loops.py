@@ -27,8 +27,6 @@ RAGGED = [(sequence[: 2 + at % 4], Y[at]) for at, sequence in enumerate(SEQUENCE
 TOKENS = torch.tensor(_random.integers(0, 20, (24, 5)))
 BATCH_SIZE = 8
 
-KINDS = []
-
 
 class Kind(TorchEstimator):
     keep_optimizer = True
@@ -36,9 +34,6 @@ class Kind(TorchEstimator):
     format = "safetensors"
     """The format of its export. ONNX takes seconds, so it is for kinds that differ in `forward`."""
     steps_scheduler_by_batch = False
-
-    def __init_subclass__(cls):
-        KINDS.append(cls)
 
     def build(self):
         return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
@@ -163,6 +158,10 @@ class Sam(optim.SGD):
         super().step()
 
 
+# PyTorch rewrites `step` on first use, which a resumed simulation would take for changed code.
+Sam([torch.zeros(1)])
+
+
 class SharpnessAware(Kind):
     def build_optimizer(self, parameters):
         return Sam(parameters, 0.1)
@@ -238,7 +237,9 @@ class WeightAveraging(Kind):
 
     def build_optimizer(self, parameters):
         optimizer = super().build_optimizer(parameters)
-        optimizer.register_step_post_hook(lambda *_: self.model.swa.update_parameters(self.model.net))
+        optimizer.register_step_post_hook(
+            lambda *_: self.model.swa.update_parameters(self.model.net)
+        )
         return optimizer
 
     def build_scheduler(self, optimizer):
@@ -383,13 +384,14 @@ class PackedSequences(Kind):
     def data(self):
         return RAGGED
 
-    inputs = data
+    def inputs(self):
+        return SEQUENCES.numpy()
 
     def plain_batches(self, epoch):
         return data.DataLoader(RAGGED, BATCH_SIZE, collate_fn=self.collate)
 
     def plain_predict(self, model):
-        return model(self.collate(RAGGED)[0])
+        return model(SEQUENCES.transpose(0, 1))
 
 
 class TimeFirst(PackedSequences):
@@ -529,4 +531,7 @@ class Adversarial:
         return model(X)
 
 
-KINDS.append(Adversarial)
+KINDS = [
+    *(kind for kind in globals().values() if isinstance(kind, type) and Kind in kind.__mro__[1:]),
+    Adversarial,
+]

@@ -2,17 +2,18 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from sedna_like.data.images import explaining_channel_order
 from sedna_like.data.names import listed
 from sedna_like.data.rows import Rows
 from sedna_like.errors import SetupError
@@ -21,14 +22,7 @@ from sedna_like.weights.layout import DTYPES, Array
 Collate = Callable[[list[Any]], Any]
 
 _WIDENED = (torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32, torch.uint64)
-_LABEL_KEYS = ("label", "labels", "target", "targets", "y")
-
-
-class Batch(NamedTuple):
-    """A batch, and the number of rows in it. That is None if the user has made the batch."""
-
-    content: Any
-    rows: int | None = None
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class TorchRows(Rows):
@@ -54,108 +48,6 @@ class DatasetRows(Rows):
         if take_all := getattr(self._dataset, "__getitems__", None):
             return self._collate(take_all(rows.tolist()))
         return self._collate([self._dataset[row] for row in rows.tolist()])
-
-
-class _CollatedRows(TorchRows):
-    """Arrays, or lists of rows of any length, that reach `collate` as a `TensorDataset`'s rows."""
-
-    collate: Collate
-
-    def indexable(self, part: Any) -> Any:
-        return part if isinstance(part, list) else super().indexable(part)
-
-    def rows_of(self, part: Any, rows: Any) -> Any:
-        row = part[rows] if isinstance(part, list) else part[[rows]][0]
-        is_numeric = isinstance(row, np.ndarray | np.generic) and row.dtype.kind not in "OSU"
-        return as_tensor(np.array(row)) if is_numeric else row
-
-    def take(self, rows: Any) -> Any:
-        return self.collate([TorchRows.take(self, row) for row in rows.tolist()])
-
-
-class Batches:
-    """Divides data in any of its forms into batches, once for each epoch.
-
-    Args:
-        size: The most rows in a batch, unless `data` is batched already.
-        collate: The user's function that turns a list of rows into a batch, if there is one.
-    """
-
-    def __init__(self, data: Any, size: int, collate: Collate | None = None) -> None:
-        self._size = size
-        if isinstance(data, IterableDataset):
-            data = DataLoader(data, size)
-        if isinstance(data, DataLoader):
-            self.source = _counting(data, collate)
-        elif collate and isinstance(data, Dataset | list):
-            self.source = DatasetRows(data, collate)
-        elif collate:
-            self.source = _CollatedRows.of(data)
-            if not isinstance(self.source, Rows):
-                raise _batched_already_error()
-            self.source.collate = collate  # type: ignore[attr-defined]
-        else:
-            self.source = TorchRows.of(data)
-
-    def epoch(
-        self, number: int | None = None, *, shuffle: bool = False, pairs: bool = False
-    ) -> Iterable[Batch]:
-        """Return one epoch's batches.
-
-        Args:
-            number: The epoch's number in the whole job, from 0, for a sampler's `set_epoch`.
-            pairs: Whether a last batch of one row is merged into the batch before it.
-        """
-        if not isinstance(self.source, Rows):
-            _start_epoch(self.source, number)
-            return (each if isinstance(each, Batch) else Batch(each) for each in self.source)
-        count = len(self.source)
-        order = torch.randperm(count).numpy() if shuffle else np.arange(count)
-        starts = range(self._size, count - 1 if pairs else count, self._size)
-        groups = np.split(order, starts) if count else ()
-        return (Batch(self.source.take(rows), len(rows)) for rows in groups)
-
-
-def _counting(loader: Any, collate: Collate | None) -> Any:
-    """Return a copy of a `DataLoader` whose batches say how many rows they were collated from.
-
-    A batch's shape cannot tell that, since time may come first. The copy starts its own worker
-    processes, which therefore get this round's seeds even if they are persistent.
-    """
-    if type(loader).__iter__ is not DataLoader.__iter__ or loader.batch_sampler is None:
-        if collate:
-            raise _batched_already_error()
-        return loader
-    counting = copy.copy(loader)
-    chosen = collate if collate and loader.collate_fn is default_collate else loader.collate_fn
-    counting.collate_fn, counting._iterator = partial(_counted, chosen), None
-    return counting
-
-
-def _counted(collate: Collate, rows: list[Any]) -> Batch:
-    return Batch(collate(rows), len(rows) if isinstance(rows, list) else None)
-
-
-def _batched_already_error() -> SetupError:
-    return SetupError(
-        "The data is in batches already, so collate() would never be called. Give its rows: "
-        "(x, y), a list, a Dataset, or a DataLoader with a batch_size."
-    )
-
-
-def _start_epoch(loader: Any, number: int | None) -> None:
-    """Seed the generators of a loader and its samplers, and tell them the epoch's `number`."""
-    owners = [loader]
-    for owner in owners:
-        for name in ("sampler", "batch_sampler", "dataset"):
-            part = getattr(owner, name, None)
-            if part is not None and all(part is not each for each in owners):
-                owners.append(part)
-        # A generator would otherwise go on from wherever the process last left it.
-        if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-            generator.manual_seed(int(torch.randint(2**62, ())))
-        if number is not None and hasattr(owner, "set_epoch"):
-            owner.set_epoch(number)
 
 
 class Feeder:
@@ -194,7 +86,10 @@ class Feeder:
     def call(self, inputs: Any) -> Any:
         if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
             return self._module(*inputs)
-        return self._module(**inputs) if isinstance(inputs, Mapping) else self._module(inputs)
+        if isinstance(inputs, Mapping):
+            return self._module(**inputs)
+        with explaining_channel_order(inputs):
+            return self._module(inputs)
 
     @cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -205,7 +100,7 @@ class Feeder:
 
     def _split(self, batch: Mapping[str, Any]) -> tuple[Any, Any, Any]:
         """Divide a batch that is one dict into inputs, target and sample weights, by its keys."""
-        labels = [key for key in batch if key in _LABEL_KEYS]
+        labels = [key for key in batch if key in LABEL_KEYS]
         rest = [key for key in batch if key not in (*labels, "sample_weight")]
         takes_any = any(each.kind == each.VAR_KEYWORD for each in self._parameters.values())
         inputs = {
@@ -220,7 +115,7 @@ class Feeder:
         else:
             raise SetupError(
                 "A batch is a dict whose keys do not tell the inputs from the target. Name the "
-                f"inputs as forward() does and the target as one of {listed(_LABEL_KEYS)}, or "
+                f"inputs as forward() does and the target as one of {listed(LABEL_KEYS)}, or "
                 "define collate(rows) to return (x, y).",
                 private=f"The keys are {listed(map(str, batch))}.",
             )

@@ -53,7 +53,8 @@ class OutsideTensors:
 
 def _parameters_of(part: Any, excluded: set[int]) -> list[Any]:
     found = part.parameters() if isinstance(part, torch.nn.Module) else [part]
-    return [p for p in found if isinstance(p, torch.nn.Parameter) and id(p) not in excluded]
+    parameters = (p for p in found if isinstance(p, torch.nn.Parameter) and id(p) not in excluded)
+    return [p for p in parameters if not torch.nn.parameter.is_lazy(p)]
 
 
 def stateful_attributes(estimator: Any) -> list[str]:

@@ -54,7 +54,8 @@ class TorchEstimator(ReadyMadeEstimator):
         """Turn a list of rows into a batch, as a `DataLoader`'s `collate_fn` does.
 
         A row is an item of a `Dataset` or a list, or else the tuple of each array's row. Return
-        `(x, y)`, `(x, y, sample_weight)` or a dict. By default, the rows are stacked.
+        `(x, y)`, `(x, y, sample_weight)` or a dict. By default, the rows are stacked. `predict`
+        calls it too, with a stand-in for each label.
         """
         import torch
 

@@ -1,5 +1,6 @@
 """Make a user's loss compare each row's output with that row's label, in full precision."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,12 +74,14 @@ class LabelsByRow(TorchFunctionMode):  # type: ignore[misc]
         try:
             result = func(*args, **kwargs)
         except RuntimeError:
-            dtypes = {part.dtype for part in tensors_in((args, kwargs)) if _is_float(part)}
-            if len(dtypes) < 2:
+            dtypes = [part.dtype for part in tensors_in((args, kwargs)) if _is_float(part)]
+            if len(set(dtypes)) < 2:
                 raise
-            narrowest = min(dtypes, key=lambda dtype: dtype.itemsize)
-            narrowed = map_tensors(lambda p: p.to(narrowest) if _is_float(p) else p, (args, kwargs))
-            result = func(*narrowed[0], **narrowed[1])
+            # An operation that writes into its first argument must not get a copy of that.
+            writes = re.fullmatch(r"[^_].*_|__setitem__|__i.*__", func.__name__)
+            one = dtypes[0] if writes else min(dtypes, key=lambda dtype: dtype.itemsize)
+            args, kwargs = map_tensors(lambda p: p.to(one) if _is_float(p) else p, (args, kwargs))
+            result = func(*args, **kwargs)
         self._note(result, [part for part in args if id(part) in self._origins])
         return result
 

@@ -13,8 +13,6 @@ from sedna_like import metrics
 from sedna_like.backend.estimator import Hyperparameters
 from sedna_like.backend.protocol import named
 from sedna_like.backend.torch.batches import (
-    Batch,
-    Batches,
     Feeder,
     count_rows,
     joined,
@@ -22,6 +20,7 @@ from sedna_like.backend.torch.batches import (
     on_cpu,
 )
 from sedna_like.backend.torch.devices import seeded
+from sedna_like.backend.torch.epochs import Batch, Batches
 from sedna_like.backend.torch.isolation import isolated
 from sedna_like.backend.torch.labels import LabelsByRow
 from sedna_like.backend.torch.optimization import Optimization
@@ -120,6 +119,10 @@ class Training:
         self.build_for(data)
         batches, epochs = self._batches(data, hyperparameters.batch_size), hyperparameters.epochs
         run = partial(self._run, Feeder(self._model), hyperparameters.class_weight)
+
+        def loss_of(batch: Batch) -> Any:
+            return run(batch).loss
+
         first = (hyperparameters.round_number - 1) * epochs
         with self.steps(hyperparameters) as step:
             # BatchNorm cannot train on a single row.
@@ -131,7 +134,7 @@ class Training:
                     outcome = run(batch)
                     if is_last or step.watches_loss:
                         scores.add(outcome)
-                    step.minimize(outcome.loss, lambda batch=batch: run(batch).loss)  # type: ignore[misc]
+                    step.minimize(outcome.loss, partial(loss_of, batch))
                 result = scores.result()
                 step.end_epoch(result.get("loss"))
         return result
@@ -156,6 +159,11 @@ class Training:
             raise SetupError(
                 "collate() sees several rows at once, and could mix them. Leave it out, and "
                 "prepare each row in a Dataset's __getitem__, padded to one length."
+            )
+        if any(weight.is_complex() for weight in self.trainable()):
+            raise SetupError(
+                "the model has complex parameters, whose gradients DP-SGD does not clip. Keep them "
+                "as real pairs, and call torch.view_as_complex in forward()."
             )
         with self._seeded(0), isolated(estimator):
             optimizer = self.new_optimizer()
@@ -226,7 +234,7 @@ class Training:
         if torch.is_tensor(output := feeder.call(inputs)):
             if rows > 1:
                 self._output_dimensions = output.ndim
-            elif output.ndim == self._output_dimensions - 1:
+            elif output.ndim == self._output_dimensions - 1 and output.shape[:1] != (1,):
                 output = output[None]  # squeeze() has removed the axis of a single row.
         labels = LabelsByRow(output, target)
         loss = self.mean_loss(output, target, weights, class_weight, labels)

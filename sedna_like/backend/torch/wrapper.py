@@ -7,14 +7,13 @@ from typing import Any
 import torch
 import xxhash
 from torch.nn.modules.batchnorm import _NormBase
+from torch.utils.data import DataLoader, Dataset
 
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
 from sedna_like.backend.protocol import EstimatorMethods, ModelWrapper
 from sedna_like.backend.tensors import Form
 from sedna_like.backend.torch import files
 from sedna_like.backend.torch.batches import (
-    Batch,
-    Batches,
     Collate,
     Feeder,
     count_rows,
@@ -22,6 +21,7 @@ from sedna_like.backend.torch.batches import (
     map_tensors,
 )
 from sedna_like.backend.torch.carried import OutsideTensors, flattened, nested, stateful_attributes
+from sedna_like.backend.torch.epochs import Batch, Batches, without_labels
 from sedna_like.backend.torch.weights import (
     Weight,
     copies_in,
@@ -77,11 +77,11 @@ class TorchWrapper(ModelWrapper):
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
         check_batch_size(batch_size)
-        # Arrays are the module's inputs, as they are for an export. Rows need to be collated.
-        are_rows = isinstance(data, torch.utils.data.Dataset | torch.utils.data.DataLoader | list)
-        collate = self.collate if are_rows else None
-        if isinstance(data, DataSource | tuple | list) and not collate:
+        collate = self.collate
+        if isinstance(data, DataSource | tuple | list):
             data = DataSource(data.x if isinstance(data, DataSource) else data)
+        if collate and not isinstance(data, Dataset | DataLoader):
+            collate = without_labels(collate)
         batches = Batches(data, batch_size, collate)
         outputs = self.predict_batches(batches.epoch())
         outputs = outputs or self.predict_batches([Batch(batches.source.take([]), 0)])
@@ -228,7 +228,9 @@ class TorchWrapper(ModelWrapper):
 
     def _constants(self, roles: Sequence[str]) -> dict[str, object]:
         """Return a hash of each frozen weight, and of each other entry that a job cannot share."""
-        pairs = zip(weights_of(self.module), roles, strict=False)
+        weights = weights_of(self.module)
+        # The roles may belong to a get_weights() of the user's own, with other tensors.
+        pairs = zip(weights, roles, strict=True) if len(weights) == len(roles) else ()
         constants = {weight.keys[0]: weight.tensor for weight, role in pairs if role == Role.FROZEN}
         state = self.module.state_dict()
         constants |= {key: value for key, value in state.items() if not is_weight(value)}
