@@ -67,6 +67,8 @@ class LabelsByRow(TorchFunctionMode):  # type: ignore[misc]
             args = self._aligned(name, args)
         if name == "huber_loss":  # With mixed dtypes, it fails only in the backward pass.
             args = [args[0].to(torch.result_type(*args[:2])), *args[1:]]
+        elif name == "binary_cross_entropy":  # It would fail only after DP-SGD has recorded it.
+            args = [args[0], args[1].to(args[0].dtype), *args[2:]]
         if func in (functional.cross_entropy, functional.nll_loss):
             is_mean = kwargs.get("reduction", "mean") == "mean"
             if is_mean and not args[1].is_floating_point():
