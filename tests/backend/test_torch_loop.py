@@ -130,6 +130,34 @@ def test_a_local_layer_may_hold_a_mask_of_infinities(tmp_path):
     assert all(np.isfinite(tensor).all() for tensor in last.weights)
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.tensor(torch.inf).expand(3),
+        lambda: torch.tensor([1j]).conj(),
+        lambda: torch.eye(3).to_sparse_csr(),
+        lambda: torch.ones(0),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_constant_buffer_of_any_kind_is_set_trained_saved_and_loaded(make, tmp_path):
+    recipe = estimator_of(lambda: Wired(lambda m, x: m.net(x), net=network(), c=nn.Buffer(make())))
+    backend = TorchBackend(recipe)
+    backend.set_weights(backend.get_weights())
+    backend.train(blobs(), round_number=1)
+    again = TorchBackend(recipe, fine_tune_from=backend.save(tmp_path / "model.pt"))
+    assert same(again.get_weights(), backend.get_weights())
+    assert torch.equal(again.estimator.model.c.to_dense(), make().to_dense())
+
+
+def test_a_buffer_that_takes_its_shape_from_the_first_batch_is_explained():
+    backend = TorchBackend(Classifier)
+    backend.set_weights(weights := backend.get_weights())
+    backend.estimator.model[1].running_mean.resize_(9)
+    with pytest.raises(InputError, match=r"changed its shape.*Call the model once"):
+        backend.set_weights(weights)
+
+
 def test_extra_state_that_is_a_tensor_is_set():
     class Counting(nn.Linear):
         count = 0

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from sedna_like.backend.tensors import MisfitError, fitted
-from sedna_like.backend.torch.weights import Weight, is_weight, plain_key
+from sedna_like.backend.torch.weights import Weight, is_weight, make_writable, plain_key
 from sedna_like.data.names import listed
 from sedna_like.errors import SetupError
 
@@ -45,6 +45,7 @@ def load(module: Any, path: str, optional: Collection[int] = ()) -> None:
         if not is_weight(value):
             stored.setdefault(key, value)
             continue
+        make_writable(value)
         # A file may have a tied tensor under only one of its keys.
         found = stored.get(key, given.get(id(value)))
         if id(value) in optional and (found is None or found.shape != value.shape):
@@ -58,7 +59,7 @@ def load(module: Any, path: str, optional: Collection[int] = ()) -> None:
         elif found.dtype != value.dtype and found.is_complex() == value.is_complex():
             # load_state_dict would silently turn what is too large into infinity.
             fitted([Weight(found, [key]).read()], [Weight(value, [key]).form()])
-    keys, before = list(stored), deepcopy({k: _detached(value) for k, value in built.items()})
+    keys, before = list(stored), {key: _copy_of(value) for key, value in built.items()}
     try:
         try:
             missing, unknown = module.load_state_dict(stored, strict=False)
@@ -73,8 +74,8 @@ def load(module: Any, path: str, optional: Collection[int] = ()) -> None:
         raise
 
 
-def _detached(value: Any) -> Any:
-    return value.detach() if torch.is_tensor(value) else value
+def _copy_of(value: Any) -> Any:
+    return value.detach().clone() if torch.is_tensor(value) else deepcopy(value)
 
 
 def _read(path: str, own: Mapping[str, Any]) -> Any:

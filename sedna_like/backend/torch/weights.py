@@ -31,10 +31,19 @@ class Weight(NamedTuple):
         return as_array(_portable(self.tensor))
 
     def write(self, array: Array) -> None:
-        if 0 in self.tensor.stride() and not self.tensor.is_contiguous():
-            # The elements of an expanded tensor share their memory, so PyTorch refuses to write.
-            self.tensor.data = self.tensor.contiguous()
-        _portable(self.tensor).copy_(as_tensor(array))
+        view = _portable(self.tensor)
+        if view.shape != array.shape:
+            raise SetupError(
+                f"{self.name!r} has changed its shape since the model was built. Call the model "
+                "once where it is built, on made-up rows."
+            )
+        view.copy_(as_tensor(array))
+
+
+def make_writable(tensor: Any) -> None:
+    """Give an expanded or lazily conjugated tensor memory of its own, which can be written."""
+    if tensor.is_conj() or (0 in tensor.stride() and not tensor.is_contiguous()):
+        tensor.data = tensor.resolve_conj().contiguous()
 
 
 def _portable(tensor: Any) -> Any:
@@ -65,6 +74,7 @@ def weights_of(module: Any) -> list[Weight]:
                 "it is built."
             )
         if is_weight(tensor):
+            make_writable(tensor)
             found.setdefault(id(tensor), Weight(tensor, [])).keys.append(key)
     return list(found.values())
 
