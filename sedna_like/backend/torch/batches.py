@@ -155,6 +155,8 @@ def map_tensors(function: Callable[..., Any], parts: Any, *others: Any) -> Any:
     """
     if isinstance(parts, torch.Tensor | PackedSequence):
         return function(parts, *others)
+    if parts is None:
+        return None
     if isinstance(parts, list | tuple):
         items = [map_tensors(function, *group) for group in zip(parts, *others, strict=True)]
         return getattr(parts, "_make", type(parts))(items)
@@ -184,6 +186,8 @@ def _is_tensor(part: Any) -> bool:
 
 def tensors_in(parts: Any) -> list[Any]:
     """List the tensors, arrays and packed sequences in nested containers and objects."""
+    if isinstance(parts, torch.Tensor):
+        return [parts]
     found: list[Any] = []
 
     def note(part: Any) -> Any:

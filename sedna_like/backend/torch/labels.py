@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -45,15 +46,16 @@ class LabelsByRow(TorchFunctionMode):  # type: ignore[misc]
         self._origins |= {id(part): (_LABEL, part) for part in tensors_in(target)}
         self._classes: list[tuple[Any, int]] = []
 
-    def counted_labels(self) -> int | None:
+    def counted_labels(self, rows: int) -> int:
         """Return the number of labels in the loss's mean, without those that it has ignored.
 
         That is known only if the loss has called `cross_entropy` or `nll_loss` once, for a mean.
+        Otherwise it is taken to be the batch's number of `rows`.
         """
         if len(self._classes) != 1:
-            return None
+            return rows
         labels, ignored = self._classes[0]
-        return int((labels != ignored).sum())
+        return int(np.count_nonzero(labels.numpy(force=True) != ignored))
 
     def __torch_function__(
         self,

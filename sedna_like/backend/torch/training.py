@@ -314,7 +314,7 @@ class EpochMetrics:
             self._measure_held()
         self._held.append((loss.detach(), output, target, weights))
         self._held_rows.append(rows)
-        self._held_labels.append(rows if (count := labels.counted_labels()) is None else count)
+        self._held_labels.append(labels.counted_labels(rows))
         self._held_shapes, self._held_numbers = shapes, self._held_numbers + numbers
 
     def result(self) -> dict[str, Any]:
