@@ -57,6 +57,9 @@ class ModelWrapper:
         """Describe the layers that must hold the same vocabulary or statistics at every site."""
         return []
 
+    def keep_frozen(self, names: set[str]) -> None:
+        """Take the tensors with these `names` to be frozen, where their role was only inferred."""
+
     def shows_training(self) -> bool:
         """Return whether the model bears signs of training, such as an optimiser's step count."""
         return False

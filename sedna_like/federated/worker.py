@@ -282,6 +282,7 @@ class WorkerSession(Session):
         if welcome.declares_categories:
             trainer.data.check_declared(schema)
         required = list(welcome.required_hyperparameters)
+        trainer.frozen_in_job = set(welcome.frozen_positions)
         # Skip preparing after a mere reconnection, when the trainer may still be busy with a round.
         if (terms := (schema, required, welcome.is_masked)) != self._terms:
             await self._tasks.call(trainer.prepare, schema, welcome.seed, required)

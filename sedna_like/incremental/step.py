@@ -40,7 +40,7 @@ from sedna_like.settings.peers import DEFAULT_MODELS
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.records import decode
 from sedna_like.storage.store import Store
-from sedna_like.weights.layout import Array, is_finite
+from sedna_like.weights.layout import PYTORCH, Array, Role, is_finite
 
 logger = logging.getLogger(__name__)
 
@@ -282,7 +282,10 @@ def _has_finite_weights(model: Model) -> bool:
             weights = model.backend.get_weights()
         except InputError:  # An estimator with its own save() and load() need not give any.
             return True
-    return all(map(is_finite, weights))
+        is_pytorch = model.backend.methods.framework == PYTORCH
+        roles = (is_pytorch and model.backend.weight_roles()) or [""] * len(weights)
+    # A frozen buffer, such as a causal mask, may be infinite on purpose.
+    return all(role == Role.FROZEN or is_finite(w) for w, role in zip(weights, roles, strict=True))
 
 
 def _last_attempt(versions: list[ModelVersion], alias: str) -> tuple[ModelVersion, _Attempt] | None:

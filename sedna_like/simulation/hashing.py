@@ -108,7 +108,11 @@ class Hasher:
         """
         if isinstance(value, type):
             yield value.__bases__
-            yield {k: v for k, v in vars(value).items() if callable(v) or not k.startswith("__")}
+            own = {k: v for k, v in vars(value).items() if callable(v) or k[:2] != "__"}
+            # PyTorch wraps an optimiser's `step` when the class is first used.
+            if getattr(own.get("step"), "hooked", False):
+                own["step"] = own["step"].__wrapped__
+            yield own
         elif isinstance(value, FunctionType):
             yield value.__code__, value.__defaults__, value.__kwdefaults__
             names = sorted(_names_in(value.__code__))

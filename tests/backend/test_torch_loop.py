@@ -21,6 +21,7 @@ from sedna_like.errors import InputError
 from sedna_like.models import ModelStore, export
 from tests.backend.test_torch import ONE_ROW, estimator_of, numbers, trained
 from tests.support import torch_loops as loops
+from tests.support.jobs import finish
 from tests.support.torch_models import Classifier, Line, Wired, blobs, network, private, same
 
 pytestmark = pytest.mark.slow
@@ -384,3 +385,23 @@ def test_a_folder_of_images_trains_a_stock_convolution_with_the_line_that_the_er
 def test_a_float64_model_leaves_apple_s_gpu():
     assert device_for(network().double(), "mps") == "cpu"
     assert (device_for(network(), "mps"), device_for(network().double(), "cuda")) == ("mps", "cuda")
+
+
+def test_a_job_that_has_frozen_a_copy_goes_on_with_it_frozen(job):
+    def build():
+        net = nn.Linear(4, 3)
+        return Wired(lambda m, x: m.net(x), net=net, kept=copy.deepcopy(net).requires_grad_(False))
+
+    earlier = estimator_of(build, weight_roles=lambda _: ["trainable"] * 2 + ["frozen"] * 2)
+    for rounds, recipe in enumerate((earlier, estimator_of(build)), 1):
+        last = finish(job.aggregator(workers=1, rounds=rounds), job.worker("a", recipe, blobs()))
+    assert last.round == 2
+
+
+def test_a_model_with_an_infinite_mask_serves_as_initial_model(tmp_path):
+    recipe, file = loops.CausalTransformer, tmp_path / "first.safetensors"
+    recipe().save(file)
+    last = simulate(
+        recipe, [recipe().data()], job="j", store=tmp_path, rounds=1, initial_model=file
+    )
+    assert any(np.isinf(tensor).any() for tensor in last.weights)

@@ -158,10 +158,6 @@ class Sam(optim.SGD):
         super().step()
 
 
-# PyTorch rewrites `step` on first use, which a resumed simulation would take for changed code.
-Sam([torch.zeros(1)])
-
-
 class SharpnessAware(Kind):
     def build_optimizer(self, parameters):
         return Sam(parameters, 0.1)

@@ -88,6 +88,9 @@ class TorchWrapper(ModelWrapper):
         whole = joined(*map(list, zip(*outputs, strict=True)))
         return map_tensors(lambda part: part.numpy() if torch.is_tensor(part) else part, whole)
 
+    def keep_frozen(self, names: set[str]) -> None:
+        self._copies = {key for key in self._copies if plain_key(key) not in names}
+
     def shows_training(self) -> bool:
         return any(parameter.grad is not None for parameter in self.module.parameters())
 

@@ -40,6 +40,7 @@ from sedna_like.transport.chunks import (
 )
 from sedna_like.transport.loop import first_of
 from sedna_like.transport.v1 import federation_pb2 as pb
+from sedna_like.weights.layout import Role
 from sedna_like.weights.packing import PackedModel, Payload
 
 logger = logging.getLogger(__name__)
@@ -157,6 +158,10 @@ class Publisher:
             message.welcome.job_id = self.job_id
             message.welcome.is_masked = settings.secure_aggregation
             message.welcome.declares_categories = self._state.declares_categories
+            if self._state.has_layout:
+                tensors = enumerate(self._state.packings.layout.tensors)
+                frozen = (position for position, each in tensors if each.role == Role.FROZEN)
+                message.welcome.frozen_positions.extend(frozen)
             return message
         sent = message.task
         sent.kind = TASK_KINDS[task.kind]

@@ -25,7 +25,7 @@ from sedna_like.strategies.registry import (
     setting_digests,
 )
 from sedna_like.strategies.strategy import needs_each_update
-from sedna_like.weights.layout import Array, Layout, is_finite
+from sedna_like.weights.layout import PYTORCH, Array, Layout, is_finite
 
 
 class UserCode:
@@ -77,12 +77,8 @@ class UserCode:
                 "arrays, a Checkpoint, a model's file, STORE/JOB or MODELS/NAME@VERSION."
             )
         layout, classes = weights.layout, self.initial_schema.classes
-        for position, tensor in enumerate(weights.arrays):
-            if not is_finite(tensor):
-                raise InputError(
-                    f"In initial_model, {layout.label(position)} holds NaN or infinity. "
-                    "Give a finite model."
-                )
+        if layout.framework != PYTORCH:  # Only a worker can tell which of its tensors are frozen.
+            _check_finite(weights.arrays, layout)
         is_known = weights.framework is not None
         self.initial_model = InitialModel(layout, classes, is_known, weights.is_ordered)
         self.initial_arrays = weights.arrays
@@ -96,6 +92,7 @@ class UserCode:
         if not (self.initial_model and self.initial_arrays):
             return []
         weights = [self.initial_arrays[at] for at in self.initial_model.positions(layout)]
+        _check_finite(weights, layout)
         for index, (tensor, spec) in enumerate(zip(weights, layout.tensors, strict=False)):
             added = [new - old for old, new in zip(tensor.shape, spec.shape, strict=False)]
             if tensor.ndim == len(spec.shape) and any(added) and min(added) >= 0:
@@ -163,3 +160,12 @@ def _function_of(given: object, setting: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"{setting} is {given!r}. Give a function, or its file.py:Name.")
     return function
+
+
+def _check_finite(weights: list[Array], layout: Layout) -> None:
+    for position, (tensor, spec) in enumerate(zip(weights, layout.tensors, strict=False)):
+        if not (layout.allows_infinity(spec.role) or is_finite(tensor)):
+            raise InputError(
+                f"In initial_model, {layout.label(position)} holds NaN or infinity. "
+                "Give a finite model."
+            )

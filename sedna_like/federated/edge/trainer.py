@@ -115,6 +115,8 @@ class LocalTrainer:
         self.backend: BackendBase
         self.packings: ModelPacking
         self.roles_assumed = self.has_loaded_model = False
+        self.frozen_in_job: set[int] = set()
+        """The positions of the tensors that the job has frozen, if it has a layout already."""
         self._unused: set[str] = set()
         if settings.backend is not None:
             backend_named(settings.backend)
@@ -154,6 +156,10 @@ class LocalTrainer:
             self.backend = backend = build_backend(
                 self.recipe(), self._settings.backend, schema, seed=seed, data=data
             )
+            if self.frozen_in_job and (names := backend.methods.weight_names()):
+                shared = enumerate(LocalTensors(backend.weight_roles()).shared(names))
+                frozen = {name for position, name in shared if position in self.frozen_in_job}
+                backend.methods.wrapper.keep_frozen(frozen)
             roles = backend.weight_roles()
             with backend.scope():
                 methods = backend.methods

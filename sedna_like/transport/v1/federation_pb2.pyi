@@ -126,7 +126,7 @@ class Vote(_message.Message):
     def __init__(self, first_site: _Optional[str] = ..., sites: _Optional[int] = ..., data_description: _Optional[bytes] = ..., layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id")
+    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id", "frozen_positions")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +134,7 @@ class Welcome(_message.Message):
     RELAY_TERMS_FIELD_NUMBER: _ClassVar[int]
     DECLARES_CATEGORIES_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_POSITIONS_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
     required_hyperparameters: _containers.RepeatedScalarFieldContainer[str]
@@ -141,7 +142,8 @@ class Welcome(_message.Message):
     relay_terms: RelayTerms
     declares_categories: bool
     job_id: str
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ...) -> None: ...
+    frozen_positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ..., frozen_positions: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RelayTerms(_message.Message):
     __slots__ = ("seed", "rounds", "best_metric", "patience", "needs_roles", "layout")
