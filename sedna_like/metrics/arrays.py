@@ -119,6 +119,11 @@ def weights_of(
     return np.broadcast_to(weights, shape).reshape(shape[0], math.prod(shape[1:]))
 
 
+def is_weighted(weights: Floats | None) -> bool:
+    """Say whether sample weights do more than leave positions out, as weights of 0 and 1 do."""
+    return weights is not None and bool(((weights != 0) & (weights != 1)).any())
+
+
 def without_single_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return `shape` without its axes of length 1, except that of the rows."""
     return (shape[0], *(length for length in shape[1:] if length != 1))

@@ -97,8 +97,9 @@ def _named(name: str, sums: Statistics, by_class: Sequence[T | None]) -> dict[st
 def _counting_rows(
     statistics: Mapping[str, Statistics], samples: Mapping[str, int]
 ) -> dict[str, Statistics]:
-    """Return those of `statistics` that are whole numbers and add up to the rows evaluated."""
-    whole = {n: s for n, s in statistics.items() if s.is_valid() and not (s.table % 1).any()}
+    """Return those of `statistics` that have no weights, and add up to the rows evaluated."""
+    plain = {n: s for n, s in statistics.items() if s.is_valid() and not s.is_weighted}
+    whole = {n: s for n, s in plain.items() if not (s.table % 1).any()}
     kept = {n: s for n, s in whole.items() if samples.get(n) and np.all(_total(s) == samples[n])}
     # Keras's recall counts only the positive rows, and its precision only those predicted so. The
     # first is checked against another metric's positive rows, and the second against the first.

@@ -11,18 +11,19 @@ from sedna_like.metrics.arrays import (
     Numbers,
     by_class,
     class_axis_of,
+    is_weighted,
     numbers_of,
     row_count,
     weights_of,
 )
 from sedna_like.metrics.formulas import RATIOS, Floats
+from sedna_like.metrics.intervals import score_edges
 from sedna_like.metrics.regression import mean
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, Metric, Statistics
 
 Average = Literal["macro", "weighted", "micro"]
 
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 500, 50, 2000
-_LARGEST_LOGIT = 16
 
 
 class Predictions:
@@ -80,7 +81,7 @@ class Predictions:
             return self._share(true == predicted, counts)
         cells = true[counts].astype(np.intp) * classes + predicted[counts]
         matrix = self._histogram(cells, counts, classes**2).reshape(classes, classes)
-        return Metric.of(Statistics.of("accuracy", matrix, rows=self._rows))
+        return self._metric("accuracy", matrix)
 
     def ratio(
         self, formula: str, threshold: float | None, average: Average, parameter: float = 0.0
@@ -113,9 +114,7 @@ class Predictions:
         """
         self._check_probabilities("Apply the sigmoid or the softmax first.")
         filled = min(max(_BINS_IN_ALL // len(self._scores), _FEWEST_BINS), _MOST_BINS)
-        # Even steps would put all the scores of a rare class into a few bins.
-        reach, bins = np.arcsinh(2 * _LARGEST_LOGIT), filled + 2
-        edges = 1 / (1 + np.exp(-np.sinh(np.linspace(-reach, reach, filled - 1)) / 2))
+        edges, bins = score_edges(filled), filled + 2
         histograms, all_counts = [], np.broadcast_to(self._counts, self._scores.shape)
         for true, scores, counts in zip(self._truth(), self._scores, all_counts, strict=True):
             cells = true[counts] * bins + 1 + np.searchsorted(edges, scores[counts])
@@ -177,7 +176,11 @@ class Predictions:
             raise SetupError(f"average is {average!r}. Give macro, weighted or micro.")
         if average == "micro":
             table, average = table.sum(axis=2, keepdims=True), "macro"
-        return Metric.of(Statistics.of(formula, table, average=average, rows=self._rows, **options))
+        return self._metric(formula, table, average=average, **options)
+
+    def _metric(self, formula: str, table: Floats, **options: object) -> Metric:
+        options |= {"rows": self._rows, "is_weighted": is_weighted(self._weights)}
+        return Metric.of(Statistics.of(formula, table, **options))
 
     def _any_counts(self, flags: Flags) -> bool:
         """Say whether any of `flags` is set where a label counts."""

@@ -11,6 +11,7 @@ from sedna_like.metrics.arrays import (
     Numbers,
     by_class,
     class_axis_of,
+    is_weighted,
     misfit,
     numbers_of,
     row_count,
@@ -74,7 +75,8 @@ def r2(
         weights = weights.ravel()
     with np.errstate(all="ignore"):
         table = [_r2_sums(*target, weights) for target in zip(true, predicted, strict=True)]
-    return Metric.of(Statistics.of("split_r2", np.transpose(table), average=average, rows=rows))
+    options = {"average": average, "rows": rows, "is_weighted": is_weighted(weights)}
+    return Metric.of(Statistics.of("split_r2", np.transpose(table), **options))
 
 
 def _r2_sums(true: Numbers, predicted: Numbers, weights: Floats | None) -> list[float]:
@@ -121,4 +123,4 @@ def _summed(formula: str, values: Numbers, sample_weight: ArrayLike | None) -> M
                 sums[0] = np.einsum("ij,ij->", np.where(counts, values, 0), weights)
             rows = row_count(counts)
     table = np.reshape(sums[: FORMULAS[formula].moments], (-1, 1))
-    return Metric.of(Statistics.of(formula, table, rows=rows))
+    return Metric.of(Statistics.of(formula, table, rows=rows, is_weighted=is_weighted(weights)))

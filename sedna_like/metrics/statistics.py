@@ -51,6 +51,9 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     """The fewest data rows from which a metric's value for one class must be computed in order to
     be shown. It protects privacy, and comes from the site's `min_count` setting. Checkpoints do not
     store it."""
+    is_weighted: bool = False
+    """Whether rows may have counted with a sample weight other than 0 or 1. The sums then do not
+    count rows, and give no confidence interval."""
 
     @classmethod
     def of(cls, formula: str, table: ArrayLike, **options: Any) -> Self:
@@ -119,6 +122,10 @@ class Statistics(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         return msgspec.structs.replace(
             self, rows=None, class_rows=(), true_rows=(), is_multi_label=False, floor=0
         )
+
+    def pooling_key(self) -> Self:
+        """Return what must be equal in two sites' statistics for their sums to be added."""
+        return msgspec.structs.replace(self.without_row_counts(), sums=(), is_weighted=False)
 
     @property
     def is_below_floor(self) -> bool:
@@ -241,7 +248,7 @@ def pool(parts: Iterable[float]) -> float:
 
 def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
     """Add up one metric's sums from several sites or batches. Return None if they do not match."""
-    if len({msgspec.structs.replace(part.without_row_counts(), sums=()) for part in parts}) != 1:
+    if len({part.pooling_key() for part in parts}) != 1:
         return None
     with np.errstate(all="ignore"):
         sums = sum((np.array(part.sums) for part in parts[1:]), np.array(parts[0].sums))
@@ -254,6 +261,7 @@ def add_statistics(parts: Sequence[Statistics]) -> Statistics | None:
         true_rows=tuple(map(sum, zip(*(part.true_rows for part in parts), strict=False))),
         is_multi_label=any(part.is_multi_label for part in parts),
         floor=max(part.floor for part in parts),
+        is_weighted=any(part.is_weighted for part in parts),
     )
 
 

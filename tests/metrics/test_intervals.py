@@ -87,10 +87,22 @@ def test_weights_and_pixels_get_no_interval_and_no_curve(function):
             y, risk, sample_weight=np.where(y, 200 / y.sum(), 200 / (1 - y).sum())
         ),
         "whole_weights": function(y, risk, sample_weight=1 + y),
+        "mean_of_one": function(y, risk, sample_weight=np.resize([0, 2], 400)),
     }
     images = function(y.reshape(25, 4, 4), risk.reshape(25, 4, 4, 1), class_axis=-1)
     for by in intervals, calibration:
         assert found(400, by, **results) == found(25, by, images=images) == {}
+
+
+def test_weights_of_0_and_1_only_leave_padding_out():
+    y, risk = patients(400)
+    is_real, is_right = np.arange(400) < 300, (risk > 0.5) == y
+    functions = {"accuracy": metrics.accuracy, "acc": lambda *_, **w: metrics.mean(is_right, **w)}
+    for name, function in functions.items():
+        padded = function(y, risk, sample_weight=is_real)
+        doubled = function(y, risk, sample_weight=2 * is_real)
+        assert found(300, **{name: padded}) == {name: wilson(is_right[:300])}
+        assert found(600, **{name: doubled}) == {}
 
 
 def test_what_cannot_be_estimated_gets_no_interval():
@@ -131,10 +143,9 @@ def test_the_metrics_of_keras_get_intervals_unless_they_are_weighted(is_weighted
     y, risk = patients(400)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
     own_thresholds = keras.metrics.AUC(name="coarse", thresholds=[0.1, 0.2])
-    model.compile(
-        loss="mse", weighted_metrics=["accuracy", "auc", "precision", "recall", own_thresholds]
-    )
-    weights = 1.0 + y if is_weighted else None
+    listed = ["accuracy", "auc", "precision", "recall", own_thresholds]
+    model.compile(loss="mse", **{"weighted_metrics" if is_weighted else "metrics": listed})
+    weights = np.resize([0.0, 2.0], 400)
     logs = model.evaluate(risk[:, None], y, sample_weight=weights, return_dict=True, verbose=0)
     results = with_statistics(model, logs, verify=False)
     ends, curves = found(400, **results), found(400, calibration, **results)
@@ -216,6 +227,21 @@ def test_a_job_has_the_intervals_of_all_rows_and_of_each_unmasked_site(tmp_path,
     else:
         assert last.evaluations["a"].intervals["auc"] == delong(y[:200], risk[:200])
     assert last.worst_sites == dict.fromkeys(() if is_masked else last.intervals, "c")
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_one_site_with_weights_is_pooled_and_leaves_no_interval(tmp_path, is_masked):
+    class Weighted(Given):
+        def evaluate(self, data):
+            weights = np.resize([0, 2], len(data))
+            return {"auc": metrics.roc_auc(data.y, np.ravel(data.x), sample_weight=weights)}
+
+    sites, estimators = hospitals(), {"a": Given, "b": Weighted, "c": Given}
+    last = simulate(
+        estimators, sites, sites, job="j", store=tmp_path, rounds=1, secure_aggregation=is_masked
+    )
+    assert last.statistics["auc"].table.sum() == 600
+    assert "auc" not in {*last.intervals, *last.calibration, *last.evaluations["b"].intervals}
 
 
 def test_history_prints_the_worst_site_and_the_calibration(tmp_path, capsys):

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 from keras import metrics
+from msgspec.structs import replace
 
 from sedna_like.backend.keras.variables import overrides
 from sedna_like.metrics.formulas import Counts, Floats
@@ -63,10 +64,20 @@ def with_statistics(model: Any, logs: Mapping[str, Any], *, verify: bool) -> dic
             if not (isinstance(value, list) and value and _is_result_of(metric, value[-1])):
                 continue
             value = value[-1]
+        statistics = replace(statistics, is_weighted=_may_be_weighted(model, metric))
         # A site's rows count in the pool even where Keras can make no number of them alone.
         is_number = np.size(value) == 1 and np.isfinite(value).all()
         result[name] = Metric.of(statistics, np.asarray(value).item() if is_number else None)
     return result
+
+
+def _may_be_weighted(model: Any, metric: Any) -> bool:
+    """Say whether a metric can get sample weights, since it does not record whether it has.
+
+    Only those in `compile(metrics=...)` never do.
+    """
+    by_output = getattr(getattr(model, "_compile_metrics", None), "_flat_metrics", ())
+    return not any(metric is each for listed in by_output if listed for each in listed.metrics)
 
 
 def _is_result_of(metric: Any, value: Any) -> bool:

@@ -238,14 +238,14 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             When.ROUND,
             "metrics",
             f"each name and number that its estimator returns{if_enough}, with the formula, and "
-            "the sums and counts for each class or output, from which it is pooled. A count can be "
-            "of a single row. The estimator chooses the names as it runs, so only the audit log "
-            f"shows them: at most {MAX_METRICS} names of up to {MAX_METRIC_NAME} characters, with "
-            f"{MAX_SUMS:,} sums in all",
+            "the sums and counts for each class or output, from which it is pooled, and whether "
+            "its rows may have weights. A count can be of a single row. The estimator chooses the "
+            f"names as it runs, so only the audit log shows them: at most {MAX_METRICS} names of "
+            f"up to {MAX_METRIC_NAME} characters, with {MAX_SUMS:,} sums in all",
             [
                 "Offer: metrics statistics",
                 "Evaluation: metrics statistics",
-                "Statistics: formula parameter average class_weights",
+                "Statistics: formula parameter average class_weights is_weighted",
                 "Statistics: shape sums class_rows true_rows is_multi_label floor",
             ],
             leaves="metrics" not in never_unmasked,
@@ -263,11 +263,12 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             "in a masked job, its metrics, masked",
             f"{summed} of each metric{'' if 'histograms' in withheld else ' and histogram'}. The "
             "aggregator and the other sites see the name, formula and shape of each metric that it "
-            f"has{if_enough}: at most {MAX_METRICS} names, which its estimator chooses",
+            f"has{if_enough}, and whether its rows may have weights: at most {MAX_METRICS} names, "
+            "which its estimator chooses",
             [
                 "MaskingAnswer: metric_sums",
                 "StatedMetrics: forms",
-                "Statistics: formula parameter average class_weights shape floor",
+                "Statistics: formula parameter average class_weights shape floor is_weighted",
             ],
             leaves="metrics" not in withheld and not is_relay,
         ),

@@ -148,9 +148,10 @@ def _is_plausible(form: Statistics) -> bool:
 
 def _common_form(forms: Sequence[Form]) -> Form:
     """Return the form that all `forms` share, with the highest `floor`, or None if they differ."""
-    if len({form and form.without_row_counts() for form in forms}) > 1 or forms[0] is None:
+    if len({form and form.pooling_key() for form in forms}) > 1 or forms[0] is None:
         return None
-    return max(filter(None, forms), key=lambda form: form.floor)
+    common = max(filter(None, forms), key=lambda form: form.floor)
+    return replace(common, is_weighted=any(form and form.is_weighted for form in forms))
 
 
 def _length(form: Form) -> int:
