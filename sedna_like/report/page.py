@@ -30,8 +30,8 @@ from sedna_like.report.markup import (
     spans,
     table,
 )
-from sedna_like.report.summary import JobSummary, Metric, Participation, metrics_of
-from sedna_like.storage.checkpoints import Checkpoint, privacy_spent
+from sedna_like.report.summary import NOT_STORED, JobSummary, Metric, Participation, metrics_of
+from sedna_like.storage.checkpoints import Checkpoint
 
 MAX_JOBS = len(charts.JOB_COLOURS)
 MAX_METRICS = 16
@@ -94,7 +94,9 @@ def _comparison(jobs: Jobs) -> Element:
             str(len({*job.sites, *job.chosen.evaluations})),
             *(job.results.get(name, "") for name in names),
             _duration(sum(job.seconds.values())),
-            decimal(int(sum(job.uploaded_bytes.values()))),
+            decimal(int(sum(job.uploaded_bytes.values())))
+            if job.stores_site_figures
+            else NOT_STORED,
         ]
         for job, colour in zip(jobs, charts.JOB_COLOURS, strict=False)
     ]
@@ -270,6 +272,8 @@ def _sites(job: JobSummary, metrics: Sequence[Metric]) -> Element:
         for name, site in job.sites.items()
     ]
     header = ("Worker", "Rounds", "Samples", *map(str, metrics), "Median answer time", "Uploaded")
+    if not job.stores_site_figures:
+        return table(header[:2], [row[:2] for row in rows])
     return table([*header, *["Median staleness"] * is_buffered], rows)
 
 
@@ -297,7 +301,7 @@ def _privacy(jobs: Jobs) -> Iterator[Element]:
     rows = [
         (job.label, subject, rounded_up(spent.epsilon), f"{spent.delta:g}")
         for job in jobs
-        for subject, spent in privacy_spent(job.history).items()
+        for subject, spent in job.privacy.items()
     ]
     if rows:
         yield element("h2", "Differential privacy")

@@ -11,10 +11,19 @@ from typing import Literal, NamedTuple, Self
 from sedna_like.metrics.reporting import with_interval
 from sedna_like.metrics.statistics import marked, without_class_values
 from sedna_like.storage.best import find_best
-from sedna_like.storage.checkpoints import Checkpoint, find_round, read_checkpoint, read_history
-from sedna_like.storage.records import Contribution
+from sedna_like.storage.checkpoints import (
+    Checkpoint,
+    find_round,
+    privacy_spent,
+    read_checkpoint,
+    read_history,
+    samples_by_metric,
+)
+from sedna_like.storage.records import Contribution, Spent
 from sedna_like.storage.round_store import RoundStore
 from sedna_like.storage.store import open_store
+
+NOT_STORED = "not stored"
 
 
 class Metric(NamedTuple):
@@ -64,6 +73,11 @@ class SiteSummary:
     It is filled in only for an asynchronous job.
     """
 
+    @property
+    def is_private(self) -> bool:
+        """Whether the site has used DP-SGD in every round in which it trained."""
+        return all(update.privacy for update in self.updates if update.samples)
+
 
 @dataclass(frozen=True)
 class JobSummary:
@@ -97,20 +111,34 @@ class JobSummary:
     def results(self) -> dict[str, str]:
         """The chosen round's evaluation metrics as text, with their intervals.
 
-        AUCs come first, then the others that have an interval, and then the job's `best_metric`.
+        AUCs come first, then the others that have an interval, and then the job's `best_metric`. A
+        metric that only some sites have reported says how many rows those have.
         """
         entry = self.chosen
         values = without_class_values(entry.eval_metrics)
         goal = (entry.settings.get("best_metric") or "").partition(":")[2]
         aucs = [name for name, sums in entry.statistics.items() if sums.formula == "roc_auc"]
-        return {
-            n: marked(
-                with_interval(values[n], entry.intervals.get(n)), n in entry.eval_means_of_sites
-            )
-            for n in sorted(
-                values, key=lambda n: (n not in aucs, n not in entry.intervals, n != goal)
-            )
-        }
+        names = sorted(values, key=lambda n: (n not in aucs, n not in entry.intervals, n != goal))
+        total, results = sum(each.samples for each in entry.evaluations.values()), {}
+        for name, rows in samples_by_metric(entry.evaluations, names).items():
+            text = with_interval(values[name], entry.intervals.get(name))
+            share = f", on {rows:,} of {total:,} rows" if 0 < rows < total else ""
+            results[name] = marked(text, name in entry.eval_means_of_sites) + share
+        return results
+
+    @property
+    def stores_site_figures(self) -> bool:
+        """Whether the store has each site's counts and metrics, as site-level privacy forbids."""
+        return not self.history[-1].settings.get("site_epsilon")
+
+    @cached_property
+    def privacy(self) -> dict[str, Spent]:
+        """The differential privacy that holds for the whole job, keyed as by `privacy_spent`.
+
+        A site that has trained even one round without DP-SGD has no guarantee for its rows.
+        """
+        exposed = {f"each row of {n}" for n, site in self.sites.items() if not site.is_private}
+        return {s: spent for s, spent in privacy_spent(self.history).items() if s not in exposed}
 
     @cached_property
     def trained(self) -> list[Checkpoint]:
@@ -173,7 +201,7 @@ class JobSummary:
                 )
             for name in entry.evaluations:
                 sites.setdefault(name, SiteSummary())
-            for name, outcome, _ in _left_out(entry):
+            for name, outcome, _ in _left_out(entry.rejected, entry.absent):
                 sites[name].outcomes[entry.round] = outcome
         return dict(sorted(sites.items()))
 
@@ -185,8 +213,11 @@ class JobSummary:
         """
         rounds = defaultdict(list)
         for entry in self.history:
-            for case in _left_out(entry):
+            for case in _left_out(entry.rejected, entry.absent):
                 rounds[case].append(entry.round)
+            unheard = _left_out(entry._rejected_in_evaluation, entry._absent_in_evaluation)
+            for name, outcome, reason in unheard:
+                rounds[name, outcome, f"In evaluation: {reason}"].append(entry.round)
         return dict(rounds)
 
     @cached_property
@@ -195,7 +226,8 @@ class JobSummary:
 
     @cached_property
     def uploaded_bytes(self) -> dict[int, float]:
-        return {e.round: sum(u.uploaded_bytes for u in e.updates.values()) for e in self.trained}
+        known = self.trained if self.stores_site_figures else []
+        return {e.round: sum(u.uploaded_bytes for u in e.updates.values()) for e in known}
 
 
 def metrics_of(jobs: Iterable[JobSummary]) -> list[Metric]:
@@ -206,6 +238,8 @@ def metrics_of(jobs: Iterable[JobSummary]) -> list[Metric]:
     return sorted(counts, key=lambda metric: (-counts[metric], metric))
 
 
-def _left_out(entry: Checkpoint) -> Iterator[tuple[str, Participation, str]]:
-    yield from ((name, Participation.REJECTED, why) for name, why in entry.rejected.items())
-    yield from ((name, Participation.ABSENT, why) for name, why in entry.absent.items())
+def _left_out(
+    rejected: dict[str, str], absent: dict[str, str]
+) -> Iterator[tuple[str, Participation, str]]:
+    yield from ((name, Participation.REJECTED, why) for name, why in rejected.items())
+    yield from ((name, Participation.ABSENT, why) for name, why in absent.items())

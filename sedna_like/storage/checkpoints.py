@@ -111,6 +111,8 @@ class Checkpoint:
     _schema: dict[str, Any] = field(default_factory=dict)
     _layout: Layout | None = None
     _record_log: RecordLog = field(default_factory=RecordLog)
+    _rejected_in_evaluation: dict[str, str] = field(default_factory=dict)
+    _absent_in_evaluation: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def record(self) -> JobRecord:
@@ -124,7 +126,7 @@ class Checkpoint:
     def calibration(self) -> dict[str, list[CalibrationPoint]]:
         """The calibration curve behind each AUC in `eval_metrics`: up to ten groups of rows, each
         with its mean `predicted` probability, `observed` share, `interval` and `rows`."""
-        return calibration(self.statistics, _samples_by_metric(self.evaluations, self.statistics))
+        return calibration(self.statistics, samples_by_metric(self.evaluations, self.statistics))
 
     @property
     def names(self) -> list[str]:
@@ -283,6 +285,8 @@ def checkpoint_of(
     site_values = _metrics_by_site(evaluation)
     pooled = (evaluation.statistics if evaluation else None) or {}
     evaluations = evaluation.participants if evaluation else {}
+    values = evaluation.metrics if evaluation else {}
+    found = intervals(pooled, samples_by_metric(evaluations, pooled))
     site_intervals = {name: evaluations[name].intervals for name in site_values}
     return Checkpoint(
         round=manifest.round,
@@ -292,13 +296,14 @@ def checkpoint_of(
         workers=manifest.samples,
         rejected=manifest.rejected,
         train_metrics=manifest.metrics,
-        eval_metrics=evaluation.metrics if evaluation else {},
+        eval_metrics=values,
         site_train_metrics=_metrics_by_site(manifest),
         site_eval_metrics=site_values,
         worst_sites=worst_sites(
             site_values, site_intervals, manifest.settings.get("best_metric") or ""
         ),
-        intervals=intervals(pooled, _samples_by_metric(evaluations, pooled)),
+        # An interval would give away the value of a class that min_count holds back.
+        intervals={name: ends for name, ends in found.items() if name in values},
         train_means_of_sites=means_of_sites(manifest),
         eval_means_of_sites=means_of_sites(evaluation) if evaluation else (),
         absent=manifest.absent,
@@ -316,6 +321,8 @@ def checkpoint_of(
         _schema=manifest.schema,
         _layout=manifest.layout,
         _record_log=record_log,
+        _rejected_in_evaluation=evaluation.rejected if evaluation else {},
+        _absent_in_evaluation=evaluation.absent if evaluation else {},
     )
 
 
@@ -324,8 +331,8 @@ def _metrics_by_site(record: Manifest | EvaluationRecord | None) -> dict[str, di
     return {name: answer.metrics for name, answer in answers if answer.samples}
 
 
-def _samples_by_metric(answers: dict[str, Contribution], names: Iterable[str]) -> dict[str, int]:
-    """Return the number of samples at the sites whose sums were pooled, for each of the metrics."""
+def samples_by_metric(answers: dict[str, Contribution], names: Iterable[str]) -> dict[str, int]:
+    """Return the number of samples at the sites that have reported each of the metrics."""
     return {
         name: sum(
             each.metric_samples.get(name, each.samples)

@@ -267,6 +267,19 @@ def test_a_sites_interval_does_not_reveal_a_class_below_its_minimum_count(tmp_pa
     assert last.intervals.keys() == {"auc", "accuracy", "recall"}
 
 
+def test_a_class_whose_value_is_held_back_has_no_interval(tmp_path):
+    class ThreeClasses(Adder):
+        def evaluate(self, data):
+            return {"recall": metrics.recall(data.y, data.x)}
+
+    y = np.r_[2, np.arange(99) % 2]
+    sites = {name: (np.eye(3)[y], y) for name in "ab"}
+    last = simulate(ThreeClasses, sites, sites, job="j", store=tmp_path, rounds=1)
+    assert (
+        last.intervals.keys() == last.eval_metrics.keys() - {"recall"} == {"recall/0", "recall/1"}
+    )
+
+
 def test_a_metric_whose_sums_stay_at_the_sites_has_no_interval(tmp_path):
     last = evaluated(tmp_path, worker_settings={"min_count": 10})
     assert {"auc", "accuracy"} <= set(last.eval_means_of_sites)

@@ -83,13 +83,12 @@ def _print_all_sites(entry: "Checkpoint") -> None:
             (
                 (printable(name), with_interval(entry.eval_metrics[name], ends))
                 for name, ends in entry.intervals.items()
-                if name in entry.eval_metrics
             ),
         )
-    for curve in [curve for name, curve in entry.calibration.items() if name in values][:1]:
+    for name, curve in [each for each in entry.calibration.items() if each[0] in values][:1]:
         print()
         print_table(
-            ("Calibration: predicted", "Observed (95% interval)", "Rows"),
+            (f"Calibration of {printable(name)}: predicted", "Observed (95% interval)", "Rows"),
             (
                 (f"{p.predicted:.3g}", with_interval(p.observed, p.interval), str(p.rows))
                 for p in curve
@@ -143,11 +142,11 @@ def _settings(values: Mapping[str, object]) -> str:
 
 def _worst(entry: "Checkpoint") -> dict[str, str]:
     notes = {}
-    is_partly_masked = any(site.masked and not site.metrics for site in entry.evaluations.values())
+    is_partly_hidden = any(site.samples and not site.metrics for site in entry.evaluations.values())
     for name, site in entry.worst_sites.items():
         own = entry.evaluations[site]
         value = f"{own.metrics[name]:.4g}{'*' * (name in own.means_of_sites)}"
-        notes[name] = f" (worst{' disclosed' * is_partly_masked}: {site} {value})"
+        notes[name] = f" (worst{' disclosed' * is_partly_hidden}: {site} {value})"
     return notes
 
 
