@@ -76,9 +76,9 @@ dd { margin: 0 }
   h2, h3, h2 + p, summary { break-after: avoid }
   figure, tr { break-inside: avoid }
   .charts { grid-template-columns: repeat(3, 1fr) }
-  .wide, .results { grid-template-columns: 1fr 1fr }
-  .results > div { grid-column: 1 / -1 }
-  .results figure { max-width: 52mm }
+  .wide { grid-template-columns: 1fr 1fr }
+  .results { column-gap: 10px }
+  .card th, .card td { padding: 2px 6px 2px 0 }
   .table { overflow: visible; background: none }
   .short { white-space: normal }
   td:not(.short) { overflow-wrap: anywhere; min-width: 7em }
