@@ -16,7 +16,7 @@ from sedna_like.privacy.accounting import rounded_up
 from sedna_like.report import charts
 from sedna_like.report.markup import element, figure, legend, omitted, spans, table
 from sedna_like.report.summary import NOT_STORED, JobSummary
-from sedna_like.storage.checkpoints import EACH_SITE, Checkpoint
+from sedna_like.storage.checkpoints import EACH_SITE, Checkpoint, privacy_spent, rows_of
 from sedna_like.storage.job_record import JobRecord, SiteRecord
 from sedna_like.storage.records import Contribution
 
@@ -140,7 +140,7 @@ def _job_protections(job: JobSummary) -> str:
     # A job can turn masks on when it is started again, but never off.
     if masked := [entry.round for entry in job.history if entry.settings.get("secure_aggregation")]:
         parts = [f"Secure aggregation{f' only from round {masked[0]} on' * (masked[0] > 1)}."]
-    spent = dict(job.privacy)
+    spent = privacy_spent(job.history)
     if not spent:
         parts.append("No differential privacy.")
     if whole := spent.pop(EACH_SITE, None):
@@ -151,14 +151,14 @@ def _job_protections(job: JobSummary) -> str:
     if spent:
         behind = [name for name, site in job.history[-1].record.sites.items() if site.trains]
         trained = [name for name, site in job.sites.items() if any(u.samples for u in site.updates)]
-        private = [name for name in trained if job.sites[name].is_private]
+        private = [name for name in trained if rows_of(name) in spent]
         parts.append(
             f"Differential privacy for each row, at {_site_count(private, behind)} of "
             f"{_site_count(trained, behind)} training sites: "
             f"at most ε = {rounded_up(max(each.epsilon for each in spent.values()))}, "
             f"δ = {max(each.delta for each in spent.values()):g}."
         )
-    if job.privacy and job.results:
+    if (whole or spent) and job.results:
         parts.append("It covers training, and not the results below.")
     return " ".join(parts)
 

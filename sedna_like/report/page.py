@@ -31,7 +31,7 @@ from sedna_like.report.markup import (
     table,
 )
 from sedna_like.report.summary import NOT_STORED, JobSummary, Metric, Participation, metrics_of
-from sedna_like.storage.checkpoints import Checkpoint
+from sedna_like.storage.checkpoints import Checkpoint, privacy_spent
 
 MAX_JOBS = len(charts.JOB_COLOURS)
 MAX_METRICS = 16
@@ -301,7 +301,7 @@ def _privacy(jobs: Jobs) -> Iterator[Element]:
     rows = [
         (job.label, subject, rounded_up(spent.epsilon), f"{spent.delta:g}")
         for job in jobs
-        for subject, spent in job.privacy.items()
+        for subject, spent in privacy_spent(job.history).items()
     ]
     if rows:
         yield element("h2", "Differential privacy")

@@ -14,12 +14,11 @@ from sedna_like.storage.best import find_best
 from sedna_like.storage.checkpoints import (
     Checkpoint,
     find_round,
-    privacy_spent,
     read_checkpoint,
     read_history,
     samples_by_metric,
 )
-from sedna_like.storage.records import Contribution, Spent
+from sedna_like.storage.records import Contribution
 from sedna_like.storage.round_store import RoundStore
 from sedna_like.storage.store import open_store
 
@@ -73,11 +72,6 @@ class SiteSummary:
     It is filled in only for an asynchronous job.
     """
 
-    @property
-    def is_private(self) -> bool:
-        """Whether the site has used DP-SGD in every round in which it trained."""
-        return all(update.privacy for update in self.updates if update.samples)
-
 
 @dataclass(frozen=True)
 class JobSummary:
@@ -130,15 +124,6 @@ class JobSummary:
     def stores_site_figures(self) -> bool:
         """Whether the store has each site's counts and metrics, as site-level privacy forbids."""
         return not self.history[-1].settings.get("site_epsilon")
-
-    @cached_property
-    def privacy(self) -> dict[str, Spent]:
-        """The differential privacy that holds for the whole job, keyed as by `privacy_spent`.
-
-        A site that has trained even one round without DP-SGD has no guarantee for its rows.
-        """
-        exposed = {f"each row of {n}" for n, site in self.sites.items() if not site.is_private}
-        return {s: spent for s, spent in privacy_spent(self.history).items() if s not in exposed}
 
     @cached_property
     def trained(self) -> list[Checkpoint]:

@@ -210,14 +210,24 @@ def read_history(store: str | Path, job: str) -> list[Checkpoint]:
 def privacy_spent(history: Iterable[Checkpoint]) -> dict[str, Spent]:
     """Return the differential privacy that a job has spent, keyed by what is protected.
 
-    The keys are "each site" for site-level privacy, and "each row of WORKER" for record-level.
+    The keys are "each site" for site-level privacy, and "each row of WORKER" for record-level. A
+    worker that has trained even one round without DP-SGD has no guarantee, and is left out.
     """
     spent: dict[str, Spent] = {}
+    exposed: set[str] = set()
     for entry in history:
-        figures = {f"each row of {name}": each.privacy for name, each in entry.updates.items()}
+        updates = {rows_of(name): each for name, each in entry.updates.items()}
+        figures = {subject: each.privacy for subject, each in updates.items()}
         figures[EACH_SITE] = entry.site_privacy
         spent |= {subject: figure for subject, figure in figures.items() if figure}
-    return dict(sorted(spent.items()))
+        if entry.round:
+            exposed |= {s for s, each in updates.items() if each.samples and not each.privacy}
+    return {subject: spent[subject] for subject in sorted(spent.keys() - exposed)}
+
+
+def rows_of(worker: str) -> str:
+    """Return the key under which `privacy_spent` has a worker's record-level privacy."""
+    return f"each row of {worker}"
 
 
 def find_round(round_store: RoundStore, round: int | Literal["best"] | None) -> Manifest:
