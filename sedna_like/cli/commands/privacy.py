@@ -98,7 +98,7 @@ def spent(
     elif json:
         print_json(rows)
     elif not rows:
-        print(f"Job '{job}' has stored no round with differential privacy.")
+        print(f"Job '{job}' has no differential privacy that holds for all of a site's rounds.")
     else:
         shown = {"epsilon": rounded_up, "delta": "{:g}".format}
         print_table(
