@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import grpc
 import msgspec
@@ -43,6 +43,13 @@ It is attached to every call and every response, so that each side can detect a 
 """
 
 _TEXT = re.compile("U[1-9][0-9]{0,6}")
+_MOST_INPUTS = 4096
+_InputName = Annotated[str, msgspec.Meta(min_length=1)]
+_Length = Annotated[int, msgspec.Meta(gt=0)]
+_RowShape = Annotated[tuple[_Length, ...], msgspec.Meta(max_length=MAX_DIMENSIONS - 1)]
+_FIELDS = msgspec.json.Decoder(
+    Annotated[list[tuple[_InputName, str, _RowShape]], msgspec.Meta(max_length=_MOST_INPUTS)]
+)
 
 
 class RefusedError(InputError):
@@ -116,6 +123,8 @@ def as_array(batch: Any, schema: Schema) -> Array:
         return frames
     try:
         rows = np.asarray(as_records(batch) if isinstance(batch, dict) and batch else batch)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"The batch is not an array: {error} Give rows of one shape.") from error
     if not rows.ndim:
@@ -161,7 +170,7 @@ def prepare_request(
 
 def can_travel(rows: Array) -> bool:
     if rows.dtype.names:
-        return all(rows[name].dtype.name in DTYPES for name in rows.dtype.names)
+        return _record_dtype(_name_of(rows)) is not None
     return rows.dtype.kind == "U" or rows.dtype.name in DTYPES
 
 
@@ -237,21 +246,29 @@ def _name_of(rows: Array) -> str:
 
 def _dtype(name: str) -> np.dtype[Any] | None:
     if name.startswith("["):
-        try:
-            fields = msgspec.json.decode(name, type=list[tuple[str, str, tuple[int, ...]]])
-            return np.dtype([(key, DTYPES[kind], shape) for key, kind, shape in fields])
-        except (msgspec.MsgspecError, KeyError, ValueError):
-            return None
+        return _record_dtype(name)
     if _TEXT.fullmatch(name):
         return np.dtype(f"<{name}")
     return DTYPES.get(name)
+
+
+def _record_dtype(name: str) -> np.dtype[Any] | None:
+    """Return the dtype of a row of several inputs, or None if `name` describes no usable one."""
+    try:
+        fields = [(key, DTYPES[kind], shape) for key, kind, shape in _FIELDS.decode(name)]
+        # NumPy's own sum wraps around at 32 bits, and its fields would then lie outside the row.
+        size = sum(dtype.itemsize * math.prod(shape) for _, dtype, shape in fields)
+        return np.dtype(fields) if size <= MAX_PREDICTION_BYTES else None
+    except (msgspec.MsgspecError, KeyError, ValueError):
+        return None
 
 
 def _form_of(message: pb.Rows) -> tuple[np.dtype[Any], tuple[int, ...], int]:
     """Return the dtype, shape and size in bytes of the array that a `Rows` message describes."""
     dtype, shape = _dtype(message.dtype), tuple(message.shape[: MAX_DIMENSIONS + 1])
     size = math.prod(shape) * dtype.itemsize if dtype is not None else 0
-    if dtype is None or not (0 < len(shape) <= MAX_DIMENSIONS and 0 < size <= MAX_PREDICTION_BYTES):
+    most_axes = 1 if dtype is not None and dtype.names else MAX_DIMENSIONS
+    if dtype is None or not (0 < len(shape) <= most_axes and 0 < size <= MAX_PREDICTION_BYTES):
         described = printable(f"{message.dtype} of shape {shape}", 200)
         raise RefusedError(
             f"Rows of {described} cannot travel. Give numbers or text, in at most "

@@ -234,11 +234,6 @@ def _several_inputs(tensors: dict[str, Array], schema: Schema) -> Array:
             f"The request has the inputs {listed(list(tensors))}, but the model names no columns. "
             "Give one input."
         )
-    if "" in tensors or len(set(map(len, tensors.values()))) > 1:
-        raise InputError(
-            f"The inputs {listed(list(tensors))} do not go together. Give each a name, and the "
-            "same number of rows."
-        )
     records: Array = as_records(tensors)
     return records
 

@@ -1,3 +1,4 @@
+import json
 from queue import SimpleQueue
 from urllib.request import urlopen
 
@@ -11,7 +12,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from sedna_like.cli.app import run
-from sedna_like.inference.messages import decode_rows, encode_rows
+from sedna_like.data import Schema
+from sedna_like.errors import InputError
+from sedna_like.inference.messages import as_array, decode_rows, encode_rows
 from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support.linear_models import Held
 from tests.support.waiting import free_address, wait_until
@@ -139,6 +142,16 @@ def test_malformed_rows_are_refused_before_the_queue(serve, opened):
         pb.Rows(shape=[2**40, 2**40], dtype="uint8", data=b"1"),
         pb.Rows(shape=[2**40, 0], dtype="uint8"),
         pb.Rows(dtype="uint8", data=b"1"),
+        pb.Rows(shape=[1, 1], dtype='[["a","uint8",[]]]', data=b"1"),
+        *(
+            pb.Rows(shape=[1], dtype=json.dumps([(n, "uint8", s) for n, s in fields]), data=b"1")
+            for fields in (
+                [("a", [2**31 - 1]), ("b", [2**31 - 1]), ("c", [3])],  # 1 byte, modulo 2**32
+                [("a", [0, 2**30, 2**30]), ("b", [])],
+                [("a", [1] * 64)],
+                [("", [])],
+            )
+        ),
     ):
         call = server.predict.future(pb.PredictRequest(rows=rows))
         assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
@@ -161,3 +174,9 @@ def test_malformed_rows_are_refused_before_the_queue(serve, opened):
 def test_the_command_explains_bad_flags(flags, message, capsys, tmp_path):
     assert run(["serve", "--models", str(tmp_path), *flags.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mask", [np.ones((1, 2)), np.ones((2, 2)), 1])
+def test_an_input_with_too_few_rows_is_not_repeated(mask):
+    with pytest.raises(InputError, match="same number of rows"):
+        as_array({"ids": np.ones((3, 2)), "mask": mask}, Schema())

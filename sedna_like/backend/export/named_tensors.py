@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from sedna_like.backend.structures import numbered
+from sedna_like.data.names import listed
+from sedna_like.errors import InputError
 
 Axis = tuple[int, int]
 """An axis of a model's inputs: the position of the input, and the number of the axis in it."""
@@ -45,7 +47,14 @@ def as_records(rows: Any) -> Any:
     """
     if not isinstance(rows, Mapping | tuple):
         return rows
-    inputs = {name: np.asarray(part) for name, part in named_inputs(rows).items()}
+    inputs = {str(name): np.asarray(part) for name, part in named_inputs(rows).items()}
+    counts = {part.shape[:1] for part in inputs.values()}
+    # NumPy would repeat a single row for all the others, and make up a name for an empty one.
+    if len(counts) > 1 or () in counts or "" in inputs:
+        raise InputError(
+            f"The inputs {listed(list(inputs))} do not go together. Give each a name, and the "
+            "same number of rows."
+        )
     fields = [(name, part.dtype, part.shape[1:]) for name, part in sorted(inputs.items())]
     records = np.empty(len(next(iter(inputs.values()))), fields)
     for name, part in inputs.items():
