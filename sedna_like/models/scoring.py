@@ -13,10 +13,12 @@ from sedna_like.backend.protocol import read_result
 from sedna_like.catalog.versions import OutputKind
 from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
+from sedna_like.data.masks import UNLABELLED
 from sedna_like.data.names import listed
 from sedna_like.data.schema.encoding import conform
 from sedna_like.data.source import as_source, is_frame
-from sedna_like.errors import InputError, blamed_on
+from sedna_like.errors import InputError, SetupError, blamed_on
+from sedna_like.metrics.arrays import class_axis_of
 from sedna_like.metrics.statistics import MAX_LISTED_CLASSES, with_class_values
 from sedna_like.models.outputs import (
     Classes,
@@ -125,10 +127,13 @@ def _usual_metrics(
     if np.isnan(outputs).any():
         return {}
     labels, outputs = as_columns(labels), as_columns(outputs)
-    if are_class_numbers(labels):
+    if are_class_numbers(labels) and (arranged := _with_classes_last(labels, outputs)):
+        true, scores = arranged
         first = np.asarray(data.x[:1])
-        classes = Classes.of(backend.predict, Schema(classes=names), first, outputs, kind, labels)
-        if values := _classification_metrics(labels, outputs, classes, threshold):
+        classes = Classes.of(backend.predict, Schema(classes=names), first, scores, kind, true)
+        are_loaded_masks = isinstance(data.x, Images) and labels.ndim > 2
+        ignored = UNLABELLED if are_loaded_masks and scores.shape[-1] <= UNLABELLED else None
+        if values := _classification_metrics(true, scores, classes, threshold, ignored):
             return values
     if threshold is not None:
         raise threshold_error()
@@ -141,10 +146,30 @@ def _usual_metrics(
     }
 
 
+def _with_classes_last(labels: Array, outputs: Array) -> tuple[Array, Array] | None:
+    """Move the class axis of a mask's or a sequence's labels and outputs to the end.
+
+    Where labels of the outputs' shape do not show that axis, each output is a decision of its own.
+    Return None if class numbers fit no axis, or several.
+    """
+    if outputs.ndim < 3:
+        return labels, outputs
+    try:
+        axis = class_axis_of(labels, outputs, None)
+    except SetupError:
+        return (labels[..., None], outputs[..., None]) if labels.shape == outputs.shape else None
+    if labels.ndim == outputs.ndim:
+        labels = np.moveaxis(labels, axis, -1)
+    return labels, np.moveaxis(outputs, axis, -1)
+
+
 def _classification_metrics(
-    labels: Array, outputs: Array, classes: Classes, threshold: float | None
+    labels: Array, outputs: Array, classes: Classes, threshold: float | None, ignored: int | None
 ) -> dict[str, float]:
-    """Return accuracy, precision, recall, F1 and AUCs, or {} if outputs and labels do not match."""
+    """Return accuracy, precision, recall, F1 and AUCs, or {} if outputs and labels do not match.
+
+    `ignored` is the label of pixels that have no class, if there is one.
+    """
     are_scores = outputs.dtype.kind == "f"
     if labels.shape == outputs.shape and is_one_hot(labels):
         labels = labels.argmax(axis=-1)
@@ -164,10 +189,12 @@ def _classification_metrics(
     if labels.size * (width if has_one_class else 1) != outputs.size:
         return {}
     if not has_one_class:
-        if labels.max() > 1 or (threshold is None and not are_probabilities(outputs)):
+        are_binary = np.isin(labels, (0, 1, ignored or 0)).all()
+        if not are_binary or (threshold is None and not are_probabilities(outputs)):
             return {}
         labels, threshold = labels.reshape(outputs.shape), 0.5 if threshold is None else threshold
-    options: dict[str, Any] = {"threshold": threshold, "class_axis": -1}
+    layout: dict[str, Any] = {"class_axis": -1, "ignore_index": ignored}
+    options: dict[str, Any] = layout | {"threshold": threshold}
     values = {
         "accuracy": metrics.accuracy(labels, outputs, **options),
         "precision": metrics.precision(labels, outputs, **options),
@@ -175,6 +202,6 @@ def _classification_metrics(
         "f1_score": metrics.f_score(labels, outputs, **options),
     }
     if are_scores and are_probabilities(outputs):
-        values["roc_auc"] = metrics.roc_auc(labels, outputs, class_axis=-1)
-        values["pr_auc"] = metrics.pr_auc(labels, outputs, class_axis=-1)
+        values["roc_auc"] = metrics.roc_auc(labels, outputs, **layout)
+        values["pr_auc"] = metrics.pr_auc(labels, outputs, **layout)
     return values

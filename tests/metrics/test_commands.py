@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
+from sklearn.metrics import f1_score
 
 from sedna_like import DataSource, metrics, simulate
 from sedna_like.cli.app import run
-from sedna_like.data import Schema
+from sedna_like.data import Schema, load
 from sedna_like.errors import InputError
 from sedna_like.models import export
 from sedna_like.models.model import built
@@ -166,3 +168,41 @@ def test_predict_names_the_classes_above_a_threshold(outputs, classes, expected)
     outputs = np.array(outputs)
     known = Classes.of(lambda _: outputs, Schema(classes=classes), outputs, outputs)
     assert known.names_for(outputs, 0.35) == expected
+
+
+MASKS = np.random.default_rng(0).integers(2, size=(6, 4, 5))
+PIXEL_SCORES = np.random.default_rng(1).random(MASKS.shape)
+BOTH_SCORES = np.stack([1 - PIXEL_SCORES, PIXEL_SCORES], 1)
+
+
+@pytest.mark.parametrize(
+    ("labels", "outputs", "average"),
+    [
+        (MASKS, PIXEL_SCORES, "binary"),
+        (MASKS, PIXEL_SCORES[:, None], "binary"),
+        (MASKS[:, None], PIXEL_SCORES[:, None], "binary"),
+        (MASKS, PIXEL_SCORES[..., None], "binary"),
+        (MASKS, BOTH_SCORES, "macro"),
+        (MASKS[:, None], BOTH_SCORES, "macro"),
+        (np.stack([1 - MASKS, MASKS], 1), BOTH_SCORES, "macro"),
+        (MASKS, np.moveaxis(BOTH_SCORES, 1, -1), "macro"),
+    ],
+)
+def test_masks_are_scored_by_pixel_wherever_their_classes_are(labels, outputs, average):
+    values = score(built(Echo, Schema()), DataSource(outputs, labels), ())
+    true, predicted = MASKS.ravel(), PIXEL_SCORES.ravel() > 0.5
+    assert values["accuracy"] == pytest.approx(np.mean(true == predicted))
+    assert values["f1_score"] == pytest.approx(f1_score(true, predicted, average=average))
+
+
+def test_class_numbers_that_fit_two_axes_are_not_scored():
+    with pytest.raises(InputError, match="with an evaluate"):
+        score(built(Echo, Schema()), DataSource(np.ones((3, 2, 2)), MASKS[:3, 0, :2]), ())
+
+
+def test_the_unlabelled_pixels_of_loaded_masks_are_left_out(tmp_path):
+    Image.fromarray(np.uint8([[0, 255], [255, 255]])).save(tmp_path / "scan.png")
+    Image.fromarray(np.uint8([[0, 1], [0, 255]])).save(tmp_path / "truth.png")
+    (tmp_path / "pairs.txt").write_text("scan.png truth.png")
+    data = load(tmp_path / "pairs.txt", image_size=(2, 2), channels=1)
+    assert score(built(Echo, Schema()), data, ())["accuracy"] == pytest.approx(2 / 3)
