@@ -86,6 +86,9 @@ class Profile:
     shares: tuple[float, ...]
     """For each class, the fraction of the baseline data's rows that the model predicted as that
     class. Prediction drift is measured against it. Empty if the model is not a classifier."""
+    channel_counts: tuple[int, int] | None = None
+    """Where either end of a row may hold the channels, the lengths of its last and its first axis.
+    The features are then those of the last axis, followed by those of the first."""
 
 
 @dataclass(frozen=True, kw_only=True)

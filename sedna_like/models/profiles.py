@@ -9,7 +9,8 @@ import numpy as np
 from sedna_like.catalog.references import StoredModel
 from sedna_like.catalog.versions import Profile
 from sedna_like.data import Schema
-from sedna_like.data.source import as_source, channels_may_come_first
+from sedna_like.data.schema.description import channels_may_come_first
+from sedna_like.data.source import as_source
 from sedna_like.models.comparison import sample_rows
 from sedna_like.models.model import Model
 from sedna_like.models.outputs import classify
@@ -48,6 +49,7 @@ def with_profile(stored: StoredModel, model: Model, data: Any, inputs: Any = Non
         mean=tuple(features.mean(axis=0).tolist()),
         deviation=tuple(features.std(axis=0).tolist()),
         shares=tuple(_shares(numbers, len(classes.names)).tolist()),
+        channel_counts=(inputs.shape[-1], inputs.shape[1]) if is_in_doubt else None,
     )
     return replace(stored, profile=profile, output_kind=classes.kind)
 
@@ -63,17 +65,16 @@ def features_for(profile: Profile, inputs: Array) -> Array:
     Where the profile is of both ends, an axis whose length has changed since holds steps or pixels.
     Its features are given as the profile's means, so that they show no shift.
     """
-    lengths = _lengths_in(profile)
-    if inputs.ndim < 3 or not lengths:
+    if inputs.ndim < 3 or not profile.channel_counts:
         return _features(inputs)
-    last, first = lengths
+    last, first = profile.channel_counts
     if inputs.shape[-1] != last and inputs.shape[1] != first:
         return np.empty((len(inputs), 0))
     features, boundary = np.tile(profile.mean, (len(inputs), 1)), _feature_count(last)
     if inputs.shape[-1] == last:
         features[:, :boundary] = _features(inputs)
     if inputs.shape[1] == first:
-        features[:, boundary:-2] = _features(np.moveaxis(inputs, 1, -1))
+        features[:, boundary:] = _features(np.moveaxis(inputs, 1, -1))
     return features
 
 
@@ -143,20 +144,9 @@ def _features(inputs: Array) -> Array:
 def _at_both_ends(inputs: Array) -> Array:
     """Return each row's features with the last axis as its channels, and then with the first.
 
-    Neither set moves while the inputs stay alike, so the wrong one raises no false alarm. The last
-    two features are the lengths of those two axes, by which the sets can be found again.
+    Neither set moves while the inputs stay alike, so the wrong one raises no false alarm.
     """
-    lengths = np.tile([inputs.shape[-1], inputs.shape[1]], (len(inputs), 1))
-    return np.hstack([_features(inputs), _features(np.moveaxis(inputs, 1, -1)), lengths])
-
-
-def _lengths_in(profile: Profile) -> list[int]:
-    """Return the two axes' lengths if `profile` is of the features of `_at_both_ends`, or []."""
-    if profile.deviation[-2:] != (0, 0):
-        return []
-    lengths = [int(mean) for mean in profile.mean[-2:] if mean >= 1 and mean % 1 == 0]
-    fits = len(lengths) == 2 and sum(map(_feature_count, lengths)) + 2 == len(profile.mean)
-    return lengths if fits else []
+    return np.hstack([_features(inputs), _features(np.moveaxis(inputs, 1, -1))])
 
 
 def _feature_count(channels: int) -> int:

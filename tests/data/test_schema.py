@@ -133,10 +133,10 @@ def test_sites_scale_as_if_their_rows_were_in_one_place():
 
 
 def test_an_array_is_scaled_along_its_last_axis():
-    data = DataSource(np.array([[[0, 10], [2, 30]] * 2]))
+    data = DataSource(np.array([[[0, 10], [2, 30]] * 8]))
     schema = schema_of(True, a=data)
-    assert conform(data, schema).x.tolist() == [[[-1, -1], [1, 1]] * 2]
-    assert schema.transform(data.x).tolist() == [[[-1, -1], [1, 1]] * 2]
+    assert conform(data, schema).x.tolist() == [[[-1, -1], [1, 1]] * 8]
+    assert schema.transform(data.x).tolist() == [[[-1, -1], [1, 1]] * 8]
 
 
 def test_only_finite_columns_of_numbers_are_scaled():
@@ -269,7 +269,8 @@ def test_without_columns_a_schema_does_not_pass_on_a_file_s_own_numbers_for_text
 
 
 @pytest.mark.parametrize(
-    "shape", [(2, 16), (1, 50), (3, 3), (64, 32), (128, 16), (28, 28), (3, 8, 8), (64, 4, 4)]
+    "shape",
+    [(2, 16), (1, 50), (3, 2), (64, 4), (64, 3), (500, 12), (28, 28), (3, 8, 8), (64, 2, 2)],
 )
 def test_standardize_refuses_a_shape_whose_channels_may_come_first(shape):
     x = np.arange(shape[-1]) * np.ones((4, *shape))
@@ -285,7 +286,12 @@ def test_standardize_refuses_a_shape_whose_channels_may_come_first(shape):
     assert (conform(DataSource(x), stored).x == (x - 1) / 2).all()
 
 
-@pytest.mark.parametrize("shape", [(300,), (16, 2), (50, 1), (40, 6), (500, 12), (8, 8, 3)])
+@pytest.mark.parametrize("shape", [(300,), (16, 2), (50, 1), (8, 8, 1)])
 def test_standardize_scales_a_last_axis_that_can_only_be_the_channels(shape):
     x = np.arange(shape[-1]) * np.ones((4, *shape))
     assert schema_of(standardize=True, a=DataSource(x)).mean == tuple(range(shape[-1]))
+
+
+def test_one_clear_shape_settles_the_channels_behind_a_relay_too():
+    sites = {f"s{steps}": describe(DataSource(np.ones((4, steps, 2)))) for steps in (8, 16)}
+    assert agree({"relay": merged(sites)}, standardize=True) == agree(sites, standardize=True)

@@ -64,7 +64,9 @@ def test_darker_frames_drift_and_others_do_not(tmp_path):
 
 
 @pytest.mark.parametrize("axis", [1, -1])
-@pytest.mark.parametrize(("shape", "later"), [((6, 40), 40), ((6, 40), 46), ((3, 20, 200), 150)])
+@pytest.mark.parametrize(
+    ("shape", "later"), [((6, 40), 40), ((6, 40), 46), ((64, 4), 4), ((3, 20, 200), 150)]
+)
 def test_one_channel_that_moves_shows_at_either_end(tmp_path, axis, shape, later):
     def rows(length, shift=0.0):
         x = random.normal(size=(200, *shape[:-1], length))
@@ -77,7 +79,7 @@ def test_one_channel_that_moves_shows_at_either_end(tmp_path, axis, shape, later
     edge = JointInference(store.get("m", estimator=Constant))
     edge.predict(rows(later))
     assert edge.drift < 0.5
-    edge.predict(rows(later, shift=1))
+    edge.predict(rows(later, shift=1 if later > 4 else 3))  # The mean of 4 steps varies more.
     assert edge.drift > 4
 
 

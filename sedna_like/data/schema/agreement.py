@@ -102,6 +102,7 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
     """
     schema = agree(descriptions)
     sites = [site for _, site in sorted(descriptions.items()) if not mismatch(site, schema)]
+    width = _typical(sites, by_width=True).width
     return Description(
         columns=schema.columns,
         labels=schema.classes,
@@ -109,8 +110,8 @@ def merged(descriptions: Mapping[str, Description]) -> Description:
         numeric_labels=any(site.numeric_labels for site in sites),
         label_columns=schema.label_columns,
         categories=schema.categories,
-        width=_typical(sites, by_width=True).width,
-        channels_may_come_first=any(site.channels_may_come_first for site in sites),
+        width=width,
+        channels_may_come_first=_channels_may_come_first(sites, width),
         images=schema.images,
     )
 
@@ -158,19 +159,24 @@ def mismatch(description: Description, schema: Schema) -> str | None:
     return None
 
 
-def _check_channels_are_last(sites: Sequence[Description], leader: Description) -> None:
-    """Raise `InputError` if standardising along the last axis might scale steps, not channels.
+def _channels_may_come_first(sites: Sequence[Description], width: int | None) -> bool:
+    """Say whether no site whose inputs have this `width` shows that their channels come last.
 
-    The sites that are as wide as `leader` train one model, so one clear shape settles it for all.
+    Those sites train one model, so one clear shape settles it for all.
     """
-    if all(site.channels_may_come_first for site in sites if site.width == leader.width):
+    return bool(width) and all(s.channels_may_come_first for s in sites if s.width == width)
+
+
+def _check_channels_are_last(sites: Sequence[Description], leader: Description) -> None:
+    """Raise `InputError` if standardising along the last axis might scale steps, not channels."""
+    if _channels_may_come_first(sites, leader.width):
         raise InputError(
             f"standardize scales each of the {leader.width:,} places of the inputs' last axis, but "
             "their shape leaves open whether those are the channels, or steps or pixels. If they "
             "are the channels, name them at every site, with DataSource(x, y, columns=...) or "
-            "--column-names. If the channels come first, give numpy.moveaxis(x, 1, -1) as the "
-            "data, and begin the model's forward() with x = x.movedim(-1, 1). If there is only "
-            "one channel and no axis for it, give x[..., None]."
+            "--column-names. If the channels come first, also give numpy.moveaxis(x, 1, -1) as "
+            "the data, and begin the model's forward() with x = x.movedim(-1, 1). If there is "
+            "only one channel and no axis for it, give x[..., None]."
         )
 
 

@@ -10,7 +10,6 @@ from sedna_like.data.names import key_of, listed, repeated, union_of
 from sedna_like.data.source import (
     DataSource,
     as_table,
-    channels_may_come_first,
     is_frame,
     numbers_in,
     text_labels,
@@ -20,6 +19,7 @@ from sedna_like.errors import InputError, SetupError
 
 MAX_DESCRIPTION_BYTES = 2**20
 """The size limit, as JSON, of a site's data description, and of the schema built from them all."""
+_FEWEST_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,18 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
         channels_may_come_first=not first.columns and channels_may_come_first(shape),
         images=first.x.format if isinstance(first.x, Images) else None,
     )
+
+
+def channels_may_come_first(shape: tuple[int, ...]) -> bool:
+    """Say whether an array of series or images may have its channels after the rows, and not last.
+
+    Keras puts the channels last, and PyTorch's convolutions put them first. Even (64, 4) may be 64
+    channels of 4 steps. A row's shape leaves no doubt only if its last axis has one place, or has
+    two while each other axis has at least 16, since two steps are no series.
+    """
+    if len(shape) < 3 or shape[-1] == 1:
+        return False
+    return shape[-1] > 2 or min(shape[1:-1]) < _FEWEST_STEPS
 
 
 def too_large(subject: str, size: int) -> str:
