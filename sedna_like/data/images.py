@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
@@ -58,6 +58,10 @@ class ImageFormat:
     """The height, width and number of channels of each image that the model takes."""
     pixel_range: tuple[float, float]
     """The pixel values that stand for black and for white, such as (0, 1) or (-1, 1)."""
+    masks: str = field(default="", compare=False, repr=False)
+    """What the values in the images' segmentation masks stand for: "class numbers", or the value of
+    each class as `mask_values` lists them. It is empty if there are no masks, or only black ones.
+    Two formats that differ only in this field are equal."""
 
     def __post_init__(self) -> None:
         check_image_format(self.shape[:2], self.shape[2], self.pixel_range)

@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from sedna_like.data.images import Images
+from sedna_like.data.images import ImageFormat, Images
 from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.settings.reading import MASK_VALUE
 from sedna_like.weights.layout import Array
 
 UNLABELLED = 255
 """The value with which masks of class numbers mark the pixels that belong to no class."""
+_CLASS_NUMBERS, _BLACK_AND_WHITE = "class numbers", "0,255"
+EVIDENT_MEANINGS = ("", _CLASS_NUMBERS, _BLACK_AND_WHITE)
+"""The values of `ImageFormat.masks` that masks can have without the setting `mask_values`."""
 _COLOUR = 2**24
 """What is added to a colour's 24 bits, to tell its value from a grey level or a palette index."""
 _WHITES = (255, 65535)
@@ -28,11 +31,11 @@ _MOST_LISTED_VALUES = 40
 
 def read_masks(
     source: str, images: Images, locations: Sequence[str], mask_values: Sequence[str]
-) -> Array:
-    """Read each image's mask, and return them as int16, in the shape (count, height, width).
+) -> tuple[Array, str]:
+    """Read each image's mask, and return them with their meaning, as `ImageFormat.masks` gives it.
 
-    All are read now, because what a value means can depend on the values in the other masks.
-    `source` names the folder or the index in errors.
+    The masks are int16, in the shape (count, height, width). All are read now, because what a value
+    means can depend on the values in the other masks. `source` names the folder or index in errors.
     """
     height, width, _ = images.format.shape
     masks = np.empty((len(locations), height, width), np.int16)
@@ -63,7 +66,26 @@ def read_masks(
                 "`mask_values` lacks. Add them there, or correct the mask."
             )
         masks[row] = np.array([classes[value] for value in own])[masks[row]]
-    return masks
+    return masks, _meaning(classes, mask_values)
+
+
+def mask_mismatch(ours: ImageFormat | None, theirs: ImageFormat | None) -> str | None:
+    """Explain how a value could be another class in one set of masks, or return None if none can.
+
+    The text compares `ours` with `theirs`, as in "read as 0,255, and not as class numbers".
+    """
+    if not (ours and theirs and ours.masks and theirs.masks) or ours.masks == theirs.masks:
+        return None
+    return f"read as {printable(ours.masks, 200)}, and not as {printable(theirs.masks, 200)}"
+
+
+def _meaning(classes: dict[int, int], mask_values: Sequence[str]) -> str:
+    """Return `ImageFormat.masks` for masks whose values have been given these `classes`."""
+    if classes.keys() == {0}:  # Black is class 0 by either evident reading.
+        return ""
+    if all(value == number for value, number in classes.items()):
+        return _CLASS_NUMBERS
+    return ",".join(entry.strip().lower() for entry in mask_values) or _BLACK_AND_WHITE
 
 
 def _resized(pixels: Array, height: int, width: int) -> Array:

@@ -6,6 +6,8 @@ from PIL import Image
 
 from sedna_like.data import ImageFormat, Schema, load, partition_evenly
 from sedna_like.data.readers.loading import read
+from sedna_like.data.schema.agreement import agree, merged, mismatch
+from sedna_like.data.schema.description import describe
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.store import open_store
@@ -260,3 +262,57 @@ def test_masks_take_a_trained_models_size_and_are_partitioned_with_their_images(
     source = read(tmp_path, ReadingSettings(), Schema(images=ImageFormat((*SIZE, 3), (0, 1))))
     for part in partition_evenly(source, 2):
         check_pairs(part, [int(part.x.locations[0][-5])])
+
+
+def test_drawings_in_a_class_that_is_named_like_masks_have_two_readings(tmp_path):
+    names = [f"{name}/{n}.png" for name in ("good", "missing_label") for n in (1, 2)]
+    write(tmp_path, dict.fromkeys(names, top_rows(3)))
+    with pytest.raises(InputError, match=r"with --label.* --categories label"):
+        load(tmp_path)
+    assert load(tmp_path, categories="label").y.shape == (4,)
+    assert load(tmp_path, label="missing_label", image_size=SIZE).y.shape == (2, *SIZE)
+
+
+def site_with(folder, values, mask_values=()):
+    write(folder, {"images/a.png": photograph(1), "masks/a.png": stripes(*values)})
+    return load(folder, image_size=SIZE, mask_values=mask_values)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        (([0, 128, 255], "0,128,255"), ([0, 255],)),
+        (([0, 1, 2, 255],), ([0, 255],)),
+        (([0, 255],), ([0, 7],)),
+        (([0, 64, 128], "0,64,128"), ([0, 128], "0,128")),
+    ],
+)
+def test_masks_in_which_one_value_could_be_two_classes_do_not_meet(tmp_path, usual, odd):
+    ours, other = site_with(tmp_path / "a", *usual), site_with(tmp_path / "b", *odd)
+    sites = {"a": describe(other), "b": describe(ours), "c": describe(ours)}
+    for schema in (agree(sites), agree({"relay": merged(sites)})):
+        assert mismatch(sites["b"], schema) is None
+        assert "the same --mask-values" in mismatch(sites["a"], schema)
+    with pytest.raises(InputError, match="The validation masks are read as"):
+        describe(ours, other)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (([0, 0],), ([0, 255],)),
+        (([0, 1],), ([0, 2, 255], "0,1,2")),
+        (([0, 255], "0, 255"), ([0, 255],)),
+        (([0, 255], "0,128,255"), ([0, 128], "0,128,255")),
+    ],
+)
+def test_masks_with_one_meaning_fit_whichever_classes_they_lack(tmp_path, first, second):
+    a, b = site_with(tmp_path / "a", *first), site_with(tmp_path / "b", *second)
+    schema = agree({"a": describe(a), "b": describe(b)})
+    assert schema.images.masks == describe(a, b).images.masks == b.x.format.masks != ""
+    assert [mismatch(describe(site), schema) for site in (a, b)] == [None, None]
+
+
+def test_masks_are_read_by_the_list_that_their_model_was_trained_with(tmp_path):
+    schema = agree({"a": describe(site_with(tmp_path, [0, 255], "0,128,255"))})
+    assert np.unique(read(tmp_path, ReadingSettings(), schema).y).tolist() == [0, 2]

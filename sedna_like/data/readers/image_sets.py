@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,8 @@ def _with_masks(
     location: str, images: Sequence[str], masks: Sequence[str], settings: ReadingSettings
 ) -> DataSource:
     x = _opened(images, settings)
-    return DataSource(x, read_masks(location, x, masks, settings.mask_values))
+    y, meaning = read_masks(location, x, masks, settings.mask_values)
+    return DataSource(Images(images, replace(x.format, masks=meaning)), y)
 
 
 def _by_class(

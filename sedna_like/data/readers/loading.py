@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sedna_like.data.masks import EVIDENT_MEANINGS
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.readers import files
 from sedna_like.data.readers.image_sets import read_image_folder, read_image_index
@@ -84,6 +85,8 @@ def read(
     if schema and schema.images:
         # Unlike images, masks are resized as they are loaded.
         settings = replace(settings, image_size=schema.images.shape[:2])
+        if not settings.mask_values and schema.images.masks not in EVIDENT_MEANINGS:
+            settings = replace(settings, mask_values=tuple(schema.images.masks.split(",")))
     if schema and schema.mean:
         means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
     elif keeps_rows or (training is not None and settings.missing == "mean"):

@@ -50,7 +50,7 @@ def find_pairs(store: Store, keys: Sequence[str], label: str | None) -> dict[str
         return _paired(store, {key: rest[key] for key in rest if key in images} or rest, named)
     if label and found and (named := _beside(store, label)):
         return _paired(store, found, named)
-    if masks and _are_masks(images, masks):
+    if masks and _are_masks(store, images, masks):
         return _paired(store, images, masks)
     _check_no_class_is_masks(store, found)
     return None
@@ -80,7 +80,7 @@ def _beside(store: Store, label: str) -> Files:
     return {}
 
 
-def _are_masks(images: Files, masks: Files) -> bool:
+def _are_masks(store: Store, images: Files, masks: Files) -> bool:
     """Say whether files that are called masks are so, and not a class such as faces with a mask."""
 
     def are_called_images(keys: Iterable[str]) -> bool:
@@ -89,9 +89,16 @@ def _are_masks(images: Files, masks: Files) -> bool:
     if are_called_images(images) and not are_called_images(masks):
         return True
     has_pairs = not _by_name(images, masks).keys().isdisjoint(_by_name(masks, images))
-    return _flatness(masks.values()) > _MASK_FLATNESS and (
-        has_pairs or _flatness(images.values()) < _PHOTOGRAPH_FLATNESS
-    )
+    if _flatness(masks.values()) <= _MASK_FLATNESS:
+        return False
+    flatness = _flatness(images.values())
+    if has_pairs and flatness > _MASK_FLATNESS:
+        raise InputError(
+            f"In the folder {store.url()}, files such as {listed([min(masks)])} may be the masks "
+            "of the others, but those are just as plain. If they are masks, name their folder or "
+            f"the ending of their names with --label. {_IF_CLASSES}"
+        )
+    return has_pairs or flatness < _PHOTOGRAPH_FLATNESS
 
 
 def _check_no_class_is_masks(store: Store, found: Files) -> None:

@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from sedna_like.data.masks import mask_mismatch
 from sedna_like.data.names import key_of, listed, places_in, repeated, union_of
 from sedna_like.data.readers import files
 from sedna_like.data.schema.description import Description
@@ -58,7 +59,10 @@ def agree(
     if leader.images:
         # A starting model can be trained at another image size, but not at another pixel range.
         pixel_range = (schema.images or leader.images).pixel_range
-        schema = replace(schema, images=replace(leader.images, pixel_range=pixel_range))
+        images = replace(leader.images, pixel_range=pixel_range)
+        masks = [s.images.masks for s in sites if s.images and s.images == images]
+        commonest = max(filter(None, masks), key=masks.count, default="")
+        schema = replace(schema, images=replace(images, masks=commonest))
     sites = [site for site in sites if not _form_mismatch(site, schema)]
     named = [site.label_columns for site in sites if site.label_columns]
     votes = Counter(map(_keys, named))
@@ -220,6 +224,11 @@ def _form_mismatch(site: Description, schema: Schema) -> str | None:
         return f"the job's columns {listed(names)} hold text, but its data has no text there"
     if site.images and schema.images and site.images != schema.images:
         return f"its images are {site.images}, but the job's are {schema.images}"
+    if difference := mask_mismatch(site.images, schema.images):
+        return (
+            f"its masks are {difference} like the job's, so one value could be two classes. Give "
+            "every site the same --mask-values, with the values of all sites"
+        )
     if difference := _width_mismatch(site, schema):
         return difference
     if schema.columns and site.width and not site.columns:

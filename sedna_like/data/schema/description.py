@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from sedna_like.data.identifiers import why_private
 from sedna_like.data.images import ImageFormat, Images
+from sedna_like.data.masks import mask_mismatch
 from sedna_like.data.names import key_of, listed, repeated, union_of
 from sedna_like.data.source import (
     DataSource,
@@ -103,7 +104,7 @@ def describe(train_data: Any, valid_data: Any = None) -> Description:
         },
         width=shape[-1] if shape else None,
         channels_may_come_first=not first.columns and channels_may_come_first(shape),
-        images=first.x.format if isinstance(first.x, Images) else None,
+        images=_image_format(first, last),
     )
 
 
@@ -163,6 +164,17 @@ def _check_alike(train: DataSource, valid: DataSource) -> None:
                 f"The training and the validation data differ in the {what} {listed(names)}. "
                 "Give both the same, or pick columns with `features`."
             )
+
+
+def _image_format(train: DataSource, valid: DataSource) -> ImageFormat | None:
+    """Return the format of a site's images, or raise if its two sets of masks differ in meaning."""
+    ours, theirs = (s.x.format if isinstance(s.x, Images) else None for s in (train, valid))
+    if difference := mask_mismatch(theirs, ours):
+        raise SetupError(
+            f"The validation masks are {difference} like the training masks, so one value could be "
+            "two classes. Give both the same `mask_values`."
+        )
+    return replace(ours, masks=ours.masks or theirs.masks) if ours and theirs else ours
 
 
 def _label_columns(source: DataSource) -> tuple[str, ...]:
