@@ -16,9 +16,6 @@ _NARROW = 1000
 """The ratio of a column's magnitude to its spread above which float32 may be too coarse for the
 column. Values such as 1000.1 and 1000.2 differ only in the last few of float32's seven digits."""
 
-_COLOUR_CHANNELS, _SENSOR_CHANNELS = 4, 12
-_STEPS_FOR_EACH_CHANNEL = 6
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataSource:
@@ -209,21 +206,6 @@ def numbers_in(x: Any) -> Array | None:
         if array.ndim >= 2 and array.dtype.kind in "biuf":
             return array
     return None
-
-
-def channels_may_come_first(shape: tuple[int, ...]) -> bool:
-    """Say whether an array of series or images may have its channels after the rows, and not last.
-
-    Keras puts the channels last, and PyTorch's convolutions put them first. A shape leaves no doubt
-    only if its last axis is too short to be time or a width. It must be the shortest with at most 4
-    places, as colours are, or have at most 12 while each other axis is 6 times as long.
-    """
-    if len(shape) < 3 or (last := shape[-1]) == 1:
-        return False
-    shortest = min(shape[1:-1])
-    if last <= _COLOUR_CHANNELS:
-        return shortest <= last
-    return last > _SENSOR_CHANNELS or shortest < _STEPS_FOR_EACH_CHANNEL * last
 
 
 def text_labels(y: Any) -> list[str]:

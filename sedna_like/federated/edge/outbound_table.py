@@ -93,7 +93,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
                 "Answer: data_description",
                 "Description: columns categories width channels_may_come_first images",
                 "Description: label_columns text_labels numeric_labels",
-                "ImageFormat: shape pixel_range",
+                "ImageFormat: shape pixel_range masks",
             ],
         ),
         Row(
@@ -360,6 +360,8 @@ def _form_of(told: Description) -> str:
         lines.append(f"which of them hold text: {_quoted(list(told.categories))}")
     if told.images:
         lines.append(f"that its inputs are images of {told.images}")
+    if told.images and told.images.masks:
+        lines.append(f"that its masks are read as {told.images.masks}")
     if told.width and not told.columns:
         lines.append(f"that its inputs are {told.width:,} numbers wide")
     if told.channels_may_come_first:
