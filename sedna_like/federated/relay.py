@@ -99,6 +99,10 @@ class _Reply(NamedTuple):
     payload: Payload | None = None
 
 
+class _RoleChangedError(Exception):
+    """Ends a relay's connection, so that its next greeting says anew whether it only evaluates."""
+
+
 class _Relay(RoundServer):
     """Has a relay's sites do the aggregator's tasks, and combines their answers into one reply."""
 
@@ -112,7 +116,9 @@ class _Relay(RoundServer):
         aggregator for the current global model. They are keyed by the kind of task."""
         self._replies: dict[TaskKind, _Reply] = {}
         """The relay's replies to its current tasks, kept to resend if the aggregator asks again."""
-        self._gathered = asyncio.Event()
+        self.greeted_as_evaluator = False
+        """Whether the relay's last greeting has told the aggregator that it only evaluates."""
+        self._gathered, self._advanced = asyncio.Event(), asyncio.Event()
         self._combining = asyncio.Lock()
         """A lock held while the sites' uploads are read, so that no new round frees them."""
 
@@ -122,8 +128,20 @@ class _Relay(RoundServer):
         while not state.is_over(now := time.monotonic()):
             async with self._combining:
                 closed = await self._close_due_round(now)
+            self._advanced.set()
             if not closed:
                 await self._wait(now)
+
+    async def watch_role(self) -> None:
+        """Raise `_RoleChangedError` once the relay's sites no longer fit its last greeting."""
+        while True:
+            self._check_role()
+            self._advanced.clear()
+            await self._advanced.wait()
+
+    def _check_role(self) -> None:
+        if self.state.only_evaluates != self.greeted_as_evaluator:
+            raise _RoleChangedError
 
     async def answer(self, asked: pb.Query) -> pb.Answer:
         """Forward the aggregator's data query to the relay's sites, and combine their answers."""
@@ -214,6 +232,7 @@ class _Relay(RoundServer):
     async def _until_gathered(self) -> None:
         self._gathered.clear()
         await self._gathered.wait()
+        self._check_role()  # What sites that only evaluate have said must not count as a vote.
 
     async def _start_again(self) -> None:
         """Disconnect the relay's sites and discard its rounds, so that the sites join from scratch.
@@ -363,6 +382,8 @@ class _Uplink(Session):
             while not self._rules.done():
                 try:
                     await self._connect()
+                except _RoleChangedError:
+                    continue
                 except UnavailableError as error:
                     await first_of(self._back_off(error), self._until_ended())
                 except JobError as error:
@@ -392,7 +413,9 @@ class _Uplink(Session):
             await self._until_ended()
 
     async def _work(self, connection: AggregatorConnection) -> None:
-        await first_of(self._converse(connection), self._until_ended())
+        relay = self._relay
+        relay.greeted_as_evaluator = relay.state.only_evaluates
+        await first_of(self._converse(connection), self._until_ended(), relay.watch_role())
 
     async def _converse(self, connection: AggregatorConnection) -> None:
         relay = self._relay
@@ -401,6 +424,7 @@ class _Uplink(Session):
         relay.recorder.repeat()
         # It cannot be known yet whether any site evaluates, so the relay says so in each round.
         hello = self._hello(is_relay=True, job_id=relay.job_id, evaluates=True)
+        hello.only_evaluates = relay.greeted_as_evaluator
         ready = await relay.prepare(await connection.greet(hello, relay.answer))
         await self._say_ready(connection, ready)
         if ready.votes:

@@ -88,15 +88,58 @@ def test_one_site_trains_although_two_others_only_evaluate(kind, tmp_path):
     assert not last.record.sites[job.recorded("a")].trains
 
 
-def test_a_relay_whose_sites_all_only_evaluate_has_no_say(tmp_path):
-    job = RelayedJob(tmp_path)
-    direct = Job(tmp_path)
+def beside_a_relay(store):
+    """Return one job twice: for the sites that join directly, and for those behind its relay."""
+    direct, job = Job(store), RelayedJob(store)
     direct.address = direct.workers_address = job.address
-    aggregator = direct.aggregator(standardize=True)
+    return direct, job
+
+
+@pytest.mark.parametrize("options", [{"sample_size": 1}, {}], ids=str)
+def test_a_relay_whose_sites_all_only_evaluate_has_no_say(options, tmp_path):
+    direct, job = beside_a_relay(tmp_path)
+    aggregator = direct.aggregator(standardize=True, rounds=6, **options)
     relay = job.relay(workers=2)
     sites = [evaluator(job, name, table([50, 70], ["ill"] * 2), FirstColumn) for name in "ab"]
     last = finish(aggregator, direct.worker("z", FirstColumn, table([10, 30])), relay, *sites)
-    assert (last.workers, last.eval_metrics) == ({"plant": 0, "z": 6}, {"first": 4, "level": 2})
+    assert last.eval_metrics == {"first": 4, "level": 6}
+    assert [each.workers for each in read_history(tmp_path, "job")[1:]] == [{"z": 6}] * 6
+
+
+def test_sites_that_only_evaluate_behind_a_relay_outvote_no_model(tmp_path):
+    direct, job = beside_a_relay(tmp_path)
+    running = direct.aggregator(), job.relay(workers=2), direct.worker("z")
+    wide = partial(Adder, [np.zeros(9, np.float32)])
+    for site in [evaluator(job, name, estimator=wide) for name in "ab"]:
+        with pytest.raises(InputError, match="the same estimator"):
+            site.result()
+    last = finish(*running, *[evaluator(job, name) for name in "ab"])
+    assert (last.weights[0].shape, last.eval_metrics) == ((3,), {"level": 102})
+
+
+def test_a_relay_trains_once_it_has_a_site_that_does(tmp_path):
+    direct, job = beside_a_relay(tmp_path)
+    late = []
+
+    def add_site(checkpoint):
+        if checkpoint.round == 1:
+            late.append(job.worker("b"))
+        elif "plant" in checkpoint.workers:
+            raise RuntimeError("The relay has trained.")
+
+    aggregator = direct.aggregator(rounds=10_000, after_round=add_site)
+    running = job.relay(workers=1), evaluator(job), direct.worker("z")
+    with pytest.raises(Exception, match="The relay has trained"):
+        aggregator.result()
+    last = finish(direct.aggregator(rounds=direct.checkpoints.rounds()[-1] + 1), *running, *late)
+    assert last.workers == {"plant": 1, "z": 1}
+
+
+def test_0_rounds_behind_a_relay_take_a_missing_schema_from_its_sites(tmp_path):
+    job = RelayedJob(tmp_path)
+    aggregator = job.aggregator(workers=1, rounds=0, initial_model=Adder().weights)
+    last = finish(aggregator, evaluator(job, "a", table([50, 70]), FirstColumn))
+    assert (last.eval_metrics["first"], last.record.label) == (60, ("outcome",))
 
 
 @pytest.mark.parametrize(("trainers", "rounds"), [(TRAINERS, 2), ({}, 0)])

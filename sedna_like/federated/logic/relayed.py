@@ -55,6 +55,10 @@ class JoiningStep(Bootstrap):
         self.layouts = [] if admission.packings else self._layout_votes(now)
         return bool(self.layouts) or super().advance(now)
 
+    def _voters(self, sites: dict[str, Applicant]) -> dict[str, Applicant]:
+        # A relay that has said that it only evaluates is queried only by a job with 0 rounds.
+        return super()._voters(sites) or (sites if len(sites) >= self._settings.workers else {})
+
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
         if isinstance(self.query, DescriptionQuery):
             self.answer = _merged_by_form((yield dict.fromkeys(sites, self.query)))
@@ -98,6 +102,15 @@ class RelayState(JobState):
     @property
     def has_loaded_model(self) -> bool:
         return any(each.has_loaded_model and each.trains for each in self._roster.members.values())
+
+    @property
+    def only_evaluates(self) -> bool:
+        """Whether all the sites that the relay waits for have come, and none of them trains."""
+        roster, applicants = self._roster, self._admission.applicants
+        known = roster.members, roster.departures, applicants
+        if any(each.trains for sites in known for each in sites.values()):
+            return False
+        return len(set().union(*known)) >= self.settings.workers
 
     @property
     def is_asking_for_weights(self) -> bool:

@@ -414,7 +414,9 @@ class Admission:
         )
         if known is None:
             return Arrival.NEW
-        return Arrival.RECONNECTED if known.instance == applicant.instance else Arrival.RESTARTED
+        # A relay reconnects when it gains its first site that trains, or learns that it has none.
+        is_same = (known.instance, known.trains) == (applicant.instance, applicant.trains)
+        return Arrival.RECONNECTED if is_same else Arrival.RESTARTED
 
     def _refuse_exposed_evaluators(self, newcomer: str) -> None:
         """Once a masked job has all its workers, refuse those whose metrics no sum could hide.
