@@ -156,6 +156,13 @@ def _combiner_for(settings: AggregatorSettings, code: UserCode) -> Combiner:
     return Combiner(settings, code.strategy)
 
 
+def _no_score_error(reasons: Mapping[str, str]) -> JobError:
+    return JobError(
+        f"No site has evaluated the model{format_reasons(reasons)}. Fix the cause, and start the "
+        "same command again."
+    )
+
+
 class Coordinator(RoundServer):
     """The aggregator's main loop, which runs and stores a job's rounds. Call `resume`, then `run`.
 
@@ -208,7 +215,11 @@ class Coordinator(RoundServer):
         if settings.schema is not None:
             check_declared(self._declared, last.schema, rounds.url())
         round = last.manifest.round
-        self._record_entries = (await store.read(rounds.record_log, last.manifest)).entries
+        entries = (await store.read(rounds.record_log, last.manifest)).entries
+        # Later rounds are damaged and will be redone, so their sites must be recorded anew.
+        self._record_entries = tuple(
+            entry for entry in entries if entry.round <= round or entry.round not in generations
+        )
         self.recorder.restore(site for entry in self._record_entries for site in entry.sites)
         evaluated, evaluation = await store.read(read_evaluation, rounds, last.manifest)
         if self._best.goal:
@@ -361,16 +372,14 @@ class Coordinator(RoundServer):
         self.state.announce(round, time.monotonic(), evaluated=evaluated, may_stop=may_stop)
 
     async def _store_evaluation(self, closed: ClosedRound) -> None:
-        if self._settings.rounds == 0 and not any(e.samples for e in closed.answers.values()):
-            # Nothing is stored, so that the job is not finished without its only result.
-            raise JobError(
-                f"No site has evaluated the model{format_reasons(closed.rejected | closed.absent)}"
-                ". Fix the cause, and start the same command again."
-            )
         if closed.is_empty:
             return
         fields = await in_background(self._combiner.record_fields, closed)  # Unmasking is slow.
         record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
+        if self._settings.rounds == 0 and not record.metrics:
+            # Nothing is stored, so that the job is not finished without its only result.
+            silent = dict.fromkeys(closed.answers, "it has no metric, or holds them all back")
+            raise _no_score_error(silent | closed.rejected | closed.absent)
         manifest = self._states[closed.number].manifest
         await self._record_sites(manifest)
         await self._writer.record(manifest, record)
@@ -382,17 +391,22 @@ class Coordinator(RoundServer):
         sites, versions = self.recorder.take_news(), own_versions()
         stored = next((e.versions for e in reversed(self._record_entries) if e.versions), None)
         if sites or versions != stored:
-            await self._add_to_record(manifest, versions=versions, sites=sites)
+            start = {} if self._record_entries else self._code.initial_origin
+            await self._add_to_record(manifest, versions=versions, sites=sites, initial_model=start)
 
     async def _record_end(self) -> None:
         """Add the job's end to its record, if it has ended and the record does not say so yet."""
         if self.state.has_ended and self._record_log().status == "not finished":
+            if self._settings.rounds == 0 and self._evaluation is None:
+                raise _no_score_error({})
             manifest = self._states[max(self._states)].manifest
             is_early = manifest.round < self._settings.rounds
             await self._add_to_record(manifest, ended="stopped early" if is_early else "finished")
 
     async def _add_to_record(self, manifest: Manifest, **change: Any) -> None:
-        entry = RecordEntry(job_id=manifest.job_id, round=manifest.round, **change)
+        entry = RecordEntry(
+            job_id=manifest.job_id, round=manifest.round, generation=manifest.generation, **change
+        )
         await self._store.write(self._store.rounds.add_to_record, entry)
         self._record_entries += (entry,)
 

@@ -3,6 +3,7 @@
 It is stored as a log of changes beside the rounds, so that no manifest repeats the sites' facts.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
@@ -15,6 +16,10 @@ WITHHELD_VALUE = "withheld"
 """The text that stands in a record for a hyperparameter's value that stays at its site."""
 
 _JOB_PROTECTIONS = ("secure_aggregation", "site_epsilon", "site_delta")
+_SECRET_NAME = re.compile(
+    r"secret|passw|credential|(^|[\W_])(token|(api)?keys?|(pin|salt|seed|id)s?)([\W\d_]|$)"
+)
+_WORD = re.compile(r"[\w-]{0,32}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +64,9 @@ class JobRecord:
     """The aggregator's versions of sedna_like, Python and NumPy."""
     protections: dict[str, Any]
     """Those of `secure_aggregation`, `site_epsilon` and `site_delta` that the job has set."""
+    initial_model: dict[str, str | int]
+    """What identifies the job's `initial_model`, which a job with 0 rounds validates: the `job`,
+    `job_id` and `round` of a checkpoint, or else a `sha256`, with `model` for a stored version."""
     sites: dict[str, SiteRecord]
     """Each site that had joined, by name, or as RELAY/SITE. Empty in an earlier release's store."""
     earlier: dict[str, tuple[SiteRecord, ...]]
@@ -74,9 +82,13 @@ class RecordEntry:
     """One stored change to a job's record: sites that have joined or changed, or the job's end."""
 
     format_version: int = 1
+    """The version of the JSON format in which a change to a job's record is stored."""
     job_id: str
     round: int
     """The first round to which the change applies. For the job's end, it is the last round."""
+    generation: int = 0
+    """That round's generation. The change is void once the round has been redone."""
+    initial_model: dict[str, str | int] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     sites: tuple[tuple[str, SiteRecord], ...] = ()
     ended: Literal["finished", "stopped early"] | None = None
@@ -116,6 +128,7 @@ class RecordLog:
                 if site not in (known := runs.setdefault(name, []))[-1:]:
                     known.append(site)
         runs = dict(sorted(runs.items()))
+        sent = {name: _shown(name, value) for name, value in sent.items()}
         return JobRecord(
             status=self.status,
             last_round=self.last_round,
@@ -123,6 +136,7 @@ class RecordLog:
             inputs=tuple(schema.get("columns", ())),
             versions=versions,
             protections={name: settings[name] for name in _JOB_PROTECTIONS if settings.get(name)},
+            initial_model=next((entry.initial_model for entry in self.entries), {}),
             sites={name: _overridden(each[-1], sent) for name, each in runs.items()},
             earlier={name: tuple(each[:-1]) for name, each in runs.items() if len(each) > 1},
             code=_sites_by_code((name, site) for name, each in runs.items() for site in each),
@@ -132,6 +146,26 @@ class RecordLog:
 def code_of(site: SiteRecord) -> str | None:
     """Return "SHA256:NAME" for a site's estimator, or None if that has no file."""
     return site.sha256 and f"{site.sha256}:{site.estimator}"
+
+
+def is_secret_name(name: str) -> bool:
+    """Return whether a hyperparameter's name suggests a secret or an identifier."""
+    return bool(_SECRET_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def _shown(name: str, value: Any) -> Any:
+    """Return a hyperparameter of the aggregator's, without what could be a path or a secret.
+
+    The job's store holds the value itself, but the record travels on with exported models.
+    """
+    if is_secret_name(name) or (isinstance(value, str) and not _WORD.fullmatch(value)):
+        return WITHHELD_VALUE
+    if isinstance(value, Mapping):
+        has_plain_keys = all(_WORD.fullmatch(key.replace(".", "")) for key in value)
+        return (
+            {key: _shown(key, x) for key, x in value.items()} if has_plain_keys else WITHHELD_VALUE
+        )
+    return [_shown(name, each) for each in value] if isinstance(value, list | tuple) else value
 
 
 def _sites_by_code(sites: Iterable[tuple[str, SiteRecord]]) -> dict[str, tuple[str, ...]]:

@@ -80,6 +80,8 @@ class RoundStore:
     def __init__(self, store: Store, job: str) -> None:
         self._store = store
         self._job = job
+        self._next_entry: int | None = None
+        """The number of the next change to the job's record, once the store has been listed."""
 
     def url(self, key: str = "") -> str:
         return self._store.url(f"{self._job}/{key}")
@@ -148,14 +150,20 @@ class RoundStore:
             unless_damaged(read_record, self._store, key, RecordEntry) for key in self._entry_keys()
         )
         # A job that was interrupted before round 0 has left entries under another id.
-        own = tuple(entry for entry in entries if entry and entry.job_id == last.job_id)
-        return RecordLog(own, last.round, last.settings)
+        own = [entry for entry in entries if entry and entry.job_id == last.job_id]
+        # A round that has been redone has entries of its own.
+        redone = self.generations() if own else {}
+        kept = tuple(entry for entry in own if entry.generation >= redone.get(entry.round, 0))
+        return RecordLog(kept, last.round, last.settings)
 
     def add_to_record(self, entry: RecordEntry) -> None:
         """Store a change to the job's record, under the first free number after all others."""
-        keys = self._entry_keys()
-        for number in count(int(keys[-1][-13:-5]) + 1 if keys else 0):
+        if self._next_entry is None:
+            keys = self._entry_keys()
+            self._next_entry = int(keys[-1][-13:-5]) + 1 if keys else 0
+        for number in count(self._next_entry):
             if self._store.create(f"{self._job}/record/{number:08d}.json", encode(entry)):
+                self._next_entry = number + 1
                 return
 
     def _entry_keys(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Stored seals, ledgers, charges, rosters and local tensors open in every later release."""
+"""Stored seals, ledgers, charges, rosters, records and local tensors open in later releases."""
 
 import shutil
 
@@ -43,6 +43,24 @@ def test_a_stored_job_knows_what_its_sites_must_still_have(feature, lost, messag
         each.unlink()
     with pytest.raises(SednaLikeError, match=message):
         run_job(feature, stored)
+
+
+def test_a_stored_record_says_what_was_run():
+    record = Checkpoints(STORED_FEATURES / "job-record/jobs", "job").load().record
+    assert (record.status, record.last_round) == ("finished", 2)
+    assert [site.trains for site in record.sites.values()] == [False, True, True, True]
+    assert list(record.code.values()) == [tuple(record.sites)]
+    assert (record.versions["sedna_like"], list(record.initial_model)) == ("0.2.0", ["sha256"])
+    site = record.sites["worker-1"]
+    assert (site.estimator, site.hyperparameters["step"]) == ("EveryRole", 1)
+    assert site.protections["min_count"] == 3
+
+
+def test_a_record_of_a_newer_release_is_refused(tmp_path):
+    stored = shutil.copytree(STORED_FEATURES / "job-record/jobs", tmp_path / "jobs")
+    (stored / "job/record/00000002.json").write_text('{"format_version": 2}')
+    with pytest.raises(SednaLikeError, match="Upgrade sedna_like"):
+        Checkpoints(stored, "job").load()
 
 
 def test_a_ledger_has_what_was_spent():

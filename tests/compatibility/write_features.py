@@ -40,6 +40,10 @@ def settings_of(feature, folder):
         "record-level": private,
         "recorded-budget": private,
         "pinned-schema": private,
+        "job-record": {
+            "valid_data": {"validator": (np.zeros((4, 3), "f4"), np.ones(4, "f4"))},
+            "initial_model": EveryRole().get_weights(),
+        },
     }[feature]
 
 

@@ -260,6 +260,13 @@ def test_a_validation_changes_no_class_and_keeps_its_result(tmp_path):
         run({"new": table([1, 2], ["ill", "dead"])}, job="odd")
     with pytest.raises(InputError, match="Leave out --standardize"):
         run({"new": table([1, 2])}, job="scaled", standardize=True)
+    with pytest.raises(InputError, match="other classes"):
+        run({"new": table([1, 2])}, job="swapped", classes=["well", "ill"])
+    with pytest.raises(InputError, match="other columns"):
+        run({"new": table([1, 2])}, job="raw", schema=Schema(classes=("ill", "well")))
+    few = {"min_count": 7, "disclose": ["categories"]}
+    with pytest.raises(JobError, match=r"No site has evaluated.*holds them all back"):
+        run({"new": table([1, 2])}, job="few", worker_settings=few)
     run({"new": table([1, 3])}, job="job")
     with pytest.raises(InputError, match="the validation data"):
         run({"new": table([5, 7])}, job="job")
@@ -283,6 +290,13 @@ def test_a_validation_without_a_score_does_not_finish(job):
     broken.result()
     assert job.checkpoints.load().record.status == "not finished"
     assert finish(job.aggregator(**options), evaluator(job)).eval_metrics == {"level": 100}
+
+
+def test_a_job_that_has_trained_is_not_taken_for_a_validation(job):
+    options = {"workers": 1, "initial_model": Adder().weights}
+    finish(job.aggregator(**options), job.worker("b"))
+    with pytest.raises(InputError, match="cannot be a job with 0 rounds"):
+        job.aggregator(rounds=0, **options).result()
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from sedna_like import Checkpoints, simulate
 from sedna_like.backend import BackendBase
@@ -73,6 +74,44 @@ def test_a_site_that_comes_back_with_other_code_keeps_its_past(job, tmp_path):
     assert [f"{site.sha256}:Model" for site in record.earlier["a"]] == [before]
 
 
+def test_a_redone_round_has_the_record_of_its_new_run(job, tmp_path):
+    (first, before), (second, after), (odd, _) = (estimator_file(tmp_path, n) for n in (1, 2, 3))
+    for rounds, estimator in ((2, first), (3, odd), (4, second)):
+        finish(job.aggregator(workers=1, rounds=rounds), job.worker("a", estimator))
+    for file in Path(job.store).glob("job/objects/0000000[234]-*"):
+        file.write_bytes(b"damaged")
+    last = finish(job.aggregator(workers=1, rounds=4), job.worker("a", second))
+    assert job.checkpoints.load().record == last.record
+    for record in (job.checkpoints.load(2).record, last.record):
+        assert (list(record.code), record.status) == ([before, after], "finished")
+
+
+def test_the_record_names_the_initial_model_without_its_path(tmp_path):
+    first = simulate(Softmax, [TABLE], job="first", store=tmp_path, rounds=1)
+    models, file = tmp_path / "models", tmp_path / "model.safetensors"
+    options = {"job": "first", "store": tmp_path, "format": "safetensors", "data": TABLE}
+    version = export(Softmax, models=models, **options)
+    save_file({str(place): tensor for place, tensor in enumerate(first.weights)}, file)
+    of_file, of_version = (
+        {"sha256": hashlib.sha256(content).hexdigest()}
+        for content in (file.read_bytes(), ModelStore(models).read(version))
+    )
+    of_arrays = hashlib.sha256(b"".join(each.tobytes() for each in first.weights)).hexdigest()
+    of_round = {"job_id": first._job_id, "round": 1}
+    cases = [
+        (first, of_round),
+        (tmp_path / "first", of_round | {"job": "first"}),
+        (models / "first@1", of_version | {"model": "first@1"}),
+        (file, of_file),
+        (first.weights, {"sha256": of_arrays}),
+    ]
+    for job, (given, expected) in enumerate(cases):
+        simulate(
+            Softmax, {}, {"a": TABLE}, job=str(job), store=tmp_path, rounds=0, initial_model=given
+        )
+        assert Checkpoints(tmp_path, str(job)).load().record.initial_model == expected
+
+
 class Tunable(Adder):
     def train(self, data, valid=None, rate=0.5, kind: Literal["sgd", "adam"] = "sgd", **more):
         return super().train(data)
@@ -93,6 +132,8 @@ def test_no_path_or_secret_leaves_a_site(min_count, job, tmp_path):
         "files": ["hunter2"],
         "api_key": 7654321,
         "seed": 7654321,
+        "accessToken": 7654321,
+        "left_out_ids": [7654321],
         "centres": np.full(2, 7654321),
     }
     public = {"kind": "adam", "class_weight": {0: 1, 1: np.float32(9)}, "epochs": 2}
@@ -105,6 +146,17 @@ def test_no_path_or_secret_leaves_a_site(min_count, job, tmp_path):
     assert record.sites["a"].hyperparameters == expected | dict.fromkeys(hidden, "withheld")
     for file in (log, *Path(job.store).rglob("*.json")):
         assert not any(text in file.read_text() for text in ("hunter2", "7654321", str(tmp_path)))
+
+
+def test_no_path_or_secret_of_the_aggregator_is_in_the_record(tmp_path):
+    private = {"cache": str(tmp_path), "api_key": "hunter2", "sizes": {str(tmp_path): 1}}
+    public = {"rate": 0.1, "kind": "adam", "max_tokens": 9, "class_weight": {"0": 1, "1": 2.5}}
+    nested = {"database": {"password": "hunter2", "files": ["rows.csv"], "port": 1}}
+    sent = private | public | nested
+    last = simulate(Tunable, [rows(3)], job="job", store=tmp_path, rounds=1, hyperparameters=sent)
+    shown = {"database": {"password": "withheld", "files": ["withheld"], "port": 1}}
+    shown |= public | dict.fromkeys(private, "withheld")
+    assert last.record.sites["worker-1"].hyperparameters == shown
 
 
 def test_the_hash_is_of_the_file_that_defines_the_estimator():

@@ -313,6 +313,11 @@ def _read_state(
             "the same strategy, or start a new job from this one's model, with another --job "
             f"or --store, and --initial-model {store.url()}."
         )
+    if manifest.round and not settings.rounds:
+        raise InputError(
+            f"{store.url()} has trained up to round {manifest.round}, so it cannot be a job with 0 "
+            "rounds. To validate a model, start a new job with another --job or --store."
+        )
     if manifest.settings.get("secure_aggregation") and not settings.secure_aggregation:
         raise InputError(
             f"{store.url()} was run with secure_aggregation, on which its sites rely. Give it "

@@ -1,5 +1,6 @@
 """Load the user's strategy, initial model, hyperparameter schedule and `after_round` callback."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from sedna_like.catalog.references import NamedWeights, open_model
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import read_declaration
-from sedna_like.data.schema.encoding import with_classes
+from sedna_like.data.schema.encoding import differing_parts, with_classes
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.federated.logic.bootstrap import InitialModel
 from sedna_like.loading import load_object
@@ -54,6 +55,8 @@ class UserCode:
         self.initial_model: InitialModel | None = None
         self.initial_schema = Schema()
         self.initial_arrays: list[Array] = []
+        self.initial_origin: dict[str, str | int] = {}
+        """What identifies the initial model in the job's record. It holds no path."""
         if initial_model is not None:
             self._read_initial_model(initial_model)
         self.after_round = None if after_round is None else _function_of(after_round, "after_round")
@@ -69,8 +72,17 @@ class UserCode:
         if isinstance(given, str | Path | Checkpoint):
             stored = open_model(given)
             weights, self.initial_schema = read_weights(stored), stored.schema
+            # A `Checkpoint` does not know its job's name.
+            kept = ("job_id", "round", *(() if stored.checkpoint is given else ("job", "model")))
+            self.initial_origin = {key: x for key, x in stored.origin.items() if key in kept}
+            if stored.content:
+                self.initial_origin["sha256"] = hashlib.sha256(stored.content).hexdigest()
         elif isinstance(given, list | tuple) and given:
             weights = NamedWeights([np.asarray(tensor) for tensor in given])
+            digest = hashlib.sha256()
+            for tensor in weights.arrays:
+                digest.update(tensor.tobytes())
+            self.initial_origin = {"sha256": digest.hexdigest()}
         else:
             raise InputError(
                 f"initial_model is a {type(given).__name__} that gives no weights. Give a list of "
@@ -102,7 +114,13 @@ class UserCode:
     def declared_schema(self, job: AggregatorSettings) -> Schema:
         """Return the parts of the data schema that the job's settings or initial model fix."""
         schema = self.initial_schema if job.schema is None else _given_schema(job.schema)
-        return with_classes(schema, tuple(job.classes))
+        schema = with_classes(schema, tuple(job.classes))
+        if job.rounds == 0 and (parts := differing_parts(self.initial_schema, schema)):
+            raise InputError(
+                f"With 0 rounds, initial_model is evaluated as it was trained, but it has other "
+                f"{parts} than are given here. Leave out --schema and --classes."
+            )
+        return schema
 
     def features_of(self, job: AggregatorSettings) -> set[Feature]:
         """Return the job's optional features, such as compression, for a compatibility check."""

@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import math
 import platform
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,13 +19,10 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.protocol import Method, takes_validation_data
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import SitePolicy, demands_masking
-from sedna_like.storage.job_record import WITHHELD_VALUE, SiteRecord
+from sedna_like.storage.job_record import WITHHELD_VALUE, SiteRecord, is_secret_name
 
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "torch")
 _MOST_HYPERPARAMETERS, _MOST_ITEMS, _LONGEST_TEXT = 64, 32, 64
-_SECRET_NAME = re.compile(
-    r"secret|passw|credential|(^|_)(token|(api)?key|pin|salt|seed|id)(_|$)", re.IGNORECASE
-)
 _ABOUT_NO_ROW = ("epochs", "batch_size", "learning_rate", "proximal_mu", "shuffle")
 
 
@@ -139,7 +135,7 @@ def _shown(name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
 
     No rule tells "adam" from a password, so text leaves only as a choice of a `Literal` annotation.
     """
-    if value is not None and _SECRET_NAME.search(name):
+    if value is not None and is_secret_name(name):
         return WITHHELD_VALUE
     if isinstance(value, str) and parameter and get_origin(parameter.annotation) is Literal:
         is_choice = value in get_args(parameter.annotation) and value.isidentifier()
