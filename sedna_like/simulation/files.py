@@ -81,8 +81,9 @@ def _sites_of_files(
     others = _names_of(valid_files[len(paired) :], len(names) + 1, taken=paired)
     validation = {}
     for name, file in zip([*paired, *others], valid_files, strict=True):
-        own = [training[name]] if name in training else None
-        validation[name] = read(file, reading, training=own)
+        # With missing=mean, a site that only evaluates takes the means of all training rows.
+        trained_on = [training[name]] if name in training else list(training.values())
+        validation[name] = read(file, reading, training=trained_on or None)
     _warn_if_unlabelled(next(iter((training or validation).values())))
     return training, validation
 

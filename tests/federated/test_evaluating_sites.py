@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sedna_like import Checkpoints, EdgeWorker, simulate
-from sedna_like.data import Schema
+from sedna_like.data import Schema, load
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, JobError, SetupError
 from sedna_like.federated.edge.outbound_table import outbound_table
@@ -17,6 +17,8 @@ from sedna_like.federated.logic.roster import Applicant
 from sedna_like.federated.logic.rounds import Task, TaskKind
 from sedna_like.federated.logic.state import JobState
 from sedna_like.settings.peers import AggregatorSettings, WorkerSettings
+from sedna_like.settings.reading import ReadingSettings
+from sedna_like.simulation.files import load_parts
 from sedna_like.storage.checkpoints import read_history
 from sedna_like.storage.records import Contribution, Enrolment
 from sedna_like.strategies import Clipped, FedAvg
@@ -155,6 +157,25 @@ def test_it_adds_no_class_or_category_to_the_job(tmp_path):
     for job, odd in enumerate((table([1, 2], ["ill", "dead"]), table([1, 2], ward="west"))):
         with pytest.raises(InputError, match="values that the job's schema lacks"):
             simulate(Adder, [table([1, 2])], {"a": odd}, job=str(job), store=tmp_path)
+
+
+def ages_file(path, ages):
+    path.write_text("age,outcome\n" + "".join(f"{age},1\n" for age in ages))
+    return str(path)
+
+
+def test_its_gaps_do_not_take_its_own_means(tmp_path):
+    ages = {"b": [10] * 3, "c": [30] * 3, "a": [50, 60, 70, ""]}
+    files = [ages_file(tmp_path / f"{name}.csv", each) for name, each in ages.items()]
+    reading = ReadingSettings(label="outcome", missing="mean")
+    train, valid = load_parts(
+        files[:2], files[2:], reading=reading, partition=None, workers=None, seed=0
+    )
+    assert valid["a"].x[:, 0].tolist() == [50, 60, 70, 20]
+    run = partial(simulate, FirstColumn, train, store=tmp_path, rounds=1)
+    own = {"a": load(files[2], label="outcome", missing="mean")}
+    with pytest.raises(InputError, match="set `missing` to a number"):
+        run(own, job="unscaled")
 
 
 def state_with(enrolled, places=None, **settings):

@@ -62,6 +62,13 @@ class SiteData:
                 "With missing=mean, one row changes every row that has a gap, and epsilon would "
                 "not hold. Set `missing` to a number, or to drop."
             )
+        is_mean_filled = isinstance(self._valid, MeanFilledSource) and self._valid.fill_values
+        if is_mean_filled and not self.trains:
+            raise SetupError(
+                "This site only evaluates, so with missing=mean its gaps would take the means of "
+                "its own rows, which the model does not get when it predicts. Fill them in with "
+                "the job's means, or set `missing` to a number or to drop."
+            )
         self.rows = None if self._train is None else len(self._train)
         """The number of training rows, or None if the data is in a form that cannot be counted."""
         self.has_few_valid_rows = not self.may_show_to_train(self._given[1])
