@@ -68,11 +68,15 @@ class DataSource:
         return f"DataSource({len(self)} rows)"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class MeanFilledSource(DataSource):
     """A `DataSource` whose empty cells were filled with its own column means.
 
     Training with differential privacy refuses it, because those means depend on every row.
     """
+
+    gaps: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
+    """For each column that had empty cells, which of the file's rows had one."""
 
 
 def as_source(data: Any) -> Any:

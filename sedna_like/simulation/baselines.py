@@ -18,7 +18,7 @@ from sedna_like.data.source import as_source, is_frame
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.cloud.user_code import UserCode
-from sedna_like.federated.edge.site_data import conform_known
+from sedna_like.federated.edge.site_data import conform_known, with_job_means
 from sedna_like.federated.results import metrics_to_store
 from sedna_like.interrupts import contained
 from sedna_like.settings.peers import seed_for
@@ -104,7 +104,13 @@ def _compare(
 
     trainers = [worker for worker in workers if worker.trains]
     train = {worker.name: conformed(worker.train_data) for worker in trainers}
-    valid = {w.name: conformed(w.valid_data) for w in workers if last.site_eval_metrics.get(w.name)}
+    valid = {
+        w.name: conformed(
+            w.valid_data if w.trains else with_job_means(w.valid_data, training.schema)
+        )
+        for w in workers
+        if last.site_eval_metrics.get(w.name)
+    }
     # If there is only one validation set, every site's model is scored on it.
     is_shared = len(valid) == sum(w.valid_data is not None for w in workers) == 1
     judges = dict.fromkeys(train, *valid) if is_shared else {name: name for name in valid}

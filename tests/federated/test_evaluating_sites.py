@@ -176,6 +176,10 @@ def test_its_gaps_do_not_take_its_own_means(tmp_path):
     own = {"a": load(files[2], label="outcome", missing="mean")}
     with pytest.raises(InputError, match="set `missing` to a number"):
         run(own, job="unscaled")
+    # The cell that holds 60 equals the site's mean, but is no gap.
+    last = run(own, job="scaled", standardize=True, baselines=True)
+    assert last.eval_metrics["first"] == (3 + 4 + 5 + 0) / 4
+    assert last.baselines["pooled"]["b"]["first"] == 3
 
 
 def state_with(enrolled, places=None, **settings):

@@ -101,6 +101,7 @@ def _print_record(record: "JobRecord") -> None:
         "Status": f"{record.status}, with round {record.last_round} as the last",
         "Label": ", ".join(record.label),
         "Inputs": ", ".join(record.inputs),
+        "Initial model": _listed(record.initial_model, "{} {}"),
         "Protections": _settings(record.protections),
         "Aggregator": _listed(record.versions, "{} {}"),
     }

@@ -4,7 +4,8 @@ import logging
 import re
 import shlex
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -69,10 +70,13 @@ def to_source(
         raise InputError(_refusal(table, every.values(), fixed))
     if settings.missing == "drop":
         _drop_gaps(file, columns, can_ignore="ignore" not in fixed)
+    kind: Callable[..., DataSource] = DataSource
+    if settings.missing == "mean" and means is None:
+        gaps = {column.name: np.isnan(column.numbers) for column in columns}
+        kind = partial(MeanFilledSource, gaps={name: at for name, at in gaps.items() if at.any()})
     fill_values = {column.name: _fill_gaps(column, means) for column in columns}
     inputs = [column for column in columns if not column.is_label]
     labels = columns[len(inputs) :]
-    kind = MeanFilledSource if settings.missing == "mean" and means is None else DataSource
     return kind(
         _side_by_side([column.numbers for column in inputs]),
         _targets(labels) if labels else None,

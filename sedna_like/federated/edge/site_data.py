@@ -62,13 +62,6 @@ class SiteData:
                 "With missing=mean, one row changes every row that has a gap, and epsilon would "
                 "not hold. Set `missing` to a number, or to drop."
             )
-        is_mean_filled = isinstance(self._valid, MeanFilledSource) and self._valid.fill_values
-        if is_mean_filled and not self.trains:
-            raise SetupError(
-                "This site only evaluates, so with missing=mean its gaps would take the means of "
-                "its own rows, which the model does not get when it predicts. Fill them in with "
-                "the job's means, or set `missing` to a number or to drop."
-            )
         self.rows = None if self._train is None else len(self._train)
         """The number of training rows, or None if the data is in a form that cannot be counted."""
         self.has_few_valid_rows = not self.may_show_to_train(self._given[1])
@@ -174,6 +167,8 @@ class SiteData:
         has_rare_class = any(rows < self._policy.floor for rows in rows_by_class.values())
         drops_rows = bool(_unknown(rows_by_class, schema.classes))
         self._hides_rows = drops_rows or (self._policy.is_strict and has_rare_class)
+        if not self.trains:
+            valid_data = with_job_means(valid_data, schema)
         return conform_known(train_data, schema), conform_known(valid_data, schema)
 
     def _with_a_known_class(self, data: Any, classes: tuple[str, ...]) -> Any:
@@ -266,6 +261,26 @@ class SiteData:
 def is_training_site(train_data: Any, valid_data: Any) -> bool:
     """Return whether a site trains. With no data at all it does: its estimator reads its own."""
     return train_data is not None or valid_data is None
+
+
+def with_job_means(data: Any, schema: Schema) -> Any:
+    """Return validation data whose gaps hold the job's means, as in `predict`, and not its own."""
+    if not isinstance(data, MeanFilledSource):
+        return data
+    means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
+    x = data.x.copy()
+    for place, name in enumerate(data.columns or ()):
+        if name not in data.fill_values:
+            continue
+        # Rows that were selected from the file no longer line up with its gaps.
+        if key_of(name) not in means or len(data.gaps[name]) != len(data):
+            raise SetupError(
+                "This site only evaluates, so with missing=mean its gaps take the job's means. "
+                "That needs a model that is trained with standardize, and a whole file as it was "
+                "loaded. Otherwise set `missing` to a number, or to drop."
+            )
+        x[data.gaps[name], place] = means[key_of(name)]
+    return replace(data, x=x)
 
 
 def conform_known(data: Any, schema: Schema) -> Any:
