@@ -134,6 +134,7 @@ def test_no_path_or_secret_leaves_a_site(min_count, job, tmp_path):
         "seed": 7654321,
         "accessToken": 7654321,
         "left_out_ids": [7654321],
+        "exclude": [7654321],
         "centres": np.full(2, 7654321),
     }
     public = {"kind": "adam", "class_weight": {0: 1, 1: np.float32(9)}, "epochs": 2}

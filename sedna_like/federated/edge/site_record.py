@@ -142,7 +142,9 @@ def _shown(name: str, value: Any, parameter: inspect.Parameter | None) -> Any:
         return str(value)[:_LONGEST_TEXT] if is_choice else WITHHELD_VALUE
     with suppress(TypeError):
         if isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS:
-            return [_number(each) for each in value]
+            numbers = [_number(each) for each in value]
+            # Whole numbers may be the ids of rows, as in exclude=[1001, 1002].
+            return WITHHELD_VALUE if int in map(type, numbers) else numbers
         if isinstance(value, Mapping) and len(value) <= _MOST_ITEMS:
             return {str(_number(key)): _number(each) for key, each in value.items()}
         return _number(value)
