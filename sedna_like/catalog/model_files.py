@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,8 @@ class FileRecord:
     estimator: str | None
     schema: Schema
     output_kind: OutputKind | None = None
+    origin: dict[str, Any] = field(default_factory=dict)
+    """Its `build_seed`, if it has one, is the seed with which the job built the estimator."""
 
 
 def record_beside(location: str) -> FileRecord | None:
@@ -54,7 +56,7 @@ def record_beside(location: str) -> FileRecord | None:
     return record
 
 
-def write_record(location: str, estimator: str | None, schema: Schema) -> None:
+def write_record(location: str, estimator: str | None, schema: Schema, seed: int) -> None:
     """Write the JSON metadata file for a model that has just been saved at `location`.
 
     For a model NAME, the metadata file is NAME.json. If the estimator's own `save` has already
@@ -74,7 +76,10 @@ def write_record(location: str, estimator: str | None, schema: Schema) -> None:
             read_record(store, key, FileRecord)
         except (DamagedError, InputError):
             key = f"{name}.record.json"
-    record = FileRecord(format=format, digest=digest, estimator=estimator, schema=schema)
+    origin = {"build_seed": seed} if estimator and seed else {}
+    record = FileRecord(
+        format=format, digest=digest, estimator=estimator, schema=schema, origin=origin
+    )
     store.put(key, [encode(record)])
 
 

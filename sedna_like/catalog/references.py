@@ -173,8 +173,11 @@ class StoredModel:
 
 
 def record_in(origin: dict[str, Any]) -> dict[str, Any]:
-    """Return the part of a model's origin that its copies and exports keep: its job's record."""
-    return {"record": origin["record"]} if "record" in origin else {}
+    """Return the part of a model's origin that its copies and exports keep.
+
+    That is its job's record, and the seed with which the job built the estimator.
+    """
+    return {key: origin[key] for key in ("record", "build_seed") if key in origin}
 
 
 def open_model(
@@ -341,6 +344,7 @@ def _open_file(location: str, schema: Schema | None) -> StoredModel:
             "and classes. Without them it would answer wrongly. Copy the record beside it, or "
             "store the file with ModelStore.put(name, file, schema=...)."
         )
+    seed = record.origin.get("build_seed") if record else None
     return StoredModel(
         format,
         content,
@@ -348,6 +352,6 @@ def _open_file(location: str, schema: Schema | None) -> StoredModel:
         estimator=record.estimator if record else None,
         title=location,
         output_kind=record.output_kind if record else None,
-        origin={"file": location},
+        origin={"file": location} | ({"build_seed": seed} if seed else {}),
         has_record=record is not None,
     )

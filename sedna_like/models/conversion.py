@@ -99,8 +99,8 @@ def check_reproducible(
     """Raise if a PyTorch model's predictions depend on state that its stored weights do not hold.
 
     The model is built again, run once in training mode, and given the weights of `stored`. Only a
-    job's round records the seed, and only ONNX holds what was drawn from it, so in any other case
-    the second build gets another seed.
+    job's round is sure to have the seed, and only ONNX holds what was drawn from it, so in any
+    other case the second build gets another seed.
     """
     if (module := module_of(source)) is None or not is_unbuilt(source.estimator):
         return

@@ -72,13 +72,13 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Store
     return StoredModel(format, content, model.schema, name)
 
 
-def write_record(saved: str, estimator: Any, schema: Schema) -> None:
+def write_record(saved: str, estimator: Any, schema: Schema, seed: int = 0) -> None:
     """Write the JSON metadata file that goes beside the model file `saved`.
 
     It holds the schema, and the name of the estimator's class if the model cannot run without it.
     """
     is_needed = _needs_estimator(estimator, model_files.format_named_by(saved))
-    model_files.write_record(saved, name_of(estimator) if is_needed else None, schema)
+    model_files.write_record(saved, name_of(estimator) if is_needed else None, schema, seed)
 
 
 def read_weights(stored: StoredModel) -> NamedWeights:
@@ -157,11 +157,13 @@ def build_for(stored: StoredModel, estimator: Any) -> BackendBase:
 
 
 def build_seed(stored: StoredModel) -> int:
-    """Return the seed with which a job's sites built their model, or 0 if `stored` is no round.
+    """Return the seed with which a job's sites built their model, or 0 if it is not recorded.
 
     It decides the random values that a model keeps outside its weights, such as a projection.
     """
-    return seed_for(stored.checkpoint.settings.get("seed", 0), 0, "") if stored.checkpoint else 0
+    if stored.checkpoint:
+        return seed_for(stored.checkpoint.settings.get("seed", 0), 0, "")
+    return int(stored.origin.get("build_seed", 0))
 
 
 def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> None:

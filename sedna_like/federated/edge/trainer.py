@@ -148,6 +148,7 @@ class LocalTrainer:
         self.data.check_form(schema)
         if self.budget:
             seed = pinned_seed(self.budget.ledger, self._settings.job, schema, seed)
+        self._seed = seed
         self._train_data, self._valid_data = self.data.conformed(schema)
         data = self._train_data if self.trains else self._valid_data
         warn_if_unscaled(data, schema)
@@ -342,7 +343,7 @@ class LocalTrainer:
     def _save(self, output: str | Path) -> None:
         assert self.schema is not None
         try:
-            write_record(self.backend.save(output), self.backend.estimator, self.schema)
+            write_record(self.backend.save(output), self.backend.estimator, self.schema, self._seed)
         except Exception as error:
             if not is_full(error):
                 raise
