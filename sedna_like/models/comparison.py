@@ -50,7 +50,13 @@ def sample_rows(data: Any, schema: Schema, inputs: int = 1, *, whole: bool = Fal
         # Images are read on demand, so only the chosen ones are.
         if isinstance(part, Images):
             return part if whole else part[chosen]
-        array = np.asarray(part) if whole else np.asarray(part)[chosen]
+        try:
+            array = np.asarray(part) if whole else np.asarray(part)[chosen]
+        except ValueError as error:
+            raise InputError(
+                "The rows differ in length, so they cannot be checked as one batch. Pad them to "
+                "one length, or give rows that have the same length."
+            ) from error
         return array.astype(object) if array.dtype.kind in "SU" else array
 
     if isinstance(rows, dict):

@@ -106,6 +106,39 @@ def test_only_a_copy_of_trainable_parameters_is_taken_to_change():
     assert roles == frozen * 12 + trainable * 12 + frozen * 2 + trainable * 2 + ["statistic"] * 4
 
 
+def test_a_frozen_part_is_no_copy_by_a_constant_a_clone_in_a_stack_or_a_part_of_a_word():
+    def build():
+        block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        cinema = nn.Sequential(nn.BatchNorm1d(4), nn.LayerNorm(4), nn.PReLU(4))
+        blocks = nn.ModuleList([copy.deepcopy(block).requires_grad_(False), block])
+        head = nn.Sequential(nn.LayerNorm(4), nn.PReLU(4))
+        return Wired(None, cinema=cinema.requires_grad_(False), blocks=blocks, head=head)
+
+    assert estimator_of(build)().weight_roles()[:16] == ["frozen"] * 15 + ["trainable"]
+
+
+@pytest.mark.parametrize("hold", [lambda each: [each], lambda each: {"critic": each}])
+def test_optimisers_in_a_list_or_a_dict_survive_a_restart(hold):
+    class Several:
+        def __init__(self):
+            self.model = nn.Linear(1, 1)
+            self.optimizers = hold(optimizer := optim.Adam(self.model.parameters()))
+            self.step = optimizer.step
+
+        def train(self, data):
+            self.model.zero_grad()
+            self.model(torch.randn(3, 1)).square().sum().backward()
+            self.step()
+
+    first, restarted = TorchBackend(Several), TorchBackend(Several)
+    first.train(ONE_ROW, seed=1)
+    restarted.set_weights(first.get_weights())
+    restarted.set_state(first.get_state())
+    for backend in (first, restarted):
+        backend.train(ONE_ROW, seed=2)
+    assert same(first.get_weights(), restarted.get_weights())
+
+
 @pytest.mark.parametrize(
     ("part", "change", "remedy"),
     [
@@ -247,6 +280,8 @@ def test_ragged_rows_train_in_a_job_and_count_as_sequences(tmp_path):
     x, y = [sequence.numpy() for sequence, _ in loops.RAGGED], loops.Y.numpy()
     last = simulate(loops.TimeFirst, [(x, y)], (x, y), job="job", store=tmp_path, rounds=1)
     assert list(last.workers.values()) == [24]
+    with pytest.raises(InputError, match=r"differ in length.*Pad them"):
+        export(loops.TimeFirst, job="job", store=tmp_path, models=tmp_path / "m", data=x)
     sequences = [sequence for sequence, _ in loops.RAGGED]
     for inputs in (rnn.pad_sequence(sequences), rnn.pack_sequence(sequences, False)):
         assert estimator_of(loops.recurrent)().train([(inputs, loops.Y)])["num_samples"] == 24

@@ -161,7 +161,9 @@ def test_a_statistic_outside_the_weights_stops_the_export(job, tmp_path):
             return super().forward(x - self.mean)
 
     recipe = type("Centred", (Classifier,), {"build": lambda _: Centring(4, 3)})
-    finish(job.worker("a", recipe, (X + 1, Y)), job.aggregator(workers=1))
+    # A job refuses to train this module, so the round comes from one with the same weights.
+    plain = type("Plain", (Classifier,), {"build": lambda _: nn.Linear(4, 3)})
+    finish(job.worker("a", plain, (X + 1, Y)), job.aggregator(workers=1))
     with pytest.raises(InputError, match="not in its state_dict"):
         export(recipe, job=job.name, store=job.store, models=tmp_path, data=X + 1)
 

@@ -1,8 +1,8 @@
 """The backend for PyTorch."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -32,6 +32,9 @@ class TorchBackend(BackendBase):
     _roles: list[str] | None = None
     """The roles that the tensors had when the model was new, which a job keeps to throughout."""
 
+    _unstored: Any = None
+    """The `UnstoredState` that the estimator had before a job first trained it."""
+
     @classmethod
     def supports(cls, estimator: Any) -> bool:
         """Return whether the PyTorch backend can run `estimator`.
@@ -51,7 +54,7 @@ class TorchBackend(BackendBase):
         return configure(self.settings)
 
     def construct(self, recipe: Any, schema: Schema, seed: int) -> Any:
-        self._roles = None
+        self._roles = self._unstored = None
         with self._seeded(seed):
             made = instantiate(recipe, schema=schema, device=self.device)
             estimator = super().construct(made, schema, seed)
@@ -103,19 +106,27 @@ class TorchBackend(BackendBase):
         estimator.model.to(self.device)
         estimator._wrapper.outside.holder.to(self.device)
 
-    def _keeping_constants(self, data: Any, hyperparameters: Mapping[str, Any]) -> Any:
-        """Return a context that refuses changes to frozen tensors in a job's round.
+    @contextmanager
+    def _keeping_constants(self, data: Any, hyperparameters: Mapping[str, Any]) -> Iterator[None]:
+        """Refuse a job's round that changes frozen tensors, or state outside the `state_dict`.
 
-        Outside a job, nothing depends on the roles, so training may change any tensor.
+        Outside a job, nothing is lost between calls, so training may change anything.
         """
+        from sedna_like.backend.torch.unstored import UnstoredState
+
         keeping = getattr(self.methods.wrapper, "keeping_constants", None)
         if not keeping or "round_number" not in hyperparameters:
-            return nullcontext()
+            yield
+            return
         self._prepare_for(data)
         if self.fine_tune:
             self.finetune()
         self._roles = self._roles or self.weight_roles()
-        return keeping(self._roles or ())
+        has_our_loop = not self.methods.train.is_own
+        self._unstored = self._unstored or UnstoredState(self, has_our_loop=has_our_loop)
+        with keeping(self._roles or ()):
+            yield
+        self._unstored.check(data)
 
     def _seeded(self, seed: int | None) -> Any:
         device = self.device

@@ -58,9 +58,20 @@ def _parameters_of(part: Any, excluded: set[int]) -> list[Any]:
 
 
 def stateful_attributes(estimator: Any) -> list[str]:
-    """Return the names of an estimator's optimisers, schedulers and gradient scalers."""
-    attributes = getattr(estimator, "__dict__", {})
-    return [name for name, each in attributes.items() if isinstance(each, _STATEFUL)]
+    """Name the attributes that hold optimisers, schedulers or gradient scalers."""
+    return [
+        name
+        for name, value in getattr(estimator, "__dict__", {}).items()
+        if any(isinstance(each, _STATEFUL) for each in members_of(name, value).values())
+    ]
+
+
+def members_of(name: str, value: Any) -> dict[str, Any]:
+    """Return an attribute by its `name`, or else the optimisers and the like in a list or dict."""
+    if not isinstance(value, list | tuple | dict):
+        return {name: value}
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return {f"{name}[{key}]": each for key, each in pairs if isinstance(each, _STATEFUL)}
 
 
 def flattened(state: Any) -> dict[str, Array]:

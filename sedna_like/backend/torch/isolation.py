@@ -32,7 +32,7 @@ def isolated(estimator: Any) -> Iterator[None]:
     """
     with ExitStack() as undo:
         # build() reads no rows. In a simulation, its closure may hold other sites' models.
-        seen: dict[int, Any] = {id(type(estimator).build): None}
+        seen: dict[int, Any] = {id(getattr(type(estimator), "build", None)): None}
         waiting = [vars(estimator), type(estimator)]
         while waiting:
             value = waiting.pop()

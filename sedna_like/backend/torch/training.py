@@ -149,6 +149,12 @@ class Training:
                 scores.add(self._run(feeder, {}, batch))
         return scores.result()
 
+    def training_loss(self, batch: Batch) -> Any:
+        """Return a batch's loss in training mode, without a step. The module stays in that mode."""
+        self._model.train()
+        self._estimator._wrapper.hold_frozen_statistics()
+        return self._run(Feeder(self._model), {}, batch).loss.detach()
+
     def check_private(self) -> None:
         """Raise `SetupError` for a part of the estimator's loop that DP-SGD cannot follow.
 

@@ -104,11 +104,13 @@ def copies_in(module: Any) -> set[int]:
     def is_copy(key: str, parameter: Any) -> bool:
         if re.search(r"(^|[._])ema($|[._])", key):
             return True
-        # The layers of an nn.Transformer start as copies of each other, and biases as zeros.
+        # The layers of a stack may start as copies of each other, as in nn.Transformer, and
+        # unrelated layers start with the same constant, as LayerNorm and PReLU do.
         return any(
             _stack_of(key) != _stack_of(other)
             and torch.equal(parameter, original)
             and not torch.equal(parameter, parameter.round())
+            and parameter.min() != parameter.max()
             for other, original in trainable[parameter.shape, parameter.dtype]
             if is_weight(original) and original.is_floating_point()
         )
@@ -121,4 +123,5 @@ def copies_in(module: Any) -> set[int]:
 
 
 def _stack_of(key: str) -> str:
-    return re.sub(r"\blayers\.\d+", "layers", key)
+    """Return a key without the positions of its layers in any `ModuleList` or `Sequential`."""
+    return re.sub(r"\b\d+\.", "", key)

@@ -20,7 +20,13 @@ from sedna_like.backend.torch.batches import (
     joined,
     map_tensors,
 )
-from sedna_like.backend.torch.carried import OutsideTensors, flattened, nested, stateful_attributes
+from sedna_like.backend.torch.carried import (
+    OutsideTensors,
+    flattened,
+    members_of,
+    nested,
+    stateful_attributes,
+)
 from sedna_like.backend.torch.epochs import Batch, Batches, without_labels
 from sedna_like.backend.torch.weights import (
     Weight,
@@ -203,7 +209,9 @@ class TorchWrapper(ModelWrapper):
         files.load(self.module, path, self.local_ids())
 
     def _carried_parts(self) -> dict[str, Any]:
-        parts = {name: getattr(self._estimator, name) for name in sorted(self._carried)}
+        parts: dict[str, Any] = {}
+        for name in sorted(self._carried):
+            parts |= members_of(name, getattr(self._estimator, name))
         return parts | ({_OUTSIDE: self.outside} if self.outside.state_dict() else {})
 
     def _frozen_layers(self) -> list[Any]:
@@ -237,7 +245,7 @@ class TorchWrapper(ModelWrapper):
         constants = {weight.keys[0]: weight.tensor for weight, role in pairs if role == Role.FROZEN}
         state = self.module.state_dict()
         constants |= {key: value for key, value in state.items() if not is_weight(value)}
-        return {key: repr(map_tensors(_digest, value)) for key, value in constants.items()}
+        return {key: repr(map_tensors(digest_of, value)) for key, value in constants.items()}
 
     def _remedy_for(self, key: str) -> str:
         if key in self._infinite:
@@ -246,7 +254,8 @@ class TorchWrapper(ModelWrapper):
             return "Keep it in a dense buffer."
         return (
             "Leave requires_grad on for that layer where the model is built. A train() of your own "
-            "may turn it off and on."
+            "may turn it off and on. If it is a moving average, put 'ema' into its name, as in "
+            "'ema_head'."
         )
 
 
@@ -261,13 +270,14 @@ def _is_infinite_buffer(tensor: Any) -> bool:
     return not tensor.isfinite().all()
 
 
-def _digest(part: Any) -> object:
+def digest_of(part: Any) -> object:
+    """Return a hash of a tensor of any layout, or `part` itself if it is no tensor."""
     if not torch.is_tensor(part):
         return part
     if part.is_quantized:
         part = part.dequantize()
     if part.layout != torch.strided:
         entries = part.detach().to_sparse_coo().coalesce()
-        return _digest(entries.indices()), _digest(entries.values())
-    flat = part.detach().cpu().contiguous().reshape(-1)
+        return digest_of(entries.indices()), digest_of(entries.values())
+    flat = part.detach().cpu().resolve_conj().contiguous().reshape(-1)
     return xxhash.xxh3_128_hexdigest(flat.view(torch.uint8).numpy())
