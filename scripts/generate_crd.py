@@ -37,6 +37,9 @@ SPEC_RULES = {
     "!has(self.aggregator.patience)": (
         "give bestMetric with its direction, such as max:accuracy or min:loss"
     ),
+    "self.aggregator.rounds > 0 || has(self.aggregator.initialModel)": (
+        "with 0 rounds, give the initialModel that the sites are to evaluate"
+    ),
     "!has(self.aggregator.hyperparameters) || !has(self.aggregator.hyperparameterSchedule)": (
         "give the aggregator either hyperparameters or a hyperparameterSchedule"
     ),

@@ -83,6 +83,7 @@ def test_a_changed_head_is_refused_with_the_remedy(job):
 
 def test_errors_name_a_local_tensor():
     tensors = LocalTensors(["trainable", "local"], ["body.bias", "head.bias"])
+    tensors.local([np.zeros(1), np.zeros(1)])
     with pytest.raises(InputError, match=r"local tensor 'head\.bias' is not finite"):
         tensors.local([np.zeros(1), np.full(1, np.nan)])
     with pytest.raises(InputError, match=r"no local tensor 'head\.bias' of the shape \(1,\)"):

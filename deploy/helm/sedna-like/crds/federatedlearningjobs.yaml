@@ -900,6 +900,8 @@ spec:
             - rule: 'has(self.aggregator.bestMetric) ? self.aggregator.bestMetric.matches(''^(max|min):.+'')
                 : !has(self.aggregator.patience)'
               message: give bestMetric with its direction, such as max:accuracy or min:loss
+            - rule: self.aggregator.rounds > 0 || has(self.aggregator.initialModel)
+              message: with 0 rounds, give the initialModel that the sites are to evaluate
             - rule: '!has(self.aggregator.hyperparameters) || !has(self.aggregator.hyperparameterSchedule)'
               message: give the aggregator either hyperparameters or a hyperparameterSchedule
             - rule: has(self.worker.estimator) || self.sites.all(s, s.external || has(s.estimator))
