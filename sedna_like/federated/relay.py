@@ -376,7 +376,7 @@ class _Uplink(Session):
 
     async def run(self) -> None:
         """Stay connected to the aggregator until this relay's sites have the final model."""
-        logger.info("Relay '%s' can send: %s.", self._settings.name, self._sends)
+        logger.info("Relay '%s' sends: %s.", self._settings.name, self._sends)
         self._rules = asyncio.create_task(self._relay.run())
         try:
             while not self._rules.done():

@@ -191,7 +191,7 @@ class WorkerSession(Session):
     async def run(self) -> None:
         """Join the job and do its tasks, until this worker has loaded the final global model."""
         trainer = self._trainer
-        logger.info("Worker '%s' can send: %s.", self._settings.name, self._sends)
+        logger.info("Worker '%s' sends: %s.", self._settings.name, self._sends)
         expiry = self._dialer.certificate_expires_at
         with ExitStack() as stack:
             if budget := trainer.budget:

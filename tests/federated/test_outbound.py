@@ -123,7 +123,7 @@ def test_all_that_leaves_in_a_job_is_in_the_dry_run(
     _, table = site(**policy)
     printed = " ".join(" ".join(dry_run_lines(table)).split())
     shown = [row for row in table if row.leaves]
-    (summary,) = (text for text in caplog.messages if text.startswith("Worker 'a' can send"))
+    (summary,) = (text for text in caplog.messages if text.startswith("Worker 'a' sends"))
     assert all(f"- {row.what}" in printed and row.what in summary for row in shown)
     assert expected <= left <= {name for row in shown for name in row.field_names()}
     for text in ("ward", "age", "outcome", "east", "west", "attic", "ill", "well"):
