@@ -7,6 +7,7 @@ of `cryptography` would not do, since it has the rules of the public web, which 
 
 import ssl
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from sedna_like.transport.certificates import Authority
 
 # From RFC 5246, sections 6.2.1 and 7.4.
 _HANDSHAKE_RECORD, _CERTIFICATE_MESSAGE, _RECORD_BYTES = b"\x16\x03\x03", b"\x0b", 2**14
+_REMEMBERED_SECONDS = 60
 
 
 class ChainVerifier:
@@ -28,6 +30,8 @@ class ChainVerifier:
     """
 
     def __init__(self, ca_pem: bytes) -> None:
+        self._accepted: dict[tuple[x509.Certificate, ...], float] = {}
+        """The chains that have passed, each with the time until which that need not be repeated."""
         self._client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._server = server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         # In TLS 1.2 a client's chain is not encrypted, so its message can be written here.
@@ -57,6 +61,16 @@ class ChainVerifier:
 
         The chain has the client's own certificate first, and then any intermediate authorities.
         """
+        # A handshake for each member at each step would be a third of a masked round's time.
+        key, now = tuple(chain), time.time()
+        if now < self._accepted.get(key, 0):
+            return None
+        if (problem := self._handshake_problem(chain)) is None:
+            ends = (each.not_valid_after_utc.timestamp() for each in chain)
+            self._accepted[key] = min(now + _REMEMBERED_SECONDS, *ends)
+        return problem
+
+    def _handshake_problem(self, chain: Sequence[x509.Certificate]) -> str | None:
         to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
         client = self._client.wrap_bio(to_client, to_server)
         server = self._server.wrap_bio(to_server, to_client, server_side=True)

@@ -17,9 +17,10 @@ from sedna_like.errors import InputError
 from sedna_like.federated.masking import keys
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport.certificates import new_key, pem_of_key
+from sedna_like.transport.chains import ChainVerifier
 from sedna_like.transport.v1 import federation_pb2 as pb
 from tests.support.tls import Folders, write_folder
-from tests.support.waiting import PATIENCE_SECONDS
+from tests.support.waiting import PATIENCE_SECONDS, wait_until
 
 AUTHORITY = x509.BasicConstraints(ca=True, path_length=None)
 CLIENT = x509.ExtendedKeyUsage([Purpose.CLIENT_AUTH])
@@ -239,3 +240,13 @@ def test_where_grpc_is_stricter_than_sites(kind, tmp_path):
     *presented, root = issued(REFUSED_BY_GRPC_ALONE[kind])
     judges = Judges(tmp_path, root, *presented)
     assert (judges.tls_accepts(), judges.site_refusal()) == (False, None)
+
+
+def test_a_chain_that_has_passed_is_refused_as_soon_as_it_expires():
+    root, *_, member = next(iter(ACCEPTED.values()))
+    brief = Link(*member.extensions, days=(-1, 3 / 86400))
+    presented, root = issued([root, brief])
+    verifier, certificate = ChainVerifier(root.pem), presented.certificate
+    assert verifier.problem([certificate]) is None
+    wait_until(lambda: datetime.now(UTC) > certificate.not_valid_after_utc + timedelta(seconds=1))
+    assert "expired" in verifier.problem([certificate])
