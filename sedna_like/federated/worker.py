@@ -53,6 +53,8 @@ GOODBYE_SECONDS = 2.0
 # A worker that has the final model waits less long, since only its last evaluation can be lost.
 FINAL_PATIENCE_SECONDS = 60.0
 _SUMMED = ("metrics", "statistics")
+"""The kinds of information of which a worker says, as it joins, whether it discloses or withholds
+them. The aggregator needs that to tell which sites can be in a masked sum."""
 
 
 @dataclass(frozen=True)

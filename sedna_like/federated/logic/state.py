@@ -210,8 +210,9 @@ class JobState:
     ) -> None:
         """Restore a stored job's data schema, model layout and workers, skipping the joining round.
 
-        Call `announce` next, with the last stored round. Without `evaluating_places`, they are
-        counted anew from the `enrolled` workers.
+        Call `announce` next, with the last stored round. `evaluating_places` is how many of the
+        job's `workers` were sites that only evaluate when it started. If it is None, that number is
+        counted from the `enrolled` workers.
         """
         self._admission.schema, self._admission.packings, self._next = schema, packings, None
         self._roster.restore(enrolled, now)
