@@ -14,9 +14,9 @@ COPY pyproject.toml README.md LICENSE /source/
 COPY sedna_like /source/sedna_like
 RUN pip wheel --no-deps --wheel-dir /opt/wheel /source
 
-# The operator runs from this image too, so it has the extra k8s.
 FROM slim AS aggregator
-RUN pip install -c /opt/constraints.txt kopf kubernetes PyYAML
+COPY deploy/requirements-aggregator.txt /opt/
+RUN pip install -c /opt/constraints.txt -r /opt/requirements-aggregator.txt
 COPY --from=wheel /opt/wheel /opt/wheel
 RUN pip install --no-deps /opt/wheel/*.whl
 # A number, so that Kubernetes can tell that it is not root.
@@ -26,8 +26,10 @@ WORKDIR /tmp
 ENTRYPOINT ["sedna-like"]
 
 FROM slim AS worker
+# Every extra that a site or a server can need. For a smaller image, give fewer with --build-arg.
+ARG EXTRAS=edge,excel,http,images,parquet,privacy,torch
 COPY --from=wheel /opt/wheel /opt/wheel
-RUN pip install -c /opt/constraints.txt "$(echo /opt/wheel/*.whl)[http,images,privacy]"
+RUN pip install -c /opt/constraints.txt "$(echo /opt/wheel/*.whl)[${EXTRAS}]"
 USER 65532:65532
 ENV HOME=/tmp
 WORKDIR /tmp

@@ -20,8 +20,8 @@ Schema = dict[str, Any]
 # What FederatedJob.parse checks across fields, so that `kubectl apply` refuses it too.
 SPEC_RULES = {
     "has(self.store.url) != has(self.store.claim)": "give the store either a url or a claim",
-    "!has(self.store.url) || has(self.store.credentialsSecret)": (
-        "a store with a url needs a credentialsSecret"
+    "!has(self.store.url) || has(self.store.credentialsSecret) || has(self.store.serviceAccount)": (
+        "a store with a url needs a credentialsSecret or a serviceAccount"
     ),
     **{
         f"!has(self.aggregator.{field}) || self.aggregator.{field} <= size(self.sites)": (

@@ -31,8 +31,10 @@ if [ ! -e "$tools/images/pause.tar" ]; then
 fi
 
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+# The node has no use for PyTorch, whose CUDA libraries would fill its disk.
 for image in "${@:2}"; do
     buildah build --quiet --layers --pull-never --build-arg BASE=localhost/base \
+        --build-arg EXTRAS=http,images,privacy \
         -f deploy/Dockerfile --target "$image" -t "localhost/$image" .
     save "$image" "sedna-like-$image:$version"
 done

@@ -58,10 +58,17 @@ def aggregator_pod(job: FederatedJob, images: Images) -> Object:
     }
     if store.credentials_secret:
         container["envFrom"] = [{"secretRef": {"name": store.credentials_secret}}]
-    volumes = {"store": _claim(store.claim)} if store.claim else {}
+    claims = {"store": store.claim, "state": section.state_claim}
+    volumes = {name: _claim(claim) for name, claim in claims.items() if claim}
     ours = _pod(aggregator_name(job.name), section, container, volumes, images)
     ours["metadata"] = {"labels": labels_of(job.name, "aggregator")}
-    return _finished(ours, section.template, section.image or images.aggregator_image)
+    if store.service_account:
+        ours["spec"]["serviceAccountName"] = store.service_account
+    # Only Keras can read a .keras file's weights, and a stored version may be one by any name.
+    model = settings_in(section).get("initial_model")
+    needs_keras = model and not model.endswith(".safetensors")
+    image = images.worker_image if needs_keras else images.aggregator_image
+    return _finished(ours, section.template, section.image or image)
 
 
 def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:

@@ -4,7 +4,7 @@ import dataclasses
 import posixpath
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import GenericAlias, NoneType, UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -68,6 +68,8 @@ class Store(Section, kw_only=True):
 
     Each of the Secret's keys becomes an environment variable of the aggregator.
     """
+    service_account: _Reference | None = None
+    """The aggregator's ServiceAccount, whose role gives it access to the S3 bucket without keys."""
     endpoint: _Endpoint | None = None
     """The URL of the S3 server, if it is not Amazon's."""
     region: _Text | None = None
@@ -95,6 +97,11 @@ class Pod(Section, kw_only=True):
     """The pod's container image. By default, the one that the operator was installed with."""
     config_map: _SiteReference | None = None
     """A ConfigMap whose files appear in the working directory, /code."""
+    state_claim: _SiteReference | None = None
+    """A PersistentVolumeClaim to mount at /state, for the files that must outlive the pod.
+
+    These are a worker's state and ledger, and the aggregator's privacyKey.
+    """
     template: Object = {}
     """A Kubernetes pod template that is merged over the pod that is generated for the job.
 
@@ -146,8 +153,6 @@ class _Worker(Pod, kw_only=True):
     """The Kubernetes node that must run the worker's pod, by its kubernetes.io/hostname label."""
     data_claim: _SiteReference | None = None
     """A PersistentVolumeClaim to mount at /data, read-only."""
-    state_claim: _SiteReference | None = None
-    """A PersistentVolumeClaim to mount at /state, so that the worker's state outlives its pod."""
     use_outside_address: bool | None = None
     """Whether the worker connects to the aggregator's external address, spec.outside.address.
 
@@ -279,10 +284,13 @@ class FederatedJob:
         spec, store = self.spec, self.spec.store
         if (store.url is None) == (store.claim is None):
             raise InputError("Give the store either a url or a claim.")
-        if store.url and not store.credentials_secret:
-            raise InputError("A store with a url needs a credentialsSecret.")
-        if "{site}" in (spec.aggregator.config_map or ""):
-            raise InputError("The aggregator is no site. Name its configMap without {site}.")
+        if store.url and not (store.credentials_secret or store.service_account):
+            raise InputError("A store with a url needs a credentialsSecret or a serviceAccount.")
+        if "{site}" in f"{spec.aggregator.config_map} {spec.aggregator.state_claim}":
+            raise InputError(
+                "The aggregator is no site. Name its configMap and stateClaim without {site}."
+            )
+        _check_privacy_key(spec.aggregator, store)
         if spec.outside:
             Address.parse(spec.outside.address, "outside.address")
         [(name, count)] = Counter(site.name for site in spec.sites).most_common(1)
@@ -381,6 +389,27 @@ def _check_state(site: Site, *, is_masked: bool) -> None:
     if ledger and not posixpath.normpath(ledger).startswith("/state/"):
         raise InputError(
             f"The ledger of site '{site.name}' is outside its stateClaim. Give /state/ledger."
+        )
+
+
+def _check_privacy_key(section: Pod, store: Store) -> None:
+    """Raise `InputError` unless the aggregator's `privacy_key` is secret and outlives its pod."""
+    if section.state_claim and section.state_claim == store.claim:
+        raise InputError(
+            "The aggregator's stateClaim is the store's claim, whose readers must not see a "
+            "privacyKey. Give another stateClaim."
+        )
+    if not (key := settings_in(section).get("privacy_key")):
+        return
+    # Laid over an empty pod, a malformed template is refused with an explanation.
+    empty = {"spec": {"containers": [{"name": "aggregator", "volumeMounts": []}]}}
+    main = overlay(empty, section.template)["spec"]["containers"][0]
+    folders = [mount.get("mountPath") for mount in main["volumeMounts"]]
+    folders += ["/state"] if section.state_claim else []
+    if not any(PurePosixPath(posixpath.normpath(key)).is_relative_to(str(f)) for f in folders):
+        raise InputError(
+            f"The privacyKey {printable(key, 80)} is on no volume that outlives the pod. Give the "
+            "aggregator a stateClaim, and /state/privacy.key as its privacyKey."
         )
 
 

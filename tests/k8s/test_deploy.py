@@ -160,3 +160,26 @@ def test_the_chart_runs_a_server_and_a_retraining_as_it_is_told(start, tmp_path)
     assert "Promoted" in start(*COMMAND, *step["command"][1:], *step["args"]).wait()
     arguments = [re.sub(r"\[.*\]:\d+", free_address(), each) for each in server["args"]]
     start(*COMMAND, *server["command"][1:], *arguments).wait_for_line("Serving on")
+
+
+@pytest.mark.slow
+def test_the_charts_server_has_its_account_is_scraped_and_fits_a_mesh(start, tmp_path):
+    helm = ["env", "-i", f"HOME={tmp_path}", tool("helm"), "template", CHART]
+    values = "monitoring.prometheusOperator=true,serve.tlsSecret=tls"
+    for name in ("serve", "incremental"):
+        values += f",{name}.enabled=true,{name}.serviceAccount={name}-role"
+    specs = {
+        (each["kind"], each["metadata"]["name"].rpartition("-")[2]): each.get("spec")
+        for each in yaml.safe_load_all(start(*helm, "--set", values).wait())
+    }
+    pod = specs["Deployment", "serve"]["template"]
+    step = specs["CronJob", "incremental"]["jobTemplate"]["spec"]["template"]
+    assert pod["spec"]["serviceAccountName"] == "serve-role"
+    assert step["spec"]["serviceAccountName"] == "incremental-role"
+    assert "preStop" in pod["spec"]["containers"][0]["lifecycle"]
+    assert [port["appProtocol"] for port in specs["Service", "serve"]["ports"]] == ["tls", "https"]
+    labels = pod["metadata"]["labels"].items()
+    assert specs["PodMonitor", "serve"]["selector"]["matchLabels"].items() <= labels
+    [by_hand] = yaml.safe_load((CHART / "monitoring/scrape.yaml").read_text())["scrape_configs"]
+    [selector] = by_hand["kubernetes_sd_configs"][1]["selectors"]
+    assert {tuple(each.split("=")) for each in selector["label"].split(",")} <= labels

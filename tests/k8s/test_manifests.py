@@ -329,3 +329,24 @@ def test_a_site_without_training_data_only_evaluates():
         objects_of(resource(sites, aggregator={"quorum": 3}))
     validation = resource(sites[2:], aggregator={"rounds": 0, "initialModel": "/store/first"})
     assert "--rounds=0" in pod_of(objects_of(validation), "job-aggregator")["containers"][0]["args"]
+
+
+def test_a_bucket_needs_no_keys_if_the_aggregator_has_a_role():
+    objects = objects_of(resource(store={"url": "s3://models/fl", "serviceAccount": "writer"}))
+    assert pod_of(objects, "job-aggregator")["serviceAccountName"] == "writer"
+    assert "serviceAccountName" not in pod_of(objects, "job-worker-a")
+
+
+def test_a_privacy_key_must_outlive_its_pod_and_lie_outside_the_store():
+    def parse(key, **more):
+        private = {"siteEpsilon": 8, "siteDelta": 1e-5, "privacyKey": key}
+        return FederatedJob.parse(resource(aggregator=private | more))
+
+    mounted = {"name": "aggregator", "volumeMounts": [{"name": "key", "mountPath": "/key"}]}
+    assert parse("/key/secret", template={"spec": {"containers": [mounted]}})
+    assert parse("/state/key", stateClaim="state")
+    for key, claim in [("/state/key", None), ("key", "state"), ("/state/../tmp/key", "state")]:
+        with pytest.raises(InputError, match="on no volume that outlives the pod"):
+            parse(key, stateClaim=claim)
+    with pytest.raises(InputError, match="Give another stateClaim"):
+        parse("/state/key", stateClaim="store")

@@ -22,9 +22,9 @@ tolerations: []
 
 # Jobs admit Prometheus only from a namespace with the label sedna-like.io/metrics=allowed.
 monitoring:
-  # A PodMonitor and a PrometheusRule. They need the Prometheus Operator.
+  # PodMonitors and a PrometheusRule. They need the Prometheus Operator.
   prometheusOperator: false
-  # The labels by which your Prometheus selects those two.
+  # The labels by which your Prometheus selects those.
   labels: {}
   # The dashboard, in a ConfigMap for Grafana's sidecar.
   dashboard: false
@@ -41,6 +41,8 @@ serve:
   image: ""
   # A Secret whose keys become variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL.
   envSecret: ""
+  # A ServiceAccount of yours, such as one whose role may read the bucket in place of keys.
+  serviceAccount: ""
   # A ConfigMap whose files appear in the working directory, /code.
   configMap: ""
   # A PersistentVolumeClaim to mount at /data.
@@ -56,6 +58,7 @@ incremental:
   args: []
   image: ""
   envSecret: ""
+  serviceAccount: ""
   configMap: ""
   claim: ""
   resources:

@@ -23,8 +23,8 @@ def prometheus(cluster, start, tmp_path):
     settings = yaml.safe_load((MONITORING / "scrape.yaml").read_text())
     settings["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     settings["rule_files"] = [str(MONITORING / "alerts.yaml")]
-    [discovery] = settings["scrape_configs"][0]["kubernetes_sd_configs"]
-    discovery["kubeconfig_file"] = str(cluster.kubeconfig)
+    for discovery in settings["scrape_configs"][0]["kubernetes_sd_configs"]:
+        discovery["kubeconfig_file"] = str(cluster.kubeconfig)
     (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(settings))
     address = free_address()
     server = start(tool("prometheus"), f"--web.listen-address={address}")

@@ -70,6 +70,12 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^[-.a-z0-9]+$
+                  serviceAccount:
+                    description: The aggregator's ServiceAccount, whose role gives it access to the S3
+                      bucket without keys.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[-.a-z0-9]+$
                   endpoint:
                     description: The URL of the S3 server, if it is not Amazon's.
                     type: string
@@ -99,6 +105,12 @@ spec:
                     minLength: 1
                   configMap:
                     description: A ConfigMap whose files appear in the working directory, /code.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
+                  stateClaim:
+                    description: A PersistentVolumeClaim to mount at /state, for the files that must outlive
+                      the pod. These are a worker's state and ledger, and the aggregator's privacyKey.
                     type: string
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
@@ -308,6 +320,12 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
+                  stateClaim:
+                    description: A PersistentVolumeClaim to mount at /state, for the files that must outlive
+                      the pod. These are a worker's state and ledger, and the aggregator's privacyKey.
+                    type: string
+                    maxLength: 253
+                    pattern: ^([-.a-z0-9]|\{site\})+$
                   template:
                     description: A Kubernetes pod template that is merged over the pod that is generated
                       for the job. To change the main container, give it the name aggregator or worker.
@@ -341,12 +359,6 @@ spec:
                     pattern: ^([-.a-z0-9]|\{site\})+$
                   dataClaim:
                     description: A PersistentVolumeClaim to mount at /data, read-only.
-                    type: string
-                    maxLength: 253
-                    pattern: ^([-.a-z0-9]|\{site\})+$
-                  stateClaim:
-                    description: A PersistentVolumeClaim to mount at /state, so that the worker's state
-                      outlives its pod.
                     type: string
                     maxLength: 253
                     pattern: ^([-.a-z0-9]|\{site\})+$
@@ -578,6 +590,12 @@ spec:
                       type: string
                       maxLength: 253
                       pattern: ^([-.a-z0-9]|\{site\})+$
+                    stateClaim:
+                      description: A PersistentVolumeClaim to mount at /state, for the files that must
+                        outlive the pod. These are a worker's state and ledger, and the aggregator's privacyKey.
+                      type: string
+                      maxLength: 253
+                      pattern: ^([-.a-z0-9]|\{site\})+$
                     template:
                       description: A Kubernetes pod template that is merged over the pod that is generated
                         for the job. To change the main container, give it the name aggregator or worker.
@@ -611,12 +629,6 @@ spec:
                       pattern: ^([-.a-z0-9]|\{site\})+$
                     dataClaim:
                       description: A PersistentVolumeClaim to mount at /data, read-only.
-                      type: string
-                      maxLength: 253
-                      pattern: ^([-.a-z0-9]|\{site\})+$
-                    stateClaim:
-                      description: A PersistentVolumeClaim to mount at /state, so that the worker's state
-                        outlives its pod.
                       type: string
                       maxLength: 253
                       pattern: ^([-.a-z0-9]|\{site\})+$
@@ -887,8 +899,8 @@ spec:
             x-kubernetes-validations:
             - rule: has(self.store.url) != has(self.store.claim)
               message: give the store either a url or a claim
-            - rule: '!has(self.store.url) || has(self.store.credentialsSecret)'
-              message: a store with a url needs a credentialsSecret
+            - rule: '!has(self.store.url) || has(self.store.credentialsSecret) || has(self.store.serviceAccount)'
+              message: a store with a url needs a credentialsSecret or a serviceAccount
             - rule: '!has(self.aggregator.quorum) || self.aggregator.quorum <= size(self.sites)'
               message: quorum cannot exceed the number of sites
             - rule: '!has(self.aggregator.sampleSize) || self.aggregator.sampleSize <= size(self.sites)'

@@ -33,7 +33,7 @@ groups:
         expr: (sedna_like_certificate_expiry_timestamp_seconds > 0) - time() < 30 * 86400
         labels: {severity: warning}
         annotations:
-          summary: The certificate of {{ or $labels.worker "the aggregator" }} in {{ $labels.federated_job }} has less than 30 days left.
+          summary: The certificate of {{ with $labels.federated_job }}{{ or $labels.worker "the aggregator" }} in {{ . }}{{ else }}{{ $labels.instance }}{{ end }} has less than 30 days left.
           description: Delete its Secret, and the operator issues another. Elsewhere, run sedna-like certs renew.
       - alert: EdgeInputsDrifted
         expr: sedna_like_edge_input_drift > 1

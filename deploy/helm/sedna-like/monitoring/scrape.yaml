@@ -6,6 +6,9 @@ scrape_configs:
       - role: pod
         selectors:
           - {role: pod, label: sedna-like.io/job}
+      - role: pod
+        selectors:
+          - {role: pod, label: "app.kubernetes.io/name=sedna-like,app.kubernetes.io/component=serve"}
     relabel_configs:
       - source_labels: [__meta_kubernetes_pod_container_port_name, __meta_kubernetes_pod_phase]
         regex: metrics;Running

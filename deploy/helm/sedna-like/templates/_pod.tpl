@@ -4,6 +4,9 @@
 {{- $prefix := ternary "" (printf "%s/" (trimSuffix "/" $images.registry)) (empty $images.registry) }}
 {{- $tag := $images.tag | default .root.Chart.AppVersion -}}
 automountServiceAccountToken: false
+{{- with .values.serviceAccount }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 # A Service named sedna-like-x would set variables that the command reads as settings.
 enableServiceLinks: false
 imagePullSecrets: [{{ range $images.pullSecrets }}{name: {{ quote . }}}, {{ end }}]

@@ -29,6 +29,9 @@ spec:
           # The port opens once the model is loaded.
           readinessProbe:
             tcpSocket: {port: grpc}
+          # Requests still arrive while the Service learns that this pod is stopping.
+          lifecycle:
+            preStop: {exec: {command: [sleep, "5"]}}
 ---
 apiVersion: v1
 kind: Service
@@ -40,6 +43,7 @@ spec:
     app.kubernetes.io/component: serve
     app.kubernetes.io/instance: {{ .Release.Name | quote }}
   ports:
-    - {name: grpc, port: 7364}
-    - {name: http, port: 8000}
+    # Without appProtocol, a mesh such as Istio would take these names to mean plaintext.
+    - {name: grpc, port: 7364, appProtocol: {{ if .Values.serve.tlsSecret }}tls{{ else }}grpc{{ end }}}
+    - {name: http, port: 8000, appProtocol: {{ if .Values.serve.tlsSecret }}https{{ else }}http{{ end }}}
 {{- end }}
