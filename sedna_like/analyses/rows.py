@@ -1,0 +1,94 @@
+"""Encode a site's table as the `SiteRows` that an analysis sums over."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sedna_like.analyses.base import Analysis, SiteRows, name_of
+from sedna_like.data import Schema
+from sedna_like.data.names import key_of, listed, places_in
+from sedna_like.data.source import DataSource, as_source, as_table, text_labels
+from sedna_like.errors import SetupError
+from sedna_like.weights.layout import Array
+
+
+def site_rows(analysis: Analysis, data: Any, schema: Schema) -> SiteRows:
+    """Encode a table for `analysis`. Raise `SetupError` if it cannot take the table.
+
+    Rows of a class that the schema lacks are left out.
+    """
+    table = table_of(analysis, data)
+    x, y = encoded_inputs(table, schema), _labels(analysis, table, schema)
+    allowed = ~np.isinf(x) if analysis.takes_gaps else np.isfinite(x)
+    if not (is_fine := allowed.all(axis=0)).all():
+        names = [name for name, fine in zip(schema.inputs, is_fine, strict=True) if not fine]
+        raise SetupError(
+            f"The analysis {name_of(analysis)} cannot take the empty or infinite cells in "
+            f"{listed(names)}. Fill them in, or leave out their rows. For a file, `missing` does "
+            "either."
+        )
+    if text_labels(table.y) and not (is_known := y[:, 0] >= 0).all():
+        x, y = np.asfortranarray(x[is_known]), y[is_known]
+    x.flags.writeable = y.flags.writeable = False
+    return SiteRows(x, y, schema)
+
+
+def table_of(analysis: Analysis, data: Any) -> DataSource:
+    """Return a site's data as a table with named columns, which is all that an analysis takes."""
+    source = as_source(data)
+    if hasattr(source, "iloc"):
+        source = DataSource(source)
+    table = as_table(source) if isinstance(source, DataSource) else None
+    if table is None or not table.columns or np.ndim(table.x) != 2:
+        raise SetupError(
+            f"The analysis {name_of(analysis)} needs a table with named columns. Give a file such "
+            "as a CSV, a DataFrame with its labels as (frame, y), or DataSource(x, y, columns=...)."
+        )
+    return table
+
+
+def encoded_inputs(table: DataSource, schema: Schema) -> Array:
+    """Return a table's inputs as float64 in the schema's order, one-hot, unscaled and with gaps.
+
+    A text value that the schema lacks is none of its categories. Each column is contiguous.
+    """
+    own = {key_of(name): texts for name, texts in table.categories.items()}
+    wider = {}
+    for name, known in schema.categories.items():
+        texts = own.get(key_of(name), ())
+        wider[name] = (*known, *sorted(set(texts) - places_in(known, texts).keys()))
+    x, start = np.empty((len(table), len(schema.inputs)), order="F"), 0
+    for name, cells in replace(schema, categories=wider)._read_columns(table).items():
+        known = schema.categories.get(name)
+        width = 1 if known is None else len(known)
+        x[:, start : start + width] = (
+            cells[:, None] if known is None else cells[:, None] == np.arange(width)
+        )
+        start += width
+    return x
+
+
+def _labels(analysis: Analysis, table: DataSource, schema: Schema) -> Array:
+    """Return a table's labels as columns of numbers, with -1 for a class that the schema lacks."""
+    name, wanted = name_of(analysis), analysis.labels
+    y = np.empty((len(table), 0))
+    if texts := text_labels(table.y):
+        places = places_in(schema.classes, set(texts))
+        y = np.array([places.get(text, -1) for text in texts], np.float64)[:, None]
+    elif table.y is not None:
+        try:
+            y = np.array(table.y, np.float64)
+        except (TypeError, ValueError):
+            raise SetupError(f"The analysis {name} needs labels that are numbers.") from None
+        y = y[:, None] if y.ndim == 1 else y
+    if y.shape[1:] != (len(wanted),):
+        raise SetupError(
+            f"The analysis {name} needs the label {','.join(wanted).upper()}, but the data's has "
+            f"{y.shape[1]} columns. Name that many in `label`."
+            if wanted
+            else f"The analysis {name} takes no label. Leave out `label`."
+        )
+    if not np.isfinite(y).all():
+        raise SetupError("A label is empty or infinite. Fill it in, or leave out its row.")
+    return y
