@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.rows import take_rows
-from sedna_like.data.source import EXACT_IN_FLOAT32, DataSource, as_source
+from sedna_like.data.source import EXACT_IN_FLOAT32, DataSource, as_source, as_table, beside_text
 from sedna_like.errors import InputError
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS
@@ -160,6 +160,9 @@ def _rows_by_class(source: DataSource) -> list[RowNumbers]:
 
 def without_column(source: DataSource, column: str) -> tuple[DataSource, Any]:
     """Remove a column from the data. Return the remaining data, and the column's values."""
+    if source.text and source.columns:
+        table, values = without_column(as_table(source), column)
+        return beside_text(source, lambda _: table), values
     x = source.x
     is_pandas = hasattr(x, "iloc")
     names = list(x if is_pandas or isinstance(x, Mapping) else source.columns or ())

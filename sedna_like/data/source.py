@@ -1,6 +1,6 @@
 """`DataSource`, a site's rows in memory, and how to find columns, numbers and labels in them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -37,6 +37,9 @@ class DataSource:
     """The names of the table's columns from which `y` was read."""
     fill_values: Mapping[str, float] = field(default_factory=dict)
     """For each column of numbers that had empty cells, the number that `load` filled them with."""
+    text: tuple[str, ...] = ()
+    """The names of the columns of free text. `x` is then an array of their strings, with a second
+    axis if there are several. If there are other `columns` too, it is `(strings, table)`."""
 
     def __post_init__(self) -> None:
         if _is_list_of_parts(self.x, self.y):
@@ -152,7 +155,11 @@ def as_table(source: DataSource) -> DataSource:
     A numeric column that is named in `source.categories` is categorical too. If values are listed
     for that column, its numbers are taken as indices into them. Otherwise its numbers are taken as
     the category values themselves, such as postcodes.
+
+    Of a table with free text beside its other columns, only the other columns are returned.
     """
+    if source.text and source.columns:
+        source = replace(source, x=source.x[1], text=())
     if not is_frame(source.x):
         return source
     frame, categories = source.x.copy(deep=False), {}
@@ -166,6 +173,14 @@ def as_table(source: DataSource) -> DataSource:
             frame[name], values = texts.where(cells.notna(), "").factorize(sort=True)
             categories[name] = tuple(values)
     return replace(source, x=frame, columns=tuple(frame.columns), categories=categories)
+
+
+def beside_text(source: DataSource, change: Callable[[DataSource], DataSource]) -> DataSource:
+    """Apply `change` to a table without its free text, and then put the text back beside it."""
+    if not (source.text and source.columns):
+        return change(source)
+    strings, table = source.x[0], change(as_table(source))
+    return replace(table, x=(strings, table.x) if table.columns else strings, text=source.text)
 
 
 def without_sample_weights(data: Any) -> Any:

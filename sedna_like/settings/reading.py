@@ -34,6 +34,9 @@ class ReadingSettings:
     categories: tuple[str, ...] = ()
     """The columns to read as categories (text) even if they look like numbers, such as postcodes.
     The label column may be one of them. Their distinct values may be shared with all sites."""
+    text: tuple[str, ...] = ()
+    """The columns of free text, such as notes or reviews. They reach the estimator as strings, in
+    this order. Neither their names nor their cells enter the job's schema or leave the site."""
     missing: str = "refuse"
     """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
     decimal: Literal[".", ","] | None = None
@@ -68,7 +71,7 @@ class ReadingSettings:
             object.__setattr__(self, "label", one or None)
         elif not isinstance(label, str | None):
             raise SetupError(f"label is {label!r}. Give a column's name, or a list of names.")
-        for setting in ("column_names", "features", "ignore", "categories", "mask_values"):
+        for setting in ("column_names", "features", "ignore", "categories", "text", "mask_values"):
             names = getattr(self, setting)
             names = [names] if isinstance(names, str) else () if names is None else names
             object.__setattr__(self, setting, tuple(map(str, names)))

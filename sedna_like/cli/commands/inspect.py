@@ -21,7 +21,7 @@ class ColumnSummary:
     """The name, type and range of values of one input or label column in a data file."""
 
     name: str
-    type: Literal["number", "text", "image"]
+    type: Literal["number", "text", "free text", "image"]
     values: str
 
 
@@ -54,8 +54,10 @@ def inspect(
     """
     from sedna_like.data.images import Images
     from sedna_like.data.readers.loading import read
+    from sedna_like.data.source import as_table
 
-    x, y = source = read(file, reading)
+    source = read(file, reading)
+    x, y = as_table(source)
     if isinstance(x, Images):
         # Every image is read, so that a damaged one shows before a job starts.
         inputs = [ColumnSummary("image", "image", f"{x.format}, in {sum(1 for _ in x):,} files")]
@@ -63,7 +65,11 @@ def inspect(
         named = zip(source.columns, x.T, strict=True)
         inputs = [_summary(name, source.categories.get(name, cells)) for name, cells in named]
     else:
-        inputs = [_summary(f"x {x.shape[1:]}", x)]
+        inputs = [] if source.text else [_summary(f"x {x.shape[1:]}", x)]
+    for place, name in enumerate(source.text):
+        strings = (source.x[0] if source.columns else x).reshape(len(source), -1)[:, place]
+        lengths = f"{min(map(len, strings)):,} to {max(map(len, strings)):,} characters"
+        inputs.insert(place, ColumnSummary(name, "free text", f"{lengths}, kept at the site"))
     if len(source.label_columns) > 1:
         labels = list(map(_summary, source.label_columns, y.T))
     else:

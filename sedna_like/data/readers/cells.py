@@ -99,6 +99,7 @@ class Remedy(NamedTuple):
 IGNORE = Remedy("leave the column out with `ignore`", "ignore")
 AS_TEXT = Remedy("name it in `categories` if it is text that all sites may see", "categories")
 AS_INPUT = Remedy("name it in `features` if it is an ordinary input", "features")
+AS_FREE_TEXT = Remedy("name it in `text` if the estimator reads it as free text", "text")
 CORRECT = Remedy("correct the file")
 
 
@@ -116,6 +117,7 @@ class Column:
         self.title = table.names[index] if index < len(table.names) else ""
         self.name = self.title or str(index + 1)
         self.is_label, self.is_text = index in table.labels, index in table.as_text
+        self.is_free_text = index in table.free_text
         self.doubts: list[tuple[str, list[Remedy]]] = []
 
     def read(self) -> None:
@@ -126,6 +128,11 @@ class Column:
         """
         if self.cells.dtype.kind in "biuf" and not self.is_text:
             self.numbers = self.cells.to_numpy(np.float64)
+        elif self.is_free_text:
+            codes, distinct = pd.factorize(self.cells)
+            self.texts = tuple(v if isinstance(v, str) else text_of(v) for v in distinct.tolist())
+            numbers = [code if text.strip() else np.nan for code, text in enumerate(self.texts)]
+            self.numbers = np.array([*numbers, np.nan])[codes]
         else:
             # Each distinct cell is examined once. An empty one has the code -1.
             codes, distinct = pd.factorize(self.cells)
@@ -180,15 +187,18 @@ class Column:
         subject = f"column {listed([self.name])}"
         if rows is not None:
             cell = self.cells.iloc[first := int(rows.argmax())]
-            text = "" if pd.isna(cell) else text_of(cell)[:60]
+            text = "" if pd.isna(cell) or self.is_free_text else text_of(cell)[:60]
             shown = listed([text]) if text else "the cell"
             subject = f"row {self.cells.index[first]}, {subject}: {shown}"
-        useless = (IGNORE, AS_INPUT) if self.is_label else ()
+        useless = (IGNORE, AS_INPUT, AS_FREE_TEXT) if self.is_label else ()
+        if self.is_free_text:
+            useless = (IGNORE, AS_TEXT, AS_FREE_TEXT)
         self.doubts.append((f"{subject} {problem}", [r for r in remedies if r not in useless]))
 
     def _text_indices(self, codes: Array, texts: list[str]) -> list[float]:
         if long := [code for code, text in enumerate(texts) if len(text) > MAX_TEXT]:
-            self.doubt(codes == long[0], f"is over {MAX_TEXT} characters long", IGNORE, CORRECT)
+            problem = f"is over {MAX_TEXT} characters long"
+            self.doubt(codes == long[0], problem, IGNORE, AS_FREE_TEXT, CORRECT)
         self.texts = tuple(sorted(set(texts) - {""}))
         place = {text: index for index, text in enumerate(self.texts)}
         return [place.get(text, np.nan) for text in texts]

@@ -23,10 +23,10 @@ HEAD_ROWS = 200
 def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
     """Say whether a table's row contains all the column names in the `label` setting.
 
-    Such a row may be the table's header.
+    Such a row may be the table's header. Without a label, the names in `text` are looked for.
     """
-    keys = set(map(key_of, row))
-    return settings.label is not None and keys.issuperset(map(key_of, _split(settings.label, keys)))
+    keys, names = set(map(key_of, row)), settings.label or next(iter(settings.text), None)
+    return names is not None and keys.issuperset(map(key_of, _split(names, keys)))
 
 
 def _split(names: str, keys: Container[str]) -> list[str]:
@@ -115,7 +115,7 @@ def _holds_numbers(row: Sequence[str]) -> bool:
 
 
 class Table:
-    """A table as read from a CSV, Excel or Parquet file, before its cells are validated.
+    """A table as read from a file of any format, before its cells are validated.
 
     It holds the raw cells, the column names, and the positions of the columns that the user's
     settings refer to, such as the label.
@@ -141,25 +141,34 @@ class Table:
             self._places.setdefault(key_of(name), []).append(index)
         labels = [] if settings.label is None else _split(settings.label, self._places)
         self.labels = list(dict.fromkeys(self._find(name, "label") for name in labels))
-        self.as_text = self._find_all(settings.categories, "categories")
-        picked = self._find_all(settings.features, "features")
+        self.free_text = self._find_all(settings.text, "text")
+        categories = self._find_all(settings.categories, "categories")
+        ignored = self._find_all(settings.ignore, "ignore")
+        others = {"`label`": self.labels, "`categories`": categories, "`ignore`": ignored}
+        for setting, places in others.items():
+            if both := [self.names[index] for index in self.free_text if index in places]:
+                raise InputError(
+                    f"{listed(both)} is named in both `text` and {setting}. Take it out of one."
+                )
+        self.as_text = {*categories, *self.free_text}
+        picked = set(self._find_all(settings.features, "features"))
         if both := [self.names[index] for index in self.labels if index in picked]:
             raise InputError(
                 f"{listed(both)} is both the label and one of the features, so "
                 "the model would be shown the answer. Take it out of `features`."
             )
-        left_out = {*self.labels, *self._find_all(settings.ignore, "ignore")}
+        left_out = {*self.labels, *ignored}
         named = {index for index, name in enumerate(self.names) if name}
-        inputs = sorted((picked or named) - left_out)
+        inputs = sorted({*(picked or named), *self.free_text} - left_out)
         self.used = inputs + self.labels
         if twins := repeated(self.names[index] for index in inputs):
             raise InputError(f"{file}: the columns {listed(twins)} have one name. Rename one.")
         if not inputs:
             raise InputError(f"{file} has no column to learn from. Give it one beside the label.")
 
-    def _find_all(self, names: Sequence[str], setting: str) -> set[int]:
+    def _find_all(self, names: Sequence[str], setting: str) -> list[int]:
         parts = (part for name in names if name.strip(", ") for part in _split(name, self._places))
-        return {self._find(name, setting) for name in parts}
+        return list(dict.fromkeys(self._find(name, setting) for name in parts))
 
     def _find(self, name: str, setting: str) -> int:
         alike = self._places.get(key_of(name), [])

@@ -13,7 +13,7 @@ from sedna_like.data.names import key_of, listed
 from sedna_like.data.readers import files
 from sedna_like.data.readers.image_sets import read_image_folder, read_image_index
 from sedna_like.data.schema.encoding import Schema
-from sedna_like.data.source import DataSource
+from sedna_like.data.source import DataSource, as_table
 from sedna_like.errors import InputError, SetupError
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.store import open_store
@@ -34,14 +34,14 @@ def load(
     row, its column and the flags that fix it.
 
     Args:
-        source: A CSV or TSV file, which may be in a .gz or .zip; an Excel, Parquet or .npz file; a
-            folder of images by class, or of images and their segmentation masks; or a .txt file
-            of `path label` or `image mask` lines.
+        source: A CSV or TSV file, which may be in a .gz or .zip; an Excel, Parquet, JSON Lines
+            or .npz file; a folder of images by class, or of images and their segmentation masks; or
+            a .txt file of `path label` or `image mask` lines.
         label: The column, or the array of an .npz, that holds the targets. With a list of
             columns, the targets have one column for each. For segmentation, the masks' folder, if
             its name is not a usual one.
         options: The flags of `sedna-like inspect`, as keywords: `column_names`, `features`,
-            `ignore`, `categories`, `missing`, `decimal`, `encoding`, `sheet`, `image_size`,
+            `ignore`, `categories`, `text`, `missing`, `decimal`, `encoding`, `sheet`, `image_size`,
             `channels`, `pixel_range`, `mask_values`.
     """
     return read(source, ReadingSettings.of({"label": label, **options}))
@@ -82,6 +82,11 @@ def read(
             text.append(settings.label)
         settings = replace(settings, features=schema.columns, categories=tuple(text))
         fixed += ["features", "ignore", "categories"]
+    elif schema and settings.text:
+        # The model takes no other column.
+        is_named = settings.label and schema.classes and not schema.takes_class_numbers
+        named = (str(settings.label),) if is_named else settings.categories
+        settings = replace(settings, features=settings.text, categories=named)
     if schema and schema.images:
         # Unlike images, masks are resized as they are loaded.
         settings = replace(settings, image_size=schema.images.shape[:2])
@@ -94,9 +99,11 @@ def read(
     if not (is_remote or os.path.lexists(path)):
         raise SetupError(f"There is no data file {path.absolute()}. Check the path.")
     # Excel saves "Unicode Text" as .txt too, but only a table has columns to name.
-    names_columns = settings.label or settings.features or settings.column_names
+    names_columns = settings.label or settings.features or settings.column_names or settings.text
     try:
         if open_store(location).walk("") if is_remote else path.is_dir():
+            if settings.text:
+                raise SetupError(f"{location} is a folder, but `text` names columns. Give a table.")
             return read_image_folder(location, settings)
         if name.endswith(".npz"):
             return _read_npz(location, settings)
@@ -117,14 +124,14 @@ def read(
 def _column_means(tables: Sequence[DataSource]) -> dict[str, float]:
     """Return each column's mean over the rows of all `tables`, keyed by its normalised name."""
     sums: dict[str, Array] = {}
-    for table in (table for table in tables if table.columns):
+    for table in (as_table(table) for table in tables if table.columns):
         for name, total in zip(table.columns or (), table.x.sum(0, np.float64), strict=True):
             sums[key_of(name)] = sums.get(key_of(name), 0) + np.array([total, len(table)])
     return {key: float(total / rows) for key, (total, rows) in sums.items()}
 
 
 def _read_npz(location: str, settings: ReadingSettings) -> DataSource:
-    if settings.features or settings.ignore or settings.categories:
+    if settings.features or settings.ignore or settings.categories or settings.text:
         raise SetupError(
             f"{location} has no columns to pick. Give only `label` and `column_names`."
         )

@@ -12,7 +12,16 @@ import numpy as np
 from sedna_like.data.identifiers import why_id, why_private
 from sedna_like.data.images import SUFFIXES
 from sedna_like.data.names import key_of, listed
-from sedna_like.data.readers.cells import AS_INPUT, AS_TEXT, CORRECT, IGNORE, Column, Remedy
+from sedna_like.data.readers.cells import (
+    AS_FREE_TEXT,
+    AS_INPUT,
+    AS_TEXT,
+    CORRECT,
+    IGNORE,
+    Column,
+    Remedy,
+    text_of,
+)
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
 from sedna_like.data.readers.header import Table
 from sedna_like.data.source import DataSource, MeanFilledSource, needs_float64
@@ -62,7 +71,8 @@ def to_source(
         if column.cells.dtype.kind == "O":
             texts = [cell for cell in column.cells.unique() if isinstance(cell, str)]
             _check_quotes(column, texts)
-            _check_totals(column, texts, columns)
+            if not column.is_free_text:
+                _check_totals(column, texts, columns)
     # A column of numbers has refused a repeated header already.
     if len(columns) > 1 and all(column.title in (column.texts or ()) for column in columns):
         columns[0].doubt(None, "has its own name among its cells, like the others", _ONE_HEADER)
@@ -75,12 +85,16 @@ def to_source(
         gaps = {column.name: np.isnan(column.numbers) for column in columns}
         kind = partial(MeanFilledSource, gaps={name: at for name, at in gaps.items() if at.any()})
     fill_values = {column.name: _fill_gaps(column, means) for column in columns}
-    inputs = [column for column in columns if not column.is_label]
-    labels = columns[len(inputs) :]
+    inputs = [column for column in columns if not (column.is_label or column.is_free_text)]
+    labels = [column for column in columns if column.is_label]
+    free_text = [every[index] for index in table.free_text]
+    parts = [_strings(free_text)] if free_text else []
+    parts += [_side_by_side([column.numbers for column in inputs])] if inputs else []
     return kind(
-        _side_by_side([column.numbers for column in inputs]),
+        parts[0] if len(parts) == 1 else tuple(parts),
         _targets(labels) if labels else None,
         columns=tuple(column.name for column in inputs),
+        text=tuple(column.name for column in free_text),
         label_columns=tuple(column.name for column in labels),
         fill_values={name: value for name, value in fill_values.items() if value is not None},
         categories={column.name: column.texts for column in inputs if column.texts is not None},
@@ -141,7 +155,8 @@ def _check_meaning(column: Column) -> None:
         if reason := why_private(column.name, dict(zip(column.texts, rows, strict=True))):
             if column.texts[0].lower().endswith(SUFFIXES):
                 reason += ", and names images. To learn from them, list them in a .txt index"
-            column.doubt(None, reason, IGNORE, AS_TEXT)
+            is_prose = any(text.count(" ") > 3 for text in column.texts)
+            column.doubt(None, reason, IGNORE, *[AS_FREE_TEXT] * is_prose, AS_TEXT)
     if not has_features:
         reason = None if column.texts else why_id(column.name, column.numbers)
         if reason := "is hidden in Excel" if column.index in column.table.hidden else reason:
@@ -160,10 +175,20 @@ def _check_unnamed(column: Column) -> None:
 def _check_quotes(column: Column, texts: list[str]) -> None:
     """Record a problem if a stray quote in a CSV file has merged whole rows into one cell."""
     separator, width = column.table.separator, len(column.table.names)
+    table = column.table
+    labels = set()
+    if column.is_free_text and table.labels:
+        labels = set(map(text_of, table.cells[table.labels[0]].unique().tolist()))
     for text in (text for text in texts if separator and "\n" in text):
         first, *middle, last = text.split("\n")
         lines = [line for line in (first + last, *middle) if line.strip()]
-        if 2 * sum(line.count(separator or "") == width - 1 for line in lines) > len(lines):
+        fits = [line.count(separator or "") == width - 1 for line in lines]
+        if column.is_free_text:
+            # Prose has line breaks and commas too, so a line must also hold one of the labels.
+            lines = [first if table.labels[:1] > [column.index] else last, *middle]
+            rows = [line.split(separator) for line in lines]
+            fits = [len(row) >= width and not labels.isdisjoint(row) for row in rows]
+        if 2 * sum(fits) > len(fits):
             problem = f"opens a quote, which takes in the next {len(middle) + 1:,} rows"
             remedy = Remedy("remove the quote, or, if the cell is meant so, its line breaks")
             column.doubt(np.asarray(column.cells == text), problem, remedy)
@@ -275,6 +300,12 @@ def _side_by_side(columns: list[Array]) -> Array:
         block = slice(start, start + 4096)
         np.stack([column[block] for column in columns], axis=1, out=result[block])
     return result
+
+
+def _strings(columns: Sequence[Column]) -> Array:
+    """Return the cells of free text as objects, since an array of text pads each to the longest."""
+    cells = [np.array(column.texts, object)[column.numbers.astype(np.intp)] for column in columns]
+    return cells[0] if len(cells) == 1 else np.stack(cells, axis=1)
 
 
 def _targets(labels: Sequence[Column]) -> Array:

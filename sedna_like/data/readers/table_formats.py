@@ -1,8 +1,9 @@
-"""Read the cells of a table from delimited text, an Excel workbook or a Parquet file."""
+"""Read the cells of a table from delimited text, JSON Lines, Excel or Parquet."""
 
 import codecs
 import csv
 import io
+import json
 import re
 import warnings
 from collections import Counter
@@ -33,7 +34,9 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[ \t,;]*\n', re.IGNORECASE)
 
 
 def read_table(location: str, settings: ReadingSettings) -> Table:
-    """Read a CSV, TSV, Excel or Parquet file as a `Table`, choosing the format by its suffix."""
+    """Read a file as a `Table`, choosing the format by its suffix."""
+    if location.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
+        return _read_json_lines(location, settings)
     if Path(location.lower().removesuffix(".gz")).suffix in (*files.TEXT_TABLES, ".zip"):
         return _read_delimited(location, settings)
     if location.lower().endswith((".xlsx", ".xlsm")):
@@ -42,8 +45,8 @@ def read_table(location: str, settings: ReadingSettings) -> Table:
         return _read_parquet(location, settings)
     raise SetupError(
         f"Cannot tell from its name how to read {location}. Give CSV, TSV, .csv.gz, .zip, "
-        ".xlsx, .parquet, .npz, a folder of images by class, or a .txt index of images. If it "
-        "is a table in plain text, end its name in .csv."
+        ".xlsx, .parquet, .jsonl, .npz, a folder of images by class, or a .txt index of images. "
+        "If it is a table in plain text, end its name in .csv."
     )
 
 
@@ -140,6 +143,9 @@ def _best_separator(text: str, settings: ReadingSettings) -> str:
         lengths = Counter(map(len, split))
         return any(names_label(row, settings) for row in split), max(lengths.values(), default=0)
 
+    # One column of prose has no separator, but many semicolons and bars.
+    if not settings.label and names_label([text.partition("\n")[0].strip('"')], settings):
+        return ","
     fits = {separator: fit(separator) for separator in _SEPARATORS}
     # Spaces are the last resort, and only where one column alone cannot be what was meant.
     needs_several = settings.label or settings.column_names or len(settings.features) > 1
@@ -249,11 +255,7 @@ def _read_parquet(location: str, settings: ReadingSettings) -> Table:
         names = ["" if name.startswith("__index_level_") else name for name in fields.names]
         table = Table(location, names, settings)
         used = [names[index] for index in table.used]
-        if nested := [name for name in used if arrow.types.is_nested(fields.field(name).type)]:
-            raise InputError(
-                f"{location}: the columns {listed(nested)} hold lists or records. "
-                "Give each value a column of its own, or leave them out with `ignore`."
-            )
+        _refuse_nested(location, [n for n in used if arrow.types.is_nested(fields.field(n).type)])
         stored = sum(layout.row_group(i).total_byte_size for i in range(layout.num_row_groups))
         files.check_expansion(location, len(content), max(stored, 4 * layout.num_rows * len(used)))
         # As a dictionary, a long text that every row repeats is held once.
@@ -261,3 +263,50 @@ def _read_parquet(location: str, settings: ReadingSettings) -> Table:
         cells = file.read(used).replace_schema_metadata().to_pandas()[used]
     table.cells = cells.set_axis(table.used, axis=1).set_axis(range(1, len(cells) + 1))
     return table
+
+
+def _refuse_nested(location: str, columns: Sequence[str]) -> None:
+    if columns:
+        raise InputError(
+            f"{location}: the columns {listed(columns)} hold lists or records. "
+            "Give each value a column of its own, or leave them out with `ignore`."
+        )
+
+
+def _read_json_lines(location: str, settings: ReadingSettings) -> Table:
+    """Read one JSON object from each line. A key that a line lacks is an empty cell, as null is."""
+    is_compressed = location.lower().endswith(".gz")
+    content = files.read_compressed(location) if is_compressed else files.read(location)
+    # Not splitlines(), which also splits at characters that JSON allows within a string.
+    lines = enumerate(files.decode(content, location, settings.encoding).split("\n"), 1)
+    records = {number: _record(location, number, line) for number, line in lines if line.strip()}
+    if not (names := list({name: None for record in records.values() for name in record})):
+        raise InputError(f"{location} is empty. Give one JSON object on each line.")
+    table = Table(location, names, settings)
+    files.check_expansion(location, len(content), 8 * len(records) * len(table.used))
+    columns = {i: [record.get(names[i]) for record in records.values()] for i in table.used}
+    nested = (i for i, cells in columns.items() if not {list, dict}.isdisjoint(map(type, cells)))
+    _refuse_nested(location, [names[index] for index in nested])
+    table.cells = pd.DataFrame(columns, list(records), dtype=object).infer_objects()
+    return table
+
+
+def _record(location: str, number: int, line: str) -> dict[str, Any]:
+    """Parse a line of JSON Lines. An error does not quote the line, which may be private."""
+    problem = "is not a JSON object"
+    try:
+        record = json.loads(line)
+        if "\\u" in line:
+            json.dumps(record, ensure_ascii=False).encode()
+        if isinstance(record, dict):
+            return record
+    except UnicodeEncodeError:
+        problem = "holds half of a surrogate pair, which is no character"
+    except json.JSONDecodeError as error:
+        problem += f" ({error.msg.removesuffix(' at')} at character {error.colno:,})"
+    except (ValueError, RecursionError):
+        problem += " of ordinary numbers and strings"
+    raise InputError(
+        f"{location}, line {number} {problem}. Write each row on a line of its own, as in "
+        '{"note": "All is well.", "label": "fine"}.'
+    )

@@ -13,6 +13,7 @@ from sedna_like.data.names import key_of, listed, places_in, repeated
 from sedna_like.data.source import (
     DataSource,
     as_table,
+    beside_text,
     by_column,
     is_frame,
     is_scaled_in_float64,
@@ -100,6 +101,8 @@ class Schema:
         x = data.x if isinstance(data, DataSource) else data
         if isinstance(x, Images) and self.images:
             return Images(x.locations, self.images)
+        if isinstance(data, DataSource) and data.text and data.columns:
+            return x[0], self.transform(as_table(data))
         _check_text_is_known(data, self)
         if not (self.columns or self.mean):
             if self.images and (frames := as_frames(x)) is not None:
@@ -193,6 +196,11 @@ def in_order(data: Any, schema: Schema) -> Array:
     The values are neither scaled nor one-hot encoded. The array is float32 if that loses no
     precision, and otherwise float64. If the schema has a text column, it is an array of strings.
     """
+    if isinstance(data, DataSource) and data.text:
+        raise SetupError(
+            "Free text cannot be sent to a model in one array with other columns. Load the model "
+            "in Python, and pass the DataSource to its predict()."
+        )
     columns = schema._read_columns(data)
     rows: Array = np.stack(list(columns.values()), axis=-1, dtype=np.float64)
     _check_finite(rows, schema.columns)
@@ -245,6 +253,8 @@ def conform(data: Any, schema: Schema) -> Any:
     if not isinstance(data, DataSource):
         source = without_sample_weights(data)
         return data if source is data else (*conform(source, schema), data[2])
+    if data.text and data.columns:
+        return beside_text(data, lambda table: conform(table, schema))
     _check_text_is_known(data, schema)
     columns = tuple(data.x.columns if is_frame(data.x) else data.columns or ())
     for values in (schema.classes, *schema.categories.values()):

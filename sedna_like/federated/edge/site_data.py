@@ -19,6 +19,7 @@ from sedna_like.data.source import (
     MeanFilledSource,
     as_source,
     as_table,
+    beside_text,
     is_frame,
     numbers_in,
     text_labels,
@@ -64,6 +65,8 @@ class SiteData:
             )
         self.rows = None if self._train is None else len(self._train)
         """The number of training rows, or None if the data is in a form that cannot be counted."""
+        self.text = next((d.text for d in self._given if isinstance(d, DataSource)), ())
+        """The names of the site's columns of free text, of which nothing is described."""
         self.has_few_valid_rows = not self.may_show_to_train(self._given[1])
         """Whether the validation data has too few rows for any metric of it to leave."""
         self.whole = describe(*self._given)
@@ -267,6 +270,8 @@ def with_job_means(data: Any, schema: Schema) -> Any:
     """Return validation data whose gaps hold the job's means, as in `predict`, and not its own."""
     if not isinstance(data, MeanFilledSource):
         return data
+    if data.text and data.columns:
+        return beside_text(data, lambda table: with_job_means(table, schema))
     means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
     x = data.x.copy()
     for place, name in enumerate(data.columns or ()):
@@ -303,7 +308,9 @@ def conform_known(data: Any, schema: Schema) -> Any:
     source = conform(source, replace(schema, categories=wider))
     if wider != schema.categories:
         kept = np.isin(source.columns, schema.inputs)
-        source = replace(source, x=source.x.compress(kept, axis=-1), columns=schema.inputs)
+        source = beside_text(
+            source, lambda t: replace(t, x=t.x.compress(kept, axis=-1), columns=schema.inputs)
+        )
     return (*source, *rest) if rest else source
 
 

@@ -511,6 +511,13 @@ spec:
                     type: array
                     items:
                       type: string
+                  text:
+                    description: The columns of free text, such as notes or reviews. They reach the estimator
+                      as strings, in this order. Neither their names nor their cells enter the job's schema
+                      or leave the site.
+                    type: array
+                    items:
+                      type: string
                   missing:
                     description: 'What to do with empty cells: refuse, drop (the row), mean (of the column),
                       or a number.'
@@ -778,6 +785,13 @@ spec:
                       description: The columns to read as categories (text) even if they look like numbers,
                         such as postcodes. The label column may be one of them. Their distinct values
                         may be shared with all sites.
+                      type: array
+                      items:
+                        type: string
+                    text:
+                      description: The columns of free text, such as notes or reviews. They reach the
+                        estimator as strings, in this order. Neither their names nor their cells enter
+                        the job's schema or leave the site.
                       type: array
                       items:
                         type: string
