@@ -41,7 +41,7 @@ from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.masking.aggregator import MaskedCombiner
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
-from sedna_like.settings.peers import AggregatorSettings, check_compatible
+from sedna_like.settings.peers import AggregatorSettings, Feature, check_compatible
 from sedna_like.storage.best import BestRound, find_best
 from sedna_like.storage.checkpoints import Checkpoint, checkpoint_of
 from sedna_like.storage.job_record import RecordEntry, RecordLog
@@ -122,14 +122,7 @@ async def listening(
             printable(", ".join(jobs)),
             job.job,
         )
-    code = await in_background(
-        UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
-    )
-    check_compatible(features := code.features_of(job))
-    # A round's quorum depends on the strategy object, and the settings may hold only its name.
-    job = replace(job, strategy=code.strategy)
-    check_round_size(job)
-    coordinator = Coordinator(job, code, caller, await in_background(code.declared_schema, job))
+    coordinator, features = await coordinator_for(job, caller)
     async with AsyncExitStack() as stack:
         stack.callback(coordinator.receiver.close)
         expiry = listener.certificate_expires_at
@@ -146,6 +139,19 @@ async def listening(
             if coordinator.state.stored_round is None:
                 await coordinator.dismiss_workers(f"The aggregator has stopped: {error}")
             raise
+
+
+async def coordinator_for(job: Aggregator, caller: Executor) -> tuple["Coordinator", set[Feature]]:
+    """Check a job's settings, and return its coordinator and its features. Nothing is stored."""
+    code = await in_background(
+        UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
+    )
+    check_compatible(features := code.features_of(job))
+    # A round's quorum depends on the strategy object, and the settings may hold only its name.
+    job = replace(job, strategy=code.strategy)
+    check_round_size(job)
+    declared = await in_background(code.declared_schema, job)
+    return Coordinator(job, code, caller, declared), features
 
 
 def _combiner_for(settings: AggregatorSettings, code: UserCode) -> Combiner:

@@ -1,8 +1,9 @@
-"""The folder in which `sedna-like certs` keeps a job's certificate authority and certificates.
+"""The folder in which `sedna-like certs` keeps a certificate authority and its certificates.
 
 authority/     ca.crt, ca.key, ca.crl, issued/ with every certificate, and the sites' requests/
 aggregator/    ca.crt, tls.crt, tls.key, ca.crl
 workers/NAME/  ca.crt, tls.crt, and tls.key unless the site has made its own
+admins/NAME/   ca.crt, tls.crt, tls.key, for a federation
 """
 
 import logging
@@ -20,13 +21,16 @@ from sedna_like.errors import InputError, printable
 from sedna_like.settings.peers import CERTIFICATE_DAYS
 from sedna_like.transport.certificates import (
     Authority,
+    described,
     host_name,
     hosts_of,
+    is_admin,
     key_hash_of,
     name_of,
     new_key,
     pem_of_key,
     request_for,
+    scope_for,
 )
 from sedna_like.transport.credentials import load_pem, read_revocations
 
@@ -46,12 +50,13 @@ class SignedRequest(NamedTuple):
 
 
 class CertificateFolder:
-    """A folder with a job's certificate authority and TLS certificates (`sedna-like certs`).
+    """The certificate authority and TLS certificates of a job or a federation (`sedna-like certs`).
 
-    Give its subfolder `aggregator` or `workers/NAME` to a process as its `tls_dir` setting. Each
-    method validates everything before it writes. In the methods' arguments, `hosts` are the DNS
-    names or IP addresses at which workers reach the aggregator, and `days` is how long a new
-    certificate is valid.
+    Give its subfolder `aggregator`, `workers/NAME` or `admins/NAME` to a process as its `tls_dir`
+    setting. A hub takes the aggregator's folder, and a site a worker's. Each method validates
+    everything before it writes. In the methods' arguments, `hosts` are the DNS names or IP
+    addresses at which workers reach the aggregator, and `days` is how long a new certificate is
+    valid.
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -63,25 +68,28 @@ class CertificateFolder:
         self,
         *,
         job: str | None = None,
+        federation: str | None = None,
         hosts: Sequence[str] = (),
         workers: Sequence[str] = (),
+        admins: Sequence[str] = (),
         days: int = CERTIFICATE_DAYS,
     ) -> list[Path]:
-        """Issue the TLS certificates that the aggregator and `workers` do not have yet.
+        """Issue the TLS certificates that the aggregator, `workers` and `admins` do not have yet.
 
-        Return the new folders. The first call also creates the job's certificate authority, and
-        only that call needs `job`, the job's name.
+        Return the new folders. The first call also creates the certificate authority, and only that
+        call needs the name of the `job`, or of the `federation` whose hub runs many jobs.
         """
         folders: dict[Path, Mapping[str, bytes]] = {}
-        if job is not None and not self._home.exists():
-            authority = Authority.create(job)
+        scope = None if job is None and federation is None else scope_for(job, federation)
+        if scope and not self._home.exists():
+            authority = Authority.create(job, federation=federation)
             folders[self._home] = {"ca.key": authority.key_pem, "ca.crt": authority.certificate_pem}
         else:
             authority = self._authority()
-        if job not in (None, authority.job):
+        if scope not in (None, authority.job):
             raise InputError(
-                f"{self._root} holds the authority of job '{authority.job}'. "
-                "Give each job its own --folder."
+                f"{self._root} holds the authority of {described(authority.job)}. "
+                "Give each job or federation its own --folder."
             )
         if not (known := self._hosts()):
             folders[self._aggregator] = authority.issue_aggregator(hosts, days)
@@ -90,10 +98,9 @@ class CertificateFolder:
                 f"The aggregator has its certificate already. To add a host to it, run "
                 f"`sedna-like certs renew --host {printable(new[0], 80)}`."
             )
-        for name in workers:
-            files = authority.issue_worker(name, days)
-            if not (self._worker(name) / "tls.crt").exists():
-                folders[self._worker(name)] = files
+        clients = {self._worker(name): authority.issue_worker(name, days) for name in workers}
+        clients |= {self._admin(name): authority.issue_admin(name, days) for name in admins}
+        folders |= {at: files for at, files in clients.items() if not (at / "tls.crt").exists()}
         return self._save(folders)
 
     def renew(
@@ -101,22 +108,24 @@ class CertificateFolder:
         *,
         hosts: Sequence[str] = (),
         workers: Sequence[str] = (),
+        admins: Sequence[str] = (),
         days: int = CERTIFICATE_DAYS,
     ) -> list[Path]:
-        """Issue new TLS keys and certificates to the named `workers`, the aggregator, or both.
+        """Issue new TLS keys and certificates to `workers` and `admins`, or the aggregator.
 
         The aggregator's certificate is renewed if `hosts` (further addresses for it) are given, or
-        if no `workers` are. A site that has generated its own private key keeps that key.
+        if nobody is named. A site that has generated its own private key keeps that key.
         """
         authority = self._authority()
-        self._certificates_of(workers)
+        self._certificates_of(workers, admins)
         folders = {
             self._worker(name): self._certify(self._request_of(name), days)
             if self._request_of(name).exists()
             else authority.issue_worker(name, days)
             for name in workers
         }
-        if hosts or not workers:
+        folders |= {self._admin(name): authority.issue_admin(name, days) for name in admins}
+        if hosts or not (workers or admins):
             files = authority.issue_aggregator([*self._hosts(), *hosts], days)
             # The folder is to be whole, also if the last one was moved to the aggregator's machine.
             if revoked := self._revoked(authority):
@@ -125,7 +134,9 @@ class CertificateFolder:
         return self._save(folders)
 
     @staticmethod
-    def request(tls_dir: str | Path, *, job: str, name: str) -> str:
+    def request(
+        tls_dir: str | Path, *, job: str | None = None, federation: str | None = None, name: str
+    ) -> str:
         """Write a site's certificate signing request to `tls_dir`, and return its key's hash.
 
         The site runs this itself. It writes tls.csr, and also a new tls.key if there is none.
@@ -137,7 +148,7 @@ class CertificateFolder:
             logger.warning("Keeping the key in %s. Delete it unless this site has made it.", path)
         else:
             key = new_key()
-        request = request_for(job, name, key)
+        request = request_for(scope_for(job, federation), name, key)
         try:
             if not path.exists():
                 _write(path, pem_of_key(key))
@@ -162,16 +173,21 @@ class CertificateFolder:
         self._save({folder: files})
         return SignedRequest(folder, key_hash)
 
-    def revoke(self, workers: Sequence[str]) -> Path:
-        """Revoke all certificates of these workers, and return the path of the revocation list."""
+    def revoke(self, workers: Sequence[str] = (), admins: Sequence[str] = ()) -> Path:
+        """Revoke all certificates of these holders, and return the path of the revocation list."""
+        if not (workers or admins):
+            raise InputError("Give the --worker or the --admin whose certificates to revoke.")
         authority = self._authority()
-        numbers = [certificate.serial_number for certificate in self._certificates_of(workers)]
+        numbers = [issued.serial_number for issued in self._certificates_of(workers, admins)]
         files = {"ca.crl": authority.revoke(self._revoked(authority) + numbers)}
         self._save({self._home: files, self._aggregator: files})
         return self._aggregator / "ca.crl"
 
     def _worker(self, name: str) -> Path:
         return self._root / "workers" / name
+
+    def _admin(self, name: str) -> Path:
+        return self._root / "admins" / name
 
     def _request_of(self, name: str) -> Path:
         return self._home / "requests" / f"{name}.csr"
@@ -192,7 +208,7 @@ class CertificateFolder:
             if issued.serial_number in revoked:
                 if has_key:
                     raise InputError(f"The key in {path} is revoked. Have the site make a new one.")
-            elif has_key and name_of(issued) != name:
+            elif has_key and (name_of(issued) != name or is_admin(issued)):
                 raise InputError(
                     f"The key in {path} is that of '{name_of(issued)}'. Have the site make its own."
                 )
@@ -201,7 +217,7 @@ class CertificateFolder:
                     f"The key in {path} was made here, so it is not the site's secret. Have the "
                     f"site delete its tls.key and make a new request, and {revoke}."
                 )
-            elif name_of(issued) == name and not has_key:
+            elif name_of(issued) == name and not (has_key or is_admin(issued)):
                 raise InputError(
                     f"Worker '{name}' has a certificate for another key. If {path} is really from "
                     f"that site, first {revoke}."
@@ -225,12 +241,16 @@ class CertificateFolder:
     def _hosts(self) -> list[str]:
         return sorted({host for issued in self._issued() for host in hosts_of(issued)})
 
-    def _certificates_of(self, workers: Sequence[str]) -> list[x509.Certificate]:
-        found = [issued for issued in self._issued() if name_of(issued) in workers]
-        if unknown := set(workers) - set(map(name_of, found)):
+    def _certificates_of(
+        self, workers: Sequence[str], admins: Sequence[str]
+    ) -> list[x509.Certificate]:
+        wanted = {("worker", name) for name in workers} | {("admin", name) for name in admins}
+        found = [issued for issued in self._issued() if _holder_of(issued) in wanted]
+        if unknown := wanted - set(map(_holder_of, found)):
+            role, name = min(unknown)
             raise InputError(
-                f"The authority in {self._root} has issued nothing to worker "
-                f"'{printable(min(unknown), 80)}'. Check the name against {self._worker('')}."
+                f"The authority in {self._root} has issued nothing to {role} "
+                f"'{printable(name, 80)}'. Check the name against {self._root / role}s."
             )
         return found
 
@@ -259,6 +279,10 @@ class CertificateFolder:
                 f"Cannot use {error.filename or self._root}: {error.strerror}. "
                 "Give a --folder that is whole, and that this user can write."
             ) from error
+
+
+def _holder_of(certificate: x509.Certificate) -> tuple[str, str]:
+    return "admin" if is_admin(certificate) else "worker", name_of(certificate)
 
 
 def _read_key(path: Path) -> Any:

@@ -1,6 +1,8 @@
-"""Create a job's certificate authority, and issue and revoke its TLS certificates, in memory.
+"""Create a certificate authority, and issue and revoke its TLS certificates, in memory.
 
-A certificate names its job as the organisation (O), and its worker as the common name (CN).
+A certificate names its holder as the common name (CN), and its scope as the organisation (O). The
+scope is a job's name, "federation NAME" for a hub and its sites, or "admins of NAME" for the hub's
+admins. No job's name has a space, so none of the three can stand in for another.
 """
 
 import hashlib
@@ -32,6 +34,8 @@ AUTHORITY_DAYS = 3650
 _BACKDATING = timedelta(days=1)
 # With spaces, so that no worker can have this name.
 AGGREGATOR_NAME = "aggregator of the job"
+_FEDERATION, _ADMINS = "federation ", "admins of "
+_MAX_FEDERATION_NAME = 64 - len(_FEDERATION)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DNS_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
 _CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
@@ -41,7 +45,7 @@ _Named = x509.Certificate | x509.CertificateSigningRequest
 
 @dataclass(frozen=True)
 class Authority:
-    """The certificate authority of one job.
+    """The certificate authority of one job, or of one federation.
 
     `issue_aggregator` and `issue_worker` return ca.crt, tls.crt and tls.key by name, which are
     the files of a `tls_dir` and the keys of a Kubernetes TLS Secret.
@@ -51,11 +55,12 @@ class Authority:
     _key: ec.EllipticCurvePrivateKey = field(repr=False)
 
     @classmethod
-    def create(cls, job: str) -> "Authority":
-        check_name(job, "job")
+    def create(cls, job: str | None = None, *, federation: str | None = None) -> "Authority":
         key = new_key()
         # TLS finds an issuer by name, so two authorities of one job must not share theirs.
-        subject = _subject(job, f"sedna-like authority {secrets.token_hex(4)}")
+        subject = _subject(
+            scope_for(job, federation), f"sedna-like authority {secrets.token_hex(4)}"
+        )
         builder = _builder(subject, key.public_key(), AUTHORITY_DAYS, is_authority=True)
         return cls(builder.issuer_name(subject).sign(key, hashes.SHA256()), key)
 
@@ -77,6 +82,7 @@ class Authority:
 
     @property
     def job(self) -> str:
+        """The authority's scope: its job's name, or "federation NAME"."""
         return jobs_of(self.certificate)[0]
 
     @property
@@ -105,6 +111,15 @@ class Authority:
         check_name(name, "worker")
         return self._issue(name, days, _CLIENT)
 
+    def issue_admin(self, name: str, days: int = CERTIFICATE_DAYS) -> dict[str, bytes]:
+        check_name(name, "hub's admin")
+        if not is_federation(self.job):
+            raise InputError(
+                f"These certificates are for {described(self.job)}, and only a hub has admins. "
+                "Run `sedna-like certs --federation NAME` with another --folder."
+            )
+        return self._issue(name, days, _CLIENT, scope=admins_of(self.job))
+
     def sign_request(self, request: x509.CertificateSigningRequest, days: int) -> dict[str, bytes]:
         """Sign a worker's certificate request, and return its ca.crt and tls.crt.
 
@@ -113,11 +128,12 @@ class Authority:
         name = name_of(request)
         check_name(name, "worker")
         if not request.is_signature_valid or jobs_of(request) != [self.job]:
+            flag = f"--{self.job}" if is_federation(self.job) else f"--job {self.job}"
             raise InputError(
-                f"The request of '{name}' is damaged, or is not for job '{self.job}'. Have the "
-                f"site run `sedna-like certs request --job {self.job}` again."
+                f"The request of '{name}' is damaged, or is not for {described(self.job)}. Have "
+                f"the site run `sedna-like certs request {flag}` again."
             )
-        return self._certify(name, request.public_key(), days, _CLIENT)
+        return self._certify(_subject(self.job, name), request.public_key(), days, _CLIENT)
 
     def revoke(self, serial_numbers: Iterable[int]) -> bytes:
         """Return a revocation list (ca.crl) of the certificates with these serial numbers."""
@@ -133,16 +149,24 @@ class Authority:
         )
         return builder.sign(self._key, hashes.SHA256()).public_bytes(Encoding.PEM)
 
-    def _issue(self, name: str, days: int, *extensions: x509.ExtensionType) -> dict[str, bytes]:
+    def _issue(
+        self, name: str, days: int, *extensions: x509.ExtensionType, scope: str = ""
+    ) -> dict[str, bytes]:
         key = new_key()
-        files = self._certify(name, key.public_key(), days, *extensions)
+        files = self._certify(
+            _subject(scope or self.job, name), key.public_key(), days, *extensions
+        )
         return files | {"tls.key": pem_of_key(key)}
 
     def _certify(
-        self, name: str, key: CertificatePublicKeyTypes, days: int, *extensions: x509.ExtensionType
+        self,
+        subject: x509.Name,
+        key: CertificatePublicKeyTypes,
+        days: int,
+        *extensions: x509.ExtensionType,
     ) -> dict[str, bytes]:
         check_count(days, "days", 1, AUTHORITY_DAYS)
-        builder = _builder(_subject(self.job, name), key, days, is_authority=False)
+        builder = _builder(subject, key, days, is_authority=False)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         for extension in (issuer, *extensions):
             builder = builder.add_extension(extension, critical=False)
@@ -154,10 +178,47 @@ def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def request_for(job: str, name: str, key: Any) -> x509.CertificateSigningRequest:
-    check_name(job, "job")
+def request_for(scope: str, name: str, key: Any) -> x509.CertificateSigningRequest:
     check_name(name, "worker")
-    return x509.CertificateSigningRequestBuilder(_subject(job, name)).sign(key, hashes.SHA256())
+    return x509.CertificateSigningRequestBuilder(_subject(scope, name)).sign(key, hashes.SHA256())
+
+
+def scope_for(job: str | None, federation: str | None) -> str:
+    """Return the scope of the certificates of a job, or of a federation's hub and sites."""
+    if job is not None and federation is None:
+        check_name(job, "job")
+        return job
+    if federation is None or job is not None:
+        raise InputError("Give either --job, or --federation for a hub and all its jobs.")
+    check_name(federation, "federation")
+    if len(federation) > _MAX_FEDERATION_NAME:
+        raise InputError(f"Give the federation a name of up to {_MAX_FEDERATION_NAME} characters.")
+    return _FEDERATION + federation
+
+
+def is_federation(scope: str) -> bool:
+    return scope.startswith(_FEDERATION)
+
+
+def federation_of(certificate: _Named) -> str | None:
+    """Return the scope of a hub's or a site's certificate, or None for any other certificate."""
+    scopes = jobs_of(certificate)
+    return scopes[0] if len(scopes) == 1 and is_federation(scopes[0]) else None
+
+
+def admins_of(federation: str) -> str:
+    """Return the scope of the admins' certificates, given that of the hub and its sites."""
+    return _ADMINS + federation.removeprefix(_FEDERATION)
+
+
+def is_admin(certificate: _Named) -> bool:
+    return any(scope.startswith(_ADMINS) for scope in jobs_of(certificate))
+
+
+def described(scope: str) -> str:
+    """Return a scope in words for a message, such as "job 'watch'" or "federation 'net'"."""
+    kind = next((each for each in (_FEDERATION, _ADMINS) if scope.startswith(each)), "")
+    return f"{kind or 'job '}'{printable(scope.removeprefix(kind), 80)}'"
 
 
 def key_hash_of(certificate: _Named) -> str:
@@ -210,10 +271,10 @@ def _attributes(certificate: _Named, kind: x509.ObjectIdentifier) -> list[str]:
     return [str(attribute.value) for attribute in certificate.subject.get_attributes_for_oid(kind)]
 
 
-def _subject(job: str, name: str) -> x509.Name:
+def _subject(scope: str, name: str) -> x509.Name:
     return x509.Name(
         [
-            x509.NameAttribute(NameOID.ORGANIZATION_NAME, job),
+            x509.NameAttribute(NameOID.ORGANIZATION_NAME, scope),
             x509.NameAttribute(NameOID.COMMON_NAME, name),
         ]
     )

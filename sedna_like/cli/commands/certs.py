@@ -1,4 +1,4 @@
-"""The command `certs`, which issues, renews and revokes a job's TLS certificates."""
+"""The command `certs`, which issues, renews and revokes TLS certificates."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,23 +16,31 @@ certs = App(name="certs")
 def add(
     *,
     job: str | None = None,
+    federation: str | None = None,
     host: tuple[str, ...] = (),
     worker: tuple[str, ...] = (),
+    admin: tuple[str, ...] = (),
     folder: str = _FOLDER,
     days: int = CERTIFICATE_DAYS,
 ) -> None:
-    """Make a job's certificates for mutual TLS. A later run adds workers and replaces nothing.
+    """Make certificates for mutual TLS. A later run adds workers or admins, and replaces nothing.
 
     Args:
         job: The job's name. Needed only the first time.
+        federation: In the place of a job, the name of a federation, whose certificates serve a hub
+            and its sites for all jobs.
         host: The DNS names and addresses at which workers reach the aggregator.
         worker: The names of workers. Each gets a folder for its --tls-dir.
+        admin: The names of a federation's admins, who may submit and stop jobs.
         folder: Where the job's authority and certificates are kept.
         days: How long the new certificates last.
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    _report(CertificateFolder(folder).add(job=job, hosts=host, workers=worker, days=days))
+    add = CertificateFolder(folder).add
+    _report(
+        add(job=job, federation=federation, hosts=host, workers=worker, admins=admin, days=days)
+    )
 
 
 @certs.command
@@ -40,34 +48,39 @@ def renew(
     *,
     host: tuple[str, ...] = (),
     worker: tuple[str, ...] = (),
+    admin: tuple[str, ...] = (),
     folder: str = _FOLDER,
     days: int = CERTIFICATE_DAYS,
 ) -> None:
-    """Issue a new key and certificate to the aggregator, or to the workers that are named.
+    """Issue a new key and certificate to the aggregator, or to the workers and admins named.
 
     Args:
         host: DNS names and addresses to add to the aggregator's certificate.
         worker: The names of workers.
+        admin: The names of a federation's admins.
         folder: Where the job's authority and certificates are kept.
         days: How long the new certificates last.
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    _report(CertificateFolder(folder).renew(hosts=host, workers=worker, days=days))
+    _report(CertificateFolder(folder).renew(hosts=host, workers=worker, admins=admin, days=days))
 
 
 @certs.command
-def request(*, job: str, name: str, tls_dir: Path) -> None:
+def request(
+    *, job: str | None = None, federation: str | None = None, name: str, tls_dir: Path
+) -> None:
     """At a site, make a private key that stays there, and a certificate signing request for it.
 
     Args:
         job: The job's name.
+        federation: In the place of a job, the name of the hub's federation.
         name: The worker's name.
         tls_dir: The worker's folder. A tls.key that is there already is kept.
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    key_hash = CertificateFolder.request(tls_dir, job=job, name=name)
+    key_hash = CertificateFolder.request(tls_dir, job=job, federation=federation, name=name)
     print(f"Send {tls_dir / 'tls.csr'} to the job's owner, for `sedna-like certs sign`.")
     print(f"Tell the owner and the other sites this key's hash yourself: {key_hash}")
 
@@ -89,16 +102,19 @@ def sign(request: Path, *, folder: str = _FOLDER, days: int = CERTIFICATE_DAYS) 
 
 
 @certs.command
-def revoke(*, worker: tuple[str, ...], folder: str = _FOLDER) -> None:
-    """Revoke workers' certificates. The aggregator and the other workers keep running.
+def revoke(
+    *, worker: tuple[str, ...] = (), admin: tuple[str, ...] = (), folder: str = _FOLDER
+) -> None:
+    """Revoke workers' or admins' certificates. The aggregator and the other workers keep running.
 
     Args:
         worker: The names of workers.
+        admin: The names of a federation's admins.
         folder: Where the job's authority and certificates are kept.
     """
     from sedna_like.transport.certificate_folder import CertificateFolder
 
-    written = CertificateFolder(folder).revoke(worker)
+    written = CertificateFolder(folder).revoke(worker, admin)
     print(f"Wrote {written}. It takes effect once it is in the aggregator's --tls-dir.")
 
 

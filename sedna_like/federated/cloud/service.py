@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -27,7 +27,7 @@ from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import MAX_WORKERS, Feature, check_compatible
 from sedna_like.transport import PROTOCOL_VERSION
-from sedna_like.transport.certificates import fingerprint_of, jobs_of, name_of
+from sedna_like.transport.certificates import described, fingerprint_of, jobs_of, name_of
 from sedna_like.transport.chunks import BrokenTransferError, Chunk, in_words, parse, serialize
 from sedna_like.transport.credentials import REVOCATION_CHECK_SECONDS
 from sedna_like.transport.endpoints import Listener, allow_connections
@@ -153,13 +153,81 @@ class RoundServer:
                 await self._changed.wait()
 
 
+Handlers = Mapping[str, "grpc.RpcMethodHandler[Any, Any]"]
+
+
+async def add_services(server: grpc.aio.Server, services: Mapping[str, Handlers]) -> None:
+    """Add services to a gRPC server, each as its handlers by name, and report them as healthy."""
+    health_service = health.aio.HealthServicer()
+    for name, handlers in services.items():
+        service = f"{pb.DESCRIPTOR.package}.{name}"
+        generic = grpc.method_handlers_generic_handler(service, dict(handlers))
+        server.add_generic_rpc_handlers([generic])
+        await health_service.set(service, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+
+
+def federation_handlers(
+    serve: Callable[[pb.Hello, Stream], Awaitable[None]],
+    status: Callable[[pb.StatusRequest, Stream], Awaitable[pb.Status]],
+    job: str | None = None,
+) -> Handlers:
+    """Return the handlers of the service Federation, for one `job` or for a hub's many.
+
+    `serve` gets each worker's first message and its stream, and raises `InputError` to refuse it.
+    """
+
+    async def greet(stream: Stream) -> None:
+        # Left to the first write, the headers would be sent twice if that write were cancelled,
+        # which fails, and leaves the stream open with nobody at this end.
+        await stream.send_initial_metadata(())
+        try:
+            async with asyncio.timeout(HELLO_SECONDS):
+                message = await stream.read()
+        except TimeoutError:
+            return
+        if message is grpc.aio.EOF:
+            return
+        if isinstance(message, Chunk):
+            raise BrokenTransferError("A chunk has come before the greeting.")
+        hello = message.hello
+        try:
+            await serve(hello, stream)
+        except InputError as error:
+            name, asked = printable(hello.name, 80), job or printable(hello.job, 80)
+            reason = f"Worker '{name}' cannot join job '{asked}': {error}"
+            logger.warning("%s", reason)
+            await stream.write(pb.AggregatorMessage(refusal=pb.Refusal(reason=reason)))
+
+    async def join(requests: object, stream: Stream) -> None:
+        try:
+            await greet(stream)
+        except BrokenTransferError:
+            # Send no refusal: the network may be at fault. The worker reconnects and resumes.
+            logger.warning("Dropping a connection that has sent a malformed message.")
+
+    # Not through the generated stub, whose serialiser would refuse pre-serialised chunks.
+    return {
+        "Join": grpc.stream_stream_rpc_method_handler(
+            join, partial(parse, pb.WorkerMessage), serialize
+        ),
+        "GetStatus": grpc.unary_unary_rpc_method_handler(
+            status, pb.StatusRequest.FromString, serialize
+        ),
+    }
+
+
 class FederationService:
     """The gRPC service that checks each worker's certificate and first message, then connects it.
 
-    A relay is accepted only if relays are compatible with the job's `features`.
+    A relay is accepted only if relays are compatible with the job's `features`. Workers'
+    certificates must be for the job, or for `scope` if that is given.
     """
 
-    def __init__(self, server: RoundServer, listener: Listener, features: set[Feature]) -> None:
+    def __init__(
+        self, server: RoundServer, listener: Listener, features: set[Feature], scope: str = ""
+    ) -> None:
+        self._scope = scope or server.state.settings.job
         self._server = server
         self._state = server.state
         self._settings = server.state.settings
@@ -178,29 +246,14 @@ class FederationService:
                 settings.workers,
             )
         server, address = self._listener.open(settings.sample_size or settings.workers)
-        await self._add_to(server)
+        handlers = federation_handlers(self.serve, self._status, settings.job)
+        await add_services(server, {"Federation": handlers})
         await server.start()
         try:
             logger.info("Job '%s' is listening on %s.", settings.job, address)
             yield address
         finally:
             await server.stop(None)
-
-    async def _add_to(self, server: grpc.aio.Server) -> None:
-        # Not through the generated stub, whose serialiser would refuse pre-serialised chunks.
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Join": grpc.stream_stream_rpc_method_handler(
-                self._join, partial(parse, pb.WorkerMessage), serialize
-            ),
-            "GetStatus": grpc.unary_unary_rpc_method_handler(
-                self._status, pb.StatusRequest.FromString, serialize
-            ),
-        }
-        service = pb.DESCRIPTOR.services_by_name["Federation"].full_name
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
-        health_service = health.aio.HealthServicer()
-        await health_service.set(service, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
 
     async def _status(self, request: pb.StatusRequest, call: Stream) -> pb.Status:
         try:
@@ -210,36 +263,8 @@ class FederationService:
             await call.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
         return pb.Status(**asdict(self._server.status()))
 
-    async def _join(self, requests: object, stream: Stream) -> None:
-        try:
-            await self._greet(stream)
-        except BrokenTransferError:
-            # Send no refusal: the network may be at fault. The worker reconnects and resumes.
-            logger.warning("Dropping a connection that has sent a malformed message.")
-
-    async def _greet(self, stream: Stream) -> None:
-        # Left to the first write, the headers would be sent twice if that write were cancelled,
-        # which fails, and leaves the stream open with nobody at this end.
-        await stream.send_initial_metadata(())
-        try:
-            async with asyncio.timeout(HELLO_SECONDS):
-                message = await stream.read()
-        except TimeoutError:
-            return
-        if message is grpc.aio.EOF:
-            return
-        if isinstance(message, Chunk):
-            raise BrokenTransferError("A chunk has come before the greeting.")
-        hello = message.hello
-        try:
-            await self._serve(hello, stream)
-        except InputError as error:
-            name = printable(hello.name, 80)
-            reason = f"Worker '{name}' cannot join job '{self._settings.job}': {error}"
-            logger.warning("%s", reason)
-            await stream.write(pb.AggregatorMessage(refusal=pb.Refusal(reason=reason)))
-
-    async def _serve(self, hello: pb.Hello, stream: Stream) -> None:
+    async def serve(self, hello: pb.Hello, stream: Stream) -> None:
+        """Converse with a worker until its stream ends. Raise `InputError` to refuse it."""
         certificate = self._listener.certificate_of(stream)
         self._check_certificate(certificate)
         self._check_hello(hello, certificate)
@@ -279,9 +304,9 @@ class FederationService:
             return
         if self._listener.is_revoked(certificate):
             raise InputError(f"{_REVOKED}. Ask the job's owner for a new one.")
-        if self._settings.job not in (jobs := jobs_of(certificate)):
+        if self._scope not in (jobs := jobs_of(certificate)):
             raise InputError(
-                f"its certificate is for job '{printable(', '.join(jobs), 80)}'. "
+                f"its certificate is for {described(', '.join(jobs))}. "
                 "Give --tls-dir a folder that was made for this job."
             )
 

@@ -20,7 +20,7 @@ from sedna_like.errors import SetupError, printable
 from sedna_like.federated.results import MAX_SAMPLES
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import LARGEST_GROUP
-from sedna_like.transport.certificates import jobs_of, key_hash_of, name_of
+from sedna_like.transport.certificates import federation_of, jobs_of, key_hash_of, name_of
 from sedna_like.transport.credentials import Credentials
 from sedna_like.transport.v1 import federation_pb2 as pb
 
@@ -165,7 +165,9 @@ class Membership:
                 return "has a server's certificate, as the aggregator has"
         except (*_UNREADABLE, InvalidSignature):
             return "has no valid signature on its statement, or no certificate that can be read"
-        if name_of(certificate) != member.name or self._settings.job not in jobs_of(certificate):
+        # A federation's certificate serves all its jobs. The signed context names this one.
+        scope = federation_of(self._own.certificate) or self._settings.job
+        if name_of(certificate) != member.name or scope not in jobs_of(certificate):
             return "has the certificate of another worker or job"
         if (holder := key_hash_of(certificate)) in holders:
             return "has the key of another member"
