@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-Status = Literal["finished", "stopped early", "not finished", "unknown"]
+Status = Literal["finished", "stopped early", "stopped", "not finished", "unknown"]
 
 WITHHELD_VALUE = "withheld"
 """The text that stands in a record for a hyperparameter's value that stays at its site."""
@@ -52,8 +52,9 @@ class JobRecord:
 
     status: Status
     """How the whole job stood when this record was read: "finished" after all its rounds, "stopped
-    early" by `patience`, or "not finished" if it is running or was interrupted. It is "unknown" if
-    an earlier release stored a job that `patience` may have stopped."""
+    early" by `patience`, "stopped" by a hub's admin, or "not finished" if it is running or was
+    interrupted. It is "unknown" if an earlier release stored a job that `patience` may have
+    stopped."""
     last_round: int
     """The job's last stored round, which may be later than the one that this record is of."""
     label: tuple[str, ...]
@@ -81,8 +82,9 @@ class JobRecord:
 class RecordEntry:
     """One stored change to a job's record: sites that have joined or changed, or the job's end."""
 
-    format_version: int = 1
-    """The version of the JSON format in which a change to a job's record is stored."""
+    format_version: int = 2
+    """The version of the JSON format in which a change to a job's record is stored. Version 2 added
+    the end "stopped"."""
     job_id: str
     round: int
     """The first round to which the change applies. For the job's end, it is the last round."""
@@ -91,7 +93,7 @@ class RecordEntry:
     initial_model: dict[str, str | int] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     sites: tuple[tuple[str, SiteRecord], ...] = ()
-    ended: Literal["finished", "stopped early"] | None = None
+    ended: Literal["finished", "stopped early", "stopped"] | None = None
 
 
 @dataclass(frozen=True)
