@@ -27,7 +27,7 @@ ENTRYPOINT ["sedna-like"]
 
 FROM slim AS worker
 # Every extra that a site or a server can need. For a smaller image, give fewer with --build-arg.
-ARG EXTRAS=edge,excel,http,images,parquet,privacy,torch
+ARG EXTRAS=edge,excel,http,images,parquet,privacy,text,torch
 COPY --from=wheel /opt/wheel /opt/wheel
 RUN pip install -c /opt/constraints.txt "$(echo /opt/wheel/*.whl)[${EXTRAS}]"
 USER 65532:65532

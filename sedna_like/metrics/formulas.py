@@ -169,6 +169,7 @@ FORMULAS = {
     "total": Formula(lambda sums, _: sums[0], moments=1, direction=0),
     "mean": Formula(lambda sums, _: sums[0] / sums[1], moments=2, direction=0),
     "root_mean": Formula(lambda sums, _: np.sqrt(sums[0] / sums[1]), moments=2, direction=-1),
+    "exp_mean": Formula(lambda sums, _: np.exp(sums[0] / sums[1]), moments=2, direction=-1),
     "r2": Formula(_r2, moments=5),
     "split_r2": Formula(_r2, moments=3 * PARTS + 2),
     "accuracy": Formula(lambda counts, _: counts.true_positives.sum() / np.sum(counts, 0)[:, :1]),

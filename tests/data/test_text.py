@@ -109,7 +109,7 @@ def test_a_job_encodes_the_other_columns_and_passes_the_text_on(tmp_path):
 
     source = load(written(tmp_path / "a.jsonl", RECORDS * 20), text="note", label="state")
     last = simulate(Reader, [source] * 2, job="j", rounds=1, standardize=True, store=tmp_path)
-    assert last.schema.inputs == ("age", "ward=a", "ward=b")
+    assert list(last._schema["columns"]) == ["age", "ward"]
     assert last.train_metrics == {"letters": 20 * sum(map(len, NOTES)), "inputs": 3}
 
 

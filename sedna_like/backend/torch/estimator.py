@@ -1,6 +1,7 @@
 """`TorchEstimator`, which trains a PyTorch module given the user's `build()` and `loss()`."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -97,6 +98,10 @@ class TorchEstimator(ReadyMadeEstimator):
     def _build_for(self, data: Any, seed: int = 0) -> None:
         self._training.build_for(data, seed)
 
+    def _in_round(self, round_number: int) -> AbstractContextManager[None]:
+        """Return the context in which a job calls `train`, even a subclass's own."""
+        return nullcontext()
+
     def _train(self, data: Any, hyperparameters: Hyperparameters) -> dict[str, Any]:
         self._check_loss()
         return self._training.train(data, hyperparameters)
@@ -145,12 +150,15 @@ class TorchEstimator(ReadyMadeEstimator):
     def _wrapper(self) -> "TorchWrapper":
         from sedna_like.backend.torch.wrapper import TorchWrapper
 
+        return self._wrapped_in(TorchWrapper)
+
+    def _wrapped_in(self, kind: "type[TorchWrapper]") -> "TorchWrapper":
         # A loop of the user's own would go on updating a frozen layer's statistics.
         has_our_loop = type(self).train is TorchEstimator.train
         kept = ["_kept_optimizer"] if self.keep_optimizer else []
         kept += ["_schedule"] if has_own(self, "build_scheduler") else []
         collate = self.collate if has_own(self, "collate") else None
-        return TorchWrapper(self, kept, holds_statistics=has_our_loop, collate=collate)
+        return kind(self, kept, holds_statistics=has_our_loop, collate=collate)
 
     @cached_property
     def _training(self) -> "Training":
