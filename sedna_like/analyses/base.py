@@ -78,6 +78,8 @@ class Analysis(ABC):
     """What each column of the label stands for, such as ("time", "event")."""
     takes_gaps: ClassVar[bool] = False
     """Whether the inputs may have empty cells."""
+    summed: ClassVar[str] = "what its sums() returns"
+    """What a site sums over its rows, in words for the site's dry run."""
 
     @abstractmethod
     def max_queries(self, schema: Schema) -> int:

@@ -10,7 +10,14 @@ from sedna_like.data import Schema
 from sedna_like.data.names import key_of, listed, places_in
 from sedna_like.data.source import DataSource, as_source, as_table, text_labels
 from sedna_like.errors import SetupError
+from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
+
+
+def reading_for(analysis: Analysis | None, reading: ReadingSettings) -> ReadingSettings:
+    """Return the settings with which to read a file: gaps are kept if the analysis takes them."""
+    keeps_gaps = analysis is not None and analysis.takes_gaps and reading.missing == "refuse"
+    return replace(reading, missing="keep") if keeps_gaps else reading
 
 
 def site_rows(analysis: Analysis, data: Any, schema: Schema) -> SiteRows:

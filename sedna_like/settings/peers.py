@@ -85,6 +85,10 @@ class AggregatorSettings(_PeerSettings):
     """HOST:PORT on which workers connect."""
     rounds: int = 10
     """How many rounds to train. With 0, the workers only evaluate initial_model."""
+    analysis: str | None = None
+    """Compute an analysis from the totals of all sites' rows, in place of training: describe,
+    regression, cox, kaplan_meier, trees, or file.py:Name. Its settings are given as
+    hyperparameters, and every worker must name the same analysis with the same settings."""
     workers: int = 2
     """How many workers the first round waits for, including those that only evaluate."""
     quorum: int | None = None
@@ -163,7 +167,10 @@ class AggregatorSettings(_PeerSettings):
         super().__post_init__()
         Address.parse(self.listen, "listen")
         check_count(self.rounds, "rounds", 0, MAX_ROUNDS)
-        if self.rounds == 0 and self.initial_model is None:
+        if self.analysis is not None:
+            _check_analysis(self)
+            object.__setattr__(self, "rounds", 0)  # Its result is stored as round 0.
+        if self.only_validates and self.initial_model is None:
             raise InputError(
                 "rounds is 0, so the job trains nothing. Give the model to evaluate as "
                 "initial_model, or give 1 round or more."
@@ -204,6 +211,32 @@ class AggregatorSettings(_PeerSettings):
             check_goal(self.best_metric, "best_metric")
         _check_masking(self)
         check_budget(self, "site_epsilon", "site_delta", "privacy_key")
+
+    @property
+    def only_validates(self) -> bool:
+        """Whether the job uses no training rows, and only evaluates `initial_model`."""
+        return self.rounds == 0 and self.analysis is None
+
+
+_NOT_FOR_ANALYSES = {
+    "needs every site in every exchange": ("quorum", "sample_size", "buffer_size", "max_staleness"),
+    "is exact, and adds no noise": ("site_epsilon", "site_delta", "privacy_key"),
+    "takes columns in their own units": ("standardize",),
+    "trains no weights in rounds": (
+        *("rounds", "strategy", "initial_model", "seed", "best_metric", "patience", "keep_last"),
+        *("compression", "compression_step", "secure_range"),
+    ),
+}
+"""The aggregator's settings that an analysis refuses, by the reason."""
+
+
+def _check_analysis(settings: AggregatorSettings) -> None:
+    for reason, names in _NOT_FOR_ANALYSES.items():
+        for name in names:
+            value, default = getattr(settings, name), getattr(AggregatorSettings, name)
+            is_default = value is default or (isinstance(value, Real | str) and value == default)
+            if not is_default and (name, value) != ("rounds", 0):
+                raise InputError(f"An analysis {reason}, so it takes no {name}. Leave it out.")
 
 
 def for_training(settings: AggregatorSettings, trainers: int) -> AggregatorSettings:

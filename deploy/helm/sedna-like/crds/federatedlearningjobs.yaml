@@ -147,6 +147,14 @@ spec:
                     type: integer
                     minimum: 0
                     default: 10
+                  analysis:
+                    description: 'Compute an analysis from the totals of all sites'' rows, in place of
+                      training: describe, regression, cox, kaplan_meier, trees, or file.py:Name. Its settings
+                      are given as hyperparameters, and every worker must name the same analysis with
+                      the same settings.'
+                    type: string
+                    maxLength: 4096
+                    minLength: 1
                   quorum:
                     description: The fewest worker updates that a round needs in order to finish. By default,
                       it is a majority of `workers`, or of `sample_size` or `buffer_size` if set, not
