@@ -18,6 +18,7 @@ from sedna_like.backend.protocol import (
     named,
     takes_validation_data,
 )
+from sedna_like.backend.tensors import LiveTensor, Tensor
 from sedna_like.catalog import model_files
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError
@@ -292,6 +293,22 @@ class BackendBase:
         methods = self.methods
         with self.scope():
             return action(methods, *arguments)
+
+    def _live_weights(self) -> list[LiveTensor] | None:
+        """Return the model's tensors unread, or None if only `get_weights` can give the weights."""
+        kind = type(self)
+        if (kind.get_weights, kind.set_weights) != (
+            BackendBase.get_weights,
+            BackendBase.set_weights,
+        ):
+            return None
+        if self.fine_tune:
+            self.finetune()
+        return self._in_scope(EstimatorMethods.live_weights)
+
+    def _tensors(self) -> Sequence[Tensor]:
+        """Return what `get_weights` does, without copying the model where that can be avoided."""
+        return self._live_weights() or self.get_weights()
 
     def _prepare_for(self, data: Any, seed: int = 0) -> None:
         """Create the model's weights if it has none yet, inferring its input shapes from `data`."""

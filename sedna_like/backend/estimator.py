@@ -132,6 +132,11 @@ class ReadyMadeEstimator(Estimator):
     a layer's name, a layer class's name, or one tensor, such as "head/bias" in Keras and
     "head.bias" in PyTorch."""
 
+    upload_frozen = True
+    """Whether the job sends and stores the model's frozen tensors, once. If false, `build()` must
+    give them the same values at every site, as by loading a pretrained model. The sites compare
+    them by digest, and a round can be loaded only into an estimator that has them too."""
+
     _has_learnt = False
     """Whether the model's initial weights have been replaced, by training, loading or setting."""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sedna_like.backend.tensors import Form, MisfitError, fitted, mark_local
+from sedna_like.backend.tensors import Form, LiveTensor, MisfitError, Tensor, fitted, mark_local
 from sedna_like.errors import SetupError, printable
 from sedna_like.metrics.formulas import Floats
 from sedna_like.metrics.statistics import (
@@ -44,6 +44,13 @@ class ModelWrapper:
 
     def weight_names(self) -> list[str] | None:
         """Return a unique name for each tensor, in the order of `get_weights`."""
+        return None
+
+    def live_weights(self) -> list[LiveTensor] | None:
+        """Return the tensors of `get_weights` without reading them, if the framework allows that.
+
+        `set_weights` must then skip any `LiveTensor`, and must never write to an array it is given.
+        """
         return None
 
     def selectors(self) -> list[set[str]] | None:
@@ -205,6 +212,15 @@ class EstimatorMethods:
             )
         return [np.asarray(tensor) for tensor in weights]
 
+    def live_weights(self) -> list[LiveTensor] | None:
+        """Return the model's tensors unread, or None if only `get_weights` can give the weights."""
+        is_own = self.get_weights.is_own or self.set_weights.is_own
+        return None if is_own else self.wrapper.live_weights()
+
+    def tensors(self) -> Sequence[Tensor]:
+        """Return the estimator's weights, without copying them where that can be avoided."""
+        return self.live_weights() or self.read_weights()
+
     def write_weights(self, weights: Sequence[Any]) -> None:
         """Validate `weights`, and pass them to the estimator's `set_weights`.
 
@@ -217,14 +233,14 @@ class EstimatorMethods:
         with suppress(MisfitError):
             arrays = fitted(weights, self._forms)
         if not arrays:
-            # Reading the shapes copies the model, so it is done only at first or after a misfit.
+            # Reading the shapes may copy the model, so it is done only at first or after a misfit.
             self._forms = forms = self.forms() if self.get_weights else []
             arrays = fitted(weights, forms) if forms else [np.asarray(each) for each in weights]
         self.set_weights(arrays)
 
     def forms(self) -> list[Form]:
         """Return the shape, the dtype and the name of each of the estimator's tensors."""
-        weights = self.read_weights()
+        weights = self.tensors()
         names = self.weight_names() or [""] * len(weights)
         return [Form(w.shape, w.dtype, name) for w, name in zip(weights, names, strict=True)]
 
@@ -242,6 +258,14 @@ class EstimatorMethods:
             self.weight_roles and self._gives_the_models_weights()
         )
         return self.with_local_layers(list(self.weight_roles()) if are_known else None)
+
+    @property
+    def upload_frozen(self) -> bool:
+        """Whether a job sends and stores the frozen tensors, or only compares their digests."""
+        setting = getattr(self.estimator, "upload_frozen", True)
+        if not isinstance(setting, bool):
+            raise SetupError(f"upload_frozen is {setting!r}. Give True or False.")
+        return setting
 
     def with_local_layers(self, roles: list[str] | None) -> list[str] | None:
         """Return the weight tensors' `roles`, with "local" for each that must stay at the site.

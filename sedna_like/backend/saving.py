@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from sedna_like.backend.protocol import EstimatorMethods, accepted
-from sedna_like.backend.tensors import LocalTensors, MisfitError, fitted
+from sedna_like.backend.tensors import LocalTensors, MisfitError, fitted, with_own_base
 from sedna_like.catalog import model_files
 from sedna_like.catalog.references import open_from_store, parse_weights
 from sedna_like.durable import drafted
@@ -66,10 +66,13 @@ def load(
         if stored and (problem := stored.framework_difference(methods.framework)):
             raise MisfitError(problem)
         if stored and stored.checkpoint:
-            # A round lacks the local tensors, so the estimator keeps its own.
-            local = LocalTensors(methods.roles())
-            kept = local.local(methods.read_weights()) if local.names else {}
-            methods.write_weights(local.joined(stored.weights().arrays, kept))
+            # A round lacks the local tensors, and perhaps the frozen. The estimator keeps its own.
+            local, own = (
+                LocalTensors(methods.roles()),
+                methods.tensors() if methods.get_weights else (),
+            )
+            shared = with_own_base(stored.checkpoint, local.shared(own))
+            methods.write_weights(local.joined(shared, local.local(own)))
             return
         with stored.as_file() if stored else model_files.fetched(location) as path:
             is_safetensors = path.suffix == ".safetensors"

@@ -1,12 +1,14 @@
 """Check that weights fit a model, and separate its site-local tensors from the shared ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sedna_like.data.names import listed
 from sedna_like.errors import SetupError
+from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.weights.layout import (
     DTYPES,
     LOCAL,
@@ -15,6 +17,7 @@ from sedna_like.weights.layout import (
     difference,
     is_finite,
     is_float,
+    other_base,
     tensor_label,
 )
 
@@ -27,6 +30,26 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     name: str = ""
+
+
+@dataclass(frozen=True)
+class LiveTensor:
+    """A tensor inside a framework's model, whose values are read only if NumPy asks for them.
+
+    They may share the model's memory, so copy what must outlast a change to the model. Among the
+    weights that are set, a `LiveTensor` says that the model's tensor stays as it is.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    name: str
+    read: Callable[[], Array]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.read(), dtype, copy=copy)
+
+
+Tensor = Array | LiveTensor
 
 
 class MisfitError(SetupError):
@@ -53,9 +76,24 @@ def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
     ]
 
 
-def _as_array(tensor: Any, position: int, forms: Sequence[Form]) -> Array:
+def with_own_base(round: Checkpoint, own: Sequence[Tensor]) -> list[Tensor]:
+    """Complete a round's weights with the frozen tensors that its job has left at the sites.
+
+    They are taken from a model's `own` shared tensors. Raises `MisfitError` if those differ.
+    """
+    stored: list[Tensor] = [*round.weights]
+    if not (layout := round._layout) or not layout.digests:
+        return stored
+    if problem := difference(layout.tensors, own, "the estimator"):
+        raise MisfitError(problem)
+    if label := layout.changed_frozen(own):
+        raise MisfitError(other_base(label, "the job"))
+    return layout.completed(stored, own)
+
+
+def _as_array(tensor: Any, position: int, forms: Sequence[Form]) -> Any:
     try:
-        return np.asarray(tensor)
+        return tensor if isinstance(tensor, LiveTensor) else np.asarray(tensor)
     except ValueError:
         label = tensor_label(position, forms[position].name if position < len(forms) else "")
         raise MisfitError(f"{label} has rows of different lengths") from None
@@ -97,29 +135,29 @@ class LocalTensors:
                 raise SetupError("Every tensor is local, so there is nothing to share. Name fewer.")
         return [tensor for position, tensor in enumerate(tensors) if position not in self.names]
 
-    def local(self, weights: Sequence[Array]) -> dict[str, Array]:
+    def local(self, weights: Sequence[Tensor]) -> dict[str, Array]:
         """Return copies of those of a model's `weights` that are never sent to the aggregator.
 
         The keys are "local tensor N", where N is the index in `weights`. The shapes are remembered,
         so that `joined` can validate these tensors when it puts them back into the list of weights.
         """
-        local = {name: weights[position].copy() for position, name in self.names.items()}
+        local = {name: np.array(weights[position]) for position, name in self.names.items()}
         self._shapes = {name: tensor.shape for name, tensor in local.items()}
         # The aggregator never sees local tensors, so they must be checked for NaN here.
-        infinite = {position for position in self.names if not is_finite(weights[position])}
+        infinite = {position for position, name in self.names.items() if not is_finite(local[name])}
         if self._infinite is None:
             self._infinite = infinite
         if new := infinite - self._infinite:
             raise SetupError(f"The {self._label(min(new))} is not finite. Lower the learning rate.")
         return local
 
-    def joined(self, shared: Sequence[Array], state: Mapping[str, Array]) -> list[Array]:
+    def joined(self, shared: Sequence[_Item], state: Mapping[str, Array]) -> list[_Item | Array]:
         """Return the model's full list of weights, by merging shared and site-local tensors.
 
         `shared` holds the tensors that the job aggregates. Each local tensor is copied from the
         worker's saved `state`, and inserted at its position in the model.
         """
-        weights = list(shared)
+        weights: list[_Item | Array] = list(shared)
         for position, name in self.names.items():
             if name not in state or state[name].shape != self._shapes[name]:
                 raise SetupError(

@@ -139,7 +139,10 @@ def layout_from(ready: pb.Ready) -> Layout:
     """Return the layout in a worker's `Ready` message. Raise `InputError` if it is malformed."""
     check_tensor_count(len(ready.layout))
     try:
-        specs = [TensorSpec(tuple(t.shape), t.dtype, Role(t.role), t.name) for t in ready.layout]
+        specs = [
+            TensorSpec(tuple(t.shape), t.dtype, Role(t.role), t.name, t.digest)
+            for t in ready.layout
+        ]
     except ValueError as error:
         raise InputError(f"The layout is malformed: {printable(str(error))}.") from error
     adapted = tuple(AdaptedLayer(layer.name, layer.digest) for layer in ready.adapted)

@@ -2,6 +2,8 @@
 
 import sys
 import tempfile
+from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from sedna_like.backend.export.named_tensors import from_records
 from sedna_like.backend.protocol import has_own, is_unbuilt
 from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
 from sedna_like.backend.structures import mapped
+from sedna_like.backend.tensors import MisfitError, Tensor, with_own_base
 from sedna_like.catalog import model_files
 from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES
 from sedna_like.catalog.references import NamedWeights, StoredModel, parse_weights
@@ -186,7 +189,12 @@ def _fill(backend: BackendBase, stored: StoredModel) -> None:
     if problem := stored.framework_difference(methods.framework):
         raise InputError(f"{problem[0].upper()}{problem[1:]}.")
     if stored.checkpoint:
-        _set_exactly(backend, stored.weights())
+        own = backend._tensors()
+        try:
+            weights = with_own_base(stored.checkpoint, own)
+        except MisfitError as error:
+            raise InputError(f"{error.problem[0].upper()}{error.problem[1:]}.") from error
+        _set_exactly(backend, weights, own)
     elif stored.format is None:
         backend.load(stored.origin["file"])
     else:
@@ -199,12 +207,11 @@ def _fill(backend: BackendBase, stored: StoredModel) -> None:
                 backend.load(path)
             else:
                 methods.wrapper.build_for_file(str(path))
-                _set_exactly(backend, stored.weights())
+                _set_exactly(backend, stored.weights().arrays, backend._tensors())
 
 
-def _set_exactly(backend: BackendBase, weights: NamedWeights) -> None:
-    """Set an estimator's weights without casting: raise if any shape or dtype differs."""
-    own = backend.get_weights()
-    if own and (problem := difference(weights.layout.tensors, own, "the estimator")):
+def _set_exactly(backend: BackendBase, weights: Sequence[Tensor], own: Sequence[Tensor]) -> None:
+    """Set an estimator's weights without casting: raise unless they are shaped as its `own`."""
+    if own and (problem := difference(weights, own, "the estimator")):
         raise InputError(f"{problem[0].upper()}{problem[1:]}.")
-    backend.set_weights([tensor.copy() for tensor in weights.arrays])
+    backend.set_weights(list(map(copy, weights)))

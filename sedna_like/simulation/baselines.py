@@ -87,6 +87,7 @@ class _Training:
             tensors = LocalTensors(backend.weight_roles())
             self.has_local_tensors |= bool(tensors.names)
             if initial := self._code.initial_weights(self._layout):
+                initial = self._layout.completed(initial, tensors.shared(start))
                 start = tensors.joined(initial, tensors.local(start))
             backend.set_weights([w.copy() for w in start])
             for round in range(1, self._rounds + 1):

@@ -54,7 +54,8 @@ class Checkpoint:
     round: int
     """The round's number. Round 0 is the starting model."""
     weights: _LazyWeights = _LazyWeights()
-    """The global model's weights: NumPy arrays, in the order of the estimator's `get_weights()`."""
+    """The global model's weights: NumPy arrays, in the order of the estimator's `get_weights()`.
+    Local tensors are left out, and so are frozen ones if the estimator has `upload_frozen` off."""
     workers: dict[str, int]
     """The sample count of each worker whose update was aggregated in this round, by worker name."""
     rejected: dict[str, str]
@@ -131,7 +132,7 @@ class Checkpoint:
     @property
     def names(self) -> list[str]:
         """The name of each tensor in `weights`. A tensor that has no name gets its position."""
-        return list((self._layout or Layout.of(self.weights)).names)
+        return list((self._layout or Layout.of(self.weights)).stored.names)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -122,12 +122,12 @@ class Manifest:
     A round exists exactly when its manifest does.
     """
 
-    format_version: int = 3
+    format_version: int = 4
     """The version of the JSON format in which a round's record is stored. Version 2 added secure
     aggregation, site-level privacy, abbreviated lists of workers (`roster_base`) and the model's
     framework. Version 3 added the tensors' names, the layers fitted by Keras's `adapt()`, and for
     each worker the round in which it last saved its local state and the privacy budget it has
-    spent."""
+    spent. Version 4 added the digests of frozen tensors that are not stored."""
     job_id: str
     """A random id that all rounds of a job share, to tell it from another job of the same name."""
     round: int

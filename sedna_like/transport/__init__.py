@@ -7,5 +7,5 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # With this on, each child that an estimator forks restarts gRPC's threads, and can abort in them.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 """The version of the gRPC protocol. Raise it with any change that a peer must not ignore."""

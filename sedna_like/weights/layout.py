@@ -3,18 +3,20 @@
 import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
+from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.errors import SetupError, printable
 
 Array = NDArray[Any]
+_Item = TypeVar("_Item")
 
 PYTORCH = "pytorch"
 """The value of `Layout.framework` that marks a model as a PyTorch module."""
@@ -68,7 +70,7 @@ class Role(StrEnum):
     INTEGER = "integer"
     """The role of an integer tensor, such as a batch counter: the largest value is kept."""
     FROZEN = "frozen"
-    """The role of a tensor that training never changes, so it is sent and stored only once."""
+    """The role of a tensor that training never changes, so it is sent and stored at most once."""
 
 
 LOCAL = "local"
@@ -85,6 +87,13 @@ def is_finite(tensor: Array) -> bool:
     return not is_float(tensor.dtype.name) or bool(np.isfinite(tensor).all())
 
 
+def tensor_digest(tensor: ArrayLike) -> str:
+    """Return the XXH3-128 hash of a tensor's bytes, in C order."""
+    array = np.asarray(tensor)
+    flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
+    return xxhash.xxh3_128_hexdigest(flat.view(np.uint8).data)
+
+
 @dataclass(frozen=True)
 class TensorSpec:
     """One tensor's shape, dtype, role and name."""
@@ -95,6 +104,9 @@ class TensorSpec:
     name: str = field(default="", compare=False)
     """The estimator's name for the tensor, such as "head.bias", or empty if it gave none. Equality
     ignores it, because Keras numbers unnamed layers differently in each build."""
+    digest: str = ""
+    """The `tensor_digest` of a frozen tensor that each site has for itself, as with
+    `upload_frozen = False`. It is empty for a tensor that the job sends and stores."""
 
     @property
     def nbytes(self) -> int:
@@ -138,6 +150,8 @@ class Layout:
         for position, tensor in enumerate(self.tensors):
             if problem := _problem_of(tensor):
                 raise SetupError(f"The model's {self.label(position)} {problem}.")
+        if all(tensor.digest for tensor in self.tensors):
+            raise SetupError("Every tensor is frozen, so there is nothing to train. Freeze fewer.")
         if self.nbytes > MAX_MODEL_BYTES:
             raise SetupError(
                 f"The model has {self.nbytes:,} bytes, but the limit is {MAX_MODEL_BYTES:,}."
@@ -146,12 +160,13 @@ class Layout:
     @classmethod
     def of(
         cls,
-        weights: Sequence[Array],
+        weights: Sequence[Any],
         roles: Sequence[str] | None = None,
         framework: str = "",
         *,
         names: Sequence[str] | None = None,
         adapted: Mapping[str, str] | None = None,
+        upload_frozen: bool = True,
     ) -> "Layout":
         """Return the `Layout` (each tensor's shape, dtype, role and name) of a model's weights.
 
@@ -163,6 +178,7 @@ class Layout:
             names: Each tensor's name. By default, tensors are known by their positions.
             adapted: For each layer that Keras's `adapt()` has fitted to data, a hash of the fitted
                 values, by the layer's name, in the model's order.
+            upload_frozen: If false, the frozen tensors are described by their digests.
         """
         if roles is None:
             roles = [Role.TRAINABLE] * len(weights)
@@ -171,13 +187,38 @@ class Layout:
         for array, role, name in zip(weights, roles, names or [""] * len(weights), strict=True):
             is_counter = not is_float(array.dtype.name) and role != Role.FROZEN
             role = Role.INTEGER if is_counter else Role(role)
-            specs.append(TensorSpec(array.shape, array.dtype.name, role, name))
+            digest = "" if upload_frozen or role != Role.FROZEN else tensor_digest(array)
+            specs.append(TensorSpec(array.shape, array.dtype.name, role, name, digest))
         layers = tuple(AdaptedLayer(*layer) for layer in (adapted or {}).items())
         return cls(tuple(specs), framework, layers)
 
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    @cached_property
+    def stored(self) -> "Layout":
+        """The layout of the tensors that a job sends and stores: those that have no digest."""
+        return replace(self, tensors=tuple(self.stored_of(self.tensors))) if self.digests else self
+
+    @cached_property
+    def digests(self) -> dict[int, str]:
+        """The digest of each frozen tensor that the sites have for themselves, by its position."""
+        return {at: tensor.digest for at, tensor in enumerate(self.tensors) if tensor.digest}
+
+    def stored_of(self, tensors: Sequence[_Item]) -> list[_Item]:
+        """Return those of a whole model's `tensors` that a job sends and stores."""
+        return [tensor for position, tensor in enumerate(tensors) if position not in self.digests]
+
+    def completed(self, stored: Sequence[_Item], own: Sequence[_Item]) -> list[_Item]:
+        """Return a whole model: a job's `stored` tensors, with the others taken from `own`."""
+        rest = iter(stored)
+        return [own[at] if at in self.digests else next(rest) for at in range(len(self.tensors))]
+
+    def changed_frozen(self, own: Sequence[ArrayLike]) -> str | None:
+        """Name the first of a whole model's tensors that differs from its digest, if any does."""
+        changed = (at for at, digest in self.digests.items() if tensor_digest(own[at]) != digest)
+        return next(map(self.label, changed), None)
 
     @property
     def names(self) -> list[str]:
@@ -202,6 +243,7 @@ class Layout:
             or _adapted_difference(self, expected, owner)
             or _order_difference(self, expected, owner)
             or difference(self.tensors, expected.tensors, owner, ("shape", "dtype", "role"))
+            or _frozen_difference(self, expected, owner)
         )
 
 
@@ -268,6 +310,24 @@ def _adapted_difference(layout: Layout, expected: Layout, owner: str) -> str | N
     return None
 
 
+def _frozen_difference(layout: Layout, expected: Layout, owner: str) -> str | None:
+    if bool(layout.digests) != bool(expected.digests):
+        has = not layout.digests
+        return f"it has upload_frozen = {has}, but {owner} has {not has}"
+    for position, (ours, theirs) in enumerate(zip(layout.tensors, expected.tensors, strict=True)):
+        if ours.digest != theirs.digest:
+            return other_base(layout.label(position), owner)
+    return None
+
+
+def other_base(label: str, owner: str) -> str:
+    """Explain that the frozen tensor `label` differs from that of `owner`, and give the remedy."""
+    return (
+        f"the frozen {label} has other values than in {owner}. With upload_frozen = False, "
+        "build() must load the very same pretrained weights everywhere"
+    )
+
+
 def _order_difference(layout: Layout, expected: Layout, owner: str) -> str | None:
     """Return a message if a PyTorch model has the expected tensor names, but in another order.
 
@@ -304,6 +364,8 @@ def check_tensor_count(count: int) -> None:
 def _problem_of(tensor: TensorSpec) -> str | None:
     if len(tensor.name) > MAX_NAME_LENGTH:
         return f"has a name of more than {MAX_NAME_LENGTH:,} characters"
+    if tensor.digest and (tensor.role != Role.FROZEN or len(tensor.digest) != 32):
+        return "has a malformed digest"
     if tensor.dtype not in DTYPES:
         return f"has dtype {printable(tensor.dtype, 40)}. Use one of {', '.join(DTYPES)}"
     if len(tensor.shape) > MAX_DIMENSIONS:

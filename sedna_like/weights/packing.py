@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.weights.layout import DTYPES, Array, Layout, Role
 
@@ -123,7 +123,7 @@ class Packing:
             for position, place in self.places.items()
         }
 
-    def pack(self, weights: Sequence[Array]) -> Payload:
+    def pack(self, weights: Sequence[ArrayLike]) -> Payload:
         """Copy a model's tensors, `weights`, into one new byte buffer with a checksum.
 
         Only the tensors whose roles (such as trainable or frozen) the `Packing` was built for are
@@ -131,7 +131,7 @@ class Packing:
         """
         data = allocate(self.size)
         for position, view in self.views(data).items():
-            view[...] = weights[position]
+            view[...] = np.asarray(weights[position])
         return Payload.of(data)
 
     def label_at(self, offset: int) -> str:
@@ -144,13 +144,14 @@ class ModelPacking:
     """Three maps of where a model's tensors lie when they are packed into a byte buffer.
 
     `whole` covers all tensors, `frozen` those that training never changes, and `changing` the rest.
+    None of them covers the frozen tensors that each site has for itself.
     """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.whole = Packing(layout)
-        self.changing = Packing(layout, set(Role) - {Role.FROZEN})
-        self.frozen = Packing(layout, {Role.FROZEN})
+        self.whole = Packing(layout.stored)
+        self.changing = Packing(layout.stored, set(Role) - {Role.FROZEN})
+        self.frozen = Packing(layout.stored, {Role.FROZEN})
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +166,7 @@ class PackedModel:
     frozen: Payload
 
     @classmethod
-    def of(cls, packings: ModelPacking, weights: Sequence[Array]) -> "PackedModel":
+    def of(cls, packings: ModelPacking, weights: Sequence[ArrayLike]) -> "PackedModel":
         return cls(packings, packings.changing.pack(weights), packings.frozen.pack(weights))
 
     def copy(self) -> "PackedModel":

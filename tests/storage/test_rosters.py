@@ -18,7 +18,7 @@ def run(store, job, rounds, workers=150):
 def test_a_large_roster_is_stored_once_and_resumes_to_the_same_samples(tmp_path):
     store = run(tmp_path, "calm", 4)
     later = store.manifest(2, 0)
-    assert (later.format_version, later.enrolled, len(read_roster(store, later))) == (3, {}, 150)
+    assert (later.format_version, later.enrolled, len(read_roster(store, later))) == (4, {}, 150)
     run(tmp_path, "resumed", 2)
     run(tmp_path, "resumed", 4)
     calm, resumed = ([e.workers for e in read_history(tmp_path, j)] for j in ("calm", "resumed"))

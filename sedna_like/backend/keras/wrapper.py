@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -28,6 +28,7 @@ from sedna_like.backend.keras.variables import (
     is_adapted_lookup,
     normalizations,
     optimizer_variables,
+    overrides,
     refresh_constants,
     replaced,
     roles_of,
@@ -39,7 +40,7 @@ from sedna_like.backend.tensorflow.checkpoints import (
     is_checkpoint,
     restore_objects,
 )
-from sedna_like.backend.tensors import Form
+from sedna_like.backend.tensors import Form, LiveTensor, Tensor
 from sedna_like.errors import InputError, SetupError
 from sedna_like.weights.layout import Array
 
@@ -68,8 +69,20 @@ class KerasWrapper(ModelWrapper):
     def get_weights(self) -> list[Array]:
         return list(self._model.get_weights())
 
-    def set_weights(self, weights: Sequence[Array]) -> None:
-        self._model.set_weights(weights)
+    def live_weights(self) -> list[LiveTensor] | None:
+        model = self._model
+        if overrides(model, "get_weights") or overrides(model, "set_weights"):
+            return None
+        pairs = zip(forms_of_variables(model.weights), model.weights, strict=True)
+        return [LiveTensor(*form, partial(_values_of, weight)) for form, weight in pairs]
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
+        if any(isinstance(array, LiveTensor) for array in weights):
+            for variable, array in zip(self._model.weights, weights, strict=True):
+                if not isinstance(array, LiveTensor):
+                    variable.assign(array)
+        else:
+            self._model.set_weights(weights)
         refresh_constants(self._model)
 
     def weight_roles(self) -> list[str]:
@@ -211,6 +224,11 @@ class KerasWrapper(ModelWrapper):
                 f"The model {self._model.name!r} has no weights yet, so it cannot be saved or "
                 "loaded. Start it with keras.Input, or call it once in build()."
             )
+
+
+def _values_of(variable: Any) -> Array:
+    """Return a variable's values. Unlike `numpy()`, this shares the memory of a CPU tensor."""
+    return np.asarray(tf.convert_to_tensor(variable))
 
 
 def _content_of(layer: Any) -> tuple[list[Any], bool]:

@@ -124,7 +124,8 @@ class TorchBackend(BackendBase):
         self._roles = self._roles or self.weight_roles()
         has_our_loop = not self.methods.train.is_own
         self._unstored = self._unstored or UnstoredState(self, has_our_loop=has_our_loop)
-        with keeping(self._roles or ()):
+        # Frozen tensors that are not uploaded are checked by the worker, against the job's digests.
+        with keeping(self._roles if self._roles and self.methods.upload_frozen else ()):
             yield
         self._unstored.check(data)
 

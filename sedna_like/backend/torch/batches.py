@@ -242,9 +242,12 @@ def count_rows(inputs: Any, target: Any = None) -> int:
     return int(first.shape[0])
 
 
-def as_array(tensor: Any) -> Array:
-    """Copy a PyTorch tensor from any device into a NumPy array in C order."""
-    own = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+def as_array(tensor: Any, *, copy: bool = True) -> Array:
+    """Copy a PyTorch tensor from any device into a NumPy array in C order.
+
+    Without `copy`, a tensor on the CPU may share its memory and its strides with the array.
+    """
+    own = tensor.detach().to("cpu", copy=copy, memory_format=torch.contiguous_format)
     # PyTorch and NumPy each have a bfloat16, but know nothing of the other's.
     if own.dtype == torch.bfloat16:
         return np.asarray(own.view(torch.int16).numpy()).view(DTYPES["bfloat16"])

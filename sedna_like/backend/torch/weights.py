@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sedna_like.backend.tensors import Form
+from sedna_like.backend.tensors import Form, LiveTensor
 from sedna_like.backend.torch.batches import as_array, as_tensor
 from sedna_like.errors import SetupError
 from sedna_like.weights.layout import DTYPES, Array
@@ -29,6 +29,9 @@ class Weight(NamedTuple):
 
     def read(self) -> Array:
         return as_array(_portable(self.tensor))
+
+    def live(self) -> LiveTensor:
+        return LiveTensor(*self.form(), lambda: as_array(_portable(self.tensor), copy=False))
 
     def write(self, array: Array) -> None:
         view = _portable(self.tensor)

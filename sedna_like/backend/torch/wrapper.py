@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
 from sedna_like.backend.protocol import EstimatorMethods, ModelWrapper
-from sedna_like.backend.tensors import Form
+from sedna_like.backend.tensors import Form, LiveTensor, Tensor
 from sedna_like.backend.torch import files
 from sedna_like.backend.torch.batches import (
     Collate,
@@ -118,8 +118,13 @@ class TorchWrapper(ModelWrapper):
     def get_weights(self) -> list[Array]:
         return [weight.read() for weight in weights_of(self.module)]
 
-    def set_weights(self, weights: Sequence[Array]) -> None:
+    def live_weights(self) -> list[LiveTensor]:
+        return [weight.live() for weight in weights_of(self.module)]
+
+    def set_weights(self, weights: Sequence[Tensor]) -> None:
         for weight, array in zip(weights_of(self.module), weights, strict=True):
+            if isinstance(array, LiveTensor):
+                continue
             weight.write(array)
             layer, _, name = weight.keys[0].rpartition(".")
             if name == "_extra_state":  # The layer may have given only a copy.

@@ -412,7 +412,7 @@ class WorkerConnection:
         stored, held = self._publisher.rounds[task.model_round], self._held_round
         model, sent = stored.model, self._digests_sent
         if self.name in stored.holders:
-            sent |= {model.changing.digest, model.frozen.digest}
+            sent |= {model.changing.digest}
         changes = self._publisher.changes(held or 0, task.model_round)
         follows = held is not None and held + 1 in changes
         room = self._inline_up_to if follows else 0
@@ -421,11 +421,8 @@ class WorkerConnection:
             size = describe(payload, reference, 0 if payload.digest in sent else room)
             self._metrics.sent.inc(size)
             room -= size
-        for reference, payload in (
-            (message.changing, model.changing),
-            (message.frozen, model.frozen),
-        ):
-            most = 0 if follows or payload.digest in sent else self._inline_up_to
-            self._metrics.sent.inc(describe(payload, reference, most))
-        self._digests_sent = {model.changing.digest, model.frozen.digest}
+        most = 0 if follows or model.changing.digest in sent else self._inline_up_to
+        self._metrics.sent.inc(describe(model.changing, message.changing, most))
+        describe(model.frozen, message.frozen, 0)  # The worker may have built the same itself.
+        self._digests_sent = {model.changing.digest}
         self._digests_sent |= {change.payload.digest for change in changes.values()}

@@ -23,7 +23,7 @@ from sedna_like.storage.round_store import RoundStore, new_key
 from sedna_like.storage.store import open_store
 from sedna_like.strategies.strategy import Floats, fresh_state
 from sedna_like.transport.loop import in_background
-from sedna_like.weights.layout import Array, Layout, difference
+from sedna_like.weights.layout import Layout, difference
 from sedna_like.weights.packing import Bytes, ModelPacking, PackedModel, Packing, Payload
 
 logger = logging.getLogger(__name__)
@@ -271,7 +271,7 @@ def read_last_state(
     if code.initial_model:
         with suppress(DamagedError):
             start = store.manifest(0, generations.get(0, 0))
-            _check_started_from(start, code.initial_weights(start.layout), store.url())
+            _check_started_from(start, code, store.url())
     for round in sorted(generations, reverse=True):
         try:
             return _read_state(store, store.manifest(round, generations[round]), settings, code)
@@ -357,9 +357,12 @@ def _schema_of(manifest: Manifest, settings: AggregatorSettings, url: str) -> Sc
     return schema
 
 
-def _check_started_from(start: Manifest, initial: list[Array], url: str) -> None:
+def _check_started_from(start: Manifest, code: UserCode, url: str) -> None:
     """Raise unless a stored job's round 0 has the same weights as `initial_model`."""
-    problem = difference(initial, start.layout.tensors, "the job's model")
+    assert code.initial_model is not None
+    initial = code.initial_weights(start.layout)
+    problem = difference(initial, start.layout.stored.tensors, "the job's model")
+    problem = problem or code.initial_model.frozen_difference(start.layout)
     if problem is None:
         model = PackedModel.of(ModelPacking(start.layout), initial)
         digests = [model.changing.digest, model.frozen.digest]

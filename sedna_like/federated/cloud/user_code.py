@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from sedna_like.catalog.references import NamedWeights, open_model
+from sedna_like.catalog.references import NamedWeights, StoredModel, open_model
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import read_declaration
 from sedna_like.data.schema.encoding import differing_parts, with_classes
@@ -26,7 +26,7 @@ from sedna_like.strategies.registry import (
     setting_digests,
 )
 from sedna_like.strategies.strategy import needs_each_update
-from sedna_like.weights.layout import PYTORCH, Array, Layout, is_finite
+from sedna_like.weights.layout import PYTORCH, Array, Layout, is_finite, tensor_digest
 
 
 class UserCode:
@@ -69,8 +69,10 @@ class UserCode:
         self.hyperparameters_of(1)
 
     def _read_initial_model(self, given: object) -> None:
-        if isinstance(given, str | Path | Checkpoint):
-            stored = open_model(given)
+        layout = None
+        if isinstance(given, str | Path | Checkpoint | StoredModel):
+            stored = given if isinstance(given, StoredModel) else open_model(given)
+            layout = stored.checkpoint._layout if stored.checkpoint else None
             weights, self.initial_schema = read_weights(stored), stored.schema
             # A `Checkpoint` does not know its job's name.
             kept = ("job_id", "round", *(() if stored.checkpoint is given else ("job", "model")))
@@ -88,22 +90,32 @@ class UserCode:
                 f"initial_model is a {type(given).__name__} that gives no weights. Give a list of "
                 "arrays, a Checkpoint, a model's file, STORE/JOB or MODELS/NAME@VERSION."
             )
-        layout, classes = weights.layout, self.initial_schema.classes
+        if not (layout and layout.digests):
+            layout = weights.layout
         if layout.framework != PYTORCH:  # Only a worker can tell which of its tensors are frozen.
-            _check_finite(weights.arrays, layout)
+            _check_finite(weights.arrays, layout.stored)
         is_known = weights.framework is not None
-        self.initial_model = InitialModel(layout, classes, is_known, weights.is_ordered)
-        self.initial_arrays = weights.arrays
+        known = [tensor.digest for tensor in layout.tensors]
+        digests = tuple(layout.completed(list(map(tensor_digest, weights.arrays)), known))
+        self.initial_model = InitialModel(
+            layout, self.initial_schema.classes, is_known, weights.is_ordered, digests
+        )
+        # An empty array keeps the place of each tensor that the model's own job has not stored.
+        self.initial_arrays = layout.completed(weights.arrays, [np.empty(0)] * len(known))
 
     def initial_weights(self, layout: Layout) -> list[Array]:
         """Return the tensors of the job's `initial_model`, in the order of the workers' `layout`.
+
+        The frozen tensors that the sites have for themselves are left out.
 
         A tensor is padded with zeros where the job has more classes than the initial model. The
         list is empty if the job has no initial model, or if its weights have already been freed.
         """
         if not (self.initial_model and self.initial_arrays):
             return []
-        weights = [self.initial_arrays[at] for at in self.initial_model.positions(layout)]
+        covered, layout = self.initial_model.covered(layout), layout.stored
+        positions = covered.stored_of(self.initial_model.positions(covered))
+        weights = [self.initial_arrays[at] for at in positions]
         _check_finite(weights, layout)
         for index, (tensor, spec) in enumerate(zip(weights, layout.tensors, strict=False)):
             added = [new - old for old, new in zip(tensor.shape, spec.shape, strict=False)]

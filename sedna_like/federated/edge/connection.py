@@ -317,9 +317,13 @@ class ModelFetcher:
         self._held: dict[str, Payload] = {}
         self._downloads: dict[str, Download] = {}
 
-    def hold(self, model: PackedModel) -> None:
-        self._held = {part.digest: part for part in (model.changing, model.frozen)}
+    def hold(self, *parts: Payload) -> None:
+        """Cache these parts of a model, in the place of all others."""
+        self._held = {part.digest: part for part in parts}
         self._downloads = {}
+
+    def holds(self, digest: str) -> bool:
+        return digest in self._held
 
     async def fetch(
         self, task: pb.Task, packings: ModelPacking, connection: AggregatorConnection
@@ -342,7 +346,7 @@ class ModelFetcher:
             return None
         parts = self._held | {part.digest: part for part in fetched}
         model = PackedModel(packings, parts[task.changing.digest], parts[task.frozen.digest])
-        self.hold(model)
+        self.hold(model.changing, model.frozen)
         return model
 
     def _changes_to_apply(self, task: pb.Task) -> Sequence[pb.Change]:

@@ -101,10 +101,11 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             "the form of its model",
             "the framework; each tensor's name, shape, type and role; whether it has loaded a "
             "stored model; and each preprocessing layer's name, with a hash of its vocabulary or "
-            "statistics, by which a guess at those can be confirmed",
+            "statistics, by which a guess at those can be confirmed, as can one at a frozen "
+            "tensor, whose hash is sent with upload_frozen = False",
             [
                 "Ready: framework layout roles_assumed has_loaded_model adapted",
-                "Tensor: name shape dtype role",
+                "Tensor: name shape dtype role digest",
                 "AdaptedLayer: name digest",
             ],
         ),

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -60,7 +59,7 @@ def pinned_seed(ledger: Ledger, job: str, schema: Schema, seed: int) -> int:
 class RoundState(NamedTuple):
     """A model at the start or the end of a round: its packed weights, and its carried state."""
 
-    payloads: list[Array]
+    payloads: list[Array | str]
     carried: Mapping[str, Array]
 
     def parts(self) -> list[object]:
@@ -72,7 +71,8 @@ class PrivateRounds:
     """Trains a site's estimator by DP-SGD, and has each round charged to the site's budget.
 
     Constructing it refuses a model, labels or hyperparameters that DP-SGD cannot train with. Every
-    row is tried once then, because a row that raises during the job is skipped.
+    row is tried once then, because a row that raises during the job is skipped. The caller must
+    restore the model after that trial.
 
     Args:
         train_data: The training data that `site.conformed(schema)` has returned.
@@ -92,13 +92,10 @@ class PrivateRounds:
         try:
             self._training = training = backend._private_training(train_data)
             self._usable_rows = 0 if site.has_stand_ins else training.rows
-            weights, state = deepcopy((backend.get_weights(), backend.get_state()))
             trial = _without_planned(hyperparameters) | {"round_number": 1}
             training.train(DryRun(self._usable_rows, budget.clip), trial)
         except InputError as error:
             raise InputError(f"Cannot train with epsilon: {error}") from error
-        backend.set_weights(weights)
-        backend.set_state(state)
         # Count all rows: the number that fit the job's classes would reveal the class sizes.
         self._rows = site.rows or training.rows
         # Without the schema, a free repeat would show that no row has a class that was swapped.

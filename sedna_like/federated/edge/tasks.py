@@ -118,6 +118,9 @@ class TaskRunner:
                 await self.call(self._trainer.check_start, (task.start_digest, task.frozen.digest))
             if task.kind == pb.Task.EVALUATE and task.final and task.round == 0:
                 await self.call(self._trainer.check_evaluates_untrained)
+            lacks_frozen = task.frozen.size and not self._fetcher.holds(task.frozen.digest)
+            if lacks_frozen and (own := await self.call(self._trainer.own_frozen)):
+                self._fetcher.hold(own)
             self.job_id, self.start_refusal = task.job_id, None
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)
         if model is None:
@@ -209,7 +212,8 @@ class TaskRunner:
         update, packings = self._trainer.initial_weights(), self._trainer.packings
         assert update.payload is not None
         views = packings.whole.views(update.payload.data)
-        self._fetcher.hold(PackedModel.of(packings, [views[index] for index in sorted(views)]))
+        model = PackedModel.of(packings, [views[index] for index in sorted(views)])
+        self._fetcher.hold(model.changing, model.frozen)
         return update
 
     async def _attempt(

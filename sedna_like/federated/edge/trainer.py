@@ -11,7 +11,7 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
 from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import backend_named, build_backend
-from sedna_like.backend.tensors import LocalTensors
+from sedna_like.backend.tensors import LocalTensors, Tensor
 from sedna_like.catalog.model_files import exists
 from sedna_like.catalog.references import check_fine_tunes, open_from_store
 from sedna_like.data import Schema
@@ -173,35 +173,48 @@ class LocalTrainer:
                 )
             self._local = local = LocalTensors(roles, names)
             layout = Layout.of(
-                local.shared(backend.get_weights()),
+                local.shared(backend._tensors()),
                 roles and local.shared(roles),
                 methods.framework,
                 names=names and local.shared(names),
                 adapted=digests,
+                upload_frozen=methods.upload_frozen,
             )
+            self.packings, self._is_base_checked = ModelPacking(layout), True
             self.has_loaded_model = backend.has_load
+            self._came_trained = self.has_loaded_model or self._was_trained
             self.site_state.start_from(self._carried())
             self._check_taken(self._hyperparameters, refuse=True)
             if self.budget:
+                start = PackedModel.of(self.packings, self._weights()), self._carried()
                 self._private = PrivateRounds(
                     self.budget, backend, self.data, self._train_data, schema, self._hyperparameters
                 )
+                self._restore(*start)
         if hint and any(0 in tensor.shape for tensor in layout.tensors):
             logger.warning("The model has an empty tensor. It was built%s.", hint)
         if self._output:
             check_save_path(self.backend, self._output)
-        self.packings, self.schema, self.roles_assumed = ModelPacking(layout), schema, roles is None
+        self.schema, self.roles_assumed = schema, roles is None
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         self.build(schema, seed)
         self.site_state.check_writable()
         adapted = self._adapted_layers
-        if adapted and self._is_protected and "statistics" not in self._settings.disclose:
+        hides_statistics = self._is_protected and "statistics" not in self._settings.disclose
+        if adapted and hides_statistics:
             raise SetupError(
                 f"The layer '{printable(adapted[0])}' was adapted to data, and neither masks "
                 "nor epsilon would hide what it has learnt. Pass it constants that all sites have "
                 "agreed on, or declare the scaling in the job's --schema. If the data may be "
                 "seen, as with a public model, name statistics in `disclose`."
+            )
+        if self.packings.layout.digests and self._came_trained and hides_statistics:
+            raise SetupError(
+                "This site's model was loaded or trained before the job, so its frozen tensors may "
+                "have learnt from the site's rows, and their digests leave without masks or noise. "
+                "Load the pretrained weights in build(). If they may be seen, as with a public "
+                "model, name statistics in `disclose`."
             )
         if not self.trains:
             self.check_evaluates_untrained()
@@ -255,6 +268,13 @@ class LocalTrainer:
                     "aggregator's initial_model."
                 )
 
+    def own_frozen(self) -> Payload | None:
+        """Return the estimator's frozen tensors, which need no download if they are the job's."""
+        if self._must_hide_weights:  # Not downloading them would confirm a guess at them.
+            return None
+        with contained("in get_weights"):
+            return self.packings.frozen.pack(self._weights())
+
     def _loads_local_tensors(self) -> bool:
         """Return whether `fine_tune_from` supplies the tensors that stay at this site.
 
@@ -269,7 +289,7 @@ class LocalTrainer:
         """Return the untrained estimator's weights, which the aggregator wants as round 0."""
         assert self.schema is not None
         self._check_trains()
-        if self._is_protected and (self.has_loaded_model or self._was_trained):
+        if self._must_hide_weights:
             raise SetupError(
                 "This site's model was loaded or trained before the job, so it may have learnt "
                 "from the site's rows, and a starting model leaves without masks or noise. Give "
@@ -336,6 +356,7 @@ class LocalTrainer:
         ):
             self.site_state.check_trained(self._output)
         with contained("while it took the final model"):
+            self._is_base_checked = False
             self._restore(model, self.site_state.carried_at(round))
             if self._output:
                 self._save(self._output)
@@ -366,12 +387,14 @@ class LocalTrainer:
                 # The state is restored in every round, since one that failed may have changed it.
                 self._restore(request.model, before)
                 result = self._fit(offered)
+            self._check_base()
             update = self.packings.changing.pack(self._weights()) if result.samples else None
             trained = TrainedRound(key, result, update, self._carried(), before)
         self.site_state.keep(trained, self.packings.changing)
         return trained
 
     def _fit(self, hyperparameters: Mapping[str, Any]) -> Result:
+        self._is_base_checked = False
         # Metrics of too few validation rows must not leave among those of the training rows.
         valid_data = self._valid_data if self.data.may_show_to_train(self._valid_data) else None
         returned = self.backend.train(self._train_data, valid_data, **hyperparameters)
@@ -381,11 +404,11 @@ class LocalTrainer:
     def _fit_privately(
         self, request: TrainRequest, before: dict[str, Array], hyperparameters: Mapping[str, Any]
     ) -> Result:
-        model = request.model
+        model, digests = request.model, self.packings.layout.digests.values()
         return self._private.train(
             hyperparameters,
             rounds=max(1, request.last_round - request.round + 1),
-            start=RoundState([model.changing.data, model.frozen.data], before),
+            start=RoundState([model.changing.data, model.frozen.data, *digests], before),
             restore=lambda: self._restore(model, before),
             trained=lambda: RoundState(
                 [self.packings.changing.pack(self._weights()).data], self._carried()
@@ -395,6 +418,11 @@ class LocalTrainer:
     @property
     def _is_protected(self) -> bool:
         return self.site_state.is_masked or self.budget is not None
+
+    @property
+    def _must_hide_weights(self) -> bool:
+        """Whether masks or noise protect the site, and its model may have learnt from its rows."""
+        return self._is_protected and (self._came_trained or self._was_trained)
 
     def _check_taken(self, hyperparameters: Mapping[str, Any], *, refuse: bool) -> None:
         """Check that the estimator's `train` method accepts each of the `hyperparameters`.
@@ -418,21 +446,42 @@ class LocalTrainer:
             logger.warning("The estimator takes no %s, so it has no effect.", names)
 
     def _restore(self, model: PackedModel, carried: Mapping[str, Array]) -> None:
-        # The arrays are copied, since an estimator may keep them and train them in place.
-        self.backend.set_weights(self._local.joined(model.copy().weights(), carried))
+        if not self._is_base_checked:
+            self._check_base()
+        layout, live = self.packings.layout, self.backend._live_weights()
+        # The user's own set_weights gets copies, since it may keep them and train them in place.
+        weights: list[Tensor] = [*(model if live else model.copy()).weights()]
+        if layout.digests:
+            weights = layout.completed(weights, self._shared())
+        self.backend.set_weights(self._local.joined(weights, carried))
         self.backend.set_state(self._local.without(carried))
+
+    def _check_base(self) -> None:
+        """Raise `SetupError` if a frozen tensor has changed, of which no copy is kept anywhere."""
+        layout, self._is_base_checked = self.packings.layout, False
+        if layout.digests and (label := layout.changed_frozen(self._shared())):
+            raise SetupError(
+                f"The estimator has changed the frozen {label}, which a job takes for a constant, "
+                "so the change would be lost. Leave that layer trainable where the model is "
+                "built. A train() of your own may freeze it for a while. Then start a new job."
+            )
+        self._is_base_checked = True
 
     def _carried(self) -> dict[str, Array]:
         """Return the arrays that the site keeps from one round to the next, and never uploads.
 
         They are the estimator's own state, such as optimiser moments, and its site-local weights.
         """
-        local = self._local.local(self.backend.get_weights()) if self._local.names else {}
+        local = self._local.local(self.backend._tensors()) if self._local.names else {}
         return self.backend.get_state() | local
 
-    def _weights(self) -> list[Array]:
-        """Return the estimator's weights, without the tensors that stay local to the site."""
-        weights = self._local.shared(self.backend.get_weights())
+    def _weights(self) -> list[Tensor]:
+        """Return those of the estimator's tensors that the job sends and stores."""
+        return self.packings.layout.stored_of(self._shared())
+
+    def _shared(self) -> list[Tensor]:
+        """Return the estimator's tensors, without those that stay local to the site."""
+        weights = self._local.shared(self.backend._tensors())
         if changed := difference(weights, self.packings.layout.tensors, "the job's model"):
             raise SetupError(f"get_weights() has changed: {changed}. Keep shapes and dtypes.")
         return weights

@@ -21,7 +21,7 @@ from sedna_like.federated.queries import (
     Vote,
 )
 from sedna_like.settings.peers import AggregatorSettings
-from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_difference
+from sedna_like.weights.layout import PYTORCH, Layout, difference, framework_difference, other_base
 from sedna_like.weights.packing import ModelPacking
 
 
@@ -35,6 +35,19 @@ class InitialModel:
     is_ordered: bool = True
     """Whether the initial model's tensors can be matched by position. It is false for a PyTorch
     state_dict, whose tensors are matched by name."""
+    digests: tuple[str, ...] = ()
+    """The digest of each of its tensors, to compare with those that the sites keep frozen."""
+
+    def covered(self, offered: Layout) -> Layout:
+        """Return the part of a worker's layout that the initial model stands for.
+
+        Weights may come without the frozen tensors that the sites have for themselves.
+        """
+        lacks_them = len(self.layout.tensors) == len(offered.stored.tensors)
+        if not self.is_ordered:
+            frozen = set(offered.names) - set(offered.stored.names)
+            lacks_them = frozen.isdisjoint(self.layout.names)
+        return offered.stored if lacks_them and not self.layout.digests else offered
 
     def positions(self, offered: Layout) -> list[int]:
         """Match a worker's tensors to the tensors of the job's initial model, by name or by order.
@@ -57,6 +70,7 @@ class InitialModel:
         """
         if self.is_framework_known and offered.framework != self.layout.framework:
             return framework_difference(offered.framework, self.layout.framework, "initial_model")
+        offered = self.covered(offered)
         if not self.is_ordered and (missing := set(offered.names) - set(self.layout.names)):
             return f"it has {listed(sorted(missing))}, which initial_model lacks"
         tensors = [self.layout.tensors[position] for position in self.positions(offered)]
@@ -67,7 +81,22 @@ class InitialModel:
                 grown = {(before, after) for before, after in sizes if before != after}
                 if len(own.shape) == len(other.shape) and grown == {(old, len(classes))}:
                     tensors[index] = replace(own, shape=other.shape)
-        return difference(offered.tensors, tensors, "initial_model")
+        problem = difference(offered.tensors, tensors, "initial_model")
+        return problem or self.frozen_difference(offered)
+
+    def frozen_difference(self, offered: Layout) -> str | None:
+        """Compare the frozen tensors that a worker or the initial model knows only by digest."""
+        offered = self.covered(offered)
+        for position, own in enumerate(self.positions(offered)):
+            digest, label = offered.digests.get(position), offered.label(position)
+            if digest and digest != self.digests[own]:
+                return other_base(label, "initial_model")
+            if not digest and own in self.layout.digests:
+                return (
+                    f"{label} must be sent, but initial_model is from a job with upload_frozen = "
+                    "False, which has not stored it. An export of that job has all tensors"
+                )
+        return None
 
 
 class Bootstrap(Round):

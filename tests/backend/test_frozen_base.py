@@ -1,0 +1,100 @@
+"""Keras and PyTorch models whose frozen base stays at the sites, from the job to an export."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from sedna_like import simulate
+from sedna_like.catalog.references import open_model
+from sedna_like.errors import InputError
+from sedna_like.models.formats import load_model
+from tests.support.jobs import finish
+
+pytestmark = pytest.mark.slow
+
+X = np.random.default_rng(0).normal(size=(40, 4)).astype(np.float32)
+DATA = X, (X[:, 0] > 0).astype(np.int64)
+
+
+def keras_estimator(shift=0.0, *, uploads=False):
+    import keras
+
+    from sedna_like.backend import KerasEstimator
+
+    class Tuned(KerasEstimator):
+        upload_frozen = uploads
+
+        def build(self):
+            bias = keras.initializers.Constant(shift)
+            base = keras.layers.Dense(8, bias_initializer=bias, trainable=False, name="base")
+            model = keras.Sequential([keras.Input((4,)), base, keras.layers.Dense(2, name="head")])
+            model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+            return model
+
+    return Tuned
+
+
+def torch_estimator(shift=0.0, *, uploads=False):
+    import torch
+
+    from sedna_like.backend import TorchEstimator
+
+    class Tuned(TorchEstimator):
+        upload_frozen = uploads
+
+        def build(self):
+            model = torch.nn.Sequential()
+            model.base = torch.nn.Linear(4, 8).requires_grad_(False)
+            model.base.bias += shift
+            model.head = torch.nn.Linear(8, 2)
+            return model
+
+        def loss(self, output, target):
+            return torch.nn.functional.cross_entropy(output, target, reduction="none")
+
+    return Tuned
+
+
+@pytest.fixture(params=[torch_estimator, keras_estimator])
+def estimator(request):
+    return request.param
+
+
+def simulated(kind, store, **settings):
+    return simulate(
+        kind, [DATA] * 2, [DATA] * 2, rounds=2, store=store, job="job", seed=3, **settings
+    )
+
+
+def test_a_round_holds_the_head_and_runs_only_on_the_same_base(estimator, tmp_path):
+    whole = simulated(estimator(uploads=True), tmp_path / "whole")
+    last = simulated(estimator(), tmp_path, baselines=True)
+    assert [name[:4] for name in last.names] == ["head", "head"]
+    np.testing.assert_equal(last.weights, whole.weights[2:])
+    assert last.eval_metrics == whole.eval_metrics
+    model = load_model(open_model(tmp_path / "job"), estimator())
+    np.testing.assert_equal(model.backend.get_weights(), whole.weights)
+    with pytest.raises(InputError, match=r"The frozen tensor 'base.bias' has other values"):
+        load_model(open_model(tmp_path / "job"), estimator(1.0))
+
+
+def test_an_export_is_whole_and_can_start_another_job(estimator, tmp_path):
+    from sedna_like.models import export
+
+    last, file = simulated(estimator(), tmp_path), tmp_path / "model.safetensors"
+    export(estimator(), job="job", store=tmp_path, format="safetensors", output=file, data=X)
+    assert len(open_model(file).weights().arrays) == 4
+    again = partial(simulated, store=tmp_path / "again", initial_model=str(file))
+    with pytest.raises(InputError, match="has other values than in initial_model"):
+        again(estimator(1.0))
+    assert again(estimator()).eval_metrics["loss"] < last.eval_metrics["loss"]
+
+
+def test_a_private_site_trains_the_head_and_keeps_its_base(estimator, job, tmp_path):
+    settings = {"epsilon": 8.0, "delta": 1e-5, "ledger": tmp_path / "ledger"}
+    worker = job.worker("a", estimator(), DATA, settings=settings, batch_size=8)
+    last, trained = finish(job.aggregator(workers=1), worker), worker.result()
+    assert not np.array_equal(last.weights[0], job.checkpoints.load(0).weights[0])
+    model = load_model(open_model(last), estimator())
+    np.testing.assert_equal(model.backend.get_weights(), trained.get_weights())
