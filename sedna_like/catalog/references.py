@@ -146,7 +146,7 @@ class StoredModel:
         """Return the weights of a job's checkpoint or a .safetensors file. Other formats raise."""
         if self.checkpoint:
             layout = self.checkpoint._layout
-            names = [tensor.name for tensor in layout.tensors] if layout else None
+            names = [tensor.name for tensor in layout.stored.tensors] if layout else None
             return NamedWeights(self.checkpoint.weights, names, self.framework)
         if self.format != "safetensors":
             raise SetupError(
