@@ -30,6 +30,7 @@ from sedna_like.federated.edge.outbound_table import outbound_summary, outbound_
 from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.federated.edge.site_record import identify
 from sedna_like.federated.edge.tasks import TaskRunner
+from sedna_like.federated.edge.terms import Terms
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import Masker, QueryMasker
 from sedna_like.federated.messages import answer_message, from_json, layout_message, query_from
@@ -80,6 +81,16 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         `valid_data`, this site evaluates every round's global model, and with `valid_data` alone it
         does nothing else. The estimator's `train` gets those `hyperparameters` that it names.
         """
+        return self._run(train_data, valid_data, hyperparameters)
+
+    def _run(
+        self,
+        train_data: Any,
+        valid_data: Any,
+        hyperparameters: dict[str, Any],
+        approved: Terms | None = None,
+    ) -> Any:
+        """Do as `run` does. With the `approved` terms of a hub's job, refuse all other requests."""
         show_progress()
         # dataclasses.replace is not used, because it would call a subclass's constructor.
         given = with_absolute_paths(self, WorkerSettings)
@@ -91,7 +102,7 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         )
         trainer = LocalTrainer(estimator, named, train_data, valid_data, hyperparameters)
         trainer.code = identify(self.estimator)
-        run_blocking(lambda caller: WorkerSession(named, trainer, caller).run())
+        run_blocking(lambda caller: WorkerSession(named, trainer, caller, approved).run())
         return trainer.backend.estimator
 
 
@@ -182,13 +193,22 @@ class WorkerSession(Session):
     `run` is a coroutine, so that one process can hold many workers.
     """
 
-    def __init__(self, settings: WorkerSettings, trainer: LocalTrainer, executor: Executor) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        trainer: LocalTrainer,
+        executor: Executor,
+        approved: Terms | None = None,
+    ) -> None:
         super().__init__(settings, trainer.policy, trainer.data, evaluates=trainer.evaluates)
         self._trainer = trainer
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
         self._terms: tuple[Schema, list[str], bool] | None = None
         self._record = b""
+        self._approved = approved
+        if approved and trainer.budget:
+            trainer.budget.share = approved.epsilon
 
     async def run(self) -> None:
         """Join the job and do its tasks, until this worker has loaded the final global model."""
@@ -237,6 +257,8 @@ class WorkerSession(Session):
 
     async def _answer(self, asked: pb.Query) -> pb.Answer:
         self._tasks.check_job("")  # Only a job without an initial model sends queries.
+        if self._approved:
+            self._approved.check_query(asked)
         query, policy = query_from(asked), self._trainer.policy
         if isinstance(query, ColumnQuery) and "statistics" in policy.masked_only:
             raise SetupError("The aggregator asks for unmasked statistics. Tell the job's owner.")
@@ -258,7 +280,10 @@ class WorkerSession(Session):
     async def _work(self, connection: AggregatorConnection) -> None:
         await self._join(connection)
         while not self._tasks.finished:
-            await self._tasks.perform(await connection.next_task(), connection)
+            task = await connection.next_task()
+            if self._approved:
+                self._approved.check_task(task)
+            await self._tasks.perform(task, connection)
 
     async def _join(self, connection: AggregatorConnection) -> None:
         settings, trainer = self._settings, self._trainer
@@ -279,6 +304,8 @@ class WorkerSession(Session):
             self._answer,
         )
         self._tasks.check_job(welcome.job_id)
+        if self._approved:
+            self._approved.check_welcome(welcome)
         self._check_masking(welcome)
         schema = from_json(welcome.schema, Schema)
         if welcome.declares_categories:

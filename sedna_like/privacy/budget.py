@@ -1,6 +1,7 @@
 """A site's record-level privacy budget: plan a job's noise, and charge each round to the ledger."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -41,6 +42,8 @@ class RecordLevelBudget:
         self.ledger = Ledger(settings.ledger)
         self._job, self._epsilon, self._delta = settings.job, settings.epsilon, settings.delta
         self.clip = float(settings.gradient_clip)
+        self.share = math.inf
+        """The most epsilon that this job may spend, if that is less than all that is left."""
         self._may_lose_ledger = "ledger" in settings.start_afresh
 
     @property
@@ -168,12 +171,15 @@ class RecordLevelBudget:
                     f"Job '{self._job}' was planned with delta {account.plan.delta:g}, so it "
                     f"cannot keep to {self._delta:g}. Give that delta again, or use a new job."
                 )
-            left = self._epsilon - self.ledger.epsilon_beside(account)
+            left = min(
+                self._epsilon - self.ledger.epsilon_beside(account),
+                self.share - (self.spent.epsilon - account.epsilon),
+            )
             if account.plan.epsilon_after(len(account.charges) + 1) > left:
                 raise self._exhausted()
             return account
-        left = self._epsilon - self.ledger.record.epsilon
-        if left < _LEAST_USEFUL_SHARE * self._epsilon:
+        left = min(self._epsilon - self.ledger.record.epsilon, self.share - self.spent.epsilon)
+        if left < _LEAST_USEFUL_SHARE * min(self._epsilon, self.share):
             raise self._exhausted()
         check_delta_below(self._delta, "delta", size.rows, "rows")
         plan = Plan.within(left, self._delta, **vars(size))
@@ -193,5 +199,6 @@ class RecordLevelBudget:
         return BudgetExhaustedError(
             f"The privacy budget does not cover another round: the ledger {self.ledger.path} has "
             f"spent epsilon {rounded_up(self.ledger.record.epsilon)} of {self._epsilon:g}. "
-            "Only this site can allow more, with a larger epsilon."
+            + (f"This job's share is {self.share:g}. " if self.share < math.inf else "")
+            + "Only this site can allow more, with a larger epsilon."
         )

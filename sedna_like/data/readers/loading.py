@@ -1,7 +1,7 @@
 """Load a site's data from a table, an .npz file or a set of images, choosing the right reader."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -98,17 +98,9 @@ def read(
         means = _column_means(training or ())
     if not (is_remote or os.path.lexists(path)):
         raise SetupError(f"There is no data file {path.absolute()}. Check the path.")
-    # Excel saves "Unicode Text" as .txt too, but only a table has columns to name.
-    names_columns = settings.label or settings.features or settings.column_names or settings.text
     try:
-        if open_store(location).walk("") if is_remote else path.is_dir():
-            if settings.text:
-                raise SetupError(f"{location} is a folder, but `text` names columns. Give a table.")
-            return read_image_folder(location, settings)
-        if name.endswith(".npz"):
-            return _read_npz(location, settings)
-        if name.endswith(".txt") and not names_columns:
-            return read_image_index(location, settings)
+        if reader := _reader_unless_table(location, settings):
+            return reader(location, settings)
         # Late, because pandas is slow to import and an aggregator reads no tables.
         from sedna_like.data.readers.table import to_source
         from sedna_like.data.readers.table_formats import read_table
@@ -119,6 +111,26 @@ def read(
             f"{location} does not fit in the memory that this process may use. Give it more, or a "
             "file with fewer rows or columns."
         ) from None
+
+
+def is_table(location: str, settings: ReadingSettings) -> bool:
+    """Return whether `read` takes `location` for a table, and not for arrays or images."""
+    return _reader_unless_table(location, settings) is None
+
+
+def _reader_unless_table(
+    location: str, settings: ReadingSettings
+) -> Callable[[str, ReadingSettings], DataSource] | None:
+    path = Path(location).expanduser()
+    if open_store(location).walk("") if "://" in location else path.is_dir():
+        if settings.text:
+            raise SetupError(f"{location} is a folder, but `text` names columns. Give a table.")
+        return read_image_folder
+    if path.name.lower().endswith(".npz"):
+        return _read_npz
+    # Excel saves "Unicode Text" as .txt too, but only a table has columns to name.
+    names_columns = settings.label or settings.features or settings.column_names or settings.text
+    return read_image_index if path.name.lower().endswith(".txt") and not names_columns else None
 
 
 def _column_means(tables: Sequence[DataSource]) -> dict[str, float]:

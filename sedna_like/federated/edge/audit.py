@@ -7,6 +7,7 @@ import os
 import threading
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,15 @@ class AuditLog:
         await self._record(received=_readable(message))
 
     async def _record(self, **entry: Any) -> None:
+        await in_background(partial(self.record, **entry))
+
+    def record(self, **entry: Any) -> None:
+        """Add a line with the time and these values, and return once it is on the disk."""
         line = msgspec.json.encode({"time": datetime.now(UTC), **entry}).decode()
         if not line.isprintable():
             # JSON itself leaves some line breaks and some of a terminal's controls unescaped.
             line = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in line)
-        await in_background(self._append, f"{line}\n".encode())
+        self._append(f"{line}\n".encode())
 
     def _append(self, line: bytes) -> None:
         try:

@@ -1,0 +1,107 @@
+"""The columns that a site offers of a data set, a job's choice among them, and reading those."""
+
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from sedna_like.data import DataSource
+from sedna_like.data.names import key_of, listed
+from sedna_like.data.readers.loading import is_table, read
+from sedna_like.errors import InputError, SetupError
+from sedna_like.hub.job import Job
+from sedna_like.settings.reading import ReadingSettings
+from sedna_like.site.config import DataSet
+
+
+def offered_columns(data: DataSet) -> list[str]:
+    """Return the columns that a job may use, or none if the data set is not a table.
+
+    This reads the table with pandas, so the service leaves it to a short-lived process.
+    """
+    location = str(data.train_data or data.valid_data)
+    if not is_table(location, data.reading):
+        return []
+    from sedna_like.data.readers.table_formats import read_table
+
+    table = read_table(location, data.reading)
+    # Naming a column in `features` is how a user says that a hidden one is meant to be read.
+    hidden = () if data.reading.features else table.hidden
+    return [table.names[i] for i in sorted(table.used) if i in table.labels or i not in hidden]
+
+
+def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSettings:
+    """Return the site's reading settings, narrowed by a job's choice of columns.
+
+    The job's names are looked up in `offered` alone, and never reach a reader themselves. So an
+    error reads the same for a column that the site keeps back as for one that it does not have.
+    """
+    own, asked = data.reading, ReadingSettings(**job.reading)
+    if not offered:
+        # There, a label would name a folder of masks, or another array of the file.
+        if asked not in (ReadingSettings(), ReadingSettings(label=own.label)):
+            raise SetupError(
+                f"The data set {data.name} is not a table, so a job cannot choose its label or "
+                "columns. Leave them out of the job."
+            )
+        return own
+    columns = {key_of(name): name for name in offered}
+
+    def chosen(names: Iterable[str]) -> tuple[str, ...]:
+        parts = list(_parts(names, columns))
+        if unknown := [name for name in parts if key_of(name) not in columns]:
+            raise SetupError(
+                f"The data set {data.name} does not offer {listed(unknown)}. Choose from "
+                f"{listed(offered)}."
+            )
+        return tuple(columns[key_of(name)] for name in parts)
+
+    labels = chosen([label] if (label := asked.label or own.label) else [])
+    ignored, categories = chosen(asked.ignore), chosen(asked.categories)
+    own_text = chosen(own.text)
+    if texts := [name for name in (*labels, *categories) if name in own_text]:
+        raise SetupError(
+            f"The data set {data.name} keeps {listed(texts)} as text that never leaves, so a job "
+            "cannot have it as a label or as categories."
+        )
+    features = chosen(asked.features)
+    text = chosen(asked.text)
+    if features:  # The reader takes a column of text whether or not it is among the features.
+        ignored += tuple(name for name in own_text if name not in (*features, *text))
+    elif own.features:
+        features = tuple(name for name in offered if name not in labels)
+    return replace(
+        own,
+        label=list(labels),  # type: ignore[arg-type]  # The settings join a list's names.
+        features=features,
+        ignore=(*own.ignore, *ignored),
+        categories=(*own.categories, *categories),
+        text=(*(name for name in own_text if name not in ignored), *text),
+    )
+
+
+def _parts(names: Iterable[str], columns: dict[str, str]) -> Iterator[str]:
+    """Yield each column's name, of settings in which commas may separate several."""
+    for name in names:
+        try:
+            parts = next(csv.reader([" ".join(name.split())], skipinitialspace=True), [])
+        except csv.Error:
+            parts = [name]
+        yield from [name] if key_of(name) in columns else filter(str.strip, parts)
+
+
+def read_for(job: Job, data: DataSet) -> tuple[DataSource | None, DataSource | None]:
+    """Return the training and the validation data that a job gets of a data set."""
+    offered = offered_columns(data)
+    reading = reading_for(job, data, offered)
+    training = read(data.train_data, reading) if data.train_data else None
+    trained_on = None if training is None else [training]
+    validation = read(data.valid_data, reading, training=trained_on) if data.valid_data else None
+    # With another label, a reader could take another row for the header.
+    for source in (each for each in (training, validation) if offered and each is not None):
+        used = (*(source.columns or ()), *source.label_columns)
+        if extra := [name for name in used if key_of(name) not in map(key_of, offered)]:
+            raise InputError(
+                f"The job would get {listed(extra)}, which the data set {data.name} does not "
+                "offer. Give its files the same columns, or choose them with `features`."
+            )
+    return training, validation
