@@ -206,7 +206,7 @@ class WorkerSession(Session):
         self._requires_masking = demands_masking(settings)
         self._terms: tuple[Schema, list[str], bool] | None = None
         self._record = b""
-        self._approved = approved
+        self._approved = self._tasks.approved = approved
         if approved and trainer.budget:
             trainer.budget.share = approved.epsilon
 

@@ -54,8 +54,9 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
         policy |= {"epsilon": job.policy["epsilon"], **budget}
     if policy["epsilon"] and policy["gradient_clip"] == 1:
         policy["gradient_clip"] = job.policy.get("gradient_clip", 1.0)
+    policy["audit_log"] = own / "audit.jsonl"
     worker = WorkerSettings(
-        **policy | {"audit_log": own / "audit.jsonl"},
+        **policy,
         job=job.name,
         name=config.name,
         aggregator=config.hub,

@@ -26,6 +26,7 @@ from sedna_like.federated.edge.connection import (
     model_round,
 )
 from sedna_like.federated.edge.state import StateError
+from sedna_like.federated.edge.terms import Terms
 from sedna_like.federated.edge.trainer import LocalTrainer, TrainRequest, Update
 from sedna_like.federated.masking.worker import MaskedAnswer, Masker
 from sedna_like.federated.results import Result, encode_statistics
@@ -33,7 +34,7 @@ from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.transport.loop import first_of
+from sedna_like.transport.loop import first_of, in_background
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import PackedModel
 
@@ -81,6 +82,8 @@ class TaskRunner:
         """The id of the job that this worker has joined, or '' until a task has given it."""
         self.start_refusal: SetupError | None = None
         """The error with which this site declined to supply the job's initial weights, if any."""
+        self.approved: Terms | None = None
+        """The terms of a hub's job, which allow one global model for each round."""
         self._name = settings.name
         self._trainer = trainer
         self._executor = executor
@@ -125,6 +128,8 @@ class TaskRunner:
         model = await self._fetcher.fetch(task, self._trainer.packings, connection)
         if model is None:
             return
+        if self.approved and task.kind != pb.Task.FINISH:
+            await in_background(self.approved.check_model, task.job_id, model_round(task), model)
         self.held_round, self.final = model_round(task), model if task.final else None
         self._metrics.round.set(self.held_round)
         match task.kind:
