@@ -1,5 +1,6 @@
 """Encode a site's table as the `SiteRows` that an analysis sums over."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -47,12 +48,29 @@ def table_of(analysis: Analysis, data: Any) -> DataSource:
     if hasattr(source, "iloc"):
         source = DataSource(source)
     table = as_table(source) if isinstance(source, DataSource) else None
+    if isinstance(source, DataSource) and source.text:
+        raise SetupError(f"An analysis takes no free text. Leave out {listed(source.text)}.")
     if table is None or not table.columns or np.ndim(table.x) != 2:
         raise SetupError(
             f"The analysis {name_of(analysis)} needs a table with named columns. Give a file such "
             "as a CSV, a DataFrame with its labels as (frame, y), or DataSource(x, y, columns=...)."
         )
-    return table
+    if not table.unrounded:
+        return table
+    x = _unrounded(table.x, table.columns, table.unrounded)
+    y = _unrounded(table.y, table.label_columns, table.unrounded)
+    return replace(table, x=x, y=y, unrounded={})
+
+
+def _unrounded(cells: Any, names: Sequence[str], exact: Mapping[str, Array]) -> Any:
+    """Return float32 `cells` with all their file's digits, unless they have changed since."""
+    if not isinstance(cells, np.ndarray) or cells.dtype != np.float32 or not cells.size:
+        return cells
+    columns = np.array(cells.reshape(len(cells), -1), np.float64, order="F")
+    for name, column in zip(names, columns.T, strict=False):
+        if name in exact and np.array_equal(exact[name].astype(np.float32), column, equal_nan=True):
+            column[:] = exact[name]
+    return columns.reshape(cells.shape)
 
 
 def encoded_inputs(table: DataSource, schema: Schema) -> Array:

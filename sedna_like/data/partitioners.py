@@ -204,7 +204,13 @@ def _rows_by_number(numbers: RowNumbers, count: int) -> list[RowNumbers]:
 
 
 def select_rows(source: DataSource, parts: Iterable[RowNumbers]) -> list[DataSource]:
+    unrounded = {n: cells for n, cells in source.unrounded.items() if len(cells) == len(source)}
     return [
-        replace(source, x=take_rows(source.x, rows), y=take_rows(source.y, rows))
+        replace(
+            source,
+            x=take_rows(source.x, rows),
+            y=take_rows(source.y, rows),
+            unrounded={name: cells[rows] for name, cells in unrounded.items()},
+        )
         for rows in map(np.sort, parts)
     ]

@@ -40,6 +40,8 @@ class DataSource:
     text: tuple[str, ...] = ()
     """The names of the columns of free text. `x` is then an array of their strings, with a second
     axis if there are several. If there are other `columns` too, it is `(strings, table)`."""
+    unrounded: Mapping[str, Array] = field(default_factory=dict)
+    """The float64 cells of each column that `load` has rounded to float32. Analyses use these."""
 
     def __post_init__(self) -> None:
         if _is_list_of_parts(self.x, self.y):
@@ -124,7 +126,8 @@ def needs_float64(column: Array) -> bool:
     That is so if float32 would round values in a column that exceeds 2^24, such as timestamps, or
     would make distinct values equal in a column whose values all lie close together.
     """
-    low, high = float(column.min()), float(column.max())
+    column = column[~np.isnan(column)]
+    low, high = (float(column.min()), float(column.max())) if len(column) else (0, 0)
     largest = max(-low, high)
     if largest > EXACT_IN_FLOAT32:
         return bool((column.astype(np.float32) != column).any())

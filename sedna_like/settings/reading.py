@@ -38,7 +38,8 @@ class ReadingSettings:
     """The columns of free text, such as notes or reviews. They reach the estimator as strings, in
     this order. Neither their names nor their cells enter the job's schema or leave the site."""
     missing: str = "refuse"
-    """What to do with empty cells: refuse, drop (the row), mean (of the column), or a number."""
+    """What to do with empty cells: refuse, drop (the row), mean (of the column), a number, or keep
+    (as NaN). By default they are refused, but kept for an analysis that takes gaps."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a table's numbers, for a file in which it is ambiguous."""
     encoding: str = "utf-8"
@@ -83,8 +84,10 @@ class ReadingSettings:
                 f"mask_values is {list(self.mask_values)}. Give one entry for each class: a number "
                 "such as 128, a range such as 128-255, or a colour such as '#ff0000'."
             )
-        if self.missing not in ("refuse", "drop", "mean") and not _is_number(self.missing):
-            raise SetupError(f"missing is {self.missing!r}. Give refuse, drop, mean or a number.")
+        if self.missing not in ("refuse", "drop", "mean", "keep") and not _is_number(self.missing):
+            raise SetupError(
+                f"missing is {self.missing!r}. Give refuse, drop, mean, keep or a number."
+            )
         if self.decimal not in (None, ".", ","):
             raise SetupError(f"decimal is {self.decimal!r}. Give '.' or ','.")
         try:

@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 
 from sedna_like.data.images import Images
-from sedna_like.data.source import is_frame
+from sedna_like.data.source import DataSource, is_frame
 
 _FRAMEWORKS = {"keras", "sklearn", "tensorflow", "tf_keras", "torch"}
 """The ML libraries whose classes and functions are always hashed by name, never by their code.
@@ -193,6 +193,10 @@ def _pickled_state(value: Any) -> object:
         return None
     if isinstance(state, str):
         return state
+    if isinstance(value, DataSource):
+        # Without these newer fields, a table has the digest that earlier releases have stored.
+        newer = {"unrounded", *(() if value.text else ["text"])}
+        state = (*state[:2], {k: v for k, v in state[2].items() if k not in newer}, *state[3:])
     return [list(part) if isinstance(part, Iterator) else part for part in state]
 
 

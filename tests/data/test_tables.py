@@ -337,7 +337,7 @@ def test_a_fault_is_found_far_down_a_file_that_pandas_reads_in_pieces(read, faul
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"missing": "nan"}, "Give refuse, drop, mean or a number"),
+        ({"missing": "nan"}, "Give refuse, drop, mean, keep or a number"),
         ({"encoding": "ansi-ish"}, "Give one that Python knows"),
         ({"encoding": "zlib"}, "Give one that Python knows"),
         ({"decimal": ";"}, "Give '.' or ','"),

@@ -145,7 +145,7 @@ class Column:
                 numbers = self._numbers(codes, texts, cells)
             else:
                 # If `missing` fills empty cells, a marker such as NA stays a category.
-                if self.is_label or self.table.settings.missing in ("refuse", "drop"):
+                if self.is_label or self.table.settings.missing in ("refuse", "drop", "keep"):
                     kept = "-" if "+" in texts else ""  # Beside +, a dash is a test's result.
                     texts = ["" if t != kept and _GAP.fullmatch(t) else t for t in texts]
                 numbers = self._text_indices(codes, self._in_one_spelling(texts, counts))

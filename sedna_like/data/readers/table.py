@@ -98,6 +98,11 @@ def to_source(
         label_columns=tuple(column.name for column in labels),
         fill_values={name: value for name, value in fill_values.items() if value is not None},
         categories={column.name: column.texts for column in inputs if column.texts is not None},
+        unrounded={
+            column.name: column.numbers
+            for column in (*inputs, *labels)
+            if (np.abs(column.numbers.astype(np.float32) - column.numbers) > 0).any()
+        },
     )
 
 
@@ -274,13 +279,14 @@ def _drop_gaps(file: str, columns: Sequence[Column], *, can_ignore: bool) -> Non
 def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | None:
     """Fill a table column's empty cells with its mean or a fixed number, by the `missing` setting.
 
-    Return the number that was filled in. Return None if no cell was empty, or if the column is
-    text, in which an empty cell becomes the category "".
+    Return the number that was filled in. Return None if no cell was empty, if gaps are kept, or if
+    the column is text, in which an empty cell becomes the category "".
     """
     gaps, file, missing = np.isnan(column.numbers), column.table.file, column.table.settings.missing
-    if not gaps.any():
+    if not gaps.any() or (missing == "keep" and column.texts is None):
         return None
-    logger.warning("%s: filled %d empty cells of %s.", file, gaps.sum(), listed([column.name]))
+    if missing != "keep":
+        logger.warning("%s: filled %d empty cells of %s.", file, gaps.sum(), listed([column.name]))
     if column.texts is not None:
         column.numbers, column.texts = np.where(gaps, 0, column.numbers + 1), ("", *column.texts)
         return None
