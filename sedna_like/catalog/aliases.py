@@ -65,19 +65,29 @@ class Alias:
         self._alias = alias
 
     def last_move(self) -> Move | None:
-        number = self._last_number()
+        number = self.last_number()
         return self._read(number) if number else None
 
-    def point_at(self, version: int, undoes: Callable[[int], bool] | None = None) -> None:
+    def point_at(
+        self,
+        version: int,
+        undoes: Callable[[int], bool] | None = None,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
         """Point the model alias at `version`, retrying if another writer changes it meanwhile.
 
         `undoes` optionally marks earlier versions as rolled back, so that a later rollback skips
         them. It is called with each version number in the alias's history, newest first. Versions
         are marked until it first returns False.
+
+        `check` may raise to prevent the move. The alias moves only if no other writer has moved it
+        since `check` was last called.
         """
         while True:
+            number = self.last_number()
+            check()
             try:
-                last = self.last_move()
+                last = self._read(number) if number else None
                 if last and last.version != version and undoes and undoes(last.version):
                     kept = (move for move in self._standing(last) if not undoes(move.version))
                     undo = next((move.number for move in kept), None)
@@ -86,7 +96,7 @@ class Alias:
                     moved = self.point_at_after(last, version)
             except DamagedError:
                 # Log entries are never replaced, so a damaged one can only be superseded.
-                moved = self._append(self._last_number() + 1, version, undo=None)
+                moved = self._append(number + 1, version, undo=None)
             if moved:
                 return
 
@@ -121,6 +131,12 @@ class Alias:
         history = self._history(self.last_move())
         return next((is_undone for move, is_undone in history if move.version == version), False)
 
+    def has_rolled_back_since(self, number: int) -> bool:
+        """Return whether any entry of the alias's log after entry `number` is a rollback."""
+        # A promotion can be undone by returning to the entry just before it, and a rollback not.
+        later = range(max(number, 1) + 1, self.last_number() + 1)
+        return any(self._read(each).undo != each - 1 for each in later)
+
     def _standing(self, last: Move | None) -> Iterator[Move]:
         return (move for move, is_undone in self._history(last) if not is_undone)
 
@@ -143,7 +159,8 @@ class Alias:
             if number == in_force:
                 in_force = move.undo
 
-    def _last_number(self) -> int:
+    def last_number(self) -> int:
+        """Return the number of the latest entry in the alias's log, or 0 if it has none."""
         return last_moves(self._store, self._name).get(self._alias, 0)
 
     def _append(self, number: int, version: int, undo: int | None) -> bool:

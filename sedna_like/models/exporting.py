@@ -100,6 +100,8 @@ def export(
 
     Raises:
         InputError: The arguments are invalid, or the export fails its check. Nothing is published.
+            Or the export would undo a rollback, or the alias that `model` names has moved since
+            the export began. No alias is moved.
     """
     path = Path(output).expanduser() if output else None
     asked = format or (path and format_named_by(path)) or ("litert" if quantize else None)
@@ -119,6 +121,8 @@ def export(
     if path:
         files.check_destination(path, chosen)
     model_store, settings = ModelStore(models), ReadingSettings.of(reading)
+    target = Alias(model_store._store, name, alias) if alias else None
+    moves_before = target.last_number() if target else 0
     stored = open_round_or_model(job=job, store=store, round=round, model=model, models=models)
     if isinstance(data, str | Path):
         data = read(data, settings, stored.schema)
@@ -151,10 +155,28 @@ def export(
         artifact = replace(artifact, metrics=_measure(exported, original, data, gate))
         if quantize and has_one_input:
             check_keeps_classes(original, exported, data)
+
+    def check_current() -> None:
+        """Raise if the export has been overtaken, as it can be in the minutes that it takes."""
+        _check_source_unmoved(stored, model, models)
+        if target and target.has_rolled_back_since(moves_before):
+            raise InputError(
+                f"{name}@{alias} was rolled back while this export ran, so it stays as it is. "
+                "Export again if this model is still wanted."
+            )
+
+    check_current()
     version = model_store.put(name, artifact, origin=origin)
-    if alias:
+    if target:
+        with suppress(DamagedError):  # A damaged log is superseded.
+            if target.has_rolled_back(version.number):
+                raise InputError(
+                    f"This export is the same as {version}, from which {name}@{alias} was rolled "
+                    "back, so the alias stays as it is. To return to that version, promote it."
+                )
+        model_store._check_store(name)
         is_withdrawn = partial(_is_withdrawn, model_store, name, model or "", models)
-        model_store._point(alias, version, is_withdrawn if model else None)
+        target.point_at(version.number, is_withdrawn if model else None, check_current)
     if path:
         model_store.download(version, path)
     return version
@@ -215,6 +237,17 @@ def _measure(exported: Model, source: Model, data: Any, gate: Gate) -> dict[str,
     if unmet := gate.unmet(base, own, classes):
         raise InputError(f"The export is not published: its {', and its '.join(unmet)}.")
     return own
+
+
+def _check_source_unmoved(stored: StoredModel, reference: str | None, models: str | Path) -> None:
+    """Raise if `reference` is an alias that no longer points at `stored`, the export's source."""
+    if stored.version and (found := find_version(reference, models)) and found[1].is_alias:
+        now = VersionStore(found[0]).resolve(str(found[1]))
+        if now.number != stored.version.number:
+            raise InputError(
+                f"{found[1]} has moved from {stored.version} to {now} while this export ran, so "
+                "the export is out of date. Export again."
+            )
 
 
 def _is_withdrawn(

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from numbers import Real
@@ -160,11 +160,9 @@ class ModelStore(VersionStore):
             version = replace(version, number=version.number + 1)
         return version
 
-    def _point(
-        self, alias: str, version: ModelVersion, undoes: Callable[[int], bool] | None = None
-    ) -> None:
+    def _point(self, alias: str, version: ModelVersion) -> None:
         self._check_store(version.name)
-        Alias(self._store, version.name, alias).point_at(version.number, undoes)
+        Alias(self._store, version.name, alias).point_at(version.number)
 
     def _check_store(self, name: str) -> None:
         """Check once that the storage has conditional writes, which concurrent writers need."""

@@ -1,16 +1,21 @@
 """Choose a job's best round by a metric, even if not every site evaluates every round."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
+from sedna_like.errors import DamagedError
 from sedna_like.metrics.statistics import class_of
-from sedna_like.storage.records import Contribution, EvaluationRecord
+from sedna_like.storage.records import Contribution, EvaluationRecord, Manifest
 from sedna_like.storage.round_store import RoundStore, unless_damaged
 
 ROUNDS_AWAITED = 2
 """How many rounds in a row the choice of a job's best round waits for a site that has stopped
 evaluating. Those rounds cannot become the best. If the site stays away longer, later rounds are
 compared without it."""
+_CATCH_UP_ATTEMPTS = 100
+_CATCH_UP_ROUNDS = 1_000
 
 
 @dataclass
@@ -173,6 +178,55 @@ def find_best(round_store: RoundStore, goal: str, last: int) -> BestRound:
     if best.round is not None and best.round not in stored:
         best = _best_of(round_store, goal, {round for round in stored if round <= last})
     return best
+
+
+def follow_job(
+    round_store: RoundStore, generations: dict[int, int], goal: str | None
+) -> Iterator[Manifest]:
+    """Yield a job's best round by `goal`, or its last if that is None, and then its successors.
+
+    A running job may prune a round's weights before a reader gets them. That reader asks for the
+    next manifest, which costs only the reading of the rounds stored since, so it catches up with
+    the job. Nothing more is yielded once the answer stays the same. `generations` is the store's
+    list of rounds, and gains the later ones.
+    """
+    best, previous = BestRound(goal or ""), None
+    for _ in range(_CATCH_UP_ATTEMPTS):
+        if goal:
+            _consider_new(best, round_store, generations)
+        wanted = best.round if goal else max(generations)
+        if wanted is None or wanted == previous:
+            break
+        yield round_store.manifest(wanted, generations[wanted])
+        previous, following = wanted, max(generations) + 1
+        # One by one, since a long job stores several rounds while all its rounds are listed.
+        with suppress(DamagedError):
+            for round in range(following, following + _CATCH_UP_ROUNDS):
+                generations[round] = round_store.manifest(round, 0).generation
+    else:
+        return
+    if goal and (kept := find_best(round_store, goal, max(generations)).round) is not None:
+        yield round_store.manifest(kept, generations[kept])
+
+
+def _consider_new(best: BestRound, round_store: RoundStore, generations: dict[int, int]) -> None:
+    """Show `best` the stored evaluations of the rounds after the last one that it has seen."""
+
+    def read(round: int) -> EvaluationRecord | None:
+        manifest = unless_damaged(round_store.manifest, round, generations[round])
+        return manifest and unless_damaged(round_store.evaluation, manifest)
+
+    gap: list[int] = []
+    for round in range(best._considered + 1, max(generations) + 1):
+        if round not in generations:
+            continue
+        if (found := read(round)) is None:
+            gap.append(round)
+            continue
+        # Evaluations are stored in order, so only now is it certain which earlier ones exist.
+        for record in chain(filter(None, map(read, gap)), [found]):
+            best.consider(record)
+        gap = []
 
 
 def _best_of(round_store: RoundStore, goal: str, rounds: Container[int]) -> BestRound:
