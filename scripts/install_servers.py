@@ -16,6 +16,7 @@ SERVERS = [
     "kubernetes-server 1.34.*",
     "minio-server",
     "prometheus",
+    "seaweedfs",
 ]
 # Older releases of Debian and Ubuntu have promtool in the first package, and newer in the second.
 PROMTOOL_PACKAGES = "?narrow(?or(?exact-name(prometheus),?exact-name(promtool)),?version(.))"

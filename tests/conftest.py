@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.jobs import Job, RelayedJob
-from tests.support.minio_server import MinioServer
+from tests.support.minio_server import MinioServer, SeaweedServer
 from tests.support.processes import COMMAND, Process
 
 # Run in the background, pytest inherits an ignored SIGINT, and would pass that to its children.
@@ -49,18 +49,39 @@ def minio(tmp_path_factory):
     server.process.kill()
 
 
+@pytest.fixture(scope="session")
+def seaweed_server(tmp_path_factory):
+    server = SeaweedServer(tmp_path_factory.mktemp("seaweed"))
+    yield server
+    server.process.kill()
+
+
+def _empty_place(server, monkeypatch):
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{server.new_bucket()}/some/prefix"
+
+
 @pytest.fixture
 def s3(minio, monkeypatch):
     """The URL of an empty place in MinIO, with the environment set for it."""
-    for name, value in minio.environment.items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{minio.new_bucket()}/some/prefix"
+    return _empty_place(minio, monkeypatch)
 
 
-@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture
+def seaweed(seaweed_server, monkeypatch):
+    """The URL of an empty place in SeaweedFS, with the environment set for it."""
+    return _empty_place(seaweed_server, monkeypatch)
+
+
+@pytest.fixture(
+    params=["folder", *(pytest.param(each, marks=pytest.mark.slow) for each in ("s3", "seaweed"))]
+)
 def location(request, tmp_path):
     """An empty store of each kind."""
-    return request.getfixturevalue("s3") if request.param == "s3" else str(tmp_path / "store")
+    if request.param == "folder":
+        return str(tmp_path / "store")
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

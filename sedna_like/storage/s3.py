@@ -2,22 +2,19 @@
 
 import base64
 import hashlib
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, BinaryIO, cast
-from urllib.parse import unquote, urlsplit
 
-import certifi
 import numpy as np
 import urllib3
 from minio import Minio
 from minio.error import MinioException, S3Error, ServerError
 
 from sedna_like.errors import InputError, UnavailableError, printable
-from sedna_like.settings.address import Address, proxy_for
+from sedna_like.storage.s3_access import Connections, RenewedKeys, Server, find_keys
 from sedna_like.weights.packing import Bytes, allocate
 
 # minio's defaults would wait half an hour for a hung server.
@@ -41,6 +38,11 @@ _READ_BYTES = 2**24
 _SLICE_BYTES = 2**18
 _SIGNATURE_LIFE = timedelta(hours=1)
 
+_GIVE_KEYS = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL for a server other than "
+    "Amazon's. Or give the pod or task a role. For an EC2 instance's own role, set "
+    "AWS_EC2_METADATA_DISABLED=false."
+)
 _CHECK_KEYS = "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
 _CHECK_TOKEN = "Give a fresh AWS_SESSION_TOKEN with its keys, or keys that do not expire."
 _CHECK_REGION = "Set AWS_REGION to the bucket's region."
@@ -62,6 +64,7 @@ _REMEDIES = {
     "AuthorizationHeaderMalformed": _CHECK_REGION,
     "AuthorizationQueryParametersError": _CHECK_REGION,
     "IllegalLocationConstraintException": _CHECK_REGION,
+    "InvalidRegionName": f"{_CHECK_REGION} For Cloudflare R2, that is auto.",
     "PermanentRedirect": _CHECK_REGION,
     "RequestTimeTooSkewed": "Set this machine's clock.",
     "InvalidObjectState": "Restore the object from its archive.",
@@ -81,27 +84,25 @@ class S3Store:
             )
         self._bucket = bucket
         self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
-        # Keys come from the environment alone, so no metadata service is ever asked.
-        access_key = _variable("AWS_ACCESS_KEY_ID", "ACCESS_KEY_ID")
-        secret_key = _variable("AWS_SECRET_ACCESS_KEY", "SECRET_ACCESS_KEY")
-        if not (access_key and secret_key):
-            raise InputError(
-                f"Cannot use {self.url()} without keys. Set AWS_ACCESS_KEY_ID and "
-                "AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL for a server other than Amazon's."
-            )
-        self._endpoint, secure = _endpoint()
+        server = Server.from_environment()
+        self._endpoint = server.host
         self._needs_checksums = False
         with self._explained():
-            self._http = _connections_to(self._endpoint, secure)
+            self._keys = find_keys(server)
+            if self._keys is None:
+                raise InputError(f"Cannot use {self.url()} without keys. {_GIVE_KEYS}")
+            self._http = Connections(server.url, timeout=TIMEOUT, retries=RETRY, maxsize=4)
             self._client = Minio(
-                endpoint=self._endpoint,
-                access_key=access_key,
-                secret_key=secret_key,
-                session_token=_variable("AWS_SESSION_TOKEN"),
-                secure=secure,
-                region=_variable("AWS_REGION", "AWS_DEFAULT_REGION"),
+                endpoint=server.host,
+                credentials=self._keys,
+                secure=server.secure,
+                region=server.region,
                 http_client=self._http,
             )
+        if server.style == "virtual":
+            self._client.enable_virtual_style_endpoint()  # type: ignore[no-untyped-call]
+        elif server.style == "path":
+            self._client.disable_virtual_style_endpoint()  # type: ignore[no-untyped-call]
 
     def put(self, key: str, parts: Iterable[bytes | memoryview], size: int | None = None) -> None:
         if size is None or self._needs_checksums:
@@ -113,7 +114,7 @@ class S3Store:
                 return
             reader = cast(BinaryIO, _PartsReader(parts))
             # S3 can fail to join the parts after answering 200, which minio takes for success.
-            if not self._client.put_object(self._bucket, self._prefix + key, reader, size).etag:
+            if not self._client.put_object(**self._named(key), data=reader, length=size).etag:
                 raise UnavailableError(f"The server has not joined the parts of {self.url(key)}.")
 
     def create(self, key: str, content: bytes) -> bool:
@@ -131,7 +132,7 @@ class S3Store:
     def read(self, key: str) -> Bytes | None:
         with self._explained():
             try:
-                response = self._client.get_object(self._bucket, self._prefix + key)
+                response = self._client.get_object(**self._named(key))
             except S3Error as error:
                 if error.code == "NoSuchKey":
                     return None
@@ -153,15 +154,20 @@ class S3Store:
 
     def delete(self, key: str) -> None:
         with self._explained():
-            self._client.remove_object(self._bucket, self._prefix + key)
+            self._client.remove_object(**self._named(key))
 
     def url(self, key: str = "") -> str:
         return f"s3://{self._bucket}/{self._prefix}{key}".rstrip("/")
 
+    def _named(self, key: str) -> dict[str, Any]:
+        return {"bucket_name": self._bucket, "object_name": self._prefix + key}
+
     def _list(self, folder: str, *, recursive: bool) -> list[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         with self._explained():
-            found = self._client.list_objects(self._bucket, prefix, recursive)
+            found = self._client.list_objects(
+                bucket_name=self._bucket, prefix=prefix, recursive=recursive
+            )
             # A console's "create folder" makes an empty object with the folder's own name.
             names = {str(item.object_name) for item in found} - {prefix}
         return sorted(name.removeprefix(self._prefix) for name in names)
@@ -184,7 +190,7 @@ class S3Store:
             headers = headers | {"Content-MD5": _checksum(parts)}
         response = self._http.request(
             "PUT",
-            self._client.presigned_put_object(self._bucket, self._prefix + key, _SIGNATURE_LIFE),
+            self._client.presigned_put_object(**self._named(key), expires=_SIGNATURE_LIFE),
             body=cast(Iterable[bytes], list(slices) if can_repeat else slices),
             headers=headers | {"Content-Length": str(size)},
             retries=RETRY if can_repeat else False,
@@ -209,8 +215,14 @@ class S3Store:
             raise
         except S3Error as error:
             said = printable(f"{error.code} ({error.message})")
-            if error.code in _REMEDIES:
-                raise InputError(f"{problem}: {said}. {_REMEDIES[error.code]}") from None
+            remedy = _REMEDIES.get(error.code or "", "")
+            if isinstance(self._keys, RenewedKeys) and remedy.endswith((_CHECK_KEYS, _CHECK_TOKEN)):
+                self._keys.forget()
+                if remedy == _CHECK_TOKEN:
+                    raise UnavailableError(f"{problem}: {said}. The keys are renewed.") from None
+                remedy = "The role must be allowed to list, get, put and delete there."
+            if remedy:
+                raise InputError(f"{problem}: {said}. {remedy}") from None
             raise UnavailableError(f"{problem}: {said}.") from None
         except urllib3.exceptions.HTTPError as error:
             # Only the cause is shown, since urllib3's own text can hold a presigned URL.
@@ -237,37 +249,6 @@ class S3Store:
             ) from None
 
 
-def _endpoint() -> tuple[str, bool]:
-    """Return the S3 server's HOST[:PORT] from the environment, and whether it uses TLS."""
-    names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL")
-    text = _variable(*names) or "s3.amazonaws.com"
-    with suppress(ValueError):
-        url = urlsplit(text if "://" in text else f"https://{text}")
-        if url.scheme in ("http", "https") and url.hostname and not url.path.strip("/"):
-            return url.netloc.rpartition("@")[2], url.scheme == "https"
-    raise InputError(
-        "AWS_ENDPOINT_URL is not a server's URL. Write https://HOST[:PORT] or http://HOST[:PORT], "
-        "and put the bucket in the location: s3://bucket/prefix."
-    )
-
-
-def _connections_to(endpoint: str, secure: bool) -> urllib3.PoolManager:
-    options: dict[str, Any] = {"timeout": TIMEOUT, "retries": RETRY, "maxsize": 4}
-    if not secure:
-        return urllib3.PoolManager(**options)
-    # OpenSSL reads SSL_CERT_FILE by itself. Without it, Python on macOS knows no authority.
-    options["ssl_context"] = context = urllib3.util.create_urllib3_context()
-    context.load_default_certs()
-    if not _variable("SSL_CERT_FILE"):
-        context.load_verify_locations(certifi.where())
-    server = urlsplit(f"//{endpoint}")
-    if (proxy := proxy_for(Address(server.hostname or "", server.port or 443))) is None:
-        return urllib3.PoolManager(**options)
-    login = urllib3.util.parse_url(proxy.url).auth
-    headers = urllib3.make_headers(proxy_basic_auth=login and unquote(login))
-    return urllib3.ProxyManager(f"http://{proxy.address}", proxy_headers=headers, **options)
-
-
 def _checksum(parts: Iterable[bytes | memoryview]) -> str:
     digest = hashlib.md5(usedforsecurity=False)
     for part in parts:
@@ -284,11 +265,6 @@ def _body_of(response: urllib3.BaseHTTPResponse) -> Bytes:
         data[filled : filled + len(piece)] = np.frombuffer(piece, np.uint8)
         filled += len(piece)
     return data
-
-
-def _variable(*names: str) -> str | None:
-    # A Secret that was made from a file often ends in a newline.
-    return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
 
 
 class _PartsReader:

@@ -6,14 +6,17 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import urllib3
 
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.models import ModelStore
 from sedna_like.storage import s3 as s3_module
+from sedna_like.storage.s3_access import Server
 from sedna_like.storage.store import open_store
 from tests.support.proxy import Proxy
 from tests.support.tls import Folders
@@ -111,6 +114,7 @@ def test_a_create_in_doubt_is_settled_by_reading(answering, doubt):
     ("answer", "kind", "message"),
     [
         (error(400, "AuthorizationQueryParametersError"), InputError, "AWS_REGION"),
+        (error(400, "InvalidRegionName"), InputError, "R2, that is auto"),
         (error(400, "ExpiredToken"), InputError, "AWS_SESSION_TOKEN"),
         (error(404, "NoSuchBucket"), InputError, "Create the bucket"),
         (error(501, "NotImplemented"), InputError, "conditional writes"),
@@ -204,6 +208,35 @@ def test_a_server_is_reached_through_https_proxy(request, server, tmp_path, monk
         assert request.getfixturevalue("answering")(ok()).create("a", b"")
 
 
+def test_no_proxy_may_name_the_host_that_is_dialled(server, monkeypatch):
+    routes = []
+
+    def record(manager, method, url, **_):
+        routes.append((urlsplit(url).hostname, isinstance(manager, urllib3.ProxyManager)))
+        return urllib3.HTTPResponse(status=200)
+
+    monkeypatch.setattr(urllib3.PoolManager, "urlopen", record)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://s3.example.test")
+    monkeypatch.setenv("AWS_S3_ADDRESSING_STYLE", "virtual")
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{server.server_port}")
+    for exempt in ("other.test", "bucket.s3.example.test", "s3.example.test"):
+        monkeypatch.setenv("no_proxy", exempt)
+        open_store("s3://bucket").put("a", [b""])
+    assert routes == [("bucket.s3.example.test", proxied) for proxied in (True, False, False)]
+
+
+@pytest.mark.parametrize(
+    ("host", "region"),
+    [("obs.cn-north-4.myhuaweicloud.com", "cn-north-4"), ("cos.ap-x.myqcloud.com", "ap-x")],
+)
+def test_a_server_that_refuses_a_bucket_in_the_path_is_known_by_name(monkeypatch, host, region):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", host)
+    assert Server.from_environment() == (host, True, region, "virtual")
+    monkeypatch.setenv("AWS_S3_ADDRESSING_STYLE", "other")
+    with pytest.raises(InputError, match="Give auto, virtual or path"):
+        Server.from_environment()
+
+
 @pytest.mark.parametrize(
     "endpoint", ["http://127.0.0.1/bucket", "s3://bucket", "http://[", "http://"]
 )
@@ -230,7 +263,9 @@ def test_keys_in_a_location_are_refused_without_being_shown():
 
 
 @pytest.mark.slow
-def test_an_object_beyond_a_single_put_goes_in_parts(s3, monkeypatch):
+@pytest.mark.parametrize("kind", ["s3", "seaweed"])
+def test_an_object_beyond_a_single_put_goes_in_parts(request, kind, monkeypatch):
+    s3 = request.getfixturevalue(kind)
     monkeypatch.setattr(s3_module, "LARGEST_SINGLE_PUT_BYTES", 0)
     content, store = np.random.default_rng(0).bytes(11 * 2**20), open_store(s3)
     store.put("a", iter([content[:7], memoryview(content)[7:]]), len(content))
@@ -238,7 +273,9 @@ def test_an_object_beyond_a_single_put_goes_in_parts(s3, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_listing_goes_past_a_page_without_a_region_and_with_odd_keys(s3, monkeypatch):
+@pytest.mark.parametrize("kind", ["s3", "seaweed"])
+def test_a_listing_goes_past_a_page_without_a_region_and_with_odd_keys(request, kind, monkeypatch):
+    s3 = request.getfixturevalue(kind)
     monkeypatch.delenv("AWS_REGION")
     store, keys = open_store(s3), [f"a/{number:04d} +%20@é" for number in range(1002)]
     with ThreadPoolExecutor(4) as pool:

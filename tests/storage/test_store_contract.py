@@ -1,4 +1,4 @@
-"""What every store does. Each test runs against a folder and against MinIO."""
+"""What every store does. Each test runs against a folder, MinIO and SeaweedFS."""
 
 from concurrent.futures import ThreadPoolExecutor
 
