@@ -32,7 +32,7 @@ from sedna_like.data.schema.description import Description
 from sedna_like.data.schema.encoding import Schema, differing_parts, stored_schema
 from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.settings.checks import check_name
-from sedna_like.storage.checkpoints import Checkpoint, find_round, read_checkpoint
+from sedna_like.storage.checkpoints import Checkpoint, Checkpoints, find_round, read_checkpoint
 from sedna_like.storage.round_store import RoundStore, parse_tensors
 from sedna_like.storage.store import open_store, split_location
 from sedna_like.weights.layout import PYTORCH, Array, Layout, framework_difference
@@ -218,7 +218,11 @@ def open_from_store(reference: str, models: str | Path | None = None) -> StoredM
 def _open_round(store: str | Path, job: str, round: Any) -> StoredModel:
     check_name(job, "job")
     rounds = RoundStore(open_store(store), job)
-    manifest = find_round(rounds, None if round in ("", "last") else round)
+    wanted = None if round in ("", "last") else round
+    manifest = find_round(rounds, None if wanted == "best" else wanted)
+    if wanted == "best" or (wanted is None and manifest.settings.get("keep_last")):
+        # The weights are read at once, since a running job may prune them before they are used.
+        return StoredModel.of_round(Checkpoints(store, job).load(wanted), job)
     return StoredModel.of_round(read_checkpoint(rounds, manifest), job)
 
 

@@ -204,7 +204,8 @@ class Coordinator(RoundServer):
         self._record_entries: tuple[RecordEntry, ...] = ()
         self._best = BestRound(settings.best_metric or "")
         self._evaluation: EvaluationRecord | None = None
-        self._hooked_round: int | None = None
+        self._unhooked: dict[int, tuple[Manifest, EvaluationRecord | None]] = {}
+        """The stored rounds that `after_round` has yet to get, each with its evaluation."""
         self._serve_until = 0.0
 
     async def resume(self, *, lingers: bool) -> None:
@@ -261,8 +262,7 @@ class Coordinator(RoundServer):
             if closed and closed.kind == TaskKind.EVALUATE:
                 await self._store_evaluation(closed)
                 continue
-            if not self.state.is_evaluating:
-                await self._call_hook()
+            await self._call_hook()
             if closed:
                 await self._store_round(closed)
             elif self.state.is_over(now) and now >= self._serve_until:
@@ -372,6 +372,8 @@ class Coordinator(RoundServer):
         )
         self._publisher.publish(published, hyperparameters)
         self._states = {each: self._states.get(each, latest) for each in self._publisher.rounds}
+        if self._code.after_round:
+            self._unhooked[round] = latest.manifest, None
         self.metrics.round.set(round)
         self.metrics.round_started.set_to_current_time()
         may_stop = self._is_out_of_patience(round)
@@ -423,6 +425,8 @@ class Coordinator(RoundServer):
     def _take_evaluation(self, record: EvaluationRecord) -> None:
         """Update the best round from an evaluation, and stop the job if `patience` is used up."""
         self._evaluation = record if record.round == self.state.stored_round else None
+        if record.round in self._unhooked:
+            self._unhooked[record.round] = self._unhooked[record.round][0], record
         self.metrics.show_model("evaluation", record)
         best = self._best
         if best.goal and (obstacle := best.consider(record)):
@@ -439,19 +443,28 @@ class Coordinator(RoundServer):
     def _rounds_to_keep(self) -> set[int | None]:
         """Return the numbers of the rounds whose stored models must survive pruning.
 
-        They are the round with the best metric so far, and the round that workers are evaluating.
+        They are the round with the best metric so far, the round that workers are evaluating, and
+        those that `after_round` has yet to get.
         """
-        return {self._best.round, self.state.round_in_evaluation}
+        return {self._best.round, self.state.round_in_evaluation, *self._unhooked}
 
     def _is_out_of_patience(self, round: int) -> bool:
         patience = self._settings.patience
         return patience is not None and self._best.rounds_without_gain(round) >= patience
 
     async def _call_hook(self) -> None:
-        hook, round = self._code.after_round, self.state.stored_round
-        if hook and round != self._hooked_round:
-            self._hooked_round = round
-            checkpoint = self._checkpoint()
+        """Give `after_round` each stored round in order, up to the one that is being evaluated.
+
+        A buffered job stores later rounds meanwhile. Their models wait in the store, not in memory.
+        """
+        hook, evaluating = self._code.after_round, self.state.round_in_evaluation
+        while hook and self._unhooked and (round := min(self._unhooked)) != evaluating:
+            manifest, evaluation = self._unhooked.pop(round)
+            if round in self._states:
+                model = self._states[round].model
+            else:
+                model = await self._store.read(self._store.rounds.model, manifest)
+            checkpoint = checkpoint_of(manifest, model, evaluation, self._record_log())
             # The hook gets copies, because these arrays are being sent to the workers.
             checkpoint = replace(checkpoint, weights=[array.copy() for array in checkpoint.weights])
             await asyncio.wrap_future(

@@ -1,6 +1,6 @@
 """Read what a job has stored: each round's model, metrics and audit trail."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from sedna_like.metrics.intervals import CalibrationPoint, Interval, calibration
 from sedna_like.metrics.reporting import worst_sites
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.checks import check_name
-from sedna_like.storage.best import find_best
+from sedna_like.storage.best import follow_job
 from sedna_like.storage.job_record import JobRecord, RecordLog
 from sedna_like.storage.records import (
     Contribution,
@@ -172,16 +172,15 @@ class Checkpoints:
             InputError: There is no such round.
             DamagedError: The round's weights were pruned from the store, or are corrupt.
         """
-        while True:
-            manifest = find_round(self._round_store, round)
+        damage = None
+        for manifest in _candidates(self._round_store, round):
             try:
                 model = self._round_store.model(manifest)
-            except DamagedError:
-                # A running job may have pruned it since, in favour of a newer last or best.
-                if find_round(self._round_store, round) == manifest:
-                    raise
+            except DamagedError as error:
+                damage = error  # A running job may have pruned it, for a newer last or best.
             else:
                 return read_checkpoint(self._round_store, manifest, model)
+        raise damage or _no_best_error(self._round_store)
 
 
 def read_history(store: str | Path, job: str) -> list[Checkpoint]:
@@ -231,29 +230,26 @@ def rows_of(worker: str) -> str:
     return f"each row of {worker}"
 
 
-def find_round(round_store: RoundStore, round: int | Literal["best"] | None) -> Manifest:
-    """Read the stored record (`Manifest`) of one of a job's rounds.
+def find_round(round_store: RoundStore, round: int | None) -> Manifest:
+    """Read the stored record (`Manifest`) of a job's round, or of its last if `round` is None."""
+    return next(_candidates(round_store, round))
 
-    `round` is the round's number, "best" for the round with the best evaluation, or None for the
-    last round.
-    """
+
+def _candidates(round_store: RoundStore, round: int | Literal["best"] | None) -> Iterator[Manifest]:
+    """Return the manifest that `round` stands for, and those that replace it as the job goes on."""
     generations = round_store.generations()
     if not generations:
         raise _no_rounds_error(round_store)
     last = max(generations)
-    wanted = last if round is None else round
-    if wanted == "best":
-        goal = round_store.manifest(last, generations[last]).settings.get("best_metric")
-        best = find_best(round_store, str(goal), last).round if goal else None
-        if best is None:
-            raise InputError(
-                f"{round_store.url()} has no best round. Give the aggregator a best_metric that "
-                "the workers' evaluations report."
-            )
-        wanted = best
-    if wanted not in generations:
+    if round is None:
+        return follow_job(round_store, generations, None)
+    if round == "best":
+        if not (goal := round_store.manifest(last, generations[last]).settings.get("best_metric")):
+            raise _no_best_error(round_store)
+        return follow_job(round_store, generations, str(goal))
+    if round not in generations:
         raise InputError(f"There is no round {round!r} in {round_store.url()}. The last is {last}.")
-    return round_store.manifest(wanted, generations[wanted])
+    return iter([round_store.manifest(round, generations[round])])
 
 
 def read_checkpoint(
@@ -363,3 +359,10 @@ def _no_rounds_error(round_store: RoundStore) -> InputError:
         f"The jobs in that store are: {jobs}." if jobs else "Check the store and the job's name."
     )
     return InputError(f"There are no rounds in {round_store.url()}. {remedy}")
+
+
+def _no_best_error(round_store: RoundStore) -> InputError:
+    return InputError(
+        f"{round_store.url()} has no best round. Give the aggregator a best_metric that the "
+        "workers' evaluations report."
+    )

@@ -288,3 +288,17 @@ def test_an_update_that_arrives_while_a_round_is_reduced_counts_next(job, caplog
     wait_until(lambda: 2 in job.checkpoints.rounds() or running[0].future.done())
     end(running, fast, slow)
     assert bases(job) == [{"fast": 0}, {"slow": 0}]
+
+
+def test_the_hook_gets_every_round_in_order_with_its_evaluation(job):
+    fast, slow, seen = Paced(1), Paced(-100), []
+    running = start(job, fast, slow, rows(1), rounds=6, keep_last=1, after_round=seen.append)
+    wait_until(lambda: seen)
+    let_go(job, fast, 5)
+    assert [each.round for each in seen] == [0]  # The slow site holds up round 1's evaluation.
+    let_go(job, slow)
+    end(running, fast, slow)
+    history = read_history(job.store, job.name)
+    assert [each.eval_metrics for each in seen] == [each.eval_metrics for each in history]
+    assert seen[1].eval_metrics and not seen[2].eval_metrics
+    assert [each.weights[0][0] for each in seen[:6]] == [0, 1, 2, 3, 4, 5]

@@ -4,8 +4,10 @@ from datetime import UTC, datetime
 import pytest
 
 from sedna_like import Checkpoints, simulate
+from sedna_like.catalog.references import open_model
 from sedna_like.storage.best import BestRound
 from sedna_like.storage.records import Contribution, EvaluationRecord
+from sedna_like.storage.round_store import RoundStore
 from tests.support.jobs import Adder, rows
 
 AWAY, NAN, NEW = "is absent", "answers without the metric", "has not joined"
@@ -82,3 +84,31 @@ def test_a_job_and_its_store_agree_on_the_best_round_after_pruning(tmp_path):
 
 def test_rounds_that_nobody_has_evaluated_use_up_no_patience():
     assert judged([1, 3, 2, 2], [1, 1, 1, 1], every=40) == (40, 2)
+
+
+@pytest.mark.parametrize("label", ["best", "last"])
+def test_a_reader_catches_up_with_a_job_that_prunes(tmp_path, monkeypatch, label):
+    def run_to(rounds):
+        settings = {"job": "j", "best_metric": "max:level", "keep_last": 1}
+        simulate(Adder, [rows(3)], [rows(3)], store=tmp_path, rounds=rounds, **settings)
+
+    def pruning_first(store, manifest):
+        """Let the job go on between the reader's choice of a round and its read of the weights."""
+        if len(costs) < 2:
+            with monkeypatch.context() as patch:
+                patch.setattr(RoundStore, "model", read_model)
+                patch.setattr(RoundStore, "manifest", read_manifest)
+                run_to(manifest.round + 3)
+        costs.append(len(reads))
+        reads.clear()
+        return read_model(store, manifest)
+
+    run_to(20)
+    read_model, read_manifest, reads, costs = RoundStore.model, RoundStore.manifest, [], []
+    monkeypatch.setattr(RoundStore, "model", pruning_first)
+    monkeypatch.setattr(RoundStore, "manifest", lambda *a: reads.append(a) or read_manifest(*a))
+    stored = open_model(f"{tmp_path}/j@{label}")
+    assert len(costs) == 3 and max(costs[1:]) < 10  # Only the new rounds are read.
+    monkeypatch.setattr(RoundStore, "model", read_model)
+    run_to(30)
+    assert stored.checkpoint.round == stored.weights().arrays[0][0] == 26
