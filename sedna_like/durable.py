@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
@@ -24,6 +25,9 @@ DRAFT_PREFIX = ".sedna-like-draft-"
 
 _FOLDER_SUFFIX = ".folder"
 _SYNC_EVERY_BYTES = 2**24
+_REPLACE_PAUSES_SECONDS = tuple(0.01 * 2**attempt for attempt in range(10))
+_CLOSED_DRAFT_SECONDS = 60
+"""On Windows, the age after which a closed draft cannot be one that its writer is still moving."""
 _FULL = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "XMinioStorageFull")
 
 
@@ -61,7 +65,7 @@ def write_file(
         if sys.platform == "win32":
             file.close()  # an open file cannot be moved there
         try:
-            (os.replace if overwrite else _link)(draft, path)
+            (_replace if overwrite else _link)(draft, path)
         finally:
             # Also if the file was there: its writer may have been killed just before this.
             _sync(path.parent)
@@ -83,6 +87,16 @@ def drafted(path: Path) -> Iterator[Path]:
             _move_into(path.parent, folder)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Rename `source` over `target`. Windows refuses while a scanner or a reader has one open."""
+    for pause in _REPLACE_PAUSES_SECONDS if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(pause)
+    source.replace(target)
 
 
 def _link(draft: Path, path: Path) -> None:
@@ -112,7 +126,7 @@ def _move_into(target: Path, source: Path) -> None:
         if entry.is_dir() and (target / entry.name).is_dir():
             _move_into(target / entry.name, entry)
         else:
-            entry.replace(target / entry.name)
+            _replace(entry, target / entry.name)
     _sync(target)
 
 
@@ -140,10 +154,18 @@ def _draft_in(folder: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
 @lru_cache(maxsize=1024)
 def _remove_abandoned_drafts(folder: Path) -> None:
     for draft in folder.glob(f"{DRAFT_PREFIX}*"):
-        with suppress(OSError), draft.open("r+b") as file:
-            if _lock(file, wait=False):
-                shutil.rmtree(draft.with_suffix(_FOLDER_SUFFIX), ignore_errors=True)
-                draft.unlink()
+        contents = draft.with_suffix(_FOLDER_SUFFIX)
+        with suppress(OSError):
+            if sys.platform == "win32":
+                # In place of a lock: there, a file that its writer has open cannot be deleted.
+                if time.time() - draft.stat().st_mtime > _CLOSED_DRAFT_SECONDS:
+                    draft.unlink()
+                    shutil.rmtree(contents, ignore_errors=True)
+            else:
+                with draft.open("r+b") as file:
+                    if _lock(file, wait=False):
+                        shutil.rmtree(contents, ignore_errors=True)
+                        draft.unlink()
 
 
 def _lock(file: BinaryIO, *, wait: bool) -> bool:

@@ -1,9 +1,12 @@
 import errno
 import os
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from sedna_like import durable
 from sedna_like.durable import DRAFT_PREFIX, drafted, write_file
 from sedna_like.errors import InputError
 from sedna_like.storage.store import FolderStore
@@ -72,3 +75,35 @@ def test_a_disk_without_hard_links_is_refused_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", as_exfat_on_windows)
     with pytest.raises(InputError, match="it has no hard links"):
         FolderStore(tmp_path).create("a", b"")
+
+
+@pytest.fixture
+def as_windows(monkeypatch):
+    monkeypatch.setattr(durable, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(durable, "_REPLACE_PAUSES_SECONDS", (0, 0))
+
+
+def test_on_windows_a_file_that_a_reader_has_open_is_replaced_later(
+    as_windows, tmp_path, monkeypatch
+):
+    def replace(source, target):
+        if refusals:
+            raise refusals.pop()
+        return original(source, target)
+
+    original, refusals = Path.replace, [PermissionError()] * 2
+    monkeypatch.setattr(Path, "replace", replace)
+    write_file(tmp_path / "file", [b"first"])
+    refusals += [PermissionError()] * 3
+    with pytest.raises(PermissionError):
+        write_file(tmp_path / "file", [b"second"])
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]
+
+
+def test_on_windows_only_old_drafts_are_removed(as_windows, tmp_path):
+    for name in ("old", "new"):
+        (tmp_path / f"{DRAFT_PREFIX}{name}").touch()
+    (tmp_path / f"{DRAFT_PREFIX}old.folder").mkdir()
+    os.utime(tmp_path / f"{DRAFT_PREFIX}old", (0, 0))
+    write_file(tmp_path / "file", [b""])
+    assert {path.name for path in tmp_path.iterdir()} == {"file", f"{DRAFT_PREFIX}new"}

@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -125,5 +126,15 @@ def _end_with_parent() -> None:
 
     It waits for stdin, a pipe from the parent, which closes even if the parent is killed.
     """
-    os.read(0, 1)
+    if sys.platform == "win32":
+        import _winapi
+        import msvcrt
+
+        # There, loading SciPy's libraries would wait for good behind a pending read of stdin.
+        with suppress(OSError):
+            while True:
+                _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))
+                time.sleep(0.5)
+    else:
+        os.read(0, 1)
     os._exit(1)

@@ -45,7 +45,7 @@ class Steps:
         self._around = around
         self._strategy = model.distribute_strategy
         self._can_loop = not model.run_eagerly
-        self._one = _Traced(self._one_batch, jit_compile=bool(model.jit_compile))
+        self._one = _Traced(self._one_batch, jit_compile=_uses_xla(model))
         self._many = _Traced(self._many_batches)
         self._is_unseeded = False
         self._batch_size = 0
@@ -123,6 +123,15 @@ class Steps:
             shape_invariants=(tf.TensorShape(()), any_shape),
             parallel_iterations=1,
         )[1]
+
+
+def _uses_xla(model: Any) -> bool:
+    """Return whether to compile a model's step with XLA, which compiles anew for each batch size.
+
+    Keras turns XLA on wherever a GPU exists, even one that is hidden. On the CPU it only costs.
+    """
+    is_hidden = tf.config.list_physical_devices("GPU") and not tf.config.get_visible_devices("GPU")
+    return bool(model.jit_compile) and not is_hidden
 
 
 class _Traced:
