@@ -1,9 +1,10 @@
 """Compare column names and category values, ignoring mere differences of case and spacing."""
 
+import csv
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from sedna_like.errors import printable
 
@@ -20,6 +21,17 @@ def tidy(text: str) -> str:
 def key_of(column: str) -> str:
     """Normalise a column name for matching, so that 'Heart Rate' and 'heart_rate' are equal."""
     return tidy(column.replace("_", " ")).casefold() or column.strip()
+
+
+def split_names(names: str, keys: Container[str]) -> list[str]:
+    """Split a comma-separated list of column names, as the user gives it in a flag.
+
+    Quoted names stay whole, and so does a string that is itself the name of a column in `keys`.
+    """
+    if key_of(names) in keys or not names.strip(", "):
+        return [names]
+    parts = next(csv.reader([tidy(names)], skipinitialspace=True))
+    return [name for name in parts if name.strip()]
 
 
 def repeated(columns: Iterable[str]) -> list[str]:

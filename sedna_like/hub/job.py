@@ -145,15 +145,9 @@ class Job(_Record, frozen=True, kw_only=True):
             _check_parameters(getattr(self, setting), setting)
         if isinstance(self.initial_model, str):
             _check_earlier_job(self.initial_model)
-        # The hub and each site supply the paths, so these are only placeholders for the checks.
-        key = "key" if self.settings.get("site_epsilon") else None
+        check_count(self.aggregator_settings().workers, "workers", 1, len(self.sites))
+        # Each site has its own delta and ledger. These only let the other values be checked.
         budget: dict[str, Any] = {"delta": 1e-5, "ledger": "ledger"}
-        workers = AggregatorSettings(
-            **self.aggregator_keywords(),
-            privacy_key=key,
-            initial_model="model" if self.initial_model else None,
-        ).workers
-        check_count(workers, "workers", 1, len(self.sites))
         ReadingSettings(**self.reading)
         PolicySettings(**self.policy, **(budget if "epsilon" in self.policy else {}))
 
@@ -162,6 +156,15 @@ class Job(_Record, frozen=True, kw_only=True):
         types = ALLOWED["settings"]
         given = {name: msgspec.convert(x, types[name]) for name, x in self.settings.items()}
         return {"job": self.name, "workers": len(self.sites)} | given
+
+    def aggregator_settings(self) -> AggregatorSettings:
+        """Return the job's settings, with placeholders for the files that the hub supplies."""
+        return AggregatorSettings(
+            **self.aggregator_keywords(),
+            analysis=self.analysis,
+            privacy_key="key" if self.settings.get("site_epsilon") else None,
+            initial_model="model" if self.initial_model else None,
+        )
 
     def encode(self) -> bytes:
         """Return the one JSON text that stands for this job."""

@@ -88,12 +88,19 @@ def read_weights(stored: StoredModel) -> NamedWeights:
     """Return a stored model's weights without an estimator, and without importing a framework."""
     if stored.format != "keras" or stored.estimator:
         return stored.weights()
+    return parse_weights(weights_file(stored), stored.title)
+
+
+def weights_file(stored: StoredModel) -> bytes:
+    """Return a .keras or .safetensors file's weights as the bytes of a .safetensors file."""
+    if stored.format != "keras" or stored.estimator:
+        stored.weights()  # It raises for any other format.
+        return stored.content
     with stored.as_file() as path:
         try:
-            extracted = converter.extract_weights(path)
+            return converter.extract_weights(path)
         except InputError as error:
             raise InputError(f"The weights of {stored.title} cannot be read: {error}") from error
-        return parse_weights(extracted, stored.title)
 
 
 def load_model(stored: StoredModel, estimator: Any = None, rows: Any = None) -> Model:

@@ -380,6 +380,27 @@ class RelaySettings(_PeerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HubSettings(_NetworkSettings):
+    """The settings of a hub, which runs many jobs. Each job has its own aggregator."""
+
+    store: str | Path = DEFAULT_STORE
+    """Where the jobs and their rounds are saved: a folder, file:// or s3://bucket/prefix."""
+    listen: str = DEFAULT_ADDRESS
+    """HOST:PORT on which sites, their workers and admins connect."""
+    max_jobs: int = 100
+    """The most jobs that may be waiting or running at once. Further ones are refused."""
+    privacy_keys: str | Path | None = None
+    """A folder outside the store, for the secret of each job that has site_epsilon."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Address.parse(self.listen, "listen")
+        check_count(self.max_jobs, "max_jobs", 1, 100_000)
+        if "://" in str(self.privacy_keys):
+            raise InputError("privacy_keys holds secrets, so it must be a folder on this machine.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerSettings(_NetworkSettings):
     """The settings of an inference server."""
 

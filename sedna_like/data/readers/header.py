@@ -1,6 +1,5 @@
 """Find a data table's header row, and look up in it the columns named in the user's settings."""
 
-import csv
 import difflib
 import logging
 from collections import Counter
@@ -8,7 +7,7 @@ from collections.abc import Container, Sequence
 
 import pandas as pd
 
-from sedna_like.data.names import key_of, listed, repeated, tidy
+from sedna_like.data.names import key_of, listed, repeated, split_names, tidy
 from sedna_like.data.readers.cells import readings
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
@@ -26,18 +25,7 @@ def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
     Such a row may be the table's header. Without a label, the names in `text` are looked for.
     """
     keys, names = set(map(key_of, row)), settings.label or next(iter(settings.text), None)
-    return names is not None and keys.issuperset(map(key_of, _split(names, keys)))
-
-
-def _split(names: str, keys: Container[str]) -> list[str]:
-    """Split a comma-separated list of column names, as the user gives it in a flag.
-
-    Quoted names stay whole, and so does a string that is itself the name of a column in `keys`.
-    """
-    if key_of(names) in keys or not names.strip(", "):
-        return [names]
-    parts = next(csv.reader([tidy(names)], skipinitialspace=True))
-    return [name for name in parts if name.strip()]
+    return names is not None and keys.issuperset(map(key_of, split_names(names, keys)))
 
 
 def find_header(
@@ -139,7 +127,7 @@ class Table:
         self._places: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
             self._places.setdefault(key_of(name), []).append(index)
-        labels = [] if settings.label is None else _split(settings.label, self._places)
+        labels = [] if settings.label is None else split_names(settings.label, self._places)
         self.labels = list(dict.fromkeys(self._find(name, "label") for name in labels))
         self.free_text = self._find_all(settings.text, "text")
         categories = self._find_all(settings.categories, "categories")
@@ -167,7 +155,9 @@ class Table:
             raise InputError(f"{file} has no column to learn from. Give it one beside the label.")
 
     def _find_all(self, names: Sequence[str], setting: str) -> list[int]:
-        parts = (part for name in names if name.strip(", ") for part in _split(name, self._places))
+        parts = (
+            part for name in names if name.strip(", ") for part in split_names(name, self._places)
+        )
         return list(dict.fromkeys(self._find(name, setting) for name in parts))
 
     def _find(self, name: str, setting: str) -> int:

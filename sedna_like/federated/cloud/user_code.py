@@ -125,7 +125,7 @@ class UserCode:
 
     def declared_schema(self, job: AggregatorSettings) -> Schema:
         """Return the parts of the data schema that the job's settings or initial model fix."""
-        schema = self.initial_schema if job.schema is None else _given_schema(job.schema)
+        schema = self.initial_schema if job.schema is None else given_schema(job.schema)
         schema = with_classes(schema, tuple(job.classes))
         if job.rounds == 0 and (parts := differing_parts(self.initial_schema, schema)):
             raise InputError(
@@ -163,7 +163,7 @@ class UserCode:
         return plain | self.strategy.hyperparameters()
 
 
-def _given_schema(setting: str | Path | Schema) -> Schema:
+def given_schema(setting: str | Path | Schema) -> Schema:
     """Load the data schema from the `schema` setting: a `Schema`, a TOML file or a saved model."""
     if isinstance(setting, Schema):
         return setting
