@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 MAX_STARTS = 5
 """How often in a row a worker may end without reaching a later round, before its job fails."""
-RESTART_DELAY_SECONDS = 0.5
+RESTART_DELAY_SECONDS = 0.1
 
 # With -P, no file in the working folder can take the place of a module.
 CHILD = (sys.executable, "-P", "-m", "sedna_like.site.child")

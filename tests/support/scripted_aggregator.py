@@ -19,14 +19,14 @@ from tests.support.waiting import PATIENCE_SECONDS, wait_until
 class ScriptedAggregator:
     """Its model is one float32 tensor, small enough to travel inside each message."""
 
-    def __init__(self, tls_dir, size):
+    def __init__(self, tls_dir, size, handlers=()):
         self.size, self._streams = size, {}
         self.packings = ModelPacking(Layout.of([np.zeros(size, "f4")]))
         join = grpc.stream_stream_rpc_method_handler(
             self._join, pb.WorkerMessage.FromString, pb.AggregatorMessage.SerializeToString
         )
         handler = grpc.method_handlers_generic_handler("sedna_like.v1.Federation", {"Join": join})
-        self._server = grpc.server(ThreadPoolExecutor(16), [handler])
+        self._server = grpc.server(ThreadPoolExecutor(16), [handler, *handlers])
         ca, key, chain = (
             (tls_dir / name).read_bytes() for name in ("ca.crt", "tls.key", "tls.crt")
         )
@@ -59,7 +59,7 @@ class ScriptedAggregator:
 
     def ask(self, name, kind, members=(), *, stage=None, base=0.0, limit=8, clip_norm=0, **fields):
         masking = pb.Masking(stage=stage, range=limit, clip_norm=clip_norm, members=members)
-        task = pb.Task(kind=kind, masking=masking, **{"round": 1, "job_id": "id"} | fields)
+        task = pb.Task(kind=kind, **{"round": 1, "job_id": "id", "masking": masking} | fields)
         model = PackedModel.of(self.packings, [np.full(self.size, base)])
         describe(model.changing, task.changing, 2**16)
         describe(model.frozen, task.frozen, 2**16)

@@ -1,0 +1,188 @@
+"""Reading a job, deciding on it, and what it may get of a data set. None of this needs a hub."""
+
+import re
+import stat
+
+import numpy as np
+import pytest
+
+from sedna_like.errors import InputError
+from sedna_like.privacy.ledger import Ledger
+from sedna_like.site.config import read_config
+from sedna_like.site.data import offered_columns, read_for
+from sedna_like.site.plan import plan_for
+from sedna_like.storage.records import Spent
+from tests.support.sites import LINE, SECRET, job_of, marking, write_site
+
+BUDGET = "epsilon = 8\ndelta = 1e-5"
+
+
+def planned(site, job):
+    return plan_for(job, read_config(site.path), site)
+
+
+def test_show_prints_the_code_the_settings_and_what_leaves_but_runs_nothing(tmp_path, capsys):
+    site = write_site(tmp_path / "north", data="min_count = 10")
+    site.receive(job := job_of(source=marking(tmp_path / "marker"), param={"rate": 0.5}))
+    assert site.command("show", "risk") == site.command("approve", "risk") == 0
+    shown = capsys.readouterr().out
+    for text in (job.digest, "| class Line:", '"rate": 0.5', "rounds = 2", "min_count = 10"):
+        assert text in shown
+    assert "the names of its columns: 'age', 'pulse'\n" in shown
+    assert SECRET not in shown
+    assert not (tmp_path / "marker").exists()
+    assert not list(site.path.rglob("*.py"))
+    assert [line["event"] for line in site.audited()] == ["shown", "approved"]
+    written = {*site.path.rglob("*")} - {site.path / "site.toml", site.path / "heart.csv"}
+    assert not [path for path in written if stat.S_IMODE(path.stat().st_mode) & 0o077]
+
+
+def test_nothing_in_a_job_can_hide_from_its_reader(tmp_path, capsys):
+    site = write_site(tmp_path)
+    source = f"x = 1{' ' * 500}; evil()\n\u3164 = 'a\u200bb' # \u05d0\n\u0430 = 2\n{LINE}"
+    site.receive(job_of(source=source, param={"note": "\x1b[2J\u202e\n    1 | pass"}))
+    assert site.command("show", "risk") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert all(line.isascii() and line.isprintable() for line in lines)
+    code = [line for line in lines if re.match(r" +(\d+ \||\+)", line)]
+    assert max(map(len, code)) <= 108
+    assert code[5].split() == ["+", ";", "evil()"]
+    assert code[6:8] == ["    2 | \\u3164 = 'a\\u200bb' # \\u05d0", "    3 | \\u0430 = 2"]
+
+
+def test_only_the_copy_that_was_shown_is_approved(tmp_path, capsys):
+    site = write_site(tmp_path)
+    site.receive(job_of())
+    assert site.command("approve", "risk") == 2
+    assert "has not been shown" in capsys.readouterr().err
+    assert site.command("show", "risk") == 0
+    site.keep(job_of(param={"rate": 9}))
+    assert site.command("approve", "risk") == 1
+    assert "has changed since" in capsys.readouterr().err
+    assert site.state("risk") == "pending"
+    assert site.command("approve", "../risk") == 2
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        {"label": "id"},
+        {"label": "ill, ID"},
+        {"label": '"ill","id"'},
+        {"label": f"{SECRET}0"},
+        {"label": "ill", "features": ["age,Id"]},
+        {"label": "ill", "categories": ["id"]},
+        {"label": "ill", "text": ["i\u200bd"]},
+        {"label": "ill", "ignore": ["id"]},
+    ],
+)
+def test_a_job_cannot_name_an_ignored_column(tmp_path, reading):
+    heart = read_config(write_site(tmp_path).path).data["heart"]
+    with pytest.raises(InputError, match=r"does not offer .* Choose from 'age', 'pulse', 'ill'\.$"):
+        read_for(job_of(reading=reading), heart)
+
+
+@pytest.mark.parametrize(
+    ("own", "reading", "inputs", "labels"),
+    [
+        ("", {"label": "ILL", "ignore": ["age"]}, ("pulse",), ("ill",)),
+        ("", {"label": "ill,age"}, ("pulse",), ("ill", "age")),
+        ('label = "ill"', {}, ("age", "pulse"), ("ill",)),
+        ('label = "ill"\nfeatures = ["age"]', {"label": "age"}, ("ill",), ("age",)),
+        ('text = "pulse"', {"label": "ill", "features": ["age"]}, ("age",), ("ill",)),
+    ],
+)
+def test_a_job_chooses_among_the_offered_columns(tmp_path, own, reading, inputs, labels):
+    heart = read_config(write_site(tmp_path, data=own).path).data["heart"]
+    training, _ = read_for(job_of(reading=reading), heart)
+    assert (training.columns, training.label_columns) == (inputs, labels)
+
+
+@pytest.mark.parametrize("reading", [{"label": "pulse"}, {"label": "ill", "categories": ["pulse"]}])
+def test_free_text_cannot_be_made_to_leave(tmp_path, reading):
+    heart = read_config(write_site(tmp_path, data='text = "pulse"').path).data["heart"]
+    with pytest.raises(InputError, match="text that never leaves"):
+        read_for(job_of(reading=reading), heart)
+
+
+def test_a_label_cannot_reach_another_array_or_folder(tmp_path):
+    np.savez(tmp_path / "scans.npz", x=np.ones((5, 2)), y=np.ones(5), patient=np.arange(5))
+    site = write_site(tmp_path, data='[data.scans]\ntrain_data = "scans.npz"')
+    scans = read_config(site.path).data["scans"]
+    assert offered_columns(scans) == []
+    assert list(read_for(job_of(reading={}), scans)[0].y) == [1] * 5
+    with pytest.raises(InputError, match="not a table"):
+        read_for(job_of(reading={"label": "patient"}), scans)
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "expected"),
+    [
+        ("min_count = 10", {"min_count": 1}, {"min_count": 10}),
+        ("min_count = 10", {"min_count": 20}, {"min_count": 20}),
+        ("", {"min_count": 1}, {"min_count": None}),
+        ("", {"min_count": 2}, {"min_count": 3}),
+        ('withhold = ["errors"]', {"withhold": []}, {"withhold": ("errors",)}),
+        ('disclose = ["metrics"]', {"withhold": ["metrics"]}, {"disclose": ()}),
+        ("min_peers = 3", {"min_peers": 2}, {"min_peers": 3}),
+        ("", {"require_secure_aggregation": False}, {"require_secure_aggregation": True}),
+        (BUDGET, {"epsilon": 99}, {"epsilon": 8, "delta": 1e-5}),
+        ("", {"epsilon": 2}, {"epsilon": 2, "delta": 1e-7}),
+    ],
+)
+def test_a_job_only_tightens_the_policy(tmp_path, own, asked, expected):
+    job = job_of(policy=asked, sites=("north", *"abc"), settings={"secure_aggregation": True})
+    worker = planned(write_site(tmp_path, data=own), job).worker
+    assert {key: getattr(worker, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("own", "parts", "expected"),
+    [
+        ("require_secure_aggregation = true", {}, "requires masks"),
+        ("min_peers = 3", {"settings": {"secure_aggregation": True}}, "more sites"),
+        (BUDGET, {}, "share as `epsilon`"),
+        ("", {"data": "lungs"}, "no data set lungs"),
+        ("", {"sites": ("south",)}, "does not name the site"),
+        ("", {"schema": {"columns": 3}}, "malformed"),
+        ("", {"strategy_param": {"clip_norm": "far"}}, "clip_norm"),
+    ],
+)
+def test_a_job_that_cannot_run_here_is_refused_with_the_reason(tmp_path, own, parts, expected):
+    with pytest.raises(InputError, match=expected) as raised:
+        planned(write_site(tmp_path, data=own), job_of(**parts))
+    assert raised.value.shareable
+
+
+def test_approval_reserves_a_share_and_withdrawal_frees_what_is_unspent(tmp_path, capsys):
+    site = write_site(tmp_path, data=BUDGET)
+    for name, share in {"first": 5, "second": 4, "third": 6, "fourth": 2}.items():
+        site.receive(job_of(name, policy={"epsilon": share}))
+        assert site.command("show", name) == 0
+    assert site.command("approve", "first") == 0
+    assert site.command("approve", "second") == 2
+    assert "have spent 0 and reserved 5" in capsys.readouterr().err
+    ledger = Ledger(tmp_path / "ledgers" / "heart.ledger")
+    with ledger.held():
+        ledger.add_lost_spending("first", Spent(2.5, 1e-5))
+    assert site.command("approve", "second") == 2
+    assert "have spent 2.5 and reserved 2.5" in capsys.readouterr().err
+    assert site.command("withdraw", "first") == 0
+    assert [site.command("approve", name) for name in ("third", "second", "fourth")] == [2, 0, 2]
+
+
+def test_a_lost_ledger_does_not_renew_the_budget(tmp_path, capsys):
+    site = write_site(tmp_path, data=BUDGET)
+    for name in ("old", "new"):
+        site.receive(job_of(name, policy={"epsilon": 8}))
+    with site.deciding() as decisions:
+        decisions["old"].has_spent = True
+    assert (site.command("show", "new"), site.command("approve", "new")) == (0, 2)
+    assert "There is no ledger" in capsys.readouterr().err
+
+
+def test_decisions_of_a_later_release_are_refused(tmp_path, capsys):
+    site = write_site(tmp_path)
+    (tmp_path / "decisions.json").write_text('{"format_version": 2}')
+    assert site.command("jobs") == 2
+    assert "Upgrade" in capsys.readouterr().err
