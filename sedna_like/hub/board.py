@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -110,7 +111,8 @@ class Board:
             if not self._needs_storing(job):
                 return
             known = self.jobs.get(job.name)
-            if not known and await from_store(self._store.rounds(job.name).generations):
+            stored = await from_store(self._store.rounds(job.name).generations)
+            if stored and not known:
                 raise InputError(
                     f"The hub's store already has rounds of a job '{job.name}' that the hub did "
                     "not run. Give this job another name."
@@ -209,30 +211,30 @@ class Board:
     async def aggregator_for(self, job: HostedJob, site: str) -> Run | None:
         """Return the aggregator for a site's worker, or None if the job may not be joined now.
 
-        The aggregator starts only once no site is merely busy with other jobs. Its timeouts would
-        otherwise leave such a site out.
+        The aggregator starts only once no site is merely busy with other jobs, since its timeouts
+        would leave such a site out. A job that has rounds waits so for at most `round_timeout`.
         """
         job.arrivals.append(site)
         self._tell_news()
         try:
-            while job.state in ("running", "finished"):
-                news, needed = self._news, (await job.content()).aggregator_settings().workers
-                if job.state == "running" and not job.run and self._is_queued(job, needed):
-                    await news.wait()
-                    continue
-                async with job.lock:
-                    run = job.start() if job.state in ("running", "finished") else None
-                self._tell_news()
-                if run:
-                    await run.started.wait()
-                    return run
-            return None
+            settings = (await job.content()).aggregator_settings()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if job.round is None else settings.round_timeout):
+                    while self._is_queued(job, settings.workers):
+                        await self._news.wait()
+            async with job.lock:
+                run = job.start() if job.state in ("running", "finished") else None
+            self._tell_news()
+            if run:
+                await run.started.wait()
+            return run
         finally:
             job.arrivals.remove(site)
 
     def _is_queued(self, job: HostedJob, workers: int) -> bool:
         arrived = set(job.arrivals)
-        return len(arrived) < workers and any(
+        is_short = job.state == "running" and not job.run and len(arrived) < workers
+        return is_short and any(
             self._decision(job, name).state in ("approved", "running") and self.sites[name].link
             for name in job.sites - arrived
         )
@@ -342,12 +344,9 @@ class Board:
                 )
             )
         if job.is_open:
-            is_at_work = status and (
-                job.round is not None or len(status.connected) == len(job.sites)
-            )
-            summary = (
-                status.summary if status and is_at_work else view.waiting_summary(participants)
-            )
+            summary = view.waiting_summary(participants)
+            if status and (job.round is not None or not any(x.is_awaited for x in participants)):
+                summary = printable(status.summary, 2000)
             step = next((x.next_step for x in participants if x.is_awaited and x.next_step), "")
         else:
             summary = view.ended_summary(event.job, job.state, job.round, event.reason)

@@ -47,6 +47,10 @@ ALLOWED = {
 """The settings that a job may give, with their types, by the field of `Job` that holds them. A new
 setting stays out until it is listed here, since it could be a path, an address or code."""
 
+_NOT_A_JOBS = (
+    "A hyperparameter goes under [param]. Stores, addresses, keys, hooks and the way that files "
+    "are read are for the hub and each site to set."
+)
 _WORD = re.compile(r"[A-Za-z_]\w{0,99}", re.ASCII)
 # With these, a terminal or an editor would show other code than Python runs.
 _HIDING = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
@@ -74,8 +78,8 @@ class Code(_Record, frozen=True, kw_only=True):
                 f"Line {line} of the estimator has the character {hidden[0]!a}, which could hide "
                 "code from the site that reads it. Remove it, or write it as an escape."
             )
-        for line in self.source.split("\n", 2)[:2]:
-            if (coding := _CODING.match(line)) and coding[1].lower() not in ("utf-8", "utf8"):
+        for text in self.source.split("\n", 2)[:2]:
+            if (coding := _CODING.match(text)) and coding[1].lower() not in ("utf-8", "utf8"):
                 raise InputError(
                     f"The estimator declares the encoding {printable(coding[1], 40)}, so Python "
                     "would run other text than a site reads. Save it as UTF-8, without that line."
@@ -221,7 +225,7 @@ def _check_types(given: Mapping[str, Any], types: Mapping[str, Any]) -> None:
             )
             raise InputError(
                 f"A job cannot set '{printable(name, 80)}'. "
-                + (f"Did you mean {near[0]}?" if near else "The hub and each site set their own.")
+                + (f"Did you mean {near[0]}?" if near else _NOT_A_JOBS)
             )
         try:
             msgspec.convert(value, types[name])

@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
+from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.federated.cloud.service import (
     HELLO_SECONDS,
     FederationService,
@@ -269,13 +269,17 @@ class _HubService:
         current_job.set(job.name)
         try:
             run = await self._board.aggregator_for(job, hello.name)
-        except SednaLikeError as error:
-            logger.warning("Job '%s' cannot be served. %s", job.name, error)
+        except UnavailableError as error:
+            logger.warning("Job '%s' cannot be served now. %s", job.name, error)
             return
+        except DamagedError as error:
+            logger.warning("%s", error)
+            run = None
+        # Unless it is refused, a worker whose stream ends connects again.
         if run and run.coordinator and not run.closed.is_set():
             service = FederationService(run.coordinator, self._listener, run.features, self._scope)
             await first_of(service.serve(hello, call), run.closed.wait())
-        elif not (run and run.coordinator):
+        elif job.state != "running" and not (run and run.coordinator):
             cause = _REASONS.get(job.state, _REASONS["failed"])
             reason = f"Job '{job.name}' is not running. {cause}."
             refusal = federation_pb2.Refusal(reason=reason, job_failed=True)

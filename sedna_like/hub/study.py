@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,7 +80,19 @@ def _job_of(study: Mapping[str, Any], folder: Path) -> tuple[Job, bytes]:
         raise InputError(
             printable(str(error).replace("$.name", "job").replace("$.", ""), 1000)
         ) from error
+    _check_param(job)
     return Job.decode(job.encode()), model
+
+
+def _check_param(job: Job) -> None:
+    """Refuse a job's setting that has slipped below [param], where it would have no effect."""
+    settings = {*_OWN_KEYS, *(key for part in ALLOWED.values() for key in part)}
+    for name in sorted(settings & job.param.keys()):
+        if job.estimator and not re.search(rf"\b{name}\b", job.estimator.source):
+            raise InputError(
+                f"{name} is a setting of the job, but stands under [param], and the estimator does "
+                "not name it. In the file, move its line above [param]."
+            )
 
 
 def _plain(value: Any) -> Any:

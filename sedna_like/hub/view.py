@@ -180,7 +180,7 @@ def ended_summary(job: JobFacts, state: State, round: int | None, reason: str) -
     where = f" after round {round} of {job.rounds}" if round else ""
     endings: Mapping[State, str] = {
         "finished": f"Finished{where}.",
-        "stopped": f"Stopped{where}{reason and f', by {reason}'}.",
+        "stopped": f"Stopped{reason and f' by {reason}'}{where}.",
         "failed": f"Failed{where}. {reason}",
     }
     return endings[state]

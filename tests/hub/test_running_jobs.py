@@ -89,7 +89,7 @@ def test_a_site_that_is_busy_elsewhere_is_waited_for_beyond_the_timeouts(net):
 
 def test_a_stopped_job_releases_its_workers_and_its_record_says_so(net, gate):
     workers = held_in_round_2(net, gate)
-    assert net.stop().summary == "Stopped after round 1 of 3, by lead."
+    assert net.stop().summary == "Stopped by lead after round 1 of 3."
     gate.open.set()
     for worker in workers:
         with pytest.raises(JobError, match="stopped by the hub's admin"):
