@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sedna_like.cli.output import print_table
-from tests.support import chaos
+from tests.support import chaos, chaos_hub
 from tests.support.chaos_buffered import BufferedCluster
 from tests.support.minio_server import MinioServer
 
@@ -27,11 +27,11 @@ class Scenario:
 
     name: str
     estimator: str
-    faults: list[Callable[[chaos.Cluster], None]]
+    faults: list[Callable[[Any], None]]
     on_s3: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     """Keywords of `chaos.Cluster`, such as `flags`, `worker_flags` and `names`."""
-    cluster: type[chaos.Cluster] = chaos.Cluster
+    cluster: type[chaos.Cluster | chaos_hub.HubCluster] = chaos.Cluster
 
 
 SCENARIOS = [
@@ -63,6 +63,7 @@ SCENARIOS = [
         chaos.ANYWHERE + chaos.WITH_A_RELAY + chaos.ON_A_FOLDER,
         options={"relayed": "ab", "flags": ("--quorum", 2, "--compression", "strong")},
     ),
+    Scenario("hub", "Carrying", chaos_hub.AT_A_HUB, cluster=chaos_hub.HubCluster),
 ]
 
 

@@ -1,11 +1,11 @@
 """The columns that a site offers of a data set, a job's choice among them, and reading those."""
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from sedna_like.data import DataSource
-from sedna_like.data.names import key_of, listed
+from sedna_like.data.names import key_of, listed, split_names
 from sedna_like.data.readers.loading import is_table, read
 from sedna_like.errors import InputError, SetupError
 from sedna_like.hub.job import Job
@@ -47,7 +47,10 @@ def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSetti
     columns = {key_of(name): name for name in offered}
 
     def chosen(names: Iterable[str]) -> tuple[str, ...]:
-        parts = list(_parts(names, columns))
+        try:
+            parts = [part for name in names for part in split_names(name, columns)]
+        except csv.Error:
+            raise SetupError("One of the job's names of columns is too long.") from None
         if unknown := [name for name in parts if key_of(name) not in columns]:
             raise SetupError(
                 f"The data set {data.name} does not offer {listed(unknown)}. Choose from "
@@ -77,16 +80,6 @@ def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSetti
         categories=(*own.categories, *categories),
         text=(*(name for name in own_text if name not in ignored), *text),
     )
-
-
-def _parts(names: Iterable[str], columns: dict[str, str]) -> Iterator[str]:
-    """Yield each column's name, of settings in which commas may separate several."""
-    for name in names:
-        try:
-            parts = next(csv.reader([" ".join(name.split())], skipinitialspace=True), [])
-        except csv.Error:
-            parts = [name]
-        yield from [name] if key_of(name) in columns else filter(str.strip, parts)
 
 
 def read_for(job: Job, data: DataSet) -> tuple[DataSource | None, DataSource | None]:

@@ -47,7 +47,7 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
             f"The data set {data.name} has a privacy budget. Name the job's share as `epsilon`."
         )
     own = folder.job_folder(job.name)
-    settings = aggregator_settings(job)
+    settings = job.aggregator_settings()
     policy = _tightened(data.policy, job, settings)
     if "epsilon" in job.policy and data.train_data and not data.ledger:
         budget = {"delta": DELTA_WITHOUT_BUDGET, "ledger": own / "ledger"}
@@ -101,15 +101,6 @@ def check_ledger_is_kept(data: DataSet, decisions: Mapping[str, Decision]) -> No
             f"set {data.name}. Restore it. If it is lost for good, give the data set "
             'start_afresh = ["ledger"], which forgets what was spent.'
         )
-
-
-def aggregator_settings(job: Job) -> AggregatorSettings:
-    """Return the settings of a job's aggregator, with placeholders for the hub's own paths."""
-    return AggregatorSettings(
-        **job.aggregator_keywords(),
-        privacy_key="key" if job.settings.get("site_epsilon") else None,
-        initial_model="model" if job.initial_model else None,
-    )
 
 
 def _tightened(own: PolicySettings, job: Job, settings: AggregatorSettings) -> dict[str, Any]:

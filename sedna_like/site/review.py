@@ -25,7 +25,7 @@ from sedna_like.settings.policy import PolicySettings, SitePolicy
 from sedna_like.site.config import read_config
 from sedna_like.site.data import read_for
 from sedna_like.site.folder import Decision, SiteFolder, State, files_of, is_locked
-from sedna_like.site.plan import Plan, aggregator_settings, check_ledger_is_kept, plan_for
+from sedna_like.site.plan import Plan, check_ledger_is_kept, plan_for
 
 WITHDRAWAL_PATIENCE_SECONDS = 10.0
 _CODE_WIDTH = 100
@@ -190,7 +190,7 @@ def _job_lines(job: Job) -> Iterator[str]:
     parts = msgspec.to_builtins(job)
     del parts["format_version"], parts["name"]
     parts.pop("estimator", None)
-    settings = {"rounds": aggregator_settings(job).rounds} | parts.pop("settings", {})
+    settings = {"rounds": job.aggregator_settings().rounds} | parts.pop("settings", {})
     yield "\nIts settings:"
     yield from _setting_lines(settings | parts)
     if job.estimator:

@@ -91,7 +91,7 @@ class Workers:
             os.killpg(process.pid, signal.SIGKILL)
         process.stdin.close()
         process.wait()
-        self._folder.audit("exited", job=name, status=process.returncode)
+        self._folder.audit("ended", job=name)
         with self._folder.deciding() as decisions:
             decisions[name].starts = max(0, decisions[name].starts - 1)  # It was not its fault.
 

@@ -195,7 +195,7 @@ class Cluster:
         return {round: _calm_runs[settings][round] for round in range(self.rounds + 1)}
 
 
-def _stop_cleanly(process, cluster):
+def stop_cleanly(process, cluster):
     process.popen.send_signal(cluster.dice.choice([signal.SIGTERM, signal.SIGINT]))
     assert "run the same command to resume" in process.wait(expected=1, timeout=30)
 
@@ -255,7 +255,7 @@ def aggregator_killed_in_a_checkpoint(cluster):
 
 
 def aggregator_stopped(cluster):
-    _stop_cleanly(cluster.aggregator, cluster)
+    stop_cleanly(cluster.aggregator, cluster)
     cluster.aggregator = cluster.start_aggregator()
 
 
@@ -277,13 +277,13 @@ def worker_killed(cluster):
 
 def worker_stopped(cluster):
     name = cluster.dice.choice(cluster.names)
-    _stop_cleanly(cluster.workers[name], cluster)
+    stop_cleanly(cluster.workers[name], cluster)
     cluster.restart_worker(name)
 
 
 def rolling_restart(cluster):
     for name in cluster.names:
-        _stop_cleanly(cluster.workers[name], cluster)
+        stop_cleanly(cluster.workers[name], cluster)
         cluster.restart_worker(name)
     aggregator_stopped(cluster)
 
@@ -315,7 +315,7 @@ def estimator_swallows_the_interrupt(cluster):
 def _interrupt(cluster, method, meanwhile=lambda _: None):
     name = cluster.order("hang", method)
     meanwhile(cluster)
-    _stop_cleanly(cluster.workers[name], cluster)
+    stop_cleanly(cluster.workers[name], cluster)
     cluster.restart_worker(name)
 
 
@@ -381,7 +381,7 @@ def relay_killed(cluster):
 
 
 def relay_stopped(cluster):
-    _stop_cleanly(cluster.relay, cluster)
+    stop_cleanly(cluster.relay, cluster)
     cluster.relay = cluster.start_relay()
 
 

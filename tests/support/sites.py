@@ -6,6 +6,7 @@ import numpy as np
 
 from sedna_like.cli.app import run
 from sedna_like.hub.job import Code, Job
+from sedna_like.site import review
 from sedna_like.site.folder import Decision, SiteFolder
 from tests.support.waiting import wait_until
 
@@ -79,7 +80,8 @@ class Site(SiteFolder):
 
     def accept(self, name):
         wait_until(lambda: self.state(name), f"job '{name}' to arrive")
-        assert self.command("show", name) == self.command("approve", name) == 0
+        review.show(self, name, write=lambda _: None)
+        review.approve(self, name)
 
     def audited(self, job=None):
         """Return the lines of the site's audit log, or of a job's."""
