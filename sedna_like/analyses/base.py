@@ -11,6 +11,7 @@ import numpy as np
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError, printable
 from sedna_like.loading import load_object
+from sedna_like.storage.analysis_record import described
 from sedna_like.weights.layout import Array
 
 if TYPE_CHECKING:
@@ -139,14 +140,36 @@ def settings_of(analysis: Analysis) -> dict[str, Any]:
     return settings
 
 
-def create_analysis(name: str, settings: Mapping[str, Any]) -> Analysis:
-    """Create the analysis called `name`, one of `ANALYSES` or file.py:Name, with its settings."""
-    if name not in ANALYSES and ":" not in name:
+def in_words(analysis: Analysis) -> str:
+    """Return an analysis's name and settings, such as "cox(ridge=0.1)"."""
+    return described(name_of(analysis), settings_of(analysis))
+
+
+def is_analysis(given: object) -> bool:
+    """Return whether what a user has given in an estimator's place is an analysis, or its class."""
+    return isinstance(given, Analysis) or (isinstance(given, type) and issubclass(given, Analysis))
+
+
+def create_analysis(given: object, settings: Mapping[str, Any]) -> Analysis:
+    """Create an analysis with its `settings`, from one of `ANALYSES`, file.py:Name or its class.
+
+    An analysis that exists already is returned as it is, and takes no settings.
+    """
+    if isinstance(given, Analysis):
+        if settings:
+            raise SetupError(
+                f"An analysis takes no hyperparameters. Give {', '.join(settings)} to "
+                f"{type(given).__name__}(...) instead."
+            )
+        return given
+    name, kind = getattr(given, "__name__", str(given)), given
+    if isinstance(given, str) and name not in ANALYSES and ":" not in name:
         raise SetupError(
             f"There is no analysis {printable(name, 80)!r}. Choose from {', '.join(ANALYSES)}, or "
             "give your own as file.py:Name."
         )
-    kind = load_object(f"{__package__}:{ANALYSES[name]}" if name in ANALYSES else name)
+    if isinstance(given, str):
+        kind = load_object(f"{__package__}:{ANALYSES[name]}" if name in ANALYSES else name)
     if not (isinstance(kind, type) and issubclass(kind, Analysis)):
         raise SetupError(f"{name} is not an analysis. Derive it from sedna_like.analyses.Analysis.")
     known = [each.name for each in fields(kind) if each.init]

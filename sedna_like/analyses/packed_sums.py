@@ -52,7 +52,7 @@ class PackedSums:
                 raise SetupError(f"The analysis's sums are not whole numbers that fit {dtype}.")
         return b"".join(each.tobytes() for each in packed)
 
-    def add(self, added: Iterable[bytes], subtracted: Iterable[bytes] = ()) -> bytes:
+    def add(self, added: Iterable[bytes | memoryview], subtracted: Iterable[bytes] = ()) -> bytes:
         """Return the total of packed answers or masks, less those that are `subtracted`."""
         # Words are added in 64 bits, and their carries are passed on once, at the end.
         totals = [
@@ -79,7 +79,7 @@ class PackedSums:
         for count, (_, dtype) in zip(self._counts, self._forms, strict=True):
             yield count, np.dtype((_WORD, _WORDS)) if dtype.kind == "f" else dtype.newbyteorder("<")
 
-    def _views(self, content: bytes) -> Iterator[Array]:
+    def _views(self, content: bytes | memoryview) -> Iterator[Array]:
         start = 0
         for count, dtype in self._places():
             yield np.frombuffer(content, dtype, count, start)

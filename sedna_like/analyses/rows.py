@@ -29,8 +29,8 @@ def site_rows(analysis: Analysis, data: Any, schema: Schema) -> SiteRows:
     table = table_of(analysis, data)
     x, y = encoded_inputs(table, schema), _labels(analysis, table, schema)
     allowed = ~np.isinf(x) if analysis.takes_gaps else np.isfinite(x)
-    if not (is_fine := allowed.all(axis=0)).all():
-        names = [name for name, fine in zip(schema.inputs, is_fine, strict=True) if not fine]
+    if not allowed.all():
+        names = [schema.inputs[place] for place in np.flatnonzero(~allowed.all(axis=0))]
         raise SetupError(
             f"The analysis {name_of(analysis)} cannot take the empty or infinite cells in "
             f"{listed(names)}. Fill them in, or leave out their rows. For a file, `missing` does "
@@ -44,9 +44,7 @@ def site_rows(analysis: Analysis, data: Any, schema: Schema) -> SiteRows:
 
 def table_of(analysis: Analysis, data: Any) -> DataSource:
     """Return a site's data as a table with named columns, which is all that an analysis takes."""
-    source = as_source(data)
-    if hasattr(source, "iloc"):
-        source = DataSource(source)
+    source = source_of(data)
     table = as_table(source) if isinstance(source, DataSource) else None
     if isinstance(source, DataSource) and source.text:
         raise SetupError(f"An analysis takes no free text. Leave out {listed(source.text)}.")
@@ -60,6 +58,11 @@ def table_of(analysis: Analysis, data: Any) -> DataSource:
     x = _unrounded(table.x, table.columns, table.unrounded)
     y = _unrounded(table.y, table.label_columns, table.unrounded)
     return replace(table, x=x, y=y, unrounded={})
+
+
+def source_of(data: Any) -> Any:
+    """Return an `(x, y)` pair, or a DataFrame without labels, as a `DataSource`."""
+    return DataSource(data) if hasattr(data, "iloc") else as_source(data)
 
 
 def _unrounded(cells: Any, names: Sequence[str], exact: Mapping[str, Array]) -> Any:
@@ -85,11 +88,9 @@ def encoded_inputs(table: DataSource, schema: Schema) -> Array:
         wider[name] = (*known, *sorted(set(texts) - places_in(known, texts).keys()))
     x, start = np.empty((len(table), len(schema.inputs)), order="F"), 0
     for name, cells in replace(schema, categories=wider)._read_columns(table).items():
-        known = schema.categories.get(name)
-        width = 1 if known is None else len(known)
-        x[:, start : start + width] = (
-            cells[:, None] if known is None else cells[:, None] == np.arange(width)
-        )
+        is_text, column = name in schema.categories, cells[:, None]
+        width = len(schema.categories[name]) if is_text else 1
+        x[:, start : start + width] = column == np.arange(width) if is_text else column
         start += width
     return x
 

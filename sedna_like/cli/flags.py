@@ -30,3 +30,9 @@ def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, object]:
         except (ValueError, SyntaxError):
             parsed[key] = text
     return parsed
+
+
+def check_one_given(estimator: str | None, analysis: str | None) -> None:
+    """Raise `InputError` unless a command has either --estimator or --analysis."""
+    if (estimator is None) == (analysis is None):
+        raise InputError("Give either --estimator, to train a model, or --analysis.")

@@ -14,8 +14,10 @@ from typing import Any
 
 import msgspec
 
+from sedna_like.analyses.base import Analysis
 from sedna_like.data import Schema
 from sedna_like.errors import DamagedError, InputError, JobError, blamed_on, printable
+from sedna_like.federated.cloud.analysis import Centre, with_analysis
 from sedna_like.federated.cloud.combiner import Combined, Combiner, NoisedCombiner
 from sedna_like.federated.cloud.connection import PublishedModel
 from sedna_like.federated.cloud.service import FederationService, RoundServer
@@ -76,6 +78,9 @@ class Aggregator(AggregatorSettings):
 
     strategy: str | Strategy = "fedavg"  # type: ignore[assignment]
     """How updates are combined: a `Strategy`, a name such as "fedadam", or "file.py:Name"."""
+    analysis: str | Analysis | None = None  # type: ignore[assignment]
+    """An analysis to compute in place of training: an `Analysis` such as `Regression()`, or its
+    name with its settings as `hyperparameters`. Every worker must be given the same."""
     initial_model: str | Path | Checkpoint | Sequence[Array] | None = field(  # type: ignore[assignment]
         default=None, repr=False
     )
@@ -143,12 +148,13 @@ async def listening(
 
 async def coordinator_for(job: Aggregator, caller: Executor) -> tuple["Coordinator", set[Feature]]:
     """Check a job's settings, and return its coordinator and its features. Nothing is stored."""
+    job = await in_background(with_analysis, job)
     code = await in_background(
         UserCode, job.strategy, job.initial_model, job.hyperparameters, job.after_round
     )
     check_compatible(features := code.features_of(job))
     # A round's quorum depends on the strategy object, and the settings may hold only its name.
-    job = replace(job, strategy=code.strategy)
+    job = job if job.analysis else replace(job, strategy=code.strategy)
     check_round_size(job)
     declared = await in_background(code.declared_schema, job)
     return Coordinator(job, code, caller, declared), features
@@ -207,6 +213,7 @@ class Coordinator(RoundServer):
         self._unhooked: dict[int, tuple[Manifest, EvaluationRecord | None]] = {}
         """The stored rounds that `after_round` has yet to get, each with its evaluation."""
         self._serve_until = 0.0
+        self._centre = Centre(state.analysis) if state.analysis else None
 
     async def resume(self, *, lingers: bool) -> None:
         """Check that the store can be written, and load the job's last round if it has one."""
@@ -265,6 +272,8 @@ class Coordinator(RoundServer):
             await self._call_hook()
             if closed:
                 await self._store_round(closed)
+            elif self._centre and self._centre.has_turn:
+                await self._centre.take_turn()
             elif self.state.is_over(now) and now >= self._serve_until:
                 await self._record_end()
                 await self._writer.pruned()
@@ -297,10 +306,12 @@ class Coordinator(RoundServer):
     def _first_state(self, closed: ClosedRound, stream: ModelStream) -> ServerState:
         """Build the aggregator's state for round 0: the job's starting weights and their manifest.
 
-        The weights come from `initial_model`, or else from one worker's upload. This is slow.
+        The weights are an analysis's result, `initial_model`, or one worker's upload. This is slow.
         """
         packings = self.state.packings
-        if not (weights := self._code.initial_weights(packings.layout)):
+        if self._centre:
+            weights = self._centre.tensors
+        elif not (weights := self._code.initial_weights(packings.layout)):
             (name,) = closed.answers
             weights = self.receiver.uploads()[name].tensors()
         model = PackedModel.of(packings, weights)
@@ -357,6 +368,11 @@ class Coordinator(RoundServer):
             is_unchanged=combined.is_unchanged,
             **self._combiner.record_fields(closed),
         )
+        if result := self._centre and self._centre.record:
+            named = manifest.settings | {"analysis": result.name}
+            manifest = replace(
+                manifest, analysis=result, settings=named, hyperparameters=result.settings
+            )
         return self._rosters.shortened(manifest)
 
     async def _announce(self, latest: ServerState, *, evaluated: bool) -> None:
@@ -384,7 +400,7 @@ class Coordinator(RoundServer):
             return
         fields = await in_background(self._combiner.record_fields, closed)  # Unmasking is slow.
         record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
-        if self._settings.rounds == 0 and not record.metrics:
+        if self._settings.only_validates and not record.metrics:
             # Nothing is stored, so that the job is not finished without its only result.
             silent = dict.fromkeys(closed.answers, "it has no metric, or holds them all back")
             raise _no_score_error(silent | closed.rejected | closed.absent)
@@ -405,7 +421,7 @@ class Coordinator(RoundServer):
     async def _record_end(self) -> None:
         """Add the job's end to its record, if it has ended and the record does not say so yet."""
         if self.state.has_ended and self._record_log().status == "not finished":
-            if self._settings.rounds == 0 and self._evaluation is None:
+            if self._settings.only_validates and self._evaluation is None:
                 raise _no_score_error({})
             manifest = self._states[max(self._states)].manifest
             is_early = manifest.round < self._settings.rounds

@@ -12,20 +12,25 @@ from sedna_like.federated.logic.rounds import TaskKind
 from sedna_like.federated.masking import MAX_STATEMENT_BYTES
 from sedna_like.federated.queries import (
     SUM_BYTES,
+    AnalysisQuery,
+    AnalysisTerms,
     Answer,
     Choice,
     ColumnQuery,
     MaskedQuery,
     Query,
+    SumsQuery,
     Vote,
     pack_sums,
     unpack_sums,
 )
 from sedna_like.settings.peers import MAX_WORKERS
 from sedna_like.storage.job_record import SiteRecord
+from sedna_like.transport.chunks import FIRST_CHUNK_BYTES, Download, describe
 from sedna_like.transport.endpoints import MAX_MESSAGE_BYTES
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import AdaptedLayer, Layout, Role, TensorSpec, check_tensor_count
+from sedna_like.weights.packing import Payload
 
 TASK_KINDS = {
     TaskKind.INITIALIZE: pb.Task.INITIALIZE,
@@ -36,7 +41,7 @@ TASK_KINDS = {
 
 MAX_SITE_RECORD_BYTES = 2**17
 
-Json = TypeVar("Json", Description, Schema, SiteRecord)
+Json = TypeVar("Json", AnalysisTerms, Description, Schema, SiteRecord)
 
 
 def from_json(content: bytes, kind: type[Json]) -> Json:
@@ -59,14 +64,30 @@ def answer_message(number: int, answer: Answer) -> pb.Answer:
         return pb.Answer(number=number, data_description=msgspec.json.encode(answer))
     if isinstance(answer, list):
         return pb.Answer(number=number, votes=vote_messages(answer))
+    if isinstance(answer, Payload):
+        message = pb.Answer(number=number)
+        describe(answer, message.packed_sums, FIRST_CHUNK_BYTES)
+        return message
     if isinstance(answer, bytes):
         return pb.Answer(number=number, masked=answer)
     return pb.Answer(number=number, sums=pack_sums(answer))
 
 
-def answer_from(message: pb.Answer, query: Query, *, from_relay: bool = False) -> Answer:
-    """Decode a worker's answer to a data query. Raise `InputError` if it does not fit the query."""
-    if isinstance(query, MaskedQuery):
+def answer_from(message: pb.Answer, query: Query, *, from_relay: bool = False) -> Answer | Download:
+    """Decode a worker's answer to a data query. Raise `InputError` if it does not fit the query.
+
+    An analysis's sums are returned as a download, since their chunks may be still to come.
+    """
+    if isinstance(query, SumsQuery) and query.size:
+        packed = message.packed_sums
+        if packed.size == query.size and len(packed.data) in (0, packed.size):
+            download = Download(packed.digest, packed.size)
+            download.append(packed.data)
+            return download
+    elif isinstance(query, AnalysisQuery | SumsQuery):
+        if len(message.masked) <= MAX_STATEMENT_BYTES:
+            return message.masked
+    elif isinstance(query, MaskedQuery):
         size = len(message.masked)
         is_sums = size == query.query.length * SUM_BYTES
         if is_sums if query.members else size <= MAX_STATEMENT_BYTES:

@@ -7,13 +7,14 @@ through relays, and under masks.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import SetupError
+from sedna_like.weights.packing import Payload
 
 Sums = tuple[int, ...]
 """A site's per-column counts and totals, as fixed-point integers in units of 2**-300."""
@@ -24,6 +25,9 @@ _LARGEST_VALUE, _MOST_ROWS = 2**128, 10**15
 
 COLUMNS_PER_QUERY = 10_000
 """The most columns in one `ColumnQuery`, so that its answer fits in one message."""
+
+MAX_REQUEST_BYTES = 2**20
+"""The size limit of one request of an analysis, as JSON."""
 
 Choice = TypeVar("Choice")
 
@@ -119,8 +123,41 @@ class MaskedQuery(msgspec.Struct, frozen=True, tag="masked"):
     members: tuple[bytes, ...] = ()
 
 
-Query = DescriptionQuery | ColumnQuery | MaskedQuery
-Answer = Description | list[Vote[Description]] | Sums | bytes
+class AnalysisTerms(msgspec.Struct, frozen=True):
+    """The analysis that a site has named, and what the aggregator must know of the site for it."""
+
+    name: str
+    settings: dict[str, Any]
+    min_count: Annotated[int, msgspec.Meta(ge=1, le=10**12)]
+    tag: str
+    """A random text that stays the same for as long as the site's rows do."""
+
+
+class AnalysisQuery(msgspec.Struct, frozen=True, tag="analysis"):
+    """A request to open an analysis, which makes a site forget its earlier requests and keys.
+
+    Under masks it is sent twice, like a `MaskedQuery`, and the keys then serve every `SumsQuery`.
+    """
+
+    name: str
+    settings: dict[str, Any]
+    schema: Schema
+    declares_categories: bool
+    is_masked: bool
+    members: tuple[bytes, ...] = ()
+
+
+class SumsQuery(msgspec.Struct, frozen=True, tag="sums"):
+    """An analysis's next requests, as JSON, and a request for a site's sums for the last one."""
+
+    requests: Annotated[tuple[msgspec.Raw, ...], msgspec.Meta(min_length=1)]
+    size: int = 0
+    """The bytes that the sums take. It is 0 if they are not wanted, and the requests only bring a
+    site up to date."""
+
+
+Query = DescriptionQuery | ColumnQuery | MaskedQuery | AnalysisQuery | SumsQuery
+Answer = Description | list[Vote[Description]] | Sums | bytes | Payload
 
 
 @dataclass

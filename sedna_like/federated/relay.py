@@ -26,14 +26,13 @@ from sedna_like.federated.logic.relayed import RelayState
 from sedna_like.federated.logic.rounds import ClosedRound, Task, TaskKind
 from sedna_like.federated.messages import (
     TASK_KINDS,
-    answer_message,
     from_json,
     layout_from,
     layout_message,
     query_from,
     vote_messages,
 )
-from sedna_like.federated.queries import MaskedQuery
+from sedna_like.federated.queries import Answer, ColumnQuery, DescriptionQuery
 from sedna_like.federated.results import MAX_SAMPLES, encode_statistics, pool_results
 from sedna_like.federated.worker import FINAL_PATIENCE_SECONDS, Session, worker_name
 from sedna_like.metrics.statistics import MAX_METRICS
@@ -143,15 +142,15 @@ class _Relay(RoundServer):
         if self.state.only_evaluates != self.greeted_as_evaluator:
             raise _RoleChangedError
 
-    async def answer(self, asked: pb.Query) -> pb.Answer:
+    async def answer(self, asked: pb.Query) -> Answer:
         """Forward the aggregator's data query to the relay's sites, and combine their answers."""
-        if isinstance(query := query_from(asked), MaskedQuery):
+        if not isinstance(query := query_from(asked), DescriptionQuery | ColumnQuery):
             raise InputError("A relay cannot take part in a job with secure aggregation.")
         if self.state.schema is not None:
             await self._start_again()
         step = self.state.gather(query)
         await self._until_gathered()
-        return answer_message(asked.number, step.answer)
+        return step.answer
 
     async def prepare(self, welcome: pb.Welcome) -> pb.Ready:
         """Set the relay up with the data schema and settings in the aggregator's `Welcome` message.

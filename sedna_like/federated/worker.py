@@ -14,6 +14,7 @@ from typing import Any
 import grpc
 import msgspec
 
+from sedna_like.analyses.base import Analysis, create_analysis, is_analysis
 from sedna_like.backend.selection import Configured
 from sedna_like.data import Schema
 from sedna_like.errors import (
@@ -24,6 +25,7 @@ from sedna_like.errors import (
     UnavailableError,
     printable,
 )
+from sedna_like.federated.edge.analysis import AnalysisTrainer
 from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMetrics
 from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter
 from sedna_like.federated.edge.outbound_table import outbound_summary, outbound_table
@@ -33,13 +35,13 @@ from sedna_like.federated.edge.tasks import TaskRunner
 from sedna_like.federated.edge.terms import Terms
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.masking.worker import Masker, QueryMasker
-from sedna_like.federated.messages import answer_message, from_json, layout_message, query_from
-from sedna_like.federated.queries import ColumnQuery, MaskedQuery
+from sedna_like.federated.messages import from_json, layout_from, layout_message, query_from
+from sedna_like.federated.queries import AnalysisQuery, Answer, ColumnQuery, MaskedQuery, SumsQuery
 from sedna_like.loading import load_object
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.privacy.ledger import LedgerError
 from sedna_like.retry import Backoff
-from sedna_like.settings.backend import BackendSettings
+from sedna_like.settings.backend import BackendSettings, chosen_settings
 from sedna_like.settings.checks import with_absolute_paths
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import SitePolicy, demands_masking
@@ -68,7 +70,7 @@ class EdgeWorker(BackendSettings, WorkerSettings):
     estimator: Any
     """The model to train, as an estimator: an object with methods such as `train`. Give its class,
     an instance, a function that makes one, a compiled Keras model, a backend that wraps one, or
-    "file.py:Name"."""
+    "file.py:Name". An analysis, such as `Regression()`, can take its place."""
 
     def __post_init__(self) -> None:
         WorkerSettings.__post_init__(self)
@@ -96,14 +98,21 @@ class EdgeWorker(BackendSettings, WorkerSettings):
         given = with_absolute_paths(self, WorkerSettings)
         given["name"] = worker_name(self.name, self.tls_dir)
         named = WorkerSettings(**given)
-        is_reference = isinstance(self.estimator, str)
-        estimator = Configured(
-            load_object(self.estimator) if is_reference else self.estimator, self
+        estimator = (
+            load_object(self.estimator) if isinstance(self.estimator, str) else self.estimator
         )
-        trainer = LocalTrainer(estimator, named, train_data, valid_data, hyperparameters)
-        trainer.code = identify(self.estimator)
+        trainer: LocalTrainer
+        if is_analysis(estimator):
+            if for_models := chosen_settings(self):
+                raise SetupError(f"An analysis takes no {min(for_models)}. Leave it out.")
+            estimator = create_analysis(self.estimator, hyperparameters)
+            trainer = AnalysisTrainer(estimator, named, train_data, valid_data)
+        else:
+            configured = Configured(estimator, self)
+            trainer = LocalTrainer(configured, named, train_data, valid_data, hyperparameters)
+            trainer.code = identify(self.estimator)
         run_blocking(lambda caller: WorkerSession(named, trainer, caller, approved).run())
-        return trainer.backend.estimator
+        return estimator if is_analysis(estimator) else trainer.backend.estimator
 
 
 def worker_name(name: str | None, tls_dir: str | Path | None) -> str:
@@ -126,10 +135,11 @@ class Session:
         data: SiteData | None = None,
         *,
         evaluates: bool = True,
+        analysis: Analysis | None = None,
     ) -> None:
         self._settings = settings
         self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
-        table = outbound_table(policy, data, evaluates=evaluates)
+        table = outbound_table(policy, data, evaluates=evaluates, analysis=analysis)
         self._outbound, self._sends = OutboundFilter(policy, table), outbound_summary(table)
         self._metrics = WorkerMetrics()
         self._instance = secrets.token_hex(8)
@@ -200,11 +210,15 @@ class WorkerSession(Session):
         executor: Executor,
         approved: Terms | None = None,
     ) -> None:
-        super().__init__(settings, trainer.policy, trainer.data, evaluates=trainer.evaluates)
+        self._analyst = trainer if isinstance(trainer, AnalysisTrainer) else None
+        analysis = self._analyst.analysis if self._analyst else None
+        super().__init__(
+            settings, trainer.policy, trainer.data, evaluates=trainer.evaluates, analysis=analysis
+        )
         self._trainer = trainer
         self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
-        self._terms: tuple[Schema, list[str], bool] | None = None
+        self._terms: tuple[Schema, list[str], bool, pb.Ready] | None = None
         self._record = b""
         self._approved = self._tasks.approved = approved
         if approved and trainer.budget:
@@ -255,18 +269,22 @@ class WorkerSession(Session):
     def _query_masker(self) -> QueryMasker:
         return QueryMasker(self._settings, self._trainer.answer)
 
-    async def _answer(self, asked: pb.Query) -> pb.Answer:
+    async def _answer(self, asked: pb.Query) -> Answer:
         self._tasks.check_job("")  # Only a job without an initial model sends queries.
         if self._approved:
             self._approved.check_query(asked)
         query, policy = query_from(asked), self._trainer.policy
+        if self._analyst:
+            return await self._tasks.call(self._analyst.answer_query, query)
+        if isinstance(query, AnalysisQuery | SumsQuery):
+            raise SetupError("The aggregator asks for an analysis, but this site has named none.")
         if isinstance(query, ColumnQuery) and "statistics" in policy.masked_only:
             raise SetupError("The aggregator asks for unmasked statistics. Tell the job's owner.")
         # A member that added only zeros would make the others' group smaller than it looks.
         if isinstance(query, MaskedQuery) and "statistics" in policy.withheld:
             raise SetupError("The aggregator asks for statistics, which this site withholds.")
         answerer = self._query_masker if isinstance(query, MaskedQuery) else self._trainer
-        return answer_message(asked.number, await self._tasks.call(answerer.answer, query))
+        return await self._tasks.call(answerer.answer, query)
 
     def _check_masking(self, welcome: pb.Welcome) -> None:
         if welcome.is_masked:
@@ -300,6 +318,7 @@ class WorkerSession(Session):
                 withheld=[kind for kind in _SUMMED if kind in withheld],
                 min_peers=settings.min_peers,
                 data_description=msgspec.json.encode(trainer.description),
+                analysis=self._analyst and msgspec.json.encode(self._analyst.terms),
             ),
             self._answer,
         )
@@ -312,8 +331,10 @@ class WorkerSession(Session):
             trainer.data.check_declared(schema)
         required = list(welcome.required_hyperparameters)
         trainer.frozen_in_job = set(welcome.frozen_positions)
+        if self._analyst and welcome.HasField("result_layout"):
+            self._analyst.result_layout = layout_from(welcome.result_layout)
         # Skip preparing after a mere reconnection, when the trainer may still be busy with a round.
-        if (terms := (schema, required, welcome.is_masked)) != self._terms:
+        if (terms := (schema, required, welcome.is_masked, welcome.result_layout)) != self._terms:
             await self._tasks.call(trainer.prepare, schema, welcome.seed, required)
             self._record = msgspec.json.encode(await self._tasks.call(trainer.record))
             self._terms = terms

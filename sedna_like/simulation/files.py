@@ -32,12 +32,16 @@ def load_parts(
     partition: str | None,
     workers: int | None,
     seed: int,
+    wants_label: bool = True,
 ) -> tuple[Parts, Any]:
     """Read data files, and split them into each simulated worker's training and validation data."""
+    warn = _warn_if_unlabelled if wants_label else lambda _: None
     if len(train_files) != 1:
         if partition is not None:
             raise InputError("--partition divides one file of --train-data. Leave out --partition.")
-        return _sites_of_files(train_files, valid_files, reading)
+        sites, valid = _sites_of_files(train_files, valid_files, reading)
+        warn(next(iter((sites or valid).values())))
+        return sites, valid
     kind, _, column = (partition or "").partition(":")
     is_divided = kind != "column" or not column
     parts = DEFAULT_WORKERS if workers is None else workers
@@ -50,7 +54,7 @@ def load_parts(
     reader = partial(read, settings=reading, site_column="" if is_divided else column)
     training = reader(train_files[0])
     validation = [reader(file, training=[training]) for file in valid_files]
-    _warn_if_unlabelled(training)
+    warn(training)
     shared = validation[0] if len(validation) == 1 else None
     if is_divided:
         divided = _divided(training, partition or "even", parts, seed)
@@ -84,7 +88,6 @@ def _sites_of_files(
         # With missing=mean, a site that only evaluates takes the means of all training rows.
         trained_on = [training[name]] if name in training else list(training.values())
         validation[name] = read(file, reading, training=trained_on or None)
-    _warn_if_unlabelled(next(iter((training or validation).values())))
     return training, validation
 
 

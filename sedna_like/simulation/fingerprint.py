@@ -99,7 +99,8 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
     if not (stored := last.simulation_inputs):
         return f"{store.url()} has no record of its data and estimator."
     changed = [name for name in {**inputs, **stored} if inputs.get(name) != stored.get(name)]
-    has_result = last.round or (last.settings.get("rounds") == 0 and store.evaluation(last))
+    is_validated = last.settings.get("rounds") == 0 and store.evaluation(last)
+    has_result = last.round or last.analysis or is_validated
     # An instance may draw new random weights in each process, and must still be able to resume.
     if changed == [_RANDOM_STATE] and has_result:
         return f"{store.url()} differs from this simulation in {_RANDOM_STATE}."

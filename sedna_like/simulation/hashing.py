@@ -196,7 +196,8 @@ def _pickled_state(value: Any) -> object:
     if isinstance(value, DataSource):
         # Without these newer fields, a table has the digest that earlier releases have stored.
         newer = {"unrounded", *(() if value.text else ["text"])}
-        state = (*state[:2], {k: v for k, v in state[2].items() if k not in newer}, *state[3:])
+        kept = {name: each for name, each in vars(value).items() if name not in newer}
+        return [*state[:2], kept, *state[3:]]
     return [list(part) if isinstance(part, Iterator) else part for part in state]
 
 

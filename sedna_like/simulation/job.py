@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sedna_like.analyses.base import Analysis, is_analysis
 from sedna_like.data.source import DataSource, as_source, without_sample_weights
 from sedna_like.errors import InputError, JobError
 from sedna_like.federated.aggregator import Aggregator, listening
+from sedna_like.federated.cloud.analysis import analysis_with, with_analysis
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
     TaskKind,
@@ -22,7 +24,7 @@ from sedna_like.federated.logic.state import JobState
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings, for_training
-from sedna_like.settings.policy import PolicySettings, SitePolicy
+from sedna_like.settings.policy import SMALLEST_GROUP, PolicySettings, SitePolicy
 from sedna_like.simulation.baselines import check_comparable, with_baselines
 from sedna_like.simulation.fingerprint import check_stored_job, check_unverified_job, fingerprint
 from sedna_like.simulation.processes import run_in_process
@@ -66,7 +68,8 @@ def simulate(
     Args:
         estimator: An estimator class, an instance, a function that makes one, a compiled Keras
             model, a backend, or "file.py:Name". A list or a dict gives each worker its own. An
-            instance is copied, so it stays as it is.
+            instance is copied, so it stays as it is. An analysis, such as `Regression()`, can take
+            the estimator's place, and its result is then the checkpoint's `table`.
         train_data: The workers' training data sets, as a list or as a dict keyed by worker name.
         valid_data: The workers' validation data sets, given like `train_data`, or a single data
             set, which the first worker evaluates. In a dict, a name that `train_data` lacks is a
@@ -87,8 +90,13 @@ def simulate(
             and rounds have no deadline unless `round_timeout` is given.
     """
     check_count(processes, "processes", 1, MAX_PROCESSES)
+    if is_analysis(estimator) or settings.get("analysis") is not None:
+        estimator = _analysis_of(estimator, settings)
+        settings |= {"analysis": estimator, "hyperparameters": None}
     workers = workers_of(estimator, train_data, valid_data, output)
-    aggregator = _aggregator_of(settings, len(train_data), len(workers))
+    aggregator = with_analysis(_aggregator_of(settings, len(train_data), len(workers)))
+    if baselines and aggregator.analysis:
+        raise InputError("An analysis equals that of the pooled rows. Leave out baselines.")
     if baselines:
         check_comparable(workers)
     # Each worker's connection has two ends.
@@ -105,6 +113,8 @@ def simulate(
     state = state_dir, _state_dir_beside(aggregator.store)
     is_masked = aggregator.secure_aggregation
     disclosing = _disclosing(workers, shared, baselines) if is_masked else frozenset()
+    if aggregator.analysis and sum(worker.trains for worker in workers) < SMALLEST_GROUP:
+        shared = _with_disclosed_statistics(shared)
     with quiet_workers():
         groups = [
             WorkerGroup(
@@ -114,6 +124,22 @@ def simulate(
         ]
         last = run_blocking(lambda caller: _run(aggregator, inputs, why_unverified, groups, caller))
     return with_baselines(last, aggregator, workers, backend) if baselines else last
+
+
+def _analysis_of(estimator: Any, settings: Mapping[str, Any]) -> Analysis:
+    """Return the analysis that is given either in the estimator's place or as `analysis`."""
+    if estimator is not None and settings.get("analysis") is not None:
+        raise InputError("Give an estimator or an analysis, but not both.")
+    given = settings["analysis"] if estimator is None else estimator
+    return analysis_with(given, settings.get("hyperparameters"))
+
+
+def _with_disclosed_statistics(shared: dict[str, Any]) -> dict[str, Any]:
+    """Return the workers' settings for an analysis of too few sites for masks."""
+    policy = PolicySettings(**{key: shared[key] for key in {"withhold", "disclose"} & {*shared}})
+    if "statistics" in policy.withhold:
+        return shared
+    return shared | {"disclose": (*policy.disclose, "statistics")}
 
 
 def _disclosing(

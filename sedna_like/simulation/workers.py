@@ -10,9 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from sedna_like.analyses.base import Analysis
 from sedna_like.errors import EstimatorError, InputError, printable
+from sedna_like.federated.edge.analysis import AnalysisTrainer
 from sedna_like.federated.edge.site_data import is_training_site
 from sedna_like.federated.edge.site_record import Code, identify
+from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.worker import WorkerSession
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_count
@@ -147,9 +150,9 @@ class WorkerGroup:
         workers = await asyncio.wrap_future(executor.submit(self._trainers, aggregator))
         return [_take_part(*worker, executor) for worker in workers]
 
-    def _trainers(self, aggregator: Address) -> list[tuple[WorkerSettings, SimulatedTrainer]]:
+    def _trainers(self, aggregator: Address) -> list[tuple[WorkerSettings, LocalTrainer]]:
         factories = {id(each.estimator): EstimatorFactory(each.estimator) for each in self.workers}
-        workers = []
+        workers: list[tuple[WorkerSettings, LocalTrainer]] = []
         for worker in self.workers:
             own: dict[str, Any] = {
                 "backend": self.backend,
@@ -168,7 +171,13 @@ class WorkerGroup:
             settings = replace(settings, disclose=disclose)
             factory = factories[id(worker.estimator)]
             data = worker.train_data, worker.valid_data, self.simulation_folder
-            trainer = SimulatedTrainer(factory, settings, *data)
+            trainer = (
+                AnalysisTrainer(
+                    worker.estimator, settings, *data, is_counted=bool(settings.state_dir)
+                )
+                if isinstance(worker.estimator, Analysis)
+                else SimulatedTrainer(factory, settings, *data)
+            )
             trainer.code = worker.code
             workers.append((settings, trainer))
         return workers
@@ -178,9 +187,7 @@ def _for_site(value: Any, name: str) -> Any:
     return str(value).replace("{site}", name) if isinstance(value, str | Path) else value
 
 
-async def _take_part(
-    settings: WorkerSettings, worker: SimulatedTrainer, executor: Executor
-) -> None:
+async def _take_part(settings: WorkerSettings, worker: LocalTrainer, executor: Executor) -> None:
     try:
         await WorkerSession(settings, worker, executor).run()
     except EstimatorError as error:

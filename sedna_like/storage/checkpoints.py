@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, printable
 from sedna_like.metrics.intervals import CalibrationPoint, Interval, calibration, intervals
 from sedna_like.metrics.reporting import worst_sites
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.checks import check_name
+from sedna_like.storage.analysis_record import AnalysisRecord
 from sedna_like.storage.best import follow_job
 from sedna_like.storage.job_record import JobRecord, RecordLog
 from sedna_like.storage.records import (
@@ -26,6 +27,9 @@ from sedna_like.storage.round_store import RoundStore, unless_damaged
 from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array, Layout
 from sedna_like.weights.packing import PackedModel
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 EACH_SITE = "each site"
 
@@ -108,6 +112,7 @@ class Checkpoint:
     is_unchanged: bool = False
     """Whether every site sent back exactly the weights that it was given, so that the round trained
     nothing. Always False in a job with site-level differential privacy."""
+    _analysis: AnalysisRecord | None = None
     _job_id: str = ""
     _schema: dict[str, Any] = field(default_factory=dict)
     _layout: Layout | None = None
@@ -122,6 +127,16 @@ class Checkpoint:
         return self._record_log.record_of(
             self.round, self._schema, self.settings, self.hyperparameters
         )
+
+    @property
+    def table(self) -> "pd.DataFrame | None":
+        """The result of the job's analysis, or None if the job is no analysis."""
+        return self._analysis.table.frame() if self._analysis else None
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """The single findings that go with an analysis's `table`, such as a test's p-value."""
+        return dict(self._analysis.notes) if self._analysis else {}
 
     @property
     def calibration(self) -> dict[str, list[CalibrationPoint]]:
@@ -324,6 +339,7 @@ def checkpoint_of(
         hyperparameters=manifest.hyperparameters,
         site_privacy=manifest.site_privacy,
         is_unchanged=manifest.is_unchanged,
+        _analysis=manifest.analysis,
         _job_id=manifest.job_id,
         _schema=manifest.schema,
         _layout=manifest.layout,

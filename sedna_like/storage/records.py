@@ -9,6 +9,7 @@ import msgspec
 from sedna_like.errors import DamagedError, InputError, printable
 from sedna_like.metrics.intervals import Interval
 from sedna_like.metrics.statistics import Statistics, class_of
+from sedna_like.storage.analysis_record import AnalysisRecord
 from sedna_like.storage.store import Store
 from sedna_like.weights.layout import Layout
 
@@ -127,7 +128,7 @@ class Manifest:
     aggregation, site-level privacy, abbreviated lists of workers (`roster_base`) and the model's
     framework. Version 3 added the tensors' names, the layers fitted by Keras's `adapt()`, and for
     each worker the round in which it last saved its local state and the privacy budget it has
-    spent. Version 4 added the digests of frozen tensors that are not stored."""
+    spent. Version 4 added the digests of frozen tensors that are not stored, and analyses."""
     job_id: str
     """A random id that all rounds of a job share, to tell it from another job of the same name."""
     round: int
@@ -169,6 +170,8 @@ class Manifest:
     """Whether the round trained nothing: every site sent back exactly the weights it was given."""
     simulation_inputs: dict[str, str] = field(default_factory=dict)
     """A hash of each argument of the `simulate()` call that trained this round, by name."""
+    analysis: AnalysisRecord | None = None
+    """The result of the job's analysis, if it is one. Its only round is round 0."""
 
     @property
     def samples(self) -> dict[str, int]:

@@ -3,11 +3,18 @@
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING
 
-from sedna_like.cli.output import print_json, print_table
+from sedna_like.cli.output import (
+    check_formats,
+    print_json,
+    print_result,
+    print_table,
+    result_fields,
+)
 from sedna_like.errors import printable
 from sedna_like.settings.peers import DEFAULT_STORE
 
 if TYPE_CHECKING:
+    from sedna_like.storage.analysis_record import AnalysisRecord
     from sedna_like.storage.checkpoints import Checkpoint
     from sedna_like.storage.job_record import JobRecord, SiteRecord
     from sedna_like.storage.records import Contribution
@@ -21,21 +28,33 @@ JSON_FIELDS = (
 """The attributes of each round's `Checkpoint` that `sedna-like history --json` prints."""
 
 
-def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False) -> None:
+def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False, csv: bool = False) -> None:
     """Print a job's rounds, their metrics, who contributed what, and the record of what was run.
+
+    For an analysis, its table takes the place of the rounds.
 
     Args:
         job: The job's name.
         store: A folder, file:// or s3://bucket/prefix.
         json: Print JSON, with the whole audit trail.
+        csv: Print only the table of an analysis, as CSV.
     """
     from sedna_like.storage.checkpoints import read_history
 
     rounds = read_history(store, job)
+    result = rounds[-1]._analysis
+    check_formats(json=json, csv=csv, is_analysis=result is not None)
     if json:
         entries = [{name: getattr(entry, name) for name in JSON_FIELDS} for entry in rounds]
         entries[-1]["record"] = rounds[-1].record  # Only once, since it lists every site.
+        entries[-1] |= result_fields(rounds[-1])
         print_json(entries)
+        return
+    if result:
+        print_result(rounds[-1], csv=csv)
+        if not csv:
+            _print_all_sites(rounds[-1])
+            _print_record(rounds[-1].record, result)
         return
     print_table(
         ("Round", "Closed (UTC)", "Training", "Evaluation", "Samples", "Left out"),
@@ -96,9 +115,10 @@ def _print_all_sites(entry: "Checkpoint") -> None:
         )
 
 
-def _print_record(record: "JobRecord") -> None:
+def _print_record(record: "JobRecord", result: "AnalysisRecord | None" = None) -> None:
     facts = {
-        "Status": f"{record.status}, with round {record.last_round} as the last",
+        "Status": record.status + (f", with round {record.last_round} as the last" * (not result)),
+        "Analysis": result.in_words() if result else "",
         "Label": ", ".join(record.label),
         "Inputs": ", ".join(record.inputs),
         "Initial model": _listed(record.initial_model, "{} {}"),
@@ -116,20 +136,24 @@ def _print_record(record: "JobRecord") -> None:
     alike: dict[tuple[str, ...], list[str]] = {}
     for name, site in record.sites.items():
         for earlier in record.earlier.get(name, ()):
-            alike.setdefault(_facts_of(earlier), []).append(f"{name} (before a restart)")
-        alike.setdefault(_facts_of(site), []).append(name)
+            alike.setdefault(_facts_of(earlier, bool(result)), []).append(
+                f"{name} (before a restart)"
+            )
+        alike.setdefault(_facts_of(site, bool(result)), []).append(name)
     for lines, sites in alike.items():
         print(f"\n{printable(', '.join(sites), 2000)}:", *lines, sep="\n  ")
 
 
-def _facts_of(site: "SiteRecord") -> tuple[str, ...]:
+def _facts_of(site: "SiteRecord", is_analysis: bool) -> tuple[str, ...]:
     digest = f"SHA-256 {site.sha256}" if site.sha256 else "which has no file to compare"
-    return (
-        f"{'Trains' if site.trains else 'Only evaluates'} {printable(site.estimator)}, {digest}",
+    role = ("Sums for" if is_analysis else "Trains") if site.trains else "Only evaluates"
+    facts = (
+        f"{role} {printable(site.estimator)}, {digest}",
         f"Versions: {_listed(site.versions, '{} {}')}",
         f"Protections: {_settings(site.protections) or 'none'}",
         f"Hyperparameters: {_listed(site.hyperparameters, '{}={}') or 'none'}",
     )
+    return facts[:-1] if is_analysis else facts
 
 
 def _settings(values: Mapping[str, object]) -> str:

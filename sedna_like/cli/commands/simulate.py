@@ -7,8 +7,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from sedna_like.cli.commands.aggregator import aggregator_from
-from sedna_like.cli.flags import Flags, Pairs
-from sedna_like.cli.output import print_json, print_table
+from sedna_like.cli.flags import Flags, Pairs, check_one_given, parse_pairs
+from sedna_like.cli.output import check_formats, print_json, print_result, print_table
 from sedna_like.errors import printable
 from sedna_like.settings.peers import MAX_WORKERS, AggregatorSettings
 from sedna_like.settings.reading import ReadingSettings
@@ -39,7 +39,7 @@ class _Settings(AggregatorSettings):
 def simulate(
     *,
     settings: Annotated[_Settings, Flags],
-    estimator: str,
+    estimator: str | None = None,
     train_data: tuple[str, ...] = (),
     valid_data: tuple[str, ...] = (),
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
@@ -54,6 +54,7 @@ def simulate(
     min_count: int | None = None,
     baselines: bool = False,
     json: bool = False,
+    csv: bool = False,
 ) -> None:
     """Run a whole federated job on this machine, with simulated workers.
 
@@ -71,7 +72,8 @@ def simulate(
         workers: How many parts to divide one file into. By default, 10.
         processes: How many processes share the workers.
         strategy_param: A parameter of the aggregation strategy. May be repeated.
-        param: A hyperparameter for every worker's train(). May be repeated.
+        param: A hyperparameter for every worker's train(), or a setting of --analysis. May be
+            repeated.
         backend: The ML framework backend that runs the estimator, by name or as file.py:Name.
         output: Where to save the final model.
         state_dir: The folder in which workers keep their unshared layers and optimiser state. By
@@ -79,19 +81,26 @@ def simulate(
         min_count: Each site withholds any value that is computed from fewer rows than this. It is 3
             unless given, and 1 turns it off.
         baselines: Also train each site alone, and all rows pooled, and compare the models.
-        json: Print the last round as JSON.
+        json: Print the last round, or the result of an analysis, as JSON.
+        csv: Print the table of an analysis as CSV.
     """
     from sedna_like import simulate
+    from sedna_like.analyses.base import create_analysis
+    from sedna_like.analyses.rows import reading_for
     from sedna_like.metrics.statistics import marked, without_class_values
     from sedna_like.simulation.files import load_parts
 
+    check_one_given(estimator, settings.analysis)
+    check_formats(json=json, csv=csv, is_analysis=estimator is None)
+    named = None if estimator else create_analysis(settings.analysis, parse_pairs(param, "--param"))
     training, validation = load_parts(
         train_data,
         valid_data,
-        reading=reading,
+        reading=reading_for(named, reading),
         partition=partition,
         workers=workers,
         seed=settings.seed,
+        wants_label=named is None,
     )
     job = aggregator_from(settings, strategy_param, param)
     keywords = {k: v for k, v in vars(job).items() if k not in _Settings.__annotations__}
@@ -108,6 +117,9 @@ def simulate(
         baselines=baselines,
         **keywords,
     )
+    if named:
+        print_result(last, json=json, csv=csv)
+        return
     if json:
         print_json({name: getattr(last, name) for name in _JSON_FIELDS})
         return

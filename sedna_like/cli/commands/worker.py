@@ -3,7 +3,7 @@
 import logging
 from typing import Annotated
 
-from sedna_like.cli.flags import Flags, Pairs, parse_pairs
+from sedna_like.cli.flags import Flags, Pairs, check_one_given, parse_pairs
 from sedna_like.errors import InputError, SednaLikeError
 from sedna_like.settings.backend import BackendSettings
 from sedna_like.settings.checks import with_absolute_paths
@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 def worker(
     *,
     settings: Annotated[WorkerSettings, Flags],
-    estimator: str,
+    estimator: str | None = None,
+    analysis: str | None = None,
     train_data: str | None = None,
     valid_data: str | None = None,
     param: Pairs = (),
@@ -29,29 +30,41 @@ def worker(
 
     Args:
         estimator: The estimator, as file.py:Name or package.module:Name.
+        analysis: In the estimator's place, the only analysis that this site answers: describe,
+            regression, cox, kaplan_meier, trees, or file.py:Name.
         train_data: A table, an .npz file, a folder of images, or an index file that lists images
             and their labels. Give a path or an s3:// URL.
         valid_data: Data on which to evaluate each round's global model. With this alone, the site
             only evaluates, and never trains.
-        param: A hyperparameter for the estimator's train(). May be repeated.
+        param: A hyperparameter for the estimator's train(), or a setting of --analysis, which must
+            be the aggregator's. May be repeated.
         dry_run: Print everything that this site would send to the aggregator, without connecting.
     """
+    from sedna_like.analyses.base import create_analysis
+    from sedna_like.analyses.rows import reading_for
     from sedna_like.data.readers.loading import read
+    from sedna_like.federated.edge.analysis import dry_run_table
     from sedna_like.federated.edge.outbound_table import dry_run_lines, outbound_table
     from sedna_like.federated.edge.site_data import SiteData
     from sedna_like.federated.worker import EdgeWorker
 
     hyperparameters = parse_pairs(param, "--param")
+    check_one_given(estimator, analysis)
+    named = None if analysis is None else create_analysis(analysis, hyperparameters)
+    reading = reading_for(named, reading)
     if train_data is None and not valid_data:
         raise InputError("Give --train-data, or --valid-data alone for a site that only evaluates.")
     try:
         training = None if train_data is None else read(train_data, reading)
         trained_on = None if training is None else [training]
         validation = read(valid_data, reading, training=trained_on) if valid_data else None
-        if any(
+        if not named and any(
             data is not None and data.columns and data.y is None for data in (training, validation)
         ):
             logger.warning("No --label was given, so every column is an input.")
+        if dry_run and named:
+            print(*dry_run_lines(dry_run_table(named, settings, training, validation)), sep="\n")
+            return
         if dry_run:
             policy = SitePolicy(settings)
             data = SiteData(policy, training, validation)
@@ -59,7 +72,8 @@ def worker(
             print(*dry_run_lines(outbound_table(policy, data, evaluates=evaluates)), sep="\n")
             return
         keywords = with_absolute_paths(settings) | with_absolute_paths(backend_settings)
-        EdgeWorker(estimator, **keywords).run(training, validation, **hyperparameters)
+        site = EdgeWorker(named or estimator, **keywords)
+        site.run(training, validation, **({} if named else hyperparameters))
     except SednaLikeError as error:
         # On Kubernetes the outcome becomes the job's status, which is read outside the site.
         error.outcome = SitePolicy(settings).text_of(error)

@@ -33,7 +33,9 @@ from sedna_like.transport.chunks import (
     Broadcast,
     BrokenTransferError,
     Chunk,
+    Download,
     Meter,
+    checked_data,
     describe,
     report_period,
     serialize,
@@ -158,6 +160,8 @@ class Publisher:
             message.welcome.job_id = self.job_id
             message.welcome.is_masked = settings.secure_aggregation
             message.welcome.declares_categories = self._state.declares_categories
+            if settings.analysis is not None:
+                message.welcome.result_layout.CopyFrom(layout_message(self._state.packings.layout))
             if self._state.has_layout:
                 tensors = enumerate(self._state.packings.layout.tensors)
                 frozen = (position for position, each in tensors if each.role == Role.FROZEN)
@@ -220,6 +224,8 @@ class WorkerConnection:
         """The round number of the newest global model that the worker is known to have, or None. It
         is inferred from the worker's last update or evaluation."""
         self._upload: Meter | None = None
+        self._sums: tuple[int, Download] | None = None
+        """The number of the query whose answer is arriving in chunks, and that answer."""
         self._uploading = asyncio.Event()
         # A model inside a task message cannot resume after a cut, so only small ones go there
         # until the worker has sent an update over this connection.
@@ -272,7 +278,12 @@ class WorkerConnection:
         if isinstance(message, Chunk):
             if self._upload:
                 self._upload.add(len(message.data))
-            self._reply(await self._receiver.chunk(self._sender, message))
+            if self._sums:
+                number, sums = self._sums
+                sums.append(checked_data(message, sums.received, sums.size))
+                self._take_sums(number, sums)
+            else:
+                self._reply(await self._receiver.chunk(self._sender, message))
             return
         match message.WhichOneof("kind"):
             case "offer":
@@ -291,9 +302,7 @@ class WorkerConnection:
             case "fetch":
                 self._start_download(message.fetch)
             case "answer":
-                if query := self._state.open_query(self.name, message.answer.number):
-                    answer = answer_from(message.answer, query, from_relay=self._sender.is_relay)
-                    self._state.take_answer(self.name, answer)
+                self._take_answer(message.answer)
             case "ready":
                 self._take_layout(message.ready)
             case "relayed_record" if self._sender.is_relay:
@@ -302,6 +311,26 @@ class WorkerConnection:
                 self._state.take_relayed_record(self.name, site, record)
             case "goodbye":
                 self._say_goodbye(message.goodbye)
+
+    def _take_answer(self, message: pb.Answer) -> None:
+        if query := self._state.open_query(self.name, message.number):
+            answer = answer_from(message, query, from_relay=self._sender.is_relay)
+            if isinstance(answer, Download):
+                self._take_sums(message.number, answer)
+            else:
+                self._state.take_answer(self.name, answer)
+
+    def _take_sums(self, number: int, sums: Download) -> None:
+        """Pass an analysis's sums on if they are whole, and otherwise await their next chunk."""
+        if sums.received == sums.size:
+            self._sums = self._upload = None
+            self._metrics.received.inc(sums.size)
+            if self._state.open_query(self.name, number):
+                self._state.take_answer(self.name, sums.payload())
+        else:
+            self._sums = number, sums
+            self._upload = self._upload or Meter(pb.Progress.UPLOADING, sums.size, 0)
+        self._note(self._upload.progress if self._upload else pb.Progress())
 
     def _reply(self, reply: pb.AggregatorMessage | None) -> None:
         """Send the worker the aggregator's `reply` to an upload message, unless `reply` is None.

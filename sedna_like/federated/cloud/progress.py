@@ -146,6 +146,11 @@ class ProgressReporter:
         self._notice, self._noticed_at = "", now
         self._metrics.show_model("train", manifest)
         self._show_privacy(manifest)
+        if manifest.analysis:
+            logger.info(
+                "Stored the result, after %d queries, in %s.", manifest.analysis.queries, url
+            )
+            return
         if manifest.round == 0:
             source = ", ".join(manifest.participants) or "initial_model"
             logger.info("Stored the starting model, from %s, in %s.", source, url)

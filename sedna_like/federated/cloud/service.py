@@ -19,10 +19,12 @@ from sedna_like.federated.cloud.connection import Publisher, Stream, WorkerConne
 from sedna_like.federated.cloud.progress import TICK_SECONDS, AggregatorMetrics, ProgressReporter
 from sedna_like.federated.cloud.receiver import Sender, UpdateReceiver
 from sedna_like.federated.cloud.recorder import Recorder
+from sedna_like.federated.logic.analysis import check_terms
 from sedna_like.federated.logic.roster import Applicant, Sharing
 from sedna_like.federated.logic.rounds import ClosedRound, JobStatus
 from sedna_like.federated.logic.state import JobState
-from sedna_like.federated.messages import description_from
+from sedna_like.federated.messages import description_from, from_json
+from sedna_like.federated.queries import AnalysisTerms
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import MAX_WORKERS, Feature, check_compatible
@@ -217,6 +219,10 @@ def federation_handlers(
     }
 
 
+def _terms_in(hello: pb.Hello) -> AnalysisTerms | None:
+    return from_json(hello.analysis, AnalysisTerms) if hello.analysis else None
+
+
 class FederationService:
     """The gRPC service that checks each worker's certificate and first message, then connects it.
 
@@ -276,8 +282,9 @@ class FederationService:
             Sharing(tuple(hello.disclosed), tuple(hello.withheld), hello.min_peers),
             is_at_work=bool(hello.job_id),
             trains=not hello.only_evaluates,
+            terms=_terms_in(hello),
         )
-        if not applicant.evaluates and self._settings.rounds == 0:
+        if not applicant.evaluates and self._settings.only_validates:
             raise InputError(
                 "the job has 0 rounds, and this worker does not evaluate. Give it --valid-data."
             )
@@ -322,6 +329,7 @@ class FederationService:
             raise InputError(
                 f"it asks for job '{printable(hello.job, 80)}'. Check its --job and --aggregator."
             )
+        check_terms(_terms_in(hello), self._settings.analysis, is_relay=hello.is_relay)
         # A relay that has just started does not know the id, and leaves this check to its sites.
         knows_id = self._server.job_id or Feature.RELAY not in self._features
         if knows_id and hello.job_id not in ("", self._server.job_id):

@@ -14,6 +14,7 @@ from sedna_like.data import Schema
 from sedna_like.data.schema.encoding import differing_parts, stored_schema
 from sedna_like.durable import is_full
 from sedna_like.errors import DamagedError, InputError, JobError, SednaLikeError, UnavailableError
+from sedna_like.federated.cloud.analysis import check_same_analysis
 from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.cloud.user_code import UserCode
 from sedna_like.retry import retry
@@ -307,6 +308,7 @@ def check_declared(declared: Schema, stored: Schema, url: str) -> None:
 def _read_state(
     store: RoundStore, manifest: Manifest, settings: AggregatorSettings, code: UserCode
 ) -> ServerState:
+    check_same_analysis(manifest, settings, store.url())
     if difference := _strategy_difference(manifest, code):
         raise InputError(
             f"{store.url()} was trained with {difference}. Give "

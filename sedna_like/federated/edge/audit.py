@@ -103,6 +103,8 @@ def _readable_bytes(name: str, content: bytes) -> Any:
                 return _as_json(msgspec.msgpack.decode(content))
             case "data_description" | "statistics" | "schema" | "metric_forms" | "site_record":
                 return _as_json(msgspec.json.decode(content))
+            case "analysis":
+                return _as_json(msgspec.json.decode(content))
             case "request":
                 return _with_readable_members(_as_json(msgspec.json.decode(content)))
     except (msgspec.MsgspecError, DecodeError, ValueError, TypeError, RecursionError):

@@ -20,6 +20,8 @@ from sedna_like.errors import (
     printable,
 )
 from sedna_like.federated.edge.outbound import OutboundFilter
+from sedna_like.federated.messages import answer_message
+from sedna_like.federated.queries import Answer
 from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.chunks import (
     FIRST_CHUNK_BYTES,
@@ -224,13 +226,20 @@ class AggregatorConnection:
             await self._task_arrived.wait()
 
     async def greet(
-        self, hello: pb.Hello, answer: Callable[[pb.Query], Awaitable[pb.Answer]]
+        self, hello: pb.Hello, answer: Callable[[pb.Query], Awaitable[Answer]]
     ) -> pb.Welcome:
         """Ask to join the job, and answer the aggregator's data queries until it accepts."""
         hello.protocol_version = PROTOCOL_VERSION
         await self.send(pb.WorkerMessage(hello=hello))
         while (reply := await self._reply("query", "welcome")).HasField("query"):
-            await self.send(pb.WorkerMessage(answer=await answer(reply.query)))
+            content = await answer(reply.query)
+            message = answer_message(reply.query.number, content)
+            await self.send(pb.WorkerMessage(answer=message))
+            if isinstance(content, Payload):
+                # Unlike an update's, these chunks wait for no Proceed, which saves a round trip.
+                for frame in frames(content.data, len(message.packed_sums.data)):
+                    await self.send(frame)
+                self._metrics.sent.inc(len(content.data))
         return reply.welcome
 
     async def next_welcome(self) -> pb.Welcome:

@@ -15,6 +15,7 @@ from sedna_like.federated.edge.audit import AuditLog
 from sedna_like.federated.edge.outbound_table import Row
 from sedna_like.federated.masking.metric_sums import StatedMetrics
 from sedna_like.federated.messages import from_json
+from sedna_like.federated.queries import AnalysisTerms
 from sedna_like.federated.results import Result, decode_statistics, encode_statistics
 from sedna_like.metrics.statistics import Statistics
 from sedna_like.settings.policy import SitePolicy
@@ -31,6 +32,7 @@ privacy filter, which redacts error messages, lets this text through."""
 JSON_CONTENTS = {
     "data_description": inspect.type_info(Description),
     "statistics": inspect.type_info(dict[str, Statistics]),
+    "analysis": inspect.type_info(AnalysisTerms),
     "site_record": inspect.type_info(SiteRecord),
     "metric_forms": inspect.type_info(StatedMetrics),
 }

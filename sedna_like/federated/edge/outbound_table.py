@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 
+from sedna_like.analyses.base import Analysis, in_words
+from sedna_like.data.schema.agreement import agree
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, printable
 from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.federated.edge.site_record import shows_own_numbers
 from sedna_like.federated.results import MAX_METRIC_NAME
 from sedna_like.metrics.statistics import MAX_METRICS, MAX_SUMS
-from sedna_like.settings.policy import SitePolicy, demands_masking
+from sedna_like.settings.policy import PolicySettings, SitePolicy, demands_masking
 
 _WIDTH = 100
 
@@ -56,13 +58,20 @@ class Row:
             yield from (f"{kind}.{name}" for name in names.split())
 
 
-def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool) -> list[Row]:
+def outbound_table(
+    policy: SitePolicy, data: SiteData | None, *, evaluates: bool, analysis: Analysis | None = None
+) -> list[Row]:
     """Return all rows, as they hold for one site. `data` is None for a relay, which has none.
 
-    The rows depend on nothing that the aggregator sends, so the dry run holds for every job.
+    The rows depend on nothing that the aggregator sends, so the dry run holds for every job. A
+    site that has named an `analysis` sends its sums, and nothing that training would.
     """
     settings, withheld, is_relay = policy.settings, policy.withheld, data is None
-    trains = data is None or data.trains
+    sums = analysis is not None and data is not None and data.trains
+    trains = analysis is None and (data is None or data.trains)
+    has_rounds = analysis is None or evaluates
+    if not has_rounds:
+        withheld = withheld | {"metrics"}
     never_unmasked = withheld | policy.masked_only
     whole, told = (data.whole, data.description) if data else (Description(), Description())
     if_enough = f", if of {policy.floor:,} rows or more" if policy.floor > 1 else ""
@@ -178,6 +187,23 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
             leaves=trains and "statistics" in withheld,
         ),
         Row(
+            When.JOINING,
+            "its analysis",
+            lambda: (
+                f"the name and the settings, {analysis and in_words(analysis)}; its min_count; and "
+                "a random tag, which changes if its rows do"
+            ),
+            ["Hello: analysis", "AnalysisTerms: name settings min_count tag"],
+            leaves=analysis is not None,
+        ),
+        Row(
+            When.ASKED,
+            "sums over its rows" + ("" if "statistics" in settings.disclose else ", masked"),
+            lambda: _sums_of(analysis, settings, whole),
+            ["Answer: packed_sums masked", "Payload: data", "Chunk: data"],
+            leaves=sums,
+        ),
+        Row(
             When.ASKED,
             "its weights before training",
             "as the job's starting model, without masks or noise. Under masks or epsilon, it "
@@ -217,7 +243,7 @@ def outbound_table(policy: SitePolicy, data: SiteData | None, *, evaluates: bool
                 "StatedMetrics: disclosed min_peers",
                 "Statement: name samples public_key context signature certificates",
             ],
-            leaves=not is_relay,
+            leaves=has_rounds and not is_relay,
         ),
         Row(
             When.ROUND,
@@ -371,6 +397,19 @@ def _form_of(told: Description) -> str:
         lines.append(f"the name of its label: {_quoted(told.label_columns)}")
     kind = "text" if told.text_labels else "numbers" if told.numeric_labels else "absent"
     return "".join(f"\n{line}" for line in (*lines, f"that its labels are {kind}"))
+
+
+def _sums_of(analysis: Analysis | None, settings: PolicySettings, whole: Description) -> str:
+    assert analysis is not None
+    most = analysis.max_queries(agree({"": whole}))
+    unmasked = " With fewer than three sites, or if it cheats, it reads this site's own sums."
+    return (
+        f"{analysis.summed}, for at most {most:,} distinct queries, which it counts across jobs "
+        "and restarts. The aggregator chooses each query, and reads the total with "
+        f"{settings.min_peers} or more other sites.{unmasked * ('statistics' in settings.disclose)}"
+        " A total can rest on a single row: min_count holds for the result, and not for the totals."
+        " For the masks, the other sites get its name, certificate and a signed public key"
+    )
 
 
 def _moments_of(data: SiteData | None) -> str:

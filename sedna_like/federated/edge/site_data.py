@@ -140,8 +140,8 @@ class SiteData:
             )
         self._check_texts(schema)
 
-    def conformed(self, schema: Schema) -> tuple[Any, Any]:
-        """Return the site's training and validation data, encoded by the job's schema.
+    def review(self, schema: Schema) -> None:
+        """Check the job's schema against the site's data, and note what it leaves out.
 
         The schema may lack category values or classes that the site withheld for privacy. A missing
         category value is encoded as matching none of the job's categories. The rows of a missing
@@ -162,14 +162,20 @@ class SiteData:
                 "To use them, give the aggregator --classes.",
                 len(unknown),
             )
-        rows_by_class, (train_data, valid_data) = self._counts[_LABEL], self._given
+        rows_by_class = self._counts[_LABEL]
         if self._has_epsilon:
             # Only the validation rows are reported on, and no training row may change that report.
             rows_by_class = Counter(text_labels(self._valid.y) if self._valid is not None else ())
-            train_data = self._with_a_known_class(train_data, schema.classes)
         has_rare_class = any(rows < self._policy.floor for rows in rows_by_class.values())
         drops_rows = bool(_unknown(rows_by_class, schema.classes))
         self._hides_rows = drops_rows or (self._policy.is_strict and has_rare_class)
+
+    def conformed(self, schema: Schema) -> tuple[Any, Any]:
+        """Return the site's training and validation data, encoded by the job's schema."""
+        self.review(schema)
+        train_data, valid_data = self._given
+        if self._has_epsilon:
+            train_data = self._with_a_known_class(train_data, schema.classes)
         if not self.trains:
             valid_data = with_job_means(valid_data, schema)
         return conform_known(train_data, schema), conform_known(valid_data, schema)

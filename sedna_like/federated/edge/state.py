@@ -89,6 +89,12 @@ class TrainedRound:
     aggregator repeats the round."""
 
 
+def state_folder(settings: WorkerSettings, simulation_folder: Path | None = None) -> Path:
+    """Return the folder in which a worker keeps the state of all its jobs."""
+    root = settings.state_dir or simulation_folder or platformdirs.user_state_dir("sedna-like")
+    return Path(os.path.expanduser(root)).absolute()  # noqa: PTH111
+
+
 class SiteState:
     """A worker's last trained round in one job, held in memory and saved to its state folder.
 
@@ -102,12 +108,11 @@ class SiteState:
     """
 
     def __init__(self, settings: WorkerSettings, simulation_folder: Path | None = None) -> None:
-        root = settings.state_dir or simulation_folder or platformdirs.user_state_dir("sedna-like")
-        self._folder = Path(os.path.expanduser(root)).absolute() / settings.job  # noqa: PTH111
+        self._folder = state_folder(settings, simulation_folder) / settings.job
         self.seals_folder = self._folder / f"{settings.name}.seals"
         """The folder for two things that secure aggregation saves: the site's secret, and for each
         round the names of the sites that its update is summed with."""
-        self._is_simulated = root is simulation_folder
+        self._is_simulated = bool(simulation_folder) and not settings.state_dir
         self.is_masked = False
         """Whether the job uses secure aggregation."""
         self.saved_round = 0

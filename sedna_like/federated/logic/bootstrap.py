@@ -122,7 +122,7 @@ class Bootstrap(Round):
         self._admission = admission
         self._initial = initial
         self.asks_for_weights = initial is None
-        self._needs_trainers = settings.rounds > 0
+        self._needs_trainers = not settings.only_validates
         self._quorum_suffices_at = now + settings.round_timeout
         self._failed: dict[str, str] = {}
         """The workers that could not give initial weights, and why."""
@@ -207,7 +207,7 @@ class Bootstrap(Round):
     def _voters(self, sites: dict[str, Applicant]) -> dict[str, Applicant]:
         """Return the sites whose data decides the schema: those that train, if the job does."""
         return {
-            name: each for name, each in sites.items() if each.trains or not self._settings.rounds
+            name: each for name, each in sites.items() if each.trains or not self._needs_trainers
         }
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sedna_like.data import Schema
 from sedna_like.data.schema.agreement import mismatch
 from sedna_like.data.schema.description import Description
-from sedna_like.federated.queries import Poll, Vote
+from sedna_like.federated.queries import AnalysisTerms, Poll, Vote
 from sedna_like.settings.peers import AggregatorSettings
 from sedna_like.settings.policy import LARGEST_GROUP, SMALLEST_GROUP
 from sedna_like.storage.job_record import SiteRecord
@@ -325,6 +325,8 @@ class Applicant:
     is_at_work: bool = False
     """Whether this process has already had a task of the job, as after the aggregator's restart."""
     trains: bool = True
+    terms: AnalysisTerms | None = None
+    """The analysis that the worker has named, if any."""
     layout: Layout | None = None
     has_loaded_model: bool = False
     """Whether the worker's weights were loaded from a saved model, as with `fine_tune_from`."""
@@ -423,33 +425,41 @@ class Admission:
 
         A worker that is already at work stays, if the job loses other evaluating sites later.
         """
-        roster, evaluators, hidden = self.roster, 0, []
+        roster = self.roster
         if len(roster.members) < self._settings.workers:
             return
-        for name, member in roster.members.items():
-            if member.evaluates and "metrics" not in member.sharing.withheld:
-                evaluators += 1
-                hidden += [] if "metrics" in member.sharing.disclosed else [name]
-            if evaluators >= LARGEST_GROUP and len(hidden) > 1:
-                return
-        for name in hidden:
-            needed = max(SMALLEST_GROUP, roster.members[name].sharing.min_peers + 1)
-            if evaluators < needed:
-                cause = f"fewer than {needed} of the job's sites give validation metrics"
-            elif len(hidden) == 1:
-                cause = "the other sites that evaluate disclose their metrics"
-            else:
-                continue
+        for name, reason in exposed_evaluators(roster.members).items():
             is_at_work = name in roster.recorded and roster.recorded[name].farewell is None
             has_joined = roster.is_connected(name) and name not in self.applicants
             if name == newcomer or (has_joined and not is_at_work):
-                self.refusals[name] = reason = (
-                    f"{cause}, so no masked sum can hide this site's metrics. If they may be seen, "
-                    "give it --disclose metrics, and --disclose histograms for a pooled AUC. "
-                    "Otherwise leave out its --valid-data, or have more sites evaluate."
-                )
+                self.refusals[name] = reason
                 roster.remove(name, reason)
 
     def refuse(self, name: str, reason: str) -> None:
         del self.applicants[name]
         self.refusals[name] = reason
+
+
+def exposed_evaluators(sites: Mapping[str, Member | Applicant]) -> dict[str, str]:
+    """Return the sites of a masked job whose metrics no sum could hide, each with its refusal."""
+    evaluators, hidden, refusals = 0, [], {}
+    for name, site in sites.items():
+        if site.evaluates and "metrics" not in site.sharing.withheld:
+            evaluators += 1
+            hidden += [] if "metrics" in site.sharing.disclosed else [name]
+        if evaluators >= LARGEST_GROUP and len(hidden) > 1:
+            return {}
+    for name in hidden:
+        needed = max(SMALLEST_GROUP, sites[name].sharing.min_peers + 1)
+        if evaluators < needed:
+            cause = f"fewer than {needed} of the job's sites give validation metrics"
+        elif len(hidden) == 1:
+            cause = "the other sites that evaluate disclose their metrics"
+        else:
+            continue
+        refusals[name] = (
+            f"{cause}, so no masked sum can hide this site's metrics. If they may be seen, "
+            "give it --disclose metrics, and --disclose histograms for a pooled AUC. "
+            "Otherwise leave out its --valid-data, or have more sites evaluate."
+        )
+    return refusals

@@ -78,6 +78,7 @@ class Phase(StrEnum):
     """What a job is busy with, as its status and its metrics show it."""
 
     JOINING = auto()
+    SUMMING = auto()
     TRAINING = auto()
     REDUCING = auto()
     STORING = auto()

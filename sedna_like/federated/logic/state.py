@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 
+from sedna_like.analyses.base import Analysis
 from sedna_like.data import Schema
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import JobError
+from sedna_like.federated.logic.analysis import AnalysisRound
 from sedna_like.federated.logic.bootstrap import Bootstrap, InitialModel
 from sedna_like.federated.logic.buffered import BufferedRound
 from sedna_like.federated.logic.roster import Admission, Applicant, Roster
@@ -68,7 +70,16 @@ class JobState:
         setting. If not, those values come from the initial model or from the sites' data."""
         self._stored_round: int | None = None
         self._last_round = settings.rounds
-        self._next: Round | None = Bootstrap(self._admission, initial, settings, now)
+        analysis: object = settings.analysis
+        self.analysis = (
+            AnalysisRound(self._admission, analysis, settings, now)
+            if isinstance(analysis, Analysis)
+            else None
+        )
+        """The exchanges of the job's analysis, which take the place of choosing a first model."""
+        self._next: Round | None = self.analysis or Bootstrap(
+            self._admission, initial, settings, now
+        )
         """The open round whose result will be the next global model."""
         self._evaluation: Evaluation | None = None
         self._release: Release | None = None
@@ -196,6 +207,8 @@ class JobState:
         self._roster.disconnect(name, now)
         if farewell is not None and name in self._roster.members:
             self._remove(name, farewell)
+        elif farewell is not None and self.analysis:
+            self.analysis.farewells[name] = farewell
         self.on_change()
 
     # Events from the aggregator.

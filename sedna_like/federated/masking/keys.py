@@ -55,8 +55,8 @@ class UpdateKeys:
     """
 
     def __init__(self, site_secret: bytes, context: bytes, update: memoryview) -> None:
-        self._secret = _derive(site_secret, "update", context, hashlib.sha256(update).digest())
-        self._private = X25519PrivateKey.from_private_bytes(_derive(self._secret, "agreement"))
+        self._secret = derive(site_secret, "update", context, hashlib.sha256(update).digest())
+        self._private = X25519PrivateKey.from_private_bytes(derive(self._secret, "agreement"))
         self.public_key = self._private.public_key().public_bytes_raw()
 
     def self_key(self, members: bytes) -> bytes:
@@ -64,7 +64,7 @@ class UpdateKeys:
 
         `members` is the digest of the site's secure aggregation group.
         """
-        return _derive(self._secret, "self mask", members)
+        return derive(self._secret, "self mask", members)
 
     def pair_key(self, members: bytes, names: tuple[str, str], public_key: bytes) -> bytes:
         """Derive the key of the random mask that this site shares with one other site, by X25519.
@@ -72,10 +72,10 @@ class UpdateKeys:
         `public_key` is the other site's key. Raise `ValueError` if it is invalid.
         """
         agreed = self._private.exchange(X25519PublicKey.from_public_bytes(public_key))
-        return _derive(agreed, "pair mask", members, sorted(names))
+        return derive(agreed, "pair mask", members, sorted(names))
 
 
-def _derive(secret: bytes, purpose: str, *parts: object) -> bytes:
+def derive(secret: bytes, purpose: str, *parts: object) -> bytes:
     return HKDF(hashes.SHA256(), KEY_BYTES, None, labelled(purpose, *parts)).derive(secret)
 
 

@@ -4,11 +4,13 @@ import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from sedna_like.federated.masking.keys import labelled
+from sedna_like.analyses.packed_sums import PackedSums
+from sedna_like.federated.masking.keys import derive, labelled
 from sedna_like.federated.queries import Sums, add_sums, unpack_sums
 from sedna_like.settings.policy import LARGEST_GROUP
 from sedna_like.weights.codec import Codec, Reader
@@ -149,6 +151,25 @@ def mask_sums(sums: Sums, width: int, added: Iterable[bytes], subtracted: Iterab
 
     negated = ([-number for number in mask(key)] for key in subtracted)
     return add_sums([sums, *map(mask, added), *negated], width)
+
+
+def mask_packed(
+    packing: PackedSums,
+    sums: bytes,
+    question: bytes,
+    added: Iterable[bytes],
+    subtracted: Iterable[bytes],
+) -> bytes:
+    """Mask an analysis's packed sums, by adding or subtracting an AES-256-CTR stream for each key.
+
+    Each `question` gets streams of its own, so it must not be answered twice with the same keys.
+    """
+
+    def mask(key: bytes) -> bytes:
+        cipher = Cipher(algorithms.AES256(derive(key, "answer", question)), modes.CTR(bytes(16)))
+        return cipher.encryptor().update(bytes(packing.size))
+
+    return packing.add(chain([sums], map(mask, added)), map(mask, subtracted))
 
 
 def _is_trainable(block: Segment) -> bool:

@@ -249,6 +249,47 @@ def _pair_keys(
     return added, subtracted
 
 
+class QueryKeys:
+    """Agrees with a group of sites on the keys that mask answers to queries, in two steps.
+
+    The keys are random and are never stored, so a restarted worker cannot use a mask twice.
+    """
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.names: tuple[str, ...] = ()
+        """The members of the group with which the keys were last agreed."""
+        self.added: list[bytes] = []
+        self.subtracted: list[bytes] = []
+        self._settings = settings
+        self._membership = Membership(settings)
+        self._stated: tuple[object, UpdateKeys, pb.Statement] | None = None
+
+    def state(self, question: object) -> bytes:
+        """Return a new, signed public key for a `question`, which every member must be asked."""
+        context = labelled_sha256("query", self._settings.job, question)
+        keys = UpdateKeys(secrets.token_bytes(KEY_BYTES), context, memoryview(b""))
+        own = pb.Statement(
+            name=self._settings.name, samples=1, public_key=keys.public_key, context=context
+        )
+        self._membership.sign(own)
+        self._stated = question, keys, own
+        return own.SerializeToString()
+
+    def agree(self, question: object, statements: Sequence[bytes]) -> None:
+        """Check the group's signed keys, and derive the keys of the masks that this site shares."""
+        stated, self._stated = self._stated, None
+        if stated is None or stated[0] != question:
+            raise GroupRefusedError("The aggregator asks for masked sums without a new key.")
+        _, keys, own = stated
+        try:
+            members = [pb.Statement.FromString(member) for member in statements]
+        except DecodeError:
+            raise GroupRefusedError("A member's statement is malformed.") from None
+        digest = self._membership.check(members, own)
+        self.added, self.subtracted = _pair_keys(keys, own.name, members, digest)
+        self.names = tuple(member.name for member in members)
+
+
 class QueryMasker:
     """Masks a site's column sums for secure aggregation, with a new key for each query.
 
@@ -258,9 +299,8 @@ class QueryMasker:
     def __init__(self, settings: WorkerSettings, answer: Callable[[ColumnQuery], Any]) -> None:
         self._settings = settings
         self._plain_answer = answer
-        self._membership = Membership(settings)
-        self._stated: tuple[ColumnQuery, UpdateKeys, pb.Statement] | None = None
-        self._group: list[str] = []
+        self._keys = QueryKeys(settings)
+        self._group: tuple[str, ...] = ()
         """The members for whom the site has last masked its sums."""
 
     def answer(self, masked: MaskedQuery) -> bytes:
@@ -269,30 +309,16 @@ class QueryMasker:
         In the first step, return a new, signed public key. In the second, the query lists the keys
         of all sites in the group: return the site's column sums, masked with those keys.
         """
-        query, stated, self._stated = masked.query, self._stated, None
+        query, keys = masked.query, self._keys
         if not masked.members:
-            context = labelled_sha256("query", self._settings.job, query)
-            keys = UpdateKeys(secrets.token_bytes(KEY_BYTES), context, memoryview(b""))
-            own = pb.Statement(
-                name=self._settings.name, samples=1, public_key=keys.public_key, context=context
-            )
-            self._membership.sign(own)
-            self._stated = query, keys, own
-            return own.SerializeToString()
-        if stated is None or stated[0] != query:
-            raise GroupRefusedError("The aggregator asks for masked sums without a new key.")
-        _, keys, own = stated
-        try:
-            members = [pb.Statement.FromString(member) for member in masked.members]
-        except DecodeError:
-            raise GroupRefusedError("A member's statement is malformed.") from None
-        pair_keys = _pair_keys(keys, own.name, members, self._membership.check(members, own))
-        names = [member.name for member in members]
-        if demands_masking(self._settings) and self._group not in ([], names):
+            return keys.state(query)
+        keys.agree(query, masked.members)
+        if demands_masking(self._settings) and self._group not in ((), keys.names):
             raise GroupRefusedError(
                 "The aggregator asks for this site's statistics again, with other sites. The "
                 "difference between the two totals could give a site's own away. If the job's "
                 "sites have really changed, start the worker again."
             )
-        self._group = names
-        return pack_sums(mask_sums(self._plain_answer(query), SUM_BYTES, *pair_keys))
+        self._group = keys.names
+        sums = self._plain_answer(query)
+        return pack_sums(mask_sums(sums, SUM_BYTES, keys.added, keys.subtracted))

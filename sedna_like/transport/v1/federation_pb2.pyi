@@ -62,7 +62,7 @@ class AggregatorMessage(_message.Message):
     def __init__(self, chunk: _Optional[_Union[Chunk, _Mapping]] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., task: _Optional[_Union[Task, _Mapping]] = ..., expired: _Optional[_Union[Expired, _Mapping]] = ..., proceed: _Optional[_Union[Proceed, _Mapping]] = ..., verdict: _Optional[_Union[Verdict, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., query: _Optional[_Union[Query, _Mapping]] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "disclosed", "withheld", "min_peers", "only_evaluates")
+    __slots__ = ("protocol_version", "job", "name", "instance", "evaluates", "data_description", "requires_masking", "is_relay", "job_id", "disclosed", "withheld", "min_peers", "only_evaluates", "analysis")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Hello(_message.Message):
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
     MIN_PEERS_FIELD_NUMBER: _ClassVar[int]
     ONLY_EVALUATES_FIELD_NUMBER: _ClassVar[int]
+    ANALYSIS_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     name: str
@@ -89,7 +90,8 @@ class Hello(_message.Message):
     withheld: _containers.RepeatedScalarFieldContainer[str]
     min_peers: int
     only_evaluates: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., disclosed: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Iterable[str]] = ..., min_peers: _Optional[int] = ..., only_evaluates: bool = ...) -> None: ...
+    analysis: bytes
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., evaluates: bool = ..., data_description: _Optional[bytes] = ..., requires_masking: bool = ..., is_relay: bool = ..., job_id: _Optional[str] = ..., disclosed: _Optional[_Iterable[str]] = ..., withheld: _Optional[_Iterable[str]] = ..., min_peers: _Optional[int] = ..., only_evaluates: bool = ..., analysis: _Optional[bytes] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("number", "request")
@@ -100,18 +102,20 @@ class Query(_message.Message):
     def __init__(self, number: _Optional[int] = ..., request: _Optional[bytes] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("number", "data_description", "sums", "masked", "votes")
+    __slots__ = ("number", "data_description", "sums", "masked", "packed_sums", "votes")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     DATA_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     SUMS_FIELD_NUMBER: _ClassVar[int]
     MASKED_FIELD_NUMBER: _ClassVar[int]
+    PACKED_SUMS_FIELD_NUMBER: _ClassVar[int]
     VOTES_FIELD_NUMBER: _ClassVar[int]
     number: int
     data_description: bytes
     sums: bytes
     masked: bytes
+    packed_sums: Payload
     votes: _containers.RepeatedCompositeFieldContainer[Vote]
-    def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ..., votes: _Optional[_Iterable[_Union[Vote, _Mapping]]] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., data_description: _Optional[bytes] = ..., sums: _Optional[bytes] = ..., masked: _Optional[bytes] = ..., packed_sums: _Optional[_Union[Payload, _Mapping]] = ..., votes: _Optional[_Iterable[_Union[Vote, _Mapping]]] = ...) -> None: ...
 
 class Vote(_message.Message):
     __slots__ = ("first_site", "sites", "data_description", "layout")
@@ -126,7 +130,7 @@ class Vote(_message.Message):
     def __init__(self, first_site: _Optional[str] = ..., sites: _Optional[int] = ..., data_description: _Optional[bytes] = ..., layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id", "frozen_positions")
+    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id", "frozen_positions", "result_layout")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +139,7 @@ class Welcome(_message.Message):
     DECLARES_CATEGORIES_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     FROZEN_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
     required_hyperparameters: _containers.RepeatedScalarFieldContainer[str]
@@ -143,7 +148,8 @@ class Welcome(_message.Message):
     declares_categories: bool
     job_id: str
     frozen_positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ..., frozen_positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    result_layout: Ready
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ..., frozen_positions: _Optional[_Iterable[int]] = ..., result_layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class RelayTerms(_message.Message):
     __slots__ = ("seed", "rounds", "best_metric", "patience", "needs_roles", "layout")
