@@ -1,6 +1,7 @@
 """A job is checked data: in its file, in its record, and against what the hub and sites offer."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -11,10 +12,11 @@ import safetensors.numpy
 from sedna_like.cli.app import run
 from sedna_like.errors import InputError
 from sedna_like.hub import submit_job
-from sedna_like.hub.job import MAX_JOB_BYTES, Job
+from sedna_like.hub.job import ALLOWED, MAX_JOB_BYTES, Job
 from sedna_like.hub.study import read_study
 from tests.support.jobs import Adder, finish
 from tests.support.jobs import Job as PlainJob
+from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
 STUDY = """
@@ -243,3 +245,15 @@ def test_what_is_not_imported(module, absent):
     assert not absent & set(
         subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )
+
+
+def test_the_manuals_study_and_program(net, monkeypatch, capsys):
+    page = (ROOT / "docs/federation.md").read_text().replace("fl.example.org:7363", net.address)
+    blocks = dict(
+        re.findall(r"^```(toml|python)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)[::-1]
+    )
+    (net.folder / "study.toml").write_text(blocks["toml"])
+    monkeypatch.chdir(net.folder)
+    exec(blocks["python"], {})
+    assert capsys.readouterr().out.endswith("west has never connected\nStopped by lead.\n")
+    assert all(f"`{name}`" in page for part in ALLOWED.values() for name in part)
