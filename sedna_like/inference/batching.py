@@ -1,29 +1,30 @@
 """Queue an inference server's prediction requests, and run them through the model in batches.
 
-Requests over gRPC and HTTP share the queue, and the model is called on one thread.
+Requests over gRPC and HTTP share the queue, and a user's estimator is called on one thread.
 """
 
 import asyncio
 import logging
+import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sedna_like.errors import (
-    EstimatorError,
-    InputError,
-    SednaLikeError,
-    blamed_on,
-    printable,
-)
+from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
+from sedna_like.errors import EstimatorError, InputError, SednaLikeError, blame, printable
 from sedna_like.inference.live import Served, current, predict_with
-from sedna_like.inference.messages import MAX_CALL_ROWS, OverloadError, can_travel
+from sedna_like.inference.messages import (
+    MAX_CALL_ROWS,
+    OutputError,
+    OverloadError,
+    RefusedError,
+    can_travel,
+)
 from sedna_like.inference.prometheus import ServerMetrics
+from sedna_like.inference.room import BYTES_PER_PLACE, Claim, Room
 from sedna_like.models import Model
 from sedna_like.settings.peers import ServerSettings
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
@@ -31,16 +32,15 @@ from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
 
-QUEUE_BYTES_PER_PLACE = 4 * 2**20
-"""The bytes of input rows that count as one slot in the inference server's request queue.
-
-The queue has `max_queue` slots, and a larger request takes several.
-"""
 MAX_BATCH_BYTES = 64 * 2**20
-"""The maximum size in bytes of a batch that is made by merging queued prediction requests.
+"""The most bytes in a batch of merged requests, and in the outputs of one call of the model."""
+QUICK_SECONDS = 0.005
+"""The time within which a call of an ONNX or LiteRT model counts as quick.
 
-It limits memory use, since merging copies the requests' rows.
+A quick call runs on the event loop, since the way to a thread and back can take longer than the
+call itself. It may also have any number of rows, since it cannot fill much memory in that time.
 """
+_MOST_FORMS = 256
 
 
 class BatchOutputs(NamedTuple):
@@ -50,33 +50,46 @@ class BatchOutputs(NamedTuple):
     model: Model
 
 
-@dataclass(frozen=True, eq=False)
 class _Request:
     """A queued prediction request: its input rows, and the future that receives the outputs."""
 
-    rows: Array
-    answer: asyncio.Future[BatchOutputs]
+    def __init__(self, rows: Array, answer: asyncio.Future[BatchOutputs | SednaLikeError]) -> None:
+        self.rows = rows
+        self.answer = answer
+
+
+class _Cost(NamedTuple):
+    """What the model's last call on rows of one dtype and shape has shown."""
+
+    output_bytes: int = BYTES_PER_PLACE
+    """The size of one row's output. It is assumed to be large until it has been seen."""
+    quick_rows: int = 0
+    """How many rows a call may have to be quick."""
+
+
+_UNKNOWN = _Cost()
 
 
 class Batcher:
     """Merges the prediction requests that wait at an inference server into one call of the model.
 
-    It never waits for more: a batch is whatever arrived while the last one ran.
+    It never waits for more: a batch is whatever arrived while the last one ran. Its methods are
+    called on the event loop, and only one batch runs at a time.
     """
 
     def __init__(self, served: Served, settings: ServerSettings, metrics: ServerMetrics) -> None:
+        self.room = Room(settings.max_queue * BYTES_PER_PLACE, "bytes")
         self._served = served
         self._max_batch = settings.max_batch
         self._max_queue = settings.max_queue
-        self._call_rows = max(settings.max_batch, MAX_CALL_ROWS)
         self._metrics = metrics
         self._logged_failures: set[type] = set()
-        self._arriving = 0
-        """The slots of the prediction queue that are reserved for requests still being uploaded."""
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[_Request] = deque()
-        self._changed = threading.Condition()
-        self._closed = False
+        self._is_busy = False
+        self._measured = self.model
+        self._costs: dict[tuple[str, tuple[int, ...]], _Cost] = {}
+        self._batches: queue.SimpleQueue[list[_Request] | None] = queue.SimpleQueue()
         metrics.queued.set_function(lambda: len(self._waiting))
         # A daemon, so that a model that hangs cannot keep the process alive.
         threading.Thread(target=self._work, name="sedna-like model", daemon=True).start()
@@ -86,99 +99,101 @@ class Batcher:
         """The model version that currently answers requests."""
         return current(self._served)
 
-    @contextmanager
-    def counted(self) -> Iterator[None]:
-        """Count the prediction request that a `with` block handles in the Prometheus metrics.
+    def count(self, error: SednaLikeError | None = None) -> None:
+        """Count a prediction request as answered, refused or failed, in the Prometheus metrics.
 
-        It counts as answered, as refused if the queue is full, or as failed. The first failure of
-        each exception type is logged.
+        The first failure of each exception type is logged.
         """
-        try:
-            yield
-        except OverloadError:
+        if error is None:
+            self._metrics.answered.inc()
+        elif isinstance(error, OverloadError):
             self._metrics.refused.inc()
-            raise
-        except SednaLikeError as error:
+        else:
             self._metrics.failed.inc()
             if type(error) not in self._logged_failures:
                 self._logged_failures.add(type(error))
-                shown = printable(str(error))
-                logger.warning("A request failed: %s", shown, exc_info=error.__cause__)
-            raise
-        self._metrics.answered.inc()
+                logger.warning("A request failed: %s", printable(str(error)))
 
-    @contextmanager
-    def room_for(self, size: int) -> Iterator[None]:
-        """Reserve space in the prediction queue while a request of `size` bytes is being uploaded.
+    def output_bytes(self, rows: Array) -> int:
+        """Return the expected size of the model's output for one of `rows`."""
+        return self._cost(rows).output_bytes
 
-        The reservation lasts for the `with` block. Raise `OverloadError` if the queue is too full.
-        """
-        self._check_room(size)
-        self._arriving += _places(size)
-        try:
-            yield
-        finally:
-            self._arriving -= _places(size)
-
-    async def submit(self, rows: Array) -> BatchOutputs:
+    async def submit(self, rows: Array, claim: Claim) -> BatchOutputs:
         """Queue input rows for the served model, and return its outputs once they are computed.
 
         A request with no rows waits its turn in the queue too, but the model is not called for it.
+        `claim` must hold the rows already, and keeps its room while they wait.
         """
+        if len(self._waiting) >= self._max_queue:
+            raise OverloadError(
+                f"{len(self._waiting)} requests are waiting for the model. Try again shortly."
+            )
         request = _Request(rows, self._loop.create_future())
-        self._check_room(rows.nbytes)
-        with self._changed:
-            self._waiting.append(request)
-            self._changed.notify()
+        self._waiting.append(request)
+        if not self._is_busy:
+            # Not at once, so that the requests which have arrived together run together.
+            self._is_busy = True
+            self._loop.call_soon(self._start_batch)
+        claim.is_working = True
         try:
-            return await request.answer
+            answer = await request.answer
         except asyncio.CancelledError:
             # The caller has given up, so its place goes to one who has not.
-            with self._changed:
-                if request in self._waiting:
-                    self._waiting.remove(request)
+            if request in self._waiting:
+                self._waiting.remove(request)
             raise
+        finally:
+            claim.is_working = False
+            claim.note_moved()
+        if isinstance(answer, SednaLikeError):
+            raise answer
+        return answer
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._batches.put(None)
 
-    def _check_room(self, size: int) -> None:
-        with self._changed:
-            taken = self._arriving + sum(_places(each.rows.nbytes) for each in self._waiting)
-        if taken and taken + _places(size) > self._max_queue:
-            raise OverloadError(
-                f"{len(self._waiting)} requests are waiting for the model, and with those on "
-                f"their way they take {taken} of the queue's {self._max_queue} places."
-            )
-
-    def _work(self) -> None:
-        while batch := self._next_batch():
-            self._loop.call_soon_threadsafe(_deliver, batch, self._answers(batch))
-            del batch  # Its rows must not stay in memory until the next one comes.
-
-    def _next_batch(self) -> list[_Request]:
-        """Wait for a prediction request, and remove the next batch of requests from the queue.
+    def _start_batch(self) -> None:
+        """Take the next batch from the queue, and run it here or hand it to the model's thread.
 
         The batch is the oldest request plus others whose rows have the same shape and dtype, up to
-        the limits on a batch's rows and bytes. It is empty once the batcher is closed.
+        the limits on a batch's rows and bytes.
         """
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
-            if self._closed:
-                return []
-            batch = [self._waiting.popleft()]
-            first = batch[0].rows
-            room = min(self._max_batch, MAX_BATCH_BYTES // (first[:1].nbytes or 1)) - len(first)
-            for request in list(self._waiting) if len(first) and room > 0 else ():
+        if not self._waiting:
+            self._is_busy = False
+            return
+        batch = [self._waiting.popleft()]
+        first, count = batch[0].rows, len(batch[0].rows)
+        cost = self._cost(first)
+        if self._waiting and count:
+            widest, others = max(first[:1].nbytes, cost.output_bytes), deque[_Request]()
+            for request in self._waiting:
                 rows = request.rows
-                alike = (rows.dtype, rows.shape[1:]) == (first.dtype, first.shape[1:])
-                if alike and 0 < len(rows) <= room:
-                    self._waiting.remove(request)
+                # Texts of any lengths go together, and are padded to the longest.
+                same_type = rows.dtype == first.dtype or rows.dtype.kind == first.dtype.kind == "U"
+                width, total = max(widest, rows[:1].nbytes), count + len(rows)
+                fits = count < total <= min(self._max_batch, MAX_BATCH_BYTES // width)
+                if fits and same_type and rows.shape[1:] == first.shape[1:]:
                     batch.append(request)
-                    room -= len(rows)
-            return batch
+                    widest, count = width, total
+                else:
+                    others.append(request)
+            self._waiting = others
+        if 0 < count <= cost.quick_rows:
+            self._deliver(batch, self._answers(batch))
+        else:
+            self._batches.put(batch)
+
+    def _work(self) -> None:
+        while batch := self._batches.get():
+            self._loop.call_soon_threadsafe(self._deliver, batch, self._answers(batch))
+            del batch  # Its rows must not stay in memory until the next one comes.
+
+    def _deliver(self, batch: list[_Request], answers: list[BatchOutputs | SednaLikeError]) -> None:
+        for request, answer in zip(batch, answers, strict=True):
+            if not request.answer.done():
+                request.answer.set_result(answer)
+        # After the answers' own tasks, so that each has room before the model makes more.
+        self._loop.call_soon(self._start_batch)
 
     def _answers(self, batch: list[_Request]) -> list[BatchOutputs | SednaLikeError]:
         try:
@@ -186,16 +201,37 @@ class Batcher:
             output, model = self._run(np.concatenate([request.rows for request in batch]))
         except BaseException as error:  # even sys.exit(), or all later requests would hang
             if len(batch) == 1:
-                other = EstimatorError(f"The estimator raised {error!r}.")
-                return [error if isinstance(error, SednaLikeError) else other]
-            # Retry in halves, so that only the request at fault fails.
-            half = len(batch) // 2
-            return self._answers(batch[:half]) + self._answers(batch[half:])
-        answers: list[BatchOutputs | SednaLikeError] = []
-        for request in batch:
-            answers.append(BatchOutputs(output[: len(request.rows)], model))
-            output = output[len(request.rows) :]
-        return answers
+                return [self._explained(error, batch[0].rows)]
+        else:
+            answers: list[BatchOutputs | SednaLikeError] = []
+            for request in batch:
+                # A copy, since a model may reuse its buffer, and a view would keep a whole batch.
+                answers.append(BatchOutputs(output[: len(request.rows)].copy(), model))
+                output = output[len(request.rows) :]
+            return answers
+        # Retry in halves, so that only the request at fault fails.
+        half = len(batch) // 2
+        return self._answers(batch[:half]) + self._answers(batch[half:])
+
+    def _explained(self, error: BaseException, rows: Array) -> SednaLikeError:
+        """Return the error for a failed request: an `InputError` if its rows are at fault.
+
+        They are if the estimator raises `ValueError`, or if it has only answered another shape.
+        """
+        if isinstance(error, SednaLikeError):
+            error.__cause__ = error.__context__ = None
+            return error.with_traceback(None)
+        blamed = blame("The estimator", "in predict", error)
+        shapes = {shape for _, shape in self._costs}
+        is_unlike = len(shapes) == 1 and rows.shape[1:] not in shapes
+        if isinstance(error, ValueError) or (is_unlike and not isinstance(error, MemoryError)):
+            return RefusedError(str(blamed))
+        return EstimatorError(str(blamed))
+
+    def _cost(self, rows: Array) -> _Cost:
+        if self.model is not self._measured:
+            return _UNKNOWN
+        return self._costs.get((rows.dtype.kind, rows.shape[1:]), _UNKNOWN)
 
     def _run(self, rows: Array) -> BatchOutputs:
         model = self.model
@@ -205,39 +241,41 @@ class Batcher:
             # They would be opened as paths on this machine.
             raise InputError("The rows are text, but the model takes images. Send their pixels.")
         outputs: list[Array] = []
-        for start in range(0, len(rows), self._call_rows):
-            outputs.append(self._output(model, rows[start : start + self._call_rows]))
-            if outputs[-1].shape[1:] != outputs[0].shape[1:]:
-                raise InputError("The outputs' shape varies. Serve a model with one shape.")
-            if start and len(rows) * outputs[0][:1].nbytes > MAX_PREDICTION_BYTES:
+        done = size = 0
+        while done < len(rows):
+            cost = self._cost(rows)
+            most = max(self._max_batch, MAX_CALL_ROWS, cost.quick_rows)
+            count = max(1, min(most, MAX_BATCH_BYTES // cost.output_bytes))
+            output = self._output(model, rows[done : done + count])
+            done, size = done + len(output), size + output.nbytes
+            if outputs and output.shape[1:] != outputs[0].shape[1:]:
+                raise OutputError("The outputs' shape varies. Serve a model with one shape.")
+            if size * len(rows) > MAX_PREDICTION_BYTES * done:
                 raise InputError(
                     f"The outputs would have more than {MAX_PREDICTION_BYTES:,} bytes. "
                     "Send fewer rows at once."
                 )
+            outputs.append(output if done == len(rows) else output.copy())
         return BatchOutputs(np.concatenate(outputs) if outputs[1:] else outputs[0], model)
 
     def _output(self, model: Model, rows: Array) -> Array:
         self._metrics.batch_rows.observe(len(rows))
-        with self._metrics.model_seconds.time(), blamed_on("The estimator", "in predict"):
-            # A copy, because a model may reuse its buffer while this one waits to be sent.
-            output = np.array(predict_with(self._served, model, rows))
+        began = time.perf_counter()
+        try:
+            output = predict_with(self._served, model, rows)
+        finally:
+            seconds = time.perf_counter() - began
+            self._metrics.model_seconds.observe(seconds)
         if output.shape[:1] != rows.shape[:1] or not can_travel(output):
-            raise InputError(
+            raise OutputError(
                 f"predict() returned {output.dtype} of shape {output.shape} for {len(rows)} rows. "
                 "Return an array of numbers or text, with one row for each."
             )
+        if model is not self._measured or len(self._costs) > _MOST_FORMS:
+            self._costs, self._measured = {}, model
+        # A user's own code may hang or depend on its thread, and the time for text on its length.
+        is_steady = isinstance(model.estimator, OnnxModel | LiteRTModel) and rows.dtype.kind != "U"
+        quick_rows = int(len(rows) * QUICK_SECONDS / max(seconds, 1e-6)) if is_steady else 0
+        cost = _Cost(output.nbytes // len(rows) or 1, quick_rows)
+        self._costs[rows.dtype.kind, rows.shape[1:]] = cost
         return output
-
-
-def _places(size: int) -> int:
-    return max(1, -(-size // QUEUE_BYTES_PER_PLACE))
-
-
-def _deliver(batch: list[_Request], answers: list[BatchOutputs | SednaLikeError]) -> None:
-    for request, answer in zip(batch, answers, strict=True):
-        if request.answer.done():
-            continue
-        if isinstance(answer, SednaLikeError):
-            request.answer.set_exception(answer)
-        else:
-            request.answer.set_result(answer)

@@ -26,6 +26,7 @@ from sedna_like.errors import (
     printable,
 )
 from sedna_like.inference.client import InferenceClient
+from sedna_like.inference.messages import OutputError
 from sedna_like.models import Model, ModelStore
 from sedna_like.models.formats import load_model
 from sedna_like.models.model import as_model, declared_input
@@ -420,7 +421,7 @@ def predict_with(served: Served, model: Model, rows: Array) -> Array:
 def _output_of(model: Model, rows: Any) -> Array:
     output = model.predict(rows)
     if not isinstance(output, np.ndarray):
-        raise InputError(
+        raise OutputError(
             "The model has several outputs, but a served model must have one. Join them in its "
             "predict(), export one with --keep-output, or use ModelStore.get."
         )

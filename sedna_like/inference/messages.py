@@ -32,7 +32,8 @@ It is small so that messages keep arriving on a slow link, which shows that the 
 MAX_CALL_ROWS = 256
 """The maximum number of rows that a client puts in one prediction request.
 
-The server also passes at most this many rows to its model at once, unless `max_batch` is larger.
+The server also passes at most this many rows to its model at once, unless `max_batch` is larger,
+or the model is an exported one that answers them within milliseconds.
 """
 
 _VERSION_KEY = "sedna-like-protocol"
@@ -56,6 +57,10 @@ class RefusedError(InputError):
     """One prediction request was refused, such as for malformed rows. Others may still succeed."""
 
 
+class OutputError(InputError):
+    """A served model's outputs cannot be sent. The fault is the server's, and not its caller's."""
+
+
 class MismatchError(InputError):
     """The error for a cloud model that does not match the model of the edge device that calls it.
 
@@ -64,7 +69,7 @@ class MismatchError(InputError):
 
 
 class OverloadError(UnavailableError):
-    """The server's queue of requests is full."""
+    """The server has no room for a request now."""
 
 
 class AdmissionError(InputError):
@@ -171,7 +176,7 @@ def prepare_request(
 def can_travel(rows: Array) -> bool:
     if rows.dtype.names:
         return _record_dtype(_name_of(rows)) is not None
-    return rows.dtype.kind == "U" or rows.dtype.name in DTYPES
+    return rows.dtype.kind == "U" or name_of_dtype(rows.dtype) in DTYPES
 
 
 def _check_sendable(rows: Array) -> None:
@@ -220,28 +225,37 @@ class IncomingRows:
 
     def __init__(self, first: pb.Rows) -> None:
         self._dtype, self._shape, self.size = _form_of(first)
-        self._data = np.empty(self.size, np.uint8)  # It takes up memory only as it is filled.
-        self._received = 0
+        self._data = bytearray()
+
+    @property
+    def received(self) -> int:
+        return len(self._data)
 
     def add(self, piece: pb.Rows) -> Array | None:
         """Append the bytes of one streamed gRPC message to the array that is being reassembled.
 
         Return the array if it is now complete, or else None.
         """
-        data = np.frombuffer(piece.data, np.uint8)
-        start, self._received = self._received, self._received + len(data)
-        if not start < self._received <= self.size:
-            raise RefusedError(f"{self._received} bytes are not rows of {self.size} bytes.")
-        self._data[start : self._received] = data
-        is_whole = self._received == self.size
-        return self._data.view(self._dtype).reshape(self._shape) if is_whole else None
+        data = piece.data
+        if not 0 < len(data) <= self.size - self.received:
+            total = self.received + len(data)
+            raise RefusedError(f"{total} bytes are not rows of {self.size} bytes.")
+        self._data += data
+        is_whole = self.received == self.size
+        return np.frombuffer(self._data, self._dtype).reshape(self._shape) if is_whole else None
 
 
 def _name_of(rows: Array) -> str:
     if rows.dtype.names:  # Several inputs, as JSON: each one's name, dtype and shape of a row.
         fields = [(key, rows[key].dtype.name, rows.dtype[key].shape) for key in rows.dtype.names]
         return msgspec.json.encode(fields).decode()
-    return f"U{rows.itemsize // 4}" if rows.dtype.kind == "U" else rows.dtype.name
+    return f"U{rows.itemsize // 4}" if rows.dtype.kind == "U" else name_of_dtype(rows.dtype)
+
+
+@lru_cache(maxsize=64)
+def name_of_dtype(dtype: np.dtype[Any]) -> str:
+    """Return a dtype's name. NumPy takes microseconds for that, which shows in a small request."""
+    return dtype.name
 
 
 def _dtype(name: str) -> np.dtype[Any] | None:

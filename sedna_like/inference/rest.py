@@ -4,6 +4,7 @@ https://github.com/kserve/open-inference-protocol
 """
 
 import asyncio
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
@@ -11,189 +12,247 @@ from typing import Any, TypeVar
 
 import numpy as np
 from aiohttp import web
-from aiohttp.typedefs import Handler
-from cryptography import x509
 
-from sedna_like.errors import InputError, SednaLikeError, printable
+from sedna_like.data import Schema
+from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.batching import Batcher
-from sedna_like.inference.messages import PIECE_BYTES, OverloadError
+from sedna_like.inference.messages import PIECE_BYTES, OutputError
+from sedna_like.inference.room import Claim
 from sedna_like.inference.tensors import (
     MAX_JSON_BYTES,
     OUTPUT,
-    InferRequest,
+    Request,
     description_of,
-    read_request,
+    read_json,
+    read_rows,
     write_response,
 )
 from sedna_like.models import Model
 from sedna_like.models.model import declared_input
-from sedna_like.settings.address import Address
-from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Listener
+from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
+from sedna_like.transport.http_server import json_response
 from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array
 
 T = TypeVar("T")
 
 SILENCE_SECONDS = 100.0
-"""The seconds for which an HTTP prediction request's upload may stall before it is rejected.
+"""The seconds for which a request's upload or its answer's download may stall before it is ended.
 
-Rejecting it frees the space that it had reserved in the server's request queue.
+On a full server it ends much sooner, when another request needs its room.
 """
 
 _JSON_SIZE = "Inference-Header-Content-Length"
+_WRITE_BYTES = 4 * PIECE_BYTES
+_EXTENSIONS = "binary_tensor_data", "classification"
+_PLATFORMS = {"onnx": "onnx_onnxv1", "saved_model": "tensorflow_savedmodel"}
+"""The protocol's names for those formats of a stored model for which it has one."""
 
 
 class RestService:
     """The inference server's HTTP API: health checks, model metadata and predictions."""
 
-    def __init__(
-        self,
-        batcher: Batcher,
-        listener: Listener,
-        refusal_of: Callable[[x509.Certificate | None], str | None],
-        farewell_seconds: float,
-    ) -> None:
+    def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
-        self._listener = listener
-        self._refusal_of = refusal_of
         self._converting = asyncio.Lock()
-        app = web.Application(middlewares=[self._admit_and_explain])
-        app.router.add_get("/v2", self._describe_server)
-        app.router.add_get("/v2/health/{state:live|ready}", self._health)
+        self.app = web.Application()
+        for path in ("/v2", "/v2/"):
+            self.app.router.add_get(path, self._describe_server)
+        self.app.router.add_get("/v2/health/{state:live|ready}", self._health)
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-            app.router.add_get(model, self._describe_model)
-            app.router.add_get(f"{model}/ready", self._model_ready)
-            app.router.add_post(f"{model}/infer", self._infer)
-        # With cancellation, the place of a caller who has given up goes to one who has not.
-        self._runner = web.AppRunner(
-            app, access_log=None, handler_cancellation=True, shutdown_timeout=farewell_seconds
-        )
-
-    async def start(self) -> Address:
-        """Start the HTTP server, and return its address, with the actual port if 0 was given."""
-        address, context = self._listener.address, self._listener.ssl_context()
-        await self._runner.setup()
-        try:
-            await web.TCPSite(self._runner, *address, ssl_context=context).start()
-        except OSError as error:
-            await self.stop()
-            raise InputError(
-                f"Cannot listen on {address}: {error.strerror}. Give another --http."
-            ) from error
-        return Address(address.host, self._runner.addresses[0][1])
-
-    async def stop(self) -> None:
-        await self._runner.cleanup()
-
-    @web.middleware
-    async def _admit_and_explain(
-        self, request: web.Request, handler: Handler
-    ) -> web.StreamResponse:
-        """Handle an HTTP request as middleware: refuse a bad client certificate, or run `handler`.
-
-        A refusal, or an error from `handler`, is returned as the JSON response {"error": message}.
-        """
-        tls = request.get_extra_info("ssl_object")
-        if tls is None and self._listener.certificate:  # The caller has hung up already.
-            raise web.HTTPForbidden
-        certificate = x509.load_der_x509_certificate(tls.getpeercert(True)) if tls else None
-        if reason := self._refusal_of(certificate):
-            return web.json_response({"error": reason}, status=403)
-        try:
-            return await handler(request)
-        except web.HTTPError as error:
-            return web.json_response({"error": error.text}, status=error.status)
-        except SednaLikeError as error:
-            status = {OverloadError: 503, _TooLargeError: 413}.get(type(error), 400)
-            return web.json_response({"error": printable(str(error))}, status=status)
+            self.app.router.add_post(f"{model}/infer", self._infer)
+            self.app.router.add_get(model, self._describe_model)
+            self.app.router.add_get(f"{model}/ready", self._model_ready)
 
     async def _describe_server(self, _: web.Request) -> web.Response:
-        version = metadata.version("sedna-like")
-        return web.json_response(
-            {"name": "sedna-like", "version": version, "extensions": ["binary_tensor_data"]}
-        )
+        version, extensions = metadata.version("sedna-like"), _EXTENSIONS
+        return json_response({"name": "sedna-like", "version": version, "extensions": extensions})
 
     async def _health(self, request: web.Request) -> web.Response:
-        return web.json_response({request.match_info["state"]: True})
+        return json_response({request.match_info["state"]: True})
 
     async def _model_ready(self, request: web.Request) -> web.Response:
         head = _named(self._batcher.model, request)
-        return web.json_response({"name": head["model_name"], "ready": True})
+        return json_response({"name": head["model_name"], "ready": True})
 
     async def _describe_model(self, request: web.Request) -> web.Response:
         model = self._batcher.model
         name, *versions = _named(model, request).values()
         inputs, row = _typical_row(model)
-        outputs = {}
+        outputs = []
         if row is not None:
-            with suppress(SednaLikeError):  # The outputs' form is only known from an answer.
-                outputs[OUTPUT] = (await self._batcher.submit(row)).output
-        return web.json_response(
+            # The outputs' form is only known from an answer.
+            with suppress(SednaLikeError), Claim(self._batcher.room) as claim:
+                claim.hold(row.nbytes)
+                outputs = _for_any_rows({OUTPUT: (await self._batcher.submit(row, claim)).output})
+        format = model.version.format if model.version else "python"
+        return json_response(
             {
                 "name": name,
                 "versions": versions,
-                "platform": model.version.format if model.version else "python",
+                "platform": _PLATFORMS.get(format, format),
                 "inputs": _for_any_rows(inputs),
-                "outputs": _for_any_rows(outputs),
+                "outputs": outputs,
                 "parameters": {"classes": model.schema.classes},
             }
         )
 
-    async def _infer(self, request: web.Request) -> web.Response:
+    async def _infer(self, request: web.Request) -> web.StreamResponse:
         _named(self._batcher.model, request)
-        with self._batcher.counted():
-            parsed = await self._receive(request)
-            output, model = await self._batcher.submit(parsed.rows)
-            head = _named(model, request) | ({} if parsed.id is None else {"id": parsed.id})
-            json, binary = await self._converted(
-                output.nbytes > PIECE_BYTES, write_response, head, output, parsed.wants_binary
-            )
-        if not parsed.wants_binary:
-            return web.Response(body=json, content_type="application/json")
-        return web.Response(body=json + binary, headers={_JSON_SIZE: str(len(json))})
+        try:
+            with Claim(self._batcher.room) as claim:
+                response = await self._answer(request, claim)
+        except SednaLikeError as error:
+            self._batcher.count(error)
+            return json_response({"error": printable(str(error))}, _status_of(error))
+        self._batcher.count()
+        return response
 
-    async def _receive(self, request: web.Request) -> InferRequest:
+    async def _answer(self, request: web.Request, claim: Claim) -> web.StreamResponse:
+        asked, rows = await self._receive(request, claim)
+        claim.hold(rows.nbytes + len(asked.id or ""))
+        output, model = await self._batcher.submit(rows, claim)
+        del rows
+        claim.hold(output.nbytes + len(asked.id or ""))
+        arguments = _named(model, request), asked, output, model.schema.classes
+        if output.nbytes > PIECE_BYTES and asked.needs_conversion(output):
+            json, binary = await self._converted(claim, write_response, *arguments)
+        else:
+            json, binary = write_response(*arguments)
+        del asked, output, arguments
+        if binary is None:
+            headers, binary = {"Content-Type": "application/json"}, memoryview(b"")
+        else:
+            headers = {_JSON_SIZE: str(len(json))}
+        if len(json) + len(binary) <= PIECE_BYTES:
+            return web.Response(body=json + binary, headers=headers)
+        claim.hold(len(json) + len(binary))
+        response = web.StreamResponse(headers=headers)
+        await _send(request, response, (memoryview(json), binary), claim)
+        return response
+
+    async def _receive(self, request: web.Request, claim: Claim) -> tuple[Request, Array]:
+        """Read an inference request, and return what it asks for and its rows."""
         given = request.headers.get(_JSON_SIZE, "")
         if given and not (given.isdecimal() and len(given) < 20):
             raise InputError(f"{_JSON_SIZE} is {printable(given, 20)}. Give a number of bytes.")
-        limit = MAX_PREDICTION_BYTES if given else MAX_JSON_BYTES
-        declared = None if "Content-Encoding" in request.headers else request.content_length
-        _check_size(int(given or 0), MAX_JSON_BYTES)
-        _check_size(declared or 0, limit)
-        with self._batcher.room_for(limit if declared is None else declared):
-            body = bytearray()
-            try:
-                while True:
-                    async with asyncio.timeout(SILENCE_SECONDS):
-                        data = await request.content.readany()
-                    if not data:
-                        break
-                    body += data
-                    _check_size(len(body), limit)
-            except (TimeoutError, web.RequestPayloadError) as error:
-                raise InputError("The body has stalled or is damaged. Send it again.") from error
-            schema = self._batcher.model.schema
-            is_slow = len(body) > PIECE_BYTES or schema.images is not None
-            json_size = int(given or len(body))
-            return await self._converted(is_slow, read_request, memoryview(body), json_size, schema)
+        encoding = request.headers.get("Content-Encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate"):
+            raise _EncodingError(f"The body is in {printable(encoding, 20)}. Use gzip or deflate.")
+        json_size, limit = (int(given), MAX_PREDICTION_BYTES) if given else (None, MAX_JSON_BYTES)
+        _check_size(json_size or 0, MAX_JSON_BYTES)
+        body, schema = await _read_body(request, limit, claim), self._batcher.model.schema
+        if encoding == "identity" and len(body[:json_size]) <= PIECE_BYTES:
+            asked = read_json(body[:json_size])
+            binary = body[len(body) if json_size is None else json_size :]
+            if asked.is_quick_to_read(len(body), schema):
+                return asked, read_rows(asked, binary, schema)
+        return await self._converted(claim, _read_request, body, encoding, json_size, limit, schema)
 
-    async def _converted(self, is_slow: bool, convert: Callable[..., T], *arguments: Any) -> T:
-        """Call `convert`, a function that decodes an HTTP request or encodes a response.
+    async def _converted(self, claim: Claim, convert: Callable[..., T], *arguments: Any) -> T:
+        """Decode a request or encode a response on a thread, by calling `convert(*arguments)`.
 
-        Return its result. If the flag `is_slow` is true, the function runs on a background thread,
-        and only one such call runs at a time, to limit memory use.
+        Only one such call runs at a time, since it takes many times the memory of its result.
         """
-        if not is_slow:
-            return convert(*arguments)
+        claim.note_waiting()
         await self._converting.acquire()
-        work = asyncio.create_task(in_background(convert, *arguments))
+        work = asyncio.create_task(in_background(_outcome, convert, arguments))
         # The thread runs on if the caller hangs up, so its turn lasts until it ends.
         work.add_done_callback(lambda _: self._converting.release())
-        return await asyncio.shield(work)
+        claim.is_working = True
+        outcome = await asyncio.shield(work)
+        claim.is_working = False
+        claim.note_moved()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
 
 class _TooLargeError(InputError):
     """A request's body is larger than the server accepts."""
+
+
+class _EncodingError(InputError):
+    """A request's body is compressed in a way that the server does not know."""
+
+
+class _StalledError(InputError):
+    """A caller has stopped sending its request, or reading its answer."""
+
+
+def _status_of(error: SednaLikeError) -> int:
+    if isinstance(error, UnavailableError):
+        return 503
+    if isinstance(error, OutputError) or not isinstance(error, InputError):
+        return 500
+    return {_StalledError: 408, _TooLargeError: 413, _EncodingError: 415}.get(type(error), 400)
+
+
+def _outcome(convert: Callable[..., T], arguments: tuple[Any, ...]) -> T | Exception:
+    """Return a conversion's result, or its error without the frames that hold its memory."""
+    try:
+        return convert(*arguments)
+    except Exception as error:
+        error.__cause__ = error.__context__ = None
+        return error.with_traceback(None)
+
+
+async def _read_body(request: web.Request, limit: int, claim: Claim) -> memoryview:
+    """Read a request's body, of at most `limit` bytes. It holds room only for what has arrived."""
+    content, declared, body = request.content, request.content_length or 0, bytearray()
+    _check_size(declared, limit)
+    try:
+        while not content.at_eof():
+            if not (data := content.read_nowait()):
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    data = await content.readany()
+            _check_size(len(body) + len(data), limit)
+            claim.hold(len(body) + len(data), declared)
+            claim.note_moved(len(data))
+            body += data
+    except TimeoutError:
+        raise _StalledError("The body has stalled. Send it again.") from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise InputError("The body is damaged or cut short. Send it again.") from None
+    return memoryview(body)
+
+
+def _read_request(
+    body: memoryview, encoding: str, json_size: int | None, limit: int, schema: Schema
+) -> tuple[Request, Array]:
+    if encoding != "identity":
+        # Some clients leave out the header that HTTP's "deflate" asks for.
+        is_bare = encoding == "deflate" and len(body) and body[0] & 15 != zlib.DEFLATED
+        unpacker = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else 32 + zlib.MAX_WBITS)
+        with suppress(zlib.error):
+            body = memoryview(unpacker.decompress(body, limit + 1))
+        _check_size(len(body), limit)
+        if not unpacker.eof or unpacker.unused_data:
+            raise InputError(f"The body is not one whole stream of {encoding}. Send it again.")
+    json = body[:json_size]
+    asked = read_json(json)
+    return asked, read_rows(asked, body[len(json) :], schema)
+
+
+async def _send(
+    request: web.Request, response: web.StreamResponse, parts: tuple[memoryview, ...], claim: Claim
+) -> None:
+    """Send a large answer as fast as its caller reads it, so that it is never buffered twice."""
+    response.content_length = sum(map(len, parts))
+    try:
+        await response.prepare(request)
+        for part in parts:
+            for start in range(0, len(part), _WRITE_BYTES):
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    # A copy, since a transport that kept a view would keep the whole answer.
+                    await response.write(bytes(part[start : start + _WRITE_BYTES]))
+                claim.note_moved()
+    except BaseException as error:
+        if request.transport:  # Nothing else can follow a part of an answer.
+            request.transport.abort()
+        if isinstance(error, TimeoutError | ConnectionError):
+            raise _StalledError("The caller has stopped reading its answer.") from None
+        raise
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -3,32 +3,34 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import msgspec
 import numpy as np
 from cryptography import x509
-from google.protobuf.message import Message
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from google.protobuf.message import DecodeError, Message
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from sedna_like.catalog.references import find_version, open_model
 from sedna_like.catalog.versions import Reference, digest_of
 from sedna_like.errors import InputError, SednaLikeError, printable
-from sedna_like.inference.batching import QUEUE_BYTES_PER_PLACE, Batcher, BatchOutputs
+from sedna_like.inference.batching import Batcher, BatchOutputs
 from sedna_like.inference.live import LiveModel, Served, as_served, look_up, version_number
 from sedna_like.inference.messages import (
     OWN_VERSION,
+    PIECE_BYTES,
     SERVICE,
     STATUSES,
     AdmissionError,
     IncomingRows,
     MismatchError,
+    RefusedError,
     check_version,
     decode_rows,
     encode_rows,
@@ -37,6 +39,7 @@ from sedna_like.inference.messages import (
     unscaled,
 )
 from sedna_like.inference.prometheus import ServerMetrics
+from sedna_like.inference.room import BYTES_PER_PLACE, Claim, Room
 from sedna_like.loading import import_extra
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.formats import load_model
@@ -46,7 +49,7 @@ from sedna_like.settings.peers import ServerSettings
 from sedna_like.storage.records import encode
 from sedna_like.transport.certificates import jobs_of, name_of
 from sedna_like.transport.chunks import frames, serialize
-from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES, Listener
+from sedna_like.transport.endpoints import Listener, allow_connections
 from sedna_like.transport.loop import in_background, run_blocking
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
@@ -56,9 +59,14 @@ logger = logging.getLogger(__name__)
 FAREWELL_SECONDS = 3.0
 """The seconds that an inference server gives open requests to finish when it shuts down."""
 MAX_DEVICES = 10_000
+CALLS_ON_A_CONNECTION = 100
+"""A limit, since gRPC keeps the buffers of a call that is not read until its client leaves."""
+FEWEST_CALLS = 64
+"""How many gRPC calls may be open at once, unless twice `max_queue` is more."""
 
 Call = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
+Request = TypeVar("Request", bound=Message)
 
 
 @dataclass(frozen=True)
@@ -92,6 +100,8 @@ class InferenceServer(ServerSettings):
             raise InputError("--http serves a model's answers. Give --estimator or --model.")
         for name in self.share:
             ModelStore(self.models).resolve(name)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+        allow_connections(2 * MAX_DEVICES)
         with ExitStack() as stack:
             model = self._load(stack)
             metrics.version.set_function(lambda: version_number(model))
@@ -99,7 +109,7 @@ class InferenceServer(ServerSettings):
             stack.enter_context(serving_metrics(metrics.registry, self.metrics_listen, expiry))
 
             async def start() -> Address:
-                server, address = listener.open(max_message_bytes=MAX_PREDICTION_BYTES)
+                server, address = listener.open(calls_each=CALLS_ON_A_CONNECTION)
                 batcher = Batcher(model, self, metrics) if model else None
                 if batcher:
                     stack.callback(batcher.close)
@@ -117,12 +127,17 @@ class InferenceServer(ServerSettings):
     async def _start_http(self, batcher: Batcher, listener: Listener, stack: ExitStack) -> None:
         import_extra("sedna_like.inference.rest", "http")
         from sedna_like.inference.rest import RestService
+        from sedna_like.transport.http_server import MAX_CONNECTIONS, HttpServer
 
-        service = RestService(
-            batcher, listener, partial(_refusal_of, listener, self.job), FAREWELL_SECONDS
+        server = HttpServer(
+            RestService(batcher).app,
+            listener,
+            partial(_refusal_of, listener, self.job),
+            connections=max(MAX_CONNECTIONS, 2 * self.max_queue),
+            farewell_seconds=FAREWELL_SECONDS,
         )
-        address = await service.start()
-        stack.callback(run_blocking, lambda _: service.stop())
+        address = await server.start()
+        stack.callback(run_blocking, lambda _: server.stop())
         logger.info("Answering at http%s://%s/v2.", "s" if self.tls_dir else "", address)
 
     def _load(self, stack: ExitStack) -> Served | None:
@@ -153,83 +168,129 @@ class InferenceService:
         self._devices = Devices()
         self._last_read: dict[str, tuple[ModelVersion, bytes]] = {}
         self._reading = asyncio.Lock()
-        self._output_bytes = QUEUE_BYTES_PER_PLACE
-        """The size in bytes of the served model's output for one row, as last streamed.
-
-        It limits how many rows of a stream are predicted at once. At first, it is assumed large.
-        """
+        size = settings.max_queue * BYTES_PER_PLACE
+        self._room = batcher.room if batcher else Room(size, "bytes")
+        # gRPC buffers a message for each open call, out of our sight, so the calls are counted.
+        self._calls = Room(max(2 * settings.max_queue, FEWEST_CALLS), "calls", stall_seconds=0)
+        self._replies = Room(size, "bytes for plain replies")
+        self._health = health.aio.HealthServicer()
+        services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+        self._reflection = reflection.aio.ReflectionServicer(services)
 
     async def add_to(self, server: grpc.aio.Server) -> None:
-        # Not through the generated stub, whose serialiser would refuse chunks that are framed.
-        unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
-        methods = (
-            # The same on the wire as a plain call, for which gRPC would keep two more copies.
-            ("Predict", grpc.stream_unary_rpc_method_handler, self._predict, pb.PredictRequest),
-            ("PredictStream", stream, self._stream, pb.PredictRequest),
-            ("Describe", unary, self._describe, pb.DescribeRequest),
-            ("ResolveModel", unary, self._resolve, pb.ResolveRequest),
-            ("FetchModel", grpc.unary_stream_rpc_method_handler, self._fetch, pb.FetchModelRequest),
-            ("ListDevices", unary, self._list_devices, pb.ListDevicesRequest),
-        )
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            name: kind(partial(self._handle, method), request.FromString, serialize)
-            for name, kind, method, request in methods
+        # Each method reads its request as a stream, which is the same on the wire. gRPC would
+        # otherwise buffer the request before the call is counted, and keep two more copies.
+        one, many = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        services: dict[str, list[tuple[str, Any, Any]]] = {
+            SERVICE: [
+                ("Predict", one, self._predict),
+                ("PredictStream", many, self._stream),
+                ("Describe", one, self._describe),
+                ("ResolveModel", one, self._resolve),
+                ("FetchModel", many, self._fetch),
+                ("ListDevices", one, self._list_devices),
+            ],
+            health.SERVICE_NAME: [
+                ("Check", one, partial(_check_health, self._health.Check)),
+                ("Watch", many, partial(_check_health, self._health.Watch)),
+            ],
+            reflection.SERVICE_NAME: [("ServerReflectionInfo", many, self._reflect)],
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        health_service = health.aio.HealthServicer()
-        await health_service.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-        services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(services, server)
+        for service, methods in services.items():
+            handlers = {
+                name: kind(
+                    partial(self._handle, method, name.startswith("Predict")), None, serialize
+                )
+                for name, kind, method in methods
+            }
+            server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service, handlers)]
+            )
+        await self._health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
 
     async def _handle(
-        self, method: Callable[[Any, Call], Awaitable[Message | None]], request: Any, call: Call
-    ) -> Message | None:
+        self,
+        method: Callable[[Call, Claim], Awaitable[Message | bytes | None]],
+        is_prediction: bool,
+        _: Any,
+        call: Call,
+    ) -> Message | bytes | None:
         """Handle a gRPC call: check its certificate and protocol version, and then run `method`.
 
         A `SednaLikeError` aborts the call with the matching gRPC status code.
         """
         call.set_trailing_metadata(OWN_VERSION)
+        counter, claim = self._batcher if is_prediction else None, Claim(self._room)
         try:
-            certificate = self._listener.certificate_of(call)
-            if reason := _refusal_of(self._listener, self._settings.job, certificate):
-                raise AdmissionError(reason)
-            check_version(client=call.invocation_metadata() or ())
-            return await method(request, call)
+            with claim:
+                certificate = self._listener.certificate_of(call)
+                if reason := _refusal_of(self._listener, self._settings.job, certificate):
+                    raise AdmissionError(reason)
+                check_version(client=call.invocation_metadata() or ())
+                self._calls.give(claim, 1)
+                reply = await method(call, claim)
         except SednaLikeError as error:
-            return await call.abort(_status_of(error), printable(str(error)))
+            if counter and not isinstance(error, AdmissionError):
+                counter.count(error)
+            status = _status_of(error), printable(str(error))
+        else:
+            if counter:
+                counter.count()
+            return reply
+        finally:
+            self._calls.take_back(claim)
+        return await call.abort(*status)
 
-    async def _describe(self, request: pb.DescribeRequest, call: Call) -> pb.DescribeReply:
+    async def _reflect(self, call: Call, _: Claim) -> None:
+        async def requests() -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
+            while request := await _next(call, reflection_pb2.ServerReflectionRequest):
+                yield request
+
+        async for reply in self._reflection.ServerReflectionInfo(requests(), call):
+            await call.write(reply)
+
+    async def _describe(self, call: Call, _: Claim) -> pb.DescribeReply:
+        await _only(call, pb.DescribeRequest)
         model = self._serving().model
         # The scaling is the sites' pooled statistics, and a client has no use for it.
         schema = msgspec.json.encode(unscaled(model.schema))
         return pb.DescribeReply(schema=schema, output_kind=model._output_kind)
 
-    async def _predict(self, _: Any, call: Call) -> pb.PredictReply:
-        batcher = self._serving()
-        with batcher.counted():
-            request = await _next_request(call) or pb.PredictRequest()
-            expected = self._checked(request, call)
-            rows = decode_rows(request.rows) if request.HasField("rows") else np.empty(0)
-            del request  # It holds a copy of the rows.
-            output, model = await _answer(batcher, rows, expected)
+    async def _predict(self, call: Call, claim: Claim) -> bytes:
+        batcher, request = self._serving(), await _only(call, pb.PredictRequest)
+        expected = self._checked(request, call)
+        rows = decode_rows(request.rows) if request.HasField("rows") else np.empty(0)
+        del request  # It holds a copy of the rows.
+        claim.hold(rows.nbytes)
+        output, model = await _answer(batcher, rows, expected, claim)
+        if output.nbytes > PIECE_BYTES:
+            # gRPC keeps a plain reply twice until it is read, and cannot be made to drop it. So
+            # such replies have a room of their own, and callers that read none fill only that.
+            sending = Claim(self._replies)
+            sending.is_working = True
+            sending.hold(2 * output.nbytes)
+            call.add_done_callback(lambda _: self._replies.take_back(sending))
         encoded = encode_rows(output) if len(rows) else None
-        return pb.PredictReply(output=encoded, version=version_number(model))
+        return serialize(pb.PredictReply(output=encoded, version=version_number(model)))
 
-    async def _stream(self, _: Any, call: Call) -> None:
+    async def _stream(self, call: Call, claim: Claim) -> None:
         batcher = self._serving()
-        with batcher.counted():
-            while request := await _next_request(call):
-                expected = self._checked(request, call)
-                rows = await _receive(request.rows, batcher, call)
-                while len(rows):
-                    # Outputs may be far larger than their rows, and wait here for a slow link.
-                    count = max(1, QUEUE_BYTES_PER_PLACE // self._output_bytes)
-                    output, model = await _answer(batcher, rows[:count], expected)
-                    self._output_bytes, rows = output[:1].nbytes or 1, rows[count:].copy()
-                    version = version_number(model)
-                    for piece in in_pieces(output):
-                        await call.write(pb.PredictReply(output=piece, version=version))
+        while request := await _next(call, pb.PredictRequest):
+            expected = self._checked(request, call)
+            rows, done = await _receive(request.rows, call, claim), 0
+            while done < len(rows):
+                # Outputs may be far larger than their rows, and wait here for a slow link.
+                count = max(1, BYTES_PER_PLACE // batcher.output_bytes(rows))
+                output, model = await _answer(batcher, rows[done : done + count], expected, claim)
+                claim.hold(rows.nbytes + output.nbytes)
+                done, version = done + count, version_number(model)
+                for piece in in_pieces(output):
+                    await call.write(pb.PredictReply(output=piece, version=version))
+                    claim.note_moved(len(piece.data))
+                del output
+                claim.hold(rows.nbytes)
+            del rows, request
+            claim.hold(0)
 
     def _checked(self, request: pb.PredictRequest, call: Call) -> dict[str, int]:
         """Check that the client's model has the served model's columns, classes and pixel range.
@@ -248,7 +309,8 @@ class InferenceService:
             raise MismatchError("It serves no model. Give it --model.")
         return self._batcher
 
-    async def _resolve(self, request: pb.ResolveRequest, call: Call) -> pb.ResolveReply:
+    async def _resolve(self, call: Call, _: Claim) -> pb.ResolveReply:
+        request = await _only(call, pb.ResolveRequest)
         store = self._store_sharing(request.reference)
         self._note_device(request, call)
         version, rolled_back = await in_background(
@@ -258,7 +320,8 @@ class InferenceService:
         record = b"" if digest_of(record) == request.known_record else record
         return pb.ResolveReply(record=record, rolled_back=rolled_back)
 
-    async def _fetch(self, request: pb.FetchModelRequest, call: Call) -> None:
+    async def _fetch(self, call: Call, claim: Claim) -> None:
+        request = await _only(call, pb.FetchModelRequest)
         store = self._store_sharing(request.reference)
         version = await in_background(store.resolve, request.reference)
         # When an alias moves, all edges come for the same file. It is read and held once.
@@ -269,8 +332,10 @@ class InferenceService:
                 self._last_read[version.name] = version, content
         for frame in frames(np.frombuffer(content, np.uint8), request.offset):
             await call.write(frame)
+            claim.note_moved()
 
-    async def _list_devices(self, _: pb.ListDevicesRequest, call: Call) -> pb.ListDevicesReply:
+    async def _list_devices(self, call: Call, _: Claim) -> pb.ListDevicesReply:
+        await _only(call, pb.ListDevicesRequest)
         return self._devices.listed()
 
     def _note_device(self, request: pb.PredictRequest | pb.ResolveRequest, call: Call) -> None:
@@ -340,6 +405,11 @@ def _refusal_of(
     return f"The cloud refuses this edge: its certificate {fault}. Ask for a new one."
 
 
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """Filter out the traceback that gRPC logs when a client leaves while a reply is on its way."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
 def _status_of(error: SednaLikeError) -> Code:
     if isinstance(error, AdmissionError):
         return Code.PERMISSION_DENIED
@@ -347,29 +417,46 @@ def _status_of(error: SednaLikeError) -> Code:
     return next(matches, Code.INVALID_ARGUMENT)
 
 
-async def _next_request(call: Call) -> pb.PredictRequest | None:
-    request = await call.read()
-    return request if isinstance(request, pb.PredictRequest) else None
+async def _next(call: Call, kind: type[Request]) -> Request | None:
+    """Read a call's next message, or return None if its client has sent the last."""
+    message = await call.read()
+    try:
+        return kind.FromString(message) if isinstance(message, bytes) else None
+    except DecodeError:
+        raise RefusedError(f"The message is no {kind.__name__}. See inference.proto.") from None
 
 
-async def _receive(piece: pb.Rows, batcher: Batcher, call: Call) -> Array:
+async def _only(call: Call, kind: type[Request]) -> Request:
+    return await _next(call, kind) or kind()
+
+
+async def _check_health(method: Callable[..., Awaitable[Any]], call: Call, _: Claim) -> Any:
+    return await method(await _only(call, health_pb2.HealthCheckRequest), call)
+
+
+async def _receive(piece: pb.Rows, call: Call, claim: Claim) -> Array:
     """Read an array of input rows from a gRPC stream, starting with its first message, `piece`.
 
-    Raise `OverloadError` if the server's request queue has no room for the array.
+    It holds room only for what has arrived, and raises `OverloadError` if there is none.
     """
     incoming = IncomingRows(piece)
-    with batcher.room_for(incoming.size):
-        while (rows := incoming.add(piece)) is None:
-            await call.write(pb.PredictReply())
-            if (request := await _next_request(call)) is None:
-                # The caller has given up, which is no failure of the server's.
-                await call.abort(Code.CANCELLED, "The stream has ended within a row.")
-            piece = request.rows
-    return rows
+    while True:
+        size = len(piece.data)
+        claim.hold(incoming.received + size, incoming.size)
+        claim.note_moved(size)
+        if (rows := incoming.add(piece)) is not None:
+            return rows
+        await call.write(pb.PredictReply())
+        if (request := await _next(call, pb.PredictRequest)) is None:
+            # The caller has given up, which is no failure of the server's.
+            await call.abort(Code.CANCELLED, "The stream has ended within a row.")
+        piece = request.rows
 
 
-async def _answer(batcher: Batcher, rows: Array, expected: dict[str, int]) -> BatchOutputs:
-    answered = await batcher.submit(rows)
+async def _answer(
+    batcher: Batcher, rows: Array, expected: dict[str, int], claim: Claim
+) -> BatchOutputs:
+    answered = await batcher.submit(rows, claim)
     _check_fits(answered.model, expected)  # It may have been swapped while the rows waited.
     return answered
 

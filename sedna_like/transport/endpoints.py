@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 SPARE_FILES = 200
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_PREDICTION_BYTES = 128 * 2**20
-"""The largest message to or from an inference server. A 4K frame of float32 has 95 MiB."""
+"""The largest request or answer of an inference server. A 4K frame of float32 has 95 MiB."""
 KEEPALIVE_SECONDS = 20.0
 """The keep-alive period: a gRPC client pings the server after this many seconds of silence, and
 hangs up if no answer comes within as many seconds again.
@@ -122,17 +122,17 @@ class Listener(_Endpoint):
         self._served = self._credentials
         self._revocations = Revocations(self._credentials) if self._credentials else None
 
-    def open(
-        self, clients: int = 64, max_message_bytes: int = MAX_MESSAGE_BYTES
-    ) -> tuple[grpc.aio.Server, Address]:
+    def open(self, clients: int = 64, calls_each: int = -1) -> tuple[grpc.aio.Server, Address]:
         """Create a gRPC server, with buffers for about `clients` connections, and bind its port.
 
         Return the server and its address, in which a port of 0 is replaced by the one chosen.
+        `calls_each` limits the open calls on one connection, unless it is negative.
         """
         address = self.address
         options = [
             *_shared_options(0.75, SLOW_LINK_PATIENCE, _window_of_each(clients)),
-            ("grpc.max_receive_message_length", max_message_bytes),
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ("grpc.max_concurrent_streams", calls_each),
             # By default gRPC shares a port silently, and two aggregators would split the workers.
             ("grpc.so_reuseport", 0),
             # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.
@@ -202,6 +202,8 @@ class Listener(_Endpoint):
 def _context_of(own: Credentials) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.CERT_REQUIRED
+    # As in gRPC, any certificate in ca.crt is trusted, and not only a root.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.load_verify_locations(cadata=own.ca_pem.decode())
     try:
         context.load_cert_chain(own.folder / "tls.crt", own.folder / "tls.key")

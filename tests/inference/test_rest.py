@@ -2,9 +2,12 @@ import base64
 import gzip
 import io
 import json
+import socket
 import ssl
+import zlib
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection, HTTPSConnection
+from contextlib import suppress
+from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
 from types import SimpleNamespace
 from urllib.request import urlopen
 
@@ -16,6 +19,7 @@ from sedna_like.data import ImageFormat, Schema
 from sedna_like.errors import InputError
 from sedna_like.inference import InferenceClient
 from sedna_like.models import ModelStore
+from sedna_like.settings.address import Address
 from sedna_like.transport.certificate_folder import CertificateFolder
 from tests.support.linear_models import Echo, Held, Softmax
 from tests.support.waiting import free_address, wait_until
@@ -36,8 +40,14 @@ class Server:
         response = connection.getresponse()
         content = response.read()
         connection.close()
+        assert response.status == 200 or response.getheader("Content-Type") == "application/json"
         size = int(response.getheader(JSON_SIZE, len(content)))
         return response.status, json.loads(content[:size]), content[size:]
+
+    def open(self, sent):
+        caller = socket.create_connection(Address.parse(self.http), timeout=30)
+        caller.sendall(sent)
+        return caller
 
     def output(self, *inputs, path=INFER):
         status, reply, _ = self.send(path, {"inputs": inputs})
@@ -65,7 +75,7 @@ def test_health_metadata_and_answers_of_a_stored_model(serve, tmp_path):
     schema = Schema(columns=("a", "b"), classes=("cat", "dog"), mean=(10, 0), deviation=(2, 1))
     ModelStore(tmp_path).put("pets", Softmax(), schema=schema)
     server = Server(serve, Softmax, model="pets", models=tmp_path)
-    for path in ("", "/health/live", "/health/ready", "/models/pets/versions/1/ready"):
+    for path in ("", "/", "/health/live", "/health/ready", "/models/pets/versions/1/ready"):
         assert server.send(f"/v2{path}")[0] == 200
     assert server.send("/v2/models/pets")[1] == {
         "name": "pets",
@@ -144,9 +154,11 @@ def test_bad_requests_are_explained_and_counted(serve):
         ([], "length >= 1"),
         ([tensor([1], shape=[-1])], ">= 0"),
         ([tensor([1], shape=[2**40, 2**40])], "it has 1 values"),
-        ([tensor([[1, 2, 3]], shape=[3, 1])], "nested as [1, 3]"),
+        ([tensor([[1, 2, 3]], shape=[3, 1])], "otherwise than its shape"),
         ([tensor([1], shape=[3]) | {"data": [[1], [2, 3]]}], "unevenly"),
-        ([tensor([None])], "not all FP32"),
+        ([tensor(["1"])], "not all FP32"),
+        ([tensor([1], shape=[1]) | {"data": 1}], "no array"),
+        ([tensor([1], shape=[1, 1]) | {"data": [[]]}], "it has 0 values"),
         ([tensor([1e300])], "overflow"),
         ([tensor([1.5], datatype="INT8")], "not INT8"),
         ([tensor([300], datatype="UINT8")], "out of bounds"),
@@ -161,7 +173,116 @@ def test_bad_requests_are_explained_and_counted(serve):
         assert (status, message in reply["error"]) == (400, True), reply
     assert server.send(INFER, b"", {"Content-Length": 2**24 + 1})[0] == 413
     assert server.send(INFER, gzip.compress(bytes(2**25)), {"Content-Encoding": "gzip"})[0] == 413
-    assert server.shows(f'requests_total{{outcome="failed"}} {len(cases) + 2}.0')
+    assert server.send(INFER, gzip.compress(b"{}")[:-1], {"Content-Encoding": "gzip"})[0] == 400
+    assert server.send(INFER, b"{}", {"Content-Encoding": "br"})[0] == 415
+    assert server.shows(f'requests_total{{outcome="failed"}} {len(cases) + 4}.0')
+
+
+@pytest.mark.parametrize("window", [15, -15], ids=["zlib", "bare"])
+def test_a_body_may_be_deflated(serve, window):
+    body = zlib.compress(json.dumps({"inputs": [tensor([1])]}).encode(), wbits=window)
+    assert Server(serve, Echo()).send(INFER, body, {"Content-Encoding": "deflate"})[0] == 200
+
+
+def test_a_failure_of_the_server_is_a_5xx_and_none_leaves_a_traceback(serve, caplog):
+    class Fragile:
+        def predict(self, rows):
+            if rows.shape[1] != 1 or rows[0, 0] == 1:
+                raise RuntimeError("it broke")
+            return rows[: int(rows[0, 0] == 0)]
+
+    server, path = Server(serve, Fragile()), "/v2/models/Fragile/infer"
+    rows = [[0]], [[1]], [[2]], [[0, 0]]  # sound, raising, unanswered, and of another shape
+    assert [server.send(path, {"inputs": [tensor(x)]})[0] for x in rows] == [200, 500, 500, 400]
+    assert b" 400 " in server.open(b"GET /v2 HTTP/1.1\r\nno header\r\n\r\n").recv(16)
+    assert "it broke" in caplog.text
+    assert not any(record.exc_info for record in caplog.records)
+
+
+def test_gaps_and_infinities_survive_json(serve):
+    server, path = Server(serve, SimpleNamespace(predict=np.copy)), "/v2/models/SimpleNamespace"
+    data = [None, np.nan, np.inf, -np.inf, "-Infinity", 0.5] * 10_000  # several slices
+    request = {"id": 'a "NaN" \\', "inputs": [tensor([data])]}
+    reply = server.send(f"{path}/infer", request)[1]
+    assert reply["id"] == request["id"]
+    expected = [None, None, "Infinity", "-Infinity", "-Infinity", 0.5] * 10_000
+    assert reply["outputs"][0]["data"] == expected
+    assert server.output(tensor([2**53 + 1], datatype="INT64"), path=f"{path}/infer") == [2**53 + 1]
+
+
+def test_a_gap_matters_only_in_a_column_that_the_model_uses(serve):
+    server = Server(serve, echo(columns=("age",)))
+    unused = [tensor([None], kind, kind) for kind in ("FP64", "INT64", "BOOL", "BYTES")]
+    assert server.output(*unused, tensor([30], "age")) == [[30]]
+    status, reply, _ = server.send(INFER, {"inputs": [tensor([None], "age")]})
+    assert (status, "column 'age': the cell is empty" in reply["error"]) == (400, True)
+
+
+def test_the_top_classes_are_given_as_triton_gives_them(serve):
+    outputs = [{"name": "output", "parameters": {"classification": 2}}]
+    request = {"inputs": [tensor([[0.1, 0.7, 0.2]])], "outputs": outputs}
+    [output] = Server(serve, echo(classes=("a", "b", "c"))).send(INFER, request)[1]["outputs"]
+    assert (output["shape"], output["data"]) == ([1, 2], ["0.7:1:b", "0.2:2:c"])
+
+
+def test_uploads_hold_no_room_for_what_has_not_arrived(serve):
+    server = Server(serve, Echo(), max_queue=1)
+    body = json.dumps({"inputs": [tensor([1])]}).encode()
+    head = f"POST {INFER} HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+    slow = [server.open(head + b"%x\r\n%b\r\n" % (len(body), body)) for _ in range(8)]
+    assert server.output(tensor([2] * 50_000)) == [2] * 50_000
+    for caller in slow:
+        caller.sendall(b"0\r\n\r\n")
+        assert b" 200 " in caller.recv(16)
+
+
+def test_callers_that_read_nothing_lose_their_answers_to_one_that_does(serve, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.room.STALL_SECONDS", 0)
+    masks = SimpleNamespace(predict=lambda rows: np.zeros((len(rows), 2**24), np.uint8))
+    server, path = Server(serve, masks, max_queue=9), "/v2/models/SimpleNamespace/infer"
+    request = {"inputs": [tensor([1])], "parameters": {"binary_data_output": True}}
+    stalled = []
+    for _ in range(2):
+        connection = HTTPConnection(server.http)
+        connection.request("POST", path, json.dumps(request))
+        stalled.append(connection.getresponse())
+    assert len(server.send(path, request)[2]) == 2**24
+    with pytest.raises((IncompleteRead, ConnectionError)):
+        stalled[0].read()
+    assert len(stalled[1].read()) > 2**24
+
+
+def test_a_stalled_upload_is_a_408(serve, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.rest.SILENCE_SECONDS", 0.01)
+    assert Server(serve, Echo()).send(INFER, b"{", {"Content-Length": 9})[0] == 408
+
+
+def is_closed(caller):
+    with suppress(ConnectionError):
+        while caller.recv(2**20):
+            pass
+    return True
+
+
+@pytest.mark.parametrize("uses_tls", [False, True])
+def test_the_connection_that_is_silent_for_longest_makes_way(
+    serve, monkeypatch, tmp_path, uses_tls
+):
+    monkeypatch.setattr("sedna_like.transport.http_server.MAX_CONNECTIONS", 16)
+    _, own, site = CertificateFolder(tmp_path).add(
+        job="watch", hosts=["127.0.0.1"], workers=["a"], days=90
+    )
+    server = Server(serve, Echo(), max_queue=1, tls_dir=own if uses_tls else None)
+    silent = [server.open(b"") for _ in range(16)]
+    assert server.send("/v2", tls=as_site(own, site) if uses_tls else None)[0] == 200
+    assert is_closed(silent[0])
+
+
+def test_endless_headers_end_the_connection(serve):
+    caller = Server(serve, Echo()).open(b"GET /v2 HTTP/1.1\r\n")
+    with suppress(ConnectionError):
+        caller.sendall(b"Name: %b\r\n" % (b"x" * 8000) * 120)
+    assert is_closed(caller)
 
 
 def test_http_and_grpc_share_one_queue_and_one_batch(serve, opened):
@@ -180,22 +301,24 @@ def test_http_and_grpc_share_one_queue_and_one_batch(serve, opened):
     assert list(map(len, model.calls)) == [1, 2]
 
 
-def test_the_rules_of_tls_hold(serve, tmp_path):
-    def as_site(folder):
-        context = ssl.create_default_context(cafile=own / "ca.crt")
-        if folder:
-            context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
-        return context
+def as_site(own, folder):
+    context = ssl.create_default_context(cafile=own / "ca.crt")
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if folder:
+        context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
+    return context
 
+
+def test_the_rules_of_tls_hold(serve, tmp_path):
     certificates = CertificateFolder(tmp_path)
     _, own, good, bad = certificates.add(
         job="watch", hosts=["127.0.0.1"], workers=["good", "revoked"], days=90
     )
     (own / "ca.crl").write_bytes(certificates.revoke(["revoked"]).read_bytes())
     server = Server(serve, Echo(), tls_dir=own, job="watch")
-    assert [server.send("/v2", tls=as_site(site))[0] for site in (good, bad)] == [200, 403]
-    assert Server(serve, Echo(), tls_dir=own, job="x").send("/v2", tls=as_site(good))[0] == 403
-    for tls in (None, as_site(None)):
+    assert [server.send("/v2", tls=as_site(own, x))[0] for x in (good, bad)] == [200, 403]
+    assert Server(serve, Echo(), tls_dir=own, job="x").send("/v2", tls=as_site(own, good))[0] == 403
+    for tls in (None, as_site(own, None)):
         with pytest.raises(OSError):
             server.send("/v2", tls=tls)
     with pytest.raises(InputError, match="plaintext is refused"):

@@ -1,5 +1,7 @@
 import json
+import sys
 from queue import SimpleQueue
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import grpc
@@ -14,9 +16,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
+from sedna_like.inference import InferenceClient
 from sedna_like.inference.messages import as_array, decode_rows, encode_rows
 from sedna_like.transport.v1 import inference_pb2 as pb
-from tests.support.linear_models import Held
+from tests.support.linear_models import Constant, Held
 from tests.support.waiting import free_address, wait_until
 
 
@@ -112,20 +115,80 @@ def test_overload_is_refused_while_the_model_is_still_busy(serve, opened):
     assert np.concatenate(server.model.calls).tolist() == [[0], [2]]
 
 
-def test_rows_that_are_on_their_way_hold_their_place(serve, opened):
-    server = Busy(serve, opened, max_queue=2)
-    stream = server.channel.stream_stream(
+def test_texts_of_any_lengths_run_together(serve, opened):
+    class Counting(Held):
+        def predict(self, data):
+            return super().predict(np.char.str_len(data) if data.dtype.kind == "U" else data)
+
+    server = Busy(serve, opened, Counting)
+    assert server.answers(server.queue([["a"], ["longer"]])) == [[1], [6]]
+    assert len(server.model.calls) == 2
+
+
+def upload(channel, size, sent):
+    """Begin a stream with `sent` MiB of a row of `size` MiB. Return it, and a way to end it."""
+    stream = channel.stream_stream(
         "/sedna_like.v1.Inference/PredictStream", pb.PredictRequest.SerializeToString
     )
-    first = pb.PredictRequest(rows=pb.Rows(shape=[1, 2**23], dtype="uint8", data=b"1"))
     pieces = SimpleQueue()
-    pieces.put(first)
     call = stream(iter(pieces.get, None))
-    next(call)
-    assert server.ask([[3.0]]).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
-    pieces.put(None)
-    assert call.code() == grpc.StatusCode.CANCELLED
-    assert server.answers(server.queue([[[2.0]]])) == [[[2.0]]]
+    first = pb.Rows(shape=[1, size * 2**20], dtype="uint8", data=b"1")
+    for piece in (first, *[pb.Rows(data=bytes(2**20))] * sent):
+        pieces.put(pb.PredictRequest(rows=piece))
+        next(call)
+    return call, lambda: pieces.put(None)
+
+
+def test_an_upload_holds_only_what_has_arrived_and_yields_to_a_smaller_one(serve, opened):
+    address = serve(Constant(1), max_queue=2)
+    channel, client = opened(grpc.insecure_channel(address)), opened(InferenceClient(address))
+    (promising, end), (large, end_large) = upload(channel, 100, 0), upload(channel, 100, 5)
+    assert client.predict(np.zeros((1, 4 * 2**20), np.uint8)).tolist() == [[1]]
+    assert large.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    end(), end_large()
+    assert promising.code() == grpc.StatusCode.CANCELLED
+
+
+def test_the_call_that_has_been_idle_for_longest_makes_way(serve, opened, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.server.FEWEST_CALLS", 2)
+    address = serve(Constant(1), max_queue=1)
+    channel = opened(grpc.insecure_channel(address))
+    (older, end_older), (newer, end) = upload(channel, 1, 0), upload(channel, 1, 0)
+    assert opened(InferenceClient(address)).predict([[0]]).tolist() == [[1]]
+    assert older.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    end(), end_older()
+    assert newer.code() == grpc.StatusCode.CANCELLED
+
+
+def test_a_message_that_is_malformed_or_too_large_is_refused_quietly(serve, opened, caplog):
+    channel = opened(grpc.insecure_channel(serve(Constant(1))))
+    for method in ("sedna_like.v1.Inference/Predict", "grpc.health.v1.Health/Check"):
+        ask = channel.unary_unary(f"/{method}").future
+        assert ask(b"\xff" * 9).code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert "larger than max" in ask(bytes(2**22 + 1)).details()
+    assert not any(record.exc_info for record in caplog.records)
+
+
+def test_large_outputs_are_computed_in_parts_and_refused_early(serve, opened):
+    calls = []
+    masks = SimpleNamespace(
+        predict=lambda rows: calls.append(len(rows)) or np.zeros((len(rows), 2**23), np.uint8)
+    )
+    predict = opened(grpc.insecure_channel(serve(masks))).unary_unary(
+        "/sedna_like.v1.Inference/Predict", pb.PredictRequest.SerializeToString
+    )
+    for _ in range(2):
+        call = predict.future(pb.PredictRequest(rows=encode_rows(np.zeros((256, 1)))))
+        assert "Send fewer rows" in call.details()
+    assert calls == [16, 8]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It caps and reads memory as Linux does.")
+def test_a_server_under_a_memory_cap_answers_among_misbehaving_callers():
+    from benchmarks.serving_stress import stress
+
+    assert stress(seconds=6, callers=72) == []
 
 
 def test_reflection_describes_the_service(serve, opened):
