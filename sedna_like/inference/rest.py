@@ -160,7 +160,7 @@ class RestService:
         # The thread runs on if the caller hangs up, so its turn lasts until it ends.
         work.add_done_callback(lambda _: self._converting.release())
         claim.is_working = True
-        outcome = await asyncio.shield(work)
+        outcome: T | Exception = await asyncio.shield(work)
         claim.is_working = False
         claim.note_moved()
         if isinstance(outcome, Exception):

@@ -269,7 +269,9 @@ class InferenceService:
             sending = Claim(self._replies)
             sending.is_working = True
             sending.hold(2 * output.nbytes)
-            call.add_done_callback(lambda _: self._replies.take_back(sending))
+            task = asyncio.current_task()  # It ends once the reply has been sent.
+            assert task
+            task.add_done_callback(lambda _: self._replies.take_back(sending))
         encoded = encode_rows(output) if len(rows) else None
         return serialize(pb.PredictReply(output=encoded, version=version_number(model)))
 

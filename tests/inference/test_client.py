@@ -13,11 +13,10 @@ from sedna_like.data import Schema
 from sedna_like.data.images import ImageFormat
 from sedna_like.errors import InputError, UnavailableError
 from sedna_like.inference import InferenceClient, InferenceServer
-from sedna_like.inference.batching import Batcher
-from sedna_like.inference.live import as_served
 from sedna_like.inference.messages import OverloadError
-from sedna_like.inference.prometheus import ServerMetrics
+from sedna_like.inference.room import Claim, Room
 from sedna_like.models import ModelStore
+from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificate_folder import CertificateFolder
 from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support import linear_models
@@ -107,15 +106,16 @@ def test_an_output_larger_than_a_message_is_an_error_of_the_input(serve, opened,
         opened(InferenceClient(serve(Constant(*[1] * 1000)))).predict([[1]])
 
 
-def test_a_large_request_takes_several_places_in_the_queue():
+def test_large_requests_that_wait_for_the_model_fill_the_memory_but_leave_room_for_small_ones():
     async def overfill():
-        batcher = Batcher(as_served(Echo()), InferenceServer(max_queue=3), ServerMetrics())
-        batcher.close()
-        waiting = asyncio.create_task(batcher.submit(np.zeros((1, 2**23 + 1), np.uint8)))
-        await asyncio.sleep(0)
-        with pytest.raises(OverloadError, match="take 3 of the queue"):
-            await batcher.submit(np.zeros((1, 1)))
-        waiting.cancel()
+        room = Room(12 * 2**20, "bytes")
+        with Claim(room) as waiting, Claim(room) as other:
+            waiting.hold(2**27)
+            waiting.is_working = True
+            with pytest.raises(OverloadError, match="hold 9,437,184 of the server's 12,582,912"):
+                other.hold(2**22)
+            other.hold(2**21)
+        assert room.taken == 0
 
     asyncio.run(overfill())
 
@@ -133,9 +133,9 @@ def test_a_refusal_reaches_a_client_that_is_still_sending(serve, opened):
     [
         (
             [("sedna-like-protocol", "1")],
-            "version 1, and the server 2. .* on the client",
+            f"version 1, and the server {PROTOCOL_VERSION}. .* on the client",
         ),
-        ([("sedna-like-protocol", "3")], "Upgrade sedna_like on the server"),
+        ([("sedna-like-protocol", str(PROTOCOL_VERSION + 1))], "Upgrade sedna_like on the server"),
     ],
 )
 def test_a_client_of_another_protocol_version_is_refused(serve, opened, metadata, remedy):

@@ -8,11 +8,13 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
+from ipaddress import IPv4Address
 from types import SimpleNamespace
 from urllib.request import urlopen
 
 import numpy as np
 import pytest
+from cryptography import x509
 from PIL import Image
 
 from sedna_like.data import ImageFormat, Schema
@@ -21,7 +23,10 @@ from sedna_like.inference import InferenceClient
 from sedna_like.models import ModelStore
 from sedna_like.settings.address import Address
 from sedna_like.transport.certificate_folder import CertificateFolder
+from sedna_like.transport.certificates import pem_of_key
+from tests.masking.test_member_certificates import CA, Link
 from tests.support.linear_models import Echo, Held, Softmax
+from tests.support.tls import write_folder
 from tests.support.waiting import free_address, wait_until
 
 JSON_SIZE = "Inference-Header-Content-Length"
@@ -307,6 +312,15 @@ def as_site(own, folder):
     if folder:
         context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
     return context
+
+
+def test_an_intermediate_authority_in_ca_crt_is_trusted_as_by_grpc(serve, tmp_path):
+    issuer = CA.issue("issuer", CA.issue("root"))
+    leaf = Link(x509.SubjectAlternativeName([x509.IPAddress(IPv4Address("127.0.0.1"))]))
+    own = leaf.issue("both", issuer)
+    files = {"ca.crt": issuer.pem, "tls.crt": own.pem, "tls.key": pem_of_key(own.key)}
+    folder = write_folder(tmp_path, files)
+    assert Server(serve, Echo(), tls_dir=folder).send("/v2", tls=as_site(folder, folder))[0] == 200
 
 
 def test_the_rules_of_tls_hold(serve, tmp_path):
