@@ -131,6 +131,9 @@ class AnalysisTrainer(LocalTrainer):
             self.data.check_declared(query.schema)
         if self._rows is None or self._rows.schema != query.schema:
             self._rows = self._rows_of(self._train_table, query.schema)
+        if not len(self._rows.x):
+            # Its zeros would make the other sites' group smaller than it looks.
+            raise SetupError("This site has no rows for the analysis. Run it without this site.")
         if not query.is_masked and not self.policy.allows("statistics", len(self._rows.x)):
             raise SetupError(
                 f"This site has fewer than {self.policy.floor} rows, its min_count, so its sums "
