@@ -1,6 +1,7 @@
 """Run one workload on one system, as real processes."""
 
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -30,6 +31,8 @@ class Measurement:
     """The server's resident memory."""
     server_cpu: float
     upload_bytes: int
+    worker_bytes: int = 0
+    """The most by which a sedna_like worker's memory has grown since before it built its model."""
 
 
 def measure(system: str, load: Workload, environment: Mapping[str, str] = {}) -> Measurement:
@@ -47,7 +50,8 @@ def measure(system: str, load: Workload, environment: Mapping[str, str] = {}) ->
 
         server = start("server")
         wait_until(lambda: is_listening(address) or server.popen.poll() is not None)
-        for first in range(0, load.workers, load.workers_per_process):
-            start(first)
+        workers = [start(first) for first in range(0, load.workers, load.workers_per_process)]
         (line,) = (text for text in server.wait(timeout=900).splitlines() if text.startswith("{"))
-        return Measurement(**json.loads(line))
+        outputs = "".join(worker.wait() for worker in workers if system == "sedna_like")
+        grown = max(map(int, re.findall(r"Grew by (\d+) bytes", outputs)), default=0)
+        return Measurement(**json.loads(line), worker_bytes=grown)

@@ -16,8 +16,14 @@ from sedna_like.transport.loop import run_blocking
 
 
 class AddOne:
-    def __init__(self, weights: list[np.ndarray]) -> None:
+    def __init__(self, weights: list[np.ndarray], noise: float = 0.0, seed: int = 0) -> None:
         self.weights = weights
+        self.change: np.ndarray | int = 1
+        if noise:
+            self.change = np.random.default_rng(seed).normal(1, noise, len(weights[0])).astype("f4")
+
+    def weight_roles(self) -> list[str]:
+        return ["trainable"] * len(self.weights)
 
     def get_weights(self) -> list[np.ndarray]:
         return self.weights
@@ -27,7 +33,7 @@ class AddOne:
 
     def train(self, data: None) -> dict[str, int]:
         for tensor in self.weights:
-            tensor += 1
+            tensor += self.change
         return {"num_samples": 1}
 
 
@@ -40,7 +46,7 @@ def serve(address: str, load: Workload) -> None:
     flags += [f"--rounds={load.rounds}", f"--workers={load.workers}", f"--quorum={load.workers}"]
     flags += [f"--tls-dir={tls_dir(load, 'aggregator')}"] if load.certificates else []
     flags += ["--secure-aggregation"] * load.is_masked
-    assert run(flags) == 0
+    assert run([*flags, *load.flags]) == 0
     peak = peak_bytes()
     history = read_history(load.store, "bench")[1:]
     ends = [entry.closed_at.timestamp() for entry in history]
@@ -60,10 +66,13 @@ def work(address: str, load: Workload, first: int) -> None:
                     tls_dir=tls_dir(load, f"workers/{name}"),
                     state_dir=f"{load.store}/state" if load.has_state_dir else None,
                 )
-                site = LocalTrainer(AddOne(load.weights()), settings, None, None, {})
+                estimator = AddOne(load.weights(), load.noise, index)
+                site = LocalTrainer(estimator, settings, None, None, {})
                 group.create_task(WorkerSession(settings, site, caller).run())
 
+    before = peak_bytes()
     run_blocking(run_all)
+    print(f"Grew by {peak_bytes() - before} bytes.")
 
 
 if __name__ == "__main__":

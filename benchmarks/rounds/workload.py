@@ -21,6 +21,10 @@ class Workload:
     certificates: str = ""
     has_state_dir: bool = False
     is_masked: bool = False
+    flags: tuple[str, ...] = ()
+    """Further flags for sedna_like's aggregator. With any, the result is only roughly checked."""
+    noise: float = 0.0
+    """The standard deviation of what a worker adds. Equal changes would compress too well."""
 
     def weights(self) -> list[np.ndarray]:
         count = int(self.megabytes * 1e6 / 4 / self.tensors)
@@ -33,7 +37,10 @@ class Workload:
         assert len(round_ends) == self.rounds and len(weights) == self.tensors
         for index, tensor in enumerate(weights):
             extremes = [tensor.min(), tensor.max()]
-            assert np.allclose(extremes, index + self.rounds, atol=0.01), (index, extremes)
+            if self.flags or self.noise:
+                assert 0 < tensor.mean() - index < 1.1 * self.rounds, (index, extremes)
+            else:
+                assert np.allclose(extremes, index + self.rounds, atol=0.01), (index, extremes)
         figures = {"peak_bytes": peak, "server_cpu": time.process_time(), "upload_bytes": upload}
         print(json.dumps({"seconds": np.diff(round_ends).tolist(), **figures}))
 

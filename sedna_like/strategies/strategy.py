@@ -255,20 +255,24 @@ class Reduction:
         return (block for _, block in self._blocks(summed=False) if block)
 
     def apply(
-        self, strategy: Strategy, emit: Callable[[memoryview], object] = lambda _: None
+        self,
+        strategy: Strategy,
+        emit: Callable[[memoryview], object] = lambda _: None,
+        rounded: Callable[[Segment, Array], Array] = lambda _, values: values,
     ) -> Payload:
         """Aggregate a round's updates, and return the next global model as packed bytes.
 
         Float tensors are combined by `strategy`, whose state is updated in place. Integer tensors
         take the maximum over the workers. `emit` is called with each piece of the result as soon as
-        that piece is final, so that storing can begin early.
+        that piece is final, so that storing can begin early. `rounded` may round each slice of
+        weights in its own way, before it is cast to the model's dtype.
         """
         data, emitted, digest = allocate(self.packing.size), 0, xxhash.xxh3_128()
         has_overflowed = False
         for place, combined in self.combined(strategy):
             result = place.view(data)
             with np.errstate(over="ignore"):
-                result[:] = combined
+                result[:] = rounded(place, combined)
             if not np.isfinite(result).all():
                 result[:], has_overflowed = _saturated(combined, result, strategy), True
             end = place.offset + place.nbytes

@@ -6,7 +6,7 @@
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -34,6 +34,8 @@ int8."""
 _CHECKED_ELEMENTS = 2**18
 _QUANTISED_ELEMENTS = 256 * GROUP
 _LARGEST_CODE = {"int8": 127, "float16": 2**15}
+SHORT_FLOATS = {"float16": (11, -24), "bfloat16": (8, -133)}
+"""For each float of 16 bits: its significant bits, and the exponent of its smallest value."""
 
 
 class Codec:
@@ -86,8 +88,12 @@ class Codec:
         """
         data = allocate(self.packing.size)
         for block, values in blocks:
-            block.view(data)[:] = values
+            block.view(data)[:] = self.rounded(block, values, seed)
         return self.encode(Payload.of(data), base, seed)
+
+    def rounded(self, block: Segment, values: Array, seed: int) -> Array:
+        """Prepare computed weights for the cast to the model's dtype, which rounds to nearest."""
+        return values
 
     def check(self, read: Reader, size: int) -> str | None:
         """Validate a worker's uploaded weights, and return what is wrong with them, or None.
@@ -296,10 +302,18 @@ def _quantise(change: Array, codes: Array, randomness: np.random.Generator) -> A
     # Rounded up, so that no code exceeds the largest and no scale is zero.
     scales: Array = np.nextafter((peaks / largest).astype(np.float32), np.float32(np.inf))
     exact = change / np.repeat(scales, GROUP)[: len(change)]
-    # The gap between neighbouring codes: float16 has 11 significant bits, down to 2^-24.
-    gap = 1 if codes.dtype == np.int8 else np.ldexp(1.0, np.maximum(np.frexp(exact)[1] - 11, -24))
-    codes[:] = np.floor(exact / gap + randomness.random(len(exact))) * gap
+    codes[:] = round_to(codes.dtype, exact, randomness)
     return scales
+
+
+def round_to(dtype: np.dtype[Any], values: Array, randomness: np.random.Generator) -> Array:
+    """Round up or down at random, without bias, to values of an integer type or a 16-bit float."""
+    gap: Any = 1
+    if dtype.name in SHORT_FLOATS:
+        bits, smallest = SHORT_FLOATS[dtype.name]
+        gap = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - bits, smallest))
+    rounded: Array = np.floor(values / gap + randomness.random(len(values))) * gap
+    return rounded
 
 
 def _spec(count: int, dtype: str) -> TensorSpec:

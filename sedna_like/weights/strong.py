@@ -17,10 +17,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
 import zstandard
 
 from sedna_like.errors import DamagedError
-from sedna_like.weights.codec import Codec, Reader
+from sedna_like.weights.codec import SHORT_FLOATS, Codec, Reader, round_to
 from sedna_like.weights.layout import LARGEST_VALUE, Array, Layout, Role, TensorSpec
 from sedna_like.weights.packing import Bytes, Packing, Payload, Segment, counterpart
 
@@ -113,6 +114,13 @@ class StrongCodec(Codec):
         self._sizes.view(head)[:] = [len(frame) for frame in frames]
         return Payload.of(np.frombuffer(bytearray().join([head.data, *frames]), np.uint8))
 
+    def rounded(self, block: Segment, values: Array, seed: int) -> Array:
+        # A step is about as large as the gap between 16-bit floats, so rounding to nearest would
+        # make all of a tensor's changes too large or too small.
+        if block.role != Role.TRAINABLE or block.dtype.name not in SHORT_FLOATS:
+            return values
+        return round_to(block.dtype, values, np.random.default_rng([seed, block.offset, 1]))
+
     def check(self, read: Reader, size: int) -> str | None:
         if problem := super().check(read, size):
             return problem
@@ -141,8 +149,9 @@ class StrongCodec(Codec):
         if not self.allows_size(len(change)):
             raise DamagedError("its size does not fit the model")
         read = self.decode(lambda block: block.view(change), base)
+        seed = xxhash.xxh3_64_intdigest(change.data)  # All who decode the change must round alike.
         for block in (*(page.place for page in self._pages), *self._exact):
-            block.view(out)[:] = read(block)
+            block.view(out)[:] = self.rounded(block, read(block), seed)
         return Payload.of(out)
 
     def _choose_steps(self, weights: Bytes, base: Bytes) -> Array:

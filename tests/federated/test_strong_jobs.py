@@ -10,6 +10,7 @@ from sedna_like import Aggregator
 from sedna_like.errors import InputError
 from sedna_like.federated.cloud.connection import Publisher
 from sedna_like.weights import strong
+from sedna_like.weights.layout import DTYPES
 from sedna_like.weights.packing import Payload
 from tests.support.jobs import Adder, Job, finish
 from tests.support.relay import DOWN, UP, Relay
@@ -135,3 +136,15 @@ def test_a_bad_stream_costs_only_its_sender_and_little_memory(job, monkeypatch, 
 def test_a_step_that_cannot_be_meant_is_refused(settings):
     with pytest.raises(InputError, match="compression_step"):
         Aggregator(job="job", **settings)
+
+
+@pytest.mark.parametrize(("dtype", "unit"), [("bfloat16", 2.0**-7), ("float16", 2.0**-10)])
+def test_changes_of_one_unit_in_the_last_place_keep_their_mean(any_job, dtype, unit):
+    moves = np.arange(COUNT) % 100 < 60
+    aggregator = any_job.aggregator(rounds=4, compression="strong")
+    step = (unit * moves).astype(DTYPES[dtype])
+    sites = [any_job.worker(name, Adder([np.ones(COUNT, step.dtype)]), step=step) for name in "ab"]
+    (weights,) = finish(aggregator, *sites).weights
+    assert (weights[moves].astype(float).mean() - 1) / unit == pytest.approx(4, rel=0.02)
+    assert (weights[~moves] == 1).all()
+    assert all(site.result().weights[0].tobytes() == weights.tobytes() for site in sites)

@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple, TypedDict
 
@@ -165,7 +166,8 @@ class Combiner:
         if not codec.encodes_downloads:
             return reduction.apply(self.strategy, emit), None
         seed = seed_for(self.settings.seed, combined.closed.number, "")
-        return codec.encode_download(reduction.apply(self.strategy), data, seed)
+        model = reduction.apply(self.strategy, rounded=partial(codec.rounded, seed=seed))
+        return codec.encode_download(model, data, seed)
 
     def unmask_metrics(self, closed: ClosedRound) -> tuple[dict[str, Contribution], list[Result]]:
         """Return a closed round's answers, and the total of the metrics of each masked group."""
