@@ -189,9 +189,10 @@ def allocate(size: int) -> Bytes:
         return np.empty(size, np.uint8)
     memory = _take_idle(size)
     if memory is None:
-        memory = np.empty(size, np.uint8)
+        # With room to spare, so that it can later hold the slightly longer masked form of a model.
+        memory = np.empty(size + size // 50, np.uint8)
     # Made from a memoryview, this array is the base of every view, and so outlives them all.
-    data = np.frombuffer(memory.data, np.uint8)
+    data = np.frombuffer(memory.data, np.uint8, size)
     weakref.finalize(data, _give_back, memory).atexit = False
     return data
 
@@ -202,7 +203,7 @@ def _take_idle(size: int) -> Bytes | None:
             memory = _idle.pop()
         except IndexError:
             break
-        if len(memory) == size:
+        if size <= len(memory) <= size + size // 20:
             return memory
         _idle.appendleft(memory)
     return None
@@ -227,6 +228,12 @@ def keep_heap_warm() -> None:
     up to 32 MiB (see M_MMAP_THRESHOLD in mallopt(3)). Other allocators are unaffected.
     """
     np.empty(31 * 2**20, np.uint8)
+
+
+def trim_heap() -> None:
+    """Make glibc return the memory that it has kept for reuse to the kernel, this once."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_one_heap() -> None:

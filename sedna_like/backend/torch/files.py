@@ -18,11 +18,15 @@ from sedna_like.errors import SetupError
 
 def save(module: Any, path: str) -> None:
     """Write a module's `state_dict`. A .safetensors file can hold only its dense tensors."""
-    # Copies, since safetensors refuses tied tensors, and plain PyTorch wants all their keys.
-    state = {
-        plain_key(key): value.to("cpu", copy=True).contiguous() if is_weight(value) else value
-        for key, value in module.state_dict().items()
-    }
+    state, seen = {}, set()
+    for key, value in module.state_dict().items():
+        if is_weight(value):
+            # safetensors refuses tied tensors, and torch.save would write all of a view's base.
+            memory = value.untyped_storage()
+            is_shared = memory.data_ptr() in seen or memory.nbytes() != value.nbytes
+            seen.add(memory.data_ptr())
+            value = value.to("cpu", copy=is_shared).contiguous()
+        state[plain_key(key)] = value
     if path.endswith(".safetensors"):
         tensors = {key: value for key, value in state.items() if is_weight(value)}
         safetensors.torch.save_file(tensors, path, {"format": "pt"})

@@ -78,7 +78,9 @@ class TorchWrapper(ModelWrapper):
         self._holds_statistics = holds_statistics
         # By key, since moving a module to a device replaces its buffers.
         copies, state = copies_in(self.module), self.module.state_dict(keep_vars=True)
-        self._copies = {key for key, tensor in state.items() if id(tensor) in copies}
+        self._look_alikes = {key for key, tensor in state.items() if id(tensor) in copies}
+        # peft keeps the original of each layer that it trains as a whole, and never changes it.
+        self._copies = {key for key in self._look_alikes if ".original_module." not in key}
         self._infinite = {key for key, tensor in state.items() if _is_infinite_buffer(tensor)}
 
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Any:
@@ -95,7 +97,7 @@ class TorchWrapper(ModelWrapper):
         return map_tensors(lambda part: part.numpy() if torch.is_tensor(part) else part, whole)
 
     def keep_frozen(self, names: set[str]) -> None:
-        self._copies = {key for key in self._copies if plain_key(key) not in names}
+        self._copies = {key for key in self._look_alikes if plain_key(key) not in names}
 
     def shows_training(self) -> bool:
         return any(parameter.grad is not None for parameter in self.module.parameters())

@@ -216,9 +216,12 @@ class TaskRunner:
         """
         update, packings = self._trainer.initial_weights(), self._trainer.packings
         assert update.payload is not None
-        views = packings.whole.views(update.payload.data)
-        model = PackedModel.of(packings, [views[index] for index in sorted(views)])
-        self._fetcher.hold(model.changing, model.frozen)
+        if packings.frozen.size:
+            views = packings.whole.views(update.payload.data)
+            model = PackedModel.of(packings, [views[index] for index in sorted(views)])
+            self._fetcher.hold(model.changing, model.frozen)
+        else:
+            self._fetcher.hold(update.payload)
         return update
 
     async def _attempt(
