@@ -38,10 +38,13 @@ class _ServerOptimizer(Strategy):
         if not block.trainable:
             return block.mean()
         direction = self._direction(block.mean() - block.base, block.state)
-        return block.base + self.learning_rate * direction
+        weights = self.learning_rate * direction
+        weights += block.base
+        return weights
 
     @abstractmethod
-    def _direction(self, change: Floats, state: Floats) -> Floats: ...
+    def _direction(self, change: Floats, state: Floats) -> Floats:
+        """Update `state` in place, and return the step's direction. `change` may be overwritten."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +59,8 @@ class FedAvgM(_ServerOptimizer):
 
     def _direction(self, change: Floats, state: Floats) -> Floats:
         velocity: Floats = state[0]
-        velocity[:] = self.momentum * velocity + change
+        velocity *= self.momentum
+        velocity += change
         return velocity
 
 
@@ -76,13 +80,18 @@ class _Adaptive(_ServerOptimizer):
 
     def _direction(self, change: Floats, state: Floats) -> Floats:
         mean, variance = state
-        mean[:] = self.momentum * mean + (1 - self.momentum) * change
-        variance[:] = self._next_variance(variance, change**2)
-        direction: Floats = mean / (np.sqrt(variance) + self.epsilon)
+        # In place, so that a block's few arrays stay in the CPU's cache.
+        self._update_variance(variance, np.square(change))
+        mean *= self.momentum
+        change *= 1 - self.momentum
+        mean += change
+        denominator = np.sqrt(variance, out=change)
+        denominator += self.epsilon
+        direction: Floats = np.divide(mean, denominator, out=denominator)
         return direction
 
     @abstractmethod
-    def _next_variance(self, variance: Floats, square: Floats) -> Floats: ...
+    def _update_variance(self, variance: Floats, square: Floats) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +100,8 @@ class FedAdagrad(_Adaptive):
 
     momentum: float = 0.0
 
-    def _next_variance(self, variance: Floats, square: Floats) -> Floats:
-        return variance + square
+    def _update_variance(self, variance: Floats, square: Floats) -> None:
+        variance += square
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,8 +120,10 @@ class FedAdam(_Adaptive):
         super().__post_init__()
         check_parameter(self, "variance_decay", below=1)
 
-    def _next_variance(self, variance: Floats, square: Floats) -> Floats:
-        return self.variance_decay * variance + (1 - self.variance_decay) * square
+    def _update_variance(self, variance: Floats, square: Floats) -> None:
+        variance *= self.variance_decay
+        square *= 1 - self.variance_decay
+        variance += square
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +133,5 @@ class FedYogi(FedAdam):
     It is `FedAdam` with v -= (1 - variance_decay) * change^2 * sign(v - change^2).
     """
 
-    def _next_variance(self, variance: Floats, square: Floats) -> Floats:
-        step: Floats = (1 - self.variance_decay) * square * np.sign(variance - square)
-        return variance - step
+    def _update_variance(self, variance: Floats, square: Floats) -> None:
+        variance -= (1 - self.variance_decay) * square * np.sign(variance - square)

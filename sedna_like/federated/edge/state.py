@@ -27,7 +27,8 @@ from sedna_like.settings.peers import WorkerSettings
 from sedna_like.storage import records
 from sedna_like.storage.round_store import parse_tensors
 from sedna_like.storage.store import check_writable
-from sedna_like.weights.layout import DTYPES, Array, is_finite
+from sedna_like.weights.codec import Codec
+from sedna_like.weights.layout import DTYPES, Array
 from sedna_like.weights.packing import Packing, Payload
 
 logger = logging.getLogger(__name__)
@@ -203,10 +204,13 @@ class SiteState:
         last = self._last
         if last is None or last.key.matches(key):
             return last
-        if last.key.round < key.round:
-            # Free the earlier round's update, which is as large as the model.
-            self._last = replace(last, key=replace(last.key, base_digest=""), update=None)
+        self.free_update(key.round - 1)
         return None
+
+    def free_update(self, closed_round: int) -> None:
+        """Free the last update, which is as large as the model, if its round has closed."""
+        if (last := self._last) and last.key.round <= closed_round:
+            self._last = replace(last, key=replace(last.key, base_digest=""), update=None)
 
     def carried_at(self, round: int) -> dict[str, Array]:
         """Return the site's optimiser state and local layers to use with `round`'s global model."""
@@ -357,4 +361,5 @@ def _check_storable(state: Mapping[str, Array]) -> None:
 
 
 def _is_finite(update: Payload | None, packing: Packing) -> bool:
-    return update is None or all(is_finite(each.view(update.data)) for each in packing.segments)
+    data = update.data if update else None
+    return data is None or not Codec(packing).check(lambda block: block.view(data), len(data))

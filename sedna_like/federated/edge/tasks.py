@@ -167,6 +167,8 @@ class TaskRunner:
             idle = self.call(lambda: None)
             await first_of(idle, self._give_up_on_trainer(self._give_up_after))
             call = self._call_until_disk_has_room if patiently else self.call
+            if self.masker:
+                self.masker.keep_only(self.final)
             await call(self._trainer.finish, self.final, self.held_round)
             self.finished = self._has_final = True
             logger.info("Worker '%s' has the final model, round %d.", self._name, self.held_round)

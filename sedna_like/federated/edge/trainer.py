@@ -42,7 +42,7 @@ from sedna_like.storage.job_record import SiteRecord
 from sedna_like.storage.store import check_writable
 from sedna_like.weights.codec import codec_for
 from sedna_like.weights.layout import Array, Layout, difference
-from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
+from sedna_like.weights.packing import ModelPacking, PackedModel, Payload, trim_heap
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class LocalTrainer:
         self.schema: Schema | None = None
         self.backend: BackendBase
         self.packings: ModelPacking
-        self.roles_assumed = self.has_loaded_model = False
+        self.roles_assumed = self.has_loaded_model = self._has_trimmed = False
         self.frozen_in_job: set[int] = set()
         """The positions of the tensors that the job has frozen, if it has a layout already."""
         self._unused: set[str] = set()
@@ -311,6 +311,7 @@ class LocalTrainer:
                 "The aggregator asks for an evaluation, but this site has told it that it does not "
                 "evaluate. Tell the job's owner."
             )
+        self.site_state.free_update(round)
         with contained("in evaluate"):
             self._restore(model, self.site_state.carried_at(round))
         try:
@@ -355,6 +356,7 @@ class LocalTrainer:
             and exists(self.backend._target(self._output, None))
         ):
             self.site_state.check_trained(self._output)
+        self.site_state.free_update(round)
         with contained("while it took the final model"):
             self._is_base_checked = False
             self._restore(model, self.site_state.carried_at(round))
@@ -455,6 +457,9 @@ class LocalTrainer:
             weights = layout.completed(weights, self._shared())
         self.backend.set_weights(self._local.joined(weights, carried))
         self.backend.set_state(self._local.without(carried))
+        if not (self._has_trimmed or self.is_simulated):
+            self._has_trimmed = True
+            trim_heap()  # The estimator may have let go of the weights that it was built with.
 
     def _check_base(self) -> None:
         """Raise `SetupError` if a frozen tensor has changed, of which no copy is kept anywhere."""

@@ -35,7 +35,7 @@ from sedna_like.federated.results import Result
 from sedna_like.settings.peers import WorkerSettings
 from sedna_like.settings.policy import demands_masking
 from sedna_like.transport.v1 import federation_pb2 as pb
-from sedna_like.weights.packing import Bytes, Payload
+from sedna_like.weights.packing import Bytes, PackedModel, Payload
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ class Masker:
         self._settings = settings
         self._trainer = trainer
         self._membership = Membership(settings)
-        self._last: dict[int, tuple[object, _Prepared | Result]] = {}
+        self._last: dict[int, tuple[tuple[object, ...], _Prepared | Result]] = {}
         """The inputs and the outcome of the last training and of the last evaluation."""
 
     @property
@@ -119,6 +119,10 @@ class Masker:
             "would give a site's own numbers away."
         )
 
+    def keep_only(self, model: PackedModel) -> None:
+        """Free the outcomes for other global models than `model`, which hold those models."""
+        self._last = {kind: last for kind, last in self._last.items() if model.changing in last[0]}
+
     def _statement(self, own: _Prepared | Result) -> MaskedAnswer:
         if isinstance(own, Result):
             return MaskedAnswer(pb.MaskingAnswer(), own)
@@ -143,6 +147,7 @@ class Masker:
         inputs = job, settings, task.seed, model.changing, model.frozen
         if task.kind not in self._last or self._last[task.kind][0] != inputs:
             self._last.pop(task.kind, None)
+            self.keep_only(model)
             purpose = "round" if task.kind == pb.Task.TRAIN else "evaluation"
             base = [hashlib.sha256(part.data.data).digest() for part in inputs[-2:]]
             seal, turn = labelled_sha256(purpose, job, base), labelled_sha256(purpose, job)
