@@ -420,7 +420,7 @@ class Coordinator(RoundServer):
 
     async def _record_end(self) -> None:
         """Add the job's end to its record, if it has ended and the record does not say so yet."""
-        if self.state.has_ended and self._record_log().status == "not finished":
+        if self.state.has_ended and self._record_log().status in ("not finished", "stopped"):
             if self._settings.only_validates and self._evaluation is None:
                 raise _no_score_error({})
             manifest = self._states[max(self._states)].manifest

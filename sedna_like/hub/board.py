@@ -105,7 +105,7 @@ class Board:
             return
         weights = await model()
         aggregator = await in_background(aggregator_of, job, self.settings, weights)
-        check_fits(job, aggregator, {name: site.offer for name, site in self.sites.items()})
+        check_fits(job, {name: site.offer for name, site in self.sites.items()})
         await coordinator_for(aggregator, self._context.caller)
         async with self._submitting:
             if not self._needs_storing(job):

@@ -16,7 +16,7 @@ import msgspec
 from sedna_like.errors import InputError, printable
 from sedna_like.settings.checks import check_count, check_name
 from sedna_like.settings.peers import MAX_WORKERS, AggregatorSettings
-from sedna_like.settings.policy import PolicySettings
+from sedna_like.settings.policy import SMALLEST_GROUP, PolicySettings
 from sedna_like.settings.reading import ReadingSettings
 
 FORMAT_VERSION = 1
@@ -134,6 +134,8 @@ class Job(_Record, frozen=True, kw_only=True):
             raise InputError("sites names a site twice. Name each once.")
         if (self.estimator is None) == (self.analysis is None):
             raise InputError("Give either an estimator, as file.py:Name, or an analysis.")
+        if self.analysis and (self.strategy_param or "epsilon" in self.policy):
+            raise InputError("An analysis is exact, so it takes no epsilon and no strategy_param.")
         for part, types in ALLOWED.items():
             _check_types(getattr(self, part), types)
         for setting, name in (
@@ -163,8 +165,11 @@ class Job(_Record, frozen=True, kw_only=True):
 
     def aggregator_settings(self) -> AggregatorSettings:
         """Return the job's settings, with placeholders for the files that the hub supplies."""
+        keywords = self.aggregator_keywords()
+        if self.analysis and keywords["workers"] >= SMALLEST_GROUP:
+            keywords["secure_aggregation"] = True  # An analysis is masked wherever it can be.
         return AggregatorSettings(
-            **self.aggregator_keywords(),
+            **keywords,
             analysis=self.analysis,
             privacy_key="key" if self.settings.get("site_epsilon") else None,
             initial_model="model" if self.initial_model else None,

@@ -59,9 +59,9 @@ def aggregator_of(job: Job, hub: HubSettings, model: bytes) -> Aggregator:
     )
 
 
-def check_fits(job: Job, settings: Aggregator, offers: Mapping[str, SiteOffer]) -> None:
+def check_fits(job: Job, offers: Mapping[str, SiteOffer]) -> None:
     """Raise `InputError` if a site is sure to refuse the job. `offers` may lack some sites."""
-    peers = job.policy.get("min_peers", 0)
+    settings, peers = job.aggregator_settings(), job.policy.get("min_peers", 0)
     if job.policy.get("require_secure_aggregation") or peers >= SMALLEST_GROUP:
         if not settings.secure_aggregation:
             raise InputError("The job has its sites require masks. Set secure_aggregation too.")
@@ -77,16 +77,12 @@ def check_fits(job: Job, settings: Aggregator, offers: Mapping[str, SiteOffer]) 
             )
         _check_columns(job, site, data)
         evaluating += data.only_evaluates
-        if (
-            data.has_budget
-            and settings.rounds
-            and not (data.only_evaluates or "epsilon" in job.policy)
-        ):
-            raise InputError(
-                f"At site '{site}', '{job.data}' has a privacy budget. Give the job its share, as "
-                "epsilon."
+        if data.has_budget and "epsilon" not in job.policy:
+            remedy = (
+                "An analysis cannot keep one." if job.analysis else "Give epsilon, the job's share."
             )
-    if settings.rounds and evaluating == len(job.sites):
+            raise InputError(f"At site '{site}', '{job.data}' has a privacy budget. {remedy}")
+    if not settings.only_validates and evaluating == len(job.sites):
         raise InputError(
             f"No site of the job has training data in '{job.data}'. Add one that has, or give "
             "rounds = 0 and an initial_model to evaluate."

@@ -192,7 +192,7 @@ def ended_step(job: JobFacts, state: State, round: int | None, store: str) -> st
             "Fix the cause, and submit the same file again: the job resumes, and the sites' "
             "approvals hold. To change the job, stop it, and submit it under a new name."
         )
-    if round is None:
+    if round is None or (state == "stopped" and not job.rounds):
         return "To run it after all, submit it under a new name."
     place = f"--store {store} --job {job.name}"
     if state == "stopped":
@@ -200,4 +200,6 @@ def ended_step(job: JobFacts, state: State, round: int | None, store: str) -> st
             f"`sedna-like history {place}` shows its rounds. To train on, submit a job under a new "
             f'name, with initial_model = "{job.name}".'
         )
+    if job.analysis:
+        return f"At the hub, `sedna-like history {place}` prints its table."
     return f"At the hub, `sedna-like report {place}` writes its report."

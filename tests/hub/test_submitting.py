@@ -76,6 +76,8 @@ def test_a_file_saved_on_windows_gives_the_same_job(study):
         ({"strategy": "evil.py:Mine"}, "only a built-in one"),
         ({"analysis": "os:system"}, "only a built-in one"),
         ({"estimator": "package.module:Risk"}, "Write file.py:Name"),
+        ({"analysis": "cox", "rounds": 3}, "takes no rounds"),
+        ({"analysis": "cox", "epsilon": 1}, "takes no epsilon"),
         ({"estimator": None}, "either an estimator"),
         ({"job": "../risk"}, "cannot be the name of a job"),
         ({"sites": "north"}, "Expected `array`"),
@@ -147,6 +149,9 @@ def test_a_record_is_decoded_strictly(study, old, new, message):
         ({"strategy_param": {"nu": 1}}, "no parameter 'nu'"),
         ({"strategy": "trimmed_mean"}, "needs 3 updates"),
         ({"require_secure_aggregation": True}, "Set secure_aggregation too"),
+        ({"analysis": "anova"}, "no analysis 'anova'"),
+        ({"analysis": "regression", "param": {"famly": "x"}}, "no setting 'famly'"),
+        ({"analysis": "regression", "sites": ["south"]}, "An analysis cannot keep one"),
         ({"initial_model": "absent"}, "neither a file nor a job"),
     ],
 )
