@@ -119,7 +119,7 @@ def next_step(folder: SiteFolder, name: str, decision: Decision) -> str:
     if not is_locked(folder.service_lock):
         return f"The service is not running. Start it: {_command(folder, 'run')}"
     return {
-        "waiting": "It waits for other sites to approve it.",
+        "waiting": "It starts once enough sites have approved it.",
         "failed": "It has failed at the hub, and goes on if it is submitted again.",
     }.get(decision.at_hub, "It starts when the hub is reached, and earlier jobs leave room for it.")
 

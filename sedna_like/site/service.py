@@ -10,6 +10,7 @@ import math
 import re
 import shutil
 import subprocess
+import time
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
@@ -21,7 +22,7 @@ from google.protobuf.message import DecodeError
 
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.hub.job import Job
-from sedna_like.retry import Backoff
+from sedna_like.retry import LONGEST_DELAY_SECONDS, Backoff
 from sedna_like.settings.checks import check_name
 from sedna_like.site.config import read_config
 from sedna_like.site.data import reading_for
@@ -110,6 +111,7 @@ class SiteService:
 
     async def _stay_connected(self) -> None:
         while True:
+            began = time.monotonic()
             try:
                 async with self._dialer.dial(PATIENCE_SECONDS) as channel:
                     attend: Any = channel.stream_stream(_ATTEND, serialize)
@@ -119,6 +121,9 @@ class SiteService:
                 error = self._explained(failure)
             else:
                 error = UnavailableError("The hub has closed the connection.")
+            # A hub that hangs up at once is not dialled again at once, however well it answers.
+            if self._is_connected and time.monotonic() > began + LONGEST_DELAY_SECONDS:
+                self._backoff.reset()
             self._is_connected = False
             # A wrong setting is best seen at once. Later, the hub may only be between releases.
             if self._order is None and not isinstance(error, UnavailableError):
@@ -175,13 +180,13 @@ class SiteService:
             if not self._is_connected:
                 name, data = self._config.name, ", ".join(self._config.data)
                 logger.info("Site '%s' is connected to its hub, and offers %s.", name, data)
-                self._backoff.reset()
             listed = {each.name: each for each in jobs if self._is_sound(each)}
             self._order = [name for name in listed if name in self._decisions]
             self._follow(listed)
             self._is_connected = True
             for each in listed.values():
-                await self._receive(each, channel)
+                if self._is_wanted(each) and not await self._receive(each, channel):
+                    break
             self._order = [name for name in listed if name in self._decisions]
 
     def _is_sound(self, listed: pb.ListedJob) -> bool:
@@ -196,9 +201,6 @@ class SiteService:
                     f"Job '{listed.name}' has another digest than at first, and a job never "
                     "changes under its name. It does not run while that lasts."
                 )
-            # Some file systems would give both jobs one folder.
-            if not known and listed.name.lower() in map(str.lower, self._decisions):
-                raise InputError(f"Job '{listed.name}' differs from another only in case.")
         except InputError as error:
             self._complain(str(error))
             return False
@@ -230,31 +232,41 @@ class SiteService:
                         reason = "It has failed at the hub, which has freed its share of epsilon."
                         folder.decide(name, decision, State.PENDING, reason)
                 elif decision.is_over and decision.is_unseen:
-                    shutil.rmtree(folder.job_folder(name), ignore_errors=True)
+                    if decision.data:
+                        shutil.rmtree(folder.job_folder(name), ignore_errors=True)
                     decision.data, decision.reason = "", "It has ended before it was shown here."
         self._refresh()
 
-    async def _receive(self, listed: pb.ListedJob, channel: grpc.aio.Channel) -> None:
-        """Fetch and check a job that is new, or that another site.toml or release has refused."""
+    def _is_wanted(self, listed: pb.ListedJob) -> bool:
+        """Return whether an open job is new, or was refused under another site.toml or release."""
+        known = self._decisions.get(listed.name)
+        is_open = listed.state in (pb.ListedJob.WAITING, pb.ListedJob.DUE)
+        is_undecided = not known or known.state == State.REFUSED
+        return is_open and is_undecided and listed.name not in self._checked
+
+    async def _receive(self, listed: pb.ListedJob, channel: grpc.aio.Channel) -> bool:
+        """Fetch, check and keep a job. Return false if the site has no room for it."""
         name, folder = listed.name, self._folder
         known = self._decisions.get(name)
-        is_wanted = not known or (known.state == State.REFUSED and name not in self._checked)
-        is_open = listed.state in (pb.ListedJob.WAITING, pb.ListedJob.DUE)
-        if not (is_wanted and is_open and self._is_sound(listed)):
-            return
         unseen = sum(each.is_unseen and not each.is_over for each in self._decisions.values())
         if not known and unseen >= MAX_UNDECIDED_JOBS:
             self._complain(f"{unseen} jobs await a decision, and no more are taken in until then.")
-            return
+            return False
         get_job = channel.unary_unary(_GET_JOB, serialize, pb.JobContent.FromString)
         request = pb.JobRequest(protocol_version=PROTOCOL_VERSION, job=name)
-        reply = await get_job(request, timeout=PATIENCE_SECONDS)
+        try:
+            reply = await get_job(request, timeout=PATIENCE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise
+            self._complain(f"Job '{name}' cannot be fetched: {printable(error.details() or '')}")
+            return True
         self._checked.add(name)
         job, problem = self._checked_job(listed, reply.job if reply else b"")
         with folder.deciding() as decisions:
             decision = decisions.setdefault(name, Decision(digest=listed.digest))
             if known and decision.state != State.REFUSED:
-                return
+                return True
             decision.at_hub = _HUB_STATES[listed.state]
             if job:
                 folder.audit("asked", job=name, digest=job.digest, content=_summary_of(job))
@@ -266,6 +278,7 @@ class SiteService:
             else:
                 folder.decide(name, decision, State.PENDING)
         self._refresh()
+        return True
 
     def _checked_job(
         self, listed: pb.ListedJob, content: bytes
@@ -276,6 +289,9 @@ class SiteService:
                 raise InputError("The job that the hub has sent does not have the listed digest.")
             if (job := Job.decode(content)).name != listed.name:
                 raise InputError(f"The hub has sent the job '{job.name}' in its place.")
+            # Some file systems would give both jobs one folder.
+            if job.name.lower() in (name.lower() for name in self._decisions if name != job.name):
+                raise InputError("Its name differs from another job's only in case.")
         except InputError as error:
             return None, error.shared()  # It quotes only what the hub has sent.
         try:

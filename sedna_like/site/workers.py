@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 MAX_STARTS = 5
 """How often in a row a worker may end without reaching a later round, before its job fails."""
-RESTART_DELAY_SECONDS = 0.1
+RESTART_DELAY_SECONDS = 1.0
 
 # With -P, no file in the working folder can take the place of a module.
 CHILD = (sys.executable, "-P", "-m", "sedna_like.site.child")
@@ -75,8 +75,7 @@ class Workers:
                 self._folder.audit("exited", job=name, status=status)
                 if status:
                     logger.warning("The worker of job '%s' has exited with %d.", name, status)
-                    starts = self._folder.decisions()[name].starts
-                    self._not_before[name] = time.monotonic() + RESTART_DELAY_SECONDS * 2**starts
+                    self._not_before[name] = time.monotonic() + RESTART_DELAY_SECONDS
 
     def close(self) -> None:
         for name in list(self.running):
@@ -93,7 +92,8 @@ class Workers:
         process.wait()
         self._folder.audit("ended", job=name)
         with self._folder.deciding() as decisions:
-            decisions[name].starts = max(0, decisions[name].starts - 1)  # It was not its fault.
+            if decision := decisions.get(name):
+                decision.starts = max(0, decision.starts - 1)  # This end was not the job's fault.
 
     def _start(self, name: str) -> None:
         folder, own = self._folder, self._folder.job_folder(name)
@@ -127,7 +127,7 @@ class Workers:
                 )
         except SednaLikeError as error:
             logger.error("Cannot start the worker of job '%s'. %s", name, error)
-            self._not_before[name] = time.monotonic() + RESTART_DELAY_SECONDS * 2**decision.starts
+            self._not_before[name] = time.monotonic() + RESTART_DELAY_SECONDS
 
 
 _FOR_OWNER = partial(os.open, mode=0o600)

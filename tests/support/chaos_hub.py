@@ -155,7 +155,7 @@ class HubCluster(Federation):
         self.wait_for_progress()
 
     def finish_and_compare(self):
-        """Stop the studies, run them again calmly, and return how many rounds have the same bytes."""
+        """Stop the studies, run them again calmly, and return how many rounds match."""
         for job in STUDIES:
             stop_job(job, **self.admin)
         for job, keys in STUDIES.items():
