@@ -4,6 +4,8 @@ import csv
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from sedna_like.analyses import rows
+from sedna_like.analyses.base import Analysis
 from sedna_like.data import DataSource
 from sedna_like.data.names import key_of, listed, split_names
 from sedna_like.data.readers.loading import is_table, read
@@ -58,7 +60,8 @@ def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSetti
             )
         return tuple(columns[key_of(name)] for name in parts)
 
-    labels = chosen([label] if (label := asked.label or own.label) else [])
+    label = asked.label or (None if job.analysis else own.label)
+    labels = chosen([label] if label else [])
     ignored, categories = chosen(asked.ignore), chosen(asked.categories)
     own_text = chosen(own.text)
     if texts := [name for name in (*labels, *categories) if name in own_text]:
@@ -68,9 +71,10 @@ def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSetti
         )
     features = chosen(asked.features)
     text = chosen(asked.text)
-    if features:  # The reader takes a column of text whether or not it is among the features.
+    # The reader takes a column of text whether or not it is among the features.
+    if features or job.analysis:
         ignored += tuple(name for name in own_text if name not in (*features, *text))
-    elif own.features:
+    if own.features and not features:
         features = tuple(name for name in offered if name not in labels)
     return replace(
         own,
@@ -82,16 +86,23 @@ def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSetti
     )
 
 
-def read_for(job: Job, data: DataSet) -> tuple[DataSource | None, DataSource | None]:
-    """Return the training and the validation data that a job gets of a data set."""
+def read_for(
+    job: Job, data: DataSet, analysis: Analysis | None = None
+) -> tuple[DataSource | None, DataSource | None]:
+    """Return the training and the validation data that a job gets of a data set.
+
+    One data set serves all kinds of job, so an `analysis` gets only those parts that it takes.
+    """
     offered = offered_columns(data)
-    reading = reading_for(job, data, offered)
+    reading = rows.reading_for(analysis, reading_for(job, data, offered))
+    if analysis and not analysis.is_model and data.train_data:
+        data = replace(data, valid_data=None)
     training = read(data.train_data, reading) if data.train_data else None
     trained_on = None if training is None else [training]
     validation = read(data.valid_data, reading, training=trained_on) if data.valid_data else None
     # With another label, a reader could take another row for the header.
     for source in (each for each in (training, validation) if offered and each is not None):
-        used = (*(source.columns or ()), *source.label_columns)
+        used = (*(source.columns or ()), *source.label_columns, *source.text)
         if extra := [name for name in used if key_of(name) not in map(key_of, offered)]:
             raise InputError(
                 f"The job would get {listed(extra)}, which the data set {data.name} does not "

@@ -1,11 +1,13 @@
 """How a site would run a job: its worker's settings, and the terms that bind the hub."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
+from sedna_like.analyses.base import ANALYSES, Analysis, create_analysis
 from sedna_like.data import Schema
 from sedna_like.data.schema.encoding import with_classes
 from sedna_like.errors import InputError, SetupError
@@ -13,7 +15,12 @@ from sedna_like.federated.edge.terms import Terms
 from sedna_like.federated.messages import from_json
 from sedna_like.hub.job import Job
 from sedna_like.settings.peers import AggregatorSettings, WorkerSettings
-from sedna_like.settings.policy import DEFAULT_MIN_COUNT, PolicySettings, demands_masking
+from sedna_like.settings.policy import (
+    DEFAULT_MIN_COUNT,
+    SMALLEST_GROUP,
+    PolicySettings,
+    demands_masking,
+)
 from sedna_like.site.config import DataSet, SiteConfig
 from sedna_like.site.folder import Decision, SiteFolder
 from sedna_like.strategies.registry import create_strategy
@@ -31,7 +38,12 @@ class Plan:
     worker: WorkerSettings
     terms: Terms
     share: float
-    """The epsilon that the job takes of the data set's budget, or 0 if that has none."""
+    """The epsilon that the job takes of the data set's budget, or 0 if it takes none."""
+
+    def analysis(self) -> Analysis | None:
+        """Return the job's built-in analysis, if it has one. The service never imports those."""
+        name = self.job.analysis
+        return None if name is None else create_analysis(name, self.job.param)
 
 
 def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
@@ -42,12 +54,16 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
         raise SetupError(
             f"This site has no data set {job.data}. It offers {', '.join(config.data)}."
         )
-    if data.ledger and "epsilon" not in job.policy:
+    settings = job.aggregator_settings()
+    if job.analysis is not None:
+        is_masked = settings.workers >= SMALLEST_GROUP
+        settings = replace(settings, secure_aggregation=is_masked)
+        _check_analysis(job, data, is_masked=is_masked)
+    if data.ledger and settings.rounds and "epsilon" not in job.policy:
         raise SetupError(
             f"The data set {data.name} has a privacy budget. Name the job's share as `epsilon`."
         )
     own = folder.job_folder(job.name)
-    settings = job.aggregator_settings()
     policy = _tightened(data.policy, job, settings)
     if "epsilon" in job.policy and data.train_data and not data.ledger:
         budget = {"delta": DELTA_WITHOUT_BUDGET, "ledger": own / "ledger"}
@@ -63,7 +79,7 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
         tls_dir=config.tls_dir,
         insecure=config.insecure,
         state_dir=own / "state",
-        output=f"{own / 'output'}/",
+        output=None if job.analysis else f"{own / 'output'}/",
         start_afresh=data.start_afresh,  # type: ignore[arg-type]
     )
     _check_masking(worker, job, settings)
@@ -73,23 +89,19 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
         declared = with_classes(declared, settings.classes)
     except InputError as error:
         raise SetupError(str(error)) from error  # It is about the job alone, so it may leave.
+    share = float(job.policy.get("epsilon", 0)) if data.ledger else 0.0
     terms = Terms(
         settings=settings,
         site=config.name,
         sites=job.sites,
-        hyperparameters=job.param | strategy.hyperparameters(),
+        sums_all_sites=settings.quorum == len(job.sites),
+        hyperparameters={} if job.analysis else job.param | strategy.hyperparameters(),
+        epsilon=share if data.ledger else math.inf,
         clip_norm=float(job.strategy_param.get("clip_norm", 0)),
         schema=declared,
         answered_file=own / "answered.json",
     )
-    share = float(job.policy["epsilon"]) if data.ledger else 0.0
-    return Plan(
-        job=job,
-        data=data,
-        worker=worker,
-        terms=replace(terms, epsilon=share) if share else terms,
-        share=share,
-    )
+    return Plan(job=job, data=data, worker=worker, terms=terms, share=share)
 
 
 def check_ledger_is_kept(data: DataSet, decisions: Mapping[str, Decision]) -> None:
@@ -119,6 +131,21 @@ def _tightened(own: PolicySettings, job: Job, settings: AggregatorSettings) -> d
         or asked.get("require_secure_aggregation", False)
         or settings.secure_aggregation,
     }
+
+
+def _check_analysis(job: Job, data: DataSet, *, is_masked: bool) -> None:
+    if job.analysis not in ANALYSES:
+        raise SetupError(f"This site has no analysis {job.analysis}. It has {', '.join(ANALYSES)}.")
+    if data.policy.epsilon or "epsilon" in job.policy:
+        raise SetupError(
+            f"An analysis is exact, so it cannot keep to an epsilon, which the job or the data set "
+            f"{data.name} has. Use a data set without a privacy budget, or train an estimator."
+        )
+    if data.train_data and not is_masked and "statistics" not in data.policy.disclose:
+        raise SetupError(
+            f"The sums of the data set {data.name} leave only under masks, which need "
+            f"{SMALLEST_GROUP} sites. Give the job more sites."
+        )
 
 
 def _check_masking(worker: WorkerSettings, job: Job, settings: AggregatorSettings) -> None:

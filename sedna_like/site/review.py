@@ -16,8 +16,6 @@ from typing import Any
 import msgspec
 
 from sedna_like.errors import InputError, JobError, printable
-from sedna_like.federated.edge.outbound_table import dry_run_lines, outbound_table
-from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.hub.job import Job
 from sedna_like.privacy.accounting import rounded_up
 from sedna_like.privacy.ledger import LedgerRecord, read_ledger
@@ -58,6 +56,7 @@ def approve(folder: SiteFolder, name: str) -> Plan:
                 f"approved. Read it first: {_command(folder, 'show', name)}"
             )
         plan = plan_for(job, read_config(folder.path), folder)
+        decision.ledger = ""
         if plan.data.ledger:
             check_ledger_is_kept(plan.data, decisions)
             if (lacking := _shortfall(plan, folder, decisions)) is not None:
@@ -105,7 +104,8 @@ def next_step(folder: SiteFolder, name: str, decision: Decision) -> str:
     state, own = state_of(folder, name, decision), folder.job_folder(name)
     approving = _command(folder, "approve" if decision.was_shown else "show", name)
     if state == State.FINISHED:
-        return f"The model is in {own / 'output'}."
+        has_model = (own / "output").exists()
+        return f"The model is in {own / 'output'}." if has_model else "The result is at the hub."
     if decision.is_over:
         return f"The job has {decision.at_hub} at the hub."
     if state == "running":
@@ -190,7 +190,8 @@ def _job_lines(job: Job) -> Iterator[str]:
     parts = msgspec.to_builtins(job)
     del parts["format_version"], parts["name"]
     parts.pop("estimator", None)
-    settings = {"rounds": job.aggregator_settings().rounds} | parts.pop("settings", {})
+    rounds = {} if job.analysis else {"rounds": job.aggregator_settings().rounds}
+    settings = rounds | parts.pop("settings", {})
     yield "\nIts settings:"
     yield from _setting_lines(settings | parts)
     if job.estimator:
@@ -199,6 +200,8 @@ def _job_lines(job: Job) -> Iterator[str]:
         for number, line in enumerate(lines, 1):
             yield from _code_lines(number, line)
         yield "Once approved, this code runs with all the rights of the user who runs the service."
+    else:
+        yield "\nIt brings no code. Its analysis is a part of this site's own sedna_like."
 
 
 def _setting_lines(settings: Mapping[str, Any]) -> Iterator[str]:
@@ -225,9 +228,19 @@ def _code_lines(number: int, line: str) -> Iterator[str]:
 
 def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
     """Yield the policy under which a job would run here, and the worker's dry run for it."""
+    # Late, because the service imports this module, and must stay small.
+    from sedna_like.federated.edge.analysis import dry_run_table
+    from sedna_like.federated.edge.outbound_table import dry_run_lines, outbound_table
+    from sedna_like.federated.edge.site_data import SiteData
+
     policy = SitePolicy(plan.worker)
-    training, validation = read_for(plan.job, plan.data)
-    data = SiteData(policy, training, validation)
+    training, validation = read_for(plan.job, plan.data, analysis := plan.analysis())
+    if analysis:
+        table = dry_run_table(analysis, plan.worker, training, validation)
+    else:
+        data = SiteData(policy, training, validation)
+        evaluates = validation is not None and policy.allows_evaluation
+        table = outbound_table(policy, data, evaluates=evaluates)
     yield "\nIts policy at this site, which is the stricter of the data set's and the job's:"
     defaults = vars(PolicySettings())
     chosen = {key: x for key in defaults if (x := getattr(plan.worker, key)) != defaults[key]}
@@ -240,5 +253,4 @@ def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
             f"Approval reserves epsilon {plan.share:g} for it, of the {free:.4g} that is free."
         )
     yield ""
-    evaluates = validation is not None and policy.allows_evaluation
-    yield from dry_run_lines(outbound_table(policy, data, evaluates=evaluates))
+    yield from dry_run_lines(table)

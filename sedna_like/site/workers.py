@@ -43,9 +43,9 @@ def jobs_to_run(
     for name in sorted(order, key=rank):
         decision = decisions[name]
         is_wanted = decision.state == State.APPROVED and decision.at_hub in ("due", "finished")
-        if is_wanted and len(chosen) < most and not (decision.share and decision.ledger in ledgers):
+        if is_wanted and len(chosen) < most and decision.ledger not in ledgers:
             chosen.append(name)
-            ledgers.add(decision.ledger if decision.share else None)
+            ledgers.add(decision.ledger or None)
     return chosen
 
 

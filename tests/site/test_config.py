@@ -1,7 +1,9 @@
 import pytest
 
+from sedna_like import CertificateFolder
 from sedna_like.errors import InputError
 from sedna_like.site.config import read_config
+from tests.support.processes import ROOT
 from tests.support.sites import write_site
 
 TOP = 'hub = "127.0.0.1:1"\nname = "north"'
@@ -51,3 +53,12 @@ def test_the_same_rows_cannot_get_a_second_budget(tmp_path):
     with pytest.raises(InputError, match="would start a new ledger"):
         read_config(write_site(tmp_path, data=budget).path)
     read_config(write_site(tmp_path, data=f'{budget}\nledger = "ledgers/old-name.ledger"').path)
+
+
+def test_the_manual_shows_a_valid_file(tmp_path):
+    CertificateFolder(tmp_path / "certs").add(federation="net", workers=["north"])
+    (tmp_path / "certs/workers/north").rename(tmp_path / "tls")
+    manual = (ROOT / "docs/site.md").read_text()
+    (tmp_path / "site.toml").write_text(manual.split("```toml\n")[1].partition("```")[0])
+    config = read_config(tmp_path)
+    assert (config.name, config.data["heart"].policy.min_count) == ("north", 10)

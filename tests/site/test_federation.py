@@ -2,8 +2,11 @@
 
 from itertools import accumulate
 
+import numpy as np
+import pandas as pd
 import pytest
 
+from sedna_like import Checkpoints
 from sedna_like.hub import show_job, stop_job
 from sedna_like.privacy.ledger import read_ledger
 from sedna_like.site.folder import is_locked
@@ -77,6 +80,24 @@ def test_three_studies_end_with_the_bytes_of_a_calm_run_after_the_hub_and_a_site
             assert len(set(federation.digests(job))) == 6
             assert len(outputs(job) | outputs(f"calm-{job}")) == 1
         assert most_at_once(federation.sites["north"]) == 2
+
+
+def test_analyses_equal_those_of_the_pooled_rows_without_the_ignored_column(tmp_path):
+    with Federation(tmp_path, data='valid_data = "heart.csv"\nlabel = "ill"') as federation:
+        federation.submit("means", analysis="describe", label=[])
+        federation.submit("line", analysis="regression", param={"family": "gaussian"})
+        for job in ("means", "line"):
+            federation.approve(job)
+        for job in ("means", "line"):
+            federation.wait_for_end(job)
+    pooled = pd.concat(pd.read_csv(site.path / "heart.csv") for site in federation.sites.values())
+    means, line = (Checkpoints(federation.store, job).load() for job in ("means", "line"))
+    assert means.table["mean"].to_dict() == pytest.approx(
+        pooled.drop(columns="id").mean().to_dict()
+    )
+    inputs = np.c_[np.ones(len(pooled)), pooled[["age", "pulse"]]]
+    assert [*line.table["coef"]] == pytest.approx(np.linalg.lstsq(inputs, pooled["ill"])[0])
+    assert line.eval_metrics
 
 
 def test_a_stopped_job_loses_its_worker_and_its_approval(tmp_path):

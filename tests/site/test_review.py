@@ -6,6 +6,7 @@ import stat
 import numpy as np
 import pytest
 
+from sedna_like.analyses import Describe
 from sedna_like.errors import InputError
 from sedna_like.privacy.ledger import Ledger
 from sedna_like.site.config import read_config
@@ -15,6 +16,7 @@ from sedna_like.storage.records import Spent
 from tests.support.sites import LINE, SECRET, job_of, marking, write_site
 
 BUDGET = "epsilon = 8\ndelta = 1e-5"
+ANALYSIS = {"estimator": None, "analysis": "describe", "settings": {}, "reading": {}}
 
 
 def planned(site, job):
@@ -35,6 +37,15 @@ def test_show_prints_the_code_the_settings_and_what_leaves_but_runs_nothing(tmp_
     assert [line["event"] for line in site.audited()] == ["shown", "approved"]
     written = {*site.path.rglob("*")} - {site.path / "site.toml", site.path / "heart.csv"}
     assert not [path for path in written if stat.S_IMODE(path.stat().st_mode) & 0o077]
+
+
+def test_show_says_what_an_analysis_sums(tmp_path, capsys):
+    site = write_site(tmp_path, data='label = "ill"\nvalid_data = "heart.csv"')
+    site.receive(job_of(**ANALYSIS))
+    assert site.command("show", "risk") == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert Describe.summed in shown and "'age', 'pulse', 'ill'" in shown
+    assert "trained weights" not in shown
 
 
 def test_nothing_in_a_job_can_hide_from_its_reader(tmp_path, capsys):
@@ -142,6 +153,9 @@ def test_a_job_only_tightens_the_policy(tmp_path, own, asked, expected):
         ("require_secure_aggregation = true", {}, "requires masks"),
         ("min_peers = 3", {"settings": {"secure_aggregation": True}}, "more sites"),
         (BUDGET, {}, "share as `epsilon`"),
+        (BUDGET, ANALYSIS, "An analysis is exact"),
+        ("", ANALYSIS | {"sites": ("north", "south")}, "only under masks"),
+        ("", ANALYSIS | {"analysis": "os"}, "no analysis os"),
         ("", {"data": "lungs"}, "no data set lungs"),
         ("", {"sites": ("south",)}, "does not name the site"),
         ("", {"schema": {"columns": 3}}, "malformed"),

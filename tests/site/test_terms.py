@@ -7,7 +7,7 @@ import pytest
 from sedna_like.data import Schema
 from sedna_like.errors import SetupError
 from sedna_like.federated.edge import terms as module
-from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, MaskedQuery
+from sedna_like.federated.queries import AnalysisQuery, ColumnQuery, DescriptionQuery, MaskedQuery
 from sedna_like.settings.peers import seed_for
 from sedna_like.site.config import read_config
 from sedna_like.site.plan import plan_for
@@ -62,6 +62,11 @@ def query(request):
     return pb.Query(request=msgspec.json.encode(request))
 
 
+def opening(names=SITES, columns=("age", "pulse"), is_masked=True):
+    members = tuple(pb.Statement(name=name).SerializeToString() for name in names)
+    return AnalysisQuery("describe", {}, Schema(columns=columns), False, is_masked, members)
+
+
 def model(value):
     return PackedModel.of(ModelPacking(Layout.of([np.zeros(2)])), [np.full(2, float(value))])
 
@@ -89,7 +94,7 @@ def test_the_approved_requests_pass(restart):
         (task(seed=7), "Task.seed"),
         (task(compression="int8"), "compression"),
         (task(names=(*SITES[:3], "mole")), "member 'mole'"),
-        (task(names=SITES[:3]), "Masking.members"),
+        (task(names=SITES[:3]), "without one of"),
         (task(group={"range": 1}), "Masking.range"),
         (task(group={"clip_norm": 0}), "Masking.clip_norm"),
         (welcome(is_masked=False), "is_masked"),
@@ -98,13 +103,29 @@ def test_the_approved_requests_pass(restart):
         (welcome(relay_terms={"rounds": 9}), "relay_terms"),
         (welcome({"columns": ["age", "id"]}), "other columns"),
         (welcome(SCHEMA | {"mean": [50, 0], "deviation": [1e-9, 1]}), "scales"),
+        (welcome(result_layout={}), "result_layout"),
         (query(MaskedQuery(ColumnQuery(("age",)))), "a query"),
+        (query(opening()), "a query"),
         (query(MaskedQuery(ColumnQuery(()), (pb.Statement(name="x").SerializeToString(),))), "'x'"),
     ],
 )
 def test_any_other_request_is_refused(restart, request_, expected):
     with pytest.raises(SetupError, match=expected):
         getattr(restart(), f"check_{type(request_).__name__.lower()}")(request_)
+
+
+def test_an_analysis_keeps_its_masks_its_sites_and_its_schema(tmp_path):
+    site = write_site(tmp_path)
+    job = job_of(sites=SITES, estimator=None, analysis="describe", settings={}, schema=SCHEMA)
+    terms = plan_for(job, read_config(site.path), site).terms
+    terms.check_query(query(opening()))
+    for cheat, expected in [
+        (opening(is_masked=False), "a query"),
+        (opening(names=("north", "south", "mole")), "member 'mole'"),
+        (opening(columns=("pulse",)), "other columns"),
+    ]:
+        with pytest.raises(SetupError, match=expected):
+            terms.check_query(query(cheat))
 
 
 def test_a_round_has_one_model_and_never_comes_back_even_after_a_restart(restart):

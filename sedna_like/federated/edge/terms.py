@@ -7,7 +7,7 @@ listed in `FREE_FIELDS`. A field that is neither is refused, so a new field fail
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,13 @@ from sedna_like.data.schema.encoding import differing_parts
 from sedna_like.durable import write_file
 from sedna_like.errors import SetupError, printable
 from sedna_like.federated.messages import from_json, query_from
-from sedna_like.federated.queries import ColumnQuery, DescriptionQuery, MaskedQuery
+from sedna_like.federated.queries import (
+    AnalysisQuery,
+    ColumnQuery,
+    DescriptionQuery,
+    MaskedQuery,
+    SumsQuery,
+)
 from sedna_like.settings.peers import AggregatorSettings, seed_for
 from sedna_like.settings.policy import LARGEST_GROUP
 from sedna_like.storage import records
@@ -67,6 +73,8 @@ class Terms:
     settings: AggregatorSettings
     site: str
     sites: tuple[str, ...]
+    sums_all_sites: bool
+    """Whether every sum over training rows needs every site, so that no group may lack one."""
     hyperparameters: Mapping[str, Any]
     """All that the aggregator sends with a round, including those of its strategy."""
     clip_norm: float = 0.0
@@ -81,31 +89,37 @@ class Terms:
         self._schema_digest = ""
 
     def check_query(self, asked: pb.Query) -> None:
-        query = query_from(asked)
-        if isinstance(query, MaskedQuery):
+        settings, query = self.settings, query_from(asked)
+        if isinstance(query, MaskedQuery | AnalysisQuery):
             try:
-                self._check_members(pb.Statement.FromString(each) for each in query.members)
+                members = [pb.Statement.FromString(each) for each in query.members]
             except DecodeError:
                 raise _breach("a group whose members cannot be read") from None
-            query = query.query
-        is_for_scaling = isinstance(query, ColumnQuery) and self.settings.standardize
-        if self._answered or not (is_for_scaling or isinstance(query, DescriptionQuery)):
+            self._check_members(members, needs_all=isinstance(query, AnalysisQuery))
+        if isinstance(query, AnalysisQuery):
+            # `AnalysisTrainer` checks the analysis's name and settings, and counts its requests.
+            self._check_schema(query.schema)
+            is_allowed = bool(settings.analysis) and query.is_masked == settings.secure_aggregation
+        elif isinstance(query, SumsQuery):
+            is_allowed = bool(settings.analysis)
+        elif isinstance(query, ColumnQuery | MaskedQuery):
+            is_allowed = settings.standardize
+        else:
+            is_allowed = isinstance(query, DescriptionQuery)
+        if self._answered or not is_allowed:
             raise _breach("a query")
 
     def check_welcome(self, welcome: pb.Welcome) -> None:
         settings, schema = self.settings, from_json(welcome.schema, Schema)
-        if parts := differing_parts(self.schema, schema):
-            raise _breach(f"a schema with other {parts}")
-        if schema.mean and not (settings.standardize or self.schema.mean or settings.initial_model):
-            raise _breach("a schema that scales the columns")
-        self._schema_digest = hashlib.sha256(
-            msgspec.json.encode(schema, order="sorted")
-        ).hexdigest()
+        self._check_schema(schema)
+        content = msgspec.json.encode(schema, order="sorted")
+        self._schema_digest = hashlib.sha256(content).hexdigest()
         if self._answered and self._answered.schema != self._schema_digest:
             raise _breach("a second schema")
         _check_fields(
             welcome,
             schema=True,
+            result_layout=welcome.HasField("result_layout") == bool(settings.analysis),
             seed=welcome.seed == seed_for(settings.seed, 0, ""),
             is_masked=welcome.is_masked == settings.secure_aggregation,
             required_hyperparameters=self.hyperparameters.keys()
@@ -131,14 +145,12 @@ class Terms:
         )
         if task.HasField("masking"):
             masking = task.masking
-            self._check_members(masking.members)
-            # Only if every round needs every site is there one right group.
-            needs_all = trains and settings.quorum == len(self.sites) <= LARGEST_GROUP
+            self._check_members(masking.members, needs_all=trains)
             _check_fields(
                 masking,
                 range=masking.range == settings.secure_range,
                 clip_norm=masking.clip_norm == self.clip_norm,
-                members=not needs_all or len(masking.members) in (0, len(self.sites)),
+                members=True,
             )
 
     def check_model(self, job_id: str, round: int, model: PackedModel) -> None:
@@ -159,9 +171,22 @@ class Terms:
             write_file(self.answered_file, [records.encode(now)], mode=0o600)
             self._answered = now
 
-    def _check_members(self, members: Iterable[pb.Statement]) -> None:
+    def _check_schema(self, schema: Schema) -> None:
+        settings = self.settings
+        if parts := differing_parts(self.schema, schema):
+            raise _breach(f"a schema with other {parts}")
+        if schema.mean and not (settings.standardize or self.schema.mean or settings.initial_model):
+            raise _breach("a schema that scales the columns")
+
+    def _check_members(self, members: Sequence[pb.Statement], *, needs_all: bool) -> None:
         if strangers := {member.name for member in members} - set(self.sites):
             raise _breach(f"a group with the member '{printable(min(strangers), 80)}'")
+        if (
+            needs_all
+            and self.sums_all_sites
+            and 0 < len(members) < len(self.sites) <= LARGEST_GROUP
+        ):
+            raise _breach("a group without one of the job's sites")
 
 
 def _check_fields(message: Message, **is_right: bool) -> None:
