@@ -44,10 +44,10 @@ SPEC_RULES = {
         "give the aggregator either hyperparameters or a hyperparameterSchedule"
     ),
     **{
-        f"has(self.worker.{field}) || self.sites.all(s, s.external || has(s.{field}))": (
+        f"{unless}has(self.worker.{field}) || self.sites.all(s, s.external || has(s.{field}))": (
             f"give {field} in worker, or in every site"
         )
-        for field in ("estimator", "trainData")
+        for field, unless in (("estimator", "has(self.aggregator.analysis) || "), ("trainData", ""))
     },
     "has(self.outside) || self.sites.all(s, !s.external && !(has(s.useOutsideAddress) ? "
     "s.useOutsideAddress : has(self.worker.useOutsideAddress) && self.worker.useOutsideAddress))": (

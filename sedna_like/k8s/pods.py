@@ -73,10 +73,16 @@ def aggregator_pod(job: FederatedJob, images: Images) -> Object:
 
 def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
     outside = job.spec.outside if site.use_outside_address else None
+    # An analysis's settings are its hyperparameters, and each site must give the aggregator's.
+    analysis = job.settings.analysis
+    hyperparameters = (
+        job.spec.aggregator.hyperparameters if analysis else {}
+    ) | site.hyperparameters
     flags = {
         "name": site.name,
         "aggregator": outside.address if outside else f"{aggregator_host(job)}:{GRPC_PORT}",
         "estimator": site.estimator,
+        "analysis": analysis,
         "train_data": site.train_data or None,
         "valid_data": site.valid_data,
         "state_dir": "/state",
@@ -86,7 +92,7 @@ def worker_pod(job: FederatedJob, site: Site, images: Images) -> Object:
         "name": "worker",
         "args": [
             *_arguments(job, "worker", flags | settings_in(site)),
-            *_pairs("--param", site.hyperparameters),
+            *_pairs("--param", hyperparameters),
         ],
     }
     volumes = {"data": _claim(site.data_claim, readOnly=True), "state": _claim(site.state_claim)}

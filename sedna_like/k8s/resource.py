@@ -305,7 +305,7 @@ class FederatedJob:
         if ":" not in (strategy := self.settings.strategy):
             create_strategy(strategy, spec.aggregator.strategy_params)
         for site in spec.sites:
-            _check_site(site, spec.outside)
+            _check_site(site, spec.outside, self.settings.analysis)
             _check_state(site, is_masked=self.settings.secure_aggregation)
         # The resource need not say what data a site outside the cluster has.
         trainers = sum(
@@ -349,10 +349,16 @@ def _completed(site: Site, shared: Worker) -> Site:
         raise InputError(f"Site '{site.name}' is not valid: {error}. Shorten its name.") from None
 
 
-def _check_site(site: Site, outside: Outside | None) -> None:
+def _check_site(site: Site, outside: Outside | None, analysis: str | None) -> None:
     if (site.external or site.use_outside_address) and outside is None:
         raise InputError(f"Site '{site.name}' joins from outside. Give outside.address.")
-    if not (site.external or (site.estimator and (site.train_data or site.valid_data))):
+    if analysis:
+        if not site.external and (site.estimator or not (site.train_data and site.state_claim)):
+            raise InputError(
+                f"In an analysis, site '{site.name}' needs trainData, no estimator, and a "
+                "stateClaim, in which its count of answered queries outlives its pod."
+            )
+    elif not (site.external or (site.estimator and (site.train_data or site.valid_data))):
         raise InputError(
             f"Site '{site.name}' needs an estimator and trainData, or validData if it only "
             "evaluates. Give them there, or in worker."

@@ -214,7 +214,7 @@ def _consider_new(best: BestRound, round_store: RoundStore, generations: dict[in
 
     def read(round: int) -> EvaluationRecord | None:
         manifest = unless_damaged(round_store.manifest, round, generations[round])
-        return manifest and unless_damaged(round_store.evaluation, manifest)
+        return unless_damaged(round_store.evaluation, manifest) if manifest else None
 
     gap: list[int] = []
     for round in range(best._considered + 1, max(generations) + 1):

@@ -16,8 +16,8 @@ from urllib.parse import unquote, urlsplit
 
 import certifi
 import urllib3
-from minio.credentials import (
-    Credentials,
+from minio.credentials.credentials import Credentials
+from minio.credentials.providers import (
     IamAwsProvider,
     Provider,
     StaticProvider,
@@ -109,7 +109,7 @@ class Connections(urllib3.PoolManager):
                 )
         super().__init__(**options)
 
-    def urlopen(self, method: str, url: str, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+    def urlopen(self, method: str, url: str, *args: Any, **options: Any) -> Any:
         if self._through_proxy and proxy_for(_address_of(url)):
             return self._through_proxy.urlopen(method, url, *args, **options)
         return super().urlopen(method, url, *args, **options)

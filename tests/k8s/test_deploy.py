@@ -3,26 +3,20 @@
 import re
 import shutil
 import sys
-import tomllib
-from importlib import metadata
 
 import numpy as np
 import pytest
 import yaml
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from sedna_like.k8s.images import Images
 from sedna_like.k8s.resource import FederatedJob
 from sedna_like.models import ModelStore
 from tests.support import linear_models
 from tests.support.cluster import CHART, tool
+from tests.support.images import PROJECT, environment, listed_in, needed_by
 from tests.support.processes import COMMAND, ROOT
 from tests.support.resources import MODEL
 from tests.support.waiting import free_address
-
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-SLIM = re.findall(r"^\w.*", (ROOT / "deploy/requirements-slim.txt").read_text(), re.MULTILINE)
 
 
 def test_the_definition_is_up_to_date(start, tmp_path):
@@ -75,38 +69,19 @@ def test_the_chart_can_leave_the_user_to_the_cluster(start, tmp_path):
     assert "--any-user" in rendered
 
 
-def needed_by(requirements):
-    found, waiting = set(), [Requirement(text) for text in requirements]
-    while waiting:
-        needed = waiting.pop()
-        if (name := canonicalize_name(needed.name)) not in found:
-            found.add(name)
-            more = map(Requirement, metadata.requires(name) or [])
-            waiting += [
-                each for each in more if not each.marker or each.marker.evaluate({"extra": ""})
-            ]
-    return found
-
-
 @pytest.mark.slow
 def test_a_job_runs_on_the_slim_requirements_alone(start, s3, tmp_path):
-    assert set(SLIM) <= set(PROJECT["dependencies"])
-    site = tmp_path / "site"
-    site.mkdir()
-    (site / "sedna_like").symlink_to(ROOT / "sedna_like")
-    for name in needed_by(SLIM):
-        distribution = metadata.distribution(name)
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            if not (site / top).exists():
-                (site / top).symlink_to(distribution.locate_file(top))
-    assert not (site / "tensorflow").exists()
+    requirements = listed_in("requirements-slim.txt")
+    assert requirements <= set(PROJECT["dependencies"])
+    assert "tensorflow" not in needed_by(requirements)
+    python = environment(tmp_path / "slim", requirements)
     (tmp_path / "model.py").write_text(MODEL)
     np.savez(tmp_path / "rows.npz", x=np.zeros((2, 1)), y=np.zeros(2))
     address = free_address()
 
     def slim(*arguments):
-        command = [sys.executable, "-S", "-m", "sedna_like", *arguments, "--job=job"]
-        return start(*command, env={"PYTHONPATH": str(site), "SEDNA_LIKE_LOG_FORMAT": "json"})
+        command = [python, "-m", "sedna_like", *arguments, "--job=job"]
+        return start(*command, env={"SEDNA_LIKE_LOG_FORMAT": "json"})
 
     slim("certs", "--worker=a").wait()
     aggregator = slim(

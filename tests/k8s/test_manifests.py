@@ -202,6 +202,7 @@ def test_the_resource_has_a_field_for_every_flag(command, section):
     assert "give_up_after" in flags
     fields = set(section.__struct_fields__)
     assert flags - fields - SET_BY_MANIFESTS - LEFT_TO_VARIABLES <= {
+        "analysis",  # Each worker gets the aggregator's.
         "param",
         "strategy_param",
         "dry_run",
@@ -350,3 +351,13 @@ def test_a_privacy_key_must_outlive_its_pod_and_lie_outside_the_store():
             parse(key, stateClaim=claim)
     with pytest.raises(InputError, match="Give another stateClaim"):
         parse("/state/key", stateClaim="store")
+
+
+def test_each_site_gets_the_jobs_analysis_with_its_settings():
+    aggregator = {"rounds": None, "analysis": "trees", "hyperparameters": {"depth": 2}}
+    with pytest.raises(InputError, match="no estimator, and a stateClaim"):
+        objects_of(resource(aggregator=aggregator, worker={"estimator": None}))
+    worker = {"estimator": None, "stateClaim": "state-{site}"}
+    objects = objects_of(resource(aggregator=aggregator, worker=worker))
+    given = read_by_command(objects, "job-worker-a")
+    assert (given["analysis"], parse_pairs(given["param"], "--param")) == ("trees", {"depth": 2})

@@ -528,7 +528,8 @@ spec:
                       type: string
                   missing:
                     description: 'What to do with empty cells: refuse, drop (the row), mean (of the column),
-                      or a number.'
+                      a number, or keep (as NaN). By default they are refused, but kept for an analysis
+                      that takes gaps.'
                     type: string
                     maxLength: 4096
                     minLength: 1
@@ -805,7 +806,8 @@ spec:
                         type: string
                     missing:
                       description: 'What to do with empty cells: refuse, drop (the row), mean (of the
-                        column), or a number.'
+                        column), a number, or keep (as NaN). By default they are refused, but kept for
+                        an analysis that takes gaps.'
                       type: string
                       maxLength: 4096
                       minLength: 1
@@ -938,7 +940,8 @@ spec:
               message: with 0 rounds, give the initialModel that the sites are to evaluate
             - rule: '!has(self.aggregator.hyperparameters) || !has(self.aggregator.hyperparameterSchedule)'
               message: give the aggregator either hyperparameters or a hyperparameterSchedule
-            - rule: has(self.worker.estimator) || self.sites.all(s, s.external || has(s.estimator))
+            - rule: has(self.aggregator.analysis) || has(self.worker.estimator) || self.sites.all(s, s.external
+                || has(s.estimator))
               message: give estimator in worker, or in every site
             - rule: has(self.worker.trainData) || self.sites.all(s, s.external || has(s.trainData))
               message: give trainData in worker, or in every site
