@@ -12,7 +12,8 @@ _LOWER_IS_BETTER = re.compile(
     r"loss|error|entropy|divergence|hinge|perplexity|(?<![a-z])(r?ms|ma|map|msl)e(?![a-z])"
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|sensitivity|specificity|(?<![a-z])(acc|auc|f1|r2|iou|dice)(?![a-z])"
+    r"accuracy|precision|recall|sensitivity|specificity|concordance"
+    r"|(?<![a-z])(acc|auc|f1|r2|iou|dice)(?![a-z])"
 )
 
 

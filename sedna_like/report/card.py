@@ -13,9 +13,10 @@ from sedna_like.metrics.formulas import FORMULAS, Counts
 from sedna_like.metrics.reporting import class_names, with_interval
 from sedna_like.metrics.statistics import marked
 from sedna_like.privacy.accounting import rounded_up
-from sedna_like.report import charts
+from sedna_like.report import analysis, charts
 from sedna_like.report.markup import element, figure, legend, omitted, spans, table
 from sedna_like.report.summary import NOT_STORED, JobSummary
+from sedna_like.storage.analysis_record import described
 from sedna_like.storage.checkpoints import EACH_SITE, Checkpoint, privacy_spent, rows_of
 from sedna_like.storage.job_record import JobRecord, SiteRecord
 from sedna_like.storage.records import Contribution
@@ -43,6 +44,7 @@ _SITE_PROTECTIONS = {
 
 def card(job: JobSummary, heading: str = "") -> Element:
     """Return a job's model card, which describes the model of its chosen round."""
+    found = job.chosen._analysis
     facts = [
         (element("dt", name), element("dd", *(element("div", line) for line in lines)))
         for name, lines in _facts(job).items()
@@ -53,7 +55,10 @@ def card(job: JobSummary, heading: str = "") -> Element:
         element("h2", heading) if heading else "",
         element("dl", *(part for pair in facts for part in pair)),
         *(element("p", text, class_="alert") for text in _alerts(job)),
-        element("div", element("div", *_results(job)), *_curves(job.chosen), class_="results"),
+        *(analysis.result_of(found, job.chosen._schema) if found else ()),
+        element("div", element("div", *_results(job)), *_curves(job.chosen), class_="results")
+        if job.results or not found
+        else "",
         *_sites(job),
         class_="card",
     )
@@ -75,18 +80,24 @@ def _facts(job: JobSummary) -> dict[str, list[str]]:
     entry, last = job.chosen, job.history[-1]
     record = entry.record
     label = _names(record.label) or "A label whose name is not recorded"
+    label = f"{label} ({_names(entry.classes)})" if entry.classes else label
     inputs = f"{len(record.inputs)} column{'s' * (len(record.inputs) > 1)}: {_names(record.inputs)}"
     unnamed = "Images" if entry._schema.get("images") else "Inputs whose names are not recorded"
     status = "Stored" if record.status == "unknown" else record.status.capitalize()
     rounds = last.settings.get("rounds")
     event = f"Round {last.round} of {rounds} closed" if rounds else "It began"
     method = [entry.strategy.removesuffix("()")] if rounds else []
-    if not job.history[0].updates:  # No site has sent the starting model.
+    if found := entry._analysis:
+        event = "It ended"
+        method = [
+            f"The analysis {described(found.name, found.settings)}, over {_names(found.sites)}"
+        ]
+    elif not job.history[0].updates:  # No site has sent the starting model.
         use = "starts from" if rounds else "only validates"
         method.append(f"It {use} a given model. This card does not cover how that was trained.")
     release = record.versions.get("sedna_like")
     return {
-        "Predicts": [f"{label} ({_names(entry.classes)})" if entry.classes else label],
+        "Outcome" if found else "Predicts": [label] * bool(record.label or not found),
         "From": [inputs if record.inputs else unnamed],
         "Job": [
             f"{status}. {event} on {last.closed_at:%Y-%m-%d at %H:%M} UTC"
@@ -140,6 +151,12 @@ def _job_protections(job: JobSummary) -> str:
     # A job can turn masks on when it is started again, but never off.
     if masked := [entry.round for entry in job.history if entry.settings.get("secure_aggregation")]:
         parts = [f"Secure aggregation{f' only from round {masked[0]} on' * (masked[0] > 1)}."]
+    if found := job.chosen._analysis:
+        sums = "masked sums" if found.is_masked else "their own sums, without masks"
+        parts = [
+            f"The sites answered {found.queries:,} queries with {sums}. The minimum count of the "
+            f"result is {found.min_count:,}."
+        ]
     spent = privacy_spent(job.history)
     if not spent:
         parts.append("No differential privacy.")
@@ -174,7 +191,8 @@ def _alerts(job: JobSummary) -> Iterator[str]:
 
 def _results(job: JobSummary) -> Iterator[Element]:
     entry, results = job.chosen, job.results
-    yield element("h3", f"Results of round {entry.round or '0, the starting model'}")
+    subject = f"of round {entry.round or '0, the starting model'}"
+    yield element("h3", f"Results {'on the validation rows' if entry._analysis else subject}")
     if not results:
         yield element("p", "No site has evaluated a model of this job.")
         return
@@ -190,7 +208,7 @@ def _results(job: JobSummary) -> Iterator[Element]:
     yield table(header[:width], [row[:width] for row in rows[:MAX_RESULTS]])
     if len(rows) > MAX_RESULTS:
         yield omitted(len(rows) - MAX_RESULTS, "metrics")
-    choice = "This is the last round that was evaluated."
+    choice = "" if entry._analysis else "This is the last round that was evaluated."
     if job.best and len(job.history) > 1:
         goal = str(job.history[-1].settings.get("best_metric")).partition(":")[2]
         choice = f"This round has the best {goal} on these rows, so new rows may score worse."
@@ -268,14 +286,17 @@ def _sites(job: JobSummary) -> Iterator[Element]:
         rows.append((everyone, "", *totals, *(job.results[name] for name in metrics)))
     if rows:
         yield element("h3", "Sites")
-        yield table(("Site", "Part", "Training rows", "Validation rows", *metrics), rows)
+        rows.insert(0, ("Site", "Part", "Training rows", "Validation rows", *metrics))
+        if entry._analysis:  # A site's own number of rows stays under its mask.
+            rows = [row[:2] + row[3:] for row in rows]
+        yield table(rows[0], rows[1:])
     if len(names) > MAX_SITES:
         yield omitted(len(names) - MAX_SITES, "sites")
 
 
 def _part(job: JobSummary, name: str, has_trained: bool) -> str:
     """Say what a site has done for the chosen round's model. `has_trained` is up to that round."""
-    if has_trained:
+    if has_trained or (job.chosen._analysis and name in job.chosen._analysis.sites):
         return "Trained"
     later = job.sites[name].updates if name in job.sites else []
     return "Trained only later" if any(update.samples for update in later) else "Only validated"

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import AutoLocator, EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.errors import printable
@@ -153,6 +153,66 @@ def calibration(curves: Sequence[Sequence[CalibrationPoint]]) -> bytes:
                 low, high = np.transpose([point.interval for point in curve])
                 axes.vlines(x, low, high, color=colour, alpha=0.4)
         return _svg(axes)
+
+
+def forest(
+    names: Sequence[str], effects: NDArray[np.float64], texts: Sequence[str], *, is_ratio: bool
+) -> bytes:
+    """Draw a forest plot: a row for each name, with its estimate, its interval, and both as text.
+
+    Ratios are on a logarithmic axis.
+    """
+    effects = np.clip(effects, 1 / LARGEST_DRAWN if is_ratio else -LARGEST_DRAWN, LARGEST_DRAWN)
+    with _named_rows(names) as axes:
+        rows, colour = np.arange(len(names)), JOB_COLOURS[0]
+        axes.axvline(int(is_ratio), color="#8b949e", linewidth=1)
+        axes.hlines(rows, effects[:, 1], effects[:, 2], color=colour)
+        axes.plot(effects[:, 0], rows, "s", color=colour, markersize=4)
+        if is_ratio:
+            axes.set_xscale("log")
+            low, high = axes.get_xlim()
+            if high < LOGARITHMIC_RATIO * low:
+                axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        beside = axes.secondary_yaxis("right")
+        beside.set_yticks(rows, texts)
+        beside.tick_params(length=0)
+        beside.spines[:].set_visible(False)
+        return _svg(axes)
+
+
+def shares(names: Sequence[str], values: ArrayLike) -> bytes:
+    """Draw a bar for each name's share of a whole."""
+    with _named_rows(names) as axes:
+        bars = axes.barh(range(len(names)), values, color=JOB_COLOURS[0])
+        axes.bar_label(bars, fmt="{:.1%}", padding=3)
+        axes.margins(x=0.1)
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+        return _svg(axes)
+
+
+def survival(curves: Sequence[NDArray[np.float64]]) -> bytes:
+    """Draw the first 8 survival curves. Each has rows of (time, survival, low, high)."""
+    with _chart(6.4, 3.0) as axes:
+        for steps, colour in zip(curves, JOB_COLOURS, strict=False):
+            times, middle, low, high = np.vstack([(0, 1, 1, 1), steps]).T
+            axes.fill_between(times, low, high, step="post", color=colour, alpha=0.18, linewidth=0)
+            axes.step(times, middle, where="post", color=colour)
+        axes.xaxis.set_major_locator(AutoLocator())
+        axes.set(xlabel="Time", ylabel="Survival", xlim=0, ylim=(0, 1.02))
+        return _svg(axes)
+
+
+@contextmanager
+def _named_rows(names: Sequence[str]) -> Iterator[Axes]:
+    """Yield axes with a row for each name, from the top down."""
+    with _chart(6.4, 0.5 + 0.19 * len(names)) as axes:
+        axes.set_yticks(range(len(names)), [printable(n, 40) for n in names], parse_math=False)
+        axes.tick_params(axis="y", length=0)
+        axes.xaxis.set_major_locator(AutoLocator())
+        axes.set(xlabel="", ylim=(len(names) - 0.5, -0.5))
+        yield axes
 
 
 @contextmanager

@@ -53,6 +53,9 @@ dt { color: #59636e }
 dd { margin: 0 }
 .results { display: grid; grid-template-columns: minmax(0, 2.4fr) 1fr 1fr; gap: 0 20px }
 .results figure { margin-top: 14px }
+.drawing { max-width: 820px; margin-bottom: 10px }
+.name { font-weight: 600 }
+.indented { padding-left: 1.2em; white-space: nowrap }
 .alert { color: #b3261e; font-weight: 600; margin: 8px 0 0 }
 @media screen and (max-width: 860px) {
   .results { grid-template-columns: 1fr 1fr }

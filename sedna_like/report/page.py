@@ -66,11 +66,14 @@ def render(jobs: Jobs) -> str:
     """Return the page: each job's model card, and then how the training went."""
     metrics = metrics_of(jobs)
     shown = sorted(metrics[:MAX_METRICS])
+    titles = [f"{'Analysis' if j.chosen._analysis else 'Model card'}: {j.label}" for j in jobs]
     if len(jobs) == 1:
-        title, cards = f"Model card: {jobs[0].label}", [card(jobs[0])]
+        title, cards = titles[0], [card(jobs[0])]
     else:
         title = f"Report on {', '.join(job.label for job in jobs)}"
-        cards = [_comparison(jobs), *(card(job, f"Model card: {job.label}") for job in jobs)]
+        cards = [_comparison(jobs), *map(card, jobs, titles)]
+    if all(job.chosen._analysis for job in jobs):  # An analysis has no rounds to show.
+        return document(title, cards)
     sections = [
         _training(jobs, shown, len(metrics) - len(shown)),
         *map(_by_class, jobs),
@@ -89,7 +92,7 @@ def _comparison(jobs: Jobs) -> Element:
     rows: list[list[Content]] = [
         [
             key(job.label, colour),
-            job.chosen.strategy,
+            job.chosen._analysis.name if job.chosen._analysis else job.chosen.strategy,
             f"{job.chosen.round} of {job.history[-1].settings.get('rounds')}",
             str(len({*job.sites, *job.chosen.evaluations})),
             *(job.results.get(name, "") for name in names),

@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from sedna_like.data.images import Images
+from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.source import DataSource, is_frame
 
 _FRAMEWORKS = {"keras", "sklearn", "tensorflow", "tf_keras", "torch"}
@@ -193,9 +194,9 @@ def _pickled_state(value: Any) -> object:
         return None
     if isinstance(state, str):
         return state
-    if isinstance(value, DataSource):
-        # Without these newer fields, a table has the digest that earlier releases have stored.
-        newer = {"unrounded", *(() if value.text else ["text"])}
+    if isinstance(value, DataSource | Schema):
+        # Without these newer fields, each has the digest that earlier releases have stored.
+        newer = {"unrounded", "exact_inputs", *(() if getattr(value, "text", ()) else ["text"])}
         kept = {name: each for name, each in vars(value).items() if name not in newer}
         return [*state[:2], kept, *state[3:]]
     return [list(part) if isinstance(part, Iterator) else part for part in state]

@@ -87,6 +87,8 @@ def read(
         is_named = settings.label and schema.classes and not schema.takes_class_numbers
         named = (str(settings.label),) if is_named else settings.categories
         settings = replace(settings, features=settings.text, categories=named)
+    if schema and schema.exact_inputs == "with_gaps" and settings.missing == "refuse":
+        settings = replace(settings, missing="keep")
     if schema and schema.images:
         # Unlike images, masks are resized as they are loaded.
         settings = replace(settings, image_size=schema.images.shape[:2])

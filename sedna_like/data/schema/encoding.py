@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -55,6 +55,11 @@ class Schema:
     label_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
     """The names of the table columns that hold the label. Two schemas that differ only in this
     field are equal."""
+    exact_inputs: Literal["complete", "with_gaps"] | msgspec.UnsetType = field(
+        default=msgspec.UNSET, repr=False
+    )
+    """Set only for the model of an analysis, whose inputs are float64. "with_gaps" also allows
+    empty cells: a number becomes NaN, and a text value none of its categories."""
 
     def __post_init__(self) -> None:
         if len(set(self.classes)) != len(self.classes):
@@ -108,7 +113,7 @@ class Schema:
             if self.images and (frames := as_frames(x)) is not None:
                 return converted(frames, self.images)
             return x
-        if self._is_in_order(data):
+        if self._is_in_order(data) and not self.exact_inputs:
             # A device scales row after row, so this path is kept to a few array operations.
             rows = data.astype(np.float32, copy=False)
             _check_finite(rows, self.columns)
@@ -123,16 +128,25 @@ class Schema:
         for index, cells in enumerate(self._cells_of(source)):
             name = self.columns[index] if self.columns else str(index)
             if name in self.categories:
-                columns[name] = _codes(name, cells, own.get(key_of(name)), self.categories[name])
+                columns[name] = _codes(name, cells, own.get(key_of(name)), self._known(name))
             else:
                 columns[name] = _numbers(name, cells, own.get(key_of(name)))
         return columns
+
+    def _known(self, column: str) -> tuple[str, ...]:
+        """Return a text column's values, and last the empty one if only a gap can stand for it."""
+        values = self.categories[column]
+        return (*values, "") if self.exact_inputs == "with_gaps" and "" not in values else values
+
+    def _check_cells(self, rows: Array, names: Sequence[str]) -> None:
+        takes_gaps = self.exact_inputs == "with_gaps"
+        _check_finite(np.where(np.isnan(rows), 0, rows) if takes_gaps else rows, names)
 
     def _encoded(self, data: Any) -> Array:
         columns = self._read_columns(data)
         shape, width = next(iter(columns.values())).shape, len(self.inputs) or len(columns)
         try:
-            result, start = np.zeros((*shape, width), np.float32), 0
+            result, start = np.zeros((*shape, width), float if self.exact_inputs else np.float32), 0
         except MemoryError:
             raise SetupError(
                 f"{np.prod(shape):,} rows of {width:,} inputs do not fit in memory. Leave out the "
@@ -140,7 +154,8 @@ class Schema:
             ) from None
         for index, (name, numbers) in enumerate(columns.items()):
             if name in self.categories:
-                np.put_along_axis(result, start + numbers[..., None], 1, axis=-1)
+                is_known = numbers < len(self.categories[name])
+                result[*is_known.nonzero(), start + numbers[is_known]] = 1
                 start += len(self.categories[name])
                 continue
             if self.mean:
@@ -150,7 +165,7 @@ class Schema:
                 numbers = (numbers - mean) / deviation
             result[..., start] = numbers
             start += 1
-        _check_finite(result, self.inputs)
+        self._check_cells(result, self.inputs)
         return result
 
     def _is_in_order(self, data: Any) -> bool:
@@ -203,14 +218,14 @@ def in_order(data: Any, schema: Schema) -> Array:
         )
     columns = schema._read_columns(data)
     rows: Array = np.stack(list(columns.values()), axis=-1, dtype=np.float64)
-    _check_finite(rows, schema.columns)
+    schema._check_cells(rows, schema.columns)
     if ((narrow := rows.astype(np.float32)) == rows).all():
         rows = narrow
     if not schema.categories:
         return rows
     texts = [
-        np.array(values)[cells]
-        if (values := schema.categories.get(name))
+        np.array(schema._known(name))[cells]
+        if schema.categories.get(name)
         else rows[..., index].astype(str)
         for index, (name, cells) in enumerate(columns.items())
     ]
@@ -274,7 +289,7 @@ def conform(data: Any, schema: Schema) -> Any:
     elif schema.images and isinstance(data.x, np.ndarray):
         data = replace(data, x=schema.transform(data))
     if schema.columns and (numbers := numbers_in(data.x)) is not None:
-        _check_finite(numbers, schema.inputs)
+        schema._check_cells(numbers, schema.inputs)
     if labels := text_labels(data.y):
         return replace(data, y=_indices("The label", labels, schema.classes))
     if schema.takes_class_numbers and isinstance(data.y, np.ndarray) and data.y.ndim == 1:
