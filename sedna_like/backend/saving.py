@@ -22,6 +22,9 @@ from sedna_like.weights.layout import PYTORCH, Array, framework_difference
 
 def check_name(methods: EstimatorMethods, location: str) -> None:
     """Raise `InputError` unless the estimator can be saved in the format that `location` names."""
+    is_adapter = "" in methods.suffixes
+    if is_adapter and model_files.format_named_by(location) not in (None, "safetensors"):
+        raise SetupError(f"Cannot save to {location}: an adapter is a folder. Give it no ending.")
     if not methods.save.is_own and not location.endswith(methods.suffixes):
         raise SetupError(
             f"Cannot save to {location}: the estimator has no save(path) of its own. "

@@ -18,8 +18,10 @@ from sedna_like.storage.records import encode, read_record
 from sedna_like.storage.store import FolderStore, open_store, split_location
 
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx", "safetensors": ".safetensors"}
-FOLDER_FORMATS = ("saved_model", "custom")
+FOLDER_FORMATS = ("saved_model", "peft", "custom")
 """The model formats that are folders, not single files. The model store keeps them zipped."""
+ADAPTER_CONFIG = "adapter_config.json"
+"""The file by which a folder is known to hold an adapter in peft's format."""
 NEEDS_RECORD = "sedna_like-needs-its-json-record"
 """A marker string embedded in a model file to say that the model must not be used without the JSON
 metadata file beside it, which holds its columns, scaling and classes."""
@@ -134,6 +136,8 @@ def read_content(location: str, format: str | None) -> tuple[str | None, bytes]:
         with fetched(location) as path:
             if (path / "saved_model.pb").is_file():
                 format = "saved_model"
+            elif (path / ADAPTER_CONFIG).is_file():
+                format = "peft"
             if format is None:
                 return None, b""
             return format, zipped(path) if path.is_dir() else path.read_bytes()
@@ -159,8 +163,14 @@ def joined(folder: str | Path, name: str) -> str:
 
 
 def target(location: str | Path, name: str) -> str:
-    """Return where to save a model: at `location`, or under `name` if `location` is a folder."""
-    return joined(location, name) if not location or is_folder(str(location)) else str(location)
+    """Return where to save a model: at `location`, or under `name` if `location` is a folder.
+
+    An adapter's folder is itself a model, which another adapter replaces.
+    """
+    if location and not is_folder(str(location)):
+        return str(location)
+    is_adapter = location and name == "model" and exists(joined(location, ADAPTER_CONFIG))
+    return str(location).rstrip("/") if is_adapter else joined(location, name)
 
 
 def source(location: str | Path, name: str) -> str:

@@ -168,7 +168,7 @@ class StoredModel:
                 model_files.unzip(self.content, folder, self.title)
                 # A save() may add a suffix to the path that it is given, as numpy.savez does.
                 first, *others = [*folder.iterdir()] or [path]
-                path = folder if self.format == "saved_model" else path if others else first
+                path = folder if self.format != "custom" else path if others else first
             yield path
 
 

@@ -190,6 +190,7 @@ class Coordinator(RoundServer):
         super().__init__(state, combiner)
         self.receiver.needs_roles = code.has_slots
         self._publisher.required = code.required_hyperparameters
+        self._publisher.mixes_rounds = code.has_slots or settings.buffer_size is not None
         self.metrics.rounds.set(settings.rounds)
         self.simulation_inputs: dict[str, str] = {}
         """Digests of what a simulated job was run with, such as its data and estimator. They are

@@ -166,7 +166,7 @@ class _Relay(RoundServer):
         ) or (state.has_layout and state.packings.layout != layout):
             await self._start_again()
         publisher.required, self.receiver.needs_roles = required, terms.needs_roles
-        publisher.job_id = welcome.job_id
+        publisher.job_id, publisher.mixes_rounds = welcome.job_id, welcome.mixes_rounds
         state.declares_categories = welcome.declares_categories
         state.settings = replace(
             state.settings,

@@ -338,6 +338,8 @@ class WorkerSession(Session):
             await self._tasks.call(trainer.prepare, schema, welcome.seed, required)
             self._record = msgspec.json.encode(await self._tasks.call(trainer.record))
             self._terms = terms
+        if welcome.mixes_rounds:
+            trainer.check_mixed_rounds()
         ready = layout_message(trainer.packings.layout)
         ready.site_record = self._record
         ready.roles_assumed = trainer.roles_assumed

@@ -9,6 +9,7 @@ from typing import Any
 from sedna_like.backend import BackendBase
 from sedna_like.backend.protocol import is_unbuilt
 from sedna_like.backend.selection import is_torch_module
+from sedna_like.backend.torch.text import TextEstimator
 from sedna_like.catalog.model_files import zipped
 from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema
@@ -21,6 +22,7 @@ from sedna_like.models.formats import (
     load_model,
     name_of,
     save_as,
+    save_model,
 )
 from sedna_like.models.model import Model, built
 
@@ -62,13 +64,20 @@ def converted(
     outputs and the original's. The file is loaded as a user would load it, which reveals a model
     that runs only in this process.
     """
+    is_text = isinstance(source.model.estimator, TextEstimator)
+    if format != "safetensors" and is_text != (format == "peft"):
+        raise InputError(
+            f"{name_of(source.model.estimator)} cannot become {format}. The estimators of "
+            "sedna_like.text, and only they, are exported as peft. Leave out --format."
+        )
     if format == "onnx":
         return _from_torch(source, tolerance, keep_output)
     if keep_output is not None:
         raise InputError("keep_output is only for the format onnx. Leave it out.")
-    if format != "safetensors":
+    if format not in ("safetensors", "peft"):
         return _from_keras(source, format, quantize, tolerance, raw_rows)
-    artifact, limit = save_as(source.model, format), _limit(tolerance, FLOAT_TOLERANCE)
+    artifact = save_model(source.model) if format == "peft" else save_as(source.model, format)
+    limit = _limit(tolerance, FLOAT_TOLERANCE)
     exported = _load_export(artifact, source)
     return artifact, exported, check_agreement(source.model.backend, exported, source.rows, limit)
 
@@ -103,6 +112,8 @@ def check_reproducible(
     other case the second build gets another seed.
     """
     if (module := module_of(source)) is None or not is_unbuilt(source.estimator):
+        return
+    if format == "peft":  # Loading the export builds the model again, and compares the two.
         return
     from sedna_like.backend.torch.onnx import rounding_of, run_as_in_training
     from sedna_like.models.onnx_export import check_built_alike

@@ -12,6 +12,7 @@ import numpy as np
 
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export.named_tensors import as_records
+from sedna_like.backend.torch.text import TextEstimator
 from sedna_like.catalog.aliases import Alias, check_alias
 from sedna_like.catalog.model_files import format_named_by
 from sedna_like.catalog.references import StoredModel, find_version, open_round_or_model
@@ -39,7 +40,7 @@ from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
 from sedna_like.settings.reading import ReadingSettings
 
-FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors")
+FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors", "peft")
 
 
 def export(
@@ -52,7 +53,7 @@ def export(
     models: str | Path = DEFAULT_MODELS,
     name: str | None = None,
     alias: str | None = None,
-    format: Literal["keras", "saved_model", "litert", "onnx", "safetensors"] | None = None,
+    format: Literal["keras", "saved_model", "litert", "onnx", "safetensors", "peft"] | None = None,
     quantize: Literal["dynamic", "int8"] | None = None,
     data: Any = None,
     reading: Mapping[str, Any] | None = None,
@@ -80,7 +81,8 @@ def export(
         name: The name to publish the export under. By default, the job's name.
         alias: An alias to point at the new version, such as "production".
         format: The format to export to. By default, the one that the extension of `output` stands
-            for. Failing that, litert when quantising, and otherwise keras, or onnx for PyTorch.
+            for. Failing that, litert when quantising, peft for an estimator of `sedna_like.text`,
+            onnx for any other of PyTorch, and otherwise keras.
         quantize: For LiteRT: 8-bit weights ("dynamic"), or 8-bit arithmetic too ("int8", which
             needs `data`).
         data: Typical input rows, neither scaled nor encoded, or a file of them. The export is
@@ -90,7 +92,7 @@ def export(
             the columns that the model takes are read.
         tolerance: How far the export's outputs may differ from the original's, as a fraction of the
             largest output. By default 0.001 in any row, or 0.05 on average when quantising.
-        output: A file to write the export to as well, or a new folder for a SavedModel.
+        output: A file to write the export to as well. For saved_model and peft, a new folder.
         raw_rows: Build the job's scaling and category encoding into the file, which then takes rows
             that are neither scaled nor encoded.
         keep_output: For ONNX: the name of the only output to export, such as "logits", or
@@ -118,8 +120,8 @@ def export(
     check_name(name, "model")
     if alias is not None:
         check_alias(alias)
-    if path:
-        files.check_destination(path, chosen)
+    if path and asked:
+        files.check_destination(path, asked)
     model_store, settings = ModelStore(models), ReadingSettings.of(reading)
     target = Alias(model_store._store, name, alias) if alias else None
     moves_before = target.last_number() if target else 0
@@ -128,7 +130,9 @@ def export(
         data = read(data, settings, stored.schema)
     source = _load_source(stored, estimator, data)
     if not asked and not raw_rows and module_of(source) is not None:
-        chosen = "onnx"
+        chosen = "peft" if isinstance(source.model.estimator, TextEstimator) else "onnx"
+    if path:
+        files.check_destination(path, chosen)
     check_reproducible(source, stored, chosen, tolerance)
     artifact, backend, difference = converted(
         source, chosen, quantize, tolerance, raw_rows, keep_output
@@ -208,6 +212,8 @@ def _rows_for(backend: BackendBase, schema: Schema, data: Any) -> Any:
     if data is not None:
         inputs = getattr(getattr(backend.estimator, "model", None), "inputs", None)
         return sample_rows(data, schema, len(inputs) if isinstance(inputs, list) else 1)
+    if isinstance(backend.estimator, TextEstimator):
+        return np.array(["Yes.", "This sentence is made up, to compare two models."], object)
     if (rows := trial_rows(backend, schema)) is None:
         raise InputError(
             "The export cannot be checked, because the model does not declare inputs that are "

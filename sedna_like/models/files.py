@@ -28,8 +28,9 @@ def read_checked(source: str | Path, schema: Schema | None) -> StoredModel:
     stored = open_model(source, schema=schema)
     if stored.format is None or not stored.content:
         raise InputError(
-            f"{source} is not a model that can be stored. Give a SavedModel's folder, or a file "
-            f"of {', '.join(SUFFIXES.values())}. For a job's round, use `sedna-like export`."
+            f"{source} is not a model that can be stored. Give a SavedModel's or an adapter's "
+            f"folder, or a file of {', '.join(SUFFIXES.values())}. For a job's round, use "
+            "`sedna-like export`."
         )
     if not stored.has_record:
         _check_whole(stored, stored.format)
@@ -108,6 +109,10 @@ def _check_keras(path: Path) -> None:
 _CHECKS: dict[str, tuple[str, Callable[[Path], object]]] = {
     "keras": ("zipfile", _check_keras),
     "safetensors": ("safetensors", lambda path: safetensors.safe_open(path, "numpy")),
+    "peft": (
+        "safetensors",
+        lambda path: safetensors.safe_open(path / "adapter_model.safetensors", "numpy"),
+    ),
     "litert": (
         "ai_edge_litert",
         lambda path: import_module("ai_edge_litert.interpreter").Interpreter(str(path)),

@@ -14,6 +14,7 @@ from sedna_like.backend.protocol import has_own, is_unbuilt
 from sedna_like.backend.runtimes import LiteRTModel, OnnxModel
 from sedna_like.backend.structures import mapped
 from sedna_like.backend.tensors import MisfitError, Tensor, with_own_base
+from sedna_like.backend.torch.text import TextEstimator, estimator_of_adapter
 from sedna_like.catalog import model_files
 from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES
 from sedna_like.catalog.references import NamedWeights, StoredModel, parse_weights
@@ -42,6 +43,8 @@ def save_model(estimator: Any) -> StoredModel:
     estimator, formats = model.estimator, formats_in_use()
     if formats and (format := formats.format_for(estimator)):
         return save_as(model, format, needs_estimator=_needs_estimator(estimator, format))
+    if isinstance(estimator, TextEstimator) and not has_own(estimator, "save"):
+        return save_as(model, "peft", needs_estimator=_needs_estimator(estimator, "peft"))
     saves_by_name = model.backend.methods.names_safetensors and not has_own(estimator, "save")
     is_custom = hasattr(estimator, "save") and hasattr(estimator, "load") and not saves_by_name
     return save_as(model, "custom" if is_custom else "safetensors")
@@ -57,6 +60,8 @@ def formats_in_use() -> Any:
 
 def _needs_estimator(estimator: Any, format: str | None) -> bool:
     """Return whether a model saved in `format` needs the estimator's class to predict correctly."""
+    if isinstance(estimator, TextEstimator) and format in ("peft", None):
+        return not estimator._is_whole_in_adapter()
     formats = formats_in_use()
     return not (format == "keras" and formats and formats.is_whole_in_keras_file(estimator))
 
@@ -70,7 +75,8 @@ def save_as(model: Model, format: str, *, needs_estimator: bool = True) -> Store
     with tempfile.TemporaryDirectory() as folder, blamed_on("The estimator", "while it was saved"):
         path = Path(folder, model_files.file_name(format))
         model.backend.save(path)
-        content = model_files.zipped(path.parent) if format in FOLDER_FORMATS else path.read_bytes()
+        root = path if format == "peft" else path.parent
+        content = model_files.zipped(root) if format in FOLDER_FORMATS else path.read_bytes()
     name = name_of(model.estimator) if needs_estimator else None
     return StoredModel(format, content, model.schema, name)
 
@@ -138,6 +144,9 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
         load = formats.load_keras if format == "keras" else formats.SavedModel
         with stored.as_file() as path:
             return built(load(path, title), stored.schema)
+    if format == "peft" and not stored.estimator and estimator is None:
+        with stored.as_file() as path:
+            estimator = estimator_of_adapter(path, stored.schema)
     backend = build_for(stored, estimator)
     if stored.checkpoint:
         _prepare_for_round(backend, stored, rows)

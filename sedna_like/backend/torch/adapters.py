@@ -21,11 +21,12 @@ from sedna_like.backend.torch.batches import as_array, on_cpu
 from sedna_like.backend.torch.epochs import Batch
 from sedna_like.backend.torch.weights import weights_of
 from sedna_like.backend.torch.wrapper import TorchWrapper, digest_of
+from sedna_like.catalog.model_files import ADAPTER_CONFIG
 from sedna_like.data.names import listed
 from sedna_like.errors import SetupError, cause_of
 from sedna_like.weights.layout import Array
 
-_CONFIG, _WEIGHTS, _RECORD = "adapter_config.json", "adapter_model.safetensors", "sedna_like.json"
+_WEIGHTS, _RECORD = "adapter_model.safetensors", "sedna_like.json"
 _BATCHES_SORTED_TOGETHER = 16
 
 
@@ -104,7 +105,7 @@ def _check_complete(missing: Sequence[str]) -> None:
 @contextmanager
 def _loading(location: str) -> Iterator[None]:
     """Explain why a base cannot be loaded, and silence transformers' report on the new head."""
-    if Path(location, _CONFIG).exists():
+    if Path(location, ADAPTER_CONFIG).exists():
         raise SetupError(
             "`pretrained` is an adapter, and no base. Set it to the adapter's base, and give the "
             "adapter as fine_tune_from."
@@ -198,7 +199,7 @@ class _Config(msgspec.Struct):
 def read_settings(folder: Path) -> tuple[_Config, _Record | None]:
     """Read an adapter's configuration, and its record, which only sedna_like writes."""
     try:
-        config = msgspec.json.decode((folder / _CONFIG).read_bytes(), type=_Config)
+        config = msgspec.json.decode((folder / ADAPTER_CONFIG).read_bytes(), type=_Config)
         path = folder / _RECORD
         record = msgspec.json.decode(path.read_bytes(), type=_Record) if path.exists() else None
     except (OSError, msgspec.MsgspecError) as error:
@@ -244,7 +245,9 @@ class AdapterWrapper(TorchWrapper):
         tensors = {key: each.cpu().contiguous() for key, each in self._adapter().items()}
         safetensors.torch.save_file(tensors, folder / _WEIGHTS, {"format": "pt"})
         config = self.module.active_peft_config.to_dict() | {"inference_mode": True}
-        (folder / _CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True, default=sorted))
+        (folder / ADAPTER_CONFIG).write_text(
+            json.dumps(config, indent=2, sort_keys=True, default=sorted)
+        )
         estimator = self._estimator
         record = _Record(self._base_digest(), estimator.max_tokens, estimator.schema.classes)
         (folder / _RECORD).write_bytes(msgspec.json.encode(record))

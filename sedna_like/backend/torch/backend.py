@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -81,7 +81,13 @@ class TorchBackend(BackendBase):
 
     def train(self, train_data: Any, valid_data: Any = None, **hyperparameters: Any) -> Any:
         seed = hyperparameters.get("seed") if self.methods.train.is_own else None
-        with self._seeded(seed), self._keeping_constants(train_data, hyperparameters):
+        round_number, estimator = hyperparameters.get("round_number"), self.estimator
+        is_round = round_number is not None and isinstance(estimator, TorchEstimator)
+        with (
+            self._seeded(seed),
+            self._keeping_constants(train_data, hyperparameters),
+            estimator._in_round(round_number) if is_round else nullcontext(),
+        ):
             return super().train(train_data, valid_data, **hyperparameters)
 
     def evaluate(self, data: Any, **options: Any) -> Any:

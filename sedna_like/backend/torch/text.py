@@ -70,6 +70,12 @@ class TextEstimator(TorchEstimator):
                 "to a model's name on Hugging Face, or to its folder."
             )
         folder = Path(self.pretrained).expanduser()
+        if not folder.is_dir() and str(self.pretrained).startswith(("/", ".", "~")):
+            raise SetupError(
+                "The folder of the pretrained model is not on this machine. Copy it here, or give "
+                "an estimator whose `pretrained` says where it is.",
+                private=f"The folder is {listed([str(folder)])}.",
+            )
         return str(folder.absolute() if folder.is_dir() else self.pretrained)
 
     @cached_property
@@ -77,6 +83,11 @@ class TextEstimator(TorchEstimator):
         check_count(self.max_tokens, "max_tokens", 4, 2**20)
         positions = getattr(self.model.config, "max_position_embeddings", None) or self.max_tokens
         return int(min(self.max_tokens, positions, self.tokenizer.model_max_length))
+
+    def _is_whole_in_adapter(self) -> bool:
+        """Return whether the adapter's folder is enough to predict as this estimator does."""
+        names = ("build", "tokenizer", "predict", "save", "load")
+        return all(getattr(type(self), name) is getattr(TextEstimator, name) for name in names)
 
     def _base(self) -> Any:
         raise NotImplementedError
@@ -153,8 +164,8 @@ class TextEstimator(TorchEstimator):
         texts = texts[:, None] if texts.ndim == 1 else texts
         if not 1 <= texts.shape[1] <= (most := 2 if self._task == "SEQ_CLS" else 1):
             raise SetupError(
-                f"{type(self).__name__} reads at most {most} of text in a row, but the data has "
-                f"{texts.shape[1]} columns. Name fewer in `text`, or join them into one."
+                f"The data has {texts.shape[1]} columns of text, but {type(self).__name__} reads "
+                f"at most {most}. Name fewer in `text`, or join them into one."
             )
         return texts
 
@@ -346,6 +357,22 @@ class LanguageModel(TextEstimator):
             sums = msgspec.structs.replace(loss.statistics, formula="exp_mean")
             result["perplexity"] = Metric.of(sums)
         return result | {"num_samples": rows}
+
+
+def estimator_of_adapter(folder: Path, schema: Schema) -> type:
+    """Return an estimator class into which the adapter in `folder` can be loaded."""
+    config, record = _adapters().read_settings(folder)
+    kinds = {kind._task: kind for kind in (TextClassifier, LanguageModel)}
+    if record is None or config.task_type not in kinds:
+        raise SetupError("This adapter was not written by a job. Give its estimator too.")
+    if record.classes and not schema.classes:
+        raise SetupError(
+            "The adapter has lost its record, which is named as its folder with .json added. Copy "
+            "that beside it, or store it with ModelStore.put(name, folder, schema=...)."
+        )
+    settings = {"pretrained": config.base_model_name_or_path, "rank": config.r}
+    kind = kinds[config.task_type]
+    return type(kind.__name__, (kind,), settings | {"max_tokens": record.max_tokens})
 
 
 def _adapters() -> Any:

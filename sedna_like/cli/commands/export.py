@@ -18,7 +18,7 @@ def export(
     models: str = DEFAULT_MODELS,
     name: str | None = None,
     alias: str | None = None,
-    format: Literal["keras", "saved_model", "litert", "onnx", "safetensors"] | None = None,
+    format: Literal["keras", "saved_model", "litert", "onnx", "safetensors", "peft"] | None = None,
     quantize: Literal["dynamic", "int8"] | None = None,
     data: str | None = None,
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
@@ -44,14 +44,15 @@ def export(
         name: The name to publish the model under. By default, the job's name.
         alias: An alias to point at the new version, such as production.
         format: The format to export to. By default it follows the extension of --output. Failing
-            that, it is litert when quantising, onnx for a PyTorch model, and otherwise keras.
+            that, it is litert when quantising, peft for an estimator of sedna_like.text, onnx for
+            any other PyTorch model, and otherwise keras.
         quantize: For LiteRT: 8-bit weights (dynamic), or 8-bit arithmetic too (int8, with --data).
         data: A file of typical input rows, on which the export is checked. By default, random rows
             are used. The file's statistics are stored with the model, to measure drift against.
         tolerance: How far the exported model's outputs may differ from the original's, as a
             fraction of the largest output. By default 0.001 in any row, or 0.05 on average when
             quantising.
-        output: A file to write the model to as well, or a new folder for a SavedModel.
+        output: A file to write the model to as well. For saved_model and peft, a new folder.
         raw_rows: Build the job's input scaling and encoding into the exported model, so that it
             takes rows without preprocessing.
         keep_output: For ONNX: the name of the only output to export, such as logits, or output_0

@@ -78,6 +78,8 @@ class Publisher:
     def __init__(self, state: JobState, combiner: Combiner) -> None:
         self.required: Sequence[str] = ()
         """The hyperparameter names that the strategy needs every worker's `train` to take."""
+        self.mixes_rounds = False
+        """Whether a round's model depends on updates that were trained in earlier rounds too."""
         self.latest: PublishedModel | None = None
         self.job_id = ""
         """The job's random id, which is empty until the job's initial model has been stored."""
@@ -157,6 +159,7 @@ class Publisher:
             # All build with the same seed, so that it does not matter whose weights are round 0.
             message.welcome.seed = seed_for(settings.seed, 0, "")
             message.welcome.required_hyperparameters.extend(self.required)
+            message.welcome.mixes_rounds = self.mixes_rounds
             message.welcome.job_id = self.job_id
             message.welcome.is_masked = settings.secure_aggregation
             message.welcome.declares_categories = self._state.declares_categories

@@ -32,6 +32,7 @@ class When(Enum):
     ROUND = "In each round"
     FAILURE = "If something fails"
     ALWAYS = "Throughout"
+    NEVER = "It never sends"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Row:
     does not cover that type's fields. A field may be in several rows, and leaves if any does.
     """
     leaves: bool = True
-    """Whether this site would send it, given its policy and its data."""
+    """Whether the row applies to this site, given its policy and its data."""
 
     def field_names(self) -> Iterator[str]:
         """Yield each field's full name, such as "Offer.round"."""
@@ -352,6 +353,15 @@ def outbound_table(
                 "Chunk: offset checksum",
             ],
         ),
+        Row(
+            When.NEVER,
+            "its free text",
+            "it reaches only the estimator, and neither these columns' names nor their cells enter "
+            "the job's schema. A model can still learn a sentence by heart\n"
+            + _quoted(data.text if data else ()),
+            [],
+            leaves=bool(data and data.text),
+        ),
     ]
 
 
@@ -360,7 +370,7 @@ _WEIGHTS = ("Offer: payload", "Payload: data", "Chunk: data")
 
 def outbound_summary(table: Sequence[Row]) -> str:
     """Say in one line what leaves a site, for its log."""
-    return "; ".join(row.what for row in table if row.leaves)
+    return "; ".join(row.what for row in table if row.leaves and row.when is not When.NEVER)
 
 
 def dry_run_lines(table: Sequence[Row]) -> Iterator[str]:

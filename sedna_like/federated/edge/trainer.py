@@ -12,6 +12,7 @@ from sedna_like.backend.base import check_save_path
 from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import backend_named, build_backend
 from sedna_like.backend.tensors import LocalTensors, Tensor
+from sedna_like.backend.torch.text import TextEstimator
 from sedna_like.catalog.model_files import exists
 from sedna_like.catalog.references import check_fine_tunes, open_from_store
 from sedna_like.data import Schema
@@ -225,6 +226,15 @@ class LocalTrainer:
                     f"{type(self.backend.estimator).__name__}.train() does not name. Add it and "
                     "honour it, or give the aggregator another --strategy."
                 )
+
+    def check_mixed_rounds(self) -> None:
+        """Raise `SetupError` if the estimator needs each round to combine only its own updates."""
+        if self.trains and isinstance(self.backend.estimator, TextEstimator):
+            raise SetupError(
+                "This estimator trains LoRA's two factors in turn, so that the sites' mean is "
+                "exact. The job would move a factor while it rests, by late updates or by "
+                "momentum. Leave out buffer_size, and use a strategy without state, such as fedavg."
+            )
 
     def check_evaluates_untrained(self) -> None:
         """Raise `SetupError` unless the estimator can evaluate the job's model without training."""

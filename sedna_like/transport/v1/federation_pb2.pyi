@@ -130,7 +130,7 @@ class Vote(_message.Message):
     def __init__(self, first_site: _Optional[str] = ..., sites: _Optional[int] = ..., data_description: _Optional[bytes] = ..., layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id", "frozen_positions", "result_layout")
+    __slots__ = ("schema", "seed", "required_hyperparameters", "is_masked", "relay_terms", "declares_categories", "job_id", "frozen_positions", "mixes_rounds", "result_layout")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     REQUIRED_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,7 @@ class Welcome(_message.Message):
     DECLARES_CATEGORIES_FIELD_NUMBER: _ClassVar[int]
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     FROZEN_POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    MIXES_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     RESULT_LAYOUT_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     seed: int
@@ -148,8 +149,9 @@ class Welcome(_message.Message):
     declares_categories: bool
     job_id: str
     frozen_positions: _containers.RepeatedScalarFieldContainer[int]
+    mixes_rounds: bool
     result_layout: Ready
-    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ..., frozen_positions: _Optional[_Iterable[int]] = ..., result_layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
+    def __init__(self, schema: _Optional[bytes] = ..., seed: _Optional[int] = ..., required_hyperparameters: _Optional[_Iterable[str]] = ..., is_masked: bool = ..., relay_terms: _Optional[_Union[RelayTerms, _Mapping]] = ..., declares_categories: bool = ..., job_id: _Optional[str] = ..., frozen_positions: _Optional[_Iterable[int]] = ..., mixes_rounds: bool = ..., result_layout: _Optional[_Union[Ready, _Mapping]] = ...) -> None: ...
 
 class RelayTerms(_message.Message):
     __slots__ = ("seed", "rounds", "best_metric", "patience", "needs_roles", "layout")
