@@ -1,6 +1,5 @@
 """A command's flags, read from a TOML file."""
 
-import tomllib
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
@@ -18,17 +17,11 @@ class ConfigFile:
     """Reads a command's flags from the TOML file of `--config`. An unknown key is an error."""
 
     def __init__(self, path: Path) -> None:
-        from sedna_like.data.readers.files import read_text  # Late, to keep --help quick.
+        from sedna_like.data.readers.files import read_toml  # Late, to keep --help quick.
 
         self._path = path
-        text = read_text(str(path))
-        try:
-            keys = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise InputError(
-                f"{path} is not TOML: {printable(str(error))}. Write a line for each "
-                'flag, such as min_count = 10 or label = "diagnosis".'
-            ) from error
+        remedy = 'Write a line for each flag, such as min_count = 10 or label = "diagnosis".'
+        keys = read_toml(str(path), remedy)
         self._flags = {key.replace("_", "-"): _as_flag(value) for key, value in keys.items()}
         if len(self._flags) < len(keys):
             raise InputError(f"{path} has one key twice, with '_' and with '-'. Remove one.")

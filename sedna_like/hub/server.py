@@ -3,8 +3,7 @@
 import asyncio
 import hashlib
 import logging
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -13,9 +12,7 @@ from typing import Any, NoReturn, get_args
 import grpc
 import msgspec
 from cryptography import x509
-from prometheus_client import CollectorRegistry, Metric
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry
 
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.federated.cloud.service import (
@@ -27,8 +24,9 @@ from sedna_like.federated.cloud.service import (
 from sedna_like.hub.board import Board, SiteDecision, UnknownJobError
 from sedna_like.hub.hosted import HostedJob, current_job
 from sedna_like.hub.job import Job, ModelFile
+from sedna_like.hub.metrics import HubMetrics
 from sedna_like.hub.store import SiteOffer
-from sedna_like.hub.view import DataSet, Decision, State
+from sedna_like.hub.view import DataSet, Decision
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name, with_absolute_paths
@@ -105,7 +103,7 @@ async def serving(settings: HubSettings, caller: Executor) -> AsyncIterator[tupl
             logging.getLogger(name).addFilter(_name_the_job)
     board = Board(settings, scope.rpartition(" ")[2], caller)
     registry = CollectorRegistry()
-    registry.register(_Metrics(board))
+    registry.register(HubMetrics(board))
     allow_connections(2 * MAX_WORKERS)
     # The port comes first, so that a second hub that is started by mistake touches no job.
     server, address = listener.open()
@@ -364,43 +362,3 @@ def _listed(job: HostedJob) -> pb.ListedJob:
     reason = f"{_REASONS[job.state]}." if job.state in _REASONS else ""
     state = _LISTED_STATES[job.state]
     return pb.ListedJob(name=job.name, digest=job.event.job.digest, state=state, reason=reason)
-
-
-class _Metrics(Collector):
-    """The hub's Prometheus metrics, and each running aggregator's with the label `federated_job`.
-
-    It runs on the thread of the metrics' server, so it reads only copies of the hub's tables.
-    """
-
-    def __init__(self, board: Board) -> None:
-        self._board = board
-
-    def collect(self) -> Iterator[Metric]:
-        jobs, families = list(self._board.jobs.values()), dict[str, Metric]()
-        counts = Counter(job.state for job in jobs)
-        total = GaugeMetricFamily("sedna_like_hub_jobs", "Jobs in each state.", labels=["state"])
-        for state in get_args(State):
-            total.add_metric([state], counts[state])
-        online = GaugeMetricFamily(
-            "sedna_like_hub_site_online", "1 while connected.", labels=["site"]
-        )
-        for name, site in list(self._board.sites.items()):
-            online.add_metric([name], site.link is not None)
-        states = GaugeMetricFamily(
-            "sedna_like_hub_job_state",
-            "1 for the state of each job that is waiting, running or failed.",
-            labels=["federated_job", "state"],
-        )
-        for job in jobs:
-            if job.is_open or job.state == "failed":
-                states.add_metric([job.name, job.state], 1)
-            coordinator = job.coordinator
-            for own in coordinator.metrics.registry.collect() if coordinator else ():
-                family = families.setdefault(
-                    own.name, Metric(own.name, own.documentation, own.type)
-                )
-                label = {"federated_job": job.name}
-                family.samples += [
-                    each._replace(labels=each.labels | label) for each in own.samples
-                ]
-        yield from (total, online, states, *families.values())

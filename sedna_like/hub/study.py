@@ -3,14 +3,13 @@
 import ast
 import hashlib
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from sedna_like.data.readers.files import read_text
+from sedna_like.data.readers.files import read_text, read_toml
 from sedna_like.errors import InputError, printable
 from sedna_like.hub.job import ALLOWED, FORMAT_VERSION, MAX_MODEL_BYTES, Code, Job, ModelFile
 from sedna_like.settings.reading import ReadingSettings
@@ -34,14 +33,7 @@ def read_study(study: str | Path | Mapping[str, Any]) -> tuple[Job, bytes]:
     """
     if isinstance(study, Mapping):
         return _job_of(study, Path())
-    text = read_text(str(study))
-    try:
-        keys = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{study} is not TOML: {printable(str(error))}. Write a line for each setting, such as "
-            'rounds = 20 or label = "ill".'
-        ) from error
+    keys = read_toml(str(study), 'Write a line for each setting, such as label = "ill".')
     return _job_of(keys, Path(study).expanduser().parent)
 
 

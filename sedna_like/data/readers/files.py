@@ -4,11 +4,12 @@ import codecs
 import gzip
 import io
 import re
+import tomllib
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any
 
 import webencodings
 
@@ -43,6 +44,14 @@ def read_key(store: Store, key: str) -> bytes:
 
 def read_text(location: str, encoding: str | None = None) -> str:
     return decode(read(location), location, encoding)
+
+
+def read_toml(location: str, remedy: str) -> dict[str, Any]:
+    text = read_text(location)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{location} is not TOML: {printable(str(error))}. {remedy}") from error
 
 
 def decode(content: bytes, location: str, encoding: str | None = None) -> str:
