@@ -5,7 +5,6 @@ python -m sedna_like.site.child FOLDER [JOB]
 
 import logging
 import os
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -105,9 +104,9 @@ def print_columns(folder: SiteFolder) -> int:
     """Print the offered columns of each data set as JSON, or else an error's message."""
     try:
         data = read_config(folder.path).data
-        print(msgspec.json.encode({name: offered_columns(data[name]) for name in data}).decode())
+        sys.stdout.buffer.write(msgspec.json.encode({n: offered_columns(data[n]) for n in data}))
     except SednaLikeError as error:
-        print(error)
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))
         return error.exit_code
     return 0
 
@@ -119,7 +118,6 @@ def main(folder: str, job: str = "") -> int:
         return print_columns(SiteFolder(folder))
     subprocess.Popen([sys.executable, "-ISc", _WATCHDOG])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     status = work(SiteFolder(folder), job)
     # Python would wait for each thread that the job's code has left running.
     sys.stdout.flush()

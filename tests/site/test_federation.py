@@ -20,7 +20,7 @@ from tests.support.chaos_site import Carrying
 
 
 class Model(Carrying):
-    def train(self, data, seed, round_number, gate):
+    def train(self, data, seed, round_number, gate=".", proximal_mu=0):
         while round_number == 3 and not os.path.exists(gate):
             time.sleep(0.05)
         return super().train(data, seed)
@@ -98,6 +98,30 @@ def test_analyses_equal_those_of_the_pooled_rows_without_the_ignored_column(tmp_
     inputs = np.c_[np.ones(len(pooled)), pooled[["age", "pulse"]]]
     assert [*line.table["coef"]] == pytest.approx(np.linalg.lstsq(inputs, pooled["ill"])[0])
     assert line.eval_metrics
+
+
+def test_the_terms_let_an_honest_hub_use_each_feature(tmp_path):
+    (schema := tmp_path / "schema.toml").write_text(
+        'columns = ["pulse", "age"]\n[scaling]\nage = {mean = 1, deviation = 2}'
+    )
+    early = {"best_metric": "max:level", "patience": 1, "rounds": 4}
+    studies = {
+        "base": {"schema": schema, "strategy": "fedprox", "strategy_param": {"mu": 0.1}, **early},
+        "onward": {"initial_model": "base", "compression": "int8", "seed": 7, "categories": "ill"},
+        "validate": {"initial_model": "base", "rounds": 0},
+        "buffered": {"buffer_size": 2, "quorum": 2, "rounds": 4},
+        "sampled": {"sample_size": 2, "quorum": 2, "min_count": 5},
+        "clipped": {
+            "secure_aggregation": True,
+            "secure_range": 4,
+            "strategy_param": {"clip_norm": 2},
+        },
+    }
+    with Federation(tmp_path, data='valid_data = "heart.csv"') as federation:
+        for job, keys in studies.items():
+            federation.submit(job, GATED, **{"rounds": 2} | keys)
+            federation.approve(job)
+            federation.wait_for_end(job)
 
 
 def test_a_stopped_job_loses_its_worker_and_its_approval(tmp_path):
