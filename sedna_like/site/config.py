@@ -1,6 +1,5 @@
 """Read site.toml, in which a site names its hub, and its data sets with their policies."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -9,7 +8,7 @@ from typing import Any, get_origin
 
 import msgspec
 
-from sedna_like.data.readers.files import read_text
+from sedna_like.data.readers.files import read_toml
 from sedna_like.errors import InputError, printable
 from sedna_like.settings.address import Address
 from sedna_like.settings.backend import BackendSettings
@@ -83,14 +82,11 @@ class SiteConfig:
 def read_config(folder: Path) -> SiteConfig:
     """Read site.toml in `folder`. Raise `InputError` for any key or value that is not right."""
     path = folder / "site.toml"
-    text = read_text(str(path))
-    try:
-        keys = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not TOML: {printable(str(error))}. Write a line for each setting, such "
-            "as hub = \"fl.example.org:7363\". Put a path with backslashes in 'single quotes'."
-        ) from error
+    keys = read_toml(
+        str(path),
+        'Write a line for each setting, such as hub = "fl.example.org:7363". Put a path with '
+        "backslashes in 'single quotes'.",
+    )
     try:
         return _config_of(folder, keys)
     except InputError as error:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -56,9 +56,7 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
         )
     settings = job.aggregator_settings()
     if job.analysis is not None:
-        is_masked = settings.workers >= SMALLEST_GROUP
-        settings = replace(settings, secure_aggregation=is_masked)
-        _check_analysis(job, data, is_masked=is_masked)
+        _check_analysis(job, data, is_masked=settings.secure_aggregation)
     if data.ledger and settings.rounds and "epsilon" not in job.policy:
         raise SetupError(
             f"The data set {data.name} has a privacy budget. Name the job's share as `epsilon`."

@@ -124,6 +124,24 @@ def test_the_terms_let_an_honest_hub_use_each_feature(tmp_path):
             federation.wait_for_end(job)
 
 
+def test_a_job_fine_tunes_a_base_that_the_site_has_installed(tmp_path):
+    from tests.support.text_models import write_base
+
+    base = write_base(tmp_path / "bert", "bert")
+    code = f"from sedna_like import text\nclass Model(text.TextClassifier): pretrained = '{base}'"
+    notes = '[data.notes]\ntrain_data = "notes.csv"\ntext = "note"\nignore = "id"'
+    federation = Federation(tmp_path, names=["north"], data=notes)
+    site = federation.sites["north"]
+    rows = (f"{i},a private note {i},{['no', 'yes'][i % 2]}\n" for i in range(20))
+    (site.path / "notes.csv").write_text("id,note,ill\n" + "".join(rows))
+    with federation:
+        federation.submit("mood", code, data="notes", rounds=1)
+        site.accept("mood")
+        federation.wait_for_end("mood")
+    assert list((site.job_folder("mood") / "output").iterdir())
+    assert "private note" not in str(site.audited("mood") + site.audited())
+
+
 def test_a_stopped_job_loses_its_worker_and_its_approval(tmp_path):
     with Federation(tmp_path, names=["north"]) as federation:
         site = federation.sites["north"]
