@@ -47,6 +47,7 @@ def test_the_job_in_python(start, tmp_path):
         ("keras", "['days', 'ill']"),
         ("slow-links", "4 2\n"),
         ("relays", "Round 2"),
+        ("analyses-privacy", "from 21 queries for masked sums"),
     ],
 )
 def test_a_page_runs_as_written(start, tmp_path, page, expected):

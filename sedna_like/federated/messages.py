@@ -26,7 +26,7 @@ from sedna_like.federated.queries import (
 )
 from sedna_like.settings.peers import MAX_WORKERS
 from sedna_like.storage.job_record import SiteRecord
-from sedna_like.transport.chunks import FIRST_CHUNK_BYTES, Download, describe
+from sedna_like.transport.chunks import INLINE_BYTES, Download, describe
 from sedna_like.transport.endpoints import MAX_MESSAGE_BYTES
 from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.layout import AdaptedLayer, Layout, Role, TensorSpec, check_tensor_count
@@ -66,7 +66,7 @@ def answer_message(number: int, answer: Answer) -> pb.Answer:
         return pb.Answer(number=number, votes=vote_messages(answer))
     if isinstance(answer, Payload):
         message = pb.Answer(number=number)
-        describe(answer, message.packed_sums, FIRST_CHUNK_BYTES)
+        describe(answer, message.packed_sums, INLINE_BYTES)
         return message
     if isinstance(answer, bytes):
         return pb.Answer(number=number, masked=answer)

@@ -77,7 +77,9 @@ class AnalysisRecord:
     notes: dict[str, Cell]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "notes", {str(k): _cell(x) for k, x in self.notes.items()})
+        # Sorted as in the store, so that a result is the same before and after it is stored.
+        notes = {str(name): _cell(self.notes[name]) for name in sorted(self.notes, key=str)}
+        object.__setattr__(self, "notes", notes)
 
     def in_words(self) -> str:
         """Say what was computed over which sites, and under which protection."""

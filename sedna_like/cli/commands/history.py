@@ -53,7 +53,7 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False, csv: bo
     if result:
         print_result(rounds[-1], csv=csv)
         if not csv:
-            _print_all_sites(rounds[-1])
+            _print_sites(rounds[-1])
             _print_record(rounds[-1].record, result)
         return
     print_table(
@@ -75,6 +75,12 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False, csv: bo
     if unchanged := [str(entry.round) for entry in rounds if entry.is_unchanged]:
         print(f"No site changed any weight in these rounds: {', '.join(unchanged)}.")
     last = ([entry for entry in rounds if entry.round and entry.evaluations] or rounds)[-1]
+    _print_sites(last)
+    _print_record(rounds[-1].record)
+
+
+def _print_sites(last: "Checkpoint") -> None:
+    """Print each site's metrics in a round, and then those of all sites together."""
     stages = last.updates, last.evaluations
     if last.round or last.evaluations:
         print()
@@ -86,7 +92,6 @@ def history(*, job: str, store: str = DEFAULT_STORE, json: bool = False, csv: bo
             ),
         )
         _print_all_sites(last)
-    _print_record(rounds[-1].record)
 
 
 def _print_all_sites(entry: "Checkpoint") -> None:

@@ -322,18 +322,17 @@ class WorkerConnection:
                 self._take_sums(message.number, answer)
             else:
                 self._state.take_answer(self.name, answer)
+        else:
+            self._note(pb.Progress())  # The job has moved on, as when another site reconnects.
 
     def _take_sums(self, number: int, sums: Download) -> None:
         """Pass an analysis's sums on if they are whole, and otherwise await their next chunk."""
-        if sums.received == sums.size:
-            self._sums = self._upload = None
+        self._sums = (number, sums) if sums.received < sums.size else None
+        if self._sums is None:
+            self._note(pb.Progress())
             self._metrics.received.inc(sums.size)
             if self._state.open_query(self.name, number):
                 self._state.take_answer(self.name, sums.payload())
-        else:
-            self._sums = number, sums
-            self._upload = self._upload or Meter(pb.Progress.UPLOADING, sums.size, 0)
-        self._note(self._upload.progress if self._upload else pb.Progress())
 
     def _reply(self, reply: pb.AggregatorMessage | None) -> None:
         """Send the worker the aggregator's `reply` to an upload message, unless `reply` is None.

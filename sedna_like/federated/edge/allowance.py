@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sedna_like.durable import write_file
 from sedna_like.errors import DamagedError, SetupError
@@ -48,6 +49,7 @@ class Allowance:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._read: dict[str, Any] = {}
         with self._using_files():
             self.tag = self._fixed("tag", _Tag(tag=secrets.token_hex(8))).tag
             """A random text that changes with the rows, and that says nothing else about them."""
@@ -71,7 +73,7 @@ class Allowance:
         Raise `SetupError` if it is one too many. The first `limit` holds for good, since it may
         depend on the schema, which the aggregator chooses.
         """
-        with self._using_files(), (self._folder / "queries").open("r+b") as file:
+        with self._using_files(), open(self._folder / "queries", "r+b", opener=_appending) as file:
             limit = min(limit, self._fixed("limit", _Limit(queries=limit)).queries)
             answered = file.read()
             # A digest that a crash has cut short was never answered, and is not counted.
@@ -82,8 +84,8 @@ class Allowance:
                         "may need, and is asked another. That happens if the analysis is run "
                         "again after another site's rows or the job's schema have changed."
                     )
-                with (self._folder / "queries").open("ab") as end:
-                    end.write(digest)
+                file.write(digest)
+                file.flush()
             os.fsync(file.fileno())
 
     def _refusal(self, problem: str) -> SetupError:
@@ -95,11 +97,13 @@ class Allowance:
 
     def _fixed(self, name: str, record: records.Record) -> records.Record:
         """Return the record in the file `name`, which is `record` unless the file exists."""
-        path = self._folder / f"{name}.json"
-        if not path.exists():
+        if name not in self._read:
+            path = self._folder / f"{name}.json"
             with suppress(FileExistsError):
                 write_file(path, [records.encode(record)], overwrite=False, mode=0o600)
-        return records.decode(path.read_bytes(), type(record), path.name)
+            self._read[name] = records.decode(path.read_bytes(), type(record), path.name)
+        fixed: records.Record = self._read[name]
+        return fixed
 
     @contextmanager
     def _using_files(self) -> Iterator[None]:
@@ -111,3 +115,8 @@ class Allowance:
                 f"Cannot count the analysis's queries in {self._folder}: {cause}. The site answers "
                 "none without that. Repair the folder, or give --state-dir one that can be written."
             ) from error
+
+
+def _appending(path: str, flags: int) -> int:
+    """Open a file that must exist, such that two workers' writes cannot overwrite each other."""
+    return os.open(path, flags | os.O_APPEND)

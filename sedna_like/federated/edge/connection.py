@@ -232,15 +232,21 @@ class AggregatorConnection:
         hello.protocol_version = PROTOCOL_VERSION
         await self.send(pb.WorkerMessage(hello=hello))
         while (reply := await self._reply("query", "welcome")).HasField("query"):
-            content = await answer(reply.query)
-            message = answer_message(reply.query.number, content)
-            await self.send(pb.WorkerMessage(answer=message))
-            if isinstance(content, Payload):
-                # Unlike an update's, these chunks wait for no Proceed, which saves a round trip.
-                for frame in frames(content.data, len(message.packed_sums.data)):
-                    await self.send(frame)
-                self._metrics.sent.inc(len(content.data))
+            await self._send_answer(reply.query.number, await answer(reply.query))
         return reply.welcome
+
+    async def _send_answer(self, number: int, answer: Answer) -> None:
+        message = answer_message(number, answer)
+        if (size := message.packed_sums.size) > FIRST_CHUNK_BYTES:
+            # The aggregator repeats this until the sums are whole, so that a slow link stays up.
+            progress = pb.Progress(activity=pb.Progress.UPLOADING, size=size)
+            await self.send(pb.WorkerMessage(progress=progress))
+        await self.send(pb.WorkerMessage(answer=message))
+        if isinstance(answer, Payload) and size > INLINE_BYTES:
+            # Unlike an update's, these chunks wait for no Proceed, which saves a round trip.
+            for frame in frames(answer.data, 0):
+                await self.send(frame)
+        self._metrics.sent.inc(size)
 
     async def next_welcome(self) -> pb.Welcome:
         """Wait for the second `Welcome` message, which tells a relay the job's model layout."""

@@ -109,7 +109,9 @@ def outbound_table(
         Row(
             When.JOINING,
             "the form of its model",
-            "the framework; each tensor's name, shape, type and role; whether it has loaded a "
+            "that of the result, which it repeats as the aggregator has sent it"
+            if analysis
+            else "the framework; each tensor's name, shape, type and role; whether it has loaded a "
             "stored model; and each preprocessing layer's name, with a hash of its vocabulary or "
             "statistics, by which a guess at those can be confirmed, as can one at a frozen "
             "tensor, whose hash is sent with upload_frozen = False",
