@@ -141,7 +141,8 @@ class StrongCodec(Codec):
         self, model: Payload, base: Bytes, seed: int
     ) -> tuple[Payload, Payload | None]:
         change = self.encode(model, base, seed)
-        if self.check(lambda block: block.view(change.data), len(change.data)):
+        # Only the head is checked here, since decoding checks each page.
+        if super().check(lambda block: block.view(change.data), len(change.data)):
             return model, None  # The job has diverged so far that a step overflows.
         return self.decode_download(change.data, base, out=model.data), change
 
