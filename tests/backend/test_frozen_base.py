@@ -98,3 +98,35 @@ def test_a_private_site_trains_the_head_and_keeps_its_base(estimator, job, tmp_p
     assert not np.array_equal(last.weights[0], job.checkpoints.load(0).weights[0])
     model = load_model(open_model(last), estimator())
     np.testing.assert_equal(model.backend.get_weights(), trained.get_weights())
+
+
+def test_a_worker_never_copies_the_whole_model(estimator, job, monkeypatch):
+    kind = estimator()
+    monkeypatch.setattr(type(kind()._wrapper), "get_weights", lambda _: pytest.fail("A copy"))
+    last = finish(job.aggregator(workers=1), job.worker("a", kind, DATA, DATA))
+    assert last.workers == {"a": len(X)}
+
+
+def test_a_loop_that_thaws_the_base_fails_its_round(job):
+    class Thawing(torch_estimator()):
+        def train(self, data):
+            self.model.requires_grad_(True)
+            return super().train(data)
+
+    aggregator = job.aggregator(rounds=1, quorum=1)
+    sites = job.worker("a", torch_estimator(), DATA), job.worker("b", Thawing, DATA)
+    with pytest.raises(InputError, match=r"has changed the frozen tensor 'base.weight'"):
+        sites[1].result()
+    assert list(finish(aggregator, sites[0]).rejected) == ["b"]
+
+
+def test_the_original_that_peft_keeps_beside_a_trained_layer_is_frozen(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    class Adapted(torch_estimator()):
+        def build(self):
+            config = peft.LoraConfig(target_modules=["base"], modules_to_save=["head"])
+            return peft.get_peft_model(super().build(), config)
+
+    names = simulated(Adapted, tmp_path).names
+    assert len(names) == 4 and all("lora_" in name or "modules_to_save" in name for name in names)
