@@ -35,7 +35,7 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 from sedna_like.weights.packing import PackedModel
 
 FREE_FIELDS = {
-    "Welcome": "job_id declares_categories frozen_positions",
+    "Welcome": "job_id declares_categories frozen_positions mixes_rounds",
     "Task": "kind changing frozen changes final job_id start_digest state_round spent_epsilon",
     "Masking": "stage step",
 }
