@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from sedna_like.errors import InputError, JobError
+from sedna_like.errors import InputError, JobError, UnavailableError
 from sedna_like.transport.v1 import hub_pb2 as pb
 from tests.support.hubs import SITES, Federation
 from tests.support.jobs import Adder, finish, rows
@@ -255,3 +255,43 @@ def test_one_endpoint_has_each_jobs_metrics_and_the_log_names_the_job(unstarted,
     assert "[b] Stored round 1 of 3" in caplog.text
     gate.open.set()
     finish(*workers)
+
+
+def test_a_job_that_is_stopped_at_full_speed_stores_nothing_after_its_end(net):
+    net.open(rounds=100_000)
+    workers = [net.worker(name, valid=rows(1)) for name in PAIR]
+    wait_until(lambda: (net.show().round or 0) >= 3)
+    stopped = net.stop()
+    assert all(isinstance(x.future.exception(PATIENCE_SECONDS), JobError) for x in workers)
+    last = net.checkpoint()
+    assert (last.round, last.record.status) == (stopped.round, "stopped")
+
+
+def test_a_stop_that_cannot_be_stored_is_not_announced(net, gate, monkeypatch):
+    def away(*_):
+        raise UnavailableError("The store is away.")
+
+    workers = held_in_round_2(net, gate)
+    with monkeypatch.context() as patch:
+        patch.setattr("sedna_like.hub.store.HubStore.add_event", away)
+        with pytest.raises(UnavailableError, match="The store is away"):
+            net.stop()
+    gate.open.set()
+    assert finish(*workers).weights[0][0] == 3
+    net.wait_for("risk", "finished")
+    assert net.checkpoint().record.status == "finished"
+
+
+def test_an_unexpected_error_in_one_aggregator_fails_only_its_job(net, gate, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    others = held_in_round_2(net, gate, "other")
+    monkeypatch.setattr("sedna_like.hub.hosted.aggregator_of", exhausted)
+    net.open()
+    for worker in [net.worker(name) for name in PAIR]:
+        with pytest.raises(JobError, match="has failed at the hub"):
+            worker.result()
+    assert "MemoryError" in net.show().summary
+    gate.open.set()
+    assert finish(*others).weights[0][0] == 3
