@@ -5,9 +5,12 @@ import pytest
 
 from sedna_like import Aggregator, CertificateFolder, EdgeWorker, read_status
 from sedna_like.errors import InputError, UnavailableError
+from sedna_like.federated.masking.keys import GroupRefusedError, Membership
 from sedna_like.hub import list_jobs, show_job, stop_job, submit_job
 from sedna_like.hub.job import Job
+from sedna_like.settings.peers import WorkerSettings
 from sedna_like.transport import PROTOCOL_VERSION
+from sedna_like.transport.v1.federation_pb2 import Statement
 from tests.support.hubs import ScriptedSite
 from tests.support.jobs import Adder, Running, finish, rows
 from tests.support.waiting import free_address, wait_until
@@ -131,3 +134,18 @@ def test_callers_are_told_what_is_wrong(net, monkeypatch):
     monkeypatch.setattr("sedna_like.hub.admin.PROTOCOL_VERSION", PROTOCOL_VERSION + 1)
     with pytest.raises(InputError, match="Upgrade sedna_like on the hub"):
         net.list()
+
+
+def test_an_admin_cannot_be_a_member_of_a_masked_group(unstarted):
+    unstarted.certificates.add(admins=["west"])
+
+    def member(name, kind="workers"):
+        tls_dir = unstarted.folder / "certs" / kind / name
+        membership = Membership(WorkerSettings(job="risk", name=name, tls_dir=tls_dir))
+        membership.sign(statement := Statement(name=name, samples=1))
+        return membership, statement
+
+    (north, own), south = member("north"), member("south")[1]
+    assert north.check([own, south, member("west")[1]], own)
+    with pytest.raises(GroupRefusedError, match="certificate of another worker or job"):
+        north.check([own, south, member("west", "admins")[1]], own)
