@@ -20,6 +20,7 @@ from sedna_like.errors import InputError
 from sedna_like.settings.checks import check_count
 from sedna_like.weights.layout import Array
 
+_USUAL_BINS, _USUAL_INPUTS, _MOST_BINS = 64, 28, 255
 _PENALTY = 1.0
 """The penalty on a leaf's squared value, which is XGBoost's default `lambda`."""
 _LEAST_HESSIAN = 1.0
@@ -41,8 +42,9 @@ class BoostedTrees(Analysis):
     """The most splits between a tree's root and a leaf. Each level takes one exchange."""
     learning_rate: float = 0.1
     """The factor by which each leaf's value is shrunk."""
-    bins: int = 64
-    """The most bins for each input. The bytes that a site sends grow in proportion."""
+    bins: int | None = None
+    """The most bins for each input. The bytes that a site sends grow in proportion. By default it
+    is 64 for 28 inputs or more, and rises to 255 for fewer, at no more bytes."""
     min_leaf: int = 20
     """The fewest rows in a leaf. If the largest `min_count` is higher, that applies."""
 
@@ -54,7 +56,8 @@ class BoostedTrees(Analysis):
     def __post_init__(self) -> None:
         check_count(self.trees, "trees", 1, 10_000)
         check_count(self.depth, "depth", 1, 12)
-        check_count(self.bins, "bins", 2, 255)
+        if self.bins is not None:
+            check_count(self.bins, "bins", 2, _MOST_BINS)
         check_count(self.min_leaf, "min_leaf", 1, 10**9)
         if not (isinstance(self.learning_rate, int | float) and 0 < self.learning_rate <= 1):
             raise InputError(f"learning_rate is {self.learning_rate!r}. Give above 0, and up to 1.")
@@ -63,16 +66,16 @@ class BoostedTrees(Analysis):
         return 2 + tree_bins.GRIDS + self.trees * self.depth
 
     def zeros(self, request: Any, schema: Schema) -> Sums:
-        inputs, classes = len(schema.inputs), len(schema.classes)
+        inputs, classes, bins = len(schema.inputs), len(schema.classes), self._bins(schema)
         if isinstance(request, SurveyRequest):
             return request.zeros(inputs, classes)
         if isinstance(request, RanksRequest):
-            return request.zeros(inputs, tree_bins.INTERVALS_PER_BIN * self.bins)
+            return request.zeros(inputs, tree_bins.INTERVALS_PER_BIN * bins)
         most_nodes = max(classes, 1) * 2 ** max(self.depth - 2, 0)
         finest = max(map(len, request.plan.cuts), default=0) if request.plan else 0
-        if request.nodes > most_nodes or request.bins > inputs * (self.bins + 1):
+        if request.nodes > most_nodes or request.bins > inputs * (bins + 1):
             raise ValueError("it has more nodes or bins than the settings allow")
-        if finest >= self.bins:
+        if finest >= bins:
             raise ValueError("an input has more bins than the settings allow")
         return HistogramRequest.zeros(request)
 
@@ -99,7 +102,7 @@ class BoostedTrees(Analysis):
             if classes.max() == rows:
                 raise InputError("The label is constant: all rows have one class. Check the label.")
             groups.check_enough(rows - classes.max(), "rows outside the largest class", min_count)
-        cuts = yield from tree_bins.find_cuts(below[:-1], self.bins, min_count)
+        cuts = yield from tree_bins.find_cuts(below[:-1], self._bins(schema), min_count)
         unit, widths = _precision(family, rows, below[-1])
         grower = _Grower(self, Plan(family, cuts, unit), widths, min_leaf)  # type: ignore[arg-type]
         if family == "gaussian":
@@ -121,6 +124,12 @@ class BoostedTrees(Analysis):
 
     def evaluate(self, tensors: Mapping[str, Array], rows: SiteRows) -> Mapping[str, float]:
         return Forest.of(tensors).evaluate((rows.x, rows.y))
+
+    def _bins(self, schema: Schema) -> int:
+        if not schema.inputs:
+            raise InputError("The trees have no input. Give the table a column beside its label.")
+        affordable = _USUAL_BINS * _USUAL_INPUTS // len(schema.inputs)
+        return self.bins or min(max(affordable, _USUAL_BINS), _MOST_BINS)
 
 
 def _precision(family: str, rows: int, labels_below: Array) -> tuple[float, list[Any]]:

@@ -20,6 +20,8 @@ from sedna_like.storage.store import FolderStore, open_store, split_location
 SUFFIXES = {"keras": ".keras", "litert": ".tflite", "onnx": ".onnx", "safetensors": ".safetensors"}
 FOLDER_FORMATS = ("saved_model", "peft", "custom")
 """The model formats that are folders, not single files. The model store keeps them zipped."""
+ANALYSIS_FORMATS = {"regression": "linear", "cox": "linear", "trees": "xgboost"}
+"""The format of the model of each analysis that has one. Such a file is JSON."""
 ADAPTER_CONFIG = "adapter_config.json"
 """The file by which a folder is known to hold an adapter in peft's format."""
 NEEDS_RECORD = "sedna_like-needs-its-json-record"

@@ -11,7 +11,7 @@ MODELS/NAME[@VERSION]    a version in a model store: a number, an alias or "late
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -105,10 +105,17 @@ class StoredModel:
 
     @classmethod
     def of_round(cls, checkpoint: Checkpoint, job: str = "the job") -> "StoredModel":
+        schema, kind = stored_schema(checkpoint._schema, checkpoint.round), None
+        if (found := checkpoint._analysis) and found.name in model_files.ANALYSIS_FORMATS:
+            takes_gaps = found.name == "trees"
+            schema = replace(schema, exact_inputs="with_gaps" if takes_gaps else "complete")
+            kinds = {"binomial": OutputKind.PROBABILITY, "multinomial": OutputKind.SCORES}
+            kind = kinds.get(str(found.notes.get("family")), OutputKind.VALUES)
         return cls(
             format=None,
             content=b"",
-            schema=stored_schema(checkpoint._schema, checkpoint.round),
+            schema=schema,
+            output_kind=kind,
             title=f"Round {checkpoint.round} of {job}",
             metrics=checkpoint.eval_metrics,
             means_of_sites=checkpoint.eval_means_of_sites,
@@ -120,6 +127,13 @@ class StoredModel:
             },
             checkpoint=checkpoint,
         )
+
+    @property
+    def analysis_format(self) -> str | None:
+        """The format of this model if it is the result of a built-in analysis, or else None."""
+        if self.checkpoint and (found := self.checkpoint._analysis):
+            return model_files.ANALYSIS_FORMATS.get(found.name)
+        return self.format if self.format in model_files.ANALYSIS_FORMATS.values() else None
 
     @property
     def framework(self) -> str | None:

@@ -102,8 +102,8 @@ class ModelVersion:
     number: int
     """The version's number among those of the same model, counting from 1."""
     format: str
-    """The model file's format: keras, saved_model, litert, onnx, safetensors, peft, or custom for
-    one written by the estimator's own `save`."""
+    """The model file's format: keras, saved_model, litert, onnx, safetensors, peft, linear,
+    xgboost, or custom for one written by the estimator's own `save`."""
     # The pattern keeps an edited record from pointing outside its model.
     file: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{1,64}\Z")]
     """The name of this version's model file in the store, a random hexadecimal string."""

@@ -10,7 +10,7 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.protocol import is_unbuilt
 from sedna_like.backend.selection import is_torch_module
 from sedna_like.backend.torch.text import TextEstimator
-from sedna_like.catalog.model_files import zipped
+from sedna_like.catalog.model_files import ANALYSIS_FORMATS, zipped
 from sedna_like.catalog.references import StoredModel
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
@@ -65,6 +65,7 @@ def converted(
     that runs only in this process.
     """
     is_text = isinstance(source.model.estimator, TextEstimator)
+    has_own_format = format in ("peft", *ANALYSIS_FORMATS.values())
     if format != "safetensors" and is_text != (format == "peft"):
         raise InputError(
             f"{name_of(source.model.estimator)} cannot become {format}. The estimators of "
@@ -74,9 +75,9 @@ def converted(
         return _from_torch(source, tolerance, keep_output)
     if keep_output is not None:
         raise InputError("keep_output is only for the format onnx. Leave it out.")
-    if format not in ("safetensors", "peft"):
+    if format != "safetensors" and not has_own_format:
         return _from_keras(source, format, quantize, tolerance, raw_rows)
-    artifact = save_model(source.model) if format == "peft" else save_as(source.model, format)
+    artifact = save_model(source.model) if has_own_format else save_as(source.model, format)
     limit = _limit(tolerance, FLOAT_TOLERANCE)
     exported = _load_export(artifact, source)
     return artifact, exported, check_agreement(source.model.backend, exported, source.rows, limit)

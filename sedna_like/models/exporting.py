@@ -14,7 +14,7 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.export.named_tensors import as_records
 from sedna_like.backend.torch.text import TextEstimator
 from sedna_like.catalog.aliases import Alias, check_alias
-from sedna_like.catalog.model_files import format_named_by
+from sedna_like.catalog.model_files import ANALYSIS_FORMATS, format_named_by
 from sedna_like.catalog.references import StoredModel, find_version, open_round_or_model
 from sedna_like.catalog.versions import ModelVersion, OutputKind, VersionStore
 from sedna_like.data import Schema
@@ -40,7 +40,7 @@ from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
 from sedna_like.settings.reading import ReadingSettings
 
-FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors", "peft")
+FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors", "peft", "linear", "xgboost")
 
 
 def export(
@@ -53,7 +53,10 @@ def export(
     models: str | Path = DEFAULT_MODELS,
     name: str | None = None,
     alias: str | None = None,
-    format: Literal["keras", "saved_model", "litert", "onnx", "safetensors", "peft"] | None = None,
+    format: Literal[
+        "keras", "saved_model", "litert", "onnx", "safetensors", "peft", "linear", "xgboost"
+    ]
+    | None = None,
     quantize: Literal["dynamic", "int8"] | None = None,
     data: Any = None,
     reading: Mapping[str, Any] | None = None,
@@ -82,7 +85,8 @@ def export(
         alias: An alias to point at the new version, such as "production".
         format: The format to export to. By default, the one that the extension of `output` stands
             for. Failing that, litert when quantising, peft for an estimator of `sedna_like.text`,
-            onnx for any other of PyTorch, and otherwise keras.
+            onnx for any other of PyTorch, and otherwise keras. The model of an analysis is always
+            linear or xgboost.
         quantize: For LiteRT: 8-bit weights ("dynamic"), or 8-bit arithmetic too ("int8", which
             needs `data`).
         data: Typical input rows, neither scaled nor encoded, or a file of them. The export is
@@ -129,6 +133,15 @@ def export(
     if isinstance(data, str | Path):
         data = read(data, settings, stored.schema)
     source = _load_source(stored, estimator, data)
+    if own := stored.analysis_format:
+        if raw_rows or asked not in (None, own):
+            raise InputError(
+                f"{stored.title} is the model of an analysis, which is exported only as {own}, in "
+                "a .json file. Leave out --format, --quantize and --raw-rows."
+            )
+        chosen = own
+    elif chosen in ANALYSIS_FORMATS.values():
+        raise InputError(f"Only the model of an analysis can become {chosen}. Leave out --format.")
     if not asked and not raw_rows and module_of(source) is not None:
         chosen = "peft" if isinstance(source.model.estimator, TextEstimator) else "onnx"
     if path:
@@ -187,6 +200,13 @@ def export(
 
 
 def _load_source(stored: StoredModel, estimator: Any, data: Any) -> ExportSource:
+    if stored.analysis_format:
+        rows = (
+            np.zeros((1, len(stored.schema.inputs)))
+            if data is None
+            else sample_rows(data, stored.schema)
+        )
+        return ExportSource(load_model(stored), None, rows)
     if stored.format in PREDICTION_FORMATS:
         raise InputError(
             f"{stored.title} is in the format {stored.format}, which cannot be converted. "

@@ -47,10 +47,8 @@ def check_destination(path: Path, format: str) -> None:
     if format in FOLDER_FORMATS:
         if path.exists():
             raise InputError(f"{path} exists. Give the name of a new folder.")
-    elif format_named_by(path) != format:
-        raise InputError(
-            f"Cannot write a {format} model as {path}. End the name in {SUFFIXES.get(format)}."
-        )
+    elif path.suffix.lower() != (suffix := SUFFIXES.get(format, ".json")):
+        raise InputError(f"Cannot write a {format} model as {path}. End the name in {suffix}.")
 
 
 def write(version: ModelVersion, content: bytes, path: Path) -> None:

@@ -7,6 +7,8 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
+from sedna_like.analyses.fitted import LinearModel
+from sedna_like.analyses.forest import Forest
 from sedna_like.backend import BackendBase
 from sedna_like.backend.export import converter, import_tensorflow_formats
 from sedna_like.backend.export.named_tensors import from_records
@@ -25,7 +27,8 @@ from sedna_like.models.model import Model, as_model, built, declared_inputs
 from sedna_like.settings.peers import seed_for
 from sedna_like.weights.layout import LOCAL, difference
 
-PREDICTION_FORMATS = ("litert", "onnx", "saved_model")
+_ANALYSIS_MODELS: dict[str, type[LinearModel | Forest]] = {"linear": LinearModel, "xgboost": Forest}
+PREDICTION_FORMATS = ("litert", "onnx", "saved_model", *_ANALYSIS_MODELS)
 """The inference-only model formats, which can be neither trained nor converted."""
 RAW_ROW_FORMATS = ("keras", "saved_model", "litert")
 """The export formats that can have the input scaling and category encoding built in."""
@@ -41,6 +44,10 @@ def save_model(estimator: Any) -> StoredModel:
         )
     model = as_model(estimator)
     estimator, formats = model.estimator, formats_in_use()
+    for name, kind in _ANALYSIS_MODELS.items():
+        if isinstance(estimator, kind):
+            content = estimator.file(model.schema.inputs)
+            return StoredModel(name, content, model.schema, output_kind=model._output_kind)
     if formats and (format := formats.format_for(estimator)):
         return save_as(model, format, needs_estimator=_needs_estimator(estimator, format))
     if isinstance(estimator, TextEstimator) and not has_own(estimator, "save"):
@@ -129,6 +136,8 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
             before a job's checkpoint is loaded into it.
     """
     format, title = stored.format, stored.title
+    if stored.analysis_format:
+        return built(_load_analysis_model(stored), stored.schema)
     if format not in (None, *SUFFIXES, *FOLDER_FORMATS):
         raise InputError(
             f"{title} has the format '{printable(str(format), 40)}', which this release cannot "
@@ -162,11 +171,28 @@ def load_backend(stored: StoredModel, estimator: Any = None, rows: Any = None) -
     return backend
 
 
+def _load_analysis_model(stored: StoredModel) -> LinearModel | Forest:
+    kind = _ANALYSIS_MODELS[str(stored.analysis_format)]
+    if stored.checkpoint:
+        return kind.of(dict(zip(stored.checkpoint.names, stored.checkpoint.weights, strict=True)))
+    try:
+        return kind.parse(stored.content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{stored.title} cannot be read: {printable(str(error), 200)}. Export it again."
+        ) from error
+
+
 def build_for(stored: StoredModel, estimator: Any) -> BackendBase:
     """Build `estimator` with a stored model's schema, and return the backend that runs it.
 
     The stored weights are not loaded. If `estimator` is None, raise an error that asks for one.
     """
+    if (entry := stored.checkpoint) and entry._analysis and not any(w.size for w in entry.weights):
+        raise InputError(
+            f"{stored.title} is the analysis {printable(entry._analysis.name, 80)}, which gives a "
+            "table and no model. Print it with `sedna-like history`."
+        )
     if estimator is None:
         remedy = f"Give {printable(stored.estimator or 'its class', 80)} as the estimator."
         if stored.checkpoint:

@@ -148,7 +148,7 @@ def _cell(value: Cell) -> str:
 
 def _interval(ends: Any, is_ratio: bool) -> str:
     # A ratio for one second, or one gram, differs from 1 only in a late digit.
-    spread = 10 * (ends[2] - ends[1]) if is_ratio else np.nan
+    spread = 10 * (float(ends[2]) - float(ends[1])) if is_ratio else np.nan
     return "{} ({} to {})".format(*(_number(end, spread) for end in ends))
 
 

@@ -18,7 +18,10 @@ def export(
     models: str = DEFAULT_MODELS,
     name: str | None = None,
     alias: str | None = None,
-    format: Literal["keras", "saved_model", "litert", "onnx", "safetensors", "peft"] | None = None,
+    format: Literal[
+        "keras", "saved_model", "litert", "onnx", "safetensors", "peft", "linear", "xgboost"
+    ]
+    | None = None,
     quantize: Literal["dynamic", "int8"] | None = None,
     data: str | None = None,
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
@@ -45,7 +48,8 @@ def export(
         alias: An alias to point at the new version, such as production.
         format: The format to export to. By default it follows the extension of --output. Failing
             that, it is litert when quantising, peft for an estimator of sedna_like.text, onnx for
-            any other PyTorch model, and otherwise keras.
+            any other PyTorch model, and otherwise keras. The model of an analysis is always linear
+            or xgboost.
         quantize: For LiteRT: 8-bit weights (dynamic), or 8-bit arithmetic too (int8, with --data).
         data: A file of typical input rows, on which the export is checked. By default, random rows
             are used. The file's statistics are stored with the model, to measure drift against.
