@@ -1,7 +1,7 @@
 """`serve` beside bare FastAPI and MLServer, all on ONNX Runtime, and joint inference beside them.
 
     make .tools/fastapi/installed .tools/mlserver/installed
-    PYTHONPATH=. python benchmarks/wide/serving.py [SECONDS]
+    python benchmarks/wide/serving.py [SECONDS]
 
 A figure is the time of a run divided by its answers, so it is the inverse of a rate. Servers take
 turns, and each keeps its best of three runs. Callers share the machine with them, over loopback.
@@ -10,6 +10,7 @@ turns, and each keeps its best of three runs. Callers share the machine with the
 import json
 import os
 import re
+import runpy
 import selectors
 import socket
 import subprocess
@@ -23,11 +24,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import serving_peers
-from benchmarks.serving_peers import seconds_per_answer
 from sedna_like.inference import InferenceClient, JointInference
 from sedna_like.models import ModelStore
 
+PEERS = Path(__file__).resolve().parents[1] / "serving_peers.py"
 TOOLS = Path(__file__).resolve().parents[2] / ".tools"
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OTEL_SDK_DISABLED": "true"}
 INFER, JSON_SIZE = "/v2/models/m/infer", "Inference-Header-Content-Length"
@@ -42,6 +42,8 @@ TABLE_CASES = [
     ("10,000 rows", "gRPC", 1),
 ]
 IMAGE_CASES = [("1 image", form, n) for form in ("JSON", "binary", "gRPC") for n in (1, 32)]
+
+seconds_per_answer = runpy.run_path(PEERS)["seconds_per_answer"]
 
 
 def onnx_model(takes_images):
@@ -84,7 +86,7 @@ def free_ports(count):
 
 
 def peer_command(environment, *arguments):
-    return [TOOLS / environment / "bin/python", serving_peers.__file__, *map(str, arguments)]
+    return [TOOLS / environment / "bin/python", PEERS, *map(str, arguments)]
 
 
 def start_servers(stack, folder):
@@ -141,7 +143,7 @@ def http_seconds(port, headers, body, callers, seconds):
     """Send one request again and again on bare sockets, which take little of the machine."""
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     request = f"POST {INFER} HTTP/1.1\r\nHost: x\r\n{lines}\r\n".encode() + body
-    length = re.compile(rb"HTTP/1.1 200.*?content-length: (\d+).*?\r\n\r\n", re.I | re.S)
+    length = re.compile(rb"HTTP/1.1 200.*?\ncontent-length: (\d+).*?\r\n\r\n", re.I | re.S)
     answered, missing, began = 0, {}, time.perf_counter()
     with selectors.DefaultSelector() as selector:
         for _ in range(callers):
@@ -152,6 +154,7 @@ def http_seconds(port, headers, body, callers, seconds):
         while selector.get_map():
             for key, _ in selector.select():
                 link, data = key.fileobj, key.fileobj.recv(2**18)
+                assert data, "The server has hung up."
                 if link not in missing:
                     found = length.match(data)
                     assert found, data[:300]

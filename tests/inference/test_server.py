@@ -1,5 +1,7 @@
 import json
+import subprocess
 import sys
+from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
 from urllib.request import urlopen
@@ -186,9 +188,9 @@ def test_large_outputs_are_computed_in_parts_and_refused_early(serve, opened):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It caps and reads memory as Linux does.")
 def test_a_server_under_a_memory_cap_answers_among_misbehaving_callers():
-    from benchmarks.serving_stress import stress
-
-    assert stress(seconds=6, callers=72) == []
+    script = Path(__file__).parents[2] / "benchmarks/serving_stress.py"
+    ended = subprocess.run([sys.executable, script, "6", "72"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout.split()[-1:]) == (0, ["PASSED"]), ended
 
 
 def test_reflection_describes_the_service(serve, opened):
