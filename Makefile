@@ -77,6 +77,19 @@ $(BIN)/python:
 	$(@D)/bin/pip install --quiet $(PROTOC)
 	touch $@
 
+# The peers of benchmarks/wide/serving.py. MLServer needs an older FastAPI, so each has its own.
+.tools/fastapi/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet fastapi==0.170.9 "uvicorn[standard]" orjson onnxruntime==1.32.0
+	touch $@
+
+# pip does not find two versions of OpenTelemetry's packages that go together by itself.
+.tools/mlserver/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet mlserver==1.7.0 onnxruntime==1.32.0 \
+		opentelemetry-instrumentation-fastapi==0.67b1 opentelemetry-instrumentation-grpc==0.67b1
+	touch $@
+
 # Flower needs an older protobuf than TensorFlow does, so it gets an environment of its own.
 .tools/flower/installed:
 	$(PYTHON) -m venv .tools/flower

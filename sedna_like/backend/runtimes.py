@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,8 +130,11 @@ class OnnxModel:
         # Not every provider: the one for Azure lets a model call a remote service.
         local = ("CUDAExecutionProvider", "CPUExecutionProvider")
         providers = [name for name in local if name in onnxruntime.get_available_providers()]
+        options = onnxruntime.SessionOptions()
+        # Otherwise its threads keep the other cores busy between calls, while they wait for more.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = onnxruntime.InferenceSession(content, providers=providers)
+            self._session = onnxruntime.InferenceSession(content, options, providers=providers)
         except Exception as error:
             raise InputError(
                 f"ONNX Runtime cannot run {title}: {printable(str(error), 300)} Export it again."
@@ -149,7 +153,9 @@ class OnnxModel:
                 f"The model has no input {listed(unknown)}, only {listed(self._names)}. "
                 "Leave it out, or export the model with --data that has it."
             )
-        parts = {name: np.asarray(part) for name, part in as_inputs(data, self._names).items()}
+        is_only = isinstance(data, np.ndarray) and len(self._names) == 1
+        named = {self._names[0]: data} if is_only else as_inputs(data, self._names)
+        parts = {name: np.asarray(part) for name, part in named.items()}
         for (name, part), (_, dtype) in zip(parts.items(), self.inputs, strict=True):
             if dtype.kind in "biu" and not np.can_cast(part.dtype, dtype):
                 with np.errstate(invalid="ignore"):
@@ -164,21 +170,22 @@ class OnnxModel:
             np.asarray(p, own.dtype) for p, own in zip(parts.values(), self.inputs, strict=True)
         ]
         _check_shapes([part.shape for part in batch], self.inputs)
-        # A file from elsewhere may be fixed to one row at a time.
-        pieces = len(batch[0]) if self.inputs[0].shape[0] == 1 else 1
-        answers = [
-            self._run(dict(zip(self._names, piece, strict=True)))
-            for piece in zip(*(np.split(part, pieces) for part in batch), strict=True)
-        ]
-        outputs = answers[0] if pieces == 1 else map(np.concatenate, zip(*answers, strict=True))
+        if self.inputs[0].shape[0] == 1:  # A file from elsewhere may be fixed to one row at a time.
+            rows = zip(*(np.split(part, len(batch[0])) for part in batch), strict=True)
+            outputs = map(np.concatenate, zip(*map(self._run, rows), strict=True))
+        else:
+            outputs = self._run(batch)
         return from_outputs(dict(zip(self._outputs, outputs, strict=True)))
 
-    def _run(self, inputs: dict[str, Any]) -> Any:
+    def _run(self, batch: Sequence[Array]) -> Any:
+        inputs = dict(zip(self._names, batch, strict=True))
         try:
             return self._session.run(None, inputs, self._quiet)
         except Exception as error:
             if not type(error).__module__.startswith("onnxruntime"):
                 raise
+            if re.search("Failed to allocate memory|bad_alloc|out of memory", str(error)):
+                raise MemoryError(cause_of(error, 300)) from error  # The rows are not at fault.
             named = re.search(f"Name:'{ONNX_REFUSAL}([^']*)'", str(error))
             raise InputError(
                 f"The model refuses the batch: {named[1] if named else cause_of(error, 300)}. "

@@ -98,7 +98,6 @@ class RestService:
         )
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
-        _named(self._batcher.model, request)
         try:
             with Claim(self._batcher.room) as claim:
                 response = await self._answer(request, claim)
@@ -109,12 +108,15 @@ class RestService:
         return response
 
     async def _answer(self, request: web.Request, claim: Claim) -> web.StreamResponse:
-        asked, rows = await self._receive(request, claim)
+        named = self._batcher.model
+        head = _named(named, request)
+        asked, rows = await self._receive(request, claim, named.schema)
         claim.hold(rows.nbytes + len(asked.id or ""))
         output, model = await self._batcher.submit(rows, claim)
         del rows
         claim.hold(output.nbytes + len(asked.id or ""))
-        arguments = _named(model, request), asked, output, model.schema.classes
+        head = head if model is named else _named(model, request)
+        arguments = head, asked, output, model.schema.classes
         if output.nbytes > PIECE_BYTES and asked.needs_conversion(output):
             json, binary = await self._converted(claim, write_response, *arguments)
         else:
@@ -131,7 +133,9 @@ class RestService:
         await _send(request, response, (memoryview(json), binary), claim)
         return response
 
-    async def _receive(self, request: web.Request, claim: Claim) -> tuple[Request, Array]:
+    async def _receive(
+        self, request: web.Request, claim: Claim, schema: Schema
+    ) -> tuple[Request, Array]:
         """Read an inference request, and return what it asks for and its rows."""
         given = request.headers.get(_JSON_SIZE, "")
         if given and not (given.isdecimal() and len(given) < 20):
@@ -141,10 +145,9 @@ class RestService:
             raise _EncodingError(f"The body is in {printable(encoding, 20)}. Use gzip or deflate.")
         json_size, limit = (int(given), MAX_PREDICTION_BYTES) if given else (None, MAX_JSON_BYTES)
         _check_size(json_size or 0, MAX_JSON_BYTES)
-        body, schema = await _read_body(request, limit, claim), self._batcher.model.schema
-        if encoding == "identity" and len(body[:json_size]) <= PIECE_BYTES:
-            asked = read_json(body[:json_size])
-            binary = body[len(body) if json_size is None else json_size :]
+        body = await _read_body(request, limit, claim)
+        if encoding == "identity" and len(json := body[:json_size]) <= PIECE_BYTES:
+            asked, binary = read_json(json), body[len(json) :]
             if asked.is_quick_to_read(len(body), schema):
                 return asked, read_rows(asked, binary, schema)
         return await self._converted(claim, _read_request, body, encoding, json_size, limit, schema)
@@ -199,9 +202,12 @@ def _outcome(convert: Callable[..., T], arguments: tuple[Any, ...]) -> T | Excep
 
 async def _read_body(request: web.Request, limit: int, claim: Claim) -> memoryview:
     """Read a request's body, of at most `limit` bytes. It holds room only for what has arrived."""
-    content, declared, body = request.content, request.content_length or 0, bytearray()
-    _check_size(declared, limit)
+    content = request.content
     try:
+        if content.is_eof() and content.total_bytes <= PIECE_BYTES:
+            return memoryview(content.read_nowait())
+        declared, body = request.content_length or 0, bytearray()
+        _check_size(declared, limit)
         while not content.at_eof():
             if not (data := content.read_nowait()):
                 async with asyncio.timeout(SILENCE_SECONDS):

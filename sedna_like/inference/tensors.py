@@ -91,9 +91,10 @@ class Request(msgspec.Struct):
 
     def is_quick_to_read(self, size: int, schema: Schema) -> bool:
         """Return whether the rows of a body of `size` bytes, with little JSON, take little work."""
-        if any(each.datatype == "BYTES" for each in self.inputs):
-            return size <= PIECE_BYTES and not schema.images
-        return size <= PIECE_BYTES or (len(self.inputs) == 1 and len(self.inputs[0].shape) > 1)
+        if size <= PIECE_BYTES and not schema.images:
+            return True
+        first, *others = self.inputs
+        return not others and first.datatype != "BYTES" and len(first.shape) > 1
 
     def needs_conversion(self, output: Array) -> bool:
         """Return whether the answer is anything but the bytes of `output` as they are."""
@@ -182,9 +183,8 @@ def write_response(
             values = np.ascontiguousarray(output, DTYPES[name_of_dtype(output.dtype)])
             binary = values.reshape(-1).view(np.uint8).data
         tensor["parameters"] = {"binary_data_size": len(binary)}
-    if request.id is not None:
-        head = head | {"id": request.id}
-    return msgspec.json.encode(head | {"outputs": [tensor]}), binary
+    named = head if request.id is None else head | {"id": request.id}
+    return msgspec.json.encode(named | {"outputs": [tensor]}), binary
 
 
 def _json_data(values: Array) -> msgspec.Raw:
@@ -278,6 +278,9 @@ def _flat_slices(given: _Input, count: int) -> Iterator[bytes]:
         if nesting != wanted or nesting.count(b",") != count - 1:
             raise ValueError("its data is nested unevenly, or otherwise than its shape")
         data = b"[%b]" % data.translate(None, b"[]")
+    if len(data) <= _SLICE_BYTES:
+        yield data
+        return
     start = 1
     while (end := data.find(b",", start + _SLICE_BYTES)) > 0:
         yield b"[%b]" % data[start:end]
@@ -293,12 +296,14 @@ def _numbers(json: bytes, datatype: str) -> Array:
     except msgspec.MsgspecError as error:
         raise ValueError(f"its data is not all {datatype}") from error
     if is_float:
-        try:  # This takes half of NumPy's time, but knows no gaps.
-            wide = np.frombuffer(struct.pack(f"{len(items)}d", *items))
-        except struct.error:
-            wide = np.array(items, np.float64)
+        # This takes less than NumPy's time, but knows no gaps, and explains no overflow.
+        if dtype.char in "efd":
+            try:
+                return np.frombuffer(struct.pack(f"<{len(items)}{dtype.char}", *items), dtype)
+            except (struct.error, OverflowError):
+                pass
         with np.errstate(over="raise"):
-            return wide.astype(dtype)
+            return np.array(items, np.float64).astype(dtype)
     if b"null" in json:
         return np.array(items, np.float64)
     values = np.array(items, dtype)

@@ -5,14 +5,14 @@ import logging
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 import msgspec
 from aiohttp import StreamReader, web
 from aiohttp.streams import EMPTY_PAYLOAD
-from aiohttp.typedefs import Handler
 from cryptography import x509
 
 from sedna_like.errors import InputError, printable
@@ -61,7 +61,6 @@ class HttpServer:
         connections: int = MAX_CONNECTIONS,
         farewell_seconds: float = 3.0,
     ) -> None:
-        app.middlewares.insert(0, self._admit_and_explain)
         # With cancellation, the place of a caller who has given up goes to one who has not.
         self._runner = web.AppRunner(
             app, handler_cancellation=True, shutdown_timeout=farewell_seconds
@@ -78,6 +77,10 @@ class HttpServer:
         """Start the server, and return its address, with the actual port if 0 was given."""
         (host, port), context = self._listener.address, self._listener.ssl_context()
         await self._runner.setup()
+        server = self._runner.server
+        assert server
+        # Around the whole application, since a middleware would cost more and miss some requests.
+        server.request_handler = partial(self._admit_and_explain, server.request_handler)
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
             for family, _, _, _, (number, _, *scope) in dict.fromkeys(found):
@@ -122,11 +125,10 @@ class HttpServer:
             _Connection(self._runner.server, self._connections, accepted, context)
             await asyncio.sleep(0)  # A flood of connections must not starve the open ones.
 
-    @web.middleware
     async def _admit_and_explain(
-        self, request: web.Request, handler: Handler
+        self, handler: Callable[[Any], Awaitable[web.StreamResponse]], request: web.BaseRequest
     ) -> web.StreamResponse:
-        connection = cast(_Connection, request.protocol)
+        connection = cast("_Connection", request.protocol)
         connection.begin(request.content)
         try:
             if reason := self._refusal_of(connection.certificate):

@@ -22,8 +22,18 @@ T = TypeVar("T")
 _SIGNAL_CHECK_SECONDS = 0.25
 
 _loop: asyncio.AbstractEventLoop | None = None
+_new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
 _owner = 0
 _starting = threading.Lock()
+
+
+def prefer_uvloop() -> None:
+    """Run the process's event loop on uvloop, if that is installed and the loop has not started."""
+    global _new_loop
+    with suppress(ImportError):
+        import uvloop
+
+        _new_loop = uvloop.new_event_loop
 
 
 def _shared_loop() -> asyncio.AbstractEventLoop:
@@ -41,7 +51,7 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
         if _loop is None:
             _owner = os.getpid()
             keep_heap_warm()
-            _loop = asyncio.new_event_loop()
+            _loop = _new_loop()
             threading.Thread(target=_loop.run_forever, name="sedna-like", daemon=True).start()
         return _loop
 

@@ -19,7 +19,9 @@ def serve(
         estimator: The model to serve, as file.py:Name. With --model, the class for its weights.
     """
     from sedna_like.inference import InferenceServer
+    from sedna_like.transport.loop import prefer_uvloop
 
+    prefer_uvloop()
     server = InferenceServer(load_object(estimator) if estimator else None, **vars(settings))
     # Being stopped is how a server ends well.
     with suppress(KeyboardInterrupt):
