@@ -5,10 +5,9 @@ https://github.com/kserve/open-inference-protocol
 
 import asyncio
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from aiohttp import web
@@ -17,7 +16,7 @@ from sedna_like.data import Schema
 from sedna_like.errors import InputError, SednaLikeError, UnavailableError, printable
 from sedna_like.inference.batching import Batcher
 from sedna_like.inference.messages import PIECE_BYTES, OutputError
-from sedna_like.inference.room import Claim
+from sedna_like.inference.room import Claim, Turns
 from sedna_like.inference.tensors import (
     MAX_JSON_BYTES,
     OUTPUT,
@@ -31,10 +30,7 @@ from sedna_like.models import Model
 from sedna_like.models.model import declared_input
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
 from sedna_like.transport.http_server import json_response
-from sedna_like.transport.loop import in_background
 from sedna_like.weights.layout import Array
-
-T = TypeVar("T")
 
 SILENCE_SECONDS = 100.0
 """The seconds for which a request's upload or its answer's download may stall before it is ended.
@@ -54,7 +50,8 @@ class RestService:
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
-        self._converting = asyncio.Lock()
+        # Decoding a request or encoding an answer takes many times the memory of its result.
+        self._converting = Turns(1)
         self.app = web.Application()
         for path in ("/v2", "/v2/"):
             self.app.router.add_get(path, self._describe_server)
@@ -118,7 +115,7 @@ class RestService:
         head = head if model is named else _named(model, request)
         arguments = head, asked, output, model.schema.classes
         if output.nbytes > PIECE_BYTES and asked.needs_conversion(output):
-            json, binary = await self._converted(claim, write_response, *arguments)
+            json, binary = await self._converting.run(claim, write_response, *arguments)
         else:
             json, binary = write_response(*arguments)
         del asked, output, arguments
@@ -150,25 +147,9 @@ class RestService:
             asked, binary = read_json(json), body[len(json) :]
             if asked.is_quick_to_read(len(body), schema):
                 return asked, read_rows(asked, binary, schema)
-        return await self._converted(claim, _read_request, body, encoding, json_size, limit, schema)
-
-    async def _converted(self, claim: Claim, convert: Callable[..., T], *arguments: Any) -> T:
-        """Decode a request or encode a response on a thread, by calling `convert(*arguments)`.
-
-        Only one such call runs at a time, since it takes many times the memory of its result.
-        """
-        claim.note_waiting()
-        await self._converting.acquire()
-        work = asyncio.create_task(in_background(_outcome, convert, arguments))
-        # The thread runs on if the caller hangs up, so its turn lasts until it ends.
-        work.add_done_callback(lambda _: self._converting.release())
-        claim.is_working = True
-        outcome: T | Exception = await asyncio.shield(work)
-        claim.is_working = False
-        claim.note_moved()
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return await self._converting.run(
+            claim, _read_request, body, encoding, json_size, limit, schema
+        )
 
 
 class _TooLargeError(InputError):
@@ -189,15 +170,6 @@ def _status_of(error: SednaLikeError) -> int:
     if isinstance(error, OutputError) or not isinstance(error, InputError):
         return 500
     return {_StalledError: 408, _TooLargeError: 413, _EncodingError: 415}.get(type(error), 400)
-
-
-def _outcome(convert: Callable[..., T], arguments: tuple[Any, ...]) -> T | Exception:
-    """Return a conversion's result, or its error without the frames that hold its memory."""
-    try:
-        return convert(*arguments)
-    except Exception as error:
-        error.__cause__ = error.__context__ = None
-        return error.with_traceback(None)
 
 
 async def _read_body(request: web.Request, limit: int, claim: Claim) -> memoryview:

@@ -4,10 +4,14 @@ import asyncio
 import math
 import time
 import traceback
+from collections.abc import Callable
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from sedna_like.inference.messages import PIECE_BYTES, OverloadError
+from sedna_like.transport.loop import in_background
+
+T = TypeVar("T")
 
 BYTES_PER_PLACE = 4 * 2**20
 """The memory that an inference server's requests may hold together, for each of `max_queue`."""
@@ -93,10 +97,6 @@ class Claim:
         if self._unreported_bytes >= PIECE_BYTES:
             self._unreported_bytes, self.moved_at = 0, time.monotonic()
 
-    def note_waiting(self) -> None:
-        """Note that the request waits for the server, so that its caller is not seen as stalled."""
-        self.moved_at = math.inf
-
     def evict(self) -> None:
         if self._task and not self._is_evicted:
             self._is_evicted = True
@@ -119,6 +119,37 @@ class Claim:
                 "The server is full, and has given this request's room to a smaller or faster "
                 "one. Try again shortly."
             ) from None
+
+
+class Turns:
+    """Runs requests' blocking work on threads, at most `count` at a time, to limit its memory."""
+
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+
+    async def run(self, claim: Claim, function: Callable[..., T], *arguments: Any) -> T:
+        """Return `function(*arguments)`, for the request that `claim` belongs to."""
+        claim.moved_at = math.inf  # It waits for the server, so its caller has not stalled.
+        await self._free.acquire()
+        work = asyncio.create_task(in_background(_outcome, function, arguments))
+        # The thread runs on if the caller hangs up, so its turn lasts until it ends.
+        work.add_done_callback(lambda _: self._free.release())
+        claim.is_working = True
+        outcome: T | Exception = await asyncio.shield(work)
+        claim.is_working = False
+        claim.note_moved()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+def _outcome(function: Callable[..., T], arguments: tuple[Any, ...]) -> T | Exception:
+    """Return a function's result, or its error without the frames that hold its memory."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        error.__cause__ = error.__context__ = None
+        return error.with_traceback(None)
 
 
 def _moved_at(claim: Claim) -> float:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import grpc
 import msgspec
@@ -39,7 +40,7 @@ from sedna_like.inference.messages import (
     unscaled,
 )
 from sedna_like.inference.prometheus import ServerMetrics
-from sedna_like.inference.room import BYTES_PER_PLACE, Claim, Room
+from sedna_like.inference.room import BYTES_PER_PLACE, Claim, Room, Turns
 from sedna_like.loading import import_extra
 from sedna_like.models import Model, ModelStore, ModelVersion
 from sedna_like.models.formats import load_model
@@ -50,9 +51,10 @@ from sedna_like.storage.records import encode
 from sedna_like.transport.certificates import jobs_of, name_of
 from sedna_like.transport.chunks import frames, serialize
 from sedna_like.transport.endpoints import Listener, allow_connections
-from sedna_like.transport.loop import in_background, run_blocking
+from sedna_like.transport.loop import run_blocking
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import Array
+from sedna_like.weights.packing import Bytes
 
 logger = logging.getLogger(__name__)
 
@@ -166,8 +168,10 @@ class InferenceService:
         self._listener = listener
         self._store = ModelStore(settings.models) if settings.share else None
         self._devices = Devices()
-        self._last_read: dict[str, tuple[ModelVersion, bytes]] = {}
-        self._reading = asyncio.Lock()
+        self._files: WeakValueDictionary[str, Bytes] = WeakValueDictionary()
+        """The shared files that are in memory, by their digests."""
+        self._last_read: dict[str, Bytes] = {}
+        self._reading, self._looking_up = Turns(1), Turns(32)
         size = settings.max_queue * BYTES_PER_PLACE
         self._room = batcher.room if batcher else Room(size, "bytes")
         # gRPC buffers a message for each open call, out of our sight, so the calls are counted.
@@ -210,11 +214,11 @@ class InferenceService:
 
     async def _handle(
         self,
-        method: Callable[[Call, Claim], Awaitable[Message | bytes | None]],
+        method: Callable[[Call, Claim], Awaitable[Message | None]],
         is_prediction: bool,
         _: Any,
         call: Call,
-    ) -> Message | bytes | None:
+    ) -> bytes | None:
         """Handle a gRPC call: check its certificate and protocol version, and then run `method`.
 
         A `SednaLikeError` aborts the call with the matching gRPC status code.
@@ -228,7 +232,7 @@ class InferenceService:
                     raise AdmissionError(reason)
                 check_version(client=call.invocation_metadata() or ())
                 self._calls.give(claim, 1)
-                reply = await method(call, claim)
+                reply = self._plain_reply(await method(call, claim))
         except SednaLikeError as error:
             if counter and not isinstance(error, AdmissionError):
                 counter.count(error)
@@ -240,6 +244,22 @@ class InferenceService:
         finally:
             self._calls.take_back(claim)
         return await call.abort(*status)
+
+    def _plain_reply(self, message: Message | None) -> bytes | None:
+        """Serialise the only reply of a call, and hold room for a large one until it is sent.
+
+        gRPC keeps it twice until it is read, and cannot be made to drop it. So such replies have a
+        room of their own, and callers that read none fill only that.
+        """
+        if message is None:
+            return None
+        reply = message.SerializeToString()
+        if len(reply) > 2 * PIECE_BYTES and (task := asyncio.current_task()):
+            sending = Claim(self._replies)
+            sending.is_working = True
+            sending.hold(2 * len(reply))
+            task.add_done_callback(lambda _: self._replies.take_back(sending))
+        return reply
 
     async def _reflect(self, call: Call, _: Claim) -> None:
         async def requests() -> AsyncIterator[reflection_pb2.ServerReflectionRequest]:
@@ -256,24 +276,15 @@ class InferenceService:
         schema = msgspec.json.encode(unscaled(model.schema))
         return pb.DescribeReply(schema=schema, output_kind=model._output_kind)
 
-    async def _predict(self, call: Call, claim: Claim) -> bytes:
+    async def _predict(self, call: Call, claim: Claim) -> pb.PredictReply:
         batcher, request = self._serving(), await _only(call, pb.PredictRequest)
         expected = self._checked(request, call)
         rows = decode_rows(request.rows) if request.HasField("rows") else np.empty(0)
         del request  # It holds a copy of the rows.
         claim.hold(rows.nbytes)
         output, model = await _answer(batcher, rows, expected, claim)
-        if output.nbytes > PIECE_BYTES:
-            # gRPC keeps a plain reply twice until it is read, and cannot be made to drop it. So
-            # such replies have a room of their own, and callers that read none fill only that.
-            sending = Claim(self._replies)
-            sending.is_working = True
-            sending.hold(2 * output.nbytes)
-            task = asyncio.current_task()  # It ends once the reply has been sent.
-            assert task
-            task.add_done_callback(lambda _: self._replies.take_back(sending))
         encoded = encode_rows(output) if len(rows) else None
-        return serialize(pb.PredictReply(output=encoded, version=version_number(model)))
+        return pb.PredictReply(output=encoded, version=version_number(model))
 
     async def _stream(self, call: Call, claim: Claim) -> None:
         batcher = self._serving()
@@ -311,12 +322,12 @@ class InferenceService:
             raise MismatchError("It serves no model. Give it --model.")
         return self._batcher
 
-    async def _resolve(self, call: Call, _: Claim) -> pb.ResolveReply:
+    async def _resolve(self, call: Call, claim: Claim) -> pb.ResolveReply:
         request = await _only(call, pb.ResolveRequest)
         store = self._store_sharing(request.reference)
         self._note_device(request, call)
-        version, rolled_back = await in_background(
-            look_up, store, request.reference, request.device.version
+        version, rolled_back = await self._looking_up.run(
+            claim, look_up, store, request.reference, request.device.version
         )
         record = encode(version)
         record = b"" if digest_of(record) == request.known_record else record
@@ -325,16 +336,18 @@ class InferenceService:
     async def _fetch(self, call: Call, claim: Claim) -> None:
         request = await _only(call, pb.FetchModelRequest)
         store = self._store_sharing(request.reference)
-        version = await in_background(store.resolve, request.reference)
-        # When an alias moves, all edges come for the same file. It is read and held once.
-        async with self._reading:
-            held, content = self._last_read.get(version.name, (None, b""))
-            if held != version:
-                content = await in_background(store.read, version)
-                self._last_read[version.name] = version, content
-        for frame in frames(np.frombuffer(content, np.uint8), request.offset):
+        version = await self._looking_up.run(claim, store.resolve, request.reference)
+        content = await self._reading.run(claim, self._content_of, store, version)
+        for frame in frames(content, request.offset):
             await call.write(frame)
             claim.note_moved()
+
+    def _content_of(self, store: ModelStore, version: ModelVersion) -> Bytes:
+        """Return a version's file. All edges come for it together, so it is read and held once."""
+        if (content := self._files.get(version.digest)) is None:
+            content = self._files[version.digest] = np.frombuffer(store.read(version), np.uint8)
+        self._last_read[version.name] = content
+        return content
 
     async def _list_devices(self, call: Call, _: Claim) -> pb.ListDevicesReply:
         await _only(call, pb.ListDevicesRequest)

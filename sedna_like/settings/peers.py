@@ -421,7 +421,8 @@ class ServerSettings(_NetworkSettings):
     """The most rows in a batch that the server forms by joining waiting prediction requests. 1
     turns batching off."""
     max_queue: int = 128
-    """How many prediction requests may wait for the model. Further ones are refused at once."""
+    """How many prediction requests may wait for the model. Further ones are refused at once. All
+    requests and their answers together may hold 4 MiB of memory for each of these."""
     poll_every: float = DEFAULT_POLL_SECONDS
     """Seconds between checks of whether the served model's alias points to another version."""
     job: str | None = None

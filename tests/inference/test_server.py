@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -15,11 +16,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from sedna_like.backend.runtimes import OnnxModel
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.inference import InferenceClient
 from sedna_like.inference.messages import as_array, decode_rows, encode_rows
+from sedna_like.models import ModelStore
 from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support.linear_models import Constant, Held
 from tests.support.waiting import free_address, wait_until
@@ -183,6 +186,44 @@ def test_large_outputs_are_computed_in_parts_and_refused_early(serve, opened):
         call = predict.future(pb.PredictRequest(rows=encode_rows(np.zeros((256, 1)))))
         assert "Send fewer rows" in call.details()
     assert calls == [16, 8]
+
+
+def test_downloads_that_are_not_read_share_one_copy_of_each_file(
+    serve, opened, tmp_path, monkeypatch
+):
+    store, reads, read = ModelStore(tmp_path), [], ModelStore.read
+    for number in (1, 2):
+        store.put("m", Constant(*np.full(2**18, number)))
+    address = serve(models=tmp_path, share=["m"])
+    monkeypatch.setattr(ModelStore, "read", lambda *both: reads.append(both[1]) or read(*both))
+    channel = opened(grpc.insecure_channel(address, [("grpc.http2.bdp_probe", 0)]))
+    fetch = channel.unary_stream(
+        "/sedna_like.v1.Inference/FetchModel", pb.FetchModelRequest.SerializeToString
+    )
+    calls = []
+    for number in (1, 2, 1, 2):
+        calls.append(fetch(pb.FetchModelRequest(reference=f"m@{number}")))
+        next(calls[-1])
+    assert [version.number for version in reads] == [1, 2]
+
+
+@pytest.mark.parametrize(("seconds", "on_the_loop"), [(60, True), (0, False)])
+def test_an_exported_model_leaves_its_thread_only_for_quick_calls(
+    serve, opened, monkeypatch, seconds, on_the_loop
+):
+    class Exported(OnnxModel):
+        def __init__(self):
+            self.threads = []
+
+        def predict(self, rows):
+            self.threads.append(threading.current_thread().name)
+            return rows
+
+    monkeypatch.setattr("sedna_like.inference.batching.QUICK_SECONDS", seconds)
+    client = opened(InferenceClient(serve(model := Exported())))
+    for rows in ([[1]], [[2]], [[1, 2]]):  # A shape is timed on the thread first.
+        assert client.predict(rows).tolist() == rows
+    assert [name == "sedna-like" for name in model.threads] == [False, on_the_loop, False]
 
 
 @pytest.mark.slow
