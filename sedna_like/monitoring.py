@@ -1,21 +1,27 @@
-"""The ways to monitor a process: its log, its Prometheus endpoint and its `--outcome-file`."""
+"""The ways to monitor a process: its log, a progress bar, Prometheus and `--outcome-file`."""
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from sedna_like.errors import InputError
+from sedna_like.errors import InputError, printable
 from sedna_like.settings.address import Address
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
 TEXT_FORMAT = "%(asctime)s %(levelname)s %(message)s"
+
+_QUIET_SECONDS = 0.5
+"""How long work may take before its progress bar appears."""
+_terminal = threading.Lock()
 
 
 def show_progress() -> None:
@@ -32,6 +38,44 @@ def show_progress() -> None:
         logger.addHandler(handler)
         # TensorFlow gives the root logger a handler later, which would print each line again.
         logger.propagate = False
+
+
+@contextmanager
+def progress_bar(title: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """Show a bar on stderr while the block runs, if that is a terminal, and then erase it.
+
+    It yields a function that takes any of `completed`, `advance`, `total` and `description` as
+    keywords. Without a total, the bar shows only that time passes. Work that starts while another
+    bar is shown gets none of its own.
+    """
+    if not (sys.stderr and sys.stderr.isatty() and _terminal.acquire(blocking=False)):
+        yield lambda **_: None
+        return
+    with ExitStack() as stack:
+        stack.callback(_terminal.release)
+        from rich import progress
+        from rich.console import Console
+
+        bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            *(progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()),
+            console=Console(stderr=True),
+            transient=True,
+            # Otherwise rich would take a result out of its pipe, and print it on stderr.
+            redirect_stdout=bool(sys.stdout and sys.stdout.isatty()),
+        )
+        task = bar.add_task(printable(title, 60), total=total, visible=False)
+        stderr = sys.stderr
+        stack.enter_context(bar)
+        # rich has replaced sys.stderr by a stream that prints above the bar.
+        for handler in logging.root.handlers + logging.getLogger("sedna_like").handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream is stderr:
+                handler.setStream(sys.stderr)
+                stack.callback(handler.setStream, stderr)
+        appearance = threading.Timer(_QUIET_SECONDS, bar.update, [task], {"visible": True})
+        stack.callback(appearance.cancel)
+        appearance.start()
+        yield partial(bar.update, task)
 
 
 def log_as_json() -> None:

@@ -49,22 +49,18 @@ def demo(
 
 
 def _train_with_progress(store: str, *, is_masked: bool) -> "Checkpoint":
-    from rich.console import Console
-    from rich.progress import Progress
-
     from sedna_like.demo import job
+    from sedna_like.monitoring import progress_bar
 
-    with Progress(console=Console(stderr=True), disable=not sys.stderr.isatty()) as progress:
-        bar = progress.add_task("Starting the workers", total=job.ROUNDS)
+    with progress_bar("Starting the workers", job.ROUNDS) as update:
 
         def show(checkpoint: "Checkpoint") -> None:
             accuracy = checkpoint.eval_metrics["accuracy"]
             text = f"Round {checkpoint.round} of {job.ROUNDS}: accuracy {accuracy:.1%}"
-            progress.update(bar, completed=checkpoint.round, description=text)
-            if progress.disable:
+            update(completed=checkpoint.round, description=text)
+            if not sys.stderr.isatty():
                 _say(text)
             if checkpoint.round == job.ROUNDS:
-                progress.stop()
                 _say("Training each clinic alone, and on all recordings, for comparison.")
 
         return job.train(store, show, is_masked=is_masked)
