@@ -10,7 +10,7 @@ import numpy as np
 from sedna_like.analyses import groups, moments
 from sedna_like.analyses.base import Analysis, Result, SiteRows
 from sedna_like.analyses.moments import Moments, MomentsRequest
-from sedna_like.analyses.ranks import Ranks, RanksRequest, refine
+from sedna_like.analyses.ranks import Ranks, RanksRequest, refine, requests_for
 from sedna_like.data import Schema
 from sedna_like.weights.layout import Array
 
@@ -40,7 +40,8 @@ class Describe(Analysis):
     summed = "each column's counts, sum and squares, and the rows below the points of four grids"
 
     def max_queries(self, schema: Schema) -> int:
-        return 1 + moments.QUERIES + _GRIDS
+        columns = (len(groups.groups_of(schema, self.by)) + 1) * len(_numbers(schema))
+        return 1 + moments.QUERIES + _GRIDS * requests_for(2 * len(_QUARTILES) * columns)
 
     def zeros(self, request: Any, schema: Schema) -> Array:
         count = len(groups.groups_of(schema, self.by)) + 1
@@ -132,9 +133,9 @@ def _quartiles(found: Moments, min_count: int) -> Generator[Any, Any, Array]:
         holding = np.unique(column.interval_of(wanted[index][is_shown[index]]))
         holding = holding[column.edges[holding] < column.edges[-1]]
         widths, rows = np.diff(column.edges)[holding], np.diff(column.below)[holding]
-        return holding[(widths > std[index] / 32) | (rows > min_count)]
+        return holding.compress((widths > std[index] / 32) | (rows > min_count))
 
-    yield from refine(columns, choose, parts=_PARTS, queries=_GRIDS)
+    yield from refine(columns, choose, parts=_PARTS, grids=_GRIDS)
     ends = [each.edges[each.interval_of(own)] for each, own in zip(columns, wanted, strict=True)]
     lower, upper = np.moveaxis(np.reshape(ends, wanted.shape), -1, 0)
     return np.where(is_shown, lower + (upper - lower) * (positions % 1), np.nan)

@@ -146,4 +146,4 @@ def concordance(times: Array, is_event: Array, risks: Array) -> float:
         pairs += (end - first).sum()
         agreeing += ((lower + equal) / 2 - first).sum()
     rows = int(is_event.sum()) if pairs else 0
-    return Metric.of(Statistics.of("mean", [[agreeing], [pairs]], rows=rows))
+    return Metric.of(Statistics.of("mean", np.c_[[agreeing, pairs]], rows=rows))

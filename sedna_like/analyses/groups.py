@@ -85,7 +85,7 @@ def hidden_cells(counts: Array, min_count: int) -> Array:
     row_of, column_of = (np.where(each, len(each), range(len(each))) for each in (groups, values))
     joined = np.zeros((len(groups) + 1, len(values) + 1), np.int64)
     np.add.at(joined, np.ix_(row_of, column_of), cells)
-    rows, columns = (is_small(joined, min_count).any(axis=axis) for axis in (1, 0))
+    rows, columns = (np.array(is_small(joined, min_count).any(axis=axis)) for axis in (1, 0))
     while _widen(joined, rows, columns, min_count) or _widen(joined.T, columns, rows, min_count):
         pass
     is_hidden = np.outer(rows[row_of], columns[column_of]) | groups[:, None] | values

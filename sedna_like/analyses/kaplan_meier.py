@@ -93,7 +93,7 @@ class KaplanMeier(Analysis):
 
         names = [*groups.groups_of(schema, self.by), groups.ALL]
         below = yield ExtentRequest()
-        longest = float(_POWERS[min(np.argmax(below == below[-1]), len(_POWERS) - 1)])
+        longest = float(_POWERS[min(int(np.argmax(below == below[-1])), len(_POWERS) - 1)])
         step = self.step or 10.0 ** math.ceil(math.log10(longest / _DEFAULT_CELLS))
         if longest / step >= MAX_CELLS - 1:
             raise InputError(
@@ -104,7 +104,7 @@ class KaplanMeier(Analysis):
         if not counts[-1, 1].any():
             raise InputError("There are no events: every row is censored. Check the event column.")
         groups.check_enough(counts[-1, 1].sum(), "events", min_count)
-        curves = {n: _curve(*each, step, min_count) for n, each in zip(names, counts, strict=True)}
+        curves = {n: _curve(each, step, min_count) for n, each in zip(names, counts, strict=True)}
         notes: dict[str, float | str] = {"step": step}
         if self.by is None:
             return Result(curves[groups.ALL], notes)
@@ -125,11 +125,11 @@ def _at_risk(leaving: Array) -> Array:
     return at_risk
 
 
-def _curve(censored: Array, events: Array, step: float, min_count: int) -> "pd.DataFrame":
+def _curve(counts: Array, step: float, min_count: int) -> "pd.DataFrame":
     """Return one group's table. Joining steps leaves the survival at their ends as it is."""
     import pandas as pd
 
-    at_risk = _at_risk(censored + events)
+    (censored, events), at_risk = counts, _at_risk(counts.sum(axis=0))
     with np.errstate(all="ignore"):
         survival = np.cumprod(1 - events / np.maximum(at_risk, 1))
         variance = np.cumsum(events / np.maximum(at_risk * (at_risk - events), 1))
@@ -151,7 +151,7 @@ def _joined_steps(censored: Array, events: Array, min_count: int) -> Iterator[tu
     """
     left, to_censor = int(censored.sum() + events.sum()), int(censored.sum())
     at_risk, happened, unseen = float(left), 0, 0
-    for cell in np.flatnonzero(censored + events):
+    for cell in np.flatnonzero(censored + events).tolist():
         happened, unseen = happened + events[cell], unseen + censored[cell]
         left, to_censor = left - events[cell] - censored[cell], to_censor - censored[cell]
         if 0 < happened < min_count or 0 < left < min_count:

@@ -139,7 +139,7 @@ class NewtonFit(Analysis):
         weights = np.zeros(len(schema.inputs))
         weights[inputs] = coef[first:]
         model = LinearModel(family, float(coef[0]) if first else 0.0, weights)
-        notes = {"family": family, "rows": rows} | notes
+        notes = {"family": family, "rows": rows, **notes}
         return Result(table.rename_axis("input"), notes, model.tensors())
 
     def evaluate(self, tensors: Mapping[str, Array], rows: SiteRows) -> Mapping[str, float]:
@@ -208,7 +208,7 @@ class NewtonFit(Analysis):
                 step = np.linalg.solve(here.information, here.gradient)
             except np.linalg.LinAlgError:
                 raise _separation(step, names, self._has_intercept) from None
-            gain = step @ here.gradient / unit
+            gain = float(step @ here.gradient) / unit
             # Near a maximum, each gain is about the square of the last. Towards infinity it is not.
             has_stalled = earlier_gain / 10 < gain < _FLAT_GAIN
             is_far = abs(step).max() > 1e-3 * math.sqrt(unit)

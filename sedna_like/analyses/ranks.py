@@ -12,6 +12,9 @@ import numpy as np
 
 from sedna_like.weights.layout import Array
 
+_INTERVALS_PER_REQUEST = 16_000
+"""As JSON, this many stay within the size of a request."""
+
 
 class RanksRequest(msgspec.Struct, frozen=True, tag="ranks"):
     """A request for the number of rows below each point that divides some intervals evenly."""
@@ -27,7 +30,7 @@ class RanksRequest(msgspec.Struct, frozen=True, tag="ranks"):
 
     def zeros(self, columns: int, most_intervals: int) -> Array:
         counts = list(map(len, self.intervals))
-        if len(counts) != columns or max(counts, default=0) > most_intervals:
+        if len(counts) != columns or not 0 < max(counts, default=0) <= most_intervals:
             raise ValueError(f"it needs at most {most_intervals} intervals for each column")
         return np.zeros(sum(counts) * (self.parts - 1), np.uint32)
 
@@ -53,20 +56,27 @@ def count_below(values: Array, points: Array) -> Array:
     return np.searchsorted(np.sort(values), points)
 
 
+def requests_for(intervals: int) -> int:
+    """Return how many requests it takes to divide this many intervals."""
+    return -(-intervals // _INTERVALS_PER_REQUEST)
+
+
 def refine(
-    columns: Sequence[Ranks], choose: Callable[[int], Array], *, parts: int, queries: int
+    columns: Sequence[Ranks], choose: Callable[[int], Array], *, parts: int, grids: int
 ) -> Generator[RanksRequest, Any, None]:
-    """Add edges to `columns`, until `choose(column's index)` names no interval to divide."""
-    for _ in range(queries):
-        intervals = [
-            [(float(column.edges[i]), float(column.edges[i + 1])) for i in choose(index)]
+    """Add edges to `columns`, by dividing the intervals that `choose(column's index)` names."""
+    for _ in range(grids):
+        chosen = [
+            (index, (float(column.edges[i]), float(column.edges[i + 1])))
             for index, column in enumerate(columns)
+            for i in choose(index)
         ]
-        if not any(intervals):
-            return
-        request = RanksRequest(intervals, parts)
-        below = (yield request).astype(np.int64)
-        for column, points in zip(columns, request.points(), strict=True):
-            own, below = np.split(below, [len(points)])
-            column.edges, order = np.unique(np.r_[column.edges, points], return_index=True)
-            column.below = np.r_[column.below, own][order]
+        for start in range(0, len(chosen), _INTERVALS_PER_REQUEST):
+            request = RanksRequest([[] for _ in columns], parts)
+            for index, ends in chosen[start : start + _INTERVALS_PER_REQUEST]:
+                request.intervals[index].append(ends)
+            below = (yield request).astype(np.int64)
+            for column, points in zip(columns, request.points(), strict=True):
+                own, below = np.split(below, [len(points)])
+                column.edges, order = np.unique(np.r_[column.edges, points], return_index=True)
+                column.below = np.r_[column.below, own][order]

@@ -46,7 +46,7 @@ def find_cuts(below: Array, bins: int, min_count: int) -> Generator[Any, Any, li
         many = max(column.below[-1] / (INTERVALS_PER_BIN * bins), min_count)
         return np.flatnonzero(np.diff(column.below) > many)
 
-    yield from refine(columns, choose, parts=_PARTS, queries=GRIDS)
+    yield from refine(columns, choose, parts=_PARTS, grids=GRIDS)
     return [_cuts(column, bins, min_count) for column in columns]
 
 

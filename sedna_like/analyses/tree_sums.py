@@ -14,6 +14,7 @@ _ROWS_AT_ONCE, _ROWS_IN_CACHE = 2**15, 2**11
 _COUNT_BITS = 16
 """The low bits in which `_ROWS_AT_ONCE` rows are counted, below the sum of their Hessians."""
 
+Family = Literal["gaussian", "binomial", "multinomial"]
 Split = tuple[int, int, bool]
 """A node's input, the last of that input's bins that goes left, and whether gaps go left."""
 Level = list[Split | float]
@@ -23,11 +24,15 @@ Level = list[Split | float]
 class Plan(msgspec.Struct, frozen=True):
     """What a site needs to bin its rows and to round its gradients. It is sent once."""
 
-    family: Literal["gaussian", "binomial", "multinomial"]
-    cuts: list[list[float]]
-    """For each input, the values at which a new bin begins. One more bin, the last, is for gaps."""
+    family: Family
+    packed_cuts: list[bytes]
     unit: Annotated[float, msgspec.Meta(gt=0)]
     """Each row's gradient and Hessian is rounded to a multiple of this."""
+
+    @property
+    def cuts(self) -> list[Array]:
+        """For each input, the values at which a new bin begins. One more, the last, is for gaps."""
+        return [np.frombuffer(each, "<f4") for each in self.packed_cuts]
 
     @property
     def starts(self) -> Array:
@@ -79,7 +84,9 @@ class _GrowingTrees:
         self.by_input = np.empty(rows.x.shape[::-1], np.uint8)
         for bins, column, cuts in zip(self.by_input, rows.x.T, plan.cuts, strict=True):
             # NaN sorts after infinity, and so gets the last bin.
-            bins[:] = np.searchsorted(np.float32([*cuts, np.inf]), as_float32(column), "right")
+            bins[:] = np.searchsorted(
+                np.append(cuts, np.float32("inf")), as_float32(column), "right"
+            )
         self.by_row = np.ascontiguousarray(self.by_input.T)
         outputs = len(rows.schema.classes) if plan.family == "multinomial" else 1
         self.scores = np.zeros((outputs, len(self.y)))
@@ -97,7 +104,7 @@ class _GrowingTrees:
             bins = self.by_input[place].take(rows)
             is_left = bins <= last
             if gaps_go_left:
-                is_left |= bins == len(self.plan.cuts[place]) + 1
+                is_left |= bins == self.starts[place + 1] - self.starts[place] - 1
             children += [(output, rows.compress(is_left)), (output, rows.compress(~is_left))]
         self.open = children or self.roots
         if not children:

@@ -12,9 +12,9 @@ import numpy as np
 from sedna_like.analyses import groups, tree_bins
 from sedna_like.analyses.base import Analysis, Result, SiteRows, Sums
 from sedna_like.analyses.forest import LARGEST, Forest, as_float32
-from sedna_like.analyses.ranks import RanksRequest
+from sedna_like.analyses.ranks import RanksRequest, requests_for
 from sedna_like.analyses.tree_bins import SurveyRequest
-from sedna_like.analyses.tree_sums import HistogramRequest, Level, Plan, Split, histograms
+from sedna_like.analyses.tree_sums import Family, HistogramRequest, Level, Plan, Split, histograms
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.settings.checks import check_count
@@ -63,7 +63,8 @@ class BoostedTrees(Analysis):
             raise InputError(f"learning_rate is {self.learning_rate!r}. Give above 0, and up to 1.")
 
     def max_queries(self, schema: Schema) -> int:
-        return 2 + tree_bins.GRIDS + self.trees * self.depth
+        intervals = len(schema.inputs) * tree_bins.INTERVALS_PER_BIN * self._bins(schema)
+        return 2 + tree_bins.GRIDS * requests_for(intervals) + self.trees * self.depth
 
     def zeros(self, request: Any, schema: Schema) -> Sums:
         inputs, classes, bins = len(schema.inputs), len(schema.classes), self._bins(schema)
@@ -89,6 +90,8 @@ class BoostedTrees(Analysis):
     def steps(self, schema: Schema, min_count: int) -> Generator[Any, Any, Result]:
         import pandas as pd
 
+        if not schema.inputs:
+            raise InputError("The trees have no input. Give the table a column beside its label.")
         below, classes = (each.astype(np.int64) for each in (yield SurveyRequest()))
         rows, min_leaf = int(below[-1, -1]), max(self.min_leaf, min_count)
         if rows < 2 * min_leaf:
@@ -96,7 +99,7 @@ class BoostedTrees(Analysis):
                 f"A split needs {2 * min_leaf:,} rows, for two leaves of min_leaf or min_count, "
                 "but the sites together have fewer. Add data, or lower min_leaf."
             )
-        family = "gaussian" if classes.sum() < rows else "binomial"
+        family: Family = "gaussian" if classes.sum() < rows else "binomial"
         family = "multinomial" if len(classes) > 2 else family
         if family != "gaussian":
             if classes.max() == rows:
@@ -104,7 +107,8 @@ class BoostedTrees(Analysis):
             groups.check_enough(rows - classes.max(), "rows outside the largest class", min_count)
         cuts = yield from tree_bins.find_cuts(below[:-1], self._bins(schema), min_count)
         unit, widths = _precision(family, rows, below[-1])
-        grower = _Grower(self, Plan(family, cuts, unit), widths, min_leaf)  # type: ignore[arg-type]
+        plan = Plan(family, [np.array(each, "<f4").tobytes() for each in cuts], unit)
+        grower = _Grower(self, plan, widths, min_leaf)
         if family == "gaussian":
             root = (yield from grower.ask(1))[0, :, : len(cuts[0]) + 2].sum(axis=1)
             start = np.array([-root[0] * unit / rows])
@@ -126,9 +130,7 @@ class BoostedTrees(Analysis):
         return Forest.of(tensors).evaluate((rows.x, rows.y))
 
     def _bins(self, schema: Schema) -> int:
-        if not schema.inputs:
-            raise InputError("The trees have no input. Give the table a column beside its label.")
-        affordable = _USUAL_BINS * _USUAL_INPUTS // len(schema.inputs)
+        affordable = _USUAL_BINS * _USUAL_INPUTS // max(len(schema.inputs), 1)
         return self.bins or min(max(affordable, _USUAL_BINS), _MOST_BINS)
 
 
@@ -173,7 +175,7 @@ class _Grower:
         self, settings: BoostedTrees, plan: Plan, widths: list[Any], min_leaf: int
     ) -> None:
         self.settings, self.plan, self.widths, self.min_leaf = settings, plan, widths, min_leaf
-        self.starts = plan.starts
+        self.starts, self.cuts = plan.starts, plan.cuts
         self.input_of = np.repeat(np.arange(len(plan.cuts)), np.diff(self.starts))
         self.trees: list[_Tree] = []
         self.gains = np.zeros(len(plan.cuts))
@@ -198,7 +200,7 @@ class _Grower:
                 total = histogram[:, : self.starts[1]].sum(axis=1)
                 if best := self._best_split(histogram, total):
                     split, left = best
-                    tree.add([*self.plan.cuts[split[0]], LARGEST][split[1]], split)
+                    tree.add(float(np.append(self.cuts[split[0]], LARGEST)[split[1]]), split)
                     parents.append((tree, histogram, left, total - left))
                 level.append(best[0] if best else self._leaf(tree, total))
             self.levels.append(level)

@@ -11,7 +11,7 @@ import safetensors
 
 from sedna_like.backend.export import import_tensorflow_formats
 from sedna_like.backend.runtimes import OnnxModel
-from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES, format_named_by, unzip
+from sedna_like.catalog.model_files import FOLDER_FORMATS, SUFFIXES, unzip
 from sedna_like.catalog.references import StoredModel, open_model
 from sedna_like.catalog.versions import ModelVersion
 from sedna_like.data import Schema

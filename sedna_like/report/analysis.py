@@ -97,7 +97,7 @@ def _survival_curves(record: AnalysisRecord, _: dict[str, Any]) -> Iterator[Elem
     curves = {"All rows": frame}
     if by is not None:
         parts = frame.groupby(level=0, sort=False)
-        curves = {f"{by}={name}": each.droplevel(0) for name, each in parts if name != "all"}
+        curves = {f"{by}={name}": each.droplevel(0) for name, each in parts if str(name) != "all"}
     notes = [legend(curves, charts.JOB_COLOURS)] if by is not None else []
     if len(curves) > len(charts.JOB_COLOURS):
         notes.append(_note(f"The first {len(charts.JOB_COLOURS)} of {len(curves)} groups"))

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from sedna_like.analyses import BoostedTrees
+from sedna_like.analyses.base import encode_request
 from sedna_like.analyses.forest import Forest
 from sedna_like.analyses.ranks import count_below
 from sedna_like.analyses.tree_bins import EDGES, find_cuts
@@ -86,6 +87,17 @@ def test_gaps_alone_can_decide_a_split():
     frame = patients().assign(age=lambda f: np.where(f.binomial, np.nan, 1.0))
     result = run(BoostedTrees(trees=1, learning_rate=1), sites_of(frame, "binomial", ["age"]))
     assert Forest.of(result.tensors).predict([[np.nan], [1], [1e300]]).round().tolist() == [1, 0, 0]
+
+
+def test_a_wide_table_fits_the_size_of_a_request():
+    columns = np.random.default_rng(0).lognormal(size=(300, 2000)).astype(np.float32)
+    steps = find_cuts(np.array([count_below(each, EDGES) for each in columns]), 64, 3)
+    total = None
+    with pytest.raises(StopIteration) as end:
+        while True:
+            assert len(encode_request(request := steps.send(total))) < 2**20
+            total = request.sums(columns)
+    assert set(map(len, end.value.value)) == {63}
 
 
 def bins_of(column):
