@@ -10,14 +10,17 @@ import pandas as pd
 import pytest
 
 from sedna_like import Aggregator, Checkpoints, simulate
+from sedna_like.analyses import BoostedTrees
 from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.federated.status import read_status
 from sedna_like.storage.analysis_record import StoredTable, stored_table
+from tests.analyses.driver import run
 from tests.support.analyses import MEANS, SITES, Ladder, Mean, table
 from tests.support.jobs import Adder, RelayedJob, finish
 from tests.support.processes import ROOT
+from tests.support.relay import UP, Relay
 from tests.support.tls import Folders
-from tests.support.waiting import free_address, wait_until
+from tests.support.waiting import free_address, is_listening, wait_until
 
 LADDER = Ladder()
 LABELLED = {name: (frame, frame["age"].rename("outcome")) for name, frame in SITES.items()}
@@ -215,6 +218,37 @@ def test_a_table_is_stored_with_its_types_gaps_and_index():
     content = msgspec.json.encode(stored_table(frame))
     restored = msgspec.json.decode(content, type=StoredTable).frame()
     pd.testing.assert_frame_equal(restored, frame, check_exact=True)
+
+
+@pytest.mark.slow
+def test_trees_are_the_same_bytes_over_a_link_that_breaks_and_corrupts(job):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(900, 6)), columns=list("uvwxyz"))
+    labels = (frame["u"] * frame["v"] + random.normal(size=900) > 0).astype(int)
+    parts = {name: (frame[at::3], labels[at::3]) for at, name in enumerate("abc")}
+    trees = BoostedTrees(trees=12, depth=4)
+    with Relay(job.address, cut_every=300_000) as link:
+        link.corrupt(UP, after=150_000)
+        last = finish(
+            centre(job, trees),
+            site(job, "a", trees, parts["a"], aggregator=link.address),
+            *(site(job, name, trees, parts[name]) for name in "bc"),
+        )
+    assert link.cuts >= 1 and link.corruptions == 1
+    calm = run(trees, list(parts.values())).tensors
+    assert [each.tobytes() for each in last.weights] == [each.tobytes() for each in calm.values()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [200_000, 300_000], ids=["in one message", "in chunks"])
+def test_a_slow_answer_outlasts_the_keep_alive(job, monkeypatch, width):
+    monkeypatch.setattr("sedna_like.transport.endpoints.KEEPALIVE_SECONDS", 1.0)
+    ladder = Ladder(1, width)
+    with Relay(job.address, bytes_per_second=300_000) as link:
+        running = centre(job, ladder, workers=1)
+        wait_until(lambda: is_listening(job.address))
+        finish(running, site(job, "a", ladder, aggregator=link.address, disclose=["statistics"]))
+    assert link.connections == 1
 
 
 @pytest.mark.slow
