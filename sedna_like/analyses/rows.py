@@ -117,4 +117,9 @@ def _labels(analysis: Analysis, table: DataSource, schema: Schema) -> Array:
         )
     if not np.isfinite(y).all():
         raise SetupError("A label is empty or infinite. Fill it in, or leave out its row.")
+    if schema.classes and not texts and not np.isin(y, np.arange(len(schema.classes))).all():
+        raise SetupError(
+            "A label is not the number of one of the job's classes. Count "
+            f"{listed(schema.classes)} from 0, or write their names."
+        )
     return y

@@ -21,6 +21,7 @@ from sedna_like.federated.logic.rounds import (
     format_reasons,
 )
 from sedna_like.federated.logic.state import JobState
+from sedna_like.federated.masking.keys import UNSIGNED_WARNING
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings, for_training
@@ -115,7 +116,8 @@ def simulate(
     disclosing = _disclosing(workers, shared, baselines) if is_masked else frozenset()
     if aggregator.analysis and sum(worker.trains for worker in workers) < SMALLEST_GROUP:
         shared = _with_disclosed_statistics(shared)
-    with quiet_workers():
+    # An analysis turns masks on by itself, and a simulation has no certificates to sign them.
+    with quiet_workers(*[UNSIGNED_WARNING] * bool(aggregator.analysis)):
         groups = [
             WorkerGroup(
                 aggregator.job, backend, *state, shared, disclosing, workers[first::processes]

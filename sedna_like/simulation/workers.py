@@ -198,12 +198,13 @@ async def _take_part(settings: WorkerSettings, worker: LocalTrainer, executor: E
 
 
 @contextmanager
-def quiet_workers() -> Iterator[None]:
+def quiet_workers(*unwanted: str) -> Iterator[None]:
     """Filter the simulated workers' logs during a `with` block.
 
-    Messages below the level WARNING are dropped, and each distinct warning is logged only once.
+    Messages below the level WARNING are dropped, and each distinct warning is logged only once,
+    unless it is `unwanted`.
     """
-    seen: set[str] = set()
+    seen = set(unwanted)
 
     def is_news(record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING or record.getMessage() in seen:

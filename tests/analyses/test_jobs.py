@@ -11,6 +11,7 @@ import pytest
 
 from sedna_like import Aggregator, Checkpoints, simulate
 from sedna_like.analyses import BoostedTrees
+from sedna_like.data import Schema
 from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.federated.status import read_status
 from sedna_like.storage.analysis_record import StoredTable, stored_table
@@ -208,6 +209,11 @@ def test_a_faulty_analysis_is_named_and_stores_nothing(simulated, tmp_path, faul
 def test_a_setting_of_training_is_refused_by_name(setting):
     with pytest.raises(InputError, match=f"takes no {min(setting)}"):
         Aggregator(job="job", analysis="describe", workers=3, **setting)
+
+
+def test_a_scaling_is_refused_since_a_model_would_not_have_it(simulated):
+    with pytest.raises(InputError, match="schema has a scaling"):
+        simulated(LADDER, SITES, schema=Schema(columns=("age",), mean=(1.0,), deviation=(2.0,)))
 
 
 def test_a_table_is_stored_with_its_types_gaps_and_index():

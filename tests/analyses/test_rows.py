@@ -70,3 +70,9 @@ def test_gaps_are_refused_where_they_cannot_be_used(file):
 def test_data_that_is_no_labelled_table_is_refused(data, message):
     with pytest.raises(SetupError, match=message):
         site_rows(Strict(), data, SCHEMA)
+
+
+def test_labels_that_are_numbers_must_be_those_of_the_classes():
+    data = pd.DataFrame({"arm": ["a", "b"], "dose": [1.0, 2.0]}), [1, 2]
+    with pytest.raises(SetupError, match="Count 'no', 'yes' from 0"):
+        site_rows(Strict(), data, replace(SCHEMA, classes=("no", "yes")))

@@ -91,7 +91,7 @@ class Allowance:
     def _refusal(self, problem: str) -> SetupError:
         return SetupError(
             f"{problem} If this site agrees to a new run, it deletes the analysis's folder from "
-            "its state folder, and starts its worker again.",
+            "its state folder, and the aggregator and this worker are started again.",
             private=f"That is {self._folder}.",
         )
 

@@ -63,6 +63,11 @@ class AnalysisRound(Bootstrap):
     def __init__(
         self, admission: Admission, analysis: Analysis, settings: AggregatorSettings, now: float
     ) -> None:
+        if admission.declared.mean:
+            raise InputError(
+                "An analysis takes columns in their own units, but schema has a scaling. Give a "
+                "schema without one."
+            )
         super().__init__(admission, None, settings, now)
         self.asks_for_weights = False
         self.schema: Schema | None = None

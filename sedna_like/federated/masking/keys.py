@@ -27,6 +27,10 @@ from sedna_like.transport.v1 import federation_pb2 as pb
 logger = logging.getLogger(__name__)
 
 KEY_BYTES = 32
+UNSIGNED_WARNING = (
+    "Without certificates, the keys of the masks are not signed. They hide an update from an "
+    "aggregator that follows the protocol, but not from one that cheats."
+)
 
 _PROTOCOL = "sedna-like secure aggregation 1"
 _UNREADABLE = (
@@ -90,10 +94,7 @@ class Membership:
         self._settings = settings
         self._own = Credentials(settings.tls_dir, serving=False) if settings.tls_dir else None
         if self._own is None:
-            logger.warning(
-                "Without certificates, the keys of the masks are not signed. They hide an update "
-                "from an aggregator that follows the protocol, but not from one that cheats."
-            )
+            logger.warning(UNSIGNED_WARNING)
         elif not _is_only_a_client(self._own.certificate):
             raise SetupError(
                 f"{self._own.folder / 'tls.crt'} could also be a server's, so the other sites "
