@@ -5,7 +5,7 @@ import math
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 import numpy as np
@@ -45,6 +45,7 @@ _SLICE_BYTES = 2**17
 _Infinity = Literal["Infinity", "-Infinity"]
 _FLOATS = msgspec.json.Decoder(list[float | bool | _Infinity | Literal["NaN"] | None])
 _WHOLE_NUMBERS = msgspec.json.Decoder(list[int | float | bool | None])
+_DATA_KEY = re.compile(rb'"data"\s*:\s*\[')
 _NOT_NESTING = bytes(set(range(256)) - set(b"[],"))
 _NOT_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)', re.DOTALL)
 """Finds the words that some clients write for numbers, which JSON lacks, and skips any string."""
@@ -118,7 +119,7 @@ def read_json(json: memoryview) -> Request:
     """Parse the JSON part of an HTTP inference request."""
     try:
         try:
-            request = _REQUEST.decode(json)
+            request = _with_first_data_unread(json) or _REQUEST.decode(json)
         except msgspec.ValidationError:
             raise
         except msgspec.DecodeError:
@@ -211,8 +212,8 @@ def _json_data(values: Array) -> msgspec.Raw:
 
 def _top_classes(output: Array, count: int, classes: Sequence[str]) -> Array:
     """Return each row's highest scores as "SCORE:INDEX:NAME", as in Triton's classification."""
-    if output.dtype.kind == "U":
-        raise InputError("The model answers with text, not scores. Leave out `classification`.")
+    if output.dtype.kind == "U" or output.dtype.names or not output.size:
+        raise InputError("The model does not answer with scores. Leave out `classification`.")
     scores = output.reshape(len(output), -1)
     count, longest = min(count, scores.shape[1]), max(map(len, classes), default=0)
     _check_size(16 * scores.size + len(scores) * count * (2 * _TEXT_CELL_BYTES + 4 * longest))
@@ -251,6 +252,26 @@ def _tensor(given: _Input, binary: memoryview | None, schema: Schema) -> Array:
     if len(values) != count:
         raise ValueError(f"it has {len(values)} values, but its shape has {count}")
     return values if values.ndim > 1 else values.reshape(given.shape)
+
+
+def _with_first_data_unread(json: memoryview) -> Request | None:
+    """Parse a request around its first tensor's long, flat array of numbers, or else return None.
+
+    Merely passing over that array would take the parser a third of the time that decoding it takes.
+    The array is checked when it is decoded.
+    """
+    if len(json) <= _SLICE_BYTES or not (key := _DATA_KEY.search(json[:4096])):
+        return None
+    body = cast(bytes, json.obj)  # The JSON is its start, and a view cannot be searched quickly.
+    start, end = key.end(), body.find(b"]", key.end(), len(json))
+    # These begin a nested array, an object, a string, NaN and Infinity.
+    if end < _SLICE_BYTES or any(body.find(mark, start, end) >= 0 for mark in b'[{"NI'):
+        return None
+    request = _REQUEST.decode(b"%b null %b" % (json[: start - 1], json[end + 1 :]))
+    if bytes(request.inputs[0].data) != b"null":  # The array belongs to something else.
+        return None
+    request.inputs[0].data = msgspec.Raw(json[start - 1 : end + 1])
+    return request
 
 
 def _in_strict_json(json: memoryview) -> bytearray:

@@ -215,6 +215,16 @@ def test_gaps_and_infinities_survive_json(serve):
     assert server.output(tensor([2**53 + 1], datatype="INT64"), path=f"{path}/infer") == [2**53 + 1]
 
 
+def test_a_long_array_is_read_and_checked_wherever_it_stands(serve):
+    server, data = Server(serve, Echo()), (np.arange(50_000) / 2).tolist()
+    for other in ({}, {"parameters": {"data": [0] * len(data)}}, {"id": '"data": ['}):
+        reply = server.send(INFER, other | {"inputs": [tensor(data)]})[1]
+        assert reply["outputs"][0]["data"] == data
+    body = json.dumps({"inputs": [tensor(data)]}).encode()
+    for old, new in ((b"24000.5", b"24.0.5"), (b"24000.5,", b""), (b"]}]", b"]0}]")):
+        assert server.send(INFER, body.replace(old, new))[0] == 400
+
+
 def test_a_gap_matters_only_in_a_column_that_the_model_uses(serve):
     server = Server(serve, echo(columns=("age",)))
     unused = [tensor([None], kind, kind) for kind in ("FP64", "INT64", "BOOL", "BYTES")]
