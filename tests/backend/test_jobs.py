@@ -70,9 +70,8 @@ def test_a_frozen_base_is_downloaded_once(job):
                 float(x.split()[1]) for x in lines if x.startswith("sedna_like_sent_bytes_t")
             )
 
-    aggregator = job.aggregator(
-        workers=1, rounds=3, metrics_listen=address, initial_model=Head().weights
-    )
+    other = [tensor + 1 for tensor in Head().weights]  # The worker would not download its own.
+    aggregator = job.aggregator(workers=1, rounds=3, metrics_listen=address, initial_model=other)
     finish(aggregator, job.worker("a", Head))
     assert sent[0] >= 400_000
     assert np.diff(sent).tolist() == [20_000, 20_000]

@@ -42,7 +42,7 @@ def test_a_masked_job_trains(namespace):
     namespace.wait_for(phase="Succeeded", round=3)
     assert Checkpoints(namespace.store, "job").load().weights[0] == pytest.approx([3, 3])
     manifest = max((namespace.store / "job/rounds").iterdir())
-    assert json.loads(manifest.read_text())["format_version"] == 3
+    assert json.loads(manifest.read_text())["format_version"] == 4
 
 
 def test_an_edit_replaces_what_it_concerns_and_keeps_the_keys(namespace):
