@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from dataclasses import dataclass
 
 import msgspec
@@ -102,6 +103,19 @@ def test_a_stored_job_resumes_only_as_what_it_is(job):
     for other in (centre(job, Ladder(rungs=2), listen=free_address()), job.aggregator(workers=3)):
         with pytest.raises(InputError, match=r"holds the analysis Ladder\(rungs=3"):
             other.result()
+
+
+def test_a_result_whose_evaluation_was_lost_is_evaluated_and_not_computed_again(job, tmp_path):
+    def run_job(**settings):
+        sites = [site(job, n, Mean(), LABELLED[n], LABELLED[n], **settings) for n in "abc"]
+        return finish(centre(job, Mean()), *sites)
+
+    first, log = run_job(), tmp_path / "audit.jsonl"
+    shutil.rmtree(job.store / "job" / "evaluations")
+    second = run_job(audit_log=log)
+    assert (second.closed_at, second.eval_metrics) == (first.closed_at, first.eval_metrics)
+    assert "rmse" in second.eval_metrics
+    assert '"query"' not in log.read_text()
 
 
 def test_workers_that_cannot_take_part_are_refused_and_the_job_waits_for_others(job):
