@@ -95,3 +95,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv .tools/flower
 	.tools/flower/bin/pip install --quiet flwr==1.42.0
 	touch $@
+
+# Only the full wheel has XGBoost's federated mode, and it cannot stand beside xgboost-cpu.
+.tools/xgboost/installed: .tools/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) xgboost==3.2.0
+	touch $@
