@@ -50,12 +50,13 @@ def compare_trees() -> Iterator[list[str]]:
         scores = []
         for train, test in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(x, y):
             sites = [(x.iloc[rows], y[rows]) for rows in np.array_split(train, SITES)]
-            ours = Forest.of(run(trees, sites, min_count=3).tensors).predict(x.iloc[test])
+            results = run(trees, sites, min_count=3), run(BoostedTrees(min_leaf=1), sites)
+            ours = [Forest.of(each.tensors).predict(x.iloc[test]) for each in results]
             model = XGBClassifier(n_jobs=1, **same).fit(x.iloc[train], y[train])
             theirs = model.predict_proba(x.iloc[test])[:, 1]
-            scores.append([roc_auc_score(y[test], each) for each in (ours, theirs)])
-        ours, theirs = np.mean(scores, axis=0)
-        yield [name, f"{len(y):,}", f"{ours:.4f}", f"{theirs:.4f}", f"{ours - theirs:+.4f}"]
+            scores.append([roc_auc_score(y[test], each) for each in (theirs, *ours)])
+        theirs, *ours = np.mean(scores, axis=0)
+        yield [name, f"{len(y):,}", f"{theirs:.4f}", *(f"{each - theirs:+.4f}" for each in ours)]
 
 
 def score_cox(folder: Path) -> Iterator[list[str]]:
@@ -77,5 +78,5 @@ def score_cox(folder: Path) -> Iterator[list[str]]:
 if __name__ == "__main__":
     if sys.argv[1:]:
         print_table(("Ridge", "All test pairs", "Within sites"), list(score_cox(Path(sys.argv[1]))))
-    header = f"Mean AUC of {FOLDS} folds", "Rows", "sedna_like", "XGBoost", "Difference"
+    header = f"Mean AUC of {FOLDS} folds", "Rows", "XGBoost", "Ours, by default", "With min_leaf=1"
     print_table(header, list(compare_trees()))

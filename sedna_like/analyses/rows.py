@@ -48,14 +48,18 @@ def table_of(analysis: Analysis, data: Any) -> DataSource:
     table = as_table(source) if isinstance(source, DataSource) else None
     if isinstance(source, DataSource) and source.text:
         raise SetupError(f"An analysis takes no free text. Leave out {listed(source.text)}.")
-    if table is None or not table.columns or np.ndim(table.x) != 2:
+    # A survival curve needs only its label.
+    is_unnamed = table is None or not (
+        table.columns or (analysis.labels and np.shape(table.x)[1:] == (0,))
+    )
+    if table is None or is_unnamed or np.ndim(table.x) != 2:
         raise SetupError(
             f"The analysis {name_of(analysis)} needs a table with named columns. Give a file such "
             "as a CSV, a DataFrame with its labels as (frame, y), or DataSource(x, y, columns=...)."
         )
     if not table.unrounded:
         return table
-    x = _unrounded(table.x, table.columns, table.unrounded)
+    x = _unrounded(table.x, table.columns or (), table.unrounded)
     y = _unrounded(table.y, table.label_columns, table.unrounded)
     return replace(table, x=x, y=y, unrounded={})
 

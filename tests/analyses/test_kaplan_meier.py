@@ -74,3 +74,9 @@ def test_times_on_a_decimal_grid_stay_on_it():
 def test_bad_input_is_named(step, changes, message):
     with pytest.raises(InputError, match=message):
         run(KaplanMeier(step=step), sites_of(patients().assign(**changes), LABEL))
+
+
+def test_a_curve_needs_no_column_beside_its_label():
+    frame = patients()
+    table = run(KaplanMeier(), sites_of(frame, LABEL, [])).table
+    assert table.events.sum() == frame.event.sum()
