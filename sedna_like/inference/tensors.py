@@ -267,7 +267,7 @@ def _with_first_data_unread(json: memoryview) -> Request | None:
     # These begin a nested array, an object, a string, NaN and Infinity.
     if end < _SLICE_BYTES or any(body.find(mark, start, end) >= 0 for mark in b'[{"NI'):
         return None
-    request = _REQUEST.decode(b"%b null %b" % (json[: start - 1], json[end + 1 :]))
+    request = _REQUEST.decode(b" null ".join((json[: start - 1], json[end + 1 :])))
     if bytes(request.inputs[0].data) != b"null":  # The array belongs to something else.
         return None
     request.inputs[0].data = msgspec.Raw(json[start - 1 : end + 1])

@@ -6,7 +6,7 @@ import pytest
 from sedna_like.cli.app import run
 from sedna_like.data import Schema
 from sedna_like.inference import InferenceClient, JointInference, LiveModel
-from sedna_like.inference.server import Devices
+from sedna_like.inference.grpc_service import Devices
 from sedna_like.models import ModelStore, export
 from sedna_like.transport.certificate_folder import CertificateFolder
 from sedna_like.transport.v1 import inference_pb2 as pb
@@ -132,7 +132,7 @@ def test_after_a_rollback_a_later_version_must_still_be_finite(publish, follow, 
 
 
 def test_the_list_is_bounded_and_holds_only_plain_text(monkeypatch):
-    monkeypatch.setattr("sedna_like.inference.server.MAX_DEVICES", 2)
+    monkeypatch.setattr("sedna_like.inference.grpc_service.MAX_DEVICES", 2)
     devices = Devices()
     for name in ("a", "b", "a", "c\x1b" + "c" * 1000):
         devices.note(pb.Device(name=name), None)

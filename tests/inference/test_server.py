@@ -155,7 +155,7 @@ def test_an_upload_holds_only_what_has_arrived_and_yields_to_a_smaller_one(serve
 
 
 def test_the_call_that_has_been_idle_for_longest_makes_way(serve, opened, monkeypatch):
-    monkeypatch.setattr("sedna_like.inference.server.FEWEST_CALLS", 2)
+    monkeypatch.setattr("sedna_like.inference.grpc_service.FEWEST_CALLS", 2)
     address = serve(Constant(1), max_queue=1)
     channel = opened(grpc.insecure_channel(address))
     (older, end_older), (newer, end) = upload(channel, 1, 0), upload(channel, 1, 0)
