@@ -3,6 +3,7 @@
 python -m sedna_like.site.child FOLDER [JOB]
 """
 
+import gc
 import logging
 import os
 import subprocess
@@ -85,6 +86,8 @@ def _run_worker(
 ) -> None:
     from sedna_like.federated.worker import EdgeWorker
 
+    gc.freeze()
+    gc.enable()
     if analysis:
         # An analysis needs every site, but of one that gives a model, some may only evaluate.
         needs_all = not analysis.is_model and plan.terms.settings.workers == len(plan.job.sites)
@@ -116,6 +119,7 @@ def main(folder: str, job: str = "") -> int:
     logging.basicConfig(format=TEXT_FORMAT)
     if not job:
         return print_columns(SiteFolder(folder))
+    gc.disable()  # Until the worker is imported: collecting would only slow its start.
     subprocess.Popen([sys.executable, "-ISc", _WATCHDOG])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     status = work(SiteFolder(folder), job)

@@ -10,7 +10,7 @@ from sedna_like import Checkpoints
 from sedna_like.hub import show_job, stop_job
 from sedna_like.privacy.ledger import read_ledger
 from sedna_like.site.folder import is_locked
-from tests.support.chaos_hub import STUDIES, Federation, code_of
+from tests.support.chaos_hub import STUDIES, ProcessFederation, code_of
 
 pytestmark = pytest.mark.slow
 
@@ -63,7 +63,7 @@ def test_three_studies_end_with_the_bytes_of_a_calm_run_after_the_hub_and_a_site
     def rounds():
         return sorted(map(federation.last_round, studies))
 
-    with Federation(tmp_path) as federation:
+    with ProcessFederation(tmp_path) as federation:
         begin("")
         federation.wait_until(lambda: rounds() == [-1, 2, 2], "two studies at once, and one queued")
         federation.hub.kill()
@@ -83,7 +83,7 @@ def test_three_studies_end_with_the_bytes_of_a_calm_run_after_the_hub_and_a_site
 
 
 def test_analyses_equal_those_of_the_pooled_rows_without_the_ignored_column(tmp_path):
-    with Federation(tmp_path, data='valid_data = "heart.csv"\nlabel = "ill"') as federation:
+    with ProcessFederation(tmp_path, data='valid_data = "heart.csv"\nlabel = "ill"') as federation:
         federation.submit("means", analysis="describe", label=[])
         federation.submit("line", analysis="regression", param={"family": "gaussian"})
         for job in ("means", "line"):
@@ -117,7 +117,7 @@ def test_the_terms_let_an_honest_hub_use_each_feature(tmp_path):
             "strategy_param": {"clip_norm": 2},
         },
     }
-    with Federation(tmp_path, data='valid_data = "heart.csv"') as federation:
+    with ProcessFederation(tmp_path, data='valid_data = "heart.csv"') as federation:
         for job, keys in studies.items():
             federation.submit(job, GATED, **{"rounds": 2} | keys)
             federation.approve(job)
@@ -130,7 +130,7 @@ def test_a_job_fine_tunes_a_base_that_the_site_has_installed(tmp_path):
     base = write_base(tmp_path / "bert", "bert")
     code = f"from sedna_like import text\nclass Model(text.TextClassifier): pretrained = '{base}'"
     notes = '[data.notes]\ntrain_data = "notes.csv"\ntext = "note"\nignore = "id"'
-    federation = Federation(tmp_path, names=["north"], data=notes)
+    federation = ProcessFederation(tmp_path, names=["north"], data=notes)
     site = federation.sites["north"]
     rows = (f"{i},a private note {i},{['no', 'yes'][i % 2]}\n" for i in range(20))
     (site.path / "notes.csv").write_text("id,note,ill\n" + "".join(rows))
@@ -143,7 +143,7 @@ def test_a_job_fine_tunes_a_base_that_the_site_has_installed(tmp_path):
 
 
 def test_a_stopped_job_loses_its_worker_and_its_approval(tmp_path):
-    with Federation(tmp_path, names=["north"]) as federation:
+    with ProcessFederation(tmp_path, names=["north"]) as federation:
         site = federation.sites["north"]
         federation.submit("risk", code_of("Noisy"), rounds=10**6, keep_last=1, param={"pause": 0.2})
         site.accept("risk")
@@ -156,7 +156,9 @@ def test_a_stopped_job_loses_its_worker_and_its_approval(tmp_path):
 
 def test_jobs_on_one_budget_take_turns_and_spend_only_their_shares(tmp_path):
     shares = {"first": 1, "second": 3}
-    with Federation(tmp_path, names=["north"], data="epsilon = 8\ndelta = 1e-5") as federation:
+    with ProcessFederation(
+        tmp_path, names=["north"], data="epsilon = 8\ndelta = 1e-5"
+    ) as federation:
         site = federation.sites["north"]
         for job, share in shares.items():
             federation.submit(job, TORCH, rounds=2, epsilon=share, param={"batch_size": 10})

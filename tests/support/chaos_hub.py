@@ -26,7 +26,7 @@ STUDIES = {
 }
 
 
-class Federation:
+class ProcessFederation:
     """Every study needs every site for its quorum, so the same sites count in every round.
 
     `top` and `data` are further lines for each site.toml, and for its data set.
@@ -131,7 +131,7 @@ def code_of(estimator):
     return f"from {chaos.SITE} import {estimator} as Model\n"
 
 
-class HubCluster(Federation):
+class HubCluster(ProcessFederation):
     """Two endless studies at once, with the methods of `chaos.Cluster` that a chaos run calls."""
 
     def __init__(self, folder, store, estimator, *, seed=0, minio=None):
