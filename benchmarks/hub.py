@@ -1,4 +1,4 @@
-"""What a standing federation costs: a job's start, a waiting site, and a full hub's restart.
+"""What a federation costs: a job's start, a waiting site, and a full hub's restart and pages.
 
     PYTHONPATH=. python benchmarks/hub.py [FINISHED_JOBS RUNNING_JOBS STARTS]
 
@@ -19,6 +19,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+import urllib3
 
 from sedna_like.cli.output import print_table
 from sedna_like.errors import UnavailableError
@@ -30,10 +31,11 @@ from tests.support.hubs import SITES, Federation
 from tests.support.jobs import Adder
 from tests.support.processes import COMMAND, ROOT, Process
 from tests.support.sites import LINE, write_site
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_address, wait_until
 
 Figure = tuple[str, float, str, float | None]
 """What was measured, its value, its unit, and its target."""
+CONSOLE = free_address()
 
 
 class Slow(Adder):
@@ -49,8 +51,8 @@ def start(stack: ExitStack, *arguments: object) -> Process:
 
 
 def start_hub(stack: ExitStack, net: Federation) -> Process:
-    tls_dir = net.folder / "certs/aggregator"
-    return start(stack, "hub", "--store", net.store, "--listen", net.address, "--tls-dir", tls_dir)
+    flags = "--store", net.store, "--tls-dir", net.folder / "certs/aggregator"
+    return start(stack, "hub", *flags, "--listen", net.address, "--http", CONSOLE)
 
 
 def view_of(net: Federation) -> HubView | None:
@@ -72,6 +74,32 @@ def median_milliseconds(call: Callable[[], object]) -> float:
         call()
         times.append(time.perf_counter() - began)
     return 1000 * statistics.median(times)
+
+
+def pages(running: int) -> list[Figure]:
+    """Time the console's pages, while it is drawing the curves of every running job."""
+
+    def get(path: str) -> bytes:
+        response = urllib3.request("GET", f"http://{CONSOLE}{path}", retries=False)
+        assert response.status == 200, response.data
+        return response.data
+
+    def milliseconds(path: str) -> float:
+        began = time.perf_counter()
+        get(path)
+        return 1000 * (time.perf_counter() - began)
+
+    began = time.perf_counter()
+    times = [milliseconds(f"/jobs/running-{number}") for number in range(running)]
+    wait_until(lambda: b"Chart:" in get("/jobs/running-0"))
+    drawn = time.perf_counter() - began
+    overviews = [milliseconds("/") for _ in range(21)]
+    times += map(milliseconds, ("/?ended=20", "/?search=done-9", "/jobs/running-0/report"))
+    return [
+        ("The console's overview, median", statistics.median(overviews), "ms", 200),
+        ("The console's slowest answer, of any page", max(times + overviews), "ms", 200),
+        ("The first curves, with the start of the process that draws", drawn, "s", None),
+    ]
 
 
 def real_sites(net: Federation, starts: int) -> list[Figure]:
@@ -149,6 +177,7 @@ def full_hub(stack: ExitStack, net: Federation, hub: Process, running: int) -> l
         ),
         ("Restart until every running job has a new round", time.perf_counter() - began, "s", None),
         ("list_jobs, with a new TLS connection", median_milliseconds(net.list), "ms", 200),
+        *pages(running),
         ("The hub's peak memory", megabytes(hub, "VmHWM"), "MB", None),
     ]
 

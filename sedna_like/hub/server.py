@@ -5,7 +5,7 @@ import hashlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Executor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn, get_args
 
@@ -27,6 +27,7 @@ from sedna_like.hub.job import Job, ModelFile
 from sedna_like.hub.metrics import HubMetrics
 from sedna_like.hub.store import SiteOffer
 from sedna_like.hub.view import DataSet, Decision
+from sedna_like.loading import import_extra
 from sedna_like.monitoring import serving_metrics, show_progress
 from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_name, with_absolute_paths
@@ -102,21 +103,29 @@ async def serving(settings: HubSettings, caller: Executor) -> AsyncIterator[tupl
         if name.startswith("sedna_like.") and not name.startswith("sedna_like.hub"):
             logging.getLogger(name).addFilter(_name_the_job)
     board = Board(settings, scope.rpartition(" ")[2], caller)
+    service, console = _HubService(board, listener, scope), None
+    if settings.http is not None:
+        import_extra("sedna_like.hub.console.pages", "http")
+        from sedna_like.hub.console.pages import Console
+
+        console = Console(board, settings.http, service.check_admin)
     registry = CollectorRegistry()
     registry.register(HubMetrics(board))
     allow_connections(2 * MAX_WORKERS)
     # The port comes first, so that a second hub that is started by mistake touches no job.
     server, address = listener.open()
-    try:
-        with serving_metrics(registry, settings.metrics_listen, listener.certificate_expires_at):
-            await board.load()
-            await _HubService(board, listener, scope).add_to(server)
-            await server.start()
-            logger.info("The hub is listening on %s, with %d jobs.", address, len(board.jobs))
-            yield address, board
-    finally:
-        await server.stop(None)
-        await board.close()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(board.close)
+        stack.push_async_callback(server.stop, None)
+        expiry = listener.certificate_expires_at
+        stack.enter_context(serving_metrics(registry, settings.metrics_listen, expiry))
+        await board.load()
+        await service.add_to(server)
+        await server.start()
+        if console:
+            await stack.enter_async_context(console.serving())
+        logger.info("The hub is listening on %s, with %d jobs.", address, len(board.jobs))
+        yield address, board
 
 
 def _name_the_job(record: logging.LogRecord) -> bool:
@@ -159,10 +168,16 @@ class _HubService:
         workers = federation_handlers(self._serve_worker, _refusing(self._status))
         await add_services(server, {"Hub": handlers, "Federation": workers})
 
+    def check_admin(self, certificate: x509.Certificate) -> None:
+        """Raise `InputError` unless the certificate is that of one of this hub's admins."""
+        self._name_in(certificate, is_admin=True)
+
     def _caller(self, call: Call, *, is_admin: bool) -> str | None:
         """Return the name in the caller's certificate, which must be of that kind, if any."""
-        if (certificate := self._listener.certificate_of(call)) is None:
-            return None
+        certificate = self._listener.certificate_of(call)
+        return self._name_in(certificate, is_admin=is_admin) if certificate else None
+
+    def _name_in(self, certificate: x509.Certificate, *, is_admin: bool) -> str:
         name, scopes = printable(name_of(certificate), 80), jobs_of(certificate)
         if self._listener.is_revoked(certificate):
             raise _DeniedError(f"The certificate of '{name}' has been revoked. Ask for a new one.")

@@ -17,7 +17,7 @@ MAX_UNWRAPPED_LENGTH = 24
 MAX_LISTED_SPANS = 12
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_STYLE = """
+STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: white;
   max-width: 1200px; margin: 24px auto; padding: 0 20px; overflow-wrap: break-word }
 h1 { font-size: 24px; margin: 0 0 12px }
@@ -152,7 +152,7 @@ def omitted(count: int, things: str) -> Element:
 
 def document(title: str, body: Sequence[Element]) -> str:
     style = element("style")
-    style.text = _STYLE
+    style.text = STYLE
     head = element(
         "head",
         element("meta", charset="utf-8"),

@@ -63,9 +63,13 @@ def write_report(store: str | Path, jobs: str | Sequence[str], *, output: str | 
 
 
 def render(jobs: Jobs) -> str:
-    """Return the page: each job's model card, and then how the training went."""
-    metrics = metrics_of(jobs)
-    shown = sorted(metrics[:MAX_METRICS])
+    """Return the report as a page that needs no other file."""
+    return document(*contents(jobs))
+
+
+def contents(jobs: Jobs) -> tuple[str, list[Element]]:
+    """Return the report's title and body: each job's model card, and how the training went."""
+    shown = sorted(metrics_of(jobs)[:MAX_METRICS])
     titles = [f"{'Analysis' if j.chosen._analysis else 'Model card'}: {j.label}" for j in jobs]
     if len(jobs) == 1:
         title, cards = titles[0], [card(jobs[0])]
@@ -73,9 +77,9 @@ def render(jobs: Jobs) -> str:
         title = f"Report on {', '.join(job.label for job in jobs)}"
         cards = [_comparison(jobs), *map(card, jobs, titles)]
     if all(job.chosen._analysis for job in jobs):  # An analysis has no rounds to show.
-        return document(title, cards)
+        return title, cards
     sections = [
-        _training(jobs, shown, len(metrics) - len(shown)),
+        training(jobs),
         *map(_by_class, jobs),
         *(_worth_it(job.label, e) for job in jobs for e in job.history if e.baselines),
         _spread(jobs, shown),
@@ -83,7 +87,7 @@ def render(jobs: Jobs) -> str:
         _costs(jobs),
         _privacy(jobs),
     ]
-    return document(title, [*cards, *(element("section", *each) for each in sections)])
+    return title, [*cards, *(element("section", *each) for each in sections)]
 
 
 def _comparison(jobs: Jobs) -> Element:
@@ -106,7 +110,10 @@ def _comparison(jobs: Jobs) -> Element:
     return table(["Job", "Strategy", "Round", "Workers", *names, "Time", "Uploaded"], rows)
 
 
-def _training(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Element]:
+def training(jobs: Jobs) -> Iterator[Element]:
+    """Yield the section with each metric's curve over the rounds."""
+    recorded = metrics_of(jobs)
+    metrics = sorted(recorded[:MAX_METRICS])
     heading, *rest = _section(
         "Training",
         "Solid lines are on all sites' validation rows, and dashed ones on their training rows.",
@@ -117,7 +124,7 @@ def _training(jobs: Jobs, metrics: Sequence[Metric], more: int) -> Iterator[Elem
     if len(jobs) > 1:
         yield legend((job.label for job in jobs), charts.JOB_COLOURS)
     yield from rest
-    if more:
+    if more := len(recorded) - len(metrics):
         yield omitted(more, "metrics")
 
 

@@ -387,6 +387,9 @@ class HubSettings(_NetworkSettings):
     """Where the jobs and their rounds are saved: a folder, file:// or s3://bucket/prefix."""
     listen: str = DEFAULT_ADDRESS
     """HOST:PORT on which sites, their workers and admins connect."""
+    http: str | None = None
+    """HOST:PORT of a read-only console for a browser. On loopback it is plain HTTP, for every user
+    of this machine. Beyond loopback it is HTTPS, and needs an admin's certificate."""
     max_jobs: int = 100
     """The most jobs that may be waiting or running at once. Further ones are refused."""
     privacy_keys: str | Path | None = None
@@ -395,6 +398,8 @@ class HubSettings(_NetworkSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         Address.parse(self.listen, "listen")
+        if self.http is not None:
+            Address.parse(self.http, "http")
         check_count(self.max_jobs, "max_jobs", 1, 100_000)
         if "://" in str(self.privacy_keys):
             raise InputError("privacy_keys holds secrets, so it must be a folder on this machine.")

@@ -35,7 +35,7 @@ def test_the_resources_in_the_manual_are_valid():
     blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
     documents = [document for block in blocks for document in yaml.safe_load_all(block)]
     [whole] = [each for each in documents if each.get("kind") == "FederatedLearningJob"]
-    parts = [each for each in documents if not each.keys() & {"kind", "serve"}]
+    parts = [each for each in documents if not each.keys() & {"kind", "serve", "operator"}]
     assert parts
     for part in parts:
         spec = whole["spec"] | part | {"worker": whole["spec"]["worker"] | part.get("worker", {})}

@@ -6,6 +6,10 @@ images:
   # Names of Secrets with which to pull the operator's image.
   pullSecrets: []
 
+# The operator of FederatedLearningJobs. A cluster with only a hub or a site needs none.
+operator:
+  enabled: true
+
 # The one namespace to serve, under a Role. Empty serves all, under a ClusterRole.
 watchNamespace: ""
 
@@ -61,5 +65,43 @@ incremental:
   serviceAccount: ""
   configMap: ""
   claim: ""
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+
+# `sedna-like hub`, with a Service on port 7363. The values without a comment are as for serve.
+hub:
+  enabled: false
+  # Further flags, such as [--store=s3://bucket/hub, --max-jobs=20].
+  args: []
+  # A Secret with the files of certs/aggregator, from `sedna-like certs --federation`.
+  tlsSecret: ""
+  # A PersistentVolumeClaim to mount at /data. The store is /data/store, unless args name another.
+  claim: ""
+  # The Service's type. For sites outside the cluster, give LoadBalancer or NodePort.
+  serviceType: ClusterIP
+  # Put the console on the Service's port 8080 too, for admins' certificates. By default it is on the
+  # pod's loopback address, which only `kubectl port-forward` reaches.
+  exposeConsole: false
+  # By default, the aggregator's image.
+  image: ""
+  envSecret: ""
+  serviceAccount: ""
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+
+# `sedna-like site run`. The values without a comment are as for serve.
+site:
+  enabled: false
+  # The text of site.toml, as from --set-file. Its tls_dir is /tls, and the data is under /data.
+  config: ""
+  # A Secret with the files of certs/workers/NAME.
+  tlsSecret: ""
+  # A PersistentVolumeClaim for the site's folder: its decisions, ledgers, audit log and outputs.
+  stateClaim: ""
+  # A PersistentVolumeClaim with the data, to mount at /data, read-only.
+  claim: ""
+  image: ""
+  envSecret: ""
+  serviceAccount: ""
   resources:
     requests: {cpu: 500m, memory: 1Gi}

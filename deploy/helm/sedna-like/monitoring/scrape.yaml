@@ -9,6 +9,10 @@ scrape_configs:
       - role: pod
         selectors:
           - {role: pod, label: "app.kubernetes.io/name=sedna-like,app.kubernetes.io/component=serve"}
+      # A hub gives each job's series the label federated_job itself.
+      - role: pod
+        selectors:
+          - {role: pod, label: "app.kubernetes.io/name=sedna-like,app.kubernetes.io/component=hub"}
     relabel_configs:
       - source_labels: [__meta_kubernetes_pod_container_port_name, __meta_kubernetes_pod_phase]
         regex: metrics;Running

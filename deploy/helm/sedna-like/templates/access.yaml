@@ -1,3 +1,4 @@
+{{- if .Values.operator.enabled }}
 {{- $kind := ternary "ClusterRole" "Role" (empty .Values.watchNamespace) }}
 {{- $name := printf "%s-%s-operator" .Release.Namespace .Release.Name }}
 apiVersion: v1
@@ -42,3 +43,4 @@ subjects:
   - kind: ServiceAccount
     name: {{ .Release.Name }}-operator
     namespace: {{ .Release.Namespace | quote }}
+{{- end }}

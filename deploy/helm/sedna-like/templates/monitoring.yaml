@@ -20,21 +20,23 @@ spec:
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_label_sedna_like_io_job], targetLabel: federated_job}
         - {sourceLabels: [__meta_kubernetes_pod_label_sedna_like_io_site], targetLabel: worker}
-{{- if .Values.serve.enabled }}
+{{- range $name := list "serve" "hub" }}
+{{- if (get $.Values $name).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ .Release.Name }}-serve
-  namespace: {{ .Release.Namespace | quote }}
-  labels: {{ toJson .Values.monitoring.labels }}
+  name: {{ $.Release.Name }}-{{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{ toJson $.Values.monitoring.labels }}
 spec:
   selector:
     matchLabels:
-      app.kubernetes.io/component: serve
-      app.kubernetes.io/instance: {{ .Release.Name | quote }}
+      app.kubernetes.io/component: {{ $name }}
+      app.kubernetes.io/instance: {{ $.Release.Name | quote }}
   podMetricsEndpoints:
     - port: metrics
+{{- end }}
 {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -1,3 +1,4 @@
+{{- if .Values.operator.enabled }}
 {{- $prefix := ternary "" (printf "%s/" (trimSuffix "/" .Values.images.registry)) (empty .Values.images.registry) }}
 {{- $tag := .Values.images.tag | default .Chart.AppVersion }}
 apiVersion: apps/v1
@@ -71,3 +72,4 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
             readOnlyRootFilesystem: true
+{{- end }}

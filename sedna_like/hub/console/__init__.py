@@ -1,0 +1,1 @@
+"""The hub's console: read-only web pages on its sites and jobs, which update by themselves."""
