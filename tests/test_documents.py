@@ -47,6 +47,7 @@ def test_the_job_in_python(start, tmp_path):
         ("keras", "['days', 'ill']"),
         ("slow-links", "4 2\n"),
         ("relays", "Round 2"),
+        ("analyses", "arm=placebo"),
         ("analyses-privacy", "from 21 queries for masked sums"),
     ],
 )

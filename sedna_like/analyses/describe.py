@@ -133,7 +133,8 @@ def _quartiles(found: Moments, min_count: int) -> Generator[Any, Any, Array]:
         holding = np.unique(column.interval_of(wanted[index][is_shown[index]]))
         holding = holding[column.edges[holding] < column.edges[-1]]
         widths, rows = np.diff(column.edges)[holding], np.diff(column.below)[holding]
-        return holding.compress((widths > std[index] / 32) | (rows > min_count))
+        chosen: Array = holding[(widths > std[index] / 32) | (rows > min_count)]
+        return chosen
 
     yield from refine(columns, choose, parts=_PARTS, grids=_GRIDS)
     ends = [each.edges[each.interval_of(own)] for each, own in zip(columns, wanted, strict=True)]

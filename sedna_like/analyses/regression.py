@@ -66,7 +66,9 @@ class Regression(NewtonFit):
             problem = "There are no events" if mean == 0 else "The label is constant"
             raise InputError(f"{problem}: every row has the same outcome. Check the label.")
         if found.is_flag[-1]:
-            groups.check_enough(found.sides[-1].min(), "rows with the rarer outcome", min_count)
+            is_binary = self.family == "binomial"
+            which = "with the rarer outcome" if is_binary else "on one side of the label's mean"
+            groups.check_enough(found.sides[-1].min(), f"rows {which}", min_count)
         if self.family == "gaussian":
             return self.family, [mean]
         return self.family, [math.log(mean / (1 - mean) if self.family == "binomial" else mean)]

@@ -95,7 +95,8 @@ def test_a_wide_table_fits_the_size_of_a_request():
     total = None
     with pytest.raises(StopIteration) as end:
         while True:
-            assert len(encode_request(request := steps.send(total))) < 2**20
+            request = steps.send(total)
+            assert len(encode_request(request)) < 2**20
             total = request.sums(columns)
     assert set(map(len, end.value.value)) == {63}
 
