@@ -98,7 +98,15 @@ def _comparison(jobs: Jobs) -> Element:
             key(job.label, colour),
             job.chosen._analysis.name if job.chosen._analysis else job.chosen.strategy,
             f"{job.chosen.round} of {job.history[-1].settings.get('rounds')}",
-            str(len({*job.sites, *job.chosen.evaluations})),
+            str(
+                len(
+                    {
+                        *job.sites,
+                        *job.chosen.evaluations,
+                        *getattr(job.chosen._analysis, "sites", ()),
+                    }
+                )
+            ),
             *(job.results.get(name, "") for name in names),
             _duration(sum(job.seconds.values())),
             decimal(int(sum(job.uploaded_bytes.values())))
