@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
+import os
 import socket
 import ssl
+import stat
 import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote
 
 import grpc
 from cryptography import x509
@@ -120,19 +123,24 @@ class Listener(_Endpoint):
     def __init__(self, address: str, tls_dir: str | Path | None, insecure: bool) -> None:
         super().__init__(address, tls_dir, insecure, serving=True)
         self._served = self._credentials
+        self._port = self.address.port
         self._revocations = Revocations(self._credentials) if self._credentials else None
 
-    def open(self, clients: int = 64, calls_each: int = -1) -> tuple[grpc.aio.Server, Address]:
+    def open(
+        self, clients: int = 64, calls_each: int = -1, most_clients: int = 2**31 - 1
+    ) -> tuple[grpc.aio.Server, Address]:
         """Create a gRPC server, with buffers for about `clients` connections, and bind its port.
 
         Return the server and its address, in which a port of 0 is replaced by the one chosen.
-        `calls_each` limits the open calls on one connection, unless it is negative.
+        `calls_each` limits the open calls on one connection, unless it is negative. A connection
+        beyond `most_clients` is closed at once.
         """
         address = self.address
         options = [
             *_shared_options(0.75, SLOW_LINK_PATIENCE, _window_of_each(clients)),
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
             ("grpc.max_concurrent_streams", calls_each),
+            ("grpc.max_allowed_incoming_connections", most_clients),
             # By default gRPC shares a port silently, and two aggregators would split the workers.
             ("grpc.so_reuseport", 0),
             # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.
@@ -149,7 +157,26 @@ class Listener(_Endpoint):
             raise SetupError(
                 f"Cannot listen on {address}: {cause}. Stop what uses it, or give another --listen."
             ) from error
+        self._port = port
         return server, Address(address.host, port)
+
+    def hang_up(self, peer: str) -> None:
+        """Close the server's connection from `peer`, which is a call's `peer()`. Not on Windows.
+
+        Only that makes gRPC free a call whose client reads nothing. gRPC has no way to ask for it,
+        so the connection's socket is looked for among the process's open files.
+        """
+        host, _, port = unquote(peer).partition(":")[2].rpartition(":")
+        wanted = host.strip("[]").partition("%")[0], int(port), self._port
+        with suppress(OSError):
+            for number in map(int, os.listdir("/dev/fd")):
+                with suppress(OSError):
+                    if not stat.S_ISSOCK(os.fstat(number).st_mode):
+                        continue
+                    # A duplicate, since gRPC may close the number and reuse it at any time.
+                    with socket.socket(fileno=os.dup(number)) as link:
+                        if _ends_of(link) == wanted:
+                            return link.shutdown(socket.SHUT_RDWR)
 
     def certificate_of(self, call: grpc.aio.ServicerContext[Any, Any]) -> x509.Certificate | None:
         """Return the caller's certificate, which TLS has verified, or None without TLS."""
@@ -197,6 +224,14 @@ class Listener(_Endpoint):
         assert self._revocations is not None
         self._served, self._revocations.authorities = own, own.authorities
         return _configuration_of(own)
+
+
+def _ends_of(link: socket.socket) -> tuple[str, int, int] | None:
+    """Return a TCP connection's remote host and port, and its local port."""
+    match link.getpeername(), link.getsockname():
+        case (str(host), int(port), *_), (_, int(own_port), *_):
+            return host.removeprefix("::ffff:").partition("%")[0], port, own_port
+    return None
 
 
 def _context_of(own: Credentials) -> ssl.SSLContext:
