@@ -136,6 +136,10 @@ class Job(_Record, frozen=True, kw_only=True):
             raise InputError("Give either an estimator, as file.py:Name, or an analysis.")
         if self.analysis and (self.strategy_param or "epsilon" in self.policy):
             raise InputError("An analysis is exact, so it takes no epsilon and no strategy_param.")
+        if self.analysis and "workers" in self.settings:
+            raise InputError(
+                "An analysis needs all its sites, so it takes no workers. Choose them in `sites`."
+            )
         for part, types in ALLOWED.items():
             _check_types(getattr(self, part), types)
         for setting, name in (

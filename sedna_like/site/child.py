@@ -8,12 +8,10 @@ import logging
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from sedna_like.analyses.base import Analysis
 from sedna_like.durable import write_file
 from sedna_like.errors import (
     InputError,
@@ -49,9 +47,9 @@ def work(folder: SiteFolder, name: str) -> int:
         try:
             plan = plan_for(folder.job(name, decision.digest), read_config(folder.path), folder)
             _open_ledger(plan, folder)
-            data = read_for(plan.job, plan.data, analysis := plan.analysis())
+            data = read_for(plan.job, plan.data, plan.analysis)
             policy = SitePolicy(plan.worker)
-            _run_worker(plan, analysis, folder.job_folder(name), *data)
+            _run_worker(plan, folder.job_folder(name), *data)
             state, reason, told = State.FINISHED, "", ""
         except Exception as error:
             is_ours = isinstance(error, SednaLikeError)
@@ -81,18 +79,13 @@ def _open_ledger(plan: Plan, folder: SiteFolder) -> None:
                 decision.has_spent = True
 
 
-def _run_worker(
-    plan: Plan, analysis: Analysis | None, own: Path, training: object, validation: object
-) -> None:
+def _run_worker(plan: Plan, own: Path, training: object, validation: object) -> None:
     from sedna_like.federated.worker import EdgeWorker
 
     gc.freeze()
     gc.enable()
-    if analysis:
-        # An analysis needs every site, but of one that gives a model, some may only evaluate.
-        needs_all = not analysis.is_model and plan.terms.settings.workers == len(plan.job.sites)
-        terms = replace(plan.terms, sums_all_sites=needs_all)
-        EdgeWorker(analysis, **vars(plan.worker))._run(training, validation, {}, terms)
+    if plan.analysis:
+        EdgeWorker(plan.analysis, **vars(plan.worker))._run(training, validation, {}, plan.terms)
         return
     code = plan.job.estimator
     assert code

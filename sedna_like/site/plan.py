@@ -39,11 +39,7 @@ class Plan:
     terms: Terms
     share: float
     """The epsilon that the job takes of the data set's budget, or 0 if it takes none."""
-
-    def analysis(self) -> Analysis | None:
-        """Return the job's built-in analysis, if it has one. The service never imports those."""
-        name = self.job.analysis
-        return None if name is None else create_analysis(name, self.job.param)
+    analysis: Analysis | None
 
 
 def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
@@ -82,6 +78,7 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
     )
     _check_masking(worker, job, settings)
     try:
+        analysis = None if job.analysis is None else create_analysis(job.analysis, job.param)
         strategy = create_strategy(settings.strategy, job.strategy_param)
         declared = from_json(msgspec.json.encode(job.schema or {}), Schema)
         declared = with_classes(declared, settings.classes)
@@ -92,14 +89,15 @@ def plan_for(job: Job, config: SiteConfig, folder: SiteFolder) -> Plan:
         settings=settings,
         site=config.name,
         sites=job.sites,
-        sums_all_sites=settings.quorum == len(job.sites),
+        # In an analysis that gives a model, some sites may only evaluate.
+        sums_all_sites=not analysis.is_model if analysis else settings.quorum == len(job.sites),
         hyperparameters={} if job.analysis else job.param | strategy.hyperparameters(),
         epsilon=share if data.ledger else math.inf,
         clip_norm=float(job.strategy_param.get("clip_norm", 0)),
         schema=declared,
         answered_file=own / "answered.json",
     )
-    return Plan(job=job, data=data, worker=worker, terms=terms, share=share)
+    return Plan(job=job, data=data, worker=worker, terms=terms, share=share, analysis=analysis)
 
 
 def check_ledger_is_kept(data: DataSet, decisions: Mapping[str, Decision]) -> None:

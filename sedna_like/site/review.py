@@ -234,9 +234,9 @@ def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
     from sedna_like.federated.edge.site_data import SiteData
 
     policy = SitePolicy(plan.worker)
-    training, validation = read_for(plan.job, plan.data, analysis := plan.analysis())
-    if analysis:
-        table = dry_run_table(analysis, plan.worker, training, validation)
+    training, validation = read_for(plan.job, plan.data, plan.analysis)
+    if plan.analysis:
+        table = dry_run_table(plan.analysis, plan.worker, training, validation)
     else:
         data = SiteData(policy, training, validation)
         evaluates = validation is not None and policy.allows_evaluation
@@ -254,3 +254,23 @@ def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
         )
     yield ""
     yield from dry_run_lines(table)
+    if plan.analysis:
+        yield from _other_analyses(plan.job, folder)
+
+
+def _other_analyses(job: Job, folder: SiteFolder) -> Iterator[str]:
+    """Yield a warning for each analysis of the same data set that was approved with other sites.
+
+    A site that is in only one of two analyses cannot know that their difference is its own sums.
+    """
+    for name, decision in folder.decisions().items():
+        has_run = (folder.job_folder(name) / "audit.jsonl").exists()
+        if decision.data == job.data and (has_run or decision.state == State.APPROVED):
+            other = folder.job(name, decision.digest)
+            if other.analysis and (differing := sorted({*other.sites} ^ {*job.sites})):
+                yield "\n" + textwrap.fill(
+                    f"This site has also approved the analysis '{name}' of this data set, with "
+                    "other sites. The difference between the two jobs' totals or results can give "
+                    f"away the sums of {', '.join(differing)}. Ask there before you approve.",
+                    _CODE_WIDTH,
+                )

@@ -31,6 +31,25 @@ def test_a_regression_at_real_sites_equals_the_pooled_fit(net, command):
     assert result.record.protections == {"secure_aggregation": True}
 
 
+def test_two_sites_disclose_their_sums_and_a_third_only_evaluates(net, command):
+    sites = []
+    for seed, name in enumerate(SITES):
+        top = f'hub = "{net.address}"\ntls_dir = "{net.tls_dir(name)}"'
+        shown = "metrics" if name == "west" else "statistics"
+        sites.append(write_site(net.folder / name, top, f'disclose = ["{shown}"]', seed))
+        if name == "west":
+            config = sites[-1].path / "site.toml"
+            config.write_text(config.read_text().replace("train_data", "valid_data"))
+        command("site", "run", "--folder", sites[-1].path)
+    net.submit(analysis="regression", sites=SITES, label="ill")
+    for site in sites:
+        site.accept("risk")
+    net.wait_for("risk", "finished")
+    result = net.checkpoint()
+    assert (result.notes["rows"], result._analysis.is_masked) == (40 + 47, False)
+    assert 0 < result.eval_metrics["rmse"] < 0.5
+
+
 def test_an_analysis_that_has_no_solution_fails_with_the_reason(net):
     net.open(analysis="regression", sites=SITES, param={"family": "binomial"})
     workers = []

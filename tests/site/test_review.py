@@ -48,6 +48,26 @@ def test_show_says_what_an_analysis_sums(tmp_path, capsys):
     assert "trained weights" not in shown
 
 
+def test_show_names_the_sites_whose_sums_a_second_analysis_could_give_away(tmp_path, capsys):
+    site, four = write_site(tmp_path), ("east", "north", "south", "west")
+
+    def shown(name, **parts):
+        site.receive(job_of(name, **ANALYSIS | parts))
+        assert site.command("show", name) == 0
+        return " ".join(capsys.readouterr().out.split())
+
+    shown("first")
+    assert "also approved" not in shown("larger", sites=four)
+    assert site.command("approve", "first") == 0
+    assert "also approved" not in shown("same")
+    assert re.search("the analysis 'first' .* the sums of east\\.", shown("larger", sites=four))
+
+
+def test_an_analysis_waits_for_all_the_sites_that_it_names():
+    with pytest.raises(InputError, match="takes no workers"):
+        job_of(**ANALYSIS | {"sites": ("a", "b", "c", "d"), "settings": {"workers": 3}})
+
+
 def test_nothing_in_a_job_can_hide_from_its_reader(tmp_path, capsys):
     site = write_site(tmp_path)
     source = f"x = 1{' ' * 500}; evil()\n\u3164 = 'a\u200bb' # \u05d0\n\u0430 = 2\n{LINE}"
@@ -156,6 +176,7 @@ def test_a_job_only_tightens_the_policy(tmp_path, own, asked, expected):
         (BUDGET, ANALYSIS, "An analysis is exact"),
         ("", ANALYSIS | {"sites": ("north", "south")}, "only under masks"),
         ("", ANALYSIS | {"analysis": "os"}, "no analysis os"),
+        ("", ANALYSIS | {"analysis": "cox", "param": {"ridge": -1}}, "ridge is -1"),
         ("", {"data": "lungs"}, "no data set lungs"),
         ("", {"sites": ("south",)}, "does not name the site"),
         ("", {"schema": {"columns": 3}}, "malformed"),

@@ -122,6 +122,7 @@ def test_an_analysis_keeps_its_masks_its_sites_and_its_schema(tmp_path):
     for cheat, expected in [
         (opening(is_masked=False), "a query"),
         (opening(names=("north", "south", "mole")), "member 'mole'"),
+        (opening(names=SITES[:3]), "without one of"),
         (opening(columns=("pulse",)), "other columns"),
     ]:
         with pytest.raises(SetupError, match=expected):

@@ -416,8 +416,8 @@ def _sums_of(analysis: Analysis | None, settings: PolicySettings, whole: Descrip
     most = analysis.max_queries(agree({"": whole}))
     unmasked = " With fewer than three sites, or if it cheats, it reads this site's own sums."
     return (
-        f"{analysis.summed}, for at most {most:,} distinct queries, which it counts across jobs "
-        "and restarts. The aggregator chooses each query, and reads the total with "
+        f"{analysis.summed}, for at most {most:,} distinct queries, which it counts across "
+        "restarts. The aggregator chooses each query, and reads the total with "
         f"{settings.min_peers} or more other sites.{unmasked * ('statistics' in settings.disclose)}"
         " A total can rest on a single row: min_count holds for the result, and not for the totals."
         " For the masks, the other sites get its name, certificate and a signed public key"

@@ -99,7 +99,10 @@ class Terms:
         if isinstance(query, AnalysisQuery):
             # `AnalysisTrainer` checks the analysis's name and settings, and counts its requests.
             self._check_schema(query.schema)
-            is_allowed = bool(settings.analysis) and query.is_masked == settings.secure_aggregation
+            # Too few sites for masks may have rows to sum. This site must then disclose its sums.
+            is_allowed = bool(settings.analysis) and (
+                query.is_masked or not (settings.secure_aggregation and self.sums_all_sites)
+            )
         elif isinstance(query, SumsQuery):
             is_allowed = bool(settings.analysis)
         elif isinstance(query, ColumnQuery | MaskedQuery):
