@@ -9,10 +9,11 @@ a laptop's core, a round trains on the next `--share` of a site's rows, and not 
 
 import argparse
 import tempfile
+from itertools import pairwise
 
 import numpy as np
 
-from sedna_like import DataSource, simulate
+from sedna_like import Checkpoints, DataSource, simulate
 from sedna_like.data import Schema, load
 from sedna_like.data.partitioners import select_rows
 from sedna_like.text import TextClassifier
@@ -40,6 +41,23 @@ class Separate(Alternating):
         return []
 
 
+class OnlyB(Alternating):
+    """Trains B in every round, as FFA-LoRA does. That mean is exact too."""
+
+    def _resting(self, round_number):
+        return super()._resting(1)
+
+
+def movements(checkpoints):
+    """Return how far each round has moved the products BA of all layers, as one norm."""
+    products = []
+    for checkpoint in map(checkpoints.load, checkpoints.rounds()):
+        tensors = dict(zip(checkpoint.names, checkpoint.weights, strict=True))
+        pairs = ((tensors[n.replace("_A", "_B")], a) for n, a in tensors.items() if "lora_A" in n)
+        products.append(np.concatenate([(b @ a).ravel() for b, a in pairs]))
+    return [round(float(np.linalg.norm(new - old)), 2) for old, new in pairwise(products)]
+
+
 def joined(parts, random):
     x, y = (np.concatenate(each) for each in zip(*parts, strict=True))
     order = random.permutation(len(x))
@@ -61,6 +79,7 @@ def accuracy(estimator, sites, held_out, seed, options):
     with tempfile.TemporaryDirectory() as store:
         settings = {"rounds": options.rounds, "seed": seed, "hyperparameters": schedule}
         simulate(estimator, sites, job="reviews", store=store, **settings)
+        print("BA moves by", *movements(Checkpoints(store, "reviews")))
         model = estimator()
         model.schema = Schema(classes=("negative", "positive"))
         model.load(f"{store}/reviews")
@@ -74,6 +93,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--share", type=float, default=0.2)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--only", default="", help="run only the rows whose name has this")
     options = parser.parse_args()
     Alternating.share = options.share
     files = [load(f"{options.folder}/{site}.csv", text="text", label="mood") for site in SITES]
@@ -90,7 +110,10 @@ def main():
             ("three websites", Alternating, sites),
             ("skewed, alternating", Alternating, uneven),
             ("skewed, separate", Separate, uneven),
+            ("skewed, only B", OnlyB, uneven),
         ):
+            if options.only not in name:
+                continue
             results.setdefault(name, []).append(accuracy(estimator, parts, held_out, seed, options))
             print(f"seed {seed}, {name}: {results[name][-1]:.1f}%", flush=True)
     for name, values in results.items():

@@ -123,3 +123,20 @@ def test_inspect_shows_no_text(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "2 to 200,000 characters" in shown
     assert "Fell" not in shown
+
+
+def test_the_dry_run_says_that_text_stays(tmp_path, capsys):
+    data = [
+        "--train-data",
+        str(written(tmp_path / "a.jsonl")),
+        "--text",
+        "note",
+        "--label",
+        "state",
+    ]
+    run(["worker", "--job", "j", "--estimator", "model.py:Model", *data, "--dry-run"])
+    sent, kept = capsys.readouterr().out.split("It never sends:")
+    assert "'age', 'ward'" in sent
+    assert "'note'" in kept
+    assert "'note'" not in sent
+    assert "Fell" not in sent + kept

@@ -122,7 +122,8 @@ def _loading(location: str) -> Iterator[None]:
         raise SetupError(
             "Cannot load the pretrained model. Set `pretrained` to a name on Hugging Face that "
             "this machine can download, or to a folder. The model needs safetensors weights and a "
-            "tokenizer, and must run without code of its own.",
+            "tokenizer, and must run without code of its own. A standing site downloads nothing, "
+            "so there, first run `hf download NAME`.",
             private=f"For {listed([location])}, the cause: {cause_of(error)}.",
         ) from error
     finally:

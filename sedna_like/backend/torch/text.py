@@ -78,7 +78,7 @@ class TextEstimator(TorchEstimator):
             )
         return str(folder.absolute() if folder.is_dir() else self.pretrained)
 
-    @cached_property
+    @property
     def _length(self) -> int:
         check_count(self.max_tokens, "max_tokens", 4, 2**20)
         positions = getattr(self.model.config, "max_position_embeddings", None) or self.max_tokens
