@@ -147,7 +147,7 @@ def main(reviews, rows, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reviews", metavar="FOLDER")
-    parser.add_argument("--rows", type=int, default=96, help="of each site")
+    parser.add_argument("--rows", type=int, default=64, help="of each site")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bare", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -59,7 +59,7 @@ class TorchWrapper(ModelWrapper):
         collate: The user's function that turns a list of rows into a batch, if there is one.
     """
 
-    suffixes = (".safetensors", ".pt", ".pth")
+    suffixes: tuple[str, ...] = (".safetensors", ".pt", ".pth")
     framework = PYTORCH
 
     def __init__(
