@@ -127,13 +127,13 @@ class Listener(_Endpoint):
         self._revocations = Revocations(self._credentials) if self._credentials else None
 
     def open(
-        self, clients: int = 64, calls_each: int = -1, most_clients: int = 2**31 - 1
+        self, clients: int = 64, calls_each: int = -1, most_clients: int = 2**30, joining: int = 0
     ) -> tuple[grpc.aio.Server, Address]:
         """Create a gRPC server, with buffers for about `clients` connections, and bind its port.
 
         Return the server and its address, in which a port of 0 is replaced by the one chosen.
         `calls_each` limits the open calls on one connection, unless it is negative. A connection
-        beyond `most_clients` is closed at once.
+        beyond `most_clients` is closed at once. `joining` clients may all call at the same moment.
         """
         address = self.address
         options = [
@@ -141,6 +141,9 @@ class Listener(_Endpoint):
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
             ("grpc.max_concurrent_streams", calls_each),
             ("grpc.max_allowed_incoming_connections", most_clients),
+            # By default gRPC begins to cancel calls when 1,000 wait for the event loop.
+            ("grpc.server.max_pending_requests", 1000 + joining),
+            ("grpc.server.max_pending_requests_hard_limit", 3000 + joining),
             # By default gRPC shares a port silently, and two aggregators would split the workers.
             ("grpc.so_reuseport", 0),
             # By default gRPC drops a client that sends keep-alives more often than every 5 minutes.

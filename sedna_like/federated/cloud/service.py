@@ -251,7 +251,9 @@ class FederationService:
                 allowed,
                 settings.workers,
             )
-        server, address = self._listener.open(settings.sample_size or settings.workers)
+        server, address = self._listener.open(
+            settings.sample_size or settings.workers, joining=settings.workers
+        )
         handlers = federation_handlers(self.serve, self._status, settings.job)
         await add_services(server, {"Federation": handlers})
         await server.start()
