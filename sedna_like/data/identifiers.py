@@ -68,8 +68,10 @@ def why_id(name: str, numbers: Array) -> str | None:
 
     Unique whole numbers alone do not count as ids, since prices and counts are often unique too.
     """
-    numbers = numbers[~np.isnan(numbers)][:1000]
-    if (numbers % 1).any() or np.isin(numbers, (0, 1)).all():
+    if numbers[0] % 1 > 0:
+        return None
+    numbers = numbers[~np.isnan(numbers)][:1000].astype(np.float64)
+    if (numbers != np.rint(numbers)).any() or ((numbers == 0) | (numbers == 1)).all():
         return None
     if all(_DATE_AS_NUMBER.fullmatch(f"{number:.0f}") for number in numbers):
         return "may hold dates"

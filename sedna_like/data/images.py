@@ -5,9 +5,12 @@ white at their largest value, as in a file. Other numbers must be in the model's
 """
 
 import io
+import os
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
@@ -15,6 +18,7 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from sedna_like.data.readers import files
 from sedna_like.errors import InputError, SetupError, cause_of, printable
@@ -39,6 +43,18 @@ _GROUNDS = (255, 0, 128)
 _LEAST_CONTRAST = 16
 _MOST_HIDDEN_SHARE = 0.02
 _SUBFILE_TYPE_TAG, _ORIENTATION_TAG, _CHANNEL_COUNT_TAG = 254, 274, 277
+_MOST_THREADS = 8
+_KEPT_BYTES, _ENTRY_BYTES = 2**28, 1000
+_kept: dict[tuple[bytes, tuple[int, ...]], tuple[Array, int]] = {}
+"""The resized pixels of large photos, by their file's digest, so that only a job's first epoch has
+to decode them. Epochs visit images in random order, so once it is full, nothing is replaced."""
+_kept_bytes = 0
+_opening = threading.Lock()
+"""Held while an image's header is read, because all threads share Python's warning filters."""
+if hasattr(os, "register_at_fork"):  # A data loader may fork while another thread opens an image.
+    os.register_at_fork(
+        before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release
+    )
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -96,7 +112,17 @@ class Images:
         if isinstance(rows, int | np.integer):
             return self._pixels(self.locations[int(rows)])
         chosen = self.subset(rows).locations
-        return np.fromiter(map(self._pixels, chosen), (self.dtype, self.format.shape), len(chosen))
+        batch = np.empty((len(chosen), *self.format.shape), self.dtype)
+
+        def fill(rows: Array) -> None:
+            for row in rows:
+                batch[row] = self._pixels(chosen[row])
+
+        # Pillow decodes and resizes without Python's lock.
+        count = min(_MOST_THREADS, os.cpu_count() or 1)
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(fill, np.array_split(np.arange(len(chosen)), count)))
+        return batch
 
     def subset(self, rows: Any) -> "Images":
         """Return the images at the indices `rows` as a new `Images`, without reading any file."""
@@ -116,7 +142,17 @@ class Images:
         return files.read_key(self._buckets[bucket], key)
 
     def _pixels(self, location: str) -> Array:
-        return in_pixel_range(*at_size(self.opened(location), self.format), self.format)
+        global _kept_bytes
+        content = self._read(location)
+        key = xxhash.xxh3_128_digest(content), self.format.shape
+        if (small := _kept.get(key)) is None:
+            image = decoded(content, location)
+            small = at_size(image, self.format)
+            height, width, _ = self.format.shape
+            is_large = image.width * image.height >= 4 * height * width
+            if is_large and _kept_bytes + small[0].nbytes <= _KEPT_BYTES:
+                _kept[key], _kept_bytes = small, _kept_bytes + small[0].nbytes + _ENTRY_BYTES
+        return in_pixel_range(*small, self.format)
 
 
 @contextmanager
@@ -154,7 +190,10 @@ def decoded(content: bytes, title: str, *, any_depth: bool = False) -> Any:
     pillow = import_extra("PIL.Image", "images")
     try:
         # Pillow warns only of sizes above MAX_PIXELS, which are refused just below.
-        with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
+        with (
+            _opening,
+            warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning),
+        ):
             image = pillow.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise pillow.DecompressionBombError
@@ -231,7 +270,8 @@ def at_size(image: Any, format: ImageFormat) -> tuple[Array, int]:
         image, white = image.convert("I").convert("F"), 65535
     else:
         image = _flattened(image) if image.has_transparency_data else image
-        image, white = image.convert("RGB" if channels == 3 else "L"), 255
+        mode = "RGB" if channels == 3 else "L"
+        image, white = image if image.mode == mode else image.convert(mode), 255
     bilinear = import_extra("PIL.Image", "images").Resampling.BILINEAR
     pixels = np.asarray(image.resize((width, height), bilinear)).reshape(height, width, -1)
     return np.broadcast_to(pixels, format.shape), white

@@ -4,10 +4,11 @@ import csv
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from sedna_like.errors import printable
 
+VISIBLE_ASCII = bytes(range(ord("!"), ord("~") + 1))
 _WORD = re.compile(r"[^\W\d_]{3}|^(no|ok)\.?$", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
 
@@ -16,6 +17,12 @@ def tidy(text: str) -> str:
     """Normalise a string's invisible differences: whitespace, zero-width marks and Unicode form."""
     visible = text.replace("\ufeff", "").replace("\u200b", "").replace("\x1a", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
+
+
+def tidied(row: Sequence[str]) -> Sequence[str]:
+    """Apply `tidy` to each cell of a table's row. Most rows of numbers need nothing."""
+    is_tidy = not "".join(row).encode(errors="surrogatepass").translate(None, VISIBLE_ASCII)
+    return row if is_tidy else [tidy(cell) for cell in row]
 
 
 def key_of(column: str) -> str:

@@ -126,14 +126,23 @@ def needs_float64(column: Array) -> bool:
     That is so if float32 would round values in a column that exceeds 2^24, such as timestamps, or
     would make distinct values equal in a column whose values all lie close together.
     """
-    column = column[~np.isnan(column)]
-    low, high = (float(column.min()), float(column.max())) if len(column) else (0, 0)
+    if column.dtype == np.float32 or not len(column):
+        return False
+    low, high = float(np.fmin.reduce(column)), float(np.fmax.reduce(column))
     largest = max(-low, high)
     if largest > EXACT_IN_FLOAT32:
-        return bool((column.astype(np.float32) != column).any())
-    if low == high or largest <= _NARROW * (high - low):
+        return is_rounded_in_float32(column)
+    if not 0 < _NARROW * (high - low) < largest:
         return False
+    column = column[~np.isnan(column)]
     return len(np.unique(column.astype(np.float32))) < len(np.unique(column))
+
+
+def is_rounded_in_float32(column: Array) -> bool:
+    """Say whether float32 would change any number of a column. NaN does not count."""
+    return column.dtype != np.float32 and any(
+        (np.abs(part.astype(np.float32) - part) > 0).any() for part in (column[:100], column[100:])
+    )
 
 
 def is_scaled_in_float64(mean: float, deviation: float) -> bool:

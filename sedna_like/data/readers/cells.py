@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sedna_like.data.identifiers import DATE, MANY_VALUES
-from sedna_like.data.names import listed, slips_among, tidy
+from sedna_like.data.names import VISIBLE_ASCII, listed, slips_among, tidy
 from sedna_like.weights.layout import Array
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _TO_PYTHON = {mark: str.maketrans(mark, ".", f"{other} '\u2019") for mark, other in (".,", ",.")}
+_NO_PUNCTUATION = bytes(set(VISIBLE_ASCII) - set(b".,'|"))
+_LARGEST = float(np.finfo(np.float32).max)
 _TRUTH = {"true": 1.0, "false": 0.0}
 _SHEET_ERROR = re.compile(r"#(N/A|NV|[A-Z/0]+[!?])")
 # In a text column, markers of a missing value are case-sensitive: Na is sodium and Nan a name.
@@ -69,6 +71,27 @@ def decimal_mark(cells: Iterable[dict[str, float]], default: str | None = None) 
     """
     proven = {mark for cell in cells if len(cell) == 1 for mark in cell}
     return default if not proven else proven.pop() if len(proven) == 1 else None
+
+
+def decimal_mark_in(rows: Iterable[Sequence[str]]) -> str | None:
+    """Return `decimal_mark` for all cells of `rows`, but parse only rows that could change it."""
+    proven: set[str] = set()
+    for row in rows:
+        # 1.5 and 1,234,567 prove a point, and so does 1,234 567.
+        signs = (
+            "|".join(row)
+            .encode(errors="surrogatepass")
+            .translate(None, _NO_PUNCTUATION)
+            .decode("latin-1")
+        )
+        has_spaces = len(signs) > sum(map(signs.count, ".,|"))
+        if any(
+            mark in signs or other * (1 if has_spaces else 2) in signs
+            for mark, other in (".,", ",.")
+            if mark not in proven
+        ):
+            proven.update(*(cell for cell in map(readings, set(row)) if len(cell) == 1))
+    return proven.pop() if len(proven) == 1 else None
 
 
 def text_of(value: Any) -> str:
@@ -111,9 +134,11 @@ class Column:
     number is the index of the cell's value in `texts`, the column's distinct values. An empty cell
     is NaN."""
     texts: tuple[str, ...] | None = None
+    is_complete = False
+    """Whether `read` has found that no cell is empty, so that nothing need look for gaps again."""
 
-    def __init__(self, table: "Table", index: int) -> None:
-        self.table, self.index, self.cells = table, index, table.cells[index]
+    def __init__(self, table: "Table", index: int, cells: "pd.Series[Any]") -> None:
+        self.table, self.index, self.cells = table, index, cells
         self.title = table.names[index] if index < len(table.names) else ""
         self.name = self.title or str(index + 1)
         self.is_label, self.is_text = index in table.labels, index in table.as_text
@@ -127,7 +152,8 @@ class Column:
         `texts` to the distinct category values.
         """
         if self.cells.dtype.kind in "biuf" and not self.is_text:
-            self.numbers = self.cells.to_numpy(np.float64)
+            is_narrow = self.cells.dtype == np.float32
+            self.numbers = np.asarray(self.cells.values, np.float32 if is_narrow else np.float64)
         elif self.is_free_text:
             codes, distinct = pd.factorize(self.cells)
             self.texts = tuple(v if isinstance(v, str) else text_of(v) for v in distinct.tolist())
@@ -150,7 +176,12 @@ class Column:
                     texts = ["" if t != kept and _GAP.fullmatch(t) else t for t in texts]
                 numbers = self._text_indices(codes, self._in_one_spelling(texts, counts))
             self.numbers = np.array([*numbers, np.nan])[codes]
-        if (huge := np.abs(self.numbers) > np.finfo(np.float32).max).any():
+        # NaN fails both comparisons.
+        self.is_complete = self.numbers.min() >= -_LARGEST and self.numbers.max() <= _LARGEST
+        if self.is_complete:
+            return
+        self.numbers = self.numbers.astype(np.float64, copy=False)
+        if (huge := np.abs(self.numbers) > _LARGEST).any():
             self.doubt(huge, "is infinite, or too large for float32")
             self.numbers = np.where(huge, 0, self.numbers)
 

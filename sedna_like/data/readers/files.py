@@ -7,7 +7,7 @@ import re
 import tomllib
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -33,6 +33,16 @@ def read(location: str) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def opened(location: str) -> IO[bytes]:
+    """Open a file to read parts of it. Only one that is not on a local disk is read whole."""
+    path = Path(location).expanduser()
+    if "://" not in location:
+        with suppress(OSError):  # `read` explains it.
+            if path.is_file():
+                return path.open("rb")
+    return io.BytesIO(read(location))
 
 
 def read_key(store: Store, key: str) -> bytes:
@@ -100,7 +110,7 @@ def read_compressed(location: str) -> bytes:
 
 
 def _only_table(content: bytes, location: str) -> IO[bytes]:
-    archive = open_zip(content, location)
+    archive = open_zip(io.BytesIO(content), location)
     names = [name for name in archive.namelist() if not (name.endswith("/") or LITTER.search(name))]
     if len(names) != 1 or PurePath(names[0]).suffix.lower() not in TEXT_TABLES:
         raise InputError(
@@ -110,16 +120,16 @@ def _only_table(content: bytes, location: str) -> IO[bytes]:
     return archive.open(names[0])
 
 
-def open_zip(content: bytes, location: str) -> zipfile.ZipFile:
-    """Open a zip file's bytes, refusing an archive that would unpack to too much (a zip bomb).
+def open_zip(file: IO[bytes], location: str) -> zipfile.ZipFile:
+    """Open a zip file, refusing an archive that would unpack to too much (a zip bomb).
 
     Raises `zipfile.BadZipFile` if it is damaged or uses an unusual compression method.
     """
-    archive = zipfile.ZipFile(io.BytesIO(content))
+    size, archive = file.seek(0, io.SEEK_END), zipfile.ZipFile(file)
     # zipfile stops at a member's declared size, but unpacks bzip2 and LZMA without any bound.
     if {m.compress_type for m in archive.infolist()} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
         raise zipfile.BadZipFile("it is not compressed with Deflate, the usual method")
-    check_expansion(location, len(content), sum(m.file_size for m in archive.infolist()))
+    check_expansion(location, size, sum(m.file_size for m in archive.infolist()))
     return archive
 
 

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 import pandas as pd
 
-from sedna_like.data.names import key_of, listed, repeated, split_names, tidy
+from sedna_like.data.names import key_of, listed, repeated, split_names, tidied, tidy
 from sedna_like.data.readers.cells import readings
 from sedna_like.errors import InputError
 from sedna_like.settings.reading import ReadingSettings
@@ -24,8 +24,17 @@ def names_label(row: Sequence[str], settings: ReadingSettings) -> bool:
 
     Such a row may be the table's header. Without a label, the names in `text` are looked for.
     """
-    keys, names = set(map(key_of, row)), settings.label or next(iter(settings.text), None)
-    return names is not None and keys.issuperset(map(key_of, split_names(names, keys)))
+    if (names := settings.label or next(iter(settings.text), None)) is None:
+        return False
+    # Searching the row as one string first spares a wide table the work on each cell.
+    joined = ",".join(row)
+    is_plain = joined.isascii() and "\x1a" not in joined
+    joined = joined.lower() if is_plain else joined + key_of(joined)
+    spellings = (key_of(names), " ".join(map(key_of, split_names(names, ()))))
+    if not any(all(word in joined for word in each.split()) for each in spellings):
+        return False
+    keys = set(map(key_of, row))
+    return keys.issuperset(map(key_of, split_names(names, keys)))
 
 
 def find_header(
@@ -36,7 +45,7 @@ def find_header(
     The header is normally the first row that has as many non-empty cells as a typical row. A title
     above the table has fewer, and is skipped. A row that names the label column is preferred.
     """
-    filled = [sum(bool(tidy(cell)) for cell in row) for row in rows]
+    filled = [len(row) - tidied(row).count("") for row in rows]
     if not any(filled):
         raise InputError(f"{file} is empty. Give a table with a header and rows of data.")
     counts = Counter(count for count in filled if count > 1) or Counter([1])
@@ -90,7 +99,7 @@ def _check_is_header(file: str, rows: Sequence[Sequence[str]], index: int, is_na
         readings(text) or any(each[place].strip() == text for each in below if place < len(each))
         for place, text in cells.items()
     )
-    if is_like_data or (_holds_numbers(row) and not is_named):
+    if is_like_data or (not is_named and _holds_numbers(row)):
         raise InputError(
             f"{file} seems to have no header: row {index + 1} holds {listed(row)}. Name the "
             "columns with `column_names`. If these are their names, give them there."

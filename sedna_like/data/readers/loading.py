@@ -151,7 +151,11 @@ def _read_npz(location: str, settings: ReadingSettings) -> DataSource:
         )
     label, arrays = settings.label or "y", {}
     remedy = "Save it with numpy.savez(path, x=..., y=...). `label` names another array than y."
-    with files.parsing(location, remedy), files.open_zip(files.read(location), location) as archive:
+    with (
+        files.parsing(location, remedy),
+        files.opened(location) as content,
+        files.open_zip(content, location) as archive,
+    ):
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
         for name in members.keys() & {"x", label}:
             with archive.open(members[name]) as file:

@@ -1,10 +1,12 @@
 """Validate a table's cells and convert them to a `DataSource`, or report all problems at once."""
 
 import logging
+import os
 import re
 import shlex
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -24,11 +26,18 @@ from sedna_like.data.readers.cells import (
 )
 from sedna_like.data.readers.files import EXPANSION_ALLOWED_BYTES
 from sedna_like.data.readers.header import Table
-from sedna_like.data.source import DataSource, MeanFilledSource, needs_float64
+from sedna_like.data.source import (
+    DataSource,
+    MeanFilledSource,
+    is_rounded_in_float32,
+    needs_float64,
+)
 from sedna_like.errors import InputError, printable
 from sedna_like.weights.layout import Array
 
 logger = logging.getLogger(__name__)
+
+_TILE_ROWS, _TILE_COLUMNS = 4000, 32
 
 _DROP = Remedy("set `missing` to drop such rows", "missing", "drop")
 _MEAN = Remedy("set `missing` to mean")
@@ -56,7 +65,11 @@ def to_source(
         table.cells = cells.dropna(how="all")
     if table.cells.empty:
         raise InputError(f"{file} has a header but no rows. Give a file with data.")
-    every = {index: Column(table, index) for index in map(int, cells.columns)}
+    places = map(int, cells.columns)
+    every = {
+        i: Column(table, i, cells)
+        for i, (_, cells) in zip(places, table.cells.items(), strict=True)
+    }
     columns = [every[index] for index in table.used]
     for column in columns:
         column.read()
@@ -101,7 +114,7 @@ def to_source(
         unrounded={
             column.name: column.numbers
             for column in (*inputs, *labels)
-            if (np.abs(column.numbers.astype(np.float32) - column.numbers) > 0).any()
+            if is_rounded_in_float32(column.numbers)
         },
     )
 
@@ -209,7 +222,9 @@ def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
     has named `column` in `categories`, the row is reported only if it has two or more numbers and
     all are such sums.
     """
-    words = [text for text in texts if _TOTAL_WITHIN.search(text)]
+    joined = " ".join(texts).casefold()  # A column of ids has too many texts to search each.
+    may_have = any(stem in joined for stem in ("tota", "sum", "gesamt"))
+    words = [text for text in texts if _TOTAL_WITHIN.search(text)] if may_have else []
     if not words and _AVERAGE.fullmatch(last := str(column.cells.iloc[-1])):
         words = [last]
     if not words or len(rows := column.cells.isin(words).to_numpy()) <= 2:
@@ -217,7 +232,7 @@ def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
     first = rows.argmax()
     sums = [
         np.count_nonzero(above := np.nan_to_num(each.numbers[:first])) > 1
-        and np.isclose(above.sum(), each.numbers[first], rtol=1e-3)
+        and np.isclose(above.sum(dtype=float), float(each.numbers[first]), rtol=1e-3)
         for each in read
         if each.texts is None and not np.isnan(each.numbers[first])
     ]
@@ -232,8 +247,8 @@ def _check_gaps(column: Column, means: Mapping[str, float] | None) -> None:
 
     The user's `missing` setting says whether empty cells are refused, dropped or filled.
     """
-    missing, gaps = column.table.settings.missing, np.isnan(column.numbers)
-    if not gaps.any():
+    missing = column.table.settings.missing
+    if column.is_complete or not (gaps := np.isnan(column.numbers)).any():
         return
     problem = f"is empty ({gaps.sum():,} of {len(gaps):,} in this column are)"
     has_mean = not gaps.all() if means is None else key_of(column.name) in means
@@ -282,8 +297,10 @@ def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | Non
     Return the number that was filled in. Return None if no cell was empty, if gaps are kept, or if
     the column is text, in which an empty cell becomes the category "".
     """
-    gaps, file, missing = np.isnan(column.numbers), column.table.file, column.table.settings.missing
-    if not gaps.any() or (missing == "keep" and column.texts is None):
+    file, missing = column.table.file, column.table.settings.missing
+    if column.is_complete or (missing == "keep" and column.texts is None):
+        return None
+    if not (gaps := np.isnan(column.numbers)).any():
         return None
     if missing != "keep":
         logger.warning("%s: filled %d empty cells of %s.", file, gaps.sum(), listed([column.name]))
@@ -301,10 +318,16 @@ def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | Non
 def _side_by_side(columns: list[Array]) -> Array:
     dtype = np.float64 if any(map(needs_float64, columns)) else np.float32
     result = np.empty((len(columns[0]), len(columns)), dtype)
-    # In blocks that fit the cache: whole columns, written into rows, take several times as long.
-    for start in range(0, len(result), 4096):
-        block = slice(start, start + 4096)
-        np.stack([column[block] for column in columns], axis=1, out=result[block])
+
+    # In tiles that fit the cache: whole columns, written into rows, take several times as long.
+    def fill(start: int) -> None:
+        rows = slice(start, start + _TILE_ROWS)
+        for first in range(0, len(columns), _TILE_COLUMNS):
+            some = slice(first, first + _TILE_COLUMNS)
+            result[rows, some] = np.array([column[rows] for column in columns[some]], dtype).T
+
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
+        list(threads.map(fill, range(0, len(result), _TILE_ROWS)))
     return result
 
 

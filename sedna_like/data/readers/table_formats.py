@@ -7,9 +7,10 @@ import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import cache, partial
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
@@ -17,9 +18,9 @@ from xml.etree.ElementTree import iterparse
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from sedna_like.data.names import key_of, listed, tidy
+from sedna_like.data.names import key_of, listed, tidied
 from sedna_like.data.readers import files
-from sedna_like.data.readers.cells import decimal_mark, may_be_numbered_classes, readings, text_of
+from sedna_like.data.readers.cells import decimal_mark_in, may_be_numbered_classes, text_of
 from sedna_like.data.readers.header import HEAD_ROWS, Table, find_header, names_label
 from sedna_like.errors import InputError, SetupError, printable
 from sedna_like.loading import import_extra
@@ -50,72 +51,98 @@ def read_table(location: str, settings: ReadingSettings) -> Table:
     )
 
 
-def _read_delimited(location: str, settings: ReadingSettings) -> Table:
-    """Read CSV or TSV. The first rows show how the file is laid out, and pandas then parses it."""
-    is_compressed = location.lower().endswith((".gz", ".zip"))
-    content = files.read_compressed(location) if is_compressed else files.read(location)
-    text = files.decode(content, location, settings.encoding)
-    declared = _SEP_LINE.match(text)
-    separator = declared[1] if declared else _best_separator(text, settings)
-    head = _first_rows(text, separator)
-    names, start = find_header(location, [[], *head[1:]] if declared else head, settings)
-    start = max(start, 1) if declared else start
-    table = Table(location, names, settings)
-    amounts = _first_amounts(table, head[start:])
-    mark = settings.decimal or decimal_mark(map(readings, amounts))
-    # The search is slow, so it is skipped for a table whose first rows hold no whole number.
-    edge = re.escape(f'{separator}\n" ')
-    padded_number = f"0(?<![^{edge}]0)[0-9]+(?![^{edge}])"
-    has_zeros = any(map(str.isdecimal, amounts)) and bool(re.search(padded_number, text))
-    # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
-    is_plain = (
-        not is_compressed
-        and Path(location).is_file()
-        and settings.encoding == "utf-8"
-        and not content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        and not re.search(b"\r[^\n]", content)
-        and not any("\n" in cell for row in head[:start] for cell in row)
-    )
-    content = b"" if is_plain else text.encode()
-    del text
+class _Delimited:
+    """A parser for one CSV or TSV file. Its first rows show the layout, and pandas parses it."""
 
-    def parse(as_text: Iterable[int]) -> pd.DataFrame:
+    def __init__(self, location: str, text: str, settings: ReadingSettings) -> None:
+        rows_by = cache(partial(_first_rows, text))
+        declared = _SEP_LINE.match(text)
+        self.separator = declared[1] if declared else _best_separator(text, rows_by, settings)
+        self.head = head = rows_by(self.separator)
+        names, start = find_header(location, [[], *head[1:]] if declared else head, settings)
+        self.start = max(start, 1) if declared else start
+        self.width = max(map(len, [names, *head[self.start :]]))
+        self.table = table = Table(location, names, settings)
+        amounts = _first_amounts(table, head[self.start :])
+        table.decimal_mark = settings.decimal or decimal_mark_in(amounts)
+        table.separator = self.separator
+        self._has_whole_numbers = any(any(map(str.isdecimal, row)) for row in amounts)
+
+    def has_zeros(self, text: str) -> bool:
+        """Say whether `text` has a number with a leading zero, such as 007."""
+        # The search is slow, so it is skipped for a table whose first rows hold no whole number.
+        edge = re.escape(f'{self.separator}\n" ')
+        padded_number = f"0(?<![^{edge}]0)[0-9]+(?![^{edge}])"
+        return self._has_whole_numbers and bool(re.search(padded_number, text))
+
+    def parse(self, source: Path | bytes, skipped: int, *, has_zeros: bool) -> pd.DataFrame:
+        """Return the cells of the file, or of some of its lines, below the `skipped` rows."""
+        table = self.table
+        cells, used = self._parsed(source, skipped, table.as_text), set(table.used)
+        mark, labels = table.decimal_mark, table.labels
+        kinds = enumerate(dtype.kind for dtype in cells.dtypes)
+        # Taking a column out of the frame is slow, and most need no second look.
+        plain = "" if has_zeros else "iuf" if mark else "iu"
+        doubtful = (i for i, kind in kinds if i in used and (i in labels or kind not in plain))
+        if lost := [i for i in doubtful if _needs_text(cells[i], mark, has_zeros, i in labels)]:
+            del cells  # Frees memory for the second parse.
+            return self._parsed(source, skipped, [*table.as_text, *lost])
+        return cells
+
+    def _parsed(self, source: Path | bytes, skipped: int, as_text: Iterable[int]) -> pd.DataFrame:
         try:
             with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
                 return pd.read_csv(
-                    Path(location) if is_plain else io.BytesIO(content),
-                    sep=r"\s+" if separator == " " else separator,
+                    io.BytesIO(source) if isinstance(source, bytes) else source,
+                    sep=r"\s+" if self.separator == " " else self.separator,
                     header=None,
-                    skiprows=start,
-                    names=list(range(max(map(len, [names, *head[start:]])))),
-                    dtype=dict.fromkeys(as_text, object),
-                    decimal=mark or ".",
+                    skiprows=skipped,
+                    names=list(range(self.width)),
+                    dtype=dict.fromkeys(as_text, object) or None,
+                    decimal=self.table.decimal_mark or ".",
                     keep_default_na=False,
                     na_values=["", "\x1a"],  # DOS programs end a file with Ctrl-Z
                     skip_blank_lines=False,
                     skipinitialspace=True,
                 )
         except (ValueError, OverflowError) as error:
-            raise InputError(_explained(location, str(error))) from error
+            raise InputError(_explained(self.table.file, str(error))) from error
 
-    cells = parse(table.as_text)
-    lost = [i for i in table.used if _needs_text(cells[i], mark, has_zeros, i in table.labels)]
-    if lost:
-        del cells  # Frees memory for the second parse.
-        cells = parse([*table.as_text, *lost])
-    cells.index = pd.RangeIndex(start + 1, start + 1 + len(cells))
-    table.cells, table.decimal_mark, table.separator = cells, mark, separator
+
+def _read_delimited(location: str, settings: ReadingSettings) -> Table:
+    is_compressed = location.lower().endswith((".gz", ".zip"))
+    content = files.read_compressed(location) if is_compressed else files.read(location)
+    text = files.decode(content, location, settings.encoding)
+    parser = _Delimited(location, text, settings)
+    table, start, has_zeros = parser.table, parser.start, parser.has_zeros(text)
+    # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
+    is_plain = (
+        not is_compressed
+        and Path(location).is_file()
+        and _is_utf8(content, settings)
+        and not (b"\r" in content and re.search(b"\r[^\n]", content))
+        and not any("\n" in cell for row in parser.head[:start] for cell in row)
+    )
+    content = b"" if is_plain else text.encode()
+    del text
+    table.cells = parser.parse(Path(location) if is_plain else content, start, has_zeros=has_zeros)
+    table.cells.index = pd.RangeIndex(start + 1, start + 1 + len(table.cells))
     return table
 
 
-def _first_amounts(table: Table, rows: Sequence[Sequence[Any]]) -> list[str]:
-    """Return the strings in a table's first rows from which its decimal mark is detected.
+def _is_utf8(content: bytes, settings: ReadingSettings) -> bool:
+    is_marked = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return settings.encoding == "utf-8" and not is_marked
+
+
+def _first_amounts(table: Table, rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    """Return the cells in a table's first rows from which its decimal mark is detected.
 
     They come from the columns that are loaded, except those that the user wants read as text.
     """
     places = {*table.used} - table.as_text
-    cells = (row[i] for row in rows[:HEAD_ROWS] for i in places if i < len(row))
-    return [tidy(cell) for cell in cells if isinstance(cell, str)]
+    is_amount = [index in places for index in range(len(table.names))]
+    return [tidied(list(compress(row, is_amount))) for row in rows]
 
 
 def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_label: bool) -> bool:
@@ -131,7 +158,9 @@ def _needs_text(cells: "pd.Series[Any]", mark: str | None, has_zeros: bool, is_l
     return has_zeros and not (cells % 1 > 0).any()
 
 
-def _best_separator(text: str, settings: ReadingSettings) -> str:
+def _best_separator(
+    text: str, rows_by: Callable[[str], list[list[str]]], settings: ReadingSettings
+) -> str:
     """Guess a CSV file's delimiter, by splitting its first rows with each candidate.
 
     A delimiter that yields a row with the label column's name wins. Next comes the one that gives
@@ -139,7 +168,7 @@ def _best_separator(text: str, settings: ReadingSettings) -> str:
     """
 
     def fit(separator: str) -> tuple[bool, int]:
-        split = [row for row in _first_rows(text, separator) if len(row) > 1]
+        split = [row for row in rows_by(separator) if len(row) > 1] if separator in text else []
         lengths = Counter(map(len, split))
         return any(names_label(row, settings) for row in split), max(lengths.values(), default=0)
 
@@ -180,8 +209,9 @@ def _read_excel(location: str, settings: ReadingSettings) -> Table:
         files.parsing(location, "Save it again as an Excel workbook (.xlsx), without a password."),
         # Its warnings are about styles and other parts that hold no data.
         warnings.catch_warnings(action="ignore", category=UserWarning),
-        files.open_zip(content := files.read(location), location),
-        closing(openpyxl.load_workbook(io.BytesIO(content), True, data_only=True)) as book,
+        files.opened(location) as content,
+        files.open_zip(content, location),
+        closing(openpyxl.load_workbook(content, True, data_only=True)) as book,
     ):
         sheet = _choose_sheet(location, book.worksheets, settings)
         file = f"{location}, sheet {listed([sheet.title])}"
@@ -191,7 +221,8 @@ def _read_excel(location: str, settings: ReadingSettings) -> Table:
     body = [row + [None] * (width - len(row)) for row in rows[start:]]
     table = Table(file, names, settings)
     table.cells = pd.DataFrame(body, range(start + 1, len(rows) + 1), dtype=object).infer_objects()
-    table.decimal_mark = decimal_mark(map(readings, _first_amounts(table, body)))
+    texts = [[cell if isinstance(cell, str) else "" for cell in row] for row in body[:HEAD_ROWS]]
+    table.decimal_mark = decimal_mark_in(_first_amounts(table, texts))
     table.hidden = hidden
     return table
 
@@ -246,10 +277,28 @@ def _head_of(rows: Iterable[Sequence[Any]]) -> list[list[str]]:
 
 
 def _read_parquet(location: str, settings: ReadingSettings) -> Table:
+    with _open_parquet(location, settings) as (table, file, used):
+        _fill_from_arrow(table, file.read(used), used)
+    # Arrow would keep the memory that it has freed, beside the array that is made next.
+    import_extra("pyarrow", "parquet").default_memory_pool().release_unused()
+    return table
+
+
+@contextmanager
+def _open_parquet(
+    location: str, settings: ReadingSettings
+) -> Iterator[tuple[Table, Any, list[str]]]:
+    """Yield a table that has no cells yet, the open file, and the names of the columns to read."""
     arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
-    content = files.read(location)
-    with files.parsing(location, "Save it again as Parquet."):
-        file = parquet.ParquetFile(arrow.BufferReader(content))
+    with (
+        files.opened(location) as content,
+        files.parsing(location, "Save it again as Parquet."),
+        # Arrow's own files are read without Python's lock.
+        arrow.BufferReader(content.getvalue())
+        if isinstance(content, io.BytesIO)
+        else arrow.OSFile(content.name) as source,
+    ):
+        file = parquet.ParquetFile(source)
         fields, layout = file.schema_arrow, file.metadata
         # pandas stores a frame's unnamed index as a column.
         names = ["" if name.startswith("__index_level_") else name for name in fields.names]
@@ -257,12 +306,17 @@ def _read_parquet(location: str, settings: ReadingSettings) -> Table:
         used = [names[index] for index in table.used]
         _refuse_nested(location, [n for n in used if arrow.types.is_nested(fields.field(n).type)])
         stored = sum(layout.row_group(i).total_byte_size for i in range(layout.num_row_groups))
-        files.check_expansion(location, len(content), max(stored, 4 * layout.num_rows * len(used)))
+        files.check_expansion(location, source.size(), max(stored, 4 * layout.num_rows * len(used)))
         # As a dictionary, a long text that every row repeats is held once.
-        file = parquet.ParquetFile(arrow.BufferReader(content), read_dictionary=used)
-        cells = file.read(used).replace_schema_metadata().to_pandas()[used]
-    table.cells = cells.set_axis(table.used, axis=1).set_axis(range(1, len(cells) + 1))
-    return table
+        options = {"read_dictionary": used, "buffer_size": 2**16, "pre_buffer": False}
+        yield table, parquet.ParquetFile(source, metadata=layout, **options), used
+
+
+def _fill_from_arrow(table: Table, columns: Any, used: list[str]) -> None:
+    # Split, so that pandas takes a column's memory over, and does not copy it.
+    cells = columns.replace_schema_metadata().select(used).to_pandas(split_blocks=True)
+    cells.columns, cells.index = pd.Index(table.used), pd.RangeIndex(1, len(cells) + 1)
+    table.cells = cells
 
 
 def _refuse_nested(location: str, columns: Sequence[str]) -> None:
