@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from sedna_like.errors import InputError, printable
@@ -12,6 +13,12 @@ if TYPE_CHECKING:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    if not sys.stdout.isatty():
+        # In a pipe, a row stays on one line, which needs none of rich's slow layout.
+        lines = [header, *rows]
+        widths = [max(map(_width, column)) for column in zip_longest(*lines, fillvalue="")]
+        print("\n".join("  ".join(map(padded, line, widths)).rstrip() for line in lines))
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -19,12 +26,23 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
     # Wrapped in Text, because a string from a worker must not be read as rich's markup.
     columns = [Column(Text(name), overflow="fold") for name in header]
-    terminal = sys.stdout.isatty()
-    table = Table(*columns, box=box.SIMPLE_HEAD if terminal else None, pad_edge=False)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*map(Text, row))
-    # In a pipe, a row stays on one line.
-    Console(width=None if terminal else 100_000).print(table)
+    Console().print(table)
+
+
+def padded(text: str, width: int) -> str:
+    """Fill `text` up with spaces, until it takes `width` columns of a terminal."""
+    return text + " " * (width - _width(text))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def print_json(value: Any) -> None:
@@ -84,10 +102,10 @@ def _print_csv(rows: Iterable[Sequence["Cell"]]) -> None:
 
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     for row in rows:
-        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in row)
+        writer.writerow(as_text(cell) if isinstance(cell, str) else cell for cell in row)
 
 
-def _as_text(text: str) -> str:
-    """Return a site's text such that neither a spreadsheet nor a terminal would run it."""
+def as_text(text: str) -> str:
+    """Return text for a CSV file, such that neither a spreadsheet nor a terminal would run it."""
     text = printable(text, 10 * len(text))
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

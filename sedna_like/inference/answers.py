@@ -1,14 +1,16 @@
 """Predict each row of a file with a stored or a served model, for `sedna-like predict`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
+from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import Images
-from sedna_like.data.readers.loading import read
+from sedna_like.data.readers.loading import is_table, read
 from sedna_like.errors import InputError, blamed_on
 from sedna_like.inference.client import InferenceClient
 from sedna_like.inference.live import predict_with, version_number
@@ -19,54 +21,93 @@ from sedna_like.models.outputs import Classes
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.weights.layout import Array
 
+_PART_CELLS, _MOST_BATCHES = 2**18, 32
+"""The limits on the inputs, and on the batches, that are answered and written together."""
 
-class Answer(msgspec.Struct):
-    """One row of `sedna-like predict`'s result: the model's output and the predicted class name."""
 
-    row: int | str
-    """The input row's number in its file, counted from 1, or the path of the input image."""
-    class_name: str | None = msgspec.field(name="class")
-    output: Any
-    version: int
+class Part(NamedTuple):
+    """The answers for some consecutive rows of a file. Each field has one item for each row."""
+
+    rows: Sequence[int | str]
+    classes: Sequence[str | None]
+    outputs: Array
+    versions: Array
     """The version number of the model that predicted, or 0 if it is not from the model store."""
 
 
+@dataclass(frozen=True)
+class Answers:
+    """A model's answers for a file. They are computed part by part, as they are iterated."""
+
+    model: Model | InferenceClient
+    schema: Schema
+    rows: Sequence[int | str]
+    """The number of each of the file's rows, counted from 1, or the path of each image."""
+    take: Callable[[int, int], Any]
+    """A function that returns the inputs from one row's index up to another's."""
+    threshold: float | None
+
+    def __iter__(self) -> Iterator[Part]:
+        model, schema, threshold = self.model, self.schema, self.threshold
+        batches = _PART_CELLS // BATCH_ROWS // len(schema.inputs) if schema.columns else 1
+        if isinstance(model, InferenceClient) and not (schema.columns or schema.images):
+            batches = _MOST_BATCHES  # A client sends what it is given in one round trip.
+        size, known = BATCH_ROWS * min(max(batches, 1), _MOST_BATCHES), None
+        earlier: list[Array] = []
+        for start in range(0, len(self.rows), size):
+            rows, inputs = self.rows[start : start + size], self.take(start, start + size)
+            answered, versions = zip(*self._answered(inputs), strict=True)
+            with blamed_on("The estimator", "in predict"):
+                # With an empty array of the last part, which this one must fit.
+                outputs = np.concatenate([*earlier, *answered])
+            if len(outputs) != len(rows):
+                raise InputError(
+                    f"predict() returned {len(outputs)} outputs for {len(rows)} rows. "
+                    "Return one for each."
+                )
+            earlier = [outputs[:0]]
+            if not known and (threshold is not None or schema.classes):
+                first = (inputs.x if isinstance(inputs, DataSource) else inputs)[:1]
+                known = Classes.of(model.predict, schema, first, outputs, model._output_kind)
+            classes = known.names_for(outputs, threshold) if known else [None] * len(rows)
+            yield Part(rows, classes, outputs, np.concatenate(versions))
+
+    def _answered(self, inputs: Any) -> list[tuple[Array, Array]]:
+        """Run the model on `inputs`. Return the outputs and each row's model version, by batch."""
+        model = self.model
+        if isinstance(model, InferenceClient):
+            rows = as_array(inputs, self.schema) if isinstance(inputs, DataSource) else inputs
+            return in_batches(model._ask, rows, len(rows))
+        if isinstance(inputs, DataSource):
+            # Encoding a table costs about the same for one batch as for many.
+            inputs = self.schema.transform(inputs if inputs.categories else inputs.x)
+            model = replace(model, schema=Schema())
+        batches = in_batches(partial(predict_with, model, model), inputs)
+        return [(each, np.full(each.shape[:1], version_number(model))) for each in batches]
+
+
+@contextmanager
 def answers_for(
     file: str, model: Model | InferenceClient, reading: ReadingSettings, threshold: float | None
-) -> list[Answer]:
+) -> Iterator[Answers]:
+    """Read and check all rows of a file, and yield the model's `Answers` for them."""
     if reading.missing == "drop":
         raise InputError(
             "With --missing drop, the answers would not line up with the file's rows. "
             "Give mean or a number, or fill the cells in."
         )
     schema = model.schema
+    if schema.columns and not reading.text and is_table(file, reading):
+        from sedna_like.data.readers.pieces import table_rows  # pandas is slow to import.
+
+        with table_rows(file, reading, schema) as (count, take):
+            yield Answers(model, schema, range(1, count + 1), take, threshold)
+        return
     source = read(file, reading, schema, keeps_rows=True)
     if isinstance(source.x, Images):
         # They are read a batch at a time.
-        rows: Images | Array = schema.transform(source.x)
+        inputs: Images | Array = schema.transform(source.x)
         names: Sequence[int | str] = source.x.locations
     else:
-        rows, names = as_array(source, schema), range(1, len(source) + 1)
-    if not names:
-        return []
-    # A client sends what it is given in one round trip, and the server takes it in parts.
-    size = BATCH_ROWS if isinstance(model, Model) or isinstance(rows, Images) else len(rows)
-    parts = in_batches(partial(_answered, model), rows, size)
-    with blamed_on("The estimator", "in predict"):
-        outputs, versions = map(np.concatenate, zip(*parts, strict=True))
-    if len(outputs) != len(names):
-        raise InputError(
-            f"predict() returned {len(outputs)} outputs for {len(names)} rows. Return one for each."
-        )
-    classes: list[str | None] = [None] * len(outputs)
-    if threshold is not None or schema.classes:
-        known = Classes.of(model.predict, schema, rows[:1], outputs, model._output_kind)
-        classes = known.names_for(outputs, threshold)
-    return list(map(Answer, names, classes, outputs.tolist(), versions.tolist()))
-
-
-def _answered(model: Model | InferenceClient, rows: Array) -> tuple[Array, Array]:
-    """Run a local or a served model on `rows`, and return (outputs, model version for each row)."""
-    if isinstance(model, Model):
-        return predict_with(model, model, rows), np.full(len(rows), version_number(model))
-    return model._ask(rows)
+        inputs, names = as_array(source, schema), range(1, len(source) + 1)
+    yield Answers(model, schema, names, lambda start, stop: inputs[start:stop], threshold)

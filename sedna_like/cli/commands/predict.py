@@ -1,10 +1,10 @@
 """The command `predict`, which prints a model's predictions for the rows of a file."""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags
-from sedna_like.cli.output import print_json, print_table
-from sedna_like.errors import InputError, printable
+from sedna_like.errors import InputError
 from sedna_like.loading import load_object
 from sedna_like.settings.checks import check_threshold
 from sedna_like.settings.peers import DEFAULT_MODELS
@@ -25,6 +25,7 @@ def predict(
     insecure: bool = False,
     reading: Annotated[ReadingSettings, Flags] = ReadingSettings(),  # noqa: B008
     json: bool = False,
+    output: str | None = None,
 ) -> None:
     """Print a model's output and predicted class for each row of a file.
 
@@ -46,27 +47,25 @@ def predict(
         tls_dir: A folder with ca.crt, tls.crt and tls.key, for mutual TLS.
         insecure: Allow unencrypted connections to other machines.
         json: Print JSON.
+        output: A .csv or .parquet file to write the answers to, instead of printing them.
     """
-    import numpy as np
-
     from sedna_like.catalog.references import open_model
+    from sedna_like.cli.predictions import writer_for
     from sedna_like.inference import InferenceClient
     from sedna_like.inference.answers import answers_for
+    from sedna_like.models import Model
     from sedna_like.models.formats import load_model
 
     check_threshold(threshold)
-    if server is not None and model is None:
-        with InferenceClient(server, timeout=timeout, tls_dir=tls_dir, insecure=insecure) as client:
-            answers = answers_for(file, client, reading, threshold)
-    elif model is not None and server is None:
-        recipe = load_object(estimator) if estimator else None
-        loaded = load_model(open_model(model, models), recipe)
-        answers = answers_for(file, loaded, reading, threshold)
-    else:
-        raise InputError("Which model is to answer? Give either --server or --model.")
-    if json:
-        print_json(answers)
-        return
-    with np.printoptions(precision=4, suppress=True, threshold=12, linewidth=1000):
-        rows = [(a.row, a.class_name or "", np.array(a.output).ravel()) for a in answers]
-        print_table(("Row", "Class", "Output"), ([printable(str(c)) for c in row] for row in rows))
+    write = writer_for(file, output, json=json)
+    with ExitStack() as stack:
+        asked: Model | InferenceClient
+        if server is not None and model is None:
+            client = InferenceClient(server, timeout=timeout, tls_dir=tls_dir, insecure=insecure)
+            asked = stack.enter_context(client)
+        elif model is not None and server is None:
+            recipe = load_object(estimator) if estimator else None
+            asked = load_model(open_model(model, models), recipe)
+        else:
+            raise InputError("Which model is to answer? Give either --server or --model.")
+        write(stack.enter_context(answers_for(file, asked, reading, threshold)))

@@ -170,6 +170,7 @@ class Column:
             elif _are_numbers(texts, cells := list(map(_readings_of, values, texts)), counts):
                 numbers = self._numbers(codes, texts, cells)
             else:
+                self.table.needs_all_rows = True
                 # If `missing` fills empty cells, a marker such as NA stays a category.
                 if self.is_label or self.table.settings.missing in ("refuse", "drop", "keep"):
                     kept = "-" if "+" in texts else ""  # Beside +, a dash is a test's result.
@@ -256,6 +257,10 @@ class Column:
         # Beside 980, the cell 1.250 is more likely a thousand than a fraction.
         has_small_integers = any(text.isdecimal() and len(text) < 4 for text in texts)
         is_point = is_english and not has_small_integers and decimal_mark(cells, ".") == "."
+        usual = given or self.table.decimal_mark
+        has_two_values = any(len(set(cell.values())) > 1 for cell in cells)
+        if self.is_label or (mark != usual if usual else has_two_values):
+            self.table.needs_all_rows = True
         numbers = []
         faults: dict[int, int] = {}  # The first bad cell that parses in 0, in 1 and in 2 ways
         for code, (text, cell) in enumerate(zip(texts, cells, strict=True)):

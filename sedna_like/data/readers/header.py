@@ -125,6 +125,12 @@ class Table:
     separator: str | None = None
     hidden: Container[int] = ()
     """The positions of the columns that are hidden in Excel."""
+    has_row_names = False
+    """Whether the first column has no name and a different cell in each row, and so is left out."""
+    needs_all_rows = False
+    """Whether `cells`, if they are a piece of a file, might be read otherwise beside the rest."""
+    ends_in_average = False
+    """Whether the last row of `cells` has a word such as "average"."""
 
     def __init__(self, file: str, header: Sequence[str], settings: ReadingSettings) -> None:
         if len(header) > MAX_COLUMNS:
@@ -133,6 +139,10 @@ class Table:
                 "Save so wide a table as an .npz."
             )
         self.file, self.settings, self.names = file, settings, [tidy(name) for name in header]
+        self.with_totals: set[int] = set()
+        """The positions of the columns in which a word such as "total" has been seen."""
+        self.filled: Counter[str] = Counter()
+        """The number of empty cells that have been filled, by column name."""
         self._places: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
             self._places.setdefault(key_of(name), []).append(index)

@@ -15,6 +15,7 @@ from sedna_like.data.readers.image_sets import read_image_folder, read_image_ind
 from sedna_like.data.schema.encoding import Schema
 from sedna_like.data.source import DataSource, as_table
 from sedna_like.errors import InputError, SetupError
+from sedna_like.monitoring import progress_bar
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
@@ -70,10 +71,48 @@ def read(
         site_column: The column by which a simulation divides the rows among sites. It may hold ids
             or names, because it is taken out before training.
     """
-    location, means = str(location), None
-    fixed = ["missing"] if keeps_rows else []
+    location = str(location)
     path, is_remote = Path(location).expanduser(), "://" in location
-    name = path.name.lower()
+    settings, means, fixed = reading_for(
+        location, settings, schema, training, keeps_rows=keeps_rows
+    )
+    if not (is_remote or os.path.lexists(path)):
+        raise SetupError(f"There is no data file {path.absolute()}. Check the path.")
+    try:
+        with progress_bar(f"Reading {location}"):
+            if reader := _reader_unless_table(location, settings):
+                return reader(location, settings)
+            # Late, because pandas is slow to import and an aggregator reads no tables.
+            from sedna_like.data.readers.table import to_source, warn_of_changes
+            from sedna_like.data.readers.table_formats import read_table
+
+            table = read_table(location, settings)
+            # Otherwise a row's answer would depend on whether the other rows need float64.
+            is_exact = bool(keeps_rows and schema and schema.columns and schema._needs_float64)
+            source = to_source(table, means, site_column, fixed, is_exact=is_exact)
+        warn_of_changes(table)
+        return source
+    except MemoryError:
+        raise InputError(
+            f"{location} does not fit in the memory that this process may use. Give it more, or a "
+            "file with fewer rows or columns."
+        ) from None
+
+
+def reading_for(
+    location: str,
+    settings: ReadingSettings,
+    schema: Schema | None,
+    training: Sequence[DataSource] | None = None,
+    *,
+    keeps_rows: bool,
+) -> tuple[ReadingSettings, dict[str, float] | None, list[str]]:
+    """Fit the user's reading settings to a model's schema. The arguments are those of `read`.
+
+    Return the settings, the means that fill empty cells (None for the file's own), and the names of
+    the settings that the user cannot change.
+    """
+    name, means, fixed = location.lower(), None, ["missing"] if keeps_rows else []
     if schema and schema.columns and not name.endswith(".npz"):
         # A category or class such as 007 must stay as it is written.
         text = [*schema.categories]
@@ -98,21 +137,7 @@ def read(
         means = dict(zip(map(key_of, schema.columns), schema.mean, strict=False))
     elif keeps_rows or (training is not None and settings.missing == "mean"):
         means = _column_means(training or ())
-    if not (is_remote or os.path.lexists(path)):
-        raise SetupError(f"There is no data file {path.absolute()}. Check the path.")
-    try:
-        if reader := _reader_unless_table(location, settings):
-            return reader(location, settings)
-        # Late, because pandas is slow to import and an aggregator reads no tables.
-        from sedna_like.data.readers.table import to_source
-        from sedna_like.data.readers.table_formats import read_table
-
-        return to_source(read_table(location, settings), means, site_column, fixed)
-    except MemoryError:
-        raise InputError(
-            f"{location} does not fit in the memory that this process may use. Give it more, or a "
-            "file with fewer rows or columns."
-        ) from None
+    return settings, means, fixed
 
 
 def is_table(location: str, settings: ReadingSettings) -> bool:

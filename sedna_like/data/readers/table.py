@@ -53,14 +53,21 @@ _AVERAGE = re.compile(r"(average|mean):? *", re.IGNORECASE)
 
 
 def to_source(
-    table: Table, means: Mapping[str, float] | None, site_column: str, fixed: Container[str]
+    table: Table,
+    means: Mapping[str, float] | None,
+    site_column: str,
+    fixed: Container[str],
+    *,
+    is_exact: bool = False,
 ) -> DataSource:
     """Convert a table to a `DataSource`, or raise one `InputError` that lists all its problems.
 
     `fixed` names the reading settings that the user cannot change in the current command, so that
-    the error does not suggest them as remedies.
+    the error does not suggest them as remedies. `is_exact` keeps the inputs in float64, whatever
+    their values. Call `warn_of_changes` afterwards.
     """
     file, settings, cells = table.file, table.settings, table.cells
+    table.ends_in_average = False
     if all(cells[i].hasnans for i in cells):
         table.cells = cells.dropna(how="all")
     if table.cells.empty:
@@ -102,7 +109,7 @@ def to_source(
     labels = [column for column in columns if column.is_label]
     free_text = [every[index] for index in table.free_text]
     parts = [_strings(free_text)] if free_text else []
-    parts += [_side_by_side([column.numbers for column in inputs])] if inputs else []
+    parts += [_side_by_side([column.numbers for column in inputs], is_exact)] if inputs else []
     return kind(
         parts[0] if len(parts) == 1 else tuple(parts),
         _targets(labels) if labels else None,
@@ -117,6 +124,14 @@ def to_source(
             if is_rounded_in_float32(column.numbers)
         },
     )
+
+
+def warn_of_changes(table: Table) -> None:
+    """Log what `to_source` has left out of a table or filled in, in all of its pieces."""
+    if table.has_row_names:
+        logger.warning("%s: left out the first column, which has no name.", table.file)
+    for name, count in table.filled.items():
+        logger.warning("%s: filled %d empty cells of %s.", table.file, count, listed([name]))
 
 
 def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> str:
@@ -184,7 +199,7 @@ def _check_meaning(column: Column) -> None:
 def _check_unnamed(column: Column) -> None:
     filled = column.cells.notna().to_numpy()
     if column.index == 0 and filled.any() and column.cells.is_unique:  # pandas' and R's row names
-        logger.warning("%s: left out the first column, which has no name.", column.table.file)
+        column.table.has_row_names = True
     elif filled.any():
         remedy = "name the column, or put quotes around an earlier cell that holds the separator"
         column.doubt(filled, "has no column name above it", Remedy(remedy))
@@ -225,8 +240,10 @@ def _check_totals(column: Column, texts: list[str], read: list[Column]) -> None:
     joined = " ".join(texts).casefold()  # A column of ids has too many texts to search each.
     may_have = any(stem in joined for stem in ("tota", "sum", "gesamt"))
     words = [text for text in texts if _TOTAL_WITHIN.search(text)] if may_have else []
-    if not words and _AVERAGE.fullmatch(last := str(column.cells.iloc[-1])):
-        words = [last]
+    if words:
+        column.table.with_totals.add(column.index)
+    elif _AVERAGE.fullmatch(last := str(column.cells.iloc[-1])):
+        words, column.table.ends_in_average = [last], True
     if not words or len(rows := column.cells.isin(words).to_numpy()) <= 2:
         return
     first = rows.argmax()
@@ -297,13 +314,13 @@ def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | Non
     Return the number that was filled in. Return None if no cell was empty, if gaps are kept, or if
     the column is text, in which an empty cell becomes the category "".
     """
-    file, missing = column.table.file, column.table.settings.missing
+    missing = column.table.settings.missing
     if column.is_complete or (missing == "keep" and column.texts is None):
         return None
     if not (gaps := np.isnan(column.numbers)).any():
         return None
     if missing != "keep":
-        logger.warning("%s: filled %d empty cells of %s.", file, gaps.sum(), listed([column.name]))
+        column.table.filled[column.name] += int(gaps.sum())
     if column.texts is not None:
         column.numbers, column.texts = np.where(gaps, 0, column.numbers + 1), ("", *column.texts)
         return None
@@ -315,8 +332,8 @@ def _fill_gaps(column: Column, means: Mapping[str, float] | None) -> float | Non
     return value
 
 
-def _side_by_side(columns: list[Array]) -> Array:
-    dtype = np.float64 if any(map(needs_float64, columns)) else np.float32
+def _side_by_side(columns: list[Array], is_exact: bool = False) -> Array:
+    dtype = np.float64 if is_exact or any(map(needs_float64, columns)) else np.float32
     result = np.empty((len(columns[0]), len(columns)), dtype)
 
     # In tiles that fit the cache: whole columns, written into rows, take several times as long.

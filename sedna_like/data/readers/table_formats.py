@@ -7,12 +7,12 @@ import json
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from xml.etree.ElementTree import iterparse
 
 import pandas as pd
@@ -28,6 +28,8 @@ from sedna_like.settings.reading import ReadingSettings
 
 MAX_CELLS = 50_000_000
 """The limit on an Excel sheet's rows times columns. One stray cell can make a tiny file huge."""
+PIECE_BYTES = 2**22
+_PARQUET = (".parquet", ".pq")
 _EXCEL_ROWS = 2**20
 # The comma is last, and so loses a tie: it occurs in numbers and in titles too.
 _SEPARATORS = "\t;|,"
@@ -42,13 +44,71 @@ def read_table(location: str, settings: ReadingSettings) -> Table:
         return _read_delimited(location, settings)
     if location.lower().endswith((".xlsx", ".xlsm")):
         return _read_excel(location, settings)
-    if location.lower().endswith((".parquet", ".pq")):
+    if location.lower().endswith(_PARQUET):
         return _read_parquet(location, settings)
     raise SetupError(
         f"Cannot tell from its name how to read {location}. Give CSV, TSV, .csv.gz, .zip, "
         ".xlsx, .parquet, .jsonl, .npz, a folder of images by class, or a .txt index of images. "
         "If it is a table in plain text, end its name in .csv."
     )
+
+
+def read_table_pieces(
+    location: str, settings: ReadingSettings
+) -> Generator[tuple[Table, float], None, None]:
+    """Yield one `Table` again and again, with the file's next rows and the share read by then.
+
+    It yields nothing unless the file is local, larger than one piece, and Parquet or plain text in
+    UTF-8. It raises `InputError` for any rows that only `read_table` can judge.
+    """
+    path = Path(location).expanduser()
+    if not path.is_file() or path.stat().st_size <= PIECE_BYTES:
+        return
+    if location.lower().endswith(_PARQUET):
+        with _open_parquet(location, settings) as (table, file, used):
+            size, done = max(HEAD_ROWS, PIECE_BYTES // 8 // len(used)), 0
+            for batch in file.iter_batches(size, columns=used):
+                _fill_from_arrow(table, batch, used)
+                done += len(batch)
+                yield table, done / file.metadata.num_rows
+    elif path.suffix.lower() in files.TEXT_TABLES:
+        yield from _delimited_pieces(location, path, settings)
+
+
+def _delimited_pieces(
+    location: str, path: Path, settings: ReadingSettings
+) -> Iterator[tuple[Table, float]]:
+    parser, size = None, path.stat().st_size
+    with path.open("rb") as file:
+        while content := _next_lines(file):
+            if not _is_utf8(content, settings):
+                raise InputError(f"{location} is not UTF-8.")
+            text = files.decode(content, location, settings.encoding)
+            if parser is None:
+                parser = _Delimited(location, text, settings)
+                skipped, is_sound = parser.start, len(parser.head) == HEAD_ROWS
+            else:
+                # pandas would take the surplus cells of a first row for the names of rows.
+                skipped, first = 0, _first_rows(text, parser.separator, 1)
+                is_sound = bool(first) and len(first[0]) <= parser.width
+            if not is_sound:
+                raise InputError(f"{location} cannot be read in pieces.")
+            has_zeros = bool(parser.table.labels) and parser.has_zeros(text)
+            parser.table.cells = parser.parse(text.encode(), skipped, has_zeros=has_zeros)
+            yield parser.table, file.tell() / size
+
+
+def _next_lines(file: IO[bytes]) -> bytes:
+    """Read about `PIECE_BYTES` of whole lines, and try not to stop between a cell's two quotes.
+
+    Where that fails, pandas refuses the piece for its open quote.
+    """
+    lines = [file.read(PIECE_BYTES), *islice(file, HEAD_ROWS + 1)]
+    quotes = sum(line.count(b'"') for line in lines if b'"' in line)
+    while quotes % 2 and len(lines) < 10 * HEAD_ROWS and (line := file.readline()):
+        lines.append(line)
+        quotes += line.count(b'"')
+    return b"".join(lines)
 
 
 class _Delimited:
@@ -183,12 +243,12 @@ def _best_separator(
     return max(fits, key=fits.__getitem__)
 
 
-def _first_rows(text: str, separator: str) -> list[list[str]]:
+def _first_rows(text: str, separator: str, count: int = HEAD_ROWS) -> list[list[str]]:
     rows: list[list[str]] = []
     lines = (line[0] for line in re.finditer(r".+\n?|\n", text))
     # Under the wrong separator, a whole line is one cell, which may be too long for csv.
     with suppress(csv.Error):
-        rows += islice(csv.reader(lines, delimiter=separator, skipinitialspace=True), HEAD_ROWS)
+        rows += islice(csv.reader(lines, delimiter=separator, skipinitialspace=True), count)
     return rows
 
 

@@ -120,6 +120,11 @@ class Schema:
             return ((rows - self.mean) / self.deviation).astype(np.float32) if self.mean else rows
         return self._encoded(data)
 
+    @property
+    def _needs_float64(self) -> bool:
+        """Whether the model's inputs depend on more of a table's digits than float32 keeps."""
+        return bool(self.exact_inputs) or any(map(is_scaled_in_float64, self.mean, self.deviation))
+
     def _read_columns(self, data: Any) -> dict[str, Array]:
         """Return a table's columns by name, in schema order, as numbers or category indices."""
         source = as_table(data if isinstance(data, DataSource) else DataSource(by_column(data)))
@@ -205,6 +210,13 @@ def stored_schema(content: Mapping[str, Any], round: int) -> Schema:
         raise DamagedError(f"Round {round}'s schema is damaged: {error}.") from error
 
 
+def coded(data: Any, schema: Schema) -> Array:
+    """Return a table's checked cells as float64 in the schema's order, with text as its indices."""
+    rows: Array = np.stack(list(schema._read_columns(data).values()), axis=-1, dtype=np.float64)
+    schema._check_cells(rows, schema.columns)
+    return rows
+
+
 def in_order(data: Any, schema: Schema) -> Array:
     """Return a table as one array, with its columns validated and put in the schema's order.
 
@@ -216,18 +228,16 @@ def in_order(data: Any, schema: Schema) -> Array:
             "Free text cannot be sent to a model in one array with other columns. Load the model "
             "in Python, and pass the DataSource to its predict()."
         )
-    columns = schema._read_columns(data)
-    rows: Array = np.stack(list(columns.values()), axis=-1, dtype=np.float64)
-    schema._check_cells(rows, schema.columns)
+    rows = coded(data, schema)
     if ((narrow := rows.astype(np.float32)) == rows).all():
         rows = narrow
     if not schema.categories:
         return rows
     texts = [
-        np.array(schema._known(name))[cells]
+        np.array(schema._known(name))[cells.astype(np.intp)]
         if schema.categories.get(name)
-        else rows[..., index].astype(str)
-        for index, (name, cells) in enumerate(columns.items())
+        else cells.astype(str)
+        for name, cells in zip(schema.columns, np.moveaxis(rows, -1, 0), strict=True)
     ]
     return np.stack(texts, axis=-1)
 
