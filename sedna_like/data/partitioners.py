@@ -7,6 +7,7 @@ The skewed partitions are those of Li et al., "Federated Learning on Non-IID Dat
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,10 +16,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.rows import take_rows
-from sedna_like.data.source import EXACT_IN_FLOAT32, DataSource, as_source, as_table, beside_text
+from sedna_like.data.source import (
+    EXACT_IN_FLOAT32,
+    DataSource,
+    DeferredColumns,
+    as_source,
+    as_table,
+    beside_text,
+)
 from sedna_like.errors import InputError
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS
+from sedna_like.weights.layout import Array
 
 RowNumbers = NDArray[np.intp]
 
@@ -204,13 +213,20 @@ def _rows_by_number(numbers: RowNumbers, count: int) -> list[RowNumbers]:
 
 
 def select_rows(source: DataSource, parts: Iterable[RowNumbers]) -> list[DataSource]:
-    unrounded = {n: cells for n, cells in source.unrounded.items() if len(cells) == len(source)}
+    def unrounded(rows: RowNumbers) -> Mapping[str, Array]:
+        take = partial(_rows_of, source.unrounded, len(source), rows)
+        return DeferredColumns(take) if isinstance(source.unrounded, DeferredColumns) else take()
+
     return [
         replace(
             source,
             x=take_rows(source.x, rows),
             y=take_rows(source.y, rows),
-            unrounded={name: cells[rows] for name, cells in unrounded.items()},
+            unrounded=unrounded(rows),
         )
         for rows in map(np.sort, parts)
     ]
+
+
+def _rows_of(columns: Mapping[str, Array], count: int, rows: RowNumbers) -> dict[str, Array]:
+    return {name: cells[rows] for name, cells in columns.items() if len(cells) == count}

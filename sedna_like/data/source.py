@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,8 @@ class DataSource:
     """The names of the columns of free text. `x` is then an array of their strings, with a second
     axis if there are several. If there are other `columns` too, it is `(strings, table)`."""
     unrounded: Mapping[str, Array] = field(default_factory=dict)
-    """The float64 cells of each column that `load` has rounded to float32. Analyses use these."""
+    """The float64 cells of each column that `load` has rounded to float32. Analyses use these.
+    Those of a large file take no memory until then, when the file is read again."""
 
     def __post_init__(self) -> None:
         if _is_list_of_parts(self.x, self.y):
@@ -82,6 +84,26 @@ class MeanFilledSource(DataSource):
 
     gaps: Mapping[str, Array] = field(default_factory=dict, kw_only=True)
     """For each column that had empty cells, which of the file's rows had one."""
+
+
+@dataclass(frozen=True, eq=False)
+class DeferredColumns(Mapping[str, Array]):
+    """Columns by name, which are computed only when one is first asked for."""
+
+    compute: Callable[[], Mapping[str, Array]]
+
+    @cached_property
+    def _columns(self) -> Mapping[str, Array]:
+        return self.compute()
+
+    def __getitem__(self, name: str) -> Array:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
 
 
 def as_source(data: Any) -> Any:

@@ -36,6 +36,7 @@ from sedna_like.models.outputs import classify
 from sedna_like.models.profiles import with_profile
 from sedna_like.models.scoring import joined, labelled, score
 from sedna_like.models.store import ModelStore
+from sedna_like.monitoring import progress_bar
 from sedna_like.settings.checks import check_name
 from sedna_like.settings.peers import DEFAULT_MODELS, DEFAULT_STORE
 from sedna_like.settings.reading import ReadingSettings
@@ -43,6 +44,7 @@ from sedna_like.settings.reading import ReadingSettings
 FORMATS = ("keras", "saved_model", "litert", "onnx", "safetensors", "peft", "linear", "xgboost")
 
 
+@progress_bar("Exporting")
 def export(
     estimator: Any = None,
     *,

@@ -277,3 +277,20 @@ def test_the_line_that_the_error_names_makes_a_stock_convolution_work(channels, 
     # A model that fails for another reason keeps its own error.
     with pytest.raises(RuntimeError, match="to have 2 channels"), explaining_channel_order(images):
         nn.Conv2d(2, 5, 3)(images.movedim(-1, 1))
+
+
+def test_large_photos_keep_their_pixels_in_later_epochs_and_follow_their_files(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (6, 40, 50, 3), np.uint8)
+    paths = [tmp_path / f"{number}.jpg" for number in range(5)]
+
+    def expected():
+        small = [Image.open(path).resize((5, 4), Image.Resampling.BILINEAR) for path in paths]
+        return (np.array(small) * (1 / 255)).astype(np.float32)
+
+    for path, pixels in zip(paths, noise, strict=False):
+        Image.fromarray(pixels).save(path)
+    x, _ = load(tmp_path, image_size=(4, 5))
+    assert x[:].tolist() == x[:].tolist() == expected().tolist()
+    Image.fromarray(noise[5]).save(paths[0])
+    assert x[:].tolist() == expected().tolist()
+    assert load(tmp_path, image_size=(2, 2)).x[0].shape == (2, 2, 3)

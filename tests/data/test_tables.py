@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sedna_like.data import load
+from sedna_like.data.readers.cells import decimal_mark, decimal_mark_in, readings
 from sedna_like.errors import InputError
 
 CLEAN = "heart rate,weight,city,kind\n61,1234.5,Köln,cat\n72,0.25,Zürich,dog\n-3,80,Köln,größer\n"
@@ -350,3 +351,26 @@ def test_a_fault_is_found_far_down_a_file_that_pandas_reads_in_pieces(read, faul
 def test_a_wrong_option_is_explained(read, options, message):
     with pytest.raises(InputError, match=message):
         read("a,y\n1,0\n", **options)
+
+
+CELLS = st.text("0123.,' \u2019\u2212e|", max_size=9) | st.sampled_from(["1.250 000", "1,250,000"])
+
+
+@given(st.lists(st.lists(CELLS, max_size=3), max_size=4))
+def test_skipping_rows_never_changes_the_decimal_mark(rows):
+    assert decimal_mark_in(rows) == decimal_mark(readings(cell) for row in rows for cell in row)
+
+
+def test_float32_from_parquet_is_filled_and_refused_as_other_numbers_are(tmp_path):
+    frame = pd.DataFrame({"a": [0.5, np.nan, 0.25], "b": [0.1, 2, 3], "y": 1}, dtype=np.float32)
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    source = load(path, label="y", missing=0.1)
+    assert source.x.tolist() == np.float32([[0.5, 0.1], [0.1, 2], [0.25, 3]]).tolist()
+    assert {name: [*cells] for name, cells in source.unrounded.items()} == {"a": [0.5, 0.1, 0.25]}
+    frame.fillna(np.inf).to_parquet(path)
+    with pytest.raises(InputError, match=r"row 2, column 'a'.* is infinite"):
+        load(path, label="y")
+
+
+def test_a_table_of_several_labels_needs_no_input(read):
+    assert read("time,event\n3,1\n5,0\n", label=["time", "event"]).x.shape == (2, 0)

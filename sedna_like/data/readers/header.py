@@ -170,7 +170,7 @@ class Table:
         self.used = inputs + self.labels
         if twins := repeated(self.names[index] for index in inputs):
             raise InputError(f"{file}: the columns {listed(twins)} have one name. Rename one.")
-        if not inputs:
+        if not inputs and len(self.labels) < 2:  # A survival curve needs only time and event.
             raise InputError(f"{file} has no column to learn from. Give it one beside the label.")
 
     def _find_all(self, names: Sequence[str], setting: str) -> list[int]:

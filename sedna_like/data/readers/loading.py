@@ -1,25 +1,29 @@
 """Load a site's data from a table, an .npz file or a set of images, choosing the right reader."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from sedna_like.data.masks import EVIDENT_MEANINGS
 from sedna_like.data.names import key_of, listed
 from sedna_like.data.readers import files
 from sedna_like.data.readers.image_sets import read_image_folder, read_image_index
 from sedna_like.data.schema.encoding import Schema
-from sedna_like.data.source import DataSource, as_table
+from sedna_like.data.source import DataSource, DeferredColumns, as_table
 from sedna_like.errors import InputError, SetupError
 from sedna_like.monitoring import progress_bar
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.storage.store import open_store
 from sedna_like.weights.layout import Array
 
+_KEPT_UNROUNDED_BYTES = 2**24
+"""The most float64 cells, in bytes, that a table keeps in case an analysis needs them."""
 _TAKEN = {"x", "output", "time", "version", "id"}
 """The names of the arrays in an .npz file that `sedna-like incremental take` writes, which holds
 inputs that were collected during inference. A file with no other arrays may be loaded without
@@ -82,21 +86,59 @@ def read(
         with progress_bar(f"Reading {location}"):
             if reader := _reader_unless_table(location, settings):
                 return reader(location, settings)
-            # Late, because pandas is slow to import and an aggregator reads no tables.
-            from sedna_like.data.readers.table import to_source, warn_of_changes
-            from sedna_like.data.readers.table_formats import read_table
-
-            table = read_table(location, settings)
             # Otherwise a row's answer would depend on whether the other rows need float64.
             is_exact = bool(keeps_rows and schema and schema.columns and schema._needs_float64)
-            source = to_source(table, means, site_column, fixed, is_exact=is_exact)
-        warn_of_changes(table)
+            source = _read_table(location, settings, means, site_column, fixed, is_exact)
+        is_large = sum(each.nbytes for each in source.unrounded.values()) > _KEPT_UNROUNDED_BYTES
+        if is_large and (is_remote or path.is_file()):  # A pipe cannot be read again.
+            place = location if is_remote else str(path.absolute())
+            again = partial(_read_table, place, settings, means, site_column, fixed, is_exact)
+            deferred = DeferredColumns(partial(_unrounded_again, place, again, _digest(source)))
+            return replace(source, unrounded=deferred)
         return source
     except MemoryError:
         raise InputError(
             f"{location} does not fit in the memory that this process may use. Give it more, or a "
             "file with fewer rows or columns."
         ) from None
+
+
+def _read_table(
+    location: str,
+    settings: ReadingSettings,
+    means: dict[str, float] | None,
+    site_column: str,
+    fixed: Sequence[str],
+    is_exact: bool,
+) -> DataSource:
+    # Late, because pandas is slow to import and an aggregator reads no tables.
+    from sedna_like.data.readers.table import to_source, warn_of_changes
+    from sedna_like.data.readers.table_formats import read_table
+
+    table = read_table(location, settings)
+    source = to_source(table, means, site_column, fixed, is_exact=is_exact)
+    warn_of_changes(table)
+    return source
+
+
+def _unrounded_again(
+    location: str, again: Callable[[], DataSource], digest: bytes
+) -> Mapping[str, Array]:
+    source = again()
+    if _digest(source) != digest:
+        raise SetupError(
+            f"{location} has changed since it was loaded, and an analysis needs all its digits. "
+            "Load it again."
+        )
+    return source.unrounded
+
+
+def _digest(source: DataSource) -> bytes:
+    digest = xxhash.xxh3_128()
+    for name, cells in source.unrounded.items():
+        digest.update(ascii(name).encode())
+        digest.update(np.ascontiguousarray(cells).data)
+    return digest.digest()
 
 
 def reading_for(

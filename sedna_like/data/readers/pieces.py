@@ -69,7 +69,8 @@ def _put_aside(
 ) -> int:
     """Write each piece's numbers to `spool`, and count the rows. 0 means: read the file whole."""
     settings, means, fixed = reading_for(location, settings, schema, keeps_rows=True)
-    count, last_name, first_totals, table = 0, -np.inf, set(), None
+    count, last_name, table = 0, -np.inf, None
+    first_totals: set[int] = set()
     with (
         closing(read_table_pieces(location, settings)) as pieces,
         progress_bar(f"Reading {location}", 1) as update,

@@ -110,6 +110,7 @@ def to_source(
     free_text = [every[index] for index in table.free_text]
     parts = [_strings(free_text)] if free_text else []
     parts += [_side_by_side([column.numbers for column in inputs], is_exact)] if inputs else []
+    parts = parts or [np.empty((len(labels[0].numbers), 0), np.float32)]
     return kind(
         parts[0] if len(parts) == 1 else tuple(parts),
         _targets(labels) if labels else None,
