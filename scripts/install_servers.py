@@ -43,7 +43,7 @@ def unpack_packages(program: str, wanted: str, into: Path, *, with_dependencies:
         packages = [wanted]
         if with_dependencies:
             plan = [*apt, "install", "--simulate", "--no-install-recommends", wanted]
-            steps = subprocess.run(plan, capture_output=True, text=True).stdout
+            steps = subprocess.run(plan, stdout=subprocess.PIPE, text=True).stdout
             packages = re.findall(r"^Inst (\S+)", steps, re.MULTILINE)
         if not packages or subprocess.run([*apt, "download", *packages], cwd=folder).returncode:
             sys.exit(f"apt cannot get {program} for the tests. Install it, so that it is on PATH.")

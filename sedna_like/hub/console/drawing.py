@@ -82,7 +82,7 @@ class Drawings:
 
     def _refreshed(self, job: JobView, kind: Kind) -> _Kept:
         key, progress = (job.name, kind), (job.state, job.round)
-        kept = self._kept[key] = self._kept.pop(key, None) or _Kept()
+        kept = self._kept[key] = self._kept.pop(key, _Kept())  # The latest used comes last.
         if len(self._kept) > MAX_KEPT and (task := self._kept.pop(next(iter(self._kept))).task):
             task.cancel()
         may_change = job.state == "running" or (kept.drawing and kept.drawing.error)

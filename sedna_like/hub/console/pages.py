@@ -215,7 +215,7 @@ class Console:
         html = await self._render("error.html", values)
         return web.Response(text=html, status=status, content_type="text/html")
 
-    async def _render(self, template: str, values: dict[str, object]) -> str:
+    async def _render(self, template: str, values: dict[str, Any]) -> str:
         # A view never changes, so another thread may read it.
         return await in_background(lambda: self._templates.get_template(template).render(values))
 

@@ -94,7 +94,7 @@ def test_the_hub_in_its_image_runs_a_job_and_is_scraped(render, start, tmp_path)
     flags = [re.sub(r"=.*:(\d+)", lambda m: f"={ports[m[1]]}", each) for each in hub["args"]]
     flags = [each.replace("=/", "=") for each in flags]
     start(python, "-m", "sedna_like", *hub["command"][1:], *flags).wait_for_line("is listening")
-    start(*service["command"], *service["args"], cwd=tmp_path / service["workingDir"][1:])
+    start(*service["command"], cwd=tmp_path / service["workingDir"][1:])
     wait_until(lambda: [each.name for each in net.list().sites] == ["west"], "the site")
     try:
         net.open()
