@@ -41,6 +41,8 @@ def test_it_installs_and_runs_outside_the_checkout(origin, tmp_path, start):
     installed = {"PYTHONPATH": str(target)}
     output = start(sys.executable, "-c", PROOF, env=installed).wait()
     assert output == f"{target / 'sedna_like'} True 2229\n"
+    for file in (source / "sedna_like/hub/console").glob("*/*"):
+        assert (target / file.relative_to(source)).is_file(), file
     assert "aggregator" in start(target / "bin/sedna-like", "--help", env=installed).wait()
 
 

@@ -333,7 +333,7 @@ class Board:
             if job.state == "waiting":
                 awaited = None if state in READY else ""
             elif status and (name in status.connected or job.round is not None):
-                awaited = status.waiting_for.get(name)
+                awaited = view.silence(status.waiting_for.get(name))
                 said = status.activities.get(name, said)
             elif job.state == "running" and name not in job.arrivals:
                 awaited = "is starting its worker"

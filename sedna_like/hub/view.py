@@ -121,6 +121,13 @@ def site_step(name: str, is_online: bool, expires_at: datetime | None) -> str:
     return "" if is_online else f"At {name}, start `{_START_SITE}`, and check its log."
 
 
+def silence(cause: str | None) -> str | None:
+    """Turn an aggregator's cause for awaiting a site, such as "disconnected", into a predicate."""
+    if cause in ("working", "no answer yet"):
+        return "is at work"
+    return cause and f"has not answered ({cause})"
+
+
 def participant(
     job: str, site: str, *, is_online: bool | None, state: Decision, said: str, awaited: str | None
 ) -> Participant:
@@ -145,7 +152,7 @@ def participant(
             "a new name.",
         ),
         "approved": ("has approved the job, and has not started its worker yet", ""),
-        "running": (awaited or "is at work", ""),
+        "running": (awaited or "takes part in the job", ""),
         "finished": ("has the final model", ""),
         "failed": (
             "has a worker that failed",

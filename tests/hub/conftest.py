@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.hubs import Federation
+from tests.support.waiting import free_address
 
 
 @pytest.fixture
@@ -13,3 +14,9 @@ def unstarted(tmp_path):
 @pytest.fixture
 def net(unstarted):
     return unstarted.start()
+
+
+@pytest.fixture
+def http():
+    """An address for the console."""
+    return free_address()

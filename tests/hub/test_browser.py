@@ -11,7 +11,7 @@ from tests.support.cluster import tool
 from tests.support.hubs import SITES
 from tests.support.jobs import Adder, finish, rows
 from tests.support.sites import write_site
-from tests.support.waiting import PATIENCE_SECONDS, free_address
+from tests.support.waiting import PATIENCE_SECONDS
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=1000 * PATIENCE_SECONDS)
@@ -24,11 +24,6 @@ PHONE = {"width": 360, "height": 640}
 def browser():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=tool("chromium"))
-
-
-@pytest.fixture
-def http():
-    return free_address()
 
 
 @pytest.fixture
@@ -113,6 +108,7 @@ def test_the_curves_grow_and_the_report_opens_from_the_keyboard(net, page):
     early = page.get_by_alt_text("Chart: step").get_attribute(
         "src", timeout=1000 * PATIENCE_SECONDS
     )
+    expect(page.locator("#site-north")).to_contain_text("north is at work")
     may_go_on.set()
     finish(*workers)
     expect(page.get_by_alt_text("Chart: step")).not_to_have_attribute("src", early)

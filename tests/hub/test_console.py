@@ -16,12 +16,7 @@ from sedna_like.hub.console import drawing, pages
 from sedna_like.report.page import write_report
 from sedna_like.settings.address import Address
 from tests.support.jobs import finish, rows
-from tests.support.waiting import free_address, is_listening, wait_until
-
-
-@pytest.fixture
-def http():
-    return free_address()
+from tests.support.waiting import is_listening, wait_until
 
 
 @pytest.fixture

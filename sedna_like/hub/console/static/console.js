@@ -72,7 +72,7 @@ function showConnection(isGone) {
   document.body.classList.toggle("is-gone", isGone);
   live.textContent = isGone ? "No connection" : "Live";
   gone.textContent = isGone
-    ? `The hub has not answered since ${answeredAt.toLocaleTimeString()}, so this page may be out ` +
+    ? `The hub has not answered since ${answeredAt.toLocaleString()}, so this page may be out ` +
       "of date. It keeps trying. Check that the hub is running, and your connection to it."
     : "";
 }
