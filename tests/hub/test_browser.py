@@ -100,6 +100,7 @@ def test_the_curves_grow_and_the_report_opens_from_the_keyboard(net, page):
             return super().train(data) | {MARKUP: 1.0}
 
     net.open(rounds=4)
+    net.site("north").decide("risk", "running")
     workers = [net.worker(name, estimator=Held, valid=rows(1)) for name in SITES[:2]]
     page.goto("/")
     expect(page.locator("#job-risk")).to_contain_text("2 of 4")

@@ -42,6 +42,8 @@ class Drawing(NamedTuple):
 
 @dataclass
 class _Kept:
+    """One job's latest drawing of one kind, and the task that is making a newer one."""
+
     progress: object = None
     """How far the job was when its latest drawing was asked for."""
     drawing: Drawing | None = None
