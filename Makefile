@@ -5,7 +5,7 @@ BIN := .venv/bin
 # It needs no other package, but would hold protobuf back.
 PROTOC := --no-deps grpcio-tools==1.76.0
 
-.PHONY: demo test test-kubelet check check-oldest lint proto reference constraints chaos bench
+.PHONY: demo test test-kubelet check check-oldest lint proto reference constraints chaos bench bench-wide
 
 demo: .venv/installed
 	$(BIN)/sedna-like demo
@@ -43,6 +43,9 @@ chaos: .tools/installed
 
 bench: .tools/installed .tools/flower/installed
 	PYTHONPATH=. $(BIN)/python benchmarks/rounds/run.py
+
+bench-wide: .tools/installed .tools/flower/installed .tools/fastapi/installed .tools/mlserver/installed
+	PYTHONPATH=. $(BIN)/python benchmarks/wide/run.py $(ONLY)
 
 # Pins what is installed now. On Python 3.14, TensorFlow needs another h5py.
 constraints:

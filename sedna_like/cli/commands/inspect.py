@@ -14,6 +14,7 @@ MAX_COUNTED_NUMBERS = 100
 
 If a data file has more, the labels are only summarised by their range and mean.
 """
+_IMAGES_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,16 @@ def inspect(
     from sedna_like.data.images import Images
     from sedna_like.data.readers.loading import read
     from sedna_like.data.source import as_table
+    from sedna_like.monitoring import progress_bar
 
     source = read(file, reading)
     x, y = as_table(source)
     if isinstance(x, Images):
         # Every image is read, so that a damaged one shows before a job starts.
-        inputs = [ColumnSummary("image", "image", f"{x.format}, in {sum(1 for _ in x):,} files")]
+        with progress_bar(f"Reading {file}", len(x)) as update:
+            for start in range(0, len(x), _IMAGES_AT_ONCE):
+                update(advance=len(x[start : start + _IMAGES_AT_ONCE]))
+        inputs = [ColumnSummary("image", "image", f"{x.format}, in {len(x):,} files")]
     elif source.columns:
         named = zip(source.columns, x.T, strict=True)
         inputs = [_summary(name, source.categories.get(name, cells)) for name, cells in named]
