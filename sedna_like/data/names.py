@@ -15,6 +15,8 @@ _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)(\.0+)?")
 
 def tidy(text: str) -> str:
     """Normalise a string's invisible differences: whitespace, zero-width marks and Unicode form."""
+    if text.isascii() and text.isalnum():
+        return text
     visible = text.replace("\ufeff", "").replace("\u200b", "").replace("\x1a", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 

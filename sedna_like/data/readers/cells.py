@@ -85,12 +85,14 @@ def decimal_mark_in(rows: Iterable[Sequence[str]]) -> str | None:
             .decode("latin-1")
         )
         has_spaces = len(signs) > sum(map(signs.count, ".,|"))
-        if any(
-            mark in signs or other * (1 if has_spaces else 2) in signs
-            for mark, other in (".,", ",.")
-            if mark not in proven
-        ):
-            proven.update(*(cell for cell in map(readings, set(row)) if len(cell) == 1))
+        for mark, other in (".,", ",."):
+            may_prove = mark in signs or other * (1 if has_spaces else 2) in signs
+            if (
+                may_prove
+                and mark not in proven
+                and any([*readings(cell)] == [mark] for cell in row)
+            ):
+                proven.add(mark)
     return proven.pop() if len(proven) == 1 else None
 
 

@@ -29,6 +29,7 @@ from sedna_like.settings.reading import ReadingSettings
 MAX_CELLS = 50_000_000
 """The limit on an Excel sheet's rows times columns. One stray cell can make a tiny file huge."""
 PIECE_BYTES = 2**22
+_SMALL_BYTES, _WIDE_COLUMNS = 2**25, 1000
 _PARQUET = (".parquet", ".pq")
 _EXCEL_ROWS = 2**20
 # The comma is last, and so loses a tie: it occurs in numbers and in titles too.
@@ -164,6 +165,7 @@ class _Delimited:
                     na_values=["", "\x1a"],  # DOS programs end a file with Ctrl-Z
                     skip_blank_lines=False,
                     skipinitialspace=True,
+                    low_memory=isinstance(source, Path) or len(source) > _SMALL_BYTES,
                 )
         except (ValueError, OverflowError) as error:
             raise InputError(_explained(self.table.file, str(error))) from error
@@ -178,6 +180,8 @@ def _read_delimited(location: str, settings: ReadingSettings) -> Table:
     # Given a path, pandas parses on every core, but only lines of UTF-8 that end in LF.
     is_plain = (
         not is_compressed
+        # Dividing the work has a cost for each column, which a few long rows do not repay.
+        and (parser.width < _WIDE_COLUMNS or len(content) > _SMALL_BYTES)
         and Path(location).is_file()
         and _is_utf8(content, settings)
         and not (b"\r" in content and re.search(b"\r[^\n]", content))
