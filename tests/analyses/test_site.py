@@ -175,7 +175,7 @@ def test_nothing_is_answered_if_it_cannot_be_counted(default_state_dir):
 def test_a_site_keeps_to_its_first_group_also_in_another_job():
     ask(opened(*map(site, "abc"))[0], 1)
     larger = opened(*(site(name, SITES.get(name, table(7)), job="new") for name in "abcd"))
-    with pytest.raises(SetupError, match="together with a, b, c"):
+    with pytest.raises(SetupError, match=r"together with a, b, c\..* the sums of d,"):
         ask(larger[0], 1)
 
 

@@ -62,9 +62,9 @@ class Allowance:
             fixed = self._fixed("group", _Group(names=names)).names
         if fixed != names:
             raise self._refusal(
-                f"This site has answered this analysis together with {', '.join(fixed)}, and is "
-                "now asked with other sites. The difference between two such totals would give "
-                "single sites' sums away. Run it with the same sites."
+                f"This site has answered this analysis together with {', '.join(fixed)}. A total "
+                "over other sites could give away the sums of "
+                f"{', '.join(sorted({*fixed} ^ {*names}))}, so ask there first."
             )
 
     def spend(self, digest: bytes, limit: int) -> None:
@@ -90,9 +90,9 @@ class Allowance:
 
     def _refusal(self, problem: str) -> SetupError:
         return SetupError(
-            f"{problem} If this site agrees to a new run, it deletes the analysis's folder from "
-            "its state folder, and the aggregator and this worker are started again.",
-            private=f"That is {self._folder}.",
+            f"{problem} To allow a new run, delete this analysis's folder at the site, and restart "
+            "the aggregator and the worker.",
+            private=f"The folder is {self._folder}.",
         )
 
     def _fixed(self, name: str, record: records.Record) -> records.Record:
