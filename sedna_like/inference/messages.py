@@ -17,7 +17,6 @@ from sedna_like.data import DataSource, Schema
 from sedna_like.data.images import as_frames, converted, resized
 from sedna_like.data.schema.encoding import in_order
 from sedna_like.errors import DamagedError, InputError, SednaLikeError, UnavailableError, printable
-from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.endpoints import MAX_PREDICTION_BYTES
 from sedna_like.transport.v1 import inference_pb2 as pb
 from sedna_like.weights.layout import DTYPES, MAX_DIMENSIONS, Array
@@ -36,8 +35,13 @@ The server also passes at most this many rows to its model at once, unless `max_
 or the model is an exported one that answers them within milliseconds.
 """
 
+INFERENCE_VERSION = 2
+"""The version of the inference protocol. Raise it with any change that a peer must not ignore.
+
+It is apart from the federation's, because devices are hard to upgrade.
+"""
 _VERSION_KEY = "sedna-like-protocol"
-OWN_VERSION = ((_VERSION_KEY, str(PROTOCOL_VERSION)),)
+OWN_VERSION = ((_VERSION_KEY, str(INFERENCE_VERSION)),)
 """The gRPC metadata that holds this package's version of the inference protocol.
 
 It is attached to every call and every response, so that each side can detect a mismatch.
@@ -103,7 +107,7 @@ def check_version(*, client: Metadata = OWN_VERSION, server: Metadata = OWN_VERS
     """
     stated = [
         str(dict(tuple(metadata)).get(_VERSION_KEY, unstated))[:9]
-        for metadata, unstated in ((client, PROTOCOL_VERSION), (server, 1))
+        for metadata, unstated in ((client, INFERENCE_VERSION), (server, 1))
     ]
     clients, servers = (int(text) if text.isdecimal() else 0 for text in stated)
     if clients != servers:

@@ -8,4 +8,4 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 PROTOCOL_VERSION = 3
-"""The version of the gRPC protocol. Raise it with any change that a peer must not ignore."""
+"""The version of the federation's protocol. Raise it with a change that a peer must not ignore."""

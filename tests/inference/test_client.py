@@ -16,7 +16,6 @@ from sedna_like.inference import InferenceClient, InferenceServer
 from sedna_like.inference.messages import OverloadError
 from sedna_like.inference.room import Claim, Room
 from sedna_like.models import ModelStore
-from sedna_like.transport import PROTOCOL_VERSION
 from sedna_like.transport.certificate_folder import CertificateFolder
 from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support import linear_models
@@ -131,11 +130,8 @@ def test_a_refusal_reaches_a_client_that_is_still_sending(serve, opened):
 @pytest.mark.parametrize(
     ("metadata", "remedy"),
     [
-        (
-            [("sedna-like-protocol", "1")],
-            f"version 1, and the server {PROTOCOL_VERSION}. .* on the client",
-        ),
-        ([("sedna-like-protocol", str(PROTOCOL_VERSION + 1))], "Upgrade sedna_like on the server"),
+        ([("sedna-like-protocol", "1")], "version 1, and the server 2. .* on the client"),
+        ([("sedna-like-protocol", "3")], "Upgrade sedna_like on the server"),
     ],
 )
 def test_a_client_of_another_protocol_version_is_refused(serve, opened, metadata, remedy):
