@@ -1,13 +1,16 @@
 """The ways to monitor a process: its log, a progress bar, Prometheus and `--outcome-file`."""
 
+import io
 import logging
+import socket
+import socketserver
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -22,6 +25,8 @@ TEXT_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 _QUIET_SECONDS = 0.5
 """How long work may take before its progress bar appears."""
 _terminal = threading.Lock()
+_MOST_SCRAPERS = 32
+_MOST_HEADER_BYTES = 2**16
 
 
 def show_progress() -> None:
@@ -124,7 +129,7 @@ def serving_metrics(
     if listen is None:
         yield
         return
-    from prometheus_client import Gauge, ProcessCollector, start_http_server
+    from prometheus_client import Gauge, ProcessCollector
 
     address = Address.parse(listen, "metrics_listen")
     ProcessCollector(registry=registry)
@@ -133,14 +138,53 @@ def serving_metrics(
         gauge = Gauge(name, "When TLS stops working.", registry=registry)
         gauge.set_function(lambda: certificate_expires_at() or 0)
     try:
-        server, thread = start_http_server(address.port, address.host, registry)
+        server = _MetricsServer(address, registry)
     except OSError as error:
         raise InputError(
             f"Cannot serve metrics on {address}: {error.strerror}. Give another --metrics-listen."
         ) from error
-    try:
-        yield
-    finally:
-        server.shutdown()
-        server.server_close()
-        thread.join()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+class _MetricsServer(socketserver.ThreadingTCPServer):
+    """An HTTP server for a Prometheus registry, in bounded memory whatever its callers do.
+
+    prometheus_client's own keeps a thread, and megabytes of headers, for each caller that stalls.
+    Here the oldest connection makes way for a new one.
+    """
+
+    daemon_threads = allow_reuse_address = True
+    request_queue_size = 128
+
+    def __init__(self, address: Address, registry: "CollectorRegistry") -> None:
+        from prometheus_client import MetricsHandler
+
+        class Handler(MetricsHandler):
+            def setup(self) -> None:
+                super().setup()
+                head = bytearray()
+                with self.rfile as lines:
+                    while (line := lines.readline(_MOST_HEADER_BYTES - len(head))).strip():
+                        head += line
+                self.rfile = io.BytesIO(head if line else b"")
+
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        self.address_family, *_, own = found[0]
+        self._links: list[socket.socket] = []
+        super().__init__(own, Handler.factory(registry))  # type: ignore[arg-type]
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._links = [*(link for link in self._links if link.fileno() >= 0), request]
+        if len(self._links) > _MOST_SCRAPERS:
+            with suppress(OSError):
+                self._links.pop(0).shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # A caller that hangs up is no fault of ours.
+            super().handle_error(request, client_address)

@@ -1,9 +1,12 @@
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack, suppress
 from datetime import datetime
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -14,6 +17,8 @@ from sedna_like.cli.app import run
 from sedna_like.federated.cloud.progress import AggregatorMetrics
 from sedna_like.federated.edge.connection import WorkerMetrics
 from sedna_like.inference.prometheus import EdgeMetrics, ServerMetrics
+from sedna_like.monitoring import serving_metrics
+from sedna_like.settings.address import Address
 from tests.support.cluster import CHART, tool
 from tests.support.processes import ROOT
 from tests.support.waiting import free_address
@@ -104,3 +109,19 @@ def test_the_manual_lists_every_metric():
     registries = AggregatorMetrics().registry, WorkerMetrics().registry
     names = {family.name for registry in registries for family in registry.collect()}
     assert {name.removeprefix("sedna_like_") for name in names} <= listed
+
+
+def test_callers_that_stall_or_send_endless_headers_make_way_for_a_scrape(monkeypatch, capsys):
+    monkeypatch.setattr("sedna_like.monitoring._MOST_SCRAPERS", 2)
+    address = free_address()
+    with serving_metrics(ServerMetrics().registry, address, None), ExitStack() as stack:
+        oldest, _, endless = (
+            stack.enter_context(socket.create_connection(Address.parse(address), 60))
+            for _ in range(3)
+        )
+        assert oldest.recv(1) == b""
+        with suppress(ConnectionError):
+            endless.sendall(b"GET / HTTP/1.1\r\n" + b"Name: %b\r\n" % (b"x" * 8000) * 9)
+            assert endless.recv(1) == b""
+        assert b"sedna_like_server_queued_requests" in urlopen(f"http://{address}/metrics").read()
+    assert not capsys.readouterr().err
