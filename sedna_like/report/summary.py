@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Self
 
 from sedna_like.metrics.reporting import with_interval
 from sedna_like.metrics.statistics import marked, without_class_values
-from sedna_like.storage.best import find_best
+from sedna_like.storage.best import best_of, find_best
 from sedna_like.storage.checkpoints import (
     Checkpoint,
     find_round,
@@ -89,9 +89,13 @@ class JobSummary:
         store = elsewhere + slash or store
         history, best = read_history(store, name), None
         if goal := history[-1].settings.get("best_metric"):
-            rounds = RoundStore(open_store(store), name)
+            rounds, last = RoundStore(open_store(store), name), history[-1].round
             # Not `Checkpoints.load`, which would download the weights.
-            if (round := find_best(rounds, goal, history[-1].round).round) is not None:
+            round = find_best(rounds, goal, last).round
+            if max(rounds.generations()) > last:
+                # The job has gone on, and may have pruned the history's best for a later one.
+                round = best_of(rounds, goal, range(last + 1)).round
+            if round is not None:
                 best = read_checkpoint(rounds, find_round(rounds, round))
         return cls(job, history, best)
 

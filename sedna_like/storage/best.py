@@ -174,9 +174,9 @@ def find_best(round_store: RoundStore, goal: str, last: int) -> BestRound:
     deleted from the store, return the best of the rounds that can still be loaded.
     """
     stored = {manifest.round for manifest in round_store.manifests(only_loadable=True)}
-    best = _best_of(round_store, goal, range(last + 1))
+    best = best_of(round_store, goal, range(last + 1))
     if best.round is not None and best.round not in stored:
-        best = _best_of(round_store, goal, {round for round in stored if round <= last})
+        best = best_of(round_store, goal, {round for round in stored if round <= last})
     return best
 
 
@@ -229,7 +229,8 @@ def _consider_new(best: BestRound, round_store: RoundStore, generations: dict[in
         gap = []
 
 
-def _best_of(round_store: RoundStore, goal: str, rounds: Container[int]) -> BestRound:
+def best_of(round_store: RoundStore, goal: str, rounds: Container[int]) -> BestRound:
+    """Find the best of a job's `rounds` by `goal`, whether or not its weights are stored."""
     best = BestRound(goal)
     for manifest in round_store.manifests():
         if manifest.round in rounds and (found := unless_damaged(round_store.evaluation, manifest)):

@@ -5,6 +5,7 @@ import pytest
 
 from sedna_like import Checkpoints, simulate
 from sedna_like.catalog.references import open_model
+from sedna_like.report import summary
 from sedna_like.storage.best import BestRound
 from sedna_like.storage.records import Contribution, EvaluationRecord
 from sedna_like.storage.round_store import RoundStore
@@ -112,3 +113,19 @@ def test_a_reader_catches_up_with_a_job_that_prunes(tmp_path, monkeypatch, label
     monkeypatch.setattr(RoundStore, "model", read_model)
     run_to(30)
     assert stored.checkpoint.round == stored.weights().arrays[0][0] == 26
+
+
+def test_a_report_names_the_best_of_its_rounds_while_the_job_prunes(tmp_path, monkeypatch):
+    def run_to(rounds):
+        settings = {"job": "j", "best_metric": "max:level", "keep_last": 1}
+        simulate(Adder, [rows(3)], [rows(3)], store=tmp_path, rounds=rounds, **settings)
+
+    def read_and_go_on(*arguments):
+        history = read_history(*arguments)
+        run_to(6)
+        return history
+
+    run_to(3)
+    read_history = summary.read_history
+    monkeypatch.setattr(summary, "read_history", read_and_go_on)
+    assert summary.JobSummary.read(tmp_path, "j").best.round == 3
