@@ -40,6 +40,9 @@ QUICK_SECONDS = 0.005
 A quick call runs on the event loop, since the way to a thread and back can take longer than the
 call itself. It may also have any number of rows, since it cannot fill much memory in that time.
 """
+STALL_PENALTY = 100
+"""If a call on the event loop takes ten times `QUICK_SECONDS`, calls stay on the model's thread for
+this many times as long as it took. A model's time can depend on the values in its rows."""
 _MOST_FORMS = 256
 
 
@@ -88,7 +91,8 @@ class Batcher:
         self._waiting: deque[_Request] = deque()
         self._is_busy = False
         self._measured = self.model
-        self._costs: dict[tuple[str, tuple[int, ...]], _Cost] = {}
+        self._costs: dict[tuple[object, tuple[int, ...]], _Cost] = {}
+        self._on_thread_until = 0.0
         self._batches: queue.SimpleQueue[list[_Request] | None] = queue.SimpleQueue()
         metrics.queued.set_function(lambda: len(self._waiting))
         # A daemon, so that a model that hangs cannot keep the process alive.
@@ -178,8 +182,10 @@ class Batcher:
                 else:
                     others.append(request)
             self._waiting = others
-        if 0 < count <= cost.quick_rows:
+        if 0 < count <= cost.quick_rows and (began := time.monotonic()) >= self._on_thread_until:
             self._deliver(batch, self._answers(batch))
+            if (seconds := time.monotonic() - began) > 10 * QUICK_SECONDS:
+                self._on_thread_until = began + STALL_PENALTY * seconds
         else:
             self._batches.put(batch)
 
@@ -231,7 +237,7 @@ class Batcher:
     def _cost(self, rows: Array) -> _Cost:
         if self.model is not self._measured:
             return _UNKNOWN
-        return self._costs.get((rows.dtype.kind, rows.shape[1:]), _UNKNOWN)
+        return self._costs.get(_form_of(rows), _UNKNOWN)
 
     def _run(self, rows: Array) -> BatchOutputs:
         model = self.model
@@ -277,5 +283,10 @@ class Batcher:
         is_steady = isinstance(model.estimator, OnnxModel | LiteRTModel) and rows.dtype.kind != "U"
         quick_rows = int(len(rows) * QUICK_SECONDS / max(seconds, 1e-6)) if is_steady else 0
         cost = _Cost(output.nbytes // len(rows) or 1, quick_rows)
-        self._costs[rows.dtype.kind, rows.shape[1:]] = cost
+        self._costs[_form_of(rows)] = cost
         return output
+
+
+def _form_of(rows: Array) -> tuple[object, tuple[int, ...]]:
+    """Return a row's type and shape. The shapes of a model's several inputs are in their dtype."""
+    return rows.dtype if rows.dtype.names else rows.dtype.kind, rows.shape[1:]

@@ -1,9 +1,10 @@
 """The inference server's gRPC service, which inference.proto describes."""
 
-import asyncio
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -28,6 +29,7 @@ from sedna_like.inference.messages import (
     AdmissionError,
     IncomingRows,
     MismatchError,
+    OverloadError,
     RefusedError,
     check_version,
     decode_rows,
@@ -48,8 +50,9 @@ from sedna_like.weights.layout import Array
 from sedna_like.weights.packing import Bytes
 
 MAX_DEVICES = 10_000
+MAX_CLIENTS = 2 * MAX_DEVICES
+"""How many gRPC connections may be open. A device that dials again may have two for a while."""
 CALLS_ON_A_CONNECTION = 100
-"""A limit, since gRPC keeps the buffers of a call that is not read until its client leaves."""
 FEWEST_CALLS = 64
 """How many gRPC calls may be open at once, unless twice `max_queue` is more."""
 
@@ -76,7 +79,9 @@ class InferenceService:
         size = settings.max_queue * BYTES_PER_PLACE
         self._room = batcher.room if batcher else Room(size, "bytes")
         # gRPC buffers a message for each open call, out of our sight, so the calls are counted.
-        self._calls = Room(max(2 * settings.max_queue, FEWEST_CALLS), "calls", stall_seconds=0)
+        calls = max(2 * settings.max_queue, FEWEST_CALLS)
+        self._calls = Room(calls, "calls", stall_seconds=0)
+        self._ended_calls = Room(calls, "ended calls", stall_seconds=0)
         self._replies = Room(size, "bytes for plain replies")
         self._health = health.aio.HealthServicer()
         services = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
@@ -126,6 +131,7 @@ class InferenceService:
         A `SednaLikeError` aborts the call with the matching gRPC status code.
         """
         call.set_trailing_metadata(OWN_VERSION)
+        hang_up, status = partial(self._listener.hang_up, call), None
         counter, claim = self._batcher if is_prediction else None, Claim(self._room)
         try:
             with claim:
@@ -134,7 +140,7 @@ class InferenceService:
                     raise AdmissionError(reason)
                 check_version(client=call.invocation_metadata() or ())
                 self._calls.give(claim, 1)
-                reply = self._plain_reply(await method(call, claim))
+                reply = self._plain_reply(await method(call, claim), hang_up)
         except SednaLikeError as error:
             if counter and not isinstance(error, AdmissionError):
                 counter.count(error)
@@ -142,25 +148,31 @@ class InferenceService:
         else:
             if counter:
                 counter.count()
-            return reply
         finally:
             self._calls.take_back(claim)
-        return await call.abort(*status)
+        with suppress(OverloadError):  # only on Windows
+            _Unread(self._ended_calls, 1, hang_up)
+        if status is None:
+            return reply
+        try:
+            return await call.abort(*status)
+        except grpc.aio.InternalError:
+            # gRPC cannot end a call whose first reply was interrupted. Its client would wait.
+            if claim.is_evicted:
+                hang_up()
+            raise
 
-    def _plain_reply(self, message: Message | None) -> bytes | None:
+    def _plain_reply(self, message: Message | None, hang_up: Callable[[], None]) -> bytes | None:
         """Serialise the only reply of a call, and hold room for a large one until it is sent.
 
-        gRPC keeps it twice until it is read, and cannot be made to drop it. So such replies have a
-        room of their own, and callers that read none fill only that.
+        gRPC keeps it twice until it is read, and only a hang-up frees it. So such replies have a
+        room of their own, in which only callers that have stalled make way.
         """
         if message is None:
             return None
         reply = message.SerializeToString()
-        if len(reply) > 2 * PIECE_BYTES and (task := asyncio.current_task()):
-            sending = Claim(self._replies)
-            sending.is_working = True
-            sending.hold(2 * len(reply))
-            task.add_done_callback(lambda _: self._replies.take_back(sending))
+        if len(reply) > 2 * PIECE_BYTES:
+            _Unread(self._replies, 2 * len(reply), hang_up)
         return reply
 
     async def _reflect(self, call: Call, _: Claim) -> None:
@@ -271,6 +283,26 @@ class InferenceService:
                 f"The cloud does not share '{name}'. Start it with --share {name}."
             )
         return self._store
+
+
+class _Unread(Claim):
+    """Holds `amount` of `room` for a call that has been handled, until gRPC has sent all of it.
+
+    gRPC keeps the call's buffers for as long as its client reads nothing. If another call needs
+    the room, that client's connection is closed.
+    """
+
+    is_working = sys.platform == "win32"  # There the connection cannot be closed.
+
+    def __init__(self, room: Room, amount: int, hang_up: Callable[[], None]) -> None:
+        super().__init__(room)
+        self._hang_up = hang_up
+        room.give(self, amount)
+        assert self._task
+        self._task.add_done_callback(lambda _: room.take_back(self))
+
+    def evict(self) -> None:
+        self._hang_up()
 
 
 class Devices:

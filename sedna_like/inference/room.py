@@ -74,9 +74,9 @@ class Claim:
 
     is_working = False
     """Whether the server works on the request. Its memory could then not be freed, so it stays."""
+    is_evicted = False
     expected_bytes = 0
     _unreported_bytes = 0
-    _is_evicted = False
 
     def __init__(self, room: Room) -> None:
         self._room = room
@@ -98,8 +98,8 @@ class Claim:
             self._unreported_bytes, self.moved_at = 0, time.monotonic()
 
     def evict(self) -> None:
-        if self._task and not self._is_evicted:
-            self._is_evicted = True
+        if self._task and not self.is_evicted:
+            self.is_evicted = True
             self._task.cancel()
 
     def __enter__(self) -> Self:
@@ -114,7 +114,7 @@ class Claim:
         # An error may be kept for long, and must not keep the request's bytes with it.
         traceback.clear_frames(trace)
         error.__cause__ = error.__context__ = None
-        if self._is_evicted and self._task and not self._task.uncancel():
+        if self.is_evicted and self._task and not self._task.uncancel():
             raise OverloadError(
                 "The server is full, and has given this request's room to a smaller or faster "
                 "one. Try again shortly."

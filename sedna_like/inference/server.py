@@ -13,7 +13,7 @@ from sedna_like.errors import InputError
 from sedna_like.inference.batching import Batcher
 from sedna_like.inference.grpc_service import (
     CALLS_ON_A_CONNECTION,
-    MAX_DEVICES,
+    MAX_CLIENTS,
     InferenceService,
     refusal_of,
 )
@@ -65,7 +65,7 @@ class InferenceServer(ServerSettings):
             raise InputError("--http serves a model's answers. Give --estimator or --model.")
         for name in self.share:
             ModelStore(self.models).resolve(name)
-        allow_connections(2 * MAX_DEVICES)
+        allow_connections(MAX_CLIENTS)
         with ExitStack() as stack:
             model = self._load(stack)
             metrics.version.set_function(lambda: version_number(model))
@@ -73,7 +73,9 @@ class InferenceServer(ServerSettings):
             stack.enter_context(serving_metrics(metrics.registry, self.metrics_listen, expiry))
 
             async def start() -> Address:
-                server, address = listener.open(calls_each=CALLS_ON_A_CONNECTION)
+                server, address = listener.open(
+                    calls_each=CALLS_ON_A_CONNECTION, most_clients=MAX_CLIENTS
+                )
                 batcher = Batcher(model, self, metrics) if model else None
                 if batcher:
                     stack.callback(batcher.close)

@@ -163,23 +163,26 @@ class Listener(_Endpoint):
         self._port = port
         return server, Address(address.host, port)
 
-    def hang_up(self, peer: str) -> None:
-        """Close the server's connection from `peer`, which is a call's `peer()`. Not on Windows.
+    def hang_up(self, call: grpc.aio.ServicerContext[Any, Any]) -> None:
+        """Close the connection that `call` has come over. On Windows this does nothing.
 
         Only that makes gRPC free a call whose client reads nothing. gRPC has no way to ask for it,
         so the connection's socket is looked for among the process's open files.
         """
-        host, _, port = unquote(peer).partition(":")[2].rpartition(":")
-        wanted = host.strip("[]").partition("%")[0], int(port), self._port
+        host, _, port = unquote(call.peer()).partition(":")[2].rpartition(":")
+        if not port:  # gRPC names no peer once the connection has ended.
+            return
+        wanted = host.strip("[]").partition("%")[0], port, self._port
         with suppress(OSError):
-            for number in map(int, os.listdir("/dev/fd")):
+            for number in (int(path.name) for path in Path("/dev/fd").iterdir()):
                 with suppress(OSError):
                     if not stat.S_ISSOCK(os.fstat(number).st_mode):
                         continue
                     # A duplicate, since gRPC may close the number and reuse it at any time.
                     with socket.socket(fileno=os.dup(number)) as link:
                         if _ends_of(link) == wanted:
-                            return link.shutdown(socket.SHUT_RDWR)
+                            link.shutdown(socket.SHUT_RDWR)
+                            return
 
     def certificate_of(self, call: grpc.aio.ServicerContext[Any, Any]) -> x509.Certificate | None:
         """Return the caller's certificate, which TLS has verified, or None without TLS."""
@@ -229,11 +232,11 @@ class Listener(_Endpoint):
         return _configuration_of(own)
 
 
-def _ends_of(link: socket.socket) -> tuple[str, int, int] | None:
+def _ends_of(link: socket.socket) -> tuple[str, str, int] | None:
     """Return a TCP connection's remote host and port, and its local port."""
     match link.getpeername(), link.getsockname():
         case (str(host), int(port), *_), (_, int(own_port), *_):
-            return host.removeprefix("::ffff:").partition("%")[0], port, own_port
+            return host.removeprefix("::ffff:").partition("%")[0], str(port), own_port
     return None
 
 

@@ -1,7 +1,9 @@
 import json
+import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -23,6 +25,7 @@ from sedna_like.errors import InputError
 from sedna_like.inference import InferenceClient
 from sedna_like.inference.messages import as_array, decode_rows, encode_rows
 from sedna_like.models import ModelStore
+from sedna_like.settings.address import Address
 from sedna_like.transport.v1 import inference_pb2 as pb
 from tests.support.linear_models import Constant, Held
 from tests.support.waiting import free_address, wait_until
@@ -165,6 +168,41 @@ def test_the_call_that_has_been_idle_for_longest_makes_way(serve, opened, monkey
     assert newer.code() == grpc.StatusCode.CANCELLED
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="A gRPC connection cannot be closed there.")
+@pytest.mark.parametrize(
+    ("method", "count", "window"),
+    [("PredictStream", 12, 2**18), ("PredictStream", 2, 2**10), ("Predict", 1, 2**18)],
+)
+def test_a_client_that_reads_nothing_is_hung_up_on_when_its_room_is_needed(
+    serve, opened, monkeypatch, caplog, method, count, window
+):
+    monkeypatch.setattr("sedna_like.inference.grpc_service.FEWEST_CALLS", 4)
+    monkeypatch.setattr("sedna_like.inference.room.STALL_SECONDS", 0)
+    seen = []
+    masks = SimpleNamespace(predict=lambda rows: seen.append(1) or np.zeros((1, 2**21), np.uint8))
+    address = serve(masks, max_queue=1)
+    request = pb.PredictRequest(rows=encode_rows(np.zeros((1, 1)))).SerializeToString()
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)]
+    prompt, deaf = (opened(grpc.insecure_channel(address, each)) for each in ([], options))
+    calls = []
+    for number in range(count):
+        calls.append(deaf.stream_stream(f"/sedna_like.v1.Inference/{method}")(iter([request]), 60))
+        wait_until(lambda: len(seen) > number or calls[-1].done())  # noqa: B023
+    calls[0].initial_metadata()
+    assert len(prompt.unary_unary("/sedna_like.v1.Inference/Predict")(request)) > 2**21
+    with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+        list(calls[0])
+    assert len(prompt.unary_unary("/sedna_like.v1.Inference/Predict")(request)) > 2**21
+    assert not any(record.exc_info for record in caplog.records)
+
+
+def test_a_connection_beyond_the_limit_is_closed(serve, opened, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.server.MAX_CLIENTS", 1)
+    address = serve(Constant(1))
+    assert opened(InferenceClient(address)).predict([[0]]).tolist() == [[1]]
+    assert opened(socket.create_connection(Address.parse(address), 60)).recv(1) == b""
+
+
 def test_a_message_that_is_malformed_or_too_large_is_refused_quietly(serve, opened, caplog):
     channel = opened(grpc.insecure_channel(serve(Constant(1))))
     for method in ("sedna_like.v1.Inference/Predict", "grpc.health.v1.Health/Check"):
@@ -207,23 +245,39 @@ def test_downloads_that_are_not_read_share_one_copy_of_each_file(
     assert [version.number for version in reads] == [1, 2]
 
 
+class Exported(OnnxModel):
+    """Notes whether each call runs on the event loop, and takes as long as its first number."""
+
+    def __init__(self):
+        self.on_the_loop = []
+
+    def predict(self, rows):
+        self.on_the_loop.append(threading.current_thread().name == "sedna-like")
+        rows = rows["ids"] if isinstance(rows, dict) or rows.dtype.names else rows
+        time.sleep(float(rows[0, 0]))
+        return rows
+
+
 @pytest.mark.parametrize(("seconds", "on_the_loop"), [(60, True), (0, False)])
 def test_an_exported_model_leaves_its_thread_only_for_quick_calls(
     serve, opened, monkeypatch, seconds, on_the_loop
 ):
-    class Exported(OnnxModel):
-        def __init__(self):
-            self.threads = []
-
-        def predict(self, rows):
-            self.threads.append(threading.current_thread().name)
-            return rows
-
     monkeypatch.setattr("sedna_like.inference.batching.QUICK_SECONDS", seconds)
     client = opened(InferenceClient(serve(model := Exported())))
-    for rows in ([[1]], [[2]], [[1, 2]]):  # A shape is timed on the thread first.
+    for rows in ([[0]], [[0]], [[0, 2]]):  # A shape is timed on the thread first.
         assert client.predict(rows).tolist() == rows
-    assert [name == "sedna-like" for name in model.threads] == [False, on_the_loop, False]
+    for length in (1, 1, 2):  # So is each shape of several inputs.
+        client.predict({"ids": np.zeros((1, length)), "mask": np.ones((1, length))})
+    assert model.on_the_loop == [False, on_the_loop, False] * 2
+
+
+def test_a_model_that_has_held_up_the_event_loop_returns_to_its_thread(serve, opened, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.batching.QUICK_SECONDS", 0.05)
+    client = opened(InferenceClient(serve(model := Exported())))
+    wait_until(lambda: client.predict([[0.0]]).size and model.on_the_loop[-1])
+    for seconds in (0.6, 0, 0):
+        client.predict([[float(seconds)]])
+    assert model.on_the_loop[-2:] == [False, False]
 
 
 @pytest.mark.slow
