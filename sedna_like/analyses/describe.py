@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import msgspec
@@ -68,7 +69,7 @@ class Describe(Analysis):
         counts = yield CountsRequest()
         sizes = counts[:, -1]
         groups.check_enough(sizes[-1], "rows", min_count)
-        found = yield from moments.moments(len(numbers), len(names))
+        found = yield from moments.moments(len(numbers), min_count, len(names))
         quartiles = yield from _quartiles(found, min_count)
         table: dict[str, Array] = {}
         for column, places in groups.places_of(schema).items():
@@ -137,6 +138,16 @@ def _quartiles(found: Moments, min_count: int) -> Generator[Any, Any, Array]:
         return chosen
 
     yield from refine(columns, choose, parts=_PARTS, grids=_GRIDS)
-    ends = [each.edges[each.interval_of(own)] for each, own in zip(columns, wanted, strict=True)]
+    ends = [
+        _roundest(*column.edges[place : place + 2])
+        for column, ranks in zip(columns, wanted, strict=True)
+        for place in column.interval_of(ranks).flat
+    ]
     lower, upper = np.moveaxis(np.reshape(ends, wanted.shape), -1, 0)
     return np.where(is_shown, lower + (upper - lower) * (positions % 1), np.nan)
+
+
+def _roundest(low: float, high: float = -np.inf) -> float:
+    """Return the number with the fewest digits that is at least `low`, and below `high`."""
+    rounded = (float(Context(digits, ROUND_CEILING).create_decimal(low)) for digits in range(1, 16))
+    return next((number for number in rounded if number < high), low)

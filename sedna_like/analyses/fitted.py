@@ -17,6 +17,8 @@ FAMILIES = ("gaussian", "binomial", "poisson", "cox", "multinomial")
 
 
 class _LinearFile(msgspec.Struct):
+    """The JSON of the format `linear`. Each coefficient is paired with its input's name."""
+
     format_version: Literal[1]
     family: Literal["gaussian", "binomial", "poisson", "cox"]
     intercept: float

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from sedna_like.analyses.groups import hidden_cells
 from sedna_like.weights.layout import Array
 
 QUERIES = 2
@@ -54,16 +55,20 @@ class Moments:
         return count
 
 
-def moments(columns: int, groups: int = 1) -> Generator[MomentsRequest, Any, Moments]:
+def moments(columns: int, min_count: int, groups: int = 1) -> Generator[Any, Any, Moments]:
     """Ask for the moments of `columns` columns, in each of `groups` groups of rows in turn.
 
     The last group must hold all rows, and its means divide the sides in every group. The first
     request finds the means, since plain squares of numbers such as Unix times would cancel.
+    The second shows them to every site, and so leaves out those that `min_count` hides.
     """
     origin = [0.0] * (columns * groups)
     count, total, _ = (yield MomentsRequest(origin, origin)).sum(axis=1).T
-    centres = total / np.maximum(count, 1)
-    cuts = np.tile(centres[len(centres) - columns :], groups)
+    by_column = count.reshape(groups, columns, 1).swapaxes(0, 1).astype(np.int64)
+    is_hidden = np.ravel([hidden_cells(each, min_count)[:, 0] for each in by_column], "F") > 0
+    means = np.where(is_hidden, 0, total / np.maximum(count, 1))
+    cuts = np.tile(means[len(means) - columns :], groups)
+    centres = np.where(is_hidden, cuts, means)
     sums = yield MomentsRequest(centres.tolist(), cuts.tolist())
     whole, sides = sums.sum(axis=1), sums[..., 0].astype(np.int64)
     mean = centres + whole[:, 1] / np.maximum(count, 1)

@@ -103,7 +103,7 @@ class NewtonFit(Analysis):
     def steps(self, schema: Schema, min_count: int) -> Generator[Any, Any, Result]:
         import pandas as pd
 
-        found = yield from moments.moments(len(schema.inputs) + 1)
+        found = yield from moments.moments(len(schema.inputs) + 1, min_count)
         rows, first = int(found.count[-1]), int(self._has_intercept)
         groups.check_enough(rows, "rows", min_count)
         family, start = self._start(schema, found, min_count)
@@ -150,35 +150,31 @@ class NewtonFit(Analysis):
     ) -> tuple[list[int], dict[str, Any]]:
         """Return the places of the inputs that get a coefficient, and notes on the others.
 
-        An input that sets fewer than `min_count` rows apart is left out of the model itself, since
-        its coefficient would describe those rows, and every site receives the model.
+        Raise `InputError` for a column that sets fewer than `min_count` rows apart. Its coefficient
+        would describe those rows to every site, and without it all others would change.
         """
-        is_constant = found.squares == 0
-        is_unfit = is_constant | (found.is_flag & (found.sides.min(axis=1) < min_count))
-        rows = np.rint(found.mean * found.count)
+        is_rare = found.is_flag & groups.is_small(found.sides, min_count).any(axis=1)
         inputs, references, left_out = list[int](), [], []
         for name, places in groups.places_of(schema).items():
-            if name in schema.categories:
-                common = [place for place in places if rows[place] >= min_count]
-                is_joined = rows[common].sum() < found.count[-1]
-                references += [
-                    schema.inputs[i] + " and rare values" * bool(is_joined) for i in common[:1]
-                ]
-                left_out += [schema.inputs[place] for place in places if place not in common]
-                inputs += common[1:]
-            elif is_unfit[places[0]]:
-                left_out.append(name)
-            else:
-                inputs += places
-            if (
-                not self.ridge
-                and places
-                and is_constant[places].all()
-                and (name not in schema.categories or common)
-            ):
+            is_text, column = name in schema.categories, listed([name])
+            if is_text and round(found.mean[places].sum() * found.count[-1]) < found.count[-1]:
                 raise InputError(
-                    f"The column {listed([name])} is constant. Leave it out with `ignore`."
+                    f"Some rows have a value of {column} that the job's schema lacks, since a site "
+                    "keeps its rare values to itself. Declare all values in `schema`, join the "
+                    "rare ones with others in the data, or leave the column out with `ignore`."
                 )
+            if rare := [schema.inputs[place] for place in places if is_rare[place]]:
+                raise InputError(
+                    f"Fewer rows than the largest min_count, {min_count}, are set apart by "
+                    f"{listed(rare)}, so a coefficient would describe them. Join rare values with "
+                    f"others in the data, or leave out {column} with `ignore`."
+                )
+            varying = [place for place in places if found.squares[place]]
+            if not (varying or self.ridge):
+                raise InputError(f"The column {column} is constant. Leave it out with `ignore`.")
+            references += [schema.inputs[place] for place in varying[:is_text]]
+            left_out += [schema.inputs[place] for place in places if place not in varying]
+            inputs += varying[is_text:]
         notes = {"reference": references, "left_out": left_out}
         return inputs, {n: ", ".join(names) for n, names in notes.items() if names}
 
@@ -226,10 +222,15 @@ class NewtonFit(Analysis):
         flat = vectors[:, values <= _SINGULAR * max(values[-1], 1)]
         if involved := [n for n, row in zip(names, flat, strict=True) if row @ row > 1e-6]:
             problem = self._constant if len(involved) == flat.shape[1] else "collinear"
+            # An input is spare if it is the last in a combination that is still flat.
+            spare = list[str]()
+            for name, row in zip(reversed(names), flat[::-1], strict=True):
+                if row @ row > 1e-6:
+                    spare.insert(0, name)
+                    flat -= np.outer(flat @ row, row) / (row @ row)
             raise InputError(
                 f"The inputs {listed(involved)} are {problem}, so their coefficients cannot be "
-                f"told apart. Leave {flat.shape[1]} of them out with `ignore`, or set a ridge such "
-                "as 0.01."
+                f"told apart. Leave out {listed(spare)} with `ignore`, or set a ridge such as 0.01."
             )
 
 

@@ -36,6 +36,30 @@ def test_an_outlier_leaves_the_quartiles_exact():
     assert table["mean"]["arm=b"] == (frame.arm == "b").mean()
 
 
+def test_the_quartiles_of_decimals_are_those_decimals():
+    frame = patients().assign(dose=lambda f: np.resize([-0.7, -0.7, 0.6, 1.1, 1.1], len(f)))
+    table = run(Describe(), sites_of(frame), min_count=3).table
+    assert table.loc["dose"].iloc[-3:].tolist() == [-0.7, 0.6, 1.1]
+
+
+def test_no_request_shows_the_sites_a_mean_that_the_table_hides():
+    requests = []
+
+    class Overheard(Describe):
+        def sums(self, rows, request):
+            requests.append(request)
+            return super().sums(rows, request)
+
+    frame = patients().assign(seen=np.nan)
+    frame.loc[frame.arm == "c", "age"] = np.nan
+    frame.loc[frame.index[frame.arm == "c"][0], ["age", "seen"]] = 101.0, 1234.0
+    run(Overheard(by="arm"), sites_of(frame), min_count=3)
+    sent = [x for each in requests for x in getattr(each, "centres", [])]
+    means = frame.groupby("arm").age.mean()
+    is_sent = [np.isclose(sent, x, rtol=1e-12).any() for x in (*means, 1234)]
+    assert is_sent == [True, False, False, False]
+
+
 def test_small_cells_are_hidden_with_those_that_would_reveal_them():
     frame = patients().assign(stage=lambda f: np.resize(["i", "ii", "iii"], len(f)))
     in_c = frame.index[frame.arm == "c"]

@@ -8,6 +8,7 @@ from sedna_like import metrics
 from sedna_like.analyses import Cox, Regression, newton
 from sedna_like.analyses.distributions import chi_squared_tail, t_95, t_tails
 from sedna_like.analyses.fitted import LinearModel, concordance
+from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from tests.analyses.driver import run
 from tests.analyses.tables import INPUTS, patients, sites_of
@@ -95,7 +96,7 @@ def test_a_step_that_overshoots_is_halved():
             LOGISTIC,
             "binomial",
             {"age": lambda f: f.seen / 86400 + f.smokes},
-            "'seen', 'age', 'smokes' are collinear",
+            "'seen', 'age', 'smokes' are collinear.* Leave out 'smokes' with",
         ),
         (LOGISTIC, "binomial", {"dose": 0.1}, "'dose' is constant"),
         (LOGISTIC, "binomial", {"arm": "a"}, "'arm' is constant"),
@@ -146,16 +147,27 @@ def test_a_ridge_fits_what_separates():
     assert table.coef["age"] == pytest.approx(table.coef["dose"])
 
 
-@pytest.mark.parametrize("rare", ["0", "z"])
-def test_an_input_of_few_rows_is_in_neither_the_table_nor_the_model(rare):
+@pytest.mark.parametrize(("column", "rare"), [("arm", "0"), ("arm", "z"), ("smokes", 1.0)])
+def test_an_input_of_few_rows_is_refused_and_never_dropped_from_the_model(column, rare):
     frame = patients().assign(smokes=0.0)
-    joined = run(Regression(), sites_of(frame, "gaussian", ["age", "arm"]), min_count=5)
-    frame.loc[frame.index[frame.arm == "a"][:4], ["arm", "smokes"]] = rare, 1.0
-    result = run(Regression(), sites_of(frame, "gaussian", ["age", "smokes", "arm"]), min_count=5)
-    pd.testing.assert_frame_equal(result.table.dropna(how="all"), joined.table)
-    assert np.count_nonzero(result.tensors["coefficients"]) == 3
-    assert result.notes["left_out"] == f"smokes, arm={rare}"
-    assert result.notes["reference"] == "arm=a and rare values"
+    frame.loc[:3, column] = rare
+    sites = sites_of(frame, "gaussian", ["age", column])
+    assert run(Regression(), sites, min_count=4).table.notna().all(axis=None)
+    with pytest.raises(InputError, match=f"min_count, 5, are set apart by '{column}"):
+        run(Regression(ridge=0.1), sites, min_count=5)
+
+
+def test_rows_of_a_value_that_the_schema_lacks_do_not_join_the_reference():
+    sites = sites_of(patients(), "gaussian", ["arm"])
+
+    def fit(*values):
+        return run(Regression(), sites, Schema(columns=("arm",), categories={"arm": values}))
+
+    with pytest.raises(InputError, match="a value of 'arm' that the job's schema lacks"):
+        fit("a", "b")
+    wider = fit("0", "a", "b", "c")  # A value that no row has changes nothing.
+    pd.testing.assert_frame_equal(wider.table.dropna(), fit("a", "b", "c").table)
+    assert (wider.notes["reference"], wider.notes["left_out"]) == ("arm=a", "arm=0")
 
 
 @pytest.mark.parametrize(("analysis", "label"), [(LOGISTIC, "event"), (Cox(), SURVIVAL)])

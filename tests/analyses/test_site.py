@@ -217,6 +217,14 @@ def test_a_site_that_cannot_take_part_hears_so_before_it_connects(given, message
         site(**given)
 
 
+def test_a_site_stops_if_the_declared_categories_lack_one_of_its_values():
+    one = site(data=table(1, 2, 3, 4).assign(ward=["x", "x", "x", "y"]))
+    schema = Schema(columns=("age", "ward"), categories={"ward": ("x",)})
+    assert one.answer_query(opening(schema=schema))
+    with pytest.raises(SetupError, match="'ward'"):
+        one.answer_query(msgspec.structs.replace(opening(schema=schema), declares_categories=True))
+
+
 def test_a_site_without_rows_does_not_pad_a_group():
     with pytest.raises(SetupError, match="no rows"):
         site(data=table()).answer_query(opening())
