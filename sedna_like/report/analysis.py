@@ -86,10 +86,7 @@ def _forest_plot(record: AnalysisRecord, _: dict[str, Any]) -> Iterator[Element]
     if "reference" in record.notes:
         yield _note(f"Text values are compared with {record.notes['reference']}.")
     if "left_out" in record.notes:
-        yield _note(
-            f"These inputs set no rows apart, or fewer than {record.min_count}, and are left out "
-            f"of the model: {record.notes['left_out']}."
-        )
+        yield _note(f"These inputs are the same in all rows: {record.notes['left_out']}.")
 
 
 def _survival_curves(record: AnalysisRecord, _: dict[str, Any]) -> Iterator[Element]:
