@@ -1,4 +1,4 @@
-"""`history` and `report` beside parsing the job's JSON files, as whole processes."""
+"""`history` and `report` beside parsing the job's JSON files and drawing one curve from them."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,12 @@ sedna_like.simulate(Softmax, data, data, job="{job}", store="store", rounds=3)
 PARSE = """
 import json, pathlib
 records = [json.loads(path.read_bytes()) for path in pathlib.Path("store/{}").rglob("*.json")]
+"""
+DRAW = """
+from matplotlib.figure import Figure
+figure = Figure()
+figure.subplots().plot([each["metrics"]["loss"] for each in records if each.get("metrics")])
+figure.savefig("curve.svg")
 """
 IN_PYTHON = "import sedna_like; sedna_like.write_report('store', ['{}'], output='report.html')"
 
@@ -35,10 +41,10 @@ def cases():
             run(SIMULATE.format(job=job, sites=sites), place)
             lengthen(Path(place, "store", job), rounds)
             size, peer = f"{rounds:,} rounds x {sites} sites", PARSE.format(job)
-            programs = {
-                "`history`": command(f"history --job {job} --store store"),
-                "`report`": command(f"report --job {job} --store store"),
-                "`write_report`": IN_PYTHON.format(job),
-            }
-            for name, ours in programs.items():
-                yield from compared(f"{name}, beside parsing its JSON", size, ours, peer, place)
+            ours = command(f"history --job {job} --store store")
+            yield from compared("`history`, beside parsing its JSON", size, ours, peer, place)
+            for name, ours in (
+                ("`report`", command(f"report --job {job} --store store")),
+                ("`write_report`", IN_PYTHON.format(job)),
+            ):
+                yield from compared(f"{name}, beside one curve", size, ours, peer + DRAW, place)

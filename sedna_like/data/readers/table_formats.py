@@ -6,9 +6,10 @@ import io
 import json
 import re
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from itertools import compress, islice
 from pathlib import Path
@@ -30,6 +31,7 @@ MAX_CELLS = 50_000_000
 """The limit on an Excel sheet's rows times columns. One stray cell can make a tiny file huge."""
 PIECE_BYTES = 2**22
 _SMALL_BYTES, _WIDE_COLUMNS = 2**25, 1000
+_PIECES_AHEAD = 2
 _PARQUET = (".parquet", ".pq")
 _EXCEL_ROWS = 2**20
 # The comma is last, and so loses a tie: it occurs in numbers and in titles too.
@@ -80,7 +82,9 @@ def _delimited_pieces(
     location: str, path: Path, settings: ReadingSettings
 ) -> Iterator[tuple[Table, float]]:
     parser, size = None, path.stat().st_size
-    with path.open("rb") as file:
+    ahead: deque[tuple[Future[pd.DataFrame], float]] = deque()
+    # pandas parses without Python's lock, so the next pieces are parsed while one is checked.
+    with path.open("rb") as file, ThreadPoolExecutor(_PIECES_AHEAD) as threads:
         while content := _next_lines(file):
             if not _is_utf8(content, settings):
                 raise InputError(f"{location} is not UTF-8.")
@@ -95,8 +99,12 @@ def _delimited_pieces(
             if not is_sound:
                 raise InputError(f"{location} cannot be read in pieces.")
             has_zeros = bool(parser.table.labels) and parser.has_zeros(text)
-            parser.table.cells = parser.parse(text.encode(), skipped, has_zeros=has_zeros)
-            yield parser.table, file.tell() / size
+            parsed = threads.submit(parser.parse, text.encode(), skipped, has_zeros=has_zeros)
+            ahead.append((parsed, file.tell() / size))
+            while len(ahead) > (_PIECES_AHEAD if file.peek(1) else 0):
+                parsed, share = ahead.popleft()
+                parser.table.cells = parsed.result()
+                yield parser.table, share
 
 
 def _next_lines(file: IO[bytes]) -> bytes:
@@ -151,8 +159,11 @@ class _Delimited:
         return cells
 
     def _parsed(self, source: Path | bytes, skipped: int, as_text: Iterable[int]) -> pd.DataFrame:
+        is_large = isinstance(source, Path) or len(source) > _SMALL_BYTES
+        # Only `low_memory` warns, and the pieces' threads must not change the warning filters.
+        quiet = warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning)
         try:
-            with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            with quiet if is_large else nullcontext():
                 return pd.read_csv(
                     io.BytesIO(source) if isinstance(source, bytes) else source,
                     sep=r"\s+" if self.separator == " " else self.separator,
@@ -165,7 +176,7 @@ class _Delimited:
                     na_values=["", "\x1a"],  # DOS programs end a file with Ctrl-Z
                     skip_blank_lines=False,
                     skipinitialspace=True,
-                    low_memory=isinstance(source, Path) or len(source) > _SMALL_BYTES,
+                    low_memory=is_large,
                 )
         except (ValueError, OverflowError) as error:
             raise InputError(_explained(self.table.file, str(error))) from error
