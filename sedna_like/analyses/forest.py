@@ -113,6 +113,7 @@ class Forest:
             all(getattr(forest, name).shape == places.shape for name in _NODE_FIELDS)
             and (is_inside | (forest.lefts == -1)).all()
             and np.isin(forest.inputs, range(shape[0])).all()
+            and np.isfinite(forest.values).all()
             and forest.sizes.all()
             and len(forest.sizes) % shape[1] == 0
         ):

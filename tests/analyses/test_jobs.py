@@ -15,6 +15,8 @@ from sedna_like.analyses import BoostedTrees
 from sedna_like.data import Schema
 from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.federated.status import read_status
+from sedna_like.settings.reading import ReadingSettings
+from sedna_like.simulation.files import load_parts
 from sedna_like.storage.analysis_record import StoredTable, stored_table
 from tests.analyses.driver import run
 from tests.support.analyses import MEANS, SITES, Ladder, Mean, table
@@ -96,6 +98,17 @@ def test_a_finished_simulation_gives_its_result_again_and_is_never_replaced(simu
     assert simulated(LADDER, SITES).closed_at == first.closed_at
     with pytest.raises(InputError, match="differs from this one"):
         simulated(Ladder(rungs=2), SITES)
+
+
+@pytest.mark.parametrize("valid", ["x,y,z,site\n1,2,0,a", "x,y\n1,2"])
+def test_the_column_of_sites_need_not_be_among_the_features(tmp_path, valid):
+    (tmp_path / "train.csv").write_text("x,y,z,site\n1,2,0,a\n3,4,0,b\n5,6,0,b")
+    (tmp_path / "valid.csv").write_text(valid)
+    files = [f"{tmp_path}/train.csv"], [f"{tmp_path}/valid.csv"]
+    reading = ReadingSettings(label="y", features=("x",))
+    sites, _ = load_parts(*files, reading=reading, partition="column:site", workers=None, seed=0)
+    found = {name: (each.columns, len(each)) for name, each in sites.items()}
+    assert found == {"a": (("x",), 1), "b": (("x",), 2)}
 
 
 def test_a_stored_job_resumes_only_as_what_it_is(job):

@@ -54,6 +54,13 @@ def test_plain_xgboost_loads_the_file_and_predicts_the_same(label, tmp_path):
     assert (Forest.parse(path.read_bytes()).predict(x) == forest.predict(x)).all()
 
 
+def test_a_file_with_a_gap_for_a_threshold_is_refused():
+    forest = Forest.of(run(BoostedTrees(trees=1, depth=1), sites_of(with_gaps(), "stage")).tensors)
+    forest.values[0] = np.nan
+    with pytest.raises(ValueError, match="do not form trees"):
+        Forest.parse(forest.file(list("abcdefg")))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("label", LABELS)
 def test_with_a_bin_for_each_value_the_trees_are_those_of_xgboost(label):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -115,7 +116,12 @@ def _read_table(
     from sedna_like.data.readers.table import to_source, warn_of_changes
     from sedna_like.data.readers.table_formats import read_table
 
-    table = read_table(location, settings)
+    table = None
+    if site_column and settings.features:
+        with suppress(InputError):  # A file of validation data need not have that column.
+            features = (*settings.features, site_column)
+            table = read_table(location, replace(settings, features=features))
+    table = read_table(location, settings) if table is None else table
     source = to_source(table, means, site_column, fixed, is_exact=is_exact)
     warn_of_changes(table)
     return source
