@@ -335,7 +335,10 @@ def _numbers(json: bytes, datatype: str) -> Array:
 
 def _json_texts(given: _Input) -> list[str]:
     """Decode a tensor's JSON strings, which are flat or nested as its shape. A gap becomes ""."""
-    values = np.array(msgspec.json.decode(given.data, type=list), object)
+    data = bytes(given.data)
+    # An empty array or object has two bytes, and takes about a hundred once it is decoded.
+    _check_size((data.count(b"[") + data.count(b"{") - 1) * _TEXT_CELL_BYTES)
+    values = np.array(msgspec.json.decode(data, type=list), object)
     if values.ndim > 1 and list(values.shape) != given.shape:
         raise ValueError(f"its data is nested as {list(values.shape)}")
     texts = ["" if text is None else text for text in values.ravel()]

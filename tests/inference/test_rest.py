@@ -4,6 +4,7 @@ import io
 import json
 import socket
 import ssl
+import tracemalloc
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -291,6 +292,35 @@ def test_the_connection_that_is_silent_for_longest_makes_way(
     silent = [server.open(b"") for _ in range(16)]
     assert server.send("/v2", tls=as_site(own, site) if uses_tls else None)[0] == 200
     assert is_closed(silent[0])
+
+
+def test_a_connection_that_waits_for_the_model_outlasts_later_silent_ones(serve, monkeypatch):
+    monkeypatch.setattr("sedna_like.transport.http_server.MAX_CONNECTIONS", 16)
+    server = Server(serve, model := Held(), max_queue=1)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.output, tensor([[1]]), path="/v2/models/Held/infer")
+        wait_until(model.entered.is_set)
+        silent = [server.open(b"") for _ in range(17)]
+        assert is_closed(silent[0])
+        model.released.set()
+        assert waiting.result() == [[1]]
+
+
+def test_a_compressed_body_is_unpacked_no_further_than_the_limit(serve, monkeypatch):
+    monkeypatch.setattr("sedna_like.inference.rest.MAX_JSON_BYTES", 2**20)
+    server, body = Server(serve, Echo()), gzip.compress(bytes(2**25), 1)
+    tracemalloc.start()
+    try:
+        assert server.send(INFER, body, {"Content-Encoding": "gzip"})[0] == 413
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+def test_millions_of_empty_arrays_are_refused_before_they_are_decoded(serve):
+    given = tensor([""], datatype="BYTES") | {"data": [[]] * 2**21}
+    status, reply, _ = Server(serve, Echo()).send(INFER, {"inputs": [given]})
+    assert status == 400 and "would take up more than" in reply["error"]
 
 
 def test_endless_headers_end_the_connection(serve):

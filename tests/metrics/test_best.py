@@ -129,3 +129,15 @@ def test_a_report_names_the_best_of_its_rounds_while_the_job_prunes(tmp_path, mo
     read_history = summary.read_history
     monkeypatch.setattr(summary, "read_history", read_and_go_on)
     assert summary.JobSummary.read(tmp_path, "j").best.round == 3
+
+
+def test_a_reader_sees_an_evaluation_that_is_stored_just_after_it_has_looked(tmp_path, monkeypatch):
+    def late(store, manifest):
+        looks.append(manifest.round)
+        return None if looks == [0] else read(store, manifest)
+
+    settings = {"job": "j", "rounds": 2, "best_metric": "min:level"}
+    simulate(Adder, [rows(3)], [rows(3)], store=tmp_path, **settings)
+    read, looks = RoundStore.evaluation, []
+    monkeypatch.setattr(RoundStore, "evaluation", late)
+    assert Checkpoints(tmp_path, "j").load("best").round == 0
