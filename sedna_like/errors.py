@@ -120,5 +120,6 @@ def _without_traces(text: str) -> str:
 
 def printable(text: str, limit: int = 500) -> str:
     """Escape the control characters in untrusted `text`, and shorten it, for a log or a message."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[: limit + 1])
+    if not (shown := text[: limit + 1]).isprintable():
+        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
     return shown if len(shown) <= limit else shown[: limit - 3] + "..."

@@ -103,7 +103,7 @@ class Aggregator(AggregatorSettings):
         show_progress()
 
         async def run_job(caller: Executor) -> Checkpoint:
-            async with listening(self, caller) as (_, coordinator):
+            async with listening(self, caller) as (_, coordinator, _):
                 return await coordinator.run()
 
         return run_blocking(run_job)
@@ -112,12 +112,12 @@ class Aggregator(AggregatorSettings):
 @asynccontextmanager
 async def listening(
     job: Aggregator, caller: Executor, *, lingers: bool = True
-) -> AsyncIterator[tuple[Address, "Coordinator"]]:
+) -> AsyncIterator[tuple[Address, "Coordinator", FederationService]]:
     """Check a job's settings, resume it from its store, and start listening for workers.
 
-    This context manager yields the listening address and the `Coordinator`, which the caller then
-    runs. If `lingers` is true and the stored job has already finished, the coordinator keeps
-    serving the final model for `lost_after` seconds.
+    This context manager yields the listening address, the `Coordinator`, which the caller then
+    runs, and the service that answers workers. If `lingers` is true and the stored job has already
+    finished, the coordinator keeps serving the final model for `lost_after` seconds.
     """
     listener = Listener(job.listen, job.tls_dir, job.insecure)
     if listener.certificate and (jobs := jobs_of(listener.certificate)) and job.job not in jobs:
@@ -138,7 +138,7 @@ async def listening(
         service = FederationService(coordinator, listener, features)
         address = await stack.enter_async_context(service.serving())
         try:
-            yield address, coordinator
+            yield address, coordinator, service
         except InputError as error:
             # After any other failure the job can be resumed, so the workers keep waiting.
             if coordinator.state.stored_round is None:

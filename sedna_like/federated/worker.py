@@ -26,7 +26,7 @@ from sedna_like.errors import (
     printable,
 )
 from sedna_like.federated.edge.analysis import AnalysisTrainer
-from sedna_like.federated.edge.connection import AggregatorConnection, WorkerMetrics
+from sedna_like.federated.edge.connection import AggregatorConnection, ModelFetcher, WorkerMetrics
 from sedna_like.federated.edge.outbound import STOPPED, OutboundFilter
 from sedna_like.federated.edge.outbound_table import outbound_summary, outbound_table
 from sedna_like.federated.edge.site_data import SiteData
@@ -125,7 +125,8 @@ def worker_name(name: str | None, tls_dir: str | Path | None) -> str:
 class Session:
     """The base class for a worker's or relay's link to the aggregator: connect, join and leave.
 
-    A worker gives its `data`, and whether it `evaluates`. A relay has no data of its own.
+    A worker gives its `data`, and whether it `evaluates`. A relay has no data of its own. The
+    workers of a simulation share one `dialer` and one set of `metrics`.
     """
 
     def __init__(
@@ -136,12 +137,14 @@ class Session:
         *,
         evaluates: bool = True,
         analysis: Analysis | None = None,
+        dialer: Dialer | None = None,
+        metrics: WorkerMetrics | None = None,
     ) -> None:
         self._settings = settings
-        self._dialer = Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
+        self._dialer = dialer or Dialer(settings.aggregator, settings.tls_dir, settings.insecure)
         table = outbound_table(policy, data, evaluates=evaluates, analysis=analysis)
         self._outbound, self._sends = OutboundFilter(policy, table), outbound_summary(table)
-        self._metrics = WorkerMetrics()
+        self._metrics = metrics or WorkerMetrics()
         self._instance = secrets.token_hex(8)
         self._backoff = Backoff(settings.give_up_after)
         self._has_joined = False
@@ -209,14 +212,23 @@ class WorkerSession(Session):
         trainer: LocalTrainer,
         executor: Executor,
         approved: Terms | None = None,
+        *,
+        dialer: Dialer | None = None,
+        tasks: TaskRunner | None = None,
     ) -> None:
         self._analyst = trainer if isinstance(trainer, AnalysisTrainer) else None
         analysis = self._analyst.analysis if self._analyst else None
+        self._tasks = tasks or TaskRunner(
+            settings, trainer, executor, ModelFetcher(WorkerMetrics())
+        )
         super().__init__(
-            settings, trainer.policy, trainer.data, evaluates=trainer.evaluates, analysis=analysis
+            *(settings, trainer.policy, trainer.data),
+            evaluates=trainer.evaluates,
+            analysis=analysis,
+            dialer=dialer,
+            metrics=self._tasks.metrics,
         )
         self._trainer = trainer
-        self._tasks = TaskRunner(settings, trainer, executor, self._metrics)
         self._requires_masking = demands_masking(settings)
         self._terms: tuple[Schema, list[str], bool, pb.Ready] | None = None
         self._record = b""

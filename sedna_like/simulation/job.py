@@ -1,9 +1,11 @@
 """`simulate()`, which runs an aggregator and all of its workers on this machine."""
 
 import asyncio
+import gc
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -16,19 +18,21 @@ from sedna_like.federated.aggregator import Aggregator, listening
 from sedna_like.federated.cloud.analysis import analysis_with, with_analysis
 from sedna_like.federated.logic.rounds import (
     ClosedRound,
+    Phase,
     TaskKind,
     check_round_size,
     format_reasons,
 )
 from sedna_like.federated.logic.state import JobState
 from sedna_like.federated.masking.keys import UNSIGNED_WARNING
-from sedna_like.monitoring import show_progress
+from sedna_like.monitoring import progress_bar, show_progress
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import WorkerSettings, for_training
 from sedna_like.settings.policy import SMALLEST_GROUP, PolicySettings, SitePolicy
 from sedna_like.simulation.baselines import check_comparable, with_baselines
 from sedna_like.simulation.fingerprint import check_stored_job, check_unverified_job, fingerprint
 from sedna_like.simulation.processes import run_in_process
+from sedna_like.simulation.streams import MemoryDialer
 from sedna_like.simulation.workers import SimulatedWorker, WorkerGroup, quiet_workers, workers_of
 from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.storage.store import FolderStore, open_store
@@ -100,11 +104,10 @@ def simulate(
         raise InputError("An analysis equals that of the pooled rows. Leave out baselines.")
     if baselines:
         check_comparable(workers)
-    # Each worker's connection has two ends.
-    if (allowed := allow_connections(2 * len(workers)) // 2) < len(workers):
+    if processes > 1 and (allowed := allow_connections(len(workers))) < len(workers):
         raise InputError(
             f"The system's limit of open files allows {allowed:,} workers, and these are "
-            f"{len(workers):,}. Simulate fewer, or raise the limit that `ulimit -Hn` shows."
+            f"{len(workers):,}. Use processes=1, or raise the limit that `ulimit -Hn` shows."
         )
     shared = dict(worker_settings or {})
     _check_names(shared, "worker_settings", WorkerSettings, _DECIDED)
@@ -117,14 +120,15 @@ def simulate(
     if aggregator.analysis and sum(worker.trains for worker in workers) < SMALLEST_GROUP:
         shared = _with_disclosed_statistics(shared)
     # An analysis turns masks on by itself, and a simulation has no certificates to sign them.
-    with quiet_workers(*[UNSIGNED_WARNING] * bool(aggregator.analysis)):
+    unwanted = [UNSIGNED_WARNING] * bool(aggregator.analysis)
+    with quiet_workers(*unwanted), progress_bar(f"Simulating '{aggregator.job}'") as show:
         groups = [
             WorkerGroup(
                 aggregator.job, backend, *state, shared, disclosing, workers[first::processes]
             )
             for first in range(min(processes, len(workers)))
         ]
-        last = run_blocking(lambda caller: _run(aggregator, inputs, why_unverified, groups, caller))
+        last = run_blocking(partial(_run, aggregator, inputs, why_unverified, groups, show))
     return with_baselines(last, aggregator, workers, backend) if baselines else last
 
 
@@ -199,6 +203,7 @@ async def _run(
     inputs: dict[str, str],
     why_unverified: str | None,
     groups: list[WorkerGroup],
+    show: Callable[..., None],
     caller: Executor,
 ) -> Checkpoint:
     """Run a simulation's aggregator and workers, and return the checkpoint of the last round.
@@ -206,7 +211,7 @@ async def _run(
     If the aggregator or a worker raises an error, the others are cancelled and it is re-raised.
     """
     # A job that was finished already need not wait for stragglers: there are none.
-    async with listening(aggregator, caller, lingers=False) as (address, coordinator):
+    async with listening(aggregator, caller, lingers=False) as (address, coordinator, service):
         # A deployed job would wait for more sites that train, but none can join a simulation.
         trainers = sum(worker.trains for group in groups for worker in group.workers)
         check_round_size(for_training(coordinator.state.settings, trainers))
@@ -216,13 +221,16 @@ async def _run(
         if aggregator.quorum is None:
             coordinator.check_round = partial(_check_no_site_failed, aggregator)
         if len(groups) == 1:
-            work = await groups[0].work(address, caller)
+            work = await groups[0].work(
+                MemoryDialer(str(address), service.handlers["Join"]), caller
+            )
         else:
             work = [run_in_process(group, address, len(groups)) for group in groups]
-        job = asyncio.create_task(first_of(coordinator.run(), _watch(coordinator.state)))
+        job = asyncio.create_task(first_of(coordinator.run(), _watch(coordinator.state, show)))
         tasks = [job, *map(asyncio.create_task, work)]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+            with _sparing_collections(coordinator.state):
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
             if job in done and isinstance(job.exception(), JobError):
                 # A worker says goodbye before it raises, and its own error has the whole cause.
                 done, _ = await asyncio.wait(
@@ -256,13 +264,38 @@ def _check_no_site_failed(job: Aggregator, closed: ClosedRound) -> None:
         )
 
 
-async def _watch(state: JobState) -> Checkpoint:
+async def _watch(state: JobState, show: Callable[..., None]) -> Checkpoint:
     """Poll a simulated job, and raise `JobError` once too few workers are left for its quorum.
 
-    A deployed job would wait for more workers instead, but none can join a simulation.
+    A deployed job would wait for more workers instead, but none can join a simulation. `show`
+    updates the progress bar.
     """
     while True:
         await asyncio.sleep(WATCH_SECONDS)
+        if stored := state.stored_round:
+            title = f"Round {stored} of {state.last_round} is done"
+            show(description=title, completed=stored, total=state.last_round)
         if state.is_hopeless(now := time.monotonic()):
             summary = state.status(now).summary
             raise JobError(f"The simulation cannot go on. {summary} {_AFTER_A_FAILURE}")
+
+
+@contextmanager
+def _sparing_collections(state: JobState) -> Iterator[None]:
+    """Keep Python's garbage collector from visiting the workers' objects again and again.
+
+    Each worker has hundreds, which last until the job ends. So whatever survives a full collection
+    while workers join or leave is hidden from later ones, until the `with` block ends.
+    """
+
+    def freeze(step: str, details: dict[str, int]) -> None:
+        is_full = step == "stop" and details["generation"] == 2
+        if is_full and state.phase in (Phase.JOINING, Phase.RELEASING):
+            gc.freeze()
+
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # What the user has frozen must stay so.
+            stack.callback(gc.unfreeze)
+            gc.callbacks.append(freeze)
+            stack.callback(gc.callbacks.remove, freeze)
+        yield

@@ -22,6 +22,7 @@ from sedna_like.errors import InputError, JobError, SednaLikeError
 from sedna_like.monitoring import show_progress
 from sedna_like.settings.address import Address
 from sedna_like.simulation.workers import WorkerGroup, quiet_workers
+from sedna_like.transport.endpoints import Dialer
 from sedna_like.transport.loop import in_background, run_blocking
 
 _THREAD_SETTINGS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS")
@@ -115,7 +116,7 @@ def _run_group() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
     async def work(caller: Executor) -> None:
-        await asyncio.gather(*await group.work(aggregator, caller))
+        await asyncio.gather(*await group.work(Dialer(str(aggregator), None, False), caller))
 
     with quiet_workers():
         run_blocking(work)

@@ -21,7 +21,13 @@ from sedna_like.settings.address import Address
 from sedna_like.settings.checks import check_count
 from sedna_like.settings.peers import MAX_WORKERS, WorkerSettings
 from sedna_like.settings.policy import Kind, SitePolicy
-from sedna_like.simulation.sharing import EstimatorFactory, SimulatedTrainer
+from sedna_like.simulation.sharing import (
+    EstimatorFactory,
+    ModelCache,
+    SimulatedTasks,
+    SimulatedTrainer,
+)
+from sedna_like.transport.endpoints import Dialer
 
 logger = logging.getLogger(__name__)
 
@@ -142,13 +148,12 @@ class WorkerGroup:
     """The names of the workers that disclose their own metrics, although the job has masks."""
     workers: list[SimulatedWorker]
 
-    async def work(
-        self, aggregator: Address, executor: Executor
-    ) -> list[Coroutine[Any, Any, None]]:
+    async def work(self, dialer: Dialer, executor: Executor) -> list[Coroutine[Any, Any, None]]:
         """Return a coroutine per simulated worker, which runs that worker until the job ends."""
         # Not on the event loop, since making a trainer reads the user's data and backend.
-        workers = await asyncio.wrap_future(executor.submit(self._trainers, aggregator))
-        return [_take_part(*worker, executor) for worker in workers]
+        workers = await asyncio.wrap_future(executor.submit(self._trainers, dialer.address))
+        cache = ModelCache()
+        return [_take_part(*worker, executor, dialer, cache) for worker in workers]
 
     def _trainers(self, aggregator: Address) -> list[tuple[WorkerSettings, LocalTrainer]]:
         factories = {id(each.estimator): EstimatorFactory(each.estimator) for each in self.workers}
@@ -187,9 +192,16 @@ def _for_site(value: Any, name: str) -> Any:
     return str(value).replace("{site}", name) if isinstance(value, str | Path) else value
 
 
-async def _take_part(settings: WorkerSettings, worker: LocalTrainer, executor: Executor) -> None:
+async def _take_part(
+    settings: WorkerSettings,
+    worker: LocalTrainer,
+    executor: Executor,
+    dialer: Dialer,
+    cache: ModelCache,
+) -> None:
+    tasks = SimulatedTasks(settings, worker, executor, cache)
     try:
-        await WorkerSession(settings, worker, executor).run()
+        await WorkerSession(settings, worker, executor, dialer=dialer, tasks=tasks).run()
     except EstimatorError as error:
         # With a quorum, a job outlives a worker that leaves, unless it needs it to start or save.
         if worker.schema is None or settings.output:

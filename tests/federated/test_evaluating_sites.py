@@ -10,7 +10,7 @@ from sedna_like import Checkpoints, EdgeWorker, simulate
 from sedna_like.data import Schema, load
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import InputError, JobError, SetupError
-from sedna_like.federated.edge.outbound_table import outbound_table
+from sedna_like.federated.edge.outbound_table import field_names, outbound_table
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.federated.logic.relayed import RelayState
 from sedna_like.federated.logic.roster import Applicant
@@ -237,7 +237,7 @@ def test_the_site_itself_sends_no_weights():
         with pytest.raises(SetupError, match="only evaluates"):
             ask()
     rows_of_table = outbound_table(site.policy, site.data, evaluates=True)
-    leaving = {name for row in rows_of_table if row.leaves for name in row.field_names()}
+    leaving = field_names(row for row in rows_of_table if row.leaves)
     assert not leaving & {"Offer.payload", "Chunk.data", "Answer.sums"}
 
 

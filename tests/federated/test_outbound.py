@@ -17,7 +17,7 @@ from sedna_like.errors import InputError, SetupError
 from sedna_like.federated import worker
 from sedna_like.federated.edge.audit import AuditLog
 from sedna_like.federated.edge.outbound import JSON_CONTENTS, OutboundFilter
-from sedna_like.federated.edge.outbound_table import dry_run_lines, outbound_table
+from sedna_like.federated.edge.outbound_table import dry_run_lines, field_names, outbound_table
 from sedna_like.federated.edge.site_data import SiteData
 from sedna_like.federated.edge.trainer import LocalTrainer
 from sedna_like.settings.policy import PolicySettings, SitePolicy
@@ -81,7 +81,7 @@ def json_fields(kind):
 
 
 def test_each_field_that_a_worker_can_send_has_a_row_and_no_row_is_stale():
-    listed = {name for row in site()[1] for name in row.field_names()}
+    listed = field_names(site()[1])
     assert listed == every_field(), "Add a new field to the table in edge/outbound_table.py."
 
 
@@ -125,7 +125,7 @@ def test_all_that_leaves_in_a_job_is_in_the_dry_run(
     shown = [row for row in table if row.leaves]
     (summary,) = (text for text in caplog.messages if text.startswith("Worker 'a' sends"))
     assert all(f"- {row.what}" in printed and row.what in summary for row in shown)
-    assert expected <= left <= {name for row in shown for name in row.field_names()}
+    assert expected <= left <= field_names(shown)
     for text in ("ward", "age", "outcome", "east", "west", "attic", "ill", "well"):
         assert (f'"{text}"' in json.dumps(sent)) == (f"'{text}'" in printed)
 
@@ -166,7 +166,7 @@ def test_bytes_do_not_get_round_the_filter():
 def test_a_worker_stops_rather_than_send_a_field_without_a_row(job, monkeypatch, tmp_path):
     def without_tensors(*site, **options):
         table = outbound_table(*site, **options)
-        return [row for row in table if "Tensor.shape" not in row.field_names()]
+        return [row for row in table if "Tensor.shape" not in field_names([row])]
 
     aggregator, log = job.aggregator(workers=1), tmp_path / "audit.jsonl"
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"Tensor\.shape"):

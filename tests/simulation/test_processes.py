@@ -1,13 +1,16 @@
 import fcntl
 import os
 import signal
+import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
 from sedna_like import Checkpoints, simulate
 from sedna_like.errors import JobError
 from tests.support.jobs import Adder, rows
+from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
@@ -68,3 +71,27 @@ def test_a_process_that_dies_ends_the_job(tmp_path):
     with pytest.raises(JobError, match="'worker-2' ended with status 9"):
         simulate([Adder, Dying, Adder], [rows(1)] * 3, job="job", store=tmp_path, processes=3)
     assert Checkpoints(tmp_path, "job").rounds() == [0]
+
+
+def test_a_terminal_shows_how_many_rounds_are_done(tmp_path):
+    program = """
+import sys
+from sedna_like import simulate
+from tests.support.jobs import Adder, rows
+hold = lambda checkpoint: checkpoint.round == 1 and sys.stdin.read()
+simulate(Adder, [rows(20)], job="j", store=sys.argv[1], rounds=4, after_round=hold)
+"""
+    screen, terminal = os.openpty()
+    command, environment = [sys.executable, "-c", program, tmp_path], os.environ | {"TERM": "xterm"}
+    streams = {"stdin": subprocess.PIPE, "stderr": terminal}
+    with subprocess.Popen(command, cwd=ROOT, env=environment, **streams) as process:
+        os.close(terminal)
+        shown = b""
+        while not (b"Round 1 of 4 is done" in shown and b"25%" in shown):
+            shown += os.read(screen, 4096)
+        process.stdin.close()
+        with suppress(OSError):  # Linux ends a terminal's output with an error.
+            while os.read(screen, 4096):
+                pass
+    os.close(screen)
+    assert process.returncode == 0

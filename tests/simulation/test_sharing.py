@@ -1,8 +1,11 @@
+import gc
+
 import numpy as np
 import pytest
 
 from sedna_like import simulate
-from tests.support.jobs import finish
+from sedna_like.weights.packing import Payload
+from tests.support.jobs import Adder, finish, rows
 
 pytestmark = pytest.mark.slow
 
@@ -94,3 +97,127 @@ def test_a_compiled_model_stays_untrained_and_gives_the_same_bytes_on_two_proces
     assert as_bytes(here) == as_bytes(apart)
     assert (here.weights[0] != before[0]).all()
     np.testing.assert_equal(model.get_weights(), before)
+
+
+def torch_estimator(kind, modules):
+    """Return an estimator with one kind of state that sharing could leak, and note its modules."""
+    import torch
+
+    from sedna_like import TorchEstimator
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = torch.nn.Linear(4, 8)
+            self.norm = torch.nn.LayerNorm(8) if kind == "private" else torch.nn.BatchNorm1d(8)
+            self.head = torch.nn.Linear(8, 1)
+            self.base.requires_grad_(kind not in ("frozen", "kept frozen"))
+            self.view = self.head.weight.detach()[0] if kind == "view" else torch.zeros(8)
+
+        def forward(self, x):
+            hidden = torch.nn.functional.dropout(self.norm(self.base(x)), 0.2, self.training)
+            return self.head(hidden + self.view.clone())
+
+    class Shared(TorchEstimator):
+        keep_optimizer = kind == "optimiser"
+        local_layers = ("head",) * (kind == "local")
+        upload_frozen = kind != "kept frozen"
+
+        def build(self):
+            modules.append(Net())
+            return modules[-1]
+
+        def loss(self, output, target):
+            return (output - target) ** 2
+
+    class OwnWeights(Shared):
+        def get_weights(self):
+            return [self.model.base.weight.detach().numpy().copy()]
+
+        def set_weights(self, weights):
+            self.model.base.weight.data.copy_(torch.from_numpy(weights[0]))
+
+        def weight_roles(self):
+            return ["trainable"]
+
+    return OwnWeights if kind == "own weights" else Shared
+
+
+@pytest.mark.parametrize(
+    ("kind", "copies", "settings"),
+    [
+        ("optimiser", 1, {}),
+        ("local", 1, {}),
+        ("frozen", 1, {"compression": "strong"}),
+        ("kept frozen", 1, {}),
+        ("masks", 1, {"secure_aggregation": True}),
+        ("view", 4, {}),
+        ("own weights", 4, {}),
+    ],
+)
+def test_pytorch_workers_share_their_weights_memory_where_that_keeps_the_bytes(
+    job, tmp_path, kind, copies, settings
+):
+    modules, table = [], np.random.default_rng(0).random((4, 40, 5), np.float32)
+    sites = {name: (each[:, :4], each[:, 4:]) for name, each in zip("abcd", table, strict=True)}
+    estimator, settings = torch_estimator(kind, modules), {"rounds": 4, "sample_size": 3} | settings
+    own = {"state_dir": tmp_path / "deployed"}
+    workers = (job.worker(name, estimator, part, part, own) for name, part in sites.items())
+    deployed = finish(job.aggregator(workers=4, **settings), *workers)
+    modules.clear()
+    simulated = simulate(estimator, sites, sites, job="shared", store=job.store, **settings)
+    assert as_bytes(simulated) == as_bytes(deployed)
+    assert len({module.head.weight.data_ptr() for module in modules}) == copies
+
+
+def test_private_pytorch_workers_train_the_shared_weights(tmp_path):
+    modules, table = [], np.random.default_rng(0).random((3, 200, 5), np.float32)
+    sites = [(each[:, :4], each[:, 4:]) for each in table]
+    private = {"epsilon": 8, "delta": 1e-5, "ledger": tmp_path / "{site}.json"}
+    estimator, job = torch_estimator("private", modules), {"job": "j", "store": tmp_path / "store"}
+    starts = []
+    last = simulate(
+        estimator, sites, rounds=2, worker_settings=private, after_round=starts.append, **job
+    )
+    assert len({module.head.weight.data_ptr() for module in modules}) == 1
+    assert (last.weights[0] != starts[0].weights[0]).all()
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_memory_follows_the_sample_and_not_the_workers(tmp_path, is_masked):
+    class Large(Adder):
+        """Keeps no weights of its own, so that only the simulation's copies are counted."""
+
+        def get_weights(self):
+            return [np.broadcast_to(np.float32(len(self.rounds_trained)), 500_000)]
+
+        def set_weights(self, weights):
+            pass
+
+    def count_models(_):
+        buffers = (each.data for each in gc.get_objects() if type(each) is Payload)
+        held.append(len({each.ctypes.data for each in buffers if each.nbytes >= 2_000_000}))
+
+    held, sites = [], [rows(20)] * 30
+    gc.collect()
+    count_models(None)
+    gc.disable()  # A full collection would hide the workers' objects from gc.get_objects().
+    try:
+        settings = {"rounds": 8, "sample_size": 3, "secure_aggregation": is_masked}
+        simulate(Large, sites, sites, job="j", store=tmp_path, after_round=count_models, **settings)
+    finally:
+        gc.enable()
+    assert 0 < max(held) - held[0] <= 12
+
+
+def test_a_simulation_leaves_the_garbage_collector_as_it_was(tmp_path):
+    frozen, callbacks = [], list(gc.callbacks)
+
+    def collecting():
+        gc.collect()
+        frozen.append(gc.get_freeze_count())
+        return Adder()
+
+    simulate(collecting, [rows(20)], job="j", store=tmp_path, rounds=1)
+    assert frozen[0] > 0
+    assert (gc.get_freeze_count(), gc.callbacks) == (0, callbacks)

@@ -217,9 +217,11 @@ import resource
 from sedna_like import simulate
 from tests.support.jobs import Adder, rows
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 500))
-print(len(simulate(Adder, [rows(1)] * 100, job="job", rounds=1).workers), "trained")
-simulate(Adder, [rows(1)] * 300, job="more")
+print(len(simulate(Adder, [rows(1)] * 100, job="job", rounds=1, processes=2).workers), "trained")
+print(len(simulate(Adder, [rows(1)] * 400, job="here", rounds=1).workers), "in one process")
+simulate(Adder, [rows(1)] * 400, job="more", processes=2)
 """
     output = start(sys.executable, "-c", code, env={"PYTHONPATH": str(ROOT)}).wait(1)
     assert "100 trained" in output
-    assert "allows 150 workers, and these are 300" in output
+    assert "400 in one process" in output
+    assert "allows 300 workers, and these are 400" in output

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from sedna_like.backend.tensors import Form, LiveTensor
@@ -47,6 +48,33 @@ def make_writable(tensor: Any) -> None:
     """Give an expanded or lazily conjugated tensor memory of its own, which can be written."""
     if tensor.is_conj() or (0 in tensor.stride() and not tensor.is_contiguous()):
         tensor.data = tensor.resolve_conj().contiguous()
+
+
+class SharedMemory:
+    """One copy of the weights for many modules of the same form, which are used in turn."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[object, Any] = {}
+
+    def adopt(self, weight: Weight, *, if_equal: bool) -> None:
+        """Make a weight use the memory of the first one with its key and form, and free its own.
+
+        A tensor that has views is left alone, since they would no longer follow it. With
+        `if_equal`, so is one whose bytes differ from the first's.
+        """
+        own = weight.tensor
+        storage = own.untyped_storage() if type(own.data) is torch.Tensor else None
+        # The storage's users are the tensor and this variable, unless there is a view.
+        if storage is None or torch._C._storage_Use_Count(storage._cdata) > 2:
+            return
+        form = weight.keys[0], own.shape, own.stride(), own.dtype, own.device
+        first = self._tensors.setdefault(form, own.detach())
+        if not if_equal or np.array_equal(_bytes_of(own), _bytes_of(first)):
+            own.data = first
+
+
+def _bytes_of(tensor: Any) -> Any:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
 
 
 def _portable(tensor: Any) -> Any:

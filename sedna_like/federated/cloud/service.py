@@ -239,6 +239,7 @@ class FederationService:
         self._settings = server.state.settings
         self._listener = listener
         self._features = features
+        self.handlers = federation_handlers(self.serve, self._status, self._settings.job)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Address]:
@@ -254,8 +255,7 @@ class FederationService:
         server, address = self._listener.open(
             settings.sample_size or settings.workers, joining=settings.workers
         )
-        handlers = federation_handlers(self.serve, self._status, settings.job)
-        await add_services(server, {"Federation": handlers})
+        await add_services(server, {"Federation": self.handlers})
         await server.start()
         try:
             logger.info("Job '%s' is listening on %s.", settings.job, address)

@@ -328,7 +328,7 @@ class ModelFetcher:
     """
 
     def __init__(self, metrics: WorkerMetrics) -> None:
-        self._metrics = metrics
+        self.metrics = metrics
         self._held: dict[str, Payload] = {}
         self._downloads: dict[str, Download] = {}
 
@@ -412,7 +412,7 @@ class ModelFetcher:
             download = self._downloads.get(each.digest) or Download(each.digest, each.size)
             if download.received == 0 and len(data := each.data) == each.size:
                 download.append(data)
-                self._metrics.received.inc(len(data))
+                self.metrics.received.inc(len(data))
             self._downloads[each.digest] = download
         downloads = [self._downloads[each.digest] for each in references]
         return [each.payload() for each in downloads] if await connection.fetch(downloads) else None

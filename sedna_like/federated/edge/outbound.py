@@ -12,7 +12,7 @@ from msgspec import inspect
 from sedna_like.data.schema.description import Description
 from sedna_like.errors import SetupError, printable
 from sedna_like.federated.edge.audit import AuditLog
-from sedna_like.federated.edge.outbound_table import Row
+from sedna_like.federated.edge.outbound_table import Row, field_names
 from sedna_like.federated.masking.metric_sums import StatedMetrics
 from sedna_like.federated.messages import from_json
 from sedna_like.federated.queries import AnalysisTerms
@@ -49,8 +49,8 @@ class OutboundFilter:
 
     def __init__(self, policy: SitePolicy, table: Sequence[Row]) -> None:
         self._policy = policy
-        self._listed = {name for row in table if row.leaves for name in row.field_names()}
-        self._known = {name for row in table for name in row.field_names()}
+        self._listed = field_names(row for row in table if row.leaves)
+        self._known = field_names(table)
         self._held_metrics: set[str] = set()
         log = policy.settings.audit_log
         self.audit_log = AuditLog(log) if log else None

@@ -5,11 +5,11 @@ a worker's message must add it here, in words for the person who answers for the
 """
 
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 
 from sedna_like.analyses.base import Analysis, in_words
 from sedna_like.data.schema.agreement import agree
@@ -53,10 +53,16 @@ class Row:
     leaves: bool = True
     """Whether the row applies to this site, given its policy and its data."""
 
-    def field_names(self) -> Iterator[str]:
-        """Yield each field's full name, such as "Offer.round"."""
-        for kind, names in (entry.split(":") for entry in self.fields):
-            yield from (f"{kind}.{name}" for name in names.split())
+
+def field_names(rows: Iterable[Row]) -> frozenset[str]:
+    """Return the full name of each of the rows' fields, such as "Offer.round"."""
+    return _names_in(tuple(entry for row in rows for entry in row.fields))
+
+
+@lru_cache  # A simulation's thousands of workers have the same few tables.
+def _names_in(entries: tuple[str, ...]) -> frozenset[str]:
+    split = (entry.split(":") for entry in entries)
+    return frozenset(f"{kind}.{name}" for kind, names in split for name in names.split())
 
 
 def outbound_table(

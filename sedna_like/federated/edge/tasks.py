@@ -22,7 +22,6 @@ from sedna_like.errors import (
 from sedna_like.federated.edge.connection import (
     AggregatorConnection,
     ModelFetcher,
-    WorkerMetrics,
     model_round,
 )
 from sedna_like.federated.edge.state import StateError
@@ -68,7 +67,7 @@ class TaskRunner:
         settings: WorkerSettings,
         trainer: LocalTrainer,
         executor: Executor,
-        metrics: WorkerMetrics,
+        fetcher: ModelFetcher,
     ) -> None:
         self.held_round: int | None = None
         self.final: PackedModel | None = None
@@ -91,8 +90,7 @@ class TaskRunner:
         self._unwanted_since: float | None = None
         """The time at which the job moved on without the result of the estimator call that is still
         running, or None. It is used to detect a hung estimator."""
-        self._metrics = metrics
-        self._fetcher = ModelFetcher(metrics)
+        self._fetcher, self.metrics = fetcher, fetcher.metrics
         self._has_final = self._is_straggling = False
         self._failures = 0
 
@@ -121,17 +119,12 @@ class TaskRunner:
                 await self.call(self._trainer.check_start, (task.start_digest, task.frozen.digest))
             if task.kind == pb.Task.EVALUATE and task.final and task.round == 0:
                 await self.call(self._trainer.check_evaluates_untrained)
-            lacks_frozen = task.frozen.size and not self._fetcher.holds(task.frozen.digest)
-            if lacks_frozen and (own := await self.call(self._trainer.own_frozen)):
-                self._fetcher.hold(own)
-            self.job_id, self.start_refusal = task.job_id, None
-        model = await self._fetcher.fetch(task, self._trainer.packings, connection)
-        if model is None:
+        if (model := await self._model_for(task, connection)) is None:
             return
         if self.approved and task.kind != pb.Task.FINISH:
             await in_background(self.approved.check_model, task.job_id, model_round(task), model)
         self.held_round, self.final = model_round(task), model if task.final else None
-        self._metrics.round.set(self.held_round)
+        self.metrics.round.set(self.held_round)
         match task.kind:
             case pb.Task.TRAIN | pb.Task.EVALUATE if self.masker:
                 await self._take_masked_step(self.masker, task, model, connection)
@@ -147,6 +140,17 @@ class TaskRunner:
                 with suppress(DiskFullError):
                     await self.finish(patiently=False)
                 self.finished = True
+
+    async def _model_for(
+        self, task: pb.Task, connection: AggregatorConnection
+    ) -> PackedModel | None:
+        """Return a task's global model, or None if the task is outdated."""
+        if not self.job_id:
+            lacks_frozen = task.frozen.size and not self._fetcher.holds(task.frozen.digest)
+            if lacks_frozen and (own := await self.call(self._trainer.own_frozen)):
+                self._fetcher.hold(own)
+            self.job_id, self.start_refusal = task.job_id, None
+        return await self._fetcher.fetch(task, self._trainer.packings, connection)
 
     async def _take_masked_step(
         self, masker: Masker, task: pb.Task, model: PackedModel, connection: AggregatorConnection
@@ -247,7 +251,7 @@ class TaskRunner:
             await self._report_failure(task, connection, error)
             return
         finally:
-            spent = self._metrics.task_seconds.labels(pb.Task.Kind.Name(task.kind).lower())
+            spent = self.metrics.task_seconds.labels(pb.Task.Kind.Name(task.kind).lower())
             spent.inc(time.monotonic() - began)
         if result is not None:
             answer = Update(result, None) if isinstance(result, Result) else result
@@ -275,7 +279,7 @@ class TaskRunner:
         if result.privacy:
             offer.epsilon, offer.delta = result.privacy.epsilon, result.privacy.delta
         if rejection := await connection.upload(pb.WorkerMessage(offer=offer), answer.payload):
-            self._metrics.failures.inc()
+            self.metrics.failures.inc()
             logger.warning(
                 "Round %d rejected the update of '%s': %s.", task.round, self._name, rejection
             )
@@ -292,7 +296,7 @@ class TaskRunner:
         if task.kind == pb.Task.INITIALIZE and isinstance(error, SetupError):
             self.start_refusal = error
         await connection.send(pb.WorkerMessage(failure=failure), error)
-        self._metrics.failures.inc()
+        self.metrics.failures.inc()
         self._failures += _is_training(task)
         if self._failures >= FAILURES_BEFORE_LEAVING:
             leaving = f"Worker '{self._name}' is leaving after {self._failures} failures in a row."

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from sedna_like.data.names import listed
 from sedna_like.errors import InputError, JobError
@@ -285,7 +286,14 @@ class Bootstrap(Round):
 
         The list is empty until enough workers have reported their layouts.
         """
-        applicants = self._admission.applicants.items()
+        applicants, is_late = self._admission.applicants.items(), now >= self._quorum_suffices_at
+        # This runs whenever a worker reports, so stop as soon as too many are seen to be missing.
+        missing = (
+            name for name, each in reversed(applicants) if not (each.layout or each.layout_votes)
+        )
+        spare = max(0, len(applicants) - self._settings.workers)
+        if not is_late and next(islice(missing, spare, None), None):
+            return []
         offers = {name: each for name, each in applicants if each.layout or each.layout_votes}
         if not self._suffice(offers.values(), now):
             return []
