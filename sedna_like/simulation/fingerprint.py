@@ -16,6 +16,7 @@ from hashlib import file_digest
 from pathlib import Path, PurePath
 from typing import Any
 
+from sedna_like.data import DataSource
 from sedna_like.errors import DamagedError, InputError
 from sedna_like.federated.aggregator import Aggregator
 from sedna_like.federated.logic.state import JobState
@@ -52,6 +53,8 @@ def fingerprint(
         return (value, content_of(str(value))) if isinstance(value, str | PurePath) else value
 
     def data(value: object) -> object:
+        if job.analysis and isinstance(value, DataSource):
+            return value, dict(value.unrounded)  # Only an analysis uses these digits.
         if isinstance(value, str | PurePath) and value and Path(value).is_dir():
             return list(map(located, sorted(Path(value).rglob("*"))))
         # An iterator cannot be read without using it up, so it counts as different each time.
@@ -107,10 +110,10 @@ def check_stored_job(job: Aggregator, inputs: Mapping[str, str]) -> str | None:
     if changed and not has_result and not store.charges():
         store.discard(last)
     elif changed:
+        onward = f" To go on from its last model, give a new job initial_model={store.url()!r}."
         raise InputError(
             f"{store.url()} holds a simulation that differs from this one in: "
-            f"{', '.join(changed)}. {_REMEDY} To go on from its last model, give a new job "
-            f"initial_model={store.url()!r}."
+            f"{', '.join(changed)}. {_REMEDY}{'' if last.analysis else onward}"
         )
     return None
 

@@ -12,7 +12,7 @@ import pytest
 
 from sedna_like import Aggregator, Checkpoints, simulate
 from sedna_like.analyses import BoostedTrees
-from sedna_like.data import Schema
+from sedna_like.data import Schema, load
 from sedna_like.errors import EstimatorError, InputError, JobError
 from sedna_like.federated.status import read_status
 from sedna_like.settings.reading import ReadingSettings
@@ -98,6 +98,16 @@ def test_a_finished_simulation_gives_its_result_again_and_is_never_replaced(simu
     assert simulated(LADDER, SITES).closed_at == first.closed_at
     with pytest.raises(InputError, match="differs from this one"):
         simulated(Ladder(rungs=2), SITES)
+
+
+def test_a_stored_result_is_not_given_for_rows_that_differ_only_beyond_float32(simulated, tmp_path):
+    def run_on(age):
+        (tmp_path / "rows.csv").write_text(f"age\n1.1\n2.1\n{age}")
+        return simulated(LADDER, [load(tmp_path / "rows.csv")])
+
+    assert run_on("3.1").closed_at == run_on("3.1").closed_at
+    with pytest.raises(InputError, match="differs from this one in: the training data"):
+        run_on("3.10000001")
 
 
 @pytest.mark.parametrize("valid", ["x,y,z,site\n1,2,0,a", "x,y\n1,2"])
