@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import pkgutil
 import signal
 import sys
 import threading
@@ -44,9 +43,13 @@ app = App(
     print_error=False,
 )
 app.meta.suppress_keyboard_interrupt = False
+for title, names in commands.BY_USER.items():
+    group = Group.create_ordered(title)
+    for place, name in enumerate(names):
+        app.command(getattr(import_module(f"{commands.__name__}.{name}"), name))
+        app[name].group, app[name].sort_key = group, place
+app["--help"].group = app["--version"].group = Group.create_ordered("About this program")
 app.meta.group_parameters = Group.create_ordered("For every command")
-for module in pkgutil.iter_modules(commands.__path__):
-    app.command(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
 
 
 @app.meta.default

@@ -1,10 +1,13 @@
 import json
+import pkgutil
+import re
 import statistics
 import sys
 
 import numpy as np
 import pytest
 
+from sedna_like.cli import commands
 from sedna_like.cli.app import run
 from sedna_like.cli.flags import parse_pairs
 from tests.support.jobs import finish, rows
@@ -123,3 +126,12 @@ def test_the_demo_beats_training_alone_and_runs_twice(command):
     assert result["federated"] >= 0.72
     assert result["federated"] >= statistics.mean(result["alone"].values()) + 0.05
     assert f"{result['federated']:.1%}" in command("demo").wait(timeout=400).split("Federated")[1]
+
+
+def test_help_lists_every_command_once_under_whoever_runs_it(capsys):
+    assert run(["--help"]) == 0
+    panels = re.findall(r"─ For an? (\w+)(.*?)╰", capsys.readouterr().out, re.DOTALL)
+    listed = {user: re.findall(r"^│ (\w+)", panel, re.MULTILINE) for user, panel in panels}
+    assert "worker" in listed["site"] and "aggregator" in listed["coordinator"]
+    modules = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    assert sorted(name for names in listed.values() for name in names) == sorted(modules)
