@@ -13,7 +13,7 @@ BLOCK = re.compile(r"^```(?:text|console)\n(.*?)^```$", re.MULTILINE | re.DOTALL
 COMMAND = re.compile(r"(?:^|\s)sedna-like ([^&\n]*)")
 SHOWN = [
     command
-    for page in sorted(ROOT.glob("docs/*.md"))
+    for page in sorted(ROOT.glob("docs/**/*.md"))
     for block in BLOCK.findall(page.read_text())
     for command in COMMAND.findall(block.replace("\\\n", ""))
 ]

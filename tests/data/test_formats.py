@@ -203,8 +203,16 @@ def test_inspect_describes_each_of_several_labels(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_the_manual(start, tmp_path):
-    output = run_document("docs/data.md", start, tmp_path)
-    assert "[95.   82.25  1.  ] squat" in output
-    assert "--ignore MRN --ignore 'Patient name' --categories Postcode --missing drop" in output
-    assert "[[40.  0.  1.]]" in output
+@pytest.mark.parametrize(
+    ("page", "expected"),
+    [
+        ("load-a-table", "[95.   82.25  1.  ] squat"),
+        (
+            "fix-a-refused-table",
+            "--ignore MRN --ignore 'Patient name' --categories Postcode --missing drop",
+        ),
+        ("declare-a-schema", "[[40.  0.  1.]]"),
+    ],
+)
+def test_the_manual(start, tmp_path, page, expected):
+    assert expected in run_document(f"docs/guides/{page}.md", start, tmp_path)

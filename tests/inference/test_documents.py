@@ -7,9 +7,10 @@ from tests.support.documents import run_document
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("models", ["scale@1 [2. 2.]", "(1, 2)"]),
+        ("guides/store-models", ["scale@1 [2. 2.]"]),
+        ("guides/export-a-model", ["(1, 2)"]),
         ("joint-inference", ["['edge' 'cloud' 'edge']", "['well' 'ill']", "[[42]]", "coin@2"]),
-        ("incremental", ["Moved 1 examples"]),
+        ("guides/retrain-on-new-data", ["Moved 1 examples"]),
     ],
 )
 def test_the_page_runs_as_written(start, tmp_path, page, expected):
