@@ -72,7 +72,7 @@ def trial_rows(backend: BackendBase, schema: Schema) -> Any:
     """
     forms = declared_inputs(backend)
     network = getattr(backend.estimator, "model", None)
-    if network is not None and not forms and (schema.columns or schema.images):
+    if not forms and (schema.columns or schema.images):
         forms = [(schema.input_shape, "float32")]
     if not forms:
         return None

@@ -212,7 +212,8 @@ def build_seed(stored: StoredModel) -> int:
 
 
 def _prepare_for_round(backend: BackendBase, stored: StoredModel, rows: Any) -> None:
-    if rows is None and not declared_inputs(backend):
+    has_network = getattr(backend.estimator, "model", None) is not None
+    if rows is None and has_network and not declared_inputs(backend):
         rows = trial_rows(backend, stored.schema)
     if rows is not None and backend.methods.predict:
         # A model that declares no input gets its weights from the first rows that it sees.
