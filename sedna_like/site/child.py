@@ -23,8 +23,8 @@ from sedna_like.errors import (
 from sedna_like.monitoring import TEXT_FORMAT
 from sedna_like.privacy.ledger import Ledger, LedgerError
 from sedna_like.settings.policy import SitePolicy
-from sedna_like.site.config import read_config
-from sedna_like.site.data import offered_columns, read_for
+from sedna_like.site.config import in_site_terms, read_config
+from sedna_like.site.data import offered_columns, read_for, shown_columns
 from sedna_like.site.folder import SiteFolder, State, locked
 from sedna_like.site.plan import Plan, check_ledger_is_kept, plan_for
 
@@ -47,7 +47,8 @@ def work(folder: SiteFolder, name: str) -> int:
         try:
             plan = plan_for(folder.job(name, decision.digest), read_config(folder.path), folder)
             _open_ledger(plan, folder)
-            data = read_for(plan.job, plan.data, plan.analysis)
+            offered = shown_columns(folder.shown_file(name), plan.data)
+            data = read_for(plan.job, plan.data, offered, plan.analysis)
             policy = SitePolicy(plan.worker)
             _run_worker(plan, folder.job_folder(name), *data)
             state, reason, told = State.FINISHED, "", ""
@@ -64,6 +65,8 @@ def work(folder: SiteFolder, name: str) -> int:
         with folder.deciding() as decisions:
             if decisions[name].state == State.APPROVED:
                 folder.decide(name, decisions[name], state, reason, told)
+                if policy is None:  # The data, or the site's settings, are no longer as shown.
+                    decisions[name].was_shown = False
     return 0
 
 
@@ -107,9 +110,17 @@ def print_columns(folder: SiteFolder) -> int:
     return 0
 
 
+class _SiteFormatter(logging.Formatter):
+    """Formats a worker's log, with site.toml's keys in place of a plain worker's flags."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return in_site_terms(super().formatMessage(record))
+
+
 def main(folder: str, job: str = "") -> int:
     os.umask(0o077)
-    logging.basicConfig(format=TEXT_FORMAT)
+    logging.basicConfig()
+    logging.root.handlers[0].setFormatter(_SiteFormatter(TEXT_FORMAT))
     if not job:
         return print_columns(SiteFolder(folder))
     gc.disable()  # Until the worker is imported: collecting would only slow its start.

@@ -1,5 +1,6 @@
 """Read site.toml, in which a site names its hub, and its data sets with their policies."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
@@ -44,8 +45,13 @@ _DATA_KEYS = {
     "missing": str | float,
     "start_afresh": _types_of(WorkerSettings)["start_afresh"],
 }
-# Each job has its own audit log, and its own starting model.
-del _DATA_KEYS["audit_log"], _DATA_KEYS["fine_tune_from"]
+# Each job has its own audit log and starting model, and its hyperparameters are always locked.
+del _DATA_KEYS["audit_log"], _DATA_KEYS["fine_tune_from"], _DATA_KEYS["lock_params"]
+# The first branch passes over a quoted command, whose flags are its own.
+_FLAG = re.compile(
+    r"`sedna-like [^`]*`|(?<![\w-])--(?P<flag>[a-z-]+)"
+    r"(?: (?P<value>state|ledger|statistics|metrics|label|windows-1252)\b)?"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +97,19 @@ def read_config(folder: Path) -> SiteConfig:
         return _config_of(folder, keys)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def in_site_terms(message: str) -> str:
+    """Return a message that was written for a plain worker, with site.toml's keys for its flags."""
+
+    def replaced(found: re.Match[str]) -> str:
+        key, value = (found["flag"] or "").replace("-", "_"), found["value"]
+        if key not in _SITE_KEYS | _DATA_KEYS:
+            return found[0]
+        return f'`{key} = "{value}"` in site.toml' if value else f"site.toml's `{key}`"
+
+    pasted = r"(?m)^Where a flag can settle.*\n.*"
+    return _FLAG.sub(replaced, re.sub(pasted, "These settings are keys of site.toml.", message))
 
 
 def _config_of(folder: Path, keys: Mapping[str, Any]) -> SiteConfig:

@@ -2,17 +2,30 @@
 
 import csv
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sedna_like.analyses import rows
 from sedna_like.analyses.base import Analysis
 from sedna_like.data import DataSource
 from sedna_like.data.names import key_of, listed, split_names
 from sedna_like.data.readers.loading import is_table, read
+from sedna_like.durable import write_file
 from sedna_like.errors import InputError, SetupError
 from sedna_like.hub.job import Job
 from sedna_like.settings.reading import ReadingSettings
 from sedna_like.site.config import DataSet
+from sedna_like.storage import records
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Shown:
+    """The stored record of the columns that a data set offered when a job was shown."""
+
+    format_version: int = 1
+    columns: list[str]
+    reading: str
+    """The data set's reading settings at that time, as text that is only compared."""
 
 
 def offered_columns(data: DataSet) -> list[str]:
@@ -29,6 +42,26 @@ def offered_columns(data: DataSet) -> list[str]:
     # Naming a column in `features` is how a user says that a hidden one is meant to be read.
     hidden = () if data.reading.features else table.hidden
     return [table.names[i] for i in sorted(table.used) if i in table.labels or i not in hidden]
+
+
+def keep_shown_columns(path: Path, data: DataSet, offered: list[str]) -> None:
+    record = _Shown(columns=offered, reading=repr(data.reading))
+    write_file(path, [records.encode(record)], mode=0o600)
+
+
+def shown_columns(path: Path, data: DataSet) -> list[str]:
+    """Return the columns that a data set offered when a job was shown, and that it still offers.
+
+    An approval covers no others. The table is read only if its settings have changed since.
+    """
+    shown = records.decode(path.read_bytes(), _Shown, str(path))
+    columns = shown.columns
+    if shown.reading != repr(data.reading):
+        keys = set(map(key_of, columns))
+        columns = [name for name in offered_columns(data) if key_of(name) in keys]
+    if bool(columns) != is_table(str(data.train_data or data.valid_data), data.reading):
+        raise InputError(f"The data set {data.name} has other data than when the job was shown.")
+    return columns
 
 
 def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSettings:
@@ -87,25 +120,26 @@ def reading_for(job: Job, data: DataSet, offered: Sequence[str]) -> ReadingSetti
 
 
 def read_for(
-    job: Job, data: DataSet, analysis: Analysis | None = None
+    job: Job, data: DataSet, offered: Sequence[str], analysis: Analysis | None = None
 ) -> tuple[DataSource | None, DataSource | None]:
     """Return the training and the validation data that a job gets of a data set.
 
     One data set serves all kinds of job, so an `analysis` gets only those parts that it takes.
     """
-    offered = offered_columns(data)
     reading = rows.reading_for(analysis, reading_for(job, data, offered))
     if analysis and not analysis.is_model and data.train_data:
         data = replace(data, valid_data=None)
     training = read(data.train_data, reading) if data.train_data else None
     trained_on = None if training is None else [training]
     validation = read(data.valid_data, reading, training=trained_on) if data.valid_data else None
-    # With another label, a reader could take another row for the header.
+    # A file may have gained a column. With another label, another row could pass for its header.
+    keys = set(map(key_of, offered))
     for source in (each for each in (training, validation) if offered and each is not None):
         used = (*(source.columns or ()), *source.label_columns, *source.text)
-        if extra := [name for name in used if key_of(name) not in map(key_of, offered)]:
+        if extra := [name for name in used if key_of(name) not in keys]:
             raise InputError(
-                f"The job would get {listed(extra)}, which the data set {data.name} does not "
-                "offer. Give its files the same columns, or choose them with `features`."
+                f"The job would get {listed(extra)}, which the data set {data.name} did not offer "
+                "when the job was shown. Give all its files the same columns, or choose them with "
+                "`features` in site.toml."
             )
     return training, validation

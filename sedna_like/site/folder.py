@@ -24,6 +24,7 @@ from sedna_like.errors import DamagedError, InputError, UnavailableError, printa
 from sedna_like.federated.edge.audit import AuditLog
 from sedna_like.hub.job import Job
 from sedna_like.settings.checks import check_name
+from sedna_like.site.config import in_site_terms
 from sedna_like.storage import records
 
 if sys.platform != "win32":
@@ -84,6 +85,8 @@ class Decision:
 
 @dataclass(frozen=True, kw_only=True)
 class _Decisions:
+    """The contents of decisions.json."""
+
     format_version: int = 1
     jobs: dict[str, Decision] = field(default_factory=dict)
 
@@ -171,6 +174,7 @@ class SiteFolder:
         **facts: Any,
     ) -> None:
         """Record a job's new state in the audit log, and then set it. Call it while `deciding`."""
+        reason = in_site_terms(reason)
         self.audit(state, job=name, digest=decision.digest, reason=reason, **facts)
         decision.state, decision.reason, decision.told = state, reason, printable(told)
 
@@ -178,6 +182,10 @@ class SiteFolder:
         given = {key: value for key, value in facts.items() if value != ""}
         log = AuditLog(self.path / "audit.jsonl")
         log.record(format_version=AUDIT_FORMAT_VERSION, event=event, **given)
+
+    def shown_file(self, name: str) -> Path:
+        """Return the file with the columns that were on offer when a job was shown."""
+        return self.job_folder(name) / "shown.json"
 
     def worker_lock(self, name: str) -> Path:
         """Return the file that a job's worker keeps locked for as long as it lives."""

@@ -21,7 +21,7 @@ from sedna_like.privacy.accounting import rounded_up
 from sedna_like.privacy.ledger import LedgerRecord, read_ledger
 from sedna_like.settings.policy import PolicySettings, SitePolicy
 from sedna_like.site.config import read_config
-from sedna_like.site.data import read_for
+from sedna_like.site.data import keep_shown_columns, offered_columns, read_for
 from sedna_like.site.folder import Decision, SiteFolder, State, files_of, is_locked
 from sedna_like.site.plan import Plan, check_ledger_is_kept, plan_for
 
@@ -35,9 +35,13 @@ def show(folder: SiteFolder, name: str, write: Callable[[str], None]) -> None:
     job = _copy_of(folder, name, decision)
     write("\n".join(_job_lines(job)))
     plan = plan_for(job, read_config(folder.path), folder)
-    write("\n".join(_site_lines(plan, folder)))
+    offered = offered_columns(plan.data)
+    write("\n".join(_site_lines(plan, offered, folder)))
     with folder.deciding() as decisions:
         decision = _decision_on(folder, decisions, name)
+        if decision.state != State.APPROVED:  # Reading a job again must not widen its approval.
+            with files_of(folder.path):
+                keep_shown_columns(folder.shown_file(name), plan.data, offered)
         folder.audit("shown", job=name, digest=job.digest, user=_user())
         decision.was_shown = decision.digest == job.digest
     write(f"\nThe job is {describe(folder, name, decision)}")
@@ -190,8 +194,12 @@ def _job_lines(job: Job) -> Iterator[str]:
     parts = msgspec.to_builtins(job)
     del parts["format_version"], parts["name"]
     parts.pop("estimator", None)
-    rounds = {} if job.analysis else {"rounds": job.aggregator_settings().rounds}
-    settings = rounds | parts.pop("settings", {})
+    # These say how often and with whom the site's updates leave, so they are shown even if unset.
+    always = () if job.analysis else ("rounds", "workers", "quorum", "secure_aggregation")
+    effective = vars(job.aggregator_settings())
+    settings = {key: effective[key] for key in always} | parts.pop("settings", {})
+    if always and not settings["quorum"]:
+        settings["quorum"] = "a majority"
     yield "\nIts settings:"
     yield from _setting_lines(settings | parts)
     if job.estimator:
@@ -226,7 +234,7 @@ def _code_lines(number: int, line: str) -> Iterator[str]:
         yield f"{margin} {text[start : start + _CODE_WIDTH]}".rstrip()
 
 
-def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
+def _site_lines(plan: Plan, offered: list[str], folder: SiteFolder) -> Iterator[str]:
     """Yield the policy under which a job would run here, and the worker's dry run for it."""
     # Late, because the service imports this module, and must stay small.
     from sedna_like.federated.edge.analysis import dry_run_table
@@ -234,13 +242,17 @@ def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
     from sedna_like.federated.edge.site_data import SiteData
 
     policy = SitePolicy(plan.worker)
-    training, validation = read_for(plan.job, plan.data, plan.analysis)
+    training, validation = read_for(plan.job, plan.data, offered, plan.analysis)
     if plan.analysis:
         table = dry_run_table(plan.analysis, plan.worker, training, validation)
     else:
         data = SiteData(policy, training, validation)
         evaluates = validation is not None and policy.allows_evaluation
         table = outbound_table(policy, data, evaluates=evaluates)
+    yield f"\nIts data at this site, from the data set {plan.data.name}:"
+    for key, source in (("train_data", training), ("valid_data", validation)):
+        if source is not None:
+            yield f"  {key}: {len(source):,} rows of {printable(getattr(plan.data, key))}"
     yield "\nIts policy at this site, which is the stricter of the data set's and the job's:"
     defaults = vars(PolicySettings())
     chosen = {key: x for key in defaults if (x := getattr(plan.worker, key)) != defaults[key]}
@@ -251,6 +263,11 @@ def _site_lines(plan: Plan, folder: SiteFolder) -> Iterator[str]:
         free = _budget(plan, folder, decisions)[-1]
         yield _shortfall(plan, folder, decisions) or (
             f"Approval reserves epsilon {plan.share:g} for it, of the {free:.4g} that is free."
+        )
+    elif plan.worker.epsilon and not plan.data.policy.epsilon:
+        yield (
+            f"The data set has no budget, so epsilon {plan.worker.epsilon:g}, at delta "
+            f"{plan.worker.delta:g}, covers this job alone and no other."
         )
     yield ""
     yield from dry_run_lines(table)

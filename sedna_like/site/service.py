@@ -24,7 +24,7 @@ from sedna_like.errors import InputError, SednaLikeError, UnavailableError, prin
 from sedna_like.hub.job import Job
 from sedna_like.retry import LONGEST_DELAY_SECONDS, Backoff
 from sedna_like.settings.checks import check_name
-from sedna_like.site.config import read_config
+from sedna_like.site.config import in_site_terms, read_config
 from sedna_like.site.data import reading_for
 from sedna_like.site.folder import Decision, SiteFolder, State, is_locked, locked
 from sedna_like.site.plan import plan_for
@@ -128,7 +128,7 @@ class SiteService:
             # A wrong setting is best seen at once. Later, the hub may only be between releases.
             if self._order is None and not isinstance(error, UnavailableError):
                 raise error
-            await self._backoff.wait(UnavailableError(str(error)))
+            await self._backoff.wait(UnavailableError(in_site_terms(str(error))))
 
     def _explained(self, error: grpc.aio.AioRpcError) -> SednaLikeError:
         if error.code() == grpc.StatusCode.FAILED_PRECONDITION:

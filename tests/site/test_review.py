@@ -4,12 +4,14 @@ import re
 import stat
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from sedna_like.analyses import Describe
 from sedna_like.errors import InputError
 from sedna_like.privacy.ledger import Ledger
-from sedna_like.site.config import read_config
+from sedna_like.site import child
+from sedna_like.site.config import in_site_terms, read_config
 from sedna_like.site.data import offered_columns, read_for
 from sedna_like.site.plan import plan_for
 from sedna_like.storage.records import Spent
@@ -30,6 +32,8 @@ def test_show_prints_the_code_the_settings_and_what_leaves_but_runs_nothing(tmp_
     shown = capsys.readouterr().out
     for text in (job.digest, "| class Line:", '"rate": 0.5', "rounds = 2", "min_count = 10"):
         assert text in shown
+    assert 'quorum = "a majority"' in shown and "secure_aggregation = false" in shown
+    assert f"train_data: 40 rows of {site.path / 'heart.csv'}" in shown
     assert "the names of its columns: 'age', 'pulse'\n" in shown
     assert SECRET not in shown
     assert not (tmp_path / "marker").exists()
@@ -94,6 +98,94 @@ def test_only_the_copy_that_was_shown_is_approved(tmp_path, capsys):
     assert site.command("approve", "../risk") == 2
 
 
+@pytest.fixture
+def inputs_of(monkeypatch):
+    """Return a function that starts a job's worker, and gives its input columns if it gets any."""
+
+    def inputs_of(site):
+        given = []
+        monkeypatch.setattr(child, "_run_worker", lambda _, __, data, ___: given.append(data))
+        assert child.work(site, "risk") == 0
+        return given[0].columns if given else None
+
+    return inputs_of
+
+
+def test_an_approval_does_not_cover_a_column_that_is_added_later(tmp_path, inputs_of):
+    site = write_site(tmp_path)
+    site.receive(job_of())
+    site.accept("risk")
+    table = pd.read_csv(tmp_path / "heart.csv")
+    table.assign(income=table["age"] ** 2).to_csv(tmp_path / "heart.csv", index=False)
+    assert site.command("show", "risk") == 0
+    assert inputs_of(site) is None
+    decision = site.decisions()["risk"]
+    assert "'income'" in decision.reason and "income" not in decision.told
+    assert site.command("approve", "risk") == 2
+    site.accept("risk")
+    assert inputs_of(site) == ("age", "pulse", "income")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "inputs"),
+    [
+        ('["id"]', '["id", "pulse"]', ("age",)),
+        ('["id"]', '["id"]\nmissing = "drop"', ("age", "pulse")),
+        ('["id"]', '["id", "ill"]', None),
+        ('ignore = ["id"]', 'features = ["age", "id", "ill"]', ("age",)),
+        ('"heart.csv"\nignore = ["id"]', '"scans.npz"', None),
+    ],
+)
+def test_an_edit_of_site_toml_only_narrows_an_approval(tmp_path, inputs_of, old, new, inputs):
+    site, settings = write_site(tmp_path), tmp_path / "site.toml"
+    np.savez(tmp_path / "scans.npz", x=np.ones((5, 2)), ill=np.ones(5))
+    site.receive(job_of())
+    site.accept("risk")
+    settings.write_text(settings.read_text().replace(old, new))
+    assert inputs_of(site) == inputs
+
+
+def test_a_job_does_not_spend_from_a_budget_in_which_it_has_no_share(tmp_path, inputs_of):
+    site = write_site(tmp_path)
+    site.receive(job_of(policy={"epsilon": 2}))
+    site.accept("risk")
+    write_site(tmp_path, data=BUDGET)
+    assert inputs_of(site) is None
+    assert "another ledger" in site.decisions()["risk"].reason
+
+
+def test_a_worker_that_starts_after_a_withdrawal_runs_nothing(tmp_path):
+    site = write_site(tmp_path)
+    site.receive(job_of(source=marking(tmp_path / "marker") + "raise SystemExit"))
+    site.accept("risk")
+    assert site.command("withdraw", "risk") == 0
+    assert child.work(site, "risk") == 1
+    assert not (tmp_path / "marker").exists()
+
+
+def test_show_gives_the_delta_of_a_job_on_a_data_set_without_a_budget(tmp_path, capsys):
+    site = write_site(tmp_path)
+    site.receive(job_of(policy={"epsilon": 2}))
+    assert site.command("show", "risk") == 0
+    assert "epsilon 2, at delta 1e-07, covers this job alone" in capsys.readouterr().out
+
+
+def test_errors_name_the_keys_of_site_toml_and_not_a_workers_flags(tmp_path, capsys):
+    site = write_site(tmp_path, data=BUDGET)
+    site.receive(job_of(policy={"epsilon": 2}))
+    (tmp_path / "ledgers").mkdir()
+    (tmp_path / "ledgers" / "heart.ledger").write_text("{")
+    assert site.command("show", "risk") == 1
+    with (tmp_path / "heart.csv").open("a") as table:
+        table.write("1,?,1,1\n")
+    assert site.command("show", "risk") == 2
+    said = capsys.readouterr().err
+    assert '`start_afresh = "ledger"` in site.toml' in said and "keys of site.toml" in said
+    assert " --" not in said
+    quoted = "Give --tls-dir, or run `sedna-like inspect --label ill`."
+    assert in_site_terms(quoted) == quoted.replace("--tls-dir", "site.toml's `tls_dir`")
+
+
 @pytest.mark.parametrize(
     "reading",
     [
@@ -110,7 +202,7 @@ def test_only_the_copy_that_was_shown_is_approved(tmp_path, capsys):
 def test_a_job_cannot_name_an_ignored_column(tmp_path, reading):
     heart = read_config(write_site(tmp_path).path).data["heart"]
     with pytest.raises(InputError, match=r"does not offer .* Choose from 'age', 'pulse', 'ill'\.$"):
-        read_for(job_of(reading=reading), heart)
+        read_for(job_of(reading=reading), heart, offered_columns(heart))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +217,7 @@ def test_a_job_cannot_name_an_ignored_column(tmp_path, reading):
 )
 def test_a_job_chooses_among_the_offered_columns(tmp_path, own, reading, inputs, labels):
     heart = read_config(write_site(tmp_path, data=own).path).data["heart"]
-    training, _ = read_for(job_of(reading=reading), heart)
+    training, _ = read_for(job_of(reading=reading), heart, offered_columns(heart))
     assert (training.columns, training.label_columns) == (inputs, labels)
 
 
@@ -133,7 +225,7 @@ def test_a_job_chooses_among_the_offered_columns(tmp_path, own, reading, inputs,
 def test_free_text_cannot_be_made_to_leave(tmp_path, reading):
     heart = read_config(write_site(tmp_path, data='text = "pulse"').path).data["heart"]
     with pytest.raises(InputError, match="text that never leaves"):
-        read_for(job_of(reading=reading), heart)
+        read_for(job_of(reading=reading), heart, offered_columns(heart))
 
 
 def test_a_label_cannot_reach_another_array_or_folder(tmp_path):
@@ -141,9 +233,9 @@ def test_a_label_cannot_reach_another_array_or_folder(tmp_path):
     site = write_site(tmp_path, data='[data.scans]\ntrain_data = "scans.npz"')
     scans = read_config(site.path).data["scans"]
     assert offered_columns(scans) == []
-    assert list(read_for(job_of(reading={}), scans)[0].y) == [1] * 5
+    assert list(read_for(job_of(reading={}), scans, [])[0].y) == [1] * 5
     with pytest.raises(InputError, match="not a table"):
-        read_for(job_of(reading={"label": "patient"}), scans)
+        read_for(job_of(reading={"label": "patient"}), scans, [])
 
 
 @pytest.mark.parametrize(
