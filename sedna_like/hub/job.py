@@ -215,6 +215,8 @@ class Job(_Record, frozen=True, kw_only=True):
 
 
 class _Head(msgspec.Struct):
+    """The one field of a job that is read first, since a later format may differ in all others."""
+
     format_version: int
 
 

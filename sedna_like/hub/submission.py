@@ -1,6 +1,6 @@
 """Check a submitted job against what its sites offer, and turn it into an aggregator."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,7 @@ def check_fits(job: Job, offers: Mapping[str, SiteOffer]) -> None:
             raise InputError("The job has its sites require masks. Set secure_aggregation too.")
         if peers >= len(job.sites):
             raise InputError(f"min_peers is {peers}, but each site has fewer others. Lower it.")
+    _check_spelling(job, offers)
     evaluating = 0
     for site in filter(offers.__contains__, job.sites):
         offered = {each.name: each for each in offers[site].data}
@@ -77,7 +78,7 @@ def check_fits(job: Job, offers: Mapping[str, SiteOffer]) -> None:
             )
         _check_columns(job, site, data)
         evaluating += data.only_evaluates
-        if data.has_budget and "epsilon" not in job.policy:
+        if data.has_budget and not settings.only_validates and "epsilon" not in job.policy:
             remedy = (
                 "An analysis cannot keep one." if job.analysis else "Give epsilon, the job's share."
             )
@@ -87,6 +88,17 @@ def check_fits(job: Job, offers: Mapping[str, SiteOffer]) -> None:
             f"No site of the job has training data in '{job.data}'. Add one that has, or give "
             "rounds = 0 and an initial_model to evaluate."
         )
+
+
+def _check_spelling(job: Job, known: Collection[str]) -> None:
+    """Refuse a site that has never connected, if the job leaves out one with a similar name."""
+    left_out = {name.lower(): name for name in known if name not in job.sites}
+    for site in (site for site in job.sites if site not in known):
+        if near := get_close_matches(site.lower(), left_out, 1, 0.7):
+            raise InputError(
+                f"No site '{site}' has ever connected. Did you mean '{left_out[near[0]]}'? If it "
+                "is a new site, start `sedna-like site run` there, and then submit the job."
+            )
 
 
 def _check_columns(job: Job, site: str, data: DataSet) -> None:

@@ -196,8 +196,9 @@ def ended_summary(job: JobFacts, state: State, round: int | None, reason: str) -
 def ended_step(job: JobFacts, state: State, round: int | None, store: str) -> str:
     if state == "failed":
         return (
-            "Fix the cause, and submit the same file again: the job resumes, and the sites' "
-            "approvals hold. To change the job, stop it, and submit it under a new name."
+            "Fix the cause, and submit the same file again: the job resumes, and only a site with "
+            "a privacy budget must approve it again. To change the job, stop it, and submit it "
+            "under a new name."
         )
     if round is None or (state == "stopped" and not job.rounds):
         return "To run it after all, submit it under a new name."
@@ -208,5 +209,9 @@ def ended_step(job: JobFacts, state: State, round: int | None, store: str) -> st
             f'name, with initial_model = "{job.name}".'
         )
     if job.analysis:
-        return f"At the hub, `sedna-like history {place}` prints its table."
-    return f"At the hub, `sedna-like report {place}` writes its report."
+        return f"At the hub, `sedna-like history {place}` prints its table, also with `--csv`."
+    return (
+        f"At the hub, `sedna-like report {place}` writes its report. For its model, run "
+        f"`sedna-like export {place} --estimator FILE.py:{job.estimator} --output MODEL` where "
+        "both the store and the estimator's framework are at hand."
+    )

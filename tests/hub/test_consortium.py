@@ -30,6 +30,11 @@ def test_the_printed_commands_run_a_study(start, tmp_path):
     page = f"http://{http}/jobs/risk"
     wait_until(lambda: b"Finished after round 30" in urllib3.request("GET", page).data, "the end")
     assert Checkpoints(tmp_path / "consortium/store", "risk").load().eval_metrics["accuracy"] > 0.65
+    shown = start("bash", "-ec", f"{commands[0]}; sedna-like jobs show risk").wait()
+    exporting = re.search("`(sedna-like export .*?)`", shown)[1]
+    exporting = exporting.replace("FILE.py", str(script.with_name("model.py")))
+    start("bash", "-ec", exporting.replace("MODEL", "risk.safetensors")).wait()
+    assert (tmp_path / "risk.safetensors").exists()
     example.popen.terminate()
     example.wait()
     assert not is_listening(hub)
@@ -56,9 +61,9 @@ def test_the_units_commands_find_each_other_and_stop_cleanly(unstarted, start, t
         for there, here in places.items():
             text = text.replace(there, here)
         words = " ".join(re.findall(r"^(?:Environment|ExecStart)=(.*)", text, re.MULTILINE)).split()
-        running.append((start("env", *words), int(re.search(r"SuccessExitStatus=(\d+)", text)[1])))
-    running[0][0].wait_for_line("Site 'north' is online")
+        running.append(start("env", *words))
+    running[0].wait_for_line("Site 'north' is online")
     assert b"site-north" in urllib3.request("GET", f"http://{http}/").data
-    for process, status in running:
+    for process in running:
         process.popen.terminate()
-        process.wait(status)
+        process.wait(0)

@@ -144,6 +144,7 @@ def test_a_record_is_decoded_strictly(study, old, new, message):
         ({"label": "il"}, "column 'il' in 'heart'. Did you mean 'ill'"),
         ({"features": ["age,id"]}, "column 'id'"),
         ({"sites": ["south"]}, "has a privacy budget"),
+        ({"sites": ["north", "wset"]}, "No site 'wset' has ever connected. Did you mean 'west'"),
         ({"sites": ["west"]}, "No site of the job has training data"),
         ({"strategy": "best"}, "no strategy 'best'"),
         ({"strategy_param": {"nu": 1}}, "no parameter 'nu'"),
@@ -163,6 +164,12 @@ def test_the_hub_refuses_a_job_that_cannot_run_and_stores_nothing(net, keys, mes
         net.submit(**{"sites": ["north"]} | keys)
     assert not list(net.store.glob("_hub/jobs/*")) and not net.list().jobs
     assert net.submit(sites=["north"], features=["heart_rate"]).state == "waiting"
+
+
+def test_an_evaluation_needs_no_share_of_a_budget(net):
+    net.site("north", has_budget=True)
+    safetensors.numpy.save_file({"0": np.zeros(1, "f4")}, model := net.folder / "start.safetensors")
+    assert net.submit(sites=["north"], rounds=0, initial_model=model).state == "waiting"
 
 
 def test_a_job_never_changes_under_its_name(net):

@@ -98,3 +98,25 @@ tests:
             exp_annotations:
               summary: The device ill refuses a new version of its model.
               description: sedna-like status --server says why.
+  - interval: 1m
+    input_series:
+      - {series: 'sedna_like_hub_job_state{federated_job="well", state="running"}', values: 1+0x40}
+      - {series: 'sedna_like_hub_job_state{federated_job="ill", state="failed"}', values: 1+0x40}
+      - {series: 'sedna_like_hub_site_online{site="well"}', values: 1 0 0 1+0x40}
+      - {series: 'sedna_like_hub_site_online{site="retired"}', values: 0+0x40}
+      - {series: 'sedna_like_hub_site_online{site="ill"}', values: 1 0+0x40}
+    alert_rule_test:
+      - alertname: HubJobFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {federated_job: ill, state: failed, severity: warning}
+            exp_annotations:
+              summary: The job ill has failed at the hub.
+              description: sedna-like jobs show says why. Submit it again, or stop it.
+      - alertname: HubSiteOffline
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {site: ill, severity: warning}
+            exp_annotations:
+              summary: The site ill has lost its connection to the hub.
+              description: Ask there whether sedna-like site run is running, and what its log says.

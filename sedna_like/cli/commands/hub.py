@@ -1,6 +1,7 @@
 """The command `hub`, which runs many jobs for a standing federation."""
 
 import gc
+from contextlib import suppress
 from typing import Annotated
 
 from sedna_like.cli.flags import Flags
@@ -18,4 +19,6 @@ def hub(*, settings: Annotated[HubSettings, Flags] = HubSettings()) -> None:  # 
     use_one_heap()
     # Each connection holds hundreds of objects, which the collector would keep walking.
     gc.set_threshold(100_000)
-    Hub(**vars(settings)).run()
+    # Being stopped is how a server ends well.
+    with suppress(KeyboardInterrupt):
+        Hub(**vars(settings)).run()

@@ -63,3 +63,16 @@ groups:
         annotations:
           summary: The device {{ $labels.instance }} refuses a new version of its model.
           description: sedna-like status --server says why.
+      - alert: HubJobFailed
+        expr: sedna_like_hub_job_state{state="failed"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The job {{ $labels.federated_job }} has failed at the hub.
+          description: sedna-like jobs show says why. Submit it again, or stop it.
+      - alert: HubSiteOffline
+        expr: sedna_like_hub_site_online == 0 and max_over_time(sedna_like_hub_site_online[7d]) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The site {{ $labels.site }} has lost its connection to the hub.
+          description: Ask there whether sedna-like site run is running, and what its log says.
