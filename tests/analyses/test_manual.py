@@ -7,7 +7,7 @@ from tests.support.documents import run_document
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("run-an-analysis", ["arm=placebo", "queries"]),
+        ("run-an-analysis", ["arm=placebo", "at most 7 distinct queries"]),
         ("train-boosted-trees", ["roc_auc"]),
         ("write-an-analysis", ["from 21 queries for masked sums"]),
     ],

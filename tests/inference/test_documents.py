@@ -9,7 +9,9 @@ from tests.support.documents import run_document
     [
         ("guides/store-models", ["scale@1 [2. 2.]"]),
         ("guides/export-a-model", ["(1, 2)"]),
-        ("joint-inference", ["['edge' 'cloud' 'edge']", "['well' 'ill']", "[[42]]", "coin@2"]),
+        ("guides/send-hard-rows-to-the-cloud", ["['edge' 'cloud' 'edge']"]),
+        ("guides/serve-a-model", ["['well' 'ill']", "[[42]]"]),
+        ("guides/update-devices", ["coin@2"]),
         ("guides/retrain-on-new-data", ["Moved 1 examples"]),
     ],
 )
