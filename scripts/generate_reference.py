@@ -21,7 +21,7 @@ _WIDTH = 100
 def api_page() -> Iterator[str]:
     yield "# Python API"
     yield (
-        "These names, and [Sedna's import paths](../migrating.md), are kept from release to "
+        "These names, and [Sedna's import paths](sedna.md), are kept from release to "
         "release. All other modules are private. Times are seconds. The examples share the "
         "estimator `Line` and its `data`, and run in order as [examples.py](examples.py)."
     )

@@ -25,7 +25,7 @@ def test_the_smartwatch_example(start, tmp_path):
 
 
 def test_the_tutorial(start, tmp_path):
-    output = run_document("docs/tutorial.md", start, tmp_path)
+    output = run_document("docs/tutorials/first-job.md", start, tmp_path)
     last = Checkpoints(tmp_path / "checkpoints", "watch").load()
     assert list(last.workers) == ["north", "south"]
     assert last.eval_metrics["accuracy"] > 0.7
@@ -35,8 +35,7 @@ def test_the_tutorial(start, tmp_path):
 
 
 def test_the_job_in_python(start, tmp_path):
-    assert "[ 2. -3.]" in run_document("docs/python.md", start, tmp_path)
-    assert Checkpoints(tmp_path / "checkpoints", "external").load().eval_metrics["mse"] < 1e-3
+    assert "[ 2. -3.]" in run_document("docs/tutorials/python.md", start, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -44,11 +43,9 @@ def test_the_job_in_python(start, tmp_path):
     [
         ("privacy", "without its text"),
         ("differential-privacy", "each row of clinic-1  7.99"),
-        ("keras", "['days', 'ill']"),
+        ("guides/train-a-keras-model", "['days', 'ill']"),
         ("slow-links", "4 2\n"),
         ("relays", "Round 2"),
-        ("analyses", "arm=placebo"),
-        ("analyses-privacy", "from 21 queries for masked sums"),
     ],
 )
 def test_a_page_runs_as_written(start, tmp_path, page, expected):

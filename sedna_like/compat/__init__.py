@@ -1,7 +1,7 @@
 """Run scripts written for KubeEdge Sedna: change `from sedna.` to `from sedna_like.compat.`.
 
-docs/migrating.md lists what is offered, and every difference. An import of anything else raises an
-error that points there.
+docs/reference/sedna.md lists what is offered, and every difference. An import of anything else
+raises an error that points there.
 """
 
 import sys
@@ -50,7 +50,7 @@ class _Loader(SourceFileLoader):
 def _explanation(name: str) -> str:
     return (
         f"{__name__} does not offer sedna{name.removeprefix(__name__)}. "
-        "See docs/migrating.md for what it offers, and for what to use instead."
+        "See docs/reference/sedna.md for what it offers, and for what to use instead."
     )
 
 

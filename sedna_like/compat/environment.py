@@ -65,6 +65,6 @@ def address(prefix: str, default_port: int, host: str | None = None, port: Any =
     if not (may_leave or found.is_loopback):
         raise InputError(
             f"{found} is beyond this machine, where plaintext is refused. Set SEDNA_LIKE_TLS_DIR, "
-            "or SEDNA_LIKE_INSECURE=true on a network that you trust. See docs/migrating.md."
+            "or SEDNA_LIKE_INSECURE=true on a network that you trust. See docs/reference/sedna.md."
         )
     return str(found)

@@ -4,9 +4,18 @@ from tests.support.documents import run_document
 
 
 @pytest.mark.slow
-def test_the_page_on_backends(start, tmp_path):
-    output = run_document("docs/backends.md", start, tmp_path)
-    assert "'num_samples': 100" in output
-    assert "frozen frozen trainable trainable" in output
-    assert "trainable trainable local local" in output
-    assert "Line: 5.0" in output
+@pytest.mark.parametrize(
+    ("guide", "expected"),
+    [
+        (
+            "fine-tune-from-stored-weights",
+            ["'num_samples': 100", "frozen frozen trainable trainable"],
+        ),
+        ("keep-layers-at-the-site", ["trainable trainable local local"]),
+        ("add-a-framework", ["Line: 5.0"]),
+    ],
+)
+def test_a_guide_on_backends(start, tmp_path, guide, expected):
+    output = run_document(f"docs/guides/{guide}.md", start, tmp_path)
+    for text in expected:
+        assert text in output

@@ -18,7 +18,8 @@ def without_tensorflow(tmp_path, monkeypatch):
 
 
 def test_the_page(start, tmp_path):
-    assert "All keys matched" in run_document("docs/pytorch.md", start, tmp_path)
+    output = run_document("docs/guides/train-a-pytorch-model.md", start, tmp_path)
+    assert "All keys matched" in output
 
 
 def test_the_example(start, tmp_path):

@@ -26,14 +26,14 @@ from sedna_like.errors import InputError, SednaLikeError
     ],
 )
 def test_a_name_that_is_not_offered_points_to_the_guide(statement):
-    with pytest.raises(ImportError, match=r"does not offer sedna\..* docs/migrating.md"):
+    with pytest.raises(ImportError, match=r"does not offer sedna\..* docs/reference/sedna.md"):
         exec(statement)
 
 
 def test_an_attribute_that_is_not_offered_does_so_too():
     from sedna_like.compat import datasources
 
-    with pytest.raises(AttributeError, match=r"docs/migrating\.md"):
+    with pytest.raises(AttributeError, match=r"docs/reference/sedna\.md"):
         _ = datasources.JSONDataParse
 
 

@@ -17,7 +17,7 @@ TARGET = TABLE.sum(axis=1)
 CLASS = np.arange(ROWS) % 2
 
 KINDS = {}
-"""By the name that docs/keras.md gives it: a function that returns a model, and how to train it."""
+"""By its name in docs/reference/keras.md: a function that returns a model, and how to train it."""
 
 
 def kind(name, rows, data=None, **hyperparameters):

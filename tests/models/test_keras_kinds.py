@@ -1,4 +1,4 @@
-"""Each kind of model in docs/keras.md is trained, resumed, exported and run, as its row says."""
+"""Each kind in docs/reference/keras.md is trained, resumed, exported and run, as its row says."""
 
 import re
 import shutil
@@ -15,7 +15,7 @@ from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.slow
 
-_PAGE = (ROOT / "docs/keras.md").read_text()
+_PAGE = (ROOT / "docs/reference/keras.md").read_text()
 _TABLE = _PAGE[_PAGE.index("| Kind |") :].partition("\n\n")[0].splitlines()
 _HEADER, _, *_ROWS = (line.strip("| ").split(" | ") for line in _TABLE)
 FORMATS = [cell.strip("`") for cell in _HEADER[1:]]

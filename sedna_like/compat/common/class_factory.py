@@ -63,6 +63,6 @@ class ClassFactory:
             raise InputError(
                 f"No {type_name} is registered as {t_cls_name!r}, only: "
                 f"{', '.join(known) or 'nothing'}. Register yours with ClassFactory.register. "
-                "docs/migrating.md lists which of Sedna's are offered."
+                "docs/reference/sedna.md lists which of Sedna's are offered."
             )
         return known[t_cls_name]
