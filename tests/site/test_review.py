@@ -14,7 +14,9 @@ from sedna_like.site import child
 from sedna_like.site.config import in_site_terms, read_config
 from sedna_like.site.data import offered_columns, read_for
 from sedna_like.site.plan import plan_for
+from sedna_like.site.service import SiteService
 from sedna_like.storage.records import Spent
+from sedna_like.transport.v1.hub_pb2 import ListedJob
 from tests.support.sites import LINE, SECRET, job_of, marking, write_site
 
 BUDGET = "epsilon = 8\ndelta = 1e-5"
@@ -298,12 +300,23 @@ def test_approval_reserves_a_share_and_withdrawal_frees_what_is_unspent(tmp_path
     assert [site.command("approve", name) for name in ("third", "second", "fourth")] == [2, 0, 2]
 
 
-def test_a_lost_ledger_does_not_renew_the_budget(tmp_path, capsys):
+def test_a_job_that_fails_at_the_hub_frees_its_share(tmp_path):
     site = write_site(tmp_path, data=BUDGET)
     for name in ("old", "new"):
         site.receive(job_of(name, policy={"epsilon": 8}))
-    with site.deciding() as decisions:
-        decisions["old"].has_spent = True
+    site.accept("old")
+    assert (site.command("show", "new"), site.command("approve", "new")) == (0, 2)
+    SiteService(site)._follow({"old": ListedJob(name="old", state=ListedJob.FAILED)})
+    assert (site.state("old"), site.command("approve", "new")) == ("pending", 0)
+
+
+def test_a_lost_ledger_does_not_renew_the_budget(tmp_path, capsys, inputs_of):
+    site = write_site(tmp_path, data=BUDGET)
+    for name in ("risk", "new"):
+        site.receive(job_of(name, policy={"epsilon": 8}))
+    site.accept("risk")
+    assert inputs_of(site)
+    (tmp_path / "ledgers" / "heart.ledger").unlink()
     assert (site.command("show", "new"), site.command("approve", "new")) == (0, 2)
     assert "There is no ledger" in capsys.readouterr().err
 
