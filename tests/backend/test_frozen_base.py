@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 from sedna_like import simulate
+from sedna_like.backend.selection import build_backend
 from sedna_like.catalog.references import open_model
+from sedna_like.data import Schema
 from sedna_like.errors import InputError
+from sedna_like.federated.edge.site_model import SiteModel
 from sedna_like.models.formats import load_model
 from tests.support.jobs import finish
 
@@ -83,7 +86,8 @@ def test_an_export_is_whole_and_can_start_another_job(estimator, tmp_path):
     from sedna_like.models import export
 
     last, file = simulated(estimator(), tmp_path), tmp_path / "model.safetensors"
-    export(estimator(), job="job", store=tmp_path, format="safetensors", output=file, data=X)
+    where = {"store": tmp_path, "models": tmp_path / "models", "output": file}
+    export(estimator(), job="job", format="safetensors", data=X, **where)
     assert len(open_model(file).weights().arrays) == 4
     again = partial(simulated, store=tmp_path / "again", initial_model=str(file))
     with pytest.raises(InputError, match="has other values than in initial_model"):
@@ -105,6 +109,20 @@ def test_a_worker_never_copies_the_whole_model(estimator, job, monkeypatch):
     monkeypatch.setattr(type(kind()._wrapper), "get_weights", lambda _: pytest.fail("A copy"))
     last = finish(job.aggregator(workers=1), job.worker("a", kind, DATA, DATA))
     assert last.workers == {"a": len(X)}
+
+
+def test_an_estimator_shares_no_memory_with_the_models_that_a_worker_holds(estimator):
+    backend = build_backend(estimator(uploads=True), None, Schema(), seed=0, data=DATA)
+    site = SiteModel(backend, (), trims_heap=False)
+    start = site.packed()
+    before = [tensor.copy() for tensor in start.weights()]
+    site.restore(start, {})
+    backend.train(DATA)
+    update = site.packed()
+    after = [tensor.copy() for tensor in update.weights()]
+    backend.train(DATA)
+    np.testing.assert_equal([start.weights(), update.weights()], [before, after])
+    assert not np.array_equal(before[-1], after[-1])
 
 
 def test_a_loop_that_thaws_the_base_fails_its_round(job):

@@ -11,7 +11,6 @@ from sedna_like.errors import EstimatorError, InputError, SetupError
 from sedna_like.federated.edge.trainer import LocalTrainer, TrainRequest
 from sedna_like.privacy.ledger import LedgerError, read_ledger
 from sedna_like.settings.peers import WorkerSettings
-from sedna_like.weights.packing import PackedModel
 from tests.support.private_models import BACKEND, Mean
 
 GUESS = Schema(classes=("hiv", "measles"))
@@ -37,7 +36,7 @@ def joined(trainer, schema):
     """Join a job, and return the site's first weights as its model."""
     trainer.prepare(schema, 0, [])
     trainer.enter("id", 0, 0)
-    return PackedModel.of(trainer.packings, trainer._weights())
+    return trainer._model.packed()
 
 
 def train(trainer, model, **hyperparameters):

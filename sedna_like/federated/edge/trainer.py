@@ -11,7 +11,6 @@ from sedna_like.backend import BackendBase
 from sedna_like.backend.base import check_save_path
 from sedna_like.backend.protocol import read_result
 from sedna_like.backend.selection import backend_named, build_backend
-from sedna_like.backend.tensors import LocalTensors, Tensor
 from sedna_like.backend.torch.text import TextEstimator
 from sedna_like.catalog.model_files import exists
 from sedna_like.catalog.references import check_fine_tunes, open_from_store
@@ -23,6 +22,7 @@ from sedna_like.durable import DiskFullError, is_full
 from sedna_like.errors import SednaLikeError, SetupError, printable
 from sedna_like.federated.edge.private import PrivateRounds, RoundState, pinned_seed
 from sedna_like.federated.edge.site_data import SiteData
+from sedna_like.federated.edge.site_model import SiteModel
 from sedna_like.federated.edge.site_record import Code, site_record
 from sedna_like.federated.edge.state import (
     SiteState,
@@ -42,8 +42,8 @@ from sedna_like.settings.policy import SitePolicy
 from sedna_like.storage.job_record import SiteRecord
 from sedna_like.storage.store import check_writable
 from sedna_like.weights.codec import codec_for
-from sedna_like.weights.layout import Array, Layout, difference
-from sedna_like.weights.packing import ModelPacking, PackedModel, Payload, trim_heap
+from sedna_like.weights.layout import Array
+from sedna_like.weights.packing import ModelPacking, PackedModel, Payload
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +115,7 @@ class LocalTrainer:
         self.schema: Schema | None = None
         self.backend: BackendBase
         self.packings: ModelPacking
-        self.roles_assumed = self.has_loaded_model = self._has_trimmed = False
+        self.roles_assumed = self.has_loaded_model = False
         self.frozen_in_job: set[int] = set()
         """The positions of the tensors that the job has frozen, if it has a layout already."""
         self._unused: set[str] = set()
@@ -158,45 +158,32 @@ class LocalTrainer:
             self.backend = backend = build_backend(
                 self.recipe(), self._settings.backend, schema, seed=seed, data=data
             )
-            if self.frozen_in_job and (names := backend.methods.weight_names()):
-                shared = enumerate(LocalTensors(backend.weight_roles()).shared(names))
-                frozen = {name for position, name in shared if position in self.frozen_in_job}
-                backend.methods.wrapper.keep_frozen(frozen)
-            roles = backend.weight_roles()
+            self._model = model = SiteModel(
+                backend, self.frozen_in_job, trims_heap=not self.is_simulated
+            )
             with backend.scope():
-                methods = backend.methods
-                names, digests = methods.weight_names(), methods.layer_digests()
-                self._adapted_layers = methods.adapted_layers()
+                self._adapted_layers = backend.methods.adapted_layers()
                 self._was_trained = (
                     was_trained_here(backend.estimator)
                     or getattr(backend.estimator, "_has_learnt", False)
-                    or methods.wrapper.shows_training()
+                    or backend.methods.wrapper.shows_training()
                 )
-            self._local = local = LocalTensors(roles, names)
-            layout = Layout.of(
-                local.shared(backend._tensors()),
-                roles and local.shared(roles),
-                methods.framework,
-                names=names and local.shared(names),
-                adapted=digests,
-                upload_frozen=methods.upload_frozen,
-            )
-            self.packings, self._is_base_checked = ModelPacking(layout), True
+            self.packings = model.packings
             self.has_loaded_model = backend.has_load
             self._came_trained = self.has_loaded_model or self._was_trained
-            self.site_state.start_from(self._carried())
+            self.site_state.start_from(model.carried())
             self._check_taken(self._hyperparameters, refuse=True)
             if self.budget:
-                start = PackedModel.of(self.packings, self._weights()), self._carried()
+                start = model.packed(), model.carried()
                 self._private = PrivateRounds(
                     self.budget, backend, self.data, self._train_data, schema, self._hyperparameters
                 )
-                self._restore(*start)
-        if hint and any(0 in tensor.shape for tensor in layout.tensors):
+                model.restore(*start)
+        if hint and any(0 in tensor.shape for tensor in model.layout.tensors):
             logger.warning("The model has an empty tensor. It was built%s.", hint)
         if self._output:
             check_save_path(self.backend, self._output)
-        self.schema, self.roles_assumed = schema, roles is None
+        self.schema, self.roles_assumed = schema, model.roles_assumed
 
     def prepare(self, schema: Schema, seed: int, required: Sequence[str]) -> None:
         self.build(schema, seed)
@@ -240,7 +227,7 @@ class LocalTrainer:
         """Raise `SetupError` unless the estimator can evaluate the job's model without training."""
         if not self.backend.methods.evaluate:
             raise SetupError(f"{self.backend.methods.evaluate.missing}. Define it.")
-        if self._local.names and not self.has_loaded_model:
+        if self._model.has_local_tensors and not self.has_loaded_model:
             raise SetupError(
                 "The model has local tensors, which this site does not train, so its score would "
                 "mean nothing. Load them with fine_tune_from, or have a site that trains evaluate."
@@ -270,7 +257,7 @@ class LocalTrainer:
         """
         if self.backend.settings.fine_tune_from and not self._loads_local_tensors():
             with contained("in get_weights"):
-                own = PackedModel.of(self.packings, self._weights())
+                own = self._model.packed()
             if (own.changing.digest, own.frozen.digest) != digests:
                 raise SetupError(
                     "The job has started from other weights than this site's fine_tune_from, which "
@@ -283,14 +270,14 @@ class LocalTrainer:
         if self._must_hide_weights:  # Not downloading them would confirm a guess at them.
             return None
         with contained("in get_weights"):
-            return self.packings.frozen.pack(self._weights())
+            return self.packings.frozen.pack(self._model.weights())
 
     def _loads_local_tensors(self) -> bool:
         """Return whether `fine_tune_from` supplies the tensors that stay at this site.
 
         It is then of use whatever the job has started from. A job's round holds no such tensors.
         """
-        if not self._local.names:
+        if not self._model.has_local_tensors:
             return False
         stored = open_from_store(self.backend._source())
         return not (stored and stored.checkpoint)
@@ -308,7 +295,7 @@ class LocalTrainer:
         if self.backend.settings.fine_tune_from:
             check_fine_tunes(self.backend._source(), self.schema)
         with contained("in get_weights"):
-            return Update(Result(0, {}), self.packings.whole.pack(self._weights()))
+            return Update(Result(0, {}), self.packings.whole.pack(self._model.weights()))
 
     def evaluate(self, model: PackedModel, round: int) -> Result:
         """Evaluate a global model on the site's validation data, or refuse if it does not evaluate.
@@ -323,7 +310,7 @@ class LocalTrainer:
             )
         self.site_state.free_update(round)
         with contained("in evaluate"):
-            self._restore(model, self.site_state.carried_at(round))
+            self._model.restore(model, self.site_state.carried_at(round))
         try:
             with contained("in evaluate"):
                 returned = self.backend.evaluate(self._valid_data, **self._hyperparameters)
@@ -359,7 +346,7 @@ class LocalTrainer:
         return Update(trained.result, codec.encode(trained.update, base.data, request.seed))
 
     def finish(self, model: PackedModel, round: int) -> None:
-        has_untrained_tensors = self._local.names and not self.has_loaded_model
+        has_untrained_tensors = self._model.has_local_tensors and not self.has_loaded_model
         if (
             self._output
             and has_untrained_tensors
@@ -368,8 +355,8 @@ class LocalTrainer:
             self.site_state.check_trained(self._output)
         self.site_state.free_update(round)
         with contained("while it took the final model"):
-            self._is_base_checked = False
-            self._restore(model, self.site_state.carried_at(round))
+            self._model.is_base_checked = False
+            self._model.restore(model, self.site_state.carried_at(round))
             if self._output:
                 self._save(self._output)
 
@@ -397,16 +384,16 @@ class LocalTrainer:
                 result = self._fit_privately(request, before, offered)
             else:
                 # The state is restored in every round, since one that failed may have changed it.
-                self._restore(request.model, before)
+                self._model.restore(request.model, before)
                 result = self._fit(offered)
-            self._check_base()
-            update = self.packings.changing.pack(self._weights()) if result.samples else None
-            trained = TrainedRound(key, result, update, self._carried(), before)
+            self._model.check_base()
+            update = self.packings.changing.pack(self._model.weights()) if result.samples else None
+            trained = TrainedRound(key, result, update, self._model.carried(), before)
         self.site_state.keep(trained, self.packings.changing)
         return trained
 
     def _fit(self, hyperparameters: Mapping[str, Any]) -> Result:
-        self._is_base_checked = False
+        self._model.is_base_checked = False
         # Metrics of too few validation rows must not leave among those of the training rows.
         valid_data = self._valid_data if self.data.may_show_to_train(self._valid_data) else None
         returned = self.backend.train(self._train_data, valid_data, **hyperparameters)
@@ -421,9 +408,9 @@ class LocalTrainer:
             hyperparameters,
             rounds=max(1, request.last_round - request.round + 1),
             start=RoundState([model.changing.data, model.frozen.data, *digests], before),
-            restore=lambda: self._restore(model, before),
+            restore=lambda: self._model.restore(model, before),
             trained=lambda: RoundState(
-                [self.packings.changing.pack(self._weights()).data], self._carried()
+                [self.packings.changing.pack(self._model.weights()).data], self._model.carried()
             ),
         )
 
@@ -456,50 +443,6 @@ class LocalTrainer:
         if unused - self._unused:
             self._unused |= unused
             logger.warning("The estimator takes no %s, so it has no effect.", names)
-
-    def _restore(self, model: PackedModel, carried: Mapping[str, Array]) -> None:
-        if not self._is_base_checked:
-            self._check_base()
-        layout, live = self.packings.layout, self.backend._live_weights()
-        # The user's own set_weights gets copies, since it may keep them and train them in place.
-        weights: list[Tensor] = [*(model if live else model.copy()).weights()]
-        if layout.digests:
-            weights = layout.completed(weights, self._shared())
-        self.backend.set_weights(self._local.joined(weights, carried))
-        self.backend.set_state(self._local.without(carried))
-        if not (self._has_trimmed or self.is_simulated):
-            self._has_trimmed = True
-            trim_heap()  # The estimator may have let go of the weights that it was built with.
-
-    def _check_base(self) -> None:
-        """Raise `SetupError` if a frozen tensor has changed, of which no copy is kept anywhere."""
-        layout, self._is_base_checked = self.packings.layout, False
-        if layout.digests and (label := layout.changed_frozen(self._shared())):
-            raise SetupError(
-                f"The estimator has changed the frozen {label}, which a job takes for a constant, "
-                "so the change would be lost. Leave that layer trainable where the model is "
-                "built. A train() of your own may freeze it for a while. Then start a new job."
-            )
-        self._is_base_checked = True
-
-    def _carried(self) -> dict[str, Array]:
-        """Return the arrays that the site keeps from one round to the next, and never uploads.
-
-        They are the estimator's own state, such as optimiser moments, and its site-local weights.
-        """
-        local = self._local.local(self.backend._tensors()) if self._local.names else {}
-        return self.backend.get_state() | local
-
-    def _weights(self) -> list[Tensor]:
-        """Return those of the estimator's tensors that the job sends and stores."""
-        return self.packings.layout.stored_of(self._shared())
-
-    def _shared(self) -> list[Tensor]:
-        """Return the estimator's tensors, without those that stay local to the site."""
-        weights = self._local.shared(self.backend._tensors())
-        if changed := difference(weights, self.packings.layout.tensors, "the job's model"):
-            raise SetupError(f"get_weights() has changed: {changed}. Keep shapes and dtypes.")
-        return weights
 
 
 def _result_of(
