@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -71,10 +72,10 @@ def write_record(location: str, estimator: str | None, schema: Schema, seed: int
     store, name = split_location(location)
     format, key, digest = format_named_by(name), f"{name}.json", None
     if format and (saved := store.read(name)) is not None:
-        content = marked(format, saved.tobytes(), schema)
-        if len(content) != len(saved):
-            store.put(name, [content])
-        digest = digest_of(content)
+        parts = marked(format, saved.data, schema)
+        if sum(map(len, parts)) != len(saved):
+            store.put(name, parts)
+        digest = digest_of(*parts)
     else:
         try:
             read_record(store, key, FileRecord)
@@ -87,43 +88,44 @@ def write_record(location: str, estimator: str | None, schema: Schema, seed: int
     store.put(key, [encode(record)])
 
 
-def marked(format: str, content: bytes, schema: Schema) -> bytes:
+def marked(format: str, content: bytes | memoryview, schema: Schema) -> list[bytes | memoryview]:
     """Return a model file's bytes with a marker added: "this model needs its JSON metadata file".
 
     The marker is placed where the format's runtime ignores it. If `schema` is empty, the model
-    needs no metadata, and the bytes are returned unchanged.
+    needs no metadata, and the bytes are returned unchanged. They come in parts that are to be
+    joined, so that a large model need not be copied.
     """
     mark = NEEDS_RECORD.encode()
-    if schema == Schema() or mark in content:
-        return content
+    if schema == Schema() or re.search(mark, content):
+        return [content]
     if format == "safetensors" and (header := safetensors_header(content)):
         header["__metadata__"] = dict(sorted(header.get("__metadata__", {}).items()))
         header["__metadata__"][NEEDS_RECORD] = "true"
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         tensors = memoryview(content)[8 + int.from_bytes(content[:8], "little") :]
-        return b"".join([len(text).to_bytes(8, "little"), text, tensors])
+        return [len(text).to_bytes(8, "little"), text, tensors]
     if format == "keras" and zipfile.is_zipfile(file := io.BytesIO(content)):
         with zipfile.ZipFile(file, "a") as archive:
             archive.writestr(zipfile.ZipInfo(NEEDS_RECORD), b"")
-        return file.getvalue()
+        return [file.getvalue()]
     if format == "saved_model":
         # It is zipped anew, so that the folder which `download` writes has the same digest.
         with tempfile.TemporaryDirectory() as folder:
-            unzip(content, Path(folder), "The SavedModel")
+            unzip(bytes(content), Path(folder), "The SavedModel")
             Path(folder, NEEDS_RECORD).touch()
-            return zipped(Path(folder))
+            return [zipped(Path(folder))]
     if format == "onnx":
         # A protobuf message may be appended to. This is one entry of metadata_props, with a key.
-        return content + _ONNX_METADATA_TAG + bytes([len(mark) + 2, 0x0A, len(mark)]) + mark
+        return [content, _ONNX_METADATA_TAG, bytes([len(mark) + 2, 0x0A, len(mark)]), mark]
     # A FlatBuffer is read by offsets from its start, so bytes after its end are ignored.
-    return content + mark if format == "litert" else content
+    return [content, mark] if format == "litert" else [content]
 
 
-def safetensors_header(content: bytes) -> dict[str, Any]:
+def safetensors_header(content: bytes | memoryview) -> dict[str, Any]:
     """Return the JSON header of a .safetensors file, or an empty dict if it has none."""
     with suppress(ValueError, RecursionError):
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        header = json.loads(bytes(content[8 : 8 + int.from_bytes(content[:8], "little")]))
         if isinstance(header, dict) and isinstance(header.get("__metadata__", {}), dict):
             return header
     return {}

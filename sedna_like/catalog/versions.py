@@ -137,8 +137,12 @@ class ModelVersion:
         return f"{self.name}@{self.number}"
 
 
-def digest_of(content: bytes | memoryview) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
+def digest_of(*parts: bytes | memoryview) -> str:
+    """Return the checksum of the file that consists of these `parts`."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()
 
 
 def check_content(version: ModelVersion, content: bytes) -> None:

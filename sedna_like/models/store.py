@@ -135,14 +135,14 @@ class ModelStore(VersionStore):
 
     def _add(self, name: str, stored: StoredModel, origin: Mapping[str, Any]) -> ModelVersion:
         assert stored.format is not None
-        numbers, content = self._numbers(name), marked(stored.format, stored.content, stored.schema)
+        numbers, parts = self._numbers(name), marked(stored.format, stored.content, stored.schema)
         version = ModelVersion(
             name=name,
             number=max(numbers, default=0) + 1,
             format=stored.format,
             file=secrets.token_hex(8),
-            size=len(content),
-            digest=digest_of(content),
+            size=sum(map(len, parts)),
+            digest=digest_of(*parts),
             created_at=datetime.now(UTC),
             estimator=stored.estimator,
             schema=stored.schema,
@@ -155,7 +155,7 @@ class ModelStore(VersionStore):
         if numbers and (latest := self._intact_twin(version, numbers[-1])):
             return latest
         self._check_store(name)
-        self._store.put(f"{name}/files/{version.file}", [content])
+        self._store.put(f"{name}/files/{version.file}", parts)
         while not self._store.create(version_key(name, version.number), encode(version)):
             version = replace(version, number=version.number + 1)
         return version
