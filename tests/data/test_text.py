@@ -62,6 +62,13 @@ def test_json_lines_are_a_table_like_any_other(tmp_path):
     assert (source.x.tolist(), source.y.tolist()) == ([[1.5, 1], [-1, 0], [-1, 1]], [0, 1, 1])
 
 
+def test_json_numbers_that_are_read_as_text_stay_distinct(tmp_path):
+    records = [{"note": 1, "id": 2**60}, {"note": True, "id": 2**60 + 1}, {"note": "No id"}]
+    path = written(tmp_path / "a.jsonl", records)
+    x, y = load(path, text="note", label="id", categories="id", missing="drop")
+    assert (x.tolist(), y.tolist()) == (["1", "True"], [str(2**60), str(2**60 + 1)])
+
+
 def test_blank_text_follows_the_setting_for_empty_cells(tmp_path):
     path = written(tmp_path / "a.jsonl", [{"note": "Fine", "y": 0}, {"note": " ", "y": 1}])
     with pytest.raises(InputError, match="row 3, column 'note': the cell is empty"):

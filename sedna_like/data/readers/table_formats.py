@@ -416,6 +416,10 @@ def _read_json_lines(location: str, settings: ReadingSettings) -> Table:
     columns = {i: [record.get(names[i]) for record in records.values()] for i in table.used}
     nested = (i for i, cells in columns.items() if not {list, dict}.isdisjoint(map(type, cells)))
     _refuse_nested(location, [names[index] for index in nested])
+    # pandas would round a long id in a column with gaps, and take true for 1.
+    for index in table.as_text & columns.keys():
+        cells = columns[index]
+        columns[index] = [cell if isinstance(cell, str | None) else text_of(cell) for cell in cells]
     table.cells = pd.DataFrame(columns, list(records), dtype=object).infer_objects()
     return table
 
