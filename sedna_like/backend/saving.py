@@ -74,7 +74,7 @@ def load(
                 LocalTensors(methods.roles()),
                 methods.tensors() if methods.get_weights else (),
             )
-            shared = with_own_base(stored.checkpoint, local.shared(own))
+            shared = with_own_base(stored.checkpoint, local.shared(own), methods.layer_digests())
             methods.write_weights(local.joined(shared, local.local(own)))
             return
         with stored.as_file() if stored else model_files.fetched(location) as path:

@@ -12,12 +12,14 @@ from sedna_like.storage.checkpoints import Checkpoint
 from sedna_like.weights.layout import (
     DTYPES,
     LOCAL,
+    TOKENIZER,
     Array,
     check_roles,
     difference,
     is_finite,
     is_float,
     other_base,
+    other_tokenizer,
     tensor_label,
 )
 
@@ -76,10 +78,13 @@ def fitted(weights: Sequence[Any], forms: Sequence[Form]) -> list[Array]:
     ]
 
 
-def with_own_base(round: Checkpoint, own: Sequence[Tensor]) -> list[Tensor]:
+def with_own_base(
+    round: Checkpoint, own: Sequence[Tensor], layer_digests: Mapping[str, str]
+) -> list[Tensor]:
     """Complete a round's weights with the frozen tensors that its job has left at the sites.
 
-    They are taken from a model's `own` shared tensors. Raises `MisfitError` if those differ.
+    They are taken from a model's `own` shared tensors. Raises `MisfitError` if those differ, or
+    if the model's `layer_digests` show another tokenizer than the job's.
     """
     stored: list[Tensor] = [*round.weights]
     if not (layout := round._layout) or not layout.digests:
@@ -88,6 +93,9 @@ def with_own_base(round: Checkpoint, own: Sequence[Tensor]) -> list[Tensor]:
         raise MisfitError(problem)
     if label := layout.changed_frozen(own):
         raise MisfitError(other_base(label, "the job"))
+    tokenizers = [layer.digest for layer in layout.adapted or () if layer.name == TOKENIZER]
+    if tokenizers and layer_digests.get(TOKENIZER) not in (None, *tokenizers):
+        raise MisfitError(other_tokenizer("the job"))
     return layout.completed(stored, own)
 
 

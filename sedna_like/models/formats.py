@@ -234,7 +234,7 @@ def _fill(backend: BackendBase, stored: StoredModel) -> None:
     if stored.checkpoint:
         own = backend._tensors()
         try:
-            weights = with_own_base(stored.checkpoint, own)
+            weights = with_own_base(stored.checkpoint, own, methods.layer_digests())
         except MisfitError as error:
             raise InputError(f"{error.problem[0].upper()}{error.problem[1:]}.") from error
         _set_exactly(backend, weights, own)

@@ -73,6 +73,9 @@ class Role(StrEnum):
     """The role of a tensor that training never changes, so it is sent and stored at most once."""
 
 
+TOKENIZER = "the pretrained tokenizer"
+"""The name under which `Layout.adapted` holds the digest of a text estimator's tokenizer."""
+
 LOCAL = "local"
 """The role that marks a model's tensor as private to its site, so that it is never sent or
 averaged. It is not a member of `Role`, because a `Layout` lists only the shared tensors."""
@@ -300,6 +303,8 @@ def _adapted_difference(layout: Layout, expected: Layout, owner: str) -> str | N
     if layout.adapted is None or expected.adapted is None:
         return None
     for ours, theirs in zip_longest(layout.adapted, expected.adapted):
+        if ours != theirs and (ours or theirs).name == TOKENIZER:
+            return other_tokenizer(owner)
         if ours != theirs:
             return (
                 f"the layer '{printable((ours or theirs).name, 120)}' has been adapted to other "
@@ -308,6 +313,14 @@ def _adapted_difference(layout: Layout, expected: Layout, owner: str) -> str | N
                 "every site, or scale the inputs with --standardize"
             )
     return None
+
+
+def other_tokenizer(owner: str) -> str:
+    """Explain that a text estimator's tokenizer differs from that of `owner`."""
+    return (
+        f"the tokenizer gives other tokens than in {owner}. Copy the whole of the pretrained "
+        "model, with its tokenizer's files, to every machine"
+    )
 
 
 def _frozen_difference(layout: Layout, expected: Layout, owner: str) -> str | None:

@@ -53,6 +53,7 @@ def test_plain_peft_loads_the_output_and_the_export(mood, tmp_path):
         assert logits.softmax(1).detach().numpy() == pytest.approx(model.predict(TEXTS), abs=1e-5)
     for file in (tmp_path / "adapter").iterdir():
         assert file.read_bytes() == (tmp_path / "export" / file.name).read_bytes()
+    assert len({file.stat().st_mode for file in (tmp_path / "adapter").iterdir()}) == 1
 
 
 def test_plain_peft_loads_a_language_model(writer, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import math
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from sedna_like import DataSource, SednaLikeError, simulate
 from sedna_like.data import Schema
 from sedna_like.errors import InputError
+from sedna_like.models import export
 from sedna_like.text import LanguageModel, TextClassifier
 from tests.support.text_models import MOODS, reviews, write_base
 
@@ -98,6 +100,30 @@ def test_a_site_with_another_base_is_refused(mood, tmp_path):
 
     with pytest.raises(SednaLikeError, match="frozen"):
         simulate([mood, mood, Other], [reviews(60)] * 3, job="j", store=tmp_path, rounds=1)
+
+
+@pytest.mark.parametrize("change", ["vocabulary", "rules"])
+def test_another_tokenizer_is_refused_in_a_job_and_afterwards(mood, tmp_path, change):
+    folder = shutil.copytree(mood.pretrained, tmp_path / "copy")
+    copied = type("Copied", (mood,), {"pretrained": folder})
+    where = {"job": "j", "store": tmp_path, "rounds": 1}
+    simulate([mood, mood, copied], [reviews(60)] * 3, output=tmp_path / "adapter", **where)
+
+    stored = json.loads((folder / "tokenizer.json").read_text())
+    if change == "vocabulary":
+        words = stored["model"]["vocab"]
+        words["great"], words["awful"] = words["awful"], words["great"]
+    else:
+        stored["pre_tokenizer"] = {"type": "WhitespaceSplit"}
+    (folder / "tokenizer.json").write_text(json.dumps(stored))
+
+    with pytest.raises(SednaLikeError, match="the tokenizer gives other tokens"):
+        simulate([mood, mood, copied], [reviews(60)] * 3, **where | {"job": "k"})
+    with pytest.raises(InputError, match="tokenizer gives other tokens than in the job"):
+        export(copied, job="j", store=tmp_path, models=tmp_path / "models")
+    for saved in ("j", "adapter"):
+        with pytest.raises(InputError, match="tokenizer"):
+            built(copied).load(tmp_path / saved)
 
 
 @pytest.mark.parametrize(

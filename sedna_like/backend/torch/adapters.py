@@ -2,8 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import transformers
 import xxhash
 
 from sedna_like.backend.estimator import PREDICTION_BATCH_SIZE, check_batch_size
+from sedna_like.backend.protocol import PreprocessingLayer
 from sedna_like.backend.tensors import MisfitError
 from sedna_like.backend.torch.batches import as_array, on_cpu
 from sedna_like.backend.torch.epochs import Batch
@@ -24,10 +26,12 @@ from sedna_like.backend.torch.wrapper import TorchWrapper, digest_of
 from sedna_like.catalog.model_files import ADAPTER_CONFIG
 from sedna_like.data.names import listed
 from sedna_like.errors import SetupError, cause_of
-from sedna_like.weights.layout import Array
+from sedna_like.weights.layout import TOKENIZER, Array
 
 _WEIGHTS, _RECORD = "adapter_model.safetensors", "sedna_like.json"
 _BATCHES_SORTED_TOGETHER = 16
+_MOST_STRETCH = 4
+_SAMPLE_TEXT = "It's 3,141.5 °C:  Naïve CAFÉ-Owners\tdon't\npre-heat ﬁve Öfen, 你好 мир!"
 
 
 def load_tokenizer(location: str) -> Any:
@@ -150,6 +154,33 @@ def with_lora(base: tuple[Any, list[str]], rank: int, task: str) -> Any:
     return model
 
 
+def balanced_adam(model: Any, parameters: Iterable[Any]) -> Any:
+    """Return Adam, with longer steps for each LoRA factor A whose B is small and rests.
+
+    Adam moves each entry by about the learning rate, but a step of A reaches the product BA through
+    B, which starts at 0. Rounds of A would thus learn little, and could not make up for a round of
+    B that skewed labels have led astray. So A's step is multiplied by the ratio of the factors'
+    root mean squares, within 1 and `_MOST_STRETCH`, which makes the two kinds of round alike.
+    """
+    optimizer, named = torch.optim.Adam(parameters), dict(model.named_parameters())
+    pairs = [
+        (a, named[k.replace(".lora_A.", ".lora_B.")]) for k, a in named.items() if ".lora_A." in k
+    ]
+    before: list[tuple[Any, Any, Any]] = []
+
+    def remember(*_: Any) -> None:
+        before[:] = [(a.detach(), a.detach().clone(), b) for a, b in pairs if not b.requires_grad]
+
+    def stretch(*_: Any) -> None:
+        for a, old, b in before:
+            ratio = (old.square().mean() / b.square().mean()).sqrt().nan_to_num(1)
+            a.add_((a - old) * (ratio.clamp(1, _MOST_STRETCH) - 1))
+
+    optimizer.register_step_pre_hook(remember)
+    optimizer.register_step_post_hook(stretch)
+    return optimizer
+
+
 class BatchesByLength:
     """Batches of sequences that have similar lengths, so that little work is spent on padding.
 
@@ -181,6 +212,7 @@ class _Record(msgspec.Struct):
     """What an adapter's folder holds beside peft's own files, so that it predicts as it did."""
 
     base_digest: str
+    tokenizer_digest: str
     max_tokens: int
     classes: tuple[str, ...]
     format_version: int = 1
@@ -221,6 +253,9 @@ class AdapterWrapper(TorchWrapper):
 
     suffixes = ("", *TorchWrapper.suffixes)
 
+    def preprocessing_layers(self) -> list[PreprocessingLayer]:
+        return [PreprocessingLayer(TOKENIZER, self._tokenizer_digest, False, ())]
+
     def predict(self, data: Any, *, batch_size: int = PREDICTION_BATCH_SIZE) -> Array:
         check_batch_size(batch_size)
         estimator, texts = self._estimator, self._estimator._texts(data)
@@ -244,13 +279,15 @@ class AdapterWrapper(TorchWrapper):
         # Not save_pretrained, whose files differ from run to run, and which may ask the hub.
         (folder := Path(path)).mkdir(parents=True, exist_ok=True)
         tensors = {key: each.cpu().contiguous() for key, each in self._adapter().items()}
-        safetensors.torch.save_file(tensors, folder / _WEIGHTS, {"format": "pt"})
+        # Not save_file, whose file only its owner can read, whatever the umask.
+        (folder / _WEIGHTS).write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
         config = self.module.active_peft_config.to_dict() | {"inference_mode": True}
         (folder / ADAPTER_CONFIG).write_text(
             json.dumps(config, indent=2, sort_keys=True, default=sorted)
         )
         estimator = self._estimator
-        record = _Record(self._base_digest(), estimator.max_tokens, estimator.schema.classes)
+        digests = self._base_digest(), self._tokenizer_digest
+        record = _Record(*digests, estimator.max_tokens, estimator.schema.classes)
         (folder / _RECORD).write_bytes(msgspec.json.encode(record))
 
     def load(self, path: str) -> None:
@@ -263,6 +300,8 @@ class AdapterWrapper(TorchWrapper):
                 raise MisfitError(f"its {name} is not the estimator's, {getattr(own, name)}")
         if record and record.base_digest != self._base_digest():
             raise MisfitError("it was trained on another base than the estimator's `pretrained`")
+        if record and record.tokenizer_digest != self._tokenizer_digest:
+            raise MisfitError("it was trained with another tokenizer than the estimator's")
         if (
             record
             and own.task_type == "SEQ_CLS"
@@ -282,6 +321,21 @@ class AdapterWrapper(TorchWrapper):
     def _adapter(self) -> dict[str, Any]:
         """Return the adapter's tensors under peft's keys. They share the model's memory."""
         return dict(peft.get_peft_model_state_dict(self.module, save_embedding_layers=False))
+
+    @cached_property
+    def _tokenizer_digest(self) -> str:
+        """A hash of the vocabulary, and of the tokens of some sample texts.
+
+        The tokenizer's files would not do, since each release of transformers writes them anew.
+        """
+        tokenizer = self._estimator.tokenizer
+        vocabulary = sorted(tokenizer.get_vocab().items())
+        # Words of the vocabulary, run together, show the rules by which pieces are merged.
+        words = "".join(word for word, _ in vocabulary[::16] if word.isalpha())
+        texts = [_SAMPLE_TEXT, *(words[at : at + 40] for at in range(0, len(words), 40))]
+        special = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.truncation_side
+        tokens = tokenizer(texts, verbose=False).input_ids
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode([vocabulary, special, tokens]))
 
     def _base_digest(self) -> str:
         adapter = {tensor.data_ptr() for tensor in self._adapter().values()}
