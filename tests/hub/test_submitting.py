@@ -260,7 +260,8 @@ def test_what_is_not_imported(module, absent):
 
 
 def test_the_manuals_study_and_program(net, monkeypatch, capsys):
-    page = (ROOT / "docs/federation.md").read_text().replace("fl.example.org:7363", net.address)
+    guide = (ROOT / "docs/guides/submit-a-study.md").read_text()
+    page = guide.replace("fl.example.org:7363", net.address)
     blocks = dict(
         re.findall(r"^```(toml|python)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)[::-1]
     )
@@ -268,4 +269,5 @@ def test_the_manuals_study_and_program(net, monkeypatch, capsys):
     monkeypatch.chdir(net.folder)
     exec(blocks["python"], {})
     assert capsys.readouterr().out.endswith("west has never connected\nStopped by lead.\n")
-    assert all(f"`{name}`" in page for part in ALLOWED.values() for name in part)
+    reference = (ROOT / "docs/reference/hub.md").read_text()
+    assert all(f"`{name}`" in reference for part in ALLOWED.values() for name in part)

@@ -58,7 +58,7 @@ def test_the_same_rows_cannot_get_a_second_budget(tmp_path):
 def test_the_manual_shows_a_valid_file(tmp_path):
     CertificateFolder(tmp_path / "certs").add(federation="net", workers=["north"])
     (tmp_path / "certs/workers/north").rename(tmp_path / "tls")
-    manual = (ROOT / "docs/site.md").read_text()
+    manual = (ROOT / "docs/guides/set-up-a-site.md").read_text()
     (tmp_path / "site.toml").write_text(manual.split("```toml\n")[1].partition("```")[0])
     config = read_config(tmp_path)
     assert (config.name, config.data["heart"].policy.min_count) == ("north", 10)
