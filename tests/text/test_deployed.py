@@ -10,7 +10,7 @@ from sedna_like import Checkpoints, write_report
 from sedna_like.data import Schema, load
 from sedna_like.inference import InferenceClient, InferenceServer
 from sedna_like.models import ModelStore
-from tests.support.chaos_hub import Federation
+from tests.support.chaos_hub import ProcessFederation
 from tests.support.documents import run_document
 from tests.support.jobs import finish
 from tests.support.relay import Relay
@@ -71,7 +71,7 @@ def test_a_planted_sentence_is_found_nowhere_outside_its_site(mood, job, command
 def test_standing_sites_fine_tune_a_classifier(bert, tmp_path):
     code = f"import sedna_like.text as t\nclass Model(t.TextClassifier): pretrained = {bert!r}\n"
     data = '[data.notes]\ntrain_data = "a.jsonl"\nvalid_data = "a.jsonl"\ntext = ["zebulon_note"]'
-    federation = Federation(tmp_path, names=["north", "south"], data=data)
+    federation = ProcessFederation(tmp_path, names=["north", "south"], data=data)
     for seed, site in enumerate(federation.sites.values()):
         write_reviews(site.path / "a.jsonl", seed)
     with federation:
