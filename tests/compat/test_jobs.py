@@ -97,6 +97,31 @@ def test_a_pair_counts_its_rows_and_a_list_of_settings_comes_from_a_variable(env
     assert (last.workers, last.train_metrics) == ({"north": 5}, {})
 
 
+def test_our_variables_set_what_sedna_s_leave_open(env, tmp_path):
+    address = free_address()
+    env(SEDNA_LIKE_JOB="ours", SEDNA_LIKE_ROUNDS=5, MODEL_URL=tmp_path / "model")
+    env(SEDNA_LIKE_LISTEN=address, SEDNA_LIKE_AGGREGATOR=address)
+    server = Running(AggregationServer().start)
+    FederatedLearning(Stepper).train(source([1]), epochs=1)
+    assert server.result().round == 5
+    assert (tmp_path / "model/checkpoints/ours").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "arguments"),
+    [
+        ("SEDNA_LIKE_ROUNDS", 5, {"exit_round": 3}),
+        ("SEDNA_LIKE_WORKERS", 5, {"participants_count": 3}),
+        ("SEDNA_LIKE_LISTEN", "127.0.0.1:7001", {"http_port": 7002}),
+        ("SEDNA_LIKE_STRATEGY", "median", {"aggregation": "Smallest"}),
+    ],
+)
+def test_a_variable_that_contradicts_the_script_is_refused(env, name, value, arguments):
+    env(**{name: value})
+    with pytest.raises(InputError, match=f"Unset {name}, or make the two agree"):
+        AggregationServer(**arguments)
+
+
 def test_plaintext_stays_on_this_machine(env):
     env(AGG_IP="192.0.2.1")
     with pytest.raises(InputError, match="Set SEDNA_LIKE_TLS_DIR"):

@@ -45,19 +45,18 @@ class FederatedLearning(JobBase):
         return callback(post_process)(self.estimator.predict(x, **kw))
 
     def _settings(self) -> dict[str, Any]:
-        settings = own_settings(WorkerSettings)
+        settings = own_settings(
+            WorkerSettings,
+            job=self.get_parameters("JOB_NAME"),
+            name=self.get_parameters("WORKER_NAME"),
+            aggregator=address("AGG", 7363, "SEDNA_LIKE_AGGREGATOR"),
+            give_up_after=variable("CONNECT_TIMEOUT", float),
+            backend="numpy",
+        )
         if not settings.get("tls_dir"):  # a certificate brings its own name
             # Sedna lets several workers without a name share a machine.
             settings.setdefault("name", f"{socket.gethostname()[:50]}-{os.getpid()}")
-        sednas = {
-            "job": self.get_parameters("JOB_NAME", "sedna"),
-            "name": self.get_parameters("WORKER_NAME"),
-            "aggregator": address("AGG", 7363),
-            "give_up_after": variable("CONNECT_TIMEOUT", float),
-            "backend": "numpy",
-        }
-        given = {name: value for name, value in sednas.items() if value is not None}
-        return settings | given
+        return {"job": "sedna"} | settings
 
 
 class _Site:

@@ -37,10 +37,11 @@ class BigModelService(JobBase):
 
     def start(self) -> None:
         """Serve the large model's predictions to edge devices until the process is interrupted."""
+        listen = address("BIG_MODEL_BIND", 5000, "SEDNA_LIKE_LISTEN")
         # A request is one whole call of the script's, so two cannot be joined in a batch.
-        fixed: dict[str, Any] = {"listen": address("BIG_MODEL_BIND", 5000), "max_batch": 1}
+        settings = own_settings(ServerSettings, listen=listen, max_batch=1)
         self._load_once()
-        InferenceServer(_UnpackingEstimator(self), **own_settings(ServerSettings) | fixed).run()
+        InferenceServer(_UnpackingEstimator(self), **settings).run()
 
     def inference(self, data: Any = None, post_process: PostProcess = None, **kw: Any) -> Any:
         """Run the cloud's large model on `data`, and return the result after `post_process`."""

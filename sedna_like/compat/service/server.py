@@ -36,20 +36,21 @@ class AggregationServer:
         participants_count: int | str | None = None,
         ws_size: int | None = None,
     ) -> None:
-        rounds = exit_round or variable("exit_round", int, 1)
-        workers = participants_count or variable("PARTICIPANTS_COUNT", int, 1)
-        settings: dict[str, Any] = {"store": _store(), **own_settings(AggregatorSettings)} | {
-            "job": Context.get_parameters("JOB_NAME", "sedna"),
-            "listen": address("AGG_BIND", 7363, host, http_port),
-            "rounds": parsed(rounds, int, "exit_round"),
-            "workers": parsed(workers, int, "participants_count"),
-        }
         if isinstance(aggregation, str):
             aggregation = ClassFactory.get_cls(ClassType.FL_AGG, aggregation)
         rule = aggregation() if isinstance(aggregation, type) else aggregation
-        if type(rule) is not FedAvg:
-            settings["strategy"] = SednaAggregation(rule)
-        self._aggregator = Aggregator(**settings)
+        rounds = exit_round or variable("exit_round", int)
+        workers = participants_count or variable("PARTICIPANTS_COUNT", int)
+        settings = own_settings(
+            AggregatorSettings,
+            job=Context.get_parameters("JOB_NAME"),
+            listen=address("AGG_BIND", 7363, "SEDNA_LIKE_LISTEN", host, http_port),
+            rounds=parsed(rounds, int | None, "exit_round"),
+            workers=parsed(workers, int | None, "participants_count"),
+            strategy=None if type(rule) is FedAvg else SednaAggregation(rule),
+        )
+        defaults: dict[str, Any] = {"job": "sedna", "store": _store(), "rounds": 1, "workers": 1}
+        self._aggregator = Aggregator(**defaults | settings)
 
     def start(self) -> Checkpoint:
         """Run the aggregation server until the job ends, and return the last checkpoint."""
