@@ -114,7 +114,9 @@ def test_the_example(start, tmp_path):
 
 
 def test_the_manual(start, tmp_path):
-    assert "peft says electrical" in run_document("docs/text.md", start, tmp_path)
+    output = run_document("docs/guides/fine-tune-a-language-model.md", start, tmp_path)
+    assert "peft says electrical" in output
+    run_document("docs/guides/use-a-hugging-face-trainer.md", start, tmp_path)
     trained = Checkpoints(tmp_path / "checkpoints", "trainer")
     tensors = zip(
         trained.load().names, trained.load(1).weights, trained.load(2).weights, strict=True
