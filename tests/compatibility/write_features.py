@@ -19,6 +19,10 @@ class Local(EveryRole):
         return ["trainable", "local", "integer", "frozen"]
 
 
+class OwnBase(EveryRole):
+    upload_frozen = False
+
+
 def linear():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile("sgd", "mse")
@@ -34,6 +38,7 @@ def settings_of(feature, folder):
         "strong": {"compression": "strong"},
         "buffered": {"buffer_size": 3},
         "local": {"estimator": Local},
+        "frozen-base": {"estimator": OwnBase},
         "recorded-state": {"estimator": Local, "secure_aggregation": True},
         "roster": {"sites": 110, "sample_size": 2},
         "site-level": {"strategy": Clipped(FedAvg(), 3), **budget},
