@@ -10,6 +10,7 @@ import numpy as np
 from sedna_like import metrics
 from sedna_like.errors import InputError, SetupError
 from sedna_like.metrics.statistics import Metric, Statistics
+from sedna_like.storage.records import check_version, version_of
 from sedna_like.weights.layout import Array
 
 FAMILIES = ("gaussian", "binomial", "poisson", "cox", "multinomial")
@@ -48,6 +49,7 @@ class LinearModel:
     @classmethod
     def parse(cls, content: bytes) -> Self:
         """Read a file that `file` has written. Raise `ValueError` if it is not one."""
+        check_version(version_of(content), 1, "The linear model")
         file = msgspec.json.decode(content, type=_LinearFile)
         return cls(file.family, file.intercept, np.array([value for _, value in file.coefficients]))
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from sedna_like.analyses.fitted import FAMILIES, as_rows, mean_of, scores_of
+from sedna_like.storage.records import check_version
 from sedna_like.weights.layout import Array
 
 _OBJECTIVES = {
@@ -100,7 +101,9 @@ class Forest:
         """Read a file that `file` has written. Raise `ValueError` if it is not one."""
         try:
             learner = msgspec.json.decode(content)["learner"]
-            inputs = msgspec.json.decode(learner["attributes"]["sedna_like_inputs"])
+            attributes = learner["attributes"]
+            check_version(int(attributes["sedna_like_format_version"]), 1, "The file of trees")
+            inputs = msgspec.json.decode(attributes["sedna_like_inputs"])
             family = {name: key for key, name in _OBJECTIVES.items()}[learner["objective"]["name"]]
             shape = len(inputs), max(1, int(learner["learner_model_param"]["num_class"]))
             forest = cls.of_trees(family, shape, learner["gradient_booster"]["model"]["trees"])
@@ -139,7 +142,10 @@ class Forest:
             "trees": [self._tree(index, end) for index, end in enumerate(np.cumsum(self.sizes))],
         }
         learner = {
-            "attributes": {"sedna_like_inputs": msgspec.json.encode(inputs).decode()},
+            "attributes": {
+                "sedna_like_format_version": "1",
+                "sedna_like_inputs": msgspec.json.encode(inputs).decode(),
+            },
             "gradient_booster": {"name": "gbtree", "model": model},
             "learner_model_param": {
                 # The starting score is in the first trees' leaves, so this stands for a score of 0.

@@ -22,6 +22,7 @@ from sedna_like.errors import InputError, UnavailableError
 from sedna_like.loading import import_extra
 from sedna_like.models.outputs import Classes
 from sedna_like.settings.checks import check_count
+from sedna_like.storage.records import check_version
 from sedna_like.storage.store import FolderStore
 from sedna_like.weights.layout import Array
 
@@ -222,11 +223,7 @@ class HardExamples:
         owner, version, tables = self._database.execute(_IDENTITY).fetchone()
         if owner != APPLICATION_ID and (owner or version or tables):
             raise InputError(f"{self._path} is another program's database. Name another file.")
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{self._path} has format version {version}, but this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade sedna_like."
-            )
+        check_version(version, FORMAT_VERSION, str(self._path))
         self._database.executescript(_SETTINGS if owner else _SETTINGS + _CREATION)
         # An existing file may lack the column `details`.
         with self._database as database:

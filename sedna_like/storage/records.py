@@ -260,20 +260,28 @@ def encode(record: Versioned) -> bytes:
     return msgspec.json.encode(record, order="deterministic") + b"\n"
 
 
+def version_of(content: bytes | str) -> int:
+    """Return the `format_version` of a JSON record, whose other fields may be of any format."""
+    return msgspec.json.decode(content, type=_Head).format_version
+
+
+def check_version(version: int, newest: int, what: str) -> None:
+    """Raise `InputError` if a later release has stored `what`."""
+    # Not damage: falling back to an earlier record would fork a newer release's work.
+    if version > newest:
+        raise InputError(
+            f"{what} has format version {version}, but this release reads up to {newest}. "
+            "Upgrade sedna_like."
+        )
+
+
 def decode(content: bytes, kind: type[Record], url: str) -> Record:
     """Parse a stored JSON record as the dataclass `kind`. Raise if it is damaged or too new."""
-    newest: int = vars(kind)["format_version"]
     try:
-        version = msgspec.json.decode(content, type=_Head).format_version
-        if version <= newest:
-            return msgspec.json.decode(content, type=kind)
+        check_version(version_of(content), vars(kind)["format_version"], url)
+        return msgspec.json.decode(content, type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{url} is damaged: {printable(str(error))}.") from error
-    # Not damage: falling back to an earlier record would fork a newer release's work.
-    raise InputError(
-        f"{url} has format version {version}, but this release reads up to {newest}. "
-        "Upgrade sedna_like."
-    )
 
 
 def read_record(store: Store, key: str, kind: type[Record]) -> Record | None:

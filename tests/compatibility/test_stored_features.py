@@ -7,7 +7,7 @@ import pytest
 from sedna_like import Checkpoints, SednaLikeError
 from sedna_like.privacy.ledger import read_ledger
 from tests.compatibility.test_stored import assert_same
-from tests.compatibility.write_features import STORED_FEATURES, run_job
+from tests.compatibility.write_features import STORED_FEATURES, OwnBase, run_job
 
 pytestmark = pytest.mark.slow
 
@@ -58,9 +58,18 @@ def test_a_stored_record_says_what_was_run():
 
 def test_a_record_of_a_newer_release_is_refused(tmp_path):
     stored = shutil.copytree(STORED_FEATURES / "job-record/jobs", tmp_path / "jobs")
-    (stored / "job/record/00000002.json").write_text('{"format_version": 2}')
+    (stored / "job/record/00000002.json").write_text('{"format_version": 3}')
     with pytest.raises(SednaLikeError, match="Upgrade sedna_like"):
         Checkpoints(stored, "job").load()
+
+
+def test_a_stored_job_refuses_another_frozen_base(tmp_path, monkeypatch):
+    stored = shutil.copytree(STORED_FEATURES / "frozen-base", tmp_path / "stored")
+    assert len(Checkpoints(stored / "jobs", "job").load().weights) == 3
+    (stored / "jobs/job/rounds/00000002-000.json").unlink()
+    monkeypatch.setattr(OwnBase, "get_weights", lambda self: [*self.weights[:3], -self.weights[3]])
+    with pytest.raises(SednaLikeError, match="the frozen tensor 3 has other values"):
+        run_job("frozen-base", stored)
 
 
 def test_a_ledger_has_what_was_spent():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from safetensors.numpy import save_file
 
 from sedna_like import simulate
 from sedna_like.analyses import BoostedTrees, Regression
@@ -79,8 +80,9 @@ def write_hub(folder):
         with ProcessFederation(Path(scratch), names=["north"]) as federation:
             site = federation.sites["north"]
             (hold := site.path / "hold").touch()
+            save_file({"0": np.ones(1)}, start := f"{scratch}/start.safetensors")
             for job in ("stopped", "running"):
-                federation.submit(job, COUNTER, rounds=4, initial_model=[np.ones(1)])
+                federation.submit(job, COUNTER, rounds=4, initial_model=start)
                 site.accept(job)
                 federation.wait_until(lambda job=job: federation.last_round(job) == 2, job)
                 if job == "stopped":
@@ -89,9 +91,9 @@ def write_hub(folder):
             federation.submit("waiting", COUNTER, rounds=1)
             site.wait_for("waiting", "pending")
         hold.unlink()
-        no_logs = shutil.ignore_patterns("*.log", "*.lock", "__pycache__")
+        made_at_each_start = shutil.ignore_patterns("*.log", "*.lock", "code")
         for part in (federation.store, site.path):
-            shutil.copytree(part, folder / part.name, ignore=no_logs)
+            shutil.copytree(part, folder / part.name, ignore=made_at_each_start)
 
 
 if __name__ == "__main__":
