@@ -177,6 +177,8 @@ def _load_analysis_model(stored: StoredModel) -> LinearModel | Forest:
         return kind.of(dict(zip(stored.checkpoint.names, stored.checkpoint.weights, strict=True)))
     try:
         return kind.parse(stored.content)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{stored.title} cannot be read: {printable(str(error), 200)}. Export it again."

@@ -2,13 +2,15 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from sedna_like import CertificateFolder, Checkpoints
-from sedna_like.analyses.fitted import LinearModel
-from sedna_like.analyses.forest import Forest
+from sedna_like.backend.torch.text import estimator_of_adapter
+from sedna_like.catalog.references import StoredModel
+from sedna_like.data import Schema
 from sedna_like.errors import InputError
 from sedna_like.federated.edge.allowance import Allowance
 from sedna_like.federated.edge.terms import read_answered
@@ -16,11 +18,12 @@ from sedna_like.hub import list_jobs
 from sedna_like.hub.job import Job
 from sedna_like.hub.store import HubStore
 from sedna_like.models import ModelStore, export
+from sedna_like.models.formats import load_backend
 from sedna_like.site.config import read_config
 from sedna_like.site.data import shown_columns
 from sedna_like.site.folder import SiteFolder
 from sedna_like.storage.store import open_store
-from tests.compatibility.write_studies import ANALYSES, STORED_STUDIES, Mood, run_analysis
+from tests.compatibility.write_studies import ANALYSES, STORED_STUDIES, run_analysis
 from tests.support.chaos_hub import ProcessFederation
 
 AGES = pd.DataFrame({"age": [1.0, 8.0]})
@@ -86,7 +89,7 @@ def test_an_adapter_in_a_store_and_in_a_folder(stored):
 def test_a_newer_adapter_is_refused(stored):
     (stored("adapter") / "adapter/sedna_like.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="Upgrade sedna_like"):
-        Mood().load("adapter")
+        estimator_of_adapter(Path("adapter"), Schema())
 
 
 @pytest.mark.slow
@@ -117,6 +120,11 @@ def _shown(path):
     return shown_columns(path, read_config(path.parents[2]).data["heart"])
 
 
+def _load(path):
+    format = path.stem
+    load_backend(StoredModel(format, path.read_bytes(), ModelStore("models").get(format).schema))
+
+
 def _count(path):
     allowance = Allowance(path.parent)
     allowance.check_group(("a", "b", "c"))
@@ -134,8 +142,8 @@ READERS = {
     "analyses/state/*/*/tag.json": _count,
     "analyses/state/*/*/group.json": _count,
     "analyses/state/*/*/limit.json": _count,
-    "analyses/linear.json": lambda path: LinearModel.parse(path.read_bytes()),
-    "analyses/xgboost.json": lambda path: Forest.parse(path.read_bytes()),
+    "analyses/linear.json": _load,
+    "analyses/xgboost.json": _load,
     "hub/store/_hub/events/running.*": _last_events,
     "hub/store/_hub/sites/*": lambda _: HubStore(open_store("store")).offers(),
     "hub/store/_hub/jobs/*": lambda path: Job.decode(path.read_bytes()),

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -47,7 +48,7 @@ class Model:
 
 class Mood(TextClassifier):
     pretrained = "./base"
-    rank = 1
+    rank = 2
 
 
 def run_analysis(name, folder, sites="abc"):
@@ -68,8 +69,9 @@ def write_analyses(folder):
 
 def write_adapter(folder):
     write_base(folder / "base", "bert")
-    with tempfile.TemporaryDirectory() as store:
-        settings = {"rounds": 2, "hyperparameters": {"learning_rate": 0.02}}
+    # An adapter would otherwise name its base by an absolute path.
+    with tempfile.TemporaryDirectory() as store, patch.object(Mood, "_location", "./base"):
+        settings = {"rounds": 2, "hyperparameters": {"learning_rate": 0.01, "epochs": 10}}
         simulate(Mood, [reviews(200)], job="mood", store=store, **settings)
         export(Mood, job="mood", store=store, models="models", output="adapter")
 

@@ -26,6 +26,7 @@ from sedna_like.backend.torch.wrapper import TorchWrapper, digest_of
 from sedna_like.catalog.model_files import ADAPTER_CONFIG
 from sedna_like.data.names import listed
 from sedna_like.errors import SetupError, cause_of
+from sedna_like.storage.records import version_of
 from sedna_like.weights.layout import TOKENIZER, Array
 
 _WEIGHTS, _RECORD = "adapter_model.safetensors", "sedna_like.json"
@@ -234,15 +235,16 @@ def read_settings(folder: Path) -> tuple[_Config, _Record | None]:
     try:
         config = msgspec.json.decode((folder / ADAPTER_CONFIG).read_bytes(), type=_Config)
         path = folder / _RECORD
-        record = msgspec.json.decode(path.read_bytes(), type=_Record) if path.exists() else None
+        if not path.exists():
+            return config, None
+        if version_of(content := path.read_bytes()) != 1:
+            raise SetupError("A later release has written this adapter. Upgrade sedna_like.")
+        return config, msgspec.json.decode(content, type=_Record)
     except (OSError, msgspec.MsgspecError) as error:
         raise SetupError(
             "The folder is not a LoRA adapter, or is damaged. Give one that a job or peft wrote.",
             private=f"The cause: {cause_of(error)}.",
         ) from error
-    if record and record.format_version != 1:
-        raise SetupError("A later release has written this adapter. Upgrade sedna_like.")
-    return config, record
 
 
 class AdapterWrapper(TorchWrapper):
