@@ -12,17 +12,21 @@ class Net(KerasEstimator):
         model.compile("adam", "sparse_categorical_crossentropy")
         return model
 """
-TORCH = """
+LAYERS = """
 import torch
 from torch import nn
-from sedna_like import TorchEstimator
 class Layers(nn.Sequential):
+    def __init__(self):
+        pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        super().__init__(nn.Conv2d(3, 8, 4, 4), nn.ReLU(), *pooling, nn.Linear(8, 2))
     def forward(self, x):
         return super().forward(x.movedim(-1, 1))
+"""
+TORCH = f"""{LAYERS}
+from sedna_like import TorchEstimator
 class Net(TorchEstimator):
     def build(self):
-        pooling = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-        return Layers(nn.Conv2d(3, 8, 4, 4), nn.ReLU(), *pooling, nn.Linear(8, 2))
+        return Layers()
     def loss(self, output, target):
         return nn.functional.cross_entropy(output, target)
 """

@@ -19,7 +19,7 @@ _NOTE_PEAK = """
 import atexit
 atexit.register(lambda: open("peak", "w").write(open("/proc/self/status").read()))
 """
-_MOST_RUNS, _ENOUGH_SECONDS = 3, 3
+_MOST_RUNS, _ENOUGH_SECONDS = 3, 3 * SCALE
 
 
 def folder():

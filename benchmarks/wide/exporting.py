@@ -3,14 +3,13 @@
 from pathlib import Path
 
 import numpy as np
-from _networks import KERAS, TORCH
+from _networks import KERAS, LAYERS, TORCH
 from _programs import command, compared, folder, run
 
-TO_ONNX = """
-from torch_net import Net, torch
-model = Net().build().eval()
+TO_ONNX = f"""{LAYERS}
+model = Layers().eval()
 model.load_state_dict(torch.load("m.pt"))
-x, shapes = torch.zeros(2, 224, 224, 3), [{0: "rows"}]
+x, shapes = torch.zeros(2, 224, 224, 3), [{{0: "rows"}}]
 torch.onnx.export(model, (x,), "m.onnx", dynamic_shapes=shapes, verbose=False)
 """
 TO_LITERT = """

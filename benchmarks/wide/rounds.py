@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from _programs import SCALE
+
 sys.path.append(str(Path(__file__).resolve().parents[1] / "rounds"))
 
 from measure import measure
@@ -18,7 +20,7 @@ from workload import Workload
 OURS = "sedna_like"
 
 
-def cases(scale: float = 1.0) -> Iterator[tuple[str, str, float, float, str]]:
+def cases(scale: float = SCALE) -> Iterator[tuple[str, str, float, float, str]]:
     """Yield each case's name, its size, our figure, the peer's figure and their unit."""
     # ResNet-18 has this many bytes and tensors.
     load = Workload(47 * scale, workers=4, rounds=8, tensors=122, noise=1.0)

@@ -5,13 +5,16 @@
 
 Each module in this folder has a function `cases()`, which yields `(name, size, ours, peer, unit)`.
 The unit is "s" or "MB", so lower is better. Modules run one at a time, each in a new process.
+BENCH_SCALE=0.05 in the environment shrinks the large inputs, for a quick trial.
 """
 
 import multiprocessing
 import runpy
 import sys
+import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 MODULES = {
@@ -22,11 +25,16 @@ MODULES = {
 
 
 def rows_of(path):
+    """Print a module's rows as they come. Return them, and whether the module has finished."""
     rows = []
-    for row in runpy.run_path(str(path))["cases"]():
-        print(line_of(*row), file=sys.stderr, flush=True)
-        rows.append(row)
-    return rows
+    try:
+        for row in runpy.run_path(str(path))["cases"]():
+            print(line_of(*row), file=sys.stderr, flush=True)
+            rows.append(row)
+    except (Exception, SystemExit):
+        traceback.print_exc()
+        return rows, False
+    return rows, True
 
 
 def line_of(name, size, ours, peer, unit):
@@ -44,17 +52,20 @@ def main(names):
         sys.exit(f"There is no module {', '.join(unknown)}. Choose from {', '.join(MODULES)}.")
     rows, failed = [], []
     for name in names or MODULES:
+        began = time.monotonic()
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                rows += process.submit(rows_of, MODULES[name]).result()
-            except Exception:
-                traceback.print_exc()
-                failed.append(name)
+                more, has_finished = process.submit(rows_of, MODULES[name]).result()
+            except BrokenProcessPool:  # The system has killed it, as for lack of memory.
+                more, has_finished = [], False
+        rows += more
+        failed += [] if has_finished else [name]
+        print(f"{name} took {time.monotonic() - began:.0f} s.", file=sys.stderr, flush=True)
     print("| Case | Size | Ours | Peer | Ratio |\n|---|---|---|---|---|")
     for row in sorted(rows, key=lambda row: row[2] / row[3], reverse=True):
         print(line_of(*row))
     if failed:
-        sys.exit(f"These modules failed, and are not in the table: {', '.join(failed)}.")
+        sys.exit(f"These modules failed, so the table lacks rows: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

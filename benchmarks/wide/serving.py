@@ -23,6 +23,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
+from _programs import SCALE
 
 from sedna_like.inference import InferenceClient, JointInference
 from sedna_like.models import ModelStore
@@ -241,7 +242,7 @@ def joint_cases(folder, grpc_port, fastapi_port, seconds):
     connection.close()
 
 
-def cases(seconds=0.7):
+def cases(seconds=0.7 * SCALE):
     """Yield (name, size, ours, peer, unit) for each request and peer."""
     for takes_images, requests in ((False, TABLE_CASES), (True, IMAGE_CASES)):
         with ExitStack() as stack:

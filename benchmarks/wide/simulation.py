@@ -9,14 +9,13 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from _programs import ROOT, SCALE, folder
 
-ROOT = Path(__file__).resolve().parents[2]
 ROWS, COLUMNS, CLASSES, BATCH, RATE = 64, 20, 3, 32, 0.05
 LARGE_WIDTH = 1570
 """The width of the two hidden layers that gives the model 10 MB."""
@@ -162,7 +161,6 @@ def on_s3(megabytes, rounds, is_ours):
 
     The peer is a job with a folder, whose `after_round` uploads each model with MinIO's client.
     """
-    sys.path.append(str(ROOT))
     from tests.support.minio_server import MinioServer
 
     Adder.size, server = int(megabytes * 250_000), MinioServer(Path("minio").absolute())
@@ -227,11 +225,11 @@ def bare_step(rows, width):
 def measure(function, *arguments):
     """Call a function in a new process. Return its "s" (unless it gives its own) and peak "MB"."""
     command = [sys.executable, __file__, "--call", function.__name__, json.dumps(arguments)]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    with folder() as place:
         began = time.perf_counter()
         done = subprocess.run(
-            command, cwd=folder, env=environment, capture_output=True, text=True, check=False
+            command, cwd=place, env=environment, capture_output=True, text=True, check=False
         )
         whole = time.perf_counter() - began
     if done.returncode:
@@ -240,7 +238,7 @@ def measure(function, *arguments):
     return {"s": seconds or whole, "MB": megabytes}
 
 
-def cases(scale: float = 1.0) -> Iterator[tuple[str, str, float, float, str]]:
+def cases(scale: float = SCALE) -> Iterator[tuple[str, str, float, float, str]]:
     """Yield each case's name, its size, our figure, the peer's figure and their unit."""
 
     def scaled(count):
