@@ -8,6 +8,7 @@ The unit is "s" or "MB", so lower is better. Modules run one at a time, each in 
 BENCH_SCALE=0.05 in the environment shrinks the large inputs, for a quick trial.
 """
 
+import compileall
 import multiprocessing
 import runpy
 import sys
@@ -50,6 +51,8 @@ def shown(figure, unit):
 def main(names):
     if unknown := [name for name in names if name not in MODULES]:
         sys.exit(f"There is no module {', '.join(unknown)}. Choose from {', '.join(MODULES)}.")
+    # As pip does for the peers. With PYTHONDONTWRITEBYTECODE, each start would compile ours anew.
+    compileall.compile_dir(Path(__file__).resolve().parents[2] / "sedna_like", quiet=1)
     rows, failed = [], []
     for name in names or MODULES:
         began = time.monotonic()

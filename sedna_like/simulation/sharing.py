@@ -141,7 +141,7 @@ class SimulatedTrainer(LocalTrainer):
             super().finish(model, round)
         else:
             with contained("while it took the final model"):
-                self._check_base()
+                self._model.check_base()
 
 
 class ModelCache(ModelFetcher):

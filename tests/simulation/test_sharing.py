@@ -210,6 +210,11 @@ def test_memory_follows_the_sample_and_not_the_workers(tmp_path, is_masked):
     assert 0 < max(held) - held[0] <= 12
 
 
+def test_a_worker_without_output_ends_without_a_warning(tmp_path, caplog):
+    simulate(Adder, [rows(20)] * 2, job="j", store=tmp_path, rounds=1)
+    assert "final model" not in caplog.text
+
+
 def test_a_simulation_leaves_the_garbage_collector_as_it_was(tmp_path):
     frozen, callbacks = [], list(gc.callbacks)
 
