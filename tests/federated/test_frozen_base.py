@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from sedna_like.backend import BackendBase
 from sedna_like.errors import EstimatorError, InputError, JobError
+from sedna_like.federated.edge.site_model import SiteModel
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.relay import DOWN, UP, Relay
 
@@ -153,3 +155,37 @@ def test_a_masked_site_sends_no_digest_of_a_model_that_it_has_loaded(job, tmp_pa
     with pytest.raises(InputError, match="their digests leave without masks or noise"):
         loading.result()
     finish(aggregator, later.worker("a", Tuned), *others)
+
+
+def test_a_masked_site_whose_model_has_learnt_downloads_even_a_base_that_it_has(job):
+    class Learnt(Uploaded):
+        _has_learnt = True
+
+    aggregator = job.aggregator(workers=3, secure_aggregation=True)
+    with Relay(job.address) as link:
+        c = job.worker("c", Learnt, settings={"aggregator": link.address})
+        finish(aggregator, job.worker("a", Uploaded), job.worker("b", Uploaded), c)
+    assert link.carried[DOWN] > 8 * BASE
+
+
+def test_no_output_is_written_with_a_base_that_the_last_evaluation_has_changed(job, tmp_path):
+    class Careless(Tuned):
+        def evaluate(self, data):
+            self.weights[1][-1] += self.weights[0][0]
+
+    output, aggregator = tmp_path / "a.safetensors", job.aggregator(workers=1, rounds=1)
+    with pytest.raises(InputError, match="has changed the frozen tensor 1"):
+        job.worker("a", Careless, valid=rows(1), settings={"output": output}).result()
+    aggregator.result()
+    assert not output.exists()
+
+
+def test_an_estimator_that_keeps_its_arrays_cannot_change_the_global_model():
+    class Keeping(Uploaded):
+        def set_weights(self, weights):
+            self.weights = weights
+
+    site = SiteModel(backend := BackendBase(Keeping), (), trims_heap=False)
+    site.restore(model := site.packed(), {})
+    backend.train(None)
+    assert (values(model.weights()), values(site.weights())) == ([0, 7, 0], [1, 7, 7])
