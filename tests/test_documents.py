@@ -41,11 +41,11 @@ def test_the_job_in_python(start, tmp_path):
 @pytest.mark.parametrize(
     ("page", "expected"),
     [
-        ("privacy", "without its text"),
-        ("differential-privacy", "each row of clinic-1  7.99"),
+        ("guides/limit-what-leaves-a-site", "without its text"),
+        ("guides/train-with-differential-privacy", "each row of clinic-1  7.99"),
         ("guides/train-a-keras-model", "['days', 'ill']"),
-        ("slow-links", "4 2\n"),
-        ("relays", "Round 2"),
+        ("guides/speed-up-slow-links", "4 2\n"),
+        ("guides/share-an-uplink-with-a-relay", "Round 2"),
     ],
 )
 def test_a_page_runs_as_written(start, tmp_path, page, expected):

@@ -99,13 +99,15 @@ def test_the_names_follow_the_conventions_of_prometheus(metrics):
 
 @pytest.mark.slow
 def test_prometheus_accepts_the_manuals_configuration(start, tmp_path):
-    [block] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.DOTALL)
+    guide = (ROOT / "docs/guides/monitor-a-job.md").read_text()
+    [block] = re.findall(r"```yaml\n(.*?)```", guide, re.DOTALL)
     (tmp_path / "prometheus.yml").write_text(block)
     assert "SUCCESS" in start(tool("promtool"), "check", "config", "prometheus.yml").wait()
 
 
 def test_the_manual_lists_every_metric():
-    listed = set(re.findall(r"`(\w+?)(?:_total)?[`{]", (ROOT / "docs/monitoring.md").read_text()))
+    reference = (ROOT / "docs/reference/monitoring.md").read_text()
+    listed = set(re.findall(r"`(\w+?)(?:_total)?[`{]", reference))
     registries = AggregatorMetrics().registry, WorkerMetrics().registry
     names = {family.name for registry in registries for family in registry.collect()}
     assert {name.removeprefix("sedna_like_") for name in names} <= listed

@@ -267,7 +267,8 @@ class FederatedJob:
             given = msgspec.convert(resource, _Resource)
         except msgspec.ValidationError as error:
             raise InputError(
-                f"The {KIND} is not valid: {printable(str(error))}. See docs/kubernetes.md."
+                f"The {KIND} is not valid: {printable(str(error))}. "
+                "See docs/reference/kubernetes.md."
             ) from None
         spec = given.spec
         spec.sites = [_completed(site, spec.worker) for site in spec.sites]

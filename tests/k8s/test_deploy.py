@@ -32,11 +32,13 @@ def test_the_chart_and_the_images_have_the_packages_version():
 
 
 def test_the_resources_in_the_manual_are_valid():
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.DOTALL)
+    pages = [*ROOT.glob("docs/**/*kubernetes.md"), *ROOT.glob("docs/guides/add-edge-nodes-*.md")]
+    manual = "".join(page.read_text() for page in pages)
+    blocks = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
     documents = [document for block in blocks for document in yaml.safe_load_all(block)]
     [whole] = [each for each in documents if each.get("kind") == "FederatedLearningJob"]
     parts = [each for each in documents if not each.keys() & {"kind", "serve", "operator"}]
-    assert parts
+    assert {"outside", "worker"} <= {key for part in parts for key in part}
     for part in parts:
         spec = whole["spec"] | part | {"worker": whole["spec"]["worker"] | part.get("worker", {})}
         FederatedJob.parse(whole | {"spec": spec})

@@ -246,7 +246,7 @@ def test_a_demand_that_could_not_be_kept_is_refused(settings, message):
 
 
 def test_the_docs_print_which_features_go_together():
-    table = (ROOT / "docs/privacy.md").read_text().split("## What goes together")[1].split("##")[0]
+    table = (ROOT / "docs/reference/feature-combinations.md").read_text()
     printed = dict(re.findall(r"^\| (.+?) \| (.+?) \|$", table.lower().replace("`", ""), re.M)[1:])
     assert printed == {
         one: ", ".join(other for other in Feature if are_compatible(one, other)) for one in Feature

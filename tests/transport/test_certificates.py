@@ -181,7 +181,9 @@ def test_a_certificate_that_is_about_to_expire_draws_a_warning(certs, caplog):
 
 @pytest.mark.slow
 def test_the_commands_in_the_manual(start, tmp_path, monkeypatch):
-    run_document("docs/security.md", start, tmp_path)
+    run_document("docs/guides/set-up-tls.md", start, tmp_path / "first")
+    assert (tmp_path / "first/clinic-9/tls.crt").exists()
+    run_document("docs/guides/renew-and-revoke-certificates.md", start, tmp_path)
     monkeypatch.chdir(tmp_path)
     assert {"fl.example.com", "fl.example.org"} <= set(hosts_of(certificate("aggregator")))
     assert not listener().is_revoked(certificate("workers/clinic-2"))

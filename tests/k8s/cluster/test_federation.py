@@ -59,7 +59,7 @@ def test_a_restricted_namespace_admits_both_without_any_role(cluster, render, ex
 
 
 def test_the_chart_takes_the_manuals_values(render):
-    manual = (ROOT / "docs/kubernetes.md").read_text()
+    manual = (ROOT / "docs/guides/run-a-hub-or-site-on-kubernetes.md").read_text()
     hub, site = map(yaml.safe_load, re.findall(r"```yaml\n(# \w+\.yaml.*?)```", manual, re.DOTALL))
     assert by_kind(render(**hub))["Service", "net-hub"]["spec"]["type"] == "LoadBalancer"
     assert ("Deployment", "net-site") in by_kind(render(**site))
