@@ -172,3 +172,55 @@ class Unweighted(Strategy):
 
 
 simulate(Line, [data, data], job="unweighted", rounds=2, strategy=Unweighted())
+
+# %% Regression, Describe, Cox, KaplanMeier, BoostedTrees
+from sedna_like.analyses import Regression
+
+noisy = DataSource(x, data.y + np.random.default_rng(1).normal(size=100), columns=["dose", "age"])
+print(simulate(Regression(), [noisy] * 3, job="slopes").table)
+
+# %% Analysis
+from dataclasses import dataclass
+
+import pandas as pd
+
+from sedna_like.analyses import Analysis
+
+
+@dataclass(frozen=True)
+class Above(Analysis):
+    """Counts the rows in which each input is above a limit."""
+
+    limit: float = 0.0
+
+    Request = float
+
+    def max_queries(self, schema):
+        return 1
+
+    def zeros(self, limit, schema):
+        return (np.zeros(len(schema.inputs), np.int64),)
+
+    def sums(self, rows, limit):
+        return ((rows.x > limit).sum(axis=0),)
+
+    def steps(self, schema, min_count):
+        (counts,) = yield self.limit
+        table = pd.DataFrame({"rows": counts}, index=schema.inputs)
+        return self.Result(table[counts >= min_count])
+
+
+print(simulate(Above(), [DataSource(x, columns=["dose", "age"])] * 3, job="above").table)
+
+# %% Hub
+from sedna_like.hub import Hub
+
+hub = Hub(store="studies", listen="127.0.0.1:7364", http="127.0.0.1:8080")
+# hub.run() then serves until Ctrl-C.
+
+# %% TextClassifier, LanguageModel
+from sedna_like.text import TextClassifier
+
+
+class Sentiment(TextClassifier):
+    pretrained = "sentence-transformers/all-MiniLM-L6-v2"
