@@ -19,7 +19,7 @@ from sedna_like import interrupts
 from sedna_like.cli import commands
 from sedna_like.cli.config import ConfigFile
 from sedna_like.cli.help import TidyFormatter
-from sedna_like.errors import EstimatorError, SednaLikeError, printable
+from sedna_like.errors import EstimatorError, SednaLikeError, SetupError, printable
 from sedna_like.loading import UserModuleError
 
 # Kubernetes keeps 4,096 bytes of a termination message, and a character can take four.
@@ -91,7 +91,7 @@ def _launch(
             app.config = _ENVIRONMENT, ConfigFile(config)
         # Only the aggregator returns anything: the number of its last round.
         outcome = ExitRecord(round=app(tokens))
-    except (SednaLikeError, CycloptsError, KeyboardInterrupt) as error:
+    except (SednaLikeError, CycloptsError, ModuleNotFoundError, KeyboardInterrupt) as error:
         return fail(error)
     finally:
         app.config = _ENVIRONMENT
@@ -103,6 +103,10 @@ def _launch(
 def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, SednaLikeError):
         return error.exit_code, str(error)
+    if isinstance(error, ModuleNotFoundError):  # as after an install from a list in deploy/
+        return SetupError.exit_code, (
+            f"{error}. This command needs that library, so install it with pip."
+        )
     # cyclopts would say that it "requires an argument", as though it had been typed.
     is_missing = isinstance(error, MissingArgumentError) and error.keyword is None
     if isinstance(error, CycloptsError) and is_missing and error.argument:

@@ -10,6 +10,7 @@ import pytest
 from sedna_like.cli import commands
 from sedna_like.cli.app import run
 from sedna_like.cli.flags import parse_pairs
+from tests.support.images import environment, listed_in
 from tests.support.jobs import finish, rows
 from tests.support.waiting import free_address
 
@@ -135,3 +136,13 @@ def test_help_lists_every_command_once_under_whoever_runs_it(capsys):
     assert "worker" in listed["site"] and "aggregator" in listed["coordinator"]
     modules = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     assert sorted(name for names in listed.values() for name in names) == sorted(modules)
+
+
+@pytest.mark.slow
+def test_a_slim_install_simulates_and_names_a_library_that_it_lacks(files, start, tmp_path):
+    python = environment(tmp_path / "slim", listed_in("requirements-slim.txt"))
+    slim = [python, "-m", "sedna_like"]
+    job = ["--job=job", "--estimator=model.py:Mean", "--param=scale=2", "--rounds=1"]
+    start(*slim, "simulate", *job, "--train-data=b.npz", "--workers=2").wait()
+    refusal = start(*slim, "report", "--job=job").wait(2)
+    assert "This command needs that library" in refusal and "Traceback" not in refusal
