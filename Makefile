@@ -5,13 +5,19 @@ BIN := .venv/bin
 # It needs no other package, but would hold protobuf back.
 PROTOC := --no-deps grpcio-tools==1.76.0
 
-.PHONY: demo test test-kubelet check check-oldest lint proto reference constraints chaos bench bench-wide
+.PHONY: demo test docs test-kubelet check check-oldest lint proto reference constraints chaos bench bench-wide
 
 demo: .venv/installed
 	$(BIN)/sedna-like demo
 
-test: lint .tools/installed
+test: lint docs .tools/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# A broken link or anchor is a warning. Sphinx would not look again at a page that has not changed.
+docs: .tools/docs/installed
+	rm -rf build/manual
+	.tools/docs/bin/sphinx-build --quiet --fail-on-warning -c docs . build/manual
+	@echo "Open build/manual/index.html in a browser."
 
 # As root. It builds the images, and runs them on a real kubelet, in namespaces of its own.
 test-kubelet: .tools/node/installed
@@ -78,6 +84,11 @@ $(BIN)/python:
 	sed -nE '/^dependencies/,/^]/s/ *"([a-z0-9-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > $(@D)/bounds.txt
 	$(@D)/bin/pip install --quiet -c $(@D)/bounds.txt -e ".[dev]"
 	$(@D)/bin/pip install --quiet $(PROTOC)
+	touch $@
+
+.tools/docs/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet sphinx==9.0.4 myst-parser==5.2.1 furo==2025.12.19
 	touch $@
 
 # The peers of benchmarks/wide/serving.py. MLServer needs an older FastAPI, so each has its own.
