@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sedna_like.analyses import rows
 from sedna_like.analyses.base import Analysis
 from sedna_like.data import DataSource
 from sedna_like.data.names import key_of, listed, split_names
@@ -125,8 +124,12 @@ def read_for(
     """Return the training and the validation data that a job gets of a data set.
 
     One data set serves all kinds of job, so an `analysis` gets only those parts that it takes.
+    Likewise, gaps are dropped or filled with means only for the jobs that cannot take them.
+    Otherwise a Table 1 would describe only the complete rows, or count no cell as missing.
     """
-    reading = rows.reading_for(analysis, reading_for(job, data, offered))
+    reading = reading_for(job, data, offered)
+    if analysis and analysis.takes_gaps and reading.missing in ("refuse", "drop", "mean"):
+        reading = replace(reading, missing="keep")
     if analysis and not analysis.is_model and data.train_data:
         data = replace(data, valid_data=None)
     training = read(data.train_data, reading) if data.train_data else None

@@ -54,6 +54,26 @@ def test_show_says_what_an_analysis_sums(tmp_path, capsys):
     assert "trained weights" not in shown
 
 
+@pytest.mark.parametrize(
+    ("missing", "described", "trained_on"),
+    [
+        ('"drop"', [30, np.nan, 50], [30, 50]),
+        ('"mean"', [30, np.nan, 50], [30, 40, 50]),
+        ("0", [30, 0, 50], [30, 0, 50]),
+    ],
+)
+def test_a_table_1_sees_the_gaps_that_other_jobs_do_not(tmp_path, missing, described, trained_on):
+    site = write_site(tmp_path, data=f"missing = {missing}")
+    (site.path / "heart.csv").write_text("id,age,ill\n1,30,0\n2,,1\n3,50,1\n")
+    data = read_config(site.path).data["heart"]
+    for analysis, job, ages in (
+        (Describe(), job_of(**ANALYSIS), described),
+        (None, job_of(), trained_on),
+    ):
+        training, _ = read_for(job, data, ("age", "ill"), analysis)
+        np.testing.assert_equal(training.x[:, 0], ages)
+
+
 def test_show_names_the_sites_whose_sums_a_second_analysis_could_give_away(tmp_path, capsys):
     site, four = write_site(tmp_path), ("east", "north", "south", "west")
 
