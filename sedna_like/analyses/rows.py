@@ -57,11 +57,11 @@ def table_of(analysis: Analysis, data: Any) -> DataSource:
             f"The analysis {name_of(analysis)} needs a table with named columns. Give a file such "
             "as a CSV, a DataFrame with its labels as (frame, y), or DataSource(x, y, columns=...)."
         )
-    if not table.unrounded:
+    if not table._unrounded:
         return table
-    x = _unrounded(table.x, table.columns or (), table.unrounded)
-    y = _unrounded(table.y, table.label_columns, table.unrounded)
-    return replace(table, x=x, y=y, unrounded={})
+    x = _unrounded(table.x, table.columns or (), table._unrounded)
+    y = _unrounded(table.y, table.label_columns, table._unrounded)
+    return replace(table, x=x, y=y, _unrounded={})
 
 
 def source_of(data: Any) -> Any:

@@ -214,15 +214,15 @@ def _rows_by_number(numbers: RowNumbers, count: int) -> list[RowNumbers]:
 
 def select_rows(source: DataSource, parts: Iterable[RowNumbers]) -> list[DataSource]:
     def unrounded(rows: RowNumbers) -> Mapping[str, Array]:
-        take = partial(_rows_of, source.unrounded, len(source), rows)
-        return DeferredColumns(take) if isinstance(source.unrounded, DeferredColumns) else take()
+        take = partial(_rows_of, source._unrounded, len(source), rows)
+        return DeferredColumns(take) if isinstance(source._unrounded, DeferredColumns) else take()
 
     return [
         replace(
             source,
             x=take_rows(source.x, rows),
             y=take_rows(source.y, rows),
-            unrounded=unrounded(rows),
+            _unrounded=unrounded(rows),
         )
         for rows in map(np.sort, parts)
     ]

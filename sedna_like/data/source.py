@@ -41,7 +41,7 @@ class DataSource:
     text: tuple[str, ...] = ()
     """The names of the columns of free text. `x` is then an array of their strings, with a second
     axis if there are several. If there are other `columns` too, it is `(strings, table)`."""
-    unrounded: Mapping[str, Array] = field(default_factory=dict)
+    _unrounded: Mapping[str, Array] = field(default_factory=dict)
     """The float64 cells of each column that `load` has rounded to float32. Analyses use these.
     Those of a large file take no memory until then, when the file is read again."""
 

@@ -54,7 +54,7 @@ def fingerprint(
 
     def data(value: object) -> object:
         if job.analysis and isinstance(value, DataSource):
-            return value, dict(value.unrounded)  # Only an analysis uses these digits.
+            return value, dict(value._unrounded)  # Only an analysis uses these digits.
         if isinstance(value, str | PurePath) and value and Path(value).is_dir():
             return list(map(located, sorted(Path(value).rglob("*"))))
         # An iterator cannot be read without using it up, so it counts as different each time.

@@ -196,7 +196,7 @@ def _pickled_state(value: Any) -> object:
         return state
     if isinstance(value, DataSource | Schema):
         # Without these newer fields, each has the digest that earlier releases have stored.
-        newer = {"unrounded", "exact_inputs", *(() if getattr(value, "text", ()) else ["text"])}
+        newer = {"_unrounded", "exact_inputs", *(() if getattr(value, "text", ()) else ["text"])}
         kept = {name: each for name, each in vars(value).items() if name not in newer}
         return [*state[:2], kept, *state[3:]]
     return [list(part) if isinstance(part, Iterator) else part for part in state]

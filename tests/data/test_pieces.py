@@ -99,7 +99,7 @@ def test_a_large_table_reads_its_unrounded_cells_only_when_asked(tmp_path, monke
     monkeypatch.setattr(loading, "_KEPT_UNROUNDED_BYTES", 0)
     asked, late = (partition_evenly(load(path, label="y"), 2) for _ in range(2))
     parts = pickle.loads(pickle.dumps(asked))
-    assert sorted(part.unrounded["a"].item() for part in parts) == [0.1, 0.2]
+    assert sorted(part._unrounded["a"].item() for part in parts) == [0.1, 0.2]
     path.write_text("a,y\n0.1,0\n0.3,1\n")
     with pytest.raises(InputError, match="has changed since it was loaded"):
-        dict(late[0].unrounded)
+        dict(late[0]._unrounded)

@@ -366,7 +366,7 @@ def test_float32_from_parquet_is_filled_and_refused_as_other_numbers_are(tmp_pat
     frame.to_parquet(path := tmp_path / "a.parquet")
     source = load(path, label="y", missing=0.1)
     assert source.x.tolist() == np.float32([[0.5, 0.1], [0.1, 2], [0.25, 3]]).tolist()
-    assert {name: [*cells] for name, cells in source.unrounded.items()} == {"a": [0.5, 0.1, 0.25]}
+    assert {name: [*cells] for name, cells in source._unrounded.items()} == {"a": [0.5, 0.1, 0.25]}
     frame.fillna(np.inf).to_parquet(path)
     with pytest.raises(InputError, match=r"row 2, column 'a'.* is infinite"):
         load(path, label="y")

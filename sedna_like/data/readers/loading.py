@@ -90,12 +90,12 @@ def read(
             # Otherwise a row's answer would depend on whether the other rows need float64.
             is_exact = bool(keeps_rows and schema and schema.columns and schema._needs_float64)
             source = _read_table(location, settings, means, site_column, fixed, is_exact)
-        is_large = sum(each.nbytes for each in source.unrounded.values()) > _KEPT_UNROUNDED_BYTES
+        is_large = sum(each.nbytes for each in source._unrounded.values()) > _KEPT_UNROUNDED_BYTES
         if is_large and (is_remote or path.is_file()):  # A pipe cannot be read again.
             place = location if is_remote else str(path.absolute())
             again = partial(_read_table, place, settings, means, site_column, fixed, is_exact)
             deferred = DeferredColumns(partial(_unrounded_again, place, again, _digest(source)))
-            return replace(source, unrounded=deferred)
+            return replace(source, _unrounded=deferred)
         return source
     except MemoryError:
         raise InputError(
@@ -136,12 +136,12 @@ def _unrounded_again(
             f"{location} has changed since it was loaded, and an analysis needs all its digits. "
             "Load it again."
         )
-    return source.unrounded
+    return source._unrounded
 
 
 def _digest(source: DataSource) -> bytes:
     digest = xxhash.xxh3_128()
-    for name, cells in source.unrounded.items():
+    for name, cells in source._unrounded.items():
         digest.update(ascii(name).encode())
         digest.update(np.ascontiguousarray(cells).data)
     return digest.digest()

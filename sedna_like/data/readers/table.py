@@ -119,7 +119,7 @@ def to_source(
         label_columns=tuple(column.name for column in labels),
         fill_values={name: value for name, value in fill_values.items() if value is not None},
         categories={column.name: column.texts for column in inputs if column.texts is not None},
-        unrounded={
+        _unrounded={
             column.name: column.numbers
             for column in (*inputs, *labels)
             if is_rounded_in_float32(column.numbers)
