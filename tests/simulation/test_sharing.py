@@ -170,6 +170,28 @@ def test_pytorch_workers_share_their_weights_memory_where_that_keeps_the_bytes(
     assert len({module.head.weight.data_ptr() for module in modules}) == copies
 
 
+def test_workers_keep_starting_weights_that_differ(tmp_path):
+    modules, table = [], np.random.default_rng(0).random((2, 8, 5), np.float32)
+
+    class Unseeded(torch_estimator("plain", modules)):
+        def build(self):
+            super().build().head.weight.data.fill_(len(modules))
+            return modules[-1]
+
+    sites = [(each[:, :4], each[:, 4:]) for each in table]
+    simulate(Unseeded, sites, job="j", store=tmp_path, rounds=1)
+    assert len({module.head.weight.data_ptr() for module in modules}) == 2
+
+
+@pytest.mark.parametrize("count", [None, lambda _: 1])
+def test_nothing_is_shared_if_pytorch_stops_counting_views(tmp_path, monkeypatch, count):
+    monkeypatch.setattr("torch._C._storage_Use_Count", count)
+    modules, table = [], np.random.default_rng(0).random((2, 8, 5), np.float32)
+    sites = [(each[:, :4], each[:, 4:]) for each in table]
+    simulate(torch_estimator("plain", modules), sites, job="j", store=tmp_path, rounds=1)
+    assert len({module.head.weight.data_ptr() for module in modules}) == 2
+
+
 def test_private_pytorch_workers_train_the_shared_weights(tmp_path):
     modules, table = [], np.random.default_rng(0).random((3, 200, 5), np.float32)
     sites = [(each[:, :4], each[:, 4:]) for each in table]

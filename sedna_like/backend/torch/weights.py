@@ -63,14 +63,26 @@ class SharedMemory:
         `if_equal`, so is one whose bytes differ from the first's.
         """
         own = weight.tensor
-        storage = own.untyped_storage() if type(own.data) is torch.Tensor else None
-        # The storage's users are the tensor and this variable, unless there is a view.
-        if storage is None or torch._C._storage_Use_Count(storage._cdata) > 2:
+        if type(own.data) is not torch.Tensor or _may_have_views(own):
             return
         form = weight.keys[0], own.shape, own.stride(), own.dtype, own.device
         first = self._tensors.setdefault(form, own.detach())
         if not if_equal or np.array_equal(_bytes_of(own), _bytes_of(first)):
             own.data = first
+
+
+def _may_have_views(tensor: Any) -> bool:
+    """Say whether a tensor's memory has more users than a new tensor's, or that cannot be told."""
+
+    def users(each: Any) -> int:
+        storage = each.untyped_storage()
+        return int(torch._C._storage_Use_Count(storage._cdata))
+
+    new = torch.empty(1)
+    try:  # The count is private to PyTorch, so it is trusted only if it notices a view.
+        return not users(tensor) == users(new) < users(new[:])
+    except (AttributeError, TypeError):
+        return True
 
 
 def _bytes_of(tensor: Any) -> Any:
