@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -51,7 +52,12 @@ def measure(system: str, load: Workload, environment: Mapping[str, str] = {}) ->
         server = start("server")
         wait_until(lambda: is_listening(address) or server.popen.poll() is not None)
         workers = [start(first) for first in range(0, load.workers, load.workers_per_process)]
-        (line,) = (text for text in server.wait(timeout=900).splitlines() if text.startswith("{"))
+        deadline = time.monotonic() + 900
+        while server.popen.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.2)
+            for worker in workers if system == "sedna_like" else ():
+                assert not worker.popen.poll(), worker.output  # The server would wait for it.
+        (line,) = (text for text in server.wait().splitlines() if text.startswith("{"))
         outputs = "".join(worker.wait() for worker in workers if system == "sedna_like")
         grown = max(map(int, re.findall(r"Grew by (\d+) bytes", outputs)), default=0)
         return Measurement(**json.loads(line), worker_bytes=grown)
