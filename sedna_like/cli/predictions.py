@@ -87,7 +87,7 @@ def _print_table(answers: Answers) -> None:
     header = f"{'Row':{row_width}}  {'Class':{class_width}}  Output\n"
     for part in _parts(answers, are_printed=True):
         outputs = part.outputs.reshape(len(part.rows), -1)
-        forms = ["%.4f" if outputs.dtype.kind == "f" else "%r"] * outputs.shape[1]
+        forms = ["%.6g" if outputs.dtype.kind == "f" else "%r"] * outputs.shape[1]
         if len(forms) > _MOST_SHOWN:
             outputs, forms = outputs[:, [0, 1, 2, -3, -2, -1]], [*forms[:3], "...", *forms[:3]]
         if outputs.dtype == object:  # Unlike a string, any other object may print as it likes.

@@ -1,17 +1,6 @@
 """Joint inference: a small model on the edge, and a large one in the cloud for uncertain inputs."""
 
-from sedna_like.inference.client import InferenceClient
-from sedna_like.inference.joint import JointInference, Prediction
-from sedna_like.inference.live import LiveModel
-from sedna_like.inference.miners import ConfidenceMiner, EntropyMiner
-from sedna_like.inference.server import InferenceServer
+import lazy_loader
 
-__all__ = [
-    "ConfidenceMiner",
-    "EntropyMiner",
-    "InferenceClient",
-    "InferenceServer",
-    "JointInference",
-    "LiveModel",
-    "Prediction",
-]
+# The names in __init__.pyi are imported on first use, so `predict --model` loads no gRPC.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
-from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 from sedna_like.errors import InputError
 
@@ -57,7 +56,9 @@ def proxy_for(target: Address) -> Proxy | None:
 
     gRPC could find it too, but it misses HTTPS_PROXY when that is written in capitals.
     """
-    variables = getproxies_environment()
+    from urllib import request  # Late, because every command imports this module.
+
+    variables = request.getproxies_environment()
     if target.is_loopback or "https" not in variables or _is_exempt(target, variables):
         return None
     text = variables["https"].strip()
@@ -78,9 +79,11 @@ def proxy_for(target: Address) -> Proxy | None:
 
 
 def _is_exempt(target: Address, variables: dict[str, str]) -> bool:
+    from urllib import request
+
     # urllib knows names and domains, but not the networks that clusters list.
     for entry in variables.get("no", "").split(","):
         with suppress(ValueError):
             if ipaddress.ip_address(target.host) in ipaddress.ip_network(entry.strip(), False):
                 return True
-    return bool(proxy_bypass_environment(str(target), variables))
+    return bool(request.proxy_bypass_environment(str(target), variables))  # type: ignore[attr-defined]

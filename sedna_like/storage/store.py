@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import numpy as np
 
@@ -114,6 +113,8 @@ def open_store(location: str | Path) -> Store:
     if not separator:
         return FolderStore(_as_path(location))
     if scheme == "file" and urlsplit(str(location)).netloc in ("", "localhost"):
+        from urllib.request import url2pathname  # It is slow to import.
+
         return FolderStore(Path(url2pathname(urlsplit(str(location)).path)))
     if scheme == "s3":
         from sedna_like.storage.s3 import S3Store  # minio is slow to import

@@ -9,8 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from sedna_like import simulate
+from sedna_like.analyses import Regression
 from sedna_like.cli.app import run
-from sedna_like.data import Schema
+from sedna_like.data import DataSource, Schema
 from sedna_like.data.readers import table_formats
 from sedna_like.inference import answers
 from sedna_like.models import ModelStore
@@ -46,13 +48,66 @@ def test_every_form_holds_the_models_answers(predict, capsys):
     assert predict() == 0
     header, *lines = capsys.readouterr().out.splitlines()
     assert (header.split(), len(lines)) == (["Row", "Class", "Output"], 700)
-    assert lines[-1] == "700  {:15}  [{:.4f} {:.4f}]".format(classes[-1], *outputs[-1])
+    assert lines[-1] == "700  {:15}  [{:.6g} {:.6g}]".format(classes[-1], *outputs[-1])
     assert predict("--output=new/a.parquet") == predict("--output=a.csv") == 0
     pd.testing.assert_frame_equal(pd.read_parquet("new/a.parquet"), expected)
     # A spreadsheet would run the first class as a formula.
     as_text = expected.replace(CLASSES[0], f"'{CLASSES[0]}")
     pd.testing.assert_frame_equal(pd.read_csv("a.csv"), as_text)
     assert capsys.readouterr().err == ""
+
+
+def test_a_csv_file_keeps_every_digit_of_float32(predict, tmp_path):
+    (tmp_path / "thirds.py").write_text(
+        "from tests.support import linear_models\n"
+        "class Thirds(linear_models.Softmax):\n"
+        "    def predict(self, data): return data.astype('float32') / 3"
+    )
+    flags = ["--model=m", "--estimator=thirds.py:Thirds", "--output=a.csv"]
+    assert run(["predict", "rows.csv", *flags]) == 0
+    written = pd.read_csv("a.csv").iloc[:, 2:4].to_numpy(np.float32)
+    np.testing.assert_array_equal(written, ROWS.astype(np.float32) / 3)
+
+
+def fitted(family, y):
+    """Fit a regression of `y` on the rows, and return the command that predicts them with it."""
+    sites = [DataSource(ROWS[n::3], y[n::3], columns=("a", "b")) for n in range(3)]
+    simulate(Regression(family=family), sites, job="fit", store="store")
+    return ["predict", "rows.csv", "--model=store/fit"]
+
+
+@pytest.mark.parametrize("unit", [1e-5, 1e5])
+def test_a_table_shows_the_digits_of_small_and_large_outputs(predict, capsys, unit):
+    y = unit * (ROWS[:, 0] + 9)
+    assert run(fitted("gaussian", y)) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    np.testing.assert_allclose([float(output.strip("[]")) for _, output in rows], y, rtol=1e-4)
+
+
+def test_a_label_of_0_and_1_has_the_classes_0_and_1(predict, capsys):
+    y = (ROWS[:, 0] > np.random.default_rng(1).logistic(size=700)).astype(int)
+    assert run([*fitted("binomial", y), "--json"]) == 0
+    answers = json.loads(capsys.readouterr().out)
+    assert {(each["class"], each["output"] > 0.5) for each in answers} == {
+        ("0", False),
+        ("1", True),
+    }
+
+
+@pytest.mark.slow
+def test_a_local_model_predicts_a_table_without_importing_grpc(predict):
+    arguments = [
+        "predict",
+        "rows.csv",
+        "--model=m",
+        f"--estimator={linear_models.__file__}:Softmax",
+    ]
+    program = f"""
+import sys
+from sedna_like.cli.app import run
+sys.exit(run({arguments}) or "grpc" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.DEVNULL)
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.parquet"])

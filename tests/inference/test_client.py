@@ -181,7 +181,7 @@ def test_the_command_names_the_same_classes_from_a_store_and_a_server(
     assert here == predict(file, "--server", address)
     assert [answer["class"] for answer in here] == ["dog", "cat"] * 150
     assert run(["predict", str(file), "--server", address]) == 0
-    assert capsys.readouterr().out.splitlines()[1].split() == ["1", "dog", "[0.3775", "0.6225]"]
+    assert capsys.readouterr().out.splitlines()[1].split() == ["1", "dog", "[0.377541", "0.622459]"]
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,8 @@ def test_a_round_and_its_export_predict_and_score_as_the_sites_did(folder, job, 
     for model in (folder / job, file):
         answers = printed(capsys, "predict", rows, "--model", model)
         np.testing.assert_allclose([each["output"] for each in answers], outputs, rtol=1e-6)
-    assert {each["class"] for each in answers} - {None} <= set(version.schema.classes)
+    known = version.schema.classes or (("0", "1") if label == "binomial" else [None])
+    assert {each["class"] for each in answers} <= set(known)
     label = ",".join(np.atleast_1d(label))
     scores = printed(capsys, "evaluate", rows, "--model", file, "--label", label)["metrics"]
     expected = result.eval_metrics[metric]

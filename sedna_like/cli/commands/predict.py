@@ -49,9 +49,9 @@ def predict(
         json: Print JSON.
         output: A .csv or .parquet file to write the answers to, instead of printing them.
     """
+    from sedna_like import inference
     from sedna_like.catalog.references import open_model
     from sedna_like.cli.predictions import writer_for
-    from sedna_like.inference import InferenceClient
     from sedna_like.inference.answers import answers_for
     from sedna_like.models import Model
     from sedna_like.models.formats import load_model
@@ -59,9 +59,11 @@ def predict(
     check_threshold(threshold)
     write = writer_for(file, output, json=json)
     with ExitStack() as stack:
-        asked: Model | InferenceClient
+        asked: Model | inference.InferenceClient
         if server is not None and model is None:
-            client = InferenceClient(server, timeout=timeout, tls_dir=tls_dir, insecure=insecure)
+            client = inference.InferenceClient(
+                server, timeout=timeout, tls_dir=tls_dir, insecure=insecure
+            )
             asked = stack.enter_context(client)
         elif model is not None and server is None:
             recipe = load_object(estimator) if estimator else None
