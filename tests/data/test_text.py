@@ -108,6 +108,22 @@ def test_the_refusal_of_long_cells_names_the_setting(tmp_path):
         load(written(tmp_path / "a.jsonl"), label="state")
 
 
+@pytest.mark.parametrize(
+    ("others", "flags"),
+    [
+        ({}, "--text review"),
+        ({"id": range(40)}, "--ignore id --text review"),
+        ({"stars": [1, 5] * 20}, "--ignore review"),
+    ],
+)
+def test_prose_is_offered_as_text_if_nothing_else_is_left_to_learn_from(tmp_path, others, flags):
+    reviews = [f"It broke after only {days} days of use." for days in range(40)]
+    table = pd.DataFrame({**others, "review": reviews, "mood": ["good", "bad"] * 20})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(InputError, match=f"these do:\n  {flags}$"):
+        load(tmp_path / "a.csv", label="mood")
+
+
 def test_a_job_encodes_the_other_columns_and_passes_the_text_on(tmp_path):
     class Reader(Adder):
         def train(self, data):

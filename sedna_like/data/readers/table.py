@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -97,7 +97,7 @@ def to_source(
     if len(columns) > 1 and all(column.title in (column.texts or ()) for column in columns):
         columns[0].doubt(None, "has its own name among its cells, like the others", _ONE_HEADER)
     if any(column.doubts for column in every.values()):
-        raise InputError(_refusal(table, every.values(), fixed))
+        raise InputError(_refusal(table, [*every.values()], fixed))
     if settings.missing == "drop":
         _drop_gaps(file, columns, can_ignore="ignore" not in fixed)
     kind: Callable[..., DataSource] = DataSource
@@ -135,7 +135,7 @@ def warn_of_changes(table: Table) -> None:
         logger.warning("%s: filled %d empty cells of %s.", table.file, count, listed([name]))
 
 
-def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> str:
+def _refusal(table: Table, columns: Sequence[Column], fixed: Container[str]) -> str:
     """Build the error message for a data table that cannot be loaded.
 
     It lists every problem with advice on fixing it, and then the command-line flags that apply
@@ -143,11 +143,16 @@ def _refusal(table: Table, columns: Iterable[Column], fixed: Container[str]) -> 
     """
     problems: dict[str, list[str]] = {}
     # A flag replaces the list in a --config file, so it repeats what the user has given.
-    given = {"ignore": table.settings.ignore, "categories": table.settings.categories}
+    given = {name: getattr(table.settings, name) for name in ("ignore", "categories", "text")}
+    # If leaving columns out would leave no input, the prose among them is what there is to learn.
+    inputs = [column for column in columns if column.index in table.used and not column.is_label]
+    leaves_none = all(any(IGNORE in known[:1] for _, known in each.doubts) for each in inputs)
     flags: dict[str, list[str]] = {}
     for column in columns:
         for problem, known in column.doubts:
             remedies = [remedy for remedy in known if remedy.flag not in fixed] or [CORRECT]
+            if leaves_none and AS_FREE_TEXT in remedies:
+                remedies = [remedy for remedy in remedies if remedy != IGNORE]
             *others, last = (remedy.advice for remedy in remedies)
             advice = f"{', '.join(others)}, or {last}" if others else last
             problems.setdefault(f"{advice[0].upper()}{advice[1:]}.", []).append(problem)
