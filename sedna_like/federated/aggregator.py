@@ -401,7 +401,7 @@ class Coordinator(RoundServer):
             return
         fields = await in_background(self._combiner.record_fields, closed)  # Unmasking is slow.
         record = EvaluationRecord(round=closed.number, closed_at=datetime.now(UTC), **fields)
-        if self._settings.only_validates and not record.metrics:
+        if self._settings._only_validates and not record.metrics:
             # Nothing is stored, so that the job is not finished without its only result.
             silent = dict.fromkeys(closed.answers, "it has no metric, or holds them all back")
             raise _no_score_error(silent | closed.rejected | closed.absent)
@@ -422,7 +422,7 @@ class Coordinator(RoundServer):
     async def _record_end(self) -> None:
         """Add the job's end to its record, if it has ended and the record does not say so yet."""
         if self.state.has_ended and self._record_log().status in ("not finished", "stopped"):
-            if self._settings.only_validates and self._evaluation is None:
+            if self._settings._only_validates and self._evaluation is None:
                 raise _no_score_error({})
             manifest = self._states[max(self._states)].manifest
             is_early = manifest.round < self._settings.rounds

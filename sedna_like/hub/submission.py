@@ -78,12 +78,12 @@ def check_fits(job: Job, offers: Mapping[str, SiteOffer]) -> None:
             )
         _check_columns(job, site, data)
         evaluating += data.only_evaluates
-        if data.has_budget and not settings.only_validates and "epsilon" not in job.policy:
+        if data.has_budget and not settings._only_validates and "epsilon" not in job.policy:
             remedy = (
                 "An analysis cannot keep one." if job.analysis else "Give epsilon, the job's share."
             )
             raise InputError(f"At site '{site}', '{job.data}' has a privacy budget. {remedy}")
-    if not settings.only_validates and evaluating == len(job.sites):
+    if not settings._only_validates and evaluating == len(job.sites):
         raise InputError(
             f"No site of the job has training data in '{job.data}'. Add one that has, or give "
             "rounds = 0 and an initial_model to evaluate."

@@ -170,7 +170,7 @@ class AggregatorSettings(_PeerSettings):
         if self.analysis is not None:
             _check_analysis(self)
             object.__setattr__(self, "rounds", 0)  # Its result is stored as round 0.
-        if self.only_validates and self.initial_model is None:
+        if self._only_validates and self.initial_model is None:
             raise InputError(
                 "rounds is 0, so the job trains nothing. Give the model to evaluate as "
                 "initial_model, or give 1 round or more."
@@ -213,7 +213,7 @@ class AggregatorSettings(_PeerSettings):
         check_budget(self, "site_epsilon", "site_delta", "privacy_key")
 
     @property
-    def only_validates(self) -> bool:
+    def _only_validates(self) -> bool:
         """Whether the job uses no training rows, and only evaluates `initial_model`."""
         return self.rounds == 0 and self.analysis is None
 

@@ -260,7 +260,7 @@ def encode(record: Versioned) -> bytes:
     return msgspec.json.encode(record, order="deterministic") + b"\n"
 
 
-def version_of(content: bytes | str) -> int:
+def version_of(content: bytes) -> int:
     """Return the `format_version` of a JSON record, whose other fields may be of any format."""
     return msgspec.json.decode(content, type=_Head).format_version
 

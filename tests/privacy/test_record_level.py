@@ -13,6 +13,7 @@ from sedna_like.errors import InputError
 from sedna_like.privacy.accounting import noise_for
 from sedna_like.privacy.ledger import BudgetExhaustedError, Ledger, LedgerError, read_ledger
 from sedna_like.storage.checkpoints import read_history
+from tests.privacy.test_ledger import charges_in
 from tests.support.jobs import Adder, Job, finish, rows
 from tests.support.private_models import BACKEND, Mean
 from tests.support.waiting import free_address, wait_until
@@ -279,7 +280,3 @@ def test_a_job_whose_processes_are_killed_ends_with_the_same_bytes_and_charges(t
     last = Checkpoints(tmp_path / "store", "job").load()
     assert last.weights[0].tobytes() == expected.weights[0].tobytes()
     assert (tmp_path / "a.ledger").read_bytes() == (tmp_path / "calm.ledger").read_bytes()
-
-
-def charges_in(path):
-    return sum(len(account.charges) for account in read_ledger(path).accounts)

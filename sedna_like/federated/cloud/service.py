@@ -286,7 +286,7 @@ class FederationService:
             trains=not hello.only_evaluates,
             terms=_terms_in(hello),
         )
-        if not applicant.evaluates and self._settings.only_validates:
+        if not applicant.evaluates and self._settings._only_validates:
             raise InputError(
                 "the job has 0 rounds, and this worker does not evaluate. Give it --valid-data."
             )

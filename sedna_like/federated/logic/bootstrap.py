@@ -123,7 +123,7 @@ class Bootstrap(Round):
         self._admission = admission
         self._initial = initial
         self.asks_for_weights = initial is None
-        self._needs_trainers = not settings.only_validates
+        self._needs_trainers = not settings._only_validates
         self._quorum_suffices_at = now + settings.round_timeout
         self._failed: dict[str, str] = {}
         """The workers that could not give initial weights, and why."""

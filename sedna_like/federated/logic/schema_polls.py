@@ -46,12 +46,12 @@ def settle_schema(
     has to refuse some sites, it sets no schema, and must be run again without those sites.
     """
     declared, standardize = admission.declared, settings.standardize
-    if settings.only_validates and standardize and not declared.mean:
+    if settings._only_validates and standardize and not declared.mean:
         raise InputError(
             "With 0 rounds, initial_model is evaluated as it was trained, and it has no scaling. "
             "Leave out --standardize, or give the scaling that it was trained with as --schema."
         )
-    if settings.only_validates and (declared.columns or declared.mean or declared.images):
+    if settings._only_validates and (declared.columns or declared.mean or declared.images):
         admission.schema = declared  # Nothing is trained, so no site can add to the model's schema.
         return
     is_inherited = settings.schema is None and settings.rounds > 0
