@@ -207,9 +207,8 @@ class Bootstrap(Round):
 
     def _voters(self, sites: dict[str, Applicant]) -> dict[str, Applicant]:
         """Return the sites whose data decides the schema: those that train, if the job does."""
-        return {
-            name: each for name, each in sites.items() if each.trains or not self._needs_trainers
-        }
+        everyone = self._settings._only_validates
+        return {name: each for name, each in sites.items() if each.trains or everyone}
 
     def _questions(self, sites: dict[str, Applicant]) -> Polls:
         """Return a generator that works out the job's data schema by querying the joining `sites`.
