@@ -6,8 +6,10 @@ import pytest
 
 from sedna_like import simulate
 from sedna_like.cli.app import run
-from sedna_like.data import load, partition_by_column
+from sedna_like.data import Schema, load, partition_by_column
+from sedna_like.data.readers.loading import read
 from sedna_like.errors import InputError
+from sedna_like.settings.reading import ReadingSettings
 from tests.support.jobs import Adder
 
 NOTES = [
@@ -122,6 +124,12 @@ def test_prose_is_offered_as_text_if_nothing_else_is_left_to_learn_from(tmp_path
     table.to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(InputError, match=f"these do:\n  {flags}$"):
         load(tmp_path / "a.csv", label="mood")
+
+
+def test_prose_is_offered_as_text_to_a_model_that_names_no_column(tmp_path):
+    schema = Schema(classes=("ill", "well"))
+    with pytest.raises(InputError, match=r"these do:\n  --text note$"):
+        read(written(tmp_path / "a.jsonl"), ReadingSettings(), schema=schema, keeps_rows=True)
 
 
 def test_a_job_encodes_the_other_columns_and_passes_the_text_on(tmp_path):

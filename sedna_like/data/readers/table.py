@@ -144,14 +144,15 @@ def _refusal(table: Table, columns: Sequence[Column], fixed: Container[str]) -> 
     problems: dict[str, list[str]] = {}
     # A flag replaces the list in a --config file, so it repeats what the user has given.
     given = {name: getattr(table.settings, name) for name in ("ignore", "categories", "text")}
-    # If leaving columns out would leave no input, the prose among them is what there is to learn.
+    # Prose is the input if leaving columns out would leave no other. So it is in a prediction, the
+    # one use that fixes `missing`, since a model with other columns would not have read it at all.
     inputs = [column for column in columns if column.index in table.used and not column.is_label]
     leaves_none = all(any(IGNORE in known[:1] for _, known in each.doubts) for each in inputs)
     flags: dict[str, list[str]] = {}
     for column in columns:
         for problem, known in column.doubts:
             remedies = [remedy for remedy in known if remedy.flag not in fixed] or [CORRECT]
-            if leaves_none and AS_FREE_TEXT in remedies:
+            if (leaves_none or "missing" in fixed) and AS_FREE_TEXT in remedies:
                 remedies = [remedy for remedy in remedies if remedy != IGNORE]
             *others, last = (remedy.advice for remedy in remedies)
             advice = f"{', '.join(others)}, or {last}" if others else last
