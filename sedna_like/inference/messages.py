@@ -173,6 +173,8 @@ def prepare_request(
         if rows.dtype == np.uint8:
             head.pixel_range = 0
             rows = rows if served.images else converted(rows, format)
+    elif rows.dtype == object and all(isinstance(cell, str) for cell in rows.flat):
+        rows = rows.astype(str)  # `load` and pandas hold free text as objects.
     _check_sendable(rows)
     return rows, head
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sedna_like import Checkpoints, write_report
+from sedna_like.cli.app import run
 from sedna_like.data import Schema, load
 from sedna_like.inference import InferenceClient, InferenceServer
 from sedna_like.models import ModelStore
@@ -90,7 +91,7 @@ def test_standing_sites_fine_tune_a_classifier(bert, tmp_path):
     assert np.mean(guesses == y) == pytest.approx(last.evaluations["north"].metrics["accuracy"])
 
 
-def test_a_server_answers_raw_text(mood, tmp_path):
+def test_a_server_answers_raw_text(mood, tmp_path, capsys):
     model, texts = mood(), ["great", "the food was awful, señor " * 500, ""]
     model.schema = Schema(classes=tuple(MOODS))
     model.train(reviews(30))
@@ -100,6 +101,13 @@ def test_a_server_answers_raw_text(mood, tmp_path):
     with InferenceServer(http=http, **settings).running() as address:
         with InferenceClient(address) as client:
             assert client.predict(texts) == expected
+            assert client.predict(np.array(texts, object)) == expected
+        (tmp_path / "new.csv").write_text("id,note\n1,great\n2,the food was awful\n")
+        asked = ["predict", str(tmp_path / "new.csv"), "--text=note"]
+        assert run([*asked, f"--server={address}"]) == 0
+        served = capsys.readouterr().out
+        assert run([*asked, "--model=mood", f"--models={tmp_path}"]) == 0
+        assert served == capsys.readouterr().out != ""
         for shape in ([3], [3, 1]):
             tensor = {"name": "text", "shape": shape, "datatype": "BYTES", "data": texts}
             body = json.dumps({"inputs": [tensor]}).encode()
