@@ -165,6 +165,8 @@ class _MetricsServer(socketserver.ThreadingTCPServer):
         from prometheus_client import MetricsHandler
 
         class Handler(MetricsHandler):
+            """A handler that drops a request whose headers are too long."""
+
             def setup(self) -> None:
                 super().setup()
                 head = bytearray()

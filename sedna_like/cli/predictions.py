@@ -24,6 +24,8 @@ _MOST_SHOWN = 12
 
 
 class _Answer(msgspec.Struct, gc=False):
+    """The answer for one row, as `predict --json` prints it."""
+
     row: int | str
     class_name: str | None = msgspec.field(name="class")
     output: Any

@@ -1,5 +1,6 @@
 """A hub runs jobs side by side, and keeps each one's state through stops, failures and restarts."""
 
+import re
 import threading
 from urllib.request import urlopen
 
@@ -9,6 +10,7 @@ import safetensors.numpy
 
 from sedna_like.errors import InputError, JobError, UnavailableError
 from sedna_like.transport.v1 import hub_pb2 as pb
+from tests.support.cluster import CHART
 from tests.support.hubs import SITES, Federation
 from tests.support.jobs import Adder, finish, rows
 from tests.support.waiting import PATIENCE_SECONDS, free_address, wait_until
@@ -252,6 +254,9 @@ def test_one_endpoint_has_each_jobs_metrics_and_the_log_names_the_job(unstarted,
         'sedna_like_hub_site_online{site="north"} 1.0',
     } <= set(lines)
     assert lines.count("# TYPE sedna_like_round gauge") == 1
+    alerts = (CHART / "monitoring/alerts.yaml").read_text()
+    types = {f"# TYPE {name} gauge" for name in re.findall(r"sedna_like_hub_\w+", alerts)}
+    assert types and types <= set(lines)
     assert "[b] Stored round 1 of 3" in caplog.text
     gate.open.set()
     finish(*workers)

@@ -71,6 +71,6 @@ def test_every_query_has_data_and_the_slow_site_is_named(namespace, prometheus):
     for metric in set(re.findall(r"sedna_like_\w+", (MONITORING / "alerts.yaml").read_text())):
         if metric.startswith("sedna_like_edge_"):  # A job has no edge to scrape.
             assert f"# TYPE {metric} " in generate_latest(EdgeMetrics().registry).decode()
-        else:
+        elif not metric.startswith("sedna_like_hub_"):  # The hub's tests scrape a hub for these.
             assert ask(metric + '{namespace="$namespace", federated_job="$job"}'), metric
     assert not ask('ALERTS{namespace="$namespace"}')
