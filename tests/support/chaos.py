@@ -196,6 +196,8 @@ class Cluster:
 
 
 def stop_cleanly(process, cluster):
+    # The job can advance while a restarted process is still importing, and handles no signal.
+    wait_until(lambda: " INFO " in process.output, "the process to start")
     process.popen.send_signal(cluster.dice.choice([signal.SIGTERM, signal.SIGINT]))
     assert "run the same command to resume" in process.wait(expected=1, timeout=30)
 
