@@ -196,10 +196,15 @@ class Cluster:
 
 
 def stop_cleanly(process, cluster):
+    assert "run the same command to resume" in stop(process, cluster, expected=1)
+
+
+def stop(process, cluster, *, expected):
+    """Ask a process to stop, check its exit status, and return its output."""
     # The job can advance while a restarted process is still importing, and handles no signal.
     wait_until(lambda: " INFO " in process.output, "the process to start")
     process.popen.send_signal(cluster.dice.choice([signal.SIGTERM, signal.SIGINT]))
-    assert "run the same command to resume" in process.wait(expected=1, timeout=30)
+    return process.wait(expected=expected, timeout=30)
 
 
 @contextmanager

@@ -178,7 +178,7 @@ def hub_killed(cluster):
 
 
 def hub_stopped(cluster):
-    chaos.stop_cleanly(cluster.hub, cluster)
+    chaos.stop(cluster.hub, cluster, expected=0)
     cluster.start_hub()
 
 
@@ -188,7 +188,7 @@ def site_killed(cluster):
 
 
 def site_stopped(cluster):
-    chaos.stop_cleanly(cluster.services[name := cluster.any_site()], cluster)
+    chaos.stop(cluster.services[name := cluster.any_site()], cluster, expected=0)
     cluster.start_site(name)
 
 
