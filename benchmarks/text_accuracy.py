@@ -12,7 +12,6 @@ import tempfile
 from itertools import pairwise
 
 import numpy as np
-import torch
 
 from sedna_like import Checkpoints, DataSource, simulate
 from sedna_like.data import Schema, load
@@ -33,13 +32,6 @@ class Alternating(TextClassifier):
         rows = np.arange((round_number - 1) * count, round_number * count) % len(data)
         part = data.x[rows], data.y[rows]
         return super().train(part, batch_size=16, learning_rate=learning_rate, seed=seed)
-
-
-class EqualSteps(Alternating):
-    """Alternates with plain Adam, whose steps are as long for A as for B."""
-
-    def build_optimizer(self, parameters):
-        return torch.optim.Adam(parameters)
 
 
 class Separate(Alternating):
@@ -117,7 +109,6 @@ def main():
             ("pooled", Alternating, [pooled]),
             ("three websites", Alternating, sites),
             ("skewed, alternating", Alternating, uneven),
-            ("skewed, equal steps", EqualSteps, uneven),
             ("skewed, separate", Separate, uneven),
             ("skewed, only B", OnlyB, uneven),
         ):

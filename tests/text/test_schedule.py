@@ -105,25 +105,6 @@ def test_averaging_both_factors_at_once_is_not(mood, trained, tmp_path, monkeypa
     assert worst_error(trained, tmp_path) > 0.05
 
 
-@pytest.mark.parametrize(("size_of_b", "stretch"), [(0.0, 4), (0.01, 4), (0.05, 2), (1.0, 1)])
-def test_a_takes_longer_steps_while_b_is_small(writer, size_of_b, stretch):
-    import torch
-
-    estimator = writer()
-    parameters = [(n, p) for n, p in estimator.model.named_parameters() if p.requires_grad]
-    for round, factor, expected in [(1, "lora_B", 1), (2, "lora_A", stretch)]:
-        for name, each in parameters:
-            each.detach().fill_(0.1 if "lora_A" in name else size_of_b)
-        moving = [(each, each.detach().clone()) for name, each in parameters if factor in name]
-        with estimator._in_round(round):
-            optimizer = estimator.build_optimizer(each for each, _ in moving)
-            for each, _ in moving:
-                each.grad = torch.ones_like(each)
-            optimizer.step()
-        for each, old in moving:
-            assert (old - each.detach()).numpy() == pytest.approx(expected * 0.001, rel=1e-3)
-
-
 def test_a_language_model_is_exact_too(writer, trained, tmp_path):
     run(writer, tmp_path)
     assert worst_error(trained, tmp_path) < 1e-5

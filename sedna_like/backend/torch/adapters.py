@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,6 @@ from sedna_like.weights.layout import TOKENIZER, Array
 
 _WEIGHTS, _RECORD = "adapter_model.safetensors", "sedna_like.json"
 _BATCHES_SORTED_TOGETHER = 16
-_MOST_STRETCH = 4
 _SAMPLE_TEXT = "It's 3,141.5 °C:  Naïve CAFÉ-Owners\tdon't\npre-heat ﬁve Öfen, 你好 мир!"
 
 
@@ -153,33 +152,6 @@ def with_lora(base: tuple[Any, list[str]], rank: int, task: str) -> Any:
         if ".original_module." in key:
             parameter.data = torch.zeros_like(parameter)
     return model
-
-
-def balanced_adam(model: Any, parameters: Iterable[Any]) -> Any:
-    """Return Adam, with longer steps for each LoRA factor A whose B is small and rests.
-
-    Adam moves each entry by about the learning rate, but a step of A reaches the product BA through
-    B, which starts at 0. Rounds of A would thus learn little, and could not make up for a round of
-    B that skewed labels have led astray. So A's step is multiplied by the ratio of the factors'
-    root mean squares, within 1 and `_MOST_STRETCH`, which makes the two kinds of round alike.
-    """
-    optimizer, named = torch.optim.Adam(parameters), dict(model.named_parameters())
-    pairs = [
-        (a, named[k.replace(".lora_A.", ".lora_B.")]) for k, a in named.items() if ".lora_A." in k
-    ]
-    before: list[tuple[Any, Any, Any]] = []
-
-    def remember(*_: Any) -> None:
-        before[:] = [(a.detach(), a.detach().clone(), b) for a, b in pairs if not b.requires_grad]
-
-    def stretch(*_: Any) -> None:
-        for a, old, b in before:
-            ratio = (old.square().mean() / b.square().mean()).sqrt().nan_to_num(1)
-            a.add_((a - old) * (ratio.clamp(1, _MOST_STRETCH) - 1))
-
-    optimizer.register_step_pre_hook(remember)
-    optimizer.register_step_post_hook(stretch)
-    return optimizer
 
 
 class BatchesByLength:

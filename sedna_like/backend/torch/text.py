@@ -6,7 +6,7 @@ trains B in odd rounds and A in even ones, as RoLoRA does (Chen et al., arXiv 24
 factor is then the same at every site, and the plain mean is exact.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -56,10 +56,6 @@ class TextEstimator(TorchEstimator):
         """Return the base with LoRA on all its linear layers, as a `peft.PeftModel`."""
         check_count(self.rank, "rank", 1, 4096)
         return _adapters().with_lora(self._base(), self.rank, self._task)
-
-    def build_optimizer(self, parameters: Iterable[Any]) -> Any:
-        """Return Adam, with steps of A that are up to four times as long while B is small."""
-        return _adapters().balanced_adam(self.model, parameters)
 
     @cached_property
     def tokenizer(self) -> Any:
